@@ -1,0 +1,53 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+
+UV := .tools/bin/uv
+MAIN := .venvs/vllm/bin
+OLDEST := .venvs/vllm-oldest/bin
+
+# Hosts report usage and probe outside addresses unless told not to.
+export VLLM_NO_USAGE_STATS := 1
+export DO_NOT_TRACK := 1
+export VLLM_HOST_IP := 127.0.0.1
+export SGLANG_HOST_IP := 127.0.0.1
+export GLOO_SOCKET_IFNAME := lo
+
+.PHONY: serve test test-core test-vllm test-vllm-oldest lint bench-kernels bench-models lock-filter
+.NOTPARALLEL:
+
+serve: env-vllm
+	$(MAIN)/vllm serve $(MODEL) --host 127.0.0.1 $(ARGS)
+
+test: test-core test-vllm test-vllm-oldest
+
+test-core: env-vllm
+	$(MAIN)/pytest tests/core $(ARGS)
+
+test-vllm: env-vllm
+	$(MAIN)/pytest tests/vllm $(ARGS)
+
+test-vllm-oldest: env-vllm-oldest
+	$(OLDEST)/pytest tests/vllm $(ARGS)
+
+lint: env-vllm
+	$(MAIN)/ruff check
+	$(MAIN)/ruff format --check
+	$(MAIN)/mypy
+	$(MAIN)/lint-imports
+
+bench-kernels: env-vllm
+	$(MAIN)/python -m benchmarks.kernels $(ARGS)
+
+bench-models: env-vllm
+	$(MAIN)/python -m benchmarks.models $(ARGS)
+
+env-%: $(UV) lock-filter
+	UV_PROJECT_ENVIRONMENT=.venvs/$* $(UV) sync --quiet --group $*
+
+lock-filter:
+	@if [ -e .git ]; then git config filter.uv-lock.clean '$(PYTHON) scripts/clean_lock.py'; fi
+
+$(UV):
+	$(PYTHON) -m venv .tools
+	.tools/bin/pip install --quiet 'uv>=0.13,<0.14'

@@ -1,0 +1,128 @@
+#include "attention_plan.h"
+
+#include <tuple>
+
+namespace atom {
+namespace {
+
+constexpr int64_t kPieceRows = 96;      // query rows (tokens times heads of a group) that share widened keys
+constexpr int64_t kShortestSplit = 128;
+constexpr int64_t kPiecesPerThread = 4;
+
+int64_t group_size(int64_t query_heads, int64_t kv_heads) {
+  require(kv_heads > 0 && query_heads > 0 && query_heads % kv_heads == 0, query_heads,
+          " query heads do not divide among ", kv_heads, " KV heads");
+  return query_heads / kv_heads;
+}
+
+}  // namespace
+
+AttentionPlan::AttentionPlan(int64_t query_heads, int64_t kv_heads, int64_t page_size, int64_t window, int64_t threads)
+    : kv_heads(kv_heads), group(group_size(query_heads, kv_heads)), page_size(page_size), window(window), threads(threads) {
+  require(page_size > 0 && window >= 0 && threads > 0, "page size, window and threads must be positive");
+}
+
+void AttentionPlan::update(const Tensor& query_starts, const Tensor& context_lens, const Tensor& page_table,
+                           const Tensor& new_slots) {
+  valid_ = false;
+  context_lens.expect_integers("context_lens", {kAny});
+  const int64_t requests = context_lens.shape[0];
+  query_starts.expect_integers("query_starts", {requests + 1});
+  page_table.expect_integers("page_table", {requests, kAny});
+  new_slots.expect_integers("slots", {kAny});
+
+  unsplit_.clear(), pieces.clear(), merges.clear(), pages.clear(), slots.clear();
+  pages_needed_ = partial_rows = 0;
+  for (int64_t token = 0; token < new_slots.shape[0]; token++) {
+    const int64_t slot = new_slots.integer(token);
+    require(slot >= -1, "slot ", slot, " is negative, and only -1 marks padding");
+    if (slot >= 0) pages_needed_ = std::max(pages_needed_, slot / page_size + 1);
+    slots.push_back(slot);
+  }
+
+  require(query_starts.integer(0) == 0, "query_starts must begin at 0");
+  for (int64_t request = 0; request < requests; request++) {
+    const int64_t first = query_starts.integer(request), end = query_starts.integer(request + 1);
+    require(first <= end && end <= new_slots.shape[0], "query_starts must rise, and stay within the ", new_slots.shape[0], " tokens");
+    if (end > first) add_request(first, end - first, context_lens.integer(request), page_table, request);
+  }
+  real_tokens = query_starts.integer(requests);
+  split_long_pieces();
+  valid_ = true;
+}
+
+void AttentionPlan::add_request(int64_t first_token, int64_t tokens, int64_t context, const Tensor& page_table,
+                                int64_t request) {
+  require(tokens <= context, "request ", request, " has ", tokens, " query tokens but a context of ", context);
+  require(context <= page_table.shape[1] * page_size, "request ", request, " has a context of ", context,
+          " tokens, but its page table holds ", page_table.shape[1] * page_size);
+
+  // Pages behind the window may have been freed, so they are neither checked nor read.
+  const int64_t first_page = first_key(context - tokens) / page_size, origin = int64_t(pages.size()) - first_page;
+  for (int64_t i = first_page; i < ceil_div(context, page_size); i++) {
+    const int64_t page = page_table.integer(request, i);
+    require(page >= 0 && page < INT32_MAX, "request ", request, " reads page ", page);
+    pages_needed_ = std::max(pages_needed_, page + 1);
+    pages.push_back(page);
+  }
+
+  const int64_t per_piece = std::max<int64_t>(1, kPieceRows / group);
+  for (int64_t done = 0; done < tokens; done += per_piece) {
+    const int64_t count = std::min(per_piece, tokens - done), position = context - tokens + done;
+    const int64_t begin = first_key(position), end = position + count;
+    unsplit_.push_back({first_token + done, count, position, begin, end, origin, kWhole,
+                        (end - begin) * round_up(count * group, kLanes)});
+  }
+}
+
+// Cuts any piece that is more than its fair part of the step, which also bounds the number of partial results.
+void AttentionPlan::split_long_pieces() {
+  int64_t total = 0;
+  for (const Piece& piece : unsplit_) total += piece.cost * kv_heads;
+  const int64_t fair = threads == 1 ? total : ceil_div(total, kPiecesPerThread * threads);
+
+  for (const Piece& piece : unsplit_) {
+    const int64_t keys = piece.key_end - piece.key_begin;
+    const int64_t count = std::min(ceil_div(piece.cost, fair), keys / kShortestSplit);
+    if (count <= 1) {
+      pieces.push_back(piece);
+      continue;
+    }
+    merges.push_back({piece.first_token, piece.tokens, partial_rows, count});
+    for (int64_t i = 0; i < count; i++) {
+      Piece part = piece;
+      part.key_begin = piece.key_begin + keys * i / count;
+      part.key_end = piece.key_begin + keys * (i + 1) / count;
+      part.partial_row = partial_rows;
+      part.cost = piece.cost / count;
+      partial_rows += piece.tokens * group;
+      pieces.push_back(part);
+    }
+  }
+  // Cheap pieces go last, where they even out the threads' finishing times.
+  std::sort(pieces.begin(), pieces.end(), [](const Piece& a, const Piece& b) {
+    return std::tie(b.cost, a.first_token, a.key_begin) < std::tie(a.cost, b.first_token, b.key_begin);
+  });
+}
+
+void AttentionPlan::check_fits(int64_t tokens, const Tensor& cache) const {
+  require(valid_, "no step has been planned");
+  require(tokens == int64_t(slots.size()), "the step has ", tokens, " tokens, but its plan has ", slots.size());
+  require(pages_needed_ <= cache.shape[0], "the step uses page ", pages_needed_ - 1, ", but the cache has ",
+          cache.shape[0], " pages");
+}
+
+extern "C" Object* atom_attention_plan(int64_t query_heads, int64_t kv_heads, int64_t page_size, int64_t window,
+                                       int64_t threads) {
+  return create<AttentionPlan>(query_heads, kv_heads, page_size, window, threads);
+}
+
+extern "C" Object* atom_update_plan(AttentionPlan* plan, const Tensor& query_starts, const Tensor& context_lens,
+                                    const Tensor& page_table, const Tensor& slots) {
+  return guarded([&] {
+    plan->update(query_starts, context_lens, page_table, slots);
+    return plan;
+  });
+}
+
+}  // namespace atom

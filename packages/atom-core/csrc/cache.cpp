@@ -1,0 +1,33 @@
+#include "attention_plan.h"
+
+namespace atom {
+
+class WriteCache final : public Op {
+ public:
+  WriteCache(const Tensor& cache, const Tensor& rows, const AttentionPlan* plan) : cache_(cache), rows_(rows), plan_(*plan) {
+    cache.expect_floats("cache", {kAny, plan->page_size, kAny, kAny});
+    rows.expect_floats("rows", {kAny, cache.shape[2], cache.width()});
+    require(rows.dtype == cache.dtype, "rows must have the dtype of the cache");
+  }
+
+  void run(Team& team) const override {
+    plan_.check_fits(rows_.shape[0], cache_);
+    team.for_each_row(rows_.shape[0], [&](int64_t token) {
+      const int64_t slot = plan_.slots[token];
+      if (slot < 0) return;
+      for (int64_t head = 0; head < rows_.shape[1]; head++)
+        std::memcpy(cache_.at(slot / plan_.page_size, slot % plan_.page_size, head), rows_.at(token, head),
+                    rows_.width() * rows_.item_size);
+    });
+  }
+
+ private:
+  Tensor cache_, rows_;
+  const AttentionPlan& plan_;
+};
+
+extern "C" Object* atom_write_cache(const Tensor& cache, const Tensor& rows, const AttentionPlan* plan) {
+  return create<WriteCache>(cache, rows, plan);
+}
+
+}  // namespace atom

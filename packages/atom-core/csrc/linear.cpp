@@ -1,0 +1,71 @@
+#include <vector>
+
+#include "matmul.h"
+#include "team.h"
+
+namespace atom {
+
+class Linear final : public Op {
+ public:
+  Linear(const Tensor& out, const Tensor& x, const Matrix* matrices, int64_t count)
+      : out_(out), x_(x), matrices_(matrices, matrices + count) {
+    x.expect_floats("x", {kAny, kAny});
+    int64_t outputs = 0;
+    for (const Matrix& matrix : matrices_) {
+      matrix.check(x.width());
+      starts_.push_back({blocks_, outputs});
+      blocks_ += ceil_div(matrix.rows(), kBlockRows);
+      outputs += matrix.rows();
+    }
+    out.expect_floats("out", {x.shape[0], outputs});
+  }
+
+  int64_t shared_floats() const override {
+    return round_up(std::min(x_.shape[0], kBlockTokens), kPanel) * round_up(x_.width(), kLanes);
+  }
+
+  void run(Team& team) const override {
+    const int64_t tokens = x_.shape[0];
+    if (tokens == 0 || blocks_ == 0) return;
+    const int64_t per_pass = round_up(ceil_div(tokens, ceil_div(tokens, kBlockTokens)), kPanel);
+    for (int64_t first = 0; first < tokens; first += per_pass) {
+      const Packed x(team.shared(), std::min(per_pass, tokens - first), x_.width());
+      team.for_each(x.parts(), [&](int64_t part) {
+        x.pack(part, x_.dtype, [&](int64_t token) { return x_.at(first + token); });
+      });
+      // Many threads on a narrow matrix also divide the tokens.
+      const int64_t slices = std::min(ceil_div(4 * team.size(), blocks_), ceil_div(x.tokens, 4 * kPanel));
+      const int64_t per_slice = round_up(ceil_div(x.tokens, slices), kPanel);
+      team.for_each(blocks_ * ceil_div(x.tokens, per_slice), [&](int64_t item) {
+        const int64_t offset = item / blocks_ * per_slice;
+        run_block(team, item % blocks_, x.slice(offset, per_slice), first + offset);
+      });
+    }
+  }
+
+ private:
+  struct Start { int64_t block, output; };
+
+  void run_block(Team& team, int64_t block, const Packed& x, int64_t first_token) const {
+    size_t part = starts_.size() - 1;
+    while (starts_[part].block > block) part--;
+    const int64_t row = (block - starts_[part].block) * kBlockRows;
+    const int64_t rows = std::min(kBlockRows, matrices_[part].rows() - row);
+    const int64_t tile_floats = round_up(x.tokens, kLanes) * kBlockRows;
+    float* tile = team.scratch(tile_floats + multiply_scratch_floats(x.tokens));
+    multiply(matrices_[part], row, rows, x, tile, tile + tile_floats);
+    for (int64_t token = 0; token < x.tokens; token++)
+      narrow(tile + token * kBlockRows, rows, out_.dtype, out_.at(first_token + token, starts_[part].output + row));
+  }
+
+  Tensor out_, x_;
+  std::vector<Matrix> matrices_;
+  std::vector<Start> starts_;
+  int64_t blocks_ = 0;
+};
+
+extern "C" Object* atom_linear(const Tensor& out, const Tensor& x, const Matrix* matrices, int64_t count) {
+  return create<Linear>(out, x, matrices, count);
+}
+
+}  // namespace atom

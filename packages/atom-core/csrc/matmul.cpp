@@ -1,0 +1,133 @@
+#include "matmul.h"
+
+namespace atom {
+namespace {
+
+constexpr int64_t kDepth = 256;                   // columns widened at a time: a panel of them fits L1
+constexpr int64_t kWideStride = kDepth + 16;      // keeps a tile's rows out of each other's cache sets
+constexpr int64_t kResidentFloats = 48 * 1024;    // activations that stay in L2 while weights stream by
+
+// A prefetch never faults, so the address may lie past the end of the weights.
+template <int locality>
+ATOM_INLINE void prefetch(const void* base, int64_t bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0, locality);
+}
+
+template <class T, int inputs>
+void dot_rows(const Tensor& weight, int64_t first, int64_t count, const float* x, int64_t x_stride, float* out) {
+  constexpr int64_t kPerLine = kCacheLine / sizeof(T);
+  const int64_t columns = weight.shape[1], next_tile = kDotRows * weight.stride[0] * sizeof(T);
+  const T* rows[kDotRows];
+  for (int r = 0; r < kDotRows; r++) rows[r] = reinterpret_cast<const T*>(weight.at(first + std::min<int64_t>(r, count - 1)));
+
+  DotTile<inputs> tile;
+  int64_t k = 0;
+  for (; k + kPerLine <= columns; k += kPerLine) {
+    ATOM_UNROLL for (int r = 0; r < kDotRows; r++) prefetch<3>(rows[r] + k, next_tile);
+    ATOM_UNROLL for (int64_t i = 0; i < kPerLine; i += kLanes)
+      tile.add(x + k + i, x_stride, [&](int r) { return load(rows[r] + k + i); });
+  }
+  for (; k < columns; k += kLanes) {
+    Vec tails[kDotRows];
+    for (int r = 0; r < kDotRows; r++) tails[r] = load_first(rows[r] + k, std::min(kLanes, columns - k));
+    tile.add(x + k, x_stride, [&](int r) { return tails[r]; });
+  }
+  tile.store_to(out, kBlockRows);
+}
+
+template <class T>
+void multiply_rows(const Tensor& weight, int64_t first, int64_t count, const Packed& x, float* out) {
+  const int64_t together = ceil_div(x.tokens, ceil_div(x.tokens, kDotInputs));
+  for (int64_t r = 0; r < count; r += kDotRows)
+    for (int64_t token = 0; token < x.tokens; token += together)
+      with_count<kDotInputs>(std::min(together, x.tokens - token), [&](auto inputs) {
+        dot_rows<T, inputs>(weight, first + r, count - r, x.data + token * x.stride, x.stride, out + token * kBlockRows + r);
+      });
+}
+
+// Memory to ask for while a tile computes: `rows` runs, `stride` bytes apart, of `step` bytes per kBurst columns.
+struct Ahead {
+  static constexpr int64_t kBurst = 32;
+  const char* start;
+  int64_t rows, stride, step;
+};
+
+template <int vectors>
+__attribute__((noinline)) void outer_tile(const float* wide, const float* panel, int64_t depth, bool fresh,
+                                          float* sums, Ahead ahead) {
+  OuterTile<kOuterRows, vectors> tile;
+  if (fresh) tile.clear();
+  else tile.load_from(sums, kPanel);
+  int64_t k = 0;
+  for (int64_t offset = 0; k + Ahead::kBurst <= depth; k += Ahead::kBurst, offset += ahead.step) {
+    for (int64_t r = 0; r < ahead.rows; r++)
+      for (int64_t line = 0; line < ahead.step; line += kCacheLine) prefetch<2>(ahead.start, r * ahead.stride + offset + line);
+    tile.add(wide + k, kWideStride, 1, panel + k * kPanel, kPanel, Ahead::kBurst);
+  }
+  tile.add(wide + k, kWideStride, 1, panel + k * kPanel, kPanel, depth - k);
+  tile.store_to(sums, kPanel);
+}
+
+void multiply_panels(const Tensor& weight, int64_t first, int64_t count, const Packed& x, float* out, float* scratch) {
+  float *wide = scratch, *sums = wide + kBlockRows * kWideStride;  // sums is [panel][kBlockRows][kPanel]
+  const int64_t row_bytes = weight.stride[0] * weight.item_size;
+  // Activations that fit L2 can be reread for every tile of rows, and the weights then stream in order.
+  // Larger ones are read once for the whole block.
+  const int64_t group = x.floats() <= kResidentFloats ? kOuterRows : kBlockRows;
+
+  for (int64_t top = 0; top < count; top += group) {
+    const int64_t rows = std::min(group, count - top);
+    for (int64_t k = 0; k < x.columns; k += kDepth) {
+      const int64_t depth = std::min(kDepth, x.columns - k);
+      for (int64_t r = 0; r < rows; r++) widen(weight.dtype, weight.at(first + top + r, k), depth, wide + r * kWideStride);
+
+      const char* next = k + depth < x.columns ? weight.at(first + top, k + depth) : weight.at(first + top + rows);
+      for (int64_t token = 0; token < x.tokens; token += kPanel)
+        for (int64_t r = 0; r < rows; r += kOuterRows) {
+          const Ahead ahead{next + r * row_bytes, token == 0 ? kOuterRows : 0, row_bytes, Ahead::kBurst * weight.item_size};
+          (x.tokens - token > kLanes ? outer_tile<2> : outer_tile<1>)(
+              wide + r * kWideStride, x.data + token * x.stride + k * kPanel, depth, k == 0,
+              sums + token * kBlockRows + (top + r) * kPanel, ahead);
+        }
+    }
+  }
+  for (int64_t token = 0; token < x.tokens; token += kPanel)
+    transpose(sums + token * kBlockRows, kPanel, count, std::min(kPanel, x.tokens - token), out + token * kBlockRows, kBlockRows);
+}
+
+}  // namespace
+
+void Matrix::check(int64_t columns) const {
+  require(columns > 0, "a matrix needs at least one column");
+  weight.expect_floats("weight", {kAny, columns});
+  if (bias) bias.expect_floats("bias", {rows()});
+}
+
+void Packed::pack_lanes(int64_t part, DType dtype, const char* const* rows) const {
+  float* lanes = data + part / 2 * kPanel * stride + part % 2 * kLanes;
+  with_float_type(dtype, [&]<class T>(T) {
+    for (int64_t k = 0; k < columns; k += kLanes) {
+      Vec square[kLanes];
+      ATOM_UNROLL for (int i = 0; i < kLanes; i++) {
+        const T* from = reinterpret_cast<const T*>(rows[i]) + k;
+        square[i] = k + kLanes <= columns ? load(from) : load_first(from, columns - k);
+      }
+      transpose(square);
+      ATOM_UNROLL for (int i = 0; i < kLanes; i++) store(lanes + (k + i) * kPanel, square[i]);
+    }
+  });
+}
+
+int64_t multiply_scratch_floats(int64_t tokens) { return kBlockRows * (kWideStride + round_up(tokens, kPanel)); }
+
+void multiply(const Matrix& matrix, int64_t first, int64_t count, const Packed& x, float* out, float* scratch) {
+  if (x.as_rows) with_float_type(matrix.weight.dtype, [&]<class T>(T) { multiply_rows<T>(matrix.weight, first, count, x, out); });
+  else multiply_panels(matrix.weight, first, count, x, out, scratch);
+
+  if (!matrix.bias) return;
+  widen(matrix.bias.dtype, matrix.bias.at(first), count, scratch);
+  for (float* row = out; row < out + x.tokens * kBlockRows; row += kBlockRows)
+    for (int64_t r = 0; r < count; r += kLanes) store(row + r, load(row + r) + load(scratch + r));
+}
+
+}  // namespace atom

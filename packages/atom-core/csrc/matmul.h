@@ -1,0 +1,65 @@
+// Activations times weights that stay as the checkpoint stores them: one row per output.
+#pragma once
+
+#include <algorithm>
+
+#include "tensor.h"
+#include "tiles.h"
+
+namespace atom {
+
+// native.py mirrors this struct.
+struct Matrix {
+  Tensor weight, bias;
+
+  int64_t rows() const { return weight.shape[0]; }
+  void check(int64_t columns) const;
+};
+
+constexpr int64_t kBlockRows = 48;     // the most weight rows in one call of multiply
+constexpr int64_t kBlockTokens = 512;  // and the most tokens
+
+// Activations in float32. A few tokens stay as rows, for dot products with the weights as they stream by.
+// More are turned into panels of [columns][kPanel tokens], so that a weight is widened once for all of them.
+struct Packed {
+  static constexpr int64_t kMostAsRows = kLanes == 4 ? 3 : kLanes * 3 / 4;
+
+  Packed(float* data, int64_t tokens, int64_t columns)
+      : data(data), tokens(tokens), columns(columns), stride(round_up(columns, kLanes)), as_rows(tokens <= kMostAsRows) {}
+
+  float* data;
+  int64_t tokens, columns, stride;
+  bool as_rows;
+
+  int64_t floats() const { return (as_rows ? tokens : round_up(tokens, kPanel)) * stride; }
+
+  // `first` must start a panel.
+  Packed slice(int64_t first, int64_t count) const {
+    Packed part = *this;
+    part.data += first * stride;
+    part.tokens = std::min(count, tokens - first);
+    return part;
+  }
+
+  // Packing comes in parts that threads can share. `row(token)` gives the address of a token's activations.
+  int64_t parts() const { return as_rows ? tokens : ceil_div(tokens, kLanes); }
+
+  template <class Row>
+  void pack(int64_t part, DType dtype, Row&& row) const {
+    if (as_rows) return widen(dtype, row(part), columns, data + part * stride);
+    const char* rows[kLanes];
+    for (int64_t i = 0; i < kLanes; i++) rows[i] = row(std::min(part * kLanes + i, tokens - 1));
+    pack_lanes(part, dtype, rows);
+  }
+
+ private:
+  void pack_lanes(int64_t part, DType dtype, const char* const* rows) const;
+};
+
+int64_t multiply_scratch_floats(int64_t tokens);
+
+// out[token * kBlockRows + r] = x[token] . weight[first + r] + bias[first + r], for r below count.
+// `out` needs room for round_up(x.tokens, kLanes) tokens.
+void multiply(const Matrix& matrix, int64_t first, int64_t count, const Packed& x, float* out, float* scratch);
+
+}  // namespace atom

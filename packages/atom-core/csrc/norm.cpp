@@ -1,0 +1,48 @@
+#include <cmath>
+
+#include "team.h"
+
+namespace atom {
+
+// Tensors are [tokens, heads, width]; a plain norm has one head.
+class RmsNorm final : public Op {
+ public:
+  RmsNorm(const Tensor& out, const Tensor& x, const Tensor& weight, double epsilon, const Tensor& residual)
+      : out_(out), x_(x), weight_(weight), residual_(residual), epsilon_(epsilon) {
+    x.expect_floats("x", {kAny, kAny, kAny});
+    out.expect_floats("out", {x.shape[0], x.shape[1], x.width()});
+    weight.expect_floats("weight", {x.width()});
+    if (residual) residual.expect_floats("residual", {x.shape[0], x.shape[1], x.width()});
+  }
+
+  void run(Team& team) const override {
+    const int64_t heads = x_.shape[1], width = x_.width(), padded = round_up(width, kLanes);
+    float *row = team.scratch(3 * padded), *addend = row + padded, *weight = addend + padded;
+    widen(weight_.dtype, weight_.data, width, weight);
+    team.for_each_row(x_.shape[0] * heads, [&](int64_t item) {
+      const int64_t token = item / heads, head = item % heads;
+      widen(x_.dtype, x_.at(token, head), width, row);
+      if (residual_) {
+        widen(residual_.dtype, residual_.at(token, head), width, addend);
+        for (int64_t i = 0; i < padded; i += kLanes) store(row + i, load(row + i) + load(addend + i));
+        narrow(row, width, residual_.dtype, residual_.at(token, head));
+      }
+      Vec squares{};
+      for (int64_t i = 0; i < padded; i += kLanes) squares += load(row + i) * load(row + i);
+      const float scale = 1.0f / std::sqrt(sum(squares) / width + epsilon_);
+      for (int64_t i = 0; i < padded; i += kLanes) store(row + i, load(row + i) * scale * load(weight + i));
+      narrow(row, width, out_.dtype, out_.at(token, head));
+    });
+  }
+
+ private:
+  Tensor out_, x_, weight_, residual_;
+  float epsilon_;
+};
+
+extern "C" Object* atom_rms_norm(const Tensor& out, const Tensor& x, const Tensor& weight, double epsilon,
+                                 const Tensor& residual) {
+  return create<RmsNorm>(out, x, weight, epsilon, residual);
+}
+
+}  // namespace atom

@@ -1,0 +1,173 @@
+#include "softmax_stream.h"
+
+#include <algorithm>
+
+namespace atom {
+namespace {
+
+// Finite, so that a row which has seen no key yet subtracts it without making a NaN.
+constexpr float kNothingYet = std::numeric_limits<float>::lowest();
+
+ATOM_INLINE Vec hide_unless_visible(Vec scores, Vec age, int64_t window) {
+  const float limit = window ? float(window) : kInfinity;
+  return (age >= 0.0f) & (age < limit) ? scores : splat(-kInfinity);
+}
+
+}  // namespace
+
+int64_t SoftmaxStream::floats_needed(const Shape& shape) {
+  const int64_t per_row = 2 * round_up(shape.key_width, kLanes) + 2 * result_stride(shape.value_width) + 3;
+  return round_up(shape.rows, kPanel) * per_row + kBlockKeys * kPanel;
+}
+
+SoftmaxStream::SoftmaxStream(const Shape& shape, float* memory)
+    : shape_(shape),
+      padded_rows_(round_up(shape.rows, kPanel)),
+      key_stride_(round_up(shape.key_width, kLanes)),
+      value_stride_(round_up(shape.value_width, kLanes)),
+      result_stride_(result_stride(shape.value_width)) {
+  auto take = [&](int64_t floats) { return std::exchange(memory, memory + floats); };
+  scores_ = take(kBlockKeys * kPanel);
+  queries_ = take(padded_rows_ * key_stride_);
+  results_ = take(padded_rows_ * result_stride_);
+  query_panels_ = take(padded_rows_ * key_stride_);
+  output_panels_ = take(padded_rows_ * value_stride_);
+  highest_ = take(padded_rows_);
+  weights_ = take(padded_rows_);
+  offsets_ = take(padded_rows_);
+}
+
+bool SoftmaxStream::few_rows() const { return shape_.rows <= std::max(kDotInputs, kLanes / 2); }
+
+void SoftmaxStream::start(float scale) {
+  for (float* q = queries_; q < query(shape_.rows); q += kLanes) store(q, load(q) * scale);
+  std::fill_n(highest_, padded_rows_, kNothingYet);
+  std::fill_n(weights_, padded_rows_, 0.0f);
+  for (int64_t row = 0; row < padded_rows_; row++) offsets_[row] = row / shape_.group;
+  if (few_rows()) return void(std::fill_n(results_, shape_.rows * result_stride_, 0.0f));
+
+  std::fill(query(shape_.rows), query(padded_rows_), 0.0f);
+  std::fill_n(output_panels_, padded_rows_ * value_stride_, 0.0f);
+  for (int64_t row = 0; row < shape_.rows; row += kPanel)
+    transpose(query(row), key_stride_, kPanel, key_stride_, query_panels_ + row * key_stride_, kPanel);
+}
+
+template <int rows>
+void SoftmaxStream::absorb_rows(const KeyBlock& block, int64_t first_row) {
+  for (int64_t key = 0; key < block.count; key += kDotRows) {
+    DotTile<rows> tile;
+    const float* keys = block.keys + key * block.key_stride;
+    for (int64_t i = 0; i < key_stride_; i += kLanes)
+      tile.add(query(first_row) + i, key_stride_, [&](int r) { return load(keys + r * block.key_stride + i); });
+    tile.store_to(scores_ + key, kBlockKeys);
+  }
+
+  Vec fade[rows];
+  for (int r = 0; r < rows; r++) {
+    const int64_t row = first_row + r;
+    float* scores = scores_ + r * kBlockKeys;
+    Vec peaks = splat(highest_[row]), total{};
+    for (int64_t key = 0; key < block.count; key += kLanes) {
+      const Vec index = lane_numbers() + float(key), age = float(shape_.position - block.first) + offsets_[row] - index;
+      const Vec visible = hide_unless_visible(load(scores + key), index < float(block.count) ? age : splat(-1.0f), shape_.window);
+      store(scores + key, visible);
+      peaks = max(peaks, visible);
+    }
+    const float highest = largest(peaks);
+    for (int64_t key = 0; key < block.count; key += kLanes) {
+      const Vec weight = exp(load(scores + key) - highest);
+      store(scores + key, weight);
+      total += weight;
+    }
+    fade[r] = exp(splat(highest_[row] - highest));
+    highest_[row] = highest;
+    weights_[row] = weights_[row] * fade[r][0] + sum(total);
+  }
+
+  constexpr int kVectors = 4;
+  for (int64_t i = 0; i < value_stride_; i += kVectors * kLanes)
+    with_count<kVectors>((value_stride_ - i) / kLanes, [&](auto vectors) {
+      float* results = results_ + first_row * result_stride_ + i;
+      OuterTile<rows, vectors> tile;
+      tile.load_from(results, result_stride_);
+      tile.each([&](int r, int v) { tile.sums[r][v] *= fade[r]; });
+      tile.add(scores_, kBlockKeys, 1, block.values + i, block.value_stride, block.count);
+      tile.store_to(results, result_stride_);
+    });
+}
+
+template <int vectors>
+void SoftmaxStream::absorb_panel(const KeyBlock& block, int64_t first_row) {
+  const int64_t earliest = shape_.position + first_row / shape_.group;
+  const int64_t latest = shape_.position + (std::min(first_row + kPanel, shape_.rows) - 1) / shape_.group;
+  const int64_t count = std::min(block.count, latest + 1 - block.first);
+  if (count <= 0 || (shape_.window && earliest - (block.first + count - 1) >= shape_.window)) return;
+  const bool all_visible = block.first + count - 1 <= earliest && (!shape_.window || latest - block.first < shape_.window);
+
+  for (int64_t key = 0; key < count; key += kOuterRows) {
+    OuterTile<kOuterRows, vectors> tile;
+    tile.clear();
+    tile.add(block.keys + key * block.key_stride, block.key_stride, 1, query_panels_ + first_row * key_stride_, kPanel,
+             shape_.key_width);
+    tile.store_to(scores_ + key * kPanel, kPanel);
+  }
+
+  Vec fade[vectors];
+  for (int v = 0; v < vectors; v++) {
+    const int64_t row = first_row + v * kLanes;
+    float* scores = scores_ + v * kLanes;
+    if (!all_visible) {
+      const Vec first_age = load(offsets_ + row) + float(shape_.position - block.first);
+      for (int64_t key = 0; key < count; key++)
+        store(scores + key * kPanel, hide_unless_visible(load(scores + key * kPanel), first_age - float(key), shape_.window));
+    }
+    Vec highest = load(highest_ + row), total{};
+    for (int64_t key = 0; key < count; key++) highest = max(highest, load(scores + key * kPanel));
+    for (int64_t key = 0; key < count; key++) {
+      const Vec weight = exp(load(scores + key * kPanel) - highest);
+      store(scores + key * kPanel, weight);
+      total += weight;
+    }
+    fade[v] = exp(load(highest_ + row) - highest);
+    store(highest_ + row, highest);
+    store(weights_ + row, load(weights_ + row) * fade[v] + total);
+  }
+
+  auto add_values = [&](int64_t channel, auto channels) {
+    float* outputs = output_panels_ + first_row * value_stride_ + channel * kPanel;
+    OuterTile<channels, vectors> tile;
+    tile.load_from(outputs, kPanel);
+    tile.each([&](int r, int v) { tile.sums[r][v] *= fade[v]; });
+    tile.add(block.values + channel, 1, block.value_stride, scores_, kPanel, count);
+    tile.store_to(outputs, kPanel);
+  };
+  // A padded width is a multiple of 4, so what is left after the whole tiles is even.
+  for (int64_t channel = 0; channel < value_stride_; channel += kOuterRows)
+    with_count<kOuterRows / 2>((value_stride_ - channel) / 2, [&](auto pairs) {
+      add_values(channel, std::integral_constant<int, 2 * pairs>{});
+    });
+}
+
+void SoftmaxStream::absorb(const KeyBlock& block) {
+  if (few_rows()) {
+    const int64_t together = ceil_div(shape_.rows, ceil_div(shape_.rows, kDotInputs));
+    for (int64_t row = 0; row < shape_.rows; row += together)
+      with_count<kDotInputs>(std::min(together, shape_.rows - row), [&](auto rows) { absorb_rows<rows>(block, row); });
+    return;
+  }
+  for (int64_t row = 0; row < shape_.rows; row += kPanel) {
+    if (shape_.rows - row > kLanes) absorb_panel<2>(block, row);
+    else absorb_panel<1>(block, row);
+  }
+}
+
+float* SoftmaxStream::finish() {
+  if (!few_rows())
+    for (int64_t row = 0; row < shape_.rows; row += kPanel)
+      transpose(output_panels_ + row * value_stride_, kPanel, value_stride_, kPanel, results_ + row * result_stride_, result_stride_);
+  for (int64_t row = 0; row < shape_.rows; row++)
+    totals_of(results_ + row * result_stride_, shape_.value_width) = {highest_[row], weights_[row]};
+  return results_;
+}
+
+}  // namespace atom

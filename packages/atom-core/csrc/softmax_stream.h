@@ -1,0 +1,52 @@
+// Attention for a set of query rows, fed one block of keys at a time. No score matrix is ever held.
+#pragma once
+
+#include "tiles.h"
+
+namespace atom {
+
+constexpr int64_t kBlockKeys = 48;
+
+// Keys and values in float32, each row padded with zeros to whole vectors.
+struct KeyBlock {
+  const float *keys, *values;
+  int64_t key_stride, value_stride;
+  int64_t first, count;  // positions in the request
+};
+
+// A result is `result_stride(value_width)` floats: the weighted sum of values, not yet divided, then a Totals.
+struct Totals { float highest, weight; };
+constexpr int64_t result_stride(int64_t value_width) { return round_up(value_width, kLanes) + kLanes; }
+inline Totals& totals_of(float* result, int64_t value_width) {
+  return *reinterpret_cast<Totals*>(result + round_up(value_width, kLanes));
+}
+
+class SoftmaxStream {
+ public:
+  // Row r is a head of the token at `position + r / group`. It sees keys up to its own, `window` at most (0: all).
+  struct Shape { int64_t rows, group, position, window, key_width, value_width; };
+
+  static int64_t floats_needed(const Shape& shape);
+  SoftmaxStream(const Shape& shape, float* memory);
+
+  // Fill every row, padded with zeros to whole vectors, then call start.
+  float* query(int64_t row) const { return queries_ + row * key_stride_; }
+  void start(float scale);
+  void absorb(const KeyBlock& block);
+
+  // One result per row, back to back.
+  float* finish();
+
+ private:
+  bool few_rows() const;
+  template <int rows> void absorb_rows(const KeyBlock& block, int64_t first_row);
+  template <int vectors> void absorb_panel(const KeyBlock& block, int64_t first_row);
+
+  Shape shape_;
+  int64_t padded_rows_, key_stride_, value_stride_, result_stride_;
+  float *queries_, *results_, *scores_;
+  // With many rows each lane is a row, so that the softmax needs no sums across lanes.
+  float *query_panels_, *output_panels_, *highest_, *weights_, *offsets_;
+};
+
+}  // namespace atom

@@ -1,0 +1,62 @@
+"""Which host drives this process, and what that host supplies. Models are built through it."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, get_args
+
+from atom_core import registry
+
+if TYPE_CHECKING:
+    import torch
+
+    from atom_core.checkpoint.config import Config
+    from atom_core.layers.causal_lm import CausalLM
+
+Host = Literal["standalone", "vllm", "sglang", "omni"]
+
+
+@dataclass(frozen=True)
+class Backbone:
+    host: Host = "standalone"
+    device: str = "cpu"
+    max_tokens: int = 2048
+    """The most tokens in one step."""
+
+    def __post_init__(self) -> None:
+        if self.host not in get_args(Host):
+            raise ValueError(f"Unknown backbone {self.host!r}. Use one of: {', '.join(get_args(Host))}.")
+
+    def build(self, config: "Config", dtype: "torch.dtype") -> "CausalLM":
+        """The model with its weights on the meta device, ready for a load plan."""
+        import torch
+
+        from atom_core.checkpoint.formats import check_weight_format
+        from atom_core.kernels.choice import choose_kernels
+        from atom_core.layers.context import Context
+
+        row = registry.find(config.architectures)
+        check_weight_format(config)
+        device = torch.device(self.device)
+        model: CausalLM = row.load()(config, Context(choose_kernels(device, dtype), device, dtype, self.max_tokens))
+        return model.eval()
+
+
+_selected: Backbone | None = None
+
+
+def current() -> Backbone:
+    return _selected or Backbone()
+
+
+def select(backbone: Backbone) -> Backbone:
+    """Record the host. Call this when it really builds a model, never when a plugin is merely discovered."""
+    global _selected
+    if (
+        _selected is not None
+        and _selected.host != backbone.host
+        and (_selected.host, backbone.host) != ("vllm", "omni")
+    ):
+        raise RuntimeError(
+            f"Cannot select the {backbone.host} backbone: this process is already driven by {_selected.host}."
+        )
+    _selected = backbone
+    return backbone

@@ -1,0 +1,1 @@
+"""Reading checkpoints: plan from the headers, then bind the mapped files."""

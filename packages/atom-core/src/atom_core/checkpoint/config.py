@@ -1,0 +1,75 @@
+"""Typed access to config.json."""
+
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from atom_core.checkpoint.files import CONFIG, read_json
+from atom_core.errors import CheckpointError
+
+
+class Config:
+    """A key that is absent or null takes the caller's default. Without one, or with a wrong type, it is an error."""
+
+    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+        self.values = values
+        self._prefix = prefix
+
+    @classmethod
+    def read(cls, folder: Path) -> "Config":
+        return cls(read_json(folder / CONFIG))
+
+    @property
+    def architectures(self) -> list[str]:
+        return self.texts("architectures", [])
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        """Fills absent keys only: a family may default to a window that an explicit null turns off."""
+        return Config({**defaults, **self.values}, self._prefix)
+
+    def has(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def integer(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
+        def accepts(value: Any) -> bool:
+            return _is_number(value) and value == int(value) and minimum <= value < 2**31
+
+        return int(self._get(key, default, accepts, f"a whole number of at least {minimum}"))
+
+    def number(self, key: str, default: float | None = None, *, allow_zero: bool = False) -> float:
+        def accepts(value: Any) -> bool:
+            return _is_number(value) and (value > 0 or (allow_zero and value == 0))
+
+        return float(self._get(key, default, accepts, "a positive number"))
+
+    def flag(self, key: str, default: bool | None = None) -> bool:
+        return bool(self._get(key, default, lambda value: value in (True, False), "true or false"))
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return str(self._get(key, default, lambda value: isinstance(value, str), "a string"))
+
+    def texts(self, key: str, default: list[str] | None = None) -> list[str]:
+        def accepts(value: Any) -> bool:
+            return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+        return list(self._get(key, default, accepts, "a list of strings"))
+
+    def section(self, key: str) -> "Config":
+        return Config(self._get(key, {}, lambda value: isinstance(value, dict), "an object"), f"{self._prefix}{key}.")
+
+    def invalid(self, key: str, reason: str) -> CheckpointError:
+        return CheckpointError(f"{CONFIG}: {self._prefix}{key} is {self.values.get(key)!r}, but {reason}.")
+
+    def _get(self, key: str, default: Any, accepts: Callable[[Any], bool], expected: str) -> Any:
+        if not self.has(key):
+            if default is None:
+                raise CheckpointError(f"{CONFIG} lacks {self._prefix}{key}.")
+            return default
+        if not accepts(self.values[key]):
+            raise self.invalid(key, f"must be {expected}")
+        return self.values[key]
+
+
+def _is_number(value: Any) -> bool:
+    return (type(value) is int and abs(value) < 2**63) or (type(value) is float and math.isfinite(value))

@@ -1,0 +1,37 @@
+"""Direct mmap: tensors that are views of a checkpoint's files."""
+
+import mmap
+from pathlib import Path
+
+import torch
+
+from atom_core.checkpoint.safetensors import StoredTensor
+from atom_core.errors import CheckpointError
+
+# Without it Linux refuses a private mapping that is larger than its memory. Python names it only from 3.13 on.
+_MAP_NORESERVE = 0x4000
+
+
+class MappedFiles:
+    """A file stays mapped for as long as any view of it lives."""
+
+    def __init__(self) -> None:
+        self._maps: dict[Path, mmap.mmap] = {}
+
+    def view(self, stored: StoredTensor) -> torch.Tensor:
+        if stored.file not in self._maps:
+            self._maps[stored.file] = _map(stored.file)
+        mapped = self._maps[stored.file]
+        if stored.offset + stored.bytes > len(mapped):
+            raise CheckpointError(f"{stored.file} was truncated while it was loading.")
+        count = stored.bytes // stored.dtype.itemsize
+        return torch.frombuffer(mapped, dtype=stored.dtype, count=count, offset=stored.offset).view(stored.shape)
+
+
+def _map(path: Path) -> mmap.mmap:
+    try:
+        with path.open("rb") as file:
+            # Private, so that a write to a tensor can never reach the file. Until then the pages are shared.
+            return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"Cannot map {path}: {error}.") from error

@@ -1,0 +1,3 @@
+# Not a ValueError: vLLM builds its configs inside pydantic, which would rewrap one and bury the message.
+class CheckpointError(Exception):
+    """A checkpoint cannot be loaded. The message names the cause."""

@@ -1,0 +1,1 @@
+"""One op interface, and the back ends that implement it."""

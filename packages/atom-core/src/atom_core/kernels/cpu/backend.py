@@ -1,0 +1,104 @@
+import functools
+import logging
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from atom_core.kernels.cpu import native
+from atom_core.kernels.cpu.torch_watch import TorchWatch
+from atom_core.kernels.interface import Kernels, Matrix, UnavailableError
+from atom_core.machine import usable_cores
+from atom_core.runtime.step import CachePlan, PagedBatch
+
+logger = logging.getLogger(__name__)
+
+
+class CpuPlan(CachePlan):
+    def __init__(self, library: native.Library, handle: native.Handle) -> None:
+        self.library = library
+        self.handle = handle
+
+    def update(self, batch: PagedBatch) -> None:
+        self.library.call(
+            "update_plan", self.handle, batch.query_starts, batch.context_lens, batch.page_table, batch.slots
+        )
+
+
+class CpuKernels(Kernels):
+    """Takes every shape and float dtype. The thread count is its own, since hosts lower torch's while serving."""
+
+    name = "cpu"
+
+    def __init__(self, device: torch.device, isa: str | None = None, threads: int | None = None) -> None:
+        if device.type != "cpu":
+            raise UnavailableError(f"the CPU kernels do not run on {device}")
+        runnable = native.runnable_isas()
+        self.isa = isa or runnable[0]
+        if self.isa not in runnable:
+            raise UnavailableError(f"this CPU does not run {isa}, only {' and '.join(runnable)}")
+        self.threads = threads or usable_cores()
+        self._library = native.library(self.isa)
+        self._recorded: list[native.Handle] | None = None
+
+    def describe(self) -> str:
+        return f"{self.name} ({self.isa}, {self.threads} threads)"
+
+    def record(self, ops: Callable[[], object]) -> Callable[[], None] | None:
+        recorded = self._recorded = []
+        try:
+            with TorchWatch() as watch:
+                ops()
+        finally:
+            self._recorded = None
+        if watch.computed is not None:
+            logger.warning(
+                "Steps of this model cannot be replayed, and run slower, because it calls %s.", watch.computed
+            )
+            return None
+        return functools.partial(self._library.run, native.Program(recorded), self.threads)
+
+    def embed(self, out: Tensor, table: Tensor, ids: Tensor) -> None:
+        self._run("embed", out, table, ids)
+
+    def linear(self, out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> None:
+        self._run("linear", out, x, list(matrices))
+
+    def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None) -> None:
+        self._run("rms_norm", _with_heads(out), _with_heads(x), weight, float(epsilon), _with_heads(residual))
+
+    def rope_angles(self, out: Tensor, positions: Tensor, frequencies: Tensor, scale: float) -> None:
+        self._run("rope_angles", out, positions, frequencies, float(scale))
+
+    def rope(self, x: Tensor, angles: Tensor) -> None:
+        self._run("rope", x, angles)
+
+    def gated_silu(self, out: Tensor, gate: Tensor, up: Tensor) -> None:
+        self._run("gated_silu", out, gate, up)
+
+    def attention_plan(self, query_heads: int, kv_heads: int, page_size: int, window: int | None) -> CachePlan:
+        handle = self._library.create("attention_plan", query_heads, kv_heads, page_size, window or 0, self.threads)
+        return CpuPlan(self._library, handle)
+
+    def write_cache(self, cache: Tensor, rows: Tensor, plan: CachePlan) -> None:
+        self._run("write_cache", cache, rows, self._handle(plan))
+
+    def attention(
+        self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, plan: CachePlan, scale: float
+    ) -> None:
+        self._run("attention", out, queries, keys, values, self._handle(plan), float(scale))
+
+    def _handle(self, plan: CachePlan) -> native.Handle:
+        if not isinstance(plan, CpuPlan) or plan.library is not self._library:
+            raise ValueError("The plan was made by another back end.")
+        return plan.handle
+
+    def _run(self, name: str, *arguments: native.Argument) -> None:
+        op = self._library.create(name, *arguments)
+        self._library.run(native.Program([op]), self.threads)
+        if self._recorded is not None:
+            self._recorded.append(op)
+
+
+def _with_heads(x: Tensor | None) -> Tensor | None:
+    return x.unsqueeze(1) if x is not None and x.ndim == 2 else x

@@ -1,0 +1,127 @@
+"""Loads a build of the kernels and passes tensors to it. The boundary is plain C, so no torch version is baked in."""
+
+import ctypes
+import functools
+import importlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+# Imported before any library is opened, so that the kernels link to the OpenMP runtime that torch brings.
+import torch
+
+from atom_core.kernels.interface import Matrix, UnavailableError
+
+_DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3, torch.int32: 4, torch.int64: 5}
+_MAX_RANK = 4
+_Sizes = ctypes.c_int64 * _MAX_RANK
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("dtype", ctypes.c_int64),
+        ("item_size", ctypes.c_int64),
+        ("rank", ctypes.c_int64),
+        ("shape", _Sizes),
+        ("stride", _Sizes),
+    )
+
+
+class _Matrix(ctypes.Structure):
+    _fields_ = tuple((name, _Tensor) for name in Matrix._fields)
+
+
+def _describe(tensor: torch.Tensor | None) -> _Tensor:
+    if tensor is None:
+        return _Tensor()
+    if not tensor.is_cpu or tensor.dtype not in _DTYPES or tensor.ndim > _MAX_RANK:
+        raise ValueError(f"The CPU kernels cannot take a {tensor.ndim}-D {tensor.dtype} tensor on {tensor.device}.")
+    return _Tensor(
+        tensor.data_ptr(), _DTYPES[tensor.dtype], tensor.itemsize, tensor.ndim, (*tensor.shape,), tensor.stride()
+    )
+
+
+class Handle:
+    """Owns a native object, and keeps alive everything that it points to."""
+
+    def __init__(self, library: "Library", address: int, arguments: Sequence[object]) -> None:
+        self.pointer = ctypes.c_void_p(address)
+        self._release = library.release
+        self._arguments = arguments
+
+    def __del__(self) -> None:
+        self._release(self.pointer)
+
+
+Argument = torch.Tensor | Handle | list[Matrix] | int | float | None
+
+
+def _marshal(argument: Argument) -> tuple[Any, ...]:
+    if argument is None or isinstance(argument, torch.Tensor):
+        return (ctypes.byref(_describe(argument)),)
+    if isinstance(argument, Handle):
+        return (argument.pointer,)
+    if isinstance(argument, list):
+        matrices = (_Matrix(*map(_describe, matrix)) for matrix in argument)
+        return (_Matrix * len(argument))(*matrices), ctypes.c_int64(len(argument))
+    return (ctypes.c_double(argument) if isinstance(argument, float) else ctypes.c_int64(argument),)
+
+
+class Library:
+    def __init__(self, path: Path) -> None:
+        try:
+            self._library = ctypes.CDLL(str(path))
+        except OSError as error:
+            raise UnavailableError(f"the CPU kernels did not load: {error}") from error
+        self._library.atom_error.restype = ctypes.c_char_p
+        self._library.atom_error_is_memory.restype = ctypes.c_bool
+        self.release = self._library.atom_release
+        os.register_at_fork(before=self._library.atom_stop_threads)
+
+    def call(self, name: str, *arguments: Argument) -> int:
+        return self._call(name, *(value for argument in arguments for value in _marshal(argument)))
+
+    def create(self, name: str, *arguments: Argument) -> Handle:
+        return Handle(self, self.call(name, *arguments), arguments)
+
+    def run(self, ops: "Program", threads: int) -> None:
+        self._call("run", ops.pointers, ctypes.c_int64(len(ops.pointers)), ctypes.c_int64(threads))
+
+    def cpu_runs(self, isa: str) -> bool:
+        question = self._library[f"atom_runs_{isa}"]
+        question.restype = ctypes.c_bool
+        return bool(question())
+
+    def _call(self, name: str, *values: object) -> int:
+        function = getattr(self._library, f"atom_{name}")
+        function.restype = ctypes.c_void_p
+        address: int | None = function(*values)
+        if address is None:
+            kind = MemoryError if self._library.atom_error_is_memory() else ValueError
+            message = self._library.atom_error().decode()
+            raise kind(message if name == "run" else f"{name}: {message}")
+        return address
+
+
+class Program:
+    """Ops to run in order, inside one parallel region."""
+
+    def __init__(self, ops: Sequence[Handle]) -> None:
+        self._ops = ops
+        self.pointers = (ctypes.c_void_p * len(ops))(*(op.pointer for op in ops))
+
+
+@functools.cache
+def library(isa: str) -> Library:
+    # An editable install has two folders for this package: the sources and the built files.
+    for folder in importlib.import_module(__package__).__path__:
+        if (path := Path(folder, f"libatom_{isa}.so")).is_file():
+            return Library(path)
+    raise UnavailableError(f"this install of atom-core has no libatom_{isa}.so")
+
+
+def runnable_isas() -> list[str]:
+    """The instruction sets of this CPU, best first."""
+    return [*filter(library("portable").cpu_runs, ("avx512", "avx2")), "portable"]

@@ -1,0 +1,82 @@
+"""The ops. Each writes into tensors that the caller owns, whose innermost stride is 1, and computes in float32."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from atom_core.runtime.step import CachePlan
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class UnavailableError(RuntimeError):
+    """A back end does not take this device or dtype, or cannot start here."""
+
+
+class Matrix(NamedTuple):
+    """A linear map, in the type that the checkpoint stores."""
+
+    weight: Tensor
+    """[outputs, inputs]"""
+    bias: Tensor | None = None
+
+
+class Kernels(ABC):
+    """A back end. The constructor raises UnavailableError for what it does not take."""
+
+    name: ClassVar[str]
+
+    def describe(self) -> str:
+        return self.name
+
+    def record(self, ops: Callable[[], object]) -> Callable[[], None] | None:
+        """Run `ops`. If possible, return a function that repeats it on the same buffers and plans, without Python."""
+        ops()
+        return None
+
+    @abstractmethod
+    def embed(self, out: Tensor, table: Tensor, ids: Tensor) -> None:
+        """out[i] = table[ids[i]]"""
+
+    @abstractmethod
+    def linear(self, out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> None:
+        """The products of x [tokens, inputs] with each matrix, side by side."""
+
+    @abstractmethod
+    def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None) -> None:
+        """Normalize x, [tokens, width] or [tokens, heads, width]; `out` may be x.
+
+        With a residual, x is first added to it in place, and the sum is what is normalized.
+        """
+
+    @abstractmethod
+    def rope_angles(self, out: Tensor, positions: Tensor, frequencies: Tensor, scale: float) -> None:
+        """out [tokens, 2, pairs] = scale times the cosines, then the sines, of position times frequency."""
+
+    @abstractmethod
+    def rope(self, x: Tensor, angles: Tensor) -> None:
+        """Rotate x [tokens, heads, width] in place: channel i with channel i + pairs, for each i below pairs."""
+
+    @abstractmethod
+    def gated_silu(self, out: Tensor, gate: Tensor, up: Tensor) -> None:
+        """out = silu(gate) * up"""
+
+    @abstractmethod
+    def attention_plan(self, query_heads: int, kv_heads: int, page_size: int, window: int | None) -> CachePlan:
+        """The plan that `write_cache` and `attention` take."""
+
+    @abstractmethod
+    def write_cache(self, cache: Tensor, rows: Tensor, plan: CachePlan) -> None:
+        """Store rows [tokens, heads, width] at their slots of cache [pages, page_size, heads, width]."""
+
+    @abstractmethod
+    def attention(
+        self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, plan: CachePlan, scale: float
+    ) -> None:
+        """Causal attention of queries [tokens, heads, width] over caches that already hold this step's tokens.
+
+        Padding tokens get zeros.
+        """

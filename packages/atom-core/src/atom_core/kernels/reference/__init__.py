@@ -1,0 +1,1 @@
+"""Plain torch. This back end defines what each op means."""

@@ -1,0 +1,1 @@
+"""The blocks that all models share. Modules are named after their tensors in a checkpoint."""

@@ -1,0 +1,66 @@
+"""Grouped-query self-attention."""
+
+from torch import Tensor, nn
+
+from atom_core.checkpoint.config import Config
+from atom_core.layers.context import Context
+from atom_core.layers.linear import Linear, project
+from atom_core.layers.norm import RMSNorm
+from atom_core.layers.paged import PagedAttention
+from atom_core.runtime.cache import KVCacheSpec
+from atom_core.runtime.step import Step
+
+
+def head_width(config: Config) -> int:
+    return config.integer("head_dim", config.integer("hidden_size") // config.integer("num_attention_heads"))
+
+
+def layer_window(config: Config, layer: int, *, slides_by_default: bool) -> int | None:
+    """The window of one layer. Where the config has `layer_types`, they say which layers slide."""
+    slides = slides_by_default
+    if config.has("layer_types"):
+        kinds = config.texts("layer_types")
+        if len(kinds) <= layer or kinds[layer] not in ("full_attention", "sliding_attention"):
+            raise config.invalid("layer_types", "each layer must be full_attention or sliding_attention")
+        slides = kinds[layer] == "sliding_attention"
+    return config.integer("sliding_window") if slides and config.has("sliding_window") else None
+
+
+class Attention(nn.Module):
+    def __init__(
+        self,
+        config: Config,
+        context: Context,
+        *,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        head_norm: bool = False,
+        window: int | None = None,
+    ) -> None:
+        super().__init__()
+        hidden, heads, width = config.integer("hidden_size"), config.integer("num_attention_heads"), head_width(config)
+        kv_heads = config.integer("num_key_value_heads", heads)
+        if heads % kv_heads:
+            raise config.invalid("num_key_value_heads", f"must divide the {heads} attention heads")
+        self.context = context
+        self.head_counts = (heads, kv_heads, kv_heads)
+        self.q_proj = Linear(hidden, heads * width, qkv_bias)
+        self.k_proj = Linear(hidden, kv_heads * width, qkv_bias)
+        self.v_proj = Linear(hidden, kv_heads * width, qkv_bias)
+        self.o_proj = Linear(heads * width, hidden, output_bias)
+        self.q_norm = RMSNorm(context, width, config.number("rms_norm_eps")) if head_norm else None
+        self.k_norm = RMSNorm(context, width, config.number("rms_norm_eps")) if head_norm else None
+        self.cache = PagedAttention(
+            context, heads, KVCacheSpec(kv_heads, width, width, context.dtype, window), width**-0.5
+        )
+
+    def forward(self, x: Tensor, angles: Tensor, step: Step) -> Tensor:
+        heads = project(self.context, "qkv", x, self.q_proj, self.k_proj, self.v_proj).unflatten(
+            1, (sum(self.head_counts), -1)
+        )
+        queries, keys, values = heads.split(self.head_counts, dim=1)
+        if self.q_norm and self.k_norm:
+            self.q_norm.in_place(queries)
+            self.k_norm.in_place(keys)
+        self.context.kernels.rope(heads[:, : sum(self.head_counts[:2])], angles)
+        return project(self.context, "update", self.cache(queries, keys, values, step).flatten(1), self.o_proj)

@@ -1,0 +1,30 @@
+"""What the layers of one model share."""
+
+import torch
+from torch import Tensor, nn
+
+from atom_core.kernels.interface import Kernels
+
+
+class Context:
+    def __init__(self, kernels: Kernels, device: torch.device, dtype: torch.dtype, max_tokens: int) -> None:
+        self.kernels = kernels
+        self.device = device
+        self.dtype = dtype
+        self.max_tokens = max_tokens
+        self._buffers: dict[tuple[str, tuple[int, ...], torch.dtype], Tensor] = {}
+
+    def buffer(self, role: str, tokens: int, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """[tokens, *shape], at an address that never changes. Every layer gets the same memory for the same role."""
+        if tokens > self.max_tokens:
+            raise ValueError(f"A step has {tokens} tokens, but the model was built for at most {self.max_tokens}.")
+        key = (role, shape, dtype or self.dtype)
+        if key not in self._buffers:
+            with torch.inference_mode(False):
+                self._buffers[key] = torch.empty(self.max_tokens, *shape, dtype=key[2], device=self.device)
+        return self._buffers[key][:tokens]
+
+
+def declare_weight(*shape: int) -> nn.Parameter:
+    """A parameter with no memory. The load plan replaces it with the stored tensor, in its stored type."""
+    return nn.Parameter(torch.empty(shape, device="meta"), requires_grad=False)

@@ -1,0 +1,22 @@
+from torch import Tensor, nn
+
+from atom_core.checkpoint.config import Config
+from atom_core.layers.context import Context
+from atom_core.layers.linear import Linear, project
+
+
+class GatedMLP(nn.Module):
+    def __init__(self, config: Config, context: Context, width: int, bias: bool = False) -> None:
+        super().__init__()
+        if config.text("hidden_act", "silu") not in ("silu", "swish"):
+            raise config.invalid("hidden_act", "ATOM supports only silu")
+        hidden = config.integer("hidden_size")
+        self.context = context
+        self.gate_proj = Linear(hidden, width, bias)
+        self.up_proj = Linear(hidden, width, bias)
+        self.down_proj = Linear(width, hidden, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = project(self.context, "gate_up", x, self.gate_proj, self.up_proj).chunk(2, dim=-1)
+        self.context.kernels.gated_silu(gate, gate, up)
+        return project(self.context, "update", gate, self.down_proj)

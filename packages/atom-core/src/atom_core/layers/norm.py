@@ -1,0 +1,23 @@
+from torch import Tensor, nn
+
+from atom_core.layers.context import Context, declare_weight
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, context: Context, width: int, epsilon: float) -> None:
+        super().__init__()
+        self.context = context
+        self.epsilon = epsilon
+        self.weight = declare_weight(width)
+
+    def forward(self, residual: Tensor, update: Tensor | None = None) -> Tensor:
+        """Add `update` to the residual stream in place, and return the stream normalized."""
+        out = self.context.buffer("normalized", *residual.shape)
+        if update is None:
+            self.context.kernels.rms_norm(out, residual, self.weight, self.epsilon)
+        else:
+            self.context.kernels.rms_norm(out, update, self.weight, self.epsilon, residual)
+        return out
+
+    def in_place(self, x: Tensor) -> None:
+        self.context.kernels.rms_norm(x, x, self.weight, self.epsilon)

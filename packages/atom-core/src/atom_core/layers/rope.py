@@ -1,0 +1,103 @@
+"""Rotary position embeddings: the frequencies of each type, and the layer that turns positions into angles."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from atom_core.checkpoint.config import Config
+from atom_core.layers.context import Context
+
+
+class Rope(nn.Module):
+    """Angles are computed once a step for all layers. With no table there is no limit on the position."""
+
+    def __init__(self, config: Config, context: Context, width: int) -> None:
+        super().__init__()
+        self.context = context
+        parameters = rope_parameters(config)
+        kind_key = "rope_type" if parameters.has("rope_type") else "type"
+        kind = parameters.text(kind_key, "default")
+        if kind not in _SCALINGS:
+            raise parameters.invalid(kind_key, f"ATOM supports only the RoPE types {', '.join(_SCALINGS)}")
+        if parameters.number("partial_rotary_factor", 1.0) != 1:
+            raise parameters.invalid("partial_rotary_factor", "this architecture rotates whole heads")
+        if width % 2:
+            raise config.invalid("head_dim", f"RoPE cannot pair up {width} channels")
+        exponents = torch.arange(0, width, 2, dtype=torch.float32, device=context.device) / width
+        self.frequencies, self.scale = _SCALINGS[kind](1.0 / parameters.number("rope_theta") ** exponents, parameters)
+
+    def forward(self, positions: Tensor) -> Tensor:
+        angles = self.context.buffer("angles", len(positions), 2, len(self.frequencies), dtype=torch.float32)
+        self.context.kernels.rope_angles(angles, positions, self.frequencies, self.scale)
+        return angles
+
+
+def rope_parameters(config: Config) -> Config:
+    """One view of both spellings: `rope_parameters`, and `rope_scaling` with keys at the top level."""
+    section = config.section("rope_scaling" if config.section("rope_scaling").values else "rope_parameters")
+    if any(isinstance(value, dict) for value in section.values.values()):
+        raise config.invalid("rope_parameters", "ATOM does not support RoPE that differs by layer type")
+    longest = config.values.get("max_position_embeddings")
+    return section.with_defaults(
+        {
+            "rope_theta": config.section("rope_parameters").number("rope_theta", config.number("rope_theta", 10000.0)),
+            "partial_rotary_factor": config.values.get("partial_rotary_factor"),
+            "max_position_embeddings": longest,
+            "original_max_position_embeddings": config.values.get("original_max_position_embeddings", longest),
+        }
+    )
+
+
+def _unscaled(frequencies: Tensor, parameters: Config) -> tuple[Tensor, float]:
+    return frequencies, 1.0
+
+
+def _linear(frequencies: Tensor, parameters: Config) -> tuple[Tensor, float]:
+    return frequencies / parameters.number("factor"), 1.0
+
+
+def _llama3(frequencies: Tensor, parameters: Config) -> tuple[Tensor, float]:
+    """Slows the channels that turn only a few times within the original context, and blends in between."""
+    turns = parameters.integer("original_max_position_embeddings") * frequencies / math.tau
+    few, many = parameters.number("low_freq_factor"), parameters.number("high_freq_factor")
+    kept = ((turns - few) / (many - few)).nan_to_num().clamp(0, 1)
+    return torch.lerp(frequencies / parameters.number("factor"), frequencies, kept), 1.0
+
+
+def _yarn(frequencies: Tensor, parameters: Config) -> tuple[Tensor, float]:
+    """Like llama3, but blends by channel number, and also sharpens attention."""
+    original = parameters.integer("original_max_position_embeddings")
+    factor = parameters.number("factor", parameters.integer("max_position_embeddings") / original)
+    pairs = len(frequencies)
+
+    def channel_turning(turns: float) -> float:
+        return pairs * math.log(original / (turns * math.tau), parameters.number("rope_theta"))
+
+    first, last = (
+        channel_turning(parameters.number("beta_fast", 32)),
+        channel_turning(parameters.number("beta_slow", 1)),
+    )
+    if parameters.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    slowed = ((torch.arange(pairs, device=frequencies.device) - first) / (last - first or 1e-3)).clamp(0, 1)
+
+    own, all_channels = (parameters.number(key, 0, allow_zero=True) for key in ("mscale", "mscale_all_dim"))
+    scale = (
+        _yarn_gain(factor, own) / _yarn_gain(factor, all_channels) if own and all_channels else _yarn_gain(factor, 1)
+    )
+    return torch.lerp(frequencies, frequencies / factor, slowed), parameters.number("attention_factor", scale)
+
+
+def _yarn_gain(factor: float, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
+_SCALINGS: dict[str, Callable[[Tensor, Config], tuple[Tensor, float]]] = {
+    "default": _unscaled,
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

@@ -1,0 +1,37 @@
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from torch import nn
+
+from atom_core.checkpoint.config import Config
+from atom_core.layers.attention import Attention, layer_window
+from atom_core.layers.context import Context
+from atom_core.models.llama import Llama
+
+
+class Qwen2(Llama):
+    defaults: ClassVar[Mapping[str, Any]] = {
+        **Llama.defaults,
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 32,
+        "sliding_window": 4096,
+        "max_window_layers": 28,
+    }
+
+    def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
+        return Attention(config, context, qkv_bias=True, window=self.window(config, layer))
+
+    def window(self, config: Config, layer: int) -> int | None:
+        if not config.flag("use_sliding_window", False):
+            return None
+        return layer_window(config, layer, slides_by_default=layer >= config.integer("max_window_layers", minimum=0))
+
+
+class Qwen3(Qwen2):
+    defaults: ClassVar[Mapping[str, Any]] = {**Qwen2.defaults, "head_dim": 128}
+
+    def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
+        bias = config.flag("attention_bias", False)
+        return Attention(
+            config, context, qkv_bias=bias, output_bias=bias, head_norm=True, window=self.window(config, layer)
+        )

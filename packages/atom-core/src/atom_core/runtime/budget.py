@@ -1,0 +1,43 @@
+"""How much memory a host on a CPU should give to the cache."""
+
+from atom_core.machine import Memory
+
+GIB = 1 << 30
+# A CPU's memory also serves everything else on the machine, so by default most of it is left alone.
+_DEFAULT_SHARE = 0.25
+_GREATEST_SHARE = 0.9
+
+
+def cache_budget(
+    memory: Memory,
+    *,
+    weights: int,
+    private: int,
+    one_request: int,
+    all_requests: int,
+    exact: int | None = None,
+    fraction: float | None = None,
+) -> int:
+    """All sizes are bytes.
+
+    `private` is what the process already holds besides its weights. `one_request` and `all_requests` are the cache
+    for one, and for the most concurrent, requests of full length. The user may have asked for an `exact` size, or
+    for the whole process to take a `fraction` of the memory.
+    """
+    # Mapped weights count as available, but evicting them would put the disk in every step.
+    room = memory.available - weights
+    situation = (
+        f"this process may use {memory.total / GIB:.2f} GiB, of which {memory.available / GIB:.2f} GiB is available, "
+        f"and the weights take {weights / GIB:.2f} GiB"
+    )
+    if exact is not None:
+        size, room = exact, memory.available
+    elif fraction is not None:
+        size = int(fraction * memory.total) - weights - private
+    else:
+        size = int(min(max(_DEFAULT_SHARE * room, one_request), all_requests, _GREATEST_SHARE * room))
+    if size <= 0:
+        raise MemoryError(f"No memory is left for the cache: {situation}.")
+    if size > room:
+        raise MemoryError(f"A cache of {size / GIB:.2f} GiB does not fit: {situation}.")
+    return size

@@ -1,0 +1,40 @@
+"""One forward pass, as a host describes it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class PagedBatch:
+    """Where a step's requests write and read one group of caches. Tensors are int32 or int64."""
+
+    query_starts: Tensor
+    """[requests + 1]: where each request's tokens begin. Tokens after the last request are padding."""
+    context_lens: Tensor
+    """[requests]: each request's length, this step's tokens included."""
+    page_table: Tensor
+    """[requests, pages]. Entries past the context or behind the window are never read."""
+    slots: Tensor
+    """[tokens]: `page * page_size + offset` to write each token to, or -1 to skip it."""
+
+
+class CachePlan(ABC):
+    """A back end's buffers for the caches that share a page table. Made once, and updated once a step."""
+
+    @abstractmethod
+    def update(self, batch: PagedBatch) -> None: ...
+
+
+@dataclass(frozen=True)
+class Step:
+    token_ids: Tensor
+    """[tokens]: the requests' tokens, end to end."""
+    positions: Tensor
+    """[tokens]"""
+    plans: Mapping[str, CachePlan]
+    """By cache name, each already updated for this step."""
+    embeddings: Tensor | None = None
+    """[tokens, hidden], to use in place of the tokens' own."""

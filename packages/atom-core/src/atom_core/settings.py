@@ -1,0 +1,44 @@
+"""The ATOM_* variables. docs/settings.md describes them."""
+
+import os
+from dataclasses import dataclass
+
+_TRUE = ("1", "true", "yes", "on")
+_FALSE = ("0", "false", "no", "off")
+
+
+@dataclass(frozen=True)
+class Settings:
+    kernels: str | None = None
+    cpu_isa: str | None = None
+    threads: int | None = None
+    disable_vllm_plugin: bool = False
+
+    @classmethod
+    def from_environment(cls) -> "Settings":
+        return cls(
+            kernels=_choice("ATOM_KERNELS", ("cpu", "reference")),
+            cpu_isa=_choice("ATOM_CPU_ISA", ("avx512", "avx2", "portable")),
+            threads=_count("ATOM_THREADS"),
+            disable_vllm_plugin=_choice("ATOM_DISABLE_VLLM_PLUGIN", _TRUE + _FALSE) in _TRUE,
+        )
+
+
+def _text(variable: str) -> str | None:
+    return os.environ.get(variable, "").strip().lower() or None
+
+
+def _choice(variable: str, allowed: tuple[str, ...]) -> str | None:
+    value = _text(variable)
+    if value is not None and value not in allowed:
+        raise ValueError(f"{variable}={value} is not valid. Use one of: {', '.join(allowed)}.")
+    return value
+
+
+def _count(variable: str) -> int | None:
+    value = _text(variable)
+    if value is None:
+        return None
+    if not value.isdecimal() or int(value) == 0:
+        raise ValueError(f"{variable}={value} is not valid. Use a whole number of at least 1.")
+    return int(value)

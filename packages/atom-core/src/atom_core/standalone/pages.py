@@ -1,0 +1,56 @@
+"""The least that a host must do: own the caches, and describe each step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from atom_core.layers.causal_lm import CausalLM
+from atom_core.runtime.step import PagedBatch, Step
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """New tokens of one request."""
+
+    token_ids: Sequence[int]
+    start: int
+    """How many tokens before these are already in the request's pages."""
+    pages: Sequence[int]
+
+
+class PagePool:
+    def __init__(self, model: CausalLM, pages: int, page_size: int) -> None:
+        self._model = model
+        self._page_size = page_size
+        for name, spec in model.cache_specs.items():
+            keys, values = (
+                torch.empty(
+                    pages, spec.heads, page_size, width, dtype=spec.dtype, device=model.context.device
+                ).transpose(1, 2)
+                for width in (spec.key_width, spec.value_width)
+            )
+            model.bind_cache(name, keys, values)
+        self._plans = model.new_plans(list(model.cache_specs), page_size)
+
+    def run(self, chunks: Sequence[Chunk]) -> Sequence[Tensor]:
+        """One step. Returns the hidden states of each chunk, valid until the next."""
+        lengths = [len(chunk.token_ids) for chunk in chunks]
+        places = [(chunk, chunk.start + offset) for chunk in chunks for offset in range(len(chunk.token_ids))]
+        widest, size = max(len(chunk.pages) for chunk in chunks), self._page_size
+        batch = PagedBatch(
+            query_starts=self._tensor([0, *accumulate(lengths)]),
+            context_lens=self._tensor([chunk.start + len(chunk.token_ids) for chunk in chunks]),
+            page_table=self._tensor([[*chunk.pages, *[-1] * (widest - len(chunk.pages))] for chunk in chunks]),
+            slots=self._tensor([chunk.pages[position // size] * size + position % size for chunk, position in places]),
+        )
+        for plan in set(self._plans.values()):
+            plan.update(batch)
+        token_ids = self._tensor([token for chunk in chunks for token in chunk.token_ids])
+        hidden: Tensor = self._model(Step(token_ids, self._tensor([position for _, position in places]), self._plans))
+        return hidden.split(lengths)
+
+    def _tensor(self, values: Sequence[object]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int64, device=self._model.context.device)

@@ -1,0 +1,1 @@
+"""Runs ATOM inside stock vLLM. It has no API: vLLM finds it through entry points."""

@@ -1,0 +1,63 @@
+"""Translates between the core's caches and plans and vLLM's attention layers and metadata."""
+
+from typing import Any, NoReturn
+
+import torch
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.v1.attention.backend import AttentionBackend, AttentionMetadataBuilder
+
+from atom_core.layers.causal_lm import CausalLM
+from atom_core.runtime.step import CachePlan, PagedBatch
+from atom_vllm import compat
+
+
+class CacheLayer(AttentionLayerBase):
+    """Stands for one of the core's caches, so that vLLM allocates it. It computes nothing."""
+
+    def __init__(self, model: CausalLM, name: str) -> None:
+        self.model = model
+        self.name = name
+        self.spec = model.cache_specs[name]
+        # vLLM gives layers one metadata builder only if they agree on this.
+        self.num_heads = model.get_submodule(name).query_heads
+
+    def get_attn_backend(self) -> type["AtomBackend"]:
+        return AtomBackend
+
+    def get_kv_cache_config(self, vllm_config: Any) -> Any:
+        return compat.describe_cache(self.spec, vllm_config.cache_config.block_size)
+
+    get_kv_cache_spec = get_kv_cache_config
+
+    def bind_kv_cache(self, kv_cache: torch.Tensor) -> None:
+        """vLLM's view is [pages, heads, page_size, key then value]."""
+        keys, values = kv_cache.transpose(1, 2).split([self.spec.key_width, self.spec.value_width], dim=-1)
+        self.model.bind_cache(self.name, keys, values)
+
+
+class PlanBuilder(AttentionMetadataBuilder):
+    """vLLM calls this once a step for each group of like layers. Their metadata is the core's plan."""
+
+    def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        layer: CacheLayer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
+        (self._plan,) = set(layer.model.new_plans(layer_names, kv_cache_spec.block_size).values())
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> CachePlan:
+        step = common_attn_metadata
+        self._plan.update(PagedBatch(step.query_start_loc, step.seq_lens, step.block_table_tensor, step.slot_mapping))
+        return self._plan
+
+
+class AtomBackend(AttentionBackend):
+    @staticmethod
+    def get_name() -> str:
+        return "ATOM"
+
+    @staticmethod
+    def get_builder_cls() -> type[PlanBuilder]:
+        return PlanBuilder
+
+    @staticmethod
+    def get_impl_cls() -> NoReturn:
+        raise NotImplementedError("ATOM's attention runs inside its model, not through vLLM's layer.")

@@ -1,0 +1,55 @@
+"""Everything that differs between the supported versions of vLLM."""
+
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from packaging.version import Version
+
+if TYPE_CHECKING:
+    from atom_core.runtime.cache import KVCacheSpec
+
+_OLDEST, _NEWEST = (0, 30), (0, 35)
+
+
+def _installed() -> tuple[int, ...]:
+    return Version(version("vllm")).release[:2]
+
+
+def check_version() -> None:
+    if not _OLDEST <= _installed() <= _NEWEST:
+        raise RuntimeError(
+            f"atom-vllm supports vLLM 0.{_OLDEST[1]}.0 to 0.{_NEWEST[1]}.x, but {version('vllm')} is installed. "
+            "Install a supported version, or set ATOM_DISABLE_VLLM_PLUGIN=1."
+        )
+
+
+def describe_cache(spec: "KVCacheSpec", block_size: int) -> Any:
+    """A layer's cache in vLLM's terms: a spec up to 0.34, then a spec together with its manager."""
+    from vllm.v1 import kv_cache_interface as specs
+    from vllm.v1.core import single_type_kv_cache_manager as managers
+
+    shape = {
+        "block_size": block_size,
+        "num_kv_heads": spec.heads,
+        "head_size": spec.key_width,
+        "head_size_v": spec.value_width,
+        "dtype": spec.dtype,
+    }
+    window = {"sliding_window": spec.window} if spec.window else {}
+    if _installed() < (0, 35):
+        return (specs.SlidingWindowSpec if window else specs.FullAttentionSpec)(**shape, **window)
+    manager = managers.SlidingWindowManager if window else managers.FullAttentionManager
+    return manager.layer_config(specs.AttentionSpec(**shape), **window)
+
+
+def chosen_memory_fraction(cache_config: Any) -> float | None:
+    """--gpu-memory-utilization, if the user gave it. Older versions fill in a default, which is meant for a GPU."""
+    fraction: float | None = cache_config.gpu_memory_utilization
+    return None if fraction == type(cache_config)().gpu_memory_utilization else fraction
+
+
+def option(config: Any, path: str) -> Any:
+    """The value at a dotted path of vLLM's config, or None in a version that lacks it."""
+    for name in path.split("."):
+        config = getattr(config, name, None)
+    return config

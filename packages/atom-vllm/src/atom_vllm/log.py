@@ -1,0 +1,13 @@
+import logging
+
+# Under vLLM's own logger, so that its level, format and handlers apply.
+logger = logging.getLogger("vllm.atom")
+
+
+def forward_core_logs() -> None:
+    core = logging.getLogger("atom_core")
+    if core.handlers:
+        return
+    host = logging.getLogger("vllm")
+    core.setLevel(host.getEffectiveLevel())
+    core.handlers, core.propagate = list(host.handlers), host.propagate

@@ -1,0 +1,147 @@
+"""Every change that ATOM makes to vLLM itself, where it has no extension point. Only on ATOM's own platform.
+
+Each patch is idempotent and raises if its target has moved. Unless noted, all supported versions need it.
+"""
+
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from atom_core import registry
+
+_RUNNER = "vllm.v1.worker.gpu"
+
+
+@functools.cache
+def apply_to_config() -> None:
+    _pass_triton_check("vllm.config.vllm")  # 0.30 to 0.33
+    _check_checkpoint_first()
+
+
+@functools.cache
+def apply_to_worker() -> None:
+    # vLLM's own stand-ins for torch's streams, events and pinned memory. Importing it installs them.
+    importlib.import_module("vllm.v1.worker.cpu.shm")
+    importlib.import_module(f"{_RUNNER}.model_runner")
+    _pass_triton_check("vllm.v1.worker.gpu_worker")  # from 0.33
+    for target, replacement in runner_replacements().items():
+        _replace(target, replacement)
+
+
+def _pass_triton_check(module_name: str) -> None:
+    """The model runner demands Triton only for the kernels that are replaced below."""
+    module: Any = importlib.import_module(module_name)
+    if hasattr(module, "HAS_TRITON"):
+        module.HAS_TRITON = True
+
+
+def _check_checkpoint_first() -> None:
+    """Have the core judge config.json before vLLM does. No platform hook runs that early.
+
+    Otherwise vLLM's own errors, which know nothing of ATOM, or its fallback to transformers would come first.
+    """
+    from atom_core.checkpoint.config import Config
+    from atom_core.checkpoint.files import CONFIG, locate
+    from atom_core.checkpoint.formats import check_weight_format
+
+    module: Any = importlib.import_module("vllm.config.model")
+    get_config = module.get_config
+
+    def check(config: Config) -> None:
+        registry.find(config.architectures)
+        check_weight_format(config)
+
+    @functools.wraps(get_config)
+    def get_checked_config(
+        model: str, trust_remote_code: bool, revision: str | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        try:
+            hf_config = get_config(model, trust_remote_code, revision, *args, **kwargs)
+        except Exception:
+            if (
+                (folder := locate(model, revision=revision, token=kwargs.get("token"), weights=False))
+                .joinpath(CONFIG)
+                .exists()
+            ):
+                check(Config.read(folder))
+            raise
+        check(Config(hf_config.to_dict()))
+        return hf_config
+
+    module.get_config = get_checked_config
+
+
+class _Kernel:
+    """A function that is launched as a Triton kernel is: `kernel[grid](...)`."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.fn = function
+
+    def __getitem__(self, grid: object) -> Callable[..., None]:
+        return self.fn
+
+
+def runner_replacements() -> dict[str, Any]:
+    """The model runner's uses of Triton, by "module:attribute", and what runs in their place.
+
+    vLLM's registry of kernel overrides is not in 0.30, and would hand over raw pointers where these get tensors.
+    """
+    from atom_vllm.runner_ops import batch, logits, logprobs, sampling, tables
+
+    return {
+        f"{_RUNNER}.buffer_utils:StagedWriteTensor.stage_write": tables.write_now,
+        f"{_RUNNER}.buffer_utils:StagedWriteTensor.stage_write_elem": tables.write_element_now,
+        f"{_RUNNER}.block_table:BlockTables.gather_block_tables": tables.gather_block_tables,
+        f"{_RUNNER}.block_table:BlockTables.compute_slot_mappings": tables.compute_slot_mappings,
+        f"{_RUNNER}.input_batch:prepare_prefill_inputs": batch.prepare_prefill_inputs,
+        f"{_RUNNER}.input_batch:prepare_pos_seq_lens": batch.prepare_pos_seq_lens,
+        f"{_RUNNER}.input_batch:combine_sampled_and_draft_tokens": batch.combine_sampled_and_draft_tokens,
+        f"{_RUNNER}.input_batch:get_num_sampled_and_rejected": batch.get_num_sampled_and_rejected,
+        f"{_RUNNER}.input_batch:post_update": batch.post_update,
+        f"{_RUNNER}.structured_outputs:_apply_grammar_bitmask_kernel": _Kernel(logits.apply_grammar),
+        f"{_RUNNER}.sample.logit_bias:apply_logit_bias": logits.apply_logit_bias,
+        f"{_RUNNER}.sample.penalties:bincount": logits.count_tokens,
+        f"{_RUNNER}.sample.penalties:apply_penalties": logits.apply_penalties,
+        f"{_RUNNER}.sample.bad_words:apply_bad_words": logits.apply_bad_words,
+        f"{_RUNNER}.sample.thinking_budget:apply_thinking_budget": logits.apply_thinking_budget,
+        f"{_RUNNER}.sample.gumbel:apply_temperature": sampling.apply_temperature,
+        f"{_RUNNER}.sample.min_p:apply_min_p": sampling.apply_min_p,
+        "vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p": sampling.apply_top_k_top_p,
+        f"{_RUNNER}.sample.gumbel:gumbel_sample": sampling.sample,
+        f"{_RUNNER}.sample.logprob:compute_token_logprobs": logprobs.compute_token_logprobs,
+        f"{_RUNNER}.sample.logprob:_ranks_kernel": _Kernel(logprobs.rank_tokens),
+        f"{_RUNNER}.sample.logprob:_fill_logprob_token_ids_kernel": _Kernel(logprobs.choose_reported_tokens),
+        f"{_RUNNER}.sample.prompt_logprob:get_prompt_logprobs_token_ids": logprobs.next_prompt_tokens,
+        f"{_RUNNER}.metrics.logits:get_num_nans": logprobs.count_nans,
+    }
+
+
+def locate_target(target: str) -> tuple[Any, str]:
+    """The module or class that holds a target, and its name there."""
+    module_name, _, path = target.partition(":")
+    *parents, name = path.split(".")
+    return functools.reduce(getattr, parents, importlib.import_module(module_name)), name
+
+
+def _replace(target: str, replacement: Any) -> None:
+    owner, name = locate_target(target)
+    original = getattr(owner, name)
+    theirs, ours = _parameters(original), _parameters(replacement)
+    # Newer versions append parameters, so an older one has a prefix of ours.
+    if theirs != ours[: len(theirs)]:
+        raise RuntimeError(f"ATOM cannot run in this vLLM: {target} takes {theirs}, where {ours} was expected.")
+    setattr(owner, name, replacement)
+    if isinstance(owner, ModuleType):
+        for module_name, module in list(sys.modules.items()):
+            if module_name.startswith(_RUNNER) and vars(module).get(name) is original:
+                setattr(module, name, replacement)
+
+
+def _parameters(function: Any) -> list[str]:
+    while hasattr(function, "fn"):
+        function = function.fn
+    return list(inspect.signature(function).parameters)

@@ -1,0 +1,78 @@
+"""The entry points. Programs that merely look at vLLM's plugins call these too, so they import and select little."""
+
+import functools
+import sys
+from importlib.metadata import entry_points
+
+from atom_core import registry
+from atom_core.settings import Settings
+from atom_vllm import compat
+from atom_vllm.log import forward_core_logs, logger
+
+PLATFORM = "atom_vllm.platform.AtomCpuPlatform"
+MODEL = "atom_vllm.model:AtomModel"
+
+
+@functools.cache
+def platform() -> str | None:
+    """ATOM's platform, on a machine that has no accelerator."""
+    try:
+        if Settings.from_environment().disable_vllm_plugin:
+            return None
+        if accelerator := _other_platform():
+            logger.info("ATOM is leaving vLLM as it is, because its %s platform is available.", accelerator)
+            return None
+        compat.check_version()
+    except Exception as error:
+        # vLLM would swallow this and carry on without a word.
+        logger.error("ATOM is not serving: %s", error)
+        return None
+    return PLATFORM
+
+
+def register() -> None:
+    """Put ATOM's models in place, if its platform is the active one."""
+    from vllm.platforms import current_platform
+
+    active = f"{type(current_platform).__module__}.{type(current_platform).__name__}"
+    if active != PLATFORM:
+        _explain_absence(active, has_platform=not current_platform.is_unspecified())
+        return
+
+    from vllm import ModelRegistry
+
+    from atom_vllm import patches
+
+    forward_core_logs()
+    patches.apply_to_config()
+    for name in registry.architectures():
+        ModelRegistry.register_model(name, MODEL)
+    # vLLM's other caches of classes and model info are keyed by the registered entry, so they cannot go stale.
+    if loader_utils := sys.modules.get("vllm.model_executor.model_loader.utils"):
+        loader_utils._MODEL_ARCH_BY_HASH.clear()
+
+
+def _explain_absence(active: str, has_platform: bool) -> None:
+    if has_platform:
+        if platform() is not None:
+            logger.warning("ATOM is not serving: vLLM was told to use %s. Is VLLM_TARGET_DEVICE set?", active)
+    # With no platform at all vLLM cannot start either, so stop here, with the real cause.
+    elif not Settings.from_environment().disable_vllm_plugin:
+        compat.check_version()
+
+
+def _other_platform() -> str | None:
+    from vllm import envs
+    from vllm.platforms import builtin_platform_plugins
+
+    probes = {name: probe for name, probe in builtin_platform_plugins.items() if name != "cpu"}
+    for entry in entry_points(group="vllm.platform_plugins"):
+        if entry.module != __name__ and (envs.VLLM_PLUGINS is None or entry.name in envs.VLLM_PLUGINS):
+            probes[entry.name] = lambda entry=entry: entry.load()()
+    for name, probe in probes.items():
+        try:
+            if probe() is not None:
+                return str(name)
+        except Exception:
+            logger.debug("The %s platform failed to probe, which vLLM also takes to mean absent.", name, exc_info=True)
+    return None

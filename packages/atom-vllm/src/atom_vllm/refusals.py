@@ -1,0 +1,50 @@
+"""What vLLM offers and ATOM does not. Each is refused by name, before any weight is read."""
+
+from typing import Any
+
+from atom_vllm.compat import option
+
+_FEATURES = {
+    "lora_config": "LoRA (--enable-lora)",
+    "speculative_config": "speculative decoding (--speculative-config)",
+    "watermark_config": "watermarking (--watermark-config)",
+    "weight_transfer_config": "weight transfer (--weight-transfer-config)",
+    "kv_transfer_config.kv_connector": "KV connectors (--kv-transfer-config)",
+    "cache_config.kv_offloading_size": "KV offloading (--kv-offloading-size)",
+    "cache_config.enable_extensible_kv_cache": "the extensible KV cache (--enable-extensible-kv-cache)",
+    "offload_config.uva.cpu_offload_gb": "weight offloading (--cpu-offload-gb)",
+    "offload_config.prefetch.offload_group_size": "weight offloading (--offload-group-size)",
+    "model_config.enable_prompt_embeds": "prompt embeddings (--enable-prompt-embeds)",
+    "model_config.enable_trace_replay": "trace replay (--enable-trace-replay)",
+    "model_config.return_sampling_mask": "sampling masks (--return-sampling-mask)",
+    "model_config.enable_return_routed_experts": "returning routed experts (--enable-return-routed-experts)",
+    "aux_output_config.enabled": "auxiliary outputs (--aux-output-config)",
+}
+_PARALLELISM = ("tensor", "pipeline", "data", "prefill_context", "decode_context")
+
+
+class UnsupportedError(Exception):
+    """Not a ValueError, which pydantic would rewrap."""
+
+
+def check(vllm_config: Any) -> None:
+    model = vllm_config.model_config
+    refused = [name for path, name in _FEATURES.items() if option(vllm_config, path)]
+    refused += [
+        f"--{kind.replace('_', '-')}-parallel-size {size}"
+        for kind in _PARALLELISM
+        if (size := getattr(vllm_config.parallel_config, f"{kind}_parallel_size")) > 1
+    ]
+    if model.runner_type != "generate":
+        refused.append(f"{model.runner_type} models (--runner, --convert)")
+    if model.model_impl not in ("auto", "vllm"):
+        refused.append(f"--model-impl {model.model_impl}")
+    if model.quantization:
+        refused.append(f"the weight format {model.quantization} (--quantization)")
+    dtype = str(model.dtype).removeprefix("torch.")
+    if vllm_config.cache_config.cache_dtype not in ("auto", dtype):
+        refused.append(f"the cache dtype {vllm_config.cache_config.cache_dtype} for a {dtype} model (--kv-cache-dtype)")
+    if option(vllm_config, "use_v2_model_runner") is False:
+        refused.append("vLLM's V1 model runner (VLLM_USE_V2_MODEL_RUNNER=0, or a feature that needs it)")
+    if refused:
+        raise UnsupportedError(f"ATOM does not support {'; '.join(refused)}.")

@@ -1,0 +1,79 @@
+"""vLLM's worker and its stock model runner, on a CPU."""
+
+from atom_vllm import patches
+
+# Before the imports below, which capture some of what is patched.
+patches.apply_to_worker()
+
+import contextlib
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.utils.gc_utils import freeze_gc_heap
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+import atom_vllm.loader  # noqa: F401
+from atom_core import machine
+from atom_core.layers.causal_lm import CausalLM
+from atom_core.runtime.budget import GIB, cache_budget
+from atom_core.settings import Settings
+from atom_vllm import compat
+from atom_vllm.log import logger
+
+
+class AtomWorker(Worker):
+    def init_device(self) -> None:
+        self.device = torch.device("cpu")
+        init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        set_random_seed(self.model_config.seed)
+        self.model_runner = GPUModelRunner(self.vllm_config, self.device)
+
+    @property
+    def _core(self) -> CausalLM:
+        core: CausalLM = self.model_runner.get_model().core
+        return core
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        super().load_model(load_dummy_weights=load_dummy_weights)
+        model = type(self._core)
+        logger.info("ATOM is serving %s as %s.%s", self.model_config.model, model.__module__, model.__name__)
+        logger.info("ATOM kernels: %s, in %s", self._core.context.kernels.describe(), self.model_config.dtype)
+
+    def determine_available_memory(self) -> int:
+        # One page more than its length, and the pool's own null page: a request must fit however it is aligned.
+        tokens = self.model_config.max_model_len + 2 * self.cache_config.block_size
+        one_request = tokens * sum(spec.bytes_per_token for spec in self._core.cache_specs.values())
+        return cache_budget(
+            machine.usable_memory(),
+            weights=sum(weight.nbytes for weight in self._core.parameters()),
+            private=machine.private_memory(),
+            one_request=one_request,
+            all_requests=one_request * self.scheduler_config.max_num_seqs,
+            exact=self.cache_config.kv_cache_memory_bytes or (envs.VLLM_CPU_KVCACHE_SPACE or 0) * GIB or None,
+            fraction=compat.chosen_memory_fraction(self.cache_config),
+        )
+
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        # vLLM drops torch to one thread after loading, because on a GPU the CPU has nothing to do.
+        torch.set_num_threads(Settings.from_environment().threads or machine.usable_cores())
+        super().initialize_from_config(kv_cache_config)
+        size = max(tensor.size for tensor in kv_cache_config.kv_cache_tensors)
+        pages, page_size = kv_cache_config.num_blocks, self.cache_config.block_size
+        logger.info("ATOM cache: %.2f GiB, in %d pages of %d tokens", size / GIB, pages, page_size)
+
+    def compile_or_warm_up_model(self) -> Any:
+        """Nothing is compiled. One step pages the weights in, so that the first request does not wait for the disk."""
+        _, hidden = self.model_runner._dummy_run(1)
+        self.model_runner.get_model().compute_logits(hidden)
+        set_random_seed(self.model_config.seed)
+        freeze_gc_heap()
+        return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
