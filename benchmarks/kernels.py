@@ -52,8 +52,9 @@ def main() -> None:
         calls = case.calls(ReferenceKernels())[:4]
         reference = median_seconds(run_all(calls)) / len(calls)
         fastest, bound = limits.fastest(case.bytes, case.flops)
+        rates = f"{case.bytes / seconds / 1e9:.1f} | {case.flops / seconds / 1e9:.0f}"
         print(
-            f"| {case.name} | {seconds * 1e6:.0f} | {case.bytes / seconds / 1e9:.1f} | {case.flops / seconds / 1e9:.0f} "
+            f"| {case.name} | {seconds * 1e6:.0f} | {rates} "
             f"| {fastest / seconds:.0%} of {bound} | {reference / seconds:.1f} |",
             flush=True,
         )

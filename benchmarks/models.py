@@ -14,7 +14,7 @@ from pathlib import Path
 
 from atom_core.machine import usable_cores
 from atom_core.settings import Settings
-from benchmarks import llama_cpp
+from benchmarks import llama_cpp, loading
 from benchmarks.limits import Limits
 from benchmarks.workload import BATCH, PREFILL_TOKENS, Rates
 
@@ -66,6 +66,8 @@ def main() -> None:
     print(
         f"{arguments.model} in {arguments.dtype}, {threads} threads. Limits: {Limits.measure(threads)}.\n", flush=True
     )
+
+    print(f"{loading.measure(arguments.model)}\n", flush=True)
 
     with ExitStack() as stack:
         programs = {_OURS: stack.enter_context(vllm_process(Path(sys.executable), arguments.model, arguments.dtype))}

@@ -12,6 +12,7 @@ class PagedAttention final : public Op {
       : out_(out), queries_(queries), keys_(keys), values_(values), plan_(*plan), scale_(scale) {
     keys.expect_floats("keys", {kAny, plan->page_size, plan->kv_heads, kAny});
     values.expect_floats("values", {keys.shape[0], plan->page_size, plan->kv_heads, kAny});
+    require(keys.dtype == values.dtype, "keys and values must have the same dtype");
     queries.expect_floats("queries", {kAny, plan->kv_heads * plan->group, keys.width()});
     out.expect_floats("out", {queries.shape[0], queries.shape[1], values.width()});
   }
@@ -41,20 +42,13 @@ class PagedAttention final : public Op {
     return team.shared() + (head * plan_.partial_rows + row) * result_stride(values_.width());
   }
 
-  // Widens a block of one head's rows, and asks memory for the block after it.
-  void gather(const Tensor& cache, const Piece& piece, int64_t head, int64_t first, float* to, int64_t stride) const {
-    const int64_t width = cache.width(), count = std::min(2 * kBlockKeys, piece.key_end - first);
-    const char* rows[2 * kBlockKeys];
-    for (int64_t i = 0, page = first / plan_.page_size, offset = first % plan_.page_size; i < count; page++, offset = 0)
-      for (; offset < plan_.page_size && i < count; offset++) rows[i++] = cache.at(plan_.pages[piece.page_origin + page], offset, head);
-
-    with_float_type(cache.dtype, [&]<class T>(T) {
-      for (int64_t i = 0; i < std::min(count, kBlockKeys); i++) {
-        if (i + kBlockKeys < count)
-          for (size_t byte = 0; byte < width * sizeof(T); byte += kCacheLine) __builtin_prefetch(rows[i + kBlockKeys] + byte, 0, 2);
-        widen(reinterpret_cast<const T*>(rows[i]), width, to + i * stride);
-      }
-    });
+  // Calls body(i, page, offset) for the keys of the block that starts at `first`.
+  template <class Body>
+  ATOM_INLINE void for_each_key(const Piece& piece, int64_t first, Body&& body) const {
+    const int64_t count = std::min(kBlockKeys, piece.key_end - first), page_size = plan_.page_size;
+    for (int64_t i = 0, index = first / page_size, offset = first % page_size; i < count; index++, offset = 0)
+      for (const int64_t page = plan_.pages[piece.page_origin + index]; offset < page_size && i < count; offset++)
+        body(i++, page, offset);
   }
 
   void attend(const Team& team, const Piece& piece, int64_t head) const {
@@ -69,9 +63,18 @@ class PagedAttention final : public Op {
       widen(queries_.dtype, row_of(queries_, piece.first_token, head, row), queries_.width(), stream.query(row));
     stream.start(scale_);
     for (int64_t first = piece.key_begin; first < piece.key_end; first += kBlockKeys) {
-      gather(keys_, piece, head, first, keys, key_stride);
-      gather(values_, piece, head, first, values, value_stride);
-      stream.absorb({keys, values, key_stride, value_stride, first, std::min(kBlockKeys, piece.key_end - first)});
+      with_float_type(keys_.dtype, [&, key_cache = keys_, value_cache = values_]<class T>(T) {
+        for_each_key(piece, first, [&](int64_t i, int64_t page, int64_t offset) {
+          widen(reinterpret_cast<const T*>(key_cache.at(page, offset, head)), shape.key_width, keys + i * key_stride);
+          widen(reinterpret_cast<const T*>(value_cache.at(page, offset, head)), shape.value_width, values + i * value_stride);
+        });
+      });
+      Lookahead next;
+      for_each_key(piece, first + kBlockKeys, [&](int64_t, int64_t page, int64_t offset) {
+        next.add(keys_.at(page, offset, head), shape.key_width * keys_.item_size);
+        next.add(values_.at(page, offset, head), shape.value_width * values_.item_size);
+      });
+      stream.absorb({keys, values, key_stride, value_stride, first, std::min(kBlockKeys, piece.key_end - first), next});
     }
 
     float* results = stream.finish();

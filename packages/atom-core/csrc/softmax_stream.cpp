@@ -1,7 +1,5 @@
 #include "softmax_stream.h"
 
-#include <algorithm>
-
 namespace atom {
 namespace {
 
@@ -55,6 +53,7 @@ void SoftmaxStream::start(float scale) {
 template <int rows>
 void SoftmaxStream::absorb_rows(const KeyBlock& block, int64_t first_row) {
   for (int64_t key = 0; key < block.count; key += kDotRows) {
+    block.next.fetch(kDotRows);
     DotTile<rows> tile;
     const float* keys = block.keys + key * block.key_stride;
     for (int64_t i = 0; i < key_stride_; i += kLanes)
@@ -64,6 +63,7 @@ void SoftmaxStream::absorb_rows(const KeyBlock& block, int64_t first_row) {
 
   Vec fade[rows];
   for (int r = 0; r < rows; r++) {
+    block.next.fetch(kDotRows);
     const int64_t row = first_row + r;
     float* scores = scores_ + r * kBlockKeys;
     Vec peaks = splat(highest_[row]), total{};
@@ -84,14 +84,18 @@ void SoftmaxStream::absorb_rows(const KeyBlock& block, int64_t first_row) {
     weights_[row] = weights_[row] * fade[r][0] + sum(total);
   }
 
-  constexpr int kVectors = 4;
+  constexpr int64_t kVectors = 4, kRun = 8;
   for (int64_t i = 0; i < value_stride_; i += kVectors * kLanes)
     with_count<kVectors>((value_stride_ - i) / kLanes, [&](auto vectors) {
       float* results = results_ + first_row * result_stride_ + i;
       OuterTile<rows, vectors> tile;
       tile.load_from(results, result_stride_);
       tile.each([&](int r, int v) { tile.sums[r][v] *= fade[r]; });
-      tile.add(scores_, kBlockKeys, 1, block.values + i, block.value_stride, block.count);
+      for (int64_t key = 0; key < block.count; key += kRun) {
+        block.next.fetch(kRun / 2);
+        tile.add(scores_ + key, kBlockKeys, 1, block.values + key * block.value_stride + i, block.value_stride,
+                 std::min(kRun, block.count - key));
+      }
       tile.store_to(results, result_stride_);
     });
 }
@@ -105,6 +109,7 @@ void SoftmaxStream::absorb_panel(const KeyBlock& block, int64_t first_row) {
   const bool all_visible = block.first + count - 1 <= earliest && (!shape_.window || latest - block.first < shape_.window);
 
   for (int64_t key = 0; key < count; key += kOuterRows) {
+    block.next.fetch(kOuterRows / 2);
     OuterTile<kOuterRows, vectors> tile;
     tile.clear();
     tile.add(block.keys + key * block.key_stride, block.key_stride, 1, query_panels_ + first_row * key_stride_, kPanel,
@@ -135,6 +140,7 @@ void SoftmaxStream::absorb_panel(const KeyBlock& block, int64_t first_row) {
 
   auto add_values = [&](int64_t channel, auto channels) {
     float* outputs = output_panels_ + first_row * value_stride_ + channel * kPanel;
+    block.next.fetch(1);
     OuterTile<channels, vectors> tile;
     tile.load_from(outputs, kPanel);
     tile.each([&](int r, int v) { tile.sums[r][v] *= fade[v]; });

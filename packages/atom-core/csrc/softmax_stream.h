@@ -1,17 +1,35 @@
 // Attention for a set of query rows, fed one block of keys at a time. No score matrix is ever held.
 #pragma once
 
+#include <algorithm>
+
 #include "tiles.h"
 
 namespace atom {
 
 constexpr int64_t kBlockKeys = 48;
 
+// The cache rows of the next block. Asking memory for them a few at a time keeps it busy during the arithmetic.
+class Lookahead {
+ public:
+  void add(const char* row, int64_t bytes) { rows_[count_++] = {row, bytes}; }
+
+  ATOM_INLINE void fetch(int64_t rows) {
+    for (const int64_t end = std::min(count_, next_ + rows); next_ < end; next_++)
+      for (int64_t byte = 0; byte < rows_[next_].bytes; byte += kCacheLine) __builtin_prefetch(rows_[next_].start + byte, 0, 2);
+  }
+
+ private:
+  struct { const char* start; int64_t bytes; } rows_[2 * kBlockKeys];
+  int64_t count_ = 0, next_ = 0;
+};
+
 // Keys and values in float32, each row padded with zeros to whole vectors.
 struct KeyBlock {
   const float *keys, *values;
   int64_t key_stride, value_stride;
   int64_t first, count;  // positions in the request
+  Lookahead& next;
 };
 
 // A result is `result_stride(value_width)` floats: the weighted sum of values, not yet divided, then a Totals.

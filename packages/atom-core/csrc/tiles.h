@@ -37,9 +37,13 @@ struct OuterTile {
   // sums[r] += a[r * a_row + k * a_step] * b[k * b_step ...], over k below depth.
   ATOM_INLINE void add(const float* a, int64_t a_row, int64_t a_step, const float* b, int64_t b_step, int64_t depth) {
     _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++, a += a_step, b += b_step) {
-      Vec columns[vectors];
-      ATOM_UNROLL for (int v = 0; v < vectors; v++) columns[v] = load(b + v * kLanes);
-      each([&](int r, int v) { sums[r][v] += splat(a[r * a_row]) * columns[v]; });
+      // The inner loop's operands stay in registers, so it is the shorter side.
+      if constexpr (vectors <= rows) {
+        each([&](int r, int v) { sums[r][v] += splat(a[r * a_row]) * load(b + v * kLanes); });
+      } else {
+        ATOM_UNROLL for (int v = 0; v < vectors; v++)
+          ATOM_UNROLL for (int r = 0; r < rows; r++) sums[r][v] += splat(a[r * a_row]) * load(b + v * kLanes);
+      }
     }
   }
 

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 import torch
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backend import AttentionBackend, AttentionMetadataBuilder
+from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from atom_core.layers.causal_lm import CausalLM
 from atom_core.runtime.step import CachePlan, PagedBatch
@@ -57,6 +58,11 @@ class AtomBackend(AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[PlanBuilder]:
         return PlanBuilder
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        """The kernels take any. With heads outside tokens, a thread reads one run of memory."""
+        return KVCacheLayout.LBHNC, KVCacheLayout.LBNHC
 
     @staticmethod
     def get_impl_cls() -> NoReturn:

@@ -23,10 +23,14 @@ class Rope(nn.Module):
             raise parameters.invalid(kind_key, f"ATOM supports only the RoPE types {', '.join(_SCALINGS)}")
         if parameters.number("partial_rotary_factor", 1.0) != 1:
             raise parameters.invalid("partial_rotary_factor", "this architecture rotates whole heads")
+        if parameters.number("rope_theta") <= 1:
+            raise parameters.invalid("rope_theta", "must be above 1")
         if width % 2:
             raise config.invalid("head_dim", f"RoPE cannot pair up {width} channels")
         exponents = torch.arange(0, width, 2, dtype=torch.float32, device=context.device) / width
         self.frequencies, self.scale = _SCALINGS[kind](1.0 / parameters.number("rope_theta") ** exponents, parameters)
+        if not self.frequencies.isfinite().all():
+            raise parameters.invalid("factor", "that makes the frequencies overflow")
 
     def forward(self, positions: Tensor) -> Tensor:
         angles = self.context.buffer("angles", len(positions), 2, len(self.frequencies), dtype=torch.float32)

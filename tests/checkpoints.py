@@ -1,0 +1,137 @@
+"""Tiny random checkpoints, written by transformers, and ways to alter and to break them."""
+
+import json
+import shutil
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+VOCABULARY = 199
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "rms_norm_eps": 1e-3,
+    "eos_token_id": None,
+    "bos_token_id": None,
+    "pad_token_id": None,
+}
+
+
+def _rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **parameters}, "head_dim": 32}
+
+
+_YARN = {"factor": 8.0, "original_max_position_embeddings": 64}
+TINY = {
+    "llama": ("Llama", {}),
+    "llama-tied-biased": ("Llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+    "llama-one-head-each": ("Llama", {"num_key_value_heads": 6, "head_dim": 20}),
+    "rope-theta": ("Llama", _rope("default", rope_theta=500000.0)),
+    "rope-linear": ("Llama", _rope("linear", factor=4.0)),
+    "rope-llama3": ("Llama", _rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **_YARN)),
+    "rope-yarn": ("Qwen3", _rope("yarn", **_YARN)),
+    "rope-yarn-fractional": ("Llama", _rope("yarn", truncate=False, beta_fast=4.0, beta_slow=0.5, **_YARN)),
+    "rope-yarn-equal-mscales": ("Llama", _rope("yarn", mscale=1.0, mscale_all_dim=1.0, **_YARN)),
+    "rope-yarn-unequal-mscales": ("Llama", _rope("yarn", mscale=1.0, mscale_all_dim=0.707, **_YARN)),
+    "rope-yarn-given-factor": ("Qwen2", _rope("yarn", attention_factor=1.4, **_YARN)),
+    "mistral": ("Mistral", {"sliding_window": 11}),
+    "mistral-no-window": ("Mistral", {"sliding_window": None}),
+    "qwen2": ("Qwen2", {"sliding_window": 11, "use_sliding_window": False, "max_window_layers": 0}),
+    "qwen2-mixed-windows": ("Qwen2", {"sliding_window": 11, "use_sliding_window": True, "max_window_layers": 1}),
+    "qwen3": ("Qwen3", {"head_dim": 16}),
+    "qwen3-biased": ("Qwen3", {"head_dim": 16, "attention_bias": True, "tie_word_embeddings": True}),
+}
+
+
+def save(name, folder):
+    family, options = TINY[name]
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(**{**_COMMON, **json.loads(json.dumps(options))})
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    # The defaults (unit norms, zero biases, weights so small that attention is uniform) would hide most faults.
+    for parameter_name, parameter in model.state_dict().items():
+        if "norm" in parameter_name:
+            parameter.uniform_(0.5, 1.5)
+        else:
+            parameter.normal_(0, 0.3 if parameter.ndim == 1 else 0.12)
+    model.save_pretrained(folder)
+
+
+def prompt(length, seed=0):
+    return torch.randint(VOCABULARY, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def edit_config(folder, drop=(), **values):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k not in drop} | values))
+
+
+def edit_tensors(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def shard(folder):
+    tensors = load_file(folder / "model.safetensors")
+    weight_map = {name: f"model-0000{1 + i % 2}-of-00002.safetensors" for i, name in enumerate(tensors)}
+    for file in set(weight_map.values()):
+        save_file({name: tensors[name] for name in tensors if weight_map[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    (folder / "model.safetensors").unlink()
+
+
+def _lose_shard(folder):
+    shard(folder)
+    (folder / "model-00002-of-00002.safetensors").unlink()
+
+
+def _truncate(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+_UP = "model.layers.1.mlp.up_proj.weight"
+# Each fault, and what its error must say.
+FAULTS = {
+    "missing shard": (_lose_shard, "lacks model-00002-of-00002.safetensors"),
+    "truncated file": (_truncate, "model.safetensors is truncated"),
+    "missing tensor": (lambda f: edit_tensors(f, lambda t: t.pop(_UP)), f"Missing tensors: {_UP}"),
+    "misshapen tensor": (
+        lambda f: edit_tensors(f, lambda t: t.update({_UP: t[_UP].T.contiguous()})),
+        f"{_UP} has shape [72, 100], expected [100, 72]",
+    ),
+    "extra layer": (lambda f: edit_config(f, num_hidden_layers=1), "Unexpected tensors: model.layers.1."),
+    "unknown architecture": (
+        lambda f: edit_config(f, architectures=["LlamaForCasualLM"]),
+        "architecture LlamaForCasualLM. The nearest supported are LlamaForCausalLM",
+    ),
+    "unknown model type": (
+        lambda f: edit_config(f, architectures=["NovelForCausalLM"], model_type="novel"),
+        "does not support the architecture NovelForCausalLM",
+    ),
+    "architecture that only the host has": (
+        lambda f: edit_config(f, architectures=["GemmaForCausalLM"], model_type="gemma"),
+        "does not support the architecture GemmaForCausalLM",
+    ),
+    "weight format": (
+        lambda f: edit_config(f, quantization_config={"quant_method": "awq", "bits": 4}),
+        "does not support the weight format awq",
+    ),
+    "rope type": (
+        lambda f: edit_config(f, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}),
+        "rope_type is 'dynamic'",
+    ),
+    "activation": (lambda f: edit_config(f, hidden_act="gelu"), "hidden_act is 'gelu'"),
+    "invalid JSON": (lambda f: (f / "config.json").write_text('{"architectures": ['), "config.json is not valid JSON"),
+}
+
+
+def copy(source, tmp_path):
+    return shutil.copytree(source, tmp_path / "checkpoint")

@@ -1,0 +1,32 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.update(
+    VLLM_NO_USAGE_STATS="1",
+    DO_NOT_TRACK="1",
+    VLLM_HOST_IP="127.0.0.1",
+    SGLANG_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+)
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(name) is the folder of a checkpoint from tests.checkpoints. Copy it before changing it."""
+    from tests import checkpoints
+
+    root = tmp_path_factory.mktemp("tiny")
+
+    def folder(name):
+        if not (root / name).exists():
+            checkpoints.save(name, root / name)
+        return root / name
+
+    return folder

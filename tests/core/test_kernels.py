@@ -1,0 +1,127 @@
+"""The CPU kernels against their torch references, on every instruction set."""
+
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from atom_core.kernels.interface import Matrix
+from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, dtypes, seeds, strided
+
+
+@given(
+    tokens=st.integers(0, 40),
+    inputs=st.integers(1, 600),
+    outputs=st.lists(st.integers(1, 110), min_size=1, max_size=3),
+    stored=dtypes,
+    dtype=dtypes,
+    bias=st.booleans(),
+    seed=seeds,
+)
+@example(tokens=1100, inputs=300, outputs=[50, 7], stored=torch.bfloat16, dtype=torch.float32, bias=True, seed=0)
+@example(tokens=130, inputs=1030, outputs=[200], stored=torch.float16, dtype=torch.bfloat16, bias=False, seed=0)
+def test_linear(cpu, tokens, inputs, outputs, stored, dtype, bias, seed):
+    torch.manual_seed(seed)
+    x = strided(tokens, inputs, dtype=dtype)
+    matrices = [
+        Matrix(strided(rows, inputs, dtype=stored, scale=inputs**-0.5), strided(rows, dtype=stored) if bias else None)
+        for rows in outputs
+    ]
+    actual, expected = (strided(tokens, sum(outputs), dtype=dtype) for _ in range(2))
+    cpu.linear(actual, x, matrices)
+    REFERENCE.linear(expected, x, matrices)
+    assert_matches(actual, expected)
+    assert_margins_intact(actual)
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_linear_reads_weights_at_odd_addresses(cpu, tokens, stored):
+    weight, x = (torch.randn(50, 70) / 8).to(stored), torch.randn(tokens, 70)
+    odd = torch.frombuffer(bytearray(b"\0" + weight.view(torch.uint8).numpy().tobytes()), dtype=stored, offset=1)
+    actual = torch.empty(tokens, 50)
+    cpu.linear(actual, x, [Matrix(odd.view(50, 70))])
+    assert_matches(actual, x @ weight.float().T)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_conversions_are_exact(cpu, dtype):
+    def convert(row, to):
+        out = torch.empty(1, len(row), dtype=to)
+        cpu.embed(out, row[None], torch.tensor([0]))
+        torch.testing.assert_close(out[0], row.to(to), atol=0, rtol=0, equal_nan=True)
+
+    every_value = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    convert(every_value, torch.float32)
+    ties = every_value.float()[1:] / 2 + every_value.float()[:-1] / 2
+    any_bits = (
+        torch.randint(-(2**31), 2**31, (200_000,), generator=torch.Generator().manual_seed(0)).int().view(torch.float32)
+    )
+    convert(torch.cat([ties, any_bits, torch.tensor([65519.9, 65520.0, torch.inf, -torch.inf])]), dtype)
+
+
+@given(ids=st.lists(st.integers(0, 8)), width=st.integers(1, 70), stored=dtypes, dtype=dtypes, wide_ids=st.booleans())
+def test_embed(cpu, ids, width, stored, dtype, wide_ids):
+    table, ids = strided(9, width, dtype=stored), torch.tensor(ids, dtype=torch.int64 if wide_ids else torch.int32)
+    actual, expected = (strided(len(ids), width, dtype=dtype) for _ in range(2))
+    cpu.embed(actual, table, ids)
+    REFERENCE.embed(expected, table, ids)
+    assert torch.equal(actual, expected)
+    assert_margins_intact(actual)
+
+
+@given(
+    rows=st.lists(st.integers(0, 9), min_size=1, max_size=2),
+    width=st.integers(1, 300),
+    stored=dtypes,
+    dtype=dtypes,
+    with_residual=st.booleans(),
+    seed=seeds,
+)
+def test_rms_norm(cpu, rows, width, stored, dtype, with_residual, seed):
+    def run(kernels):
+        torch.manual_seed(seed)
+        x, residual = (strided(*rows, width, dtype=dtype) for _ in range(2))
+        kernels.rms_norm(x, x, strided(width, dtype=stored), 0.1, residual if with_residual else None)
+        return x, residual
+
+    for actual, expected in zip(run(cpu), run(REFERENCE), strict=True):
+        assert_matches(actual, expected)
+        assert_margins_intact(actual)
+
+
+@given(
+    positions=st.lists(st.integers(0, 1_000_000), max_size=9),
+    heads=st.integers(1, 5),
+    pairs=st.integers(1, 40),
+    unrotated=st.integers(0, 9),
+    dtype=dtypes,
+    seed=seeds,
+)
+def test_rope(cpu, positions, heads, pairs, unrotated, dtype, seed):
+    def run(kernels):
+        torch.manual_seed(seed)
+        x, angles = (
+            strided(len(positions), heads, 2 * pairs + unrotated, dtype=dtype),
+            strided(len(positions), 2, pairs),
+        )
+        kernels.rope_angles(angles, torch.tensor(positions, dtype=torch.int64), torch.rand(pairs), 1.25)
+        kernels.rope(x, angles)
+        return x, angles
+
+    for actual, expected in zip(run(cpu), run(REFERENCE), strict=True):
+        assert_matches(actual, expected)
+        assert_margins_intact(actual)
+
+
+@given(tokens=st.integers(0, 9), width=st.integers(1, 2500), scale=st.sampled_from([1, 100]), dtype=dtypes, seed=seeds)
+def test_gated_silu(cpu, tokens, width, scale, dtype, seed):
+    def run(kernels):
+        torch.manual_seed(seed)
+        gate = strided(tokens, width, dtype=dtype, scale=scale)
+        kernels.gated_silu(gate, gate, strided(tokens, width, dtype=dtype))
+        return gate
+
+    actual = run(cpu)
+    assert_matches(actual, run(REFERENCE))
+    assert_margins_intact(actual)

@@ -1,0 +1,82 @@
+import os
+
+import pytest
+
+from atom_core import machine
+from atom_core.machine import Memory
+from atom_core.runtime.budget import GIB, cache_budget
+
+MIB = 1 << 20
+CGROUPS = {
+    "v2, limited by a parent": {
+        "proc/self/cgroup": "0::/pod/app",
+        "sys/fs/cgroup/pod/app/memory.max": "max",
+        "sys/fs/cgroup/pod/app/cpu.max": "max 100000",
+        "sys/fs/cgroup/pod/memory.max": 512 * MIB,
+        "sys/fs/cgroup/pod/memory.current": 300 * MIB,
+        "sys/fs/cgroup/pod/memory.stat": f"anon 1\nactive_file {60 * MIB}\ninactive_file {40 * MIB}",
+        "sys/fs/cgroup/pod/cpu.max": "350000 100000",
+    },
+    "v1, in a container that sees only its own group": {
+        "proc/self/cgroup": "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc\n1:name=systemd:/",
+        "sys/fs/cgroup/memory/memory.limit_in_bytes": 512 * MIB,
+        "sys/fs/cgroup/memory/memory.usage_in_bytes": 300 * MIB,
+        "sys/fs/cgroup/memory/memory.stat": f"inactive_file 0\ntotal_inactive_file {100 * MIB}",
+        "sys/fs/cgroup/cpu/cpu.cfs_quota_us": 350000,
+        "sys/fs/cgroup/cpu/cpu.cfs_period_us": 100000,
+    },
+}
+
+
+def lay_out(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{content}\n")
+    return root
+
+
+@pytest.fixture(autouse=True)
+def eight_cpus(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+
+
+@pytest.mark.parametrize("kind", CGROUPS)
+def test_cgroup_limits(tmp_path, kind):
+    root = lay_out(tmp_path, CGROUPS[kind])
+    assert machine.usable_memory(root) == Memory(total=512 * MIB, available=312 * MIB)
+    assert machine.usable_cores(root) == 3
+
+
+def test_two_threads_of_a_core_count_once(tmp_path):
+    assert machine.usable_cores(tmp_path) == 8
+    siblings = {
+        f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)
+    }
+    assert machine.usable_cores(lay_out(tmp_path, siblings)) == 4
+
+
+def budget(**options):
+    sizes = {"weights": 4, "private": 1, "one_request": 1, "all_requests": 100} | options
+    arguments = {name: value if name == "fraction" else value * GIB for name, value in sizes.items()}
+    return cache_budget(Memory(total=20 * GIB, available=14 * GIB), **arguments) / GIB
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, 2.5),
+        ({"all_requests": 2}, 2),
+        ({"one_request": 6}, 6),
+        ({"one_request": 50}, 9),
+        ({"exact": 7}, 7),
+        ({"fraction": 0.5}, 5),
+    ],
+)
+def test_cache_budget(options, expected):
+    assert budget(**options) == expected
+
+
+@pytest.mark.parametrize("options", [{"exact": 15}, {"fraction": 0.9}, {"fraction": 0.1}, {"weights": 15}])
+def test_cache_that_cannot_fit(options):
+    with pytest.raises(MemoryError, match=r"14\.00 GiB is available"):
+        budget(**options)

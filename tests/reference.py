@@ -1,0 +1,53 @@
+"""What transformers says. Every model is judged against it."""
+
+import functools
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PASSAGE = (
+    "The lighthouse stood on a spur of rock two miles from the harbour, and for forty years the same family kept it. "
+    "Every evening the keeper climbed one hundred and twelve steps, trimmed the wick, and wound the clockwork that "
+    "turned the lens. In winter the supply boat could not land for weeks, so they salted fish, mended nets and read "
+    "the same six books aloud. When the lamp was finally made electric, the youngest daughter wrote down everything "
+    "that she remembered: the names of the ships, the order of the storms, and the recipe for her mother's bread. "
+)
+
+
+@functools.cache
+def load(model, dtype=torch.float32):
+    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="eager").eval()
+
+
+@functools.cache
+def tokenizer(model=REAL_MODEL):
+    return AutoTokenizer.from_pretrained(model)
+
+
+@torch.inference_mode()
+def logits(model, token_ids, dtype=torch.float32):
+    return load(model, dtype)(torch.tensor([token_ids])).logits[0].float()
+
+
+@torch.inference_mode()
+def greedy(model, prompts, max_tokens):
+    def continuation(ids):
+        mask = torch.ones(1, len(ids), dtype=torch.int64)
+        output = load(model).generate(
+            torch.tensor([ids]), attention_mask=mask, max_new_tokens=max_tokens, do_sample=False
+        )
+        return output[0, len(ids) :].tolist()
+
+    return [continuation(ids) for ids in prompts]
+
+
+def mixed_prompts(model=REAL_MODEL):
+    """From one token to over a hundred. The chat ends by itself, early."""
+    words = tokenizer(model)
+    chat = words.apply_chat_template(
+        [{"role": "user", "content": "What is 2 + 2?"}], add_generation_prompt=True, tokenize=False
+    )
+    return [
+        words.encode(text) for text in ("Once", "The capital of France is", "def fibonacci(n):", chat, PASSAGE + "She")
+    ]

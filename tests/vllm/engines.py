@@ -1,0 +1,35 @@
+import contextlib
+import gc
+import os
+from unittest import mock
+
+
+@contextlib.contextmanager
+def engine(model, **options):
+    """A real engine inside this process, so that tests can look at it and pay for vLLM's imports once."""
+    from vllm import LLM
+    from vllm.distributed import cleanup_dist_env_and_memory
+
+    defaults = {"dtype": "float32", "max_model_len": 256, "kv_cache_memory_bytes": 64 << 20}
+    with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"):
+        llm = LLM(str(model), **defaults | options)
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+        cleanup_dist_env_and_memory()
+        gc.collect()
+
+
+def generate(llm, prompts, **sampling):
+    from vllm import SamplingParams
+
+    return llm.generate([{"prompt_token_ids": ids} for ids in prompts], SamplingParams(**sampling), use_tqdm=False)
+
+
+def tokens_of(outputs):
+    return [list(completion.token_ids) for output in outputs for completion in output.outputs]
+
+
+def metric(llm, name):
+    return sum(item.value for item in llm.get_metrics() if item.name == name)

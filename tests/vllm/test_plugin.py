@@ -1,0 +1,116 @@
+import os
+import subprocess
+import sys
+from importlib.metadata import requires
+from pathlib import Path
+
+import pytest
+
+from atom_core import registry
+from atom_vllm import compat, plugin
+
+
+def run_python(script, **variables):
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | variables)
+
+
+@pytest.fixture
+def probe_again():
+    from vllm.platforms import current_platform
+
+    assert current_platform.is_out_of_tree()
+    plugin.platform.cache_clear()
+    yield plugin.platform
+    plugin.platform.cache_clear()
+
+
+def test_discovery_and_registration_select_and_load_nothing():
+    run_python("""
+import sys
+from vllm.platforms import current_platform
+from vllm.plugins import load_general_plugins
+from atom_core import backbone
+
+assert type(current_platform).__name__ == "AtomCpuPlatform"
+load_general_plugins()
+assert backbone.current().host == "standalone"
+assert not {"atom_core.models", "atom_vllm.model", "atom_vllm.worker"} & set(sys.modules)
+""")
+
+
+def test_disabled_plugin_leaves_vllm_untouched():
+    script = """
+import sys, vllm.config.model
+from vllm import ModelRegistry
+from vllm.platforms import current_platform
+from vllm.plugins import load_general_plugins
+
+load_general_plugins()
+assert current_platform.is_unspecified()
+assert ModelRegistry.models["LlamaForCausalLM"].module_name.startswith("vllm.")
+assert "atom_vllm.patches" not in sys.modules
+"""
+    run_python(script, ATOM_DISABLE_VLLM_PLUGIN="1")
+
+
+def test_registering_again_replaces_whatever_vllm_had_cached(tiny):
+    from vllm import ModelRegistry
+    from vllm.config import ModelConfig
+    from vllm.model_executor.model_loader.utils import get_model_architecture
+
+    from atom_vllm.model import AtomModel
+
+    plugin.register()
+    config = ModelConfig(str(tiny("qwen3")), skip_tokenizer_init=True)
+    stand_in = type("Earlier", (AtomModel,), {"supports_pp": True, "make_empty_intermediate_tensors": lambda: None})
+    ModelRegistry.register_model("Qwen3ForCausalLM", stand_in)
+    assert get_model_architecture(config)[0] is stand_in
+    assert ModelRegistry.inspect_model_cls(config.architectures, config)[0].architecture == "Earlier"
+
+    for _ in range(2):
+        plugin.register()
+        assert get_model_architecture(config)[0] is AtomModel
+        for name in registry.architectures():
+            assert ModelRegistry.inspect_model_cls([name], config)[0].architecture == "AtomModel"
+
+
+def test_an_accelerator_is_left_to_vllm(probe_again, monkeypatch):
+    from vllm.platforms import builtin_platform_plugins
+
+    monkeypatch.setitem(builtin_platform_plugins, "cuda", lambda: "vllm.platforms.cuda.CudaPlatform")
+    assert probe_again() is None
+
+
+def test_another_platform_plugin_is_left_alone(probe_again, monkeypatch, tmp_path):
+    (tmp_path / "toy_npu.py").write_text("def platform(): return 'toy_npu.Platform'\n")
+    (info := tmp_path / "toy-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: toy\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[vllm.platform_plugins]\nnpu = toy_npu:platform\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert probe_again() is None
+
+
+@pytest.mark.parametrize("version", ["0.29.1", "0.36.0", "1.0.0"])
+def test_version_outside_the_range(probe_again, monkeypatch, version):
+    import vllm.platforms
+    from vllm.platforms.interface import UnspecifiedPlatform
+
+    monkeypatch.setattr(compat, "version", lambda _: version)
+    assert probe_again() is None
+    monkeypatch.setattr(vllm.platforms, "_current_platform", UnspecifiedPlatform())
+    with pytest.raises(RuntimeError, match=f"0.30.0 to 0.35.x, but {version} is installed"):
+        plugin.register()
+    assert "vllm<0.36,>=0.30.0" in requires("atom-vllm")
+
+
+def test_a_patch_whose_target_changed_refuses():
+    from atom_vllm import patches
+
+    with pytest.raises(RuntimeError, match="cannot run in this vLLM"):
+        patches._replace("vllm.utils.math_utils:cdiv", lambda other, parameters: 0)
+
+
+def test_runner_ops_match_the_triton_kernels_that_they_replace():
+    """In a process of its own: Triton's interpreter must be switched on before anything imports Triton."""
+    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("against_triton.py")]
+    subprocess.run(command, check=True, env=os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""})

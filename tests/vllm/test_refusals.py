@@ -1,0 +1,55 @@
+"""Errors reach the caller of LLM(...), from the front process, before any engine starts."""
+
+import re
+
+import pytest
+
+from atom_core import CheckpointError, Runner
+from atom_vllm.refusals import UnsupportedError
+from tests import checkpoints
+from tests.checkpoints import FAULTS
+
+
+@pytest.mark.parametrize("fault", [fault for fault in FAULTS if fault != "invalid JSON"])
+def test_broken_checkpoint_gets_the_cores_words(tiny, tmp_path, fault):
+    from vllm import LLM
+
+    folder = checkpoints.copy(tiny("llama"), tmp_path)
+    FAULTS[fault][0](folder)
+    with pytest.raises(CheckpointError) as standalone:
+        Runner(folder)
+    with pytest.raises(CheckpointError, match=re.escape(str(standalone.value))):
+        LLM(str(folder), skip_tokenizer_init=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"kv_cache_dtype": "fp8"}, "cache dtype fp8"),
+        ({"quantization": "fp8"}, "weight format fp8"),
+        ({"load_format": "tensorizer"}, "--load-format tensorizer"),
+        ({"tensor_parallel_size": 2}, "--tensor-parallel-size 2"),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative decoding"),
+        ({"runner": "pooling"}, "pooling"),
+        ({"enable_prompt_embeds": True}, "prompt embeddings"),
+        ({"cpu_offload_gb": 1}, "weight offloading"),
+        ({"model_impl": "transformers"}, "--model-impl transformers"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_unsupported_feature_is_named(tiny, options, message):
+    from vllm import LLM
+
+    with pytest.raises(UnsupportedError, match=message):
+        LLM(str(tiny("llama")), skip_tokenizer_init=True, **options)
+
+
+def test_what_vllm_itself_may_refuse_first_is_named_too(tiny, tmp_path):
+    from vllm import LLM
+
+    folder = checkpoints.copy(tiny("llama"), tmp_path)
+    with pytest.raises((UnsupportedError, ValueError), match=r"not support LoRA|LoRA is not supported"):
+        LLM(str(folder), skip_tokenizer_init=True, enable_lora=True)
+    FAULTS["invalid JSON"][0](folder)
+    with pytest.raises((CheckpointError, OSError), match=r"config\.json.*valid JSON"):
+        LLM(str(folder), skip_tokenizer_init=True)

@@ -1,0 +1,88 @@
+"""What needs a model of its own: kinds of cache, overrides, dummy weights, and many samples."""
+
+import collections
+import json
+import math
+
+import pytest
+import torch
+
+from tests import checkpoints, reference
+from tests.checkpoints import prompt
+from tests.vllm.engines import engine, generate, tokens_of
+
+PROMPTS = [prompt(length, seed=length) for length in (1, 9, 70, 33)]
+
+
+@pytest.mark.parametrize("name", ["mistral", "qwen2-mixed-windows"])
+def test_greedy_tokens(tiny, name):
+    expected = reference.greedy(tiny(name), PROMPTS, 30)
+    with engine(tiny(name), skip_tokenizer_init=True, block_size=16, max_num_batched_tokens=32, max_num_seqs=8) as llm:
+        for _ in range(2):
+            outputs = generate(llm, PROMPTS, temperature=0, max_tokens=30)
+            assert tokens_of(outputs) == expected
+        assert outputs[2].num_cached_tokens > 0
+
+
+def test_overrides_and_remote_code(tiny, tmp_path):
+    folder = checkpoints.copy(tiny("rope-yarn"), tmp_path)
+    yarn = json.loads((folder / "config.json").read_text())["rope_parameters"]
+    (folder / "custom.py").write_text(
+        "from transformers import Qwen3Config\nclass Custom(Qwen3Config):\n  model_type = 'custom'\n"
+    )
+    plain = {"rope_type": "default", "rope_theta": yarn.pop("rope_theta")}
+    checkpoints.edit_config(
+        folder, rope_parameters=plain, model_type="custom", auto_map={"AutoConfig": "custom.Custom"}
+    )
+    with engine(
+        folder, skip_tokenizer_init=True, trust_remote_code=True, hf_overrides={"rope_parameters": yarn}
+    ) as llm:
+        assert tokens_of(generate(llm, PROMPTS, temperature=0, max_tokens=10)) == reference.greedy(
+            tiny("rope-yarn"), PROMPTS, 10
+        )
+
+
+def test_dummy_weights_up_to_the_last_position(tiny, tmp_path):
+    folder = checkpoints.copy(tiny("llama"), tmp_path)
+    (folder / "model.safetensors").unlink()
+    with engine(folder, skip_tokenizer_init=True, load_format="dummy", dtype="float16", max_model_len=64) as llm:
+        (output,) = generate(llm, [prompt(60)], max_tokens=None, logprobs=0, prompt_logprobs=0)
+    assert len(output.outputs[0].token_ids) == 4
+    assert math.isfinite(output.outputs[0].cumulative_logprob)
+
+
+class TestDistribution:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def llm(tiny):
+        with engine(tiny("llama"), skip_tokenizer_init=True) as llm:
+            yield llm
+
+    @pytest.mark.parametrize(
+        "sampling",
+        [{}, {"temperature": 0.5, "top_k": 12}, {"temperature": 0.7, "top_p": 0.6}, {"temperature": 1.3, "min_p": 0.3}],
+        ids=str,
+    )
+    def test_samples_follow_transformers_probabilities(self, tiny, llm, sampling):
+        import transformers
+
+        warpers = {
+            "temperature": transformers.TemperatureLogitsWarper,
+            "top_k": transformers.TopKLogitsWarper,
+            "top_p": transformers.TopPLogitsWarper,
+            "min_p": transformers.MinPLogitsWarper,
+        }
+        scores = reference.logits(tiny("llama"), PROMPTS[1])[-1:]
+        for name, value in sampling.items():
+            scores = warpers[name](value)(None, scores)
+        draws = 3000
+        expected = scores[0].double().softmax(-1) * draws
+        counts = collections.Counter(
+            tokens[0] for tokens in tokens_of(generate(llm, PROMPTS[1:2], n=draws, seed=0, max_tokens=1, **sampling))
+        )
+        observed = torch.tensor([counts[token] for token in range(len(expected))])
+
+        assert not observed[expected == 0].any()
+        common = expected >= 5
+        chi_square = ((observed - expected)[common] ** 2 / expected[common]).sum()
+        assert torch.special.gammaincc(common.sum() / 2, chi_square / 2) > 1e-3
