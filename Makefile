@@ -33,6 +33,7 @@ test-vllm-oldest: env-vllm-oldest
 lint: env-vllm
 	$(MAIN)/ruff check
 	$(MAIN)/ruff format --check
+	$(MAIN)/clang-format --dry-run --Werror packages/atom-core/csrc/*.h packages/atom-core/csrc/*.cpp benchmarks/*.cpp
 	$(MAIN)/mypy
 	$(MAIN)/lint-imports
 

@@ -62,7 +62,7 @@ def attention(heads: int, kv_heads: int, width: int, requests: int, queries: int
         # Heads outside tokens, as ATOM asks of vLLM. Prefill has only just written its cache, so it needs no rotation.
         caches = rotation(requests * context // _PAGE_SIZE, kv_heads, _PAGE_SIZE, 2 * width).transpose(2, 3)
         return [
-            partial(kernels.attention, out, q, *cache.chunk(2, -1), plan, width**-0.5)
+            partial(kernels.attention, out, q, cache[..., :width], cache[..., width:], plan, width**-0.5)
             for cache in caches[: 4 if queries > 1 else None]
         ]
 

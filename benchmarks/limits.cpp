@@ -25,26 +25,28 @@ double seconds_on_all_threads(Work work) {
 template <int streams>
 double bytes_per_second(const std::vector<Vec>& memory) {
   return memory.size() * sizeof(Vec) / seconds_on_all_threads([&](int thread, int threads) {
-    const size_t length = memory.size() / threads / streams;
-    const Vec* first = memory.data() + thread * streams * length;
-    Bits seen{};
-    for (size_t i = 0; i + 4 <= length; i += 4)
-      ATOM_UNROLL for (int j = 0; j < 4 * streams; j++) seen |= Bits(first[j / 4 * length + i + j % 4]);
-    return Vec(seen);
-  });
+           const size_t length = memory.size() / threads / streams;
+           const Vec* first = memory.data() + thread * streams * length;
+           Bits seen{};
+           for (size_t i = 0; i + 4 <= length; i += 4) ATOM_UNROLL
+             for (int j = 0; j < 4 * streams; j++) seen |= Bits(first[j / 4 * length + i + j % 4]);
+           return Vec(seen);
+         });
 }
 
 double operations_per_second() {
   constexpr int64_t kSteps = 30'000'000, kIndependent = kRegisters - 4;
   return 2.0 * kLanes * kIndependent * kSteps * omp_get_max_threads() / seconds_on_all_threads([](int thread, int) {
-    const Vec half = splat(0.5f + thread * 0.001f);
-    Vec values[kIndependent], total{};
-    ATOM_UNROLL for (int i = 0; i < kIndependent; i++) values[i] = half + float(i);
-    for (int64_t step = 0; step < kSteps; step++)
-      ATOM_UNROLL for (int i = 0; i < kIndependent; i++) values[i] = values[i] * half + half;
-    ATOM_UNROLL for (int i = 0; i < kIndependent; i++) total += values[i];
-    return total;
-  });
+           const Vec half = splat(0.5f + thread * 0.001f);
+           Vec values[kIndependent], total{};
+           ATOM_UNROLL for (int i = 0; i < kIndependent; i++)
+             values[i] = half + float(i);
+           for (int64_t step = 0; step < kSteps; step++) ATOM_UNROLL
+             for (int i = 0; i < kIndependent; i++) values[i] = values[i] * half + half;
+           ATOM_UNROLL for (int i = 0; i < kIndependent; i++)
+             total += values[i];
+           return total;
+         });
 }
 
 }  // namespace

@@ -18,7 +18,8 @@ class GatedSilu final : public Op {
       const int64_t token = item / runs, first = item % runs * kRun, count = std::min(kRun, gate_.width() - first);
       widen(gate_.dtype, gate_.at(token, first), count, gate);
       widen(up_.dtype, up_.at(token, first), count, up);
-      for (int64_t i = 0; i < count; i += kLanes) store(gate + i, load(gate + i) * sigmoid(load(gate + i)) * load(up + i));
+      for (int64_t i = 0; i < count; i += kLanes)
+        store(gate + i, load(gate + i) * sigmoid(load(gate + i)) * load(up + i));
       narrow(gate, count, out_.dtype, out_.at(token, first));
     });
   }

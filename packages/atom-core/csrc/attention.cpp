@@ -17,17 +17,23 @@ class PagedAttention final : public Op {
     out.expect_floats("out", {queries.shape[0], queries.shape[1], values.width()});
   }
 
-  int64_t shared_floats() const override { return plan_.kv_heads * plan_.partial_rows * result_stride(values_.width()); }
+  int64_t shared_floats() const override {
+    return plan_.kv_heads * plan_.partial_rows * result_stride(values_.width());
+  }
 
   void run(Team& team) const override {
     plan_.check_fits(queries_.shape[0], keys_);
-    const int64_t pieces = plan_.pieces.size(), merges = plan_.merges.size(), padding = out_.shape[0] - plan_.real_tokens;
-    team.for_each(pieces * plan_.kv_heads, [&](int64_t item) { attend(team, plan_.pieces[item % pieces], item / pieces); });
+    const int64_t pieces = plan_.pieces.size(), merges = plan_.merges.size(),
+                  padding = out_.shape[0] - plan_.real_tokens;
+    team.for_each(pieces * plan_.kv_heads,
+                  [&](int64_t item) { attend(team, plan_.pieces[item % pieces], item / pieces); });
     if (merges)
-      team.for_each(merges * plan_.kv_heads, [&](int64_t item) { merge(team, plan_.merges[item % merges], item / merges); });
+      team.for_each(merges * plan_.kv_heads,
+                    [&](int64_t item) { merge(team, plan_.merges[item % merges], item / merges); });
     if (padding)
       team.for_each_row(padding * out_.shape[1], [&](int64_t item) {
-        std::memset(out_.at(plan_.real_tokens + item / out_.shape[1], item % out_.shape[1]), 0, out_.width() * out_.item_size);
+        std::memset(out_.at(plan_.real_tokens + item / out_.shape[1], item % out_.shape[1]), 0,
+                    out_.width() * out_.item_size);
       });
   }
 
@@ -52,9 +58,11 @@ class PagedAttention final : public Op {
   }
 
   void attend(const Team& team, const Piece& piece, int64_t head) const {
-    const SoftmaxStream::Shape shape{piece.tokens * plan_.group, plan_.group, piece.position, plan_.window, keys_.width(), values_.width()};
+    const SoftmaxStream::Shape shape{
+        piece.tokens * plan_.group, plan_.group, piece.position, plan_.window, keys_.width(), values_.width()};
     // One more vector, or rows of a power of two would crowd into a few cache sets.
-    const int64_t key_stride = round_up(keys_.width(), kLanes) + kLanes, value_stride = round_up(values_.width(), kLanes) + kLanes;
+    const int64_t key_stride = round_up(keys_.width(), kLanes) + kLanes,
+                  value_stride = round_up(values_.width(), kLanes) + kLanes;
     float* keys = team.scratch(kBlockKeys * (key_stride + value_stride) + SoftmaxStream::floats_needed(shape));
     float* values = keys + kBlockKeys * key_stride;
     SoftmaxStream stream(shape, values + kBlockKeys * value_stride);
@@ -66,7 +74,8 @@ class PagedAttention final : public Op {
       with_float_type(keys_.dtype, [&, key_cache = keys_, value_cache = values_]<class T>(T) {
         for_each_key(piece, first, [&](int64_t i, int64_t page, int64_t offset) {
           widen(reinterpret_cast<const T*>(key_cache.at(page, offset, head)), shape.key_width, keys + i * key_stride);
-          widen(reinterpret_cast<const T*>(value_cache.at(page, offset, head)), shape.value_width, values + i * value_stride);
+          widen(reinterpret_cast<const T*>(value_cache.at(page, offset, head)), shape.value_width,
+                values + i * value_stride);
         });
       });
       Lookahead next;
@@ -79,7 +88,8 @@ class PagedAttention final : public Op {
 
     float* results = stream.finish();
     const int64_t stride = result_stride(values_.width());
-    if (piece.partial_row != AttentionPlan::kWhole) std::copy_n(results, shape.rows * stride, partial(team, head, piece.partial_row));
+    if (piece.partial_row != AttentionPlan::kWhole)
+      std::copy_n(results, shape.rows * stride, partial(team, head, piece.partial_row));
     else
       for (int64_t row = 0; row < shape.rows; row++) emit(results + row * stride, piece.first_token, head, row);
   }
@@ -93,7 +103,8 @@ class PagedAttention final : public Op {
         const Totals a = totals_of(merged, width), b = totals_of(other, width);
         const float highest = std::max(a.highest, b.highest);
         const float fade_a = std::exp(a.highest - highest), fade_b = std::exp(b.highest - highest);
-        for (int64_t c = 0; c < width; c += kLanes) store(merged + c, load(merged + c) * fade_a + load(other + c) * fade_b);
+        for (int64_t c = 0; c < width; c += kLanes)
+          store(merged + c, load(merged + c) * fade_a + load(other + c) * fade_b);
         totals_of(merged, width) = {highest, a.weight * fade_a + b.weight * fade_b};
       }
       emit(merged, parts.first_token, head, row);

@@ -5,7 +5,7 @@
 namespace atom {
 namespace {
 
-constexpr int64_t kPieceRows = 96;      // query rows (tokens times heads of a group) that share widened keys
+constexpr int64_t kPieceRows = 96;  // query rows (tokens times heads of a group) that share widened keys
 constexpr int64_t kShortestSplit = 128;
 constexpr int64_t kPiecesPerThread = 4;
 
@@ -18,7 +18,11 @@ int64_t group_size(int64_t query_heads, int64_t kv_heads) {
 }  // namespace
 
 AttentionPlan::AttentionPlan(int64_t query_heads, int64_t kv_heads, int64_t page_size, int64_t window, int64_t threads)
-    : kv_heads(kv_heads), group(group_size(query_heads, kv_heads)), page_size(page_size), window(window), threads(threads) {
+    : kv_heads(kv_heads),
+      group(group_size(query_heads, kv_heads)),
+      page_size(page_size),
+      window(window),
+      threads(threads) {
   require(page_size > 0 && window >= 0 && threads > 0, "page size, window and threads must be positive");
 }
 
@@ -43,7 +47,8 @@ void AttentionPlan::update(const Tensor& query_starts, const Tensor& context_len
   require(query_starts.integer(0) == 0, "query_starts must begin at 0");
   for (int64_t request = 0; request < requests; request++) {
     const int64_t first = query_starts.integer(request), end = query_starts.integer(request + 1);
-    require(first <= end && end <= new_slots.shape[0], "query_starts must rise, and stay within the ", new_slots.shape[0], " tokens");
+    require(first <= end && end <= new_slots.shape[0], "query_starts must rise, and stay within the ",
+            new_slots.shape[0], " tokens");
     if (end > first) add_request(first, end - first, context_lens.integer(request), page_table, request);
   }
   real_tokens = query_starts.integer(requests);

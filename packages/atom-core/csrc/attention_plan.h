@@ -14,14 +14,16 @@ class AttentionPlan final : public Object {
     int64_t first_token, tokens;  // in the flat batch
     int64_t position;             // of the first token, in its request
     int64_t key_begin, key_end;
-    int64_t page_origin;          // pages[page_origin + key / page_size] holds a key
-    int64_t partial_row;          // where the result waits for the rest of its context, or kWhole
+    int64_t page_origin;  // pages[page_origin + key / page_size] holds a key
+    int64_t partial_row;  // where the result waits for the rest of its context, or kWhole
     int64_t cost;
   };
   static constexpr int64_t kWhole = -1;
 
   // Query tokens whose context was split, and the `count` consecutive partial results that make it up.
-  struct Merge { int64_t first_token, tokens, partial_row, count; };
+  struct Merge {
+    int64_t first_token, tokens, partial_row, count;
+  };
 
   AttentionPlan(int64_t query_heads, int64_t kv_heads, int64_t page_size, int64_t window, int64_t threads);
 

@@ -4,7 +4,8 @@ namespace atom {
 
 class WriteCache final : public Op {
  public:
-  WriteCache(const Tensor& cache, const Tensor& rows, const AttentionPlan* plan) : cache_(cache), rows_(rows), plan_(*plan) {
+  WriteCache(const Tensor& cache, const Tensor& rows, const AttentionPlan* plan)
+      : cache_(cache), rows_(rows), plan_(*plan) {
     cache.expect_floats("cache", {kAny, plan->page_size, kAny, kAny});
     rows.expect_floats("rows", {kAny, cache.shape[2], cache.width()});
     require(rows.dtype == cache.dtype, "rows must have the dtype of the cache");

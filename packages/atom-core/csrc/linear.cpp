@@ -30,9 +30,8 @@ class Linear final : public Op {
     const int64_t per_pass = round_up(ceil_div(tokens, ceil_div(tokens, kBlockTokens)), kPanel);
     for (int64_t first = 0; first < tokens; first += per_pass) {
       const Packed x(team.shared(), std::min(per_pass, tokens - first), x_.width());
-      team.for_each(x.parts(), [&](int64_t part) {
-        x.pack(part, x_.dtype, [&](int64_t token) { return x_.at(first + token); });
-      });
+      team.for_each(x.parts(),
+                    [&](int64_t part) { x.pack(part, x_.dtype, [&](int64_t token) { return x_.at(first + token); }); });
       // Many threads on a narrow matrix also divide the tokens.
       const int64_t slices = std::min(ceil_div(4 * team.size(), blocks_), ceil_div(x.tokens, 4 * kPanel));
       const int64_t per_slice = round_up(ceil_div(x.tokens, slices), kPanel);
@@ -44,7 +43,9 @@ class Linear final : public Op {
   }
 
  private:
-  struct Start { int64_t block, output; };
+  struct Start {
+    int64_t block, output;
+  };
 
   void run_block(Team& team, int64_t block, const Packed& x, int64_t first_token) const {
     size_t part = starts_.size() - 1;

@@ -3,9 +3,9 @@
 namespace atom {
 namespace {
 
-constexpr int64_t kDepth = 256;                   // columns widened at a time: a panel of them fits L1
-constexpr int64_t kWideStride = kDepth + 16;      // keeps a tile's rows out of each other's cache sets
-constexpr int64_t kResidentFloats = 48 * 1024;    // activations that stay in L2 while weights stream by
+constexpr int64_t kDepth = 256;                 // columns widened at a time: a panel of them fits L1
+constexpr int64_t kWideStride = kDepth + 16;    // keeps a tile's rows out of each other's cache sets
+constexpr int64_t kResidentFloats = 48 * 1024;  // activations that stay in L2 while weights stream by
 
 // A prefetch never faults, so the address may lie past the end of the weights.
 template <int locality>
@@ -18,12 +18,14 @@ void dot_rows(const Tensor& weight, int64_t first, int64_t count, const float* x
   constexpr int64_t kPerLine = kCacheLine / sizeof(T);
   const int64_t columns = weight.shape[1], next_tile = kDotRows * weight.stride[0] * sizeof(T);
   const T* rows[kDotRows];
-  for (int r = 0; r < kDotRows; r++) rows[r] = reinterpret_cast<const T*>(weight.at(first + std::min<int64_t>(r, count - 1)));
+  for (int r = 0; r < kDotRows; r++)
+    rows[r] = reinterpret_cast<const T*>(weight.at(first + std::min<int64_t>(r, count - 1)));
 
   DotTile<inputs> tile;
   int64_t k = 0;
   for (; k + kPerLine <= columns; k += kPerLine) {
-    ATOM_UNROLL for (int r = 0; r < kDotRows; r++) prefetch<3>(rows[r] + k, next_tile);
+    ATOM_UNROLL for (int r = 0; r < kDotRows; r++)
+      prefetch<3>(rows[r] + k, next_tile);
     ATOM_UNROLL for (int64_t i = 0; i < kPerLine; i += kLanes)
       tile.add(x + k + i, x_stride, [&](int r) { return load(rows[r] + k + i); });
   }
@@ -41,7 +43,8 @@ void multiply_rows(const Tensor& weight, int64_t first, int64_t count, const Pac
   for (int64_t r = 0; r < count; r += kDotRows)
     for (int64_t token = 0; token < x.tokens; token += together)
       with_count<kDotInputs>(std::min(together, x.tokens - token), [&](auto inputs) {
-        dot_rows<T, inputs>(weight, first + r, count - r, x.data + token * x.stride, x.stride, out + token * kBlockRows + r);
+        dot_rows<T, inputs>(weight, first + r, count - r, x.data + token * x.stride, x.stride,
+                            out + token * kBlockRows + r);
       });
 }
 
@@ -53,15 +56,16 @@ struct Ahead {
 };
 
 template <int vectors>
-__attribute__((noinline)) void outer_tile(const float* wide, const float* panel, int64_t depth, bool fresh,
-                                          float* sums, Ahead ahead) {
+__attribute__((noinline)) void outer_tile(const float* wide, const float* panel, int64_t depth, bool fresh, float* sums,
+                                          Ahead ahead) {
   OuterTile<kOuterRows, vectors> tile;
   if (fresh) tile.clear();
   else tile.load_from(sums, kPanel);
   int64_t k = 0;
   for (int64_t offset = 0; k + Ahead::kBurst <= depth; k += Ahead::kBurst, offset += ahead.step) {
     for (int64_t r = 0; r < ahead.rows; r++)
-      for (int64_t line = 0; line < ahead.step; line += kCacheLine) prefetch<2>(ahead.start, r * ahead.stride + offset + line);
+      for (int64_t line = 0; line < ahead.step; line += kCacheLine)
+        prefetch<2>(ahead.start, r * ahead.stride + offset + line);
     tile.add(wide + k, kWideStride, 1, panel + k * kPanel, kPanel, Ahead::kBurst);
   }
   tile.add(wide + k, kWideStride, 1, panel + k * kPanel, kPanel, depth - k);
@@ -79,20 +83,24 @@ void multiply_panels(const Tensor& weight, int64_t first, int64_t count, const P
     const int64_t rows = std::min(group, count - top);
     for (int64_t k = 0; k < x.columns; k += kDepth) {
       const int64_t depth = std::min(kDepth, x.columns - k);
-      for (int64_t r = 0; r < rows; r++) widen(weight.dtype, weight.at(first + top + r, k), depth, wide + r * kWideStride);
+      for (int64_t r = 0; r < rows; r++)
+        widen(weight.dtype, weight.at(first + top + r, k), depth, wide + r * kWideStride);
 
       const char* next = k + depth < x.columns ? weight.at(first + top, k + depth) : weight.at(first + top + rows);
       for (int64_t token = 0; token < x.tokens; token += kPanel)
         for (int64_t r = 0; r < rows; r += kOuterRows) {
-          const Ahead ahead{next + r * row_bytes, token == 0 ? kOuterRows : 0, row_bytes, Ahead::kBurst * weight.item_size};
-          (x.tokens - token > kLanes ? outer_tile<2> : outer_tile<1>)(
-              wide + r * kWideStride, x.data + token * x.stride + k * kPanel, depth, k == 0,
-              sums + token * kBlockRows + (top + r) * kPanel, ahead);
+          const Ahead ahead{next + r * row_bytes, token == 0 ? kOuterRows : 0, row_bytes,
+                            Ahead::kBurst * weight.item_size};
+          (x.tokens - token > kLanes ? outer_tile<2>
+                                     : outer_tile<1>)(wide + r * kWideStride, x.data + token * x.stride + k * kPanel,
+                                                      depth, k == 0, sums + token * kBlockRows + (top + r) * kPanel,
+                                                      ahead);
         }
     }
   }
   for (int64_t token = 0; token < x.tokens; token += kPanel)
-    transpose(sums + token * kBlockRows, kPanel, count, std::min(kPanel, x.tokens - token), out + token * kBlockRows, kBlockRows);
+    transpose(sums + token * kBlockRows, kPanel, count, std::min(kPanel, x.tokens - token), out + token * kBlockRows,
+              kBlockRows);
 }
 
 }  // namespace
@@ -113,7 +121,8 @@ void Packed::pack_lanes(int64_t part, DType dtype, const char* const* rows) cons
         square[i] = k + kLanes <= columns ? load(from) : load_first(from, columns - k);
       }
       transpose(square);
-      ATOM_UNROLL for (int i = 0; i < kLanes; i++) store(lanes + (k + i) * kPanel, square[i]);
+      ATOM_UNROLL for (int i = 0; i < kLanes; i++)
+        store(lanes + (k + i) * kPanel, square[i]);
     }
   });
 }
@@ -121,7 +130,8 @@ void Packed::pack_lanes(int64_t part, DType dtype, const char* const* rows) cons
 int64_t multiply_scratch_floats(int64_t tokens) { return kBlockRows * (kWideStride + round_up(tokens, kPanel)); }
 
 void multiply(const Matrix& matrix, int64_t first, int64_t count, const Packed& x, float* out, float* scratch) {
-  if (x.as_rows) with_float_type(matrix.weight.dtype, [&]<class T>(T) { multiply_rows<T>(matrix.weight, first, count, x, out); });
+  if (x.as_rows)
+    with_float_type(matrix.weight.dtype, [&]<class T>(T) { multiply_rows<T>(matrix.weight, first, count, x, out); });
   else multiply_panels(matrix.weight, first, count, x, out, scratch);
 
   if (!matrix.bias) return;

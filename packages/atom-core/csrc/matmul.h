@@ -25,7 +25,11 @@ struct Packed {
   static constexpr int64_t kMostAsRows = kLanes == 4 ? 3 : 9;
 
   Packed(float* data, int64_t tokens, int64_t columns)
-      : data(data), tokens(tokens), columns(columns), stride(round_up(columns, kLanes)), as_rows(tokens <= kMostAsRows) {}
+      : data(data),
+        tokens(tokens),
+        columns(columns),
+        stride(round_up(columns, kLanes)),
+        as_rows(tokens <= kMostAsRows) {}
 
   float* data;
   int64_t tokens, columns, stride;

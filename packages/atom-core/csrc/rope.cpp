@@ -39,12 +39,14 @@ class Rope final : public Op {
   Rope(const Tensor& x, const Tensor& angles) : x_(x), angles_(angles) {
     x.expect_floats("x", {kAny, kAny, kAny});
     angles.expect_floats("angles", {x.shape[0], 2, kAny});
-    require(2 * angles.width() <= x.width(), "cannot rotate ", 2 * angles.width(), " channels of a head of ", x.width());
+    require(2 * angles.width() <= x.width(), "cannot rotate ", 2 * angles.width(), " channels of a head of ",
+            x.width());
   }
 
   void run(Team& team) const override {
     const int64_t pairs = angles_.width(), padded = round_up(pairs, kLanes);
-    float *cosines = team.scratch(4 * padded), *sines = cosines + padded, *real = sines + padded, *imaginary = real + padded;
+    float *cosines = team.scratch(4 * padded), *sines = cosines + padded, *real = sines + padded,
+          *imaginary = real + padded;
     team.for_each_row(x_.shape[0], [&](int64_t token) {
       widen(angles_.dtype, angles_.at(token, 0), pairs, cosines);
       widen(angles_.dtype, angles_.at(token, 1), pairs, sines);
@@ -66,7 +68,8 @@ class Rope final : public Op {
   Tensor x_, angles_;
 };
 
-extern "C" Object* atom_rope_angles(const Tensor& out, const Tensor& positions, const Tensor& frequencies, double scale) {
+extern "C" Object* atom_rope_angles(const Tensor& out, const Tensor& positions, const Tensor& frequencies,
+                                    double scale) {
   return create<RopeAngles>(out, positions, frequencies, scale);
 }
 

@@ -13,6 +13,7 @@
 
 #define ATOM_INLINE inline __attribute__((always_inline))
 #define ATOM_UNROLL _Pragma("GCC unroll 32")
+#define ATOM_UNROLL_4 _Pragma("GCC unroll 4")
 
 namespace atom {
 
@@ -35,9 +36,15 @@ using HalfBits = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Quad = float __attribute__((vector_size(16)));
 
 // Byte arrays, because a tensor in a checkpoint may start at any address.
-struct bf16 { char bytes[2]; };
-struct f16 { char bytes[2]; };
-struct f32 { char bytes[4]; };
+struct bf16 {
+  char bytes[2];
+};
+struct f16 {
+  char bytes[2];
+};
+struct f32 {
+  char bytes[4];
+};
 
 constexpr int64_t ceil_div(int64_t n, int64_t unit) { return (n + unit - 1) / unit; }
 constexpr int64_t round_up(int64_t n, int64_t unit) { return ceil_div(n, unit) * unit; }
@@ -50,7 +57,9 @@ ATOM_INLINE T read(const void* from) {
 }
 
 template <class T>
-ATOM_INLINE void write(void* to, T value) { std::memcpy(to, &value, sizeof value); }
+ATOM_INLINE void write(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
 
 ATOM_INLINE Vec splat(float x) { return x - Vec{}; }
 ATOM_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
@@ -69,8 +78,8 @@ ATOM_INLINE Vec load(const f32* from) { return read<Vec>(from); }
 ATOM_INLINE Vec load(const bf16* from) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   // The broadcast costs no arithmetic port, which leaves one shuffle where extend-and-shift takes two.
-  const __m256i to_high_halves = _mm256_setr_epi32(0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
-                                                   0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff);
+  const __m256i to_high_halves =
+      _mm256_setr_epi32(0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff, 0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff);
   return Vec(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(from)), to_high_halves));
 #else
   return Vec(extend(from) << 16);
@@ -144,15 +153,19 @@ ATOM_INLINE Vec shuffle(Vec a, Vec b) {
 
 ATOM_INLINE Vec lane_numbers() {
   Vec numbers;
-  ATOM_UNROLL for (int i = 0; i < kLanes; i++) numbers[i] = i;
+  ATOM_UNROLL for (int i = 0; i < kLanes; i++)
+    numbers[i] = i;
   return numbers;
 }
 
 ATOM_INLINE Quad fold(Vec x) {
-  struct Quads { Quad at[kLanes / 4]; };
+  struct Quads {
+    Quad at[kLanes / 4];
+  };
   const Quads quads = std::bit_cast<Quads>(x);
   Quad total = quads.at[0];
-  ATOM_UNROLL for (int i = 1; i < kLanes / 4; i++) total += quads.at[i];
+  ATOM_UNROLL for (int i = 1; i < kLanes / 4; i++)
+    total += quads.at[i];
   return total;
 }
 
@@ -171,7 +184,8 @@ ATOM_INLINE Quad sums(Vec a, Vec b, Vec c, Vec d) {
 
 ATOM_INLINE float largest(Vec x) {
   float best = x[0];
-  ATOM_UNROLL for (int i = 1; i < kLanes; i++) best = x[i] > best ? x[i] : best;
+  ATOM_UNROLL for (int i = 1; i < kLanes; i++)
+    best = x[i] > best ? x[i] : best;
   return best;
 }
 
@@ -197,9 +211,11 @@ inline void transpose(const float* from, int64_t from_stride, int64_t rows, int6
   for (int64_t r = 0; r < rows; r += kLanes)
     for (int64_t c = 0; c < columns; c += kLanes) {
       Vec square[kLanes];
-      ATOM_UNROLL for (int i = 0; i < kLanes; i++) square[i] = load(from + (r + i) * from_stride + c);
+      ATOM_UNROLL for (int i = 0; i < kLanes; i++)
+        square[i] = load(from + (r + i) * from_stride + c);
       transpose(square);
-      ATOM_UNROLL for (int i = 0; i < kLanes; i++) store(to + (c + i) * to_stride + r, square[i]);
+      ATOM_UNROLL for (int i = 0; i < kLanes; i++)
+        store(to + (c + i) * to_stride + r, square[i]);
     }
 }
 

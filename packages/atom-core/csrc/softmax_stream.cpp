@@ -69,7 +69,8 @@ void SoftmaxStream::absorb_rows(const KeyBlock& block, int64_t first_row) {
     Vec peaks = splat(highest_[row]), total{};
     for (int64_t key = 0; key < block.count; key += kLanes) {
       const Vec index = lane_numbers() + float(key), age = float(shape_.position - block.first) + offsets_[row] - index;
-      const Vec visible = hide_unless_visible(load(scores + key), index < float(block.count) ? age : splat(-1.0f), shape_.window);
+      const Vec visible =
+          hide_unless_visible(load(scores + key), index < float(block.count) ? age : splat(-1.0f), shape_.window);
       store(scores + key, visible);
       peaks = max(peaks, visible);
     }
@@ -106,7 +107,8 @@ void SoftmaxStream::absorb_panel(const KeyBlock& block, int64_t first_row) {
   const int64_t latest = shape_.position + (std::min(first_row + kPanel, shape_.rows) - 1) / shape_.group;
   const int64_t count = std::min(block.count, latest + 1 - block.first);
   if (count <= 0 || (shape_.window && earliest - (block.first + count - 1) >= shape_.window)) return;
-  const bool all_visible = block.first + count - 1 <= earliest && (!shape_.window || latest - block.first < shape_.window);
+  const bool all_visible =
+      block.first + count - 1 <= earliest && (!shape_.window || latest - block.first < shape_.window);
 
   for (int64_t key = 0; key < count; key += kOuterRows) {
     block.next.fetch(kOuterRows / 2);
@@ -124,7 +126,8 @@ void SoftmaxStream::absorb_panel(const KeyBlock& block, int64_t first_row) {
     if (!all_visible) {
       const Vec first_age = load(offsets_ + row) + float(shape_.position - block.first);
       for (int64_t key = 0; key < count; key++)
-        store(scores + key * kPanel, hide_unless_visible(load(scores + key * kPanel), first_age - float(key), shape_.window));
+        store(scores + key * kPanel,
+              hide_unless_visible(load(scores + key * kPanel), first_age - float(key), shape_.window));
     }
     Vec highest = load(highest_ + row), total{};
     for (int64_t key = 0; key < count; key++) highest = max(highest, load(scores + key * kPanel));
@@ -149,9 +152,8 @@ void SoftmaxStream::absorb_panel(const KeyBlock& block, int64_t first_row) {
   };
   // A padded width is a multiple of 4, so what is left after the whole tiles is even.
   for (int64_t channel = 0; channel < value_stride_; channel += kOuterRows)
-    with_count<kOuterRows / 2>((value_stride_ - channel) / 2, [&](auto pairs) {
-      add_values(channel, std::integral_constant<int, 2 * pairs>{});
-    });
+    with_count<kOuterRows / 2>((value_stride_ - channel) / 2,
+                               [&](auto pairs) { add_values(channel, std::integral_constant<int, 2 * pairs>{}); });
 }
 
 void SoftmaxStream::absorb(const KeyBlock& block) {
@@ -170,7 +172,8 @@ void SoftmaxStream::absorb(const KeyBlock& block) {
 float* SoftmaxStream::finish() {
   if (!few_rows())
     for (int64_t row = 0; row < shape_.rows; row += kPanel)
-      transpose(output_panels_ + row * value_stride_, kPanel, value_stride_, kPanel, results_ + row * result_stride_, result_stride_);
+      transpose(output_panels_ + row * value_stride_, kPanel, value_stride_, kPanel, results_ + row * result_stride_,
+                result_stride_);
   for (int64_t row = 0; row < shape_.rows; row++)
     totals_of(results_ + row * result_stride_, shape_.value_width) = {highest_[row], weights_[row]};
   return results_;

@@ -16,11 +16,15 @@ class Lookahead {
 
   ATOM_INLINE void fetch(int64_t rows) {
     for (const int64_t end = std::min(count_, next_ + rows); next_ < end; next_++)
-      for (int64_t byte = 0; byte < rows_[next_].bytes; byte += kCacheLine) __builtin_prefetch(rows_[next_].start + byte, 0, 2);
+      for (int64_t byte = 0; byte < rows_[next_].bytes; byte += kCacheLine)
+        __builtin_prefetch(rows_[next_].start + byte, 0, 2);
   }
 
  private:
-  struct { const char* start; int64_t bytes; } rows_[2 * kBlockKeys];
+  struct {
+    const char* start;
+    int64_t bytes;
+  } rows_[2 * kBlockKeys];
   int64_t count_ = 0, next_ = 0;
 };
 
@@ -33,7 +37,9 @@ struct KeyBlock {
 };
 
 // A result is `result_stride(value_width)` floats: the weighted sum of values, not yet divided, then a Totals.
-struct Totals { float highest, weight; };
+struct Totals {
+  float highest, weight;
+};
 constexpr int64_t result_stride(int64_t value_width) { return round_up(value_width, kLanes) + kLanes; }
 inline Totals& totals_of(float* result, int64_t value_width) {
   return *reinterpret_cast<Totals*>(result + round_up(value_width, kLanes));
@@ -42,7 +48,9 @@ inline Totals& totals_of(float* result, int64_t value_width) {
 class SoftmaxStream {
  public:
   // Row r is a head of the token at `position + r / group`. It sees keys up to its own, `window` at most (0: all).
-  struct Shape { int64_t rows, group, position, window, key_width, value_width; };
+  struct Shape {
+    int64_t rows, group, position, window, key_width, value_width;
+  };
 
   static int64_t floats_needed(const Shape& shape);
   SoftmaxStream(const Shape& shape, float* memory);
@@ -57,8 +65,10 @@ class SoftmaxStream {
 
  private:
   bool few_rows() const;
-  template <int rows> void absorb_rows(const KeyBlock& block, int64_t first_row);
-  template <int vectors> void absorb_panel(const KeyBlock& block, int64_t first_row);
+  template <int rows>
+  void absorb_rows(const KeyBlock& block, int64_t first_row);
+  template <int vectors>
+  void absorb_panel(const KeyBlock& block, int64_t first_row);
 
   Shape shape_;
   int64_t padded_rows_, key_stride_, value_stride_, result_stride_;

@@ -18,7 +18,9 @@ class Buffer {
   float* data() const { return data_.get(); }
 
  private:
-  struct Free { void operator()(float* memory) const { std::free(memory); } };
+  struct Free {
+    void operator()(float* memory) const { std::free(memory); }
+  };
   std::unique_ptr<float, Free> data_;
   int64_t capacity_ = 0;
 };
@@ -28,7 +30,9 @@ struct Region;
 // One thread's handle on the team. Every thread must make the same calls of for_each, in the same order.
 class Team {
  public:
-  struct alignas(kCacheLine) Cursor { std::atomic<int64_t> taken[2]; };
+  struct alignas(kCacheLine) Cursor {
+    std::atomic<int64_t> taken[2];
+  };
 
   Team(Region& region, int thread, int threads);
   int64_t size() const { return threads_; }

@@ -6,8 +6,8 @@ void Tensor::expect_shape(const char* name, std::initializer_list<int64_t> sizes
   require(rank == int64_t(sizes.size()), name, " has ", rank, " dimensions, expected ", sizes.size());
   int axis = 0;
   for (int64_t size : sizes) {
-    require(size == kAny || shape[axis] == size, name, " has size ", shape[axis], " in dimension ", axis,
-            ", expected ", size);
+    require(size == kAny || shape[axis] == size, name, " has size ", shape[axis], " in dimension ", axis, ", expected ",
+            size);
     axis++;
   }
 }

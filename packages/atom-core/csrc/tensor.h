@@ -58,7 +58,8 @@ ATOM_INLINE void with_float_type(DType dtype, Body&& body) {
 template <class T>
 ATOM_INLINE void widen(const T* from, int64_t count, float* to) {
   int64_t i = 0;
-  _Pragma("GCC unroll 4") for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
+  ATOM_UNROLL_4 for (; i + kLanes <= count; i += kLanes)
+    store(to + i, load(from + i));
   if (i < count) store(to + i, load_first(from + i, count - i));
 }
 

@@ -7,10 +7,10 @@
 
 namespace atom {
 
-constexpr int64_t kPanel = 2 * kLanes;                      // columns of an outer-product tile
-constexpr int64_t kOuterRows = kRegisters == 32 ? 12 : 6;   // and its rows
-constexpr int64_t kDotRows = 4;                             // long rows of a dot-product tile
-constexpr int64_t kDotInputs = kRegisters == 32 ? 6 : 3;    // and the inputs that they meet
+constexpr int64_t kPanel = 2 * kLanes;                     // columns of an outer-product tile
+constexpr int64_t kOuterRows = kRegisters == 32 ? 12 : 6;  // and its rows
+constexpr int64_t kDotRows = 4;                            // long rows of a dot-product tile
+constexpr int64_t kDotInputs = kRegisters == 32 ? 6 : 3;   // and the inputs that they meet
 
 // Calls `body` with min(count, limit) as a compile-time constant.
 template <int limit, class Body>
@@ -36,20 +36,25 @@ struct OuterTile {
 
   // sums[r] += a[r * a_row + k * a_step] * b[k * b_step ...], over k below depth.
   ATOM_INLINE void add(const float* a, int64_t a_row, int64_t a_step, const float* b, int64_t b_step, int64_t depth) {
-    _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++, a += a_step, b += b_step) {
+    ATOM_UNROLL_4 for (int64_t k = 0; k < depth; k++, a += a_step, b += b_step) {
       // The inner loop's operands stay in registers, so it is the shorter side.
       if constexpr (vectors <= rows) {
         each([&](int r, int v) { sums[r][v] += splat(a[r * a_row]) * load(b + v * kLanes); });
       } else {
-        ATOM_UNROLL for (int v = 0; v < vectors; v++)
-          ATOM_UNROLL for (int r = 0; r < rows; r++) sums[r][v] += splat(a[r * a_row]) * load(b + v * kLanes);
+        ATOM_UNROLL for (int v = 0; v < vectors; v++) {
+          ATOM_UNROLL for (int r = 0; r < rows; r++)
+            sums[r][v] += splat(a[r * a_row]) * load(b + v * kLanes);
+        }
       }
     }
   }
 
   template <class Body>
   static ATOM_INLINE void each(Body&& body) {
-    ATOM_UNROLL for (int r = 0; r < rows; r++) ATOM_UNROLL for (int v = 0; v < vectors; v++) body(r, v);
+    ATOM_UNROLL for (int r = 0; r < rows; r++) {
+      ATOM_UNROLL for (int v = 0; v < vectors; v++)
+        body(r, v);
+    }
   }
 };
 
@@ -58,17 +63,22 @@ struct DotTile {
   Vec partial[inputs][kDotRows];
 
   ATOM_INLINE DotTile() {
-    ATOM_UNROLL for (int i = 0; i < inputs; i++) ATOM_UNROLL for (int r = 0; r < kDotRows; r++) partial[i][r] = Vec{};
+    ATOM_UNROLL for (int i = 0; i < inputs; i++) {
+      ATOM_UNROLL for (int r = 0; r < kDotRows; r++)
+        partial[i][r] = Vec{};
+    }
   }
 
   // One vector of each input, at x, against the matching vector `row(r)` of each row.
   template <class Row>
   ATOM_INLINE void add(const float* x, int64_t x_stride, Row&& row) {
     Vec xs[inputs];
-    ATOM_UNROLL for (int i = 0; i < inputs; i++) xs[i] = load(x + i * x_stride);
+    ATOM_UNROLL for (int i = 0; i < inputs; i++)
+      xs[i] = load(x + i * x_stride);
     ATOM_UNROLL for (int r = 0; r < kDotRows; r++) {
       const Vec values = row(r);
-      ATOM_UNROLL for (int i = 0; i < inputs; i++) partial[i][r] += values * xs[i];
+      ATOM_UNROLL for (int i = 0; i < inputs; i++)
+        partial[i][r] += values * xs[i];
     }
   }
 

@@ -50,7 +50,7 @@ class PagePool:
             plan.update(batch)
         token_ids = self._tensor([token for chunk in chunks for token in chunk.token_ids])
         hidden: Tensor = self._model(Step(token_ids, self._tensor([position for _, position in places]), self._plans))
-        return hidden.split(lengths)
+        return hidden.split_with_sizes(lengths)
 
     def _tensor(self, values: Sequence[object]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self._model.context.device)

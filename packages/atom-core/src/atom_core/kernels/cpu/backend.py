@@ -47,7 +47,7 @@ class CpuKernels(Kernels):
     def record(self, ops: Callable[[], object]) -> Callable[[], None] | None:
         recorded = self._recorded = []
         try:
-            with TorchWatch() as watch:
+            with TorchWatch() as watch:  # type: ignore[no-untyped-call]
                 ops()
         finally:
             self._recorded = None

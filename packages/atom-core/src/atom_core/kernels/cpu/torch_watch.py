@@ -8,9 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 class TorchWatch(TorchDispatchMode):
     """Notices any torch call that does more than take a view. A replay would silently leave it out."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.computed: str | None = None
+    computed: str | None = None
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
