@@ -72,7 +72,8 @@ def test_chat_and_streaming(client):
 
 def test_seeded_sampling(client):
     story = [{"role": "user", "content": "Invent a story."}]
-    first, again, other = (text(client, story, temperature=1, top_p=0.95, seed=seed) for seed in (1, 1, 2))
+    # The first request fills the prefix cache. In bfloat16 a hit rounds differently from a miss.
+    _, first, again, other = (text(client, story, temperature=1, top_p=0.95, seed=seed) for seed in (0, 1, 1, 2))
     assert first == again != other
 
 

@@ -28,6 +28,7 @@ def apply_to_worker() -> None:
     importlib.import_module("vllm.v1.worker.cpu.shm")
     importlib.import_module(f"{_RUNNER}.model_runner")
     _pass_triton_check("vllm.v1.worker.gpu_worker")  # from 0.33
+    _complete_triton_placeholder()
     for target, replacement in runner_replacements().items():
         _replace(target, replacement)
 
@@ -37,6 +38,15 @@ def _pass_triton_check(module_name: str) -> None:
     module: Any = importlib.import_module(module_name)
     if hasattr(module, "HAS_TRITON"):
         module.HAS_TRITON = True
+
+
+def _complete_triton_placeholder() -> None:
+    """The runner sizes some launches with a helper that vLLM's stand-in for Triton lacks, in 0.30 at least."""
+    from vllm.triton_utils import triton
+    from vllm.utils.math_utils import next_power_of_2
+
+    if not hasattr(triton, "next_power_of_2"):
+        triton.next_power_of_2 = next_power_of_2
 
 
 def _check_checkpoint_first() -> None:
