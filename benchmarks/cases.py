@@ -7,7 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from atom_core.kernels.interface import Kernels, Matrix
+from atom_core.kernels.interface import Kernels
+from atom_core.kernels.matrix import Matrix
 from atom_core.runtime.step import PagedBatch
 
 DTYPE = torch.bfloat16

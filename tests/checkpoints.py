@@ -28,6 +28,37 @@ def _rope(kind, **parameters):
 
 
 _YARN = {"factor": 8.0, "original_max_position_embeddings": 64}
+_EXPERTS = {"num_experts_per_tok": 3, "num_local_experts": 8}
+_GROUPED = {
+    "num_experts_per_tok": 3,
+    "n_routed_experts": 12,
+    "moe_intermediate_size": 40,
+    "n_shared_experts": 1,
+    "n_group": 4,
+    "topk_group": 2,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 2.5,
+    "num_hidden_layers": 3,
+}
+_MLA = {
+    **_GROUPED,
+    "num_key_value_heads": 6,
+    "q_lora_rank": 28,
+    "kv_lora_rank": 44,
+    "qk_nope_head_dim": 20,
+    "qk_rope_head_dim": 12,
+    "v_head_dim": 18,
+}
+_QWEN_MOE = {"num_experts_per_tok": 3, "num_experts": 8, "moe_intermediate_size": 40, "head_dim": 16}
+# Square experts, so that only the format can tell which way they lie.
+_GPT_OSS = {**_EXPERTS, "hidden_size": 96, "intermediate_size": 96, "sliding_window": 11, "swiglu_limit": 1.5}
+
+
+def _mla_yarn(all_channels):
+    yarn = {"factor": 40.0, "original_max_position_embeddings": 64, "mscale": 1.0, "mscale_all_dim": all_channels}
+    return {**_MLA, "max_position_embeddings": 2560, "rope_parameters": _rope("yarn", **yarn)["rope_parameters"]}
+
+
 TINY = {
     "llama": ("Llama", {}),
     "llama-tied-biased": ("Llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
@@ -46,13 +77,47 @@ TINY = {
     "qwen2-mixed-windows": ("Qwen2", {"sliding_window": 11, "use_sliding_window": True, "max_window_layers": 1}),
     "qwen3": ("Qwen3", {"head_dim": 16}),
     "qwen3-biased": ("Qwen3", {"head_dim": 16, "attention_bias": True, "tie_word_embeddings": True}),
+    "mixtral": ("Mixtral", {**_EXPERTS, "sliding_window": 30}),
+    "qwen3-moe": ("Qwen3Moe", {**_QWEN_MOE, "norm_topk_prob": True}),
+    "qwen3-moe-some-dense": (
+        "Qwen3Moe",
+        {**_QWEN_MOE, "num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    ),
+    "granite-moe": (
+        "GraniteMoe",
+        {
+            **_EXPERTS,
+            "embedding_multiplier": 3.0,
+            "residual_multiplier": 0.4,
+            "attention_multiplier": 0.15,
+            "logits_scaling": 1.7,
+        },
+    ),
+    "gpt-oss": ("GptOss", {**_GPT_OSS, **_rope("yarn", truncate=False, **_YARN)}),
+    "glm4-moe": ("Glm4Moe", {**_GROUPED, "head_dim": 16, "attention_bias": True, "use_qk_norm": True}),
+    "minimax-m2": ("MiniMaxM2", {**_EXPERTS, "head_dim": 16, "partial_rotary_factor": 0.5}),
+    "deepseek-v3": ("DeepseekV3", _mla_yarn(1.0)),
+    "deepseek-v3-unequal-mscales": ("DeepseekV3", _mla_yarn(0.707)),
+    "deepseek-v3-split-rope": (
+        "DeepseekV3",
+        {**_MLA, "rope_interleave": False, "attention_bias": True, "n_group": 1, "topk_group": 1},
+    ),
+    "deepseek-v2": ("DeepseekV2", {**_mla_yarn(0.707), "topk_method": "group_limited_greedy"}),
+    "deepseek-v2-lite": (
+        "DeepseekV2",
+        {**_MLA, "q_lora_rank": None, "n_shared_experts": 2, "routed_scaling_factor": 1.0},
+    ),
 }
 
 
 def save(name, folder):
+    random_model(name).save_pretrained(folder)
+
+
+def random_model(name, **changes):
     family, options = TINY[name]
     torch.manual_seed(0)
-    config = getattr(transformers, f"{family}Config")(**{**_COMMON, **json.loads(json.dumps(options))})
+    config = getattr(transformers, f"{family}Config")(**{**_COMMON, **json.loads(json.dumps(options)), **changes})
     model = transformers.AutoModelForCausalLM.from_config(config)
     # The defaults (unit norms, zero biases, weights so small that attention is uniform) would hide most faults.
     for parameter_name, parameter in model.state_dict().items():
@@ -60,7 +125,7 @@ def save(name, folder):
             parameter.uniform_(0.5, 1.5)
         else:
             parameter.normal_(0, 0.3 if parameter.ndim == 1 else 0.12)
-    model.save_pretrained(folder)
+    return model.eval()
 
 
 def prompt(length, seed=0):

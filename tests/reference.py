@@ -6,6 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PASSAGE = (
     "The lighthouse stood on a spur of rock two miles from the harbour, and for forty years the same family kept it. "
     "Every evening the keeper climbed one hundred and twelve steps, trimmed the wick, and wound the clockwork that "

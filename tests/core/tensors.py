@@ -4,10 +4,12 @@ import torch
 from hypothesis import strategies as st
 
 from atom_core.kernels.interface import FLOAT_DTYPES
+from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.reference.backend import ReferenceKernels
 
 REFERENCE = ReferenceKernels()
 dtypes = st.sampled_from(FLOAT_DTYPES)
+storages = st.sampled_from([*FLOAT_DTYPES, *list(Encoding)[1:]])
 seeds = st.integers(0, 2**31)
 
 
@@ -15,6 +17,28 @@ def strided(*shape, dtype=torch.float32, scale=1.0):
     """Random rows with NaN before and after each, so that a read past a row spoils the result."""
     wider = torch.full((*shape[:-1], shape[-1] + 3), torch.nan, dtype=dtype)
     return wider[..., 1:-2].copy_(torch.randn(shape) * scale)
+
+
+def _one_of(*choices):
+    return choices[int(torch.randint(len(choices), ()))]
+
+
+def random_matrix(rows, columns, stored, bias=False):
+    """Its products have a size of about 1. A quantized one starts inside a block of scales, and ends inside others."""
+    biases = strided(rows, dtype=_one_of(*FLOAT_DTYPES)) if bias else None
+    if not isinstance(stored, Encoding):
+        return Matrix(strided(rows, columns, dtype=stored, scale=columns**-0.5), biases)
+
+    four_bits = stored in (Encoding.OFFSET_INT4, Encoding.FP4)
+    codes = torch.randint(256, (rows + 2, (-(-columns // 2) if four_bits else columns) + 3), dtype=torch.uint8)[:, 1:-2]
+    if stored is Encoding.FP8:
+        codes[codes & 0x7F == 0x7F] = 0  # NaN
+    block = _one_of(1, 5, 128), _one_of(16, 32, 48, 128, columns)
+    grid = -(-(rows + 2) // block[0]), -(-columns // block[1])
+    scales = (torch.rand(grid) + 0.5) * columns**-0.5 / (6 if four_bits else 100)
+    scales = (scales.log2() + 127).to(torch.uint8) if stored is Encoding.FP4 else scales.to(_one_of(*FLOAT_DTYPES))
+    zeros = torch.randint(-8, 8, grid, dtype=torch.int8) if "INT" in stored.name and _one_of(True, False) else None
+    return Matrix(codes, None, scales, zeros, stored, columns, *block).rows(2, rows + 2)._replace(bias=biases)
 
 
 def assert_margins_intact(view):

@@ -2,10 +2,20 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from atom_core.kernels.interface import LatentShape
 from tests.core import batches
-from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, dtypes, seeds, strided
+from tests.core.tensors import (
+    REFERENCE,
+    assert_margins_intact,
+    assert_matches,
+    dtypes,
+    random_matrix,
+    seeds,
+    storages,
+    strided,
+)
 
-_PLAIN = {"kv_heads": 1, "widths": (64, 64), "page_size": 16, "padding": 0, "dtype": torch.float32, "seed": 0}
+_PLAIN = {"kv_heads": 1, "widths": (64, 64), "page_size": 16, "padding": 0, "dtype": torch.float32, "seed": 1}
 
 
 @given(
@@ -35,7 +45,8 @@ def test_paged_attention(cpu, requests, kv_heads, group, widths, page_size, wind
         for cache in caches:
             kernels.write_cache(cache, strided(tokens, *cache.shape[2:], dtype=dtype), plan)
         queries, out = (strided(tokens, kv_heads * group, width, dtype=dtype) for width in widths)
-        kernels.attention(out, queries, *caches, plan, 2 * widths[0] ** -0.5)
+        sinks = strided(kv_heads * group, dtype=dtype, scale=3) if seed % 2 else None
+        kernels.attention(out, queries, *caches, plan, 2 * widths[0] ** -0.5, sinks)
         return out, caches
 
     (actual, actual_caches), (expected, expected_caches) = run(cpu), run(REFERENCE)
@@ -43,3 +54,44 @@ def test_paged_attention(cpu, requests, kv_heads, group, widths, page_size, wind
     assert_matches(actual, expected)
     assert_margins_intact(actual)
     torch.testing.assert_close(actual_caches, expected_caches, atol=0, rtol=0, equal_nan=True)
+
+
+_SMALL = {"page_size": 16, "padding": 1, "stored": torch.bfloat16, "dtype": torch.float32, "seed": 0}
+
+
+@given(
+    requests=batches.requests,
+    shape=st.builds(
+        LatentShape, st.sampled_from([1, 2, 5, 16, 19]), *(st.integers(1, top) for top in (130, 60, 20, 60))
+    ),
+    page_size=batches.page_sizes,
+    padding=st.integers(0, 2),
+    stored=storages,
+    dtype=dtypes,
+    seed=seeds,
+)
+# A fresh prompt and a long chunk are expanded, beside absorbed requests of one and of several query tokens.
+@example(requests=[(40, 0), (1, 700), (150, 500), (3, 90), (0, 9)], shape=LatentShape(4, 96, 16, 8, 16), **_SMALL)
+@example(requests=[(1, 3000)], shape=LatentShape(16, 512, 128, 64, 128), **_SMALL)
+@example(requests=[(2, 300)], shape=LatentShape(128, 32, 8, 4, 8), **_SMALL)
+@example(requests=[(2100, 30)], shape=LatentShape(1, 64, 5, 2, 7), **_SMALL)
+@example(requests=[(300, 4)], shape=LatentShape(3, 4, 40, 2, 40), **_SMALL)
+def test_latent_attention(cpu, requests, shape, page_size, padding, stored, dtype, seed):
+    heads, rank, nope, rope, value = shape
+
+    def run(kernels):
+        torch.manual_seed(seed)
+        batch, pages, filled = batches.ragged_batch(requests, page_size, padding=padding)
+        tokens, plan = len(batch.slots), kernels.latent_plan(shape, page_size)
+        plan.update(batch)
+        cache = batches.sparse_cache(pages, page_size, 1, rank + rope, dtype, filled)
+        kernels.write_cache(cache, strided(tokens, 1, rank + rope, dtype=dtype), plan)
+        queries, out = (strided(tokens, heads, width, dtype=dtype) for width in (nope + rope, value))
+        up = random_matrix(heads * (nope + value), rank, stored)
+        kernels.latent_attention(out, queries, cache, up, plan, (nope + rope) ** -0.5)
+        return out
+
+    actual = run(cpu)
+    assert actual.isfinite().all()
+    assert_matches(actual, run(REFERENCE))
+    assert_margins_intact(actual)

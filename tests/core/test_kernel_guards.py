@@ -10,7 +10,8 @@ import torch
 
 from atom_core.kernels import choice
 from atom_core.kernels.cpu import native
-from atom_core.kernels.interface import Matrix, UnavailableError
+from atom_core.kernels.interface import UnavailableError
+from atom_core.kernels.matrix import Matrix
 from atom_core.runtime.step import PagedBatch
 from tests.core.tensors import REFERENCE
 
@@ -104,7 +105,7 @@ def test_one_openmp_runtime_that_survives_a_fork():
     script = """
 import os, signal, torch
 from atom_core.kernels.cpu.backend import CpuKernels
-from atom_core.kernels.interface import Matrix
+from atom_core.kernels.matrix import Matrix
 
 kernels, out = CpuKernels(torch.device("cpu"), threads=2), torch.empty(1, 500)
 multiply = lambda value: kernels.linear(out, torch.full((1, 8), value), [Matrix(torch.ones(500, 8))])

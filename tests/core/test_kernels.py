@@ -5,28 +5,35 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from atom_core.kernels.interface import Matrix
-from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, dtypes, seeds, strided
+from atom_core.kernels.matrix import Encoding, Matrix
+from tests.core.tensors import (
+    REFERENCE,
+    assert_margins_intact,
+    assert_matches,
+    dtypes,
+    random_matrix,
+    seeds,
+    storages,
+    strided,
+)
 
 
 @given(
     tokens=st.integers(0, 40),
     inputs=st.integers(1, 600),
     outputs=st.lists(st.integers(1, 110), min_size=1, max_size=3),
-    stored=dtypes,
+    stored=storages,
     dtype=dtypes,
     bias=st.booleans(),
     seed=seeds,
 )
 @example(tokens=1100, inputs=300, outputs=[50, 7], stored=torch.bfloat16, dtype=torch.float32, bias=True, seed=0)
 @example(tokens=130, inputs=1030, outputs=[200], stored=torch.float16, dtype=torch.bfloat16, bias=False, seed=0)
+@example(tokens=5, inputs=2100, outputs=[9], stored=Encoding.OFFSET_INT4, dtype=torch.float32, bias=False, seed=0)
 def test_linear(cpu, tokens, inputs, outputs, stored, dtype, bias, seed):
     torch.manual_seed(seed)
     x = strided(tokens, inputs, dtype=dtype)
-    matrices = [
-        Matrix(strided(rows, inputs, dtype=stored, scale=inputs**-0.5), strided(rows, dtype=stored) if bias else None)
-        for rows in outputs
-    ]
+    matrices = [random_matrix(rows, inputs, stored, bias) for rows in outputs]
     actual, expected = (strided(tokens, sum(outputs), dtype=dtype) for _ in range(2))
     cpu.linear(actual, x, matrices)
     REFERENCE.linear(expected, x, matrices)
@@ -42,6 +49,18 @@ def test_linear_reads_weights_at_odd_addresses(cpu, tokens, stored):
     actual = torch.empty(tokens, 50)
     cpu.linear(actual, x, [Matrix(odd.view(50, 70))])
     assert_matches(actual, x @ weight.float().T)
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.parametrize("encoding", list(Encoding)[1:])
+def test_every_code_decodes_exactly(cpu, encoding, tokens):
+    codes = torch.arange(256, dtype=torch.uint8)
+    codes[codes & 0x7F == 0x7F] = 0  # FP8's NaN
+    matrix = Matrix(codes[:, None], None, torch.ones(256, 1), None, encoding, 1, 1, 1)
+    actual, expected = torch.empty(2, tokens, 256)
+    cpu.linear(actual, torch.ones(tokens, 1), [matrix])
+    REFERENCE.linear(expected, torch.ones(tokens, 1), [matrix])
+    assert torch.equal(actual, expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -82,7 +101,7 @@ def test_rms_norm(cpu, rows, width, stored, dtype, with_residual, seed):
     def run(kernels):
         torch.manual_seed(seed)
         x, residual = (strided(*rows, width, dtype=dtype) for _ in range(2))
-        kernels.rms_norm(x, x, strided(width, dtype=stored), 0.1, residual if with_residual else None)
+        kernels.rms_norm(x, x, strided(width, dtype=stored), 0.1, residual if with_residual else None, 0.75)
         return x, residual
 
     for actual, expected in zip(run(cpu), run(REFERENCE), strict=True):
@@ -95,10 +114,11 @@ def test_rms_norm(cpu, rows, width, stored, dtype, with_residual, seed):
     heads=st.integers(1, 5),
     pairs=st.integers(1, 40),
     unrotated=st.integers(0, 9),
+    interleaved=st.booleans(),
     dtype=dtypes,
     seed=seeds,
 )
-def test_rope(cpu, positions, heads, pairs, unrotated, dtype, seed):
+def test_rope(cpu, positions, heads, pairs, unrotated, interleaved, dtype, seed):
     def run(kernels):
         torch.manual_seed(seed)
         x, angles = (
@@ -106,7 +126,7 @@ def test_rope(cpu, positions, heads, pairs, unrotated, dtype, seed):
             strided(len(positions), 2, pairs),
         )
         kernels.rope_angles(angles, torch.tensor(positions, dtype=torch.int64), torch.rand(pairs), 1.25)
-        kernels.rope(x, angles)
+        kernels.rope(x, angles, interleaved)
         return x, angles
 
     for actual, expected in zip(run(cpu), run(REFERENCE), strict=True):

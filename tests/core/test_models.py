@@ -11,6 +11,7 @@ import transformers
 from atom_core import CheckpointError, Runner, registry
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.safetensors import read_headers
 from atom_core.layers.mlp import GatedMLP
 from atom_core.standalone.pages import Chunk, PagePool
 from tests import checkpoints, reference
@@ -18,6 +19,7 @@ from tests.checkpoints import TINY, prompt
 
 TOKENS = prompt(90)
 PAGES = [7, 3, 11, 0, 5, 9, 1, 2, 10, 4, 8, 6]
+MOE = [name for name, (_, options) in TINY.items() if "num_experts_per_tok" in options]
 RELEASED = sorted((Path(__file__).parents[3] / "shared/configs").glob("*.json"))
 
 
@@ -118,12 +120,59 @@ def test_bad_prompts(tiny, prompts, error, message):
 def test_released_config_builds_or_is_refused_by_name(path):
     values = json.loads(path.read_text())
     name = values["architectures"][0]
-    if name not in registry.architectures() or "quantization_config" in values:
-        with pytest.raises(CheckpointError, match=f"{name}|weight format"):
+    if name not in registry.architectures():
+        with pytest.raises(CheckpointError, match=name):
             Backbone().build(Config(values), torch.bfloat16)
         return
-    with torch.device("meta"):
-        theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**values))
     ours = Backbone().build(Config(values), torch.bfloat16)
+    their_class = getattr(transformers, name)
+    with torch.device("meta"):
+        theirs = their_class(their_class.config_class(**{key: values[key] for key in values if key != "model_type"}))
     assert all(parameter.is_meta for parameter in ours.parameters())
-    assert sum(parameter.numel() for parameter in ours.parameters()) == theirs.num_parameters()
+    # transformers keeps the router's correction bias in a buffer.
+    counted = [parameter for key, parameter in ours.named_parameters() if "correction_bias" not in key]
+    assert sum(parameter.numel() for parameter in counted) == theirs.num_parameters()
+
+
+@pytest.mark.parametrize("name", [name for name in MOE if name != "gpt-oss"])
+def test_experts_in_stacks_under_transformers_own_names(tiny, tmp_path, name):
+    """save_pretrained writes the released names by default, which every other test loads."""
+    checkpoints.random_model(name).save_pretrained(tmp_path, save_original_format=False)
+    assert set(read_headers(tmp_path)) != set(read_headers(tiny(name)))
+    assert_logits(Runner(tmp_path).logits(TOKENS), reference.logits(tiny(name), TOKENS))
+
+
+@pytest.mark.parametrize(
+    "spelling", [{"rotary_dim": 8}, {"partial_rotary_factor": 0.5}, {"rotary_dim": 8, "partial_rotary_factor": 0.5}]
+)
+def test_partial_rotary_is_applied_once(tiny, tmp_path, spelling):
+    folder = checkpoints.copy(tiny("minimax-m2"), tmp_path)
+    checkpoints.edit_config(folder, ["rope_parameters", "partial_rotary_factor"], rope_theta=5e6, **spelling)
+    runner = Runner(folder)
+    assert len(runner.model.model.rope.frequencies) == 4
+    assert_logits(runner.logits(TOKENS), reference.logits(tiny("minimax-m2"), TOKENS))
+
+
+def test_draft_layers_are_skipped_but_no_others(tiny, tmp_path):
+    folder = checkpoints.copy(tiny("deepseek-v3"), tmp_path)
+    checkpoints.edit_tensors(folder, lambda tensors: tensors.update({"model.layers.3.eh_proj.weight": torch.ones(2)}))
+    checkpoints.edit_config(folder, num_nextn_predict_layers=1)
+    assert_logits(Runner(folder).logits(TOKENS), reference.logits(tiny("deepseek-v3"), TOKENS))
+    checkpoints.edit_config(folder, num_nextn_predict_layers=0)
+    with pytest.raises(CheckpointError, match=r"Unexpected tensors: model\.layers\.3"):
+        Runner(folder)
+
+
+def test_router_bias_stays_float32_in_a_bfloat16_model(tiny, tmp_path):
+    folder = checkpoints.copy(tiny("deepseek-v3-split-rope"), tmp_path)
+    gate = "model.layers.2.mlp.gate"
+    equal_scores = {
+        f"{gate}.weight": torch.zeros(12, 72),
+        f"{gate}.e_score_correction_bias": 7 + 0.001 * torch.arange(12),
+    }
+    checkpoints.edit_tensors(folder, lambda tensors: tensors.update(equal_scores))
+    runner = Runner(folder, torch.bfloat16)
+    runner.logits([1])
+    buffer = runner.model.context.buffer
+    assert buffer("expert_ids", 1, 3, dtype=torch.int32).tolist() == [[11, 10, 9]]
+    assert buffer("expert_weights", 1, 3, dtype=torch.float32)[0].tolist() == pytest.approx([2.5 / 3] * 3)

@@ -103,6 +103,12 @@ def test_version_outside_the_range(probe_again, monkeypatch, version):
     assert "vllm<0.36,>=0.30.0" in requires("atom-vllm")
 
 
+def test_the_adapter_names_no_model():
+    source = "".join(path.read_text().lower() for path in Path(plugin.__file__).parent.rglob("*.py"))
+    families = {row.target.partition(":")[0].rpartition(".")[2] for row in registry.architectures().values()}
+    assert not [family for family in {*families, "gptoss", "forcausallm"} if family in source]
+
+
 def test_a_patch_whose_target_changed_refuses():
     from atom_vllm import patches
 

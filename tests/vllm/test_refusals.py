@@ -26,7 +26,7 @@ def test_broken_checkpoint_gets_the_cores_words(tiny, tmp_path, fault):
     ("options", "message"),
     [
         ({"kv_cache_dtype": "fp8"}, "cache dtype fp8"),
-        ({"quantization": "fp8"}, "weight format fp8"),
+        ({"quantization": "fp8"}, "--quantization fp8"),
         ({"load_format": "tensorizer"}, "--load-format tensorizer"),
         ({"tensor_parallel_size": 2}, "--tensor-parallel-size 2"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative decoding"),

@@ -7,14 +7,14 @@ import math
 import pytest
 import torch
 
-from tests import checkpoints, reference
+from tests import checkpoints, quantization, reference
 from tests.checkpoints import prompt
 from tests.vllm.engines import engine, generate, tokens_of
 
 PROMPTS = [prompt(length, seed=length) for length in (1, 9, 70, 33)]
 
 
-@pytest.mark.parametrize("name", ["mistral", "qwen2-mixed-windows"])
+@pytest.mark.parametrize("name", ["mistral", "gpt-oss", "deepseek-v3"])
 def test_greedy_tokens(tiny, name):
     expected = reference.greedy(tiny(name), PROMPTS, 30)
     with engine(tiny(name), skip_tokenizer_init=True, block_size=16, max_num_batched_tokens=32, max_num_seqs=8) as llm:
@@ -22,6 +22,13 @@ def test_greedy_tokens(tiny, name):
             outputs = generate(llm, PROMPTS, temperature=0, max_tokens=30)
             assert tokens_of(outputs) == expected
         assert outputs[2].num_cached_tokens > 0
+
+
+@pytest.mark.parametrize(("name", "weight_format"), [("deepseek-v3", "fp8 blocks"), ("gpt-oss", "mxfp4")])
+def test_quantized_weights_load_with_no_switch(tmp_path, name, weight_format):
+    quantized, twin = quantization.save_with_twin(name, weight_format, tmp_path)
+    with engine(quantized, skip_tokenizer_init=True) as llm:
+        assert tokens_of(generate(llm, PROMPTS, temperature=0, max_tokens=10)) == reference.greedy(twin, PROMPTS, 10)
 
 
 def test_overrides_and_remote_code(tiny, tmp_path):
@@ -43,7 +50,7 @@ def test_overrides_and_remote_code(tiny, tmp_path):
 
 
 def test_dummy_weights_up_to_the_last_position(tiny, tmp_path):
-    folder = checkpoints.copy(tiny("llama"), tmp_path)
+    folder = checkpoints.copy(tiny("deepseek-v2-lite"), tmp_path)
     (folder / "model.safetensors").unlink()
     with engine(folder, skip_tokenizer_init=True, load_format="dummy", dtype="float16", max_model_len=64) as llm:
         (output,) = generate(llm, [prompt(60)], max_tokens=None, logprobs=0, prompt_logprobs=0)

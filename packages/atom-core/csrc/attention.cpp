@@ -1,131 +1,138 @@
+#include "attention.h"
+
 #include <cmath>
 
-#include "attention_plan.h"
 #include "softmax_stream.h"
 
 namespace atom {
+namespace {
 
-class PagedAttention final : public Op {
+class PieceRunner : PagedAttention {
  public:
-  PagedAttention(const Tensor& out, const Tensor& queries, const Tensor& keys, const Tensor& values,
-                 const AttentionPlan* plan, double scale)
-      : out_(out), queries_(queries), keys_(keys), values_(values), plan_(*plan), scale_(scale) {
-    keys.expect_floats("keys", {kAny, plan->page_size, plan->kv_heads, kAny});
-    values.expect_floats("values", {keys.shape[0], plan->page_size, plan->kv_heads, kAny});
-    require(keys.dtype == values.dtype, "keys and values must have the same dtype");
-    queries.expect_floats("queries", {kAny, plan->kv_heads * plan->group, keys.width()});
-    out.expect_floats("out", {queries.shape[0], queries.shape[1], values.width()});
-  }
+  PieceRunner(const PagedAttention& attention, float* partials) : PagedAttention(attention), partials_(partials) {}
 
-  int64_t shared_floats() const override {
-    return plan_.kv_heads * plan_.partial_rows * result_stride(values_.width());
-  }
-
-  void run(Team& team) const override {
-    plan_.check_fits(queries_.shape[0], keys_);
-    const int64_t pieces = plan_.pieces.size(), merges = plan_.merges.size(),
-                  padding = out_.shape[0] - plan_.real_tokens;
-    team.for_each(pieces * plan_.kv_heads,
-                  [&](int64_t item) { attend(team, plan_.pieces[item % pieces], item / pieces); });
-    if (merges)
-      team.for_each(merges * plan_.kv_heads,
-                    [&](int64_t item) { merge(team, plan_.merges[item % merges], item / merges); });
-    if (padding)
-      team.for_each_row(padding * out_.shape[1], [&](int64_t item) {
-        std::memset(out_.at(plan_.real_tokens + item / out_.shape[1], item % out_.shape[1]), 0,
-                    out_.width() * out_.item_size);
-      });
-  }
-
- private:
-  using Piece = AttentionPlan::Piece;
-
-  char* row_of(const Tensor& tensor, int64_t first_token, int64_t head, int64_t row) const {
-    return tensor.at(first_token + row / plan_.group, head * plan_.group + row % plan_.group);
-  }
-
-  float* partial(const Team& team, int64_t head, int64_t row) const {
-    return team.shared() + (head * plan_.partial_rows + row) * result_stride(values_.width());
-  }
-
-  // Calls body(i, page, offset) for the keys of the block that starts at `first`.
-  template <class Body>
-  ATOM_INLINE void for_each_key(const Piece& piece, int64_t first, Body&& body) const {
-    const int64_t count = std::min(kBlockKeys, piece.key_end - first), page_size = plan_.page_size;
-    for (int64_t i = 0, index = first / page_size, offset = first % page_size; i < count; index++, offset = 0)
-      for (const int64_t page = plan_.pages[piece.page_origin + index]; offset < page_size && i < count; offset++)
-        body(i++, page, offset);
-  }
-
-  void attend(const Team& team, const Piece& piece, int64_t head) const {
-    const SoftmaxStream::Shape shape{
-        piece.tokens * plan_.group, plan_.group, piece.position, plan_.window, keys_.width(), values_.width()};
-    // One more vector, or rows of a power of two would crowd into a few cache sets.
-    const int64_t key_stride = round_up(keys_.width(), kLanes) + kLanes,
-                  value_stride = round_up(values_.width(), kLanes) + kLanes;
-    float* keys = team.scratch(kBlockKeys * (key_stride + value_stride) + SoftmaxStream::floats_needed(shape));
-    float* values = keys + kBlockKeys * key_stride;
-    SoftmaxStream stream(shape, values + kBlockKeys * value_stride);
+  void attend(const Team& team, const AttentionPlan::Piece& piece, int64_t head) const {
+    const SoftmaxStream::Shape shape{piece.tokens * plan.group, plan.group, piece.position, plan.window, keys.width(), values.width()};
+    const bool values_in_keys = values.data == keys.data && values.width() <= keys.width() && std::equal(keys.stride, keys.stride + 3, values.stride);
+    const int64_t key_stride = block_stride(keys.width()), value_stride = values_in_keys ? key_stride : block_stride(values.width());
+    const int64_t block_floats = kBlockKeys * (key_stride + (values_in_keys ? 0 : value_stride));
+    float* wide_keys = team.scratch(block_floats + SoftmaxStream::floats_needed(shape));
+    float* wide_values = values_in_keys ? wide_keys : wide_keys + kBlockKeys * key_stride;
+    SoftmaxStream stream(shape, wide_keys + block_floats);
 
     for (int64_t row = 0; row < shape.rows; row++)
-      widen(queries_.dtype, row_of(queries_, piece.first_token, head, row), queries_.width(), stream.query(row));
-    stream.start(scale_);
+      widen(queries.dtype, row_of(queries, piece.first_token, head, row), queries.width(), stream.query(row));
+    stream.start(scale);
     for (int64_t first = piece.key_begin; first < piece.key_end; first += kBlockKeys) {
-      with_float_type(keys_.dtype, [&, key_cache = keys_, value_cache = values_]<class T>(T) {
-        for_each_key(piece, first, [&](int64_t i, int64_t page, int64_t offset) {
-          widen(reinterpret_cast<const T*>(key_cache.at(page, offset, head)), shape.key_width, keys + i * key_stride);
-          widen(reinterpret_cast<const T*>(value_cache.at(page, offset, head)), shape.value_width,
-                values + i * value_stride);
+      const int64_t count = std::min(kBlockKeys, piece.key_end - first);
+      with_float_type(keys.dtype, [&, keys = keys, values = values]<class T>(T) {
+        plan.for_each_key(piece, first, count, [&](int64_t i, int64_t page, int64_t offset) {
+          widen(reinterpret_cast<const T*>(keys.at(page, offset, head)), shape.key_width, wide_keys + i * key_stride);
+          if (!values_in_keys)
+            widen(reinterpret_cast<const T*>(values.at(page, offset, head)), shape.value_width, wide_values + i * value_stride);
         });
       });
       Lookahead next;
-      for_each_key(piece, first + kBlockKeys, [&](int64_t, int64_t page, int64_t offset) {
-        next.add(keys_.at(page, offset, head), shape.key_width * keys_.item_size);
-        next.add(values_.at(page, offset, head), shape.value_width * values_.item_size);
+      plan.for_each_key(piece, first + count, std::min(kBlockKeys, piece.key_end - first - count), [&](int64_t, int64_t page, int64_t offset) {
+        next.add(keys.at(page, offset, head), shape.key_width * keys.item_size);
+        if (!values_in_keys) next.add(values.at(page, offset, head), shape.value_width * values.item_size);
       });
-      stream.absorb({keys, values, key_stride, value_stride, first, std::min(kBlockKeys, piece.key_end - first), next});
+      stream.absorb({wide_keys, wide_values, key_stride, value_stride, first, count, next});
     }
 
     float* results = stream.finish();
-    const int64_t stride = result_stride(values_.width());
-    if (piece.partial_row != AttentionPlan::kWhole)
-      std::copy_n(results, shape.rows * stride, partial(team, head, piece.partial_row));
+    const int64_t stride = result_stride(values.width());
+    if (piece.partial_row != AttentionPlan::kWhole) std::copy_n(results, shape.rows * stride, partial(head, piece.partial_row));
     else
       for (int64_t row = 0; row < shape.rows; row++) emit(results + row * stride, piece.first_token, head, row);
   }
 
-  void merge(const Team& team, const AttentionPlan::Merge& parts, int64_t head) const {
-    const int64_t rows = parts.tokens * plan_.group, width = values_.width();
+  void merge(const AttentionPlan::Merge& parts, int64_t head) const {
+    const int64_t rows = parts.tokens * plan.group, width = values.width();
     for (int64_t row = 0; row < rows; row++) {
-      float* merged = partial(team, head, parts.partial_row + row);
+      float* merged = partial(head, parts.partial_row + row);
       for (int64_t i = 1; i < parts.count; i++) {
-        float* other = partial(team, head, parts.partial_row + i * rows + row);
+        float* other = partial(head, parts.partial_row + i * rows + row);
         const Totals a = totals_of(merged, width), b = totals_of(other, width);
         const float highest = std::max(a.highest, b.highest);
         const float fade_a = std::exp(a.highest - highest), fade_b = std::exp(b.highest - highest);
-        for (int64_t c = 0; c < width; c += kLanes)
-          store(merged + c, load(merged + c) * fade_a + load(other + c) * fade_b);
+        for (int64_t c = 0; c < width; c += kLanes) store(merged + c, load(merged + c) * fade_a + load(other + c) * fade_b);
         totals_of(merged, width) = {highest, a.weight * fade_a + b.weight * fade_b};
       }
       emit(merged, parts.first_token, head, row);
     }
   }
 
-  void emit(float* result, int64_t first_token, int64_t head, int64_t row) const {
-    const int64_t width = values_.width();
-    const float normalizer = 1.0f / totals_of(result, width).weight;
-    for (int64_t c = 0; c < width; c += kLanes) store(result + c, load(result + c) * normalizer);
-    narrow(result, width, out_.dtype, row_of(out_, first_token, head, row));
+ private:
+  char* row_of(const Tensor& tensor, int64_t first_token, int64_t head, int64_t row) const {
+    return tensor.at(first_token + row / plan.group, head * plan.group + row % plan.group);
   }
 
-  Tensor out_, queries_, keys_, values_;
-  const AttentionPlan& plan_;
-  float scale_;
+  float* partial(int64_t head, int64_t row) const {
+    return partials_ + (head * plan.partial_rows + row) * result_stride(values.width());
+  }
+
+  void emit(float* result, int64_t first_token, int64_t head, int64_t row) const {
+    if (sinks) {
+      float sink[kLanes];
+      widen(sinks.dtype, sinks.at(head * plan.group + row % plan.group), 1, sink);
+      Totals& totals = totals_of(result, values.width());
+      totals.weight += std::exp(sink[0] - totals.highest);
+    }
+    write_normalized(result, values.width(), out.dtype, row_of(out, first_token, head, row));
+  }
+
+  float* partials_;
 };
 
+class Attention final : public Op {
+ public:
+  Attention(const PagedAttention& attention) : attention_(attention) {
+    const auto& [out, queries, keys, values, sinks, plan, scale] = attention;
+    keys.expect_floats("keys", {kAny, plan.page_size, plan.kv_heads, kAny});
+    values.expect_floats("values", {keys.shape[0], plan.page_size, plan.kv_heads, kAny});
+    require(keys.dtype == values.dtype, "keys and values must have the same dtype");
+    queries.expect_floats("queries", {kAny, plan.kv_heads * plan.group, keys.width()});
+    out.expect_floats("out", {queries.shape[0], queries.shape[1], values.width()});
+    if (sinks) sinks.expect_floats("sinks", {queries.shape[1]});
+  }
+
+  int64_t shared_floats() const override { return PagedAttention::partial_floats(attention_.plan, attention_.values.width()); }
+
+  void run(Team& team) const override {
+    attention_.plan.check_fits(attention_.queries.shape[0], attention_.keys);
+    attention_.run(team, team.shared());
+    clear_padding(team, attention_.out, attention_.plan);
+  }
+
+ private:
+  PagedAttention attention_;
+};
+
+}  // namespace
+
+int64_t PagedAttention::partial_floats(const AttentionPlan& plan, int64_t value_width) {
+  return plan.kv_heads * plan.partial_rows * result_stride(value_width);
+}
+
+void PagedAttention::run(Team& team, float* partials) const {
+  const PieceRunner runner(*this, partials);
+  const int64_t pieces = plan.pieces.size(), merges = plan.merges.size();
+  team.for_each(pieces * plan.kv_heads, [&](int64_t item) { runner.attend(team, plan.pieces[item % pieces], item / pieces); });
+  if (merges) team.for_each(merges * plan.kv_heads, [&](int64_t item) { runner.merge(plan.merges[item % merges], item / merges); });
+}
+
+void clear_padding(Team& team, const Tensor& out, const AttentionPlan& plan) {
+  const int64_t heads = out.shape[1], rows = (out.shape[0] - plan.real_tokens) * heads;
+  if (rows)
+    team.for_each_row(rows, [&](int64_t row) {
+      std::memset(out.at(plan.real_tokens + row / heads, row % heads), 0, out.width() * out.item_size);
+    });
+}
+
 extern "C" Object* atom_attention(const Tensor& out, const Tensor& queries, const Tensor& keys, const Tensor& values,
-                                  const AttentionPlan* plan, double scale) {
-  return create<PagedAttention>(out, queries, keys, values, plan, scale);
+                                  const AttentionPlan* plan, double scale, const Tensor& sinks) {
+  return create<Attention>(PagedAttention{out, queries, keys, values, sinks, *plan, float(scale)});
 }
 
 }  // namespace atom

@@ -35,8 +35,7 @@ void AttentionPlan::update(const Tensor& query_starts, const Tensor& context_len
   page_table.expect_integers("page_table", {requests, kAny});
   new_slots.expect_integers("slots", {kAny});
 
-  unsplit_.clear(), pieces.clear(), merges.clear(), pages.clear(), slots.clear();
-  pages_needed_ = partial_rows = 0;
+  clear();
   for (int64_t token = 0; token < new_slots.shape[0]; token++) {
     const int64_t slot = new_slots.integer(token);
     require(slot >= -1, "slot ", slot, " is negative, and only -1 marks padding");
@@ -49,14 +48,19 @@ void AttentionPlan::update(const Tensor& query_starts, const Tensor& context_len
     const int64_t first = query_starts.integer(request), end = query_starts.integer(request + 1);
     require(first <= end && end <= new_slots.shape[0], "query_starts must rise, and stay within the ",
             new_slots.shape[0], " tokens");
-    if (end > first) add_request(first, end - first, context_lens.integer(request), page_table, request);
+    if (end > first) add_request(read_request(first, end - first, context_lens.integer(request), page_table, request));
   }
   real_tokens = query_starts.integer(requests);
   split_long_pieces();
   valid_ = true;
 }
 
-void AttentionPlan::add_request(int64_t first_token, int64_t tokens, int64_t context, const Tensor& page_table,
+void AttentionPlan::clear() {
+  unsplit_.clear(), pieces.clear(), merges.clear(), pages.clear(), slots.clear();
+  pages_needed_ = partial_rows = 0;
+}
+
+AttentionPlan::Piece AttentionPlan::read_request(int64_t first_token, int64_t tokens, int64_t context, const Tensor& page_table,
                                 int64_t request) {
   require(tokens <= context, "request ", request, " has ", tokens, " query tokens but a context of ", context);
   require(context <= page_table.shape[1] * page_size, "request ", request, " has a context of ", context,
@@ -70,14 +74,19 @@ void AttentionPlan::add_request(int64_t first_token, int64_t tokens, int64_t con
     pages_needed_ = std::max(pages_needed_, page + 1);
     pages.push_back(page);
   }
+  return {first_token, tokens, context - tokens, first_key(context - tokens), context, origin, kWhole, 0};
+}
 
+AttentionPlan::Piece AttentionPlan::narrowed(const Piece& request, int64_t skipped, int64_t tokens) const {
+  const int64_t count = std::min(tokens, request.tokens - skipped), position = request.position + skipped;
+  const int64_t begin = first_key(position), end = position + count;
+  return {request.first_token + skipped, count, position, begin, end, request.page_origin, kWhole,
+          (end - begin) * round_up(count * group, kLanes)};
+}
+
+void AttentionPlan::add_request(const Piece& request) {
   const int64_t per_piece = std::max<int64_t>(1, kPieceRows / group);
-  for (int64_t done = 0; done < tokens; done += per_piece) {
-    const int64_t count = std::min(per_piece, tokens - done), position = context - tokens + done;
-    const int64_t begin = first_key(position), end = position + count;
-    unsplit_.push_back({first_token + done, count, position, begin, end, origin, kWhole,
-                        (end - begin) * round_up(count * group, kLanes)});
-  }
+  for (int64_t done = 0; done < request.tokens; done += per_piece) unsplit_.push_back(narrowed(request, done, per_piece));
 }
 
 // Cuts any piece that is more than its fair part of the step, which also bounds the number of partial results.

@@ -7,7 +7,7 @@
 
 namespace atom {
 
-class AttentionPlan final : public Object {
+class AttentionPlan : public Object {
  public:
   // A run of one request's query tokens against a run of its keys. Each KV head does every piece.
   struct Piece {
@@ -34,6 +34,14 @@ class AttentionPlan final : public Object {
 
   int64_t first_key(int64_t position) const { return window ? std::max<int64_t>(0, position - window + 1) : 0; }
 
+  // Calls body(i, page, offset) for `count` keys of a piece's request, from `first` on.
+  template <class Body>
+  ATOM_INLINE void for_each_key(const Piece& piece, int64_t first, int64_t count, Body&& body) const {
+    const int64_t size = page_size;
+    for (int64_t i = 0, index = first / size, offset = first % size; i < count; index++, offset = 0)
+      for (const int64_t page = pages[piece.page_origin + index]; offset < size && i < count; offset++) body(i++, page, offset);
+  }
+
   const int64_t kv_heads, group, page_size, window, threads;
   std::vector<Piece> pieces;
   std::vector<Merge> merges;
@@ -41,8 +49,15 @@ class AttentionPlan final : public Object {
   int64_t real_tokens = 0;   // the rest is padding
   int64_t partial_rows = 0;  // per KV head
 
+ protected:
+  virtual void clear();
+  virtual void add_request(const Piece& request);
+
+  // At most `tokens` of a request's queries, after the first `skipped`, with the keys that they see.
+  Piece narrowed(const Piece& request, int64_t skipped, int64_t tokens) const;
+
  private:
-  void add_request(int64_t first_token, int64_t tokens, int64_t context, const Tensor& page_table, int64_t request);
+  Piece read_request(int64_t first_token, int64_t tokens, int64_t context, const Tensor& page_table, int64_t request);
   void split_long_pieces();
 
   std::vector<Piece> unsplit_;

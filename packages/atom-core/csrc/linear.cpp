@@ -12,7 +12,7 @@ class Linear final : public Op {
     x.expect_floats("x", {kAny, kAny});
     int64_t outputs = 0;
     for (const Matrix& matrix : matrices_) {
-      matrix.check(x.width());
+      matrix.check("weight", kAny, x.width());
       starts_.push_back({blocks_, outputs});
       blocks_ += ceil_div(matrix.rows(), kBlockRows);
       outputs += matrix.rows();
@@ -52,9 +52,8 @@ class Linear final : public Op {
     while (starts_[part].block > block) part--;
     const int64_t row = (block - starts_[part].block) * kBlockRows;
     const int64_t rows = std::min(kBlockRows, matrices_[part].rows() - row);
-    const int64_t tile_floats = round_up(x.tokens, kLanes) * kBlockRows;
-    float* tile = team.scratch(tile_floats + multiply_scratch_floats(x.tokens));
-    multiply(matrices_[part], row, rows, x, tile, tile + tile_floats);
+    float* tile = team.scratch(tile_floats(x.tokens) + multiply_scratch_floats(x.tokens));
+    multiply(matrices_[part], row, rows, x, tile, tile + tile_floats(x.tokens));
     for (int64_t token = 0; token < x.tokens; token++)
       narrow(tile + token * kBlockRows, rows, out_.dtype, out_.at(first_token + token, starts_[part].output + row));
   }

@@ -7,12 +7,6 @@ constexpr int64_t kDepth = 256;                 // columns widened at a time: a 
 constexpr int64_t kWideStride = kDepth + 16;    // keeps a tile's rows out of each other's cache sets
 constexpr int64_t kResidentFloats = 48 * 1024;  // activations that stay in L2 while weights stream by
 
-// A prefetch never faults, so the address may lie past the end of the weights.
-template <int locality>
-ATOM_INLINE void prefetch(const void* base, int64_t bytes) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0, locality);
-}
-
 template <class T, int inputs>
 void dot_rows(const Tensor& weight, int64_t first, int64_t count, const float* x, int64_t x_stride, float* out) {
   constexpr int64_t kPerLine = kCacheLine / sizeof(T);
@@ -48,6 +42,29 @@ void multiply_rows(const Tensor& weight, int64_t first, int64_t count, const Pac
       });
 }
 
+// Quantized rows are decoded into L1 a stretch at a time, once for all tokens.
+void multiply_decoded_rows(const Matrix& matrix, int64_t first, int64_t count, const Packed& x, float* out, float* wide) {
+  constexpr int64_t kStretch = 1024, kStride = kStretch + 16;
+  static_assert(kDotRows * kStride <= kBlockRows * kWideStride);
+  std::fill_n(out, x.tokens * kBlockRows, 0.0f);
+  for (int64_t top = 0; top < count; top += kDotRows)
+    for (int64_t k = 0; k < x.columns; k += kStretch) {
+      const int64_t depth = std::min(kStretch, x.columns - k);
+      for (int64_t r = 0; r < std::min(kDotRows, count - top); r++) {
+        for (int64_t byte = 0; byte < matrix.bytes_of(depth); byte += kCacheLine)
+          prefetch<3>(matrix.at(first + top + r, k), kDotRows * matrix.row_bytes() + byte);
+        matrix.widen_row(first + top + r, k, depth, wide + r * kStride);
+      }
+      for (int64_t token = 0; token < x.tokens; token += kDotInputs)
+        with_count<kDotInputs>(x.tokens - token, [&](auto inputs) {
+          DotTile<inputs> tile;
+          for (int64_t i = 0; i < depth; i += kLanes)
+            tile.add(x.data + token * x.stride + k + i, x.stride, [&](int r) { return load(wide + r * kStride + i); });
+          tile.add_to(out + token * kBlockRows + top, kBlockRows);
+        });
+    }
+}
+
 // Memory to ask for while a tile computes: `rows` runs, `stride` bytes apart, of `step` bytes per kBurst columns.
 struct Ahead {
   static constexpr int64_t kBurst = 32;
@@ -72,9 +89,9 @@ __attribute__((noinline)) void outer_tile(const float* wide, const float* panel,
   tile.store_to(sums, kPanel);
 }
 
-void multiply_panels(const Tensor& weight, int64_t first, int64_t count, const Packed& x, float* out, float* scratch) {
+void multiply_panels(const Matrix& matrix, int64_t first, int64_t count, const Packed& x, float* out, float* scratch) {
   float *wide = scratch, *sums = wide + kBlockRows * kWideStride;  // sums is [panel][kBlockRows][kPanel]
-  const int64_t row_bytes = weight.stride[0] * weight.item_size;
+  const int64_t row_bytes = matrix.row_bytes();
   // Activations that fit L2 can be reread for every tile of rows, and the weights then stream in order.
   // Larger ones are read once for the whole block.
   const int64_t group = x.floats() <= kResidentFloats ? kOuterRows : kBlockRows;
@@ -84,13 +101,13 @@ void multiply_panels(const Tensor& weight, int64_t first, int64_t count, const P
     for (int64_t k = 0; k < x.columns; k += kDepth) {
       const int64_t depth = std::min(kDepth, x.columns - k);
       for (int64_t r = 0; r < rows; r++)
-        widen(weight.dtype, weight.at(first + top + r, k), depth, wide + r * kWideStride);
+        matrix.widen_row(first + top + r, k, depth, wide + r * kWideStride);
 
-      const char* next = k + depth < x.columns ? weight.at(first + top, k + depth) : weight.at(first + top + rows);
+      const char* next = k + depth < x.columns ? matrix.at(first + top, k + depth) : matrix.at(first + top + rows);
       for (int64_t token = 0; token < x.tokens; token += kPanel)
         for (int64_t r = 0; r < rows; r += kOuterRows) {
           const Ahead ahead{next + r * row_bytes, token == 0 ? kOuterRows : 0, row_bytes,
-                            Ahead::kBurst * weight.item_size};
+                            matrix.bytes_of(Ahead::kBurst)};
           (x.tokens - token > kLanes ? outer_tile<2>
                                      : outer_tile<1>)(wide + r * kWideStride, x.data + token * x.stride + k * kPanel,
                                                       depth, k == 0, sums + token * kBlockRows + (top + r) * kPanel,
@@ -105,10 +122,15 @@ void multiply_panels(const Tensor& weight, int64_t first, int64_t count, const P
 
 }  // namespace
 
-void Matrix::check(int64_t columns) const {
-  require(columns > 0, "a matrix needs at least one column");
-  weight.expect_floats("weight", {kAny, columns});
-  if (bias) bias.expect_floats("bias", {rows()});
+void Packed::pack_tile(const float* tile, int64_t column, int64_t count) const {
+  if (as_rows) {
+    for (int64_t token = 0; token < tokens; token++)
+      std::copy_n(tile + token * kBlockRows, round_up(count, kLanes), data + token * stride + column);
+    return;
+  }
+  for (int64_t token = 0; token < tokens; token += kPanel)
+    transpose(tile + token * kBlockRows, kBlockRows, std::min(kPanel, tokens - token), count,
+              data + token * stride + column * kPanel, kPanel);
 }
 
 void Packed::pack_lanes(int64_t part, DType dtype, const char* const* rows) const {
@@ -130,9 +152,9 @@ void Packed::pack_lanes(int64_t part, DType dtype, const char* const* rows) cons
 int64_t multiply_scratch_floats(int64_t tokens) { return kBlockRows * (kWideStride + round_up(tokens, kPanel)); }
 
 void multiply(const Matrix& matrix, int64_t first, int64_t count, const Packed& x, float* out, float* scratch) {
-  if (x.as_rows)
-    with_float_type(matrix.weight.dtype, [&]<class T>(T) { multiply_rows<T>(matrix.weight, first, count, x, out); });
-  else multiply_panels(matrix.weight, first, count, x, out, scratch);
+  if (!x.as_rows) multiply_panels(matrix, first, count, x, out, scratch);
+  else if (matrix.encoding != Encoding::plain) multiply_decoded_rows(matrix, first, count, x, out, scratch);
+  else with_float_type(matrix.weight.dtype, [&]<class T>(T) { multiply_rows<T>(matrix.weight, first, count, x, out); });
 
   if (!matrix.bias) return;
   widen(matrix.bias.dtype, matrix.bias.at(first), count, scratch);

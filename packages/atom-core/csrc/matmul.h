@@ -3,18 +3,10 @@
 
 #include <algorithm>
 
-#include "tensor.h"
+#include "matrix.h"
 #include "tiles.h"
 
 namespace atom {
-
-// native.py mirrors this struct.
-struct Matrix {
-  Tensor weight, bias;
-
-  int64_t rows() const { return weight.shape[0]; }
-  void check(int64_t columns) const;
-};
 
 constexpr int64_t kBlockRows = 48;     // the most weight rows in one call of multiply
 constexpr int64_t kBlockTokens = 512;  // and the most tokens
@@ -56,14 +48,18 @@ struct Packed {
     pack_lanes(part, dtype, rows);
   }
 
+  // Takes `count` columns, from `column` on, out of a tile that multiply wrote.
+  void pack_tile(const float* tile, int64_t column, int64_t count) const;
+
  private:
   void pack_lanes(int64_t part, DType dtype, const char* const* rows) const;
 };
 
+constexpr int64_t tile_floats(int64_t tokens) { return round_up(tokens, kLanes) * kBlockRows; }
 int64_t multiply_scratch_floats(int64_t tokens);
 
 // out[token * kBlockRows + r] = x[token] . weight[first + r] + bias[first + r], for r below count.
-// `out` needs room for round_up(x.tokens, kLanes) tokens.
+// `out` needs tile_floats(x.tokens) floats.
 void multiply(const Matrix& matrix, int64_t first, int64_t count, const Packed& x, float* out, float* scratch);
 
 }  // namespace atom

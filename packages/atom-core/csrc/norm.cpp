@@ -7,8 +7,8 @@ namespace atom {
 // Tensors are [tokens, heads, width]; a plain norm has one head.
 class RmsNorm final : public Op {
  public:
-  RmsNorm(const Tensor& out, const Tensor& x, const Tensor& weight, double epsilon, const Tensor& residual)
-      : out_(out), x_(x), weight_(weight), residual_(residual), epsilon_(epsilon) {
+  RmsNorm(const Tensor& out, const Tensor& x, const Tensor& weight, double epsilon, const Tensor& residual, double x_scale)
+      : out_(out), x_(x), weight_(weight), residual_(residual), epsilon_(epsilon), x_scale_(x_scale) {
     x.expect_floats("x", {kAny, kAny, kAny});
     out.expect_floats("out", {x.shape[0], x.shape[1], x.width()});
     weight.expect_floats("weight", {x.width()});
@@ -24,7 +24,7 @@ class RmsNorm final : public Op {
       widen(x_.dtype, x_.at(token, head), width, row);
       if (residual_) {
         widen(residual_.dtype, residual_.at(token, head), width, addend);
-        for (int64_t i = 0; i < padded; i += kLanes) store(row + i, load(row + i) + load(addend + i));
+        for (int64_t i = 0; i < padded; i += kLanes) store(row + i, load(row + i) * x_scale_ + load(addend + i));
         narrow(row, width, residual_.dtype, residual_.at(token, head));
       }
       Vec squares{};
@@ -37,12 +37,12 @@ class RmsNorm final : public Op {
 
  private:
   Tensor out_, x_, weight_, residual_;
-  float epsilon_;
+  float epsilon_, x_scale_;
 };
 
 extern "C" Object* atom_rms_norm(const Tensor& out, const Tensor& x, const Tensor& weight, double epsilon,
-                                 const Tensor& residual) {
-  return create<RmsNorm>(out, x, weight, epsilon, residual);
+                                 const Tensor& residual, double x_scale) {
+  return create<RmsNorm>(out, x, weight, epsilon, residual, x_scale);
 }
 
 }  // namespace atom

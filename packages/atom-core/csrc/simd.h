@@ -62,6 +62,8 @@ ATOM_INLINE void write(void* to, T value) {
 }
 
 ATOM_INLINE Vec splat(float x) { return x - Vec{}; }
+// Both give b when either is NaN.
+ATOM_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 ATOM_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 
 ATOM_INLINE Bits extend(const void* halves) {

@@ -13,6 +13,12 @@ ATOM_INLINE Vec hide_unless_visible(Vec scores, Vec age, int64_t window) {
 
 }  // namespace
 
+void write_normalized(float* result, int64_t value_width, DType dtype, char* to) {
+  const float normalizer = 1.0f / totals_of(result, value_width).weight;
+  for (int64_t c = 0; c < value_width; c += kLanes) store(result + c, load(result + c) * normalizer);
+  narrow(result, value_width, dtype, to);
+}
+
 int64_t SoftmaxStream::floats_needed(const Shape& shape) {
   const int64_t per_row = 2 * round_up(shape.key_width, kLanes) + 2 * result_stride(shape.value_width) + 3;
   return round_up(shape.rows, kPanel) * per_row + kBlockKeys * kPanel;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "tensor.h"
 #include "tiles.h"
 
 namespace atom {
@@ -28,6 +29,9 @@ class Lookahead {
   int64_t count_ = 0, next_ = 0;
 };
 
+// One vector more than the width needs, or rows of a power of two would crowd into a few cache sets.
+constexpr int64_t block_stride(int64_t width) { return round_up(width, kLanes) + kLanes; }
+
 // Keys and values in float32, each row padded with zeros to whole vectors.
 struct KeyBlock {
   const float *keys, *values;
@@ -45,6 +49,9 @@ inline Totals& totals_of(float* result, int64_t value_width) {
   return *reinterpret_cast<Totals*>(result + round_up(value_width, kLanes));
 }
 
+void write_normalized(float* result, int64_t value_width, DType dtype, char* to);
+
+// Its whole state lies in `memory`, so making it again on the same memory resumes it.
 class SoftmaxStream {
  public:
   // Row r is a head of the token at `position + r / group`. It sees keys up to its own, `window` at most (0: all).

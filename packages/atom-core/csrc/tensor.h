@@ -22,7 +22,7 @@ ATOM_INLINE void require(bool condition, const Parts&... parts) {
 }
 
 // native.py mirrors this enum and the struct below.
-enum class DType : int64_t { absent, float32, bfloat16, float16, int32, int64 };
+enum class DType : int64_t { absent, float32, bfloat16, float16, int32, int64, uint8, int8 };
 constexpr int64_t kAny = -1;
 
 struct Tensor {

@@ -82,9 +82,13 @@ struct DotTile {
     }
   }
 
+  ATOM_INLINE Quad totals(int i) const { return sums(partial[i][0], partial[i][1], partial[i][2], partial[i][3]); }
+
   ATOM_INLINE void store_to(float* out, int64_t stride) const {
-    ATOM_UNROLL for (int i = 0; i < inputs; i++)
-      write(out + i * stride, sums(partial[i][0], partial[i][1], partial[i][2], partial[i][3]));
+    ATOM_UNROLL for (int i = 0; i < inputs; i++) write(out + i * stride, totals(i));
+  }
+  ATOM_INLINE void add_to(float* out, int64_t stride) const {
+    ATOM_UNROLL for (int i = 0; i < inputs; i++) write(out + i * stride, read<Quad>(out + i * stride) + totals(i));
   }
 };
 

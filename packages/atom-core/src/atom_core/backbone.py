@@ -29,12 +29,10 @@ class Backbone:
         """The model with its weights on the meta device, ready for a load plan."""
         import torch
 
-        from atom_core.checkpoint.formats import check_weight_format
         from atom_core.kernels.choice import choose_kernels
         from atom_core.layers.context import Context
 
         row = registry.find(config.architectures)
-        check_weight_format(config)
         device = torch.device(self.device)
         model: CausalLM = row.load()(config, Context(choose_kernels(device, dtype), device, dtype, self.max_tokens))
         return model.eval()

@@ -42,6 +42,14 @@ _BUILT_IN = (
     Architecture("MistralForCausalLM", "atom_core.models.mistral:Mistral"),
     Architecture("Qwen2ForCausalLM", "atom_core.models.qwen:Qwen2"),
     Architecture("Qwen3ForCausalLM", "atom_core.models.qwen:Qwen3"),
+    Architecture("Qwen3MoeForCausalLM", "atom_core.models.qwen:Qwen3Moe", Capability.MOE),
+    Architecture("MixtralForCausalLM", "atom_core.models.mixtral:Mixtral", Capability.MOE),
+    Architecture("GraniteMoeForCausalLM", "atom_core.models.granite:GraniteMoe", Capability.MOE),
+    Architecture("GptOssForCausalLM", "atom_core.models.gpt_oss:GptOss", Capability.MOE),
+    Architecture("Glm4MoeForCausalLM", "atom_core.models.glm:Glm4Moe", Capability.MOE),
+    Architecture("MiniMaxM2ForCausalLM", "atom_core.models.minimax:MiniMaxM2", Capability.MOE),
+    Architecture("DeepseekV2ForCausalLM", "atom_core.models.deepseek:DeepseekV2", Capability.MOE | Capability.MLA),
+    Architecture("DeepseekV3ForCausalLM", "atom_core.models.deepseek:DeepseekV3", Capability.MOE | Capability.MLA),
 )
 
 

@@ -31,9 +31,8 @@ class CacheLayer(AttentionLayerBase):
     get_kv_cache_spec = get_kv_cache_config
 
     def bind_kv_cache(self, kv_cache: torch.Tensor) -> None:
-        """vLLM's view is [pages, heads, page_size, key then value]."""
-        keys, values = kv_cache.transpose(1, 2).split([self.spec.key_width, self.spec.value_width], dim=-1)
-        self.model.bind_cache(self.name, keys, values)
+        """vLLM's view is [pages, heads, page_size, all the widths side by side]."""
+        self.model.bind_cache(self.name, *kv_cache.transpose(1, 2).split_with_sizes(self.spec.widths, dim=-1))
 
 
 class PlanBuilder(AttentionMetadataBuilder):

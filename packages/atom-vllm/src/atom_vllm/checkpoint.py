@@ -4,12 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from atom_core.backbone import Backbone
+from atom_core.checkpoint import formats
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import CONFIG, locate
 from atom_core.checkpoint.plan import plan_load
 from atom_core.layers.causal_lm import CausalLM
 from atom_vllm.refusals import UnsupportedError
 
+_HIDDEN = "atom_weight_format"
 MAPPED, RANDOM = "atom", "atom_dummy"
 _LOAD_FORMATS = {"auto": MAPPED, "hf": MAPPED, "safetensors": MAPPED, "dummy": RANDOM, MAPPED: MAPPED, RANDOM: RANDOM}
 
@@ -29,10 +31,19 @@ def backbone_of(vllm_config: Any) -> Backbone:
     return Backbone("vllm", vllm_config.device_config.device_type, vllm_config.scheduler_config.max_num_batched_tokens)
 
 
+def hide_weight_format(hf_config: Any) -> None:
+    """The core reads quantized weights itself. vLLM would look for GPU kernels, and refuse float32 activations."""
+    hidden = {}
+    for config in (hf_config.get_text_config(), hf_config):
+        hidden |= {key: vars(config).pop(key) for key in formats.KEYS if vars(config).get(key)}
+    setattr(hf_config, _HIDDEN, hidden)
+
+
 def build(backbone: Backbone, vllm_config: Any) -> CausalLM:
     """From the config as vLLM holds it, so that --hf-overrides and its like apply."""
     model_config = vllm_config.model_config
     values = model_config.hf_config.to_dict()
+    values |= values.pop(_HIDDEN, {})
     folder = folder_of(model_config, vllm_config.load_config, weights=False)
     if (folder / CONFIG).exists():
         # An override of the RoPE section replaces all of it, which would drop the checkpoint's base.

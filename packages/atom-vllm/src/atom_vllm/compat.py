@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from packaging.version import Version
 
 if TYPE_CHECKING:
-    from atom_core.runtime.cache import KVCacheSpec
+    from atom_core.runtime.cache import CacheSpec
 
 _OLDEST, _NEWEST = (0, 30), (0, 35)
 
@@ -23,23 +23,22 @@ def check_version() -> None:
         )
 
 
-def describe_cache(spec: "KVCacheSpec", block_size: int) -> Any:
+def describe_cache(spec: "CacheSpec", block_size: int) -> Any:
     """A layer's cache in vLLM's terms: a spec up to 0.34, then a spec together with its manager."""
     from vllm.v1 import kv_cache_interface as specs
     from vllm.v1.core import single_type_kv_cache_manager as managers
 
-    shape = {
-        "block_size": block_size,
-        "num_kv_heads": spec.heads,
-        "head_size": spec.key_width,
-        "head_size_v": spec.value_width,
-        "dtype": spec.dtype,
-    }
+    shape = {"block_size": block_size, "num_kv_heads": spec.heads, "head_size": spec.widths[0], "dtype": spec.dtype}
+    if spec.kind == "kv":
+        shape["head_size_v"] = spec.widths[1]
     window = {"sliding_window": spec.window} if spec.window else {}
     if _installed() < (0, 35):
-        return (specs.SlidingWindowSpec if window else specs.FullAttentionSpec)(**shape, **window)
+        kv_spec = specs.SlidingWindowSpec if window else specs.FullAttentionSpec
+        return (kv_spec if spec.kind == "kv" else specs.MLAAttentionSpec)(**shape, **window)
     manager = managers.SlidingWindowManager if window else managers.FullAttentionManager
-    return manager.layer_config(specs.AttentionSpec(**shape), **window)
+    return manager.layer_config(
+        (specs.AttentionSpec if spec.kind == "kv" else specs.MLAAttentionSpec)(**shape), **window
+    )
 
 
 def chosen_memory_fraction(cache_config: Any) -> float | None:

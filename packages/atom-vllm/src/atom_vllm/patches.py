@@ -53,17 +53,19 @@ def _check_checkpoint_first() -> None:
     """Have the core judge config.json before vLLM does. No platform hook runs that early.
 
     Otherwise vLLM's own errors, which know nothing of ATOM, or its fallback to transformers would come first.
+    It is also the only moment to keep the weight format from vLLM.
     """
     from atom_core.checkpoint.config import Config
     from atom_core.checkpoint.files import CONFIG, locate
-    from atom_core.checkpoint.formats import check_weight_format
+    from atom_core.checkpoint.formats import read_weight_format
+    from atom_vllm.checkpoint import hide_weight_format
 
     module: Any = importlib.import_module("vllm.config.model")
     get_config = module.get_config
 
     def check(config: Config) -> None:
         registry.find(config.architectures)
-        check_weight_format(config)
+        read_weight_format(config)
 
     @functools.wraps(get_config)
     def get_checked_config(
@@ -80,6 +82,7 @@ def _check_checkpoint_first() -> None:
                 check(Config.read(folder))
             raise
         check(Config(hf_config.to_dict()))
+        hide_weight_format(hf_config)
         return hf_config
 
     module.get_config = get_checked_config

@@ -40,7 +40,7 @@ def check(vllm_config: Any) -> None:
     if model.model_impl not in ("auto", "vllm"):
         refused.append(f"--model-impl {model.model_impl}")
     if model.quantization:
-        refused.append(f"the weight format {model.quantization} (--quantization)")
+        refused.append(f"--quantization {model.quantization}, since the checkpoint itself gives the weight format")
     dtype = str(model.dtype).removeprefix("torch.")
     if vllm_config.cache_config.cache_dtype not in ("auto", dtype):
         refused.append(f"the cache dtype {vllm_config.cache_config.cache_dtype} for a {dtype} model (--kv-cache-dtype)")

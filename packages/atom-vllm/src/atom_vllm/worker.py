@@ -51,7 +51,7 @@ class AtomWorker(Worker):
         one_request = tokens * sum(spec.bytes_per_token for spec in self._core.cache_specs.values())
         return cache_budget(
             machine.usable_memory(),
-            weights=sum(weight.nbytes for weight in self._core.parameters()),
+            weights=self._core.weight_bytes,
             private=machine.private_memory(),
             one_request=one_request,
             all_requests=one_request * self.scheduler_config.max_num_seqs,

@@ -31,6 +31,10 @@ class Config:
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
 
+    def first_of(self, *spellings: str) -> str:
+        """The first of these keys that is present, or else the last."""
+        return next(filter(self.has, spellings), spellings[-1])
+
     def integer(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
         def accepts(value: Any) -> bool:
             return _is_number(value) and value == int(value) and minimum <= value < 2**31
@@ -54,6 +58,12 @@ class Config:
             return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
         return list(self._get(key, default, accepts, "a list of strings"))
+
+    def integers(self, key: str, default: list[int] | None = None) -> list[int]:
+        def accepts(value: Any) -> bool:
+            return isinstance(value, list | tuple) and all(type(item) is int and 0 <= item < 2**31 for item in value)
+
+        return list(self._get(key, default, accepts, "a list of whole numbers"))
 
     def section(self, key: str) -> "Config":
         return Config(self._get(key, {}, lambda value: isinstance(value, dict), "an object"), f"{self._prefix}{key}.")

@@ -1,14 +1,190 @@
-"""Which ways of storing weights ATOM reads."""
+"""Reads `quantization_config`: which ways of storing weights a checkpoint may use.
+
+Only weights are quantized here. Activations and caches keep the model's dtype, whatever the config says of them.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import torch
 
 from atom_core.checkpoint.config import Config
 from atom_core.errors import CheckpointError
+from atom_core.kernels.matrix import BLOCK_UNIT, Encoding
+
+KEYS = ("quantization_config", "compression_config", "quantization")
 
 
-def check_weight_format(config: Config) -> None:
-    for key in ("quantization_config", "compression_config", "quantization"):
-        section = config.section(key)
-        if section.values:
-            raise CheckpointError(
-                f"ATOM does not support the weight format {section.text('quant_method', 'in ' + key)}. "
-                "Use a float32, bfloat16 or float16 checkpoint."
-            )
+@dataclass(frozen=True)
+class Scheme:
+    encoding: Encoding
+    block_rows: int | None = 1
+    """None spans the matrix."""
+    block_columns: int | None = None
+    zeros: bool = False
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return _STORAGE[self.encoding][0]
+
+    @property
+    def values_per_item(self) -> int:
+        return _STORAGE[self.encoding][1]
+
+
+_STORAGE = {
+    Encoding.FP8: (torch.float8_e4m3fn, 1),
+    Encoding.INT8: (torch.int8, 1),
+    Encoding.OFFSET_INT8: (torch.int32, 4),
+    Encoding.OFFSET_INT4: (torch.int32, 8),
+    Encoding.FP4: (torch.uint8, 2),
+}
+_MXFP4 = Scheme(Encoding.FP4, block_columns=32)
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """The stored tensors decide which modules are quantized, since ignore lists are often incomplete."""
+
+    schemes: Sequence[Scheme] = ()
+    ignores: Callable[[str], bool] = lambda module: False
+
+
+def read_weight_format(config: Config) -> WeightFormat:
+    """Raises CheckpointError, with the format's name, for one that ATOM does not read."""
+    sections = (parent.section(key) for parent in (config, config.section("text_config")) for key in KEYS)
+    section = next((section for section in sections if section.values), None)
+    if section is None:
+        return WeightFormat()
+    method = section.text("quant_method", section.text("quant_algo", "of this quantization_config"))
+    if method not in _READERS:
+        raise _unsupported(method)
+    weight_format = _READERS[method](section)
+    for scheme in weight_format.schemes:
+        if (scheme.block_columns or BLOCK_UNIT) % BLOCK_UNIT:
+            raise _unsupported(f"{method} with groups of {scheme.block_columns}")
+    return weight_format
+
+
+def _unsupported(name: str) -> CheckpointError:
+    return CheckpointError(
+        f"ATOM does not support the weight format {name}. It reads unquantized weights, FP8, MXFP4, "
+        "compressed-tensors' INT4 and INT8, and Quark's FP8 and MXFP4."
+    )
+
+
+def _block(section: Config, key: str) -> tuple[int, int]:
+    sizes = section.integers(key)
+    if len(sizes) != 2 or 0 in sizes:
+        raise section.invalid(key, "must be a number of rows and a number of columns")
+    return sizes[0], sizes[1]
+
+
+def _transformers_ignore_list(section: Config) -> Callable[[str], bool]:
+    """An entry is a run of whole components of a module's name, so `gate` does not match `gate_proj`."""
+    entries = section.texts("modules_to_not_convert", []) + section.texts("ignored_layers", [])
+    runs, globs = set(entries), [f"*.{entry}.*" for entry in entries if "*" in entry]
+
+    def ignores(module: str) -> bool:
+        parts = module.split(".")
+        within = (".".join(parts[start:end]) for end in range(len(parts) + 1) for start in range(end))
+        return not runs.isdisjoint(within) or any(fnmatchcase(f".{module}.", glob) for glob in globs)
+
+    return ignores
+
+
+def _fp8(section: Config) -> WeightFormat:
+    if section.text("fmt", "e4m3") not in ("e4m3", "e4m3fn", "float8_e4m3fn"):
+        raise _unsupported(f"fp8 {section.text('fmt')}")
+    if section.has("weight_block_size"):
+        schemes = [Scheme(Encoding.FP8, *_block(section, "weight_block_size"))]
+    else:
+        schemes = [Scheme(Encoding.FP8, block_rows=None), Scheme(Encoding.FP8)]
+    return WeightFormat(schemes, _transformers_ignore_list(section))
+
+
+def _mxfp4(section: Config) -> WeightFormat:
+    return WeightFormat([_MXFP4], _transformers_ignore_list(section))
+
+
+def _compressed_tensors(section: Config) -> WeightFormat:
+    if section.section("transform_config").values:
+        raise _unsupported("compressed-tensors with transforms")
+    if (sparsity := section.section("sparsity_config").text("format", "dense")) != "dense":
+        raise _unsupported(f"compressed-tensors {sparsity}")
+    groups = section.section("config_groups")
+    schemes = [
+        _compressed_scheme(group.section("weights"), group.text("format", section.text("format", "naive-quantized")))
+        for group in map(groups.section, groups.values)
+        if group.has("weights")
+    ]
+    entries = set(section.texts("ignore", []))
+    try:
+        patterns = [re.compile(entry.removeprefix("re:")) for entry in entries if entry.startswith("re:")]
+    except re.error as error:
+        raise section.invalid("ignore", f"a pattern is malformed: {error}") from error
+    return WeightFormat(schemes, lambda module: module in entries or any(p.match(module) for p in patterns))
+
+
+def _compressed_scheme(weights: Config, layout: str) -> Scheme:
+    kind, bits, group = weights.text("type", "int"), weights.integer("num_bits", 8), weights.values.get("group_size")
+    strategy = weights.text("strategy", "tensor" if group is None else "channel" if group == -1 else "group")
+    symmetric = weights.flag("symmetric", True)
+    if weights.values.get("actorder") in ("group", "dynamic", True):
+        raise _unsupported("compressed-tensors with reordered groups (actorder)")
+    match layout, kind, bits:
+        case "float-quantized" | "naive-quantized", "float", 8 if symmetric:
+            encoding = Encoding.FP8
+        case "int-quantized" | "naive-quantized", "int", _ if bits <= 8:
+            encoding = Encoding.INT8
+        case "pack-quantized", "int", 4 | 8:
+            encoding = Encoding.OFFSET_INT4 if bits == 4 else Encoding.OFFSET_INT8
+        case "mxfp4-pack-quantized", "float", 4 if symmetric:
+            return _MXFP4
+        case _:
+            raise _unsupported(f"compressed-tensors {layout} ({kind}{bits})")
+    match strategy:
+        case "tensor" | "channel":
+            return Scheme(encoding, None if strategy == "tensor" else 1, zeros=not symmetric)
+        case "group":
+            return Scheme(encoding, block_columns=weights.integer("group_size"), zeros=not symmetric)
+        case "block":
+            return Scheme(encoding, *_block(weights, "block_structure"), zeros=not symmetric)
+    raise _unsupported(f"compressed-tensors {layout} by {strategy}")
+
+
+def _quark(section: Config) -> WeightFormat:
+    if (stored_as := section.section("export").text("weight_format", "real_quantized")) != "real_quantized":
+        raise _unsupported(f"quark {stored_as}")
+    if "rotation" in str(section.values.get("algo_config")).lower():
+        raise _unsupported("quark with rotations")
+    layers = [section.section("global_quant_config")]
+    for overrides in map(section.section, ("layer_quant_config", "layer_type_quant_config")):
+        layers += map(overrides.section, overrides.values)
+    excluded = section.texts("exclude", [])
+    names, globs = set(excluded), [entry for entry in excluded if "*" in entry]
+    return WeightFormat(
+        [_quark_scheme(layer) for layer in layers if layer.has("weight")],
+        lambda module: module in names or any(fnmatchcase(module, glob) for glob in globs),
+    )
+
+
+def _quark_scheme(layer: Config) -> Scheme:
+    if isinstance(layer.values["weight"], list):
+        raise _unsupported("quark with several stages")
+    weight = layer.section("weight")
+    match weight.text("dtype"), weight.text("qscheme", ""):
+        case "fp8_e4m3", "per_tensor":
+            return Scheme(Encoding.FP8, block_rows=None)
+        case "fp8_e4m3", "per_channel" if weight.values.get("ch_axis") in (0, None):
+            return Scheme(Encoding.FP8)
+        case "fp8_e4m3", "per_block":
+            return Scheme(Encoding.FP8, *_block(weight, "block_size"))
+        case "fp4", "per_group" if (weight.integer("group_size"), weight.text("scale_format", "")) == (32, "e8m0"):
+            return _MXFP4
+    raise _unsupported(f"quark {weight.text('dtype')} {weight.text('qscheme', '')}")
+
+
+_READERS = {"fp8": _fp8, "mxfp4": _mxfp4, "compressed-tensors": _compressed_tensors, "quark": _quark}

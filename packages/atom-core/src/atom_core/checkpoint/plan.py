@@ -1,8 +1,9 @@
 """Pairs a model's parameters with a checkpoint's tensors, and only then touches the weights."""
 
+import functools
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -10,78 +11,105 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from atom_core.checkpoint.claims import Claims, Fetch
+from atom_core.checkpoint.formats import WeightFormat
 from atom_core.checkpoint.mapping import MappedFiles
 from atom_core.checkpoint.safetensors import StoredTensor, read_headers
 from atom_core.errors import CheckpointError
+from atom_core.kernels.interface import FLOAT_DTYPES
 
 logger = logging.getLogger(__name__)
 
-_WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_MOST_NAMED = 5
+Binder = Callable[[Fetch], None]
 
 
 class Loadable(nn.Module):
-    """A model whose parameters have the names and shapes of its checkpoint's tensors."""
+    """A model whose parameters have the names and shapes of its unquantized checkpoint's tensors."""
 
-    skipped: ClassVar[Sequence[str]] = ()
+    renames: ClassVar[Mapping[str, str]] = {}
+    """Parts of stored names, and what the model calls them. Applied in order."""
+    skipped: Sequence[str] = ()
     """Patterns for the whole names of stored tensors that the model leaves out on purpose."""
+    weight_format = WeightFormat()
+    weight_bytes = 0
+    """Known once the weights are bound."""
+
+
+class SelfLoading(nn.Module):
+    """A module whose weights may be stored in another form than the parameters that it declares."""
+
+    def claim(self, claims: Claims, path: str) -> Binder | None:
+        """Take the module's tensors and return what binds them, or None if they are stored as declared."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class LoadPlan:
     model: Loadable
-    sources: dict[str, StoredTensor]
-    """By parameter name."""
+    tensors: Mapping[str, StoredTensor]
+    binders: Sequence[Binder]
 
     def bind(self, device: torch.device) -> None:
-        """On a CPU every tensor is used in place. Other devices get a copy, one tensor at a time."""
+        """On a CPU tensors are used in place. Other devices get a copy, one tensor at a time."""
         files = MappedFiles()
-        for names in _names_by_parameter(self.model):
-            views = {stored: files.view(stored) for stored in (self.sources[name] for name in names)}
-            first, *others = views.values()
-            if not all(torch.equal(first, other) for other in others):
-                logger.warning(
-                    "config.json ties %s, but the stored tensors differ. Each is used as stored.", " and ".join(names)
-                )
-            for stored, view in views.items():
-                _assign(self.model, (name for name in names if self.sources[name] == stored), view.to(device))
+        for binder in self.binders:
+            binder(lambda name: files.view(self.tensors[name]).to(device))
+        self.model.weight_bytes = sum(tensor.bytes for tensor in self.tensors.values())
 
 
 def plan_load(model: Loadable, folder: Path) -> LoadPlan:
     """Reads headers only. Raises CheckpointError for whatever is missing, misshapen or left over."""
-    stored = read_headers(folder)
-    sources: dict[str, StoredTensor] = {}
-    missing, unusable = [], []
-    for names in _names_by_parameter(model):
-        present = [stored[name] for name in names if name in stored]
-        if not present:
-            missing.append(names[0])
-            continue
-        shape = model.get_parameter(names[0]).shape
-        for tensor in present:
-            if tensor.dtype not in _WEIGHT_DTYPES:
-                unusable.append(f"{tensor.name} is {tensor.dtype}, expected float32, bfloat16 or float16")
-            elif tensor.shape != shape:
-                unusable.append(f"{tensor.name} has shape {list(tensor.shape)}, expected {list(shape)}")
-        # A tied parameter may be stored under any of its names.
-        sources |= {name: stored.get(name, present[0]) for name in names}
+    claims = Claims(_renamed(read_headers(folder), model.renames), model.weight_format)
+    self_loading = ((path, module) for path, module in model.named_modules() if isinstance(module, SelfLoading))
+    own_binders = {path: binder for path, module in self_loading if (binder := module.claim(claims, path))}
 
-    left_over = [
-        name for name in stored if name not in sources and not any(re.fullmatch(skip, name) for skip in model.skipped)
-    ]
-    problems = {"Missing tensors": missing, "Misshapen tensors": unusable, "Unexpected tensors": left_over}
-    if any(problems.values()):
-        details = " ".join(f"{kind}: {_some(items)}." for kind, items in problems.items() if items)
-        raise CheckpointError(f"The weights in {folder} do not match its config.json. {details}")
-    return LoadPlan(model, sources)
+    binders = list(own_binders.values())
+    for aliases in _names_by_parameter(model):
+        names = [name for name in aliases if name.rpartition(".")[0] not in own_binders]
+        # A tied parameter may be stored under any of its names.
+        present = [name for name in names if name in claims.stored] or names[:1]
+        for name in present:
+            claims.take(name, FLOAT_DTYPES, tuple(model.get_parameter(name).shape))
+        if names:
+            binders.append(functools.partial(_bind_parameter, model, names, present))
+
+    skipped = re.compile("|".join(model.skipped))
+    for name, tensor in claims.stored.items():
+        if name not in claims.taken and not skipped.fullmatch(name):
+            claims.report("Unexpected tensors", tensor.name)
+    if problems := claims.problems():
+        raise CheckpointError(f"The weights in {folder} do not match its config.json. {problems}")
+    return LoadPlan(model, {name: claims.stored[name] for name in claims.taken}, binders)
 
 
 def bind_random(model: Loadable, device: torch.device, dtype: torch.dtype) -> None:
-    """Seeded stand-ins for the weights, to measure a model without its checkpoint."""
+    """Seeded, unquantized stand-ins for the weights, to measure a model without its checkpoint."""
     generator = torch.Generator(device).manual_seed(0)
     for names in _names_by_parameter(model):
         weight = torch.empty(model.get_parameter(names[0]).shape, dtype=dtype, device=device)
         _assign(model, names, weight.uniform_(-0.03, 0.03, generator=generator))
+    model.weight_bytes = sum(weight.nbytes for weight in model.parameters())
+
+
+def _renamed(stored: Mapping[str, StoredTensor], renames: Mapping[str, str]) -> dict[str, StoredTensor]:
+    result: dict[str, StoredTensor] = {}
+    for name, tensor in stored.items():
+        for old, new in renames.items():
+            name = name.replace(old, new)
+        if result.setdefault(name, tensor) is not tensor:
+            raise CheckpointError(f"One weight is stored twice, as {result[name].name} and as {tensor.name}.")
+    return result
+
+
+def _bind_parameter(model: nn.Module, names: list[str], present: list[str], fetch: Fetch) -> None:
+    first = fetch(present[0])
+    _assign(model, names, first)
+    for name in present[1:]:
+        if not torch.equal(first, other := fetch(name)):
+            logger.warning(
+                "config.json ties %s and %s, but the stored tensors differ. Each is used as stored.", present[0], name
+            )
+            _assign(model, [name], other)
 
 
 def _names_by_parameter(model: nn.Module) -> list[list[str]]:
@@ -96,8 +124,3 @@ def _assign(model: nn.Module, names: Iterable[str], weight: Tensor) -> None:
     for name in names:
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, parameter)
-
-
-def _some(items: list[str]) -> str:
-    more = f"; and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
-    return "; ".join(items[:_MOST_NAMED]) + more

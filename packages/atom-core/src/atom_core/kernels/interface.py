@@ -7,6 +7,8 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from atom_core.kernels.matrix import Matrix
+from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
 from atom_core.runtime.step import CachePlan
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -16,12 +18,15 @@ class UnavailableError(RuntimeError):
     """A back end does not take this device or dtype, or cannot start here."""
 
 
-class Matrix(NamedTuple):
-    """A linear map, in the type that the checkpoint stores."""
+class LatentShape(NamedTuple):
+    """A latent is `rank` channels, from which each head makes `nope` channels of a key and a value, then `rope`
+    channels that end every head's key."""
 
-    weight: Tensor
-    """[outputs, inputs]"""
-    bias: Tensor | None = None
+    heads: int
+    rank: int
+    nope: int
+    rope: int
+    value: int
 
 
 class Kernels(ABC):
@@ -46,10 +51,18 @@ class Kernels(ABC):
         """The products of x [tokens, inputs] with each matrix, side by side."""
 
     @abstractmethod
-    def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None) -> None:
+    def rms_norm(
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        epsilon: float,
+        residual: Tensor | None = None,
+        x_scale: float = 1.0,
+    ) -> None:
         """Normalize x, [tokens, width] or [tokens, heads, width]; `out` may be x.
 
-        With a residual, x is first added to it in place, and the sum is what is normalized.
+        With a residual, x times `x_scale` is first added to it in place, and the sum is what is normalized.
         """
 
     @abstractmethod
@@ -57,8 +70,8 @@ class Kernels(ABC):
         """out [tokens, 2, pairs] = scale times the cosines, then the sines, of position times frequency."""
 
     @abstractmethod
-    def rope(self, x: Tensor, angles: Tensor) -> None:
-        """Rotate x [tokens, heads, width] in place: channel i with channel i + pairs, for each i below pairs."""
+    def rope(self, x: Tensor, angles: Tensor, interleaved: bool = False) -> None:
+        """Rotate x [tokens, heads, width] in place: channel i with i + pairs, or if interleaved 2i with 2i + 1."""
 
     @abstractmethod
     def gated_silu(self, out: Tensor, gate: Tensor, up: Tensor) -> None:
@@ -74,9 +87,47 @@ class Kernels(ABC):
 
     @abstractmethod
     def attention(
-        self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, plan: CachePlan, scale: float
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        plan: CachePlan,
+        scale: float,
+        sinks: Tensor | None = None,
     ) -> None:
         """Causal attention of queries [tokens, heads, width] over caches that already hold this step's tokens.
 
-        Padding tokens get zeros.
+        Padding tokens get zeros. `sinks` [heads] are scores that join the softmax and bring no value.
         """
+
+    @abstractmethod
+    def latent_plan(self, shape: LatentShape, page_size: int) -> CachePlan:
+        """The plan that `write_cache` and `latent_attention` take."""
+
+    @abstractmethod
+    def latent_attention(
+        self, out: Tensor, queries: Tensor, cache: Tensor, up: Matrix, plan: CachePlan, scale: float
+    ) -> None:
+        """MLA: `attention` over the keys and values that `up` [heads * (nope + value), rank] makes from the cache."""
+
+    @abstractmethod
+    def route(self, ids: Tensor, weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
+        """Choose each token's experts, best first: ids (int32) and weights (float32) are [tokens, chosen]."""
+
+    @abstractmethod
+    def expert_table(self, experts: Sequence[Expert], expert_map: Tensor) -> ExpertTable:
+        """Made once per layer. `expert_map` gives each id's place in `experts`, or -1 if it is elsewhere."""
+
+    @abstractmethod
+    def moe(
+        self,
+        out: Tensor,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        experts: ExpertTable,
+        activation: Activation,
+        shared: Tensor | None = None,
+    ) -> None:
+        """out = `shared`, the shared experts' output, plus the weighted sum of each token's local experts."""

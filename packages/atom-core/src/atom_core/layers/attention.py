@@ -1,13 +1,15 @@
 """Grouped-query self-attention."""
 
+from typing import Literal
+
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.layers.context import Context
+from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.linear import Linear, project
 from atom_core.layers.norm import RMSNorm
-from atom_core.layers.paged import PagedAttention
-from atom_core.runtime.cache import KVCacheSpec
+from atom_core.layers.paged import PagedCache
+from atom_core.runtime.cache import CacheSpec
 from atom_core.runtime.step import Step
 
 
@@ -34,9 +36,12 @@ class Attention(nn.Module):
         *,
         qkv_bias: bool = False,
         output_bias: bool = False,
-        head_norm: bool = False,
+        qk_norm: Literal["head", "whole"] | None = None,
         window: int | None = None,
+        sinks: bool = False,
+        scale: float | None = None,
     ) -> None:
+        """`qk_norm` normalizes queries and keys head by head, or over all heads at once."""
         super().__init__()
         hidden, heads, width = config.integer("hidden_size"), config.integer("num_attention_heads"), head_width(config)
         kv_heads = config.integer("num_key_value_heads", heads)
@@ -48,19 +53,28 @@ class Attention(nn.Module):
         self.k_proj = Linear(hidden, kv_heads * width, qkv_bias)
         self.v_proj = Linear(hidden, kv_heads * width, qkv_bias)
         self.o_proj = Linear(heads * width, hidden, output_bias)
-        self.q_norm = RMSNorm(context, width, config.number("rms_norm_eps")) if head_norm else None
-        self.k_norm = RMSNorm(context, width, config.number("rms_norm_eps")) if head_norm else None
-        self.cache = PagedAttention(
-            context, heads, KVCacheSpec(kv_heads, width, width, context.dtype, window), width**-0.5
-        )
+        self.qk_norm = qk_norm
+        if qk_norm:
+            self.q_norm, self.k_norm = (
+                RMSNorm(context, width * (count if qk_norm == "whole" else 1), config.number("rms_norm_eps"))
+                for count in (heads, kv_heads)
+            )
+        self.sinks = declare_weight(heads) if sinks else None
+        self.scale = scale or width**-0.5
+        self.cache = PagedCache(context, heads, CacheSpec("kv", kv_heads, (width, width), context.dtype, window))
 
     def forward(self, x: Tensor, angles: Tensor, step: Step) -> Tensor:
-        heads = project(self.context, "qkv", x, self.q_proj, self.k_proj, self.v_proj).unflatten(
-            1, (sum(self.head_counts), -1)
-        )
+        context = self.context
+        projected = project(context, "qkv", x, self.q_proj, self.k_proj, self.v_proj)
+        heads = projected.unflatten(1, (sum(self.head_counts), -1))
         queries, keys, values = heads.split(self.head_counts, dim=1)
-        if self.q_norm and self.k_norm:
-            self.q_norm.in_place(queries)
-            self.k_norm.in_place(keys)
-        self.context.kernels.rope(heads[:, : sum(self.head_counts[:2])], angles)
-        return project(self.context, "update", self.cache(queries, keys, values, step).flatten(1), self.o_proj)
+        if self.qk_norm:
+            for norm, rows in ((self.q_norm, queries), (self.k_norm, keys)):
+                norm.in_place(rows.flatten(1) if self.qk_norm == "whole" else rows)
+        context.kernels.rope(heads[:, : sum(self.head_counts[:2])], angles)
+
+        plan = self.cache.write(step, keys, values)
+        cached_keys, cached_values = self.cache.tensors
+        out = context.buffer("attended", *queries.shape)
+        context.kernels.attention(out, queries, cached_keys, cached_values, plan, self.scale, self.sinks)
+        return project(context, "update", out.flatten(1), self.o_proj)

@@ -1,20 +1,27 @@
 """A language model, as hosts see it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.formats import read_weight_format
 from atom_core.checkpoint.plan import Loadable
 from atom_core.kernels.replay import Replays
 from atom_core.layers.context import Context
-from atom_core.layers.decoder import Decoder
+from atom_core.layers.decoder import Decoder, Multipliers
 from atom_core.layers.linear import Linear
-from atom_core.layers.paged import PagedAttention
-from atom_core.runtime.cache import KVCacheSpec
+from atom_core.layers.paged import PagedCache
+from atom_core.runtime.cache import CacheSpec
 from atom_core.runtime.step import CachePlan, Step
+
+# Stored RoPE tables, and the scales of activations and caches, which ATOM never quantizes.
+_UNUSED = (
+    r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)",
+    r".*\.([qkv]|kv|prob|(\w+_)?(input|output|activation))_(scale|zero_point)",
+)
 
 
 class CausalLM(Loadable):
@@ -22,19 +29,22 @@ class CausalLM(Loadable):
 
     defaults: ClassVar[Mapping[str, Any]] = {}
     """The family's values for keys that its config.json may leave out."""
-    skipped: ClassVar[Sequence[str]] = (r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)", r".*\.(k|v|kv)_scale")
 
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__()
         config = config.with_defaults(self.defaults)
         self.context = context
+        self.weight_format = read_weight_format(config)
+        self._multipliers = self.multipliers(config)
+        layers = config.integer("num_hidden_layers")
+        self.skipped = [*_UNUSED, *(rf"model\.layers\.{layers + i}\..*" for i in range(self.draft_layers(config)))]
         self.hidden_size, self.vocab_size = config.integer("hidden_size"), config.integer("vocab_size")
         self.model = self.build_decoder(config, context)
         self.lm_head = Linear(self.hidden_size, self.vocab_size)
         if config.flag("tie_word_embeddings", False):
             self.lm_head.weight = self.model.embed_tokens.weight
 
-        self._caches = {name: module for name, module in self.named_modules() if isinstance(module, PagedAttention)}
+        self._caches = {name: module for name, module in self.named_modules() if isinstance(module, PagedCache)}
         for name, cache in self._caches.items():
             cache.name = name
         self._replays = Replays(context.kernels)
@@ -42,21 +52,28 @@ class CausalLM(Loadable):
     def build_decoder(self, config: Config, context: Context) -> Decoder:
         raise NotImplementedError
 
+    def multipliers(self, config: Config) -> Multipliers:
+        return Multipliers()
+
+    def draft_layers(self, config: Config) -> int:
+        """How many multi-token-prediction layers the checkpoint may hold after the model's own."""
+        return 0
+
     @property
-    def cache_specs(self) -> dict[str, KVCacheSpec]:
+    def cache_specs(self) -> dict[str, CacheSpec]:
         return {name: cache.spec for name, cache in self._caches.items()}
 
-    def bind_cache(self, name: str, keys: Tensor, values: Tensor) -> None:
-        self._caches[name].bind(keys, values)
+    def bind_cache(self, name: str, *tensors: Tensor) -> None:
+        self._caches[name].bind(*tensors)
         self._replays.clear()
 
     def new_plans(self, names: Sequence[str], page_size: int) -> dict[str, CachePlan]:
         """Plans for caches that share a page table. Layers that are alike get the same one, to be updated once."""
-        alike: dict[tuple[KVCacheSpec, int], CachePlan] = {}
+        alike: dict[Hashable, CachePlan] = {}
         plans = {}
         for name in names:
             cache = self._caches[name]
-            kind = (cache.spec, cache.query_heads)
+            kind = cache.plan_kind
             plans[name] = alike[kind] = alike.get(kind) or cache.new_plan(page_size)
         return plans
 
@@ -72,6 +89,8 @@ class CausalLM(Loadable):
             self.model.embed_tokens(residual, step.token_ids)
         else:
             residual.copy_(step.embeddings.view_as(residual))
+        if self._multipliers.embeddings != 1:
+            residual *= self._multipliers.embeddings
         shape = (tokens, *(step.plans[name] for name in self._caches))
         return self._replays.run(shape, lambda: self.model(residual, positions, step))
 
@@ -79,4 +98,4 @@ class CausalLM(Loadable):
         """[tokens, vocabulary], always in float32: rounding them to 16 bits would make ties among the top tokens."""
         out = torch.empty(len(hidden), self.vocab_size, dtype=torch.float32, device=hidden.device)
         self.context.kernels.linear(out, hidden, [self.lm_head.matrix])
-        return out
+        return out if self._multipliers.logits == 1 else out.mul_(self._multipliers.logits)

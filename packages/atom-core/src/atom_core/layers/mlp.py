@@ -5,11 +5,15 @@ from atom_core.layers.context import Context
 from atom_core.layers.linear import Linear, project
 
 
+def require_silu(config: Config) -> None:
+    if config.text("hidden_act", "silu") not in ("silu", "swish"):
+        raise config.invalid("hidden_act", "ATOM supports only silu")
+
+
 class GatedMLP(nn.Module):
     def __init__(self, config: Config, context: Context, width: int, bias: bool = False) -> None:
         super().__init__()
-        if config.text("hidden_act", "silu") not in ("silu", "swish"):
-            raise config.invalid("hidden_act", "ATOM supports only silu")
+        require_silu(config)
         hidden = config.integer("hidden_size")
         self.context = context
         self.gate_proj = Linear(hidden, width, bias)

@@ -4,10 +4,11 @@ from atom_core.layers.context import Context, declare_weight
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, context: Context, width: int, epsilon: float) -> None:
+    def __init__(self, context: Context, width: int, epsilon: float, update_scale: float = 1.0) -> None:
         super().__init__()
         self.context = context
         self.epsilon = epsilon
+        self.update_scale = update_scale
         self.weight = declare_weight(width)
 
     def forward(self, residual: Tensor, update: Tensor | None = None) -> Tensor:
@@ -16,7 +17,7 @@ class RMSNorm(nn.Module):
         if update is None:
             self.context.kernels.rms_norm(out, residual, self.weight, self.epsilon)
         else:
-            self.context.kernels.rms_norm(out, update, self.weight, self.epsilon, residual)
+            self.context.kernels.rms_norm(out, update, self.weight, self.epsilon, residual, self.update_scale)
         return out
 
     def in_place(self, x: Tensor) -> None:

@@ -1,37 +1,41 @@
-"""Attention over a cache that the host owns."""
+"""A cache that the host owns."""
+
+from collections.abc import Hashable
 
 from torch import Tensor, nn
 
 from atom_core.layers.context import Context
-from atom_core.runtime.cache import KVCacheSpec
+from atom_core.runtime.cache import CacheSpec
 from atom_core.runtime.step import CachePlan, Step
 
 
-class PagedAttention(nn.Module):
-    def __init__(self, context: Context, query_heads: int, spec: KVCacheSpec, scale: float) -> None:
+class PagedCache(nn.Module):
+    def __init__(self, context: Context, query_heads: int, spec: CacheSpec) -> None:
         super().__init__()
         self.context = context
         self.query_heads = query_heads
         self.spec = spec
-        self.scale = scale
         self.name = ""  # its path in the model, which sets it
-        self._cache: tuple[Tensor, Tensor] | None = None
+        self.tensors: tuple[Tensor, ...] = ()
+
+    @property
+    def plan_kind(self) -> Hashable:
+        """Caches that agree on this, and have the same page table, share a plan."""
+        return self.spec, self.query_heads
 
     def new_plan(self, page_size: int) -> CachePlan:
         return self.context.kernels.attention_plan(self.query_heads, self.spec.heads, page_size, self.spec.window)
 
-    def bind(self, keys: Tensor, values: Tensor) -> None:
-        for cache, width in ((keys, self.spec.key_width), (values, self.spec.value_width)):
-            if cache.shape[2:] != (self.spec.heads, width) or cache.dtype != self.spec.dtype:
-                raise ValueError(f"{self.name} needs {self.spec}, but got {cache.dtype} of shape {list(cache.shape)}.")
-        self._cache = keys, values
+    def bind(self, *tensors: Tensor) -> None:
+        given = [(tuple(tensor.shape[2:]), tensor.dtype) for tensor in tensors]
+        if given != [((self.spec.heads, width), self.spec.dtype) for width in self.spec.widths]:
+            raise ValueError(f"{self.name} needs {self.spec}, but got rows of {given}.")
+        self.tensors = tensors
 
-    def forward(self, queries: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
-        if self._cache is None:
+    def write(self, step: Step, *rows: Tensor) -> CachePlan:
+        """Store this step's rows, and return the plan for reading them back."""
+        if not self.tensors:
             raise RuntimeError(f"No cache is bound to {self.name}.")
-        kernels, plan = self.context.kernels, step.plans[self.name]
-        for cache, rows in zip(self._cache, (keys, values), strict=True):
-            kernels.write_cache(cache, rows, plan)
-        out = self.context.buffer("attended", len(queries), self.query_heads, self.spec.value_width)
-        kernels.attention(out, queries, *self._cache, plan, self.scale)
-        return out
+        for cache, new_rows in zip(self.tensors, rows, strict=True):
+            self.context.kernels.write_cache(cache, new_rows, step.plans[self.name])
+        return step.plans[self.name]

@@ -13,15 +13,18 @@ from atom_core.layers.context import Context
 class Rope(nn.Module):
     """Angles are computed once a step for all layers. With no table there is no limit on the position."""
 
-    def __init__(self, config: Config, context: Context, width: int) -> None:
+    def __init__(self, config: Config, context: Context, width: int, partial: bool = False) -> None:
+        """A `partial` family lets its config rotate only the leading channels of `width`."""
         super().__init__()
         self.context = context
         parameters = rope_parameters(config)
-        kind_key = "rope_type" if parameters.has("rope_type") else "type"
+        kind_key = parameters.first_of("rope_type", "type")
         kind = parameters.text(kind_key, "default")
         if kind not in _SCALINGS:
             raise parameters.invalid(kind_key, f"ATOM supports only the RoPE types {', '.join(_SCALINGS)}")
-        if parameters.number("partial_rotary_factor", 1.0) != 1:
+        if partial:
+            width = _rotating_channels(config, parameters, width)
+        elif parameters.number("partial_rotary_factor", 1.0) != 1:
             raise parameters.invalid("partial_rotary_factor", "this architecture rotates whole heads")
         if parameters.number("rope_theta") <= 1:
             raise parameters.invalid("rope_theta", "must be above 1")
@@ -52,6 +55,26 @@ def rope_parameters(config: Config) -> Config:
             "original_max_position_embeddings": config.values.get("original_max_position_embeddings", longest),
         }
     )
+
+
+def latent_softmax_gain(config: Config) -> float:
+    """In MLA, YaRN's correction for all channels goes into the softmax's scale, once for queries and once for keys."""
+    parameters = rope_parameters(config)
+    strength = parameters.number("mscale_all_dim", 0, allow_zero=True)
+    if not strength or parameters.text(parameters.first_of("rope_type", "type"), "default") == "default":
+        return 1.0
+    return _yarn_gain(parameters.number("factor"), strength) ** 2
+
+
+def _rotating_channels(config: Config, parameters: Config, width: int) -> int:
+    """A config may give a count, a share or both. Both say the same thing, so they must not be applied in turn."""
+    by_share = int(width * parameters.number("partial_rotary_factor", 1.0))
+    channels = config.integer("rotary_dim", by_share)
+    if parameters.has("partial_rotary_factor") and channels != by_share:
+        raise config.invalid("rotary_dim", f"partial_rotary_factor rotates {by_share} channels")
+    if not 0 < channels <= width:
+        raise config.invalid(config.first_of("rotary_dim", "partial_rotary_factor"), f"a head has {width} channels")
+    return channels
 
 
 def _unscaled(frequencies: Tensor, parameters: Config) -> tuple[Tensor, float]:

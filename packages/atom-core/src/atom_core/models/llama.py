@@ -13,16 +13,20 @@ from atom_core.layers.rope import Rope
 
 
 class Llama(CausalLM):
-    """Relatives override `attention` or `mlp`."""
+    """Relatives override `rope`, `attention` or `mlp`."""
 
     defaults: ClassVar[Mapping[str, Any]] = {"rms_norm_eps": 1e-6, "max_position_embeddings": 2048}
 
     def build_decoder(self, config: Config, context: Context) -> Decoder:
+        scale = self.multipliers(config).updates
         layers = (
-            DecoderLayer(config, context, self.attention(config, context, layer), self.mlp(config, context, layer))
-            for layer in range(config.integer("num_hidden_layers"))
+            DecoderLayer(config, context, self.attention(config, context, i), self.mlp(config, context, i), scale)
+            for i in range(config.integer("num_hidden_layers"))
         )
-        return Decoder(config, context, Rope(config, context, head_width(config)), layers)
+        return Decoder(config, context, self.rope(config, context), layers, scale)
+
+    def rope(self, config: Config, context: Context) -> Rope:
+        return Rope(config, context, head_width(config))
 
     def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
         bias = config.flag("attention_bias", False)

@@ -4,8 +4,10 @@ from typing import Any, ClassVar
 from torch import nn
 
 from atom_core.checkpoint.config import Config
+from atom_core.kernels.moe import Routing
 from atom_core.layers.attention import Attention, layer_window
 from atom_core.layers.context import Context
+from atom_core.layers.moe import MoE
 from atom_core.models.llama import Llama
 
 
@@ -33,5 +35,18 @@ class Qwen3(Qwen2):
     def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
         bias = config.flag("attention_bias", False)
         return Attention(
-            config, context, qkv_bias=bias, output_bias=bias, head_norm=True, window=self.window(config, layer)
+            config, context, qkv_bias=bias, output_bias=bias, qk_norm="head", window=self.window(config, layer)
         )
+
+
+class Qwen3Moe(Qwen3):
+    defaults: ClassVar[Mapping[str, Any]] = {**Qwen2.defaults, "num_key_value_heads": 4, "num_experts_per_tok": 8}
+
+    def window(self, config: Config, layer: int) -> int | None:
+        return layer_window(config, layer, slides_by_default=True) if config.flag("use_sliding_window", False) else None
+
+    def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:
+        if layer in config.integers("mlp_only_layers", []) or (layer + 1) % config.integer("decoder_sparse_step", 1):
+            return super().mlp(config, context, layer)
+        routing = Routing(renormalize=config.flag("norm_topk_prob", False))
+        return MoE(config, context, routing, config.integer("moe_intermediate_size"))

@@ -1,24 +1,27 @@
 """What a model asks its host to allocate."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
 
 @dataclass(frozen=True)
-class KVCacheSpec:
-    """One layer's paged keys and values.
+class CacheSpec:
+    """One layer's paged cache.
 
-    The host binds each as `[pages, page_size, heads, width]`, with any page size and any strides but the last.
+    The host binds one `[pages, page_size, heads, width]` tensor for each width, with any page size and any strides
+    but the last.
     """
 
+    kind: Literal["kv", "latent"]
     heads: int
-    key_width: int
-    value_width: int
+    widths: tuple[int, ...]
+    """Of a key and a value, or of MLA's one latent."""
     dtype: torch.dtype
     window: int | None = None
     """A token sees this many tokens, itself included. The host may free the pages behind them."""
 
     @property
     def bytes_per_token(self) -> int:
-        return self.heads * (self.key_width + self.value_width) * self.dtype.itemsize
+        return self.heads * sum(self.widths) * self.dtype.itemsize

@@ -26,13 +26,11 @@ class PagePool:
         self._model = model
         self._page_size = page_size
         for name, spec in model.cache_specs.items():
-            keys, values = (
-                torch.empty(
-                    pages, spec.heads, page_size, width, dtype=spec.dtype, device=model.context.device
-                ).transpose(1, 2)
-                for width in (spec.key_width, spec.value_width)
+            tensors = (
+                torch.empty(pages, spec.heads, page_size, width, dtype=spec.dtype, device=model.context.device)
+                for width in spec.widths
             )
-            model.bind_cache(name, keys, values)
+            model.bind_cache(name, *(tensor.transpose(1, 2) for tensor in tensors))
         self._plans = model.new_plans(list(model.cache_specs), page_size)
 
     def run(self, chunks: Sequence[Chunk]) -> Sequence[Tensor]:

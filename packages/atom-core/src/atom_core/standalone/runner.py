@@ -95,7 +95,7 @@ class Runner:
 
 
 def _declared_dtype(config: Config) -> torch.dtype:
-    key = "dtype" if config.has("dtype") else "torch_dtype"
+    key = config.first_of("dtype", "torch_dtype")
     name = config.text(key, "float32")
     if name not in _DTYPES:
         raise config.invalid(key, f"ATOM runs only in {', '.join(_DTYPES)}")

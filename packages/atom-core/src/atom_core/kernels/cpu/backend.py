@@ -1,28 +1,39 @@
 import functools
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from atom_core.kernels.cpu import native
 from atom_core.kernels.cpu.torch_watch import TorchWatch
-from atom_core.kernels.interface import Kernels, Matrix, UnavailableError
+from atom_core.kernels.interface import Kernels, LatentShape, UnavailableError
+from atom_core.kernels.matrix import Matrix
+from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
 from atom_core.machine import usable_cores
 from atom_core.runtime.step import CachePlan, PagedBatch
 
 logger = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
 class CpuPlan(CachePlan):
-    def __init__(self, library: native.Library, handle: native.Handle) -> None:
-        self.library = library
-        self.handle = handle
+    handle: native.Handle
 
     def update(self, batch: PagedBatch) -> None:
-        self.library.call(
+        self.handle.library.call(
             "update_plan", self.handle, batch.query_starts, batch.context_lens, batch.page_table, batch.slots
         )
+
+
+class CpuLatentPlan(CpuPlan):
+    pass
+
+
+@dataclass(eq=False)
+class CpuExperts(ExpertTable):
+    handle: native.Handle
 
 
 class CpuKernels(Kernels):
@@ -64,34 +75,92 @@ class CpuKernels(Kernels):
     def linear(self, out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> None:
         self._run("linear", out, x, list(matrices))
 
-    def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None) -> None:
-        self._run("rms_norm", _with_heads(out), _with_heads(x), weight, float(epsilon), _with_heads(residual))
+    def rms_norm(
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        epsilon: float,
+        residual: Tensor | None = None,
+        x_scale: float = 1.0,
+    ) -> None:
+        self._run(
+            "rms_norm", _with_heads(out), _with_heads(x), weight, float(epsilon), _with_heads(residual), float(x_scale)
+        )
 
     def rope_angles(self, out: Tensor, positions: Tensor, frequencies: Tensor, scale: float) -> None:
         self._run("rope_angles", out, positions, frequencies, float(scale))
 
-    def rope(self, x: Tensor, angles: Tensor) -> None:
-        self._run("rope", x, angles)
+    def rope(self, x: Tensor, angles: Tensor, interleaved: bool = False) -> None:
+        self._run("rope", x, angles, interleaved)
 
     def gated_silu(self, out: Tensor, gate: Tensor, up: Tensor) -> None:
         self._run("gated_silu", out, gate, up)
 
     def attention_plan(self, query_heads: int, kv_heads: int, page_size: int, window: int | None) -> CachePlan:
         handle = self._library.create("attention_plan", query_heads, kv_heads, page_size, window or 0, self.threads)
-        return CpuPlan(self._library, handle)
+        return CpuPlan(handle)
 
     def write_cache(self, cache: Tensor, rows: Tensor, plan: CachePlan) -> None:
-        self._run("write_cache", cache, rows, self._handle(plan))
+        self._run("write_cache", cache, rows, self._handle(plan, CpuPlan, CpuLatentPlan))
 
     def attention(
-        self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, plan: CachePlan, scale: float
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        plan: CachePlan,
+        scale: float,
+        sinks: Tensor | None = None,
     ) -> None:
-        self._run("attention", out, queries, keys, values, self._handle(plan), float(scale))
+        self._run("attention", out, queries, keys, values, self._handle(plan, CpuPlan), float(scale), sinks)
 
-    def _handle(self, plan: CachePlan) -> native.Handle:
-        if not isinstance(plan, CpuPlan) or plan.library is not self._library:
-            raise ValueError("The plan was made by another back end.")
-        return plan.handle
+    def latent_plan(self, shape: LatentShape, page_size: int) -> CachePlan:
+        return CpuLatentPlan(self._library.create("latent_plan", *shape, page_size, self.threads))
+
+    def latent_attention(
+        self, out: Tensor, queries: Tensor, cache: Tensor, up: Matrix, plan: CachePlan, scale: float
+    ) -> None:
+        self._run("latent_attention", out, queries, cache, [up], self._handle(plan, CpuLatentPlan), float(scale))
+
+    def route(self, ids: Tensor, weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
+        options = (
+            routing.groups,
+            routing.top_groups,
+            routing.best_per_group,
+            routing.renormalize,
+            float(routing.scale),
+        )
+        self._run("route", ids, weights, logits, bias, routing.scoring == "sigmoid", *options)
+
+    def expert_table(self, experts: Sequence[Expert], expert_map: Tensor) -> ExpertTable:
+        return CpuExperts(
+            self._library.create("expert_table", [part for expert in experts for part in expert], expert_map)
+        )
+
+    def moe(
+        self,
+        out: Tensor,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        experts: ExpertTable,
+        activation: Activation,
+        shared: Tensor | None = None,
+    ) -> None:
+        options = (float(activation.sharpness), float(activation.limit), float(activation.up_offset))
+        self._run("moe", out, x, ids, weights, self._handle(experts, CpuExperts), *options, shared)
+
+    def _handle(self, holder: object, *kinds: type) -> native.Handle:
+        """C++ cannot check what a pointer points to, so this does."""
+        if (
+            isinstance(holder, CpuPlan | CpuExperts)
+            and type(holder) in kinds
+            and holder.handle.library is self._library
+        ):
+            return holder.handle
+        raise ValueError(f"This {type(holder).__name__} was made for another op, or by another back end.")
 
     def _run(self, name: str, *arguments: native.Argument) -> None:
         op = self._library.create(name, *arguments)

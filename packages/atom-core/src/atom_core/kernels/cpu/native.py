@@ -11,9 +11,19 @@ from typing import Any
 # Imported before any library is opened, so that the kernels link to the OpenMP runtime that torch brings.
 import torch
 
-from atom_core.kernels.interface import Matrix, UnavailableError
+from atom_core.kernels.interface import UnavailableError
+from atom_core.kernels.matrix import Matrix
 
-_DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3, torch.int32: 4, torch.int64: 5}
+_DTYPES = {
+    torch.float32: 1,
+    torch.bfloat16: 2,
+    torch.float16: 3,
+    torch.int32: 4,
+    torch.int64: 5,
+    torch.uint8: 6,
+    torch.int8: 7,
+}
+_MATRIX_TENSORS = 4  # the fields of a Matrix after these are integers
 _MAX_RANK = 4
 _Sizes = ctypes.c_int64 * _MAX_RANK
 
@@ -30,7 +40,9 @@ class _Tensor(ctypes.Structure):
 
 
 class _Matrix(ctypes.Structure):
-    _fields_ = tuple((name, _Tensor) for name in Matrix._fields)
+    _fields_ = tuple(
+        (name, _Tensor if i < _MATRIX_TENSORS else ctypes.c_int64) for i, name in enumerate(Matrix._fields)
+    )
 
 
 def _describe(tensor: torch.Tensor | None) -> _Tensor:
@@ -48,11 +60,11 @@ class Handle:
 
     def __init__(self, library: "Library", address: int, arguments: Sequence[object]) -> None:
         self.pointer = ctypes.c_void_p(address)
-        self._release = library.release
+        self.library = library
         self._arguments = arguments
 
     def __del__(self) -> None:
-        self._release(self.pointer)
+        self.library.release(self.pointer)
 
 
 Argument = torch.Tensor | Handle | list[Matrix] | int | float | None
@@ -64,7 +76,9 @@ def _marshal(argument: Argument) -> tuple[Any, ...]:
     if isinstance(argument, Handle):
         return (argument.pointer,)
     if isinstance(argument, list):
-        matrices = (_Matrix(*map(_describe, matrix)) for matrix in argument)
+        matrices = (
+            _Matrix(*(field if isinstance(field, int) else _describe(field) for field in matrix)) for matrix in argument
+        )
         return (_Matrix * len(argument))(*matrices), ctypes.c_int64(len(argument))
     return (ctypes.c_double(argument) if isinstance(argument, float) else ctypes.c_int64(argument),)
 

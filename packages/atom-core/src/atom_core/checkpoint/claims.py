@@ -1,0 +1,52 @@
+"""Keeps track of which stored tensors a model takes, and of what is wrong with them."""
+
+from collections.abc import Callable, Collection, Mapping
+
+import torch
+from torch import Tensor
+
+from atom_core.checkpoint.formats import WeightFormat
+from atom_core.checkpoint.safetensors import StoredTensor
+
+Shape = tuple[int, ...]
+Fetch = Callable[[str], Tensor]
+"""A claimed tensor by its name, at bind time."""
+
+_MOST_NAMED = 5
+
+
+class Claims:
+    """Problems are collected, not raised, so that one error names them all."""
+
+    def __init__(self, stored: Mapping[str, StoredTensor], weight_format: WeightFormat) -> None:
+        self.stored = stored
+        self.weight_format = weight_format
+        self.taken: set[str] = set()
+        self._problems: dict[str, list[str]] = {}
+
+    def take(self, name: str, dtypes: Collection[torch.dtype], shape: Shape, *, loose: bool = False) -> None:
+        """A `loose` shape matches whatever dimensions of size 1 are added or left out."""
+        tensor = self.stored.get(name)
+        if tensor is None:
+            self.report("Missing tensors", name)
+            return
+        self.taken.add(name)
+        if tensor.dtype not in dtypes:
+            expected = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+            self.report("Tensors of the wrong type", f"{tensor.name} is {tensor.dtype}, expected {expected}")
+        elif not (same_but_for_ones(tensor.shape, shape) if loose else tensor.shape == shape):
+            self.report("Misshapen tensors", f"{tensor.name} has shape {list(tensor.shape)}, expected {list(shape)}")
+
+    def report(self, kind: str, detail: str) -> None:
+        self._problems.setdefault(kind, []).append(detail)
+
+    def problems(self) -> str:
+        def some(items: list[str]) -> str:
+            more = f"; and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
+            return "; ".join(items[:_MOST_NAMED]) + more
+
+        return " ".join(f"{kind}: {some(items)}." for kind, items in self._problems.items())
+
+
+def same_but_for_ones(a: Shape, b: Shape) -> bool:
+    return [size for size in a if size != 1] == [size for size in b if size != 1]

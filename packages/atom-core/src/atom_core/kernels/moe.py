@@ -1,0 +1,41 @@
+"""What the MoE ops take."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from atom_core.kernels.matrix import Matrix
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Experts are ranked by score plus bias, and weighted by score alone."""
+
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    renormalize: bool = True
+    """Make the chosen weights sum to 1, before `scale`."""
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    """Only experts of this many groups may be chosen."""
+    best_per_group: int = 1
+    """A group is ranked by the sum of this many of its best experts."""
+
+
+@dataclass(frozen=True)
+class Activation:
+    """`gate * sigmoid(sharpness * gate) * (up + up_offset)`, after capping gate, and up's size, at `limit`."""
+
+    sharpness: float = 1.0
+    limit: float = math.inf
+    up_offset: float = 0.0
+
+
+class Expert(NamedTuple):
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+
+
+class ExpertTable:
+    """A back end's own form of one layer's experts."""

@@ -1,0 +1,41 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
+from atom_core.kernels.reference.dequantize import product
+
+
+def route(logits: Tensor, bias: Tensor | None, routing: Routing, count: int) -> tuple[Tensor, Tensor]:
+    scores = logits.float().sigmoid() if routing.scoring == "sigmoid" else logits.float().softmax(-1)
+    ranks = (scores if bias is None else scores + bias.float()).unflatten(1, (routing.groups, -1))
+    merits = ranks.topk(min(routing.best_per_group, ranks.shape[-1])).values.sum(-1)
+    kept = torch.zeros_like(merits, dtype=torch.bool).scatter(1, _best(merits, routing.top_groups), True)
+    ids = _best(ranks.masked_fill(~kept[..., None], -torch.inf).flatten(1), count)
+    weights = scores.gather(1, ids)
+    if routing.renormalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return ids, weights * routing.scale
+
+
+def _best(ranks: Tensor, count: int) -> Tensor:
+    """Ties go to the lower index."""
+    return ranks.argsort(dim=-1, descending=True, stable=True)[:, :count]
+
+
+@dataclass(frozen=True)
+class ReferenceExperts(ExpertTable):
+    experts: Sequence[Expert]
+    expert_map: Tensor
+
+    def weighted_sum(self, x: Tensor, ids: Tensor, weights: Tensor, activation: Activation) -> Tensor:
+        total, local = torch.zeros_like(x, dtype=torch.float32), self.expert_map[ids]
+        for index in local[local >= 0].unique().tolist():
+            expert, (tokens, choices) = self.experts[index], torch.where(local == index)
+            gate = product(x[tokens], expert.gate).clamp(max=activation.limit)
+            up = product(x[tokens], expert.up).clamp(-activation.limit, activation.limit)
+            activated = gate * torch.sigmoid(activation.sharpness * gate) * (up + activation.up_offset)
+            total.index_add_(0, tokens, product(activated, expert.down) * weights[tokens, choices, None])
+        return total

@@ -1,0 +1,78 @@
+"""One layer's routed experts, however a checkpoint lays them out."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+
+from atom_core.checkpoint.claims import Claims, Fetch
+from atom_core.checkpoint.matrices import claim_matrix, stored_name
+from atom_core.checkpoint.plan import Binder, SelfLoading
+from atom_core.kernels.matrix import Matrix
+from atom_core.kernels.moe import Expert, ExpertTable
+from atom_core.layers.context import Context, declare_weight
+
+
+class Experts(SelfLoading):
+    """Stored one by one, or as two stacks with the gate's rows before the up's.
+
+    `gpt_oss_layout` means stacks with biases, gate and up in alternate rows, and transposed unless quantized.
+    """
+
+    def __init__(self, context: Context, count: int, hidden: int, width: int, gpt_oss_layout: bool = False) -> None:
+        super().__init__()
+        self.context = context
+        self.count, self.hidden, self.width = count, hidden, width
+        self.gpt_oss_layout = gpt_oss_layout
+        self.gate_up_proj = declare_weight(count, 2 * width, hidden)
+        self.down_proj = declare_weight(count, hidden, width)
+        self.gate_up_proj_bias = declare_weight(count, 2 * width) if gpt_oss_layout else None
+        self.down_proj_bias = declare_weight(count, hidden) if gpt_oss_layout else None
+        self._stored: list[Expert] | None = None
+
+    @functools.cached_property
+    def table(self) -> ExpertTable:
+        experts = self._stored or self._pair_up(
+            *(
+                [Matrix(stack[i], None if biases is None else biases[i]) for i in range(self.count)]
+                for stack, biases in (
+                    (self.gate_up_proj, self.gate_up_proj_bias),
+                    (self.down_proj, self.down_proj_bias),
+                )
+            )
+        )
+        return self.context.kernels.expert_table(experts, torch.arange(self.count, device=self.context.device))
+
+    def claim(self, claims: Claims, path: str) -> Binder:
+        stacked = self.gpt_oss_layout or any(
+            stored_name(claims, f"{path}.{stack}") for stack in ("gate_up_proj", "down_proj")
+        )
+        load = self._claim_stacks(claims, path) if stacked else self._claim_each(claims, path)
+
+        def bind(fetch: Fetch) -> None:
+            self._stored = load(fetch)
+            del self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias
+
+        return bind
+
+    def _claim_stacks(self, claims: Claims, path: str) -> Callable[[Fetch], list[Expert]]:
+        gate_up, down = (
+            claim_matrix(
+                claims, stem, tuple(stack.shape), f"{stem}_bias" if self.gpt_oss_layout else None, self.gpt_oss_layout
+            )
+            for stem, stack in ((f"{path}.gate_up_proj", self.gate_up_proj), (f"{path}.down_proj", self.down_proj))
+        )
+        return lambda fetch: self._pair_up(gate_up.bind(fetch), down.bind(fetch))
+
+    def _claim_each(self, claims: Claims, path: str) -> Callable[[Fetch], list[Expert]]:
+        shapes = {"gate": (self.width, self.hidden), "up": (self.width, self.hidden), "down": (self.hidden, self.width)}
+        stored = [
+            [claim_matrix(claims, f"{path}.{expert}.{part}_proj.weight", shape, None) for part, shape in shapes.items()]
+            for expert in range(self.count)
+        ]
+        return lambda fetch: [Expert(*(part.bind(fetch)[0] for part in parts)) for parts in stored]
+
+    def _pair_up(self, gate_ups: Sequence[Matrix], downs: Sequence[Matrix]) -> list[Expert]:
+        both = 2 * self.width
+        gate, up = ((0, both, 2), (1, both, 2)) if self.gpt_oss_layout else ((0, self.width, 1), (self.width, both, 1))
+        return [Expert(fused.rows(*gate), fused.rows(*up), down) for fused, down in zip(gate_ups, downs, strict=True)]

@@ -1,0 +1,56 @@
+"""The mixture-of-experts layer of every family."""
+
+import torch
+from torch import Tensor, nn
+
+from atom_core.checkpoint.config import Config
+from atom_core.kernels.moe import Activation, Routing
+from atom_core.layers.context import Context, declare_weight
+from atom_core.layers.experts import Experts
+from atom_core.layers.linear import Linear, project
+from atom_core.layers.mlp import GatedMLP, require_silu
+
+_SILU = Activation()
+
+
+class MoE(nn.Module):
+    def __init__(
+        self,
+        config: Config,
+        context: Context,
+        routing: Routing,
+        width: int,
+        *,
+        correction_bias: bool = False,
+        shared_width: int = 0,
+        activation: Activation = _SILU,
+        gpt_oss_layout: bool = False,
+    ) -> None:
+        super().__init__()
+        require_silu(config)
+        hidden = config.integer("hidden_size")
+        count = config.integer(config.first_of("n_routed_experts", "num_experts", "num_local_experts"))
+        self.chosen = config.integer("num_experts_per_tok")
+        if count % routing.groups or routing.top_groups > routing.groups:
+            raise config.invalid("n_group", f"must divide the {count} experts and be at least topk_group")
+        if self.chosen > count // routing.groups * routing.top_groups:
+            raise config.invalid("num_experts_per_tok", "there are fewer experts to choose from")
+        self.context = context
+        self.routing = routing
+        self.activation = activation
+        self.gate = Linear(hidden, count, bias=gpt_oss_layout)
+        self.e_score_correction_bias = declare_weight(count) if correction_bias else None
+        self.experts = Experts(context, count, hidden, width, gpt_oss_layout)
+        self.shared_experts = GatedMLP(config, context, shared_width) if shared_width else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        context = self.context
+        # In float32 whatever the dtype: rounded scores would tie, and choose other experts.
+        logits = project(context, "router_logits", x, self.gate, dtype=torch.float32)
+        ids = context.buffer("expert_ids", len(x), self.chosen, dtype=torch.int32)
+        weights = context.buffer("expert_weights", len(x), self.chosen, dtype=torch.float32)
+        context.kernels.route(ids, weights, logits, self.e_score_correction_bias, self.routing)
+        shared = self.shared_experts(x) if self.shared_experts else None
+        out = context.buffer("mixed", *x.shape)
+        context.kernels.moe(out, x, ids, weights, self.experts.table, self.activation, shared)
+        return out

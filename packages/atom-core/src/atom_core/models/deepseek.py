@@ -1,0 +1,89 @@
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from torch import nn
+
+from atom_core.checkpoint.config import Config
+from atom_core.kernels.moe import Routing
+from atom_core.layers.context import Context
+from atom_core.layers.mla import LatentAttention
+from atom_core.layers.moe import MoE
+from atom_core.layers.rope import Rope
+from atom_core.models.llama import Llama
+
+
+class DeepseekMoe(Llama):
+    """Dense layers first, then experts with shared ones beside them. GLM borrows this."""
+
+    renames: ClassVar[Mapping[str, str]] = {".gate.e_score_correction_bias": ".e_score_correction_bias"}
+
+    def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:
+        if layer < config.integer("first_k_dense_replace", minimum=0) or layer % config.integer("moe_layer_freq", 1):
+            return super().mlp(config, context, layer)
+        routing, width = self.routing(config), config.integer("moe_intermediate_size")
+        shared_width = width * config.integer("n_shared_experts", 0, minimum=0)
+        return MoE(
+            config, context, routing, width, correction_bias=routing.scoring == "sigmoid", shared_width=shared_width
+        )
+
+    def routing(self, config: Config) -> Routing:
+        for key, supported in (("scoring_func", "sigmoid"), ("topk_method", "noaux_tc")):
+            if config.text(key, supported) != supported:
+                raise config.invalid(key, f"ATOM supports only {supported} for this architecture")
+        return Routing(
+            "sigmoid",
+            renormalize=config.flag("norm_topk_prob", False),
+            scale=config.number("routed_scaling_factor"),
+            groups=config.integer("n_group", 1),
+            top_groups=config.integer("topk_group", 1),
+            best_per_group=2,
+        )
+
+    def draft_layers(self, config: Config) -> int:
+        return config.integer(config.first_of("num_nextn_predict_layers", "num_mtp_layers"), 1, minimum=0)
+
+
+class DeepseekV3(DeepseekMoe):
+    defaults: ClassVar[Mapping[str, Any]] = {
+        **Llama.defaults,
+        "max_position_embeddings": 4096,
+        "q_lora_rank": 1536,
+        "first_k_dense_replace": 3,
+        "n_shared_experts": 1,
+        "n_group": 8,
+        "topk_group": 4,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 2.5,
+    }
+
+    def rope(self, config: Config, context: Context) -> Rope:
+        return Rope(config, context, config.integer("qk_rope_head_dim"))
+
+    def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
+        return LatentAttention(config, context)
+
+
+class DeepseekV2(DeepseekV3):
+    defaults: ClassVar[Mapping[str, Any]] = {
+        **Llama.defaults,
+        "q_lora_rank": 1536,
+        "first_k_dense_replace": 0,
+        "n_shared_experts": 2,
+        "routed_scaling_factor": 1.0,
+    }
+
+    def routing(self, config: Config) -> Routing:
+        method = config.text("topk_method", "greedy")
+        if method not in ("greedy", "group_limited_greedy"):
+            raise config.invalid("topk_method", "ATOM supports only greedy and group_limited_greedy")
+        if config.text("scoring_func", "softmax") != "softmax":
+            raise config.invalid("scoring_func", "ATOM supports only softmax for this architecture")
+        if config.flag("norm_topk_prob", False):
+            raise config.invalid(
+                "norm_topk_prob", "DeepSeek's code, transformers and vLLM each give that another meaning"
+            )
+        groups, top_groups = (1, 1) if method == "greedy" else (config.integer("n_group"), config.integer("topk_group"))
+        return Routing(
+            renormalize=False, scale=config.number("routed_scaling_factor"), groups=groups, top_groups=top_groups
+        )

@@ -1,0 +1,33 @@
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from torch import nn
+
+from atom_core.checkpoint.config import Config
+from atom_core.layers.attention import Attention, head_width
+from atom_core.layers.context import Context
+from atom_core.layers.rope import Rope
+from atom_core.models.deepseek import DeepseekMoe
+
+
+class Glm4Moe(DeepseekMoe):
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 8,
+        "partial_rotary_factor": 0.5,
+        "first_k_dense_replace": 1,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 1.0,
+    }
+
+    def rope(self, config: Config, context: Context) -> Rope:
+        return Rope(config, context, head_width(config), partial=True)
+
+    def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
+        norm = config.flag("use_qk_norm", False)
+        return Attention(
+            config, context, qkv_bias=config.flag("attention_bias", False), qk_norm="head" if norm else None
+        )

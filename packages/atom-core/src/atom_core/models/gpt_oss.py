@@ -1,0 +1,44 @@
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from torch import nn
+
+from atom_core.checkpoint.config import Config
+from atom_core.kernels.moe import Activation, Routing
+from atom_core.layers.attention import Attention, layer_window
+from atom_core.layers.context import Context
+from atom_core.layers.moe import MoE
+from atom_core.layers.rope import Rope
+from atom_core.models.llama import Llama
+
+_DEFAULT_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+
+
+class GptOss(Llama):
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "sliding_window": 128,
+        "rope_theta": 150000.0,
+        "num_experts_per_tok": 4,
+    }
+    renames: ClassVar[Mapping[str, str]] = {".router.": ".gate."}
+
+    def rope(self, config: Config, context: Context) -> Rope:
+        if not config.has("rope_parameters") and not config.has("rope_scaling"):
+            config = Config({**config.values, "rope_parameters": _DEFAULT_ROPE})
+        return super().rope(config, context)
+
+    def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
+        bias, window = (
+            config.flag("attention_bias", True),
+            layer_window(config, layer, slides_by_default=layer % 2 == 0),
+        )
+        return Attention(config, context, qkv_bias=bias, output_bias=bias, window=window, sinks=True)
+
+    def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:
+        activation = Activation(config.number("swiglu_alpha", 1.702), config.number("swiglu_limit", 7.0), up_offset=1.0)
+        width = config.integer("intermediate_size")
+        return MoE(config, context, Routing(), width, activation=activation, gpt_oss_layout=True)

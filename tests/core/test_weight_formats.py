@@ -1,0 +1,161 @@
+import copy
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from atom_core import CheckpointError, Runner
+from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.formats import read_weight_format
+from tests import reference
+from tests.checkpoints import edit_config, edit_tensors
+from tests.core.test_checkpoint import json_values
+from tests.core.test_models import TOKENS, assert_logits, in_chunks
+from tests.quantization import FORMATS, save_with_twin
+
+EXPERT = "model.layers.1.mlp.experts.2.up_proj.weight"
+
+
+def assert_matches_twin(quantized, twin):
+    runner, expected = Runner(quantized), reference.logits(twin, TOKENS)
+    assert runner.model.weight_bytes < 0.8 * (twin / "model.safetensors").stat().st_size
+    assert_logits(runner.logits(TOKENS), expected)
+    # Single tokens take MLA's absorbed form and the other matrix kernel.
+    assert_logits(in_chunks(runner.model, 1), expected)
+
+
+@pytest.mark.parametrize("weight_format", [name for name in FORMATS if name != "mxfp4"])
+def test_dense_layers_experts_and_mla(tmp_path, weight_format):
+    assert_matches_twin(*save_with_twin("deepseek-v3", weight_format, tmp_path))
+
+
+@pytest.mark.parametrize("back_end", ["cpu", "reference"])
+@pytest.mark.parametrize(
+    ("name", "weight_format", "options"),
+    [
+        ("gpt-oss", "mxfp4", {"hidden_size": 96, "intermediate_size": 96}),
+        ("gpt-oss", "mxfp4", {}),
+        ("qwen3-moe", "fp8 blocks", {"stacked": True}),
+        ("granite-moe", "fp8 channel", {}),
+        ("minimax-m2", "fp8 blocks", {}),
+        ("llama-tied-biased", "compressed int4 asymmetric", {}),
+    ],
+    ids=str,
+)
+def test_other_layouts(tmp_path, monkeypatch, name, weight_format, options, back_end):
+    monkeypatch.setenv("ATOM_KERNELS", back_end)
+    assert_matches_twin(*save_with_twin(name, weight_format, tmp_path, **options))
+
+
+def test_576_rows_in_blocks_of_128(tmp_path):
+    assert_matches_twin(*save_with_twin("deepseek-v3", "fp8 blocks", tmp_path, kv_lora_rank=512, qk_rope_head_dim=64))
+
+
+def test_weights_stay_packed_in_the_mapped_file(tmp_path):
+    sizes = {"hidden_size": 768, "moe_intermediate_size": 1024}
+    quantized, _ = save_with_twin("deepseek-v3", "quark mxfp4", tmp_path, **sizes)
+    script = f"""
+import psutil
+from atom_core import Runner
+
+Runner({str(tmp_path / "twin")!r}).generate([list(range(40))], 3)  # so that the code itself is resident
+before = psutil.Process().memory_info().rss
+runner = Runner({str(quantized)!r})
+runner.generate([list(range(40))], 3)
+print(psutil.Process().memory_info().rss - before, runner.model.weight_bytes)
+"""
+    resident, stored = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
+    print(f"resident memory grew by {resident / stored:.2f} times the weights")
+    assert resident < 1.25 * stored
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t.pop(f"{EXPERT}_scale_inv"), f"Missing tensors: {EXPERT}_scale"),
+        (lambda t: t.update({f"{EXPERT}_scale_inv": torch.ones(3, 3)}), "has shape [3, 3], expected [1, 2]"),
+        (lambda t: t.update({EXPERT: t[EXPERT].float()}), f"Unexpected tensors: {EXPERT}_scale_inv"),
+        (lambda t: t.update({EXPERT: t[EXPERT].to(torch.float8_e5m2)}), "float8_e5m2"),
+    ],
+    ids=["no scales", "misshapen scales", "scales beside plain weights", "another FP8"],
+)
+def test_broken_quantized_tensor(tmp_path, change, message):
+    quantized, _ = save_with_twin("qwen3-moe", "fp8 blocks", tmp_path)
+    edit_tensors(quantized, change)
+    with pytest.raises(CheckpointError, match=re.escape(message)):
+        Runner(quantized)
+
+
+def test_a_plain_tensor_needs_no_place_in_the_ignore_list(tmp_path):
+    quantized, twin = save_with_twin("qwen3-moe", "fp8 blocks", tmp_path)
+    plain = {}
+    edit_tensors(twin, lambda tensors: plain.update({EXPERT: tensors[EXPERT]}))
+    edit_tensors(quantized, lambda tensors: (tensors.pop(f"{EXPERT}_scale_inv"), tensors.update(plain)))
+    assert_matches_twin(quantized, twin)
+
+
+@pytest.mark.parametrize(
+    ("weight_format", "key", "entry"),
+    [("fp8 blocks", "modules_to_not_convert", "self_attn.o_proj"), ("compressed int4", "ignore", "re:.*o_proj")],
+)
+def test_ignore_list_is_checked_against_the_tensors_even_when_nested(tmp_path, weight_format, key, entry):
+    quantized, twin = save_with_twin("qwen3-moe", weight_format, tmp_path, stacked=weight_format == "fp8 blocks")
+    section = json.loads((quantized / "config.json").read_text())["quantization_config"]
+    edit_config(quantized, ["quantization_config"], text_config={"quantization_config": section})
+    assert_matches_twin(quantized, twin)
+    edit_config(quantized, text_config={"quantization_config": {**section, key: [entry]}})
+    with pytest.raises(CheckpointError, match=r"leaves them out: model\.layers\.0\.self_attn\.o_proj"):
+        Runner(quantized)
+
+
+def _changed(weight_format, path, value):
+    config = section = copy.deepcopy(FORMATS[weight_format][1])
+    *parents, key = path.split(".")
+    for parent in parents:
+        section = section[parent]
+    section[key] = value
+    return Config({"quantization_config": config})
+
+
+@pytest.mark.parametrize(
+    ("weight_format", "path", "value", "name"),
+    [
+        ("fp8 blocks", "quant_method", "gptq", "gptq"),
+        ("fp8 blocks", "fmt", "e5m2", "fp8 e5m2"),
+        ("compressed mxfp4", "format", "nvfp4-pack-quantized", "nvfp4"),
+        ("compressed int4", "config_groups.group_0.weights.num_bits", 3, "int3"),
+        ("compressed int4", "config_groups.group_0.weights.actorder", "group", "actorder"),
+        ("compressed int4", "config_groups.group_0.weights.group_size", 24, "groups of 24"),
+        ("compressed int4", "sparsity_config", {"format": "sparse-24-bitmask"}, "sparse-24-bitmask"),
+        ("compressed int4", "transform_config", {"config_groups": {}}, "transforms"),
+        ("quark mxfp4", "global_quant_config.weight.dtype", "fp6_e3m2", "quark fp6_e3m2"),
+        ("quark mxfp4", "export.weight_format", "fake_quantized", "fake_quantized"),
+        ("quark mxfp4", "algo_config", [{"name": "rotation"}], "rotations"),
+    ],
+)
+def test_other_formats_are_refused_by_name(weight_format, path, value, name):
+    with pytest.raises(CheckpointError, match=f"does not support the weight format .*{name}"):
+        read_weight_format(_changed(weight_format, path, value))
+
+
+def _paths(section, prefix=""):
+    for key, value in section.items():
+        yield prefix + key
+        if isinstance(value, dict):
+            yield from _paths(value, f"{prefix}{key}.")
+
+
+@pytest.mark.parametrize("weight_format", ["fp8 blocks", "compressed fp8 blocks", "compressed int4", "quark mxfp4"])
+@given(data=st.data(), value=json_values)
+def test_a_damaged_format_is_read_or_refused(weight_format, data, value):
+    path = data.draw(st.sampled_from(list(_paths(FORMATS[weight_format][1]))))
+    try:
+        schemes = read_weight_format(_changed(weight_format, path, value)).schemes
+    except CheckpointError:
+        return
+    assert all(size is None or size > 0 for scheme in schemes for size in (scheme.block_rows, scheme.block_columns))

@@ -1,0 +1,144 @@
+"""Tiny checkpoints in each weight format, each with a twin that holds the same weights in float32.
+
+compressed-tensors writes and reads back its own layouts, and transformers decodes GPT-OSS's.
+"""
+
+import re
+import shutil
+
+import torch
+
+from tests import checkpoints
+
+# Wide enough for several blocks, and for 128 x 128 blocks to leave partial ones on both sides.
+_SIZES = {"hidden_size": 192, "intermediate_size": 160, "moe_intermediate_size": 96}
+_HEADS = {"head_dim": 32}
+_MLA = {"q_lora_rank": 64, "kv_lora_rank": 160, "qk_nope_head_dim": 24, "v_head_dim": 32}
+_MATRIX = re.compile(r"model\.layers\..*(_proj|_mqa|\.w\d|_linear)(\.weight)?")
+
+
+def _vary(weight):
+    """Unequal sizes from block to block, or a scale taken from the wrong one would go unseen."""
+    rows, columns = (2 ** torch.linspace(-1.5, 0.5, size) for size in weight.shape[-2:])
+    return weight * rows[:, None] * columns * 0.7
+
+
+def _fp8(weight, block=(None, None)):
+    size = [step or whole for step, whole in zip(block, weight.shape[-2:], strict=True)]
+    scales = torch.nn.functional.max_pool2d(weight.abs()[None], size, ceil_mode=True)[0] / 448
+    spread = scales.repeat_interleave(size[0], -2).repeat_interleave(size[1], -1)[
+        ..., : weight.shape[-2], : weight.shape[-1]
+    ]
+    values = (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return values, scales, values.float() * spread
+
+
+def _fp8_format(block, suffix, squeeze=False):
+    def quantize(weight):
+        values, scales, twin = _fp8(weight, block)
+        return {"": values, suffix: scales.squeeze() if squeeze else scales}, twin
+
+    return quantize
+
+
+def _random_mxfp4(*shape):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    blocks = torch.randint(256, (*shape[:-1], shape[-1] // 32, 16), dtype=torch.uint8)
+    scales = torch.randint(120, 123, blocks.shape[:-1], dtype=torch.uint8)
+    return blocks, scales, convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+
+
+def _gpt_oss_mxfp4(weight):
+    if weight.ndim == 2:
+        return {"": weight}, weight
+    blocks, scales, twin = _random_mxfp4(*weight.mT.shape)
+    return {"_blocks": blocks, "_scales": scales}, twin
+
+
+def _quark_mxfp4(weight):
+    blocks, scales, twin = _random_mxfp4(1, *weight.shape)
+    return {"": blocks[0].flatten(1), "_scale": scales[0]}, twin[0].T
+
+
+def _compressed_tensors(layout, **arguments):
+    def quantize(weight):
+        from compressed_tensors.compressors import BaseCompressor
+        from compressed_tensors.quantization import QuantizationScheme, initialize_module_for_quantization
+
+        scheme = QuantizationScheme(targets=["Linear"], weights=arguments)
+        linear = torch.nn.Linear(*weight.shape[::-1], bias=False)
+        initialize_module_for_quantization(linear, scheme)
+        state = {**linear.state_dict(), "weight": weight}
+        largest = (
+            448 if (arguments["type"], arguments["num_bits"]) == ("float", 8) else 2 ** (arguments["num_bits"] - 1)
+        )
+        state["weight_scale"] = 2.0 ** torch.randint(-2, 1, state["weight_scale"].shape) / 2 ** largest.bit_length()
+        if layout != "mxfp4-pack-quantized":
+            state["weight_scale"] *= 1 + torch.rand_like(state["weight_scale"])
+        state["weight_zero_point"] = torch.zeros_like(state["weight_zero_point"])
+        if not arguments.get("symmetric", True):
+            state["weight_zero_point"].random_(-4, 4)
+        compressor = BaseCompressor.get_value_from_registry(layout)
+        stored = compressor.compress(state, scheme)
+        twin = compressor.decompress(stored, scheme)["weight"].float()
+        return {name.removeprefix("weight"): tensor for name, tensor in stored.items()}, twin
+
+    groups = {"group_0": {"targets": ["Linear"], "weights": arguments}}
+    ignore = ["lm_head", r"re:.*mlp\.gate$"]
+    return quantize, {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups, "ignore": ignore}
+
+
+def _quark(quantize, **weight):
+    layers = {"global_quant_config": {"weight": weight}, "exclude": ["lm_head", "*.mlp.gate"]}
+    return quantize, {"quant_method": "quark", "export": {"weight_format": "real_quantized"}, **layers}
+
+
+_FP8 = {"quant_method": "fp8", "modules_to_not_convert": ["gate", "mlp.gate", "lm_head"]}
+_FLOAT8, _INT8, _INT4 = ({"type": kind, "num_bits": bits} for kind, bits in (("float", 8), ("int", 8), ("int", 4)))
+_GROUPS = {"strategy": "group", "group_size": 32}
+FORMATS = {
+    "fp8 tensor": (_fp8_format((None, None), "_scale", squeeze=True), _FP8),
+    "fp8 channel": (_fp8_format((1, None), "_scale"), _FP8),
+    "fp8 blocks": (_fp8_format((128, 128), "_scale_inv"), {**_FP8, "weight_block_size": [128, 128]}),
+    "mxfp4": (_gpt_oss_mxfp4, {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}),
+    "compressed fp8 tensor": _compressed_tensors("float-quantized", strategy="tensor", **_FLOAT8),
+    "compressed fp8 channel": _compressed_tensors("float-quantized", strategy="channel", **_FLOAT8),
+    "compressed fp8 blocks": _compressed_tensors(
+        "float-quantized", strategy="block", block_structure=[16, 32], **_FLOAT8
+    ),
+    "compressed int8": _compressed_tensors("int-quantized", strategy="channel", **_INT8),
+    "compressed int8 asymmetric": _compressed_tensors("int-quantized", strategy="channel", symmetric=False, **_INT8),
+    "compressed int8 packed": _compressed_tensors("pack-quantized", symmetric=False, **_GROUPS, **_INT8),
+    "compressed int4": _compressed_tensors("pack-quantized", **_GROUPS, **_INT4),
+    "compressed int4 channel": _compressed_tensors("pack-quantized", strategy="channel", **_INT4),
+    "compressed int4 asymmetric": _compressed_tensors("pack-quantized", symmetric=False, **_GROUPS, **_INT4),
+    "compressed mxfp4": _compressed_tensors("mxfp4-pack-quantized", type="float", num_bits=4, **_GROUPS),
+    "quark fp8 tensor": _quark(
+        _fp8_format((None, None), "_scale", squeeze=True), dtype="fp8_e4m3", qscheme="per_tensor"
+    ),
+    "quark fp8 channel": _quark(
+        _fp8_format((1, None), "_scale", squeeze=True), dtype="fp8_e4m3", qscheme="per_channel"
+    ),
+    "quark mxfp4": _quark(_quark_mxfp4, dtype="fp4", qscheme="per_group", group_size=32, scale_format="e8m0"),
+}
+
+
+def save_with_twin(name, weight_format, root, stacked=False, **sizes):
+    """Returns the two folders."""
+    quantized, twin = root / "quantized", root / "twin"
+    sizes = _SIZES | (_MLA if "deepseek" in name else _HEADS) | sizes
+    checkpoints.random_model(name, **sizes).save_pretrained(twin, save_original_format=not stacked)
+    shutil.copytree(twin, quantized)
+    quantize, config = FORMATS[weight_format]
+    twins = {}
+
+    def quantize_all(tensors):
+        for key in [key for key in tensors if _MATRIX.fullmatch(key)]:
+            stored, twins[key] = quantize(_vary(tensors.pop(key)))
+            tensors.update({key + suffix: tensor.contiguous() for suffix, tensor in stored.items()})
+
+    checkpoints.edit_tensors(quantized, quantize_all)
+    checkpoints.edit_config(quantized, quantization_config=config)
+    checkpoints.edit_tensors(twin, lambda tensors: tensors.update({key: twins[key].contiguous() for key in twins}))
+    return quantized, twin

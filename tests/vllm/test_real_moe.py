@@ -1,0 +1,11 @@
+from tests import reference
+from tests.reference import REAL_MOE
+from tests.vllm.engines import engine, generate, tokens_of
+
+
+def test_greedy_tokens_in_float32():
+    prompts = reference.mixed_prompts(REAL_MOE)
+    expected = reference.greedy(REAL_MOE, prompts, 12)
+    reference.load.cache_clear()
+    with engine(REAL_MOE, max_num_batched_tokens=96, max_num_seqs=8, kv_cache_memory_bytes=256 << 20) as llm:
+        assert tokens_of(generate(llm, prompts, temperature=0, max_tokens=12)) == expected
