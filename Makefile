@@ -45,6 +45,8 @@ bench-models: env-vllm
 
 env-%: $(UV) lock-filter
 	UV_PROJECT_ENVIRONMENT=.venvs/$* $(UV) sync --quiet --group $*
+	@# uv has put addresses back into the lock. If that is all, stop git from listing it as modified.
+	@if [ -e .git ] && git diff --quiet uv.lock; then git add uv.lock; fi
 
 lock-filter:
 	@if [ -e .git ]; then git config filter.uv-lock.clean '$(PYTHON) scripts/clean_lock.py'; fi

@@ -1,4 +1,4 @@
-"""The kernel benchmark's cases, at the shapes of SmolLM2-360M and Llama-3.1-8B."""
+"""The kernel benchmark's cases, at the shapes of SmolLM2-360M, Llama-3.1-8B, Granite 1B-A400M and DeepSeek-V2-Lite."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,8 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from atom_core.kernels.interface import Kernels
+from atom_core.kernels.interface import Kernels, LatentShape
 from atom_core.kernels.matrix import Matrix
+from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
 from atom_core.runtime.step import PagedBatch
 
 DTYPE = torch.bfloat16
@@ -77,6 +78,72 @@ def attention(heads: int, kv_heads: int, width: int, requests: int, queries: int
     )
 
 
+def moe(name: str, count: int, chosen: int, hidden: int, width: int, tokens: int) -> Case:
+    """Routing and experts together. Only the experts that some token chose count as read."""
+    size = 3 * hidden * width
+    layers = -(-_ROTATION_BYTES // (count * size * DTYPE.itemsize))
+    # Enough different routings to read the whole rotation, even one token at a time.
+    steps = layers * -(-count // (tokens * chosen))
+    logits = torch.randn(steps, tokens, count, generator=torch.Generator().manual_seed(0))
+    touched = sum(len(step.topk(chosen).indices.unique()) for step in logits) / steps
+
+    def calls(kernels: Kernels) -> list[Call]:
+        tables = [
+            kernels.expert_table(
+                [Expert(Matrix(gate), Matrix(up), Matrix(down.view(hidden, width))) for gate, up, down in layer],
+                torch.arange(count),
+            )
+            for layer in rotation(count, 3, width, hidden)
+        ]
+        out, x = noise(2, tokens, hidden)
+        ids, weights = torch.empty(tokens, chosen, dtype=torch.int32), torch.empty(tokens, chosen)
+
+        def layer(scores: Tensor, table: ExpertTable) -> None:
+            kernels.route(ids, weights, scores, None, Routing())
+            kernels.moe(out, x, ids, weights, table, Activation())
+
+        return [partial(layer, scores, tables[step % layers]) for step, scores in enumerate(logits)]
+
+    return Case(f"MoE {name}, {tokens} tokens", touched * size * DTYPE.itemsize, 2 * tokens * chosen * size, calls)
+
+
+def mla(requests: int, queries: int, context: int) -> Case:
+    """The whole op, with both halves of the up-projection."""
+    shape = heads, rank, nope, rope, value = LatentShape(16, 512, 128, 64, 128)
+    weights, latents = heads * (nope + value) * rank, requests * context * (rank + rope)
+
+    def calls(kernels: Kernels) -> list[Call]:
+        plan = kernels.latent_plan(shape, _PAGE_SIZE)
+        plan.update(paged_batch(requests, queries, context))
+        out, q = noise(requests * queries, heads, value), noise(requests * queries, heads, nope + rope)
+        layers = (
+            (layer[weights:].view(-1, _PAGE_SIZE, 1, rank + rope), Matrix(layer[:weights].view(-1, rank)))
+            for layer in rotation(weights + latents)[: 4 if queries > 1 else None]
+        )
+        return [partial(kernels.latent_attention, out, q, cache, up, plan, 0.07) for cache, up in layers]
+
+    pairs = heads * requests * queries * (context - (queries - 1) / 2)
+    absorbed = pairs * (2 * rank + rope) + requests * queries * weights
+    expanded = pairs * (nope + rope + value) + requests * context * weights
+    work = f"prefill of {queries}" if queries > 1 else f"decode, {requests} x {context}"
+    return Case(f"MLA V2-Lite, {work}", (weights + latents) * DTYPE.itemsize, 2 * min(absorbed, expanded), calls)
+
+
+def latent_core(context: int) -> Case:
+    """One request's absorbed attention alone, without the projections. Published MLA decode kernels measure this."""
+    heads, rank, width = 16, 512, 576
+
+    def calls(kernels: Kernels) -> list[Call]:
+        plan = kernels.attention_plan(heads, 1, _PAGE_SIZE, None)
+        plan.update(paged_batch(1, 1, context))
+        out, q = noise(1, heads, rank), noise(1, heads, width)
+        caches = rotation(context // _PAGE_SIZE, _PAGE_SIZE, 1, width)
+        return [partial(kernels.attention, out, q, cache, cache[..., :rank], plan, 0.07) for cache in caches]
+
+    name = f"MLA V2-Lite, decode without projections, 1 x {context}"
+    return Case(name, context * width * DTYPE.itemsize, 2 * heads * context * (width + rank), calls)
+
+
 def row_ops(tokens: int, hidden: int, width: int) -> Iterator[Case]:
     size = tokens * hidden * DTYPE.itemsize
 
@@ -116,4 +183,11 @@ def cases() -> Iterator[Case]:
     for heads in ((15, 5, 64), (32, 8, 128)):
         for requests, queries, context in ((16, 1, 512), (1, 1, 8192), (1, 2048, 2048)):
             yield attention(*heads, requests, queries, context)
+    for experts in (("Granite", 32, 8, 1024, 512), ("V2-Lite", 64, 6, 2048, 1408)):
+        for tokens in (1, 16, 512):
+            yield moe(*experts, tokens)
+    for requests, context in ((1, 1024), (16, 1024), (1, 16384), (16, 16384)):
+        yield mla(requests, 1, context)
+    yield from map(latent_core, (1024, 16384))
+    yield mla(1, 2048, 2048)
     yield from row_ops(512, 4096, 128)

@@ -1,30 +1,43 @@
 """Each CPU kernel in bfloat16, against the limit of the machine that binds it and beside its torch reference."""
 
 import argparse
-import statistics
+import re
 import time
 from collections.abc import Callable, Sequence
 
 import torch
 
 from atom_core.kernels.choice import choose_kernels
+from atom_core.kernels.interface import Kernels
 from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.machine import usable_cores
 from atom_core.settings import Settings
-from benchmarks.cases import DTYPE, Call, cases
+from benchmarks.cases import DTYPE, Call, Case, cases
 from benchmarks.limits import Limits
 
-_SECONDS_PER_CASE = 1.5
+_TRIALS = 9
+_SECONDS_PER_TRIAL = 0.1
 
 
-def median_seconds(run: Callable[[], object]) -> float:
-    run()
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < _SECONDS_PER_CASE:
-        start = time.perf_counter()
+def seconds_per_run(run: Callable[[], object]) -> float:
+    runs, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < _SECONDS_PER_TRIAL:
         run()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+        runs += 1
+    return elapsed / runs
+
+
+def time_beside_limits(case: Case, kernels: Kernels, threads: int) -> tuple[float, Limits]:
+    """A shared machine's speed drifts, so the kernel and the limits take turns, and the best trial of each counts."""
+    calls = case.calls(kernels)
+    run = kernels.record(run_all(calls)) or run_all(calls)  # replayed, as in a model's step
+    times, limits = zip(*((seconds_per_run(run), Limits.trial(threads)) for _ in range(_TRIALS)), strict=True)
+    return min(times) / len(calls), Limits.best(limits)
+
+
+def time_reference(case: Case) -> float:
+    calls = case.calls(ReferenceKernels())[:2]
+    return min(seconds_per_run(run_all(calls)) for _ in range(2)) / len(calls)
 
 
 def run_all(calls: Sequence[Call]) -> Callable[[], object]:
@@ -34,23 +47,18 @@ def run_all(calls: Sequence[Call]) -> Callable[[], object]:
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="run the cases whose name contains this")
+    parser.add_argument("--only", default="", help="run the cases whose name matches this pattern")
     only = parser.parse_args().only
 
     threads = Settings.from_environment().threads or usable_cores()
     torch.set_num_threads(threads)
-    kernels, limits = choose_kernels(torch.device("cpu"), DTYPE), Limits.measure(threads)
-    print(f"Kernels: {kernels.describe()}. Limits: {limits}.\n")
+    kernels = choose_kernels(torch.device("cpu"), DTYPE)
+    print(f"Kernels: {kernels.describe()}\n")
     print("| Kernel | Time, µs | GB/s | GFLOPS | Share of limit | Times torch |\n|---|--:|--:|--:|---|--:|")
     for case in cases():
-        if only not in case.name:
+        if not re.search(only, case.name):
             continue
-        calls = case.calls(kernels)
-        # Replayed, as in a model's step.
-        seconds = median_seconds(kernels.record(run_all(calls)) or run_all(calls)) / len(calls)
-        del calls
-        calls = case.calls(ReferenceKernels())[:4]
-        reference = median_seconds(run_all(calls)) / len(calls)
+        (seconds, limits), reference = time_beside_limits(case, kernels, threads), time_reference(case)
         fastest, bound = limits.fastest(case.bytes, case.flops)
         rates = f"{case.bytes / seconds / 1e9:.1f} | {case.flops / seconds / 1e9:.0f}"
         print(

@@ -63,9 +63,8 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     threads = Settings.from_environment().threads or usable_cores()
-    print(
-        f"{arguments.model} in {arguments.dtype}, {threads} threads. Limits: {Limits.measure(threads)}.\n", flush=True
-    )
+    limits = Limits.best(Limits.trial(threads) for _ in range(7))
+    print(f"{arguments.model} in {arguments.dtype}, {threads} threads. Limits: {limits}.\n", flush=True)
 
     print(f"{loading.measure(arguments.model)}\n", flush=True)
 

@@ -1,9 +1,12 @@
 """The real model in a real engine, in float32, with small steps and a cache small enough to preempt."""
 
+import os
+
 import pytest
 import torch
 
 from atom_core import backbone
+from atom_vllm.refusals import LONGEST_LISTS
 from tests import reference
 from tests.reference import PASSAGE, REAL_MODEL
 from tests.vllm.engines import engine, generate, metric, tokens_of
@@ -18,15 +21,13 @@ def llm():
         yield llm
 
 
-def test_the_model_is_atoms_and_no_triton_runs(llm):
-    from vllm.triton_utils import HAS_TRITON
-
+def test_the_model_is_atoms_and_nothing_is_interpreted(llm):
     (model,) = llm.apply_model(lambda model: model)
     classes = {type(module) for module in model.core.modules()} - {torch.nn.ModuleList}
     assert {cls.__module__.split(".")[0] for cls in classes} == {"atom_core"}
     assert model.core.context.kernels.name == "cpu"
     assert backbone.current().host == "vllm"
-    assert not HAS_TRITON
+    assert "TRITON_INTERPRET" not in os.environ
 
 
 def test_greedy_tokens_cold_and_after_a_prefix_hit(llm):
@@ -97,3 +98,18 @@ def test_parameters_that_steer_or_stop(llm):
     assert set(greedy(logit_bias={300: 100}).token_ids) == {300}
     assert len(greedy(logit_bias={reference.tokenizer().eos_token_id: 100}, min_tokens=5).token_ids) == 6
     assert {5, 6} <= set(greedy(logprob_token_ids=[5, 6], logprobs=2).logprobs[0])
+
+
+def test_the_longest_lists_that_are_let_through_work(llm):
+    ids = {name: list(range(10, 10 + longest)) for name, longest in LONGEST_LISTS.items()}
+    ids["logit_bias"] = dict.fromkeys(ids["logit_bias"], 1.0)
+    assert len(tokens_of(generate(llm, [PROMPT], min_tokens=2, max_tokens=2, seed=2**63 - 1, **ids))[0]) == 2
+
+
+@pytest.mark.parametrize(("prompt", "seed"), [([-1, 3], 0), ([49152], 0), ([3], 2**63)])
+def test_a_request_that_would_end_the_engine_is_refused(llm, prompt, seed):
+    from vllm.exceptions import VLLMValidationError
+
+    with pytest.raises(VLLMValidationError, match=r"vocabulary|seed"):
+        generate(llm, [prompt], seed=seed)
+    assert tokens_of(generate(llm, [PROMPT], max_tokens=1))

@@ -127,9 +127,12 @@ def test_tool_and_reasoning_parsers(client):
         {"prompt": [1] * 9000},
         {"prompt": "a", "top_p": 2},
         {"prompt": "a", "logit_bias": {"99999": 1}},
+        {"prompt": "a", "logit_bias": dict.fromkeys(map(str, range(1025)), 1)},
+        {"prompt": "a", "extra_body": {"allowed_token_ids": list(range(1025))}},
+        {"prompt": "a", "extra_body": {"stop_token_ids": list(range(3, 131)), "min_tokens": 1}},
         {"prompt": "a", "extra_body": {"structured_outputs": {"regex": "("}}},
     ],
-    ids=["token id", "too long", "top_p", "logit_bias", "regex"],
+    ids=["token id", "too long", "top_p", "logit_bias", "many biases", "many allowed", "many stops", "regex"],
 )
 def test_a_bad_request_fails_alone(client, options):
     with pytest.raises(openai.BadRequestError):

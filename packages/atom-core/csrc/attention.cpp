@@ -14,7 +14,7 @@ class PieceRunner : PagedAttention {
   void attend(const Team& team, const AttentionPlan::Piece& piece, int64_t head) const {
     const SoftmaxStream::Shape shape{piece.tokens * plan.group, plan.group, piece.position, plan.window, keys.width(), values.width()};
     const bool values_in_keys = values.data == keys.data && values.width() <= keys.width() && std::equal(keys.stride, keys.stride + 3, values.stride);
-    const int64_t key_stride = block_stride(keys.width()), value_stride = values_in_keys ? key_stride : block_stride(values.width());
+    const int64_t key_stride = padded_stride(keys.width()), value_stride = values_in_keys ? key_stride : padded_stride(values.width());
     const int64_t block_floats = kBlockKeys * (key_stride + (values_in_keys ? 0 : value_stride));
     float* wide_keys = team.scratch(block_floats + SoftmaxStream::floats_needed(shape));
     float* wide_values = values_in_keys ? wide_keys : wide_keys + kBlockKeys * key_stride;

@@ -8,6 +8,7 @@ namespace {
 constexpr int64_t kPieceRows = 96;  // query rows (tokens times heads of a group) that share widened keys
 constexpr int64_t kShortestSplit = 128;
 constexpr int64_t kPiecesPerThread = 4;
+constexpr int64_t kWorthAPiece = 16 * 1024;  // keys times query rows
 
 int64_t group_size(int64_t query_heads, int64_t kv_heads) {
   require(kv_heads > 0 && query_heads > 0 && query_heads % kv_heads == 0, query_heads,
@@ -93,7 +94,9 @@ void AttentionPlan::add_request(const Piece& request) {
 void AttentionPlan::split_long_pieces() {
   int64_t total = 0;
   for (const Piece& piece : unsplit_) total += piece.cost * kv_heads;
-  const int64_t fair = threads == 1 ? total : ceil_div(total, kPiecesPerThread * threads);
+  // Smaller pieces even out better, but each has a fixed cost, which a short step cannot afford.
+  const int64_t per_thread = threads == 1 ? 1 : std::clamp<int64_t>(total / threads / kWorthAPiece, 1, kPiecesPerThread);
+  const int64_t fair = ceil_div(total, per_thread * threads);
 
   for (const Piece& piece : unsplit_) {
     const int64_t keys = piece.key_end - piece.key_begin;

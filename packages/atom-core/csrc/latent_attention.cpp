@@ -11,7 +11,7 @@ class LatentAttention final : public Op {
   LatentAttention(const Tensor& out, const Tensor& queries, const Tensor& cache, const Matrix* up, int64_t matrices,
                   const LatentPlan* plan, double scale)
       : out_(out), queries_(queries), cache_(cache), plan_(*plan), shape_(plan->shape), scale_(scale),
-        latent_stride_(block_stride(shape_.rank + shape_.rope)) {
+        latent_stride_(padded_stride(shape_.rank + shape_.rope)) {
     queries.expect_floats("queries", {kAny, shape_.heads, shape_.nope + shape_.rope});
     out.expect_floats("out", {queries.shape[0], shape_.heads, shape_.value});
     cache.expect_floats("cache", {kAny, plan->page_size, 1, shape_.rank + shape_.rope});
@@ -35,6 +35,7 @@ class LatentAttention final : public Op {
   static constexpr int64_t kTokenRun = 128;               // absorbed tokens in one item of work
   static constexpr int64_t kChunkKeys = 4 * kBlockKeys;   // context expanded at a time
   static constexpr int64_t kStreamRows = 96;
+  static constexpr int64_t kWidenedRows = 32;
 
   int64_t latent_floats() const { return plan_.absorbed_tokens.size() * shape_.heads * latent_stride_; }
   int64_t key_row(int64_t head) const { return head * (shape_.nope + shape_.value); }
@@ -65,35 +66,63 @@ class LatentAttention final : public Op {
 
   // latent = query times the head's key rows, which is a sum of those rows and so needs no transposed copy of them.
   void absorb_queries(const Team& team, int64_t head, int64_t first, int64_t tokens) const {
-    constexpr int64_t kVectors = 4;
-    const int64_t depth = tokens <= kDotInputs ? 4 : 32, rank = round_up(shape_.rank, kLanes);
-    const int64_t query_stride = block_stride(queries_.width()), wide_stride = block_stride(shape_.rank);
-    float *queries = team.scratch(tokens * query_stride + depth * wide_stride), *wide = queries + tokens * query_stride;
+    const int64_t query_stride = padded_stride(queries_.width());
+    float* queries = team.scratch(tokens * query_stride + kWidenedRows * padded_stride(shape_.rank));
     for (int64_t i = 0; i < tokens; i++)
       widen(queries_.dtype, queries_.at(plan_.absorbed_tokens[first + i], head), queries_.width(), queries + i * query_stride);
 
-    for (int64_t top = 0; top < shape_.nope; top += depth) {
-      const int64_t rows = std::min(depth, shape_.nope - top);
+    float* sums = latent(team, first, head);
+    std::fill_n(sums, tokens * latent_stride_, 0.0f);
+    if (tokens == 1 && up_.encoding == Encoding::plain && shape_.rank % kLanes == 0 && shape_.nope % kDotRows == 0)
+      with_float_type(up_.weight.dtype, [&]<class T>(T) { add_stored_rows<T>(head, queries, sums); });
+    else
+      add_widened_rows(head, queries, query_stride, tokens, queries + tokens * query_stride, sums);
+    for (int64_t i = 0; i < tokens; i++)
+      std::copy_n(queries + i * query_stride + shape_.nope, shape_.rope, sums + i * latent_stride_ + shape_.rank);
+  }
+
+  // Both take rows that lie far apart, each continuing a sequential stream, as a matrix product does.
+  template <class T>
+  void add_stored_rows(int64_t head, const float* query, float* sums) const {
+    const int64_t span = shape_.nope / kDotRows, rank = shape_.rank;
+    for (int64_t top = 0; top < span; top++) {
+      const T* rows[kDotRows];
+      Vec factors[kDotRows];
+      for (int r = 0; r < kDotRows; r++) {
+        rows[r] = reinterpret_cast<const T*>(up_.at(key_row(head) + top + r * span));
+        factors[r] = splat(query[top + r * span]);
+      }
+      for (int64_t c = 0; c < rank; c += kLanes) {
+        Vec total = load(sums + c);
+        ATOM_UNROLL for (int r = 0; r < kDotRows; r++) total += factors[r] * load(rows[r] + c);
+        store(sums + c, total);
+      }
+    }
+  }
+
+  void add_widened_rows(int64_t head, const float* queries, int64_t query_stride, int64_t tokens, float* wide, float* sums) const {
+    constexpr int64_t kVectors = 4;
+    const int64_t rank = round_up(shape_.rank, kLanes), wide_stride = padded_stride(shape_.rank);
+    const int64_t span = ceil_div(shape_.nope, tokens <= kDotInputs ? kDotRows : kWidenedRows);
+    for (int64_t top = 0; top < span; top++) {
+      const int64_t rows = ceil_div(shape_.nope - top, span);
       for (int64_t r = 0; r < rows; r++) {
-        const int64_t row = key_row(head) + top + r;
-        for (int64_t byte = 0; byte < up_.bytes_of(shape_.rank); byte += kCacheLine) prefetch<3>(up_.at(row), 4 * up_.row_bytes() + byte);
+        const int64_t row = key_row(head) + top + r * span;
+        if (top + 1 < span)
+          for (int64_t byte = 0; byte < up_.bytes_of(shape_.rank); byte += kCacheLine) prefetch<3>(up_.at(row + 1), byte);
         up_.widen_row(row, 0, shape_.rank, wide + r * wide_stride);
       }
       for (int64_t c = 0; c < rank; c += kVectors * kLanes)
         for (int64_t i = 0; i < tokens; i += kDotInputs)
           with_count<kVectors>((rank - c) / kLanes, [&](auto vectors) {
             with_count<kDotInputs>(tokens - i, [&](auto inputs) {
-              float* sums = latent(team, first + i, head) + c;
               OuterTile<inputs, vectors> tile;
-              if (top == 0) tile.clear();
-              else tile.load_from(sums, latent_stride_);
-              tile.add(queries + i * query_stride + top, query_stride, 1, wide + c, wide_stride, rows);
-              tile.store_to(sums, latent_stride_);
+              tile.load_from(sums + i * latent_stride_ + c, latent_stride_);
+              tile.add(queries + i * query_stride + top, query_stride, span, wide + c, wide_stride, rows);
+              tile.store_to(sums + i * latent_stride_ + c, latent_stride_);
             });
           });
     }
-    for (int64_t i = 0; i < tokens; i++)
-      std::copy_n(queries + i * query_stride + shape_.nope, shape_.rope, latent(team, first + i, head) + shape_.rank);
   }
 
   // Straight into the caller's buffer.
@@ -116,7 +145,7 @@ class LatentAttention final : public Op {
   }
 
   void attend_expanded(const Team& team, const AttentionPlan::Piece& span, int64_t head) const {
-    const int64_t key_width = queries_.width(), key_stride = block_stride(key_width + kLanes), value_stride = block_stride(shape_.value);
+    const int64_t key_width = queries_.width(), key_stride = padded_stride(key_width + kLanes), value_stride = padded_stride(shape_.value);
     auto stream_shape = [&](int64_t row) {
       return SoftmaxStream::Shape{std::min(kStreamRows, span.tokens - row), 1, span.position + row, 0, key_width, shape_.value};
     };

@@ -21,7 +21,7 @@ class Linear final : public Op {
   }
 
   int64_t shared_floats() const override {
-    return round_up(std::min(x_.shape[0], kBlockTokens), kPanel) * round_up(x_.width(), kLanes);
+    return round_up(std::min(x_.shape[0], kBlockTokens), kPanel) * padded_stride(x_.width());
   }
 
   void run(Team& team) const override {

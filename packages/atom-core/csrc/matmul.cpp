@@ -7,60 +7,87 @@ constexpr int64_t kDepth = 256;                 // columns widened at a time: a 
 constexpr int64_t kWideStride = kDepth + 16;    // keeps a tile's rows out of each other's cache sets
 constexpr int64_t kResidentFloats = 48 * 1024;  // activations that stay in L2 while weights stream by
 
-template <class T, int inputs>
-void dot_rows(const Tensor& weight, int64_t first, int64_t count, const float* x, int64_t x_stride, float* out) {
-  constexpr int64_t kPerLine = kCacheLine / sizeof(T);
-  const int64_t columns = weight.shape[1], next_tile = kDotRows * weight.stride[0] * sizeof(T);
-  const T* rows[kDotRows];
-  for (int r = 0; r < kDotRows; r++)
-    rows[r] = reinterpret_cast<const T*>(weight.at(first + std::min<int64_t>(r, count - 1)));
+// The rows of one dot-product tile. They lie far apart in their block, and the next tile takes the row after each.
+// So every row continues a long sequential stream, which the CPU's own prefetcher follows at full bandwidth.
+struct Streams {
+  int64_t first, count, span;
 
-  DotTile<inputs> tile;
+  Streams(int64_t first, int64_t count, int64_t streams) : first(first), count(count), span(ceil_div(count, streams)) {}
+  int64_t offset(int64_t tile, int64_t r) const { return tile + r * span; }
+  int64_t row(int64_t tile, int64_t r) const { return first + std::min(offset(tile, r), count - 1); }
+
+  template <int inputs, int rows>
+  ATOM_INLINE void add_totals(const DotTile<inputs, rows>& sums, int64_t tile, float* out) const {
+    ATOM_UNROLL for (int i = 0; i < inputs; i++) {
+      const Quad totals = sums.totals(i);
+      ATOM_UNROLL for (int r = 0; r < rows; r++) out[i * kBlockRows + offset(tile, r)] += totals[r];
+    }
+  }
+};
+
+// More tokens than fit one tile take several passes over its rows. Each pass asks for its part of the next rows.
+template <class T, int inputs, int rows>
+ATOM_INLINE void dot_rows(const T* const (&weights)[rows], int64_t columns, const float* x, int64_t x_stride,
+                          int64_t ahead, int64_t ahead_step, DotTile<inputs, rows>& tile) {
+  constexpr int64_t kPerLine = kCacheLine / sizeof(T);
   int64_t k = 0;
-  for (; k + kPerLine <= columns; k += kPerLine) {
-    ATOM_UNROLL for (int r = 0; r < kDotRows; r++)
-      prefetch<3>(rows[r] + k, next_tile);
+  for (; k + kPerLine <= columns; k += kPerLine, ahead += ahead_step) {
+    if constexpr (inputs > 1) ATOM_UNROLL for (int r = 0; r < rows; r++) prefetch<3>(weights[r], ahead);
     ATOM_UNROLL for (int64_t i = 0; i < kPerLine; i += kLanes)
-      tile.add(x + k + i, x_stride, [&](int r) { return load(rows[r] + k + i); });
+      tile.add(x + k + i, x_stride, [&](int r) { return load(weights[r] + k + i); });
   }
   for (; k < columns; k += kLanes) {
-    Vec tails[kDotRows];
-    for (int r = 0; r < kDotRows; r++) tails[r] = load_first(rows[r] + k, std::min(kLanes, columns - k));
+    Vec tails[rows];
+    for (int r = 0; r < rows; r++) tails[r] = load_first(weights[r] + k, std::min(kLanes, columns - k));
     tile.add(x + k, x_stride, [&](int r) { return tails[r]; });
   }
-  tile.store_to(out, kBlockRows);
 }
 
-template <class T>
-void multiply_rows(const Tensor& weight, int64_t first, int64_t count, const Packed& x, float* out) {
-  const int64_t together = ceil_div(x.tokens, ceil_div(x.tokens, kDotInputs));
-  for (int64_t r = 0; r < count; r += kDotRows)
-    for (int64_t token = 0; token < x.tokens; token += together)
-      with_count<kDotInputs>(std::min(together, x.tokens - token), [&](auto inputs) {
-        dot_rows<T, inputs>(weight, first + r, count - r, x.data + token * x.stride, x.stride,
-                            out + token * kBlockRows + r);
+template <class T, int rows>
+void multiply_rows(const Matrix& matrix, const Streams& streams, const Packed& x, int64_t together, float* out) {
+  const int64_t passes = ceil_div(x.tokens, together), ahead_step = ceil_div(kCacheLine, passes);
+  for (int64_t tile = 0; tile < streams.span; tile++) {
+    const T* weights[rows];
+    for (int r = 0; r < rows; r++) weights[r] = reinterpret_cast<const T*>(matrix.at(streams.row(tile, r)));
+    const int64_t next_row = (tile + 1 < streams.span ? 1 : streams.count - tile) * matrix.row_bytes();
+    for (int64_t pass = 0, token = 0; pass < passes; pass++, token += together)
+      with_count<kDotInputs>(std::min(together, x.tokens - token), [&](auto inputs) __attribute__((noinline)) {
+        DotTile<inputs, rows> sums;
+        const int64_t ahead = next_row + pass * ahead_step * (x.columns * int64_t(sizeof(T)) / kCacheLine);
+        dot_rows(weights, x.columns, x.data + token * x.stride, x.stride, ahead, ahead_step, sums);
+        streams.add_totals(sums, tile, out + token * kBlockRows);
       });
+  }
+}
+
+void multiply_plain_rows(const Matrix& matrix, int64_t first, int64_t count, const Packed& x, float* out) {
+  const int64_t together = ceil_div(x.tokens, ceil_div(x.tokens, kDotInputs));
+  with_float_type(matrix.weight.dtype, [&]<class T>(T) {
+    // Widening takes two registers of its own.
+    if (together * (kDotRows + 1) + 2 <= kRegisters) multiply_rows<T, kDotRows>(matrix, {first, count, kDotRows}, x, together, out);
+    else multiply_rows<T, kDotRows - 1>(matrix, {first, count, kDotRows - 1}, x, together, out);
+  });
 }
 
 // Quantized rows are decoded into L1 a stretch at a time, once for all tokens.
 void multiply_decoded_rows(const Matrix& matrix, int64_t first, int64_t count, const Packed& x, float* out, float* wide) {
   constexpr int64_t kStretch = 1024, kStride = kStretch + 16;
   static_assert(kDotRows * kStride <= kBlockRows * kWideStride);
-  std::fill_n(out, x.tokens * kBlockRows, 0.0f);
-  for (int64_t top = 0; top < count; top += kDotRows)
+  const Streams streams(first, count, kDotRows);
+  for (int64_t tile = 0; tile < streams.span; tile++)
     for (int64_t k = 0; k < x.columns; k += kStretch) {
       const int64_t depth = std::min(kStretch, x.columns - k);
-      for (int64_t r = 0; r < std::min(kDotRows, count - top); r++) {
+      for (int64_t r = 0; r < kDotRows; r++) {
         for (int64_t byte = 0; byte < matrix.bytes_of(depth); byte += kCacheLine)
-          prefetch<3>(matrix.at(first + top + r, k), kDotRows * matrix.row_bytes() + byte);
-        matrix.widen_row(first + top + r, k, depth, wide + r * kStride);
+          prefetch<3>(matrix.at(streams.row(tile, r), k), matrix.row_bytes() + byte);
+        matrix.widen_row(streams.row(tile, r), k, depth, wide + r * kStride);
       }
       for (int64_t token = 0; token < x.tokens; token += kDotInputs)
         with_count<kDotInputs>(x.tokens - token, [&](auto inputs) {
-          DotTile<inputs> tile;
+          DotTile<inputs> sums;
           for (int64_t i = 0; i < depth; i += kLanes)
-            tile.add(x.data + token * x.stride + k + i, x.stride, [&](int r) { return load(wide + r * kStride + i); });
-          tile.add_to(out + token * kBlockRows + top, kBlockRows);
+            sums.add(x.data + token * x.stride + k + i, x.stride, [&](int r) { return load(wide + r * kStride + i); });
+          streams.add_totals(sums, tile, out + token * kBlockRows);
         });
     }
 }
@@ -152,9 +179,13 @@ void Packed::pack_lanes(int64_t part, DType dtype, const char* const* rows) cons
 int64_t multiply_scratch_floats(int64_t tokens) { return kBlockRows * (kWideStride + round_up(tokens, kPanel)); }
 
 void multiply(const Matrix& matrix, int64_t first, int64_t count, const Packed& x, float* out, float* scratch) {
-  if (!x.as_rows) multiply_panels(matrix, first, count, x, out, scratch);
-  else if (matrix.encoding != Encoding::plain) multiply_decoded_rows(matrix, first, count, x, out, scratch);
-  else with_float_type(matrix.weight.dtype, [&]<class T>(T) { multiply_rows<T>(matrix.weight, first, count, x, out); });
+  if (x.as_rows) {
+    std::fill_n(out, x.tokens * kBlockRows, 0.0f);
+    if (matrix.encoding == Encoding::plain) multiply_plain_rows(matrix, first, count, x, out);
+    else multiply_decoded_rows(matrix, first, count, x, out, scratch);
+  } else {
+    multiply_panels(matrix, first, count, x, out, scratch);
+  }
 
   if (!matrix.bias) return;
   widen(matrix.bias.dtype, matrix.bias.at(first), count, scratch);

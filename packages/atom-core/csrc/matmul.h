@@ -14,13 +14,13 @@ constexpr int64_t kBlockTokens = 512;  // and the most tokens
 // Activations in float32. A few tokens stay as rows, for dot products with the weights as they stream by.
 // More are turned into panels of [columns][kPanel tokens], so that a weight is widened once for all of them.
 struct Packed {
-  static constexpr int64_t kMostAsRows = kLanes == 4 ? 3 : 9;
+  static constexpr int64_t kMostAsRows = kLanes == 4 ? 3 : 12;
 
   Packed(float* data, int64_t tokens, int64_t columns)
       : data(data),
         tokens(tokens),
         columns(columns),
-        stride(round_up(columns, kLanes)),
+        stride(padded_stride(columns)),
         as_rows(tokens <= kMostAsRows) {}
 
   float* data;

@@ -63,7 +63,7 @@ class Moe final : public Op {
     weights.expect_floats("weights", {x.shape[0], ids.width()});
     require(weights.dtype == DType::float32, "weights must be float32");
 
-    x_stride_ = round_up(x.width(), kLanes);
+    x_stride_ = padded_stride(x.width());
     const int64_t floats_per_token = std::max<int64_t>(1, ids.width() * (x_stride_ + table->width));
     const int64_t passes = ceil_div(x.shape[0], std::max<int64_t>(1, kPassFloats / floats_per_token));
     per_pass_ = passes ? ceil_div(x.shape[0], passes) : 0;
@@ -71,7 +71,7 @@ class Moe final : public Op {
     padded_pairs_ = pairs + kPanel * std::min<int64_t>(pairs, table->experts.size() + pairs / kGroupTokens);
   }
 
-  int64_t shared_floats() const override { return padded_pairs_ * (x_stride_ + round_up(table_.width, kLanes)); }
+  int64_t shared_floats() const override { return padded_pairs_ * (x_stride_ + padded_stride(table_.width)); }
 
   void run(Team& team) const override {
     for (int64_t first = 0; first < x_.shape[0]; first += per_pass_) {
@@ -179,7 +179,7 @@ class Moe final : public Op {
       const int64_t row = schedule_.rows[token * ids_.width() + k];
       if (row == Schedule::kElsewhere) continue;
       const float weight = read<float>(weights_.at(first_token + token, k)), *values = result(team, row);
-      for (int64_t i = 0, end = x_stride_; i < end; i += kLanes) store(total + i, load(total + i) + weight * load(values + i));
+      for (int64_t i = 0, end = x_.width(); i < end; i += kLanes) store(total + i, load(total + i) + weight * load(values + i));
     }
     narrow(total, x_.width(), out_.dtype, out_.at(first_token + token));
   }

@@ -29,9 +29,6 @@ class Lookahead {
   int64_t count_ = 0, next_ = 0;
 };
 
-// One vector more than the width needs, or rows of a power of two would crowd into a few cache sets.
-constexpr int64_t block_stride(int64_t width) { return round_up(width, kLanes) + kLanes; }
-
 // Keys and values in float32, each row padded with zeros to whole vectors.
 struct KeyBlock {
   const float *keys, *values;

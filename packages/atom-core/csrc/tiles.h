@@ -12,6 +12,9 @@ constexpr int64_t kOuterRows = kRegisters == 32 ? 12 : 6;  // and its rows
 constexpr int64_t kDotRows = 4;                            // long rows of a dot-product tile
 constexpr int64_t kDotInputs = kRegisters == 32 ? 6 : 3;   // and the inputs that they meet
 
+// One vector more than a row needs, or rows of a power of two would crowd into a few cache sets.
+constexpr int64_t padded_stride(int64_t width) { return round_up(width, kLanes) + kLanes; }
+
 // Calls `body` with min(count, limit) as a compile-time constant.
 template <int limit, class Body>
 ATOM_INLINE void with_count(int64_t count, Body&& body) {
@@ -58,38 +61,27 @@ struct OuterTile {
   }
 };
 
-template <int inputs>
+template <int inputs, int rows = kDotRows>
 struct DotTile {
   Vec partial[inputs][kDotRows];
 
   ATOM_INLINE DotTile() {
-    ATOM_UNROLL for (int i = 0; i < inputs; i++) {
-      ATOM_UNROLL for (int r = 0; r < kDotRows; r++)
-        partial[i][r] = Vec{};
-    }
+    ATOM_UNROLL for (int i = 0; i < inputs * kDotRows; i++) partial[i / kDotRows][i % kDotRows] = Vec{};
   }
 
   // One vector of each input, at x, against the matching vector `row(r)` of each row.
   template <class Row>
   ATOM_INLINE void add(const float* x, int64_t x_stride, Row&& row) {
     Vec xs[inputs];
-    ATOM_UNROLL for (int i = 0; i < inputs; i++)
-      xs[i] = load(x + i * x_stride);
-    ATOM_UNROLL for (int r = 0; r < kDotRows; r++) {
+    ATOM_UNROLL for (int i = 0; i < inputs; i++) xs[i] = load(x + i * x_stride);
+    ATOM_UNROLL for (int r = 0; r < rows; r++) {
       const Vec values = row(r);
-      ATOM_UNROLL for (int i = 0; i < inputs; i++)
-        partial[i][r] += values * xs[i];
+      ATOM_UNROLL for (int i = 0; i < inputs; i++) partial[i][r] += values * xs[i];
     }
   }
 
+  // One input's products with each row.
   ATOM_INLINE Quad totals(int i) const { return sums(partial[i][0], partial[i][1], partial[i][2], partial[i][3]); }
-
-  ATOM_INLINE void store_to(float* out, int64_t stride) const {
-    ATOM_UNROLL for (int i = 0; i < inputs; i++) write(out + i * stride, totals(i));
-  }
-  ATOM_INLINE void add_to(float* out, int64_t stride) const {
-    ATOM_UNROLL for (int i = 0; i < inputs; i++) write(out + i * stride, read<Quad>(out + i * stride) + totals(i));
-  }
 };
 
 }  // namespace atom

@@ -41,7 +41,7 @@ def _pass_triton_check(module_name: str) -> None:
 
 
 def _complete_triton_placeholder() -> None:
-    """The runner sizes some launches with a helper that vLLM's stand-in for Triton lacks, in 0.30 at least."""
+    """The runner sizes some launches with a helper that vLLM's stand-in for Triton lacks."""
     from vllm.triton_utils import triton
     from vllm.utils.math_utils import next_power_of_2
 

@@ -1,6 +1,9 @@
 """What vLLM offers and ATOM does not. Each is refused by name, before any weight is read."""
 
+from collections.abc import Sequence
 from typing import Any
+
+from vllm.exceptions import VLLMValidationError
 
 from atom_vllm.compat import option
 
@@ -21,6 +24,8 @@ _FEATURES = {
     "aux_output_config.enabled": "auxiliary outputs (--aux-output-config)",
 }
 _PARALLELISM = ("tensor", "pipeline", "data", "prefill_context", "decode_context")
+# The sizes of the model runner's tables. Of its 128 stop tokens, some are kept for the model's own.
+LONGEST_LISTS = {"logit_bias": 1024, "allowed_token_ids": 1024, "stop_token_ids": 112}
 
 
 class UnsupportedError(Exception):
@@ -48,3 +53,15 @@ def check(vllm_config: Any) -> None:
         refused.append("vLLM's V1 model runner (VLLM_USE_V2_MODEL_RUNNER=0, or a feature that needs it)")
     if refused:
         raise UnsupportedError(f"ATOM does not support {'; '.join(refused)}.")
+
+
+def check_request(prompt: Sequence[int], params: Any, vocab_size: int) -> None:
+    """vLLM lets these through to the model runner, where an error ends the engine and every other request."""
+    for name, longest in LONGEST_LISTS.items():
+        if len(getattr(params, name) or ()) > longest and (name != "stop_token_ids" or params.min_tokens):
+            raise VLLMValidationError(f"{name} takes at most {longest} entries.", parameter=name)
+    if params.seed is not None and not -(2**63) <= params.seed < 2**63:
+        raise VLLMValidationError("seed must fit in 64 bits.", parameter="seed")
+    for token in (min(prompt, default=0), max(prompt, default=0)):
+        if not 0 <= token < vocab_size:
+            raise VLLMValidationError(f"Token id {token} is out of vocabulary.", parameter="prompt")
