@@ -27,7 +27,8 @@ double read_rate(const std::vector<Vec>& memory, int threads) {
     const Vec* first = memory.data() + thread * streams * length;
     Bits seen{};
     for (size_t i = 0; i + 4 <= length; i += 4) {
-      ATOM_UNROLL for (int j = 0; j < 4 * streams; j++) seen |= Bits(first[j / 4 * length + i + j % 4]);
+      ATOM_UNROLL for (int j = 0; j < 4 * streams; j++)
+        seen |= Bits(first[j / 4 * length + i + j % 4]);
     }
     return Vec(seen);
   });
@@ -47,11 +48,14 @@ extern "C" double flops_per_second(int threads) {
   const double seconds = seconds_on(threads, [](int thread) {
     const Vec half = splat(0.5f + thread * 0.001f);
     Vec values[kIndependent], total{};
-    ATOM_UNROLL for (int i = 0; i < kIndependent; i++) values[i] = half + float(i);
+    ATOM_UNROLL for (int i = 0; i < kIndependent; i++)
+      values[i] = half + float(i);
     for (int64_t step = 0; step < kSteps; step++) {
-      ATOM_UNROLL for (int i = 0; i < kIndependent; i++) values[i] = values[i] * half + half;
+      ATOM_UNROLL for (int i = 0; i < kIndependent; i++)
+        values[i] = values[i] * half + half;
     }
-    ATOM_UNROLL for (int i = 0; i < kIndependent; i++) total += values[i];
+    ATOM_UNROLL for (int i = 0; i < kIndependent; i++)
+      total += values[i];
     return total;
   });
   return 2.0 * kLanes * kIndependent * kSteps * threads / seconds;

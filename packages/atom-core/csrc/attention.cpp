@@ -12,9 +12,12 @@ class PieceRunner : PagedAttention {
   PieceRunner(const PagedAttention& attention, float* partials) : PagedAttention(attention), partials_(partials) {}
 
   void attend(const Team& team, const AttentionPlan::Piece& piece, int64_t head) const {
-    const SoftmaxStream::Shape shape{piece.tokens * plan.group, plan.group, piece.position, plan.window, keys.width(), values.width()};
-    const bool values_in_keys = values.data == keys.data && values.width() <= keys.width() && std::equal(keys.stride, keys.stride + 3, values.stride);
-    const int64_t key_stride = padded_stride(keys.width()), value_stride = values_in_keys ? key_stride : padded_stride(values.width());
+    const SoftmaxStream::Shape shape{
+        piece.tokens * plan.group, plan.group, piece.position, plan.window, keys.width(), values.width()};
+    const bool values_in_keys = values.data == keys.data && values.width() <= keys.width() &&
+                                std::equal(keys.stride, keys.stride + 3, values.stride);
+    const int64_t key_stride = padded_stride(keys.width()),
+                  value_stride = values_in_keys ? key_stride : padded_stride(values.width());
     const int64_t block_floats = kBlockKeys * (key_stride + (values_in_keys ? 0 : value_stride));
     float* wide_keys = team.scratch(block_floats + SoftmaxStream::floats_needed(shape));
     float* wide_values = values_in_keys ? wide_keys : wide_keys + kBlockKeys * key_stride;
@@ -29,20 +32,24 @@ class PieceRunner : PagedAttention {
         plan.for_each_key(piece, first, count, [&](int64_t i, int64_t page, int64_t offset) {
           widen(reinterpret_cast<const T*>(keys.at(page, offset, head)), shape.key_width, wide_keys + i * key_stride);
           if (!values_in_keys)
-            widen(reinterpret_cast<const T*>(values.at(page, offset, head)), shape.value_width, wide_values + i * value_stride);
+            widen(reinterpret_cast<const T*>(values.at(page, offset, head)), shape.value_width,
+                  wide_values + i * value_stride);
         });
       });
       Lookahead next;
-      plan.for_each_key(piece, first + count, std::min(kBlockKeys, piece.key_end - first - count), [&](int64_t, int64_t page, int64_t offset) {
-        next.add(keys.at(page, offset, head), shape.key_width * keys.item_size);
-        if (!values_in_keys) next.add(values.at(page, offset, head), shape.value_width * values.item_size);
-      });
+      plan.for_each_key(piece, first + count, std::min(kBlockKeys, piece.key_end - first - count),
+                        [&](int64_t, int64_t page, int64_t offset) {
+                          next.add(keys.at(page, offset, head), shape.key_width * keys.item_size);
+                          if (!values_in_keys)
+                            next.add(values.at(page, offset, head), shape.value_width * values.item_size);
+                        });
       stream.absorb({wide_keys, wide_values, key_stride, value_stride, first, count, next});
     }
 
     float* results = stream.finish();
     const int64_t stride = result_stride(values.width());
-    if (piece.partial_row != AttentionPlan::kWhole) std::copy_n(results, shape.rows * stride, partial(head, piece.partial_row));
+    if (piece.partial_row != AttentionPlan::kWhole)
+      std::copy_n(results, shape.rows * stride, partial(head, piece.partial_row));
     else
       for (int64_t row = 0; row < shape.rows; row++) emit(results + row * stride, piece.first_token, head, row);
   }
@@ -56,7 +63,8 @@ class PieceRunner : PagedAttention {
         const Totals a = totals_of(merged, width), b = totals_of(other, width);
         const float highest = std::max(a.highest, b.highest);
         const float fade_a = std::exp(a.highest - highest), fade_b = std::exp(b.highest - highest);
-        for (int64_t c = 0; c < width; c += kLanes) store(merged + c, load(merged + c) * fade_a + load(other + c) * fade_b);
+        for (int64_t c = 0; c < width; c += kLanes)
+          store(merged + c, load(merged + c) * fade_a + load(other + c) * fade_b);
         totals_of(merged, width) = {highest, a.weight * fade_a + b.weight * fade_b};
       }
       emit(merged, parts.first_token, head, row);
@@ -97,7 +105,9 @@ class Attention final : public Op {
     if (sinks) sinks.expect_floats("sinks", {queries.shape[1]});
   }
 
-  int64_t shared_floats() const override { return PagedAttention::partial_floats(attention_.plan, attention_.values.width()); }
+  int64_t shared_floats() const override {
+    return PagedAttention::partial_floats(attention_.plan, attention_.values.width());
+  }
 
   void run(Team& team) const override {
     attention_.plan.check_fits(attention_.queries.shape[0], attention_.keys);
@@ -118,8 +128,11 @@ int64_t PagedAttention::partial_floats(const AttentionPlan& plan, int64_t value_
 void PagedAttention::run(Team& team, float* partials) const {
   const PieceRunner runner(*this, partials);
   const int64_t pieces = plan.pieces.size(), merges = plan.merges.size();
-  team.for_each(pieces * plan.kv_heads, [&](int64_t item) { runner.attend(team, plan.pieces[item % pieces], item / pieces); });
-  if (merges) team.for_each(merges * plan.kv_heads, [&](int64_t item) { runner.merge(plan.merges[item % merges], item / merges); });
+  team.for_each(pieces * plan.kv_heads,
+                [&](int64_t item) { runner.attend(team, plan.pieces[item % pieces], item / pieces); });
+  if (merges)
+    team.for_each(merges * plan.kv_heads,
+                  [&](int64_t item) { runner.merge(plan.merges[item % merges], item / merges); });
 }
 
 void clear_padding(Team& team, const Tensor& out, const AttentionPlan& plan) {

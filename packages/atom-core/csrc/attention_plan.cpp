@@ -61,8 +61,8 @@ void AttentionPlan::clear() {
   pages_needed_ = partial_rows = 0;
 }
 
-AttentionPlan::Piece AttentionPlan::read_request(int64_t first_token, int64_t tokens, int64_t context, const Tensor& page_table,
-                                int64_t request) {
+AttentionPlan::Piece AttentionPlan::read_request(int64_t first_token, int64_t tokens, int64_t context,
+                                                 const Tensor& page_table, int64_t request) {
   require(tokens <= context, "request ", request, " has ", tokens, " query tokens but a context of ", context);
   require(context <= page_table.shape[1] * page_size, "request ", request, " has a context of ", context,
           " tokens, but its page table holds ", page_table.shape[1] * page_size);
@@ -81,13 +81,20 @@ AttentionPlan::Piece AttentionPlan::read_request(int64_t first_token, int64_t to
 AttentionPlan::Piece AttentionPlan::narrowed(const Piece& request, int64_t skipped, int64_t tokens) const {
   const int64_t count = std::min(tokens, request.tokens - skipped), position = request.position + skipped;
   const int64_t begin = first_key(position), end = position + count;
-  return {request.first_token + skipped, count, position, begin, end, request.page_origin, kWhole,
+  return {request.first_token + skipped,
+          count,
+          position,
+          begin,
+          end,
+          request.page_origin,
+          kWhole,
           (end - begin) * round_up(count * group, kLanes)};
 }
 
 void AttentionPlan::add_request(const Piece& request) {
   const int64_t per_piece = std::max<int64_t>(1, kPieceRows / group);
-  for (int64_t done = 0; done < request.tokens; done += per_piece) unsplit_.push_back(narrowed(request, done, per_piece));
+  for (int64_t done = 0; done < request.tokens; done += per_piece)
+    unsplit_.push_back(narrowed(request, done, per_piece));
 }
 
 // Cuts any piece that is more than its fair part of the step, which also bounds the number of partial results.
@@ -95,7 +102,8 @@ void AttentionPlan::split_long_pieces() {
   int64_t total = 0;
   for (const Piece& piece : unsplit_) total += piece.cost * kv_heads;
   // Smaller pieces even out better, but each has a fixed cost, which a short step cannot afford.
-  const int64_t per_thread = threads == 1 ? 1 : std::clamp<int64_t>(total / threads / kWorthAPiece, 1, kPiecesPerThread);
+  const int64_t per_thread =
+      threads == 1 ? 1 : std::clamp<int64_t>(total / threads / kWorthAPiece, 1, kPiecesPerThread);
   const int64_t fair = ceil_div(total, per_thread * threads);
 
   for (const Piece& piece : unsplit_) {

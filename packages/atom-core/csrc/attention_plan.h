@@ -39,7 +39,8 @@ class AttentionPlan : public Object {
   ATOM_INLINE void for_each_key(const Piece& piece, int64_t first, int64_t count, Body&& body) const {
     const int64_t size = page_size;
     for (int64_t i = 0, index = first / size, offset = first % size; i < count; index++, offset = 0)
-      for (const int64_t page = pages[piece.page_origin + index]; offset < size && i < count; offset++) body(i++, page, offset);
+      for (const int64_t page = pages[piece.page_origin + index]; offset < size && i < count; offset++)
+        body(i++, page, offset);
   }
 
   const int64_t kv_heads, group, page_size, window, threads;

@@ -10,7 +10,12 @@ class LatentAttention final : public Op {
  public:
   LatentAttention(const Tensor& out, const Tensor& queries, const Tensor& cache, const Matrix* up, int64_t matrices,
                   const LatentPlan* plan, double scale)
-      : out_(out), queries_(queries), cache_(cache), plan_(*plan), shape_(plan->shape), scale_(scale),
+      : out_(out),
+        queries_(queries),
+        cache_(cache),
+        plan_(*plan),
+        shape_(plan->shape),
+        scale_(scale),
         latent_stride_(padded_stride(shape_.rank + shape_.rope)) {
     queries.expect_floats("queries", {kAny, shape_.heads, shape_.nope + shape_.rope});
     out.expect_floats("out", {queries.shape[0], shape_.heads, shape_.value});
@@ -20,20 +25,23 @@ class LatentAttention final : public Op {
     up_ = *up;
   }
 
-  int64_t shared_floats() const override { return latent_floats() + PagedAttention::partial_floats(plan_, shape_.rank); }
+  int64_t shared_floats() const override {
+    return latent_floats() + PagedAttention::partial_floats(plan_, shape_.rank);
+  }
 
   void run(Team& team) const override {
     plan_.check_fits(queries_.shape[0], cache_);
     if (!plan_.absorbed_tokens.empty()) run_absorbed(team);
     const int64_t spans = plan_.expanded_spans.size();
     if (spans)
-      team.for_each(spans * shape_.heads, [&](int64_t item) { attend_expanded(team, plan_.expanded_spans[item % spans], item / spans); });
+      team.for_each(spans * shape_.heads,
+                    [&](int64_t item) { attend_expanded(team, plan_.expanded_spans[item % spans], item / spans); });
     clear_padding(team, out_, plan_);
   }
 
  private:
-  static constexpr int64_t kTokenRun = 128;               // absorbed tokens in one item of work
-  static constexpr int64_t kChunkKeys = 4 * kBlockKeys;   // context expanded at a time
+  static constexpr int64_t kTokenRun = 128;              // absorbed tokens in one item of work
+  static constexpr int64_t kChunkKeys = 4 * kBlockKeys;  // context expanded at a time
   static constexpr int64_t kStreamRows = 96;
   static constexpr int64_t kWidenedRows = 32;
 
@@ -54,8 +62,12 @@ class LatentAttention final : public Op {
         (this->*body)(team, item / runs, first, std::min(kTokenRun, tokens - first));
       });
     };
-    const Tensor queries{reinterpret_cast<char*>(team.shared()), DType::float32, sizeof(float), 3,
-                         {tokens, shape_.heads, cache_.width()}, {latent_stride_, tokens * latent_stride_, 1}};
+    const Tensor queries{reinterpret_cast<char*>(team.shared()),
+                         DType::float32,
+                         sizeof(float),
+                         3,
+                         {tokens, shape_.heads, cache_.width()},
+                         {latent_stride_, tokens * latent_stride_, 1}};
     Tensor results = queries, values = cache_;
     results.shape[2] = values.shape[3] = shape_.rank;
 
@@ -69,14 +81,14 @@ class LatentAttention final : public Op {
     const int64_t query_stride = padded_stride(queries_.width());
     float* queries = team.scratch(tokens * query_stride + kWidenedRows * padded_stride(shape_.rank));
     for (int64_t i = 0; i < tokens; i++)
-      widen(queries_.dtype, queries_.at(plan_.absorbed_tokens[first + i], head), queries_.width(), queries + i * query_stride);
+      widen(queries_.dtype, queries_.at(plan_.absorbed_tokens[first + i], head), queries_.width(),
+            queries + i * query_stride);
 
     float* sums = latent(team, first, head);
     std::fill_n(sums, tokens * latent_stride_, 0.0f);
     if (tokens == 1 && up_.encoding == Encoding::plain && shape_.rank % kLanes == 0 && shape_.nope % kDotRows == 0)
       with_float_type(up_.weight.dtype, [&]<class T>(T) { add_stored_rows<T>(head, queries, sums); });
-    else
-      add_widened_rows(head, queries, query_stride, tokens, queries + tokens * query_stride, sums);
+    else add_widened_rows(head, queries, query_stride, tokens, queries + tokens * query_stride, sums);
     for (int64_t i = 0; i < tokens; i++)
       std::copy_n(queries + i * query_stride + shape_.nope, shape_.rope, sums + i * latent_stride_ + shape_.rank);
   }
@@ -94,13 +106,15 @@ class LatentAttention final : public Op {
       }
       for (int64_t c = 0; c < rank; c += kLanes) {
         Vec total = load(sums + c);
-        ATOM_UNROLL for (int r = 0; r < kDotRows; r++) total += factors[r] * load(rows[r] + c);
+        ATOM_UNROLL for (int r = 0; r < kDotRows; r++)
+          total += factors[r] * load(rows[r] + c);
         store(sums + c, total);
       }
     }
   }
 
-  void add_widened_rows(int64_t head, const float* queries, int64_t query_stride, int64_t tokens, float* wide, float* sums) const {
+  void add_widened_rows(int64_t head, const float* queries, int64_t query_stride, int64_t tokens, float* wide,
+                        float* sums) const {
     constexpr int64_t kVectors = 4;
     const int64_t rank = round_up(shape_.rank, kLanes), wide_stride = padded_stride(shape_.rank);
     const int64_t span = ceil_div(shape_.nope, tokens <= kDotInputs ? kDotRows : kWidenedRows);
@@ -109,7 +123,8 @@ class LatentAttention final : public Op {
       for (int64_t r = 0; r < rows; r++) {
         const int64_t row = key_row(head) + top + r * span;
         if (top + 1 < span)
-          for (int64_t byte = 0; byte < up_.bytes_of(shape_.rank); byte += kCacheLine) prefetch<3>(up_.at(row + 1), byte);
+          for (int64_t byte = 0; byte < up_.bytes_of(shape_.rank); byte += kCacheLine)
+            prefetch<3>(up_.at(row + 1), byte);
         up_.widen_row(row, 0, shape_.rank, wide + r * wide_stride);
       }
       for (int64_t c = 0; c < rank; c += kVectors * kLanes)
@@ -130,7 +145,8 @@ class LatentAttention final : public Op {
     Packed x(nullptr, tokens, shape_.rank);
     x.data = team.scratch(x.floats() + tile_floats(tokens) + multiply_scratch_floats(tokens));
     for (int64_t part = 0; part < x.parts(); part++)
-      x.pack(part, DType::float32, [&](int64_t i) { return reinterpret_cast<const char*>(latent(team, first + i, head)); });
+      x.pack(part, DType::float32,
+             [&](int64_t i) { return reinterpret_cast<const char*>(latent(team, first + i, head)); });
     project(x, value_row(head), shape_.value, x.data + x.floats(), out_.dtype,
             [&](int64_t i, int64_t channel) { return out_.at(plan_.absorbed_tokens[first + i], head, channel); });
   }
@@ -145,16 +161,21 @@ class LatentAttention final : public Op {
   }
 
   void attend_expanded(const Team& team, const AttentionPlan::Piece& span, int64_t head) const {
-    const int64_t key_width = queries_.width(), key_stride = padded_stride(key_width + kLanes), value_stride = padded_stride(shape_.value);
+    const int64_t key_width = queries_.width(), key_stride = padded_stride(key_width + kLanes),
+                  value_stride = padded_stride(shape_.value);
     auto stream_shape = [&](int64_t row) {
-      return SoftmaxStream::Shape{std::min(kStreamRows, span.tokens - row), 1, span.position + row, 0, key_width, shape_.value};
+      return SoftmaxStream::Shape{
+          std::min(kStreamRows, span.tokens - row), 1, span.position + row, 0, key_width, shape_.value};
     };
     const int64_t stream_floats = round_up(SoftmaxStream::floats_needed(stream_shape(0)), kLanes);
     const int64_t packed_floats = Packed(nullptr, kChunkKeys, shape_.rank).floats();
     const int64_t work_floats = packed_floats + tile_floats(kChunkKeys) + multiply_scratch_floats(kChunkKeys);
-    float* keys = team.scratch(kChunkKeys * (key_stride + value_stride) + work_floats + ceil_div(span.tokens, kStreamRows) * stream_floats);
+    float* keys = team.scratch(kChunkKeys * (key_stride + value_stride) + work_floats +
+                               ceil_div(span.tokens, kStreamRows) * stream_floats);
     float *values = keys + kChunkKeys * key_stride, *work = values + kChunkKeys * value_stride;
-    auto stream_at = [&](int64_t row) { return SoftmaxStream(stream_shape(row), work + work_floats + row / kStreamRows * stream_floats); };
+    auto stream_at = [&](int64_t row) {
+      return SoftmaxStream(stream_shape(row), work + work_floats + row / kStreamRows * stream_floats);
+    };
 
     for (int64_t row = 0; row < span.tokens; row += kStreamRows) {
       SoftmaxStream stream = stream_at(row);
@@ -166,9 +187,11 @@ class LatentAttention final : public Op {
     for (int64_t first = 0; first < span.key_end; first += kChunkKeys) {
       const int64_t count = std::min(kChunkKeys, span.key_end - first);
       const char* latents[kChunkKeys];
-      plan_.for_each_key(span, first, count, [&](int64_t i, int64_t page, int64_t offset) { latents[i] = cache_.at(page, offset); });
+      plan_.for_each_key(span, first, count,
+                         [&](int64_t i, int64_t page, int64_t offset) { latents[i] = cache_.at(page, offset); });
       const Packed x(work, count, shape_.rank);
-      for (int64_t part = 0; part < x.parts(); part++) x.pack(part, cache_.dtype, [&](int64_t i) { return latents[i]; });
+      for (int64_t part = 0; part < x.parts(); part++)
+        x.pack(part, cache_.dtype, [&](int64_t i) { return latents[i]; });
       auto rows_at = [](float* rows, int64_t stride) {
         return [=](int64_t i, int64_t channel) { return reinterpret_cast<char*>(rows + i * stride + channel); };
       };
@@ -192,7 +215,8 @@ class LatentAttention final : public Op {
     for (int64_t row = 0; row < span.tokens; row += kStreamRows) {
       float* results = stream_at(row).finish();
       for (int64_t r = 0; r < stream_shape(row).rows; r++)
-        write_normalized(results + r * result_stride(shape_.value), shape_.value, out_.dtype, out_.at(span.first_token + row + r, head));
+        write_normalized(results + r * result_stride(shape_.value), shape_.value, out_.dtype,
+                         out_.at(span.first_token + row + r, head));
     }
   }
 
@@ -204,8 +228,8 @@ class LatentAttention final : public Op {
   int64_t latent_stride_;
 };
 
-extern "C" Object* atom_latent_attention(const Tensor& out, const Tensor& queries, const Tensor& cache, const Matrix* up,
-                                         int64_t matrices, const LatentPlan* plan, double scale) {
+extern "C" Object* atom_latent_attention(const Tensor& out, const Tensor& queries, const Tensor& cache,
+                                         const Matrix* up, int64_t matrices, const LatentPlan* plan, double scale) {
   return create<LatentAttention>(out, queries, cache, up, matrices, plan, scale);
 }
 

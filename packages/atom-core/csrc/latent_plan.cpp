@@ -27,7 +27,8 @@ void LatentPlan::add_request(const Piece& request) {
   const double pairs = request.tokens * (request.position + (request.tokens + 1) / 2.0);
   const double projection = shape.rank * (shape.nope + shape.value);
   const double absorbed = pairs * (2 * shape.rank + shape.rope) + request.tokens * projection;
-  const double expanded = pairs * (shape.nope + shape.rope + shape.value) + (request.key_end + kWeightPassKeys) * projection;
+  const double expanded =
+      pairs * (shape.nope + shape.rope + shape.value) + (request.key_end + kWeightPassKeys) * projection;
 
   if (absorbed <= expanded) {
     Piece renumbered = request;
@@ -37,7 +38,8 @@ void LatentPlan::add_request(const Piece& request) {
   }
   const int64_t for_threads = std::min(ceil_div(threads, shape.heads), request.tokens / kShortestSpan);
   const int64_t length = ceil_div(request.tokens, std::max(for_threads, ceil_div(request.tokens, kLongestSpan)));
-  for (int64_t done = 0; done < request.tokens; done += length) expanded_spans.push_back(narrowed(request, done, length));
+  for (int64_t done = 0; done < request.tokens; done += length)
+    expanded_spans.push_back(narrowed(request, done, length));
 }
 
 extern "C" Object* atom_latent_plan(int64_t heads, int64_t rank, int64_t nope, int64_t rope, int64_t value,

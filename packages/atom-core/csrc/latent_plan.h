@@ -6,7 +6,9 @@
 namespace atom {
 
 // Per head, a key is `nope` channels made from the latent and `rope` cached as they are. A value is `value` channels.
-struct LatentShape { int64_t heads, rank, nope, rope, value; };
+struct LatentShape {
+  int64_t heads, rank, nope, rope, value;
+};
 
 class LatentPlan final : public AttentionPlan {
  public:

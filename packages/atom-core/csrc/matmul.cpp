@@ -20,7 +20,8 @@ struct Streams {
   ATOM_INLINE void add_totals(const DotTile<inputs, rows>& sums, int64_t tile, float* out) const {
     ATOM_UNROLL for (int i = 0; i < inputs; i++) {
       const Quad totals = sums.totals(i);
-      ATOM_UNROLL for (int r = 0; r < rows; r++) out[i * kBlockRows + offset(tile, r)] += totals[r];
+      ATOM_UNROLL for (int r = 0; r < rows; r++)
+        out[i * kBlockRows + offset(tile, r)] += totals[r];
     }
   }
 };
@@ -32,7 +33,8 @@ ATOM_INLINE void dot_rows(const T* const (&weights)[rows], int64_t columns, cons
   constexpr int64_t kPerLine = kCacheLine / sizeof(T);
   int64_t k = 0;
   for (; k + kPerLine <= columns; k += kPerLine, ahead += ahead_step) {
-    if constexpr (inputs > 1) ATOM_UNROLL for (int r = 0; r < rows; r++) prefetch<3>(weights[r], ahead);
+    if constexpr (inputs > 1) ATOM_UNROLL
+      for (int r = 0; r < rows; r++) prefetch<3>(weights[r], ahead);
     ATOM_UNROLL for (int64_t i = 0; i < kPerLine; i += kLanes)
       tile.add(x + k + i, x_stride, [&](int r) { return load(weights[r] + k + i); });
   }
@@ -64,13 +66,15 @@ void multiply_plain_rows(const Matrix& matrix, int64_t first, int64_t count, con
   const int64_t together = ceil_div(x.tokens, ceil_div(x.tokens, kDotInputs));
   with_float_type(matrix.weight.dtype, [&]<class T>(T) {
     // Widening takes two registers of its own.
-    if (together * (kDotRows + 1) + 2 <= kRegisters) multiply_rows<T, kDotRows>(matrix, {first, count, kDotRows}, x, together, out);
+    if (together * (kDotRows + 1) + 2 <= kRegisters)
+      multiply_rows<T, kDotRows>(matrix, {first, count, kDotRows}, x, together, out);
     else multiply_rows<T, kDotRows - 1>(matrix, {first, count, kDotRows - 1}, x, together, out);
   });
 }
 
 // Quantized rows are decoded into L1 a stretch at a time, once for all tokens.
-void multiply_decoded_rows(const Matrix& matrix, int64_t first, int64_t count, const Packed& x, float* out, float* wide) {
+void multiply_decoded_rows(const Matrix& matrix, int64_t first, int64_t count, const Packed& x, float* out,
+                           float* wide) {
   constexpr int64_t kStretch = 1024, kStride = kStretch + 16;
   static_assert(kDotRows * kStride <= kBlockRows * kWideStride);
   const Streams streams(first, count, kDotRows);
@@ -127,8 +131,7 @@ void multiply_panels(const Matrix& matrix, int64_t first, int64_t count, const P
     const int64_t rows = std::min(group, count - top);
     for (int64_t k = 0; k < x.columns; k += kDepth) {
       const int64_t depth = std::min(kDepth, x.columns - k);
-      for (int64_t r = 0; r < rows; r++)
-        matrix.widen_row(first + top + r, k, depth, wide + r * kWideStride);
+      for (int64_t r = 0; r < rows; r++) matrix.widen_row(first + top + r, k, depth, wide + r * kWideStride);
 
       const char* next = k + depth < x.columns ? matrix.at(first + top, k + depth) : matrix.at(first + top + rows);
       for (int64_t token = 0; token < x.tokens; token += kPanel)

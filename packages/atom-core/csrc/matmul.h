@@ -17,11 +17,7 @@ struct Packed {
   static constexpr int64_t kMostAsRows = kLanes == 4 ? 3 : 12;
 
   Packed(float* data, int64_t tokens, int64_t columns)
-      : data(data),
-        tokens(tokens),
-        columns(columns),
-        stride(padded_stride(columns)),
-        as_rows(tokens <= kMostAsRows) {}
+      : data(data), tokens(tokens), columns(columns), stride(padded_stride(columns)), as_rows(tokens <= kMostAsRows) {}
 
   float* data;
   int64_t tokens, columns, stride;

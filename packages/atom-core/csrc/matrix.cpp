@@ -79,10 +79,14 @@ struct Fp4 {
 // Bytes are powers of two, as MX formats store them.
 ATOM_INLINE float scale_at(DType dtype, const char* scale) {
   switch (dtype) {
-    case DType::uint8: return std::bit_cast<float>(std::max<uint32_t>(read<uint8_t>(scale) << 23, 1 << 22));
-    case DType::bfloat16: return std::bit_cast<float>(uint32_t(read<uint16_t>(scale)) << 16);
-    case DType::float16: return load_first(reinterpret_cast<const f16*>(scale), 1)[0];
-    default: return read<float>(scale);
+    case DType::uint8:
+      return std::bit_cast<float>(std::max<uint32_t>(read<uint8_t>(scale) << 23, 1 << 22));
+    case DType::bfloat16:
+      return std::bit_cast<float>(uint32_t(read<uint16_t>(scale)) << 16);
+    case DType::float16:
+      return load_first(reinterpret_cast<const f16*>(scale), 1)[0];
+    default:
+      return read<float>(scale);
   }
 }
 
@@ -130,7 +134,8 @@ void Matrix::check(const char* name, int64_t expected_rows, int64_t expected_col
     require(block_rows > 0 && first_row >= 0 && block_columns > 0 &&
                 (block_columns % kBlockUnit == 0 || block_columns >= columns),
             "a block of scales must be a multiple of ", kBlockUnit, " columns wide, or span the row");
-    const std::initializer_list<int64_t> blocks{ceil_div(rows() + first_row, block_rows), ceil_div(columns, block_columns)};
+    const std::initializer_list<int64_t> blocks{ceil_div(rows() + first_row, block_rows),
+                                                ceil_div(columns, block_columns)};
     if (scales.dtype == DType::uint8) scales.expect_shape("scales", blocks);
     else scales.expect_floats("scales", blocks);
     require(!zeros || zeros.dtype == DType::int8, "zeros must be int8");
@@ -141,12 +146,18 @@ void Matrix::check(const char* name, int64_t expected_rows, int64_t expected_col
 
 void Matrix::widen_row(int64_t row, int64_t column, int64_t count, float* to) const {
   switch (encoding) {
-    case Encoding::plain: return widen(weight.dtype, at(row, column), count, to);
-    case Encoding::fp8: return decode_row<Fp8>(*this, row, column, count, to);
-    case Encoding::int8: return decode_row<Int8>(*this, row, column, count, to);
-    case Encoding::offset_int8: return decode_row<OffsetInt8>(*this, row, column, count, to);
-    case Encoding::offset_int4: return decode_row<OffsetInt4>(*this, row, column, count, to);
-    case Encoding::fp4: return decode_row<Fp4>(*this, row, column, count, to);
+    case Encoding::plain:
+      return widen(weight.dtype, at(row, column), count, to);
+    case Encoding::fp8:
+      return decode_row<Fp8>(*this, row, column, count, to);
+    case Encoding::int8:
+      return decode_row<Int8>(*this, row, column, count, to);
+    case Encoding::offset_int8:
+      return decode_row<OffsetInt8>(*this, row, column, count, to);
+    case Encoding::offset_int4:
+      return decode_row<OffsetInt4>(*this, row, column, count, to);
+    case Encoding::fp4:
+      return decode_row<Fp4>(*this, row, column, count, to);
   }
 }
 

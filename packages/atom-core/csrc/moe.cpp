@@ -8,12 +8,15 @@ namespace atom {
 
 class ExpertTable final : public Object {
  public:
-  struct Expert { Matrix gate, up, down; };
+  struct Expert {
+    Matrix gate, up, down;
+  };
 
   // `matrices` are gate, up and down of one expert after another. `local` gives each global id's place, or -1.
   ExpertTable(const Matrix* matrices, int64_t count, const Tensor& local) {
     require(count % 3 == 0, "each expert has three matrices");
-    for (const Matrix* next = matrices; next < matrices + count; next += 3) experts.push_back({next[0], next[1], next[2]});
+    for (const Matrix* next = matrices; next < matrices + count; next += 3)
+      experts.push_back({next[0], next[1], next[2]});
     if (count) width = experts[0].gate.rows(), hidden = experts[0].down.rows();
     for (const Expert& expert : experts) {
       expert.gate.check("gate", width, hidden);
@@ -23,7 +26,8 @@ class ExpertTable final : public Object {
     local.expect_integers("expert_map", {kAny});
     for (int64_t id = 0; id < local.shape[0]; id++) {
       places.push_back(local.integer(id));
-      require(places[id] >= -1 && places[id] < count / 3, "expert_map names local expert ", places[id], " of ", count / 3);
+      require(places[id] >= -1 && places[id] < count / 3, "expert_map names local expert ", places[id], " of ",
+              count / 3);
     }
   }
 
@@ -36,14 +40,18 @@ namespace {
 
 // The (token, choice) pairs of one pass, sorted by expert and cut into groups that one product can take.
 struct Schedule {
-  struct Group { int64_t expert, first, tokens, x_offset, hidden_offset; };
-  struct Part { int64_t group, part; };
+  struct Group {
+    int64_t expert, first, tokens, x_offset, hidden_offset;
+  };
+  struct Part {
+    int64_t group, part;
+  };
   static constexpr int64_t kElsewhere = -1;
 
   std::vector<Group> groups;
-  std::vector<Part> parts;            // the work of packing
-  std::vector<int64_t> tokens;        // by sorted row
-  std::vector<int64_t> rows;          // by pair, or kElsewhere
+  std::vector<Part> parts;      // the work of packing
+  std::vector<int64_t> tokens;  // by sorted row
+  std::vector<int64_t> rows;    // by pair, or kElsewhere
   std::vector<int64_t> expert_ends;
 };
 
@@ -51,7 +59,9 @@ struct Schedule {
 
 class Moe final : public Op {
  public:
-  struct Activation { float sharpness, limit, up_offset; };
+  struct Activation {
+    float sharpness, limit, up_offset;
+  };
 
   Moe(const Tensor& out, const Tensor& x, const Tensor& ids, const Tensor& weights, const ExpertTable* table,
       const Activation& activation, const Tensor& shared)
@@ -83,11 +93,16 @@ class Moe final : public Op {
       const auto& groups = schedule_.groups;
       team.for_each_row(schedule_.parts.size(), [&](int64_t item) {
         const auto [group, part] = schedule_.parts[item];
-        inputs(team, groups[group]).pack(part, x_.dtype, [&](int64_t i) { return x_.at(schedule_.tokens[groups[group].first + i]); });
+        inputs(team, groups[group]).pack(part, x_.dtype, [&](int64_t i) {
+          return x_.at(schedule_.tokens[groups[group].first + i]);
+        });
       });
       const int64_t up_blocks = ceil_div(table_.width, kBlockRows), down_blocks = ceil_div(table_.hidden, kBlockRows);
-      team.for_each(groups.size() * up_blocks, [&](int64_t item) { activate(team, groups[item / up_blocks], item % up_blocks * kBlockRows); });
-      team.for_each(groups.size() * down_blocks, [&](int64_t item) { project_down(team, groups[item / down_blocks], item % down_blocks * kBlockRows); });
+      team.for_each(groups.size() * up_blocks,
+                    [&](int64_t item) { activate(team, groups[item / up_blocks], item % up_blocks * kBlockRows); });
+      team.for_each(groups.size() * down_blocks, [&](int64_t item) {
+        project_down(team, groups[item / down_blocks], item % down_blocks * kBlockRows);
+      });
       team.for_each_row(tokens, [&](int64_t token) { combine(team, first, token); });
     }
   }
@@ -97,7 +112,9 @@ class Moe final : public Op {
   static constexpr int64_t kPassFloats = 32 << 20;  // bounds the memory of a long prompt
   static constexpr int64_t kGroupTokens = 256;
 
-  Packed inputs(const Team& team, const Group& group) const { return {team.shared() + group.x_offset, group.tokens, table_.hidden}; }
+  Packed inputs(const Team& team, const Group& group) const {
+    return {team.shared() + group.x_offset, group.tokens, table_.hidden};
+  }
   Packed activations(const Team& team, const Group& group) const {
     return {team.shared() + padded_pairs_ * x_stride_ + group.hidden_offset, group.tokens, table_.width};
   }
@@ -165,9 +182,11 @@ class Moe final : public Op {
   void project_down(const Team& team, const Group& group, int64_t row) const {
     const int64_t rows = std::min(kBlockRows, table_.hidden - row);
     float* tile = team.scratch(tile_floats(group.tokens) + multiply_scratch_floats(group.tokens));
-    multiply(table_.experts[group.expert].down, row, rows, activations(team, group), tile, tile + tile_floats(group.tokens));
+    multiply(table_.experts[group.expert].down, row, rows, activations(team, group), tile,
+             tile + tile_floats(group.tokens));
     for (int64_t token = 0; token < group.tokens; token++)
-      for (int64_t r = 0; r < rows; r += kLanes) store(result(team, group.first + token) + row + r, load(tile + token * kBlockRows + r));
+      for (int64_t r = 0; r < rows; r += kLanes)
+        store(result(team, group.first + token) + row + r, load(tile + token * kBlockRows + r));
   }
 
   // In the order of the token's choices, so that the sum does not depend on the threads.
@@ -179,7 +198,8 @@ class Moe final : public Op {
       const int64_t row = schedule_.rows[token * ids_.width() + k];
       if (row == Schedule::kElsewhere) continue;
       const float weight = read<float>(weights_.at(first_token + token, k)), *values = result(team, row);
-      for (int64_t i = 0, end = x_.width(); i < end; i += kLanes) store(total + i, load(total + i) + weight * load(values + i));
+      for (int64_t i = 0, end = x_.width(); i < end; i += kLanes)
+        store(total + i, load(total + i) + weight * load(values + i));
     }
     narrow(total, x_.width(), out_.dtype, out_.at(first_token + token));
   }
@@ -196,8 +216,10 @@ extern "C" Object* atom_expert_table(const Matrix* matrices, int64_t count, cons
 }
 
 extern "C" Object* atom_moe(const Tensor& out, const Tensor& x, const Tensor& ids, const Tensor& weights,
-                            const ExpertTable* table, double sharpness, double limit, double up_offset, const Tensor& shared) {
-  return create<Moe>(out, x, ids, weights, table, Moe::Activation{float(sharpness), float(limit), float(up_offset)}, shared);
+                            const ExpertTable* table, double sharpness, double limit, double up_offset,
+                            const Tensor& shared) {
+  return create<Moe>(out, x, ids, weights, table, Moe::Activation{float(sharpness), float(limit), float(up_offset)},
+                     shared);
 }
 
 }  // namespace atom

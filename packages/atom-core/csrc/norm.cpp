@@ -7,7 +7,8 @@ namespace atom {
 // Tensors are [tokens, heads, width]; a plain norm has one head.
 class RmsNorm final : public Op {
  public:
-  RmsNorm(const Tensor& out, const Tensor& x, const Tensor& weight, double epsilon, const Tensor& residual, double x_scale)
+  RmsNorm(const Tensor& out, const Tensor& x, const Tensor& weight, double epsilon, const Tensor& residual,
+          double x_scale)
       : out_(out), x_(x), weight_(weight), residual_(residual), epsilon_(epsilon), x_scale_(x_scale) {
     x.expect_floats("x", {kAny, kAny, kAny});
     out.expect_floats("out", {x.shape[0], x.shape[1], x.width()});

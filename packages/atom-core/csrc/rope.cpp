@@ -84,7 +84,8 @@ class Rope final : public Op {
     widen(x_.dtype, head, 2 * pairs, channels);
     for (int64_t i = 0; i < pairs; i += kLanes) {
       const Vec a = load(channels + 2 * i), b = load(channels + 2 * i + kLanes);
-      const auto [real, imaginary] = rotate(shuffle<evens>(a, b), shuffle<odds>(a, b), load(cosines + i), load(sines + i));
+      const auto [real, imaginary] =
+          rotate(shuffle<evens>(a, b), shuffle<odds>(a, b), load(cosines + i), load(sines + i));
       store(channels + 2 * i, shuffle<zip_low>(real, imaginary));
       store(channels + 2 * i + kLanes, shuffle<zip_high>(real, imaginary));
     }
@@ -100,6 +101,8 @@ extern "C" Object* atom_rope_angles(const Tensor& out, const Tensor& positions, 
   return create<RopeAngles>(out, positions, frequencies, scale);
 }
 
-extern "C" Object* atom_rope(const Tensor& x, const Tensor& angles, int64_t interleaved) { return create<Rope>(x, angles, interleaved != 0); }
+extern "C" Object* atom_rope(const Tensor& x, const Tensor& angles, int64_t interleaved) {
+  return create<Rope>(x, angles, interleaved != 0);
+}
 
 }  // namespace atom

@@ -21,7 +21,8 @@ class Route final : public Op {
     require(ids.dtype == DType::int32, "ids must be int32");
     const int64_t experts = logits.width();
     if (bias) bias.expect_floats("bias", {experts});
-    require(routing.groups > 0 && experts % routing.groups == 0, experts, " experts do not make ", routing.groups, " groups");
+    require(routing.groups > 0 && experts % routing.groups == 0, experts, " experts do not make ", routing.groups,
+            " groups");
     const int64_t group = experts / routing.groups;
     require(routing.top_groups > 0 && routing.top_groups <= routing.groups && ids.width() <= routing.top_groups * group,
             "cannot choose ", ids.width(), " experts from ", routing.top_groups, " groups of ", group);
@@ -38,7 +39,8 @@ class Route final : public Op {
     team.for_each_row(logits_.shape[0], [&](int64_t token) {
       widen(logits_.dtype, logits_.at(token), experts, scores);
       score(scores);
-      for (int64_t i = 0; i < padded; i += kLanes) store(ranks + i, max(load(scores + i) + load(bias + i), splat(kLowest)));
+      for (int64_t i = 0; i < padded; i += kLanes)
+        store(ranks + i, max(load(scores + i) + load(bias + i), splat(kLowest)));
       if (routing_.top_groups < routing_.groups) drop_weak_groups(ranks, spare, spare + padded);
 
       float total = 1e-20f;
@@ -97,7 +99,8 @@ class Route final : public Op {
 extern "C" Object* atom_route(const Tensor& ids, const Tensor& weights, const Tensor& logits, const Tensor& bias,
                               int64_t sigmoid, int64_t groups, int64_t top_groups, int64_t best_per_group,
                               int64_t renormalize, double scale) {
-  return create<Route>(ids, weights, logits, bias, Routing{sigmoid, groups, top_groups, best_per_group, renormalize, scale});
+  return create<Route>(ids, weights, logits, bias,
+                       Routing{sigmoid, groups, top_groups, best_per_group, renormalize, scale});
 }
 
 }  // namespace atom

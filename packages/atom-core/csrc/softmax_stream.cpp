@@ -64,7 +64,8 @@ void SoftmaxStream::absorb_rows(const KeyBlock& block, int64_t first_row) {
     const float* keys = block.keys + key * block.key_stride;
     for (int64_t i = 0; i < key_stride_; i += kLanes)
       tile.add(query(first_row) + i, key_stride_, [&](int r) { return load(keys + r * block.key_stride + i); });
-    ATOM_UNROLL for (int r = 0; r < rows; r++) write(scores_ + r * kBlockKeys + key, tile.totals(r));
+    ATOM_UNROLL for (int r = 0; r < rows; r++)
+      write(scores_ + r * kBlockKeys + key, tile.totals(r));
   }
 
   Vec fade[rows];

@@ -66,17 +66,20 @@ struct DotTile {
   Vec partial[inputs][kDotRows];
 
   ATOM_INLINE DotTile() {
-    ATOM_UNROLL for (int i = 0; i < inputs * kDotRows; i++) partial[i / kDotRows][i % kDotRows] = Vec{};
+    ATOM_UNROLL for (int i = 0; i < inputs * kDotRows; i++)
+      partial[i / kDotRows][i % kDotRows] = Vec{};
   }
 
   // One vector of each input, at x, against the matching vector `row(r)` of each row.
   template <class Row>
   ATOM_INLINE void add(const float* x, int64_t x_stride, Row&& row) {
     Vec xs[inputs];
-    ATOM_UNROLL for (int i = 0; i < inputs; i++) xs[i] = load(x + i * x_stride);
+    ATOM_UNROLL for (int i = 0; i < inputs; i++)
+      xs[i] = load(x + i * x_stride);
     ATOM_UNROLL for (int r = 0; r < rows; r++) {
       const Vec values = row(r);
-      ATOM_UNROLL for (int i = 0; i < inputs; i++) partial[i][r] += values * xs[i];
+      ATOM_UNROLL for (int i = 0; i < inputs; i++)
+        partial[i][r] += values * xs[i];
     }
   }
 
