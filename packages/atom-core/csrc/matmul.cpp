@@ -33,8 +33,11 @@ ATOM_INLINE void dot_rows(const T* const (&weights)[rows], int64_t columns, cons
   constexpr int64_t kPerLine = kCacheLine / sizeof(T);
   int64_t k = 0;
   for (; k + kPerLine <= columns; k += kPerLine, ahead += ahead_step) {
-    if constexpr (inputs > 1) ATOM_UNROLL
-      for (int r = 0; r < rows; r++) prefetch<3>(weights[r], ahead);
+    // With one input the loads already run ahead by themselves.
+    if constexpr (inputs > 1) {
+      ATOM_UNROLL for (int r = 0; r < rows; r++)
+        prefetch<3>(weights[r], ahead);
+    }
     ATOM_UNROLL for (int64_t i = 0; i < kPerLine; i += kLanes)
       tile.add(x + k + i, x_stride, [&](int r) { return load(weights[r] + k + i); });
   }

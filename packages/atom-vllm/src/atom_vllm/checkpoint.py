@@ -33,7 +33,7 @@ def backbone_of(vllm_config: Any) -> Backbone:
 
 def hide_weight_format(hf_config: Any) -> None:
     """The core reads quantized weights itself. vLLM would look for GPU kernels, and refuse float32 activations."""
-    hidden = {}
+    hidden: dict[str, Any] = {}
     for config in (hf_config.get_text_config(), hf_config):
         hidden |= {key: vars(config).pop(key) for key in formats.KEYS if vars(config).get(key)}
     setattr(hf_config, _HIDDEN, hidden)

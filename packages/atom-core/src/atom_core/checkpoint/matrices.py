@@ -128,5 +128,5 @@ def _zeros(stored: Tensor, scheme: Scheme, grid: Shape) -> Tensor:
     # Packed like the values, but down the rows.
     bits, (count, rows, columns) = 32 // scheme.values_per_item, grid
     shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=stored.device)[:, None]
-    unsigned = stored.view(count, -1, 1, columns) >> shifts & (2**bits - 1)
-    return (unsigned.flatten(1, 2)[:, :rows] - 2 ** (bits - 1)).to(torch.int8)
+    unsigned: Tensor = stored.view(count, -1, 1, columns) >> shifts & (2**bits - 1)
+    return (unsigned.flatten(1, 2)[:, :rows] - (1 << bits - 1)).to(torch.int8)
