@@ -102,7 +102,7 @@ TINY = {
         "DeepseekV3",
         {**_MLA, "rope_interleave": False, "attention_bias": True, "n_group": 1, "topk_group": 1},
     ),
-    "deepseek-v2": ("DeepseekV2", {**_mla_yarn(0.707), "topk_method": "group_limited_greedy"}),
+    "deepseek-v2": ("DeepseekV2", {**_mla_yarn(0.707), "topk_method": "group_limited_greedy", "mlp_bias": True}),
     "deepseek-v2-lite": (
         "DeepseekV2",
         {**_MLA, "q_lora_rank": None, "n_shared_experts": 2, "routed_scaling_factor": 1.0},

@@ -1,6 +1,7 @@
 import copy
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from atom_core import CheckpointError, Runner
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.formats import read_weight_format
-from tests import reference
+from tests import checkpoints, reference
 from tests.checkpoints import edit_config, edit_tensors
 from tests.core.test_checkpoint import json_values
 from tests.core.test_models import TOKENS, assert_logits, in_chunks
@@ -159,3 +160,27 @@ def test_a_damaged_format_is_read_or_refused(weight_format, data, value):
     except CheckpointError:
         return
     assert all(size is None or size > 0 for scheme in schemes for size in (scheme.block_rows, scheme.block_columns))
+
+
+@pytest.mark.parametrize("weight_format", ["quark fp8 tensor", "quark fp8 channel", "quark mxfp4"])
+def test_gpt_oss_as_quark_writes_it(tmp_path, weight_format):
+    """One linear layer per expert. They are square here, so only the names can tell their orientation."""
+    quantize, config = FORMATS[weight_format]
+    twin, quantized = tmp_path / "twin", tmp_path / "quantized"
+    checkpoints.save("gpt-oss", twin)
+    shutil.copytree(twin, quantized)
+    twins = {}
+
+    def cut_stacks(tensors):
+        for key in [key for key in tensors if key.endswith(("gate_up_proj", "down_proj"))]:
+            experts, part = key.rsplit(".", 1)
+            results = [quantize(weight.T.contiguous()) for weight in tensors.pop(key)]
+            twins[key] = torch.stack([weight.T for _, weight in results])
+            for i, ((stored, _), bias) in enumerate(zip(results, tensors.pop(f"{key}_bias"), strict=True)):
+                tensors[f"{experts}.{i}.{part}.bias"] = bias.clone()
+                tensors.update({f"{experts}.{i}.{part}.weight{suffix}": stored[suffix] for suffix in stored})
+
+    edit_tensors(quantized, cut_stacks)
+    edit_config(quantized, quantization_config=config)
+    edit_tensors(twin, lambda tensors: tensors.update(twins))
+    assert_matches_twin(quantized, twin)

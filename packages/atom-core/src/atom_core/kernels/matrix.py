@@ -10,7 +10,7 @@ class Encoding(IntEnum):
     """Four-bit values come two to a byte, the low nibble first."""
 
     PLAIN = 0
-    FP8 = 1  # E4M3
+    FP8 = 1  # E4M3. No quantizer writes its NaN, so a back end may read that code as 480.
     INT8 = 2
     OFFSET_INT8 = 3  # unsigned, 128 above the value
     OFFSET_INT4 = 4  # unsigned, 8 above the value
@@ -41,7 +41,7 @@ class Matrix(NamedTuple):
     def rows(self, start: int, stop: int, step: int = 1) -> "Matrix":
         """A view of some outputs."""
         if step != 1 and self.block_rows != 1:
-            raise ValueError("Rows that share their scales cannot be taken in steps.")
+            return self._with_scales_per_row().rows(start, stop, step)
         first_block, first_row = divmod(start + self.first_row, self.block_rows)
         blocks = slice(first_block, -(-(stop + self.first_row) // self.block_rows), step)
         return self._replace(
@@ -51,3 +51,11 @@ class Matrix(NamedTuple):
             zeros=None if self.zeros is None else self.zeros[blocks],
             first_row=first_row,
         )
+
+    def _with_scales_per_row(self) -> "Matrix":
+        def spread(blocks: Tensor | None) -> Tensor | None:
+            if blocks is None:
+                return None
+            return blocks.repeat_interleave(self.block_rows, dim=0)[self.first_row :][: len(self.weight)]
+
+        return self._replace(scales=spread(self.scales), zeros=spread(self.zeros), block_rows=1, first_row=0)

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
 from atom_core.checkpoint.claims import Claims, Fetch
-from atom_core.checkpoint.matrices import claim_matrix, stored_name
+from atom_core.checkpoint.matrices import StoredMatrix, claim_matrix, stored_name
 from atom_core.checkpoint.plan import Binder, SelfLoading
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Expert, ExpertTable
@@ -16,7 +17,7 @@ from atom_core.layers.context import Context, declare_weight
 class Experts(SelfLoading):
     """Stored one by one, or as two stacks with the gate's rows before the up's.
 
-    `gpt_oss_layout` means stacks with biases, gate and up in alternate rows, and transposed unless quantized.
+    `gpt_oss_layout` means biases, gate and up in alternate rows, and stacks transposed unless quantized.
     """
 
     def __init__(self, context: Context, count: int, hidden: int, width: int, gpt_oss_layout: bool = False) -> None:
@@ -44,10 +45,16 @@ class Experts(SelfLoading):
         return self.context.kernels.expert_table(experts, torch.arange(self.count, device=self.context.device))
 
     def claim(self, claims: Claims, path: str) -> Binder:
-        stacked = self.gpt_oss_layout or any(
-            stored_name(claims, f"{path}.{stack}") for stack in ("gate_up_proj", "down_proj")
-        )
-        load = self._claim_stacks(claims, path) if stacked else self._claim_each(claims, path)
+        if stored_name(claims, f"{path}.0.gate_up_proj.weight"):
+            load = self._claim_each_fused(claims, path)
+        elif (
+            self.gpt_oss_layout
+            or stored_name(claims, f"{path}.gate_up_proj")
+            or stored_name(claims, f"{path}.down_proj")
+        ):
+            load = self._claim_stacks(claims, path)
+        else:
+            load = self._claim_each(claims, path)
 
         def bind(fetch: Fetch) -> None:
             self._stored = load(fetch)
@@ -63,6 +70,17 @@ class Experts(SelfLoading):
             for stem, stack in ((f"{path}.gate_up_proj", self.gate_up_proj), (f"{path}.down_proj", self.down_proj))
         )
         return lambda fetch: self._pair_up(gate_up.bind(fetch), down.bind(fetch))
+
+    def _claim_each_fused(self, claims: Claims, path: str) -> Callable[[Fetch], list[Expert]]:
+        """Quark cuts GPT-OSS's stacks into ordinary linear layers, which are never transposed."""
+
+        def claim_one(module: str, stack: Tensor) -> StoredMatrix:
+            bias = f"{module}.bias" if self.gpt_oss_layout else None
+            return claim_matrix(claims, f"{module}.weight", tuple(stack.shape[1:]), bias)
+
+        gate_ups = [claim_one(f"{path}.{expert}.gate_up_proj", self.gate_up_proj) for expert in range(self.count)]
+        downs = [claim_one(f"{path}.{expert}.down_proj", self.down_proj) for expert in range(self.count)]
+        return lambda fetch: self._pair_up(*([part.bind(fetch)[0] for part in parts] for parts in (gate_ups, downs)))
 
     def _claim_each(self, claims: Claims, path: str) -> Callable[[Fetch], list[Expert]]:
         shapes = {"gate": (self.width, self.hidden), "up": (self.width, self.hidden), "down": (self.hidden, self.width)}

@@ -41,7 +41,9 @@ class MoE(nn.Module):
         self.gate = Linear(hidden, count, bias=gpt_oss_layout)
         self.e_score_correction_bias = declare_weight(count) if correction_bias else None
         self.experts = Experts(context, count, hidden, width, gpt_oss_layout)
-        self.shared_experts = GatedMLP(config, context, shared_width) if shared_width else None
+        self.shared_experts = (
+            GatedMLP(config, context, shared_width, config.flag("mlp_bias", False)) if shared_width else None
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         context = self.context
