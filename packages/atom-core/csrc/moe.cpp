@@ -92,10 +92,9 @@ class Moe final : public Op {
       });
       const auto& groups = schedule_.groups;
       team.for_each_row(schedule_.parts.size(), [&](int64_t item) {
-        const auto [group, part] = schedule_.parts[item];
-        inputs(team, groups[group]).pack(part, x_.dtype, [&](int64_t i) {
-          return x_.at(schedule_.tokens[groups[group].first + i]);
-        });
+        const Group& group = groups[schedule_.parts[item].group];
+        auto row = [&](int64_t i) { return x_.at(schedule_.tokens[group.first + i]); };
+        inputs(team, group).pack(schedule_.parts[item].part, x_.dtype, row);
       });
       const int64_t up_blocks = ceil_div(table_.width, kBlockRows), down_blocks = ceil_div(table_.hidden, kBlockRows);
       team.for_each(groups.size() * up_blocks,
