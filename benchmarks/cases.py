@@ -45,7 +45,7 @@ def linear(outputs: int, inputs: int, tokens: int) -> Case:
         return [partial(kernels.linear, out, x, [Matrix(weight)]) for weight in rotation(outputs, inputs)]
 
     return Case(
-        f"linear {outputs} x {inputs}, {tokens} tokens", 2 * outputs * inputs, 2 * outputs * inputs * tokens, calls
+        f"linear {outputs} x {inputs}, batch {tokens}", 2 * outputs * inputs, 2 * outputs * inputs * tokens, calls
     )
 
 
@@ -104,7 +104,7 @@ def moe(name: str, count: int, chosen: int, hidden: int, width: int, tokens: int
 
         return [partial(layer, scores, tables[step % layers]) for step, scores in enumerate(logits)]
 
-    return Case(f"MoE {name}, {tokens} tokens", touched * size * DTYPE.itemsize, 2 * tokens * chosen * size, calls)
+    return Case(f"MoE {name}, batch {tokens}", touched * size * DTYPE.itemsize, 2 * tokens * chosen * size, calls)
 
 
 def mla(requests: int, queries: int, context: int) -> Case:
