@@ -68,11 +68,7 @@ def claim_matrix(claims: Claims, stem: str, shape: Shape, bias: str | None, tran
         # Only MXFP4 has a known orientation there, and a square matrix would not show a wrong guess.
         schemes = [scheme for scheme in schemes if values.endswith("_blocks")]
     if stored is None or not schemes:
-        claims.take(
-            stem if values not in claims.stored else values,
-            FLOAT_DTYPES,
-            (*shape[:-2], *shape[:-3:-1]) if transposed else shape,
-        )
+        claims.take(values, FLOAT_DTYPES, (*shape[:-2], shape[-1], shape[-2]) if transposed else shape)
         return StoredMatrix(shape, values, bias, transposed=transposed)
 
     if claims.weight_format.ignores(stored.name.rpartition(".")[0]):
