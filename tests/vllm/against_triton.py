@@ -5,6 +5,7 @@ import inspect
 import pytest
 import torch
 
+from atom_core.hosting import patching
 from atom_vllm import patches
 
 ROWS, VOCABULARY, LONGEST = 6, 70, 40
@@ -115,7 +116,7 @@ def random_state():
     ],
 )
 def test_same_effect(name):
-    theirs, ours = getattr(*patches.locate_target(TARGETS[name])), patches.runner_replacements()[TARGETS[name]]
+    theirs, ours = getattr(*patching.locate(TARGETS[name])), patches.runner_replacements()[TARGETS[name]]
     assert theirs is not ours
 
     def effect(function, seed):

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from atom_core import CheckpointError, Runner
-from atom_vllm.refusals import UnsupportedError
+from atom_core.errors import UnsupportedError
 from tests import checkpoints
 from tests.checkpoints import FAULTS
 

@@ -13,6 +13,7 @@ class Settings:
     cpu_isa: str | None = None
     threads: int | None = None
     disable_vllm_plugin: bool = False
+    disable_sglang_plugin: bool = False
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -20,7 +21,8 @@ class Settings:
             kernels=_choice("ATOM_KERNELS", ("cpu", "reference")),
             cpu_isa=_choice("ATOM_CPU_ISA", ("avx512", "avx2", "portable")),
             threads=_count("ATOM_THREADS"),
-            disable_vllm_plugin=_choice("ATOM_DISABLE_VLLM_PLUGIN", _TRUE + _FALSE) in _TRUE,
+            disable_vllm_plugin=_flag("ATOM_DISABLE_VLLM_PLUGIN"),
+            disable_sglang_plugin=_flag("ATOM_DISABLE_SGLANG_PLUGIN"),
         )
 
 
@@ -33,6 +35,10 @@ def _choice(variable: str, allowed: tuple[str, ...]) -> str | None:
     if value is not None and value not in allowed:
         raise ValueError(f"{variable}={value} is not valid. Use one of: {', '.join(allowed)}.")
     return value
+
+
+def _flag(variable: str) -> bool:
+    return _choice(variable, _TRUE + _FALSE) in _TRUE
 
 
 def _count(variable: str) -> int | None:

@@ -6,21 +6,16 @@ from torch import nn
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 from vllm.model_executor.model_loader.utils import get_model_architecture
 
-from atom_core.checkpoint.plan import bind_random, plan_load
-from atom_vllm.checkpoint import MAPPED, RANDOM, folder_of
+from atom_vllm.checkpoint import MAPPED, RANDOM, source_of
 from atom_vllm.model import AtomModel
 
 
 class AtomLoader(BaseModelLoader):
     def download_model(self, model_config: Any) -> None:
-        folder_of(model_config, self.load_config)
+        source_of(model_config, self.load_config).folder()
 
     def load_weights(self, model: AtomModel, model_config: Any) -> None:
-        context = model.core.context
-        if self.load_config.load_format == MAPPED:
-            plan_load(model.core, folder_of(model_config, self.load_config)).bind(context.device)
-        else:
-            bind_random(model.core, context.device, context.dtype)
+        source_of(model_config, self.load_config).load(model.core)
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
         model_class, architecture = get_model_architecture(model_config)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from atom_core import registry
+from atom_core.hosting import patching
 
 _RUNNER = "vllm.v1.worker.gpu"
 
@@ -19,7 +19,7 @@ _RUNNER = "vllm.v1.worker.gpu"
 @functools.cache
 def apply_to_config() -> None:
     _pass_triton_check("vllm.config.vllm")  # 0.30 to 0.33
-    _check_checkpoint_first()
+    patching.wrap("vllm.config.model:get_config", _screen_config)
 
 
 @functools.cache
@@ -49,43 +49,14 @@ def _complete_triton_placeholder() -> None:
         triton.next_power_of_2 = next_power_of_2
 
 
-def _check_checkpoint_first() -> None:
-    """Have the core judge config.json before vLLM does. No platform hook runs that early.
+def _screen_config(
+    get_config: Any, model: str, trust_remote_code: bool, revision: str | None = None, *args: Any, **kwargs: Any
+) -> Any:
+    """The core must see config.json before vLLM does, and no platform hook runs that early."""
+    from atom_core.hosting.source import Source
 
-    Otherwise vLLM's own errors, which know nothing of ATOM, or its fallback to transformers would come first.
-    It is also the only moment to keep the weight format from vLLM.
-    """
-    from atom_core.checkpoint.config import Config
-    from atom_core.checkpoint.files import CONFIG, locate
-    from atom_core.checkpoint.formats import read_weight_format
-    from atom_vllm.checkpoint import hide_weight_format
-
-    module: Any = importlib.import_module("vllm.config.model")
-    get_config = module.get_config
-
-    def check(config: Config) -> None:
-        registry.find(config.architectures)
-        read_weight_format(config)
-
-    @functools.wraps(get_config)
-    def get_checked_config(
-        model: str, trust_remote_code: bool, revision: str | None = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        try:
-            hf_config = get_config(model, trust_remote_code, revision, *args, **kwargs)
-        except Exception:
-            if (
-                (folder := locate(model, revision=revision, token=kwargs.get("token"), weights=False))
-                .joinpath(CONFIG)
-                .exists()
-            ):
-                check(Config.read(folder))
-            raise
-        check(Config(hf_config.to_dict()))
-        hide_weight_format(hf_config)
-        return hf_config
-
-    module.get_config = get_checked_config
+    source = Source(model, revision, token=kwargs.get("token"))
+    return source.screen_config(lambda: get_config(model, trust_remote_code, revision, *args, **kwargs))
 
 
 class _Kernel:
@@ -133,15 +104,8 @@ def runner_replacements() -> dict[str, Any]:
     }
 
 
-def locate_target(target: str) -> tuple[Any, str]:
-    """The module or class that holds a target, and its name there."""
-    module_name, _, path = target.partition(":")
-    *parents, name = path.split(".")
-    return functools.reduce(getattr, parents, importlib.import_module(module_name)), name
-
-
 def _replace(target: str, replacement: Any) -> None:
-    owner, name = locate_target(target)
+    owner, name = patching.locate(target)
     original = getattr(owner, name)
     theirs, ours = _parameters(original), _parameters(replacement)
     # Newer versions append parameters, so an older one has a prefix of ours.

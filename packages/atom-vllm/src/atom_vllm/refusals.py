@@ -5,6 +5,7 @@ from typing import Any
 
 from vllm.exceptions import VLLMValidationError
 
+from atom_core.errors import UnsupportedError
 from atom_vllm.compat import option
 
 _FEATURES = {
@@ -26,10 +27,6 @@ _FEATURES = {
 _PARALLELISM = ("tensor", "pipeline", "data", "prefill_context", "decode_context")
 # The sizes of the model runner's tables. Of its 128 stop tokens, some are kept for the model's own.
 LONGEST_LISTS = {"logit_bias": 1024, "allowed_token_ids": 1024, "stop_token_ids": 112}
-
-
-class UnsupportedError(Exception):
-    """Not a ValueError, which pydantic would rewrap."""
 
 
 def check(vllm_config: Any) -> None:

@@ -17,10 +17,9 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 
 import atom_vllm.loader  # noqa: F401
-from atom_core import machine
+from atom_core.hosting import startup
 from atom_core.layers.causal_lm import CausalLM
-from atom_core.runtime.budget import GIB, cache_budget
-from atom_core.settings import Settings
+from atom_core.runtime.budget import GIB
 from atom_vllm import compat
 from atom_vllm.log import logger
 
@@ -41,31 +40,23 @@ class AtomWorker(Worker):
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         super().load_model(load_dummy_weights=load_dummy_weights)
-        model = type(self._core)
-        logger.info("ATOM is serving %s as %s.%s", self.model_config.model, model.__module__, model.__name__)
-        logger.info("ATOM kernels: %s, in %s", self._core.context.kernels.describe(), self.model_config.dtype)
+        startup.announce_model(logger, self.model_config.model, self._core)
 
     def determine_available_memory(self) -> int:
-        # One page more than its length, and the pool's own null page: a request must fit however it is aligned.
-        tokens = self.model_config.max_model_len + 2 * self.cache_config.block_size
-        one_request = tokens * sum(spec.bytes_per_token for spec in self._core.cache_specs.values())
-        return cache_budget(
-            machine.usable_memory(),
-            weights=self._core.weight_bytes,
-            private=machine.private_memory(),
-            one_request=one_request,
-            all_requests=one_request * self.scheduler_config.max_num_seqs,
+        return startup.cache_bytes(
+            self._core,
+            longest=self.model_config.max_model_len,
+            requests=self.scheduler_config.max_num_seqs,
+            page_size=self.cache_config.block_size,
             exact=self.cache_config.kv_cache_memory_bytes or (envs.VLLM_CPU_KVCACHE_SPACE or 0) * GIB or None,
             fraction=compat.chosen_memory_fraction(self.cache_config),
         )
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
-        # vLLM drops torch to one thread after loading, because on a GPU the CPU has nothing to do.
-        torch.set_num_threads(Settings.from_environment().threads or machine.usable_cores())
+        startup.claim_threads()
         super().initialize_from_config(kv_cache_config)
         size = max(tensor.size for tensor in kv_cache_config.kv_cache_tensors)
-        pages, page_size = kv_cache_config.num_blocks, self.cache_config.block_size
-        logger.info("ATOM cache: %.2f GiB, in %d pages of %d tokens", size / GIB, pages, page_size)
+        startup.announce_cache(logger, size, kv_cache_config.num_blocks, self.cache_config.block_size)
 
     def compile_or_warm_up_model(self) -> Any:
         """Nothing is compiled. One step pages the weights in, so that the first request does not wait for the disk."""

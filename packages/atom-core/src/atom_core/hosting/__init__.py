@@ -1,0 +1,1 @@
+"""What every adapter needs, whichever its host."""

@@ -1,0 +1,45 @@
+"""The steps of a worker's start that do not depend on its host."""
+
+import logging
+
+import torch
+
+from atom_core import machine
+from atom_core.layers.causal_lm import CausalLM
+from atom_core.runtime.budget import GIB, cache_budget
+from atom_core.settings import Settings
+
+
+def claim_threads() -> None:
+    """Hosts leave torch one thread, because beside a GPU the CPU has nothing to do, or more than a cgroup allows."""
+    torch.set_num_threads(Settings.from_environment().threads or machine.usable_cores())
+
+
+def bytes_per_token(model: CausalLM) -> int:
+    return sum(spec.bytes_per_token for spec in model.cache_specs.values())
+
+
+def cache_bytes(
+    model: CausalLM, *, longest: int, requests: int, page_size: int, exact: int | None, fraction: float | None
+) -> int:
+    """The size of the cache for up to `requests` of `longest` tokens. See `cache_budget`."""
+    # One page more than its length, and the pool's own null page: a request must fit however it is aligned.
+    one_request = (longest + 2 * page_size) * bytes_per_token(model)
+    return cache_budget(
+        machine.usable_memory(),
+        weights=model.weight_bytes,
+        private=machine.private_memory(),
+        one_request=one_request,
+        all_requests=one_request * requests,
+        exact=exact,
+        fraction=fraction,
+    )
+
+
+def announce_model(logger: logging.Logger, name: str, model: CausalLM) -> None:
+    logger.info("ATOM is serving %s as %s.%s", name, type(model).__module__, type(model).__name__)
+    logger.info("ATOM kernels: %s, in %s", model.context.kernels.describe(), model.context.dtype)
+
+
+def announce_cache(logger: logging.Logger, size: int, pages: int, page_size: int) -> None:
+    logger.info("ATOM cache: %.2f GiB, in %d pages of %d tokens", size / GIB, pages, page_size)

@@ -1,0 +1,1 @@
+"""Runs ATOM inside stock SGLang. SGLang finds this package through its entry points."""

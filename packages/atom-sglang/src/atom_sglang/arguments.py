@@ -1,0 +1,55 @@
+"""SGLang's arguments on ATOM's platform: defaults that suit a CPU, and the checks of the front process."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
+from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+
+from atom_sglang import checkpoint, refusals
+from atom_sglang.plugin import NAME
+
+Step = Callable[[Any], None]
+
+# SGLang would take these from the size of the memory, as if it were a GPU's.
+_DEFAULTS = {"chunked_prefill_size": 2048, "max_running_requests": 256}
+
+
+def register_hooks() -> None:
+    register_resolution_hook("handle_hardware_runtime_validation")(_refuse_first)
+    register_resolution_hook("handle_model_specific_adjustments")(_skip_model_adjustments)
+    register_resolution_hook("handle_other_validations")(_check_checkpoint)
+
+
+def apply_defaults(args: Any) -> None:
+    from atom_sglang.loader import AtomLoader
+
+    for name, value in _DEFAULTS.items():
+        if getattr(args, name) is None:
+            setattr(args, name, value)
+    args.attention_backend = args.sampling_backend = NAME
+    args.load_format = AtomLoader
+    # An idle scheduler would otherwise spin on a core.
+    args.sleep_on_idle = True
+    # SGLang only counts these entries: without them it allows one rank for each NUMA node.
+    os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(["0"] * args.tp_size * args.dp_size)
+
+
+def _refuse_first(server_args: Any, step: Step) -> None:
+    """Before the steps that would fail on the same options, in words that name no cause."""
+    refusals.check(resolving_view(server_args))
+    step(server_args)
+
+
+def _skip_model_adjustments(server_args: Any, step: Step) -> None:
+    """They pick and demand GPU kernels for SGLang's own models, none of which runs."""
+    declare_resolution(server_args, NAME, uses_mamba_radix_cache=False)
+
+
+def _check_checkpoint(server_args: Any, step: Step) -> None:
+    step(server_args)
+    args, model_config = resolving_view(server_args), model_config_of(server_args)
+    refusals.check_model(args, model_config)
+    checkpoint.source_of(server_args).check(checkpoint.build(checkpoint.backbone_of(args, model_config), model_config))

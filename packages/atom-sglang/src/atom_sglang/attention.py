@@ -1,0 +1,71 @@
+"""Translates between the core's caches and plans and SGLang's token pools and batches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+from torch import Tensor
+
+from atom_core.hosting import startup
+from atom_core.layers.causal_lm import CausalLM
+from atom_core.runtime.step import CachePlan, PagedBatch
+from atom_sglang.log import logger
+
+
+@dataclass(frozen=True)
+class _Group:
+    """The caches of one pool."""
+
+    plans: set[CachePlan]
+    own_slots: Callable[[Tensor], Tensor]
+    """From the slots that SGLang hands to requests."""
+
+
+class AtomBackend(AttentionBackend):
+    """Plans each step. The attention itself runs inside the core's model."""
+
+    def __init__(self, runner: Any) -> None:
+        super().__init__()
+        self.req_to_token_pool, self.token_to_kv_pool = runner.req_to_token_pool, runner.token_to_kv_pool
+        self._page_size = runner.page_size
+        core: CausalLM = runner.model.core
+        names, pool = list(core.cache_specs), self.token_to_kv_pool
+        size = sum(self._bind(core, name, layer) for layer, name in enumerate(names))
+        startup.announce_cache(logger, size, runner.max_total_num_tokens // self._page_size, self._page_size)
+
+        sliding = [names[layer] for layer in runner.model_config.swa_attention_layer_ids or ()]
+        self.plans = core.new_plans([name for name in names if name not in sliding], self._page_size)
+        self._groups = [_Group(set(self.plans.values()), lambda slots: slots)]
+        if sliding:
+            plans = core.new_plans(sliding, self._page_size)
+            self.plans |= plans
+            self._groups.append(_Group(set(plans.values()), pool.translate_loc_from_full_to_swa))
+
+    def _bind(self, core: CausalLM, name: str, layer: int) -> int:
+        pool = self.token_to_kv_pool
+        buffers = [pool.get_key_buffer(layer)]
+        if core.cache_specs[name].kind == "kv":
+            buffers.append(pool.get_value_buffer(layer))
+        whole_pages = len(buffers[0]) // self._page_size * self._page_size
+        core.bind_cache(name, *(buffer[:whole_pages].unflatten(0, (-1, self._page_size)) for buffer in buffers))
+        return sum(buffer.nbytes for buffer in buffers)
+
+    def init_forward_metadata(self, forward_batch: Any) -> None:
+        lengths = forward_batch.seq_lens
+        if forward_batch.forward_mode.is_decode():
+            starts = torch.arange(len(lengths) + 1)
+        else:
+            starts = torch.tensor([0, *accumulate(forward_batch.extend_seq_lens_cpu)])
+        table = self.req_to_token_pool.req_to_token[:, : int(lengths.max()) : self._page_size]
+        page_starts = table.index_select(0, forward_batch.req_pool_indices)
+        for group in self._groups:
+            pages = group.own_slots(page_starts) // self._page_size
+            batch = PagedBatch(starts, lengths, pages, group.own_slots(forward_batch.out_cache_loc))
+            for plan in group.plans:
+                plan.update(batch)
+
+    def support_triton(self) -> bool:
+        return False

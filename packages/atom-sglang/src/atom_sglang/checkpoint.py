@@ -1,0 +1,76 @@
+"""The checkpoint and the model that SGLang's arguments name."""
+
+from typing import Any
+
+from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.configs.model_config import AttentionArch, ModelConfig
+
+from atom_core.backbone import Backbone
+from atom_core.errors import UnsupportedError
+from atom_core.hosting.source import Source
+from atom_core.layers.causal_lm import CausalLM
+from atom_core.runtime.cache import CacheSpec
+
+SCREENED = "atom_config"
+"""The attribute of a transformers config that keeps its values from before SGLang pads and rewrites them."""
+
+
+def source_of(server_args: Any) -> Source:
+    args = resolving_view(server_args)
+    # The record keeps what the user gave, whatever was resolved from it.
+    return Source(args.model_path, args.revision, args.download_dir, random_weights=server_args.load_format == "dummy")
+
+
+def backbone_of(args: Any, model_config: Any) -> Backbone:
+    chunk = args.chunked_prefill_size
+    prompts = chunk if chunk > 0 else max(args.max_prefill_tokens, model_config.context_len)
+    # A mixed step also decodes, and SGLang may round a chunk up to a page.
+    return Backbone("sglang", "cpu", prompts + args.max_running_requests + args.page_size)
+
+
+def build(backbone: Backbone, model_config: Any) -> CausalLM:
+    source: Source = model_config.atom_source
+    return source.build(backbone, getattr(model_config.hf_config, SCREENED), model_config.dtype)
+
+
+def model_config(server_args: Any, **options: Any) -> Any:
+    """SGLang's own, but with the caches that the model declares. SGLang would infer them from its name."""
+    # A view is no ServerArgs, so it does not lead back here.
+    config = ModelConfig.from_server_args(resolving_view(server_args), **options)
+    config.atom_source = source_of(server_args)
+    _describe_caches(config, list(build(Backbone("sglang"), config).cache_specs.values()))
+    return config
+
+
+def _describe_caches(config: Any, specs: list[CacheSpec]) -> None:
+    if len({(spec.kind, spec.heads, spec.widths) for spec in specs}) != 1:
+        raise UnsupportedError("SGLang cannot allocate this model's caches, because they differ in shape.")
+    first = specs[0]
+    config.num_hidden_layers = config.num_attention_layers = len(specs)
+    config.get_num_kv_heads = config.get_swa_num_kv_heads = _Constant(first.heads)
+    if first.kind == "latent":
+        # SGLang only adds these two up.
+        config.attention_arch, config.kv_lora_rank, config.qk_rope_head_dim = AttentionArch.MLA, first.widths[0], 0
+    else:
+        config.attention_arch = AttentionArch.MHA
+        config.head_dim, config.v_head_dim = config.swa_head_dim, config.swa_v_head_dim = first.widths
+
+    # SGLang frees what is behind a window only beside layers that have none.
+    sliding = [layer for layer, spec in enumerate(specs) if spec.window]
+    config.is_hybrid_swa = 0 < len(sliding) < len(specs) and not config.disable_hybrid_swa_memory
+    config.is_deepseek_v4_arch = config.is_hybrid_swa_compress = False
+    config.swa_attention_layer_ids = config.full_attention_layer_ids = None
+    if config.is_hybrid_swa:
+        config.sliding_window_size = max(spec.window or 0 for spec in specs)
+        config.swa_attention_layer_ids = sliding
+        config.full_attention_layer_ids = [layer for layer in range(len(specs)) if layer not in sliding]
+
+
+class _Constant:
+    """A function that can be pickled, as the config is."""
+
+    def __init__(self, value: int) -> None:
+        self._value = value
+
+    def __call__(self, *args: Any, **kwargs: Any) -> int:
+        return self._value

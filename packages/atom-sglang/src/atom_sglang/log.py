@@ -1,0 +1,4 @@
+import logging
+
+# Under SGLang's own logger, so that its level and format apply.
+logger = logging.getLogger("sglang.atom")

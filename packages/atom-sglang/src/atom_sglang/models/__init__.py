@@ -1,0 +1,1 @@
+"""SGLang takes its models from the modules of this package."""

@@ -1,0 +1,5 @@
+from atom_core import registry
+from atom_sglang.model import AtomModel
+
+# SGLang knows an architecture by the name of its class.
+EntryClass = [type(name, (AtomModel,), {}) for name in registry.architectures()]

@@ -1,0 +1,80 @@
+"""Every change that ATOM makes to SGLang itself, where it has no extension point. Only on ATOM's own platform.
+
+Each patch is idempotent and raises if its target has moved, which SGLang's own hook registry would only log.
+Unless noted, all supported versions need it.
+"""
+
+import copy
+from typing import Any
+
+import torch
+
+from atom_core.hosting import patching, startup
+from atom_core.hosting.source import Source
+from atom_sglang import checkpoint, refusals
+
+_SRT = "sglang.srt"
+
+
+def apply() -> None:
+    patching.wrap(f"{_SRT}.configs.model_config:get_config", _screen_config)
+    patching.wrap(f"{_SRT}.configs.model_config:ModelConfig._verify_quantization", _skip)
+    patching.wrap(f"{_SRT}.managers.tokenizer_manager:TokenizerManager._validate_one_request", _validate_request)
+    patching.wrap(f"{_SRT}.managers.tokenizer_manager:TokenizerManager._send_one_request", _vary_seeds)
+    patching.wrap(f"{_SRT}.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes", _cache_bytes)
+    patching.wrap(f"{_SRT}.sampling.sampling_batch_info:SamplingBatchInfo.from_schedule_batch", _with_seeds)
+
+
+def _screen_config(get_config: Any, model: str, *args: Any, **kwargs: Any) -> Any:
+    """The core must see config.json before SGLang does, and a config factory can only act before or after it all."""
+    # A copy, since SGLang caches what it has read.
+    source = Source(model, kwargs.get("revision"))
+    hf_config = source.screen_config(lambda: copy.deepcopy(get_config(model, *args, **kwargs)))
+    setattr(hf_config, checkpoint.SCREENED, hf_config.to_dict())
+    return hf_config
+
+
+def _skip(original: Any, model_config: Any) -> None:
+    """The weight format is the core's business. SGLang would search the folder and the hub for one."""
+
+
+def _validate_request(validate: Any, manager: Any, request: Any, input_ids: Any) -> None:
+    refusals.check_request(request, input_ids, manager.model_config.vocab_size)
+    validate(manager, request, input_ids)
+
+
+def _vary_seeds(send: Any, manager: Any, request: Any) -> Any:
+    """The `n` samples of a prompt share one set of parameters, and with one seed they would all be alike."""
+    shared = getattr(request, "sampling_params", None)
+    if shared is not None and shared.n > 1 and shared.sampling_seed is not None:
+        request.sampling_params = copy.copy(shared)
+        shared.sampling_seed = (shared.sampling_seed + 1) % 2**63
+    return send(manager, request)
+
+
+def _with_seeds(from_schedule_batch: Any, cls: type, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    """SGLang ignores a request's seed unless its batch-invariant GPU kernels are on."""
+    info = from_schedule_batch(cls, batch, *args, **kwargs)
+    # Every rank's generator has the same seed, so they agree on the draws of requests that bring none.
+    info.sampling_seed = torch.randint(2**62, (len(batch.reqs),))
+    for row, request in enumerate(batch.reqs):
+        if request.sampling_params.sampling_seed is not None:
+            info.sampling_seed[row] = request.sampling_params.sampling_seed
+    return info
+
+
+def _cache_bytes(original: Any, configurator: Any, pre_model_load_memory: float) -> int:
+    """SGLang would take nearly all of the machine's free memory, whatever the cgroup allows."""
+    from sglang.srt.runtime_context import get_schedule, get_server_args
+
+    core, schedule = configurator.model.core, get_schedule()
+    tokens = schedule.max_total_tokens
+    return startup.cache_bytes(
+        core,
+        longest=configurator.model_config.context_len,
+        requests=schedule.max_running_requests,
+        page_size=schedule.page_size,
+        exact=tokens and (tokens + schedule.page_size) * startup.bytes_per_token(core),
+        # As the user gave it: the resolved default is meant for a GPU.
+        fraction=get_server_args().mem_fraction_static,
+    )

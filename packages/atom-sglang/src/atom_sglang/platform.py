@@ -1,0 +1,47 @@
+"""SGLang's view of a CPU."""
+
+from typing import Any
+
+from sglang.srt.platforms.cpu import CpuSRTPlatform
+from sglang.srt.platforms.interface import PlatformCapabilities, PlatformEnum
+
+from atom_core import machine
+from atom_sglang import plugin
+
+
+class AtomCpuPlatform(CpuSRTPlatform):
+    # Not PlatformEnum.CPU, which makes SGLang call compiled ops that its stock wheel lacks.
+    _enum = PlatformEnum.OOT
+    capabilities = PlatformCapabilities()
+
+    def apply_server_args_defaults(self, server_args: Any) -> None:
+        from atom_sglang import arguments
+
+        plugin.install()
+        arguments.apply_defaults(server_args)
+
+    def post_load_model(self, model: Any) -> None:
+        from atom_sglang.model import AtomModel
+
+        if not isinstance(model, AtomModel):
+            raise RuntimeError(f"SGLang loaded {type(model)}, not ATOM's model. Did a plugin replace it?")
+
+    def get_default_attention_backend(self) -> str:
+        return plugin.NAME
+
+    def get_kv_pool_cls(self, *, kind: str) -> type | None:
+        from atom_sglang import pools
+
+        return pools.BY_KIND.get(kind)
+
+    def get_device(self, device_id: int = 0) -> str:
+        return "cpu"
+
+    def get_device_total_memory(self, device_id: int = 0) -> int:
+        return machine.usable_memory().total
+
+    def get_compile_backend(self, mode: str | None = None) -> str:
+        return "eager"
+
+    def empty_cache(self) -> None:
+        """There is none. The base class would collect garbage, which stalls the scheduler."""

@@ -1,0 +1,76 @@
+"""The entry points. Any program that imports SGLang may call them, so they select nothing."""
+
+import functools
+import os
+from importlib.metadata import entry_points
+
+from atom_core.settings import Settings
+from atom_sglang import compat
+from atom_sglang.log import logger
+
+PLATFORM = "atom_sglang.platform:AtomCpuPlatform"
+NAME = "atom"
+"""Of the attention back end and of the sampler."""
+
+
+@functools.cache
+def platform() -> str | None:
+    """ATOM's platform, on a machine that has no accelerator."""
+    try:
+        if Settings.from_environment().disable_sglang_plugin:
+            return None
+        compat.check_version()
+        if other := _other_platform():
+            logger.warning("ATOM is leaving SGLang as it is, because its %s platform is available.", other)
+            return None
+    except Exception as error:
+        logger.error("ATOM is not serving: %s", error)
+        return None
+    # Read once, when SGLang's registry is imported. It also spares importing SGLang's own models.
+    os.environ["SGLANG_EXTERNAL_MODEL_PACKAGE"] = "atom_sglang.models"
+    return PLATFORM
+
+
+def register() -> None:
+    """SGLang swallows whatever this raises, so the platform calls `install` again where an error is fatal."""
+    from sglang.srt.platforms import current_platform
+
+    if f"{type(current_platform).__module__}:{type(current_platform).__name__}" == PLATFORM:
+        install()
+
+
+@functools.cache
+def install() -> None:
+    from sglang.srt.configs.model_config import register_model_config_factory
+    from sglang.srt.layers.attention.attention_registry import register_attention_backend
+    from sglang.srt.layers.sampler import register_sampler_backend
+    from sglang.srt.server_args import ServerArgs, add_attention_backend_choices
+
+    from atom_sglang import arguments, checkpoint, patches
+    from atom_sglang.attention import AtomBackend
+    from atom_sglang.sampler import AtomSampler
+
+    patches.apply()
+    register_model_config_factory(ServerArgs, checkpoint.model_config)
+    add_attention_backend_choices([NAME])
+    register_attention_backend(NAME)(AtomBackend)
+    register_sampler_backend(NAME, AtomSampler)
+    arguments.register_hooks()
+
+
+def _other_platform() -> str | None:
+    import torch
+
+    if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
+        return "cpu"
+    if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
+        return str(accelerator.type)
+    if os.environ.get("SGLANG_PLATFORM") == NAME:
+        return None
+    for entry in entry_points(group="sglang.srt.platforms"):
+        try:
+            if entry.module != __name__ and entry.load()() is not None:
+                return entry.name
+        except Exception:
+            logger.debug("The %s platform failed to probe, which SGLang also takes to mean absent.", entry.name)
+    return None

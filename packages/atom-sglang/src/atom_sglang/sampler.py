@@ -1,0 +1,29 @@
+"""SGLang's sampler with the core's draw, which honours seeds, sorts no vocabulary and compiles nothing."""
+
+from typing import Any
+
+import torch
+from sglang.srt.layers.sampler import Sampler
+from torch import Tensor
+
+from atom_core.hosting import sampling
+
+
+class AtomSampler(Sampler):
+    def _sample_from_probs(
+        self, probs: Tensor, sampling_info: Any, positions: Tensor, simple_sampling_case: bool
+    ) -> tuple[Tensor, None]:
+        info, tokens = sampling_info, []
+        options = (info.top_ks, info.top_ps, info.min_ps, info.sampling_seed, positions)
+        for scores, (top_k, top_p, min_p, seed, position) in zip(
+            probs.log().numpy(), zip(*(option.tolist() for option in options), strict=False), strict=True
+        ):
+            if top_k == 1:  # which is how SGLang says greedy
+                tokens.append(int(scores.argmax()))
+                continue
+            # Unlike vLLM, SGLang measures top_p against the whole distribution, so that cut comes first.
+            sampling.keep_top_p(scores, top_p)
+            sampling.keep_top_k(scores, top_k)
+            sampling.keep_min_p(scores, min_p)
+            tokens.append(sampling.draw(scores, seed, position))
+        return torch.tensor(tokens, dtype=torch.int32), None
