@@ -1,10 +1,12 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+HOST ?= vllm
 ARGS ?=
 
 UV := .tools/bin/uv
 MAIN := .venvs/vllm/bin
 OLDEST := .venvs/vllm-oldest/bin
+SGLANG := .venvs/sglang/bin
 
 # Hosts report usage and probe outside addresses unless told not to.
 export VLLM_NO_USAGE_STATS := 1
@@ -13,13 +15,19 @@ export VLLM_HOST_IP := 127.0.0.1
 export SGLANG_HOST_IP := 127.0.0.1
 export GLOO_SOCKET_IFNAME := lo
 
-.PHONY: serve test test-core test-vllm test-vllm-oldest lint bench-kernels bench-models lock-filter
+.PHONY: serve serve-vllm serve-sglang test test-core test-vllm test-vllm-oldest test-sglang
+.PHONY: lint bench-kernels bench-models lock-filter
 .NOTPARALLEL:
 
-serve: env-vllm
+serve: serve-$(HOST)
+
+serve-sglang: env-sglang
+	$(SGLANG)/sglang serve --model-path $(MODEL) --host 127.0.0.1 --port 8000 $(ARGS)
+
+serve-vllm: env-vllm
 	$(MAIN)/vllm serve $(MODEL) --host 127.0.0.1 $(ARGS)
 
-test: test-core test-vllm test-vllm-oldest
+test: test-core test-vllm test-vllm-oldest test-sglang
 
 test-core: env-vllm
 	$(MAIN)/pytest tests/core $(ARGS)
@@ -29,6 +37,10 @@ test-vllm: env-vllm
 
 test-vllm-oldest: env-vllm-oldest
 	$(OLDEST)/pytest tests/vllm $(ARGS)
+
+# One test borrows vLLM from its environment.
+test-sglang: env-sglang env-vllm
+	$(SGLANG)/pytest tests/sglang $(ARGS)
 
 lint: env-vllm
 	$(MAIN)/ruff check
@@ -40,8 +52,8 @@ lint: env-vllm
 bench-kernels: env-vllm
 	$(MAIN)/python -m benchmarks.kernels $(ARGS)
 
-bench-models: env-vllm
-	$(MAIN)/python -m benchmarks.models $(ARGS)
+bench-models: env-vllm env-sglang
+	$(MAIN)/python -m benchmarks.models --sglang $(SGLANG)/python $(ARGS)
 
 env-%: $(UV) lock-filter
 	UV_PROJECT_ENVIRONMENT=.venvs/$* $(UV) sync --quiet --group $*

@@ -3,10 +3,12 @@
 import functools
 
 import torch
+import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REAL_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SAMPLINGS = [{}, {"temperature": 0.5, "top_k": 12}, {"temperature": 0.7, "top_p": 0.6}, {"temperature": 1.3, "min_p": 0.3}]
 PASSAGE = (
     "The lighthouse stood on a spur of rock two miles from the harbour, and for forty years the same family kept it. "
     "Every evening the keeper climbed one hundred and twelve steps, trimmed the wick, and wound the clockwork that "
@@ -52,3 +54,23 @@ def mixed_prompts(model=REAL_MODEL):
     return [
         words.encode(text) for text in ("Once", "The capital of France is", "def fibonacci(n):", chat, PASSAGE + "She")
     ]
+
+
+def assert_distribution(model, prompt, sampling, draws):
+    """A chi-square test of tokens that were drawn to follow `prompt`."""
+    warpers = {
+        "temperature": transformers.TemperatureLogitsWarper,
+        "top_k": transformers.TopKLogitsWarper,
+        "top_p": transformers.TopPLogitsWarper,
+        "min_p": transformers.MinPLogitsWarper,
+    }
+    scores = logits(model, prompt)[-1:]
+    for name, value in sampling.items():
+        scores = warpers[name](value)(None, scores)
+    expected = scores[0].double().softmax(-1) * len(draws)
+    observed = torch.tensor(draws).bincount(minlength=len(expected))
+
+    assert not observed[expected == 0].any()
+    common = expected >= 5
+    chi_square = ((observed - expected)[common] ** 2 / expected[common]).sum()
+    assert torch.special.gammaincc(common.sum() / 2, chi_square / 2) > 1e-3

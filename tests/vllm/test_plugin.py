@@ -8,6 +8,7 @@ import pytest
 
 from atom_core import registry
 from atom_vllm import compat, plugin
+from tests import outside
 
 
 def run_python(script, **variables):
@@ -104,9 +105,7 @@ def test_version_outside_the_range(probe_again, monkeypatch, version):
 
 
 def test_the_adapter_names_no_model():
-    source = "".join(path.read_text().lower() for path in Path(plugin.__file__).parent.rglob("*.py"))
-    families = {row.target.partition(":")[0].rpartition(".")[2] for row in registry.architectures().values()}
-    assert not [family for family in {*families, "gptoss", "forcausallm"} if family in source]
+    assert not outside.families_named_in(Path(plugin.__file__).parent)
 
 
 def test_a_patch_whose_target_changed_refuses():

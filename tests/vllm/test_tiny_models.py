@@ -1,13 +1,11 @@
 """What needs a model of its own: kinds of cache, overrides, dummy weights, and many samples."""
 
-import collections
 import json
 import math
 
 import pytest
-import torch
 
-from tests import checkpoints, quantization, reference
+from tests import checkpoints, outside, quantization, reference
 from tests.checkpoints import prompt
 from tests.vllm.engines import engine, generate, tokens_of
 
@@ -29,6 +27,12 @@ def test_quantized_weights_load_with_no_switch(tmp_path, name, weight_format):
     quantized, twin = quantization.save_with_twin(name, weight_format, tmp_path)
     with engine(quantized, skip_tokenizer_init=True) as llm:
         assert tokens_of(generate(llm, PROMPTS, temperature=0, max_tokens=10)) == reference.greedy(twin, PROMPTS, 10)
+
+
+def test_an_architecture_from_another_package(tiny, tmp_path):
+    with engine(outside.save(tiny("llama"), tmp_path), skip_tokenizer_init=True) as llm:
+        tokens = tokens_of(generate(llm, PROMPTS, temperature=0, max_tokens=10))
+    assert tokens == outside.greedy(tiny("llama"), tmp_path, PROMPTS, 10)
 
 
 def test_overrides_and_remote_code(tiny, tmp_path):
@@ -65,31 +69,7 @@ class TestDistribution:
         with engine(tiny("llama"), skip_tokenizer_init=True) as llm:
             yield llm
 
-    @pytest.mark.parametrize(
-        "sampling",
-        [{}, {"temperature": 0.5, "top_k": 12}, {"temperature": 0.7, "top_p": 0.6}, {"temperature": 1.3, "min_p": 0.3}],
-        ids=str,
-    )
+    @pytest.mark.parametrize("sampling", reference.SAMPLINGS, ids=str)
     def test_samples_follow_transformers_probabilities(self, tiny, llm, sampling):
-        import transformers
-
-        warpers = {
-            "temperature": transformers.TemperatureLogitsWarper,
-            "top_k": transformers.TopKLogitsWarper,
-            "top_p": transformers.TopPLogitsWarper,
-            "min_p": transformers.MinPLogitsWarper,
-        }
-        scores = reference.logits(tiny("llama"), PROMPTS[1])[-1:]
-        for name, value in sampling.items():
-            scores = warpers[name](value)(None, scores)
-        draws = 3000
-        expected = scores[0].double().softmax(-1) * draws
-        counts = collections.Counter(
-            tokens[0] for tokens in tokens_of(generate(llm, PROMPTS[1:2], n=draws, seed=0, max_tokens=1, **sampling))
-        )
-        observed = torch.tensor([counts[token] for token in range(len(expected))])
-
-        assert not observed[expected == 0].any()
-        common = expected >= 5
-        chi_square = ((observed - expected)[common] ** 2 / expected[common]).sum()
-        assert torch.special.gammaincc(common.sum() / 2, chi_square / 2) > 1e-3
+        outputs = generate(llm, PROMPTS[1:2], n=3000, seed=0, max_tokens=1, **sampling)
+        reference.assert_distribution(tiny("llama"), PROMPTS[1], sampling, [tokens[0] for tokens in tokens_of(outputs)])

@@ -77,6 +77,8 @@ def check_request(request: Any, prompt: Sequence[int] | None, vocab_size: int) -
     for name in _REQUEST_FEATURES:
         if getattr(request, name, None) not in (None, False):
             raise ValueError(f"ATOM does not support {name}.")
+    if not -(2**63) <= (request.sampling_params.get("sampling_seed") or 0) < 2**63:
+        raise ValueError("The seed must fit in 64 bits.")
     for tokens in (prompt, request.sampling_params.get("stop_token_ids")):
         for token in (min(tokens), max(tokens)) if tokens else ():
             if not 0 <= token < vocab_size:

@@ -1,0 +1,105 @@
+"""Times a host in whichever environment runs this: one round for each line on standard input.
+
+It imports nothing of ATOM, so that the same code measures vLLM's own CPU back end.
+"""
+
+import json
+import os
+import sys
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from itertools import count, cycle, islice
+from pydoc_data.topics import topics
+
+from benchmarks.workload import BATCH, CONTEXT_TOKENS, DECODE_TOKENS, PREFILL_TOKENS, Rates
+
+_LONGEST = 1024
+
+
+class Engine(ABC):
+    def __init__(self, encode: Callable[[str], list[int]]) -> None:
+        # Python's own manual: real text that every machine has.
+        self._text = cycle(encode(" ".join(" ".join(topics.values()).split())[:200_000]))
+
+    @abstractmethod
+    def stream(self, prompts: list[list[int]], new_tokens: int) -> Iterator[tuple[object, int]]:
+        """Greedy generation: a request, and how many tokens it has, each time that it gets one."""
+
+    def round(self) -> Rates:
+        start = time.perf_counter()
+        self._run(1, PREFILL_TOKENS, 1)
+        return Rates(PREFILL_TOKENS / (time.perf_counter() - start), self._decode_rate(1), self._decode_rate(BATCH))
+
+    def _decode_rate(self, requests: int) -> float:
+        """From the moment when every request has its first token, to the end."""
+        progress = self._run(requests, CONTEXT_TOKENS, DECODE_TOKENS + 1)
+        start, before = next((moment, lengths) for moment, lengths in progress if len(lengths) == requests)
+        end, after = progress[-1]
+        return (sum(after) - sum(before)) / (end - start)
+
+    def _run(self, requests: int, prompt_tokens: int, new_tokens: int) -> list[tuple[float, list[int]]]:
+        prompts = [list(islice(self._text, prompt_tokens)) for _ in range(requests)]
+        lengths, progress = {}, []
+        for request, length in self.stream(prompts, new_tokens):
+            lengths[request] = length
+            progress.append((time.perf_counter(), list(lengths.values())))
+        return progress
+
+
+class Vllm(Engine):
+    def __init__(self, model: str, dtype: str) -> None:
+        from vllm import LLM
+
+        llm = LLM(
+            model,
+            dtype=dtype,
+            enable_prefix_caching=False,
+            max_model_len=_LONGEST,
+            kv_cache_memory_bytes=1 << 30,
+            enforce_eager=True,
+        )
+        super().__init__(llm.get_tokenizer().encode)
+        self._engine, self._ids = llm.llm_engine, map(str, count())
+
+    def stream(self, prompts: list[list[int]], new_tokens: int) -> Iterator[tuple[object, int]]:
+        from vllm import SamplingParams
+
+        for prompt in prompts:
+            sampling = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)
+            self._engine.add_request(next(self._ids), {"prompt_token_ids": prompt}, sampling)
+        while self._engine.has_unfinished_requests():
+            yield from ((output.request_id, len(output.outputs[0].token_ids)) for output in self._engine.step())
+
+
+class Sglang(Engine):
+    def __init__(self, model: str, dtype: str) -> None:
+        import sglang
+
+        self._engine = sglang.Engine(
+            model_path=model,
+            dtype=dtype,
+            disable_radix_cache=True,
+            context_length=_LONGEST,
+            max_total_tokens=BATCH * _LONGEST,
+        )
+        super().__init__(self._engine.tokenizer_manager.tokenizer.encode)
+
+    def stream(self, prompts: list[list[int]], new_tokens: int) -> Iterator[tuple[object, int]]:
+        sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
+        for output in self._engine.generate(input_ids=prompts, sampling_params=sampling, stream=True):
+            yield output["meta_info"]["id"], output["meta_info"]["completion_tokens"]
+
+
+def main() -> None:
+    # Hosts log to standard output, which here carries the results.
+    results = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    host, model, dtype = sys.argv[1:]
+    engine = Vllm(model, dtype) if host == "vllm" else Sglang(model, dtype)
+    for _ in sys.stdin:
+        print(json.dumps(engine.round()), file=results, flush=True)
+
+
+if __name__ == "__main__":
+    main()

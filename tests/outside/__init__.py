@@ -1,0 +1,32 @@
+"""Another package's architecture. The folder `site` holds that package as an install would leave it."""
+
+import shutil
+from pathlib import Path
+
+from atom_core import registry
+from tests import checkpoints, reference
+
+SITE = Path(__file__).with_name("site")
+
+
+def save(llama, tmp_path):
+    """A checkpoint of the toy, with the weights of `llama`."""
+    folder = checkpoints.copy(llama, tmp_path)
+    checkpoints.edit_config(folder, architectures=["ToyForCausalLM"])
+    return folder
+
+
+def greedy(llama, tmp_path, prompts, max_tokens):
+    """The toy is a Llama that doubles its embeddings."""
+    twin = shutil.copytree(llama, tmp_path / "twin")
+    checkpoints.edit_tensors(twin, lambda tensors: tensors["model.embed_tokens.weight"].mul_(2))
+    tokens = reference.greedy(twin, prompts, max_tokens)
+    assert tokens != reference.greedy(llama, prompts, max_tokens)
+    return tokens
+
+
+def families_named_in(package):
+    """SGLang has an attribute with a family in its name, which the adapter clears for every model."""
+    words = "".join(path.read_text().lower() for path in package.rglob("*.py")).replace("is_deepseek_v4_arch", "")
+    families = {row.target.partition(":")[0].rpartition(".")[2] for row in registry.architectures().values()}
+    return [family for family in {*families, "gptoss", "forcausallm"} if family in words]

@@ -1,0 +1,5 @@
+import sys
+
+from tests import outside
+
+sys.path.append(str(outside.SITE))

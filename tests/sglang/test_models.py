@@ -1,0 +1,67 @@
+"""Each kind of cache and weight, in float32, in chunks, cold and after a radix hit."""
+
+import math
+
+import pytest
+
+from tests import checkpoints, outside, quantization, reference
+from tests.checkpoints import prompt
+from tests.reference import REAL_MOE
+from tests.sglang.engines import engine, generate, tokens_of
+
+PROMPTS = [prompt(length, seed=length) for length in (1, 9, 150, 33)]
+
+
+def assert_like_transformers(llm, model, prompts, max_tokens):
+    expected = reference.greedy(model, prompts, max_tokens)
+    for _ in range(2):
+        outputs = generate(llm, prompts, max_tokens, {"return_logprob": True})
+        assert tokens_of(outputs) == expected
+        for ids, output in zip(prompts, outputs, strict=True):
+            tokens = output["output_ids"]
+            rows = reference.logits(model, ids + tokens).log_softmax(-1)[len(ids) - 1 : -1]
+            reported = [entry[0] for entry in output["meta_info"]["output_token_logprobs"]]
+            assert reported == pytest.approx(rows[range(len(tokens)), tokens].tolist(), abs=1e-4)
+    assert max(output["meta_info"]["cached_tokens"] for output in outputs) >= 64
+
+
+@pytest.mark.parametrize(
+    ("name", "page_size"), [("mistral", 1), ("gpt-oss", 1), ("gpt-oss", 16), ("deepseek-v3", 1), ("deepseek-v3", 64)]
+)
+def test_tiny(tiny, name, page_size):
+    with engine(tiny(name), page_size=page_size, chunked_prefill_size=64) as llm:
+        assert_like_transformers(llm, tiny(name), PROMPTS, 30)
+
+
+def test_real_moe():
+    with engine(REAL_MOE, chunked_prefill_size=96, page_size=16) as llm:
+        assert_like_transformers(llm, REAL_MOE, reference.mixed_prompts(REAL_MOE)[-2:], 8)
+    reference.load.cache_clear()
+
+
+@pytest.mark.parametrize(("name", "weight_format"), [("deepseek-v3", "fp8 blocks"), ("gpt-oss", "mxfp4")])
+def test_quantized_weights_load_with_no_switch(tmp_path, name, weight_format):
+    quantized, twin = quantization.save_with_twin(name, weight_format, tmp_path)
+    with engine(quantized) as llm:
+        assert tokens_of(generate(llm, PROMPTS, 10)) == reference.greedy(twin, PROMPTS, 10)
+
+
+def test_an_architecture_from_another_package(tiny, tmp_path):
+    with engine(outside.save(tiny("llama"), tmp_path)) as llm:
+        assert tokens_of(generate(llm, PROMPTS, 10)) == outside.greedy(tiny("llama"), tmp_path, PROMPTS, 10)
+
+
+def test_dummy_weights(tiny, tmp_path):
+    folder = checkpoints.copy(tiny("deepseek-v2-lite"), tmp_path)
+    (folder / "model.safetensors").unlink()
+    with engine(folder, load_format="dummy", dtype="float16") as llm:
+        (output,) = generate(llm, [prompt(60)], 4, {"return_logprob": True})
+    assert all(math.isfinite(entry[0]) for entry in output["meta_info"]["output_token_logprobs"])
+    assert len(output["output_ids"]) == 4
+
+
+def test_samples_follow_transformers_probabilities(tiny):
+    with engine(tiny("llama")) as llm:
+        for sampling in reference.SAMPLINGS:
+            outputs = generate(llm, PROMPTS[1:2], 1, **{"temperature": 1, "n": 1500, "sampling_seed": 0} | sampling)
+            reference.assert_distribution(tiny("llama"), PROMPTS[1], sampling, [t[0] for t in tokens_of(outputs)])

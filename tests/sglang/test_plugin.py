@@ -1,0 +1,74 @@
+import json
+import os
+import subprocess
+import sys
+from importlib.metadata import requires
+from pathlib import Path
+
+import pytest
+
+from atom_sglang import compat, plugin
+from tests import outside, reference
+from tests.checkpoints import prompt
+
+
+def run_python(script, **variables):
+    command = [sys.executable, "-c", script]
+    return subprocess.run(command, check=True, env=os.environ | variables, stdout=subprocess.PIPE, text=True).stdout
+
+
+def test_disabled_plugin_leaves_sglang_untouched():
+    script = """
+import os, sys
+from sglang.srt.platforms import current_platform
+from sglang.srt.plugins import load_plugins
+
+load_plugins()
+assert not current_platform.is_out_of_tree()
+assert "atom_sglang.patches" not in sys.modules and "SGLANG_EXTERNAL_MODEL_PACKAGE" not in os.environ
+"""
+    run_python(script, ATOM_DISABLE_SGLANG_PLUGIN="1")
+
+
+def test_serving_after_the_vllm_plugin_was_discovered(tiny, tmp_path):
+    """The scheduler forks from the process that looked at vLLM, and reports its own backbone."""
+    (vllm_packages,) = Path(sys.prefix).with_name("vllm").glob("lib/*/site-packages")
+    script = f"""
+import site, sglang.srt.entrypoints.engine
+site.addsitedir({str(vllm_packages)!r})
+from vllm.platforms import current_platform
+assert type(current_platform).__module__ == "atom_vllm.platform"
+
+from sglang.srt.managers.scheduler import Scheduler
+from atom_core import backbone
+from tests.sglang.engines import engine, generate, tokens_of
+
+Scheduler.report = lambda self: open({str(tmp_path / "backbone")!r}, "w").write(backbone.current().host)
+with engine({str(tiny("llama"))!r}) as llm:
+    llm.collective_rpc("report")
+    print(tokens_of(generate(llm, [{prompt(9)}], 8)), flush=True)
+"""
+    assert json.loads(run_python(script).splitlines()[-1]) == reference.greedy(tiny("llama"), [prompt(9)], 8)
+    assert (tmp_path / "backbone").read_text() == "sglang"
+
+
+def test_a_version_outside_the_range_is_announced(monkeypatch, caplog):
+    monkeypatch.setattr(compat, "version", lambda _: "0.5.1")
+    assert plugin.platform.__wrapped__() is None
+    assert "but 0.5.1 is installed" in caplog.text
+    assert f"sglang{compat.SUPPORTED}" in requires("atom-sglang")
+
+
+def test_a_failed_install_stops_the_start(tiny, monkeypatch):
+    from tests.sglang.engines import engine
+
+    def fail():
+        raise AttributeError("a target has moved")
+
+    monkeypatch.setattr(plugin, "install", fail)
+    with pytest.raises(AttributeError, match="a target has moved"), engine(tiny("llama")):
+        pass
+
+
+def test_the_adapter_names_no_model():
+    assert not outside.families_named_in(Path(plugin.__file__).parent)
