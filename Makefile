@@ -14,6 +14,8 @@ export DO_NOT_TRACK := 1
 export VLLM_HOST_IP := 127.0.0.1
 export SGLANG_HOST_IP := 127.0.0.1
 export GLOO_SOCKET_IFNAME := lo
+# Without bytecode, each of a host's processes spends half a minute compiling its imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve serve-vllm serve-sglang test test-core test-vllm test-vllm-oldest test-sglang
 .PHONY: lint bench-kernels bench-models lock-filter

@@ -8,7 +8,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REAL_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-SAMPLINGS = [{}, {"temperature": 0.5, "top_k": 12}, {"temperature": 0.7, "top_p": 0.6}, {"temperature": 1.3, "min_p": 0.3}]
+SAMPLINGS = [
+    {},
+    {"temperature": 0.5, "top_k": 12},
+    {"temperature": 0.7, "top_p": 0.6},
+    {"temperature": 1.3, "min_p": 0.3},
+]
 PASSAGE = (
     "The lighthouse stood on a spur of rock two miles from the harbour, and for forty years the same family kept it. "
     "Every evening the keeper climbed one hundred and twelve steps, trimmed the wick, and wound the clockwork that "

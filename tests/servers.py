@@ -110,7 +110,12 @@ class ClientTests:
 
     def test_json_schema(self, client):
         properties = {"city": {"enum": ["Paris", "Rome"]}, "is_large": {"type": "boolean"}}
-        schema = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+        schema = {
+            "type": "object",
+            "properties": properties,
+            "required": list(properties),
+            "additionalProperties": False,
+        }
         wanted = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
         answer = json.loads(text(client, response_format=wanted, max_tokens=80))
         assert answer["city"] == "Paris"
@@ -119,7 +124,9 @@ class ClientTests:
     def test_concurrent_requests_get_their_own_answers(self, client):
         capitals = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo", "Spain": "Madrid", "Germany": "Berlin"}
         with ThreadPoolExecutor(15) as pool:
-            questions = [[{"role": "user", "content": f"What is the capital of {country}?"}] for country in capitals] * 3
+            questions = [
+                [{"role": "user", "content": f"What is the capital of {country}?"}] for country in capitals
+            ] * 3
             answers = list(pool.map(lambda messages: text(client, messages), questions))
         assert all(city in answer for city, answer in zip([*capitals.values()] * 3, answers, strict=True))
 

@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import subprocess
@@ -20,6 +21,7 @@ def run_python(script, **variables):
 def test_disabled_plugin_leaves_sglang_untouched():
     script = """
 import os, sys
+os.environ.pop("SGLANG_EXTERNAL_MODEL_PACKAGE", None)
 from sglang.srt.platforms import current_platform
 from sglang.srt.plugins import load_plugins
 
@@ -62,6 +64,7 @@ def test_a_version_outside_the_range_is_announced(monkeypatch, caplog):
 def test_a_failed_install_stops_the_start(tiny, monkeypatch):
     from tests.sglang.engines import engine
 
+    @functools.cache
     def fail():
         raise AttributeError("a target has moved")
 

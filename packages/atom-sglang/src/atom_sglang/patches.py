@@ -18,7 +18,11 @@ _SRT = "sglang.srt"
 
 def apply() -> None:
     patching.wrap(f"{_SRT}.configs.model_config:get_config", _screen_config)
+    # The weight format is the core's business. SGLang would search the folder and the hub for one.
     patching.wrap(f"{_SRT}.configs.model_config:ModelConfig._verify_quantization", _skip)
+    patching.wrap(f"{_SRT}.configs.model_config:ModelConfig._parse_quant_hf_config", _skip)
+    # It serves one of SGLang's own models, and would read config.json before the core has judged it.
+    patching.wrap(f"{_SRT}.arg_groups.muse_spark_hook:apply_muse_spark_env_defaults", _skip)
     patching.wrap(f"{_SRT}.managers.tokenizer_manager:TokenizerManager._validate_one_request", _validate_request)
     patching.wrap(f"{_SRT}.managers.tokenizer_manager:TokenizerManager._send_one_request", _vary_seeds)
     patching.wrap(f"{_SRT}.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes", _cache_bytes)
@@ -34,8 +38,8 @@ def _screen_config(get_config: Any, model: str, *args: Any, **kwargs: Any) -> An
     return hf_config
 
 
-def _skip(original: Any, model_config: Any) -> None:
-    """The weight format is the core's business. SGLang would search the folder and the hub for one."""
+def _skip(original: Any, *args: Any) -> None:
+    return None
 
 
 def _validate_request(validate: Any, manager: Any, request: Any, input_ids: Any) -> None:

@@ -17,7 +17,10 @@ class AtomCpuPlatform(CpuSRTPlatform):
     def apply_server_args_defaults(self, server_args: Any) -> None:
         from atom_sglang import arguments
 
+        loaded = plugin.install.cache_info().currsize
         plugin.install()
+        if not loaded:
+            raise RuntimeError("ATOM's hooks came too late. Call sglang.srt.plugins.load_plugins() before launching.")
         arguments.apply_defaults(server_args)
 
     def post_load_model(self, model: Any) -> None:
