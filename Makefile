@@ -17,8 +17,8 @@ export GLOO_SOCKET_IFNAME := lo
 # Without bytecode, each of a host's processes spends half a minute compiling its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve serve-vllm serve-sglang test test-core test-vllm test-vllm-oldest test-sglang
-.PHONY: lint bench-kernels bench-models lock-filter
+.PHONY: serve serve-vllm serve-sglang test test-core test-vllm test-vllm-oldest test-sglang test-nodes
+.PHONY: lint bench-kernels bench-models bench-layouts lock-filter
 .NOTPARALLEL:
 
 serve: serve-$(HOST)
@@ -44,6 +44,9 @@ test-vllm-oldest: env-vllm-oldest
 test-sglang: env-sglang env-vllm
 	$(SGLANG)/pytest tests/sglang $(ARGS)
 
+test-nodes: env-vllm
+	$(MAIN)/pytest tests/nodes $(ARGS)
+
 lint: env-vllm
 	$(MAIN)/ruff check
 	$(MAIN)/ruff format --check
@@ -56,6 +59,9 @@ bench-kernels: env-vllm
 
 bench-models: env-vllm env-sglang
 	$(MAIN)/python -m benchmarks.models --sglang $(SGLANG)/python $(ARGS)
+
+bench-layouts: env-vllm
+	$(MAIN)/python -m benchmarks.layouts $(ARGS)
 
 env-%: $(UV) lock-filter
 	UV_PROJECT_ENVIRONMENT=.venvs/$* $(UV) sync --quiet --group $*

@@ -148,3 +148,12 @@ def assert_fails_alone(client, options):
     with pytest.raises(openai.BadRequestError):
         client.completions.create(model=REAL_MODEL, **options)
     assert "Paris" in text(client)
+
+
+def assert_a_killed_rank_ends_all(client, title, in_flight, error):
+    """Within the times that docs/parallelism.md states."""
+    assert not any(request.done() for request in in_flight)
+    [member for member in members(client.process) if title in " ".join(member.cmdline())][-1].kill()
+    for request in in_flight:
+        assert isinstance(request.exception(timeout=30), error)
+    wait_until(lambda: not members(client.process), 60)

@@ -104,7 +104,7 @@ def test_tied_weight_under_either_name(tiny, tmp_path, caplog, names):
 
 def test_writing_to_a_weight_leaves_the_file_alone(folder):
     before = (folder / "model.safetensors").read_bytes()
-    Runner(folder).model.lm_head.weight.zero_()
+    Runner(folder).model.lm_head.matrix.weight.zero_()
     assert (folder / "model.safetensors").read_bytes() == before
 
 

@@ -80,3 +80,23 @@ def test_cache_budget(options, expected):
 def test_cache_that_cannot_fit(options):
     with pytest.raises(MemoryError, match=r"14\.00 GiB is available"):
         budget(**options)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "expected"),
+    [
+        (1, [set(range(8))]),
+        (2, [{0, 2, 4, 6}, {1, 3, 5, 7}]),
+        (3, [{0, 4}, {2, 6}, {1, 3, 5, 7}]),
+        (8, [{0, 4}, {0, 4}, {2, 6}, {2, 6}, {1, 5}, {1, 5}, {3, 7}, {3, 7}]),
+    ],
+)
+def test_ranks_divide_cores_and_keep_to_a_node(tmp_path, monkeypatch, ranks, expected):
+    """Two nodes of two cores of two threads, numbered in turns."""
+    monkeypatch.setattr(machine.os, "sched_getaffinity", lambda _: set(range(8)))
+    for cpu in range(8):
+        folder = tmp_path / f"sys/devices/system/cpu/cpu{cpu}"
+        (folder / f"node{cpu % 2}").mkdir(parents=True)
+        (folder / "topology").mkdir()
+        (folder / "topology/thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}")
+    assert [machine.cpus_of_rank(rank, ranks, tmp_path) for rank in range(ranks)] == expected

@@ -3,6 +3,16 @@ import gc
 import os
 from unittest import mock
 
+SERVER_FLAGS = (
+    "--served-model-name",
+    "model",
+    "--dtype",
+    "float32",
+    "--skip-tokenizer-init",
+    "--kv-cache-memory-bytes",
+    64 << 20,
+)
+
 
 @contextlib.contextmanager
 def engine(model, **options):
@@ -11,7 +21,7 @@ def engine(model, **options):
     from vllm.distributed import cleanup_dist_env_and_memory
 
     defaults = {"dtype": "float32", "max_model_len": 256, "kv_cache_memory_bytes": 64 << 20}
-    with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"):
+    with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_WORKER_MULTIPROC_METHOD="fork"):
         llm = LLM(str(model), **defaults | options)
     try:
         yield llm
@@ -33,3 +43,9 @@ def tokens_of(outputs):
 
 def metric(llm, name):
     return sum(item.value for item in llm.get_metrics() if item.name == name)
+
+
+def complete(client, token_ids, max_tokens):
+    """Greedy tokens from a server that was started with SERVER_FLAGS."""
+    options = {"temperature": 0, "max_tokens": max_tokens, "extra_body": {"return_token_ids": True}}
+    return client.completions.create(model="model", prompt=token_ids, **options).choices[0].token_ids

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
     from atom_core.checkpoint.config import Config
     from atom_core.layers.causal_lm import CausalLM
+    from atom_core.parallel.groups import Groups
 
 Host = Literal["standalone", "vllm", "sglang", "omni"]
 
@@ -20,6 +21,8 @@ class Backbone:
     device: str = "cpu"
     max_tokens: int = 2048
     """The most tokens in one step."""
+    groups: "Groups | None" = None
+    """None means one rank."""
 
     def __post_init__(self) -> None:
         if self.host not in get_args(Host):
@@ -31,10 +34,12 @@ class Backbone:
 
         from atom_core.kernels.choice import choose_kernels
         from atom_core.layers.context import Context
+        from atom_core.parallel.groups import Groups
 
         row = registry.find(config.architectures)
         device = torch.device(self.device)
-        model: CausalLM = row.load()(config, Context(choose_kernels(device, dtype), device, dtype, self.max_tokens))
+        context = Context(choose_kernels(device, dtype), device, dtype, self.max_tokens, self.groups or Groups())
+        model: CausalLM = row.load()(config, context)
         return model.eval()
 
 

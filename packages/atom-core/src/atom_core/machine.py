@@ -1,13 +1,18 @@
 """The cores and the memory that this process may really use. In a container that is less than the machine has."""
 
+import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
 import psutil
 
+_T = TypeVar("_T")
 _ROOT = Path("/")
+_CPUS = "sys/devices/system/cpu"
+_ranks_here = 1
 
 
 @dataclass(frozen=True)
@@ -18,16 +23,52 @@ class Memory:
     available: int
 
 
+def claim_share(rank: int, ranks: int) -> None:
+    """Become one of `ranks` processes that divide this machine's cores and memory."""
+    global _ranks_here
+    if ranks == _ranks_here:
+        return
+    _ranks_here, cpus = ranks, cpus_of_rank(rank, ranks)
+    for thread in psutil.Process().threads():
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, cpus)
+
+
+def cpus_of_rank(rank: int, ranks: int, root: Path = _ROOT) -> set[int]:
+    """Whole NUMA nodes, or whole cores of one node. Linux then places the memory that a rank writes on its node."""
+    by_node: dict[str, list[set[int]]] = {}
+    for core in _cores(root):
+        node = next((root / _CPUS / f"cpu{min(core)}").glob("node*"), None)
+        by_node.setdefault(node.name if node else "", []).append(core)
+    nodes = _run_of(list(by_node.values()), rank, ranks)
+    neighbours = [other for other in range(ranks) if _run_of(list(by_node.values()), other, ranks) == nodes]
+    cores = [core for node in nodes for core in node]
+    return set().union(*_run_of(cores, neighbours.index(rank), len(neighbours)))
+
+
+def _run_of(things: list[_T], rank: int, ranks: int) -> list[_T]:
+    """At least one, so with more ranks than things some share."""
+    first = rank * len(things) // ranks
+    return things[first : max(first + 1, (rank + 1) * len(things) // ranks)]
+
+
+def _cores(root: Path) -> list[set[int]]:
+    """The CPUs of the affinity mask, by physical core."""
+    cores: dict[str | int, set[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        cores.setdefault(_read(root / _CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu, set()).add(cpu)
+    return list(cores.values())
+
+
 def usable_cores(root: Path = _ROOT) -> int:
     """Physical cores in the affinity mask, capped by any CPU quota. Two threads on one core share its vector units."""
-    cpus = root / "sys/devices/system/cpu"
-    cores = len({_read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in os.sched_getaffinity(0)})
+    cores = len(_cores(root))
     for group in _cgroups("cpu", root):
         quota = (
             _read(group / "cpu.max") or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
         ).split()
         if len(quota) == 2 and quota[0].isdecimal():
-            cores = min(cores, int(quota[0]) // int(quota[1]))
+            cores = min(cores, int(quota[0]) // int(quota[1]) // _ranks_here)
     return max(1, cores)
 
 
@@ -44,7 +85,7 @@ def usable_memory(root: Path = _ROOT) -> Memory:
         file_pages = sum(int(stats.get(f"total_{key}", stats.get(key, 0))) for key in ("active_file", "inactive_file"))
         total = min(total, limit)
         available = min(available, max(0, limit - used + file_pages))
-    return Memory(total, min(total, available))
+    return Memory(total // _ranks_here, min(total, available) // _ranks_here)
 
 
 def private_memory() -> int:

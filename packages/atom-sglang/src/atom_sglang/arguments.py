@@ -8,7 +8,7 @@ from sglang.srt.arg_groups.model_override_base import model_config_of, resolving
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
-from atom_sglang import checkpoint, refusals
+from atom_sglang import checkpoint, ranks, refusals
 from atom_sglang.plugin import NAME
 
 Step = Callable[[Any], None]
@@ -52,4 +52,6 @@ def _check_checkpoint(server_args: Any, step: Step) -> None:
     step(server_args)
     args, model_config = resolving_view(server_args), model_config_of(server_args)
     refusals.check_model(args, model_config)
-    checkpoint.source_of(server_args).check(checkpoint.build(checkpoint.backbone_of(args, model_config), model_config))
+    checkpoint.source_of(server_args).check(
+        checkpoint.build(checkpoint.backbone_of(args, model_config, ranks.planned(args)), model_config)
+    )

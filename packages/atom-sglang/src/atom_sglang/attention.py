@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from torch import Tensor
+from torch.nn.functional import pad
 
 from atom_core.hosting import startup
 from atom_core.layers.causal_lm import CausalLM
@@ -54,18 +55,22 @@ class AtomBackend(AttentionBackend):
         return sum(buffer.nbytes for buffer in buffers)
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
-        lengths = forward_batch.seq_lens
-        if forward_batch.forward_mode.is_decode():
-            starts = torch.arange(len(lengths) + 1)
-        else:
-            starts = torch.tensor([0, *accumulate(forward_batch.extend_seq_lens_cpu)])
-        table = self.req_to_token_pool.req_to_token[:, : int(lengths.max()) : self._page_size]
-        page_starts = table.index_select(0, forward_batch.req_pool_indices)
+        # Under DP attention SGLang pads both the requests and the tokens.
+        requests = forward_batch._original_batch_size
+        lengths, rows = forward_batch.seq_lens[:requests], forward_batch.req_pool_indices[:requests]
+        counts = forward_batch.extend_seq_lens_cpu if forward_batch.forward_mode.is_extend() else [1] * len(lengths)
+        bounds = [0, *accumulate(counts[:requests])]
+        table = self.req_to_token_pool.req_to_token[:, : max(lengths.tolist(), default=0) : self._page_size]
+        starts, page_starts = torch.tensor(bounds), table.index_select(0, rows)
+        padding = (0, len(forward_batch.input_ids) - bounds[-1])
         for group in self._groups:
-            pages = group.own_slots(page_starts) // self._page_size
-            batch = PagedBatch(starts, lengths, pages, group.own_slots(forward_batch.out_cache_loc))
+            slots = pad(group.own_slots(forward_batch.out_cache_loc[: bounds[-1]]), padding, value=-1)
+            batch = PagedBatch(starts, lengths, group.own_slots(page_starts) // self._page_size, slots)
             for plan in group.plans:
                 plan.update(batch)
+
+    def get_cpu_graph_seq_len_fill_value(self) -> int:
+        return 1
 
     def support_triton(self) -> bool:
         return False

@@ -9,7 +9,9 @@ from atom_core.backbone import Backbone
 from atom_core.errors import UnsupportedError
 from atom_core.hosting.source import Source
 from atom_core.layers.causal_lm import CausalLM
+from atom_core.parallel.groups import Groups
 from atom_core.runtime.cache import CacheSpec
+from atom_sglang import ranks
 
 SCREENED = "atom_config"
 """The attribute of a transformers config that keeps its values from before SGLang pads and rewrites them."""
@@ -21,11 +23,11 @@ def source_of(server_args: Any) -> Source:
     return Source(args.model_path, args.revision, args.download_dir, random_weights=server_args.load_format == "dummy")
 
 
-def backbone_of(args: Any, model_config: Any) -> Backbone:
+def backbone_of(args: Any, model_config: Any, groups: Groups) -> Backbone:
     chunk = args.chunked_prefill_size
     prompts = chunk if chunk > 0 else max(args.max_prefill_tokens, model_config.context_len)
-    # A mixed step also decodes, and SGLang may round a chunk up to a page.
-    return Backbone("sglang", "cpu", prompts + args.max_running_requests + args.page_size)
+    # A mixed step also decodes, and SGLang may round a chunk up to a page, and a step to a multiple of its ranks.
+    return Backbone("sglang", "cpu", prompts + args.max_running_requests + args.page_size + args.tp_size, groups)
 
 
 def build(backbone: Backbone, model_config: Any) -> CausalLM:
@@ -38,7 +40,8 @@ def model_config(server_args: Any, **options: Any) -> Any:
     # A view is no ServerArgs, so it does not lead back here.
     config = ModelConfig.from_server_args(resolving_view(server_args), **options)
     config.atom_source = source_of(server_args)
-    _describe_caches(config, list(build(Backbone("sglang"), config).cache_specs.values()))
+    backbone = Backbone("sglang", groups=ranks.planned(resolving_view(server_args)))
+    _describe_caches(config, list(build(backbone, config).cache_specs.values()))
     return config
 
 

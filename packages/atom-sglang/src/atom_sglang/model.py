@@ -25,7 +25,10 @@ class AtomModel(nn.Module):
         self.logits_processor = _Logits(hf_config, skip_all_gather=True)
 
     def forward(self, input_ids: Tensor, positions: Tensor, forward_batch: Any) -> Any:
-        hidden = self.core(Step(input_ids, positions, get_attn_backend().plans))
+        backend = get_attn_backend()
+        if not len(input_ids):
+            backend.init_forward_metadata(forward_batch)  # which SGLang skips on an idle rank
+        hidden = self.core(Step(input_ids, positions, backend.plans, None, forward_batch.global_num_tokens_cpu))
         if forward_batch.capture_hidden_mode.need_capture():
             # The overlap scheduler reads them only after the next step, which overwrites the core's buffer.
             hidden = hidden.clone()

@@ -27,6 +27,15 @@ def apply() -> None:
     patching.wrap(f"{_SRT}.managers.tokenizer_manager:TokenizerManager._send_one_request", _vary_seeds)
     patching.wrap(f"{_SRT}.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes", _cache_bytes)
     patching.wrap(f"{_SRT}.sampling.sampling_batch_info:SamplingBatchInfo.from_schedule_batch", _with_seeds)
+    # It pads heads and widths until they divide. The core refuses such a layout instead.
+    patching.wrap(f"{_SRT}.model_executor.model_runner:adjust_config_with_unaligned_cpu_tp", _unchanged)
+    # Otherwise DP attention pins memory, which needs a GPU's driver.
+    batches, is_cpu = patching.locate(f"{_SRT}.model_executor.forward_batch_info:_is_cpu")
+    setattr(batches, is_cpu, getattr(batches, is_cpu) or True)
+
+
+def _unchanged(original: Any, model_config: Any, *args: Any) -> Any:
+    return model_config
 
 
 def _screen_config(get_config: Any, model: str, *args: Any, **kwargs: Any) -> Any:
@@ -73,7 +82,7 @@ def _cache_bytes(original: Any, configurator: Any, pre_model_load_memory: float)
 
     core, schedule = configurator.model.core, get_schedule()
     tokens = schedule.max_total_tokens
-    return startup.cache_bytes(
+    size = startup.cache_bytes(
         core,
         longest=configurator.model_config.context_len,
         requests=schedule.max_running_requests,
@@ -82,3 +91,5 @@ def _cache_bytes(original: Any, configurator: Any, pre_model_load_memory: float)
         # As the user gave it: the resolved default is meant for a GPU.
         fraction=get_server_args().mem_fraction_static,
     )
+    # The smallest, since all ranks must schedule alike.
+    return -int(core.context.groups.ep.largest(-size))

@@ -19,6 +19,8 @@ _FEATURES = {
     "compilation": ("enable_torch_compile",),
     "overlapping batches": ("enable_two_batch_overlap", "enable_single_batch_overlap", "enable_pdmux"),
     "diffusion language models": ("dllm_algorithm",),
+    "moving experts": ("enable_eplb", "ep_num_redundant_experts", "elastic_ep_backend"),
+    "other ways to divide layers": ("moe_dense_tp_size", "shared_experts_tp_size", "enable_dp_lm_head"),
     "watermarking": ("enable_watermark",),
     "multi-item scoring": ("enable_mis",),
     "auxiliary outputs": (
@@ -40,7 +42,8 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "disaggregation_mode": ("null",),
     "weight_cache_mode": ("off",),
     "offload_group_size": (-1, 0),
-    **dict.fromkeys(("tp_size", "pp_size", "dp_size", "ep_size", "attn_dp_size", "attn_cp_size", "dcp_size"), (1,)),
+    **dict.fromkeys(("pp_size", "attn_cp_size", "dcp_size", "moe_dp_size", "dwdp_size"), (1,)),
+    "moe_a2a_backend": ("none",),
 }
 _CACHE_DTYPES = {"bf16": "bfloat16"}
 _REQUEST_FEATURES = ("input_embeds", "positional_embed_overrides", "return_sampling_mask")
@@ -60,6 +63,8 @@ def check(args: Any) -> None:
     refused += [
         f"{_flag(name)} {value}" for name, allowed in _CHOICES.items() if (value := getattr(args, name)) not in allowed
     ]
+    if args.dp_size > 1 and not args.enable_dp_attention:
+        refused.append("whole replicas (--dp-size). Use --attn-dp-size")
     if refused:
         raise UnsupportedError(f"ATOM does not support {'; '.join(refused)}.")
 

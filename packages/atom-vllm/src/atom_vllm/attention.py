@@ -63,6 +63,10 @@ class AtomBackend(AttentionBackend):
         """The kernels take any. With heads outside tokens, a thread reads one run of memory."""
         return KVCacheLayout.LBHNC, KVCacheLayout.LBNHC
 
+    @classmethod
+    def supports_pcp(cls) -> bool:
+        return True
+
     @staticmethod
     def get_impl_cls() -> NoReturn:
         raise NotImplementedError("ATOM's attention runs inside its model, not through vLLM's layer.")

@@ -6,6 +6,8 @@ from atom_core.backbone import Backbone
 from atom_core.errors import UnsupportedError
 from atom_core.hosting.source import Source
 from atom_core.layers.causal_lm import CausalLM
+from atom_core.parallel.groups import Groups
+from atom_vllm import ranks
 
 MAPPED, RANDOM = "atom", "atom_dummy"
 _LOAD_FORMATS = {"auto": MAPPED, "hf": MAPPED, "safetensors": MAPPED, "dummy": RANDOM, MAPPED: MAPPED, RANDOM: RANDOM}
@@ -17,11 +19,15 @@ def take_over(vllm_config: Any) -> None:
     if load_config.load_format not in _LOAD_FORMATS:
         raise UnsupportedError(f"ATOM does not support --load-format {load_config.load_format}. Use auto or dummy.")
     load_config.load_format = _LOAD_FORMATS[load_config.load_format]
-    source_of(vllm_config.model_config, load_config).check(build(backbone_of(vllm_config), vllm_config))
+    source_of(vllm_config.model_config, load_config).check(
+        build(backbone_of(vllm_config, ranks.planned(vllm_config)), vllm_config)
+    )
 
 
-def backbone_of(vllm_config: Any) -> Backbone:
-    return Backbone("vllm", vllm_config.device_config.device_type, vllm_config.scheduler_config.max_num_batched_tokens)
+def backbone_of(vllm_config: Any, groups: Groups) -> Backbone:
+    return Backbone(
+        "vllm", vllm_config.device_config.device_type, vllm_config.scheduler_config.max_num_batched_tokens, groups
+    )
 
 
 def build(backbone: Backbone, vllm_config: Any) -> CausalLM:

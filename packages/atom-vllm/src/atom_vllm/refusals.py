@@ -22,9 +22,12 @@ _FEATURES = {
     "model_config.enable_trace_replay": "trace replay (--enable-trace-replay)",
     "model_config.return_sampling_mask": "sampling masks (--return-sampling-mask)",
     "model_config.enable_return_routed_experts": "returning routed experts (--enable-return-routed-experts)",
+    "parallel_config.enable_eplb": "expert load balancing (--enable-eplb)",
+    "parallel_config.enable_elastic_ep": "elastic EP (--enable-elastic-ep)",
+    "parallel_config.enable_fault_tolerance": "fault tolerance (--enable-fault-tolerance)",
+    "parallel_config.use_ubatching": "micro-batches (--enable-dbo, --ubatch-size)",
     "aux_output_config.enabled": "auxiliary outputs (--aux-output-config)",
 }
-_PARALLELISM = ("tensor", "pipeline", "data", "prefill_context", "decode_context")
 # The sizes of the model runner's tables. Of its 128 stop tokens, some are kept for the model's own.
 LONGEST_LISTS = {"logit_bias": 1024, "allowed_token_ids": 1024, "stop_token_ids": 112}
 
@@ -32,11 +35,11 @@ LONGEST_LISTS = {"logit_bias": 1024, "allowed_token_ids": 1024, "stop_token_ids"
 def check(vllm_config: Any) -> None:
     model = vllm_config.model_config
     refused = [name for path, name in _FEATURES.items() if option(vllm_config, path)]
-    refused += [
-        f"--{kind.replace('_', '-')}-parallel-size {size}"
-        for kind in _PARALLELISM
-        if (size := getattr(vllm_config.parallel_config, f"{kind}_parallel_size")) > 1
-    ]
+    parallel = vllm_config.parallel_config
+    if parallel.decode_context_parallel_size > 1:
+        refused.append(f"--decode-context-parallel-size {parallel.decode_context_parallel_size}")
+    if parallel.prefill_context_parallel_size > 1 and not model.use_mla:
+        refused.append("--prefill-context-parallel-size for a model without MLA, which vLLM cannot split")
     if model.runner_type != "generate":
         refused.append(f"{model.runner_type} models (--runner, --convert)")
     if model.model_impl not in ("auto", "vllm"):

@@ -20,13 +20,14 @@ import atom_vllm.loader  # noqa: F401
 from atom_core.hosting import startup
 from atom_core.layers.causal_lm import CausalLM
 from atom_core.runtime.budget import GIB
-from atom_vllm import compat
+from atom_vllm import compat, ranks
 from atom_vllm.log import logger
 
 
 class AtomWorker(Worker):
     def init_device(self) -> None:
         self.device = torch.device("cpu")
+        ranks.claim_share(self.parallel_config, self.vllm_config.additional_config, self.rank)
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
@@ -61,7 +62,8 @@ class AtomWorker(Worker):
     def compile_or_warm_up_model(self) -> Any:
         """Nothing is compiled. One step pages the weights in, so that the first request does not wait for the disk."""
         _, hidden = self.model_runner._dummy_run(1)
-        self.model_runner.get_model().compute_logits(hidden)
+        if hidden is not None:
+            self.model_runner.get_model().compute_logits(hidden)
         set_random_seed(self.model_config.seed)
         freeze_gc_heap()
         return CompilationTimes(language_model=0.0, encoder=0.0)

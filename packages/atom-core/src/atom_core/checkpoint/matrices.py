@@ -7,8 +7,9 @@ from torch import Tensor
 
 from atom_core.checkpoint.claims import Claims, Fetch, Shape, same_but_for_ones
 from atom_core.checkpoint.formats import Scheme
+from atom_core.errors import UnsupportedError
 from atom_core.kernels.interface import FLOAT_DTYPES
-from atom_core.kernels.matrix import Encoding, Matrix
+from atom_core.kernels.matrix import BLOCK_UNIT, Encoding, Matrix
 
 # What each format appends to the name that the unquantized weight would have.
 _VALUES = ("", "_packed", "_blocks")
@@ -28,6 +29,17 @@ class StoredMatrix:
     scales: str = ""
     zeros: str = ""
     transposed: bool = False
+
+    def check_cut(self, inputs: int) -> None:
+        """Raise unless ranks can each take a run of this many inputs."""
+        if self.scheme is None or inputs == self.shape[-1]:
+            return
+        spans_row = (self.scheme.block_columns or self.shape[-1]) >= self.shape[-1]
+        unit = self.scheme.encoding.values_per_byte if spans_row else BLOCK_UNIT
+        if inputs % unit:
+            raise UnsupportedError(
+                f"Each rank would get {inputs} columns of {self.values}, but its format divides only by {unit}."
+            )
 
     def bind(self, fetch: Fetch) -> list[Matrix]:
         """Views of the file, one per matrix. Only transposed weights and packed zero points are copied."""

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from atom_core.checkpoint.claims import Claims, Fetch
 from atom_core.checkpoint.formats import WeightFormat
+from atom_core.checkpoint.keeping import Keeper, Keeping, keep_all
 from atom_core.checkpoint.mapping import MappedFiles
 from atom_core.checkpoint.safetensors import StoredTensor, read_headers
 from atom_core.errors import CheckpointError
@@ -32,10 +33,10 @@ class Loadable(nn.Module):
     """Patterns for the whole names of stored tensors that the model leaves out on purpose."""
     weight_format = WeightFormat()
     weight_bytes = 0
-    """Known once the weights are bound."""
+    """This rank's, known once the weights are bound."""
 
 
-class SelfLoading(nn.Module):
+class SelfLoading(Keeping):
     """A module whose weights may be stored in another form than the parameters that it declares."""
 
     def claim(self, claims: Claims, path: str) -> Binder | None:
@@ -50,11 +51,11 @@ class LoadPlan:
     binders: Sequence[Binder]
 
     def bind(self, device: torch.device) -> None:
-        """On a CPU tensors are used in place. Other devices get a copy, one tensor at a time."""
+        """On a CPU tensors are used in place. Other devices get a copy of the rank's part, one tensor at a time."""
         files = MappedFiles()
         for binder in self.binders:
-            binder(lambda name: files.view(self.tensors[name]).to(device))
-        self.model.weight_bytes = sum(tensor.bytes for tensor in self.tensors.values())
+            binder(lambda name: files.view(self.tensors[name]))
+        _keep(self.model, lambda part: part.to(device))
 
 
 def plan_load(model: Loadable, folder: Path) -> LoadPlan:
@@ -85,10 +86,16 @@ def plan_load(model: Loadable, folder: Path) -> LoadPlan:
 def bind_random(model: Loadable, device: torch.device, dtype: torch.dtype) -> None:
     """Seeded, unquantized stand-ins for the weights, to measure a model without its checkpoint."""
     generator = torch.Generator(device).manual_seed(0)
-    for names in _names_by_parameter(model):
-        weight = torch.empty(model.get_parameter(names[0]).shape, dtype=dtype, device=device)
-        _assign(model, names, weight.uniform_(-0.03, 0.03, generator=generator))
-    model.weight_bytes = sum(weight.nbytes for weight in model.parameters())
+    _keep(
+        model,
+        lambda part: torch.empty(part.shape, dtype=dtype, device=device).uniform_(-0.03, 0.03, generator=generator),
+    )
+
+
+def _keep(model: Loadable, adopt: Callable[[Tensor], Tensor]) -> None:
+    keeper = Keeper(adopt)
+    keep_all(model, keeper)
+    model.weight_bytes = keeper.bytes
 
 
 def _renamed(stored: Mapping[str, StoredTensor], renames: Mapping[str, str]) -> dict[str, StoredTensor]:

@@ -42,6 +42,10 @@ class Kernels(ABC):
         ops()
         return None
 
+    def call(self, action: Callable[[], object]) -> None:
+        """Run Python between two ops, such as a collective. A replay runs it again at the same place."""
+        action()
+
     @abstractmethod
     def embed(self, out: Tensor, table: Tensor, ids: Tensor) -> None:
         """out[i] = table[ids[i]]"""

@@ -1,5 +1,7 @@
 """A linear map, in the bytes that its checkpoint stores."""
 
+import math
+from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -15,6 +17,10 @@ class Encoding(IntEnum):
     OFFSET_INT8 = 3  # unsigned, 128 above the value
     OFFSET_INT4 = 4  # unsigned, 8 above the value
     FP4 = 5  # E2M1
+
+    @property
+    def values_per_byte(self) -> int:
+        return 2 if self in (Encoding.OFFSET_INT4, Encoding.FP4) else 1
 
 
 BLOCK_UNIT = 16
@@ -51,6 +57,37 @@ class Matrix(NamedTuple):
             zeros=None if self.zeros is None else self.zeros[blocks],
             first_row=first_row,
         )
+
+    def inputs(self, start: int, stop: int) -> "Matrix":
+        """A view of some inputs. The bias goes with the first ones, so that a sum over the parts has it once.
+
+        If quantized, `start` is even, and a multiple of BLOCK_UNIT unless one scale spans the row.
+        """
+        bias = None if start else self.bias
+        if self.encoding is Encoding.PLAIN:
+            return Matrix(self.weight[:, start:stop], bias)
+        width, per_byte = self.block_columns, self.encoding.values_per_byte
+        within_one = start // width == (stop - 1) // width
+        # A cut inside a block leaves narrower blocks, several to one stored scale.
+        narrower = width if within_one else math.gcd(width, start)
+
+        def cut(blocks: Tensor | None) -> Tensor | None:
+            if blocks is None:
+                return None
+            spread = blocks if narrower == width else blocks.repeat_interleave(width // narrower, dim=1)
+            return spread[:, start // narrower : -(-stop // narrower)]
+
+        return self._replace(
+            weight=self.weight[:, start // per_byte : -(-stop // per_byte)],
+            bias=bias,
+            scales=cut(self.scales),
+            zeros=cut(self.zeros),
+            columns=stop - start,
+            block_columns=narrower,
+        )
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
+        return self._replace(**{k: change(v) for k, v in self._asdict().items() if isinstance(v, Tensor)})
 
     def _with_scales_per_row(self) -> "Matrix":
         def spread(blocks: Tensor | None) -> Tensor | None:

@@ -2,12 +2,13 @@
 
 from typing import Literal
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.keeping import Keeper, Keeping, keep_parameter
 from atom_core.layers.context import Context, declare_weight
-from atom_core.layers.linear import Linear, project
-from atom_core.layers.norm import RMSNorm
+from atom_core.layers.linear import Linear, channels, project
+from atom_core.layers.norm import RMSNorm, SplitRMSNorm
 from atom_core.layers.paged import PagedCache
 from atom_core.runtime.cache import CacheSpec
 from atom_core.runtime.step import Step
@@ -28,7 +29,17 @@ def layer_window(config: Config, layer: int, *, slides_by_default: bool) -> int 
     return config.integer("sliding_window") if slides and config.has("sliding_window") else None
 
 
-class Attention(nn.Module):
+def own_heads(context: Context, heads: int, kv_heads: int) -> tuple[range, range]:
+    """This rank's query heads and KV heads. With fewer KV heads than ranks, neighbours hold the same one."""
+    tp = context.groups.tp
+    own = tp.share(heads, "attention heads")
+    if tp.size % kv_heads:
+        return own, tp.share(kv_heads, "KV heads")
+    first = tp.rank * kv_heads // tp.size
+    return own, range(first, first + 1)
+
+
+class Attention(Keeping):
     def __init__(
         self,
         config: Config,
@@ -48,20 +59,31 @@ class Attention(nn.Module):
         if heads % kv_heads:
             raise config.invalid("num_key_value_heads", f"must divide the {heads} attention heads")
         self.context = context
-        self.head_counts = (heads, kv_heads, kv_heads)
-        self.q_proj = Linear(hidden, heads * width, qkv_bias)
-        self.k_proj = Linear(hidden, kv_heads * width, qkv_bias)
-        self.v_proj = Linear(hidden, kv_heads * width, qkv_bias)
-        self.o_proj = Linear(heads * width, hidden, output_bias)
+        self.own, own_kv = own_heads(context, heads, kv_heads)
+        self.head_counts = (len(self.own), len(own_kv), len(own_kv))
+        query_rows, kv_rows = channels(self.own, width), channels(own_kv, width)
+        self.q_proj = Linear(hidden, heads * width, qkv_bias, rows=query_rows)
+        self.k_proj = Linear(hidden, kv_heads * width, qkv_bias, rows=kv_rows)
+        self.v_proj = Linear(hidden, kv_heads * width, qkv_bias, rows=kv_rows)
+        self.o_proj = Linear(heads * width, hidden, output_bias, columns=query_rows)
         self.qk_norm = qk_norm
         if qk_norm:
+            epsilon = config.number("rms_norm_eps")
             self.q_norm, self.k_norm = (
-                RMSNorm(context, width * (count if qk_norm == "whole" else 1), config.number("rms_norm_eps"))
-                for count in (heads, kv_heads)
+                SplitRMSNorm(context, count * width, epsilon, rows)
+                if qk_norm == "whole"
+                else RMSNorm(context, width, epsilon)
+                for count, rows in ((heads, query_rows), (kv_heads, kv_rows))
             )
         self.sinks = declare_weight(heads) if sinks else None
         self.scale = scale or width**-0.5
-        self.cache = PagedCache(context, heads, CacheSpec("kv", kv_heads, (width, width), context.dtype, window))
+        self.cache = PagedCache(
+            context, len(self.own), CacheSpec("kv", len(own_kv), (width, width), context.dtype, window)
+        )
+
+    def keep(self, keeper: Keeper) -> None:
+        if self.sinks is not None:
+            keep_parameter(self, "sinks", keeper, self.own)
 
     def forward(self, x: Tensor, angles: Tensor, step: Step) -> Tensor:
         context = self.context
@@ -77,4 +99,4 @@ class Attention(nn.Module):
         cached_keys, cached_values = self.cache.tensors
         out = context.buffer("attended", *queries.shape)
         context.kernels.attention(out, queries, cached_keys, cached_values, plan, self.scale, self.sinks)
-        return project(context, "update", out.flatten(1), self.o_proj)
+        return context.sum_over_tp(project(context, "update", out.flatten(1), self.o_proj))

@@ -9,11 +9,14 @@ from torch import Tensor
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.formats import read_weight_format
 from atom_core.checkpoint.plan import Loadable
+from atom_core.errors import UnsupportedError
 from atom_core.kernels.replay import Replays
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Decoder, Multipliers
+from atom_core.layers.embedding import Embedding
 from atom_core.layers.linear import Linear
-from atom_core.layers.paged import PagedCache
+from atom_core.layers.moe import MoE
+from atom_core.layers.paged import ContextParallelPlan, PagedCache
 from atom_core.runtime.cache import CacheSpec
 from atom_core.runtime.step import CachePlan, Step
 
@@ -40,14 +43,33 @@ class CausalLM(Loadable):
         self.skipped = [*_UNUSED, *(rf"model\.layers\.{layers + i}\..*" for i in range(self.draft_layers(config)))]
         self.hidden_size, self.vocab_size = config.integer("hidden_size"), config.integer("vocab_size")
         self.model = self.build_decoder(config, context)
-        self.lm_head = Linear(self.hidden_size, self.vocab_size)
-        if config.flag("tie_word_embeddings", False):
-            self.lm_head.weight = self.model.embed_tokens.weight
+        self._build_head(config.flag("tie_word_embeddings", False))
+        own = context.groups.own_layers(layers)
+        self.skipped += [rf"model\.layers\.{i}\..*" for i in range(layers) if i not in own]
+        self._exchanges_tokens = any(isinstance(module, MoE) and module.exchange for module in self.modules())
 
         self._caches = {name: module for name, module in self.named_modules() if isinstance(module, PagedCache)}
         for name, cache in self._caches.items():
             cache.name = name
         self._replays = Replays(context.kernels)
+
+    def _build_head(self, tied: bool) -> None:
+        groups = self.context.groups
+        if not groups.is_first_stage:
+            self.skipped = [*self.skipped, r"model\.embed_tokens\..*"]
+        if not groups.is_last_stage:
+            self.skipped = [*self.skipped, r"lm_head\..*", r"model\.norm\..*"]
+        elif self.vocab_size < groups.tp.size**2:
+            raise UnsupportedError(f"A vocabulary of {self.vocab_size} is too small for {groups.tp.size} ranks.")
+        if groups.is_last_stage or tied:
+            rows = groups.tp.uneven_share(self.vocab_size) if groups.is_last_stage else range(0)
+            self.lm_head = Linear(self.hidden_size, self.vocab_size, rows=rows)
+        if tied:
+            # A stage that needs only one of the two declares both, since the weight may be stored under either name.
+            if not groups.is_first_stage:
+                self.model.embed_tokens = Embedding(self.context, self.vocab_size, self.hidden_size)
+                self.model.embed_tokens.rows = self.lm_head.rows
+            self.lm_head.weight = self.model.embed_tokens.weight
 
     def build_decoder(self, config: Config, context: Context) -> Decoder:
         raise NotImplementedError
@@ -74,12 +96,19 @@ class CausalLM(Loadable):
         for name in names:
             cache = self._caches[name]
             kind = cache.plan_kind
-            plans[name] = alike[kind] = alike.get(kind) or cache.new_plan(page_size)
+            plans[name] = alike[kind] = alike.get(kind) or self._new_plan(cache, page_size)
         return plans
 
+    def _new_plan(self, cache: PagedCache, page_size: int) -> CachePlan:
+        plan, pcp = cache.new_plan(page_size), self.context.groups.pcp
+        return plan if pcp.size == 1 else ContextParallelPlan(pcp, cache.new_plan(page_size), plan)
+
     def forward(self, step: Step) -> Tensor:
-        """Hidden states [tokens, hidden], in a buffer that the next step overwrites."""
-        tokens = len(step.token_ids)
+        """Hidden states [tokens, hidden], in a buffer that the next step overwrites.
+
+        Before the last pipeline stage they are the residual stream, which the next takes as `step.embeddings`.
+        """
+        tokens, groups = len(step.token_ids), self.context.groups
         if step.positions.shape != (tokens,):
             raise ValueError(f"A step of {tokens} tokens has positions of shape {list(step.positions.shape)}.")
         # The inputs move to fixed buffers, so a replay does not depend on where the host keeps them.
@@ -89,13 +118,23 @@ class CausalLM(Loadable):
             self.model.embed_tokens(residual, step.token_ids)
         else:
             residual.copy_(step.embeddings.view_as(residual))
-        if self._multipliers.embeddings != 1:
+        if self._multipliers.embeddings != 1 and groups.is_first_stage:
             residual *= self._multipliers.embeddings
         shape = (tokens, *(step.plans[name] for name in self._caches))
-        return self._replays.run(shape, lambda: self.model(residual, positions, step))
+        if self._exchanges_tokens:
+            self.context.bounds = groups.token_bounds(tokens, step.tokens_across_dp)
+        try:
+            return self._replays.run(shape, lambda: self.model(residual, positions, step))
+        finally:
+            self.context.bounds = None
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, vocabulary], always in float32: rounding them to 16 bits would make ties among the top tokens."""
-        out = torch.empty(len(hidden), self.vocab_size, dtype=torch.float32, device=hidden.device)
-        self.context.kernels.linear(out, hidden, [self.lm_head.matrix])
+        tp = self.context.groups.tp
+        out = torch.empty(len(hidden), -(-self.vocab_size // tp.size), dtype=torch.float32, device=hidden.device)
+        self.context.kernels.linear(out[:, : self.lm_head.outputs], hidden, [self.lm_head.matrix])
+        if tp.size > 1:
+            parts = out.new_empty(tp.size, *out.shape)
+            tp.all_gather(parts.flatten(0, 1), out)
+            out = parts.transpose(0, 1).flatten(1)[:, : self.vocab_size].contiguous()
         return out if self._multipliers.logits == 1 else out.mul_(self._multipliers.logits)

@@ -4,10 +4,16 @@ import torch
 from torch import Tensor, nn
 
 from atom_core.kernels.interface import Kernels
+from atom_core.parallel.groups import Groups, TokenBounds
 
 
 class Context:
-    def __init__(self, kernels: Kernels, device: torch.device, dtype: torch.dtype, max_tokens: int) -> None:
+    def __init__(
+        self, kernels: Kernels, device: torch.device, dtype: torch.dtype, max_tokens: int, groups: Groups
+    ) -> None:
+        self.groups = groups
+        self.bounds: TokenBounds | None = None
+        """Set for the length of one forward pass, in a model that exchanges tokens."""
         self.kernels = kernels
         self.device = device
         self.dtype = dtype
@@ -23,6 +29,12 @@ class Context:
             with torch.inference_mode(False):
                 self._buffers[key] = torch.empty(self.max_tokens, *shape, dtype=key[2], device=self.device)
         return self._buffers[key][:tokens]
+
+    def sum_over_tp(self, partial: Tensor) -> Tensor:
+        """In place."""
+        if self.groups.tp.size > 1:
+            self.kernels.call(lambda: self.groups.tp.all_reduce(partial))
+        return partial
 
 
 def declare_weight(*shape: int) -> nn.Parameter:

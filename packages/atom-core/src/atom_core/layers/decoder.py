@@ -1,6 +1,6 @@
 """The stack of pre-norm layers."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -43,18 +43,28 @@ class DecoderLayer(nn.Module):
 
 
 class Decoder(nn.Module):
+    """One pipeline stage: its own layers, the embeddings if it is the first, and the final norm if it is the last."""
+
     def __init__(
-        self, config: Config, context: Context, rope: Rope, layers: Iterable[nn.Module], update_scale: float
+        self, config: Config, context: Context, rope: Rope, layer: Callable[[int], nn.Module], update_scale: float
     ) -> None:
         super().__init__()
-        self.embed_tokens = Embedding(context, config.integer("vocab_size"), config.integer("hidden_size"))
+        self.context, self.update_scale = context, update_scale
+        if context.groups.is_first_stage:
+            self.embed_tokens = Embedding(context, config.integer("vocab_size"), config.integer("hidden_size"))
         self.rope = rope
-        self.layers = nn.ModuleList(layers)
-        self.norm = _norm(config, context, update_scale)
+        own = context.groups.own_layers(config.integer("num_hidden_layers"))
+        self.layers = nn.ModuleDict({str(i): layer(i) for i in own})
+        if context.groups.is_last_stage:
+            self.norm = _norm(config, context, update_scale)
 
     def forward(self, residual: Tensor, positions: Tensor, step: Step) -> Tensor:
         angles, update = self.rope(positions), None
-        for layer in self.layers:
+        for layer in self.layers.values():
             update = layer(residual, update, angles, step)
+        if not self.context.groups.is_last_stage:
+            assert update is not None
+            self.context.kernels.call(lambda: residual.add_(update, alpha=self.update_scale))
+            return residual
         hidden: Tensor = self.norm(residual, update)
         return hidden

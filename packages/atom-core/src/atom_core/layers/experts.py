@@ -1,12 +1,12 @@
 """One layer's routed experts, however a checkpoint lays them out."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from atom_core.checkpoint.claims import Claims, Fetch
+from atom_core.checkpoint.keeping import Keeper
 from atom_core.checkpoint.matrices import StoredMatrix, claim_matrix, stored_name
 from atom_core.checkpoint.plan import Binder, SelfLoading
 from atom_core.kernels.matrix import Matrix
@@ -20,19 +20,22 @@ class Experts(SelfLoading):
     `gpt_oss_layout` means biases, gate and up in alternate rows, and stacks transposed unless quantized.
     """
 
+    table: ExpertTable
+
     def __init__(self, context: Context, count: int, hidden: int, width: int, gpt_oss_layout: bool = False) -> None:
         super().__init__()
         self.context = context
         self.count, self.hidden, self.width = count, hidden, width
         self.gpt_oss_layout = gpt_oss_layout
+        self.own = context.groups.expert_list.share(count, "experts")
+        self.own_width = context.groups.expert_width.share(width, "channels of each expert")
         self.gate_up_proj = declare_weight(count, 2 * width, hidden)
         self.down_proj = declare_weight(count, hidden, width)
         self.gate_up_proj_bias = declare_weight(count, 2 * width) if gpt_oss_layout else None
         self.down_proj_bias = declare_weight(count, hidden) if gpt_oss_layout else None
         self._stored: list[Expert] | None = None
 
-    @functools.cached_property
-    def table(self) -> ExpertTable:
+    def keep(self, keeper: Keeper) -> None:
         experts = self._stored or self._pair_up(
             *(
                 [Matrix(stack[i], None if biases is None else biases[i]) for i in range(self.count)]
@@ -42,7 +45,15 @@ class Experts(SelfLoading):
                 )
             )
         )
-        return self.context.kernels.expert_table(experts, torch.arange(self.count, device=self.context.device))
+        cut = self.own_width.start, self.own_width.stop
+        own = [
+            Expert(*map(keeper.matrix, (gate.rows(*cut), up.rows(*cut), down.inputs(*cut))))
+            for gate, up, down in experts[self.own.start : self.own.stop]
+        ]
+        # One place more than there are experts, for the id that marks padding.
+        places = [expert - self.own.start if expert in self.own else -1 for expert in range(self.count + 1)]
+        self.table = self.context.kernels.expert_table(own, torch.tensor(places, device=self.context.device))
+        del self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias, self._stored
 
     def claim(self, claims: Claims, path: str) -> Binder:
         if stored_name(claims, f"{path}.0.gate_up_proj.weight"):
@@ -58,7 +69,6 @@ class Experts(SelfLoading):
 
         def bind(fetch: Fetch) -> None:
             self._stored = load(fetch)
-            del self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias
 
         return bind
 
@@ -69,6 +79,7 @@ class Experts(SelfLoading):
             )
             for stem, stack in ((f"{path}.gate_up_proj", self.gate_up_proj), (f"{path}.down_proj", self.down_proj))
         )
+        down.check_cut(len(self.own_width))
         return lambda fetch: self._pair_up(gate_up.bind(fetch), down.bind(fetch))
 
     def _claim_each_fused(self, claims: Claims, path: str) -> Callable[[Fetch], list[Expert]]:
@@ -80,6 +91,7 @@ class Experts(SelfLoading):
 
         gate_ups = [claim_one(f"{path}.{expert}.gate_up_proj", self.gate_up_proj) for expert in range(self.count)]
         downs = [claim_one(f"{path}.{expert}.down_proj", self.down_proj) for expert in range(self.count)]
+        downs[0].check_cut(len(self.own_width))
         return lambda fetch: self._pair_up(*([part.bind(fetch)[0] for part in parts] for parts in (gate_ups, downs)))
 
     def _claim_each(self, claims: Claims, path: str) -> Callable[[Fetch], list[Expert]]:
@@ -88,6 +100,7 @@ class Experts(SelfLoading):
             [claim_matrix(claims, f"{path}.{expert}.{part}_proj.weight", shape, None) for part, shape in shapes.items()]
             for expert in range(self.count)
         ]
+        stored[0][-1].check_cut(len(self.own_width))
         return lambda fetch: [Expert(*(part.bind(fetch)[0] for part in parts)) for parts in stored]
 
     def _pair_up(self, gate_ups: Sequence[Matrix], downs: Sequence[Matrix]) -> list[Expert]:

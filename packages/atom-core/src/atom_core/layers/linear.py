@@ -2,6 +2,7 @@ import torch
 from torch import Tensor
 
 from atom_core.checkpoint.claims import Claims, Fetch
+from atom_core.checkpoint.keeping import Keeper
 from atom_core.checkpoint.matrices import claim_matrix, is_quantized
 from atom_core.checkpoint.plan import Binder, SelfLoading
 from atom_core.kernels.matrix import Matrix
@@ -9,16 +10,20 @@ from atom_core.layers.context import Context, declare_weight
 
 
 class Linear(SelfLoading):
-    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+    """Declared whole. A rank keeps its `rows`, or its `columns`, whose products are partial sums."""
+
+    matrix: Matrix
+
+    def __init__(
+        self, inputs: int, outputs: int, bias: bool = False, *, rows: range | None = None, columns: range | None = None
+    ) -> None:
         super().__init__()
-        self.outputs = outputs
+        self.rows = range(outputs) if rows is None else rows
+        self.columns = range(inputs) if columns is None else columns
+        self.outputs = len(self.rows)
         self.weight = declare_weight(outputs, inputs)
         self.bias = declare_weight(outputs) if bias else None
         self._quantized: Matrix | None = None
-
-    @property
-    def matrix(self) -> Matrix:
-        return self._quantized or Matrix(self.weight, self.bias)
 
     def claim(self, claims: Claims, path: str) -> Binder | None:
         if not is_quantized(claims, f"{path}.weight"):
@@ -26,12 +31,22 @@ class Linear(SelfLoading):
         stored = claim_matrix(
             claims, f"{path}.weight", tuple(self.weight.shape), None if self.bias is None else f"{path}.bias"
         )
+        stored.check_cut(len(self.columns))
 
         def bind(fetch: Fetch) -> None:
             (self._quantized,) = stored.bind(fetch)
-            del self.weight, self.bias
 
         return bind
+
+    def keep(self, keeper: Keeper) -> None:
+        whole = self._quantized or Matrix(self.weight, self.bias)
+        part = whole.rows(self.rows.start, self.rows.stop).inputs(self.columns.start, self.columns.stop)
+        self.matrix = keeper.matrix(part)
+        del self.weight, self.bias, self._quantized
+
+
+def channels(heads: range, width: int) -> range:
+    return range(heads.start * width, heads.stop * width)
 
 
 def project(context: Context, role: str, x: Tensor, *linears: Linear, dtype: torch.dtype | None = None) -> Tensor:

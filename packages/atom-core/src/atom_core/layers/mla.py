@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from atom_core.checkpoint.config import Config
 from atom_core.kernels.interface import LatentShape
 from atom_core.layers.context import Context
-from atom_core.layers.linear import Linear, project
+from atom_core.layers.linear import Linear, channels, project
 from atom_core.layers.norm import RMSNorm
 from atom_core.layers.paged import PagedCache
 from atom_core.layers.rope import latent_softmax_gain
@@ -35,7 +35,9 @@ class LatentAttention(nn.Module):
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__()
         keys = ("num_attention_heads", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
-        self.shape = heads, rank, nope, rope, value = LatentShape(*map(config.integer, keys))
+        heads, rank, nope, rope, value = map(config.integer, keys)
+        own = context.groups.tp.share(heads, "attention heads")
+        self.shape = LatentShape(len(own), rank, nope, rope, value)
         hidden, bias = config.integer("hidden_size"), config.flag("attention_bias", False)
         self.context = context
         self.scale = (nope + rope) ** -0.5 * latent_softmax_gain(config)
@@ -45,13 +47,13 @@ class LatentAttention(nn.Module):
         if self.query_rank:
             self.q_a_proj = Linear(hidden, self.query_rank, bias)
             self.q_a_layernorm = RMSNorm(context, self.query_rank, _INNER_EPSILON)
-            self.q_b_proj = Linear(self.query_rank, heads * (nope + rope))
+            self.q_b_proj = Linear(self.query_rank, heads * (nope + rope), rows=channels(own, nope + rope))
         else:
-            self.q_proj = Linear(hidden, heads * (nope + rope))
+            self.q_proj = Linear(hidden, heads * (nope + rope), rows=channels(own, nope + rope))
         self.kv_a_proj_with_mqa = Linear(hidden, rank + rope, bias)
         self.kv_a_layernorm = RMSNorm(context, rank, _INNER_EPSILON)
-        self.kv_b_proj = Linear(rank, heads * (nope + value))
-        self.o_proj = Linear(heads * value, hidden, bias)
+        self.kv_b_proj = Linear(rank, heads * (nope + value), rows=channels(own, nope + value))
+        self.o_proj = Linear(heads * value, hidden, bias, columns=channels(own, value))
         self.cache = LatentCache(context, self.shape)
 
     def forward(self, x: Tensor, angles: Tensor, step: Step) -> Tensor:
@@ -70,4 +72,4 @@ class LatentAttention(nn.Module):
         plan = self.cache.write(step, latents)
         out = context.buffer("attended", len(x), heads, value)
         context.kernels.latent_attention(out, queries, self.cache.tensors[0], self.kv_b_proj.matrix, plan, self.scale)
-        return project(context, "update", out.flatten(1), self.o_proj)
+        return context.sum_over_tp(project(context, "update", out.flatten(1), self.o_proj))

@@ -16,11 +16,16 @@ class GatedMLP(nn.Module):
         require_silu(config)
         hidden = config.integer("hidden_size")
         self.context = context
-        self.gate_proj = Linear(hidden, width, bias)
-        self.up_proj = Linear(hidden, width, bias)
-        self.down_proj = Linear(width, hidden, bias)
+        own = context.groups.tp.share(width, "MLP channels")
+        self.gate_proj = Linear(hidden, width, bias, rows=own)
+        self.up_proj = Linear(hidden, width, bias, rows=own)
+        self.down_proj = Linear(width, hidden, bias, columns=own)
 
     def forward(self, x: Tensor) -> Tensor:
+        return self.context.sum_over_tp(self.partial(x))
+
+    def partial(self, x: Tensor) -> Tensor:
+        """This rank's term of the output."""
         gate, up = project(self.context, "gate_up", x, self.gate_proj, self.up_proj).chunk(2, dim=-1)
         self.context.kernels.gated_silu(gate, gate, up)
         return project(self.context, "update", gate, self.down_proj)

@@ -9,6 +9,7 @@ from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.experts import Experts
 from atom_core.layers.linear import Linear, project
 from atom_core.layers.mlp import GatedMLP, require_silu
+from atom_core.parallel.exchange import Routed, choose_exchange
 
 _SILU = Activation()
 
@@ -41,6 +42,7 @@ class MoE(nn.Module):
         self.gate = Linear(hidden, count, bias=gpt_oss_layout)
         self.e_score_correction_bias = declare_weight(count) if correction_bias else None
         self.experts = Experts(context, count, hidden, width, gpt_oss_layout)
+        self.exchange = choose_exchange(context.groups, context.device, count, self.chosen)
         self.shared_experts = (
             GatedMLP(config, context, shared_width, config.flag("mlp_bias", False)) if shared_width else None
         )
@@ -52,7 +54,19 @@ class MoE(nn.Module):
         ids = context.buffer("expert_ids", len(x), self.chosen, dtype=torch.int32)
         weights = context.buffer("expert_weights", len(x), self.chosen, dtype=torch.float32)
         context.kernels.route(ids, weights, logits, self.e_score_correction_bias, self.routing)
-        shared = self.shared_experts(x) if self.shared_experts else None
-        out = context.buffer("mixed", *x.shape)
-        context.kernels.moe(out, x, ids, weights, self.experts.table, self.activation, shared)
-        return out
+        shared = self.shared_experts.partial(x) if self.shared_experts else None
+        out, tokens = context.buffer("mixed", *x.shape), Routed(x, ids, weights)
+        if self.exchange is None:
+            self._compute(out, tokens, shared)
+        else:
+            context.kernels.call(lambda: self._compute_elsewhere(out, tokens, shared))
+        return context.sum_over_tp(out)
+
+    def _compute(self, out: Tensor, tokens: Routed, shared: Tensor | None = None) -> None:
+        self.context.kernels.moe(out, *tokens, self.experts.table, self.activation, shared)
+
+    def _compute_elsewhere(self, out: Tensor, tokens: Routed, shared: Tensor | None) -> None:
+        assert self.exchange
+        assert self.context.bounds
+        start = out.zero_() if shared is None else out.copy_(shared)
+        self.exchange.add_experts(start, tokens, self.context.bounds, self._compute)

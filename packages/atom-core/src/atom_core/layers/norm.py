@@ -1,5 +1,6 @@
 from torch import Tensor, nn
 
+from atom_core.checkpoint.keeping import Keeper, Keeping, keep_parameter
 from atom_core.layers.context import Context, declare_weight
 
 
@@ -22,3 +23,27 @@ class RMSNorm(nn.Module):
 
     def in_place(self, x: Tensor) -> None:
         self.context.kernels.rms_norm(x, x, self.weight, self.epsilon)
+
+
+class SplitRMSNorm(RMSNorm, Keeping):
+    """Over channels that TP ranks divide. Several ranks may hold the same ones."""
+
+    def __init__(self, context: Context, width: int, epsilon: float, own: range) -> None:
+        super().__init__(context, width, epsilon)
+        self.own = own
+
+    def keep(self, keeper: Keeper) -> None:
+        keep_parameter(self, "weight", keeper, self.own)
+
+    def in_place(self, x: Tensor) -> None:
+        tp = self.context.groups.tp
+
+        def normalize() -> None:
+            means = x.float().square().mean(-1, keepdim=True)
+            tp.all_reduce(means)
+            x.copy_(x * (means / tp.size + self.epsilon).rsqrt() * self.weight)
+
+        if tp.size == 1:
+            super().in_place(x)
+        else:
+            self.context.kernels.call(normalize)

@@ -1,12 +1,30 @@
 """A cache that the host owns."""
 
 from collections.abc import Hashable
+from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
 from atom_core.layers.context import Context
+from atom_core.parallel.groups import Group
 from atom_core.runtime.cache import CacheSpec
-from atom_core.runtime.step import CachePlan, Step
+from atom_core.runtime.step import CachePlan, PagedBatch, Step
+
+
+@dataclass(eq=False)
+class ContextParallelPlan(CachePlan):
+    """Each PCP rank stores the rows of all ranks, and attends for its own tokens."""
+
+    pcp: Group
+    writing: CachePlan
+    reading: CachePlan
+
+    def update(self, batch: PagedBatch) -> None:
+        self.writing.update(
+            PagedBatch(batch.query_starts[:1], batch.context_lens[:0], batch.page_table[:0], batch.slots)
+        )
+        own = self.pcp.uneven_share(len(batch.slots))
+        self.reading.update(replace(batch, slots=batch.slots[own.start : own.stop]))
 
 
 class PagedCache(nn.Module):
@@ -36,6 +54,16 @@ class PagedCache(nn.Module):
         """Store this step's rows, and return the plan for reading them back."""
         if not self.tensors:
             raise RuntimeError(f"No cache is bound to {self.name}.")
+        writing = reading = step.plans[self.name]
+        if isinstance(writing, ContextParallelPlan):
+            writing, reading, rows = writing.writing, writing.reading, tuple(map(self._gather, rows))
         for cache, new_rows in zip(self.tensors, rows, strict=True):
-            self.context.kernels.write_cache(cache, new_rows, step.plans[self.name])
-        return step.plans[self.name]
+            self.context.kernels.write_cache(cache, new_rows, writing)
+        return reading
+
+    def _gather(self, rows: Tensor) -> Tensor:
+        pcp = self.context.groups.pcp
+        role = f"gathered {rows.storage_offset()}"  # keys and values may have one shape
+        out = self.context.buffer(role, len(rows), pcp.size, *rows.shape[1:]).flatten(0, 1)
+        self.context.kernels.call(lambda: pcp.all_gather(out, rows))
+        return out

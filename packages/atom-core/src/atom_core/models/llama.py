@@ -19,11 +19,13 @@ class Llama(CausalLM):
 
     def build_decoder(self, config: Config, context: Context) -> Decoder:
         scale = self.multipliers(config).updates
-        layers = (
-            DecoderLayer(config, context, self.attention(config, context, i), self.mlp(config, context, i), scale)
-            for i in range(config.integer("num_hidden_layers"))
-        )
-        return Decoder(config, context, self.rope(config, context), layers, scale)
+
+        def layer(i: int) -> nn.Module:
+            return DecoderLayer(
+                config, context, self.attention(config, context, i), self.mlp(config, context, i), scale
+            )
+
+        return Decoder(config, context, self.rope(config, context), layer, scale)
 
     def rope(self, config: Config, context: Context) -> Rope:
         return Rope(config, context, head_width(config))

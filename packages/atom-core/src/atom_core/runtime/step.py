@@ -1,7 +1,7 @@
 """One forward pass, as a host describes it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -18,7 +18,10 @@ class PagedBatch:
     page_table: Tensor
     """[requests, pages]. Entries past the context or behind the window are never read."""
     slots: Tensor
-    """[tokens]: `page * page_size + offset` to write each token to, or -1 to skip it."""
+    """[tokens]: `page * page_size + offset` to write each token to, or -1 to skip it.
+
+    Under PCP every rank pads its step to one length, and these are the slots of all ranks, end to end.
+    """
 
 
 class CachePlan(ABC):
@@ -38,3 +41,5 @@ class Step:
     """By cache name, each already updated for this step."""
     embeddings: Tensor | None = None
     """[tokens, hidden], to use in place of the tokens' own."""
+    tokens_across_dp: Sequence[int] | None = None
+    """The token count of each DP rank, if the host knows them."""

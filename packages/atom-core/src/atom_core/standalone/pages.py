@@ -35,20 +35,28 @@ class PagePool:
 
     def run(self, chunks: Sequence[Chunk]) -> Sequence[Tensor]:
         """One step. Returns the hidden states of each chunk, valid until the next."""
+        step, batch = self.describe(chunks)
+        self.plan(batch)
+        hidden: Tensor = self._model(step)
+        return hidden.split_with_sizes([len(chunk.token_ids) for chunk in chunks])
+
+    def plan(self, batch: PagedBatch) -> None:
+        for plan in set(self._plans.values()):
+            plan.update(batch)
+
+    def describe(self, chunks: Sequence[Chunk]) -> tuple[Step, PagedBatch]:
         lengths = [len(chunk.token_ids) for chunk in chunks]
         places = [(chunk, chunk.start + offset) for chunk in chunks for offset in range(len(chunk.token_ids))]
-        widest, size = max(len(chunk.pages) for chunk in chunks), self._page_size
+        widest, size = max((len(chunk.pages) for chunk in chunks), default=0), self._page_size
+        tables = [[*chunk.pages, *[-1] * (widest - len(chunk.pages))] for chunk in chunks]
         batch = PagedBatch(
             query_starts=self._tensor([0, *accumulate(lengths)]),
             context_lens=self._tensor([chunk.start + len(chunk.token_ids) for chunk in chunks]),
-            page_table=self._tensor([[*chunk.pages, *[-1] * (widest - len(chunk.pages))] for chunk in chunks]),
+            page_table=self._tensor(tables).view(len(chunks), widest),
             slots=self._tensor([chunk.pages[position // size] * size + position % size for chunk, position in places]),
         )
-        for plan in set(self._plans.values()):
-            plan.update(batch)
         token_ids = self._tensor([token for chunk in chunks for token in chunk.token_ids])
-        hidden: Tensor = self._model(Step(token_ids, self._tensor([position for _, position in places]), self._plans))
-        return hidden.split_with_sizes(lengths)
+        return Step(token_ids, self._tensor([position for _, position in places]), self._plans), batch
 
     def _tensor(self, values: Sequence[object]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self._model.context.device)

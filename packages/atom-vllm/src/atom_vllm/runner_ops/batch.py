@@ -83,6 +83,10 @@ def get_num_sampled_and_rejected(
     return num_sampled, torch.from_numpy((bounds[1:] - bounds[:-1] - sampled) * generating)
 
 
+def post_update_num_computed_tokens(idx_mapping: Tensor, num_computed_tokens: Tensor, query_start_loc: Tensor) -> None:
+    num_computed_tokens.numpy()[idx_mapping.numpy()] += np.diff(query_start_loc.numpy()[: len(idx_mapping) + 1])
+
+
 def post_update(
     idx_mapping: Tensor,
     num_computed_tokens: Tensor,

@@ -1,7 +1,9 @@
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,7 +52,8 @@ class CpuKernels(Kernels):
             raise UnavailableError(f"this CPU does not run {isa}, only {' and '.join(runnable)}")
         self.threads = threads or usable_cores()
         self._library = native.library(self.isa)
-        self._recorded: list[native.Handle] | None = None
+        self._recorded: list[native.Handle | Callable[[], object]] | None = None
+        self._watch = TorchWatch()  # type: ignore[no-untyped-call]
 
     def describe(self) -> str:
         return f"{self.name} ({self.isa}, {self.threads} threads)"
@@ -58,7 +61,8 @@ class CpuKernels(Kernels):
     def record(self, ops: Callable[[], object]) -> Callable[[], None] | None:
         recorded = self._recorded = []
         try:
-            with TorchWatch() as watch:  # type: ignore[no-untyped-call]
+            self._watch.computed = None
+            with self._watch as watch:
                 ops()
         finally:
             self._recorded = None
@@ -67,7 +71,27 @@ class CpuKernels(Kernels):
                 "Steps of this model cannot be replayed, and run slower, because it calls %s.", watch.computed
             )
             return None
-        return functools.partial(self._library.run, native.Program(recorded), self.threads)
+        actions: list[Callable[[], object]] = []
+        for is_native, run in itertools.groupby(recorded, lambda item: isinstance(item, native.Handle)):
+            items: list[Any] = list(run)
+            actions += (
+                [functools.partial(self._library.run, native.Program(items), self.threads)] if is_native else items
+            )
+
+        def replay() -> None:
+            for action in actions:
+                action()
+
+        return replay
+
+    def call(self, action: Callable[[], object]) -> None:
+        recorded, computed, self._recorded = self._recorded, self._watch.computed, None
+        try:
+            action()
+        finally:
+            self._recorded, self._watch.computed = recorded, computed
+        if recorded is not None:
+            recorded.append(action)
 
     def embed(self, out: Tensor, table: Tensor, ids: Tensor) -> None:
         self._run("embed", out, table, ids)

@@ -1,0 +1,1 @@
+"""The ranks that a host has launched, and what passes between them."""

@@ -1,0 +1,154 @@
+"""A host's process groups, in the core's terms. Nothing here knows whether they are gloo's, NCCL's or RCCL's."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from atom_core.errors import UnsupportedError
+
+
+@dataclass
+class Traffic:
+    """What one rank has sent, by the least that each collective needs, and how long it was inside them."""
+
+    bytes: float = 0
+    seconds: float = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Without a handle it can still plan a model, as a host's front process does."""
+
+    rank: int = 0
+    size: int = 1
+    handle: distributed.ProcessGroup | None = None
+    host_handle: distributed.ProcessGroup | None = None
+    """The same ranks on gloo, if `handle` takes no CPU tensors."""
+    traffic: Traffic = field(default_factory=Traffic)
+
+    @classmethod
+    def of(cls, coordinator: Any) -> "Group":
+        """From the class that vLLM, SGLang and vllm-omni each wrap a group in."""
+        return cls(coordinator.rank_in_group, coordinator.world_size, coordinator.device_group, coordinator.cpu_group)
+
+    def share(self, count: int, things: str) -> range:
+        if count % self.size:
+            raise UnsupportedError(f"The model's {count} {things} do not divide among {self.size} ranks.")
+        return self.uneven_share(count)
+
+    def uneven_share(self, count: int) -> range:
+        """Equal runs, but for the last ones, which may be short or empty."""
+        each = -(-count // self.size)
+        return range(min(self.rank * each, count), min((self.rank + 1) * each, count))
+
+    def all_reduce(self, x: Tensor) -> None:
+        if self.size > 1 and x.numel():
+            with self.sending(2 * x.nbytes * (self.size - 1) / self.size):
+                distributed.all_reduce(x, group=self.handle)
+
+    def all_gather(self, out: Tensor, x: Tensor) -> None:
+        if x.numel():
+            with self.sending(x.nbytes * (self.size - 1)):
+                distributed.all_gather_into_tensor(out, x.contiguous(), group=self.handle)
+
+    def reduce_scatter(self, out: Tensor, x: Tensor) -> None:
+        if x.numel():
+            with self.sending(out.nbytes * (self.size - 1)):
+                distributed.reduce_scatter_tensor(out, x, group=self.handle)
+
+    def all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """`sent` and `received` count rows for each rank."""
+        out = x.new_empty(sum(received), *x.shape[1:])
+        with self.sending(x.nbytes * (len(x) - sent[self.rank]) / max(len(x), 1)):
+            distributed.all_to_all_single(out, x, received, sent, group=self.handle)
+        return out
+
+    def largest(self, count: int) -> int:
+        if self.size == 1:
+            return count
+        value = torch.tensor([count])
+        with self.sending(value.nbytes):
+            distributed.all_reduce(value, distributed.ReduceOp.MAX, self.host_handle or self.handle)
+        return int(value)
+
+    @contextlib.contextmanager
+    def sending(self, size: float) -> Iterator[None]:
+        if self.handle is None:
+            raise RuntimeError("This group only plans a layout. It has no ranks to talk to.")
+        start = time.perf_counter()
+        yield
+        self.traffic.bytes += size
+        self.traffic.seconds += time.perf_counter() - start
+
+
+@dataclass(frozen=True)
+class TokenBounds:
+    """The sizes that all ranks agree on for one forward pass."""
+
+    dp: int
+    """The most tokens on any rank of the DP group."""
+    pcp: int
+    """The most on any rank of the PCP group, once each has gathered its DP group's, padded to `dp`."""
+
+
+@dataclass(frozen=True)
+class Groups:
+    tp: Group = field(default_factory=Group)
+    """Ranks that hold the same tokens, and divide heads, dense layers and the vocabulary."""
+    pp: Group = field(default_factory=Group)
+    dp: Group = field(default_factory=Group)
+    pcp: Group = field(default_factory=Group)
+    ep: Group = field(default_factory=Group)
+    """The ranks that hold one copy of the experts: all of DP x PCP x TP."""
+    expert_shards: int = 1
+    """How many ways `ep` divides the list of experts. The ranks of one shard divide each expert's width."""
+    stage_layers: Sequence[int] | None = None
+    """How many layers each pipeline stage has, if the host says so."""
+    exchange: str | None = None
+    """Forces a method of the MoE exchange."""
+
+    def __post_init__(self) -> None:
+        if self.ep.size != self.dp.size * self.pcp.size * self.tp.size or self.ep.size % self.expert_shards:
+            raise UnsupportedError(
+                f"{self.ep.size} ranks with {self.expert_shards} shards of experts do not make up "
+                f"DP {self.dp.size} x PCP {self.pcp.size} x TP {self.tp.size}."
+            )
+
+    @classmethod
+    def planned(cls, *, tp: int = 1, dp: int = 1, pcp: int = 1, expert_shards: int = 1) -> "Groups":
+        """The first rank of a layout, to check that a model divides. All its layers are on one stage."""
+        return cls(Group(0, tp), Group(), Group(0, dp), Group(0, pcp), Group(0, tp * dp * pcp), expert_shards)
+
+    @property
+    def expert_list(self) -> Group:
+        return Group(self.ep.rank // self.expert_width.size, self.expert_shards)
+
+    @property
+    def expert_width(self) -> Group:
+        ways = self.ep.size // self.expert_shards
+        return Group(self.ep.rank % ways, ways)
+
+    @property
+    def is_first_stage(self) -> bool:
+        return self.pp.rank == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.pp.rank == self.pp.size - 1
+
+    def own_layers(self, count: int) -> range:
+        stages = self.stage_layers or [(count + stage) // self.pp.size for stage in range(self.pp.size)]
+        if min(stages) < 1 or sum(stages) != count:
+            raise UnsupportedError(f"The model's {count} layers do not divide into stages of {list(stages)}.")
+        first = sum(stages[: self.pp.rank])
+        return range(first, first + stages[self.pp.rank])
+
+    def token_bounds(self, tokens: int, across_dp: Sequence[int] | None = None) -> TokenBounds:
+        """Every rank must call this, even with no tokens. A host that knows the counts saves a collective."""
+        dp = max(tokens, *across_dp) if across_dp else self.dp.largest(tokens)
+        return TokenBounds(dp, self.pcp.largest(dp * self.dp.size))

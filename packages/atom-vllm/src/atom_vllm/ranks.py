@@ -1,0 +1,45 @@
+"""vLLM's layout and process groups, in the core's terms."""
+
+from typing import Any
+
+from vllm.distributed import parallel_state
+from vllm.distributed.utils import get_pp_indices
+
+from atom_core import machine
+from atom_core.parallel.groups import Group, Groups
+
+_ENGINES_HERE = "atom_engines_here"
+
+
+def planned(vllm_config: Any) -> Groups:
+    parallel = vllm_config.parallel_config
+    # For a dense model vLLM later makes each DP engine believe that it is the only one.
+    vllm_config.additional_config.setdefault(_ENGINES_HERE, max(1, parallel.data_parallel_size_local))
+    tp, dp, pcp = parallel.tensor_parallel_size, parallel.data_parallel_size, parallel.prefill_context_parallel_size
+    stages = _stage_layers(vllm_config)
+    Groups(pp=Group(0, len(stages)), stage_layers=stages).own_layers(sum(stages))
+    return Groups.planned(tp=tp, dp=dp, pcp=pcp, expert_shards=tp * dp * pcp if parallel.enable_expert_parallel else 1)
+
+
+def running(vllm_config: Any) -> Groups:
+    tp, pp, dp, pcp = (Group.of(getattr(parallel_state, f"get_{axis}_group")()) for axis in ("tp", "pp", "dp", "pcp"))
+    if vllm_config.model_config.is_moe:
+        ep = Group.of(parallel_state.get_ep_group())
+    else:
+        ep = tp if dp.size * pcp.size == 1 else Group(0, dp.size * pcp.size * tp.size)
+    shards = ep.size if vllm_config.parallel_config.enable_expert_parallel else 1
+    return Groups(tp, pp, dp, pcp, ep, shards, _stage_layers(vllm_config) if pp.size > 1 else None)
+
+
+def claim_share(parallel: Any, additional_config: dict[str, Any], rank: int) -> None:
+    per_engine, engines = parallel.local_world_size, additional_config[_ENGINES_HERE]
+    engine = (parallel.data_parallel_rank_local or 0) % engines
+    machine.claim_share(engine * per_engine + rank % per_engine, engines * per_engine)
+
+
+def _stage_layers(vllm_config: Any) -> list[int]:
+    layers, stages = (
+        vllm_config.model_config.get_total_num_hidden_layers(),
+        vllm_config.parallel_config.pipeline_parallel_size,
+    )
+    return [len(range(*get_pp_indices(layers, stage, stages))) for stage in range(stages)]

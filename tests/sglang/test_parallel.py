@@ -1,0 +1,32 @@
+import pytest
+
+from tests import reference
+from tests.reference import REAL_MOE
+from tests.sglang.engines import engine, generate, tokens_of
+from tests.sglang.test_models import PROMPTS
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [{"tp_size": 2}, {"tp_size": 2, "attn_dp_size": 2, "ep_size": 2}, {"tp_size": 4, "attn_dp_size": 2, "ep_size": 2}],
+    ids=str,
+)
+def test_greedy_tokens(tiny, layout):
+    expected = reference.greedy(tiny("deepseek-v3"), PROMPTS, 12)
+    with engine(tiny("deepseek-v3"), chunked_prefill_size=64, **layout) as llm:
+        assert tokens_of(generate(llm, PROMPTS, 12)) == expected
+        # Under DP this leaves a rank idle.
+        assert tokens_of(generate(llm, PROMPTS[2:3], 12)) == expected[2:3]
+        # Ranks that drew different tokens would go on from different texts.
+        (drawn,) = generate(llm, PROMPTS[1:2], 12, {"return_logprob": True}, temperature=1)
+    tokens = drawn["output_ids"]
+    rows = reference.logits(tiny("deepseek-v3"), PROMPTS[1] + tokens).log_softmax(-1)[len(PROMPTS[1]) - 1 : -1]
+    reported = [entry[0] for entry in drawn["meta_info"]["output_token_logprobs"]]
+    assert reported == pytest.approx(rows[range(12), tokens].tolist(), abs=1e-4)
+
+
+def test_real_moe_at_tp_2():
+    prompts = reference.mixed_prompts(REAL_MOE)[1:3]
+    with engine(REAL_MOE, tp_size=2) as llm:
+        assert tokens_of(generate(llm, prompts, 6)) == reference.greedy(REAL_MOE, prompts, 6)
+    reference.load.cache_clear()
