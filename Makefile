@@ -7,6 +7,7 @@ UV := .tools/bin/uv
 MAIN := .venvs/vllm/bin
 OLDEST := .venvs/vllm-oldest/bin
 SGLANG := .venvs/sglang/bin
+OMNI := .venvs/omni/bin
 
 # Hosts report usage and probe outside addresses unless told not to.
 export VLLM_NO_USAGE_STATS := 1
@@ -17,8 +18,8 @@ export GLOO_SOCKET_IFNAME := lo
 # Without bytecode, each of a host's processes spends half a minute compiling its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve serve-vllm serve-sglang test test-core test-vllm test-vllm-oldest test-sglang test-nodes
-.PHONY: lint bench-kernels bench-models bench-layouts lock-filter
+.PHONY: serve serve-vllm serve-sglang test test-core test-vllm test-vllm-oldest test-sglang test-omni test-nodes
+.PHONY: lint bench-kernels bench-models bench-layouts bench-diffusion lock-filter
 .NOTPARALLEL:
 
 serve: serve-$(HOST)
@@ -29,7 +30,7 @@ serve-sglang: env-sglang
 serve-vllm: env-vllm
 	$(MAIN)/vllm serve $(MODEL) --host 127.0.0.1 $(ARGS)
 
-test: test-core test-vllm test-vllm-oldest test-sglang
+test: test-core test-vllm test-vllm-oldest test-sglang test-omni
 
 test-core: env-vllm
 	$(MAIN)/pytest tests/core $(ARGS)
@@ -43,6 +44,9 @@ test-vllm-oldest: env-vllm-oldest
 # One test borrows vLLM from its environment.
 test-sglang: env-sglang env-vllm
 	$(SGLANG)/pytest tests/sglang $(ARGS)
+
+test-omni: env-omni
+	$(OMNI)/pytest tests/omni $(ARGS)
 
 test-nodes: env-vllm
 	$(MAIN)/pytest tests/nodes $(ARGS)
@@ -62,6 +66,9 @@ bench-models: env-vllm env-sglang
 
 bench-layouts: env-vllm
 	$(MAIN)/python -m benchmarks.layouts $(ARGS)
+
+bench-diffusion: env-omni
+	$(OMNI)/python -m benchmarks.diffusion $(ARGS)
 
 env-%: $(UV) lock-filter
 	UV_PROJECT_ENVIRONMENT=.venvs/$* $(UV) sync --quiet --group $*

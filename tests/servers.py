@@ -20,9 +20,11 @@ from tests.reference import REAL_MODEL
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
-def free_port():
+def free_port(below=65536):
+    """SGLang derives further ports by adding to the one that it is given."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+        port = probe.getsockname()[1]
+    return port if port < below else free_port(below)
 
 
 @contextlib.contextmanager

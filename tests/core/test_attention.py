@@ -56,6 +56,21 @@ def test_paged_attention(cpu, requests, kv_heads, group, widths, page_size, wind
     torch.testing.assert_close(actual_caches, expected_caches, atol=0, rtol=0, equal_nan=True)
 
 
+@given(*[st.integers(1, top) for top in (300, 200, 3, 3, 80)], dtypes, seeds)
+def test_full_attention(cpu, tokens, keys, kv_heads, group, width, dtype, seed):
+    def run(kernels):
+        torch.manual_seed(seed)
+        out, queries = (strided(tokens, kv_heads * group, width, dtype=dtype) for _ in range(2))
+        kernels.full_attention(
+            out, queries, *(strided(keys, kv_heads, width, dtype=dtype) for _ in range(2)), width**-0.5
+        )
+        return out
+
+    actual = run(cpu)
+    assert_matches(actual, run(REFERENCE))
+    assert_margins_intact(actual)
+
+
 _SMALL = {"page_size": 16, "padding": 1, "stored": torch.bfloat16, "dtype": torch.float32, "seed": 0}
 
 

@@ -96,13 +96,7 @@ class PieceRunner : PagedAttention {
 class Attention final : public Op {
  public:
   Attention(const PagedAttention& attention) : attention_(attention) {
-    const auto& [out, queries, keys, values, sinks, plan, scale] = attention;
-    keys.expect_floats("keys", {kAny, plan.page_size, plan.kv_heads, kAny});
-    values.expect_floats("values", {keys.shape[0], plan.page_size, plan.kv_heads, kAny});
-    require(keys.dtype == values.dtype, "keys and values must have the same dtype");
-    queries.expect_floats("queries", {kAny, plan.kv_heads * plan.group, keys.width()});
-    out.expect_floats("out", {queries.shape[0], queries.shape[1], values.width()});
-    if (sinks) sinks.expect_floats("sinks", {queries.shape[1]});
+    attention.check();
   }
 
   int64_t shared_floats() const override {
@@ -119,7 +113,38 @@ class Attention final : public Op {
   PagedAttention attention_;
 };
 
+// The keys are one page, and the queries stand after the last of them.
+class FullAttention final : public Op {
+ public:
+  FullAttention(const Tensor& out, const Tensor& queries, const Tensor& keys, const Tensor& values, double scale)
+      : plan_(queries.shape[1], keys.shape[2], keys.shape[1], 0, 1),
+        attention_{out, queries, keys, values, {}, plan_, float(scale)} {
+    constexpr int64_t kPieceRows = 256;
+    attention_.check();
+    require(keys.shape[0] == 1, "keys must be one sequence");
+    const int64_t tokens = queries.shape[0], count = keys.shape[1], each = ceil_div(kPieceRows, plan_.group);
+    plan_.pages = {0};
+    for (int64_t first = 0; first < tokens; first += each)
+      plan_.pieces.push_back({first, std::min(each, tokens - first), count, 0, count, 0, AttentionPlan::kWhole, 0});
+  }
+
+  void run(Team& team) const override { attention_.run(team, nullptr); }
+
+ private:
+  AttentionPlan plan_;
+  PagedAttention attention_;
+};
+
 }  // namespace
+
+void PagedAttention::check() const {
+  keys.expect_floats("keys", {kAny, plan.page_size, plan.kv_heads, kAny});
+  values.expect_floats("values", {keys.shape[0], plan.page_size, plan.kv_heads, kAny});
+  require(keys.dtype == values.dtype, "keys and values must have the same dtype");
+  queries.expect_floats("queries", {kAny, plan.kv_heads * plan.group, keys.width()});
+  out.expect_floats("out", {queries.shape[0], queries.shape[1], values.width()});
+  if (sinks) sinks.expect_floats("sinks", {queries.shape[1]});
+}
 
 int64_t PagedAttention::partial_floats(const AttentionPlan& plan, int64_t value_width) {
   return plan.kv_heads * plan.partial_rows * result_stride(value_width);
@@ -141,6 +166,11 @@ void clear_padding(Team& team, const Tensor& out, const AttentionPlan& plan) {
     team.for_each_row(rows, [&](int64_t row) {
       std::memset(out.at(plan.real_tokens + row / heads, row % heads), 0, out.width() * out.item_size);
     });
+}
+
+extern "C" Object* atom_full_attention(const Tensor& out, const Tensor& queries, const Tensor& keys,
+                                       const Tensor& values, double scale) {
+  return create<FullAttention>(out, queries, keys, values, scale);
 }
 
 extern "C" Object* atom_attention(const Tensor& out, const Tensor& queries, const Tensor& keys, const Tensor& values,

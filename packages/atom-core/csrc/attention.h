@@ -12,6 +12,7 @@ struct PagedAttention {
   float scale;
 
   static int64_t partial_floats(const AttentionPlan& plan, int64_t value_width);
+  void check() const;
   void run(Team& team, float* partials) const;
 };
 

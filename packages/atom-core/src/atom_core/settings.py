@@ -14,6 +14,7 @@ class Settings:
     threads: int | None = None
     disable_vllm_plugin: bool = False
     disable_sglang_plugin: bool = False
+    disable_omni_plugin: bool = False
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -23,6 +24,7 @@ class Settings:
             threads=_count("ATOM_THREADS"),
             disable_vllm_plugin=_flag("ATOM_DISABLE_VLLM_PLUGIN"),
             disable_sglang_plugin=_flag("ATOM_DISABLE_SGLANG_PLUGIN"),
+            disable_omni_plugin=_flag("ATOM_DISABLE_OMNI_PLUGIN"),
         )
 
 

@@ -33,7 +33,7 @@ def locate(
     if not weights:
         return folder
     # By name, because many repositories hold the weights a second time in another form.
-    return download(*(sorted(set(read_index(folder).values())) if (folder / INDEX).exists() else [SINGLE_FILE]))
+    return download(*(sorted(set(read_index(folder / INDEX).values())) if (folder / INDEX).exists() else [SINGLE_FILE]))
 
 
 @functools.cache
@@ -50,14 +50,14 @@ def _download(
         raise CheckpointError(f"{repository} is not a folder, and fetching it from the hub failed: {error}") from error
 
 
-def read_index(folder: Path) -> dict[str, str]:
+def read_index(index: Path) -> dict[str, str]:
     """The file of each tensor, in a sharded checkpoint."""
-    shards = read_json(folder / INDEX).get("weight_map")
+    shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not shards or not all(isinstance(file, str) for file in shards.values()):
-        raise CheckpointError(f'{folder / INDEX} needs a "weight_map" from tensor names to file names.')
+        raise CheckpointError(f'{index} needs a "weight_map" from tensor names to file names.')
     for file in set(shards.values()):
         if Path(file).is_absolute() or ".." in Path(file).parts or "\0" in file:
-            raise CheckpointError(f"{folder / INDEX} points outside its checkpoint, to {file!r}.")
+            raise CheckpointError(f"{index} points outside its checkpoint, to {file!r}.")
     return shards
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from atom_core.checkpoint.files import INDEX, SINGLE_FILE, parse_json, read_index
+from atom_core.checkpoint.files import SINGLE_FILE, parse_json, read_index
 from atom_core.errors import CheckpointError
 
 _LENGTH_BYTES = 8
@@ -45,17 +45,17 @@ class StoredTensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def read_headers(folder: Path) -> dict[str, StoredTensor]:
+def read_headers(folder: Path, single_file: str = SINGLE_FILE) -> dict[str, StoredTensor]:
     # transformers also prefers the single file, when a folder has both.
-    if (folder / SINGLE_FILE).exists():
-        return read_header(folder / SINGLE_FILE)
-    if not (folder / INDEX).exists():
-        raise CheckpointError(f"{folder} has neither {SINGLE_FILE} nor {INDEX}. ATOM reads only safetensors weights.")
+    if (folder / single_file).exists():
+        return read_header(folder / single_file)
+    index = f"{single_file}.index.json"
+    if not (folder / index).exists():
+        raise CheckpointError(f"{folder} has neither {single_file} nor {index}. ATOM reads only safetensors weights.")
 
-    index = read_index(folder)
-    files = sorted(set(index.values()))
+    files = sorted(set(read_index(folder / index).values()))
     if missing := [file for file in files if not (folder / file).exists()]:
-        raise CheckpointError(f"{folder} lacks {', '.join(missing)}, which {INDEX} lists.")
+        raise CheckpointError(f"{folder} lacks {', '.join(missing)}, which {index} lists.")
     tensors: dict[str, StoredTensor] = {}
     for file in files:
         for name, tensor in read_header(folder / file).items():

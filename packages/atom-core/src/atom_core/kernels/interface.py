@@ -106,6 +106,10 @@ class Kernels(ABC):
         """
 
     @abstractmethod
+    def full_attention(self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> None:
+        """Every query sees every key. All are [tokens, heads, width], with as many KV heads or fewer."""
+
+    @abstractmethod
     def latent_plan(self, shape: LatentShape, page_size: int) -> CachePlan:
         """The plan that `write_cache` and `latent_attention` take."""
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
 from atom_core.checkpoint.claims import Claims, Fetch
@@ -12,6 +11,7 @@ from atom_core.checkpoint.plan import Binder, SelfLoading
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Expert, ExpertTable
 from atom_core.layers.context import Context, declare_weight
+from atom_core.parallel.exchange import expert_map
 
 
 class Experts(SelfLoading):
@@ -50,9 +50,7 @@ class Experts(SelfLoading):
             Expert(*map(keeper.matrix, (gate.rows(*cut), up.rows(*cut), down.inputs(*cut))))
             for gate, up, down in experts[self.own.start : self.own.stop]
         ]
-        # One place more than there are experts, for the id that marks padding.
-        places = [expert - self.own.start if expert in self.own else -1 for expert in range(self.count + 1)]
-        self.table = self.context.kernels.expert_table(own, torch.tensor(places, device=self.context.device))
+        self.table = self.context.kernels.expert_table(own, expert_map(self.own, self.count, self.context.device))
         del self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias, self._stored
 
     def claim(self, claims: Claims, path: str) -> Binder:

@@ -18,6 +18,11 @@ class Routed(NamedTuple):
     weights: Tensor
 
 
+def expert_map(own: range, count: int, device: torch.device) -> Tensor:
+    """Each id's place among this rank's experts, or -1. The id that marks padding has a place too."""
+    return torch.tensor([expert - own.start if expert in own else -1 for expert in range(count + 1)], device=device)
+
+
 class Exchange(ABC):
     """One method. A `combine` answers the `dispatch` before it. Every rank of the experts' group calls both."""
 
@@ -36,6 +41,8 @@ class Exchange(ABC):
         self, out: Tensor, tokens: Routed, bounds: TokenBounds, compute: Callable[[Tensor, Routed], None]
     ) -> None:
         """TP ranks hold the same tokens, so each sends and completes only its run. The sum over TP is whole."""
+        if len(out) > bounds.dp:
+            raise RuntimeError(f"{len(out)} tokens exceed the bound of {bounds.dp}, which is from an earlier pass.")
         groups = self.groups
         own = groups.tp.uneven_share(len(out))
         most = -(-bounds.pcp // groups.dp.size // groups.tp.size)

@@ -140,6 +140,9 @@ class CpuKernels(Kernels):
     ) -> None:
         self._run("attention", out, queries, keys, values, self._handle(plan, CpuPlan), float(scale), sinks)
 
+    def full_attention(self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> None:
+        self._run("full_attention", out, queries, keys[None], values[None], float(scale))
+
     def latent_plan(self, shape: LatentShape, page_size: int) -> CachePlan:
         return CpuLatentPlan(self._library.create("latent_plan", *shape, page_size, self.threads))
 

@@ -18,15 +18,20 @@ class Request:
     def attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, sinks: Tensor | None = None
     ) -> Tensor:
-        grouped = queries.float().unflatten(1, (keys.shape[1], -1))
-        scores = torch.einsum("qhgd,khd->hgqk", grouped, keys.float()) * scale
-        scores = scores.masked_fill(~self.visible, -torch.inf)
-        if sinks is not None:
-            scores = torch.cat(
-                [scores, sinks.float().view(*scores.shape[:2], 1, 1).expand(-1, -1, len(queries), 1)], dim=-1
-            )
-        weights = scores.softmax(-1)[..., : len(keys)]
-        return torch.einsum("hgqk,khd->qhgd", weights, values.float()).flatten(1, 2)
+        return attend(queries, keys, values, self.visible, scale, sinks)
+
+
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float, sinks: Tensor | None = None
+) -> Tensor:
+    grouped = queries.float().unflatten(1, (keys.shape[1], -1))
+    scores = (torch.einsum("qhgd,khd->hgqk", grouped, keys.float()) * scale).masked_fill(~visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat(
+            [scores, sinks.float().view(*scores.shape[:2], 1, 1).expand(-1, -1, len(queries), 1)], dim=-1
+        )
+    weights = scores.softmax(-1)[..., : len(keys)]
+    return torch.einsum("hgqk,khd->qhgd", weights, values.float()).flatten(1, 2)
 
 
 class ReferencePlan(CachePlan):

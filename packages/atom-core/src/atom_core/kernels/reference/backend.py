@@ -8,7 +8,7 @@ from atom_core.kernels.interface import Kernels, LatentShape
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
 from atom_core.kernels.reference import moe
-from atom_core.kernels.reference.attention import ReferencePlan
+from atom_core.kernels.reference.attention import ReferencePlan, attend
 from atom_core.kernels.reference.dequantize import product
 from atom_core.runtime.step import CachePlan
 
@@ -74,6 +74,10 @@ class ReferenceKernels(Kernels):
         for request in plan.requests:
             attended = request.attend(queries[request.tokens], keys[request.rows], values[request.rows], scale, sinks)
             out[request.tokens] = attended.to(out.dtype)
+
+    def full_attention(self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> None:
+        visible = torch.ones(len(queries), len(keys), dtype=torch.bool, device=out.device)
+        out.copy_(attend(queries, keys, values, visible, scale))
 
     def latent_plan(self, shape: LatentShape, page_size: int) -> CachePlan:
         return ReferencePlan(page_size, None)

@@ -1,0 +1,1 @@
+"""Runs ATOM inside stock vllm-omni, which finds this package through its entry points."""

@@ -1,0 +1,40 @@
+"""Omni's attention on the core's kernel."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm_omni.diffusion.attention.backends.sdpa import SDPABackend, SDPAImpl
+
+from atom_omni.kernels import dense_rows, kernels_on
+from atom_omni.log import logger
+
+
+class AtomAttention(SDPAImpl):
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, attn_metadata: Any = None) -> Tensor:
+        """All are [batch, tokens, heads, width]. A mask of [batch, keys] leaves padding out."""
+        mask = attn_metadata.attn_mask if attn_metadata else None
+        if self.causal or (mask is not None and mask.shape != key.shape[:2]):
+            _warn_once()
+            attended: Tensor = self._forward_impl(query, key, value, attn_metadata)
+            return attended
+        out = query.new_empty(*query.shape[:-1], value.shape[-1])
+        for i in range(len(query)):
+            seen = slice(None) if mask is None else mask[i].to(torch.bool)
+            queries, keys, values = map(dense_rows, (query[i], key[i, seen], value[i, seen]))
+            kernels_on(query.device).full_attention(
+                out[i], queries, keys, values, self.softmax_scale or query.shape[-1] ** -0.5
+            )
+        return out
+
+
+@functools.cache
+def _warn_once() -> None:
+    logger.warning("ATOM leaves attention that is causal, or masked query by query, to torch.")
+
+
+class AtomBackend(SDPABackend):
+    @staticmethod
+    def get_impl_cls() -> type[AtomAttention]:
+        return AtomAttention

@@ -1,0 +1,51 @@
+"""HiDream has a MoE of its own, which calls none of omni's hooks."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from atom_core.kernels.matrix import Matrix
+from atom_core.kernels.moe import Expert, Routing
+from atom_core.parallel.groups import Groups
+from atom_omni import moe
+from atom_omni.linear import linear
+
+_MODULE = "vllm_omni.diffusion.models.hidream_image.hidream_image_transformer"
+
+
+def announce_experts(od_config: Any) -> None:
+    """Omni makes the groups for expert parallelism only if it finds the count under another name."""
+    if count := od_config.tf_model_config.get("num_routed_experts"):
+        od_config.tf_model_config.params.setdefault("num_experts", count)
+
+
+class AtomMoE(nn.Module):
+    """Takes over the children of omni's module, under their own names."""
+
+    def __init__(self, original: Any, groups: Groups) -> None:
+        super().__init__()
+        self.gate, self.shared_experts = original.gate, original.shared_experts
+        routing = Routing(renormalize=self.gate.norm_topk_prob)
+        self._fused = moe.FusedExperts(groups, len(original.experts), self.gate.top_k, routing, self.gate.weight.device)
+        self.experts: Any = nn.ModuleDict({str(i): original.experts[i] for i in self._fused.own})
+        self.register_forward_pre_hook(moe.pre_forward, with_kwargs=True)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        x = hidden_states.flatten(0, -2)
+        experts = [Expert(*(Matrix(part.weight) for part in (one.w1, one.w3, one.w2))) for one in self.experts.values()]
+        routed = self._fused(x, linear(x, self.gate.weight, None), experts, None)
+        return routed.add_(self.shared_experts(x)).view_as(hidden_states)
+
+
+def adopt(pipeline: nn.Module) -> None:
+    for path, module in list(pipeline.named_modules()):
+        name = type(module).__name__ if type(module).__module__ == _MODULE else None
+        if name == "MOEFeedForwardSwiGLU":
+            # Under TP alone each rank has whole experts, and needs no other.
+            groups = moe.prepare()
+            pipeline.set_submodule(path, AtomMoE(module, groups if groups.expert_shards > 1 else Groups()))
+        elif name == "HiDreamImageTransformer2DModel":
+            # The text's tokens join the image's between the two stacks, so each has bounds of its own.
+            for stack in ("double_stream_blocks", "single_stream_blocks"):
+                for first in getattr(module, stack)[:1]:
+                    first.register_forward_pre_hook(moe.reset)

@@ -1,0 +1,18 @@
+import functools
+
+import torch
+from torch import Tensor
+
+from atom_core.kernels.choice import choose_kernels
+from atom_core.kernels.interface import Kernels
+
+
+@functools.cache
+def kernels_on(device: torch.device) -> Kernels:
+    """A pipeline mixes dtypes, and each back end takes them all."""
+    return choose_kernels(device, torch.float32)
+
+
+def dense_rows(x: Tensor) -> Tensor:
+    """The kernels take any strides but the innermost."""
+    return x if x.stride(-1) == 1 else x.contiguous()

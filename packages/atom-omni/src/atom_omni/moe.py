@@ -1,0 +1,84 @@
+"""The core's fused MoE and token exchange for a diffusion transformer, and the three hooks around them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.distributed import parallel_state
+
+from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
+from atom_core.parallel.exchange import Routed, choose_exchange, expert_map
+from atom_core.parallel.groups import Group, Groups, TokenBounds
+from atom_omni.kernels import kernels_on
+
+
+@dataclass
+class _State:
+    """Omni's hooks carry no context of their own, and its forward context does not open vLLM's."""
+
+    made_from: object = None
+    groups: Groups | None = None
+    bounds: TokenBounds | None = None
+
+
+_state = _State()
+
+
+def prepare() -> Groups:
+    """With expert parallelism omni has already made vLLM's PCP of its SP, and vLLM's DP of its CFG x DP."""
+    state = parallel_state
+    if _state.groups is None or _state.made_from is not state._TP:
+        tp = Group.of(state._TP)
+        if state._EP is None:
+            groups = Groups(tp=tp, ep=tp)
+        else:
+            groups = Groups(tp, Group(), *map(Group.of, (state._DP, state._PCP, state._EP)), state._EP.world_size)
+        _state.made_from, _state.groups, _state.bounds = state._TP, groups, None
+    return _state.groups
+
+
+def pre_forward(module: object, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Agrees the token bounds at the first MoE layer of a forward pass."""
+    if _state.bounds is None:
+        hidden = kwargs["hidden_states"] if "hidden_states" in kwargs else args[0]
+        _state.bounds = prepare().token_bounds(hidden.shape[:-1].numel())
+
+
+def reset(*hook_arguments: object) -> None:
+    _state.bounds = None
+
+
+class FusedExperts:
+    """Of one layer. The weights stay the host's."""
+
+    def __init__(self, groups: Groups, count: int, chosen: int, routing: Routing, device: torch.device) -> None:
+        self.own = groups.expert_list.share(count, "experts")
+        self._groups, self._count, self._chosen, self._routing = groups, count, chosen, routing
+        self._exchange = choose_exchange(groups, device, count, chosen)
+        self._table: tuple[list[int], ExpertTable] | None = None
+
+    def __call__(self, x: Tensor, logits: Tensor, experts: Sequence[Expert], shared: Tensor | None) -> Tensor:
+        """`experts` are this rank's, and `shared` is its term of the shared experts' sum over TP."""
+        kernels, table = kernels_on(x.device), self._table_of(experts, x.device)
+        ids = x.new_empty(len(x), self._chosen, dtype=torch.int32)
+        tokens = Routed(x, ids, torch.empty_like(ids, dtype=torch.float32))
+        kernels.route(ids, tokens.weights, logits.float(), None, self._routing)
+        out = torch.zeros_like(x) if shared is None else shared
+        if self._exchange is None:
+            kernels.moe(out, *tokens, table, Activation(), out)
+        else:
+            assert _state.bounds
+            self._exchange.add_experts(
+                out, tokens, _state.bounds, lambda results, arrived: kernels.moe(results, *arrived, table, Activation())
+            )
+        self._groups.tp.all_reduce(out)
+        return out
+
+    def _table_of(self, experts: Sequence[Expert], device: torch.device) -> ExpertTable:
+        """Made again whenever offloading has moved the weights."""
+        addresses = [matrix.weight.data_ptr() for expert in experts for matrix in expert]
+        if self._table is None or self._table[0] != addresses:
+            self._table = addresses, kernels_on(device).expert_table(experts, expert_map(self.own, self._count, device))
+        return self._table[1]

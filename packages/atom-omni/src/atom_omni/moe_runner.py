@@ -1,0 +1,63 @@
+"""The seam of HunyuanImage-3, and of any other model that builds omni's `FusedMoE`."""
+
+from typing import Any
+
+from torch import Tensor
+from vllm.model_executor.custom_op import PluggableLayer, op_registry_oot
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+
+from atom_core.errors import UnsupportedError
+from atom_core.kernels.matrix import Matrix
+from atom_core.kernels.moe import Expert, Routing
+from atom_omni import moe
+
+_OF_THE_RUNNER = ("gate", "shared_expert_gate", "routed_input_transform", "routed_output_transform")
+_OF_THE_EXPERTS = (
+    "use_grouped_topk",
+    "custom_routing_function",
+    "e_score_correction_bias",
+    "swiglu_limit",
+    "apply_router_weight_on_input",
+)
+
+
+def prepare() -> None:
+    moe.prepare()
+    if "MoERunner" not in op_registry_oot:
+        PluggableLayer.register_oot(AtomMoERunner, name="MoERunner")
+
+
+class AtomMoERunner(MoERunner):
+    """vLLM's loaders still fill the weights. Its own dispatch would leave out the gather across SP."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        config, layer, groups = self.moe_config, self.routed_experts, moe.prepare()
+        routing = Routing(
+            layer.scoring_func, layer.renormalize, self.routed_scaling_factor * layer.routed_scaling_factor
+        )
+        self._fused = moe.FusedExperts(
+            groups, config.num_experts, config.experts_per_token, routing, layer.w2_weight.device
+        )
+
+        refused = [name for name in _OF_THE_RUNNER if getattr(self, name) is not None]
+        refused += [
+            name for name in _OF_THE_EXPERTS if getattr(layer, name) is not None and getattr(layer, name) is not False
+        ]
+        if not isinstance(layer.quant_method, UnquantizedFusedMoEMethod) or config.has_bias:
+            refused.append("quantized or biased experts")
+        if config.activation.value != "silu":
+            refused.append(f"the activation {config.activation.value}")
+        if config.tp_size != groups.expert_width.size:
+            refused.append("DP without --enable-expert-parallel")
+        if layer.expert_map is not None and (layer.expert_map >= 0).nonzero()[:, 0].tolist() != list(self._fused.own):
+            refused.append("any placement of experts but linear")
+        if refused:
+            raise UnsupportedError(f"ATOM's diffusion MoE does not support {'; '.join(refused)}.")
+
+    def forward(self, hidden_states: Tensor, router_logits: Tensor) -> Tensor:
+        stacks = zip(self.routed_experts.w13_weight, self.routed_experts.w2_weight, strict=True)
+        experts = [Expert(*map(Matrix, (*gate_up.chunk(2), down))) for gate_up, down in stacks]
+        shared = None if self._shared_experts is None else self._shared_experts._layer(hidden_states)
+        return self._fused(hidden_states, router_logits, experts, shared)

@@ -1,0 +1,210 @@
+"""Omni's real transformers in a real worker. The pipelines around them are the least that holds one."""
+
+import functools
+import json
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from atom_omni.direct_mmap import Adapter, Policy, adapters
+from benchmarks.omni_worker import worker
+
+H3 = {
+    "num_layers": 2,
+    "token_refiner_num_layers": 1,
+    "hidden_size": 32,
+    "num_attention_heads": 4,
+    "attention_head_dim": 16,
+    "ffn_hidden_size": 48,
+    "text_dim": 16,
+    "timestep_input_dim": 16,
+    "time_embed_hidden_size": 32,
+    "time_embed_dim": 16,
+    "adaln_out_features": 18 * 32,
+    "final_adaln_out_features": 2 * 32,
+    "rope_inv_freq_len": 2,
+}
+COSMOS = {
+    "hidden_size": 32,
+    "head_dim": 16,
+    "intermediate_size": 48,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "num_hidden_layers": 2,
+    "vocab_size": 64,
+    "rope_scaling": {"mrope_section": [4, 2, 2]},
+}
+MAPPED = {"enable_distributed_layerwise_offload": True, "dlo_use_allgather": False, "pin_cpu_memory": False}
+FILE = "transformer/diffusion_pytorch_model.safetensors"
+
+
+class Holder(nn.Module):
+    def __init__(self, *, od_config):
+        from vllm_omni.diffusion.model_loader.diffusers_loader import DiffusersPipelineLoader
+
+        super().__init__()
+        self.weights_sources = [
+            DiffusersPipelineLoader.ComponentSource(od_config.model, "transformer", None, "transformer.")
+        ]
+        self.transformer = self.build(od_config)
+
+
+class H3Holder(Holder):
+    def build(self, od_config):
+        from vllm_omni.diffusion.models.minimax_h3.minimax_h3_transformer import MiniMaxH3DiTModel
+
+        return MiniMaxH3DiTModel(od_config)
+
+    def load_weights(self, weights):
+        loaded = self.transformer.load_weights((name.removeprefix("transformer."), weight) for name, weight in weights)
+        return {f"transformer.{name}" for name in loaded}
+
+
+def cosmos_pipeline():
+    from vllm_omni.diffusion.models.cosmos3.pipeline_cosmos3 import Cosmos3OmniDiffusersPipeline
+
+    return Cosmos3OmniDiffusersPipeline
+
+
+class CosmosHolder(Holder):
+    def build(self, od_config):
+        from vllm_omni.diffusion.models.cosmos3.transformer_cosmos3 import Cosmos3VFMTransformer
+
+        return Cosmos3VFMTransformer(od_config)
+
+    @staticmethod
+    def _remap_ckpt_key(key):
+        return cosmos_pipeline()._remap_ckpt_key(key)
+
+    def load_weights(self, weights):
+        return cosmos_pipeline().load_weights(self, weights)
+
+
+def start(folder, holder, config, load=True, **options):
+    from vllm_omni.diffusion.registry import register_diffusion_model
+
+    register_diffusion_model(holder.__name__, __name__, holder.__name__)
+    return worker(load=load, transformer=config, model=str(folder), model_class_name=holder.__name__, **options)
+
+
+def save(folder, holder, config):
+    import diffusers
+
+    with start(folder, holder, config, load=False) as started:
+        if holder is H3Holder:
+            shapes = build_h3(started).transformer.state_dict()
+        else:
+            shapes = diffusers.Cosmos3OmniTransformer(**config).bfloat16().state_dict()
+    (folder / "transformer").mkdir()
+    (folder / "transformer/config.json").write_text(json.dumps(config))
+    save_file({name: torch.randn(like.shape).to(like.dtype) for name, like in shapes.items()}, folder / FILE)
+
+
+def build_h3(started):
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    with set_default_torch_dtype(torch.bfloat16):
+        return H3Holder(od_config=started.od_config)
+
+
+def tensors_in_use(pipeline):
+    """Each as a forward pass sees it. Offloading stages a block's only while the block runs."""
+    seen = {}
+
+    def look(path, block, *args, **kwargs):
+        seen.update({name: tensor.clone() for name, tensor in block.state_dict(prefix=f"{path}.").items()})
+
+    for path, block in pipeline.named_modules():
+        if hasattr(block, "_omni_original_forward"):
+            block._omni_original_forward = functools.partial(look, path, block)
+            block()
+    return {name: tensor.clone() for name, tensor in pipeline.state_dict().items()} | seen
+
+
+@pytest.mark.parametrize(("holder", "config"), [(H3Holder, H3), (CosmosHolder, COSMOS)])
+def test_mapped_tensors_are_those_of_the_ordinary_loader(tmp_path, holder, config):
+    from atom_omni.direct_mmap import preflight
+
+    save(tmp_path, holder, config)
+    with start(tmp_path, holder, config) as started:
+        expected = tensors_in_use(started.model_runner.pipeline)
+        assert str(tmp_path / FILE) not in Path("/proc/self/maps").read_text()
+    with mock.patch.object(preflight.logger, "info") as log, start(tmp_path, holder, config, **MAPPED) as started:
+        assert str(tmp_path / FILE) in Path("/proc/self/maps").read_text()
+        torch.testing.assert_close(tensors_in_use(started.model_runner.pipeline), expected, atol=0, rtol=0)
+    log.assert_any_call("ATOM maps %d tensors straight from the checkpoint.", len(expected))
+
+
+QKV = "blocks.0.attn.qkv_proj.weight"
+
+
+@pytest.fixture
+def h3(tmp_path):
+    """A pipeline, and its preflight."""
+    from atom_omni.direct_mmap import preflight
+
+    save(tmp_path, H3Holder, H3)
+    with start(tmp_path, H3Holder, H3, load=False) as started:
+        pipeline = build_h3(started)
+        options = {
+            "dit_modules": [("transformer", pipeline.transformer)],
+            "sources": pipeline.weights_sources,
+            "tensor_parallel_size": 1,
+        }
+        yield pipeline, lambda **changes: preflight.plan(lambda *_, **__: "omni's own", pipeline, **options | changes)
+
+
+def test_each_reason_to_fall_back(h3, tmp_path, monkeypatch):
+    _, plan = h3
+    assert plan().plan
+    for change, reason in [
+        ({"tensor_parallel_size": 2}, "TP 2"),
+        ({"use_hsdp": True}, "HSDP"),
+        ({"online_quantization": True}, "online quantization"),
+        ({"has_distilled_lora": True}, "LoRA"),
+        ({"sources": []}, "No folder holds only the weights of transformer"),
+    ]:
+        assert reason in plan(**change).fallback_reason
+
+    with monkeypatch.context() as patch:
+        patch.setattr(H3Holder, "_remap_ckpt_key", staticmethod(lambda name: "one"), raising=False)
+        assert "stored twice" in plan().fallback_reason
+
+    stored = {name: tensor.clone() for name, tensor in load_file(tmp_path / FILE).items()}
+    for tensor, reason in [
+        (None, f"Missing tensors: transformer.{QKV}"),
+        (stored[QKV].float(), "torch.float32, expected bfloat16"),
+        (stored[QKV][:, 1:].contiguous(), "Misshapen"),
+        (stored[QKV][1:], "fails on its header"),
+    ]:
+        save_file({name: one for name, one in (stored | {QKV: tensor}).items() if one is not None}, tmp_path / FILE)
+        assert reason in plan().fallback_reason
+    (tmp_path / FILE).write_bytes((tmp_path / FILE).read_bytes()[:-1])
+    assert "truncated" in plan().fallback_reason
+
+
+def test_a_module_that_is_not_h3s_attention_is_an_error(h3):
+    pipeline, plan = h3
+    impostor = nn.Module()
+    impostor.qkv_proj = pipeline.transformer.blocks[0].attn.qkv_proj
+    pipeline.transformer.blocks[0].attn = impostor
+    with pytest.raises(TypeError, match=r"transformer\.blocks\.0\.attn is a Module, not MiniMax-H3's attention"):
+        plan()
+
+
+ADAPTER = Adapter(f"{__name__}:H3Holder", lambda pipeline, name, tensor: None if "qkv" in name else Policy(True))
+
+
+def test_adapters_of_other_packages_and_pipelines_with_none(h3, tmp_path, monkeypatch):
+    _, plan = h3
+    monkeypatch.setattr(adapters, "_BUILT_IN", ())
+    assert plan() == "omni's own"
+    (info := tmp_path / "other-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: other\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[atom.direct_mmap]\nother = {__name__}:ADAPTER\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "Tensors that need their own loader" in plan().fallback_reason

@@ -1,0 +1,84 @@
+import base64
+import collections
+import contextlib
+import io
+from unittest import mock
+
+import openai
+import pytest
+from PIL import Image
+
+from atom_core import backbone
+from atom_core.kernels.cpu.backend import CpuKernels
+from tests import servers
+from tests.omni.pipelines import PROMPT, levels_apart, reference_image
+
+
+def draw(folder, sampling, **options):
+    """An image from `Omni(...)`, and how often this process ran each of ATOM's CPU kernels."""
+    from vllm_omni import Omni
+    from vllm_omni.inputs.data import OmniDiffusionSamplingParams
+
+    params = OmniDiffusionSamplingParams(**{"height": 64, "width": 64, "num_inference_steps": 3, "seed": 5} | sampling)
+    with contextlib.closing(Omni(model=str(folder), dtype="float32", **options)) as omni:
+        with mock.patch.object(CpuKernels, "_run", autospec=True, side_effect=CpuKernels._run) as run:
+            (output,) = omni.generate(PROMPT, params)
+        return output.images[0], collections.Counter(call.args[1] for call in run.call_args_list)
+
+
+@pytest.mark.parametrize(
+    ("name", "sampling"), [("flux", {"guidance_scale": 3.5}), ("qwen-image", {"true_cfg_scale": 1.0})]
+)
+def test_images_are_diffusers(pipeline, name, sampling):
+    image, ops = draw(pipeline(name), sampling)
+    assert levels_apart(image, reference_image(pipeline(name), 5, **sampling)) <= 2
+    assert levels_apart(image, reference_image(pipeline(name), 6, **sampling)) > 10
+    assert ops["full_attention"] == 2 * 3
+    assert ops["linear"] > 20 * 3
+    assert backbone.current().host == "omni"
+
+
+def test_hidream_gives_the_image_of_omnis_own_moe(pipeline):
+    from atom_omni import hidream
+
+    def image(**patches):
+        with mock.patch.multiple(hidream, **{"adopt": hidream.adopt} | patches):
+            return draw(pipeline("hidream"), {}, auxiliary_text_encoder=str(pipeline("hidream") / "llama"))
+
+    def silence_experts(pipeline):
+        for name, weight in pipeline.named_parameters():
+            if ".experts." in name:
+                weight.data.zero_()
+
+    (ours, our_ops), (omnis, omnis_ops) = image(), image(adopt=lambda pipeline: None)
+    assert our_ops["moe"] > omnis_ops["moe"] == 0
+    assert levels_apart(ours, omnis) <= 2 < levels_apart(ours, image(adopt=silence_experts)[0])
+
+
+def test_a_server_of_two_ranks_on_loopback(pipeline, tmp_path):
+    folder, log = pipeline("flux"), tmp_path / "log"
+    flags = ("--omni", "--dtype", "float32", "--tensor-parallel-size", 2)
+    with servers.server("vllm", folder, *flags, log=log, ready="Application startup complete") as client:
+
+        def generate(size):
+            options = {"seed": 5, "num_inference_steps": 3, "guidance_scale": 3.5}
+            response = client.images.generate(prompt=PROMPT, size=size, extra_body=options)
+            return Image.open(io.BytesIO(base64.b64decode(response.data[0].b64_json)))
+
+        with pytest.raises(openai.BadRequestError, match="size"):
+            generate("large")
+        assert levels_apart(generate("64x64"), reference_image(folder, 5, guidance_scale=3.5)) <= 2
+        sockets = [one for member in servers.members(client.process) for one in member.net_connections()]
+        assert {one.laddr.ip for one in sockets if one.status == "LISTEN"} == {"127.0.0.1"}
+    assert "ATOM kernels: cpu (" in log.read_text()
+
+
+def test_disabled_plugin_offers_nothing(monkeypatch):
+    from atom_omni import patches, plugin
+
+    assert plugin.platform() == plugin.PLATFORM
+    monkeypatch.setenv("ATOM_DISABLE_OMNI_PLUGIN", "1")
+    with mock.patch.object(patches, "apply") as apply:
+        plugin.register()
+    assert plugin.platform() is None
+    assert not apply.called
