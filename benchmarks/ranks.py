@@ -1,6 +1,8 @@
 """Gloo ranks on one machine with no host, for the benchmark of layouts and the core's tests."""
 
+import contextlib
 import multiprocessing
+import os
 import tempfile
 import traceback
 from collections.abc import Callable, Sequence
@@ -68,12 +70,15 @@ def on_ranks(count: int, work: Callable[[], Any]) -> list[Any]:
                 distributed.barrier()
             except BaseException:
                 Path(folder, f"{rank}.error").write_text(traceback.format_exc())
+                os._exit(1)  # at once, so that the other ranks' collectives fail too
 
         ranks = [multiprocessing.get_context("fork").Process(target=main, args=[rank]) for rank in range(count)]
-        for process in ranks:
-            process.start()
-        for process in ranks:
-            process.join()
+        with contextlib.ExitStack() as stack:
+            for process in ranks:
+                process.start()
+                stack.callback(process.kill)
+            for process in ranks:
+                process.join()
         if errors := sorted(Path(folder).glob("*.error"), key=lambda path: path.stat().st_mtime):
             raise RuntimeError(errors[0].read_text())
         return [torch.load(f"{folder}/{rank}", weights_only=False) for rank in range(count)]

@@ -20,3 +20,8 @@ def pipeline(tmp_path_factory):
         return root / name
 
     return folder
+
+
+def pytest_collection_modifyitems(items):
+    """Ranks fork from this process, so they go before the tests that start a worker inside it."""
+    items.sort(key=lambda item: item.path.name not in ("test_ascend.py", "test_moe.py"))

@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
+from vllm_omni.diffusion.offloader.offload_plan import OffloadPlan
 
 from atom_omni.direct_mmap import Adapter, Policy, adapters
 from benchmarks.omni_worker import worker
@@ -54,6 +55,8 @@ class Holder(nn.Module):
 
 
 class H3Holder(Holder):
+    _offload_plan = OffloadPlan(offload_submodules={"token_refiner": "blocks"})
+
     def build(self, od_config):
         from vllm_omni.diffusion.models.minimax_h3.minimax_h3_transformer import MiniMaxH3DiTModel
 
@@ -173,6 +176,10 @@ def test_each_reason_to_fall_back(h3, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(H3Holder, "_remap_ckpt_key", staticmethod(lambda name: "one"), raising=False)
         assert "stored twice" in plan().fallback_reason
+
+    with monkeypatch.context() as patch:
+        patch.setattr(H3Holder, "_offload_plan", None)
+        assert "would not transform" in plan().fallback_reason
 
     stored = {name: tensor.clone() for name, tensor in load_file(tmp_path / FILE).items()}
     for tensor, reason in [

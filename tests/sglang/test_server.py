@@ -2,9 +2,12 @@
 
 import json
 import sys
+import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import openai
 import pytest
 
 from tests import checkpoints, servers
@@ -42,3 +45,18 @@ def test_a_broken_checkpoint_gets_the_cores_words_and_leaves_no_process(tiny, tm
         assert started.wait() != 0
         servers.wait_until(lambda: not servers.members(started), 5)
     assert message in (tmp_path / "log").read_text()
+
+
+def test_a_killed_rank_ends_the_requests_and_the_server(tiny, tmp_path):
+    flags = ("--model-path", tiny("deepseek-v3"), "--skip-tokenizer-init", "--tp-size", 2, "--max-total-tokens", 8192)
+    rendezvous = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{tmp_path / 'rendezvous'}"}
+    with (
+        servers.server("sglang", *flags, log=tmp_path / "log", ready="ready to roll", **rendezvous) as client,
+        ThreadPoolExecutor() as pool,
+    ):
+        body = {"input_ids": [1, 2, 3], "sampling_params": {"max_new_tokens": 2400}}
+        in_flight = [
+            pool.submit(client.post, str(client.base_url).replace("/v1/", "/generate"), cast_to=object, body=body)
+        ]
+        time.sleep(1)
+        servers.assert_a_killed_rank_ends_all(client, "scheduler_TP1", in_flight, openai.APIError)

@@ -13,12 +13,6 @@ from atom_omni.linear import linear
 _MODULE = "vllm_omni.diffusion.models.hidream_image.hidream_image_transformer"
 
 
-def announce_experts(od_config: Any) -> None:
-    """Omni makes the groups for expert parallelism only if it finds the count under another name."""
-    if count := od_config.tf_model_config.get("num_routed_experts"):
-        od_config.tf_model_config.params.setdefault("num_experts", count)
-
-
 class AtomMoE(nn.Module):
     """Takes over the children of omni's module, under their own names."""
 

@@ -12,8 +12,16 @@ def apply() -> None:
     from atom_omni.direct_mmap import preflight
 
     patching.wrap(f"{_DIFFUSION}.worker.diffusion_worker:WorkerProc._async_output_loop", _send_outputs)
+    patching.wrap(f"{_DIFFUSION}.worker.diffusion_worker:create_diffusion_vllm_config", _announce_experts)
     # Omni's own list of direct-mmap adapters is closed.
     patching.wrap(f"{_DIFFUSION}.model_loader.diffusers_loader:build_checkpoint_mmap_plan", preflight.plan)
+
+
+def _announce_experts(create: Any, device: Any, od_config: Any) -> Any:
+    """Omni makes the groups for expert parallelism only if it finds the count under another name than HiDream's."""
+    if count := od_config.tf_model_config.get("num_routed_experts"):
+        od_config.tf_model_config.params.setdefault("num_experts", count)
+    return create(device, od_config)
 
 
 def _send_outputs(original: Any, worker: Any) -> None:

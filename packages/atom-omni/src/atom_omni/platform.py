@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import socket
 from typing import Any, NoReturn
 
@@ -61,12 +62,6 @@ class AtomOmniPlatform(OmniPlatform, AtomCpuPlatform):
         if selected_backend and selected_backend.upper() != "TORCH_SDPA":
             raise UnsupportedError(f"ATOM does not support the attention back end {selected_backend} on a CPU.")
         return "atom_omni.attention.AtomBackend"
-
-    @classmethod
-    def configure_diffusion_vllm_config(cls, vllm_config: Any, od_config: Any) -> None:
-        from atom_omni import hidream
-
-        hidream.announce_experts(od_config)
 
     @classmethod
     def init_diffusion_worker_vllm_config(cls, vllm_config: Any) -> None:
@@ -129,6 +124,16 @@ class AtomOmniPlatform(OmniPlatform, AtomCpuPlatform):
     def is_available(cls) -> bool:
         """Omni asks this before it reads an accelerator's peak memory."""
         return False
+
+    @classmethod
+    def reset_peak_memory_stats(cls) -> None:
+        """Linux keeps one peak for the life of a process."""
+
+    @classmethod
+    def max_memory_allocated(cls) -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+
+    max_memory_reserved = max_memory_allocated
 
     @classmethod
     def synchronize(cls) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm_omni.diffusion.model_loader import host_weight_plan as omni
+from vllm_omni.diffusion.offloader.offload_plan import get_offload_plan
 
 from atom_core.checkpoint.claims import Claims
 from atom_core.checkpoint.formats import WeightFormat
@@ -62,11 +63,16 @@ def _bind(
     stored: dict[str, StoredTensor],
 ) -> dict[str, Any]:
     claims, bindings = Claims(stored, WeightFormat()), {}
+    nested = getattr(get_offload_plan(pipeline), "offload_submodules", {})
     for path, transformer in transformers:
+        stacks = [*getattr(transformer, "_layerwise_offload_blocks_attrs", ()), *map(".".join, nested.items())]
+        staged = tuple(f"{path}.{stack}." for stack in stacks)
         for name, tensor in transformer.state_dict(prefix=f"{path}.", keep_vars=True).items():
             policy = adapter.policy(pipeline, name, tensor) or Policy()
             if hasattr(tensor, "weight_loader") and not policy.bypass_loader:
                 claims.report("Tensors that need their own loader", name)
+            if policy.transform and not name.startswith(staged):
+                claims.report("Tensors that omni would not transform, being outside its offloaded blocks", name)
             if name in stored:
                 bindings[name] = omni.TensorBinding(stored[name].name, str(stored[name].file), policy.transform)
                 if policy.transform:
