@@ -18,8 +18,8 @@ export GLOO_SOCKET_IFNAME := lo
 # Without bytecode, each of a host's processes spends half a minute compiling its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve serve-vllm serve-sglang test test-core test-vllm test-vllm-oldest test-sglang test-omni test-nodes
-.PHONY: lint bench-kernels bench-models bench-layouts bench-diffusion lock-filter
+.PHONY: serve serve-vllm serve-sglang test test-core test-vllm test-vllm-oldest test-sglang test-omni test-sanitized test-nodes
+.PHONY: lint bench-models bench-diffusion lock-filter
 .NOTPARALLEL:
 
 serve: serve-$(HOST)
@@ -48,6 +48,12 @@ test-sglang: env-sglang env-vllm
 test-omni: env-omni
 	$(OMNI)/pytest tests/omni $(ARGS)
 
+# The kernels' tests on builds with AddressSanitizer and UBSan. It needs GCC.
+test-sanitized: env-vllm
+	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		$(MAIN)/pytest tests/core --capture=sys -k 'avx2 or avx512 or portable' $(ARGS)
+
 test-nodes: env-vllm
 	$(MAIN)/pytest tests/nodes $(ARGS)
 
@@ -58,14 +64,12 @@ lint: env-vllm
 	$(MAIN)/mypy
 	$(MAIN)/lint-imports
 
-bench-kernels: env-vllm
-	$(MAIN)/python -m benchmarks.kernels $(ARGS)
+# Runs benchmarks/NAME.py.
+bench-%: env-vllm
+	$(MAIN)/python -m benchmarks.$* $(ARGS)
 
 bench-models: env-vllm env-sglang
 	$(MAIN)/python -m benchmarks.models --sglang $(SGLANG)/python $(ARGS)
-
-bench-layouts: env-vllm
-	$(MAIN)/python -m benchmarks.layouts $(ARGS)
 
 bench-diffusion: env-omni
 	$(OMNI)/python -m benchmarks.diffusion $(ARGS)

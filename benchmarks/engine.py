@@ -1,32 +1,33 @@
-"""Times a host in whichever environment runs this: one round for each line on standard input.
+"""Times a host in whichever environment runs this: one round for each line on standard input, "all" or "decode".
 
 It imports nothing of ATOM, so that the same code measures vLLM's own CPU back end.
 """
 
 import json
+import math
 import os
 import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from itertools import count, cycle, islice
-from pydoc_data.topics import topics
 
-from benchmarks.workload import BATCH, CONTEXT_TOKENS, DECODE_TOKENS, PREFILL_TOKENS, Rates
+from benchmarks.workload import BATCH, CONTEXT_TOKENS, DECODE_TOKENS, PREFILL_TOKENS, TEXT, Rates
 
 _LONGEST = 1024
 
 
 class Engine(ABC):
     def __init__(self, encode: Callable[[str], list[int]]) -> None:
-        # Python's own manual: real text that every machine has.
-        self._text = cycle(encode(" ".join(" ".join(topics.values()).split())[:200_000]))
+        self._text = cycle(encode(TEXT))
 
     @abstractmethod
     def stream(self, prompts: list[list[int]], new_tokens: int) -> Iterator[tuple[object, int]]:
         """Greedy generation: a request, and how many tokens it has, each time that it gets one."""
 
-    def round(self) -> Rates:
+    def round(self, decode_only: bool) -> Rates:
+        if decode_only:
+            return Rates(math.nan, self._decode_rate(1), math.nan)
         start = time.perf_counter()
         self._run(1, PREFILL_TOKENS, 1)
         return Rates(PREFILL_TOKENS / (time.perf_counter() - start), self._decode_rate(1), self._decode_rate(BATCH))
@@ -97,8 +98,8 @@ def main() -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     host, model, dtype = sys.argv[1:]
     engine = Vllm(model, dtype) if host == "vllm" else Sglang(model, dtype)
-    for _ in sys.stdin:
-        print(json.dumps(engine.round()), file=results, flush=True)
+    for line in sys.stdin:
+        print(json.dumps(engine.round(line.strip() == "decode")), file=results, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,27 +1,57 @@
-"""Times llama.cpp with its own benchmark programs."""
+"""llama.cpp as a peer, through its own converter and benchmark programs."""
 
 import json
+import math
 import subprocess
+import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks.workload import BATCH, CONTEXT_TOKENS, DECODE_TOKENS, PREFILL_TOKENS, Rates
 
 
-def measure(programs: Path, gguf: Path, threads: int) -> Rates:
-    def run(program: str, **options: object) -> Any:
-        arguments = [part for name, value in options.items() for part in (f"-{name.replace('_', '-')}", str(value))]
-        done = subprocess.run(
-            [programs / program, "-m", gguf, "-t", str(threads), *arguments], capture_output=True, text=True
+@dataclass(frozen=True)
+class LlamaCpp:
+    source: Path
+    """Its source folder, with the programs in build/bin."""
+    threads: int
+
+    def run(self, program: str, *arguments: object) -> str:
+        start = (
+            [sys.executable, self.source / program]
+            if program.endswith(".py")
+            else [self.source / "build/bin" / program]
         )
+        done = subprocess.run([*map(str, start), *map(str, arguments)], capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(f"{program} failed:\n{done.stderr[-2000:]}")
-        return next(json.loads(line) for line in done.stdout.splitlines() if line.startswith("{"))
+        return done.stdout
 
-    prefill = run("llama-bench", p=PREFILL_TOKENS, n=0, r=1, o="jsonl")
-    decode = run("llama-bench", p=0, n=DECODE_TOKENS, d=CONTEXT_TOKENS, r=1, o="jsonl")
-    context = BATCH * 2 * CONTEXT_TOKENS
-    batch = run(
-        "llama-batched-bench", c=context, npp=CONTEXT_TOKENS, ntg=DECODE_TOKENS, npl=BATCH, _output_format="jsonl"
-    )
-    return Rates(prefill["avg_ts"], decode["avg_ts"], batch["speed_tg"])
+    def convert(self, checkpoint: Path, kind: str, folder: Path) -> Path:
+        """A GGUF file of this kind in `folder`, made unless it is there."""
+        gguf = folder / f"{kind}.gguf"
+        if not gguf.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            unfinished = folder / f"unfinished-{kind}.gguf"
+            if kind == "BF16":
+                self.run("convert_hf_to_gguf.py", checkpoint, "--outtype", "bf16", "--outfile", unfinished)
+            else:
+                self.run("llama-quantize", self.convert(checkpoint, "BF16", folder), unfinished, kind)
+            unfinished.rename(gguf)
+        return gguf
+
+    def measure(self, gguf: Path, decode_only: bool) -> Rates:
+        def result(program: str, *arguments: object) -> Any:
+            lines = self.run(program, "-m", gguf, "-t", self.threads, *arguments).splitlines()
+            return next(json.loads(line) for line in lines if line.startswith("{"))
+
+        def single(*arguments: object) -> float:
+            return float(result("llama-bench", "-r", 1, "-o", "jsonl", *arguments)["avg_ts"])
+
+        decode = single("-p", 0, "-n", DECODE_TOKENS, "-d", CONTEXT_TOKENS)
+        if decode_only:
+            return Rates(math.nan, decode, math.nan)
+        sizes = ("-c", 2 * BATCH * CONTEXT_TOKENS, "-npp", CONTEXT_TOKENS, "-ntg", DECODE_TOKENS, "-npl", BATCH)
+        batch = result("llama-batched-bench", *sizes, "--output-format", "jsonl")["speed_tg"]
+        return Rates(single("-p", PREFILL_TOKENS, "-n", 0), decode, batch)

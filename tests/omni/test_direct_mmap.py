@@ -16,7 +16,7 @@ from benchmarks.omni_worker import worker
 
 H3 = {
     "num_layers": 2,
-    "token_refiner_num_layers": 1,
+    "token_refiner_num_layers": 2,
     "hidden_size": 32,
     "num_attention_heads": 4,
     "attention_head_dim": 16,

@@ -55,6 +55,13 @@ def test_hidream_gives_the_image_of_omnis_own_moe(pipeline):
     assert levels_apart(ours, omnis) <= 2 < levels_apart(ours, image(adopt=silence_experts)[0])
 
 
+def test_quantizing_on_load(pipeline, monkeypatch):
+    monkeypatch.setenv("ATOM_QUANTIZE", "int4")
+    image, _ = draw(pipeline("flux"), {"guidance_scale": 3.5})
+    same, other = (levels_apart(image, reference_image(pipeline("flux"), seed, guidance_scale=3.5)) for seed in (5, 6))
+    assert 2 < same < other / 2
+
+
 def test_a_server_of_two_ranks_on_loopback(pipeline, tmp_path):
     folder, log = pipeline("flux"), tmp_path / "log"
     flags = ("--omni", "--dtype", "float32", "--tensor-parallel-size", 2)

@@ -28,13 +28,10 @@ class PieceRunner : PagedAttention {
     stream.start(scale);
     for (int64_t first = piece.key_begin; first < piece.key_end; first += kBlockKeys) {
       const int64_t count = std::min(kBlockKeys, piece.key_end - first);
-      with_float_type(keys.dtype, [&, keys = keys, values = values]<class T>(T) {
-        plan.for_each_key(piece, first, count, [&](int64_t i, int64_t page, int64_t offset) {
-          widen(reinterpret_cast<const T*>(keys.at(page, offset, head)), shape.key_width, wide_keys + i * key_stride);
-          if (!values_in_keys)
-            widen(reinterpret_cast<const T*>(values.at(page, offset, head)), shape.value_width,
-                  wide_values + i * value_stride);
-        });
+      StoredBlock block;
+      block.first = first, block.count = count;
+      plan.for_each_key(piece, first, count, [&](int64_t i, int64_t page, int64_t offset) {
+        block.keys[i] = keys.at(page, offset, head), block.values[i] = values.at(page, offset, head);
       });
       Lookahead next;
       plan.for_each_key(piece, first + count, std::min(kBlockKeys, piece.key_end - first - count),
@@ -43,6 +40,17 @@ class PieceRunner : PagedAttention {
                           if (!values_in_keys)
                             next.add(values.at(page, offset, head), shape.value_width * values.item_size);
                         });
+      if (stream.few_rows() && shape.key_width % kLanes == 0 && shape.value_width % kLanes == 0) {
+        stream.absorb(block, keys.dtype, next);
+        continue;
+      }
+      with_float_type(keys.dtype, [&]<class T>(T) {
+        for (int64_t i = 0; i < count; i++) {
+          widen(reinterpret_cast<const T*>(block.keys[i]), shape.key_width, wide_keys + i * key_stride);
+          if (!values_in_keys)
+            widen(reinterpret_cast<const T*>(block.values[i]), shape.value_width, wide_values + i * value_stride);
+        }
+      });
       stream.absorb({wide_keys, wide_values, key_stride, value_stride, first, count, next});
     }
 
@@ -95,9 +103,7 @@ class PieceRunner : PagedAttention {
 
 class Attention final : public Op {
  public:
-  Attention(const PagedAttention& attention) : attention_(attention) {
-    attention.check();
-  }
+  Attention(const PagedAttention& attention) : attention_(attention) { attention.check(); }
 
   int64_t shared_floats() const override {
     return PagedAttention::partial_floats(attention_.plan, attention_.values.width());

@@ -17,3 +17,11 @@ extern "C" bool atom_runs_avx512() {
   return false;
 #endif
 }
+
+extern "C" bool atom_runs_avx512bf16() {
+#if defined(__x86_64__)
+  return atom_runs_avx512() && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}

@@ -18,6 +18,7 @@ class Linear final : public Op {
       outputs += matrix.rows();
     }
     out.expect_floats("out", {x.shape[0], outputs});
+    if (kHasPairProducts && x.shape[0] > kPanel) pair_up();
   }
 
   int64_t shared_floats() const override {
@@ -29,7 +30,8 @@ class Linear final : public Op {
     if (tokens == 0 || blocks_ == 0) return;
     const int64_t per_pass = round_up(ceil_div(tokens, ceil_div(tokens, kBlockTokens)), kPanel);
     for (int64_t first = 0; first < tokens; first += per_pass) {
-      const Packed x(team.shared(), std::min(per_pass, tokens - first), x_.width());
+      Packed x(team.shared(), std::min(per_pass, tokens - first), x_.width());
+      if (paired_) x.paired = true, x.as_rows = false;
       team.for_each(x.parts(),
                     [&](int64_t part) { x.pack(part, x_.dtype, [&](int64_t token) { return x_.at(first + token); }); });
       // Many threads on a narrow matrix also divide the tokens.
@@ -47,6 +49,21 @@ class Linear final : public Op {
     int64_t block, output;
   };
 
+  // Views rows of bfloat16 as half as many floats, which packing moves without looking at them.
+  void pair_up() {
+    auto pairs = [](const Tensor& rows) {
+      return rows.dtype == DType::bfloat16 && (rows.width() | rows.stride[0]) % 2 == 0;
+    };
+    auto halve = [](Tensor& rows) {
+      rows.dtype = DType::float32, rows.item_size = 4, rows.shape[1] /= 2, rows.stride[0] /= 2;
+    };
+    paired_ =
+        pairs(x_) && std::all_of(matrices_.begin(), matrices_.end(), [&](const Matrix& m) { return pairs(m.weight); });
+    if (!paired_) return;
+    halve(x_);
+    for (Matrix& matrix : matrices_) halve(matrix.weight);
+  }
+
   void run_block(Team& team, int64_t block, const Packed& x, int64_t first_token) const {
     size_t part = starts_.size() - 1;
     while (starts_[part].block > block) part--;
@@ -62,6 +79,7 @@ class Linear final : public Op {
   std::vector<Matrix> matrices_;
   std::vector<Start> starts_;
   int64_t blocks_ = 0;
+  bool paired_ = false;
 };
 
 extern "C" Object* atom_linear(const Tensor& out, const Tensor& x, const Matrix* matrices, int64_t count) {

@@ -7,25 +7,6 @@ constexpr int64_t kDepth = 256;                 // columns widened at a time: a 
 constexpr int64_t kWideStride = kDepth + 16;    // keeps a tile's rows out of each other's cache sets
 constexpr int64_t kResidentFloats = 48 * 1024;  // activations that stay in L2 while weights stream by
 
-// The rows of one dot-product tile. They lie far apart in their block, and the next tile takes the row after each.
-// So every row continues a long sequential stream, which the CPU's own prefetcher follows at full bandwidth.
-struct Streams {
-  int64_t first, count, span;
-
-  Streams(int64_t first, int64_t count, int64_t streams) : first(first), count(count), span(ceil_div(count, streams)) {}
-  int64_t offset(int64_t tile, int64_t r) const { return tile + r * span; }
-  int64_t row(int64_t tile, int64_t r) const { return first + std::min(offset(tile, r), count - 1); }
-
-  template <int inputs, int rows>
-  ATOM_INLINE void add_totals(const DotTile<inputs, rows>& sums, int64_t tile, float* out) const {
-    ATOM_UNROLL for (int i = 0; i < inputs; i++) {
-      const Quad totals = sums.totals(i);
-      ATOM_UNROLL for (int r = 0; r < rows; r++)
-        out[i * kBlockRows + offset(tile, r)] += totals[r];
-    }
-  }
-};
-
 // More tokens than fit one tile take several passes over its rows. Each pass asks for its part of the next rows.
 template <class T, int inputs, int rows>
 ATOM_INLINE void dot_rows(const T* const (&weights)[rows], int64_t columns, const float* x, int64_t x_stride,
@@ -106,23 +87,28 @@ struct Ahead {
   int64_t rows, stride, step;
 };
 
-template <int vectors>
+template <int vectors, bool paired>
 __attribute__((noinline)) void outer_tile(const float* wide, const float* panel, int64_t depth, bool fresh, float* sums,
                                           Ahead ahead) {
   OuterTile<kOuterRows, vectors> tile;
   if (fresh) tile.clear();
   else tile.load_from(sums, kPanel);
+  auto add = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
+    if constexpr (paired) tile.add_pairs(wide + k, kWideStride, panel + k * kPanel, kPanel, count);
+    else tile.add(wide + k, kWideStride, 1, panel + k * kPanel, kPanel, count);
+  };
   int64_t k = 0;
   for (int64_t offset = 0; k + Ahead::kBurst <= depth; k += Ahead::kBurst, offset += ahead.step) {
     for (int64_t r = 0; r < ahead.rows; r++)
       for (int64_t line = 0; line < ahead.step; line += kCacheLine)
         prefetch<2>(ahead.start, r * ahead.stride + offset + line);
-    tile.add(wide + k, kWideStride, 1, panel + k * kPanel, kPanel, Ahead::kBurst);
+    add(k, Ahead::kBurst);
   }
-  tile.add(wide + k, kWideStride, 1, panel + k * kPanel, kPanel, depth - k);
+  add(k, depth - k);
   tile.store_to(sums, kPanel);
 }
 
+template <bool paired>
 void multiply_panels(const Matrix& matrix, int64_t first, int64_t count, const Packed& x, float* out, float* scratch) {
   float *wide = scratch, *sums = wide + kBlockRows * kWideStride;  // sums is [panel][kBlockRows][kPanel]
   const int64_t row_bytes = matrix.row_bytes();
@@ -141,10 +127,10 @@ void multiply_panels(const Matrix& matrix, int64_t first, int64_t count, const P
         for (int64_t r = 0; r < rows; r += kOuterRows) {
           const Ahead ahead{next + r * row_bytes, token == 0 ? kOuterRows : 0, row_bytes,
                             matrix.bytes_of(Ahead::kBurst)};
-          (x.tokens - token > kLanes ? outer_tile<2>
-                                     : outer_tile<1>)(wide + r * kWideStride, x.data + token * x.stride + k * kPanel,
-                                                      depth, k == 0, sums + token * kBlockRows + (top + r) * kPanel,
-                                                      ahead);
+          (x.tokens - token > kLanes ? outer_tile<2, paired>
+                                     : outer_tile<1, paired>)(wide + r * kWideStride,
+                                                              x.data + token * x.stride + k * kPanel, depth, k == 0,
+                                                              sums + token * kBlockRows + (top + r) * kPanel, ahead);
         }
     }
   }
@@ -182,15 +168,17 @@ void Packed::pack_lanes(int64_t part, DType dtype, const char* const* rows) cons
   });
 }
 
+static_assert(kBlockRows * kWideStride >= kLeastScratch);
 int64_t multiply_scratch_floats(int64_t tokens) { return kBlockRows * (kWideStride + round_up(tokens, kPanel)); }
 
 void multiply(const Matrix& matrix, int64_t first, int64_t count, const Packed& x, float* out, float* scratch) {
   if (x.as_rows) {
     std::fill_n(out, x.tokens * kBlockRows, 0.0f);
     if (matrix.encoding == Encoding::plain) multiply_plain_rows(matrix, first, count, x, out);
-    else multiply_decoded_rows(matrix, first, count, x, out, scratch);
+    else if (!multiply_grouped_rows(matrix, first, count, x, out, scratch))
+      multiply_decoded_rows(matrix, first, count, x, out, scratch);
   } else {
-    multiply_panels(matrix, first, count, x, out, scratch);
+    (x.paired ? multiply_panels<kHasPairProducts> : multiply_panels<false>)(matrix, first, count, x, out, scratch);
   }
 
   if (!matrix.bias) return;

@@ -76,8 +76,6 @@ class Rope final : public Op {
   }
 
   void rotate_neighbours(char* head, const float* cosines, const float* sines, float* channels) const {
-    constexpr auto evens = [](int i) { return 2 * i; };
-    constexpr auto odds = [](int i) { return 2 * i + 1; };
     constexpr auto zip_low = [](int i) { return i / 2 + i % 2 * int(kLanes); };
     constexpr auto zip_high = [](int i) { return i / 2 + i % 2 * int(kLanes) + int(kLanes) / 2; };
     const int64_t pairs = angles_.width();
@@ -85,7 +83,7 @@ class Rope final : public Op {
     for (int64_t i = 0; i < pairs; i += kLanes) {
       const Vec a = load(channels + 2 * i), b = load(channels + 2 * i + kLanes);
       const auto [real, imaginary] =
-          rotate(shuffle<evens>(a, b), shuffle<odds>(a, b), load(cosines + i), load(sines + i));
+          rotate(shuffle<kEvens>(a, b), shuffle<kOdds>(a, b), load(cosines + i), load(sines + i));
       store(channels + 2 * i, shuffle<zip_low>(real, imaginary));
       store(channels + 2 * i + kLanes, shuffle<zip_high>(real, imaginary));
     }

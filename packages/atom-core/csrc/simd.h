@@ -26,6 +26,11 @@ constexpr int64_t kLanes = 4, kRegisters = 32;
 #else
 constexpr int64_t kLanes = 4, kRegisters = 16;
 #endif
+#if defined(__AVX512BF16__) || defined(ATOM_EMULATE_AVX512)
+constexpr bool kHasPairProducts = true;
+#else
+constexpr bool kHasPairProducts = false;
+#endif
 constexpr int64_t kCacheLine = 64;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
@@ -65,6 +70,15 @@ ATOM_INLINE Vec splat(float x) { return x - Vec{}; }
 // Both give b when either is NaN.
 ATOM_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 ATOM_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+
+// Each lane of a and b holds two bfloat16. Adds both of their products.
+ATOM_INLINE Vec add_pair_products(Vec sums, Bits a, Bits b) {
+#if defined(__AVX512BF16__)
+  return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
+#else
+  return sums + Vec(a & 0xffff0000) * Vec(b & 0xffff0000) + Vec(a << 16) * Vec(b << 16);
+#endif
+}
 
 ATOM_INLINE Bits extend(const void* halves) {
 #if defined(__AVX512F__)
@@ -129,9 +143,14 @@ ATOM_INLINE void store(f16* to, Vec x) {
 // The first `count` elements, then zeros. Reads nothing past them.
 template <class T>
 ATOM_INLINE Vec load_first(const T* from, int64_t count) {
+#if defined(__AVX512F__)
+  const __m512i padded =
+      _mm512_maskz_loadu_epi8(count * sizeof(T) < 64 ? (1ull << count * sizeof(T)) - 1 : ~0ull, from);
+#else
   T padded[kLanes] = {};
   std::memcpy(padded, from, count * sizeof(T));
-  return load(padded);
+#endif
+  return load(reinterpret_cast<const T*>(&padded));
 }
 
 template <class T>
@@ -152,6 +171,9 @@ ATOM_INLINE Vec shuffle(Vec a, Vec b) {
 #endif
   }(std::make_integer_sequence<int, kLanes>{});
 }
+
+inline constexpr auto kEvens = [](int i) { return 2 * i; };
+inline constexpr auto kOdds = [](int i) { return 2 * i + 1; };
 
 ATOM_INLINE Vec lane_numbers() {
   Vec numbers;

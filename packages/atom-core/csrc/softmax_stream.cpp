@@ -6,6 +6,8 @@ namespace {
 // Finite, so that a row which has seen no key yet subtracts it without making a NaN.
 constexpr float kNothingYet = std::numeric_limits<float>::lowest();
 
+constexpr int kMostTogether = std::min<int>(kDotInputs, 4);
+
 ATOM_INLINE Vec hide_unless_visible(Vec scores, Vec age, int64_t window) {
   const float limit = window ? float(window) : kInfinity;
   return (age >= 0.0f) & (age < limit) ? scores : splat(-kInfinity);
@@ -56,21 +58,21 @@ void SoftmaxStream::start(float scale) {
     transpose(query(row), key_stride_, kPanel, key_stride_, query_panels_ + row * key_stride_, kPanel);
 }
 
-template <int rows>
-void SoftmaxStream::absorb_rows(const KeyBlock& block, int64_t first_row) {
+template <int rows, class T>
+void SoftmaxStream::absorb_rows(const StoredBlock& block, Lookahead& next, int64_t first_row) {
   for (int64_t key = 0; key < block.count; key += kDotRows) {
-    block.next.fetch(kDotRows);
+    next.fetch(kDotRows);
     DotTile<rows> tile;
-    const float* keys = block.keys + key * block.key_stride;
     for (int64_t i = 0; i < key_stride_; i += kLanes)
-      tile.add(query(first_row) + i, key_stride_, [&](int r) { return load(keys + r * block.key_stride + i); });
+      tile.add(query(first_row) + i, key_stride_,
+               [&](int r) { return load(reinterpret_cast<const T*>(block.keys[key + r]) + i); });
     ATOM_UNROLL for (int r = 0; r < rows; r++)
       write(scores_ + r * kBlockKeys + key, tile.totals(r));
   }
 
   Vec fade[rows];
   for (int r = 0; r < rows; r++) {
-    block.next.fetch(kDotRows);
+    next.fetch(kDotRows);
     const int64_t row = first_row + r;
     float* scores = scores_ + r * kBlockKeys;
     Vec peaks = splat(highest_[row]), total{};
@@ -92,17 +94,18 @@ void SoftmaxStream::absorb_rows(const KeyBlock& block, int64_t first_row) {
     weights_[row] = weights_[row] * fade[r][0] + sum(total);
   }
 
-  constexpr int64_t kVectors = 4, kRun = 8;
+  constexpr int64_t kVectors = 4;
   for (int64_t i = 0; i < value_stride_; i += kVectors * kLanes)
     with_count<kVectors>((value_stride_ - i) / kLanes, [&](auto vectors) {
       float* results = results_ + first_row * result_stride_ + i;
       OuterTile<rows, vectors> tile;
       tile.load_from(results, result_stride_);
       tile.each([&](int r, int v) { tile.sums[r][v] *= fade[r]; });
-      for (int64_t key = 0; key < block.count; key += kRun) {
-        block.next.fetch(kRun / 2);
-        tile.add(scores_ + key, kBlockKeys, 1, block.values + key * block.value_stride + i, block.value_stride,
-                 std::min(kRun, block.count - key));
+      for (int64_t key = 0; key < block.count; key++) {
+        if (key % 2) next.fetch(1);
+        const T* values = reinterpret_cast<const T*>(block.values[key]) + i;
+        tile.each(
+            [&](int r, int v) { tile.sums[r][v] += splat(scores_[r * kBlockKeys + key]) * load(values + v * kLanes); });
       }
       tile.store_to(results, result_stride_);
     });
@@ -163,12 +166,24 @@ void SoftmaxStream::absorb_panel(const KeyBlock& block, int64_t first_row) {
                                [&](auto pairs) { add_values(channel, std::integral_constant<int, 2 * pairs>{}); });
 }
 
+void SoftmaxStream::absorb(StoredBlock& block, DType dtype, Lookahead& next) {
+  std::fill(block.keys + block.count, block.keys + round_up(block.count, kDotRows), block.keys[0]);
+  const int64_t together = ceil_div(shape_.rows, ceil_div(shape_.rows, kMostTogether));
+  with_float_type(dtype, [&]<class T>(T) {
+    for (int64_t row = 0; row < shape_.rows; row += together)
+      with_count<kMostTogether>(std::min(together, shape_.rows - row),
+                                [&](auto rows) { absorb_rows<rows, T>(block, next, row); });
+  });
+}
+
 void SoftmaxStream::absorb(const KeyBlock& block) {
   if (few_rows()) {
-    const int64_t together = ceil_div(shape_.rows, ceil_div(shape_.rows, kDotInputs));
-    for (int64_t row = 0; row < shape_.rows; row += together)
-      with_count<kDotInputs>(std::min(together, shape_.rows - row), [&](auto rows) { absorb_rows<rows>(block, row); });
-    return;
+    StoredBlock stored{{}, {}, block.first, block.count};
+    for (int64_t i = 0; i < block.count; i++) {
+      stored.keys[i] = reinterpret_cast<const char*>(block.keys + i * block.key_stride);
+      stored.values[i] = reinterpret_cast<const char*>(block.values + i * block.value_stride);
+    }
+    return absorb(stored, DType::float32, block.next);
   }
   for (int64_t row = 0; row < shape_.rows; row += kPanel) {
     if (shape_.rows - row > kLanes) absorb_panel<2>(block, row);

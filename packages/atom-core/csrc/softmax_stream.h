@@ -37,6 +37,12 @@ struct KeyBlock {
   Lookahead& next;
 };
 
+// The same where they are stored, for a stream with few rows. Widths must be whole vectors.
+struct StoredBlock {
+  const char *keys[kBlockKeys], *values[kBlockKeys];
+  int64_t first, count;
+};
+
 // A result is `result_stride(value_width)` floats: the weighted sum of values, not yet divided, then a Totals.
 struct Totals {
   float highest, weight;
@@ -63,14 +69,16 @@ class SoftmaxStream {
   float* query(int64_t row) const { return queries_ + row * key_stride_; }
   void start(float scale);
   void absorb(const KeyBlock& block);
+  // With few rows, widening a key would cost as much as using it.
+  bool few_rows() const;
+  void absorb(StoredBlock& block, DType dtype, Lookahead& next);
 
   // One result per row, back to back.
   float* finish();
 
  private:
-  bool few_rows() const;
-  template <int rows>
-  void absorb_rows(const KeyBlock& block, int64_t first_row);
+  template <int rows, class T>
+  void absorb_rows(const StoredBlock& block, Lookahead& next, int64_t first_row);
   template <int vectors>
   void absorb_panel(const KeyBlock& block, int64_t first_row);
 

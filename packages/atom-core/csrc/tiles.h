@@ -52,6 +52,14 @@ struct OuterTile {
     }
   }
 
+  // The same where each float stands for two bfloat16, and a's step is 1.
+  ATOM_INLINE void add_pairs(const float* a, int64_t a_row, const float* b, int64_t b_step, int64_t depth) {
+    ATOM_UNROLL_4 for (int64_t k = 0; k < depth; k++, a++, b += b_step)
+      each([&](int r, int v) {
+        sums[r][v] = add_pair_products(sums[r][v], Bits{} + read<uint32_t>(a + r * a_row), read<Bits>(b + v * kLanes));
+      });
+  }
+
   template <class Body>
   static ATOM_INLINE void each(Body&& body) {
     ATOM_UNROLL for (int r = 0; r < rows; r++) {

@@ -12,6 +12,8 @@ class Settings:
     kernels: str | None = None
     cpu_isa: str | None = None
     threads: int | None = None
+    quantize: str | None = None
+    huge_pages: bool = False
     disable_vllm_plugin: bool = False
     disable_sglang_plugin: bool = False
     disable_omni_plugin: bool = False
@@ -20,8 +22,10 @@ class Settings:
     def from_environment(cls) -> "Settings":
         return cls(
             kernels=_choice("ATOM_KERNELS", ("cpu", "reference")),
-            cpu_isa=_choice("ATOM_CPU_ISA", ("avx512", "avx2", "portable")),
+            cpu_isa=_choice("ATOM_CPU_ISA", ("avx512bf16", "avx512", "avx2", "portable")),
             threads=_count("ATOM_THREADS"),
+            quantize=_choice("ATOM_QUANTIZE", ("int8", "int4")),
+            huge_pages=_flag("ATOM_HUGE_PAGES"),
             disable_vllm_plugin=_flag("ATOM_DISABLE_VLLM_PLUGIN"),
             disable_sglang_plugin=_flag("ATOM_DISABLE_SGLANG_PLUGIN"),
             disable_omni_plugin=_flag("ATOM_DISABLE_OMNI_PLUGIN"),

@@ -4,11 +4,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Expert, Routing
 from atom_core.parallel.groups import Groups
 from atom_omni import moe
-from atom_omni.linear import linear
+from atom_omni.linear import linear, matrix_of
 
 _MODULE = "vllm_omni.diffusion.models.hidream_image.hidream_image_transformer"
 
@@ -26,8 +25,11 @@ class AtomMoE(nn.Module):
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         x = hidden_states.flatten(0, -2)
-        experts = [Expert(*(Matrix(part.weight) for part in (one.w1, one.w3, one.w2))) for one in self.experts.values()]
-        routed = self._fused(x, linear(x, self.gate.weight, None), experts, None)
+        experts = [
+            Expert(*(matrix_of(part, part.weight) for part in (one.w1, one.w3, one.w2)))
+            for one in self.experts.values()
+        ]
+        routed = self._fused(x, linear(None, x, self.gate.weight, None), experts, None)
         return routed.add_(self.shared_experts(x)).view_as(hidden_states)
 
 

@@ -7,10 +7,12 @@ from vllm.model_executor.custom_op import PluggableLayer, op_registry_oot
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 
+from atom_core.checkpoint.keeping import Keeper
 from atom_core.errors import UnsupportedError
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Expert, Routing
 from atom_omni import moe
+from atom_omni.linear import released
 
 _OF_THE_RUNNER = ("gate", "shared_expert_gate", "routed_input_transform", "routed_output_transform")
 _OF_THE_EXPERTS = (
@@ -41,6 +43,8 @@ class AtomMoERunner(MoERunner):
             groups, config.num_experts, config.experts_per_token, routing, layer.w2_weight.device
         )
 
+        self._quantized: list[Expert] | None = None
+
         refused = [name for name in _OF_THE_RUNNER if getattr(self, name) is not None]
         refused += [
             name for name in _OF_THE_EXPERTS if getattr(layer, name) is not None and getattr(layer, name) is not False
@@ -56,8 +60,15 @@ class AtomMoERunner(MoERunner):
         if refused:
             raise UnsupportedError(f"ATOM's diffusion MoE does not support {'; '.join(refused)}.")
 
-    def forward(self, hidden_states: Tensor, router_logits: Tensor) -> Tensor:
+    def _experts(self) -> list[Expert]:
         stacks = zip(self.routed_experts.w13_weight, self.routed_experts.w2_weight, strict=True)
-        experts = [Expert(*map(Matrix, (*gate_up.chunk(2), down))) for gate_up, down in stacks]
+        return [Expert(*map(Matrix, (*gate_up.chunk(2), down))) for gate_up, down in stacks]
+
+    def atom_quantize(self, keeper: Keeper) -> None:
+        layer, self._quantized = self.routed_experts, [Expert(*map(keeper.matrix, one)) for one in self._experts()]
+        layer.w13_weight, layer.w2_weight = released(layer.w13_weight), released(layer.w2_weight)
+
+    def forward(self, hidden_states: Tensor, router_logits: Tensor) -> Tensor:
+        experts = self._quantized or self._experts()
         shared = None if self._shared_experts is None else self._shared_experts._layer(hidden_states)
         return self._fused(hidden_states, router_logits, experts, shared)

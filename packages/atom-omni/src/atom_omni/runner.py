@@ -1,8 +1,13 @@
 from typing import Any
 
+from vllm_omni.diffusion.offloader.config import OffloadStrategy, resolve_offload
+from vllm_omni.diffusion.offloader.module_collector import ModuleDiscovery
 from vllm_omni.diffusion.worker.diffusion_model_runner import DiffusionModelRunner
 
 from atom_core import backbone
+from atom_core.checkpoint.keeping import Keeper
+from atom_core.errors import UnsupportedError
+from atom_core.settings import Settings
 from atom_omni import hidream, linear, patches
 from atom_omni.kernels import kernels_on
 from atom_omni.log import logger
@@ -12,11 +17,29 @@ class AtomModelRunner(DiffusionModelRunner):
     """Loads omni's own pipeline, and hands its heavy layers to the core."""
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        quantize = Settings.from_environment().quantize
+        if quantize and resolve_offload(self.od_config).strategy is not OffloadStrategy.NONE:
+            raise UnsupportedError(
+                "ATOM_QUANTIZE does not go with offloading, which would move the weights it replaces."
+            )
         patches.apply()
         backbone.select(backbone.Backbone("omni"))
         super().load_model(*args, **kwargs)
         if self.pipeline is not None:
             hidream.adopt(self.pipeline)
             layers = linear.adopt(self.pipeline)
-            logger.info("ATOM is serving %s, with %d linear layers", type(self.pipeline).__name__, layers)
+            if quantize:
+                self._quantize(layers)
+            logger.info("ATOM is serving %s, with %d linear layers", type(self.pipeline).__name__, len(layers))
             logger.info("ATOM kernels: %s, in %s", kernels_on(self.device).describe(), self.od_config.dtype)
+
+    def _quantize(self, layers: list[Any]) -> None:
+        """Only the transformers, and not their routers."""
+        keeper = Keeper(lambda weight: weight, kernels_on(self.device))
+        modules = {
+            module: name for dit in ModuleDiscovery.discover(self.pipeline).dits for name, module in dit.named_modules()
+        }
+        linear.quantize([layer for layer in layers if not modules.get(layer, ".gate").endswith(".gate")], keeper)
+        for module in modules:
+            if hasattr(module, "atom_quantize"):
+                module.atom_quantize(keeper)

@@ -1,17 +1,25 @@
 """After binding, a model's weights are whole views of the files. Each module then keeps only its rank's part."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
+import torch
 from torch import Tensor, nn
 
-from atom_core.kernels.matrix import Matrix
+from atom_core.checkpoint.arena import Arena
+from atom_core.errors import CheckpointError
+from atom_core.kernels.interface import Kernels
+from atom_core.kernels.matrix import GROUP, Encoding, Matrix
+from atom_core.settings import Settings
 
 
 class Keeper:
     """Makes tensors a model's own, by `adopt`, and counts their bytes. A tied one is adopted once."""
 
-    def __init__(self, adopt: Callable[[Tensor], Tensor]) -> None:
-        self._adopt = adopt
+    def __init__(self, adopt: Callable[[Tensor], Tensor], kernels: Kernels) -> None:
+        settings = Settings.from_environment()
+        self._adopt, self._kernels, self._copies = adopt, kernels, settings.huge_pages
+        self._bits = settings.quantize and int(settings.quantize.removeprefix("int"))
+        self._arena = Arena()
         # Holding the storage keeps its identity from being used again.
         self._kept: dict[Hashable, tuple[object, Tensor]] = {}
         self.bytes = 0
@@ -20,12 +28,33 @@ class Keeper:
         storage = part.untyped_storage()
         key = (id(storage), part.storage_offset(), part.shape, part.stride())
         if key not in self._kept:
-            self._kept[key] = storage, self._adopt(part.detach())
+            own = self._adopt(part.detach())
+            self._kept[key] = storage, self._empty(own, own.shape, own.dtype).copy_(own) if self._copies else own
             self.bytes += part.nbytes
         return self._kept[key][1]
 
-    def matrix(self, part: Matrix) -> Matrix:
-        return part.map(self.tensor)
+    def matrix(self, part: Matrix, least_bits: int = 4) -> Matrix:
+        """Quantized if the user asks for that, unless it already is, or it needs more than 8 bits."""
+        if not self._bits or part.encoding is not Encoding.PLAIN or least_bits > 8:
+            return part.map(self.tensor)
+        weight, bits = self._adopt(part.weight.detach()), max(self._bits, least_bits)
+        rows, columns = weight.shape
+        scales = self._empty(weight, (rows, -(-columns // GROUP)), torch.float16)
+        values = self._empty(weight, (rows, scales.shape[1] * GROUP * bits // 8), torch.uint8)
+        self.bytes += scales.nbytes + values.nbytes
+        if not weight.is_meta:
+            self._kernels.quantize(values, scales, weight, bits)
+            if not scales.isfinite().all():
+                raise CheckpointError(
+                    "ATOM_QUANTIZE cannot take this model: it has weights too large for float16 scales."
+                )
+        encoding = Encoding.OFFSET_INT4 if bits == 4 else Encoding.OFFSET_INT8
+        return Matrix(
+            values, None if part.bias is None else self.tensor(part.bias), scales, None, encoding, columns, 1, GROUP
+        )
+
+    def _empty(self, beside: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self._arena.empty(shape, dtype) if beside.is_cpu else beside.new_empty(shape, dtype=dtype)
 
 
 class Keeping(nn.Module):

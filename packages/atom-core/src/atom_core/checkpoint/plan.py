@@ -17,7 +17,7 @@ from atom_core.checkpoint.keeping import Keeper, Keeping, keep_all
 from atom_core.checkpoint.mapping import MappedFiles
 from atom_core.checkpoint.safetensors import StoredTensor, read_headers
 from atom_core.errors import CheckpointError
-from atom_core.kernels.interface import FLOAT_DTYPES
+from atom_core.kernels.interface import FLOAT_DTYPES, Kernels
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +31,7 @@ class Loadable(nn.Module):
     """Parts of stored names, and what the model calls them. Applied in order."""
     skipped: Sequence[str] = ()
     """Patterns for the whole names of stored tensors that the model leaves out on purpose."""
+    kernels: Kernels
     weight_format = WeightFormat()
     weight_bytes = 0
     """This rank's, known once the weights are bound."""
@@ -93,7 +94,7 @@ def bind_random(model: Loadable, device: torch.device, dtype: torch.dtype) -> No
 
 
 def _keep(model: Loadable, adopt: Callable[[Tensor], Tensor]) -> None:
-    keeper = Keeper(adopt)
+    keeper = Keeper(adopt, model.kernels)
     keep_all(model, keeper)
     model.weight_bytes = keeper.bytes
 

@@ -39,6 +39,8 @@ def cache_bytes(
 def announce_model(logger: logging.Logger, name: str, model: CausalLM) -> None:
     logger.info("ATOM is serving %s as %s.%s", name, type(model).__module__, type(model).__name__)
     logger.info("ATOM kernels: %s, in %s", model.context.kernels.describe(), model.context.dtype)
+    if quantize := Settings.from_environment().quantize:
+        logger.info("ATOM quantized the weights to %s, and they now take %.2f GiB", quantize, model.weight_bytes / GIB)
 
 
 def announce_cache(logger: logging.Logger, size: int, pages: int, page_size: int) -> None:

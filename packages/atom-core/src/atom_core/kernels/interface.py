@@ -55,6 +55,10 @@ class Kernels(ABC):
         """The products of x [tokens, inputs] with each matrix, side by side."""
 
     @abstractmethod
+    def quantize(self, values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
+        """Round `weight` to OFFSET_INT4 or OFFSET_INT8, in whole groups of GROUP columns. A scale may be negative."""
+
+    @abstractmethod
     def rms_norm(
         self,
         out: Tensor,

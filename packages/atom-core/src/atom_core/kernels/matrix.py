@@ -25,6 +25,8 @@ class Encoding(IntEnum):
 
 BLOCK_UNIT = 16
 """A block of scales is a multiple of this many columns wide, unless it spans the row."""
+GROUP = 32
+"""How many weights share a scale when ATOM itself quantizes them."""
 
 
 class Matrix(NamedTuple):

@@ -36,7 +36,7 @@ class CausalLM(Loadable):
     def __init__(self, config: Config, context: Context) -> None:
         super().__init__()
         config = config.with_defaults(self.defaults)
-        self.context = context
+        self.context, self.kernels = context, context.kernels
         self.weight_format = read_weight_format(config)
         self._multipliers = self.multipliers(config)
         layers = config.integer("num_hidden_layers")
@@ -63,7 +63,7 @@ class CausalLM(Loadable):
             raise UnsupportedError(f"A vocabulary of {self.vocab_size} is too small for {groups.tp.size} ranks.")
         if groups.is_last_stage or tied:
             rows = groups.tp.uneven_share(self.vocab_size) if groups.is_last_stage else range(0)
-            self.lm_head = Linear(self.hidden_size, self.vocab_size, rows=rows)
+            self.lm_head = Linear(self.hidden_size, self.vocab_size, rows=rows, least_bits=8)
         if tied:
             # A stage that needs only one of the two declares both, since the weight may be stored under either name.
             if not groups.is_first_stage:

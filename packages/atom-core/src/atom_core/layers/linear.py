@@ -10,17 +10,27 @@ from atom_core.layers.context import Context, declare_weight
 
 
 class Linear(SelfLoading):
-    """Declared whole. A rank keeps its `rows`, or its `columns`, whose products are partial sums."""
+    """Declared whole. A rank keeps its `rows`, or its `columns`, whose products are partial sums.
+
+    Quantizing on load leaves it at least `least_bits`.
+    """
 
     matrix: Matrix
 
     def __init__(
-        self, inputs: int, outputs: int, bias: bool = False, *, rows: range | None = None, columns: range | None = None
+        self,
+        inputs: int,
+        outputs: int,
+        bias: bool = False,
+        *,
+        rows: range | None = None,
+        columns: range | None = None,
+        least_bits: int = 4,
     ) -> None:
         super().__init__()
         self.rows = range(outputs) if rows is None else rows
         self.columns = range(inputs) if columns is None else columns
-        self.outputs = len(self.rows)
+        self.outputs, self.least_bits = len(self.rows), least_bits
         self.weight = declare_weight(outputs, inputs)
         self.bias = declare_weight(outputs) if bias else None
         self._quantized: Matrix | None = None
@@ -41,7 +51,7 @@ class Linear(SelfLoading):
     def keep(self, keeper: Keeper) -> None:
         whole = self._quantized or Matrix(self.weight, self.bias)
         part = whole.rows(self.rows.start, self.rows.stop).inputs(self.columns.start, self.columns.stop)
-        self.matrix = keeper.matrix(part)
+        self.matrix = keeper.matrix(part, self.least_bits)
         del self.weight, self.bias, self._quantized
 
 

@@ -39,7 +39,7 @@ class MoE(nn.Module):
         self.context = context
         self.routing = routing
         self.activation = activation
-        self.gate = Linear(hidden, count, bias=gpt_oss_layout)
+        self.gate = Linear(hidden, count, bias=gpt_oss_layout, least_bits=16)
         self.e_score_correction_bias = declare_weight(count) if correction_bias else None
         self.experts = Experts(context, count, hidden, width, gpt_oss_layout)
         self.exchange = choose_exchange(context.groups, context.device, count, self.chosen)

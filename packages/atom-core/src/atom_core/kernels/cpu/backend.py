@@ -99,6 +99,9 @@ class CpuKernels(Kernels):
     def linear(self, out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> None:
         self._run("linear", out, x, list(matrices))
 
+    def quantize(self, values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
+        self._run("quantize", values, scales, weight, bits)
+
     def rms_norm(
         self,
         out: Tensor,

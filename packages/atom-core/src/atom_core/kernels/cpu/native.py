@@ -138,4 +138,4 @@ def library(isa: str) -> Library:
 
 def runnable_isas() -> list[str]:
     """The instruction sets of this CPU, best first."""
-    return [*filter(library("portable").cpu_runs, ("avx512", "avx2")), "portable"]
+    return [*filter(library("portable").cpu_runs, ("avx512bf16", "avx512", "avx2")), "portable"]

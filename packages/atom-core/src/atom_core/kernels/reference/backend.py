@@ -10,6 +10,7 @@ from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
 from atom_core.kernels.reference import moe
 from atom_core.kernels.reference.attention import ReferencePlan, attend
 from atom_core.kernels.reference.dequantize import product
+from atom_core.kernels.reference.quantize import quantize
 from atom_core.runtime.step import CachePlan
 
 
@@ -21,6 +22,9 @@ class ReferenceKernels(Kernels):
 
     def linear(self, out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> None:
         out.copy_(torch.cat([product(x, matrix) for matrix in matrices], dim=-1))
+
+    def quantize(self, values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
+        quantize(values, scales, weight, bits)
 
     def rms_norm(
         self,

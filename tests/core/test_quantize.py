@@ -1,0 +1,93 @@
+"""Quantizing on load, its kernels, and weights in huge pages."""
+
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from atom_core import CheckpointError, Runner
+from atom_core.kernels.matrix import Encoding, Matrix
+from atom_core.kernels.reference.dequantize import dequantize
+from tests import checkpoints
+from tests.checkpoints import prompt
+from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, dtypes, seeds, strided
+
+bit_counts = st.sampled_from([4, 8])
+
+
+def quantized(kernels, weight, bits, scale_dtype=torch.float16):
+    rows, columns = weight.shape
+    scales = torch.empty(rows, -(-columns // 32), dtype=scale_dtype)
+    values = torch.empty(rows, scales.shape[1] * 4 * bits, dtype=torch.uint8)
+    kernels.quantize(values, scales, weight, bits)
+    return Matrix(
+        values, None, scales, None, Encoding.OFFSET_INT4 if bits == 4 else Encoding.OFFSET_INT8, columns, 1, 32
+    )
+
+
+@given(st.integers(8, 40), st.integers(32, 700), bit_counts, dtypes, seeds)
+def test_quantize_is_as_close_as_its_reference_and_closer_than_plain_rounding(cpu, rows, columns, bits, dtype, seed):
+    torch.manual_seed(seed)
+    weight = strided(rows, columns, dtype=dtype)
+    weight[0] = 0
+    error, expected = ((dequantize(quantized(kernels, weight, bits)) - weight).norm() for kernels in (cpu, REFERENCE))
+    groups = torch.nn.functional.pad(weight[1:].float(), (0, -columns % 32)).view(-1, 32)
+    steps = groups.abs().amax(-1, keepdim=True) / (2 ** (bits - 1) - 1)
+    assert error == pytest.approx(expected, rel=0.01)
+    assert error < ((groups / steps).round() * steps - groups).norm()
+
+
+@given(st.integers(1, 4), st.integers(1, 110), st.integers(1, 40), bit_counts, dtypes, seeds)
+@example(1, 50, 129, 4, torch.float16, 0)
+@example(2, 3, 261, 8, torch.float32, 0)
+def test_products_with_groups_of_32(cpu, tokens, rows, groups, bits, scale_dtype, seed):
+    torch.manual_seed(seed)
+    x = strided(tokens, 32 * groups)
+    matrix = quantized(REFERENCE, torch.randn(rows, 32 * groups) / (32 * groups) ** 0.5, bits, scale_dtype)
+    actual, expected = strided(tokens, rows), strided(tokens, rows)
+    cpu.linear(actual, x, [matrix])
+    REFERENCE.linear(expected, x, [matrix])
+    assert_matches(actual, expected)
+    assert_margins_intact(actual)
+
+
+@given(st.integers(33, 600), st.integers(1, 70), st.integers(1, 300), seeds)
+def test_products_of_bfloat16_in_pairs(cpu, tokens, rows, pairs, seed):
+    torch.manual_seed(seed)
+    x, weight = torch.randn(tokens, 2 * pairs).bfloat16(), (torch.randn(rows, 2 * pairs) / pairs**0.5).bfloat16()
+    actual, expected = strided(tokens, rows), strided(tokens, rows)
+    for kernels, out in ((cpu, actual), (REFERENCE, expected)):
+        kernels.linear(out, x, [Matrix(weight, weight[:, 0].contiguous())])
+    assert_matches(actual, expected)
+
+
+@pytest.mark.parametrize("name", ["llama-tied-biased", "gpt-oss", "deepseek-v3"])
+def test_models_shrink_and_stay_close(tiny, monkeypatch, name):
+    exact, stored = Runner(tiny(name)), (tiny(name) / "model.safetensors").read_bytes()
+    expected, sizes, errors = exact.logits(prompt(40)), [exact.model.weight_bytes], [0]
+    for kind in ("int8", "int4"):
+        monkeypatch.setenv("ATOM_QUANTIZE", kind)
+        runner = Runner(tiny(name))
+        sizes.append(runner.model.weight_bytes)
+        errors.append(((runner.logits(prompt(40)) - expected).norm(dim=1) / expected.norm(dim=1)).median())
+    assert sizes[0] / 2 > sizes[1] > sizes[2]
+    assert 0 < errors[1] < 0.03
+    assert errors[1] < errors[2] < 0.5
+    assert (tiny(name) / "model.safetensors").read_bytes() == stored
+
+
+def test_weights_beyond_the_scales_are_refused(tiny, tmp_path, monkeypatch):
+    folder = checkpoints.copy(tiny("llama"), tmp_path)
+    checkpoints.edit_tensors(folder, lambda tensors: tensors["model.layers.0.mlp.up_proj.weight"].mul_(1e9))
+    monkeypatch.setenv("ATOM_QUANTIZE", "int4")
+    with pytest.raises(CheckpointError, match="too large"):
+        Runner(folder)
+
+
+def test_huge_pages_hold_a_copy(tiny, tmp_path, monkeypatch):
+    folder = checkpoints.copy(tiny("gpt-oss"), tmp_path)
+    monkeypatch.setenv("ATOM_HUGE_PAGES", "1")
+    runner = Runner(folder)
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.write(bytes((folder / "model.safetensors").stat().st_size))
+    assert torch.equal(runner.logits(prompt(9)), Runner(tiny("gpt-oss")).logits(prompt(9)))
