@@ -15,7 +15,7 @@ constexpr int64_t kLeastScratch = 12 * 1024;  // floats that multiply can count 
 // Activations in float32. A few tokens stay as rows, for dot products with the weights as they stream by.
 // More are turned into panels of [columns][kPanel tokens], so that a weight is widened once for all of them.
 struct Packed {
-  static constexpr int64_t kMostAsRows = kLanes == 4 ? 3 : 12;
+  static constexpr int64_t kMostAsRows = kLanes == 4 ? 3 : kLanes == 8 ? 12 : 24;
 
   Packed(float* data, int64_t tokens, int64_t columns)
       : data(data), tokens(tokens), columns(columns), stride(padded_stride(columns)), as_rows(tokens <= kMostAsRows) {}
