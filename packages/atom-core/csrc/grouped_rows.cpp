@@ -59,7 +59,9 @@ struct Words {
           const int64_t row = streams.row(tile, r);
           const char* stored = matrix.scales.at((row + matrix.first_row) / matrix.block_rows, first_group);
           rows[r] = matrix.at(row);
-          widen(matrix.scales.dtype, stored, end / kGroup - first_group, scales + r * kScaleStride);
+          with_float_type(matrix.scales.dtype, [&]<class T>(T) {
+            widen(reinterpret_cast<const T*>(stored), end / kGroup - first_group, scales + r * kScaleStride);
+          });
           prefetch<3>(stored, 4 * kCacheLine);
         }
         const int64_t ahead = (tile + 1 < streams.span ? 1 : streams.count - tile) * matrix.row_bytes();

@@ -19,6 +19,8 @@ class Linear final : public Op {
     }
     out.expect_floats("out", {x.shape[0], outputs});
     if (kHasPairProducts && x.shape[0] > kPanel) pair_up();
+    dealt_ = kLanes == 16 && x.width() % kPanel == 0 &&
+             std::all_of(matrices, matrices + count, [](const Matrix& m) { return m.weight.dtype == DType::bfloat16; });
   }
 
   int64_t shared_floats() const override {
@@ -31,6 +33,7 @@ class Linear final : public Op {
     const int64_t per_pass = round_up(ceil_div(tokens, ceil_div(tokens, kBlockTokens)), kPanel);
     for (int64_t first = 0; first < tokens; first += per_pass) {
       Packed x(team.shared(), std::min(per_pass, tokens - first), x_.width());
+      x.dealt = dealt_;
       if (paired_) x.paired = true, x.as_rows = false;
       team.for_each(x.parts(),
                     [&](int64_t part) { x.pack(part, x_.dtype, [&](int64_t token) { return x_.at(first + token); }); });
@@ -79,7 +82,7 @@ class Linear final : public Op {
   std::vector<Matrix> matrices_;
   std::vector<Start> starts_;
   int64_t blocks_ = 0;
-  bool paired_ = false;
+  bool dealt_, paired_ = false;
 };
 
 extern "C" Object* atom_linear(const Tensor& out, const Tensor& x, const Matrix* matrices, int64_t count) {

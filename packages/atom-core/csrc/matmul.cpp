@@ -7,6 +7,9 @@ constexpr int64_t kDepth = 256;                 // columns widened at a time: a 
 constexpr int64_t kWideStride = kDepth + 16;    // keeps a tile's rows out of each other's cache sets
 constexpr int64_t kResidentFloats = 48 * 1024;  // activations that stay in L2 while weights stream by
 
+// Bfloat16 against dealt rows. One shift or mask widens a vector, where keeping the order takes AVX-512 two steps.
+struct Dealt : bf16 {};
+
 // More tokens than fit one tile take several passes over its rows. Each pass asks for its part of the next rows.
 template <class T, int inputs, int rows>
 ATOM_INLINE void dot_rows(const T* const (&weights)[rows], int64_t columns, const float* x, int64_t x_stride,
@@ -20,7 +23,10 @@ ATOM_INLINE void dot_rows(const T* const (&weights)[rows], int64_t columns, cons
         prefetch<3>(weights[r], ahead);
     }
     ATOM_UNROLL for (int64_t i = 0; i < kPerLine; i += kLanes)
-      tile.add(x + k + i, x_stride, [&](int r) { return load(weights[r] + k + i); });
+      tile.add(x + k + i, x_stride, [&](int r) {
+        if constexpr (!std::is_same_v<T, Dealt>) return load(weights[r] + k + i);
+        else return Vec(i ? read<Bits>(weights[r] + k) & 0xffff0000 : read<Bits>(weights[r] + k) << 16);
+      });
   }
   for (; k < columns; k += kLanes) {
     Vec tails[rows];
@@ -48,6 +54,8 @@ void multiply_rows(const Matrix& matrix, const Streams& streams, const Packed& x
 
 void multiply_plain_rows(const Matrix& matrix, int64_t first, int64_t count, const Packed& x, float* out) {
   const int64_t together = ceil_div(x.tokens, ceil_div(x.tokens, kDotInputs));
+  if constexpr (kLanes == 16)
+    if (x.dealt) return multiply_rows<Dealt, kDotRows>(matrix, {first, count, kDotRows}, x, together, out);
   with_float_type(matrix.weight.dtype, [&]<class T>(T) {
     // Widening takes two registers of its own.
     if (together * (kDotRows + 1) + 2 <= kRegisters)
@@ -150,6 +158,15 @@ void Packed::pack_tile(const float* tile, int64_t column, int64_t count) const {
   for (int64_t token = 0; token < tokens; token += kPanel)
     transpose(tile + token * kBlockRows, kBlockRows, std::min(kPanel, tokens - token), count,
               data + token * stride + column * kPanel, kPanel);
+}
+
+void Packed::pack_row(DType dtype, const char* row, float* to) const {
+  widen(dtype, row, columns, to);
+  for (int64_t k = 0; dealt && k < columns; k += kPanel) {
+    const Vec a = load(to + k), b = load(to + k + kLanes);
+    store(to + k, shuffle<kEvens>(a, b));
+    store(to + k + kLanes, shuffle<kOdds>(a, b));
+  }
 }
 
 void Packed::pack_lanes(int64_t part, DType dtype, const char* const* rows) const {

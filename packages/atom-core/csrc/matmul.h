@@ -23,6 +23,7 @@ struct Packed {
   float* data;
   int64_t tokens, columns, stride;
   bool as_rows;
+  bool dealt = false;   // rows have the even columns of two vectors first, to meet bfloat16 where it lies
   bool paired = false;  // each float of a panel, and of the matrix, is two bfloat16
 
   int64_t floats() const { return (as_rows ? tokens : round_up(tokens, kPanel)) * stride; }
@@ -40,7 +41,7 @@ struct Packed {
 
   template <class Row>
   void pack(int64_t part, DType dtype, Row&& row) const {
-    if (as_rows) return widen(dtype, row(part), columns, data + part * stride);
+    if (as_rows) return pack_row(dtype, row(part), data + part * stride);
     const char* rows[kLanes];
     for (int64_t i = 0; i < kLanes; i++) rows[i] = row(std::min(part * kLanes + i, tokens - 1));
     pack_lanes(part, dtype, rows);
@@ -50,6 +51,7 @@ struct Packed {
   void pack_tile(const float* tile, int64_t column, int64_t count) const;
 
  private:
+  void pack_row(DType dtype, const char* row, float* to) const;
   void pack_lanes(int64_t part, DType dtype, const char* const* rows) const;
 };
 

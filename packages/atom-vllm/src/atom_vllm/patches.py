@@ -29,6 +29,7 @@ def apply_to_worker() -> None:
     importlib.import_module(f"{_RUNNER}.model_runner")
     _pass_triton_check("vllm.v1.worker.gpu_worker")  # from 0.33
     _complete_triton_placeholder()
+    patching.wrap(f"{_RUNNER}.sample.sampler:Sampler.sample", _sample_plainly)
     for target, replacement in runner_replacements().items():
         _replace(target, replacement)
 
@@ -57,6 +58,18 @@ def _screen_config(
 
     source = Source(model, revision, token=kwargs.get("token"))
     return source.screen_config(lambda: get_config(model, trust_remote_code, revision, *args, **kwargs))
+
+
+def _sample_plainly(
+    sample: Any, sampler: Any, logits: Any, expanded: Any, rows: Any, rows_np: Any, pos: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """The weights have just flushed every cache, so each of vLLM's checks for unused parameters is slow."""
+    from atom_vllm.runner_ops import sampling
+
+    if sampler.needs_logits_processing[rows_np].any():
+        return sample(sampler, logits, expanded, rows, rows_np, pos, *args, **kwargs)
+    states = sampler.sampling_states
+    return sampling.sample(logits, expanded, states.temperature.gpu, states.seeds.gpu, pos, False, False), logits
 
 
 class _Kernel:

@@ -108,25 +108,34 @@ class CausalLM(Loadable):
 
         Before the last pipeline stage they are the residual stream, which the next takes as `step.embeddings`.
         """
-        tokens, groups = len(step.token_ids), self.context.groups
+        tokens, groups = step.token_ids.shape[0], self.context.groups
         if step.positions.shape != (tokens,):
             raise ValueError(f"A step of {tokens} tokens has positions of shape {list(step.positions.shape)}.")
         # The inputs move to fixed buffers, so a replay does not depend on where the host keeps them.
-        residual = self.context.buffer("residual", tokens, self.hidden_size)
-        positions = self.context.buffer("positions", tokens, dtype=torch.int64).copy_(step.positions)
+        self.context.buffer("positions", tokens, dtype=torch.int64).copy_(step.positions)
         if step.embeddings is None:
-            self.model.embed_tokens(residual, step.token_ids)
+            self.context.buffer("token_ids", tokens, dtype=torch.int64).copy_(step.token_ids)
         else:
-            residual.copy_(step.embeddings.view_as(residual))
-        if self._multipliers.embeddings != 1 and groups.is_first_stage:
-            residual *= self._multipliers.embeddings
-        shape = (tokens, *(step.plans[name] for name in self._caches))
+            self.context.buffer("residual", tokens, self.hidden_size).copy_(
+                step.embeddings.view(tokens, self.hidden_size)
+            )
+        shape = (tokens, step.embeddings is None, *map(step.plans.__getitem__, self._caches))
         if self._exchanges_tokens:
             self.context.bounds = groups.token_bounds(tokens, step.tokens_across_dp)
         try:
-            return self._replays.run(shape, lambda: self.model(residual, positions, step))
+            return self._replays.run(shape, lambda: self._run(tokens, step))
         finally:
             self.context.bounds = None
+
+    def _run(self, tokens: int, step: Step) -> Tensor:
+        context = self.context
+        residual = context.buffer("residual", tokens, self.hidden_size)
+        if step.embeddings is None:
+            self.model.embed_tokens(residual, context.buffer("token_ids", tokens, dtype=torch.int64))
+        if self._multipliers.embeddings != 1 and context.groups.is_first_stage:
+            context.kernels.call(lambda: residual.mul_(self._multipliers.embeddings))
+        hidden: Tensor = self.model(residual, context.buffer("positions", tokens, dtype=torch.int64), step)
+        return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, vocabulary], always in float32: rounding them to 16 bits would make ties among the top tokens."""

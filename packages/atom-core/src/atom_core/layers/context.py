@@ -1,5 +1,7 @@
 """What the layers of one model share."""
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor, nn
 
@@ -18,17 +20,21 @@ class Context:
         self.device = device
         self.dtype = dtype
         self.max_tokens = max_tokens
-        self._buffers: dict[tuple[str, tuple[int, ...], torch.dtype], Tensor] = {}
+        self._buffers: dict[Hashable, Tensor] = {}
+        self._views: dict[Hashable, tuple[int, Tensor]] = {}
 
     def buffer(self, role: str, tokens: int, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """[tokens, *shape], at an address that never changes. Every layer gets the same memory for the same role."""
         if tokens > self.max_tokens:
             raise ValueError(f"A step has {tokens} tokens, but the model was built for at most {self.max_tokens}.")
         key = (role, shape, dtype or self.dtype)
+        if (last := self._views.get(key)) and last[0] == tokens:
+            return last[1]
         if key not in self._buffers:
             with torch.inference_mode(False):
                 self._buffers[key] = torch.empty(self.max_tokens, *shape, dtype=key[2], device=self.device)
-        return self._buffers[key][:tokens]
+        self._views[key] = tokens, self._buffers[key][:tokens]
+        return self._views[key][1]
 
     def sum_over_tp(self, partial: Tensor) -> Tensor:
         """In place."""

@@ -18,7 +18,10 @@ class Embedding(Keeping):
     def forward(self, out: Tensor, token_ids: Tensor) -> None:
         if len(self.rows) == self.vocabulary:
             self.context.kernels.embed(out, self.weight, token_ids)
-            return
+        else:
+            self.context.kernels.call(lambda: self._across_ranks(out, token_ids))
+
+    def _across_ranks(self, out: Tensor, token_ids: Tensor) -> None:
         elsewhere = (token_ids < self.rows.start) | (token_ids >= self.rows.stop)
         # An id outside the vocabulary stays outside each rank's part of it, so that the kernel refuses it.
         valid = (token_ids >= 0) & (token_ids < self.vocabulary)

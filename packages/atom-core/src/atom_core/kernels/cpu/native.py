@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib
 import os
+import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -23,35 +24,21 @@ _DTYPES = {
     torch.uint8: 6,
     torch.int8: 7,
 }
-_MATRIX_TENSORS = 4  # the fields of a Matrix after these are integers
 _MAX_RANK = 4
-_Sizes = ctypes.c_int64 * _MAX_RANK
+# tensor.h's Tensor: address, dtype, item size, rank, then shape and strides, each padded to _MAX_RANK.
+_TENSORS = [struct.Struct("4q" + 2 * f"{rank}q{8 * (_MAX_RANK - rank)}x") for rank in range(_MAX_RANK + 1)]
+_ABSENT = bytes(_TENSORS[0].size)
+_INTEGER = struct.Struct("q")
 
 
-class _Tensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("dtype", ctypes.c_int64),
-        ("item_size", ctypes.c_int64),
-        ("rank", ctypes.c_int64),
-        ("shape", _Sizes),
-        ("stride", _Sizes),
-    )
-
-
-class _Matrix(ctypes.Structure):
-    _fields_ = tuple(
-        (name, _Tensor if i < _MATRIX_TENSORS else ctypes.c_int64) for i, name in enumerate(Matrix._fields)
-    )
-
-
-def _describe(tensor: torch.Tensor | None) -> _Tensor:
+def _describe(tensor: torch.Tensor | None) -> bytes:
     if tensor is None:
-        return _Tensor()
-    if not tensor.is_cpu or tensor.dtype not in _DTYPES or tensor.ndim > _MAX_RANK:
-        raise ValueError(f"The CPU kernels cannot take a {tensor.ndim}-D {tensor.dtype} tensor on {tensor.device}.")
-    return _Tensor(
-        tensor.data_ptr(), _DTYPES[tensor.dtype], tensor.itemsize, tensor.ndim, (*tensor.shape,), tensor.stride()
+        return _ABSENT
+    dtype, shape = tensor.dtype, tensor.shape
+    if not tensor.is_cpu or dtype not in _DTYPES or len(shape) > _MAX_RANK:
+        raise ValueError(f"The CPU kernels cannot take a {len(shape)}-D {dtype} tensor on {tensor.device}.")
+    return _TENSORS[len(shape)].pack(
+        tensor.data_ptr(), _DTYPES[dtype], dtype.itemsize, len(shape), *shape, *tensor.stride()
     )
 
 
@@ -72,14 +59,16 @@ Argument = torch.Tensor | Handle | list[Matrix] | int | float | None
 
 def _marshal(argument: Argument) -> tuple[Any, ...]:
     if argument is None or isinstance(argument, torch.Tensor):
-        return (ctypes.byref(_describe(argument)),)
+        return (_describe(argument),)
     if isinstance(argument, Handle):
         return (argument.pointer,)
     if isinstance(argument, list):
-        matrices = (
-            _Matrix(*(field if isinstance(field, int) else _describe(field) for field in matrix)) for matrix in argument
+        fields = (
+            _INTEGER.pack(field) if isinstance(field, int) else _describe(field)
+            for matrix in argument
+            for field in matrix
         )
-        return (_Matrix * len(argument))(*matrices), ctypes.c_int64(len(argument))
+        return b"".join(fields), ctypes.c_int64(len(argument))
     return (ctypes.c_double(argument) if isinstance(argument, float) else ctypes.c_int64(argument),)
 
 
