@@ -1,6 +1,7 @@
 """Tiny random checkpoints, written by transformers, and ways to alter and to break them."""
 
 import json
+import re
 import shutil
 
 import torch
@@ -52,6 +53,68 @@ _MLA = {
 _QWEN_MOE = {"num_experts_per_tok": 3, "num_experts": 8, "moe_intermediate_size": 40, "head_dim": 16}
 # Square experts, so that only the format can tell which way they lie.
 _GPT_OSS = {**_EXPERTS, "hidden_size": 96, "intermediate_size": 96, "sliding_window": 11, "swiglu_limit": 1.5}
+# Few heads would leave the indexer's scores tied at zero.
+_INDEXER = {"index_topk": 20, "index_n_heads": 32, "index_head_dim": 24}
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5},
+}
+_SHARED = {**_QWEN_MOE, "shared_expert_intermediate_size": 24}
+_AXES = {"rope_parameters": {**_HYBRID["rope_parameters"], "mrope_section": [3, 2, 1], "mrope_interleaved": True}}
+IMAGE, VIDEO, IMAGE_START, IMAGE_END = range(VOCABULARY, VOCABULARY + 4)
+_MARKS = {
+    "image_token_id": IMAGE,
+    "video_token_id": VIDEO,
+    "vision_start_token_id": IMAGE_START,
+    "vision_end_token_id": IMAGE_END,
+}
+_TOWER = {"hidden_size": 48, "intermediate_size": 40, "patch_size": 4}
+_VISION = {
+    "Qwen3_5": {
+        "vision_config": {**_TOWER, "depth": 2, "num_heads": 2, "out_hidden_size": 72, "num_position_embeddings": 25}
+    },
+    "Kimi_K25": {
+        "vision_config": {
+            **_TOWER,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 2,
+            "pos_emb_height": 5,
+            "pos_emb_width": 5,
+        },
+        "projection_hidden_size": 48,
+        "tie_word_embeddings": False,
+    },
+}
+_VISION["Qwen3_5Moe"] = _VISION["Qwen3_5"]
+_V4 = {
+    **_INDEXER,
+    "index_topk": 6,
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
+    "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
+    "mlp_layer_types": ["hash_moe", "moe", "moe"],
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "partial_rotary_factor": 0.25,
+    "q_lora_rank": 32,
+    "o_groups": 2,
+    "o_lora_rank": 32,
+    "sliding_window": 11,
+    "hc_mult": 3,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 40,
+    "intermediate_size": 40,
+    "swiglu_limit": 0.6,
+    "rope_parameters": {"rope_type": "yarn", **_YARN},
+    "compress_rope_theta": 2000.0,
+}
 
 
 def _mla_yarn(all_channels):
@@ -107,7 +170,16 @@ TINY = {
         "DeepseekV2",
         {**_MLA, "q_lora_rank": None, "n_shared_experts": 2, "routed_scaling_factor": 1.0},
     ),
+    "deepseek-v32": ("DeepseekV32", {**_mla_yarn(1.0), **_INDEXER}),
+    "glm-dsa": ("GlmMoeDsa", {**_MLA, **_INDEXER, "indexer_types": ["full", "full", "shared"]}),
+    "deepseek-v4": ("DeepseekV4", _V4),
+    "qwen3-next": ("Qwen3Next", {**_SHARED, **_HYBRID}),
+    "qwen3.5": ("Qwen3_5", {**_HYBRID, **_AXES}),
+    "qwen3.5-moe": ("Qwen3_5Moe", {**_SHARED, **_HYBRID, **_AXES}),
+    "kimi-k2.5": ("Kimi_K25", _mla_yarn(1.0)),
 }
+HYBRIDS = [name for name, (_, options) in TINY.items() if "linear_num_key_heads" in options]
+SEEING = [name for name, (family, _) in TINY.items() if family in _VISION]
 
 
 def save(name, folder):
@@ -117,12 +189,24 @@ def save(name, folder):
 def random_model(name, **changes):
     family, options = TINY[name]
     torch.manual_seed(0)
-    config = getattr(transformers, f"{family}Config")(**{**_COMMON, **json.loads(json.dumps(options)), **changes})
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    values, auto = {**_COMMON, **json.loads(json.dumps(options)), **changes}, transformers.AutoModelForCausalLM
+    if family in _VISION:
+        values = {
+            "text_config": values | {"vocab_size": VOCABULARY + 4},
+            **json.loads(json.dumps(_VISION[family])),
+            **_MARKS,
+        }
+        auto = transformers.AutoModelForImageTextToText
+    model = auto.from_config(getattr(transformers, f"{family}Config")(**values))
     # The defaults (unit norms, zero biases, weights so small that attention is uniform) would hide most faults.
     for parameter_name, parameter in model.state_dict().items():
-        if "norm" in parameter_name:
-            parameter.uniform_(0.5, 1.5)
+        if not parameter.is_floating_point():
+            parameter.copy_(torch.rand(len(parameter), options["n_routed_experts"]).topk(parameter.shape[1]).indices)
+        elif "norm" in parameter_name:
+            # The hybrids store most of their norms less 1.
+            parameter.uniform_(0.5, 1.5).sub_(
+                int(name in HYBRIDS and not re.search("linear_attn|visual", parameter_name))
+            )
         else:
             parameter.normal_(0, 0.3 if parameter.ndim == 1 else 0.12)
     return model.eval()

@@ -41,7 +41,7 @@ def _fp8_format(block, suffix, squeeze=False):
     return quantize
 
 
-def _random_mxfp4(*shape):
+def random_mxfp4(*shape):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     blocks = torch.randint(256, (*shape[:-1], shape[-1] // 32, 16), dtype=torch.uint8)
@@ -52,12 +52,12 @@ def _random_mxfp4(*shape):
 def _gpt_oss_mxfp4(weight):
     if weight.ndim == 2:
         return {"": weight}, weight
-    blocks, scales, twin = _random_mxfp4(*weight.mT.shape)
+    blocks, scales, twin = random_mxfp4(*weight.mT.shape)
     return {"_blocks": blocks, "_scales": scales}, twin
 
 
 def _quark_mxfp4(weight):
-    blocks, scales, twin = _random_mxfp4(1, *weight.shape)
+    blocks, scales, twin = random_mxfp4(1, *weight.shape)
     return {"": blocks[0].flatten(1), "_scale": scales[0]}, twin[0].T
 
 

@@ -25,7 +25,12 @@ PASSAGE = (
 
 @functools.cache
 def load(model, dtype=torch.float32):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="eager").eval()
+    sees = hasattr(transformers.AutoConfig.from_pretrained(model), "vision_config")
+    return (
+        (transformers.AutoModelForImageTextToText if sees else AutoModelForCausalLM)
+        .from_pretrained(model, dtype=dtype, attn_implementation="eager")
+        .eval()
+    )
 
 
 @functools.cache

@@ -2,19 +2,23 @@
 
 import json
 import logging
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
-from atom_core import CheckpointError, Runner, registry
+from atom_core import CheckpointError, Runner
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.plan import plan_load
 from atom_core.checkpoint.safetensors import read_headers
 from atom_core.layers.mlp import GatedMLP
+from atom_core.layers.vision import token_positions
 from atom_core.standalone.pages import Chunk, PagePool
-from tests import checkpoints, reference
+from tests import checkpoints, quantization, reference
 from tests.checkpoints import TINY, prompt
 
 TOKENS = prompt(90)
@@ -44,7 +48,7 @@ def test_logits(tiny, monkeypatch, name, back_end):
         assert_logits(in_chunks(runner.model, size), expected)
 
 
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", [name for name in TINY if name not in checkpoints.HYBRIDS])
 def test_prefix_hit_beside_a_fresh_request(tiny, name):
     model = Runner(tiny(name), torch.float32).model
     pool = PagePool(model, pages=20, page_size=8)
@@ -120,17 +124,17 @@ def test_bad_prompts(tiny, prompts, error, message):
 def test_released_config_builds_or_is_refused_by_name(path):
     values = json.loads(path.read_text())
     name = values["architectures"][0]
-    if name not in registry.architectures():
-        with pytest.raises(CheckpointError, match=name):
+    if "NVFP4" in path.stem:
+        with pytest.raises(CheckpointError, match="weight format modelopt"):
             Backbone().build(Config(values), torch.bfloat16)
         return
     ours = Backbone().build(Config(values), torch.bfloat16)
-    their_class = getattr(transformers, name)
+    their_class = getattr(transformers, name.replace("KimiK25", "Kimi_K25"))
     with torch.device("meta"):
         theirs = their_class(their_class.config_class(**{key: values[key] for key in values if key != "model_type"}))
     assert all(parameter.is_meta for parameter in ours.parameters())
-    # transformers keeps the router's correction bias in a buffer.
-    counted = [parameter for key, parameter in ours.named_parameters() if "correction_bias" not in key]
+    # transformers keeps the router's correction bias, and the table of hashed experts, in buffers.
+    counted = [parameter for key, parameter in ours.named_parameters() if not key.endswith(("correction_bias", ".ids"))]
     assert sum(parameter.numel() for parameter in counted) == theirs.num_parameters()
 
 
@@ -176,3 +180,84 @@ def test_router_bias_stays_float32_in_a_bfloat16_model(tiny, tmp_path):
     buffer = runner.model.context.buffer
     assert buffer("expert_ids", 1, 3, dtype=torch.int32).tolist() == [[11, 10, 9]]
     assert buffer("expert_weights", 1, 3, dtype=torch.float32)[0].tolist() == pytest.approx([2.5 / 3] * 3)
+
+
+@pytest.mark.parametrize("name", checkpoints.HYBRIDS)
+def test_a_new_request_never_sees_its_slots_last_owner(tiny, name):
+    model = Runner(tiny(name)).model
+    pool = PagePool(model, pages=12, page_size=8)
+    pool.run([Chunk(TOKENS, 0, PAGES)])
+    assert_logits(model.logits(*pool.run([Chunk([5], 0, PAGES)])), reference.logits(tiny(name), [5]))
+
+
+@pytest.mark.parametrize("name", checkpoints.SEEING)
+def test_two_images_of_different_sizes(tiny, name):
+    model = Backbone().build(Config.read(tiny(name)), torch.float32)
+    plan_load(model, tiny(name)).bind(torch.device("cpu"))
+    grids, first, second = torch.tensor([[1, 4, 6], [1, 8, 2]]), [checkpoints.IMAGE] * 6, [checkpoints.IMAGE] * 4
+    ids = torch.tensor([*TOKENS[:3], *first, *TOKENS[3:5], *second, *TOKENS[5:9]])
+    is_image, pixels = (
+        ids == checkpoints.IMAGE,
+        torch.randn(40, *model.tower.shape.patch, generator=torch.manual_seed(0)),
+    )
+
+    pool = PagePool(model, pages=12, page_size=8)
+    step, batch = pool.describe([Chunk(ids.tolist(), 0, PAGES)])
+    pool.plan(batch)
+    embeddings, inputs = model.embed(ids), {"pixel_values": pixels, "image_grid_thw": grids}
+    embeddings[is_image] = torch.cat(model.tower(pixels, grids))
+    if model.position_axes:
+        step = replace(step, positions=token_positions(len(ids), list(zip((3, 11), grids.tolist(), strict=True)), 2))
+        inputs["mm_token_type_ids"] = is_image[None].long()
+    with torch.inference_mode():
+        expected = reference.load(tiny(name))(ids[None], **inputs).logits[0]
+    assert_logits(model.logits(model(replace(step, embeddings=embeddings))), expected)
+    assert Runner(tiny(name)).model.tower is None
+
+
+def test_deepseek_v4_as_released(tmp_path):
+    """Its own names and config, FP8 blocks with scales that are powers of two, and FP4 experts stored as int8."""
+    kinds = {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}}
+    checkpoints.random_model(
+        "deepseek-v4", hidden_size=96, moe_intermediate_size=64, intermediate_size=64, **kinds
+    ).save_pretrained(twin := tmp_path / "twin")
+    folder, twins = checkpoints.copy(twin, tmp_path), {}
+
+    def release(tensors):
+        for key in list(tensors):
+            name, stored = key.removeprefix("model."), {"weight": tensors.pop(key)}
+            for old, new in (
+                ("embed_tokens", "embed"),
+                ("hc_head.hc", "hc_head"),
+                ("attn.norm", "attn.kv_norm"),
+                ("lm_head", "head"),
+            ):
+                name = name.replace(old, new)
+            if ".experts." in name:
+                blocks, scales, exact = quantization.random_mxfp4(1, *stored["weight"].shape)
+                stored, twins[key] = (
+                    {"weight": blocks[0].flatten(1).view(torch.int8), "scale": scales[0]},
+                    exact[0].T.contiguous(),
+                )
+            elif re.search(r"attn\.w|shared_experts", name):
+                values = (stored["weight"] * 256).to(torch.float8_e4m3fn)
+                scales = torch.full([-(-size // 128) for size in values.shape], 127 - 8, dtype=torch.uint8)
+                stored, twins[key] = {"weight": values, "scale": scales}, values.float() / 256
+            tensors[name] = stored["weight"]
+            if "scale" in stored:
+                tensors[name.replace(".weight", ".scale")] = stored["scale"].view(torch.float8_e8m0fnu)
+        tensors["mtp.0.norm.weight"] = torch.ones(96)
+
+    checkpoints.edit_tensors(folder, release)
+    checkpoints.edit_tensors(twin, lambda tensors: tensors.update(twins))
+    checkpoints.edit_config(
+        folder,
+        ["layer_types", "mlp_layer_types", "compress_rates", "rope_parameters", "partial_rotary_factor"],
+        compress_ratios=[0, 4, 128, 0],
+        num_hash_layers=1,
+        qk_rope_head_dim=8,
+        rope_scaling={"type": "yarn", "factor": 8, "original_max_position_embeddings": 64},
+        expert_dtype="fp4",
+        quantization_config={"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]},
+    )
+    assert_logits(Runner(folder).logits(prompt(300)), reference.logits(twin, prompt(300)))

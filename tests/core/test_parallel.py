@@ -96,7 +96,11 @@ def test_layouts(tmp_path, layouts):
 
 def test_every_family(tiny):
     families = {family: name for name, (family, _) in checkpoints.TINY.items()}
-    assert_like_one_rank([tiny(name) for name in families.values()], [Layout(tp=2), Layout(dp=2, ep=2), Layout(pp=2)])
+    assert_like_one_rank(
+        [tiny(name) for name in families.values()], [Layout(tp=2), Layout(tp=2, ep=2), Layout(dp=2, ep=2)]
+    )
+    assert_like_one_rank([tiny(name) for name in families.values() if name != "deepseek-v4"], [Layout(pp=2)])
+    assert_like_one_rank([tiny("glm-dsa")], [Layout(pcp=2)])
 
 
 def test_a_norm_over_replicated_heads(tmp_path):
@@ -165,6 +169,9 @@ def test_a_rank_keeps_its_share_as_views(tmp_path, groups):
         ("llama", Groups.planned(tp=6), "100 MLP channels"),
         ("llama", Groups(pp=Group(0, 3)), "2 layers"),
         ("mixtral", Groups.planned(dp=3, expert_shards=3), "8 experts"),
+        ("glm-dsa", Groups(pp=Group(2, 3)), "no pipeline stage can begin there"),
+        ("deepseek-v4", Groups(pp=Group(0, 2)), "PP or PCP"),
+        ("qwen3-next", Groups.planned(pcp=2), "must read in order"),
         ("mixtral", Groups.planned(dp=3), "100 channels of each expert"),
     ],
 )

@@ -51,7 +51,12 @@ def test_products_with_groups_of_32(cpu, tokens, rows, groups, bits, scale_dtype
     assert_margins_intact(actual)
 
 
-@given(st.integers(1, 30) | st.integers(31, 600), st.integers(1, 70), st.sampled_from([16, 48]) | st.integers(1, 300), seeds)
+@given(
+    st.integers(1, 30) | st.integers(31, 600),
+    st.integers(1, 70),
+    st.sampled_from([16, 48]) | st.integers(1, 300),
+    seeds,
+)
 def test_products_of_bfloat16_in_pairs(cpu, tokens, rows, pairs, seed):
     torch.manual_seed(seed)
     x, weight = torch.randn(tokens, 2 * pairs).bfloat16(), (torch.randn(rows, 2 * pairs) / pairs**0.5).bfloat16()

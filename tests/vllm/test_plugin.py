@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from atom_core import registry
 from atom_vllm import compat, plugin
 from tests import outside
 
@@ -71,7 +70,7 @@ def test_registering_again_replaces_whatever_vllm_had_cached(tiny):
     for _ in range(2):
         plugin.register()
         assert get_model_architecture(config)[0] is AtomModel
-        for name in registry.architectures():
+        for name in ("Qwen3ForCausalLM", "DeepseekV4ForCausalLM"):
             assert ModelRegistry.inspect_model_cls([name], config)[0].architecture == "AtomModel"
 
 

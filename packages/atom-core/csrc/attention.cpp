@@ -89,13 +89,8 @@ class PieceRunner : PagedAttention {
   }
 
   void emit(float* result, int64_t first_token, int64_t head, int64_t row) const {
-    if (sinks) {
-      float sink[kLanes];
-      widen(sinks.dtype, sinks.at(head * plan.group + row % plan.group), 1, sink);
-      Totals& totals = totals_of(result, values.width());
-      totals.weight += std::exp(sink[0] - totals.highest);
-    }
-    write_normalized(result, values.width(), out.dtype, row_of(out, first_token, head, row));
+    write_normalized(result, values.width(), out.dtype, row_of(out, first_token, head, row), sinks,
+                     head * plan.group + row % plan.group);
   }
 
   float* partials_;

@@ -49,7 +49,11 @@ void AttentionPlan::update(const Tensor& query_starts, const Tensor& context_len
     const int64_t first = query_starts.integer(request), end = query_starts.integer(request + 1);
     require(first <= end && end <= new_slots.shape[0], "query_starts must rise, and stay within the ",
             new_slots.shape[0], " tokens");
-    if (end > first) add_request(read_request(first, end - first, context_lens.integer(request), page_table, request));
+    if (end == first) continue;
+    const Piece whole = read_request(first, end - first, context_lens.integer(request), page_table, request);
+    for (int64_t i = 0; i < whole.tokens; i++) places.push_back({whole.page_origin, whole.position + i});
+    longest = std::max(longest, whole.key_end);
+    add_request(whole);
   }
   real_tokens = query_starts.integer(requests);
   split_long_pieces();
@@ -57,8 +61,8 @@ void AttentionPlan::update(const Tensor& query_starts, const Tensor& context_len
 }
 
 void AttentionPlan::clear() {
-  unsplit_.clear(), pieces.clear(), merges.clear(), pages.clear(), slots.clear();
-  pages_needed_ = partial_rows = 0;
+  unsplit_.clear(), pieces.clear(), merges.clear(), places.clear(), pages.clear(), slots.clear();
+  pages_needed_ = longest = partial_rows = 0;
 }
 
 AttentionPlan::Piece AttentionPlan::read_request(int64_t first_token, int64_t tokens, int64_t context,

@@ -25,6 +25,10 @@ class AttentionPlan : public Object {
     int64_t first_token, tokens, partial_row, count;
   };
 
+  struct Place {
+    int64_t page_origin, position;
+  };
+
   AttentionPlan(int64_t query_heads, int64_t kv_heads, int64_t page_size, int64_t window, int64_t threads);
 
   void update(const Tensor& query_starts, const Tensor& context_lens, const Tensor& page_table, const Tensor& slots);
@@ -46,7 +50,9 @@ class AttentionPlan : public Object {
   const int64_t kv_heads, group, page_size, window, threads;
   std::vector<Piece> pieces;
   std::vector<Merge> merges;
+  std::vector<Place> places;  // of each real token
   std::vector<int64_t> pages, slots;
+  int64_t longest = 0;       // context
   int64_t real_tokens = 0;   // the rest is padding
   int64_t partial_rows = 0;  // per KV head
 

@@ -3,16 +3,18 @@
 #include "latent_plan.h"
 #include "matmul.h"
 #include "softmax_stream.h"
+#include "sparse_attention.h"
 
 namespace atom {
 
 class LatentAttention final : public Op {
  public:
   LatentAttention(const Tensor& out, const Tensor& queries, const Tensor& cache, const Matrix* up, int64_t matrices,
-                  const LatentPlan* plan, double scale)
+                  const LatentPlan* plan, double scale, const Tensor& selected)
       : out_(out),
         queries_(queries),
         cache_(cache),
+        selected_(selected),
         plan_(*plan),
         shape_(plan->shape),
         scale_(scale),
@@ -23,6 +25,8 @@ class LatentAttention final : public Op {
     require(matrices == 1 && !up->bias, "MLA takes one up-projection, with no bias");
     up->check("up-projection", shape_.heads * (shape_.nope + shape_.value), shape_.rank);
     up_ = *up;
+    require(bool(selected) == (plan->longest_dense > 0), "a selection and a sparse plan go together");
+    if (selected) selected.expect_integers("selected", {queries.shape[0], plan->longest_dense});
   }
 
   int64_t shared_floats() const override {
@@ -31,7 +35,8 @@ class LatentAttention final : public Op {
 
   void run(Team& team) const override {
     plan_.check_fits(queries_.shape[0], cache_);
-    if (!plan_.absorbed_tokens.empty()) run_absorbed(team);
+    for (int64_t first = 0, end = plan_.absorbed_tokens.size(); first < end; first += per_pass())
+      run_absorbed(team, first, std::min(per_pass(), end - first));
     const int64_t spans = plan_.expanded_spans.size();
     if (spans)
       team.for_each(spans * shape_.heads,
@@ -45,21 +50,25 @@ class LatentAttention final : public Op {
   static constexpr int64_t kStreamRows = 96;
   static constexpr int64_t kWidenedRows = 32;
 
-  int64_t latent_floats() const { return plan_.absorbed_tokens.size() * shape_.heads * latent_stride_; }
+  // A sparse plan absorbs whole prompts, which would not fit at once.
+  int64_t per_pass() const {
+    return std::min<int64_t>(plan_.absorbed_tokens.size(), selected_ ? kTokenRun : INT64_MAX);
+  }
+  int64_t latent_floats() const { return per_pass() * shape_.heads * latent_stride_; }
   int64_t key_row(int64_t head) const { return head * (shape_.nope + shape_.value); }
   int64_t value_row(int64_t head) const { return key_row(head) + shape_.nope; }
 
   // A head's query in the latent space, and later its result there.
   float* latent(const Team& team, int64_t token, int64_t head) const {
-    return team.shared() + (head * plan_.absorbed_tokens.size() + token) * latent_stride_;
+    return team.shared() + (head * per_pass() + token % per_pass()) * latent_stride_;
   }
 
-  void run_absorbed(Team& team) const {
-    const int64_t tokens = plan_.absorbed_tokens.size(), runs = ceil_div(tokens, kTokenRun);
+  void run_absorbed(Team& team, int64_t start, int64_t tokens) const {
+    const int64_t runs = ceil_div(tokens, kTokenRun);
     auto for_each_run = [&](auto body) {
       team.for_each(shape_.heads * runs, [&](int64_t item) {
         const int64_t first = item % runs * kTokenRun;
-        (this->*body)(team, item / runs, first, std::min(kTokenRun, tokens - first));
+        (this->*body)(team, item / runs, start + first, std::min(kTokenRun, tokens - first));
       });
     };
     const Tensor queries{reinterpret_cast<char*>(team.shared()),
@@ -67,12 +76,15 @@ class LatentAttention final : public Op {
                          sizeof(float),
                          3,
                          {tokens, shape_.heads, cache_.width()},
-                         {latent_stride_, tokens * latent_stride_, 1}};
+                         {latent_stride_, per_pass() * latent_stride_, 1}};
     Tensor results = queries, values = cache_;
     results.shape[2] = values.shape[3] = shape_.rank;
 
     for_each_run(&LatentAttention::absorb_queries);
-    PagedAttention{results, queries, cache_, values, {}, plan_, scale_}.run(team, team.shared() + latent_floats());
+    if (selected_)
+      SparseAttention{{}, Rows("cache", cache_, &plan_, kAny), 0, selected_, {}, scale_}.run(
+          team, results, queries, tokens, &plan_.absorbed_tokens[start]);
+    else PagedAttention{results, queries, cache_, values, {}, plan_, scale_}.run(team, team.shared() + latent_floats());
     for_each_run(&LatentAttention::project_values);
   }
 
@@ -220,7 +232,7 @@ class LatentAttention final : public Op {
     }
   }
 
-  Tensor out_, queries_, cache_;
+  Tensor out_, queries_, cache_, selected_;
   Matrix up_;
   const LatentPlan& plan_;
   LatentShape shape_;
@@ -229,8 +241,9 @@ class LatentAttention final : public Op {
 };
 
 extern "C" Object* atom_latent_attention(const Tensor& out, const Tensor& queries, const Tensor& cache,
-                                         const Matrix* up, int64_t matrices, const LatentPlan* plan, double scale) {
-  return create<LatentAttention>(out, queries, cache, up, matrices, plan, scale);
+                                         const Matrix* up, int64_t matrices, const LatentPlan* plan, double scale,
+                                         const Tensor& selected) {
+  return create<LatentAttention>(out, queries, cache, up, matrices, plan, scale, selected);
 }
 
 }  // namespace atom

@@ -11,8 +11,8 @@ constexpr int64_t kWeightPassKeys = 16;
 
 }  // namespace
 
-LatentPlan::LatentPlan(const LatentShape& shape, int64_t page_size, int64_t threads)
-    : AttentionPlan(shape.heads, 1, page_size, 0, threads), shape(shape) {
+LatentPlan::LatentPlan(const LatentShape& shape, int64_t page_size, int64_t longest_dense, int64_t threads)
+    : AttentionPlan(shape.heads, 1, page_size, 0, threads), shape(shape), longest_dense(longest_dense) {
   require(shape.rank > 0 && shape.nope > 0 && shape.rope >= 0 && shape.value > 0, "MLA's widths must be positive");
 }
 
@@ -30,11 +30,12 @@ void LatentPlan::add_request(const Piece& request) {
   const double expanded =
       pairs * (shape.nope + shape.rope + shape.value) + (request.key_end + kWeightPassKeys) * projection;
 
-  if (absorbed <= expanded) {
+  if (absorbed <= expanded || (longest_dense && request.key_end > longest_dense)) {
     Piece renumbered = request;
     renumbered.first_token = absorbed_tokens.size();
     for (int64_t i = 0; i < request.tokens; i++) absorbed_tokens.push_back(request.first_token + i);
-    return AttentionPlan::add_request(renumbered);
+    if (!longest_dense) AttentionPlan::add_request(renumbered);
+    return;
   }
   const int64_t for_threads = std::min(ceil_div(threads, shape.heads), request.tokens / kShortestSpan);
   const int64_t length = ceil_div(request.tokens, std::max(for_threads, ceil_div(request.tokens, kLongestSpan)));
@@ -43,8 +44,8 @@ void LatentPlan::add_request(const Piece& request) {
 }
 
 extern "C" Object* atom_latent_plan(int64_t heads, int64_t rank, int64_t nope, int64_t rope, int64_t value,
-                                    int64_t page_size, int64_t threads) {
-  return create<LatentPlan>(LatentShape{heads, rank, nope, rope, value}, page_size, threads);
+                                    int64_t page_size, int64_t longest_dense, int64_t threads) {
+  return create<LatentPlan>(LatentShape{heads, rank, nope, rope, value}, page_size, longest_dense, threads);
 }
 
 }  // namespace atom

@@ -12,9 +12,10 @@ struct LatentShape {
 
 class LatentPlan final : public AttentionPlan {
  public:
-  LatentPlan(const LatentShape& shape, int64_t page_size, int64_t threads);
+  LatentPlan(const LatentShape& shape, int64_t page_size, int64_t longest_dense, int64_t threads);
 
   const LatentShape shape;
+  const int64_t longest_dense;  // past this context a token reads only the rows selected for it (0: no limit)
   // The absorbed form attends in the latent space. Its pieces number their tokens by their place in this list.
   std::vector<int64_t> absorbed_tokens;
   // The expanded form makes each head's keys and values first. Each head does every span.

@@ -1,3 +1,4 @@
+#include <cmath>
 #include <functional>
 #include <numeric>
 
@@ -7,7 +8,8 @@ namespace atom {
 
 // kernels/moe.py defines these.
 struct Routing {
-  int64_t sigmoid, groups, top_groups, best_per_group, renormalize;
+  enum Scoring : int64_t { softmax, sigmoid, sqrt_softplus } scoring;
+  int64_t groups, top_groups, best_per_group, renormalize, preset;
   double scale;
 };
 
@@ -45,7 +47,8 @@ class Route final : public Op {
 
       float total = 1e-20f;
       for (int64_t k = 0; k < chosen; k++) {
-        const int32_t expert = take_best(ranks, experts);
+        const int32_t expert = routing_.preset ? ids_.integer(token, k) : take_best(ranks, experts);
+        require(expert >= 0 && expert < experts, "expert id ", expert, " is not one of the ", experts, " experts");
         write(ids_.at(token, k), expert);
         total += weights[k] = scores[expert];
       }
@@ -67,7 +70,11 @@ class Route final : public Op {
 
   void score(float* logits) const {
     const int64_t experts = logits_.width(), padded = round_up(experts, kLanes);
-    if (routing_.sigmoid) {
+    if (routing_.scoring == Routing::sqrt_softplus) {
+      for (float* x = logits; x < logits + experts; x++) *x = std::sqrt(*x > 20 ? *x : std::log1p(std::exp(*x)));
+      return;
+    }
+    if (routing_.scoring == Routing::sigmoid) {
       for (int64_t i = 0; i < padded; i += kLanes) store(logits + i, sigmoid(load(logits + i)));
       return;
     }
@@ -97,10 +104,10 @@ class Route final : public Op {
 };
 
 extern "C" Object* atom_route(const Tensor& ids, const Tensor& weights, const Tensor& logits, const Tensor& bias,
-                              int64_t sigmoid, int64_t groups, int64_t top_groups, int64_t best_per_group,
-                              int64_t renormalize, double scale) {
+                              Routing::Scoring scoring, int64_t groups, int64_t top_groups, int64_t best_per_group,
+                              int64_t renormalize, int64_t preset, double scale) {
   return create<Route>(ids, weights, logits, bias,
-                       Routing{sigmoid, groups, top_groups, best_per_group, renormalize, scale});
+                       Routing{scoring, groups, top_groups, best_per_group, renormalize, preset, scale});
 }
 
 }  // namespace atom

@@ -1,5 +1,7 @@
 #include "softmax_stream.h"
 
+#include <cmath>
+
 namespace atom {
 namespace {
 
@@ -15,8 +17,9 @@ ATOM_INLINE Vec hide_unless_visible(Vec scores, Vec age, int64_t window) {
 
 }  // namespace
 
-void write_normalized(float* result, int64_t value_width, DType dtype, char* to) {
-  const float normalizer = 1.0f / totals_of(result, value_width).weight;
+void write_normalized(float* result, int64_t value_width, DType dtype, char* to, const Tensor& sinks, int64_t head) {
+  const Totals totals = totals_of(result, value_width);
+  const float normalizer = 1.0f / (totals.weight + (sinks ? std::exp(sinks.number(head) - totals.highest) : 0));
   for (int64_t c = 0; c < value_width; c += kLanes) store(result + c, load(result + c) * normalizer);
   narrow(result, value_width, dtype, to);
 }

@@ -52,7 +52,8 @@ inline Totals& totals_of(float* result, int64_t value_width) {
   return *reinterpret_cast<Totals*>(result + round_up(value_width, kLanes));
 }
 
-void write_normalized(float* result, int64_t value_width, DType dtype, char* to);
+void write_normalized(float* result, int64_t value_width, DType dtype, char* to, const Tensor& sinks = {},
+                      int64_t head = 0);
 
 // Its whole state lies in `memory`, so making it again on the same memory resumes it.
 class SoftmaxStream {

@@ -24,6 +24,12 @@ void Tensor::expect_integers(const char* name, std::initializer_list<int64_t> si
   expect_shape(name, sizes);
 }
 
+float Tensor::number(int64_t i, int64_t j, int64_t k) const {
+  float lanes[kLanes];
+  widen(dtype, at(i, j, k), 1, lanes);
+  return lanes[0];
+}
+
 void widen(DType dtype, const char* from, int64_t count, float* to) {
   with_float_type(dtype, [&]<class T>(T) { widen(reinterpret_cast<const T*>(from), count, to); });
 }

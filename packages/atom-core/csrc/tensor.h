@@ -41,6 +41,8 @@ struct Tensor {
     return dtype == DType::int32 ? read<int32_t>(at(i, j)) : read<int64_t>(at(i, j));
   }
 
+  float number(int64_t i, int64_t j = 0, int64_t k = 0) const;
+
   void expect_shape(const char* name, std::initializer_list<int64_t> sizes) const;
   void expect_floats(const char* name, std::initializer_list<int64_t> sizes) const;
   void expect_integers(const char* name, std::initializer_list<int64_t> sizes) const;

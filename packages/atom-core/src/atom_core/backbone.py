@@ -23,6 +23,8 @@ class Backbone:
     """The most tokens in one step."""
     groups: "Groups | None" = None
     """None means one rank."""
+    images: bool = True
+    """Whether to build a model's vision tower."""
 
     def __post_init__(self) -> None:
         if self.host not in get_args(Host):
@@ -38,7 +40,9 @@ class Backbone:
 
         row = registry.find(config.architectures)
         device = torch.device(self.device)
-        context = Context(choose_kernels(device, dtype), device, dtype, self.max_tokens, self.groups or Groups())
+        context = Context(
+            choose_kernels(device, dtype), device, dtype, self.max_tokens, self.groups or Groups(), self.images
+        )
         model: CausalLM = row.load()(config, context)
         return model.eval()
 

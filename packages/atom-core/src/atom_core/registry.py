@@ -22,6 +22,7 @@ class Capability(Flag):
     HYBRID = auto()
     MULTIMODAL = auto()
     DRAFT_HEAD = auto()
+    COMPRESSED_CACHE = auto()
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,17 @@ class Architecture:
     target: str
     """The model class, as "module:Class"."""
     capabilities: Capability = Capability.NONE
+    alias: str | None = None
+    """The name that hosts know it by, if that is another."""
 
     def load(self) -> Any:
         module, _, attribute = self.target.partition(":")
         return getattr(importlib.import_module(module), attribute)
 
 
+_LATENT = Capability.MOE | Capability.MLA
+_SEEING_HYBRID = Capability.HYBRID | Capability.MULTIMODAL
+_KIMI = "KimiK25ForConditionalGeneration"
 _BUILT_IN = (
     Architecture("LlamaForCausalLM", "atom_core.models.llama:Llama"),
     Architecture("MistralForCausalLM", "atom_core.models.mistral:Mistral"),
@@ -48,8 +54,22 @@ _BUILT_IN = (
     Architecture("GptOssForCausalLM", "atom_core.models.gpt_oss:GptOss", Capability.MOE),
     Architecture("Glm4MoeForCausalLM", "atom_core.models.glm:Glm4Moe", Capability.MOE),
     Architecture("MiniMaxM2ForCausalLM", "atom_core.models.minimax:MiniMaxM2", Capability.MOE),
-    Architecture("DeepseekV2ForCausalLM", "atom_core.models.deepseek:DeepseekV2", Capability.MOE | Capability.MLA),
-    Architecture("DeepseekV3ForCausalLM", "atom_core.models.deepseek:DeepseekV3", Capability.MOE | Capability.MLA),
+    Architecture("DeepseekV2ForCausalLM", "atom_core.models.deepseek:DeepseekV2", _LATENT),
+    Architecture("DeepseekV3ForCausalLM", "atom_core.models.deepseek:DeepseekV3", _LATENT),
+    Architecture("DeepseekV32ForCausalLM", "atom_core.models.deepseek:DeepseekV32", _LATENT),
+    Architecture("GlmMoeDsaForCausalLM", "atom_core.models.glm:GlmMoeDsa", _LATENT),
+    Architecture(
+        "DeepseekV4ForCausalLM", "atom_core.models.deepseek_v4:DeepseekV4", Capability.MOE | Capability.COMPRESSED_CACHE
+    ),
+    Architecture("Qwen3NextForCausalLM", "atom_core.models.qwen_next:Qwen3Next", Capability.MOE | Capability.HYBRID),
+    Architecture("Qwen3_5ForConditionalGeneration", "atom_core.models.qwen_next:Qwen35", _SEEING_HYBRID),
+    Architecture(
+        "Qwen3_5MoeForConditionalGeneration", "atom_core.models.qwen_next:Qwen35Moe", _SEEING_HYBRID | Capability.MOE
+    ),
+    Architecture(_KIMI, "atom_core.models.kimi:KimiK25", _LATENT | Capability.MULTIMODAL),
+    Architecture(
+        "Kimi_K25ForConditionalGeneration", "atom_core.models.kimi:KimiK25", _LATENT | Capability.MULTIMODAL, _KIMI
+    ),
 )
 
 

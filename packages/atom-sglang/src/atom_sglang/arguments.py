@@ -33,6 +33,7 @@ def apply_defaults(args: Any) -> None:
     args.load_format = AtomLoader
     # An idle scheduler would otherwise spin on a core.
     args.sleep_on_idle = True
+    os.environ["SGLANG_MAMBA_CONV_DTYPE"] = os.environ["SGLANG_MAMBA_SSM_DTYPE"] = "float32"
     # SGLang only counts these entries: without them it allows one rank for each NUMA node.
     os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(["0"] * args.tp_size * args.dp_size)
 
@@ -46,6 +47,16 @@ def _refuse_first(server_args: Any, step: Step) -> None:
 def _skip_model_adjustments(server_args: Any, step: Step) -> None:
     """They pick and demand GPU kernels for SGLang's own models, none of which runs."""
     declare_resolution(server_args, NAME, uses_mamba_radix_cache=False)
+    if model_config_of(server_args).atom_has_state:
+        # The other strategy would need snapshots of the state from inside a step.
+        radix = not resolving_view(server_args).disable_radix_cache
+        declare_resolution(
+            server_args,
+            NAME,
+            uses_mamba_radix_cache=radix,
+            mamba_radix_cache_strategy="no_buffer",
+            disable_overlap_schedule=True,
+        )
 
 
 def _check_checkpoint(server_args: Any, step: Step) -> None:

@@ -1,7 +1,7 @@
 """Translates between the core's caches and plans and SGLang's token pools and batches."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from atom_core.hosting import startup
 from atom_core.layers.causal_lm import CausalLM
+from atom_core.runtime.state import ONE_PAGE
 from atom_core.runtime.step import CachePlan, PagedBatch
 from atom_sglang.log import logger
 
@@ -38,14 +39,22 @@ class AtomBackend(AttentionBackend):
         startup.announce_cache(logger, size, runner.max_total_num_tokens // self._page_size, self._page_size)
 
         sliding = [names[layer] for layer in runner.model_config.swa_attention_layer_ids or ()]
-        self.plans = core.new_plans([name for name in names if name not in sliding], self._page_size)
+        states = [name for name in names if core.cache_specs[name].kind == "state"]
+        self.plans = core.new_plans([name for name in names if name not in (*sliding, *states)], self._page_size)
         self._groups = [_Group(set(self.plans.values()), lambda slots: slots)]
         if sliding:
             plans = core.new_plans(sliding, self._page_size)
             self.plans |= plans
             self._groups.append(_Group(set(plans.values()), pool.translate_loc_from_full_to_swa))
+        state_plans = core.new_plans(states, ONE_PAGE)
+        self.plans |= state_plans
+        self._state_plans = set(state_plans.values())
 
     def _bind(self, core: CausalLM, name: str, layer: int) -> int:
+        if core.cache_specs[name].kind == "state":
+            state = self.req_to_token_pool.mamba2_layer_cache(layer)
+            core.bind_cache(name, *(part.view(len(part), -1) for part in (*state.conv, state.temporal)))
+            return int(state.conv[0].nbytes + state.temporal.nbytes)
         pool = self.token_to_kv_pool
         buffers = [pool.get_key_buffer(layer)]
         if core.cache_specs[name].kind == "kv":
@@ -68,6 +77,8 @@ class AtomBackend(AttentionBackend):
             batch = PagedBatch(starts, lengths, group.own_slots(page_starts) // self._page_size, slots)
             for plan in group.plans:
                 plan.update(batch)
+        for plan in self._state_plans:
+            plan.update(replace(batch, page_table=self.req_to_token_pool.get_mamba_indices(rows)[:, None]))
 
     def get_cpu_graph_seq_len_fill_value(self) -> int:
         return 1

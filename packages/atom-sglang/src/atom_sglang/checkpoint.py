@@ -27,7 +27,13 @@ def backbone_of(args: Any, model_config: Any, groups: Groups) -> Backbone:
     chunk = args.chunked_prefill_size
     prompts = chunk if chunk > 0 else max(args.max_prefill_tokens, model_config.context_len)
     # A mixed step also decodes, and SGLang may round a chunk up to a page, and a step to a multiple of its ranks.
-    return Backbone("sglang", "cpu", prompts + args.max_running_requests + args.page_size + args.tp_size, groups)
+    return Backbone(
+        "sglang",
+        "cpu",
+        prompts + args.max_running_requests + args.page_size + args.tp_size,
+        groups,
+        model_config.is_multimodal,
+    )
 
 
 def build(backbone: Backbone, model_config: Any) -> CausalLM:
@@ -45,11 +51,15 @@ def model_config(server_args: Any, **options: Any) -> Any:
     return config
 
 
-def _describe_caches(config: Any, specs: list[CacheSpec]) -> None:
+def _describe_caches(config: Any, every: list[CacheSpec]) -> None:
+    specs = [spec for spec in every if spec.kind != "state"]
+    config.atom_has_state = len(specs) < len(every)
+    if config.atom_has_state:
+        _describe_state(config, every)
     if len({(spec.kind, spec.heads, spec.widths) for spec in specs}) != 1:
         raise UnsupportedError("SGLang cannot allocate this model's caches, because they differ in shape.")
     first = specs[0]
-    config.num_hidden_layers = config.num_attention_layers = len(specs)
+    config.num_hidden_layers = config.num_attention_layers = len(every)
     config.get_num_kv_heads = config.get_swa_num_kv_heads = _Constant(first.heads)
     if first.kind == "latent":
         # SGLang only adds these two up.
@@ -67,6 +77,14 @@ def _describe_caches(config: Any, specs: list[CacheSpec]) -> None:
         config.sliding_window_size = max(spec.window or 0 for spec in specs)
         config.swa_attention_layer_ids = sliding
         config.full_attention_layer_ids = [layer for layer in range(len(specs)) if layer not in sliding]
+
+
+def _describe_state(config: Any, specs: list[CacheSpec]) -> None:
+    """SGLang sizes state from its own config class, which places the other layers by an interval alone."""
+    paged = [layer for layer, spec in enumerate(specs) if spec.kind != "state"]
+    config.hf_text_config.full_attention_interval = paged[0] + 1 if paged else len(specs) + 1
+    if not paged or getattr(config.hf_text_config, "full_attention_layer_ids", None) != paged:
+        raise UnsupportedError("SGLang cannot allocate this model's state: its attention layers must be evenly spaced.")
 
 
 class _Constant:

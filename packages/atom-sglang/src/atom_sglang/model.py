@@ -2,7 +2,9 @@
 
 from typing import Any, NoReturn
 
+import torch
 from sglang.srt.layers.logits_processor import LogitsProcessor
+from sglang.srt.managers.mm_utils import MultiModalityDataPaddingPatternMultimodalTokens, prepare_mm_inputs
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from torch import Tensor, nn
 
@@ -18,6 +20,14 @@ class _Logits(LogitsProcessor):
         return lm_head.logits(hidden_states)
 
 
+class _Embedding:
+    def __init__(self, core: CausalLM) -> None:
+        self._core, self.num_embeddings = core, core.vocab_size
+
+    def __call__(self, token_ids: Tensor) -> Tensor:
+        return self._core.embed(token_ids)
+
+
 class AtomModel(nn.Module):
     def __init__(self, core: CausalLM, hf_config: Any) -> None:
         super().__init__()
@@ -28,11 +38,32 @@ class AtomModel(nn.Module):
         backend = get_attn_backend()
         if not len(input_ids):
             backend.init_forward_metadata(forward_batch)  # which SGLang skips on an idle rank
-        hidden = self.core(Step(input_ids, positions, backend.plans, None, forward_batch.global_num_tokens_cpu))
+        if self.core.position_axes and forward_batch.mrope_positions is not None:
+            positions = forward_batch.mrope_positions
+        embeddings = self._with_images(input_ids, forward_batch) if self.core.tower else None
+        hidden = self.core(Step(input_ids, positions, backend.plans, embeddings, forward_batch.global_num_tokens_cpu))
         if forward_batch.capture_hidden_mode.need_capture():
             # The overlap scheduler reads them only after the next step, which overwrites the core's buffer.
             hidden = hidden.clone()
         return self.logits_processor(input_ids, hidden, self.core, forward_batch)
+
+    def _with_images(self, input_ids: Tensor, forward_batch: Any) -> Tensor:
+        embeddings: Tensor = prepare_mm_inputs(input_ids, forward_batch, self, {}, self)
+        return embeddings
+
+    def get_input_embeddings(self) -> "_Embedding":
+        return _Embedding(self.core)
+
+    def get_image_feature(self, items: list[Any]) -> Tensor:
+        assert self.core.tower
+        grids = [
+            next(value for name, value in item.model_specific_data.items() if "grid_thw" in name) for item in items
+        ]
+        return torch.cat(self.core.tower(torch.cat([item.feature for item in items]), torch.cat(grids)))
+
+    def pad_input_ids(self, input_ids: Any, mm_inputs: Any) -> Any:
+        """Puts each image's hash where its tokens are, so that the radix cache tells images apart."""
+        return MultiModalityDataPaddingPatternMultimodalTokens().pad_input_tokens(input_ids, mm_inputs)
 
     def load_weights(self, weights: object) -> NoReturn:
         raise UnsupportedError("ATOM does not support updating weights.")

@@ -27,11 +27,18 @@ def apply() -> None:
     patching.wrap(f"{_SRT}.managers.tokenizer_manager:TokenizerManager._send_one_request", _vary_seeds)
     patching.wrap(f"{_SRT}.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes", _cache_bytes)
     patching.wrap(f"{_SRT}.sampling.sampling_batch_info:SamplingBatchInfo.from_schedule_batch", _with_seeds)
+    # It would put SGLang's own kernels for recurrent layers in front of the back end.
+    setup = f"{_SRT}.model_executor.model_runner_components.attention_backend_setup"
+    patching.wrap(f"{setup}:attn_backend_wrapper", _unwrapped)
     # It pads heads and widths until they divide. The core refuses such a layout instead.
     patching.wrap(f"{_SRT}.model_executor.model_runner:adjust_config_with_unaligned_cpu_tp", _unchanged)
     # Otherwise DP attention pins memory, which needs a GPU's driver.
     batches, is_cpu = patching.locate(f"{_SRT}.model_executor.forward_batch_info:_is_cpu")
     setattr(batches, is_cpu, getattr(batches, is_cpu) or True)
+
+
+def _unwrapped(original: Any, runner: Any, backend: Any) -> Any:
+    return backend
 
 
 def _unchanged(original: Any, model_config: Any, *args: Any) -> Any:
@@ -43,7 +50,11 @@ def _screen_config(get_config: Any, model: str, *args: Any, **kwargs: Any) -> An
     # A copy, since SGLang caches what it has read.
     source = Source(model, kwargs.get("revision"))
     hf_config = source.screen_config(lambda: copy.deepcopy(get_config(model, *args, **kwargs)))
+    refusals.check_architecture(hf_config.architectures)
     setattr(hf_config, checkpoint.SCREENED, hf_config.to_dict())
+    if getattr(hf_config, "index_topk", None):
+        # The core keeps an indexer's keys in the rows of the latents. SGLang would make a pool of its own for them.
+        vars(hf_config)["index_topk"] = None
     return hf_config
 
 
@@ -81,7 +92,8 @@ def _cache_bytes(original: Any, configurator: Any, pre_model_load_memory: float)
     from sglang.srt.runtime_context import get_schedule, get_server_args
 
     core, schedule = configurator.model.core, get_schedule()
-    tokens = schedule.max_total_tokens
+    # SGLang takes the state out of this size too, and applies --max-total-tokens afterwards.
+    tokens = None if configurator.model_config.atom_has_state else schedule.max_total_tokens
     size = startup.cache_bytes(
         core,
         longest=configurator.model_config.context_len,

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from atom_core import registry
 from atom_core.errors import UnsupportedError
 from atom_sglang.plugin import NAME
 
@@ -46,7 +47,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "moe_a2a_backend": ("none",),
 }
 _CACHE_DTYPES = {"bf16": "bfloat16"}
-_REQUEST_FEATURES = ("input_embeds", "positional_embed_overrides", "return_sampling_mask")
+_REQUEST_FEATURES = ("input_embeds", "video_data", "audio_data", "positional_embed_overrides", "return_sampling_mask")
 
 
 def _flag(name: str) -> str:
@@ -69,7 +70,15 @@ def check(args: Any) -> None:
         raise UnsupportedError(f"ATOM does not support {'; '.join(refused)}.")
 
 
+def check_architecture(names: Sequence[str]) -> None:
+    row = registry.find(names)
+    if registry.Capability.COMPRESSED_CACHE in row.capabilities:
+        raise UnsupportedError(f"SGLang cannot allocate the compressed caches of {row.name}. Serve it with atom-vllm.")
+
+
 def check_model(args: Any, model_config: Any) -> None:
+    if model_config.atom_has_state and args.page_size != 1 and not args.disable_radix_cache:
+        raise UnsupportedError("With recurrent layers, ATOM supports the radix cache only at --page-size 1.")
     dtype = str(model_config.dtype).removeprefix("torch.")
     if _CACHE_DTYPES.get(args.kv_cache_dtype, args.kv_cache_dtype) not in ("auto", dtype):
         raise UnsupportedError(
@@ -80,7 +89,7 @@ def check_model(args: Any, model_config: Any) -> None:
 def check_request(request: Any, prompt: Sequence[int] | None, vocab_size: int) -> None:
     """SGLang lets these through to the scheduler, where an error ends the server and every other request."""
     for name in _REQUEST_FEATURES:
-        if getattr(request, name, None) not in (None, False):
+        if getattr(request, name, None) not in (None, False, []):
             raise ValueError(f"ATOM does not support {name}.")
     if not -(2**63) <= (request.sampling_params.get("sampling_seed") or 0) < 2**63:
         raise ValueError("The seed must fit in 64 bits.")

@@ -1,15 +1,38 @@
 """Translates between the core's caches and plans and vLLM's attention layers and metadata."""
 
+import math
 from typing import Any, NoReturn
 
 import torch
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.attention.backend import AttentionBackend, AttentionMetadataBuilder
+from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from atom_core.layers.causal_lm import CausalLM
+from atom_core.runtime.cache import CacheSpec
 from atom_core.runtime.step import CachePlan, PagedBatch
 from atom_vllm import compat
+
+
+def _page_of(spec: CacheSpec, every: set[CacheSpec], block_size: int) -> tuple[int, int | None]:
+    """Its tokens, and the bytes to pad it to. vLLM keeps all pages in one pool, so they must be of one size.
+
+    Where rows differ in width, the widest get a quarter of `block_size`, and narrower ones up to four times it.
+    """
+    if len({(one.row_bytes, one.tokens_per_row) for one in every}) == 1 and spec.tokens_per_row == 1:
+        return block_size, None
+    least = max(1, block_size // 4)
+
+    def size(one: CacheSpec, tokens: int) -> int:
+        return tokens // one.tokens_per_row * one.row_bytes
+
+    page_bytes = max(size(one, math.lcm(least, one.tokens_per_row)) for one in every)
+    tokens = math.lcm(least, spec.tokens_per_row)
+    while tokens < 4 * block_size and size(spec, 2 * tokens) <= page_bytes:
+        tokens *= 2
+    return tokens, page_bytes
 
 
 class CacheLayer(AttentionLayerBase):
@@ -26,13 +49,34 @@ class CacheLayer(AttentionLayerBase):
         return AtomBackend
 
     def get_kv_cache_config(self, vllm_config: Any) -> Any:
-        return compat.describe_cache(self.spec, vllm_config.cache_config.block_size)
+        paged = {spec for spec in self.model.cache_specs.values() if spec.kind != "state"}
+        return compat.describe_cache(self.spec, *_page_of(self.spec, paged, vllm_config.cache_config.block_size))
 
     get_kv_cache_spec = get_kv_cache_config
 
     def bind_kv_cache(self, kv_cache: torch.Tensor) -> None:
         """vLLM's view is [pages, heads, page_size, all the widths side by side]."""
         self.model.bind_cache(self.name, *kv_cache.transpose(1, 2).split_with_sizes(self.spec.widths, dim=-1))
+
+
+class StateLayer(MambaBase):
+    mamba_type = MambaAttentionBackendEnum.GDN_ATTN
+
+    def __init__(self, model: CausalLM, name: str) -> None:
+        self.model, self.name, self.spec = model, name, model.cache_specs[name]
+
+    def get_attn_backend(self) -> type["AtomBackend"]:
+        return StateBackend
+
+    def get_state_shape(self) -> list[tuple[int]]:
+        return [(width,) for width in self.spec.widths]
+
+    def get_state_dtype(self) -> tuple[torch.dtype, ...]:
+        return (self.spec.dtype,) * len(self.spec.widths)
+
+    def bind_kv_cache(self, kv_cache: torch.Tensor) -> None:
+        super().bind_kv_cache(kv_cache)
+        self.model.bind_cache(self.name, *self.kv_cache)
 
 
 class PlanBuilder(AttentionMetadataBuilder):
@@ -70,3 +114,13 @@ class AtomBackend(AttentionBackend):
     @staticmethod
     def get_impl_cls() -> NoReturn:
         raise NotImplementedError("ATOM's attention runs inside its model, not through vLLM's layer.")
+
+
+class StateBackend(AtomBackend):
+    @staticmethod
+    def get_name() -> str:
+        return "ATOM_STATE"
+
+    @classmethod
+    def is_ssm(cls) -> bool:
+        return True

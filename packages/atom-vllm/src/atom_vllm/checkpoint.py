@@ -25,8 +25,14 @@ def take_over(vllm_config: Any) -> None:
 
 
 def backbone_of(vllm_config: Any, groups: Groups) -> Backbone:
+    media = vllm_config.model_config.multimodal_config
+    images = media is not None and all(media.get_limit_per_prompt(kind) for kind in ("image", "vision_chunk"))
     return Backbone(
-        "vllm", vllm_config.device_config.device_type, vllm_config.scheduler_config.max_num_batched_tokens, groups
+        "vllm",
+        vllm_config.device_config.device_type,
+        vllm_config.scheduler_config.max_num_batched_tokens,
+        groups,
+        images,
     )
 
 

@@ -23,22 +23,29 @@ def check_version() -> None:
         )
 
 
-def describe_cache(spec: "CacheSpec", block_size: int) -> Any:
+def describe_cache(spec: "CacheSpec", block_size: int, page_bytes: int | None) -> Any:
     """A layer's cache in vLLM's terms: a spec up to 0.34, then a spec together with its manager."""
     from vllm.v1 import kv_cache_interface as specs
     from vllm.v1.core import single_type_kv_cache_manager as managers
 
-    shape = {"block_size": block_size, "num_kv_heads": spec.heads, "head_size": spec.widths[0], "dtype": spec.dtype}
-    if spec.kind == "kv":
-        shape["head_size_v"] = spec.widths[1]
-    window = {"sliding_window": spec.window} if spec.window else {}
+    shape = {
+        "block_size": block_size,
+        "num_kv_heads": spec.heads,
+        "head_size": spec.widths[0],
+        "head_size_v": sum(spec.widths[1:]),
+        "dtype": spec.dtype,
+        "tokens_per_state": spec.tokens_per_row,
+        "page_size_padded": page_bytes,
+    }
+    window, latent = (
+        {"sliding_window": spec.window} if spec.window else {},
+        spec.kind == "latent" and not page_bytes and not spec.window,
+    )
     if _installed() < (0, 35):
         kv_spec = specs.SlidingWindowSpec if window else specs.FullAttentionSpec
-        return (kv_spec if spec.kind == "kv" else specs.MLAAttentionSpec)(**shape, **window)
+        return (specs.MLAAttentionSpec if latent else kv_spec)(**shape, **window)
     manager = managers.SlidingWindowManager if window else managers.FullAttentionManager
-    return manager.layer_config(
-        (specs.AttentionSpec if spec.kind == "kv" else specs.MLAAttentionSpec)(**shape), **window
-    )
+    return manager.layer_config((specs.MLAAttentionSpec if latent else specs.AttentionSpec)(**shape), **window)
 
 
 def chosen_memory_fraction(cache_config: Any) -> float | None:

@@ -19,11 +19,11 @@ class AtomLoader(BaseModelLoader):
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
         model_class, architecture = get_model_architecture(model_config)
-        if model_class is not AtomModel:
+        if not issubclass(model_class, AtomModel):
             raise RuntimeError(
                 f"{architecture} resolved to {model_class}, not to ATOM's model. Did a plugin replace it?"
             )
-        model = AtomModel(vllm_config=vllm_config, prefix=prefix)
+        model: AtomModel = model_class(vllm_config=vllm_config, prefix=prefix)
         self.load_weights(model, model_config)
         return model.eval()
 

@@ -1,19 +1,24 @@
-"""The one model class that vLLM sees, whatever the architecture.
+"""The model classes that vLLM sees. They differ by capability, never by architecture.
 
-vLLM caches what it learns from this class on disk until this file changes, so its interfaces must be decided here.
+vLLM caches what it learns from these classes on disk until this file changes, so their interfaces must be decided here.
 """
 
+import importlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm.forward_context import get_forward_context
+from vllm.model_executor.models.interfaces import SupportsMultiModal
+from vllm.model_executor.models.registry import _VLLM_MODELS
 from vllm.sequence import IntermediateTensors
 
-from atom_core import backbone
+from atom_core import backbone, registry
+from atom_core.layers.vision import token_positions
 from atom_core.runtime.step import Step
 from atom_vllm import checkpoint, ranks
-from atom_vllm.attention import CacheLayer
+from atom_vllm.attention import CacheLayer, StateLayer
 
 _STREAM = "residual"
 
@@ -26,14 +31,14 @@ class AtomModel(nn.Module):
         self.core = checkpoint.build(
             backbone.select(checkpoint.backbone_of(vllm_config, ranks.running(vllm_config))), vllm_config
         )
-        layers = {name: CacheLayer(self.core, name) for name in self.core.cache_specs}
+        layers = {
+            name: (StateLayer if spec.kind == "state" else CacheLayer)(self.core, name)
+            for name, spec in self.core.cache_specs.items()
+        }
         vllm_config.compilation_config.static_forward_context.update(layers)
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
-        context = self.core.context
-        out = torch.empty(len(input_ids), self.core.hidden_size, dtype=context.dtype, device=context.device)
-        self.core.model.embed_tokens(out, input_ids)
-        return out
+        return self.core.embed(input_ids)
 
     def make_empty_intermediate_tensors(self, batch_size: int, dtype: torch.dtype, device: torch.device) -> Any:
         return IntermediateTensors(
@@ -51,9 +56,79 @@ class AtomModel(nn.Module):
         embeddings = inputs_embeds if intermediate_tensors is None else intermediate_tensors[_STREAM]
         across_dp = context.dp_metadata and context.dp_metadata.num_tokens_across_dp_cpu.tolist()
         # Given embeddings, vLLM leaves the ids out, and the core only counts them.
-        ids = positions if input_ids is None else input_ids
+        ids = torch.atleast_2d(positions)[0] if input_ids is None else input_ids
         hidden = self.core(Step(ids, positions, context.attn_metadata, embeddings, across_dp))
         return hidden if self.core.context.groups.is_last_stage else IntermediateTensors({_STREAM: hidden})
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self.core.logits(hidden_states)
+
+
+class HybridModel(AtomModel):
+    is_hybrid = True
+
+    @classmethod
+    def get_mamba_state_shape_from_config(cls, vllm_config: Any) -> list[tuple[int]]:
+        core = checkpoint.build(checkpoint.backbone_of(vllm_config, ranks.planned(vllm_config)), vllm_config)
+        return [(width,) for width in next(spec for spec in core.cache_specs.values() if spec.kind == "state").widths]
+
+    @classmethod
+    def get_mamba_state_dtype_from_config(cls, vllm_config: Any) -> tuple[torch.dtype, ...]:
+        return torch.float32, torch.float32
+
+    @staticmethod
+    def get_model_state_cls() -> Any:
+        """Not vLLM's for hybrids, which copies state from block to block. The core reads one and writes the next."""
+        from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+
+        return DefaultModelState
+
+
+class VisionModel(AtomModel, SupportsMultiModal):
+    supports_mrope = True
+
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        self._image_merge = getattr(vllm_config.model_config.hf_config.vision_config, "spatial_merge_size", 1)
+
+    def get_language_model(self) -> Any:
+        return self
+
+    def embed_multimodal(self, pixel_values: Tensor, **inputs: Tensor) -> list[Tensor]:
+        assert self.core.tower
+        embeddings: list[Tensor] = self.core.tower(pixel_values, _grids(inputs))
+        return embeddings
+
+    def embed_input_ids(
+        self, input_ids: Tensor, multimodal_embeddings: Any = None, *, is_multimodal: Any = None
+    ) -> Tensor:
+        if multimodal_embeddings is None or not len(multimodal_embeddings):
+            return self.core.embed(input_ids)
+        embeddings = self.core.embed(input_ids.masked_fill(is_multimodal, 0))
+        embeddings[is_multimodal] = torch.cat(list(multimodal_embeddings))
+        return embeddings
+
+    def get_mrope_input_positions(self, input_tokens: list[int], mm_features: list[Any]) -> tuple[Tensor, int]:
+        images = [(one.mm_position.offset, _grids(one.data).data.tolist()) for one in mm_features]
+        positions = token_positions(len(input_tokens), images, self._image_merge)
+        return positions, int(positions.max()) + 1 - len(input_tokens)
+
+
+def _grids(inputs: Mapping[str, Any]) -> Any:
+    return next(value for name, value in inputs.items() if "grid_thw" in name)
+
+
+def __getattr__(name: str) -> type:
+    """The class for an architecture that takes images. vLLM's own model of that name lends it its processor."""
+    row = registry.architectures().get(name)
+    if row is None:
+        raise AttributeError(name)
+    module, class_name = _VLLM_MODELS[row.alias or name]
+    own = getattr(
+        importlib.import_module(module if module.startswith("vllm.") else f"vllm.model_executor.models.{module}"),
+        class_name,
+    )
+    lent = {"_processor_factory": own._processor_factory, "get_placeholder_str": own.get_placeholder_str}
+    bases = (VisionModel, HybridModel) if registry.Capability.HYBRID in row.capabilities else (VisionModel,)
+    made = globals()[name] = type(name, bases, {"__module__": __name__, **lent})
+    return made

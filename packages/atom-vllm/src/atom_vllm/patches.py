@@ -100,6 +100,7 @@ def runner_replacements() -> dict[str, Any]:
         f"{_RUNNER}.input_batch:get_num_sampled_and_rejected": batch.get_num_sampled_and_rejected,
         f"{_RUNNER}.input_batch:post_update": batch.post_update,
         f"{_RUNNER}.input_batch:post_update_num_computed_tokens": batch.post_update_num_computed_tokens,
+        f"{_RUNNER}.mm.rope:RopeState.prepare_positions": batch.prepare_axis_positions,
         f"{_RUNNER}.structured_outputs:_apply_grammar_bitmask_kernel": _Kernel(logits.apply_grammar),
         f"{_RUNNER}.sample.logit_bias:apply_logit_bias": logits.apply_logit_bias,
         f"{_RUNNER}.sample.penalties:bincount": logits.count_tokens,

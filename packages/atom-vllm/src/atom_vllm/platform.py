@@ -23,9 +23,11 @@ class AtomCpuPlatform(Platform):
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
-        from atom_vllm import patches
+        from atom_vllm import compat, patches, refusals
 
         patches.apply_to_config()
+        if (media := compat.option(vllm_config, "model_config.multimodal_config")) is not None:
+            refusals.forbid_video(media)
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
         # It hides the scheduler behind a device's work, and here there is no device to hide behind.

@@ -10,7 +10,6 @@ from atom_vllm import compat
 from atom_vllm.log import forward_core_logs, logger
 
 PLATFORM = "atom_vllm.platform.AtomCpuPlatform"
-MODEL = "atom_vllm.model:AtomModel"
 
 
 @functools.cache
@@ -45,11 +44,17 @@ def register() -> None:
 
     forward_core_logs()
     patches.apply_to_config()
-    for name in registry.architectures():
-        ModelRegistry.register_model(name, MODEL)
+    for row in registry.architectures().values():
+        ModelRegistry.register_model(row.name, f"atom_vllm.model:{model_class_name(row)}")
     # vLLM's other caches of classes and model info are keyed by the registered entry, so they cannot go stale.
     if loader_utils := sys.modules.get("vllm.model_executor.model_loader.utils"):
         loader_utils._MODEL_ARCH_BY_HASH.clear()
+
+
+def model_class_name(row: registry.Architecture) -> str:
+    if registry.Capability.MULTIMODAL in row.capabilities:
+        return row.name
+    return "HybridModel" if registry.Capability.HYBRID in row.capabilities else "AtomModel"
 
 
 def _explain_absence(active: str, has_platform: bool) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from vllm.config.multimodal import VideoDummyOptions
 from vllm.exceptions import VLLMValidationError
 
 from atom_core.errors import UnsupportedError
@@ -53,6 +54,11 @@ def check(vllm_config: Any) -> None:
         refused.append("vLLM's V1 model runner (VLLM_USE_V2_MODEL_RUNNER=0, or a feature that needs it)")
     if refused:
         raise UnsupportedError(f"ATOM does not support {'; '.join(refused)}.")
+
+
+def forbid_video(multimodal_config: Any) -> None:
+    """vLLM then refuses each request that has one."""
+    multimodal_config.limit_per_prompt["video"] = VideoDummyOptions(count=0)
 
 
 def check_request(prompt: Sequence[int], params: Any, vocab_size: int) -> None:

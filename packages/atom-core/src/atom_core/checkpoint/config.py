@@ -1,7 +1,7 @@
 """Typed access to config.json."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +64,13 @@ class Config:
             return isinstance(value, list | tuple) and all(type(item) is int and 0 <= item < 2**31 for item in value)
 
         return list(self._get(key, default, accepts, "a list of whole numbers"))
+
+    def per_layer(self, key: str, layer: int, choices: Sequence[str], default: str) -> str:
+        if not self.has(key):
+            return default
+        if len(kinds := self.texts(key)) <= layer or kinds[layer] not in choices:
+            raise self.invalid(key, f"each layer must be {' or '.join(choices)}")
+        return kinds[layer]
 
     def section(self, key: str) -> "Config":
         return Config(self._get(key, {}, lambda value: isinstance(value, dict), "an object"), f"{self._prefix}{key}.")

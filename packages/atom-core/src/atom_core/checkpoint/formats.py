@@ -24,10 +24,12 @@ class Scheme:
     """None spans the matrix."""
     block_columns: int | None = None
     zeros: bool = False
+    container: torch.dtype | None = None
+    """The type that its bytes are stored as, if not the usual one."""
 
     @property
     def stored_dtype(self) -> torch.dtype:
-        return _STORAGE[self.encoding][0]
+        return self.container or _STORAGE[self.encoding][0]
 
     @property
     def values_per_item(self) -> int:
@@ -61,7 +63,7 @@ def read_weight_format(config: Config) -> WeightFormat:
     method = section.text("quant_method", section.text("quant_algo", "of this quantization_config"))
     if method not in _READERS:
         raise _unsupported(method)
-    weight_format = _READERS[method](section)
+    weight_format = _READERS[method](section.with_defaults({"expert_dtype": config.values.get("expert_dtype")}))
     for scheme in weight_format.schemes:
         if (scheme.block_columns or BLOCK_UNIT) % BLOCK_UNIT:
             raise _unsupported(f"{method} with groups of {scheme.block_columns}")
@@ -102,6 +104,8 @@ def _fp8(section: Config) -> WeightFormat:
         schemes = [Scheme(Encoding.FP8, *_block(section, "weight_block_size"))]
     else:
         schemes = [Scheme(Encoding.FP8, block_rows=None), Scheme(Encoding.FP8)]
+    if section.text("expert_dtype", "fp8") == "fp4":
+        schemes += [_MXFP4, Scheme(Encoding.FP4, block_columns=32, container=torch.int8)]
     return WeightFormat(schemes, _transformers_ignore_list(section))
 
 

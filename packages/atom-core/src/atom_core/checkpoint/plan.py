@@ -28,7 +28,7 @@ class Loadable(nn.Module):
     """A model whose parameters have the names and shapes of its unquantized checkpoint's tensors."""
 
     renames: ClassVar[Mapping[str, str]] = {}
-    """Parts of stored names, and what the model calls them. Applied in order."""
+    """Parts of stored names, and what the model calls them. Applied in order. ^ and $ stand for a name's ends."""
     skipped: Sequence[str] = ()
     """Patterns for the whole names of stored tensors that the model leaves out on purpose."""
     kernels: Kernels
@@ -103,7 +103,7 @@ def _renamed(stored: Mapping[str, StoredTensor], renames: Mapping[str, str]) -> 
     result: dict[str, StoredTensor] = {}
     for name, tensor in stored.items():
         for old, new in renames.items():
-            name = name.replace(old, new)
+            name = f"^{name}$".replace(old, new).strip("^$")
         if result.setdefault(name, tensor) is not tensor:
             raise CheckpointError(f"One weight is stored twice, as {result[name].name} and as {tensor.name}.")
     return result

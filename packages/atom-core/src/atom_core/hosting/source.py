@@ -43,7 +43,8 @@ class Source:
             if (stored := self._stored_config()) is not None:
                 _judge(stored)
             raise
-        _judge(Config(hf_config.to_dict()))
+        if alias := _judge(Config(hf_config.to_dict())).alias:
+            hf_config.architectures = [alias]
         hidden = dict(getattr(hf_config, _HIDDEN, {}))
         for config in (hf_config.get_text_config(), hf_config):
             hidden |= {key: vars(config).pop(key) for key in formats.KEYS if vars(config).get(key)}
@@ -77,6 +78,7 @@ class Source:
         return Config.read(folder) if (folder / CONFIG).exists() else None
 
 
-def _judge(config: Config) -> None:
-    registry.find(config.architectures)
+def _judge(config: Config) -> registry.Architecture:
+    row = registry.find(config.architectures)
     formats.read_weight_format(config)
+    return row

@@ -25,6 +25,8 @@ def cache_bytes(
     """The size of the cache for up to `requests` of `longest` tokens. See `cache_budget`."""
     # One page more than its length, and the pool's own null page: a request must fit however it is aligned.
     one_request = (longest + 2 * page_size) * bytes_per_token(model)
+    # State takes a second slot while it moves, and a third where a prefix hit can find it.
+    one_request += 3 * sum(spec.row_bytes for spec in model.cache_specs.values() if spec.kind == "state")
     return cache_budget(
         machine.usable_memory(),
         weights=model.weight_bytes,

@@ -1,5 +1,6 @@
 """The ops. Each writes into tensors that the caller owns, whose innermost stride is 1, and computes in float32."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple
@@ -27,6 +28,32 @@ class LatentShape(NamedTuple):
     nope: int
     rope: int
     value: int
+
+
+class Cached(NamedTuple):
+    """A cache of one head, and its plan. With fewer rows in a page than tokens, each row stands for a run of them."""
+
+    rows: Tensor
+    plan: CachePlan
+
+
+class DeltaGates(NamedTuple):
+    """A head writes with sigmoid(beta), and decays by exp(-exp(log_rate) * softplus(step + step_bias))."""
+
+    betas: Tensor
+    """[tokens, key heads, group], as are the steps."""
+    steps: Tensor
+    log_rates: Tensor
+    step_bias: Tensor
+
+
+class StreamWeights(NamedTuple):
+    base: Tensor
+    scales: Tensor
+    norm_epsilon: float
+    epsilon: float
+    rounds: int
+    """Of Sinkhorn's balancing."""
 
 
 class Kernels(ABC):
@@ -82,8 +109,8 @@ class Kernels(ABC):
         """Rotate x [tokens, heads, width] in place: channel i with i + pairs, or if interleaved 2i with 2i + 1."""
 
     @abstractmethod
-    def gated_silu(self, out: Tensor, gate: Tensor, up: Tensor) -> None:
-        """out = silu(gate) * up"""
+    def gated_silu(self, out: Tensor, gate: Tensor, up: Tensor, limit: float = math.inf) -> None:
+        """out = silu(gate) * up, in the shapes of `rms_norm`, after capping gate, and up's size, at `limit`."""
 
     @abstractmethod
     def attention_plan(self, query_heads: int, kv_heads: int, page_size: int, window: int | None) -> CachePlan:
@@ -91,7 +118,10 @@ class Kernels(ABC):
 
     @abstractmethod
     def write_cache(self, cache: Tensor, rows: Tensor, plan: CachePlan) -> None:
-        """Store rows [tokens, heads, width] at their slots of cache [pages, page_size, heads, width]."""
+        """Store rows [tokens, heads, width] at their slots of cache [pages, page_size, heads, width].
+
+        A cache with fewer rows in a page takes only the last token of each run.
+        """
 
     @abstractmethod
     def attention(
@@ -114,14 +144,24 @@ class Kernels(ABC):
         """Every query sees every key. All are [tokens, heads, width], with as many KV heads or fewer."""
 
     @abstractmethod
-    def latent_plan(self, shape: LatentShape, page_size: int) -> CachePlan:
-        """The plan that `write_cache` and `latent_attention` take."""
+    def latent_plan(self, shape: LatentShape, page_size: int, selects: int = 0) -> CachePlan:
+        """The plan that `write_cache` and `latent_attention` take. `selects` is the width of a selection, if any."""
 
     @abstractmethod
     def latent_attention(
-        self, out: Tensor, queries: Tensor, cache: Tensor, up: Matrix, plan: CachePlan, scale: float
+        self,
+        out: Tensor,
+        queries: Tensor,
+        cache: Tensor,
+        up: Matrix,
+        plan: CachePlan,
+        scale: float,
+        selected: Tensor | None = None,
     ) -> None:
-        """MLA: `attention` over the keys and values that `up` [heads * (nope + value), rank] makes from the cache."""
+        """MLA: `attention` over the keys and values that `up` [heads * (nope + value), rank] makes from the cache.
+
+        With `selected`, from `select_rows`, a token reads only those rows.
+        """
 
     @abstractmethod
     def route(self, ids: Tensor, weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
@@ -143,3 +183,78 @@ class Kernels(ABC):
         shared: Tensor | None = None,
     ) -> None:
         """out = `shared`, the shared experts' output, plus the weighted sum of each token's local experts."""
+
+    @abstractmethod
+    def layer_norm(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> None:
+        """In the shapes of `rms_norm`."""
+
+    @abstractmethod
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
+        """x *= sigmoid(gate), in the shapes of `rms_norm`. The gate may have a width of 1."""
+
+    @abstractmethod
+    def select_rows(self, selected: Tensor, queries: Tensor, weights: Tensor, keys: Cached) -> None:
+        """The indexer: each token's best rows in rising order, then -1. `selected` is int32 [tokens, most].
+
+        A row scores the sum, by weights [tokens, heads], of its rectified products with queries [tokens, heads, width].
+        """
+
+    @abstractmethod
+    def shared_key_attention(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        recent: Cached,
+        window: int,
+        older: Cached | None,
+        selected: Tensor | None,
+        scale: float,
+        sinks: Tensor | None,
+    ) -> None:
+        """Attention to the last `window` rows of `recent`, and to the `selected` rows of `older`, or else all of them.
+
+        Every head has the same keys, which are also the values.
+        """
+
+    @abstractmethod
+    def pool_runs(self, out: Tensor, values: Cached, gates: Tensor, bias: Tensor) -> None:
+        """Where a token ends a run of `len(bias)`, its values weighted by a softmax of gates + bias. Else zeros.
+
+        If they are twice as wide as `out`, it pools the last half of this run with the first half of the run before.
+        """
+
+    @abstractmethod
+    def causal_conv(self, x: Tensor, taps: Tensor, history: Tensor, runs: Tensor) -> None:
+        """x [tokens, heads, width] becomes the SiLU of its convolution over time with taps [count, heads, width].
+
+        `history` is float32 [slots, count - 1, heads, width], and `runs` is a StatePlan's table.
+        """
+
+    @abstractmethod
+    def delta_rule(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        gates: DeltaGates,
+        memory: Tensor,
+        runs: Tensor,
+    ) -> None:
+        """The gated delta rule. Values are [tokens, key heads, group, width], and out [tokens, value heads, width].
+
+        `memory` is float32 [slots, value heads, key width, value width]. Padding tokens are not written.
+        """
+
+    @abstractmethod
+    def read_streams(
+        self, out: Tensor, mixing: Tensor | None, streams: Tensor, logits: Tensor, weights: StreamWeights
+    ) -> None:
+        """Hyper-connections: blend streams [tokens, n, width] into one, and fill `mixing` for `update_streams`.
+
+        `logits` are a projection of the streams before their norm: n of them, or with `mixing` n * (n + 2).
+        """
+
+    @abstractmethod
+    def update_streams(self, streams: Tensor, update: Tensor, mixing: Tensor) -> None:
+        """Each stream becomes a blend of the update and all streams, by its column of mixing [tokens, (n + 1) * n]."""

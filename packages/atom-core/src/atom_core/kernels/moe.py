@@ -6,12 +6,14 @@ from typing import Literal, NamedTuple
 
 from atom_core.kernels.matrix import Matrix
 
+Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
+
 
 @dataclass(frozen=True)
 class Routing:
     """Experts are ranked by score plus bias, and weighted by score alone."""
 
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Scoring = "softmax"
     renormalize: bool = True
     """Make the chosen weights sum to 1, before `scale`."""
     scale: float = 1.0
@@ -20,6 +22,8 @@ class Routing:
     """Only experts of this many groups may be chosen."""
     best_per_group: int = 1
     """A group is ranked by the sum of this many of its best experts."""
+    preset: bool = False
+    """The ids are given, and only their weights are wanted."""
 
 
 @dataclass(frozen=True)

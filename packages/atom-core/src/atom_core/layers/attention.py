@@ -20,12 +20,8 @@ def head_width(config: Config) -> int:
 
 def layer_window(config: Config, layer: int, *, slides_by_default: bool) -> int | None:
     """The window of one layer. Where the config has `layer_types`, they say which layers slide."""
-    slides = slides_by_default
-    if config.has("layer_types"):
-        kinds = config.texts("layer_types")
-        if len(kinds) <= layer or kinds[layer] not in ("full_attention", "sliding_attention"):
-            raise config.invalid("layer_types", "each layer must be full_attention or sliding_attention")
-        slides = kinds[layer] == "sliding_attention"
+    kinds = ("full_attention", "sliding_attention")
+    slides = config.per_layer("layer_types", layer, kinds, kinds[slides_by_default]) == "sliding_attention"
     return config.integer("sliding_window") if slides and config.has("sliding_window") else None
 
 
@@ -51,8 +47,13 @@ class Attention(Keeping):
         window: int | None = None,
         sinks: bool = False,
         scale: float | None = None,
+        gated: bool = False,
+        norm: type[RMSNorm] = RMSNorm,
     ) -> None:
-        """`qk_norm` normalizes queries and keys head by head, or over all heads at once."""
+        """`qk_norm` normalizes queries and keys head by head, or over all heads at once.
+
+        If `gated`, each head's query is followed by a gate for its output.
+        """
         super().__init__()
         hidden, heads, width = config.integer("hidden_size"), config.integer("num_attention_heads"), head_width(config)
         kv_heads = config.integer("num_key_value_heads", heads)
@@ -62,17 +63,19 @@ class Attention(Keeping):
         self.own, own_kv = own_heads(context, heads, kv_heads)
         self.head_counts = (len(self.own), len(own_kv), len(own_kv))
         query_rows, kv_rows = channels(self.own, width), channels(own_kv, width)
-        self.q_proj = Linear(hidden, heads * width, qkv_bias, rows=query_rows)
+        self.q_proj = Linear(
+            hidden, heads * width * (1 + gated), qkv_bias, rows=channels(self.own, width * (1 + gated))
+        )
         self.k_proj = Linear(hidden, kv_heads * width, qkv_bias, rows=kv_rows)
         self.v_proj = Linear(hidden, kv_heads * width, qkv_bias, rows=kv_rows)
         self.o_proj = Linear(heads * width, hidden, output_bias, columns=query_rows)
-        self.qk_norm = qk_norm
+        self.qk_norm, self.gated = qk_norm, gated
         if qk_norm:
             epsilon = config.number("rms_norm_eps")
             self.q_norm, self.k_norm = (
                 SplitRMSNorm(context, count * width, epsilon, rows)
                 if qk_norm == "whole"
-                else RMSNorm(context, width, epsilon)
+                else norm(context, width, epsilon)
                 for count, rows in ((heads, query_rows), (kv_heads, kv_rows))
             )
         self.sinks = declare_weight(heads) if sinks else None
@@ -88,15 +91,20 @@ class Attention(Keeping):
     def forward(self, x: Tensor, angles: Tensor, step: Step) -> Tensor:
         context = self.context
         projected = project(context, "qkv", x, self.q_proj, self.k_proj, self.v_proj)
-        heads = projected.unflatten(1, (sum(self.head_counts), -1))
-        queries, keys, values = heads.split(self.head_counts, dim=1)
+        count, kv_count, _ = self.head_counts
+        heads = projected.unflatten(1, (count * (1 + self.gated) + 2 * kv_count, -1))
+        queries, keys, values = heads.split([count * (1 + self.gated), kv_count, kv_count], dim=1)
+        queries, gates = queries[:, :: 1 + self.gated], queries[:, 1::2]
         if self.qk_norm:
             for norm, rows in ((self.q_norm, queries), (self.k_norm, keys)):
                 norm.in_place(rows.flatten(1) if self.qk_norm == "whole" else rows)
-        context.kernels.rope(heads[:, : sum(self.head_counts[:2])], angles)
+        for rotating in (queries, keys) if self.gated else [heads[:, : count + kv_count]]:
+            context.kernels.rope(rotating, angles)
 
         plan = self.cache.write(step, keys, values)
         cached_keys, cached_values = self.cache.tensors
         out = context.buffer("attended", *queries.shape)
         context.kernels.attention(out, queries, cached_keys, cached_values, plan, self.scale, self.sinks)
+        if self.gated:
+            context.kernels.sigmoid_gate(out, gates)
         return context.sum_over_tp(project(context, "update", out.flatten(1), self.o_proj))

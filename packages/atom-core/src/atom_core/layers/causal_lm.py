@@ -17,13 +17,15 @@ from atom_core.layers.embedding import Embedding
 from atom_core.layers.linear import Linear
 from atom_core.layers.moe import MoE
 from atom_core.layers.paged import ContextParallelPlan, PagedCache
+from atom_core.layers.vision import Tower
 from atom_core.runtime.cache import CacheSpec
 from atom_core.runtime.step import CachePlan, Step
 
-# Stored RoPE tables, and the scales of activations and caches, which ATOM never quantizes.
+# Stored RoPE tables, the scales of activations and caches, which ATOM never quantizes, and draft heads.
 _UNUSED = (
     r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)",
     r".*\.([qkv]|kv|prob|(\w+_)?(input|output|activation))_(scale|zero_point)",
+    r"(model\.)?mtp\..*",
 )
 
 
@@ -32,18 +34,23 @@ class CausalLM(Loadable):
 
     defaults: ClassVar[Mapping[str, Any]] = {}
     """The family's values for keys that its config.json may leave out."""
+    position_axes: ClassVar[tuple[int, ...]] = ()
+    """The shape of one token's position."""
 
-    def __init__(self, config: Config, context: Context) -> None:
+    def __init__(self, whole: Config, context: Context) -> None:
         super().__init__()
-        config = config.with_defaults(self.defaults)
+        config = (whole.section("text_config") if whole.has("text_config") else whole).with_defaults(self.defaults)
         self.context, self.kernels = context, context.kernels
-        self.weight_format = read_weight_format(config)
+        self.weight_format = read_weight_format(whole)
         self._multipliers = self.multipliers(config)
         layers = config.integer("num_hidden_layers")
         self.skipped = [*_UNUSED, *(rf"model\.layers\.{layers + i}\..*" for i in range(self.draft_layers(config)))]
         self.hidden_size, self.vocab_size = config.integer("hidden_size"), config.integer("vocab_size")
         self.model = self.build_decoder(config, context)
-        self._build_head(config.flag("tie_word_embeddings", False))
+        self._build_head(whole.flag("tie_word_embeddings", config.flag("tie_word_embeddings", False)))
+        self.tower = self.build_tower(whole, context) if context.images and context.groups.is_first_stage else None
+        if self.tower is None and whole.has("vision_config"):
+            self.skipped.append(r"tower\..*")
         own = context.groups.own_layers(layers)
         self.skipped += [rf"model\.layers\.{i}\..*" for i in range(layers) if i not in own]
         self._exchanges_tokens = any(isinstance(module, MoE) and module.exchange for module in self.modules())
@@ -73,6 +80,9 @@ class CausalLM(Loadable):
 
     def build_decoder(self, config: Config, context: Context) -> Decoder:
         raise NotImplementedError
+
+    def build_tower(self, whole: Config, context: Context) -> Tower | None:
+        return None
 
     def multipliers(self, config: Config) -> Multipliers:
         return Multipliers()
@@ -109,10 +119,11 @@ class CausalLM(Loadable):
         Before the last pipeline stage they are the residual stream, which the next takes as `step.embeddings`.
         """
         tokens, groups = step.token_ids.shape[0], self.context.groups
-        if step.positions.shape != (tokens,):
+        if step.positions.shape not in ((tokens,), (*self.position_axes, tokens)):
             raise ValueError(f"A step of {tokens} tokens has positions of shape {list(step.positions.shape)}.")
         # The inputs move to fixed buffers, so a replay does not depend on where the host keeps them.
-        self.context.buffer("positions", tokens, dtype=torch.int64).copy_(step.positions)
+        positions = self.context.buffer("positions", tokens, *self.position_axes, dtype=torch.int64)
+        (positions.T if self.position_axes else positions).copy_(step.positions)
         if step.embeddings is None:
             self.context.buffer("token_ids", tokens, dtype=torch.int64).copy_(step.token_ids)
         else:
@@ -123,19 +134,25 @@ class CausalLM(Loadable):
         if self._exchanges_tokens:
             self.context.bounds = groups.token_bounds(tokens, step.tokens_across_dp)
         try:
-            return self._replays.run(shape, lambda: self._run(tokens, step))
+            return self._replays.run(shape, lambda: self._run(positions, step))
         finally:
             self.context.bounds = None
 
-    def _run(self, tokens: int, step: Step) -> Tensor:
-        context = self.context
+    def _run(self, positions: Tensor, step: Step) -> Tensor:
+        context, tokens = self.context, len(positions)
         residual = context.buffer("residual", tokens, self.hidden_size)
         if step.embeddings is None:
             self.model.embed_tokens(residual, context.buffer("token_ids", tokens, dtype=torch.int64))
         if self._multipliers.embeddings != 1 and context.groups.is_first_stage:
             context.kernels.call(lambda: residual.mul_(self._multipliers.embeddings))
-        hidden: Tensor = self.model(residual, context.buffer("positions", tokens, dtype=torch.int64), step)
+        hidden: Tensor = self.model(residual, positions, step)
         return hidden
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        """For a host that puts images' embeddings among those of the text."""
+        out = torch.empty(len(token_ids), self.hidden_size, dtype=self.context.dtype, device=self.context.device)
+        self.model.embed_tokens(out, token_ids)
+        return out
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, vocabulary], always in float32: rounding them to 16 bits would make ties among the top tokens."""

@@ -11,9 +11,10 @@ from atom_core.parallel.groups import Groups, TokenBounds
 
 class Context:
     def __init__(
-        self, kernels: Kernels, device: torch.device, dtype: torch.dtype, max_tokens: int, groups: Groups
+        self, kernels: Kernels, device: torch.device, dtype: torch.dtype, max_tokens: int, groups: Groups, images: bool
     ) -> None:
         self.groups = groups
+        self.images = images
         self.bounds: TokenBounds | None = None
         """Set for the length of one forward pass, in a model that exchanges tokens."""
         self.kernels = kernels

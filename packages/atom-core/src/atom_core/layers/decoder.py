@@ -9,7 +9,6 @@ from atom_core.checkpoint.config import Config
 from atom_core.layers.context import Context
 from atom_core.layers.embedding import Embedding
 from atom_core.layers.norm import RMSNorm
-from atom_core.layers.rope import Rope
 from atom_core.runtime.step import Step
 
 
@@ -21,18 +20,12 @@ class Multipliers:
     logits: float = 1.0
 
 
-def _norm(config: Config, context: Context, update_scale: float) -> RMSNorm:
-    return RMSNorm(context, config.integer("hidden_size"), config.number("rms_norm_eps"), update_scale)
-
-
 class DecoderLayer(nn.Module):
-    def __init__(
-        self, config: Config, context: Context, attention: nn.Module, mlp: nn.Module, update_scale: float
-    ) -> None:
+    def __init__(self, norm: Callable[[], RMSNorm], attention: nn.Module, mlp: nn.Module) -> None:
         super().__init__()
-        self.input_layernorm = _norm(config, context, update_scale)
+        self.input_layernorm = norm()
         self.self_attn = attention
-        self.post_attention_layernorm = _norm(config, context, update_scale)
+        self.post_attention_layernorm = norm()
         self.mlp = mlp
 
     def forward(self, residual: Tensor, update: Tensor | None, angles: Tensor, step: Step) -> Tensor:
@@ -46,17 +39,17 @@ class Decoder(nn.Module):
     """One pipeline stage: its own layers, the embeddings if it is the first, and the final norm if it is the last."""
 
     def __init__(
-        self, config: Config, context: Context, rope: Rope, layer: Callable[[int], nn.Module], update_scale: float
+        self, config: Config, context: Context, rope: nn.Module, layer: Callable[[int], nn.Module], norm: RMSNorm
     ) -> None:
         super().__init__()
-        self.context, self.update_scale = context, update_scale
+        self.context, self.update_scale = context, norm.update_scale
         if context.groups.is_first_stage:
             self.embed_tokens = Embedding(context, config.integer("vocab_size"), config.integer("hidden_size"))
         self.rope = rope
         own = context.groups.own_layers(config.integer("num_hidden_layers"))
         self.layers = nn.ModuleDict({str(i): layer(i) for i in own})
         if context.groups.is_last_stage:
-            self.norm = _norm(config, context, update_scale)
+            self.norm = norm
 
     def forward(self, residual: Tensor, positions: Tensor, step: Step) -> Tensor:
         angles, update = self.rope(positions), None

@@ -1,3 +1,5 @@
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -35,6 +37,10 @@ class Linear(SelfLoading):
         self.bias = declare_weight(outputs) if bias else None
         self._quantized: Matrix | None = None
 
+    @property
+    def matrices(self) -> list[Matrix]:
+        return [self.matrix]
+
     def claim(self, claims: Claims, path: str) -> Binder | None:
         if not is_quantized(claims, f"{path}.weight"):
             return None
@@ -49,9 +55,29 @@ class Linear(SelfLoading):
         return bind
 
     def keep(self, keeper: Keeper) -> None:
+        self.matrix = self._keep_rows(keeper, self.rows)
+        del self.weight, self.bias, self._quantized
+
+    def _keep_rows(self, keeper: Keeper, rows: range) -> Matrix:
         whole = self._quantized or Matrix(self.weight, self.bias)
-        part = whole.rows(self.rows.start, self.rows.stop).inputs(self.columns.start, self.columns.stop)
-        self.matrix = keeper.matrix(part, self.least_bits)
+        return keeper.matrix(
+            whole.rows(rows.start, rows.stop).inputs(self.columns.start, self.columns.stop), self.least_bits
+        )
+
+
+class PartedLinear(Linear):
+    """A rank keeps several runs of its rows."""
+
+    def __init__(self, inputs: int, outputs: int, parts: Sequence[range]) -> None:
+        super().__init__(inputs, outputs)
+        self.parts, self.outputs = parts, sum(map(len, parts))
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        return self._matrices
+
+    def keep(self, keeper: Keeper) -> None:
+        self._matrices = [self._keep_rows(keeper, rows) for rows in self.parts]
         del self.weight, self.bias, self._quantized
 
 
@@ -62,5 +88,5 @@ def channels(heads: range, width: int) -> range:
 def project(context: Context, role: str, x: Tensor, *linears: Linear, dtype: torch.dtype | None = None) -> Tensor:
     """The outputs of all `linears` side by side, from one op. Their weights are never concatenated."""
     out = context.buffer(role, len(x), sum(linear.outputs for linear in linears), dtype=dtype)
-    context.kernels.linear(out, x, [linear.matrix for linear in linears])
+    context.kernels.linear(out, x, [matrix for linear in linears for matrix in linear.matrices])
     return out

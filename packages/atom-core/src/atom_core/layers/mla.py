@@ -2,13 +2,14 @@
 
 from collections.abc import Hashable
 
+import torch
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.kernels.interface import LatentShape
+from atom_core.kernels.interface import Cached, LatentShape
 from atom_core.layers.context import Context
 from atom_core.layers.linear import Linear, channels, project
-from atom_core.layers.norm import RMSNorm
+from atom_core.layers.norm import LayerNorm, RMSNorm
 from atom_core.layers.paged import PagedCache
 from atom_core.layers.rope import latent_softmax_gain
 from atom_core.runtime.cache import CacheSpec
@@ -19,20 +20,45 @@ _INNER_EPSILON = 1e-6
 
 
 class LatentCache(PagedCache):
-    def __init__(self, context: Context, shape: LatentShape) -> None:
-        super().__init__(context, shape.heads, CacheSpec("latent", 1, (shape.rank + shape.rope,), context.dtype))
-        self.shape = shape
+    def __init__(self, context: Context, shape: LatentShape, selects: int, index_width: int) -> None:
+        """An indexer's keys follow the latent in the same rows, so that a host sees one kind of cache."""
+        spec = CacheSpec("latent", 1, (shape.rank + shape.rope + index_width,), context.dtype)
+        super().__init__(context, shape.heads, spec)
+        self.shape, self.selects = shape, selects
 
     @property
     def plan_kind(self) -> Hashable:
         return self.shape
 
     def new_plan(self, page_size: int) -> CachePlan:
-        return self.context.kernels.latent_plan(self.shape, page_size)
+        return self.context.kernels.latent_plan(self.shape, page_size, self.selects)
+
+
+class Indexer(nn.Module):
+    """Chooses the rows that each token attends to."""
+
+    def __init__(self, config: Config, context: Context, interleaved: bool) -> None:
+        super().__init__()
+        hidden, heads, width = map(config.integer, ("hidden_size", "index_n_heads", "index_head_dim"))
+        self.context, self.interleaved = context, interleaved
+        self.wq_b = Linear(config.integer("q_lora_rank"), heads * width)
+        self.wk = Linear(hidden, width)
+        self.k_norm = LayerNorm(context, width, _INNER_EPSILON)
+        self.weights_proj = Linear(hidden, heads, least_bits=16)
+
+    def finish_keys(self, keys: Tensor, angles: Tensor) -> None:
+        self.context.kernels.rope(self.k_norm(keys, keys), angles, self.interleaved)
+
+    def forward(self, selected: Tensor, x: Tensor, low_rank: Tensor, angles: Tensor, keys: Cached) -> None:
+        queries = project(self.context, "index_queries", low_rank, self.wq_b).unflatten(1, (-1, self.wk.outputs))
+        self.context.kernels.rope(queries, angles, self.interleaved)
+        weights = project(self.context, "index_weights", x, self.weights_proj, dtype=torch.float32)
+        self.context.kernels.select_rows(selected, queries, weights, keys)
 
 
 class LatentAttention(nn.Module):
-    def __init__(self, config: Config, context: Context) -> None:
+    def __init__(self, config: Config, context: Context, sparse: bool = False, indexer: Indexer | None = None) -> None:
+        """A sparse layer with no indexer uses the selection of the last layer that had one."""
         super().__init__()
         keys = ("num_attention_heads", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
         heads, rank, nope, rope, value = map(config.integer, keys)
@@ -54,22 +80,33 @@ class LatentAttention(nn.Module):
         self.kv_a_layernorm = RMSNorm(context, rank, _INNER_EPSILON)
         self.kv_b_proj = Linear(rank, heads * (nope + value), rows=channels(own, nope + value))
         self.o_proj = Linear(heads * value, hidden, bias, columns=channels(own, value))
-        self.cache = LatentCache(context, self.shape)
+        self.indexer = indexer
+        selects, index_width = (config.integer("index_topk"), config.integer("index_head_dim")) if sparse else (0, 0)
+        self.cache = LatentCache(context, self.shape, selects, index_width)
 
     def forward(self, x: Tensor, angles: Tensor, step: Step) -> Tensor:
         context, (heads, rank, nope, rope, value) = self.context, self.shape
         first = self.q_a_proj if self.query_rank else self.q_proj
-        projected = project(context, "qkv", x, first, self.kv_a_proj_with_mqa)
-        queries, latents = projected[:, : first.outputs], projected[:, None, first.outputs :]
+        projected = project(
+            context, "qkv", x, first, self.kv_a_proj_with_mqa, *[self.indexer.wk] if self.indexer else []
+        )
+        queries = low_rank = projected[:, : first.outputs]
+        rows = projected[:, None, first.outputs :]
         if self.query_rank:
-            self.q_a_layernorm.in_place(queries)
-            queries = project(context, "queries", queries, self.q_b_proj)
+            self.q_a_layernorm.in_place(low_rank)
+            queries = project(context, "queries", low_rank, self.q_b_proj)
         queries = queries.unflatten(1, (heads, nope + rope))
-        self.kv_a_layernorm.in_place(latents[..., :rank])
+        self.kv_a_layernorm.in_place(rows[..., :rank])
         context.kernels.rope(queries[..., nope:], angles, self.interleaved)
-        context.kernels.rope(latents[..., rank:], angles, self.interleaved)
+        context.kernels.rope(rows[..., rank:], angles, self.interleaved)
+        if self.indexer:
+            self.indexer.finish_keys(rows[..., rank + rope :], angles)
 
-        plan = self.cache.write(step, latents)
+        plan, selects = self.cache.write(step, rows), self.cache.selects
+        latents, index_keys = self.cache.tensors[0].tensor_split([rank + rope], dim=-1)
+        selected = context.buffer("selected", len(x), selects, dtype=torch.int32) if selects else None
+        if self.indexer:
+            self.indexer(selected, x, low_rank, angles, Cached(index_keys, plan))
         out = context.buffer("attended", len(x), heads, value)
-        context.kernels.latent_attention(out, queries, self.cache.tensors[0], self.kv_b_proj.matrix, plan, self.scale)
+        context.kernels.latent_attention(out, queries, latents, self.kv_b_proj.matrix, plan, self.scale, selected)
         return context.sum_over_tp(project(context, "update", out.flatten(1), self.o_proj))

@@ -1,3 +1,5 @@
+import math
+
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
@@ -11,11 +13,13 @@ def require_silu(config: Config) -> None:
 
 
 class GatedMLP(nn.Module):
-    def __init__(self, config: Config, context: Context, width: int, bias: bool = False) -> None:
+    def __init__(
+        self, config: Config, context: Context, width: int, bias: bool = False, limit: float = math.inf
+    ) -> None:
         super().__init__()
         require_silu(config)
         hidden = config.integer("hidden_size")
-        self.context = context
+        self.context, self.limit = context, limit
         own = context.groups.tp.share(width, "MLP channels")
         self.gate_proj = Linear(hidden, width, bias, rows=own)
         self.up_proj = Linear(hidden, width, bias, rows=own)
@@ -27,5 +31,5 @@ class GatedMLP(nn.Module):
     def partial(self, x: Tensor) -> Tensor:
         """This rank's term of the output."""
         gate, up = project(self.context, "gate_up", x, self.gate_proj, self.up_proj).chunk(2, dim=-1)
-        self.context.kernels.gated_silu(gate, gate, up)
+        self.context.kernels.gated_silu(gate, gate, up, self.limit)
         return project(self.context, "update", gate, self.down_proj)

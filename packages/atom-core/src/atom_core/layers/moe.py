@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor, nn
 
+from atom_core.checkpoint.claims import Claims
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.keeping import Keeper
+from atom_core.checkpoint.plan import Binder, SelfLoading
 from atom_core.kernels.moe import Activation, Routing
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.experts import Experts
@@ -12,6 +15,26 @@ from atom_core.layers.mlp import GatedMLP, require_silu
 from atom_core.parallel.exchange import Routed, choose_exchange
 
 _SILU = Activation()
+
+
+class TokenTable(SelfLoading):
+    """Each token's experts, by its id alone."""
+
+    def __init__(self, context: Context, vocabulary: int, chosen: int) -> None:
+        super().__init__()
+        self.context = context
+        self.ids = declare_weight(vocabulary, chosen)
+
+    def claim(self, claims: Claims, path: str) -> Binder:
+        claims.take(f"{path}.ids", (torch.int64, torch.int32), tuple(self.ids.shape))
+        return lambda fetch: setattr(self, "ids", nn.Parameter(fetch(f"{path}.ids"), requires_grad=False))
+
+    def keep(self, keeper: Keeper) -> None:
+        self.ids = nn.Parameter(keeper.tensor(self.ids).int(), requires_grad=False)
+
+    def forward(self, out: Tensor) -> None:
+        token_ids = self.context.buffer("token_ids", len(out), dtype=torch.int64)
+        self.context.kernels.call(lambda: torch.index_select(self.ids, 0, token_ids, out=out))
 
 
 class MoE(nn.Module):
@@ -24,6 +47,7 @@ class MoE(nn.Module):
         *,
         correction_bias: bool = False,
         shared_width: int = 0,
+        shared_gate: bool = False,
         activation: Activation = _SILU,
         gpt_oss_layout: bool = False,
     ) -> None:
@@ -42,9 +66,13 @@ class MoE(nn.Module):
         self.gate = Linear(hidden, count, bias=gpt_oss_layout, least_bits=16)
         self.e_score_correction_bias = declare_weight(count) if correction_bias else None
         self.experts = Experts(context, count, hidden, width, gpt_oss_layout)
+        self.shared_expert_gate = Linear(hidden, 1, least_bits=16) if shared_gate else None
+        self.hashed = TokenTable(context, config.integer("vocab_size"), self.chosen) if routing.preset else None
         self.exchange = choose_exchange(context.groups, context.device, count, self.chosen)
         self.shared_experts = (
-            GatedMLP(config, context, shared_width, config.flag("mlp_bias", False)) if shared_width else None
+            GatedMLP(config, context, shared_width, config.flag("mlp_bias", False), activation.limit)
+            if shared_width
+            else None
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -53,8 +81,12 @@ class MoE(nn.Module):
         logits = project(context, "router_logits", x, self.gate, dtype=torch.float32)
         ids = context.buffer("expert_ids", len(x), self.chosen, dtype=torch.int32)
         weights = context.buffer("expert_weights", len(x), self.chosen, dtype=torch.float32)
+        if self.hashed:
+            self.hashed(ids)
         context.kernels.route(ids, weights, logits, self.e_score_correction_bias, self.routing)
         shared = self.shared_experts.partial(x) if self.shared_experts else None
+        if shared is not None and self.shared_expert_gate:
+            context.kernels.sigmoid_gate(shared, project(context, "shared_gate", x, self.shared_expert_gate))
         out, tokens = context.buffer("mixed", *x.shape), Routed(x, ids, weights)
         if self.exchange is None:
             self._compute(out, tokens, shared)

@@ -47,3 +47,21 @@ class SplitRMSNorm(RMSNorm, Keeping):
             super().in_place(x)
         else:
             self.context.kernels.call(normalize)
+
+
+class OffsetRMSNorm(RMSNorm, Keeping):
+    """Its weight is stored less 1."""
+
+    def keep(self, keeper: Keeper) -> None:
+        self.weight = nn.Parameter(keeper.tensor(self.weight).float() + 1, requires_grad=False)
+
+
+class LayerNorm(nn.Module):
+    def __init__(self, context: Context, width: int, epsilon: float) -> None:
+        super().__init__()
+        self.context, self.epsilon = context, epsilon
+        self.weight, self.bias = declare_weight(width), declare_weight(width)
+
+    def forward(self, out: Tensor, x: Tensor) -> Tensor:
+        self.context.kernels.layer_norm(out, x, self.weight, self.bias, self.epsilon)
+        return out

@@ -1,13 +1,17 @@
 """A cache that the host owns."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor, nn
 
+from atom_core.errors import UnsupportedError
 from atom_core.layers.context import Context
 from atom_core.parallel.groups import Group
 from atom_core.runtime.cache import CacheSpec
+from atom_core.runtime.state import StatePlan
 from atom_core.runtime.step import CachePlan, PagedBatch, Step
 
 
@@ -51,14 +55,14 @@ class PagedCache(nn.Module):
         self.tensors = tensors
 
     def write(self, step: Step, *rows: Tensor) -> CachePlan:
-        """Store this step's rows, and return the plan for reading them back."""
+        """Store this step's rows, in the cache's first channels, and return the plan for reading them back."""
         if not self.tensors:
             raise RuntimeError(f"No cache is bound to {self.name}.")
         writing = reading = step.plans[self.name]
         if isinstance(writing, ContextParallelPlan):
             writing, reading, rows = writing.writing, writing.reading, tuple(map(self._gather, rows))
         for cache, new_rows in zip(self.tensors, rows, strict=True):
-            self.context.kernels.write_cache(cache, new_rows, writing)
+            self.context.kernels.write_cache(cache[..., : new_rows.shape[-1]], new_rows, writing)
         return reading
 
     def _gather(self, rows: Tensor) -> Tensor:
@@ -67,3 +71,24 @@ class PagedCache(nn.Module):
         out = self.context.buffer(role, len(rows), pcp.size, *rows.shape[1:]).flatten(0, 1)
         self.context.kernels.call(lambda: pcp.all_gather(out, rows))
         return out
+
+
+class StateCache(PagedCache):
+    def __init__(self, context: Context, *shapes: tuple[int, ...]) -> None:
+        super().__init__(context, 0, CacheSpec("state", 1, tuple(map(math.prod, shapes)), torch.float32))
+        if context.groups.pcp.size > 1:
+            raise UnsupportedError("PCP cannot divide a prompt that a recurrent layer must read in order.")
+
+    def new_plan(self, page_size: int) -> CachePlan:
+        return StatePlan(self.context.max_tokens, page_size, self.context.device)
+
+    def bind(self, *tensors: Tensor) -> None:
+        given = [(tuple(tensor.shape[1:]), tensor.dtype) for tensor in tensors]
+        if given != [((width,), self.spec.dtype) for width in self.spec.widths]:
+            raise ValueError(f"{self.name} needs {self.spec}, but got slots of {given}.")
+        self.tensors = tensors
+
+    def runs(self, step: Step) -> Tensor:
+        plan = step.plans[self.name]
+        assert isinstance(plan, StatePlan)
+        return plan.runs

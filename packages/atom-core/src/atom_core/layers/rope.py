@@ -41,6 +41,31 @@ class Rope(nn.Module):
         return angles
 
 
+class MultiAxisRope(Rope):
+    """Frequencies take turns at time, height and width, for as many turns as `mrope_section` gives each."""
+
+    def __init__(self, config: Config, context: Context, width: int) -> None:
+        super().__init__(config, context, width, partial=True)
+        parameters = rope_parameters(config)
+        turns = parameters.integers("mrope_section", [11, 11, 10])
+        if len(turns) != 3 or not parameters.flag("mrope_interleaved", True):
+            raise parameters.invalid("mrope_section", "ATOM supports only three interleaved axes")
+        axes = [i % 3 if i // 3 < turns[i % 3] else 0 for i in range(len(self.frequencies))]
+        self.axes = torch.tensor(axes, device=context.device)
+
+    def forward(self, positions: Tensor) -> Tensor:
+        """`positions` are [tokens, 3]."""
+        angles = self.context.buffer("angles", len(positions), 2, len(self.frequencies), dtype=torch.float32)
+        self.context.kernels.call(
+            lambda: angles.copy_(as_angles(positions[:, self.axes] * self.frequencies) * self.scale)
+        )
+        return angles
+
+
+def as_angles(radians: Tensor) -> Tensor:
+    return torch.stack([radians.cos(), radians.sin()], dim=1)
+
+
 def rope_parameters(config: Config) -> Config:
     """One view of both spellings: `rope_parameters`, and `rope_scaling` with keys at the top level."""
     section = config.section("rope_scaling" if config.section("rope_scaling").values else "rope_parameters")

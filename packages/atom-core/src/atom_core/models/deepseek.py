@@ -6,7 +6,7 @@ from torch import nn
 from atom_core.checkpoint.config import Config
 from atom_core.kernels.moe import Routing
 from atom_core.layers.context import Context
-from atom_core.layers.mla import LatentAttention
+from atom_core.layers.mla import Indexer, LatentAttention
 from atom_core.layers.moe import MoE
 from atom_core.layers.rope import Rope
 from atom_core.models.llama import Llama
@@ -18,7 +18,10 @@ class DeepseekMoe(Llama):
     renames: ClassVar[Mapping[str, str]] = {".gate.e_score_correction_bias": ".e_score_correction_bias"}
 
     def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:
-        if layer < config.integer("first_k_dense_replace", minimum=0) or layer % config.integer("moe_layer_freq", 1):
+        dense = layer < config.integer("first_k_dense_replace", minimum=0) or layer % config.integer(
+            "moe_layer_freq", 1
+        )
+        if config.per_layer("mlp_layer_types", layer, ("dense", "sparse"), "dense" if dense else "sparse") == "dense":
             return super().mlp(config, context, layer)
         routing, width = self.routing(config), config.integer("moe_intermediate_size")
         shared_width = width * config.integer("n_shared_experts", 0, minimum=0)
@@ -62,6 +65,11 @@ class DeepseekV3(DeepseekMoe):
 
     def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
         return LatentAttention(config, context)
+
+
+class DeepseekV32(DeepseekV3):
+    def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
+        return LatentAttention(config, context, sparse=True, indexer=Indexer(config, context, interleaved=False))
 
 
 class DeepseekV2(DeepseekV3):

@@ -11,17 +11,23 @@ class CacheSpec:
     """One layer's paged cache.
 
     The host binds one `[pages, page_size, heads, width]` tensor for each width, with any page size and any strides
-    but the last.
+    but the last. State is not paged: it gets one `[slots, width]` tensor for each width.
     """
 
-    kind: Literal["kv", "latent"]
+    kind: Literal["kv", "latent", "state"]
     heads: int
     widths: tuple[int, ...]
-    """Of a key and a value, or of MLA's one latent."""
+    """Of a key and a value, of one latent that all heads share, or of a convolution's and a recurrence's state."""
     dtype: torch.dtype
     window: int | None = None
     """A token sees this many tokens, itself included. The host may free the pages behind them."""
+    tokens_per_row: int = 1
+    """Above 1, a page has that many times fewer rows, and its size must be a multiple."""
+
+    @property
+    def row_bytes(self) -> int:
+        return self.heads * sum(self.widths) * self.dtype.itemsize
 
     @property
     def bytes_per_token(self) -> int:
-        return self.heads * sum(self.widths) * self.dtype.itemsize
+        return 0 if self.kind == "state" else -(-self.row_bytes // self.tokens_per_row)

@@ -36,7 +36,7 @@ class Step:
     token_ids: Tensor
     """[tokens]: the requests' tokens, end to end."""
     positions: Tensor
-    """[tokens]"""
+    """[tokens], or [axes, tokens] for a model that places images along several."""
     plans: Mapping[str, CachePlan]
     """By cache name, each already updated for this step."""
     embeddings: Tensor | None = None

@@ -1,5 +1,6 @@
 """The least that a host must do: own the caches, and describe each step."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from atom_core.layers.causal_lm import CausalLM
+from atom_core.runtime.state import ONE_PAGE
 from atom_core.runtime.step import PagedBatch, Step
 
 
@@ -25,13 +27,19 @@ class PagePool:
     def __init__(self, model: CausalLM, pages: int, page_size: int) -> None:
         self._model = model
         self._page_size = page_size
-        for name, spec in model.cache_specs.items():
-            tensors = (
-                torch.empty(pages, spec.heads, page_size, width, dtype=spec.dtype, device=model.context.device)
-                for width in spec.widths
-            )
-            model.bind_cache(name, *(tensor.transpose(1, 2) for tensor in tensors))
-        self._plans = model.new_plans(list(model.cache_specs), page_size)
+        specs, empty = model.cache_specs, functools.partial(torch.empty, device=model.context.device)
+        for name, spec in specs.items():
+            if spec.kind == "state":
+                model.bind_cache(name, *(empty(pages, width, dtype=spec.dtype) for width in spec.widths))
+                continue
+            if page_size % spec.tokens_per_row:
+                raise ValueError(f"{name} needs pages of a multiple of {spec.tokens_per_row} tokens.")
+            shape = (pages, spec.heads, page_size // spec.tokens_per_row)
+            model.bind_cache(name, *(empty(*shape, width, dtype=spec.dtype).transpose(1, 2) for width in spec.widths))
+        # A request's state goes by the number of its first page.
+        states = [name for name, spec in specs.items() if spec.kind == "state"]
+        self._plans = model.new_plans([name for name in specs if name not in states], page_size)
+        self._plans |= model.new_plans(states, ONE_PAGE)
 
     def run(self, chunks: Sequence[Chunk]) -> Sequence[Tensor]:
         """One step. Returns the hidden states of each chunk, valid until the next."""

@@ -1,4 +1,5 @@
 import logging
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
@@ -30,7 +31,7 @@ class Runner:
         folder = locate(model, weights=False)
         config = Config.read(folder)
         # Never selected, so a Runner can share a process with any host.
-        self.model = Backbone().build(config, dtype or _declared_dtype(config))
+        self.model = Backbone(images=False).build(config, dtype or _declared_dtype(config))
         plan_load(self.model, locate(model)).bind(self.model.context.device)
         self._stop_ids = _stop_ids(folder)
         logger.info("Running %s with the kernels %s", type(self.model).__name__, self.model.context.kernels.describe())
@@ -78,8 +79,9 @@ class Runner:
             yield from pool.run([Chunk(prompt[start : start + size], start, pages)])
 
     def _allocate(self, lengths: list[int]) -> tuple[PagePool, list[range]]:
-        bounds = [0, *accumulate(-(-length // _PAGE_SIZE) for length in lengths)]
-        return PagePool(self.model, bounds[-1], _PAGE_SIZE), [range(*span) for span in pairwise(bounds)]
+        size = math.lcm(_PAGE_SIZE, *(spec.tokens_per_row for spec in self.model.cache_specs.values()))
+        bounds = [0, *accumulate(-(-length // size) for length in lengths)]
+        return PagePool(self.model, bounds[-1], size), [range(*span) for span in pairwise(bounds)]
 
     def _checked(self, token_ids: Sequence[int]) -> list[int]:
         try:
@@ -95,6 +97,8 @@ class Runner:
 
 
 def _declared_dtype(config: Config) -> torch.dtype:
+    if not config.has("dtype") and not config.has("torch_dtype") and config.has("text_config"):
+        config = config.section("text_config")
     key = config.first_of("dtype", "torch_dtype")
     name = config.text(key, "float32")
     if name not in _DTYPES:

@@ -1,6 +1,7 @@
 """Builds a step's inputs from the requests' state, and updates that state afterwards."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,6 +44,20 @@ def prepare_pos_seq_lens(
     lengths[: len(computed)] = computed + counts
     lengths[len(computed) :] = 0
     pos.numpy()[: starts[-1]] = np.arange(starts[-1]) + (computed - starts[:-1]).repeat(counts)
+
+
+def prepare_axis_positions(
+    self: Any, idx_mapping: Tensor, query_start_loc: Tensor, prefill_lens: Tensor, plain: Tensor
+) -> None:
+    """Multi-axis positions: a prompt's come from a table, and later ones are plain ones, shifted."""
+    positions, table = (
+        self.positions.numpy(),
+        self.prefill_positions.gpu.numpy().reshape(-1, self.num_dims, self.max_model_len),
+    )
+    for row, start, end in spans(idx_mapping, query_start_loc):
+        own = plain.numpy()[start:end]
+        in_prompt = len(own) and own[0] < prefill_lens[row]
+        positions[:, start:end] = table[row][:, own] if in_prompt else own + self.prefill_delta.np[row]
 
 
 def combine_sampled_and_draft_tokens(

@@ -1,18 +1,19 @@
 import functools
 import itertools
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
 from atom_core.kernels.cpu import native
 from atom_core.kernels.cpu.torch_watch import TorchWatch
-from atom_core.kernels.interface import Kernels, LatentShape, UnavailableError
+from atom_core.kernels.interface import Cached, DeltaGates, Kernels, LatentShape, StreamWeights, UnavailableError
 from atom_core.kernels.matrix import Matrix
-from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
+from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing, Scoring
 from atom_core.machine import usable_cores
 from atom_core.runtime.step import CachePlan, PagedBatch
 
@@ -121,8 +122,8 @@ class CpuKernels(Kernels):
     def rope(self, x: Tensor, angles: Tensor, interleaved: bool = False) -> None:
         self._run("rope", x, angles, interleaved)
 
-    def gated_silu(self, out: Tensor, gate: Tensor, up: Tensor) -> None:
-        self._run("gated_silu", out, gate, up)
+    def gated_silu(self, out: Tensor, gate: Tensor, up: Tensor, limit: float = math.inf) -> None:
+        self._run("gated_silu", *map(_with_heads, (out, gate, up)), float(limit))
 
     def attention_plan(self, query_heads: int, kv_heads: int, page_size: int, window: int | None) -> CachePlan:
         handle = self._library.create("attention_plan", query_heads, kv_heads, page_size, window or 0, self.threads)
@@ -146,13 +147,22 @@ class CpuKernels(Kernels):
     def full_attention(self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> None:
         self._run("full_attention", out, queries, keys[None], values[None], float(scale))
 
-    def latent_plan(self, shape: LatentShape, page_size: int) -> CachePlan:
-        return CpuLatentPlan(self._library.create("latent_plan", *shape, page_size, self.threads))
+    def latent_plan(self, shape: LatentShape, page_size: int, selects: int = 0) -> CachePlan:
+        return CpuLatentPlan(self._library.create("latent_plan", *shape, page_size, selects, self.threads))
 
     def latent_attention(
-        self, out: Tensor, queries: Tensor, cache: Tensor, up: Matrix, plan: CachePlan, scale: float
+        self,
+        out: Tensor,
+        queries: Tensor,
+        cache: Tensor,
+        up: Matrix,
+        plan: CachePlan,
+        scale: float,
+        selected: Tensor | None = None,
     ) -> None:
-        self._run("latent_attention", out, queries, cache, [up], self._handle(plan, CpuLatentPlan), float(scale))
+        self._run(
+            "latent_attention", out, queries, cache, [up], self._handle(plan, CpuLatentPlan), float(scale), selected
+        )
 
     def route(self, ids: Tensor, weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
         options = (
@@ -160,9 +170,10 @@ class CpuKernels(Kernels):
             routing.top_groups,
             routing.best_per_group,
             routing.renormalize,
+            routing.preset,
             float(routing.scale),
         )
-        self._run("route", ids, weights, logits, bias, routing.scoring == "sigmoid", *options)
+        self._run("route", ids, weights, logits, bias, get_args(Scoring).index(routing.scoring), *options)
 
     def expert_table(self, experts: Sequence[Expert], expert_map: Tensor) -> ExpertTable:
         return CpuExperts(
@@ -181,6 +192,61 @@ class CpuKernels(Kernels):
     ) -> None:
         options = (float(activation.sharpness), float(activation.limit), float(activation.up_offset))
         self._run("moe", out, x, ids, weights, self._handle(experts, CpuExperts), *options, shared)
+
+    def layer_norm(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> None:
+        self._run("layer_norm", _with_heads(out), _with_heads(x), weight, bias, float(epsilon))
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
+        self._run("sigmoid_gate", _with_heads(x), _with_heads(gate))
+
+    def select_rows(self, selected: Tensor, queries: Tensor, weights: Tensor, keys: Cached) -> None:
+        self._run("select_rows", selected, queries, weights, *self._cached(keys))
+
+    def shared_key_attention(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        recent: Cached,
+        window: int,
+        older: Cached | None,
+        selected: Tensor | None,
+        scale: float,
+        sinks: Tensor | None,
+    ) -> None:
+        others = self._cached(older) if older else (None, 0)
+        self._run(
+            "shared_key_attention", out, queries, *self._cached(recent), window, *others, selected, float(scale), sinks
+        )
+
+    def pool_runs(self, out: Tensor, values: Cached, gates: Tensor, bias: Tensor) -> None:
+        rows, plan = self._cached(values)
+        self._run("pool_runs", out, rows, gates, plan, bias)
+
+    def causal_conv(self, x: Tensor, taps: Tensor, history: Tensor, runs: Tensor) -> None:
+        self._run("causal_conv", x, taps, history, runs)
+
+    def delta_rule(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        gates: DeltaGates,
+        memory: Tensor,
+        runs: Tensor,
+    ) -> None:
+        self._run("delta_rule", out, queries, keys, values, *gates, memory, runs)
+
+    def read_streams(
+        self, out: Tensor, mixing: Tensor | None, streams: Tensor, logits: Tensor, weights: StreamWeights
+    ) -> None:
+        self._run("read_streams", out, mixing, streams, logits, *weights)
+
+    def update_streams(self, streams: Tensor, update: Tensor, mixing: Tensor) -> None:
+        self._run("update_streams", streams, update, mixing)
+
+    def _cached(self, cached: Cached) -> tuple[Tensor, native.Handle]:
+        return cached.rows, self._handle(cached.plan, CpuPlan, CpuLatentPlan)
 
     def _handle(self, holder: object, *kinds: type) -> native.Handle:
         """C++ cannot check what a pointer points to, so this does."""

@@ -40,14 +40,17 @@ class ReferencePlan(CachePlan):
         self._window = window
         self._slots = torch.empty(0, dtype=torch.int64)
         self.requests: list[Request] = []
+        self.places: list[tuple[int, Tensor]] = []
+        """Of each real token: its position, and its request's pages."""
 
     def update(self, batch: PagedBatch) -> None:
         self._slots = batch.slots.clone()
-        self.requests = []
+        self.requests, self.places = [], []
         spans = pairwise(batch.query_starts.tolist())
         for (first, end), context, pages in zip(spans, batch.context_lens.tolist(), batch.page_table, strict=True):
             if end == first:
                 continue
+            self.places += [(position, pages.clone()) for position in range(context - (end - first), context)]
             window = self._window or context
             queries = torch.arange(context - (end - first), context, device=pages.device)
             keys = torch.arange(max(0, int(queries[0]) - window + 1), context, device=pages.device)
@@ -56,5 +59,15 @@ class ReferencePlan(CachePlan):
             self.requests.append(Request(slice(first, end), rows, (age >= 0) & (age < window)))
 
     def write(self, cache: Tensor, rows: Tensor) -> None:
-        real = self._slots >= 0
-        cache[self._slots[real] // self._page_size, self._slots[real] % self._page_size] = rows[real]
+        ratio = self._page_size // cache.shape[1]
+        real = (self._slots >= 0) & ((self._slots + 1) % ratio == 0)
+        cache[self._slots[real] // self._page_size, self._slots[real] % self._page_size // ratio] = rows[real]
+
+    def visible(self, cache: Tensor, token: int) -> Tensor:
+        """The numbers of the rows that a token may read."""
+        return torch.arange((self.places[token][0] + 1) * cache.shape[1] // self._page_size, device=cache.device)
+
+    def read(self, cache: Tensor, token: int, rows: Tensor) -> Tensor:
+        """[rows, width] in float32, from a cache of one head. Negative rows are left out."""
+        rows = rows[rows >= 0].long()
+        return cache[self.places[token][1][rows // cache.shape[1]], rows % cache.shape[1], 0].float()

@@ -1,13 +1,15 @@
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from atom_core.kernels.interface import Kernels, LatentShape
+from atom_core.kernels.interface import Cached, DeltaGates, Kernels, LatentShape, StreamWeights
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
-from atom_core.kernels.reference import moe
+from atom_core.kernels.reference import moe, recurrent, sparse
+from atom_core.kernels.reference import streams as hyper
 from atom_core.kernels.reference.attention import ReferencePlan, attend
 from atom_core.kernels.reference.dequantize import product
 from atom_core.kernels.reference.quantize import quantize
@@ -53,8 +55,8 @@ class ReferenceKernels(Kernels):
         first.copy_(real)
         second.copy_(imaginary)
 
-    def gated_silu(self, out: Tensor, gate: Tensor, up: Tensor) -> None:
-        out.copy_(functional.silu(gate.float()) * up)
+    def gated_silu(self, out: Tensor, gate: Tensor, up: Tensor, limit: float = math.inf) -> None:
+        out.copy_(functional.silu(gate.float().clamp(max=limit)) * up.float().clamp(-limit, limit))
 
     def attention_plan(self, query_heads: int, kv_heads: int, page_size: int, window: int | None) -> CachePlan:
         return ReferencePlan(page_size, window)
@@ -83,27 +85,40 @@ class ReferenceKernels(Kernels):
         visible = torch.ones(len(queries), len(keys), dtype=torch.bool, device=out.device)
         out.copy_(attend(queries, keys, values, visible, scale))
 
-    def latent_plan(self, shape: LatentShape, page_size: int) -> CachePlan:
+    def latent_plan(self, shape: LatentShape, page_size: int, selects: int = 0) -> CachePlan:
         return ReferencePlan(page_size, None)
 
     def latent_attention(
-        self, out: Tensor, queries: Tensor, cache: Tensor, up: Matrix, plan: CachePlan, scale: float
+        self,
+        out: Tensor,
+        queries: Tensor,
+        cache: Tensor,
+        up: Matrix,
+        plan: CachePlan,
+        scale: float,
+        selected: Tensor | None = None,
     ) -> None:
         assert isinstance(plan, ReferencePlan)
         heads, value = out.shape[1:]
         nope = len(up.weight) // heads - value
         rank = cache.shape[-1] - (queries.shape[-1] - nope)
         out.zero_()
-        for request in plan.requests:
-            latents = cache[request.rows].float()
-            expanded = product(latents[:, 0, :rank], up).unflatten(1, (heads, nope + value))
-            keys = torch.cat([expanded[..., :nope], latents[..., rank:].expand(-1, heads, -1)], dim=-1)
-            out[request.tokens] = request.attend(queries[request.tokens], keys, expanded[..., nope:], scale).to(
-                out.dtype
-            )
+
+        def attend_to(latents: Tensor, tokens: slice, visible: Tensor) -> None:
+            expanded = product(latents[:, :rank], up).unflatten(1, (heads, nope + value))
+            keys = torch.cat([expanded[..., :nope], latents[:, None, rank:].expand(-1, heads, -1)], dim=-1)
+            out[tokens] = attend(queries[tokens], keys, expanded[..., nope:], visible, scale)
+
+        if selected is None:
+            for request in plan.requests:
+                attend_to(cache[request.rows][:, 0].float(), request.tokens, request.visible)
+            return
+        for token in range(len(plan.places)):
+            latents = plan.read(cache, token, selected[token])
+            attend_to(latents, slice(token, token + 1), latents.new_ones(1, len(latents), dtype=torch.bool))
 
     def route(self, ids: Tensor, weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
-        for out, result in zip((ids, weights), moe.route(logits, bias, routing, ids.shape[1]), strict=True):
+        for out, result in zip((ids, weights), moe.route(logits, bias, routing, ids), strict=True):
             out.copy_(result)
 
     def expert_table(self, experts: Sequence[Expert], expert_map: Tensor) -> ExpertTable:
@@ -122,3 +137,51 @@ class ReferenceKernels(Kernels):
         assert isinstance(experts, moe.ReferenceExperts)
         total = experts.weighted_sum(x, ids, weights, activation)
         out.copy_(total if shared is None else total + shared)
+
+    def layer_norm(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> None:
+        out.copy_(functional.layer_norm(x.float(), weight.shape, weight.float(), bias.float(), epsilon))
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
+        x.copy_(x * gate.float().sigmoid())
+
+    def select_rows(self, selected: Tensor, queries: Tensor, weights: Tensor, keys: Cached) -> None:
+        sparse.select_rows(selected, queries, weights, keys)
+
+    def shared_key_attention(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        recent: Cached,
+        window: int,
+        older: Cached | None,
+        selected: Tensor | None,
+        scale: float,
+        sinks: Tensor | None,
+    ) -> None:
+        sparse.shared_key_attention(out, queries, recent, window, older, selected, scale, sinks)
+
+    def pool_runs(self, out: Tensor, values: Cached, gates: Tensor, bias: Tensor) -> None:
+        sparse.pool_runs(out, values, gates, bias)
+
+    def causal_conv(self, x: Tensor, taps: Tensor, history: Tensor, runs: Tensor) -> None:
+        recurrent.causal_conv(x, taps, history, runs)
+
+    def delta_rule(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        gates: DeltaGates,
+        memory: Tensor,
+        runs: Tensor,
+    ) -> None:
+        recurrent.delta_rule(out, queries, keys, values, gates, memory, runs)
+
+    def read_streams(
+        self, out: Tensor, mixing: Tensor | None, streams: Tensor, logits: Tensor, weights: StreamWeights
+    ) -> None:
+        hyper.read_streams(out, mixing, streams, logits, weights)
+
+    def update_streams(self, streams: Tensor, update: Tensor, mixing: Tensor) -> None:
+        hyper.update_streams(streams, update, mixing)

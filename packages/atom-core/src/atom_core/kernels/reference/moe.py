@@ -1,19 +1,27 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
 from atom_core.kernels.reference.dequantize import product
 
+_SCORES: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda x: x.softmax(-1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda x: softplus(x).sqrt(),
+}
 
-def route(logits: Tensor, bias: Tensor | None, routing: Routing, count: int) -> tuple[Tensor, Tensor]:
-    scores = logits.float().sigmoid() if routing.scoring == "sigmoid" else logits.float().softmax(-1)
+
+def route(logits: Tensor, bias: Tensor | None, routing: Routing, given: Tensor) -> tuple[Tensor, Tensor]:
+    scores = _SCORES[routing.scoring](logits.float())
     ranks = (scores if bias is None else scores + bias.float()).unflatten(1, (routing.groups, -1))
     merits = ranks.topk(min(routing.best_per_group, ranks.shape[-1])).values.sum(-1)
     kept = torch.zeros_like(merits, dtype=torch.bool).scatter(1, _best(merits, routing.top_groups), True)
-    ids = _best(ranks.masked_fill(~kept[..., None], -torch.inf).flatten(1), count)
+    allowed = ranks.masked_fill(~kept[..., None], -torch.inf).flatten(1)
+    ids = given.long() if routing.preset else _best(allowed, given.shape[1])
     weights = scores.gather(1, ids)
     if routing.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)

@@ -1,0 +1,117 @@
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from torch import nn
+
+from atom_core.checkpoint.config import Config
+from atom_core.kernels.moe import Activation, Routing
+from atom_core.layers.causal_lm import CausalLM
+from atom_core.layers.compressed import Angles, CompressedAttention
+from atom_core.layers.context import Context
+from atom_core.layers.decoder import Decoder
+from atom_core.layers.moe import MoE
+from atom_core.layers.norm import RMSNorm
+from atom_core.layers.rope import Rope
+from atom_core.layers.streams import StreamDecoder, StreamLayer
+
+_INDEXED = "compressed_sparse_attention"
+_RATIOS = {"sliding_attention": 0, _INDEXED: 4, "heavily_compressed_attention": 128}
+
+
+class DeepseekV4(CausalLM):
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "rms_norm_eps": 1e-6,
+        "max_position_embeddings": 1048576,
+        "hc_eps": 1e-6,
+        "hc_sinkhorn_iters": 20,
+        "compress_rope_theta": 160000.0,
+    }
+    # From the released names, and from those that transformers saves, which mix the two.
+    renames: ClassVar[Mapping[str, str]] = {
+        "^model.": "",
+        "^": "model.",
+        "^model.head.": "lm_head.",
+        "^model.lm_head.": "lm_head.",
+        "^model.embed.": "model.embed_tokens.",
+        ".scale$": ".weight_scale",
+        **{
+            f".hc_{old}_{part}$": f".{new}.{part}"
+            for old, new in (("attn", "attn_hc"), ("ffn", "ffn_hc"), ("head", "hc_head"))
+            for part in ("fn", "base", "scale")
+        },
+        ".hc_head.hc_": ".hc_head.",
+        "_hc.weight_scale$": "_hc.scale",
+        ".attn.": ".self_attn.",
+        ".ffn.": ".mlp.",
+        ".attn_norm.": ".input_layernorm.",
+        ".ffn_norm.": ".post_attention_layernorm.",
+        ".attn_sink$": ".sinks",
+        ".compressor.indexer.scorer.": ".indexer.",
+        ".compressor.indexer.q_b_proj.": ".indexer.q_b_proj.",
+        ".compressor.indexer.": ".indexer.compressor.",
+        ".self_attn.norm.": ".self_attn.kv_norm.",
+        ".compressor.norm.": ".compressor.kv_norm.",
+        ".q_norm.": ".q_a_norm.",
+        ".ape$": ".position_bias",
+        **{f".w{old}.": f".{old}_proj." for old in ("q_a", "q_b", "kv", "gate", "o_a", "o_b")},
+        **{f".w{old}.": f".{new}_proj." for old, new in ((1, "gate"), (2, "down"), (3, "up"))},
+        ".gate.bias$": ".e_score_correction_bias",
+        ".gate.e_score_correction_bias$": ".e_score_correction_bias",
+        ".gate.tid2eid$": ".hashed.ids",
+    }
+
+    def build_decoder(self, config: Config, context: Context) -> Decoder:
+        kinds = [_attention_kind(config, i) for i in range(config.integer("num_hidden_layers"))]
+        rates = config.section("compress_rates")
+        ratios = {kind: usual and rates.integer(kind, usual) for kind, usual in _RATIOS.items() if kind in kinds}
+
+        def norm() -> RMSNorm:
+            return RMSNorm(context, self.hidden_size, config.number("rms_norm_eps"))
+
+        def layer(i: int) -> nn.Module:
+            attention = CompressedAttention(config, context, ratios[kinds[i]], indexed=kinds[i] == _INDEXED)
+            return StreamLayer(config, context, norm, attention, _experts(config, context, i))
+
+        ropes = {ratio: Angles(_rope(config, context, compressed=ratio > 0), ratio) for ratio in ratios.values()}
+        return StreamDecoder(config, context, ropes, layer, norm())
+
+
+def _attention_kind(config: Config, layer: int) -> str:
+    if config.has("layer_types"):
+        return config.per_layer("layer_types", layer, list(_RATIOS), "")
+    ratios, kinds = config.integers("compress_ratios"), {ratio: kind for kind, ratio in _RATIOS.items()}
+    if len(ratios) <= layer or ratios[layer] not in kinds:
+        raise config.invalid("compress_ratios", "each layer must have 0, 4 or 128")
+    return kinds[ratios[layer]]
+
+
+def _rope(config: Config, context: Context, compressed: bool) -> Rope:
+    """Only layers that compress stretch their positions, and YaRN does not sharpen them."""
+    given = config.section("rope_parameters" if config.has("rope_parameters") else "rope_scaling")
+    if given.has("compress"):
+        parameters = dict(given.section("compress" if compressed else "main").values)
+    elif compressed:
+        parameters = {"attention_factor": 1.0, **given.values, "rope_theta": config.number("compress_rope_theta")}
+    else:
+        parameters = {"rope_theta": config.number("rope_theta", 10000.0)}
+    share = int(config.integer("head_dim") * config.number("partial_rotary_factor", 0.125))
+    own = {
+        "rope_parameters": parameters | {"partial_rotary_factor": 1.0},
+        "max_position_embeddings": config.integer("max_position_embeddings"),
+    }
+    return Rope(Config(own), context, config.integer("qk_rope_head_dim", share))
+
+
+def _experts(config: Config, context: Context, layer: int) -> nn.Module:
+    if config.text("scoring_func", "sqrtsoftplus") != "sqrtsoftplus":
+        raise config.invalid("scoring_func", "ATOM supports only sqrtsoftplus for this architecture")
+    kinds = ("moe", "hash_moe")
+    hashed = (
+        config.per_layer(
+            "mlp_layer_types", layer, kinds, kinds[layer < config.integer("num_hash_layers", 3, minimum=0)]
+        )
+        == "hash_moe"
+    )
+    routing = Routing("sqrtsoftplus", scale=config.number("routed_scaling_factor", 1.5), preset=hashed)
+    width, activation = config.integer("moe_intermediate_size"), Activation(limit=config.number("swiglu_limit", 10.0))
+    return MoE(config, context, routing, width, correction_bias=not hashed, shared_width=width, activation=activation)

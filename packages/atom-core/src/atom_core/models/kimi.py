@@ -1,0 +1,52 @@
+from collections.abc import Mapping
+from typing import ClassVar
+
+from atom_core.checkpoint.config import Config
+from atom_core.layers.context import Context
+from atom_core.layers.vision import Tower, TowerShape
+from atom_core.models.deepseek import DeepseekV3
+
+
+class KimiK25(DeepseekV3):
+    renames: ClassVar[Mapping[str, str]] = {
+        **DeepseekV3.renames,
+        "^model.language_model.": "model.",
+        "^model.vision_tower.": "vision_tower.",
+        "^model.mm_projector.": "mm_projector.",
+        "^language_model.": "",
+        "^model.blocks.": "model.layers.",
+        "^vision_tower.": "tower.",
+        "^tower.encoder.": "tower.",
+        "^tower.final_layernorm.": "tower.norm.",
+        ".patch_embed.proj.": ".patches.",
+        ".patch_embed.pos_emb.weight": ".positions",
+        ".norm0.": ".norm.",
+        ".norm1.": ".mlp.norm.",
+        ".wqkv.": ".qkv.",
+        ".wo.": ".out.",
+        ".fc0.": ".up.",
+        ".fc1.": ".down.",
+        "^mm_projector.": "tower.merger.",
+        ".pre_norm.": ".norm.",
+        ".proj.0.": ".up.",
+        ".proj.2.": ".down.",
+    }
+
+    def build_tower(self, whole: Config, context: Context) -> Tower:
+        vision = whole.section("vision_config")
+
+        def size(key: str) -> int:
+            """As released, or as transformers spells it."""
+            return vision.integer(vision.first_of(f"vt_{key}", f"init_{key}", key))
+
+        width, heads, inner, layers = map(
+            size, ("hidden_size", "num_attention_heads", "intermediate_size", "num_hidden_layers")
+        )
+        if len(merge := vision.integers("merge_kernel_size", [2, 2])) != 2 or 0 in merge:
+            raise vision.invalid("merge_kernel_size", "must be a height and a width")
+        side, epsilon = (
+            size("patch_size"),
+            vision.number("projector_ln_eps", whole.number("projection_layer_norm_eps", 1e-5)),
+        )
+        shape = TowerShape(width, heads, inner, layers, (3, side, side), (merge[0], merge[1]), 1e-5, epsilon)
+        return Tower(vision, context, shape, self.hidden_size, [size("pos_emb_height"), size("pos_emb_width")], "rows")

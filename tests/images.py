@@ -1,0 +1,115 @@
+"""The tiny vision models with a tokenizer and a processor, and what transformers answers about images."""
+
+import base64
+import io
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from tests import checkpoints, reference
+from tests.checkpoints import IMAGE, IMAGE_END, IMAGE_START, VOCABULARY, prompt
+
+_QWEN_MARKS = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
+_KIMI_MARKS = ["<|media_pad|>", "<|video_pad|>", "<|media_begin|>", "<|media_end|>"]
+_HALF = [0.5] * 3
+
+
+def picture(height, width):
+    return Image.fromarray(np.random.default_rng(height).integers(256, size=(height, width, 3), dtype=np.uint8))
+
+
+PICTURES = [picture(16, 24), picture(32, 8)]
+
+
+def url(image):
+    image.save(file := io.BytesIO(), "PNG")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+CORRUPT = url(PICTURES[0])[:122]
+
+
+def save(tiny_folder, tmp_path):
+    """A copy that hosts can prepare images for. A token's word is t and its id."""
+    folder = checkpoints.copy(tiny_folder, tmp_path)
+    kimi = "kimi" in tiny_folder.name
+    marks = _KIMI_MARKS if kimi else _QWEN_MARKS
+    words = Tokenizer(
+        models.WordLevel({word: i for i, word in enumerate([*(f"t{i}" for i in range(VOCABULARY)), *marks])}, "t0")
+    )
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    image = f"{marks[2]}{marks[0]}{marks[3]}"
+    template = (
+        "{% for message in messages %}{% for part in message['content'] %}"
+        "{% if part['type'] == 'text' %} {{ part['text'] }} {% else %}" + image + "{% endif %}{% endfor %}{% endfor %}"
+    )
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, additional_special_tokens=marks, chat_template=template
+    )
+    if kimi:
+        tokenizer.save_pretrained(folder)
+        _add_remote_processor(folder)
+        return folder
+    sizes = {
+        "patch_size": 4,
+        "merge_size": 2,
+        "image_mean": _HALF,
+        "image_std": _HALF,
+        "size": {"shortest_edge": 64, "longest_edge": 4096},
+    }
+    parts = transformers.Qwen2VLImageProcessor(**sizes), tokenizer, transformers.Qwen3VLVideoProcessor(**sizes)
+    transformers.Qwen3VLProcessor(*parts, chat_template=template).save_pretrained(folder)
+    return folder
+
+
+def _add_remote_processor(folder):
+    """Kimi's processor is code that its checkpoint brings, and hosts read the released config."""
+    shutil.copy(Path(__file__).with_name("outside") / "patch_processor.py", folder)
+    limits = {
+        "in_patch_limit": 256,
+        "patch_limit_on_one_side": 64,
+        "fixed_output_tokens": None,
+        "temporal_merge_kernel_size": 4,
+        "in_patch_limit_each_frame": 256,
+        "in_patch_limit_video": None,
+    }
+    config = {
+        "auto_map": {"AutoImageProcessor": "patch_processor.Patches", "AutoProcessor": "patch_processor.Processor"},
+        "media_proc_cfg": {"patch_size": 4, "merge_kernel_size": 2, "image_mean": _HALF, "image_std": _HALF, **limits},
+    }
+    (folder / "preprocessor_config.json").write_text(json.dumps(config))
+    checkpoints.edit_config(folder, media_placeholder_token_id=IMAGE)
+
+
+def messages(urls):
+    parts = [{"type": "text", "text": " ".join(f"t{token}" for token in prompt(5))}]
+    for address in urls:
+        parts += [{"type": "image_url", "image_url": {"url": address}}, {"type": "text", "text": "t7 t8"}]
+    return [{"role": "user", "content": parts}]
+
+
+@torch.inference_mode()
+def greedy(tiny_folder, pictures, max_tokens):
+    """The prompt that `messages` must become, and the answer to it."""
+    ids, kimi = prompt(5), "kimi" in tiny_folder.name
+    for image in pictures:
+        ids += [IMAGE_START, *[IMAGE] * (image.height * image.width // 64), IMAGE_END, 7, 8]
+    sizes = {"patch_size": 4, "merge_size": 2, "image_mean": _HALF, "image_std": _HALF, "do_resize": False}
+    if kimi:
+        from tests.outside.patch_processor import patches
+
+        inputs = dict(zip(("pixel_values", "image_grid_thw"), patches(pictures), strict=True))
+    else:
+        inputs = dict(transformers.Qwen2VLImageProcessor(**sizes)(pictures, return_tensors="pt"))
+        inputs["mm_token_type_ids"] = (torch.tensor([ids]) == IMAGE).long()
+    tokens = torch.tensor([ids])
+    output = reference.load(tiny_folder).generate(
+        tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=max_tokens, do_sample=False, **inputs
+    )
+    return ids, output[0, len(ids) :].tolist()

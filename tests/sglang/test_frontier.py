@@ -1,0 +1,60 @@
+"""Sparse attention, recurrent state and images."""
+
+import pytest
+
+from atom_core.errors import UnsupportedError
+from tests import checkpoints, images, reference
+from tests.sglang.engines import engine, generate, tokens_of
+from tests.sglang.test_models import PROMPTS, assert_like_transformers
+
+
+@pytest.mark.parametrize("name", ["deepseek-v32", "glm-dsa"])
+def test_sparse_attention(tiny, name):
+    with engine(tiny(name), chunked_prefill_size=64) as llm:
+        assert_like_transformers(llm, tiny(name), PROMPTS, 16)
+        assert tokens_of(generate(llm, PROMPTS[:1], 16)) == reference.greedy(tiny(name), PROMPTS[:1], 16)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_state_across_radix_hits_and_retraction(tiny, ranks):
+    model, options = tiny("qwen3-next"), {"max_total_tokens": 300, "schedule_conservativeness": 0.05, "tp_size": ranks}
+    with engine(model, chunked_prefill_size=64, **options) as llm:
+        for prompts in (PROMPTS, PROMPTS[:1], PROMPTS[2:3]):
+            outputs = generate(llm, prompts, 16)
+            assert tokens_of(outputs) == reference.greedy(model, prompts, 16)
+        conversation = [PROMPTS[2] + outputs[0]["output_ids"] + [3, 4]]
+        (continued,) = generate(llm, conversation, 8)
+        assert tokens_of([continued]) == reference.greedy(model, conversation, 8)
+        assert continued["meta_info"]["cached_tokens"] > 150
+
+        prompts = [checkpoints.prompt(30, seed) for seed in range(6)]
+        outputs = generate(llm, prompts, 50)
+        assert tokens_of(outputs) == reference.greedy(model, prompts, 50)
+        assert sum(output["meta_info"]["num_retractions"] for output in outputs) > 0
+
+
+@pytest.mark.parametrize("name", checkpoints.SEEING)
+def test_images(tiny, tmp_path, name):
+    def chat(*urls):
+        text = llm.tokenizer_manager.tokenizer.apply_chat_template(images.messages(urls), tokenize=False)
+        output = llm.generate(text, {"temperature": 0, "max_new_tokens": 8}, image_data=list(urls))
+        return output["meta_info"]["prompt_tokens"], output["output_ids"]
+
+    with engine(
+        images.save(tiny(name), tmp_path), skip_tokenizer_init=False, trust_remote_code=True, chunked_prefill_size=16
+    ) as llm:
+        for prompts in (PROMPTS, PROMPTS[:1]):
+            assert tokens_of(generate(llm, prompts, 8)) == reference.greedy(tiny(name), prompts, 8)
+        with pytest.raises(Exception, match=r"(?i)image"):
+            chat(images.CORRUPT)
+        for pictures in (images.PICTURES[1:], images.PICTURES):
+            ids, expected = images.greedy(tiny(name), pictures, 8)
+            assert chat(*map(images.url, pictures)) == (len(ids), expected)
+
+
+def test_compressed_caches_are_refused_by_name(tiny):
+    with (
+        pytest.raises(UnsupportedError, match=r"DeepseekV4ForCausalLM\. Serve it with atom-vllm"),
+        engine(tiny("deepseek-v4")),
+    ):
+        pass

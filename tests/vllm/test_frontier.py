@@ -1,0 +1,62 @@
+"""Sparse attention, compressed caches, recurrent state and images."""
+
+import pytest
+
+from tests import checkpoints, images, reference
+from tests.checkpoints import prompt
+from tests.vllm.engines import engine, generate, metric, tokens_of
+from tests.vllm.test_tiny_models import PROMPTS
+
+_SMALL_STEPS = {"block_size": 16, "max_num_batched_tokens": 48, "max_num_seqs": 8}
+
+
+def assert_text_like_transformers(llm, model):
+    expected = reference.greedy(model, PROMPTS, 16)
+    assert tokens_of(generate(llm, PROMPTS, temperature=0, max_tokens=16)) == expected
+    assert tokens_of(generate(llm, PROMPTS[:1], temperature=0, max_tokens=16)) == expected[:1]
+    (again,) = generate(llm, PROMPTS[2:3], temperature=0, max_tokens=16)
+    assert tokens_of([again]) == expected[2:3]
+    return again.num_cached_tokens
+
+
+@pytest.mark.parametrize("name", ["deepseek-v32", "glm-dsa"])
+def test_sparse_attention(tiny, name):
+    with engine(tiny(name), skip_tokenizer_init=True, **_SMALL_STEPS) as llm:
+        assert assert_text_like_transformers(llm, tiny(name)) > 0
+
+
+@pytest.mark.parametrize(("name", "pages"), [("qwen3-next", 20), ("deepseek-v4", 100)])
+def test_state_across_prefix_hits_and_preemption(tiny, name, pages):
+    options = {"num_gpu_blocks_override": pages, "disable_log_stats": False, "max_model_len": 128, **_SMALL_STEPS}
+    with engine(tiny(name), skip_tokenizer_init=True, **options) as llm:
+        assert_text_like_transformers(llm, tiny(name))
+        prompts = [prompt(70, seed) for seed in range(8)]
+        generate(llm, prompts[:1], max_tokens=1)
+        outputs = generate(llm, prompts, temperature=0, max_tokens=50)
+        assert tokens_of(outputs) == reference.greedy(tiny(name), prompts, 50)
+        assert outputs[0].num_cached_tokens > 0
+        assert metric(llm, "vllm:num_preemptions") > 0
+
+
+@pytest.mark.parametrize("name", checkpoints.SEEING)
+def test_images(tiny, tmp_path, name):
+    from vllm import SamplingParams
+
+    def chat(*urls):
+        (output,) = llm.chat(images.messages(urls), SamplingParams(temperature=0, max_tokens=8), use_tqdm=False)
+        return output.prompt_token_ids, list(output.outputs[0].token_ids)
+
+    with engine(
+        images.save(tiny(name), tmp_path), trust_remote_code=True, **_SMALL_STEPS | {"max_num_batched_tokens": 256}
+    ) as llm:
+        assert_text_like_transformers(llm, tiny(name))
+        with pytest.raises(Exception, match="image"):
+            chat(images.CORRUPT)
+        for pictures in (images.PICTURES[1:], images.PICTURES):
+            assert chat(*map(images.url, pictures)) == images.greedy(tiny(name), pictures, 8)
+
+
+def test_a_text_only_run_has_no_tower(tiny, tmp_path):
+    with engine(images.save(tiny("qwen3.5"), tmp_path), language_model_only=True) as llm:
+        assert llm.apply_model(lambda model: model.core.tower) == [None]
+        assert_text_like_transformers(llm, tiny("qwen3.5"))
