@@ -25,7 +25,7 @@ def test_sparse_attention(tiny, name):
         assert assert_text_like_transformers(llm, tiny(name)) > 0
 
 
-@pytest.mark.parametrize(("name", "pages"), [("qwen3-next", 20), ("deepseek-v4", 100)])
+@pytest.mark.parametrize(("name", "pages"), [("qwen3-next", 20), ("deepseek-v4", 64)])
 def test_state_across_prefix_hits_and_preemption(tiny, name, pages):
     options = {"num_gpu_blocks_override": pages, "disable_log_stats": False, "max_model_len": 128, **_SMALL_STEPS}
     with engine(tiny(name), skip_tokenizer_init=True, **options) as llm:

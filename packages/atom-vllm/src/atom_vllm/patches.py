@@ -89,6 +89,8 @@ def runner_replacements() -> dict[str, Any]:
     """
     from atom_vllm.runner_ops import batch, logits, logprobs, sampling, tables
 
+    axes = f"{_RUNNER}.mm.rope:RopeState.prepare_positions"
+    by_count = "num_computed_tokens" in _parameters(getattr(*patching.locate(axes)))
     return {
         f"{_RUNNER}.buffer_utils:StagedWriteTensor.stage_write": tables.write_now,
         f"{_RUNNER}.buffer_utils:StagedWriteTensor.stage_write_elem": tables.write_element_now,
@@ -100,7 +102,7 @@ def runner_replacements() -> dict[str, Any]:
         f"{_RUNNER}.input_batch:get_num_sampled_and_rejected": batch.get_num_sampled_and_rejected,
         f"{_RUNNER}.input_batch:post_update": batch.post_update,
         f"{_RUNNER}.input_batch:post_update_num_computed_tokens": batch.post_update_num_computed_tokens,
-        f"{_RUNNER}.mm.rope:RopeState.prepare_positions": batch.prepare_axis_positions,
+        axes: batch.prepare_axis_positions_by_count if by_count else batch.prepare_axis_positions,
         f"{_RUNNER}.structured_outputs:_apply_grammar_bitmask_kernel": _Kernel(logits.apply_grammar),
         f"{_RUNNER}.sample.logit_bias:apply_logit_bias": logits.apply_logit_bias,
         f"{_RUNNER}.sample.penalties:bincount": logits.count_tokens,

@@ -6,6 +6,7 @@ from atom_vllm import patches
 patches.apply_to_worker()
 
 import contextlib
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -24,6 +25,12 @@ from atom_vllm import compat, ranks
 from atom_vllm.log import logger
 
 
+class AtomRunner(GPUModelRunner):
+    def _init_kv_zero_meta(self) -> None:
+        """vLLM clears each new page for kernels that read past a request's end. The core's never do."""
+        self.kv_block_zeroer = SimpleNamespace(zero_block_ids=lambda pages: None)
+
+
 class AtomWorker(Worker):
     def init_device(self) -> None:
         self.device = torch.device("cpu")
@@ -32,7 +39,7 @@ class AtomWorker(Worker):
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
         set_random_seed(self.model_config.seed)
-        self.model_runner = GPUModelRunner(self.vllm_config, self.device)
+        self.model_runner = AtomRunner(self.vllm_config, self.device)
 
     @property
     def _core(self) -> CausalLM:

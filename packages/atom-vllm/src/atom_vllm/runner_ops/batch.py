@@ -46,8 +46,17 @@ def prepare_pos_seq_lens(
     pos.numpy()[: starts[-1]] = np.arange(starts[-1]) + (computed - starts[:-1]).repeat(counts)
 
 
+def prepare_axis_positions_by_count(
+    self: Any, idx_mapping: Tensor, query_start_loc: Tensor, prefill_lens: Tensor, num_computed_tokens: Tensor
+) -> None:
+    """For older versions, which pass no positions."""
+    plain, lengths = torch.empty_like(self.positions[0]), torch.empty_like(idx_mapping)
+    prepare_pos_seq_lens(idx_mapping, query_start_loc, num_computed_tokens, plain, lengths)
+    prepare_axis_positions(self, idx_mapping, query_start_loc, prefill_lens, plain)
+
+
 def prepare_axis_positions(
-    self: Any, idx_mapping: Tensor, query_start_loc: Tensor, prefill_lens: Tensor, plain: Tensor
+    self: Any, idx_mapping: Tensor, query_start_loc: Tensor, prefill_lens: Tensor, input_positions: Tensor
 ) -> None:
     """Multi-axis positions: a prompt's come from a table, and later ones are plain ones, shifted."""
     positions, table = (
@@ -55,7 +64,7 @@ def prepare_axis_positions(
         self.prefill_positions.gpu.numpy().reshape(-1, self.num_dims, self.max_model_len),
     )
     for row, start, end in spans(idx_mapping, query_start_loc):
-        own = plain.numpy()[start:end]
+        own = input_positions.numpy()[start:end]
         in_prompt = len(own) and own[0] < prefill_lens[row]
         positions[:, start:end] = table[row][:, own] if in_prompt else own + self.prefill_delta.np[row]
 
