@@ -16,7 +16,7 @@ DTYPE = torch.bfloat16
 Call = Callable[[], None]
 
 _ROTATION_BYTES = 512 << 20  # far more than any cache holds
-_PAGE_SIZE = 64
+PAGE_SIZE = 64
 
 
 @dataclass(frozen=True)
@@ -50,19 +50,19 @@ def linear(outputs: int, inputs: int, tokens: int) -> Case:
 
 
 def paged_batch(requests: int, queries: int, context: int) -> PagedBatch:
-    table = torch.randperm(requests * context // _PAGE_SIZE).view(requests, -1)
+    table = torch.randperm(requests * context // PAGE_SIZE).view(requests, -1)
     positions = torch.arange(context - queries, context)
-    slots = table[:, positions // _PAGE_SIZE] * _PAGE_SIZE + positions % _PAGE_SIZE
+    slots = table[:, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
     return PagedBatch(torch.arange(requests + 1) * queries, torch.full((requests,), context), table, slots.flatten())
 
 
 def attention(heads: int, kv_heads: int, width: int, requests: int, queries: int, context: int) -> Case:
     def calls(kernels: Kernels) -> list[Call]:
-        plan = kernels.attention_plan(heads, kv_heads, _PAGE_SIZE, None)
+        plan = kernels.attention_plan(heads, kv_heads, PAGE_SIZE, None)
         plan.update(paged_batch(requests, queries, context))
         out, q = noise(2, requests * queries, heads, width)
         # Heads outside tokens, as ATOM asks of vLLM. Prefill has only just written its cache, so it needs no rotation.
-        caches = rotation(requests * context // _PAGE_SIZE, kv_heads, _PAGE_SIZE, 2 * width).transpose(2, 3)
+        caches = rotation(requests * context // PAGE_SIZE, kv_heads, PAGE_SIZE, 2 * width).transpose(2, 3)
         return [
             partial(kernels.attention, out, q, cache[..., :width], cache[..., width:], plan, width**-0.5)
             for cache in caches[: 4 if queries > 1 else None]
@@ -113,11 +113,11 @@ def mla(requests: int, queries: int, context: int) -> Case:
     weights, latents = heads * (nope + value) * rank, requests * context * (rank + rope)
 
     def calls(kernels: Kernels) -> list[Call]:
-        plan = kernels.latent_plan(shape, _PAGE_SIZE)
+        plan = kernels.latent_plan(shape, PAGE_SIZE)
         plan.update(paged_batch(requests, queries, context))
         out, q = noise(requests * queries, heads, value), noise(requests * queries, heads, nope + rope)
         layers = (
-            (layer[weights:].view(-1, _PAGE_SIZE, 1, rank + rope), Matrix(layer[:weights].view(-1, rank)))
+            (layer[weights:].view(-1, PAGE_SIZE, 1, rank + rope), Matrix(layer[:weights].view(-1, rank)))
             for layer in rotation(weights + latents)[: 4 if queries > 1 else None]
         )
         return [partial(kernels.latent_attention, out, q, cache, up, plan, 0.07) for cache, up in layers]
@@ -134,10 +134,10 @@ def latent_core(context: int) -> Case:
     heads, rank, width = 16, 512, 576
 
     def calls(kernels: Kernels) -> list[Call]:
-        plan = kernels.attention_plan(heads, 1, _PAGE_SIZE, None)
+        plan = kernels.attention_plan(heads, 1, PAGE_SIZE, None)
         plan.update(paged_batch(1, 1, context))
         out, q = noise(1, heads, rank), noise(1, heads, width)
-        caches = rotation(context // _PAGE_SIZE, _PAGE_SIZE, 1, width)
+        caches = rotation(context // PAGE_SIZE, PAGE_SIZE, 1, width)
         return [partial(kernels.attention, out, q, cache, cache[..., :rank], plan, 0.07) for cache in caches]
 
     name = f"MLA V2-Lite, decode without projections, 1 x {context}"
@@ -161,10 +161,10 @@ def row_ops(tokens: int, hidden: int, width: int) -> Iterator[Case]:
 
     def write(kernels: Kernels) -> list[Call]:
         heads = hidden // width
-        plan = kernels.attention_plan(heads, heads, _PAGE_SIZE, None)
+        plan = kernels.attention_plan(heads, heads, PAGE_SIZE, None)
         plan.update(paged_batch(1, tokens, tokens))
         pairs = rotation(2, tokens, heads, width)
-        return [partial(kernels.write_cache, cache.unflatten(0, (-1, _PAGE_SIZE)), rows, plan) for cache, rows in pairs]
+        return [partial(kernels.write_cache, cache.unflatten(0, (-1, PAGE_SIZE)), rows, plan) for cache, rows in pairs]
 
     # Bytes are those read, as the limit's are. A written line is read first.
     for name, tensors, calls in (

@@ -13,6 +13,7 @@ from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.machine import usable_cores
 from atom_core.settings import Settings
 from benchmarks.cases import DTYPE, Call, Case, cases
+from benchmarks.frontier_cases import frontier_cases
 from benchmarks.limits import Limits
 
 _TRIALS = 9
@@ -55,7 +56,7 @@ def main() -> None:
     kernels = choose_kernels(torch.device("cpu"), DTYPE)
     print(f"Kernels: {kernels.describe()}\n")
     print("| Kernel | Time, µs | GB/s | GFLOPS | Share of limit | Times torch |\n|---|--:|--:|--:|---|--:|")
-    for case in cases():
+    for case in (*cases(), *frontier_cases()):
         if not re.search(only, case.name):
             continue
         (seconds, limits), reference = time_beside_limits(case, kernels, threads), time_reference(case)

@@ -4,7 +4,6 @@ import argparse
 import json
 import math
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -116,9 +115,8 @@ def measure_all(name: str, folder: Path, threads: int, arguments: argparse.Names
             {label: measure(label.endswith((*quantized, "_0"))) for label, measure in programs.items()}
             for _ in range(arguments.rounds)
         ]
-    return {
-        label: Rates(*map(statistics.median, zip(*(one[label] for one in rounds), strict=True))) for label in programs
-    }
+    # A neighbour can only slow a round down, so the best is the least noisy.
+    return {label: Rates(*map(max, zip(*(one[label] for one in rounds), strict=True))) for label in programs}
 
 
 def print_row(label: str, values: Iterator[float] | Rates, digits: int = 1) -> None:

@@ -209,6 +209,9 @@ def random_model(name, **changes):
             )
         else:
             parameter.normal_(0, 0.3 if parameter.ndim == 1 else 0.12)
+    if family in _VISION:
+        # An answer with an image's mark in it would be read back as having an image.
+        model.lm_head.weight.data[VOCABULARY:] = 0
     return model.eval()
 
 

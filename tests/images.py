@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models
 
 from tests import checkpoints, reference
 from tests.checkpoints import IMAGE, IMAGE_END, IMAGE_START, VOCABULARY, prompt
@@ -33,21 +33,26 @@ def url(image):
 
 
 CORRUPT = url(PICTURES[0])[:122]
+VIDEO = f"data:video/jpeg;base64,{url(PICTURES[0]).partition(',')[2]}"
+
+
+def _word(token):
+    return f"[{token}]"
 
 
 def save(tiny_folder, tmp_path):
-    """A copy that hosts can prepare images for. A token's word is t and its id."""
+    """A copy that hosts can prepare images for."""
     folder = checkpoints.copy(tiny_folder, tmp_path)
     kimi = "kimi" in tiny_folder.name
     marks = _KIMI_MARKS if kimi else _QWEN_MARKS
-    words = Tokenizer(
-        models.WordLevel({word: i for i, word in enumerate([*(f"t{i}" for i in range(VOCABULARY)), *marks])}, "t0")
-    )
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    # As added tokens, which survive whatever class a host rebuilds the tokenizer with.
+    vocabulary = [*map(_word, range(VOCABULARY)), *marks]
+    words = Tokenizer(models.BPE({word: i for i, word in enumerate(vocabulary)}, []))
+    words.add_tokens(vocabulary[:VOCABULARY])
     image = f"{marks[2]}{marks[0]}{marks[3]}"
     template = (
         "{% for message in messages %}{% for part in message['content'] %}"
-        "{% if part['type'] == 'text' %} {{ part['text'] }} {% else %}" + image + "{% endif %}{% endfor %}{% endfor %}"
+        "{% if part['type'] == 'text' %}{{ part['text'] }}{% else %}" + image + "{% endif %}{% endfor %}{% endfor %}"
     )
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=words, additional_special_tokens=marks, chat_template=template
@@ -84,13 +89,13 @@ def _add_remote_processor(folder):
         "media_proc_cfg": {"patch_size": 4, "merge_kernel_size": 2, "image_mean": _HALF, "image_std": _HALF, **limits},
     }
     (folder / "preprocessor_config.json").write_text(json.dumps(config))
-    checkpoints.edit_config(folder, media_placeholder_token_id=IMAGE)
+    checkpoints.edit_config(folder, media_placeholder_token_id=IMAGE, use_unified_vision_chunk=True)
 
 
 def messages(urls):
-    parts = [{"type": "text", "text": " ".join(f"t{token}" for token in prompt(5))}]
+    parts = [{"type": "text", "text": "".join(map(_word, prompt(5)))}]
     for address in urls:
-        parts += [{"type": "image_url", "image_url": {"url": address}}, {"type": "text", "text": "t7 t8"}]
+        parts += [{"type": "image_url", "image_url": {"url": address}}, {"type": "text", "text": "[7][8]"}]
     return [{"role": "user", "content": parts}]
 
 

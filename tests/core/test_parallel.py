@@ -41,7 +41,7 @@ _SCHEDULES = [[9, 1, 1, 1, 0, 1, 0, 9], [0, 14, 1, 5, 1, 1, 0, 1], [3, 3, 3, 3, 
 
 
 def logits_by_dp_rank(folder, groups):
-    rank, lengths = Rank(folder, groups, torch.float32, 16, 4), _SCHEDULES[groups.dp.rank]
+    rank, lengths = Rank(folder, groups, torch.float32, 16, 8), _SCHEDULES[groups.dp.rank]
     tokens, done, logits = prompt(sum(lengths), groups.dp.rank), 0, []
     for length in lengths:
         hidden = rank.run([Chunk(tokens[done : done + length], done, range(16))] if length else [])

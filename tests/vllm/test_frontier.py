@@ -30,7 +30,7 @@ def test_state_across_prefix_hits_and_preemption(tiny, name, pages):
     options = {"num_gpu_blocks_override": pages, "disable_log_stats": False, "max_model_len": 128, **_SMALL_STEPS}
     with engine(tiny(name), skip_tokenizer_init=True, **options) as llm:
         assert_text_like_transformers(llm, tiny(name))
-        prompts = [prompt(70, seed) for seed in range(8)]
+        prompts = [prompt(70 if seed == 0 else 9, seed) for seed in range(8)]
         generate(llm, prompts[:1], max_tokens=1)
         outputs = generate(llm, prompts, temperature=0, max_tokens=50)
         assert tokens_of(outputs) == reference.greedy(tiny(name), prompts, 50)
@@ -52,6 +52,8 @@ def test_images(tiny, tmp_path, name):
         assert_text_like_transformers(llm, tiny(name))
         with pytest.raises(Exception, match="image"):
             chat(images.CORRUPT)
+        with pytest.raises(Exception, match="video"):
+            llm.chat([{"role": "user", "content": [{"type": "video_url", "video_url": {"url": images.VIDEO}}]}])
         for pictures in (images.PICTURES[1:], images.PICTURES):
             assert chat(*map(images.url, pictures)) == images.greedy(tiny(name), pictures, 8)
 

@@ -7,14 +7,11 @@ from sglang.srt.configs.model_config import AttentionArch, ModelConfig
 
 from atom_core.backbone import Backbone
 from atom_core.errors import UnsupportedError
-from atom_core.hosting.source import Source
+from atom_core.hosting.source import Source, screened_config
 from atom_core.layers.causal_lm import CausalLM
 from atom_core.parallel.groups import Groups
 from atom_core.runtime.cache import CacheSpec
 from atom_sglang import ranks
-
-SCREENED = "atom_config"
-"""The attribute of a transformers config that keeps its values from before SGLang pads and rewrites them."""
 
 
 def source_of(server_args: Any) -> Source:
@@ -37,8 +34,7 @@ def backbone_of(args: Any, model_config: Any, groups: Groups) -> Backbone:
 
 
 def build(backbone: Backbone, model_config: Any) -> CausalLM:
-    source: Source = model_config.atom_source
-    return source.build(backbone, getattr(model_config.hf_config, SCREENED), model_config.dtype)
+    return backbone.build(screened_config(model_config.hf_config), model_config.dtype)
 
 
 def model_config(server_args: Any, **options: Any) -> Any:

@@ -35,6 +35,6 @@ class AtomLoader(BaseModelLoader):
         core = checkpoint.build(selected, model_config)
         model_config.atom_source.load(core)
         startup.announce_model(logger, model_config.model_path, core)
-        model: AtomModel = model_class(core, model_config.hf_config)
+        model: AtomModel = model_class(core, model_config.hf_text_config)
         model.shared_experts_config = resolve_shared_experts_config(model_class, model_config.hf_config, None)
         return model.eval()

@@ -5,13 +5,15 @@ Unless noted, all supported versions need it.
 """
 
 import copy
+import functools
 from typing import Any
 
 import torch
 
 from atom_core.hosting import patching, startup
 from atom_core.hosting.source import Source
-from atom_sglang import checkpoint, refusals
+from atom_core.runtime.budget import GIB
+from atom_sglang import refusals
 
 _SRT = "sglang.srt"
 
@@ -47,11 +49,13 @@ def _unchanged(original: Any, model_config: Any, *args: Any) -> Any:
 
 def _screen_config(get_config: Any, model: str, *args: Any, **kwargs: Any) -> Any:
     """The core must see config.json before SGLang does, and a config factory can only act before or after it all."""
-    # A copy, since SGLang caches what it has read.
-    source = Source(model, kwargs.get("revision"))
-    hf_config = source.screen_config(lambda: copy.deepcopy(get_config(model, *args, **kwargs)))
+
+    def read(**changes: Any) -> Any:
+        return copy.deepcopy(get_config(model, *args, **kwargs | changes))  # SGLang caches what it has read
+
+    plain = functools.partial(read, model_override_args=None) if kwargs.get("model_override_args") else None
+    hf_config = Source(model, kwargs.get("revision")).screen_config(read, plain)
     refusals.check_architecture(hf_config.architectures)
-    setattr(hf_config, checkpoint.SCREENED, hf_config.to_dict())
     if getattr(hf_config, "index_topk", None):
         # The core keeps an indexer's keys in the rows of the latents. SGLang would make a pool of its own for them.
         vars(hf_config)["index_topk"] = None
@@ -92,7 +96,7 @@ def _cache_bytes(original: Any, configurator: Any, pre_model_load_memory: float)
     from sglang.srt.runtime_context import get_schedule, get_server_args
 
     core, schedule = configurator.model.core, get_schedule()
-    # SGLang takes the state out of this size too, and applies --max-total-tokens afterwards.
+    # The state comes out of this size too, and SGLang applies --max-total-tokens afterwards.
     tokens = None if configurator.model_config.atom_has_state else schedule.max_total_tokens
     size = startup.cache_bytes(
         core,
@@ -104,4 +108,9 @@ def _cache_bytes(original: Any, configurator: Any, pre_model_load_memory: float)
         fraction=get_server_args().mem_fraction_static,
     )
     # The smallest, since all ranks must schedule alike.
-    return -int(core.context.groups.ep.largest(-size))
+    size = -int(core.context.groups.ep.largest(-size))
+    if configurator.model_config.atom_has_state:
+        size = int(configurator._handle_max_mamba_cache(size / GIB) * GIB)
+        if size <= 0:
+            raise MemoryError("The requests' state leaves no memory for the cache. Lower --max-running-requests.")
+    return size

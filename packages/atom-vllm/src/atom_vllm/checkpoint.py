@@ -4,7 +4,7 @@ from typing import Any
 
 from atom_core.backbone import Backbone
 from atom_core.errors import UnsupportedError
-from atom_core.hosting.source import Source
+from atom_core.hosting.source import Source, screened_config
 from atom_core.layers.causal_lm import CausalLM
 from atom_core.parallel.groups import Groups
 from atom_vllm import ranks
@@ -38,8 +38,7 @@ def backbone_of(vllm_config: Any, groups: Groups) -> Backbone:
 
 def build(backbone: Backbone, vllm_config: Any) -> CausalLM:
     model_config = vllm_config.model_config
-    source = source_of(model_config, vllm_config.load_config)
-    return source.build(backbone, model_config.hf_config.to_dict(), model_config.dtype)
+    return backbone.build(screened_config(model_config.hf_config, later_overrides=True), model_config.dtype)
 
 
 def source_of(model_config: Any, load_config: Any) -> Source:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.exceptions import VLLMValidationError
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.models.interfaces import SupportsMultiModal
 from vllm.model_executor.models.registry import _VLLM_MODELS
@@ -128,7 +129,14 @@ def __getattr__(name: str) -> type:
         importlib.import_module(module if module.startswith("vllm.") else f"vllm.model_executor.models.{module}"),
         class_name,
     )
-    lent = {"_processor_factory": own._processor_factory, "get_placeholder_str": own.get_placeholder_str}
+
+    def placeholder(modality: str, index: int) -> Any:
+        # A model that counts images and video as one kind escapes the limit of no video.
+        if modality == "video":
+            raise VLLMValidationError("ATOM does not support video.", parameter=modality)
+        return own.get_placeholder_str(modality, index)
+
+    lent = {"_processor_factory": own._processor_factory, "get_placeholder_str": staticmethod(placeholder)}
     bases = (VisionModel, HybridModel) if registry.Capability.HYBRID in row.capabilities else (VisionModel,)
     made = globals()[name] = type(name, bases, {"__module__": __name__, **lent})
     return made

@@ -56,8 +56,10 @@ def _screen_config(
     """The core must see config.json before vLLM does, and no platform hook runs that early."""
     from atom_core.hosting.source import Source
 
+    read = functools.partial(get_config, model, trust_remote_code, revision, *args, **kwargs)
+    plain = {name: None for name in ("hf_overrides_kw", "hf_overrides_fn") if kwargs.get(name)}
     source = Source(model, revision, token=kwargs.get("token"))
-    return source.screen_config(lambda: get_config(model, trust_remote_code, revision, *args, **kwargs))
+    return source.screen_config(read, functools.partial(read, **plain) if plain else None)
 
 
 def _sample_plainly(

@@ -1,22 +1,20 @@
 """The checkpoint that a host was asked to serve."""
 
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from atom_core import registry
-from atom_core.backbone import Backbone
 from atom_core.checkpoint import formats
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import CONFIG, locate
 from atom_core.checkpoint.plan import bind_random, plan_load
+from atom_core.hosting.overrides import overlay, values_of
 from atom_core.layers.causal_lm import CausalLM
 
-if TYPE_CHECKING:
-    import torch
-
-_HIDDEN = "atom_weight_format"
+_SCREENED = "atom_screened"
 
 
 @dataclass(frozen=True)
@@ -31,11 +29,12 @@ class Source:
     def folder(self, weights: bool = True) -> Path:
         return locate(self.model, revision=self.revision, cache_dir=self.cache_dir, token=self.token, weights=weights)
 
-    def screen_config(self, read: Callable[[], Any]) -> Any:
+    def screen_config(self, read: Callable[[], Any], read_plain: Callable[[], Any] | None = None) -> Any:
         """The transformers config that the host's `read` returns, judged by the core before the host sees it.
 
         Otherwise the host's own errors, or its fallback to transformers' model, would come first. The weight format
         is moved out of the host's sight: it would look for GPU kernels, and refuse float32 activations.
+        If the user gave overrides, `read_plain` reads without them.
         """
         try:
             hf_config = read()
@@ -43,24 +42,18 @@ class Source:
             if (stored := self._stored_config()) is not None:
                 _judge(stored)
             raise
-        if alias := _judge(Config(hf_config.to_dict())).alias:
-            hf_config.architectures = [alias]
-        hidden = dict(getattr(hf_config, _HIDDEN, {}))
-        for config in (hf_config.get_text_config(), hf_config):
-            hidden |= {key: vars(config).pop(key) for key in formats.KEYS if vars(config).get(key)}
-        setattr(hf_config, _HIDDEN, hidden)
-        return hf_config
-
-    def build(self, backbone: Backbone, screened: Mapping[str, Any], dtype: "torch.dtype") -> CausalLM:
-        """From the values of a screened config rather than from the file, so that the host's overrides apply."""
-        values = dict(screened)
-        values |= values.pop(_HIDDEN, {})
+        if hasattr(hf_config, _SCREENED):
+            return hf_config
+        values = values_of(hf_config)
         if (stored := self._stored_config()) is not None:
-            # An override of the RoPE section replaces all of it, which would drop the checkpoint's base.
-            theta = stored.section("rope_parameters").values.get("rope_theta", stored.values.get("rope_theta"))
-            if theta:
-                values.setdefault("rope_theta", theta)
-        return backbone.build(Config(values), dtype)
+            values = overlay(stored.values, values_of(read_plain()) if read_plain else values, values)
+        if alias := _judge(Config(values)).alias:
+            hf_config.architectures = [alias]
+        for config in (hf_config.get_text_config(), hf_config):
+            for key in formats.KEYS:
+                vars(config).pop(key, None)
+        setattr(hf_config, _SCREENED, json.dumps([values, values_of(hf_config)]))
+        return hf_config
 
     def check(self, model: CausalLM) -> None:
         """Try the load plan. Call this in the host's front process, where an error still reaches the caller."""
@@ -82,3 +75,9 @@ def _judge(config: Config) -> registry.Architecture:
     row = registry.find(config.architectures)
     formats.read_weight_format(config)
     return row
+
+
+def screened_config(hf_config: Any, later_overrides: bool = False) -> Config:
+    """What to build a model from. With `later_overrides`, changes since `screen_config` count as the user's."""
+    values, then = json.loads(getattr(hf_config, _SCREENED))
+    return Config(overlay(values, then, values_of(hf_config)) if later_overrides else values)

@@ -39,7 +39,8 @@ class CausalLM(Loadable):
 
     def __init__(self, whole: Config, context: Context) -> None:
         super().__init__()
-        config = (whole.section("text_config") if whole.has("text_config") else whole).with_defaults(self.defaults)
+        text = whole.section("text_config")
+        config = (text if text.has("hidden_size") else whole).with_defaults(self.defaults)
         self.context, self.kernels = context, context.kernels
         self.weight_format = read_weight_format(whole)
         self._multipliers = self.multipliers(config)
