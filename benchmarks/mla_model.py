@@ -47,7 +47,8 @@ def save(folder: Path) -> None:
 
     torch.manual_seed(0)
     # Windows on one draw, since drawing every weight would take minutes.
-    pool, tensors = (torch.randn(110_000_000) * 0.02).bfloat16(), {}
+    pool = (torch.randn(110_000_000) * 0.02).bfloat16()
+    tensors: dict[str, torch.Tensor] = {}
 
     def draw(shape: torch.Size) -> torch.Tensor:
         start = int(torch.randint(len(pool) - shape.numel(), ()))

@@ -51,6 +51,7 @@ class Layout:
             if len(members[0]) == 1:
                 return Group()
             handle, _ = distributed.new_subgroups_by_enumeration(members)
+            assert isinstance(handle, distributed.ProcessGroup)
             return Group(handle.rank(), handle.size(), handle)
 
         return Groups(along(3), along(1), along(0), along(2), along(0, 2, 3), self.ep, exchange=self.exchange)

@@ -125,11 +125,16 @@ def test_streams(cpu, tokens, n, width, rounds, dtype, seed):
     dtypes,
     seeds,
 )
+@example([1, 1, 1], 2, 9, 80, 4, torch.float32, 0)
 def test_delta_net(cpu, lengths, group, depth, width, taps, dtype, seed):
-    """The first request is new, in a slot full of NaN. The second goes on in place, and the third moves."""
+    """The first request is new, in a slot full of NaN. The second goes on in place, and the third moves.
+
+    The last keeps no state.
+    """
+    lengths = [*lengths, min(lengths[0], 32)]
 
     def run(kernels):
-        tokens, slots = sum(lengths), [(-1, 0), (1, 1), (2, 3)]
+        tokens, slots = sum(lengths), [(-1, 0), (1, 1), (2, 3)][: len(lengths) - 1] + [(2, -1)]
         runs = torch.tensor([[sum(lengths[:i]), length, *slots[i]] for i, length in enumerate(lengths)] + [[0] * 4])
         history, memory = strided(4, taps - 1, 2, width), strided(4, 2 * group, depth, width)
         history[0] = memory[0] = torch.nan

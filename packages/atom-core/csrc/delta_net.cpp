@@ -8,6 +8,8 @@
 namespace atom {
 namespace {
 
+constexpr int64_t kChunk = 32;
+
 // runtime/state.py defines the table.
 class Runs {
  public:
@@ -31,7 +33,8 @@ class Runs {
       const Run run = (*this)[count];
       require(run.first >= 0 && run.tokens > 0 && run.tokens <= tokens_ - run.first, "a run leaves the step's ",
               tokens_, " tokens");
-      require(run.source >= -1 && run.target >= 0 && std::max(run.source, run.target) < slots_,
+      require(run.target >= 0 || run.tokens <= kChunk, "a run that keeps no state has over ", kChunk, " tokens");
+      require(std::min(run.source, run.target) >= -1 && std::max(run.source, run.target) < slots_,
               "a run goes from state ", run.source, " to ", run.target, ", but there are ", slots_);
     }
     return count;
@@ -74,7 +77,7 @@ class CausalConv final : public Op {
         for (int64_t c = 0; c < padded; c += kLanes) store(out + c, load(out + c) * sigmoid(load(out + c)));
         narrow(out, width, x_.dtype, x_.at(run.first + t, head));
       }
-      for (int64_t i = 0; i + 1 < count; i++)
+      for (int64_t i = 0; run.target >= 0 && i + 1 < count; i++)
         narrow(input(run.tokens + i), width, DType::float32, history_.at(run.target, i, head));
     });
   }
@@ -119,7 +122,7 @@ class DeltaRule final : public Op {
   }
 
  private:
-  static constexpr int64_t kChunk = 32, kVectors = kRegisters == 32 ? 4 : 2;
+  static constexpr int64_t kVectors = kRegisters == 32 ? 4 : 2;
 
   // Unit queries and keys, `stride` apart, with a key of zeros after the last.
   struct Chunk {
@@ -150,9 +153,11 @@ class DeltaRule final : public Op {
         chunk.betas[t] = 1 / (1 + std::exp(-betas_.number(token, head / group, head % group)));
       }
       std::fill_n(chunk.keys + chunk.tokens * chunk.key_stride, depth, 0.0f);
+      const bool in_place = run.tokens == 1 && run.source >= 0 && run.target >= 0 && width % kLanes == 0;
       for (int64_t column = 0; column < width; column += kVectors * kLanes)
         with_count<kVectors>(ceil_div(width - column, kLanes), [&](auto vectors) {
-          run_strip<vectors>(chunk, done ? run.target : run.source, run.target, head, column, strip);
+          if (in_place) step_strip<vectors>(chunk, run, head, column);
+          else run_strip<vectors>(chunk, done ? run.target : run.source, run.target, head, column, strip);
         });
       for (int64_t t = 0; t < chunk.tokens; t++)
         narrow(chunk.values + t * chunk.value_stride, width, out_.dtype, out_.at(run.first + done + t, head));
@@ -165,6 +170,37 @@ class DeltaRule final : public Op {
     for (int64_t c = 0; c < rows.width(); c += kLanes) squares += load(to + c) * load(to + c);
     const float scale = length / std::sqrt(sum(squares) + 1e-6f);
     for (int64_t c = 0; c < rows.width(); c += kLanes) store(to + c, load(to + c) * scale);
+  }
+
+  // One token is bound by memory, so it skips the copy, and both passes fetch their share of the next head.
+  template <int vectors>
+  void step_strip(const Chunk& chunk, const Runs::Run& run, int64_t head, int64_t column) const {
+    const int64_t depth = keys_.width(), row_stride = memory_.stride[2], ahead = memory_.stride[1] * sizeof(float);
+    const float *whole = reinterpret_cast<const float*>(memory_.at(run.source, head)), *from = whole + column;
+    const float *upcoming = whole + column * depth, decay = chunk.decays[0];
+    float *to = reinterpret_cast<float*>(memory_.at(run.target, head)) + column, *values = chunk.values + column;
+    auto fetch = [&] {
+      ATOM_UNROLL for (int64_t line = 0; line < vectors * kLanes / 2; line += 16)
+        prefetch<2>(upcoming + line, ahead);
+      upcoming += vectors * kLanes / 2;
+    };
+    Vec deltas[vectors] = {}, answers[vectors] = {};
+    for (int64_t i = 0; i < depth; i++, fetch()) {
+      ATOM_UNROLL for (int v = 0; v < vectors; v++)
+        deltas[v] += load(from + i * row_stride + v * kLanes) * chunk.keys[i];
+    }
+    ATOM_UNROLL for (int v = 0; v < vectors; v++)
+      deltas[v] = (load(values + v * kLanes) - deltas[v] * decay) * chunk.betas[0];
+    for (int64_t i = 0; i < depth; i++, fetch()) {
+      const float written = chunk.keys[i], asked = chunk.queries[i];
+      ATOM_UNROLL for (int v = 0; v < vectors; v++) {
+        const Vec row = load(from + i * row_stride + v * kLanes) * decay + deltas[v] * written;
+        store(to + i * row_stride + v * kLanes, row);
+        answers[v] += row * asked;
+      }
+    }
+    ATOM_UNROLL for (int v = 0; v < vectors; v++)
+      store(values + v * kLanes, answers[v]);
   }
 
   // Replaces the chunk's values with its outputs.
@@ -205,6 +241,7 @@ class DeltaRule final : public Op {
       ATOM_UNROLL for (int v = 0; v < vectors; v++)
         store(values + v * kLanes, answers[v]);
     }
+    if (target < 0) return;
     float* to = stored(target);
     for (int64_t i = 0; i < depth; i++) {
       ATOM_UNROLL for (int v = 0; v < vectors; v++) {

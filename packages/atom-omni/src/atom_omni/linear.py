@@ -29,7 +29,7 @@ class AtomLinear(nn.Linear):
 
 def adopt(pipeline: nn.Module) -> list[Any]:
     """Returns the layers that it took. Subclasses and layers that omni quantized keep their own arithmetic."""
-    layers = []
+    layers: list[Any] = []
     for module in pipeline.modules():
         method: Any = getattr(module, "quant_method", None)
         if type(module) is nn.Linear and module.weight.dtype in FLOAT_DTYPES:

@@ -34,7 +34,8 @@ def prepare() -> Groups:
         if state._EP is None:
             groups = Groups(tp=tp, ep=tp)
         else:
-            groups = Groups(tp, Group(), *map(Group.of, (state._DP, state._PCP, state._EP)), state._EP.world_size)
+            dp, pcp, ep = map(Group.of, (state._DP, state._PCP, state._EP))
+            groups = Groups(tp=tp, dp=dp, pcp=pcp, ep=ep, expert_shards=ep.size)
         _state.made_from, _state.groups, _state.bounds = state._TP, groups, None
     return _state.groups
 

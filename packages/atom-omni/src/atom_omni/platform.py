@@ -73,7 +73,9 @@ class AtomOmniPlatform(OmniPlatform, AtomCpuPlatform):
         # Omni's ranks are all on this machine, but its own rendezvous would listen on every address.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         listener = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
-        store = distributed.TCPStore("127.0.0.1", port, ranks, is_master=rank == 0, master_listen_fd=listener)
+        store = distributed.TCPStore(  # type: ignore[attr-defined]
+            "127.0.0.1", port, ranks, is_master=rank == 0, master_listen_fd=listener
+        )
         distributed.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
 
     @classmethod

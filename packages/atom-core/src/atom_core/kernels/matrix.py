@@ -89,7 +89,7 @@ class Matrix(NamedTuple):
         )
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
-        return self._replace(**{k: change(v) for k, v in self._asdict().items() if isinstance(v, Tensor)})
+        return self._make(change(field) if isinstance(field, Tensor) else field for field in self)
 
     def _with_scales_per_row(self) -> "Matrix":
         def spread(blocks: Tensor | None) -> Tensor | None:

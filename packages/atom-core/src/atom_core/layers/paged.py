@@ -59,8 +59,8 @@ class PagedCache(nn.Module):
         if not self.tensors:
             raise RuntimeError(f"No cache is bound to {self.name}.")
         writing = reading = step.plans[self.name]
-        if isinstance(writing, ContextParallelPlan):
-            writing, reading, rows = writing.writing, writing.reading, tuple(map(self._gather, rows))
+        if isinstance(both := reading, ContextParallelPlan):
+            writing, reading, rows = both.writing, both.reading, tuple(map(self._gather, rows))
         for cache, new_rows in zip(self.tensors, rows, strict=True):
             self.context.kernels.write_cache(cache[..., : new_rows.shape[-1]], new_rows, writing)
         return reading

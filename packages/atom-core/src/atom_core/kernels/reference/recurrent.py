@@ -17,7 +17,8 @@ def causal_conv(x: Tensor, taps: Tensor, history: Tensor, runs: Tensor) -> None:
     for tokens, before, target in _each(runs, history):
         inputs = torch.cat([before, x[tokens].float()])
         x[tokens] = silu((inputs.unfold(0, len(taps), 1) * taps.movedim(0, -1)).sum(-1))
-        history[target] = inputs[len(inputs) - len(before) :]
+        if target >= 0:
+            history[target] = inputs[len(inputs) - len(before) :]
 
 
 def delta_rule(
@@ -37,4 +38,5 @@ def delta_rule(
             delta = (values[t].flatten(0, 1) - (state * keys[t]).sum(1)) * betas[t, :, None]
             state = state + keys[t] * delta[:, None]
             out[t] = (state * queries[t]).sum(1)
-        memory[target] = state
+        if target >= 0:
+            memory[target] = state
