@@ -62,7 +62,7 @@ lint: env-vllm
 	$(MAIN)/ruff format --check
 	$(MAIN)/clang-format --dry-run --Werror packages/atom-core/csrc/*.h packages/atom-core/csrc/*.cpp benchmarks/*.cpp
 	$(MAIN)/mypy
-	$(MAIN)/lint-imports
+	PYTHONPATH=packages/atom-omni/src:packages/atom-sglang/src $(MAIN)/lint-imports
 
 # Runs benchmarks/NAME.py.
 bench-%: env-vllm

@@ -31,6 +31,7 @@ MODELS = {
 }
 FILES = Path("build/benchmarks")
 _OURS, _SGLANG, _HUGE, _BEST_PEER = "ATOM in vLLM", "ATOM in SGLang", "ATOM, huge pages", "llama.cpp, better format"
+_VLLM_CPU = "vLLM's CPU back end"
 
 
 def checkpoint(name: str) -> Path:
@@ -92,7 +93,7 @@ def measure_all(name: str, folder: Path, threads: int, arguments: argparse.Names
         _OURS: ("vllm", here, {}),
         _HUGE: ("vllm", here, {"ATOM_HUGE_PAGES": "1"}),
         _SGLANG: ("sglang", arguments.sglang, {}),
-        "vLLM's CPU back end": (
+        _VLLM_CPU: (
             "vllm",
             arguments.vllm_cpu,
             {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)},
@@ -111,12 +112,13 @@ def measure_all(name: str, folder: Path, threads: int, arguments: argparse.Names
             peer = LlamaCpp(arguments.llama_cpp, threads)
             for kind in ("F16", "BF16", *(("Q8_0", "Q4_0") if quantized else ())):
                 programs[f"llama.cpp, {kind}"] = partial(peer.measure, peer.convert(folder, kind, FILES / name))
-        rounds = [
-            {label: measure(label.endswith((*quantized, "_0"))) for label, measure in programs.items()}
-            for _ in range(arguments.rounds)
-        ]
+        rounds: dict[str, list[Rates]] = {label: [] for label in programs}
+        for turn in range(arguments.rounds):
+            for label, measure in programs.items():
+                if not turn or label != _VLLM_CPU:  # one round of which takes as long as all the others
+                    rounds[label].append(measure(label.endswith((*quantized, "_0"))))
     # A neighbour can only slow a round down, so the best is the least noisy.
-    return {label: Rates(*map(max, zip(*(one[label] for one in rounds), strict=True))) for label in programs}
+    return {label: Rates(*map(max, zip(*own, strict=True))) for label, own in rounds.items()}
 
 
 def print_row(label: str, values: Iterator[float] | Rates, digits: int = 1) -> None:
@@ -151,9 +153,7 @@ def main() -> None:
         for ours, other in ((_OURS, _BEST_PEER), (_HUGE, _BEST_PEER), (_OURS, "Limit"), (_SGLANG, _OURS)):
             if ours in rates and other in rates:
                 print_row(f"{ours} / {other}", (a / b for a, b in zip(rates[ours], rates[other], strict=True)), 2)
-        charted[name] = {
-            label: rates[label] for label in (_OURS, _SGLANG, _BEST_PEER, "vLLM's CPU back end") if label in rates
-        }
+        charted[name] = {label: rates[label] for label in (_OURS, _SGLANG, _BEST_PEER, _VLLM_CPU) if label in rates}
     if arguments.chart:
         chart.draw(charted, arguments.chart)
 

@@ -134,7 +134,7 @@ def test_delta_net(cpu, lengths, group, depth, width, taps, dtype, seed):
     lengths = [*lengths, min(lengths[0], 32)]
 
     def run(kernels):
-        tokens, slots = sum(lengths), [(-1, 0), (1, 1), (2, 3)][: len(lengths) - 1] + [(2, -1)]
+        tokens, slots = sum(lengths), [*[(-1, 0), (1, 1), (2, 3)][: len(lengths) - 1], (2, -1)]
         runs = torch.tensor([[sum(lengths[:i]), length, *slots[i]] for i, length in enumerate(lengths)] + [[0] * 4])
         history, memory = strided(4, taps - 1, 2, width), strided(4, 2 * group, depth, width)
         history[0] = memory[0] = torch.nan

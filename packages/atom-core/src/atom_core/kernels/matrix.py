@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -89,7 +89,8 @@ class Matrix(NamedTuple):
         )
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
-        return self._make(change(field) if isinstance(field, Tensor) else field for field in self)
+        fields: list[Any] = [change(field) if isinstance(field, Tensor) else field for field in self]
+        return Matrix(*fields)
 
     def _with_scales_per_row(self) -> "Matrix":
         def spread(blocks: Tensor | None) -> Tensor | None:

@@ -12,7 +12,7 @@ def quantize(values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
     peaks = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
 
     def levels(scale: Tensor) -> Tensor:
-        return groups.div(scale).masked_fill(scale == 0, 0).clamp(-half, half - 1).round()
+        return torch.round((groups / scale).masked_fill(scale == 0, 0).clamp(-half, half - 1))
 
     fits = []
     for step in range(-4, 5):
