@@ -29,6 +29,7 @@ MODELS = {
     "SmolLM2-360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "Granite 1B": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
+Host = tuple[str, Path | None, dict[str, str]]
 FILES = Path("build/benchmarks")
 _OURS, _SGLANG, _HUGE, _BEST_PEER = "ATOM in vLLM", "ATOM in SGLang", "ATOM, huge pages", "llama.cpp, better format"
 _VLLM_CPU = "vLLM's CPU back end"
@@ -88,37 +89,36 @@ def host_process(host: str, python: Path, model: Path, **variables: str) -> Iter
 
 
 def measure_all(name: str, folder: Path, threads: int, arguments: argparse.Namespace) -> dict[str, Rates]:
-    here, quantized = Path(sys.executable), ("int8", "int4") if arguments.quantized else ()
-    hosts: dict[str, tuple[str, Path | None, dict[str, str]]] = {
+    """In groups, since all the programs at once would crowd the weights out of memory."""
+    here, peer = Path(sys.executable), arguments.llama_cpp and LlamaCpp(arguments.llama_cpp, threads)
+
+    def in_turns(hosts: dict[str, Host], formats: tuple[str, ...], rounds: int, decode_only: bool) -> dict[str, Rates]:
+        with ExitStack() as stack:
+            programs = {
+                label: stack.enter_context(host_process(host, python, folder, **variables))
+                for label, (host, python, variables) in hosts.items()
+                if python
+            }
+            for warm_up in programs.values():
+                warm_up(True)
+            for kind in formats if peer else ():
+                programs[f"llama.cpp, {kind}"] = partial(peer.measure, peer.convert(folder, kind, FILES / name))
+            results = [[measure(decode_only) for measure in programs.values()] for _ in range(rounds)]
+        # A neighbour can only slow a round down, so the best is the least noisy.
+        return {label: Rates(*map(max, zip(*own, strict=True))) for label, *own in zip(programs, *results, strict=True)}
+
+    ours: dict[str, Host] = {
         _OURS: ("vllm", here, {}),
         _HUGE: ("vllm", here, {"ATOM_HUGE_PAGES": "1"}),
         _SGLANG: ("sglang", arguments.sglang, {}),
-        _VLLM_CPU: (
-            "vllm",
-            arguments.vllm_cpu,
-            {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)},
-        ),
-        **{f"ATOM, {kind}": ("vllm", here, {"ATOM_QUANTIZE": kind}) for kind in quantized},
     }
-    with ExitStack() as stack:
-        programs = {
-            label: stack.enter_context(host_process(host, python, folder, **variables))
-            for label, (host, python, variables) in hosts.items()
-            if python
-        }
-        for warm_up in programs.values():
-            warm_up(True)
-        if arguments.llama_cpp:
-            peer = LlamaCpp(arguments.llama_cpp, threads)
-            for kind in ("F16", "BF16", *(("Q8_0", "Q4_0") if quantized else ())):
-                programs[f"llama.cpp, {kind}"] = partial(peer.measure, peer.convert(folder, kind, FILES / name))
-        rounds: dict[str, list[Rates]] = {label: [] for label in programs}
-        for turn in range(arguments.rounds):
-            for label, measure in programs.items():
-                if not turn or label != _VLLM_CPU:  # one round of which takes as long as all the others
-                    rounds[label].append(measure(label.endswith((*quantized, "_0"))))
-    # A neighbour can only slow a round down, so the best is the least noisy.
-    return {label: Rates(*map(max, zip(*own, strict=True))) for label, own in rounds.items()}
+    rates = in_turns(ours, ("F16", "BF16"), arguments.rounds, False)
+    unbound = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)}
+    rates |= in_turns({_VLLM_CPU: ("vllm", arguments.vllm_cpu, unbound)}, (), 1, False)
+    if arguments.quantized:
+        small: dict[str, Host] = {f"ATOM, {kind}": ("vllm", here, {"ATOM_QUANTIZE": kind}) for kind in ("int8", "int4")}
+        rates |= in_turns(small, ("Q8_0", "Q4_0"), arguments.rounds, True)
+    return rates
 
 
 def print_row(label: str, values: Iterator[float] | Rates, digits: int = 1) -> None:
