@@ -34,10 +34,12 @@ class LlamaCpp:
         if not gguf.exists():
             folder.mkdir(parents=True, exist_ok=True)
             unfinished = folder / f"unfinished-{kind}.gguf"
-            if kind == "BF16":
+            if kind == "plain":
                 self.run("convert_hf_to_gguf.py", checkpoint, "--outtype", "bf16", "--outfile", unfinished)
             else:
-                self.run("llama-quantize", self.convert(checkpoint, "BF16", folder), unfinished, kind)
+                # llama.cpp tells an MLA model with no query rank by its count of layers, unless the file says so.
+                rank = "--override-kv", "deepseek2.attention.q_lora_rank=int:0"
+                self.run("llama-quantize", *rank, self.convert(checkpoint, "plain", folder), unfinished, kind)
             unfinished.rename(gguf)
         return gguf
 

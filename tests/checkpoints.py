@@ -186,6 +186,13 @@ def save(name, folder):
     random_model(name).save_pretrained(folder)
 
 
+def count_hash_layers(folder):
+    """As DeepSeek-V4 was released. vLLM 0.30's config class rejects the list that transformers saves."""
+    if "hash_moe" in json.loads((folder / "config.json").read_text()).get("mlp_layer_types", ()):
+        edit_config(folder, ["mlp_layer_types"], num_hash_layers=1)
+    return folder
+
+
 def random_model(name, **changes):
     family, options = TINY[name]
     torch.manual_seed(0)

@@ -4,7 +4,7 @@ import functools
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REAL_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -25,12 +25,9 @@ PASSAGE = (
 
 @functools.cache
 def load(model, dtype=torch.float32):
-    sees = hasattr(transformers.AutoConfig.from_pretrained(model), "vision_config")
-    return (
-        (transformers.AutoModelForImageTextToText if sees else AutoModelForCausalLM)
-        .from_pretrained(model, dtype=dtype, attn_implementation="eager")
-        .eval()
-    )
+    """By its own class, since hosts register theirs with transformers' automatic ones."""
+    (name,) = transformers.PreTrainedConfig.get_config_dict(model)[0]["architectures"]
+    return getattr(transformers, name).from_pretrained(model, dtype=dtype, attn_implementation="eager").eval()
 
 
 @functools.cache

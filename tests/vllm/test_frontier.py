@@ -26,9 +26,10 @@ def test_sparse_attention(tiny, name):
 
 
 @pytest.mark.parametrize(("name", "pages"), [("qwen3-next", 20), ("deepseek-v4", 64)])
-def test_state_across_prefix_hits_and_preemption(tiny, name, pages):
+def test_state_across_prefix_hits_and_preemption(tiny, tmp_path, name, pages):
     options = {"num_gpu_blocks_override": pages, "disable_log_stats": False, "max_model_len": 128, **_SMALL_STEPS}
-    with engine(tiny(name), skip_tokenizer_init=True, **options) as llm:
+    folder = checkpoints.count_hash_layers(checkpoints.copy(tiny(name), tmp_path))
+    with engine(folder, skip_tokenizer_init=True, **options) as llm:
         assert_text_like_transformers(llm, tiny(name))
         prompts = [prompt(70 if seed == 0 else 9, seed) for seed in range(8)]
         generate(llm, prompts[:1], max_tokens=1)

@@ -1,15 +1,18 @@
 """Which host drives this process, and what that host supplies. Models are built through it."""
 
+import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, get_args
 
 from atom_core import registry
+from atom_core.errors import CheckpointError
 
 if TYPE_CHECKING:
     import torch
 
     from atom_core.checkpoint.config import Config
     from atom_core.layers.causal_lm import CausalLM
+    from atom_core.layers.context import Speculation
     from atom_core.parallel.groups import Groups
 
 Host = Literal["standalone", "vllm", "sglang", "omni"]
@@ -25,6 +28,8 @@ class Backbone:
     """None means one rank."""
     images: bool = True
     """Whether to build a model's vision tower."""
+    speculation: "Speculation" = None
+    """Where draft tokens come from, if steps verify any."""
 
     def __post_init__(self) -> None:
         if self.host not in get_args(Host):
@@ -39,15 +44,19 @@ class Backbone:
         from atom_core.parallel.groups import Groups
 
         row = registry.find(config.architectures)
-        device = torch.device(self.device)
-        context = Context(
-            choose_kernels(device, dtype), device, dtype, self.max_tokens, self.groups or Groups(), self.images
-        )
+        if self.speculation == "head" and registry.Capability.DRAFT_HEAD not in row.capabilities:
+            raise CheckpointError(f"{row.name} has no MTP head to draft with.")
+        device, groups = torch.device(self.device), self.groups or Groups()
+        kernels = choose_kernels(device, dtype)
+        context = Context(kernels, device, dtype, self.max_tokens, groups, self.images, self.speculation)
         model: CausalLM = row.load()(config, context)
         return model.eval()
 
 
 _selected: Backbone | None = None
+# Freeing a parent's process groups in a forked child would wait for threads that the child does not have.
+_inherited: list[Backbone | None] = []
+os.register_at_fork(after_in_child=lambda: _inherited.append(_selected))
 
 
 def current() -> Backbone:

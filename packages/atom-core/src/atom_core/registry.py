@@ -34,42 +34,46 @@ class Architecture:
     capabilities: Capability = Capability.NONE
     alias: str | None = None
     """The name that hosts know it by, if that is another."""
+    head_name: str | None = None
+    """The name that hosts know its draft head by."""
 
     def load(self) -> Any:
         module, _, attribute = self.target.partition(":")
         return getattr(importlib.import_module(module), attribute)
 
 
-_LATENT = Capability.MOE | Capability.MLA
-_SEEING_HYBRID = Capability.HYBRID | Capability.MULTIMODAL
+def _row(name: str, target: str, capabilities: Capability = Capability.NONE, **names: str) -> Architecture:
+    if "head_name" in names:
+        capabilities |= Capability.DRAFT_HEAD
+    return Architecture(name, f"atom_core.models.{target}", capabilities, **names)
+
+
+_MOE, _HYBRID, _IMAGES = Capability.MOE, Capability.HYBRID, Capability.MULTIMODAL
+_LATENT, _COMPRESSED = _MOE | Capability.MLA, _MOE | Capability.COMPRESSED_CACHE
 _KIMI = "KimiK25ForConditionalGeneration"
 _BUILT_IN = (
-    Architecture("LlamaForCausalLM", "atom_core.models.llama:Llama"),
-    Architecture("MistralForCausalLM", "atom_core.models.mistral:Mistral"),
-    Architecture("Qwen2ForCausalLM", "atom_core.models.qwen:Qwen2"),
-    Architecture("Qwen3ForCausalLM", "atom_core.models.qwen:Qwen3"),
-    Architecture("Qwen3MoeForCausalLM", "atom_core.models.qwen:Qwen3Moe", Capability.MOE),
-    Architecture("MixtralForCausalLM", "atom_core.models.mixtral:Mixtral", Capability.MOE),
-    Architecture("GraniteMoeForCausalLM", "atom_core.models.granite:GraniteMoe", Capability.MOE),
-    Architecture("GptOssForCausalLM", "atom_core.models.gpt_oss:GptOss", Capability.MOE),
-    Architecture("Glm4MoeForCausalLM", "atom_core.models.glm:Glm4Moe", Capability.MOE),
-    Architecture("MiniMaxM2ForCausalLM", "atom_core.models.minimax:MiniMaxM2", Capability.MOE),
-    Architecture("DeepseekV2ForCausalLM", "atom_core.models.deepseek:DeepseekV2", _LATENT),
-    Architecture("DeepseekV3ForCausalLM", "atom_core.models.deepseek:DeepseekV3", _LATENT),
-    Architecture("DeepseekV32ForCausalLM", "atom_core.models.deepseek:DeepseekV32", _LATENT),
-    Architecture("GlmMoeDsaForCausalLM", "atom_core.models.glm:GlmMoeDsa", _LATENT),
-    Architecture(
-        "DeepseekV4ForCausalLM", "atom_core.models.deepseek_v4:DeepseekV4", Capability.MOE | Capability.COMPRESSED_CACHE
+    _row("LlamaForCausalLM", "llama:Llama"),
+    _row("MistralForCausalLM", "mistral:Mistral"),
+    _row("Qwen2ForCausalLM", "qwen:Qwen2"),
+    _row("Qwen3ForCausalLM", "qwen:Qwen3"),
+    _row("Qwen3MoeForCausalLM", "qwen:Qwen3Moe", _MOE),
+    _row("MixtralForCausalLM", "mixtral:Mixtral", _MOE),
+    _row("GraniteMoeForCausalLM", "granite:GraniteMoe", _MOE),
+    _row("GptOssForCausalLM", "gpt_oss:GptOss", _MOE),
+    _row("Glm4MoeForCausalLM", "glm:Glm4Moe", _MOE, head_name="Glm4MoeMTPModel"),
+    _row("MiniMaxM2ForCausalLM", "minimax:MiniMaxM2", _MOE),
+    _row("DeepseekV2ForCausalLM", "deepseek:DeepseekV2", _LATENT),
+    _row("DeepseekV3ForCausalLM", "deepseek:DeepseekV3", _LATENT, head_name="DeepSeekMTPModel"),
+    _row("DeepseekV32ForCausalLM", "deepseek:DeepseekV32", _LATENT, head_name="DeepseekV32MTPModel"),
+    _row("GlmMoeDsaForCausalLM", "glm:GlmMoeDsa", _LATENT, head_name="DeepseekV32MTPModel"),
+    _row("DeepseekV4ForCausalLM", "deepseek_v4:DeepseekV4", _COMPRESSED, head_name="DeepSeekV4MTPModel"),
+    _row("Qwen3NextForCausalLM", "qwen_next:Qwen3Next", _MOE | _HYBRID, head_name="Qwen3NextMTP"),
+    _row("Qwen3_5ForConditionalGeneration", "qwen_next:Qwen35", _HYBRID | _IMAGES, head_name="Qwen3_5MTP"),
+    _row(
+        "Qwen3_5MoeForConditionalGeneration", "qwen_next:Qwen35Moe", _MOE | _HYBRID | _IMAGES, head_name="Qwen3_5MoeMTP"
     ),
-    Architecture("Qwen3NextForCausalLM", "atom_core.models.qwen_next:Qwen3Next", Capability.MOE | Capability.HYBRID),
-    Architecture("Qwen3_5ForConditionalGeneration", "atom_core.models.qwen_next:Qwen35", _SEEING_HYBRID),
-    Architecture(
-        "Qwen3_5MoeForConditionalGeneration", "atom_core.models.qwen_next:Qwen35Moe", _SEEING_HYBRID | Capability.MOE
-    ),
-    Architecture(_KIMI, "atom_core.models.kimi:KimiK25", _LATENT | Capability.MULTIMODAL),
-    Architecture(
-        "Kimi_K25ForConditionalGeneration", "atom_core.models.kimi:KimiK25", _LATENT | Capability.MULTIMODAL, _KIMI
-    ),
+    _row(_KIMI, "kimi:KimiK25", _LATENT | _IMAGES),
+    _row("Kimi_K25ForConditionalGeneration", "kimi:KimiK25", _LATENT | _IMAGES, alias=_KIMI),
 )
 
 
@@ -84,6 +88,10 @@ def architectures() -> Mapping[str, Architecture]:
         if rows.setdefault(row.name, row) != row:
             raise ValueError(f"{row.name} is registered twice: as {rows[row.name].target} and as {row.target}.")
     return MappingProxyType(rows)
+
+
+def head_names() -> set[str]:
+    return {row.head_name for row in architectures().values() if row.head_name}
 
 
 def find(names: Sequence[str]) -> Architecture:

@@ -1,5 +1,6 @@
 """Translates between the core's caches and plans and vLLM's attention layers and metadata."""
 
+import copy
 import math
 from typing import Any, NoReturn
 
@@ -38,6 +39,8 @@ def _page_of(spec: CacheSpec, every: set[CacheSpec], block_size: int) -> tuple[i
 class CacheLayer(AttentionLayerBase):
     """Stands for one of the core's caches, so that vLLM allocates it. It computes nothing."""
 
+    builder: "PlanBuilder"
+
     def __init__(self, model: CausalLM, name: str) -> None:
         self.model = model
         self.name = name
@@ -59,14 +62,28 @@ class CacheLayer(AttentionLayerBase):
         self.model.bind_cache(self.name, *kv_cache.transpose(1, 2).split_with_sizes(self.spec.widths, dim=-1))
 
 
+def _without_drafts(vllm_config: Any) -> Any:
+    """vLLM would add a slot of state for each draft token. The core needs none."""
+    plain = copy.copy(vllm_config)
+    plain.speculative_config = None
+    return plain
+
+
 class StateLayer(MambaBase):
     mamba_type = MambaAttentionBackendEnum.GDN_ATTN
+    builder: "PlanBuilder"
 
     def __init__(self, model: CausalLM, name: str) -> None:
         self.model, self.name, self.spec = model, name, model.cache_specs[name]
 
     def get_attn_backend(self) -> type["AtomBackend"]:
         return StateBackend
+
+    def get_kv_cache_config(self, vllm_config: Any) -> Any:
+        return super().get_kv_cache_config(_without_drafts(vllm_config))
+
+    def get_kv_cache_spec(self, vllm_config: Any) -> Any:
+        return super().get_kv_cache_spec(_without_drafts(vllm_config))
 
     def get_state_shape(self) -> list[tuple[int]]:
         return [(width,) for width in self.spec.widths]
@@ -84,13 +101,21 @@ class PlanBuilder(AttentionMetadataBuilder):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        layer: CacheLayer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
-        (self._plan,) = set(layer.model.new_plans(layer_names, kv_cache_spec.block_size).values())
+        layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
+        for layer in layers:
+            layer.builder = self
+        self.page_size: int = kv_cache_spec.block_size
+        (self.plan,) = set(layers[0].model.new_plans(layer_names, self.page_size).values())
+        self.tentative: torch.Tensor | None = None
+        """Of the next step alone. vLLM's metadata does not say which requests have drafts."""
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> CachePlan:
-        step = common_attn_metadata
-        self._plan.update(PagedBatch(step.query_start_loc, step.seq_lens, step.block_table_tensor, step.slot_mapping))
-        return self._plan
+        step, tentative, self.tentative = common_attn_metadata, self.tentative, None
+        self.batch = PagedBatch(
+            step.query_start_loc, step.seq_lens, step.block_table_tensor, step.slot_mapping, tentative
+        )
+        self.plan.update(self.batch)
+        return self.plan
 
 
 class AtomBackend(AttentionBackend):

@@ -24,6 +24,12 @@ def take_over(vllm_config: Any) -> None:
     )
 
 
+def check_head(model_config: Any) -> None:
+    Backbone("vllm", images=False, speculation="head").build(
+        screened_config(model_config.hf_config), model_config.dtype
+    )
+
+
 def backbone_of(vllm_config: Any, groups: Groups) -> Backbone:
     media = vllm_config.model_config.multimodal_config
     images = media is not None and all(media.get_limit_per_prompt(kind) for kind in ("image", "vision_chunk"))
@@ -33,6 +39,7 @@ def backbone_of(vllm_config: Any, groups: Groups) -> Backbone:
         vllm_config.scheduler_config.max_num_batched_tokens,
         groups,
         images,
+        vllm_config.speculative_config and ("head" if vllm_config.speculative_config.method == "mtp" else "host"),
     )
 
 

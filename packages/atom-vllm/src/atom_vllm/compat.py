@@ -23,6 +23,11 @@ def check_version() -> None:
         )
 
 
+def speculates_by_ngram() -> bool:
+    """Older versions would switch to their V1 model runner for it."""
+    return _installed() >= (0, 35)
+
+
 def describe_cache(spec: "CacheSpec", block_size: int, page_bytes: int | None) -> Any:
     """A layer's cache in vLLM's terms: a spec up to 0.34, then a spec together with its manager."""
     from vllm.v1 import kv_cache_interface as specs

@@ -32,11 +32,11 @@ class AtomModel(nn.Module):
         self.core = checkpoint.build(
             backbone.select(checkpoint.backbone_of(vllm_config, ranks.running(vllm_config))), vllm_config
         )
-        layers = {
+        self.caches = {
             name: (StateLayer if spec.kind == "state" else CacheLayer)(self.core, name)
             for name, spec in self.core.cache_specs.items()
         }
-        vllm_config.compilation_config.static_forward_context.update(layers)
+        vllm_config.compilation_config.static_forward_context.update(self.caches)
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.core.embed(input_ids)
@@ -58,7 +58,8 @@ class AtomModel(nn.Module):
         across_dp = context.dp_metadata and context.dp_metadata.num_tokens_across_dp_cpu.tolist()
         # Given embeddings, vLLM leaves the ids out, and the core only counts them.
         ids = torch.atleast_2d(positions)[0] if input_ids is None else input_ids
-        hidden = self.core(Step(ids, positions, context.attn_metadata, embeddings, across_dp))
+        self.step = Step(ids, positions, context.attn_metadata, embeddings, across_dp)
+        hidden = self.core(self.step)
         return hidden if self.core.context.groups.is_last_stage else IntermediateTensors({_STREAM: hidden})
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:

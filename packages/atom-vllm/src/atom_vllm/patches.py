@@ -14,12 +14,14 @@ from typing import Any
 from atom_core.hosting import patching
 
 _RUNNER = "vllm.v1.worker.gpu"
+_REJECTION = f"{_RUNNER}.spec_decode.rejection_sampler"
 
 
 @functools.cache
 def apply_to_config() -> None:
     _pass_triton_check("vllm.config.vllm")  # 0.30 to 0.33
     patching.wrap("vllm.config.model:get_config", _screen_config)
+    patching.wrap("vllm.engine.arg_utils:EngineArgs.create_speculative_config", _screen_speculation)
 
 
 @functools.cache
@@ -30,6 +32,9 @@ def apply_to_worker() -> None:
     _pass_triton_check("vllm.v1.worker.gpu_worker")  # from 0.33
     _complete_triton_placeholder()
     patching.wrap(f"{_RUNNER}.sample.sampler:Sampler.sample", _sample_plainly)
+    patching.wrap(f"{_REJECTION}:rejection_sample", _verify)
+    # vLLM's proposers are made of Triton kernels. The runner puts ATOM's in place.
+    patching.wrap(f"{_RUNNER}.model_runner:init_speculator", lambda *args: None)
     for target, replacement in runner_replacements().items():
         _replace(target, replacement)
 
@@ -62,6 +67,26 @@ def _screen_config(
     return source.screen_config(read, functools.partial(read, **plain) if plain else None)
 
 
+def _screen_speculation(create: Any, args: Any, target_model_config: Any, *others: Any, **kwargs: Any) -> Any:
+    """vLLM would first fetch a draft model, or stumble over a checkpoint that has no head."""
+    from atom_vllm import checkpoint, refusals
+
+    flags = {"method": "spec_method", "model": "spec_model", "num_speculative_tokens": "spec_tokens"}
+    options = {key: value for key, flag in flags.items() if (value := getattr(args, flag, None)) is not None}
+    if options := options | (args.speculative_config or {}):
+        refusals.check_speculation(options)
+        if options["method"] == "mtp":
+            checkpoint.check_head(target_model_config)
+    return create(args, target_model_config, *others, **kwargs)
+
+
+def _verify(original: Any, logits: Any, draft_logits: None, *args: Any, **unused: Any) -> Any:
+    from atom_vllm.runner_ops import drafts
+
+    fed, bounds, positions, rows, _, _, temperatures, seeds, most = args[:9]
+    return drafts.verify(logits, fed, bounds, positions, rows, temperatures, seeds, most)
+
+
 def _sample_plainly(
     sample: Any, sampler: Any, logits: Any, expanded: Any, rows: Any, rows_np: Any, pos: Any, *args: Any, **kwargs: Any
 ) -> Any:
@@ -89,11 +114,14 @@ def runner_replacements() -> dict[str, Any]:
 
     vLLM's registry of kernel overrides is not in 0.30, and would hand over raw pointers where these get tensors.
     """
-    from atom_vllm.runner_ops import batch, logits, logprobs, sampling, tables
+    from atom_vllm.runner_ops import batch, drafts, logits, logprobs, sampling, tables
 
     axes = f"{_RUNNER}.mm.rope:RopeState.prepare_positions"
     by_count = "num_computed_tokens" in _parameters(getattr(*patching.locate(axes)))
-    return {
+    newer = {f"{_REJECTION}:gather_draft_sampled": drafts.gather_draft_sampled}
+    return (newer if hasattr(importlib.import_module(_REJECTION), "gather_draft_sampled") else {}) | {
+        f"{_REJECTION}:_flatten_sampled_kernel": _Kernel(drafts.flatten_sampled),
+        f"{_RUNNER}.input_batch:expand_idx_mapping": drafts.expand_idx_mapping,
         f"{_RUNNER}.buffer_utils:StagedWriteTensor.stage_write": tables.write_now,
         f"{_RUNNER}.buffer_utils:StagedWriteTensor.stage_write_elem": tables.write_element_now,
         f"{_RUNNER}.block_table:BlockTables.gather_block_tables": tables.gather_block_tables,

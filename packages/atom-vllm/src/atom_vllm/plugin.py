@@ -46,6 +46,8 @@ def register() -> None:
     patches.apply_to_config()
     for row in registry.architectures().values():
         ModelRegistry.register_model(row.name, f"atom_vllm.model:{model_class_name(row)}")
+    for name in registry.head_names():  # vLLM only inspects these. A head is built as a part of its model.
+        ModelRegistry.register_model(name, "atom_vllm.model:AtomModel")
     # vLLM's other caches of classes and model info are keyed by the registered entry, so they cannot go stale.
     if loader_utils := sys.modules.get("vllm.model_executor.model_loader.utils"):
         loader_utils._MODEL_ARCH_BY_HASH.clear()

@@ -1,17 +1,18 @@
 """What vLLM offers and ATOM does not. Each is refused by name, before any weight is read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vllm.config.multimodal import VideoDummyOptions
 from vllm.exceptions import VLLMValidationError
 
 from atom_core.errors import UnsupportedError
+from atom_core.runtime.state import MOST_TENTATIVE
+from atom_vllm import compat
 from atom_vllm.compat import option
 
 _FEATURES = {
     "lora_config": "LoRA (--enable-lora)",
-    "speculative_config": "speculative decoding (--speculative-config)",
     "watermark_config": "watermarking (--watermark-config)",
     "weight_transfer_config": "weight transfer (--weight-transfer-config)",
     "kv_transfer_config.kv_connector": "KV connectors (--kv-transfer-config)",
@@ -29,6 +30,7 @@ _FEATURES = {
     "parallel_config.use_ubatching": "micro-batches (--enable-dbo, --ubatch-size)",
     "aux_output_config.enabled": "auxiliary outputs (--aux-output-config)",
 }
+_SPECULATION = {"mtp": (), "ngram": ("prompt_lookup_min", "prompt_lookup_max")}
 # The sizes of the model runner's tables. Of its 128 stop tokens, some are kept for the model's own.
 LONGEST_LISTS = {"logit_bias": 1024, "allowed_token_ids": 1024, "stop_token_ids": 112}
 
@@ -54,6 +56,20 @@ def check(vllm_config: Any) -> None:
         refused.append("vLLM's V1 model runner (VLLM_USE_V2_MODEL_RUNNER=0, or a feature that needs it)")
     if refused:
         raise UnsupportedError(f"ATOM does not support {'; '.join(refused)}.")
+
+
+def check_speculation(options: Mapping[str, Any]) -> None:
+    """`options` are as the user gave them."""
+    method = options.get("method")
+    if method not in _SPECULATION:
+        named = f"the method {method}" if method else "a draft model, or no method"
+        raise UnsupportedError(f"ATOM does not support speculative decoding with {named}. Use mtp or ngram.")
+    if method == "ngram" and not compat.speculates_by_ngram():
+        raise UnsupportedError("ATOM supports speculative decoding with ngram only from vLLM 0.35.")
+    if others := sorted(set(options) - {"method", "num_speculative_tokens", *_SPECULATION[method]}):
+        raise UnsupportedError(f"ATOM does not support speculative decoding with {', '.join(others)}.")
+    if (options.get("num_speculative_tokens") or 0) >= MOST_TENTATIVE:
+        raise UnsupportedError(f"ATOM supports a num_speculative_tokens of at most {MOST_TENTATIVE - 1}.")
 
 
 def forbid_video(multimodal_config: Any) -> None:

@@ -18,14 +18,30 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 
 import atom_vllm.loader  # noqa: F401
+from atom_core.errors import UnsupportedError
 from atom_core.hosting import startup
 from atom_core.layers.causal_lm import CausalLM
 from atom_core.runtime.budget import GIB
 from atom_vllm import compat, ranks
 from atom_vllm.log import logger
+from atom_vllm.proposers import Drafts, HeadProposer, NgramProposer
 
 
 class AtomRunner(GPUModelRunner):
+    def __init__(self, vllm_config: Any, device: torch.device) -> None:
+        super().__init__(vllm_config, device)
+        if self.speculative_config:
+            self.speculator = (HeadProposer if self.speculative_config.method == "mtp" else NgramProposer)(self)
+            self.draft_tokens_handler = Drafts()
+
+    def prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        batch = super().prepare_inputs(*args, **kwargs)
+        if batch.num_draft_tokens:
+            tentative = torch.from_numpy(batch.num_draft_tokens_per_req > 0)
+            for layer in self.model.caches.values():
+                layer.builder.tentative = tentative
+        return batch
+
     def _init_kv_zero_meta(self) -> None:
         """vLLM clears each new page for kernels that read past a request's end. The core's never do."""
         self.kv_block_zeroer = SimpleNamespace(zero_block_ids=lambda pages: None)
@@ -62,6 +78,9 @@ class AtomWorker(Worker):
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         startup.claim_threads()
+        drafts, state_page = self.vllm_config.num_speculative_tokens, self.cache_config.mamba_block_size
+        if state_page and drafts >= state_page:
+            raise UnsupportedError(f"{drafts} draft tokens need a --block-size above that, for the recurrent state.")
         super().initialize_from_config(kv_cache_config)
         size = max(tensor.size for tensor in kv_cache_config.kv_cache_tensors)
         startup.announce_cache(logger, size, kv_cache_config.num_blocks, self.cache_config.block_size)

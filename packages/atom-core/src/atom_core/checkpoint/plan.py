@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import ClassVar
 
 import torch
@@ -29,6 +30,8 @@ class Loadable(nn.Module):
 
     renames: ClassVar[Mapping[str, str]] = {}
     """Parts of stored names, and what the model calls them. Applied in order. ^ and $ stand for a name's ends."""
+    more_renames: Mapping[str, str] = MappingProxyType({})
+    """Those that depend on the config. Applied last."""
     skipped: Sequence[str] = ()
     """Patterns for the whole names of stored tensors that the model leaves out on purpose."""
     kernels: Kernels
@@ -61,7 +64,7 @@ class LoadPlan:
 
 def plan_load(model: Loadable, folder: Path) -> LoadPlan:
     """Reads headers only. Raises CheckpointError for whatever is missing, misshapen or left over."""
-    claims = Claims(_renamed(read_headers(folder), model.renames), model.weight_format)
+    claims = Claims(_renamed(read_headers(folder), {**model.renames, **model.more_renames}), model.weight_format)
     self_loading = ((path, module) for path, module in model.named_modules() if isinstance(module, SelfLoading))
     own_binders = {path: binder for path, module in self_loading if (binder := module.claim(claims, path))}
 

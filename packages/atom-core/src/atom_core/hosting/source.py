@@ -47,7 +47,8 @@ class Source:
         values = values_of(hf_config)
         if (stored := self._stored_config()) is not None:
             values = overlay(stored.values, values_of(read_plain()) if read_plain else values, values)
-        if alias := _judge(Config(values)).alias:
+        # A host reads the same file again for the draft head, under that one's name.
+        if registry.head_names().isdisjoint(Config(values).architectures) and (alias := _judge(Config(values)).alias):
             hf_config.architectures = [alias]
         for config in (hf_config.get_text_config(), hf_config):
             for key in formats.KEYS:

@@ -4,29 +4,33 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.formats import read_weight_format
 from atom_core.checkpoint.plan import Loadable
-from atom_core.errors import UnsupportedError
+from atom_core.errors import CheckpointError, UnsupportedError
 from atom_core.kernels.replay import Replays
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Decoder, Multipliers
+from atom_core.layers.delta_net import DeltaNet
+from atom_core.layers.draft import DraftHead, StreamDraftHead
 from atom_core.layers.embedding import Embedding
 from atom_core.layers.linear import Linear
 from atom_core.layers.moe import MoE
 from atom_core.layers.paged import ContextParallelPlan, PagedCache
 from atom_core.layers.vision import Tower
 from atom_core.runtime.cache import CacheSpec
+from atom_core.runtime.state import StatePlan
 from atom_core.runtime.step import CachePlan, Step
 
-# Stored RoPE tables, the scales of activations and caches, which ATOM never quantizes, and draft heads.
+# Stored RoPE tables, and the scales of activations and caches, which ATOM never quantizes.
 _UNUSED = (
     r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)",
     r".*\.([qkv]|kv|prob|(\w+_)?(input|output|activation))_(scale|zero_point)",
-    r"(model\.)?mtp\..*",
 )
+# A head's copies of the embeddings and the output layer, and heads after the first.
+_UNUSED_IN_HEAD = r"model\.mtp\..*|mtp\.\d+\.(embed_tokens|emb|head|shared_head\.head|layers)\..*"
 
 
 class CausalLM(Loadable):
@@ -36,6 +40,8 @@ class CausalLM(Loadable):
     """The family's values for keys that its config.json may leave out."""
     position_axes: ClassVar[tuple[int, ...]] = ()
     """The shape of one token's position."""
+    head_renames: ClassVar[Mapping[str, str]] = {}
+    """More `renames`, for the draft head. It is called mtp.{}, where {} is the number of the model's own layers."""
 
     def __init__(self, whole: Config, context: Context) -> None:
         super().__init__()
@@ -45,13 +51,15 @@ class CausalLM(Loadable):
         self.weight_format = read_weight_format(whole)
         self._multipliers = self.multipliers(config)
         layers = config.integer("num_hidden_layers")
-        self.skipped = [*_UNUSED, *(rf"model\.layers\.{layers + i}\..*" for i in range(self.draft_layers(config)))]
+        heads = range(self.draft_layers(config) if "^model.layers.{}." in self.head_renames else 0)
+        self.skipped = [*_UNUSED, *(rf"model\.layers\.{layers + i}\..*" for i in heads)]
         self.hidden_size, self.vocab_size = config.integer("hidden_size"), config.integer("vocab_size")
         self.model = self.build_decoder(config, context)
         self._build_head(whole.flag("tie_word_embeddings", config.flag("tie_word_embeddings", False)))
         self.tower = self.build_tower(whole, context) if context.images and context.groups.is_first_stage else None
         if self.tower is None and whole.has("vision_config"):
             self.skipped.append(r"tower\..*")
+        self._build_draft_head(config, layers)
         own = context.groups.own_layers(layers)
         self.skipped += [rf"model\.layers\.{i}\..*" for i in range(layers) if i not in own]
         self._exchanges_tokens = any(isinstance(module, MoE) and module.exchange for module in self.modules())
@@ -59,7 +67,22 @@ class CausalLM(Loadable):
         self._caches = {name: module for name, module in self.named_modules() if isinstance(module, PagedCache)}
         for name, cache in self._caches.items():
             cache.name = name
+        self._recurrent = [module for module in self.modules() if isinstance(module, DeltaNet)]
         self._replays = Replays(context.kernels)
+
+    def _build_draft_head(self, config: Config, layers: int) -> None:
+        context = self.context
+        if context.speculation and (context.groups.pp.size > 1 or context.groups.pcp.size > 1):
+            raise UnsupportedError("ATOM does not support speculative decoding under PP or PCP.")
+        self.mtp = nn.ModuleDict()
+        if context.speculation != "head":
+            self.skipped = [*self.skipped, r"(model\.)?mtp\..*"]
+            return
+        if not self.draft_layers(config):
+            raise CheckpointError("config.json says that this checkpoint has no MTP head.")
+        self.mtp[str(layers)] = self.build_draft_head(config, context)
+        self.skipped = [*self.skipped, _UNUSED_IN_HEAD]
+        self.more_renames = {old.format(layers): new.format(layers) for old, new in self.head_renames.items()}
 
     def _build_head(self, tied: bool) -> None:
         groups = self.context.groups
@@ -85,6 +108,9 @@ class CausalLM(Loadable):
     def build_tower(self, whole: Config, context: Context) -> Tower | None:
         return None
 
+    def build_draft_head(self, config: Config, context: Context) -> DraftHead | StreamDraftHead:
+        raise NotImplementedError
+
     def multipliers(self, config: Config) -> Multipliers:
         return Multipliers()
 
@@ -95,6 +121,10 @@ class CausalLM(Loadable):
     @property
     def cache_specs(self) -> dict[str, CacheSpec]:
         return {name: cache.spec for name, cache in self._caches.items()}
+
+    @property
+    def draft_caches(self) -> list[str]:
+        return [name for name in self._caches if name.startswith("mtp.")]
 
     def bind_cache(self, name: str, *tensors: Tensor) -> None:
         self._caches[name].bind(*tensors)
@@ -131,7 +161,9 @@ class CausalLM(Loadable):
             self.context.buffer("residual", tokens, self.hidden_size).copy_(
                 step.embeddings.view(tokens, self.hidden_size)
             )
-        shape = (tokens, step.embeddings is None, *map(step.plans.__getitem__, self._caches))
+        if step.prior is not None:
+            self.context.buffer("prior", *step.prior.shape).copy_(step.prior)
+        shape = (tokens, step.embeddings is None, step.prior is None, *map(step.plans.__getitem__, self._caches))
         if self._exchanges_tokens:
             self.context.bounds = groups.token_bounds(tokens, step.tokens_across_dp)
         try:
@@ -146,8 +178,29 @@ class CausalLM(Loadable):
             self.model.embed_tokens(residual, context.buffer("token_ids", tokens, dtype=torch.int64))
         if self._multipliers.embeddings != 1 and context.groups.is_first_stage:
             context.kernels.call(lambda: residual.mul_(self._multipliers.embeddings))
-        hidden: Tensor = self.model(residual, positions, step)
-        return hidden
+        if step.prior is None:
+            hidden: Tensor = self.model(residual, positions, step)
+            return hidden
+        (head,) = self.mtp.values()
+        assert isinstance(head, DraftHead | StreamDraftHead)
+        return head.draft(residual, context.buffer("prior", *step.prior.shape), positions, step)
+
+    def carried(self, hidden: Tensor) -> Tensor:
+        """What the draft head takes from the pass that has just returned `hidden`, be it the model's or its own."""
+        return self.model.carried(hidden)
+
+    def settle(self, plans: Mapping[str, CachePlan], rejected: Tensor) -> None:
+        """After a step that verified drafts: move recurrent state past all but each request's `rejected` last tokens.
+
+        Paged caches need nothing, since the next step writes over the rows of rejected tokens before it reads them.
+        """
+        tables: dict[CachePlan, list[Tensor]] = {}
+        for layer in self._recurrent:
+            if (plan := plans[layer.cache.name]) not in tables:
+                assert isinstance(plan, StatePlan)
+                tables[plan] = plan.settling(rejected)
+            for runs in tables[plan]:
+                layer.settle(runs)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         """For a host that puts images' embeddings among those of the text."""

@@ -1,6 +1,7 @@
 """What the layers of one model share."""
 
 from collections.abc import Hashable
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -8,13 +9,23 @@ from torch import Tensor, nn
 from atom_core.kernels.interface import Kernels
 from atom_core.parallel.groups import Groups, TokenBounds
 
+Speculation = Literal["head", "host"] | None
+
 
 class Context:
     def __init__(
-        self, kernels: Kernels, device: torch.device, dtype: torch.dtype, max_tokens: int, groups: Groups, images: bool
+        self,
+        kernels: Kernels,
+        device: torch.device,
+        dtype: torch.dtype,
+        max_tokens: int,
+        groups: Groups,
+        images: bool,
+        speculation: Speculation,
     ) -> None:
         self.groups = groups
         self.images = images
+        self.speculation = speculation
         self.bounds: TokenBounds | None = None
         """Set for the length of one forward pass, in a model that exchanges tokens."""
         self.kernels = kernels

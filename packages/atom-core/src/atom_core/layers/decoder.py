@@ -51,6 +51,9 @@ class Decoder(nn.Module):
         if context.groups.is_last_stage:
             self.norm = norm
 
+    def carried(self, hidden: Tensor) -> Tensor:
+        return hidden
+
     def forward(self, residual: Tensor, positions: Tensor, step: Step) -> Tensor:
         angles, update = self.rope(positions), None
         for layer in self.layers.values():

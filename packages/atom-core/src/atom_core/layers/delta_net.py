@@ -11,6 +11,7 @@ from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.linear import Linear, PartedLinear, channels, project
 from atom_core.layers.norm import RMSNorm
 from atom_core.layers.paged import StateCache
+from atom_core.runtime.state import StatePlan
 from atom_core.runtime.step import Step
 
 
@@ -71,38 +72,47 @@ class DeltaNet(Keeping):
         for name in ("A_log", "dt_bias"):
             keep_parameter(self, name, keeper, self.own_values)
 
-    def _project(self, x: Tensor) -> Sequence[Tensor]:
-        """Queries, keys, values, output gates, betas and steps, each as [tokens, key heads, channels]."""
-        sizes = [self.depth] * 2 + [self.group * self.width] * 2 + [self.group] * 2
-        if self.by_head:
-            both = project(self.context, "delta", x, self.in_proj_qkvz, self.in_proj_ba)
-            wide, narrow = (
-                part.unflatten(1, (self.heads, -1)) for part in both.tensor_split([self.in_proj_qkvz.outputs], 1)
-            )
-            return *wide.split_with_sizes(sizes[:4], 2), *narrow.split_with_sizes(sizes[4:], 2)
-        every = project(self.context, "delta", x, self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a)
-        return [
-            part.unflatten(1, (self.heads, -1))
-            for part in every.split_with_sizes([self.heads * size for size in sizes], 1)
-        ]
-
     def forward(self, x: Tensor, angles: Tensor, step: Step) -> Tensor:
-        context, runs, (history, memory) = self.context, self.cache.runs(step), self.cache.tensors
-        queries, keys, values, output_gates, betas, steps = self._project(x)
-        widths = [len(rows) for rows in self.conv1d.parts]
-        histories = history.unflatten(1, (-1, sum(widths))).split_with_sizes(widths, 2)
-        for part, taps, before in zip((queries, keys, values), self.conv1d.taps, histories, strict=True):
-            context.kernels.causal_conv(
-                part, taps.unflatten(1, part.shape[1:]), before.unflatten(2, part.shape[1:]), runs
-            )
-
-        out = context.buffer("recalled", len(x), self.heads * self.group, self.width)
-        gates, memory = (
-            DeltaGates(betas, steps, self.A_log, self.dt_bias),
-            memory.unflatten(1, (-1, self.depth, self.width)),
-        )
-        context.kernels.delta_rule(out, queries, keys, values.unflatten(2, (self.group, -1)), gates, memory, runs)
+        context, plan = self.context, self.cache.plan(step)
+        if self.by_head:
+            projected = project(context, "delta", x, self.in_proj_qkvz, self.in_proj_ba)
+        else:
+            projected = project(context, "delta", x, self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a)
+        if context.speculation:
+            context.kernels.call(lambda: self._hold(projected, plan))
+        out, output_gates = self._recall(projected, plan.runs)
         self.norm.in_place(out)
         by_key_head = out.view(output_gates.shape)
         context.kernels.gated_silu(by_key_head, output_gates, by_key_head)
         return context.sum_over_tp(project(context, "update", out.flatten(1), self.out_proj))
+
+    def settle(self, runs: Tensor) -> None:
+        self._recall(self._tentative, runs)
+
+    def _hold(self, projected: Tensor, plan: StatePlan) -> None:
+        if plan.tentative_tokens is not None:
+            self._tentative = projected[plan.tentative_tokens]
+
+    def _split(self, projected: Tensor) -> Sequence[Tensor]:
+        """Queries, keys, values, output gates, betas and steps, each as [tokens, key heads, channels]."""
+        sizes = [self.depth] * 2 + [self.group * self.width] * 2 + [self.group] * 2
+        cuts = [sum(sizes[:4]), sum(sizes[4:])] if self.by_head else sizes
+        parts = projected.split_with_sizes([self.heads * size for size in cuts], 1)
+        heads = [part.unflatten(1, (self.heads, size)) for part, size in zip(parts, cuts, strict=True)]
+        if self.by_head:
+            return *heads[0].split_with_sizes(sizes[:4], 2), *heads[1].split_with_sizes(sizes[4:], 2)
+        return heads
+
+    def _recall(self, projected: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
+        kernels, (history, memory) = self.context.kernels, self.cache.tensors
+        queries, keys, values, output_gates, betas, steps = self._split(projected)
+        widths = [len(rows) for rows in self.conv1d.parts]
+        histories = history.unflatten(1, (-1, sum(widths))).split_with_sizes(widths, 2)
+        for part, taps, before in zip((queries, keys, values), self.conv1d.taps, histories, strict=True):
+            kernels.causal_conv(part, taps.unflatten(1, part.shape[1:]), before.unflatten(2, part.shape[1:]), runs)
+
+        out = self.context.buffer("recalled", len(projected), self.heads * self.group, self.width)
+        gates = DeltaGates(betas, steps, self.A_log, self.dt_bias)
+        memory = memory.unflatten(1, (-1, self.depth, self.width))
+        kernels.delta_rule(out, queries, keys, values.unflatten(2, (self.group, -1)), gates, memory, runs)
+        return out, output_gates

@@ -88,7 +88,7 @@ class StateCache(PagedCache):
             raise ValueError(f"{self.name} needs {self.spec}, but got slots of {given}.")
         self.tensors = tensors
 
-    def runs(self, step: Step) -> Tensor:
+    def plan(self, step: Step) -> StatePlan:
         plan = step.plans[self.name]
         assert isinstance(plan, StatePlan)
-        return plan.runs
+        return plan

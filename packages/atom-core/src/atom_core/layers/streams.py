@@ -68,8 +68,11 @@ class StreamDecoder(Decoder):
         super().__init__(config, context, nn.ModuleList(ropes.values()), layer, norm)
         self.ropes, self.hc_head = ropes, Connection(config, context, updates=False)
 
+    def carried(self, hidden: Tensor) -> Tensor:
+        return self.context.buffer("streams", len(hidden), self.hc_head.lanes, hidden.shape[1])
+
     def forward(self, residual: Tensor, positions: Tensor, step: Step) -> Tensor:
-        streams = self.context.buffer("streams", len(residual), self.hc_head.lanes, residual.shape[1])
+        streams = self.carried(residual)
         self.context.kernels.call(lambda: streams.copy_(residual[:, None]))
         angles = {kind: rope(positions) for kind, rope in self.ropes.items()}
         for layer in self.layers.values():

@@ -16,6 +16,8 @@ class DeepseekMoe(Llama):
     """Dense layers first, then experts with shared ones beside them. GLM borrows this."""
 
     renames: ClassVar[Mapping[str, str]] = {".gate.e_score_correction_bias": ".e_score_correction_bias"}
+    head_renames: ClassVar[Mapping[str, str]] = {"^model.layers.{}.": "mtp.{}.", ".shared_head.norm.": ".norm."}
+    head_kinds: ClassVar[Mapping[str, str]] = {"mlp_layer_types": "sparse", "indexer_types": "full"}
 
     def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:
         dense = layer < config.integer("first_k_dense_replace", minimum=0) or layer % config.integer(

@@ -1,4 +1,5 @@
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 from torch import nn
@@ -9,6 +10,7 @@ from atom_core.layers.causal_lm import CausalLM
 from atom_core.layers.compressed import Angles, CompressedAttention
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Decoder
+from atom_core.layers.draft import StreamDraftHead
 from atom_core.layers.moe import MoE
 from atom_core.layers.norm import RMSNorm
 from atom_core.layers.rope import Rope
@@ -59,21 +61,29 @@ class DeepseekV4(CausalLM):
         ".gate.e_score_correction_bias$": ".e_score_correction_bias",
         ".gate.tid2eid$": ".hashed.ids",
     }
+    head_renames: ClassVar[Mapping[str, str]] = {"^model.mtp.0.": "mtp.{}."}
 
     def build_decoder(self, config: Config, context: Context) -> Decoder:
         kinds = [_attention_kind(config, i) for i in range(config.integer("num_hidden_layers"))]
         rates = config.section("compress_rates")
         ratios = {kind: usual and rates.integer(kind, usual) for kind, usual in _RATIOS.items() if kind in kinds}
 
-        def norm() -> RMSNorm:
-            return RMSNorm(context, self.hidden_size, config.number("rms_norm_eps"))
+        norm = partial(RMSNorm, context, self.hidden_size, config.number("rms_norm_eps"))
 
         def layer(i: int) -> nn.Module:
             attention = CompressedAttention(config, context, ratios[kinds[i]], indexed=kinds[i] == _INDEXED)
-            return StreamLayer(config, context, norm, attention, _experts(config, context, i))
+            return StreamLayer(config, context, norm, attention, _experts(config, context, _routes_by_hash(config, i)))
 
         ropes = {ratio: Angles(_rope(config, context, compressed=ratio > 0), ratio) for ratio in ratios.values()}
         return StreamDecoder(config, context, ropes, layer, norm())
+
+    def build_draft_head(self, config: Config, context: Context) -> StreamDraftHead:
+        norm = partial(RMSNorm, context, self.hidden_size, config.number("rms_norm_eps"))
+        rope, attention = Angles(_rope(config, context, False), 0), CompressedAttention(config, context, 0, False)
+        return StreamDraftHead(config, context, rope, norm, attention, _experts(config, context, hashed=False))
+
+    def draft_layers(self, config: Config) -> int:
+        return config.integer("num_nextn_predict_layers", 1, minimum=0)
 
 
 def _attention_kind(config: Config, layer: int) -> str:
@@ -102,16 +112,14 @@ def _rope(config: Config, context: Context, compressed: bool) -> Rope:
     return Rope(Config(own), context, config.integer("qk_rope_head_dim", share))
 
 
-def _experts(config: Config, context: Context, layer: int) -> nn.Module:
+def _routes_by_hash(config: Config, layer: int) -> bool:
+    kinds, early = ("moe", "hash_moe"), layer < config.integer("num_hash_layers", 3, minimum=0)
+    return config.per_layer("mlp_layer_types", layer, kinds, kinds[early]) == "hash_moe"
+
+
+def _experts(config: Config, context: Context, hashed: bool) -> nn.Module:
     if config.text("scoring_func", "sqrtsoftplus") != "sqrtsoftplus":
         raise config.invalid("scoring_func", "ATOM supports only sqrtsoftplus for this architecture")
-    kinds = ("moe", "hash_moe")
-    hashed = (
-        config.per_layer(
-            "mlp_layer_types", layer, kinds, kinds[layer < config.integer("num_hash_layers", 3, minimum=0)]
-        )
-        == "hash_moe"
-    )
     routing = Routing("sqrtsoftplus", scale=config.number("routed_scaling_factor", 1.5), preset=hashed)
     width, activation = config.integer("moe_intermediate_size"), Activation(limit=config.number("swiglu_limit", 10.0))
     return MoE(config, context, routing, width, correction_bias=not hashed, shared_width=width, activation=activation)

@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from torch import nn
@@ -8,6 +8,7 @@ from atom_core.layers.attention import Attention, head_width
 from atom_core.layers.causal_lm import CausalLM
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Decoder, DecoderLayer
+from atom_core.layers.draft import DraftHead
 from atom_core.layers.mlp import GatedMLP
 from atom_core.layers.norm import RMSNorm
 from atom_core.layers.rope import Rope
@@ -18,15 +19,26 @@ class Llama(CausalLM):
 
     defaults: ClassVar[Mapping[str, Any]] = {"rms_norm_eps": 1e-6, "max_position_embeddings": 2048}
     norm: ClassVar[type[RMSNorm]] = RMSNorm
+    head_kinds: ClassVar[Mapping[str, str]] = {}
+    """What a draft head would be in each of the config's lists of layers, which stop short of it."""
 
     def build_decoder(self, config: Config, context: Context) -> Decoder:
-        def norm() -> RMSNorm:
-            return self.norm(context, self.hidden_size, config.number("rms_norm_eps"), self.multipliers(config).updates)
+        norm = self.norms(config, context)
 
         def layer(i: int) -> nn.Module:
             return DecoderLayer(norm, self.attention(config, context, i), self.mlp(config, context, i))
 
         return Decoder(config, context, self.rope(config, context), layer, norm())
+
+    def build_draft_head(self, config: Config, context: Context) -> DraftHead:
+        layer = config.integer("num_hidden_layers")
+        config = Config({**config.values, **{key: [kind] * (layer + 1) for key, kind in self.head_kinds.items()}})
+        attention, mlp = self.attention(config, context, layer), self.mlp(config, context, layer)
+        return DraftHead(context, self.rope(config, context), self.norms(config, context), attention, mlp)
+
+    def norms(self, config: Config, context: Context) -> Callable[[], RMSNorm]:
+        epsilon, scale = config.number("rms_norm_eps"), self.multipliers(config).updates
+        return lambda: self.norm(context, self.hidden_size, epsilon, scale)
 
     def rope(self, config: Config, context: Context) -> Rope:
         return Rope(config, context, head_width(config))

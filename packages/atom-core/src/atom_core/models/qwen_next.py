@@ -24,6 +24,14 @@ class Qwen3Next(Llama):
         "linear_conv_kernel_dim": 4,
     }
     renames: ClassVar[Mapping[str, str]] = {".linear_attn.": ".self_attn.", ".shared_expert.": ".shared_experts."}
+    head_renames: ClassVar[Mapping[str, str]] = {
+        "^mtp.layers.0.": "mtp.",
+        "^mtp.": "mtp.{}.",
+        ".fc.": ".eh_proj.",
+        ".pre_fc_norm_embedding.": ".enorm.",
+        ".pre_fc_norm_hidden.": ".hnorm.",
+    }
+    head_kinds: ClassVar[Mapping[str, str]] = {"layer_types": "full_attention"}
     norm = OffsetRMSNorm
     stored_by_head = True
 
@@ -50,6 +58,9 @@ class Qwen3Next(Llama):
         return MoE(
             config, context, routing, config.integer("moe_intermediate_size"), shared_width=shared, shared_gate=True
         )
+
+    def draft_layers(self, config: Config) -> int:
+        return config.integer(config.first_of("mtp_num_hidden_layers", "num_nextn_predict_layers"), 1, minimum=0)
 
 
 class Qwen35Moe(Qwen3Next):

@@ -21,6 +21,7 @@ class Chunk:
     start: int
     """How many tokens before these are already in the request's pages."""
     pages: Sequence[int]
+    tentative: bool = False
 
 
 class PagePool:
@@ -62,6 +63,9 @@ class PagePool:
             context_lens=self._tensor([chunk.start + len(chunk.token_ids) for chunk in chunks]),
             page_table=self._tensor(tables).view(len(chunks), widest),
             slots=self._tensor([chunk.pages[position // size] * size + position % size for chunk, position in places]),
+            tentative=self._tensor(tentative).bool()
+            if any(tentative := [chunk.tentative for chunk in chunks])
+            else None,
         )
         token_ids = self._tensor([token for chunk in chunks for token in chunk.token_ids])
         return Step(token_ids, self._tensor([position for _, position in places]), self._plans), batch

@@ -93,7 +93,7 @@ def combine_sampled_and_draft_tokens(
         if num_new_sampled_tokens and lengths[i] - count >= prefilled[row]:
             inputs[end - count] = sampled[row, 0]
         if (drafted := count - num_new_sampled_tokens) > 0:
-            inputs[end - drafted : end] = drafts[row, :drafted]
+            inputs[end - drafted : end] = drafts[row, :drafted].clip(min=0)
     return torch.from_numpy(np.array(wanted, dtype=np.int64))
 
 

@@ -42,7 +42,7 @@ def sample(
     bias: Tensor | None = None,
 ) -> Tensor:
     if apply_temperature or is_drafting or logits_cache is not None or bias is not None:
-        raise NotImplementedError("ATOM does not sample for speculative decoding.")
+        raise NotImplementedError("ATOM drafts greedily, and never samples for a proposer.")
     temperatures, seeds, positions = temperature.numpy(), seed.numpy(), pos.tolist()
     tokens = logits.numpy().argmax(axis=1)
     for index, scores, request in rows_of(logits, expanded_idx_mapping):

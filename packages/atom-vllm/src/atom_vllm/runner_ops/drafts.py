@@ -1,0 +1,72 @@
+"""Verifies draft tokens."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from atom_core.hosting import sampling
+from atom_vllm.runner_ops.batch import spans
+
+
+def expand_idx_mapping(
+    idx_mapping: Tensor, total_num_logits: int, cu_num_logits: Tensor, max_expand_len: int
+) -> tuple[Tensor, Tensor]:
+    """For each row of logits: its request's state row, and its place among that request's."""
+    bounds = cu_num_logits.numpy()
+    counts = bounds[1:] - bounds[:-1]
+    places = np.arange(total_num_logits, dtype=np.int32) - bounds[:-1].repeat(counts)
+    return torch.from_numpy(idx_mapping.numpy().repeat(counts)), torch.from_numpy(places)
+
+
+def gather_draft_sampled(
+    input_ids: Tensor,
+    positions: Tensor,
+    logits_indices: Tensor,
+    expanded_idx_mapping: Tensor,
+    expanded_local_pos: Tensor,
+    prefill_len: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """The token and the position behind each row of logits. Drafts after a prompt's last token are padding."""
+    wanted, places = logits_indices.numpy(), expanded_local_pos.numpy()
+    tokens, at = input_ids.numpy()[wanted], positions.numpy()[wanted]
+    tokens[(places > 0) & (at - places < prefill_len.numpy()[expanded_idx_mapping.numpy()])] = -1
+    return torch.from_numpy(tokens), torch.from_numpy(at)
+
+
+def verify(
+    logits: Tensor,
+    fed: Tensor,
+    bounds: Tensor,
+    positions: Tensor,
+    rows: Tensor,
+    temperatures: Tensor,
+    seeds: Tensor,
+    most_drafts: int,
+) -> tuple[Tensor, Tensor]:
+    """Each request's new tokens, and their count.
+
+    Every token is drawn just as it would be without drafts, and a draft stands if it equals the draw. For greedy drafts
+    that accepts as often as rejection sampling does.
+    """
+    scores, tokens, at = logits.numpy(), fed.tolist(), positions.tolist()
+    sampled, counts = np.full((len(rows), most_drafts + 1), -1), np.zeros(len(rows), np.int32)
+    for request, (row, first, end) in enumerate(spans(rows, bounds)):
+        greedy, seed = temperatures.numpy()[row] == 0, int(seeds.numpy()[row])
+        for i in range(first, end):
+            token = scores[i].argmax() if greedy else sampling.draw(scores[i], seed, at[i])
+            sampled[request, i - first], counts[request] = token, i - first + 1
+            if i + 1 < end and tokens[i + 1] != token:
+                break
+    return torch.from_numpy(sampled), torch.from_numpy(counts)
+
+
+def flatten_sampled(
+    flat_sampled_ptr: Tensor,
+    sampled_ptr: Tensor,
+    sampled_stride: int,
+    num_sampled_ptr: Tensor,
+    cu_num_logits_ptr: Tensor,
+    num_warps: int = 0,
+) -> None:
+    for tokens, count, first in zip(sampled_ptr, num_sampled_ptr.tolist(), cu_num_logits_ptr.tolist(), strict=False):
+        flat_sampled_ptr[first : first + count] = tokens[:count]

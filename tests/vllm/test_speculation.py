@@ -1,0 +1,133 @@
+"""Drafts change how fast text comes, and nothing else."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from atom_core import CheckpointError
+from atom_core.errors import UnsupportedError
+from atom_vllm import compat
+from tests import checkpoints, heads, images, reference
+from tests.vllm.engines import engine, generate, metric, tokens_of
+from tests.vllm.test_tiny_models import PROMPTS
+
+_OPTIONS = {"block_size": 16, "max_num_batched_tokens": 48, "max_num_seqs": 8, "disable_log_stats": False}
+_COUNTING = [
+    [token % heads.CYCLE for token in range(start, start + length)] for start, length in ((0, 5), (9, 70), (3, 1))
+]
+needs_ngram = pytest.mark.skipif(not compat.speculates_by_ngram(), reason="this vLLM leaves its V2 runner for n-grams")
+
+
+def speculating(folder, drafts, method="mtp", lookup=None, **options):
+    speculation = {"method": method, "num_speculative_tokens": drafts, **(lookup or {})}
+    return engine(folder, speculative_config=speculation, **{"skip_tokenizer_init": True} | _OPTIONS | options)
+
+
+def acceptance(llm):
+    return metric(llm, "vllm:spec_decode_num_accepted_tokens") / metric(llm, "vllm:spec_decode_num_draft_tokens")
+
+
+def assert_logprobs(llm, folder, prompts, tokens):
+    outputs = generate(llm, prompts, temperature=0, max_tokens=tokens, logprobs=0)
+    for ids, output in zip(prompts, outputs, strict=True):
+        new = output.outputs[0]
+        expected = reference.logits(folder, [*ids, *new.token_ids])[len(ids) - 1 : -1].log_softmax(-1).max(-1)
+        assert list(new.token_ids) == expected.indices.tolist()
+        actual = torch.tensor([row[token].logprob for row, token in zip(new.logprobs, new.token_ids, strict=True)])
+        torch.testing.assert_close(actual, expected.values, atol=1e-4, rtol=0)
+    return outputs
+
+
+@pytest.mark.parametrize("drafts", [1, 3])
+@pytest.mark.parametrize("name", heads.NAMES)
+def test_each_head(tmp_path, name, drafts):
+    folder = heads.WithHead(name).save(tmp_path / name)
+    sees = name in checkpoints.SEEING
+    with speculating(images.save(folder, tmp_path) if sees else folder, drafts, skip_tokenizer_init=not sees) as llm:
+        assert_logprobs(llm, folder, PROMPTS, 12)
+        assert metric(llm, "vllm:spec_decode_num_draft_tokens") > 0
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3", "deepseek-v4"])
+def test_a_trained_head_is_accepted(tmp_path, name):
+    folder = heads.WithHead(name).learn_to_count().save(tmp_path)
+    with speculating(folder, 3, max_model_len=128) as llm:
+        assert_logprobs(llm, folder, _COUNTING, 58)  # one of them up to the last position
+        assert acceptance(llm) > 0.8
+
+
+def test_partial_acceptance_on_a_hybrid(tmp_path):
+    folder = heads.WithHead("qwen3-next").learn_to_count(head_learns_below=17).save(tmp_path)
+    with speculating(folder, 3) as llm:
+        outputs = assert_logprobs(llm, folder, _COUNTING, 80)
+        assert 0.2 < acceptance(llm) < 0.8
+        (again,) = assert_logprobs(llm, folder, [_COUNTING[1] + tokens_of(outputs)[1]], 8)
+        assert again.num_cached_tokens > 0
+
+
+def test_sampling_is_as_without_drafts(tmp_path):
+    folder = heads.WithHead("glm4-moe").learn_to_count().save(tmp_path)
+    warm = {"temperature": 1.5, "top_k": 30}
+    seeded = {**warm, "seed": 3, "max_tokens": 40, "repetition_penalty": 1.1, "frequency_penalty": 0.1}
+    with engine(folder, skip_tokenizer_init=True) as llm:
+        expected = tokens_of(generate(llm, _COUNTING, **seeded))
+    with speculating(folder, 3, max_num_seqs=48, max_num_batched_tokens=256) as llm:
+        assert tokens_of(generate(llm, _COUNTING, **seeded)) == expected
+        draws = tokens_of(generate(llm, _COUNTING[:1], **warm, max_tokens=3, n=600, seed=0))
+        assert 0.1 < acceptance(llm) < 0.9
+    # The first token is drawn with no drafts. The second is verified against one.
+    reference.assert_distribution(folder, [*_COUNTING[0], 5], warm, [draw[1] for draw in draws if draw[0] == 5])
+
+
+def test_two_ranks(tmp_path):
+    folder = heads.WithHead("deepseek-v3").learn_to_count().save(tmp_path)
+    with speculating(folder, 3, tensor_parallel_size=2) as llm:
+        assert_logprobs(llm, folder, _COUNTING, 20)
+        assert acceptance(llm) > 0.8
+
+
+@needs_ngram
+@pytest.mark.parametrize("name", ["mistral", "qwen3-next"])
+def test_ngrams(tiny, name):
+    with speculating(tiny(name), 3, "ngram", {"prompt_lookup_min": 1, "prompt_lookup_max": 3}) as llm:
+        assert_logprobs(llm, tiny(name), PROMPTS, 100)
+        assert 0 < acceptance(llm) < 1
+
+
+@needs_ngram
+def test_ngrams_with_a_grammar():
+    from vllm import SamplingParams
+    from vllm.sampling_params import StructuredOutputsParams
+
+    pattern, lookup = r"(red, green, ){3}blue", {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    sampling = SamplingParams(temperature=0, max_tokens=60, structured_outputs=StructuredOutputsParams(regex=pattern))
+    with speculating(reference.REAL_MODEL, 3, "ngram", lookup, skip_tokenizer_init=False) as llm:
+        (output,) = llm.generate("red, green, red, green, red, green, red, green, red, green. Again: ", sampling)
+        assert output.outputs[0].text == "red, green, " * 3 + "blue"
+        assert acceptance(llm) > 0
+
+
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=14), st.integers(1, 3), st.integers(0, 3))
+def test_ngram_lookup(history, shortest, extra):
+    from atom_vllm.proposers import continuation
+
+    sizes = range(shortest, shortest + extra + 1)
+    copies = [(n, end) for n in sizes for end in range(n, len(history)) if history[end - n : end] == history[-n:]]
+    expected = history[max(copies)[1] :] if copies else []
+    assert continuation(np.array(history), shortest, shortest + extra).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "error", "message"),
+    [
+        ("llama", {}, CheckpointError, "LlamaForCausalLM has no MTP head"),
+        ("deepseek-v3", {}, CheckpointError, r"Missing tensors: mtp\.3\."),
+        ("llama", {"method": "eagle"}, UnsupportedError, "the method eagle"),
+        ("llama", {"lookup": {"draft_sample_method": "probabilistic"}}, UnsupportedError, "draft_sample_method"),
+    ],
+)
+def test_refusals(tiny, name, options, error, message):
+    with pytest.raises(error, match=message), speculating(tiny(name), 2, **options):
+        pass
