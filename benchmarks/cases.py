@@ -1,6 +1,6 @@
 """The kernel benchmark's cases, at the shapes of SmolLM2-360M, Llama-3.1-8B, Granite 1B-A400M and DeepSeek-V2-Lite."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -26,6 +26,10 @@ class Case:
     flops: float
     calls: Callable[[Kernels], list[Call]]
     """The same op on one set of data after another."""
+
+
+def run_all(calls: Sequence[Call]) -> Callable[[], object]:
+    return lambda: [call() for call in calls]
 
 
 def noise(*shape: int) -> Tensor:
@@ -102,7 +106,7 @@ def moe(name: str, count: int, chosen: int, hidden: int, width: int, tokens: int
             kernels.route(ids, weights, scores, None, Routing())
             kernels.moe(out, x, ids, weights, table, Activation())
 
-        return [partial(layer, scores, tables[step % layers]) for step, scores in enumerate(logits)]
+        return [partial(layer, scores, tables[step % layers]) for step, scores in enumerate(logits.to(x.device))]
 
     return Case(f"MoE {name}, batch {tokens}", touched * size * DTYPE.itemsize, 2 * tokens * chosen * size, calls)
 

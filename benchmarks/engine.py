@@ -50,6 +50,7 @@ class Engine(ABC):
 
 class Vllm(Engine):
     def __init__(self, model: str, dtype: str) -> None:
+        import torch
         from vllm import LLM
 
         llm = LLM(
@@ -58,7 +59,7 @@ class Vllm(Engine):
             enable_prefix_caching=False,
             max_model_len=_LONGEST,
             kv_cache_memory_bytes=1 << 30,
-            enforce_eager=True,
+            enforce_eager=not torch.cuda.is_available(),
         )
         super().__init__(llm.get_tokenizer().encode)
         self._engine, self._ids = llm.llm_engine, map(str, count())

@@ -3,7 +3,7 @@
 import argparse
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
@@ -12,7 +12,7 @@ from atom_core.kernels.interface import Kernels
 from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.machine import usable_cores
 from atom_core.settings import Settings
-from benchmarks.cases import DTYPE, Call, Case, cases
+from benchmarks.cases import DTYPE, Case, cases, run_all
 from benchmarks.frontier_cases import frontier_cases
 from benchmarks.limits import Limits
 
@@ -39,10 +39,6 @@ def time_beside_limits(case: Case, kernels: Kernels, threads: int) -> tuple[floa
 def time_reference(case: Case) -> float:
     calls = case.calls(ReferenceKernels())[:2]
     return min(seconds_per_run(run_all(calls)) for _ in range(2)) / len(calls)
-
-
-def run_all(calls: Sequence[Call]) -> Callable[[], object]:
-    return lambda: [call() for call in calls]
 
 
 @torch.inference_mode()

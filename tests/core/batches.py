@@ -3,16 +3,8 @@
 from itertools import accumulate
 
 import torch
-from hypothesis import strategies as st
 
 from atom_core.runtime.step import PagedBatch
-
-# (query tokens, tokens already cached) for each request
-requests = st.lists(
-    st.tuples(st.sampled_from([0, 1, 1, 1, 2, 3]) | st.integers(0, 80), st.integers(0, 60) | st.integers(0, 900)),
-    max_size=4,
-)
-page_sizes = st.sampled_from([1, 3, 16, 64])
 
 
 def ragged_batch(requests, page_size, window=None, padding=0):

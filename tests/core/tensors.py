@@ -1,16 +1,12 @@
 """Awkward inputs for kernels, and the comparison with their references."""
 
 import torch
-from hypothesis import strategies as st
 
 from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.reference.backend import ReferenceKernels
 
 REFERENCE = ReferenceKernels()
-dtypes = st.sampled_from(FLOAT_DTYPES)
-storages = st.sampled_from([*FLOAT_DTYPES, *list(Encoding)[1:]])
-seeds = st.integers(0, 2**31)
 
 
 def strided(*shape, dtype=torch.float32, scale=1.0):

@@ -4,26 +4,18 @@ from hypothesis import strategies as st
 
 from atom_core.kernels.interface import LatentShape
 from tests.core import batches
-from tests.core.tensors import (
-    REFERENCE,
-    assert_margins_intact,
-    assert_matches,
-    dtypes,
-    random_matrix,
-    seeds,
-    storages,
-    strided,
-)
+from tests.core.strategies import dtypes, page_sizes, ragged_requests, seeds, storages
+from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, random_matrix, strided
 
 _PLAIN = {"kv_heads": 1, "widths": (64, 64), "page_size": 16, "padding": 0, "dtype": torch.float32, "seed": 1}
 
 
 @given(
-    requests=batches.requests,
+    requests=ragged_requests,
     kv_heads=st.integers(1, 3),
     group=st.sampled_from([1, 2, 3, 4, 7, 17]),
     widths=st.tuples(st.integers(1, 80), st.integers(1, 80)),
-    page_size=batches.page_sizes,
+    page_size=page_sizes,
     window=st.none() | st.integers(1, 300),
     padding=st.integers(0, 2),
     dtype=dtypes,
@@ -75,11 +67,11 @@ _SMALL = {"page_size": 16, "padding": 1, "stored": torch.bfloat16, "dtype": torc
 
 
 @given(
-    requests=batches.requests,
+    requests=ragged_requests,
     shape=st.builds(
         LatentShape, st.sampled_from([1, 2, 5, 16, 19]), *(st.integers(1, top) for top in (130, 60, 20, 60))
     ),
-    page_size=batches.page_sizes,
+    page_size=page_sizes,
     padding=st.integers(0, 2),
     stored=storages,
     dtype=dtypes,

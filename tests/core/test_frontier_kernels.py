@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from atom_core.kernels.interface import Cached, DeltaGates, LatentShape, StreamWeights
 from atom_core.kernels.moe import Routing
 from tests.core import batches
-from tests.core.tensors import REFERENCE, assert_matches, dtypes, random_matrix, seeds, strided
+from tests.core.strategies import dtypes, seeds
+from tests.core.tensors import REFERENCE, assert_matches, random_matrix, strided
 
 requests = st.lists(st.tuples(st.integers(0, 3) | st.integers(0, 40), st.integers(0, 200)), max_size=3)
 

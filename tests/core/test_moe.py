@@ -8,16 +8,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from atom_core.kernels.moe import Activation, Expert, Routing
-from tests.core.tensors import (
-    REFERENCE,
-    assert_margins_intact,
-    assert_matches,
-    dtypes,
-    random_matrix,
-    seeds,
-    storages,
-    strided,
-)
+from tests.core.strategies import dtypes, seeds, storages
+from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, random_matrix, strided
 
 
 def route(kernels, logits, bias, routing, chosen):

@@ -10,7 +10,8 @@ from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.reference.dequantize import dequantize
 from tests import checkpoints
 from tests.checkpoints import prompt
-from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, dtypes, seeds, strided
+from tests.core.strategies import dtypes, seeds
+from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, strided
 
 bit_counts = st.sampled_from([4, 8])
 

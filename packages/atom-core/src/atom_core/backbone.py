@@ -21,7 +21,8 @@ Host = Literal["standalone", "vllm", "sglang", "omni"]
 @dataclass(frozen=True)
 class Backbone:
     host: Host = "standalone"
-    device: str = "cpu"
+    device: str | None = "cpu"
+    """None builds a model that can only be planned, and touches no device."""
     max_tokens: int = 2048
     """The most tokens in one step."""
     groups: "Groups | None" = None
@@ -30,6 +31,9 @@ class Backbone:
     """Whether to build a model's vision tower."""
     speculation: "Speculation" = None
     """Where draft tokens come from, if steps verify any."""
+    max_requests: int = 1
+    max_context: int = 1
+    """A host that captures graphs must give both."""
 
     def __post_init__(self) -> None:
         if self.host not in get_args(Host):
@@ -40,14 +44,20 @@ class Backbone:
         import torch
 
         from atom_core.kernels.choice import choose_kernels
+        from atom_core.kernels.interface import Capacity
+        from atom_core.kernels.reference.backend import ReferenceKernels
         from atom_core.layers.context import Context
+        from atom_core.parallel import amd
         from atom_core.parallel.groups import Groups
 
         row = registry.find(config.architectures)
         if self.speculation == "head" and registry.Capability.DRAFT_HEAD not in row.capabilities:
             raise CheckpointError(f"{row.name} has no MTP head to draft with.")
-        device, groups = torch.device(self.device), self.groups or Groups()
-        kernels = choose_kernels(device, dtype)
+        device, groups = torch.device(self.device or "cpu"), self.groups or Groups()
+        capacity = Capacity(self.max_tokens, self.max_requests, self.max_context)
+        kernels = choose_kernels(device, dtype, capacity) if self.device else ReferenceKernels()
+        if kernels.uses("aiter"):
+            groups = amd.with_aiter(groups, device)
         context = Context(kernels, device, dtype, self.max_tokens, groups, self.images, self.speculation)
         model: CausalLM = row.load()(config, context)
         return model.eval()

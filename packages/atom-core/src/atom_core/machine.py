@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
@@ -21,6 +22,14 @@ class Memory:
 
     total: int
     available: int
+
+
+def version_of(distribution: str) -> str | None:
+    """Without importing it, which may probe a device, or find another package of the same import name."""
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def claim_share(rank: int, ranks: int) -> None:

@@ -14,6 +14,7 @@ class Settings:
     threads: int | None = None
     quantize: str | None = None
     huge_pages: bool = False
+    gpu: bool = False
     disable_vllm_plugin: bool = False
     disable_sglang_plugin: bool = False
     disable_omni_plugin: bool = False
@@ -21,11 +22,12 @@ class Settings:
     @classmethod
     def from_environment(cls) -> "Settings":
         return cls(
-            kernels=_choice("ATOM_KERNELS", ("cpu", "reference")),
+            kernels=_choice("ATOM_KERNELS", ("aiter", "triton", "cpu", "reference")),
             cpu_isa=_choice("ATOM_CPU_ISA", ("avx512bf16", "avx512", "avx2", "portable")),
             threads=_count("ATOM_THREADS"),
             quantize=_choice("ATOM_QUANTIZE", ("int8", "int4")),
             huge_pages=_flag("ATOM_HUGE_PAGES"),
+            gpu=_flag("ATOM_GPU"),
             disable_vllm_plugin=_flag("ATOM_DISABLE_VLLM_PLUGIN"),
             disable_sglang_plugin=_flag("ATOM_DISABLE_SGLANG_PLUGIN"),
             disable_omni_plugin=_flag("ATOM_DISABLE_OMNI_PLUGIN"),

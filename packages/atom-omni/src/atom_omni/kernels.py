@@ -8,9 +8,9 @@ from atom_core.kernels.interface import Kernels
 
 
 @functools.cache
-def kernels_on(device: torch.device) -> Kernels:
-    """A pipeline mixes dtypes, and each back end takes them all."""
-    return choose_kernels(device, torch.float32)
+def kernels_on(device: torch.device, dtype: torch.dtype = torch.float32) -> Kernels:
+    """A pipeline mixes dtypes, and each back end takes them all. `dtype` is the one that a GPU's MoE is checked in."""
+    return choose_kernels(device, dtype)
 
 
 def dense_rows(x: Tensor) -> Tensor:

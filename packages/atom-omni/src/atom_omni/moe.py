@@ -62,7 +62,7 @@ class FusedExperts:
 
     def __call__(self, x: Tensor, logits: Tensor, experts: Sequence[Expert], shared: Tensor | None) -> Tensor:
         """`experts` are this rank's, and `shared` is its term of the shared experts' sum over TP."""
-        kernels, table = kernels_on(x.device), self._table_of(experts, x.device)
+        kernels, table = kernels_on(x.device, x.dtype), self._table_of(experts, x)
         ids = x.new_empty(len(x), self._chosen, dtype=torch.int32)
         tokens = Routed(x, ids, torch.empty_like(ids, dtype=torch.float32))
         kernels.route(ids, tokens.weights, logits.float(), None, self._routing)
@@ -77,9 +77,12 @@ class FusedExperts:
         self._groups.tp.all_reduce(out)
         return out
 
-    def _table_of(self, experts: Sequence[Expert], device: torch.device) -> ExpertTable:
+    def _table_of(self, experts: Sequence[Expert], x: Tensor) -> ExpertTable:
         """Made again whenever offloading has moved the weights."""
         addresses = [matrix.weight.data_ptr() for expert in experts for matrix in expert]
         if self._table is None or self._table[0] != addresses:
-            self._table = addresses, kernels_on(device).expert_table(experts, expert_map(self.own, self._count, device))
+            self._table = (
+                addresses,
+                kernels_on(x.device, x.dtype).expert_table(experts, expert_map(self.own, self._count, x.device)),
+            )
         return self._table[1]

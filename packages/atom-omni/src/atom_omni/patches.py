@@ -12,9 +12,13 @@ def apply() -> None:
     from atom_omni.direct_mmap import preflight
 
     patching.wrap(f"{_DIFFUSION}.worker.diffusion_worker:WorkerProc._async_output_loop", _send_outputs)
-    patching.wrap(f"{_DIFFUSION}.worker.diffusion_worker:create_diffusion_vllm_config", _announce_experts)
+    announce_experts()
     # Omni's own list of direct-mmap adapters is closed.
     patching.wrap(f"{_DIFFUSION}.model_loader.diffusers_loader:build_checkpoint_mmap_plan", preflight.plan)
+
+
+def announce_experts() -> None:
+    patching.wrap(f"{_DIFFUSION}.worker.diffusion_worker:create_diffusion_vllm_config", _announce_experts)
 
 
 def _announce_experts(create: Any, device: Any, od_config: Any) -> Any:

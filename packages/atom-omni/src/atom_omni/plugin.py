@@ -45,3 +45,7 @@ def register() -> None:
         from atom_omni import ascend
 
         ascend.install()
+    elif Settings.from_environment().gpu and current_omni_platform.is_cuda_alike() and _wanted():
+        from atom_omni import gpu
+
+        gpu.install(type(current_omni_platform))

@@ -29,11 +29,15 @@ def apply_defaults(args: Any) -> None:
     for name, value in _DEFAULTS.items():
         if getattr(args, name) is None:
             setattr(args, name, value)
-    args.attention_backend = args.sampling_backend = NAME
-    args.load_format = AtomLoader
+    args.attention_backend, args.load_format = NAME, AtomLoader
+    os.environ["SGLANG_MAMBA_CONV_DTYPE"] = os.environ["SGLANG_MAMBA_SSM_DTYPE"] = "float32"
+
+
+def apply_cpu_defaults(args: Any) -> None:
+    apply_defaults(args)
+    args.sampling_backend = NAME
     # An idle scheduler would otherwise spin on a core.
     args.sleep_on_idle = True
-    os.environ["SGLANG_MAMBA_CONV_DTYPE"] = os.environ["SGLANG_MAMBA_SSM_DTYPE"] = "float32"
     # SGLang only counts these entries: without them it allows one rank for each NUMA node.
     os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(["0"] * args.tp_size * args.dp_size)
 
@@ -64,5 +68,5 @@ def _check_checkpoint(server_args: Any, step: Step) -> None:
     args, model_config = resolving_view(server_args), model_config_of(server_args)
     refusals.check_model(args, model_config)
     checkpoint.source_of(server_args).check(
-        checkpoint.build(checkpoint.backbone_of(args, model_config, ranks.planned(args)), model_config)
+        checkpoint.build(checkpoint.backbone_of(args, model_config, ranks.planned(args), planning=True), model_config)
     )

@@ -65,12 +65,24 @@ class AtomBackend(AttentionBackend):
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
         # Under DP attention SGLang pads both the requests and the tokens.
-        requests = forward_batch._original_batch_size
-        lengths, rows = forward_batch.seq_lens[:requests], forward_batch.req_pool_indices[:requests]
-        counts = forward_batch.extend_seq_lens_cpu if forward_batch.forward_mode.is_extend() else [1] * len(lengths)
-        bounds = [0, *accumulate(counts[:requests])]
-        table = self.req_to_token_pool.req_to_token[:, : max(lengths.tolist(), default=0) : self._page_size]
-        starts, page_starts = torch.tensor(bounds), table.index_select(0, rows)
+        requests = len(forward_batch.seq_lens[: forward_batch._original_batch_size])
+        extends = forward_batch.forward_mode.is_extend()
+        self._plan(forward_batch, forward_batch.extend_seq_lens_cpu[:requests] if extends else [1] * requests)
+
+    def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
+        """The padded requests stay, with no tokens, so that a replay has the shapes of its capture."""
+        padding = getattr(forward_batch, "num_padding", None) or 0
+        self._plan(forward_batch, [1] * (forward_batch.batch_size - padding) + [0] * padding)
+
+    def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
+        """The plans already have buffers for the largest step."""
+
+    def _plan(self, forward_batch: Any, counts: list[int]) -> None:
+        lengths, rows = forward_batch.seq_lens[: len(counts)], forward_batch.req_pool_indices[: len(counts)]
+        known = lengths if forward_batch.seq_lens_cpu is None else forward_batch.seq_lens_cpu[: len(counts)]
+        bounds = [0, *accumulate(counts)]
+        table = self.req_to_token_pool.req_to_token[:, : max(known.tolist(), default=0) : self._page_size]
+        starts, page_starts = torch.tensor(bounds).to(rows.device, non_blocking=True), table.index_select(0, rows)
         padding = (0, len(forward_batch.input_ids) - bounds[-1])
         for group in self._groups:
             slots = pad(group.own_slots(forward_batch.out_cache_loc[: bounds[-1]]), padding, value=-1)
@@ -83,5 +95,7 @@ class AtomBackend(AttentionBackend):
     def get_cpu_graph_seq_len_fill_value(self) -> int:
         return 1
 
+    get_cuda_graph_seq_len_fill_value = get_cpu_graph_seq_len_fill_value
+
     def support_triton(self) -> bool:
-        return False
+        return bool(self.req_to_token_pool.req_to_token.is_cuda)

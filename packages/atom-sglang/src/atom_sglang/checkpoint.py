@@ -20,16 +20,18 @@ def source_of(server_args: Any) -> Source:
     return Source(args.model_path, args.revision, args.download_dir, random_weights=server_args.load_format == "dummy")
 
 
-def backbone_of(args: Any, model_config: Any, groups: Groups) -> Backbone:
+def backbone_of(args: Any, model_config: Any, groups: Groups, planning: bool = False) -> Backbone:
     chunk = args.chunked_prefill_size
     prompts = chunk if chunk > 0 else max(args.max_prefill_tokens, model_config.context_len)
     # A mixed step also decodes, and SGLang may round a chunk up to a page, and a step to a multiple of its ranks.
     return Backbone(
         "sglang",
-        "cpu",
+        None if planning and args.device != "cpu" else args.device,
         prompts + args.max_running_requests + args.page_size + args.tp_size,
         groups,
         model_config.is_multimodal,
+        max_requests=args.max_running_requests,
+        max_context=model_config.context_len,
     )
 
 
@@ -42,7 +44,7 @@ def model_config(server_args: Any, **options: Any) -> Any:
     # A view is no ServerArgs, so it does not lead back here.
     config = ModelConfig.from_server_args(resolving_view(server_args), **options)
     config.atom_source = source_of(server_args)
-    backbone = Backbone("sglang", groups=ranks.planned(resolving_view(server_args)))
+    backbone = Backbone("sglang", None, groups=ranks.planned(resolving_view(server_args)))
     _describe_caches(config, list(build(backbone, config).cache_specs.values()))
     return config
 

@@ -7,6 +7,7 @@ from sglang.srt.model_loader.loader import BaseModelLoader
 
 from atom_core import backbone
 from atom_core.hosting import startup
+from atom_core.standalone.pages import rehearse
 from atom_sglang import checkpoint, ranks
 from atom_sglang.log import logger
 
@@ -26,15 +27,19 @@ class AtomLoader(BaseModelLoader):
         model_class, architecture = get_model_architecture(model_config)
         if not issubclass(model_class, AtomModel):
             raise RuntimeError(f"{architecture} resolved to {model_class}, not to ATOM's model.")
-        groups = ranks.running()
-        startup.claim_threads()
-        # Some of SGLang's helpers would keep the first request that needs them waiting for a compiler.
-        torch.compiler.set_stance("force_eager")
+        groups, on_cpu = ranks.running(), device_config.device.type == "cpu"
+        if on_cpu:
+            ranks.claim_share()
+            startup.claim_threads()
+            # Some of SGLang's helpers would keep the first request that needs them waiting for a compiler.
+            torch.compiler.set_stance("force_eager")
 
         selected = backbone.select(checkpoint.backbone_of(resolving_view(get_server_args()), model_config, groups))
         core = checkpoint.build(selected, model_config)
         model_config.atom_source.load(core)
         startup.announce_model(logger, model_config.model_path, core)
+        if not on_cpu:
+            rehearse(core)  # before SGLang gives the memory that is left to its pools
         model: AtomModel = model_class(core, model_config.hf_text_config)
         model.shared_experts_config = resolve_shared_experts_config(model_class, model_config.hf_config, None)
         return model.eval()

@@ -1,4 +1,4 @@
-"""Every change that ATOM makes to SGLang itself, where it has no extension point. Only on ATOM's own platform.
+"""Every change that ATOM makes to SGLang itself, where it has no extension point. Only where ATOM is serving.
 
 Each patch is idempotent and raises if its target has moved, which SGLang's own hook registry would only log.
 Unless noted, all supported versions need it.
@@ -12,6 +12,7 @@ import torch
 
 from atom_core.hosting import patching, startup
 from atom_core.hosting.source import Source
+from atom_core.parallel import amd
 from atom_core.runtime.budget import GIB
 from atom_sglang import refusals
 
@@ -26,17 +27,37 @@ def apply() -> None:
     # It serves one of SGLang's own models, and would read config.json before the core has judged it.
     patching.wrap(f"{_SRT}.arg_groups.muse_spark_hook:apply_muse_spark_env_defaults", _skip)
     patching.wrap(f"{_SRT}.managers.tokenizer_manager:TokenizerManager._validate_one_request", _validate_request)
-    patching.wrap(f"{_SRT}.managers.tokenizer_manager:TokenizerManager._send_one_request", _vary_seeds)
-    patching.wrap(f"{_SRT}.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes", _cache_bytes)
-    patching.wrap(f"{_SRT}.sampling.sampling_batch_info:SamplingBatchInfo.from_schedule_batch", _with_seeds)
     # It would put SGLang's own kernels for recurrent layers in front of the back end.
     setup = f"{_SRT}.model_executor.model_runner_components.attention_backend_setup"
     patching.wrap(f"{setup}:attn_backend_wrapper", _unwrapped)
+
+
+def offer_arguments() -> None:
+    """On a GPU the platform is SGLang's own, and calls no plugin before it reads the model."""
+    patching.wrap(f"{_SRT}.server_args:ServerArgs.resolve_once", _offer)
+
+
+def apply_on_gpu() -> None:
+    patching.wrap(f"{_SRT}.distributed.parallel_state:GroupCoordinator.graph_capture", amd.capturing)
+
+
+def apply_on_cpu() -> None:
+    patching.wrap(f"{_SRT}.managers.tokenizer_manager:TokenizerManager._send_one_request", _vary_seeds)
+    patching.wrap(f"{_SRT}.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes", _cache_bytes)
+    patching.wrap(f"{_SRT}.sampling.sampling_batch_info:SamplingBatchInfo.from_schedule_batch", _with_seeds)
     # It pads heads and widths until they divide. The core refuses such a layout instead.
     patching.wrap(f"{_SRT}.model_executor.model_runner:adjust_config_with_unaligned_cpu_tp", _unchanged)
     # Otherwise DP attention pins memory, which needs a GPU's driver.
     batches, is_cpu = patching.locate(f"{_SRT}.model_executor.forward_batch_info:_is_cpu")
     setattr(batches, is_cpu, getattr(batches, is_cpu) or True)
+
+
+def _offer(resolve_once: Any, args: Any) -> Any:
+    from atom_sglang import gpu
+
+    if not getattr(args, "_resolution_finished", False):
+        gpu.take_over(args)
+    return resolve_once(args)
 
 
 def _unwrapped(original: Any, runner: Any, backend: Any) -> Any:

@@ -21,7 +21,7 @@ class AtomCpuPlatform(CpuSRTPlatform):
         plugin.install()
         if not loaded:
             raise RuntimeError("ATOM's hooks came too late. Call sglang.srt.plugins.load_plugins() before launching.")
-        arguments.apply_defaults(server_args)
+        arguments.apply_cpu_defaults(server_args)
 
     def post_load_model(self, model: Any) -> None:
         from atom_sglang.model import AtomModel

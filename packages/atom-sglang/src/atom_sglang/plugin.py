@@ -21,14 +21,26 @@ def platform() -> str | None:
             return None
         compat.check_version()
         if other := _other_platform():
-            logger.warning("ATOM is leaving SGLang as it is, because its %s platform is available.", other)
+            if not _wanted_on_gpu():
+                logger.warning("ATOM is leaving SGLang as it is, because its %s platform is available.", other)
             return None
     except Exception as error:
         logger.error("ATOM is not serving: %s", error)
         return None
-    # Read once, when SGLang's registry is imported. It also spares importing SGLang's own models.
-    os.environ["SGLANG_EXTERNAL_MODEL_PACKAGE"] = "atom_sglang.models"
+    _offer_models()
     return PLATFORM
+
+
+def _offer_models() -> None:
+    """Read once, when SGLang's registry is imported. It also spares importing SGLang's own models."""
+    os.environ["SGLANG_EXTERNAL_MODEL_PACKAGE"] = "atom_sglang.models"
+
+
+def _wanted_on_gpu() -> bool:
+    import torch
+
+    settings = Settings.from_environment()
+    return settings.gpu and not settings.disable_sglang_plugin and torch.cuda.is_available()
 
 
 def register() -> None:
@@ -37,10 +49,17 @@ def register() -> None:
 
     if f"{type(current_platform).__module__}:{type(current_platform).__name__}" == PLATFORM:
         install()
+    elif _wanted_on_gpu():
+        from atom_sglang import gpu, patches
+
+        compat.check_version()
+        patches.offer_arguments()
+        if gpu.SERVING in os.environ:
+            install(on_gpu=True)
 
 
 @functools.cache
-def install() -> None:
+def install(on_gpu: bool = False) -> None:
     from sglang.srt.configs.model_config import register_model_config_factory
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
     from sglang.srt.layers.sampler import register_sampler_backend
@@ -50,7 +69,9 @@ def install() -> None:
     from atom_sglang.attention import AtomBackend
     from atom_sglang.sampler import AtomSampler
 
+    _offer_models()
     patches.apply()
+    (patches.apply_on_gpu if on_gpu else patches.apply_on_cpu)()
     register_model_config_factory(ServerArgs, checkpoint.model_config)
     add_attention_backend_choices([NAME])
     register_attention_backend(NAME)(AtomBackend)

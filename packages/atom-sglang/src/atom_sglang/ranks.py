@@ -16,11 +16,14 @@ def planned(args: Any) -> Groups:
     return Groups.planned(tp=args.tp_size // dp, dp=dp, expert_shards=args.ep_size)
 
 
-def running() -> Groups:
-    """Also takes this rank's share of the machine."""
+def claim_share() -> None:
     parallel = get_parallel()
     here = parallel.tp_size // parallel.nnodes
     machine.claim_share(parallel.tp_rank % here, here)
+
+
+def running() -> Groups:
+    parallel = get_parallel()
     return Groups(
         tp=Group.of(parallel.attn_tp_group),
         # SGLang has no group along this axis, and none is needed: each batch brings the token counts.

@@ -33,7 +33,7 @@ _FEATURES = {
 }
 # Refused with any other value than these.
 _CHOICES: dict[str, tuple[object, ...]] = {
-    "device": (None, "cpu"),
+    "device": (None, "cpu", "cuda"),
     "load_format": ("auto", "safetensors", "dummy"),
     "model_impl": ("auto", "sglang"),
     "attention_backend": (None, NAME),

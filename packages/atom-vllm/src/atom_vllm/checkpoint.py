@@ -1,5 +1,6 @@
 """The checkpoint and the model that a vLLM config names."""
 
+from dataclasses import replace
 from typing import Any
 
 from atom_core.backbone import Backbone
@@ -10,6 +11,7 @@ from atom_core.parallel.groups import Groups
 from atom_vllm import ranks
 
 MAPPED, RANDOM = "atom", "atom_dummy"
+_TABLE_PADDING = 128
 _LOAD_FORMATS = {"auto": MAPPED, "hf": MAPPED, "safetensors": MAPPED, "dummy": RANDOM, MAPPED: MAPPED, RANDOM: RANDOM}
 
 
@@ -19,9 +21,12 @@ def take_over(vllm_config: Any) -> None:
     if load_config.load_format not in _LOAD_FORMATS:
         raise UnsupportedError(f"ATOM does not support --load-format {load_config.load_format}. Use auto or dummy.")
     load_config.load_format = _LOAD_FORMATS[load_config.load_format]
-    source_of(vllm_config.model_config, load_config).check(
-        build(backbone_of(vllm_config, ranks.planned(vllm_config)), vllm_config)
-    )
+    source_of(vllm_config.model_config, load_config).check(planned(vllm_config))
+
+
+def planned(vllm_config: Any) -> CausalLM:
+    backbone = backbone_of(vllm_config, ranks.planned(vllm_config))
+    return build(backbone if backbone.device == "cpu" else replace(backbone, device=None), vllm_config)
 
 
 def check_head(model_config: Any) -> None:
@@ -40,6 +45,9 @@ def backbone_of(vllm_config: Any, groups: Groups) -> Backbone:
         groups,
         images,
         vllm_config.speculative_config and ("head" if vllm_config.speculative_config.method == "mtp" else "host"),
+        vllm_config.scheduler_config.max_num_seqs,
+        # A page table is padded past the longest request.
+        vllm_config.model_config.max_model_len + _TABLE_PADDING * (vllm_config.cache_config.block_size or 1),
     )
 
 

@@ -6,8 +6,15 @@ from torch import nn
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 from vllm.model_executor.model_loader.utils import get_model_architecture
 
+from atom_core import registry
+from atom_core.hosting import startup
+from atom_core.settings import Settings
+from atom_core.standalone.pages import rehearse
+from atom_vllm import model as models
 from atom_vllm.checkpoint import MAPPED, RANDOM, source_of
+from atom_vllm.log import logger
 from atom_vllm.model import AtomModel
+from atom_vllm.plugin import model_class_name
 
 
 class AtomLoader(BaseModelLoader):
@@ -19,12 +26,17 @@ class AtomLoader(BaseModelLoader):
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
         model_class, architecture = get_model_architecture(model_config)
+        if on_gpu := Settings.from_environment().gpu:  # where vLLM's registry is left as it is
+            model_class = getattr(models, model_class_name(registry.find([architecture])))
         if not issubclass(model_class, AtomModel):
             raise RuntimeError(
                 f"{architecture} resolved to {model_class}, not to ATOM's model. Did a plugin replace it?"
             )
         model: AtomModel = model_class(vllm_config=vllm_config, prefix=prefix)
         self.load_weights(model, model_config)
+        startup.announce_model(logger, model_config.model, model.core)
+        if on_gpu:
+            rehearse(model.core)
         return model.eval()
 
 

@@ -59,7 +59,11 @@ class AtomModel(nn.Module):
         # Given embeddings, vLLM leaves the ids out, and the core only counts them.
         ids = torch.atleast_2d(positions)[0] if input_ids is None else input_ids
         self.step = Step(ids, positions, context.attn_metadata, embeddings, across_dp)
-        hidden = self.core(self.step)
+        if context.attn_metadata is None:
+            # vLLM is measuring a GPU's memory before any cache exists. The loader's rehearsal has taken ATOM's.
+            hidden = self.core.context.buffer("residual", len(ids), self.core.hidden_size).zero_()
+        else:
+            hidden = self.core(self.step)
         return hidden if self.core.context.groups.is_last_stage else IntermediateTensors({_STREAM: hidden})
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
@@ -71,7 +75,7 @@ class HybridModel(AtomModel):
 
     @classmethod
     def get_mamba_state_shape_from_config(cls, vllm_config: Any) -> list[tuple[int]]:
-        core = checkpoint.build(checkpoint.backbone_of(vllm_config, ranks.planned(vllm_config)), vllm_config)
+        core = checkpoint.planned(vllm_config)
         return [(width,) for width in next(spec for spec in core.cache_specs.values() if spec.kind == "state").widths]
 
     @classmethod

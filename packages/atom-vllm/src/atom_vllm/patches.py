@@ -1,4 +1,4 @@
-"""Every change that ATOM makes to vLLM itself, where it has no extension point. Only on ATOM's own platform.
+"""Every change that ATOM makes to vLLM itself, where it has no extension point. Only where ATOM is serving.
 
 Each patch is idempotent and raises if its target has moved. Unless noted, all supported versions need it.
 """
@@ -22,6 +22,17 @@ def apply_to_config() -> None:
     _pass_triton_check("vllm.config.vllm")  # 0.30 to 0.33
     patching.wrap("vllm.config.model:get_config", _screen_config)
     patching.wrap("vllm.engine.arg_utils:EngineArgs.create_speculative_config", _screen_speculation)
+
+
+@functools.cache
+def apply_on_gpu(platform: type) -> None:
+    from atom_core.parallel import amd
+
+    importlib.import_module("atom_vllm.loader")
+    patching.wrap("vllm.config.model:get_config", _note_config)
+    # The platform is vLLM's own, so ATOM's hook into the config has to be added to it.
+    patching.wrap(f"{platform.__module__}:{platform.__name__}.apply_config_platform_defaults", _offer_config)
+    patching.wrap("vllm.distributed.parallel_state:GroupCoordinator.graph_capture", amd.capturing)
 
 
 @functools.cache
@@ -55,16 +66,32 @@ def _complete_triton_placeholder() -> None:
         triton.next_power_of_2 = next_power_of_2
 
 
-def _screen_config(
-    get_config: Any, model: str, trust_remote_code: bool, revision: str | None = None, *args: Any, **kwargs: Any
-) -> Any:
+def _screen_config(*args: Any, **kwargs: Any) -> Any:
     """The core must see config.json before vLLM does, and no platform hook runs that early."""
+    source, *readers = _readers(*args, **kwargs)
+    return source.screen_config(*readers)
+
+
+def _note_config(*args: Any, **kwargs: Any) -> Any:
+    source, *readers = _readers(*args, **kwargs)
+    return source.note_config(*readers)
+
+
+def _readers(
+    get_config: Any, model: str, trust_remote_code: bool, revision: str | None = None, *args: Any, **kwargs: Any
+) -> tuple[Any, ...]:
     from atom_core.hosting.source import Source
 
     read = functools.partial(get_config, model, trust_remote_code, revision, *args, **kwargs)
     plain = {name: None for name in ("hf_overrides_kw", "hf_overrides_fn") if kwargs.get(name)}
-    source = Source(model, revision, token=kwargs.get("token"))
-    return source.screen_config(read, functools.partial(read, **plain) if plain else None)
+    return Source(model, revision, token=kwargs.get("token")), read, functools.partial(read, **plain) if plain else None
+
+
+def _offer_config(apply_defaults: Any, platform: type, vllm_config: Any) -> None:
+    from atom_vllm import gpu
+
+    gpu.take_over(vllm_config)
+    apply_defaults(platform, vllm_config)
 
 
 def _screen_speculation(create: Any, args: Any, target_model_config: Any, *others: Any, **kwargs: Any) -> Any:

@@ -19,7 +19,8 @@ def platform() -> str | None:
         if Settings.from_environment().disable_vllm_plugin:
             return None
         if accelerator := _other_platform():
-            logger.info("ATOM is leaving vLLM as it is, because its %s platform is available.", accelerator)
+            if not (Settings.from_environment().gpu and accelerator in ("cuda", "rocm")):
+                logger.info("ATOM is leaving vLLM as it is, because its %s platform is available.", accelerator)
             return None
         compat.check_version()
     except Exception as error:
@@ -34,6 +35,13 @@ def register() -> None:
     from vllm.platforms import current_platform
 
     active = f"{type(current_platform).__module__}.{type(current_platform).__name__}"
+    if active != PLATFORM and current_platform.is_cuda_alike() and _wanted_on_gpu():
+        from atom_vllm import patches
+
+        compat.check_version()
+        forward_core_logs()
+        patches.apply_on_gpu(type(current_platform))
+        return
     if active != PLATFORM:
         _explain_absence(active, has_platform=not current_platform.is_unspecified())
         return
@@ -51,6 +59,11 @@ def register() -> None:
     # vLLM's other caches of classes and model info are keyed by the registered entry, so they cannot go stale.
     if loader_utils := sys.modules.get("vllm.model_executor.model_loader.utils"):
         loader_utils._MODEL_ARCH_BY_HASH.clear()
+
+
+def _wanted_on_gpu() -> bool:
+    settings = Settings.from_environment()
+    return settings.gpu and not settings.disable_vllm_plugin
 
 
 def model_class_name(row: registry.Architecture) -> str:

@@ -9,7 +9,6 @@ from vllm.exceptions import VLLMValidationError
 from atom_core.errors import UnsupportedError
 from atom_core.runtime.state import MOST_TENTATIVE
 from atom_vllm import compat
-from atom_vllm.compat import option
 
 _FEATURES = {
     "lora_config": "LoRA (--enable-lora)",
@@ -37,7 +36,7 @@ LONGEST_LISTS = {"logit_bias": 1024, "allowed_token_ids": 1024, "stop_token_ids"
 
 def check(vllm_config: Any) -> None:
     model = vllm_config.model_config
-    refused = [name for path, name in _FEATURES.items() if option(vllm_config, path)]
+    refused = [name for path, name in _FEATURES.items() if compat.option(vllm_config, path)]
     parallel = vllm_config.parallel_config
     if parallel.decode_context_parallel_size > 1:
         refused.append(f"--decode-context-parallel-size {parallel.decode_context_parallel_size}")
@@ -47,12 +46,12 @@ def check(vllm_config: Any) -> None:
         refused.append(f"{model.runner_type} models (--runner, --convert)")
     if model.model_impl not in ("auto", "vllm"):
         refused.append(f"--model-impl {model.model_impl}")
-    if model.quantization:
+    if model.quantization and not compat.option(model.hf_config, "quantization_config"):
         refused.append(f"--quantization {model.quantization}, since the checkpoint itself gives the weight format")
     dtype = str(model.dtype).removeprefix("torch.")
     if vllm_config.cache_config.cache_dtype not in ("auto", dtype):
         refused.append(f"the cache dtype {vllm_config.cache_config.cache_dtype} for a {dtype} model (--kv-cache-dtype)")
-    if option(vllm_config, "use_v2_model_runner") is False:
+    if compat.option(vllm_config, "use_v2_model_runner") is False:
         refused.append("vLLM's V1 model runner (VLLM_USE_V2_MODEL_RUNNER=0, or a feature that needs it)")
     if refused:
         raise UnsupportedError(f"ATOM does not support {'; '.join(refused)}.")

@@ -62,10 +62,6 @@ class AtomWorker(Worker):
         core: CausalLM = self.model_runner.get_model().core
         return core
 
-    def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        super().load_model(load_dummy_weights=load_dummy_weights)
-        startup.announce_model(logger, self.model_config.model, self._core)
-
     def determine_available_memory(self) -> int:
         return startup.cache_bytes(
             self._core,

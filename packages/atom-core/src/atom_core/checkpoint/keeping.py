@@ -1,6 +1,7 @@
 """After binding, a model's weights are whole views of the files. Each module then keeps only its rank's part."""
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -33,10 +34,18 @@ class Keeper:
             self.bytes += part.nbytes
         return self._kept[key][1]
 
+    @contextlib.contextmanager
+    def untied(self) -> Iterator[None]:
+        """Tensors kept inside this are not held on to, so a back end that replaces them frees their memory."""
+        earlier, self._kept = self._kept, {}
+        yield
+        self._kept = earlier
+
     def matrix(self, part: Matrix, least_bits: int = 4) -> Matrix:
         """Quantized if the user asks for that, unless it already is, or it needs more than 8 bits."""
         if not self._bits or part.encoding is not Encoding.PLAIN or least_bits > 8:
-            return part.map(self.tensor)
+            self._kernels.prepare(kept := part.map(self.tensor))
+            return kept
         weight, bits = self._adopt(part.weight.detach()), max(self._bits, least_bits)
         rows, columns = weight.shape
         scales = self._empty(weight, (rows, -(-columns // GROUP)), torch.float16)

@@ -1,5 +1,6 @@
 """The checkpoint that a host was asked to serve."""
 
+import contextlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from atom_core.checkpoint import formats
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import CONFIG, locate
 from atom_core.checkpoint.plan import bind_random, plan_load
+from atom_core.errors import CheckpointError
 from atom_core.hosting.overrides import overlay, values_of
 from atom_core.layers.causal_lm import CausalLM
 
@@ -44,17 +46,25 @@ class Source:
             raise
         if hasattr(hf_config, _SCREENED):
             return hf_config
-        values = values_of(hf_config)
-        if (stored := self._stored_config()) is not None:
-            values = overlay(stored.values, values_of(read_plain()) if read_plain else values, values)
+        values = self._values(hf_config, read_plain)
         # A host reads the same file again for the draft head, under that one's name.
         if registry.head_names().isdisjoint(Config(values).architectures) and (alias := _judge(Config(values)).alias):
             hf_config.architectures = [alias]
         for config in (hf_config.get_text_config(), hf_config):
             for key in formats.KEYS:
                 vars(config).pop(key, None)
-        setattr(hf_config, _SCREENED, json.dumps([values, values_of(hf_config)]))
+        return _marked(hf_config, values)
+
+    def note_config(self, read: Callable[[], Any], read_plain: Callable[[], Any] | None = None) -> Any:
+        """As `screen_config`, but it judges and hides nothing, so that the host's own model can still serve."""
+        hf_config = read()
+        with contextlib.suppress(CheckpointError):
+            _marked(hf_config, self._values(hf_config, read_plain))
         return hf_config
+
+    def _values(self, hf_config: Any, read_plain: Callable[[], Any] | None) -> dict[str, Any]:
+        values, stored = values_of(hf_config), self._stored_config()
+        return overlay(stored.values, values_of(read_plain()) if read_plain else values, values) if stored else values
 
     def check(self, model: CausalLM) -> None:
         """Try the load plan. Call this in the host's front process, where an error still reaches the caller."""
@@ -78,7 +88,14 @@ def _judge(config: Config) -> registry.Architecture:
     return row
 
 
+def _marked(hf_config: Any, values: dict[str, Any]) -> Any:
+    setattr(hf_config, _SCREENED, json.dumps([values, values_of(hf_config)]))
+    return hf_config
+
+
 def screened_config(hf_config: Any, later_overrides: bool = False) -> Config:
     """What to build a model from. With `later_overrides`, changes since `screen_config` count as the user's."""
+    if not hasattr(hf_config, _SCREENED):
+        raise CheckpointError(f"ATOM could not read this model's {CONFIG}.")
     values, then = json.loads(getattr(hf_config, _SCREENED))
     return Config(overlay(values, then, values_of(hf_config)) if later_overrides else values)

@@ -5,23 +5,49 @@ import logging
 import torch
 
 from atom_core.kernels.cpu.backend import CpuKernels
-from atom_core.kernels.interface import FLOAT_DTYPES, Kernels, UnavailableError
+from atom_core.kernels.interface import FLOAT_DTYPES, Capacity, Kernels, UnavailableError
 from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+_SMALLEST = Capacity()
 
-def choose_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
+
+def choose_kernels(device: torch.device, dtype: torch.dtype, capacity: Capacity = _SMALLEST) -> Kernels:
     if dtype not in FLOAT_DTYPES:
         raise ValueError(f"ATOM does not support the dtype {dtype}. Use float32, bfloat16 or float16.")
     settings = Settings.from_environment()
     if settings.kernels == ReferenceKernels.name:
         return ReferenceKernels()
     try:
+        if settings.kernels in ("aiter", "triton") or (device.type == "cuda" and not settings.kernels):
+            return _for_gpu(device, dtype, capacity, settings.kernels)
         return CpuKernels(device, isa=settings.cpu_isa, threads=settings.threads)
     except UnavailableError as reason:
         if settings.kernels or settings.cpu_isa:
             raise
         logger.warning("ATOM is falling back to its slow reference kernels: %s", reason)
         return ReferenceKernels()
+
+
+def _for_gpu(device: torch.device, dtype: torch.dtype, capacity: Capacity, forced: str | None) -> Kernels:
+    try:
+        from atom_core.kernels.aiter.backend import AiterKernels
+        from atom_core.kernels.checked.backend import CheckedKernels
+        from atom_core.kernels.triton.backend import TritonKernels
+    except ImportError as error:
+        raise UnavailableError(f"Triton did not import: {error}") from error
+
+    triton = TritonKernels(device, capacity)
+    backends: list[Kernels] = [triton]
+    if forced == "aiter" or (torch.version.hip and not forced):
+        try:
+            backends.insert(0, AiterKernels(triton, dtype))
+        except UnavailableError as reason:
+            if forced:
+                raise
+            logger.warning("ATOM is using Triton alone: %s.", reason)
+    if device.type == "cpu" and len(backends) == 1:
+        return triton  # the interpreter is for tests, which make their own comparisons
+    return CheckedKernels(backends, device, dtype)  # type: ignore[abstract]

@@ -1,9 +1,9 @@
-"""The ops. Each writes into tensors that the caller owns, whose innermost stride is 1, and computes in float32."""
+"""The ops. Each writes into tensors that the caller owns, whose innermost stride is 1, and sums in float32."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,14 @@ FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 class UnavailableError(RuntimeError):
     """A back end does not take this device or dtype, or cannot start here."""
+
+
+class Capacity(NamedTuple):
+    """The most that a step may hold. A back end sizes its plans for this, so that their buffers never move."""
+
+    tokens: int = 1
+    requests: int = 1
+    context: int = 1
 
 
 class LatentShape(NamedTuple):
@@ -63,6 +71,20 @@ class Kernels(ABC):
 
     def describe(self) -> str:
         return self.name
+
+    def uses(self, backend: str) -> bool:
+        return backend == self.name
+
+    def takes(self, op: str, *arguments: Any) -> bool:
+        """Whether the op runs with arguments of these shapes and types."""
+        return True
+
+    def rounds_inputs(self, matrices: Sequence[Matrix]) -> bool:
+        """Whether a product with these rounds its other factor to FP8."""
+        return False
+
+    def prepare(self, matrix: Matrix) -> None:  # noqa: B027
+        """Called once for each matrix that a model keeps."""
 
     def record(self, ops: Callable[[], object]) -> Callable[[], None] | None:
         """Run `ops`. If possible, return a function that repeats it on the same buffers and plans, without Python."""
@@ -168,8 +190,13 @@ class Kernels(ABC):
         """Choose each token's experts, best first: ids (int32) and weights (float32) are [tokens, chosen]."""
 
     @abstractmethod
-    def expert_table(self, experts: Sequence[Expert], expert_map: Tensor) -> ExpertTable:
-        """Made once per layer. `expert_map` gives each id's place in `experts`, or -1 if it is elsewhere."""
+    def expert_table(
+        self, experts: Sequence[Expert], expert_map: Tensor, activation: Activation | None = None
+    ) -> ExpertTable:
+        """Made once per layer. `expert_map` gives each id's place in `experts`, or -1 if it is elsewhere.
+
+        With the `activation` that `moe` will get, a back end may copy the weights into a form of its own.
+        """
 
     @abstractmethod
     def moe(

@@ -9,7 +9,7 @@ from atom_core.checkpoint.keeping import Keeper
 from atom_core.checkpoint.matrices import StoredMatrix, claim_matrix, stored_name
 from atom_core.checkpoint.plan import Binder, SelfLoading
 from atom_core.kernels.matrix import Matrix
-from atom_core.kernels.moe import Expert, ExpertTable
+from atom_core.kernels.moe import Activation, Expert, ExpertTable
 from atom_core.layers.context import Context, declare_weight
 from atom_core.parallel.exchange import expert_map
 
@@ -22,9 +22,11 @@ class Experts(SelfLoading):
 
     table: ExpertTable
 
-    def __init__(self, context: Context, count: int, hidden: int, width: int, gpt_oss_layout: bool = False) -> None:
+    def __init__(
+        self, context: Context, count: int, hidden: int, width: int, activation: Activation, gpt_oss_layout: bool
+    ) -> None:
         super().__init__()
-        self.context = context
+        self.context, self.activation = context, activation
         self.count, self.hidden, self.width = count, hidden, width
         self.gpt_oss_layout = gpt_oss_layout
         self.own = context.groups.expert_list.share(count, "experts")
@@ -46,11 +48,13 @@ class Experts(SelfLoading):
             )
         )
         cut = self.own_width.start, self.own_width.stop
-        own = [
-            Expert(*map(keeper.matrix, (gate.rows(*cut), up.rows(*cut), down.inputs(*cut))))
-            for gate, up, down in experts[self.own.start : self.own.stop]
-        ]
-        self.table = self.context.kernels.expert_table(own, expert_map(self.own, self.count, self.context.device))
+        with keeper.untied():
+            own = [
+                Expert(*map(keeper.matrix, (gate.rows(*cut), up.rows(*cut), down.inputs(*cut))))
+                for gate, up, down in experts[self.own.start : self.own.stop]
+            ]
+        places = expert_map(self.own, self.count, self.context.device)
+        self.table = self.context.kernels.expert_table(own, places, self.activation)
         del self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias, self._stored
 
     def claim(self, claims: Claims, path: str) -> Binder:

@@ -65,10 +65,10 @@ class MoE(nn.Module):
         self.activation = activation
         self.gate = Linear(hidden, count, bias=gpt_oss_layout, least_bits=16)
         self.e_score_correction_bias = declare_weight(count) if correction_bias else None
-        self.experts = Experts(context, count, hidden, width, gpt_oss_layout)
+        self.experts = Experts(context, count, hidden, width, activation, gpt_oss_layout)
         self.shared_expert_gate = Linear(hidden, 1, least_bits=16) if shared_gate else None
         self.hashed = TokenTable(context, config.integer("vocab_size"), self.chosen) if routing.preset else None
-        self.exchange = choose_exchange(context.groups, context.device, count, self.chosen)
+        self.exchange = choose_exchange(context.groups, context.device, count, self.chosen, context.max_tokens)
         self.shared_experts = (
             GatedMLP(config, context, shared_width, config.flag("mlp_bias", False), activation.limit)
             if shared_width

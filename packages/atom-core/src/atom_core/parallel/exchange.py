@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from atom_core import machine
 from atom_core.parallel.groups import Groups, TokenBounds
 
 
@@ -26,8 +27,8 @@ def expert_map(own: range, count: int, device: torch.device) -> Tensor:
 class Exchange(ABC):
     """One method. A `combine` answers the `dispatch` before it. Every rank of the experts' group calls both."""
 
-    def __init__(self, groups: Groups, experts: int) -> None:
-        self.groups, self.experts = groups, experts
+    def __init__(self, groups: Groups, experts: int, most_tokens: int = 0) -> None:
+        self.groups, self.experts, self.most_tokens = groups, experts, most_tokens
 
     @abstractmethod
     def dispatch(self, tokens: Routed, most: int) -> Routed:
@@ -107,12 +108,24 @@ class AllToAll(Exchange):
 METHODS: dict[str, type[Exchange]] = {"all_gather": AllGather, "all_to_all": AllToAll}
 
 
-def choose_exchange(groups: Groups, device: torch.device, experts: int, chosen: int) -> Exchange | None:
-    """None where all the experts' ranks hold the same tokens: their results only need adding up."""
+def choose_exchange(
+    groups: Groups, device: torch.device, experts: int, chosen: int, most_tokens: int = 0
+) -> Exchange | None:
+    """None where all the experts' ranks hold the same tokens: their results only need adding up.
+
+    `most_tokens` bounds a rank's tokens in any step, if the host knows such a bound.
+    """
+    if not groups.exchange and groups.ep.size == groups.tp.size:
+        return None
+    on_amd = device.type == "cuda" and torch.version.hip and machine.version_of("amd-mori")
+    if groups.exchange == "mori" or (
+        on_amd and most_tokens and groups.expert_shards == groups.ep.size and not groups.exchange
+    ):
+        from atom_core.parallel.mori import Mori
+
+        return Mori(groups, experts, most_tokens)
     if groups.exchange:
         return METHODS[groups.exchange](groups, experts)
-    if groups.ep.size == groups.tp.size:
-        return None
     # All-to-all pays for a round of counts, which an accelerator could not capture, to skip the ranks not chosen.
     skips_ranks = groups.expert_shards > chosen
     return (AllToAll if skips_ranks and device.type == "cpu" else AllGather)(groups, experts)

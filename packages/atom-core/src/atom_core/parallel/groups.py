@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +30,8 @@ class Group:
     host_handle: distributed.ProcessGroup | None = None
     """The same ranks on gloo, if `handle` takes no CPU tensors."""
     traffic: Traffic = field(default_factory=Traffic)
+    faster_sum: Callable[[Tensor], Tensor | None] | None = None
+    """An all-reduce that returns its result, or None for a tensor that it declines. All ranks decline alike."""
 
     @classmethod
     def of(cls, coordinator: Any) -> "Group":
@@ -49,7 +51,10 @@ class Group:
     def all_reduce(self, x: Tensor) -> None:
         if self.size > 1 and x.numel():
             with self.sending(2 * x.nbytes * (self.size - 1) / self.size):
-                distributed.all_reduce(x, group=self.handle)
+                if self.faster_sum and (total := self.faster_sum(x)) is not None:
+                    x.copy_(total)
+                else:
+                    distributed.all_reduce(x, group=self.handle)
 
     def all_gather(self, out: Tensor, x: Tensor) -> None:
         if x.numel():

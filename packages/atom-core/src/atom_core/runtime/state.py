@@ -24,7 +24,7 @@ class StatePlan(CachePlan):
         self._page_size = page_size
         with torch.inference_mode(False):
             self.runs = torch.zeros(max_tokens, 4, dtype=torch.int64, device=device)
-            """First token, token count, slot to read or -1, and slot to write or -1. A count of 0 ends them."""
+            """First token, token count, slot to read or -1, and slot to write or -1. Empty ones come last."""
         self.tentative_tokens: Tensor | None = None
         self._batch: PagedBatch | None = None
 
@@ -35,7 +35,7 @@ class StatePlan(CachePlan):
         if batch.tentative is not None:
             runs[:, 3].masked_fill_(batch.tentative, -1)
             self.tentative_tokens = batch.tentative.repeat_interleave(counts).nonzero()[:, 0]
-        self.runs[: len(runs) + 1] = 0
+        self.runs.zero_()
         self.runs[: len(runs)] = _empty_ones_last(runs)
 
     def settling(self, rejected: Tensor) -> list[Tensor]:

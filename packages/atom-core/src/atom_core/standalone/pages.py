@@ -1,6 +1,7 @@
 """The least that a host must do: own the caches, and describe each step."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -22,6 +23,22 @@ class Chunk:
     """How many tokens before these are already in the request's pages."""
     pages: Sequence[int]
     tentative: bool = False
+
+
+def page_size_for(model: CausalLM) -> int:
+    return math.lcm(64, *(spec.tokens_per_row for spec in model.cache_specs.values()))
+
+
+@torch.inference_mode()
+def rehearse(model: CausalLM) -> None:
+    """The largest step and the smallest, on caches of their own. All buffers then exist, and kernels are chosen."""
+    size, most = page_size_for(model), model.context.max_tokens
+    pages = range(-(-most // size))
+    pool = PagePool(model, len(pages), size)
+    for tokens in (most, 1):
+        (hidden,) = pool.run([Chunk([0] * tokens, 0, pages)])
+        if model.context.groups.is_last_stage:
+            model.logits(hidden[:1])
 
 
 class PagePool:

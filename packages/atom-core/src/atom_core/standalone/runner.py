@@ -1,5 +1,4 @@
 import logging
-import math
 import operator
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
@@ -13,11 +12,11 @@ from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import CONFIG, GENERATION_CONFIG, locate, read_json
 from atom_core.checkpoint.plan import plan_load
 from atom_core.errors import CheckpointError
-from atom_core.standalone.pages import Chunk, PagePool
+from atom_core.settings import Settings
+from atom_core.standalone.pages import Chunk, PagePool, page_size_for
 
 logger = logging.getLogger(__name__)
 
-_PAGE_SIZE = 64
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -30,8 +29,9 @@ class Runner:
     def __init__(self, model: str | Path, dtype: torch.dtype | None = None) -> None:
         folder = locate(model, weights=False)
         config = Config.read(folder)
+        device = "cuda" if Settings.from_environment().gpu and torch.cuda.is_available() else "cpu"
         # Never selected, so a Runner can share a process with any host.
-        self.model = Backbone(images=False).build(config, dtype or _declared_dtype(config))
+        self.model = Backbone(device=device, images=False).build(config, dtype or _declared_dtype(config))
         plan_load(self.model, locate(model)).bind(self.model.context.device)
         self._stop_ids = _stop_ids(folder)
         logger.info("Running %s with the kernels %s", type(self.model).__name__, self.model.context.kernels.describe())
@@ -41,7 +41,7 @@ class Runner:
         """[tokens, vocabulary] in float32: the scores of the token after each one."""
         prompt = self._checked(token_ids)
         pool, (pages,) = self._allocate([len(prompt)])
-        return torch.cat([self.model.logits(hidden) for hidden in self._prefill(pool, prompt, pages)])
+        return torch.cat([self.model.logits(hidden).cpu() for hidden in self._prefill(pool, prompt, pages)])
 
     @torch.inference_mode()
     def generate(self, prompts: Sequence[Sequence[int]], max_tokens: int) -> list[list[int]]:
@@ -79,7 +79,7 @@ class Runner:
             yield from pool.run([Chunk(prompt[start : start + size], start, pages)])
 
     def _allocate(self, lengths: list[int]) -> tuple[PagePool, list[range]]:
-        size = math.lcm(_PAGE_SIZE, *(spec.tokens_per_row for spec in self.model.cache_specs.values()))
+        size = page_size_for(self.model)
         bounds = [0, *accumulate(-(-length // size) for length in lengths)]
         return PagePool(self.model, bounds[-1], size), [range(*span) for span in pairwise(bounds)]
 

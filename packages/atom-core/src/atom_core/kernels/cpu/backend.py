@@ -175,7 +175,9 @@ class CpuKernels(Kernels):
         )
         self._run("route", ids, weights, logits, bias, get_args(Scoring).index(routing.scoring), *options)
 
-    def expert_table(self, experts: Sequence[Expert], expert_map: Tensor) -> ExpertTable:
+    def expert_table(
+        self, experts: Sequence[Expert], expert_map: Tensor, activation: Activation | None = None
+    ) -> ExpertTable:
         return CpuExperts(
             self._library.create("expert_table", [part for expert in experts for part in expert], expert_map)
         )

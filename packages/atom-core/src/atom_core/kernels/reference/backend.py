@@ -121,7 +121,9 @@ class ReferenceKernels(Kernels):
         for out, result in zip((ids, weights), moe.route(logits, bias, routing, ids), strict=True):
             out.copy_(result)
 
-    def expert_table(self, experts: Sequence[Expert], expert_map: Tensor) -> ExpertTable:
+    def expert_table(
+        self, experts: Sequence[Expert], expert_map: Tensor, activation: Activation | None = None
+    ) -> ExpertTable:
         return moe.ReferenceExperts(experts, expert_map)
 
     def moe(

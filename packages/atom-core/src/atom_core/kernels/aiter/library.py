@@ -1,0 +1,27 @@
+"""Finds AMD's AITER. PyPI's `aiter` is an unrelated library of the same import name."""
+
+import importlib
+from typing import Any
+
+from atom_core import machine
+from atom_core.kernels.interface import UnavailableError
+
+TARGETS = ("gfx942", "gfx950")
+_MODULES = ("fused_moe", "mla", "tuned_gemm", "ops.shuffle", "ops.triton.attention.unified_attention")
+
+
+def load(target: str) -> Any:
+    if target not in TARGETS:
+        raise UnavailableError(f"AITER runs on {' and '.join(TARGETS)}, not on {target}")
+    if machine.version_of("amd-aiter") is None:
+        raise UnavailableError("amd-aiter is not installed")
+    if machine.version_of("aiter") is not None:
+        raise UnavailableError(
+            "the unrelated package aiter has overwritten amd-aiter. Uninstall it, and reinstall AMD's"
+        )
+    try:
+        for name in _MODULES:
+            importlib.import_module(f"aiter.{name}")
+        return importlib.import_module("aiter")
+    except Exception as error:  # it probes the device, and raises whatever that does
+        raise UnavailableError(f"amd-aiter did not import: {error}") from error

@@ -1,0 +1,39 @@
+from collections.abc import Callable
+
+from atom_core.kernels.interface import Kernels
+from atom_core.kernels.reference.backend import ReferenceKernels
+from atom_core.runtime.step import CachePlan, PagedBatch
+
+
+class SharedPlan(CachePlan):
+    """The best back end's plan, which the others on the device also take, and the reference's once that is needed."""
+
+    def __init__(self, best: Kernels, op: str, arguments: tuple[object, ...], page_size: int) -> None:
+        self._best, self.op, self.arguments, self.page_size = best, op, arguments, page_size
+        self._on_device = self._maker(best)(*arguments)
+        self._reference: CachePlan | None = None
+        self._batch: PagedBatch | None = None
+
+    def __repr__(self) -> str:
+        return f"{self.op}{self.arguments}"
+
+    def _maker(self, backend: Kernels) -> Callable[..., CachePlan]:
+        maker: Callable[..., CachePlan] = getattr(backend, self.op)
+        return maker
+
+    def twin(self) -> "SharedPlan":
+        return SharedPlan(self._best, self.op, self.arguments, self.page_size)
+
+    def update(self, batch: PagedBatch) -> None:
+        self._batch = batch
+        for plan in filter(None, (self._on_device, self._reference)):
+            plan.update(batch)
+
+    def of(self, backend: Kernels) -> CachePlan:
+        if not isinstance(backend, ReferenceKernels):
+            return self._on_device
+        if self._reference is None:
+            assert self._batch
+            self._reference = self._maker(backend)(*self.arguments)
+            self._reference.update(self._batch)
+        return self._reference

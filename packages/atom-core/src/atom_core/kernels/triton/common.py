@@ -1,0 +1,78 @@
+"""What all the kernels share. A view is a tuple of a pointer and its strides, without the innermost."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+def view(tensor: Tensor) -> tuple[Any, ...]:
+    if tensor.shape[-1] > 1 and tensor.stride(-1) != 1:
+        raise ValueError(f"The innermost stride of a {list(tensor.shape)} tensor is {tensor.stride(-1)}, not 1.")
+    return tensor, *tensor.stride()[:-1]
+
+
+def padded(size: int, least: int = 1) -> int:
+    """A tile's side is a power of two, and at least 16 in a product."""
+    return max(least, 1 << max(size - 1, 0).bit_length())
+
+
+def blocks(size: int, each: int) -> int:
+    return -(-size // each)
+
+
+@triton.jit
+def at(rows: Any, i: Any) -> Any:
+    return rows[0] + i.to(tl.int64) * rows[1]
+
+
+@triton.jit
+def at2(rows: Any, i: Any, j: Any) -> Any:
+    return rows[0] + i.to(tl.int64) * rows[1] + j.to(tl.int64) * rows[2]
+
+
+@triton.jit
+def cached_row(cache: Any, table: Any, row: Any, mask: Any, PAGE: tl.constexpr) -> Any:
+    """A request's rows in [pages, PAGE, heads, width], by its row of the page table."""
+    return at2(cache, tl.load(table + row // PAGE, mask, other=0), row % PAGE)
+
+
+@triton.jit
+def narrow(x: Any, dtype: tl.constexpr) -> Any:
+    if INTERPRETED and dtype == tl.bfloat16:
+        # The interpreter truncates where a device rounds.
+        bits = x.to(tl.uint32, bitcast=True)
+        x = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
+    return x.to(dtype)
+
+
+@triton.jit
+def load(pointers: Any, mask: Any) -> Any:
+    return tl.load(pointers, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def store(pointers: Any, x: Any, mask: Any) -> None:
+    tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def dot(a: Any, b: Any, total: Any, dtype: tl.constexpr) -> Any:
+    """total + a @ b, with both factors rounded to `dtype`."""
+    if a.dtype != dtype:
+        a = narrow(a.to(tl.float32), dtype)
+    if b.dtype != dtype:
+        b = narrow(b.to(tl.float32), dtype)
+    if INTERPRETED:  # which cannot compute in bfloat16
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision="ieee")
+
+
+@triton.jit
+def softplus(x: Any) -> Any:
+    small = tl.exp(-tl.abs(x))
+    # log(1 + small) would round a tiny term away, and a router takes the root of this.
+    return tl.maximum(x, 0.0) + tl.where(small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))

@@ -1,0 +1,140 @@
+"""The indexer, and the compressor's pooling."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from atom_core.kernels.triton.common import at, at2, blocks, cached_row, dot, load, padded, store, view
+from atom_core.kernels.triton.launching import Launcher
+from atom_core.kernels.triton.plan import TritonPlan
+
+_MOST_SCORES = 1 << 26
+
+
+@triton.jit
+def _score(
+    scores: Any,
+    queries: Any,
+    weights: Any,
+    cache: Any,
+    positions: Any,
+    requests: Any,
+    tables: Any,
+    PAGE: tl.constexpr,
+    RATIO: tl.constexpr,
+    COUNT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HEADS: tl.constexpr,
+    PADDED: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    token, head, channel = tl.program_id(0), tl.arange(0, HEADS)[None, :], tl.arange(0, PADDED)
+    end, table = (tl.load(positions + token) + 1) // RATIO, at(tables, tl.load(requests + token))
+    query = tl.load(
+        at2(queries, token, head) + channel[:, None], (head < COUNT) & (channel < WIDTH)[:, None], other=0.0
+    )
+    weight = load(at(weights, token) + head, head < COUNT)
+    for first in range(tl.program_id(1) * KEYS, end, tl.num_programs(1) * KEYS):
+        row = first + tl.arange(0, KEYS)
+        place = cached_row(cache, table, row, row < end, PAGE)[:, None] + channel[None, :]
+        key = tl.load(place, (row < end)[:, None] & (channel < WIDTH)[None, :], other=0.0)
+        products = dot(key, query, tl.zeros((KEYS, HEADS), tl.float32), key.dtype)
+        tl.store(at(scores, token) + row, tl.sum(tl.maximum(products, 0.0) * weight, 1), row < end)
+
+
+@triton.jit
+def _ordered(scores: Any, row: Any, end: Any) -> Any:
+    """Whole numbers of 32 bits that sort as the scores do."""
+    score = load(scores + row, row < end)
+    bits = tl.where(score == 0, 0, score.to(tl.int32, bitcast=True)).to(tl.int64)
+    return tl.where(bits < 0, -1 - bits, bits + 2147483648)
+
+
+@triton.jit
+def _select(
+    selected: Any, all_scores: Any, positions: Any, RATIO: tl.constexpr, MOST: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """Finds the lowest score that is kept, a byte at a time. Of the rows that tie with it, the first are kept."""
+    token, byte = tl.program_id(0), tl.arange(0, 256)
+    end, scores = (tl.load(positions + token) + 1) // RATIO, at(all_scores, token)
+    floor, ties = tl.zeros((), tl.int64), tl.minimum(end, MOST)
+    if end > MOST:
+        for turn in range(4):
+            shift, counts = 24 - 8 * turn, tl.zeros((256,), tl.int32)
+            for first in range(0, end, BLOCK):
+                row = first + tl.arange(0, BLOCK)
+                known = _ordered(scores, row, end) >> shift
+                counts += tl.histogram((known & 255).to(tl.int32), 256, mask=(row < end) & (known >> 8 == floor))
+            digit = tl.sum((tl.cumsum(counts, 0, reverse=True) >= ties).to(tl.int32)) - 1
+            floor, ties = floor * 256 + digit, ties - tl.sum(tl.where(byte > digit, counts, 0))
+    taken = 0
+    for first in range(0, end, BLOCK):
+        row = first + tl.arange(0, BLOCK)
+        order = _ordered(scores, row, end)
+        tied = ((order == floor) & (row < end)).to(tl.int32)
+        kept = (((order > floor) & (row < end)) | ((tied > 0) & (tl.cumsum(tied, 0) <= ties))).to(tl.int32)
+        tl.store(at(selected, token) + taken + tl.cumsum(kept, 0) - 1, row, kept > 0)
+        taken, ties = taken + tl.sum(kept), ties - tl.sum(tied)
+    for first in range(taken, MOST, BLOCK):
+        place = first + tl.arange(0, BLOCK)
+        tl.store(at(selected, token) + place, -1, place < MOST)
+
+
+def select_rows(
+    launch: Launcher, selected: Tensor, queries: Tensor, weights: Tensor, keys: Tensor, plan: TritonPlan
+) -> None:
+    (tokens, heads, width), page, tile = queries.shape, keys.shape[1], launch.tile("indexer", keys.dtype)
+    ratio, longest = plan.page_size // page, max(1, plan.table.shape[1] * page)
+    each = max(16, _MOST_SCORES // longest // 16 * 16)
+    for first in range(0, tokens, each):
+        own, count = slice(first, first + each), min(each, tokens - first)
+        scores = view(launch.scratch("scores", count, longest))
+        places = plan.positions[own], plan.requests[own], view(plan.table)
+        sizes = page, ratio, heads, width, padded(heads, 16), padded(width, 16), tile.columns
+        grid = count, blocks(2 * launch.target.units, count)
+        launch(_score, grid, scores, view(queries[own]), view(weights[own]), view(keys), *places, *sizes, tile=tile)
+        launch(_select, (count,), view(selected[own]), scores, places[0], ratio, selected.shape[1], 2048, warps=8)
+
+
+@triton.jit
+def _pool(
+    out: Any,
+    values: Any,
+    gates: Any,
+    bias: Any,
+    positions: Any,
+    requests: Any,
+    tables: Any,
+    PAGE: tl.constexpr,
+    RATIO: tl.constexpr,
+    RUNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    token, column = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    seen, pooled = tl.load(positions + token) + 1, tl.zeros((COLUMNS,), tl.float32)
+    if (seen > 0) & (seen % RATIO == 0):
+        place, table = tl.arange(0, ROWS)[:, None], at(tables, tl.load(requests + token))
+        row, channel = seen - RUNS * RATIO + place, place // RATIO * WIDTH + column[None, :]
+        held = (row >= 0) & (row < seen)
+        mask = held & (column < WIDTH)[None, :]
+        scores = load(cached_row(gates, table, row, held, PAGE) + channel, mask) + load(
+            at(bias, place % RATIO) + channel, mask
+        )
+        scores = tl.where(held, scores, float("-inf"))
+        weights = tl.exp(scores - tl.max(scores, 0, keep_dims=True))
+        pooled = tl.sum(weights * load(cached_row(values, table, row, held, PAGE) + channel, mask), 0) / tl.sum(
+            weights, 0
+        )
+    store(at(out, token) + column, pooled, column < WIDTH)
+
+
+def pool_runs(launch: Launcher, out: Tensor, values: Tensor, gates: Tensor, bias: Tensor, plan: TritonPlan) -> None:
+    (tokens, width), runs = out.shape, bias.shape[1] // out.shape[1]
+    rows = padded(runs * len(bias))
+    columns = min(padded(width), max(16, 2048 // rows))
+    sources = *map(view, (out, values, gates, bias)), plan.positions, plan.requests, view(plan.table)
+    launch(_pool, (tokens, blocks(width, columns)), *sources, plan.page_size, len(bias), runs, width, rows, columns)

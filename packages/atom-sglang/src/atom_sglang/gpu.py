@@ -1,0 +1,34 @@
+"""With ATOM_GPU=1: SGLang's own platform, pools and graph capture, around ATOM's model."""
+
+import os
+from typing import Any
+
+import torch
+
+from atom_core.backbone import Backbone
+from atom_core.checkpoint.config import Config
+from atom_core.errors import CheckpointError, UnsupportedError
+from atom_sglang import arguments, checkpoint, plugin, ranks, refusals
+from atom_sglang.log import logger
+
+SERVING = "_ATOM_SGLANG_ON_GPU"
+"""How the front process tells the others what it decided."""
+
+
+def take_over(args: Any) -> None:
+    """Before SGLang resolves its arguments. What ATOM does not implement stays with SGLang's own model."""
+    try:
+        refusals.check(args)
+        source = checkpoint.source_of(args)
+        config = Config.read(source.folder(weights=False))
+        refusals.check_architecture(config.architectures)
+        source.check(Backbone("sglang", None, groups=ranks.planned(args)).build(config, torch.bfloat16))
+    except (CheckpointError, UnsupportedError) as reason:
+        if SERVING in os.environ:  # an earlier engine of this process has patched SGLang
+            raise
+        logger.warning("ATOM is leaving %s to SGLang's own model: %s", args.model_path, reason)
+        return
+    os.environ[SERVING] = "1"
+    plugin.install(on_gpu=True)
+    arguments.apply_defaults(args)
+    args.disable_prefill_cuda_graph = True

@@ -1,0 +1,16 @@
+"""What the property-based tests draw."""
+
+from hypothesis import strategies as st
+
+from atom_core.kernels.interface import FLOAT_DTYPES
+from atom_core.kernels.matrix import Encoding
+
+dtypes = st.sampled_from(FLOAT_DTYPES)
+storages = st.sampled_from([*FLOAT_DTYPES, *list(Encoding)[1:]])
+seeds = st.integers(0, 2**31)
+# (query tokens, tokens already cached) for each request
+ragged_requests = st.lists(
+    st.tuples(st.sampled_from([0, 1, 1, 1, 2, 3]) | st.integers(0, 80), st.integers(0, 60) | st.integers(0, 900)),
+    max_size=4,
+)
+page_sizes = st.sampled_from([1, 3, 16, 64])

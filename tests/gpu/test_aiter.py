@@ -1,0 +1,185 @@
+"""The AITER and MORI paths, against stand-ins. AITER_SOURCE names a checkout of AITER to check those against."""
+
+import ast
+import contextlib
+import inspect
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from atom_core import machine
+from atom_core.kernels.aiter import library
+from atom_core.kernels.choice import choose_kernels
+from atom_core.kernels.interface import UnavailableError
+from atom_core.kernels.triton.targets import TARGETS
+from atom_core.parallel import amd
+from atom_core.parallel.groups import Group, Groups
+from benchmarks.ranks import Layout, on_ranks
+from tests import checkpoints, quantization, reference
+from tests.core.tensors import REFERENCE
+from tests.gpu import stand_ins
+from tests.gpu.test_models import load, logits
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-ins run on a CPU")
+
+_CPU, _IDS = torch.device("cpu"), checkpoints.prompt(20)
+_WIDTHS = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128}
+_HEADS = {**_WIDTHS, "head_dim": 64, "num_attention_heads": 4}
+_LATENT = {
+    **_WIDTHS,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "q_lora_rank": 128,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 16,
+    "num_hidden_layers": 2,
+}
+
+
+@pytest.fixture
+def on_amd(monkeypatch):
+    def pretend(target="gfx942"):
+        stand_ins.install(monkeypatch, target)
+        monkeypatch.setitem(TARGETS, "interpreter", replace(TARGETS["interpreter"], name=target))
+        monkeypatch.setenv("ATOM_KERNELS", "aiter")
+
+    return pretend
+
+
+def save(name, folder, sizes):
+    checkpoints.random_model(name, **sizes).bfloat16().save_pretrained(folder)
+    return folder
+
+
+def typical_error(actual, folder):
+    """The median over tokens, since 16 bits may tip a close choice of experts. A wrong layout gives about 1."""
+    expected = reference.logits(folder, _IDS)
+    errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
+    return max(errors[:-2].median(), errors[-2:].min())
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "page_size", "used"),
+    [
+        (
+            "llama",
+            _HEADS,
+            16,
+            "mm rmsnorm2d_fwd rmsnorm2d_fwd_with_add rope_cached_positions_fwd_inplace unified_attention",
+        ),
+        ("qwen3-moe", _HEADS, 128, "flash_attn_varlen_func paged_attention_v1 topk_softmax fused_moe"),
+        pytest.param("deepseek-v3", _LATENT, 16, "mla_decode_fwd biased_grouped_topk", marks=pytest.mark.slow),
+        pytest.param("deepseek-v2", _LATENT | {"kv_lora_rank": 32}, 16, "grouped_topk", marks=pytest.mark.slow),
+    ],
+)
+def test_models(on_amd, tmp_path, caplog, name, sizes, page_size, used):
+    on_amd()
+    model, pool = load(save(name, tmp_path, sizes), _CPU, torch.bfloat16, page_size)
+    logits(model, pool, _IDS)
+    stand_ins.calls.clear()  # of the self-check
+    assert typical_error(logits(model, pool, _IDS), tmp_path) < 0.04
+    assert set(used.split()) <= set(stand_ins.calls)
+    assert "not using" not in caplog.text
+
+
+@pytest.mark.parametrize("target", library.TARGETS)
+def test_fp8(on_amd, tmp_path, caplog, target):
+    on_amd(target)
+    quantized, twin = quantization.save_with_twin("qwen3-moe", "fp8 blocks", tmp_path, **_HEADS)
+    model, pool = load(quantized, _CPU, torch.bfloat16, 16)
+    logits(model, pool, _IDS)
+    stand_ins.calls.clear()
+    assert typical_error(logits(model, pool, _IDS), twin) < 0.15  # its activations are rounded to FP8 too
+    assert {"gemm_a8w8_blockscale", "fused_moe"} <= set(stand_ins.calls)
+    assert "shuffle_weight" not in stand_ins.calls
+    assert "not using" not in caplog.text
+
+
+def test_triton_takes_over_from_a_wrong_kernel(on_amd, monkeypatch, caplog):
+    on_amd()
+    kernels, (out, expected, x), weight = (
+        choose_kernels(_CPU, torch.bfloat16),
+        torch.randn(3, 5, 64).bfloat16(),
+        torch.rand(64).bfloat16(),
+    )
+    monkeypatch.setattr("aiter.rmsnorm2d_fwd", lambda x, weight, epsilon: x * weight)
+    kernels.rms_norm(out, x, weight, 1.0)
+    REFERENCE.rms_norm(expected, x, weight, 1.0)
+    torch.testing.assert_close(out, expected)
+    assert [backend.name for backend in kernels.chosen.values()] == ["triton"]
+    assert "not using aiter's rms_norm" in caplog.text
+
+
+def test_full_attention(on_amd):
+    on_amd()
+    kernels, (out, expected, *inputs) = choose_kernels(_CPU, torch.bfloat16), torch.randn(5, 9, 2, 72).bfloat16()
+    kernels.full_attention(out, *inputs, 0.1)
+    REFERENCE.full_attention(expected, *inputs, 0.1)
+    torch.testing.assert_close(out, expected)
+    assert [backend.name for backend in kernels.chosen.values()] == ["aiter"]
+
+
+@pytest.mark.parametrize("layout", [Layout(tp=2), Layout(dp=2, ep=2, exchange="mori")], ids=str)
+def test_collectives(on_amd, tmp_path, layout):
+    on_amd()
+    folder = save("qwen3-moe", tmp_path, _HEADS)
+
+    def work():
+        groups = layout.groups()
+        groups = replace(
+            groups, **{axis: replace(one := getattr(groups, axis), host_handle=one.handle) for axis in ("tp", "ep")}
+        )
+        model, pool = load(folder, _CPU, torch.bfloat16, 16, groups)
+        return logits(model, pool, _IDS[: 4 if groups.dp.rank else None]), dict(stand_ins.calls)
+
+    (actual, calls), _ = on_ranks(2, work)
+    assert typical_error(actual, folder) < 0.04
+    if layout.tp > 1:
+        assert 0 < calls["declined"] < calls["custom_all_reduce"]
+    else:
+        assert calls[64, 4] > 0
+        assert calls["most rows"] == 2 * 18  # of the 2 * 64 that MORI returns
+
+
+def test_capturing_enters_aiters_context_once(on_amd, monkeypatch):
+    on_amd()
+    monkeypatch.setattr(amd, "_communicators", [])
+    monkeypatch.setattr(torch.distributed, "get_backend", lambda group: "gloo")
+    pair = Group(0, 2, host_handle=object())
+    communicator = amd.with_aiter(Groups(tp=pair, ep=pair), _CPU).tp.faster_sum.__self__
+    for _ in range(2):
+        with amd.capturing(contextlib.nullcontext, "stream") as context, amd.capturing(contextlib.nullcontext):
+            assert (context, communicator.capturing) == ("stream", True)
+        assert not communicator.capturing
+
+
+@pytest.mark.parametrize(
+    ("installed", "message"),
+    [({"aiter": "0.13"}, "amd-aiter is not installed"), ({"aiter": "0.13", "amd-aiter": "0.1"}, "unrelated package")],
+)
+def test_the_unrelated_aiter_is_never_imported(monkeypatch, installed, message):
+    monkeypatch.setattr(machine, "version_of", installed.get)
+    with pytest.raises(UnavailableError, match=message):
+        library.load("gfx942")
+
+
+@pytest.mark.skipif("AITER_SOURCE" not in os.environ, reason="AITER_SOURCE is not set")
+@pytest.mark.parametrize(("file", "name"), stand_ins.PROVIDED)
+def test_signatures_are_aiters(file, name):
+    tree = ast.parse(Path(os.environ["AITER_SOURCE"], "aiter", f"{file}.py").read_text())
+    if name == "__init__":
+        (tree,) = (node for node in tree.body if getattr(node, "name", "") == "CustomAllreduce")
+    (real,) = (node.args for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name == name)
+    theirs, ours = (
+        [argument.arg for argument in real.args],
+        inspect.signature(stand_ins.PROVIDED[file, name]).parameters,
+    )
+    positional = [key for key, parameter in ours.items() if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+    assert positional == theirs[: len(positional)]
+    assert len(positional) >= len(theirs) - len(real.defaults)
+    assert set(ours) <= set(theirs)

@@ -1,0 +1,268 @@
+"""Each Triton kernel against its reference, on seeded random shapes. This needs only torch, Triton and pytest."""
+
+import math
+import random
+
+import pytest
+import torch
+
+from atom_core.kernels.interface import FLOAT_DTYPES, Cached, Capacity, DeltaGates, LatentShape, StreamWeights
+from atom_core.kernels.matrix import Encoding
+from atom_core.kernels.moe import Activation, Expert, Routing
+from atom_core.kernels.triton.backend import TritonKernels
+from tests.core import batches
+from tests.core.tensors import REFERENCE, random_matrix, strided
+
+DECODE, PREFILL = [(1, 0), (0, 9), (1, 290), (2, 70)], [(14, 0), (1, 140), (0, 0), (5, 67)]
+STORAGES = [*FLOAT_DTYPES, *list(Encoding)[1:]]
+steps = pytest.mark.parametrize("requests", [DECODE, PREFILL], ids=["decode", "prefill"])
+
+
+@pytest.fixture(params=FLOAT_DTYPES, ids=lambda dtype: str(dtype)[6:])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def compare(device, request):
+    """Runs `case(kernels, draw)` on both back ends. `draw` gives seeded whole numbers, for shapes.
+
+    A GPU multiplies 16-bit factors, so `roundings` counts the times that an op rounds on the way. Each may cost half a
+    unit in the last place of the largest result.
+    """
+
+    def run(case, dtype=torch.float32, roundings=2):
+        results = []
+        for kernels in (TritonKernels(device, Capacity()), REFERENCE):
+            shapes = random.Random(request.node.name)
+            torch.manual_seed(shapes.getrandbits(31))
+            with device:
+                results.append(case(kernels, shapes.randint))
+        for actual, expected in zip(*results, strict=True):
+            bound = max(2e-5, roundings * torch.finfo(dtype).eps / 2) * float(expected.abs().max())
+            torch.testing.assert_close(actual, expected, atol=bound * actual.is_floating_point(), rtol=0)
+
+    return run
+
+
+def cached(kernels, requests, plan, page_size, heads, width, dtype, window=None, ratio=1, count=1):
+    """Caches that hold this step's rows. Every row that no token may read holds NaN."""
+    batch, pages, filled = batches.ragged_batch(requests, page_size, window, padding=2)
+    plan.update(batch)
+    held = filled[(filled + 1) % ratio == 0] // ratio
+    caches = [batches.sparse_cache(pages, page_size // ratio, heads, width, dtype, held) for _ in range(count)]
+    for cache in caches:
+        kernels.write_cache(cache, strided(len(batch.slots), heads, width, dtype=dtype), plan)
+    return len(batch.slots), *caches
+
+
+def selection(requests, most, ratio=1):
+    counts = [(position + 1) // ratio for new, old in requests for position in range(old, old + new)] + [0, 0]
+    rows = [torch.randperm(count)[:most].sort().values.tolist() for count in counts]
+    return torch.tensor([row + [-1] * (most - len(row)) for row in rows], dtype=torch.int32)
+
+
+@pytest.mark.parametrize("most", [40, 2600])
+def test_row_ops(compare, dtype, most):
+    def case(kernels, draw):
+        shape = draw(1, 5), draw(1, 3), draw(most // 2, most)
+        x, residual, added, normed, layered, gated, opened, capped, turned = (
+            strided(*shape, dtype=dtype) for _ in range(9)
+        )
+        weight, bias, angles = strided(shape[2]), strided(shape[2], dtype=dtype), strided(shape[0], 2, shape[2] // 3)
+        kernels.rms_norm(added, x, weight, 1e-2, residual, 0.7)
+        kernels.rms_norm(normed[:, 0], normed[:, 0], bias, 1e-5)
+        kernels.layer_norm(layered, x, weight, bias, 1e-2)
+        kernels.sigmoid_gate(gated, x)
+        kernels.sigmoid_gate(opened, x[..., :1])
+        kernels.gated_silu(capped, x, capped, 0.5)
+        kernels.rope(turned, angles, interleaved=True)
+        kernels.rope(x, angles)
+        return x, residual, added, normed, layered, gated, opened, capped, turned
+
+    compare(case, dtype)
+
+
+@pytest.mark.parametrize("tokens", [3, 70])
+@pytest.mark.parametrize("stored", STORAGES, ids=str)
+def test_products(compare, dtype, stored, tokens):
+    def case(kernels, draw):
+        columns, rows = draw(200, 330), [draw(1, 140), draw(1, 20)]
+        matrices = [random_matrix(count, columns, stored, bias=bool(i)) for i, count in enumerate(rows)]
+        out = strided(tokens, sum(rows), dtype=dtype)
+        kernels.linear(out, strided(tokens, columns, dtype=dtype), matrices)
+        return [out]
+
+    compare(case, dtype, 3)
+
+
+@steps
+@pytest.mark.parametrize(
+    ("group", "page_size", "window", "most"), [(3, 16, None, 128), (20, 1, 11, 40), (1, 3, 100, 200)]
+)
+def test_attention(compare, dtype, requests, group, page_size, window, most):
+    def case(kernels, draw):
+        width, plan = draw(most * 3 // 4, most), kernels.attention_plan(2 * group, 2, page_size, window)
+        tokens, keys, values = cached(kernels, requests, plan, page_size, 2, width, dtype, window, count=2)
+        out, queries = (strided(tokens, 2 * group, width, dtype=dtype) for _ in range(2))
+        kernels.attention(out, queries, keys, values, plan, width**-0.5, strided(2 * group) if window else None)
+        return [out]
+
+    compare(case, dtype, 3)
+
+
+def test_full_attention(compare, dtype):
+    def case(kernels, draw):
+        width, tokens, seen = draw(8, 80), draw(65, 90), draw(1, 150)
+        out, queries = (strided(tokens, 4, width, dtype=dtype) for _ in range(2))
+        kernels.full_attention(out, queries, *(strided(seen, 2, width, dtype=dtype) for _ in range(2)), 0.2)
+        return [out]
+
+    compare(case, dtype, 3)
+
+
+@steps
+@pytest.mark.parametrize(("selects", "stored"), [(0, Encoding.FP8), (70, None)])
+def test_latent_attention(compare, dtype, requests, selects, stored):
+    def case(kernels, draw):
+        shape = heads, rank, nope, rope, value = LatentShape(
+            draw(1, 18), draw(30, 70), draw(8, 40), draw(2, 20), draw(8, 30)
+        )
+        plan = kernels.latent_plan(shape, 5, selects)
+        tokens, cache = cached(kernels, requests, plan, 5, 1, rank + rope, dtype)
+        up, out = (
+            random_matrix(heads * (nope + value), rank, stored or dtype),
+            strided(tokens, heads, value, dtype=dtype),
+        )
+        selected = selection(requests, selects) if selects else None
+        kernels.latent_attention(out, strided(tokens, heads, nope + rope, dtype=dtype), cache, up, plan, 0.1, selected)
+        return [out]
+
+    compare(case, dtype, 6)
+
+
+@pytest.mark.parametrize(("requests", "most", "ratio"), [(PREFILL, 9, 4), (DECODE, 50, 1), ([(1, 2500)], 2100, 1)])
+def test_select_rows(compare, dtype, requests, most, ratio):
+    """In whole numbers, so that sums are exact, and ties are many."""
+
+    def case(kernels, draw):
+        heads, width, plan = draw(1, 20), draw(1, 20), kernels.attention_plan(1, 1, 64, None)
+        tokens, keys = cached(kernels, requests, plan, 64, 1, width, dtype, ratio=ratio)
+        selected = torch.zeros(tokens, most, dtype=torch.int32)
+        queries, weights = strided(tokens, heads, width, dtype=dtype).round_(), strided(tokens, heads).round_()
+        kernels.select_rows(selected, queries, weights, Cached(keys.round_(), plan))
+        return [selected]
+
+    compare(case)
+
+
+@pytest.mark.parametrize(("ratio", "selects"), [(0, 0), (8, 0), (4, 6)])
+def test_shared_keys_and_pooling(compare, dtype, ratio, selects):
+    def case(kernels, draw):
+        heads, width, runs = draw(1, 20), draw(8, 40), 1 + bool(selects)
+        near, far = (kernels.attention_plan(1, 1, size, window) for size, window in ((3, 11), (16, None)))
+        tokens, recent, gates = cached(kernels, PREFILL, near, 3, 1, runs * width, dtype, 11, count=2)
+        older = Cached(cached(kernels, PREFILL, far, 16, 1, width, dtype, ratio=ratio)[1], far) if ratio else None
+        out, queries = (strided(tokens, heads, width, dtype=dtype) for _ in range(2))
+        selected = selection(PREFILL, selects, ratio) if selects else None
+        kernels.shared_key_attention(
+            out, queries, Cached(recent[..., :width], near), 9, older, selected, 0.2, strided(heads)
+        )
+        pooled = strided(tokens, width, dtype=dtype)
+        kernels.pool_runs(pooled, Cached(recent, near), gates, strided(ratio or 3, runs * width))
+        return out, pooled
+
+    compare(case, dtype, 3)
+
+
+@pytest.mark.parametrize(
+    "routing",
+    [
+        Routing(),
+        Routing("softmax", False, 2.5, 4, 2),
+        Routing("sigmoid", True, 2.5, 3, 2, 2),
+        Routing("sqrtsoftplus"),
+        Routing("sqrtsoftplus", preset=True),
+    ],
+)
+def test_routing(compare, routing):
+    def case(kernels, draw):
+        experts, tokens = 12 * draw(1, 9), draw(1, 9)
+        ids, weights = torch.randint(experts, (tokens, 5), dtype=torch.int32), torch.empty(tokens, 5)
+        bias = None if routing.scoring == "softmax" else strided(experts)
+        kernels.route(ids, weights, strided(tokens, experts, scale=4).round_(), bias, routing)
+        return ids, weights
+
+    compare(case)
+
+
+@pytest.mark.parametrize(
+    ("stored", "tokens"), [(None, 3), (None, 90), *((encoding, 9) for encoding in list(Encoding)[1:])]
+)
+def test_moe(compare, dtype, stored, tokens):
+    def case(kernels, draw):
+        hidden, width = draw(33, 150), draw(10, 70)
+        ups, downs = (
+            random_matrix(8 * rows, columns, stored or dtype, True)
+            for rows, columns in ((width, hidden), (hidden, width))
+        )
+        experts = [
+            Expert(
+                *(
+                    whole.rows(i * size, (i + 1) * size)
+                    for whole, size, i in ((ups, width, e), (ups, width, e + 4), (downs, hidden, e))
+                )
+            )
+            for e in range(3)
+        ]
+        table = kernels.expert_table(experts, torch.tensor([2, -1, 0, 1, -1]))
+        out, x, shared = (strided(tokens, hidden, dtype=dtype) for _ in range(3))
+        weights, ids = torch.rand(tokens, 5).topk(2)
+        activation = Activation(1.702, 1.5, 1.0) if tokens == 9 else Activation(limit=math.inf)
+        kernels.moe(out, x, ids.int(), weights, table, activation, shared if tokens > 3 else None)
+        return [out]
+
+    compare(case, dtype, 6)
+
+
+@pytest.mark.parametrize("lengths", [[1, 1, 1, 2], [19, 2, 5, 3]])
+def test_delta_net(compare, dtype, lengths):
+    """A new request in a slot full of NaN, one that goes on in place, one that moves, and one that keeps no state."""
+
+    def case(kernels, draw):
+        depth, width, taps, tokens, slots = (
+            draw(4, 40),
+            draw(4, 40),
+            draw(2, 5),
+            sum(lengths),
+            [(-1, 0), (1, 1), (2, 3), (2, -1)],
+        )
+        runs = torch.tensor([[sum(lengths[:i]), length, *slots[i]] for i, length in enumerate(lengths)] + [[0] * 4])
+        history, memory = strided(4, taps - 1, 2, width), strided(4, 4, depth, width)
+        history[0] = memory[0] = torch.nan
+        x, out = strided(tokens, 2, width, dtype=dtype), strided(tokens, 4, width, dtype=dtype)
+        kernels.causal_conv(x, strided(taps, 2, width, dtype=dtype), history, runs)
+        queries, keys = (strided(tokens, 2, depth, dtype=dtype) for _ in range(2))
+        gates = DeltaGates(*(strided(tokens, 2, 2, dtype=dtype) for _ in range(2)), strided(4) - 2, strided(4))
+        kernels.delta_rule(out, queries, keys, strided(tokens, 2, 2, width, dtype=dtype), gates, memory, runs)
+        return x, history, out, memory
+
+    compare(case, dtype)
+
+
+@pytest.mark.parametrize("lanes", [3, 4])
+def test_hyper_connections(compare, dtype, lanes):
+    def case(kernels, draw):
+        width, count = draw(8, 1500), lanes * (lanes + 2)
+        streams, mixing = strided(3, lanes, width, dtype=dtype), strided(3, lanes * (lanes + 1))
+        out, last, update = (strided(3, width, dtype=dtype) for _ in range(3))
+        kernels.read_streams(
+            out, mixing, streams, strided(3, count), StreamWeights(strided(count), strided(3), 1e-3, 1e-4, 5)
+        )
+        kernels.read_streams(
+            last, None, streams, strided(3, lanes), StreamWeights(strided(lanes), strided(1), 1e-3, 1e-4, 5)
+        )
+        kernels.update_streams(streams, update, mixing)
+        return out, last, mixing, streams
+
+    compare(case, dtype)

@@ -1,0 +1,126 @@
+"""Whole models on the Triton kernels."""
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from atom_core.backbone import Backbone
+from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.plan import plan_load
+from atom_core.kernels.triton.launching import Launcher
+from atom_core.standalone.pages import Chunk, PagePool
+from tests import checkpoints, quantization, reference
+
+_FAMILIES = {family: name for name, (family, _) in checkpoints.TINY.items()}.values()
+_QUICK = ("gpt-oss", "glm-dsa")
+_DATA_READS = {
+    "item",
+    "tolist",
+    "numpy",
+    "cpu",
+    "nonzero",
+    "unique",
+    "masked_select",
+    "__bool__",
+    "__int__",
+    "__index__",
+}
+
+
+@pytest.fixture(autouse=True)
+def on_triton(monkeypatch):
+    monkeypatch.setenv("ATOM_KERNELS", "triton")
+
+
+def load(folder, device, dtype=torch.float32, page_size=8, groups=None):
+    backbone = Backbone(device=device.type, max_tokens=64, groups=groups, images=False, max_requests=4, max_context=128)
+    model = backbone.build(Config.read(folder), dtype)
+    plan_load(model, folder).bind(device)
+    return model, PagePool(model, 12, page_size)
+
+
+@torch.inference_mode()
+def logits(model, pool, ids):
+    """A prompt, and two steps of decode."""
+    spans = ((0, len(ids) - 2), (len(ids) - 2, len(ids) - 1), (len(ids) - 1, len(ids)))
+    return torch.cat([model.logits(pool.run([Chunk(ids[a:b], a, [3, 1, 5, 2, 4])])[0]).cpu() for a, b in spans])
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in _QUICK else pytest.mark.slow) for name in _FAMILIES]
+)
+def test_each_family(tiny, device, name):
+    ids = checkpoints.prompt(33)
+    torch.testing.assert_close(
+        logits(*load(tiny(name), device), ids), reference.logits(tiny(name), ids), atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weight_format", ["fp8 blocks", "compressed int4 asymmetric"])
+def test_quantized_weights(tmp_path, device, weight_format):
+    (quantized, twin), ids = quantization.save_with_twin("deepseek-v3", weight_format, tmp_path), checkpoints.prompt(6)
+    torch.testing.assert_close(logits(*load(quantized, device), ids), reference.logits(twin, ids), atol=1e-4, rtol=0)
+
+
+class Trace(TorchFunctionMode):
+    """Every launch with its addresses, and every call of torch with its shapes."""
+
+    def __init__(self):
+        super().__init__()
+        self.events = []
+
+    def launch(self, kernel, grid, arguments, options):
+        self.events.append(
+            (kernel, grid, [one.data_ptr() if torch.is_tensor(one) else one for one in tree_leaves(arguments)])
+        )
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        assert function.__name__ not in _DATA_READS
+        result = function(*args, **kwargs or {})
+        self.events.append((function.__name__, [one.shape for one in tree_leaves(result) if torch.is_tensor(one)]))
+        return result
+
+
+_BATCHES = [[([5], 0, [1]), ([6], 30, [2, 3, 4, 5])], [([9], 47, [6, 7, 8, 9, 10, 11]), ([1], 3, [0])]]
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "deepseek-v3", "glm-dsa", "deepseek-v4", "qwen3.5-moe"])
+@torch.inference_mode()
+def test_a_decode_step_reads_no_data_and_moves_no_buffer(tiny, device, monkeypatch, name):
+    (model, pool), traces = load(tiny(name), device), []
+    for chunks in [*_BATCHES, *_BATCHES]:
+        step, batch = pool.describe([Chunk(*chunk) for chunk in chunks])
+        with Trace() as trace:
+            if len(traces) >= 2 or device.type == "cpu":  # a device's first steps check its kernels
+                monkeypatch.setattr(Launcher, "launch", trace.launch)
+                pool.plan(batch)
+                trace.events.clear()
+                model(step)
+        if not trace.events:
+            pool.plan(batch)
+            model(step)
+        traces.append(trace.events)
+    assert len(traces[2]) > 100
+    assert traces[2] == traces[3]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", ["gpt-oss", "deepseek-v3", "glm-dsa", "deepseek-v4", "qwen3.5-moe"])
+@torch.inference_mode()
+def test_a_captured_step_serves_another_batch(tiny, device, name):
+    (model, pool), graph, ids = load(tiny(name), device), torch.cuda.CUDAGraph(), checkpoints.prompt(33)
+    step, batch = pool.describe([Chunk([0], 0, [0])])
+    pool.plan(batch)
+    for _ in range(3):
+        model(step)
+    with torch.cuda.graph(graph):
+        hidden = model(step)
+    pool.run([Chunk(ids[:-1], 0, range(1, 6))])
+    last, batch = pool.describe([Chunk(ids[-1:], 32, range(1, 6))])
+    pool.plan(batch)
+    step.token_ids.copy_(last.token_ids)
+    step.positions.copy_(last.positions)
+    graph.replay()
+    torch.testing.assert_close(model.logits(hidden).cpu(), reference.logits(tiny(name), ids)[-1:], atol=1e-4, rtol=0)

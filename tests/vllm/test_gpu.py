@@ -1,0 +1,70 @@
+"""What the adapter does with ATOM_GPU=1. Where there is no GPU, vLLM runs on ATOM's CPU platform."""
+
+import pytest
+import torch
+
+from tests import reference
+from tests.checkpoints import prompt
+from tests.vllm.test_plugin import run_python
+
+
+def test_an_engine_on_the_triton_kernels(tiny):
+    prompts = [prompt(20), prompt(1)]
+    expected = reference.greedy(tiny("gpt-oss"), prompts, 3)
+    script = f"""
+import torch
+from tests.vllm.engines import engine, generate, tokens_of
+
+with engine({str(tiny("gpt-oss"))!r}, skip_tokenizer_init=True, max_num_batched_tokens=18, max_num_seqs=2) as llm:
+    assert "triton" in llm.apply_model(lambda model: model.core.kernels.describe())[0]
+    assert tokens_of(generate(llm, {prompts}, temperature=0, max_tokens=3)) == {expected}
+"""
+    run_python(script, ATOM_GPU="1", ATOM_KERNELS="triton", TRITON_INTERPRET=str(int(not torch.cuda.is_available())))
+
+
+@pytest.mark.parametrize(
+    ("change", "taken"),
+    [
+        (lambda config: None, True),
+        (lambda config: setattr(config.model_config, "model_impl", "transformers"), False),
+        (lambda config: setattr(config.model_config.hf_config, "architectures", ["GemmaForCausalLM"]), False),
+        (lambda config: setattr(config.model_config.hf_config, "quantization_config", {"quant_method": "awq"}), False),
+    ],
+)
+def test_what_atom_lacks_stays_with_the_host(tiny, change, taken):
+    from vllm import EngineArgs
+    from vllm.config import CUDAGraphMode
+
+    from atom_vllm import gpu
+
+    config = EngineArgs(str(tiny("llama")), skip_tokenizer_init=True).create_engine_config()
+    config.load_config.load_format, config.compilation_config.cudagraph_mode = "auto", None
+    change(config)
+    gpu.take_over(config)
+    outcome = config.load_config.load_format, config.compilation_config.cudagraph_mode
+    assert outcome == (("atom", CUDAGraphMode.FULL_DECODE_ONLY) if taken else ("auto", None))
+
+
+@pytest.mark.parametrize("wanted", [False, True])
+def test_a_host_on_a_gpu_is_patched_only_when_asked(wanted):
+    """vLLM's own base platform stands in for one with a GPU."""
+    script = f"""
+import vllm.platforms
+from vllm.platforms.interface import Platform, PlatformEnum
+
+class Gpu(Platform):
+    _enum, device_type, dispatch_key, simple_compile_backend = PlatformEnum.OOT, "cpu", "CPU", "eager"
+
+vllm.platforms.current_platform = Gpu()
+import vllm.config.model, vllm.model_executor.model_loader
+from vllm import ModelRegistry
+from vllm.distributed.parallel_state import GroupCoordinator
+from atom_vllm import plugin
+
+Gpu.is_cuda_alike = lambda self: True
+plugin.register()
+patched = vllm.config.model.get_config, Gpu.apply_config_platform_defaults, GroupCoordinator.graph_capture
+assert [hasattr(function, "atom_wrapper") for function in patched] == [{wanted}] * 3
+assert ModelRegistry.models["LlamaForCausalLM"].module_name.startswith("vllm.")
+"""
+    run_python(script, ATOM_GPU=str(int(wanted)))
