@@ -41,9 +41,10 @@ class Compiler(Launcher):
 
 
 def spills(assembly):
+    """To memory. AMD's compiler also parks scalars in the lanes of a vector register, which this does not count."""
     if "amdgcn" in assembly:
         return sum(
-            map(int, re.findall(r"\.(?:[vs]gpr_spill_count|private_segment_fixed_size):\s+(\d+)", assembly["amdgcn"]))
+            map(int, re.findall(r"\.(?:vgpr_spill_count|private_segment_fixed_size):\s+(\d+)", assembly["amdgcn"]))
         )
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(assembly["cubin"])

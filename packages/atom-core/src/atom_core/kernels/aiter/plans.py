@@ -51,7 +51,13 @@ class PagedPlan(_DecodePlan):
 
 @triton.jit
 def _list_slots(
-    slots: Any, starts: Any, positions: Any, requests: Any, tables: Any, PAGE: tl.constexpr, BLOCK: tl.constexpr
+    slots: tl.tensor,
+    starts: tl.tensor,
+    positions: tl.tensor,
+    requests: tl.tensor,
+    tables: tl.tuple,
+    PAGE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
     start, seen, table = tl.load(starts + token), tl.load(positions + token) + 1, at(tables, tl.load(requests + token))

@@ -37,7 +37,8 @@ class Probe:
         if "ids" in made and "logits" in made:
             ids, spread = made.pop("ids").long(), torch.zeros_like(made["logits"], dtype=torch.float32)
             made["weights"] = spread.scatter_add(1, ids.clamp(0, spread.shape[1] - 1), made["weights"])
-        if (selected := made.pop("selected", None)) is not None:
+        if (selected := made.pop("selected", None)) is not None and "out" not in made:
+            # In a coarse type, for its tolerance: rounding may tip a close choice.
             spread = torch.zeros(len(selected), max(self._positions) + 2, dtype=torch.bfloat16, device=self._device)
             made["selected"] = spread.scatter(1, (selected.long() + 1).clamp(0, spread.shape[1] - 1), 1)
         return [tensor for tensor in made.values() if tensor.is_floating_point()]

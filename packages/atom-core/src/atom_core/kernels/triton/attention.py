@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn.functional import pad
 
 from atom_core.kernels.triton.common import at, at2, blocks, cached_row, dot, load, padded, store, view
 from atom_core.kernels.triton.launching import Launcher
@@ -15,7 +16,7 @@ _NEVER = tl.constexpr(float("-inf"))
 
 
 @triton.jit
-def _channels(rows: Any, real: Any, FIRST: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr) -> Any:
+def _channels(rows: tl.tensor, real: tl.tensor, FIRST: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr) -> Any:
     channel = tl.arange(0, PADDED)[None, :]
     return tl.load(rows[:, None] + FIRST + channel, real[:, None] & (channel < WIDTH), other=0.0)
 
@@ -26,7 +27,7 @@ def _begin(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> Any:
 
 
 @triton.jit
-def _take(total: Any, peak: Any, mass: Any, scores: Any, values: Any) -> Any:
+def _take(total: tl.tensor, peak: tl.tensor, mass: tl.tensor, scores: tl.tensor, values: tl.tensor) -> Any:
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     shift = tl.where(new_peak == _NEVER, 0.0, new_peak)
     weights, fade = tl.exp(scores - shift[:, None]), tl.exp(peak - shift)
@@ -34,7 +35,16 @@ def _take(total: Any, peak: Any, mass: Any, scores: Any, values: Any) -> Any:
 
 
 @triton.jit
-def _finish(rows: Any, real: Any, total: Any, peak: Any, mass: Any, sinks: Any, head: Any, WIDTH: tl.constexpr) -> None:
+def _finish(
+    rows: tl.tensor,
+    real: tl.tensor,
+    total: tl.tensor,
+    peak: tl.tensor,
+    mass: tl.tensor,
+    sinks: tl.tensor,
+    head: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
     if sinks is not None:
         mass += tl.exp(load(sinks + head, real) - peak)
     channel = tl.arange(0, total.shape[1])[None, :]
@@ -44,17 +54,17 @@ def _finish(rows: Any, real: Any, total: Any, peak: Any, mass: Any, sinks: Any, 
 
 @triton.jit
 def _attend(
-    out: Any,
-    logs: Any,
-    queries: Any,
-    keys: Any,
-    values: Any,
-    sinks: Any,
-    selected: Any,
-    scale: Any,
-    items: Any,
-    item_count: Any,
-    places: Any,
+    out: tl.tuple,
+    logs: tl.tuple,
+    queries: tl.tuple,
+    keys: tl.tuple,
+    values: tl.tuple,
+    sinks: tl.tensor,
+    selected: tl.tuple,
+    scale: tl.tensor,
+    items: tl.tensor,
+    item_count: tl.tensor,
+    places: tl.tuple,
     PAGE: tl.constexpr,
     WINDOW: tl.constexpr,
     GROUP: tl.constexpr,
@@ -118,11 +128,11 @@ def _attend(
 
 @triton.jit
 def _merge(
-    out: Any,
-    pieces: Any,
-    logs: Any,
-    sinks: Any,
-    first_items: Any,
+    out: tl.tuple,
+    pieces: tl.tuple,
+    logs: tl.tuple,
+    sinks: tl.tensor,
+    first_items: tl.tensor,
     COUNT: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
@@ -210,6 +220,11 @@ def paged(
 
 
 def unmasked(launch: Launcher, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> None:
+    if extra := -out.shape[2] % 16:  # rows of another width could not be read as vectors
+        wider = out.new_empty(*out.shape[:2], out.shape[2] + extra)
+        unmasked(launch, wider, pad(queries, (0, extra)), pad(keys, (0, extra)), pad(values, (0, extra)), scale)
+        out.copy_(wider[..., :-extra])
+        return
     (tokens, heads, width), kv_heads, shape = out.shape, keys.shape[1], Heads(launch.target.tiles["prefill"].rows, 1)
     first = torch.arange(0, tokens, shape.tokens, dtype=torch.int32, device=out.device)
     items = torch.stack([first, (tokens - first).clamp(max=shape.tokens), first * 0, first * 0 + len(keys)], dim=1)
@@ -223,16 +238,16 @@ def unmasked(launch: Launcher, out: Tensor, queries: Tensor, keys: Tensor, value
 
 @triton.jit
 def _read_shared(
-    total: Any,
-    peak: Any,
-    mass: Any,
-    query: Any,
-    scale: Any,
-    cache: Any,
-    table: Any,
-    chosen: Any,
-    start: Any,
-    end: Any,
+    total: tl.tensor,
+    peak: tl.tensor,
+    mass: tl.tensor,
+    query: tl.tensor,
+    scale: tl.tensor,
+    cache: tl.tuple,
+    table: tl.tensor,
+    chosen: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
     PAGE: tl.constexpr,
     WIDTH: tl.constexpr,
     KEYS: tl.constexpr,
@@ -251,17 +266,17 @@ def _read_shared(
 
 @triton.jit
 def _attend_shared(
-    out: Any,
-    queries: Any,
-    sinks: Any,
-    selected: Any,
-    scale: Any,
-    positions: Any,
-    requests: Any,
-    recent: Any,
-    recent_table: Any,
-    older: Any,
-    older_table: Any,
+    out: tl.tuple,
+    queries: tl.tuple,
+    sinks: tl.tensor,
+    selected: tl.tuple,
+    scale: tl.tensor,
+    positions: tl.tensor,
+    requests: tl.tensor,
+    recent: tl.tuple,
+    recent_table: tl.tuple,
+    older: tl.tuple,
+    older_table: tl.tuple,
     WINDOW: tl.constexpr,
     PAGE: tl.constexpr,
     OLDER_PAGE: tl.constexpr,

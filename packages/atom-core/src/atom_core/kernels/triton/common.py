@@ -25,23 +25,23 @@ def blocks(size: int, each: int) -> int:
 
 
 @triton.jit
-def at(rows: Any, i: Any) -> Any:
+def at(rows: tl.tuple, i: tl.tensor) -> Any:
     return rows[0] + i.to(tl.int64) * rows[1]
 
 
 @triton.jit
-def at2(rows: Any, i: Any, j: Any) -> Any:
+def at2(rows: tl.tuple, i: tl.tensor, j: tl.tensor) -> Any:
     return rows[0] + i.to(tl.int64) * rows[1] + j.to(tl.int64) * rows[2]
 
 
 @triton.jit
-def cached_row(cache: Any, table: Any, row: Any, mask: Any, PAGE: tl.constexpr) -> Any:
+def cached_row(cache: tl.tuple, table: tl.tensor, row: tl.tensor, mask: tl.tensor, PAGE: tl.constexpr) -> Any:
     """A request's rows in [pages, PAGE, heads, width], by its row of the page table."""
     return at2(cache, tl.load(table + row // PAGE, mask, other=0), row % PAGE)
 
 
 @triton.jit
-def narrow(x: Any, dtype: tl.constexpr) -> Any:
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> Any:
     if INTERPRETED and dtype == tl.bfloat16:
         # The interpreter truncates where a device rounds.
         bits = x.to(tl.uint32, bitcast=True)
@@ -50,17 +50,17 @@ def narrow(x: Any, dtype: tl.constexpr) -> Any:
 
 
 @triton.jit
-def load(pointers: Any, mask: Any) -> Any:
+def load(pointers: tl.tensor, mask: tl.tensor) -> Any:
     return tl.load(pointers, mask, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def store(pointers: Any, x: Any, mask: Any) -> None:
+def store(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
     tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)
 
 
 @triton.jit
-def dot(a: Any, b: Any, total: Any, dtype: tl.constexpr) -> Any:
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, dtype: tl.constexpr) -> Any:
     """total + a @ b, with both factors rounded to `dtype`."""
     if a.dtype != dtype:
         a = narrow(a.to(tl.float32), dtype)
@@ -72,7 +72,7 @@ def dot(a: Any, b: Any, total: Any, dtype: tl.constexpr) -> Any:
 
 
 @triton.jit
-def softplus(x: Any) -> Any:
+def softplus(x: tl.tensor) -> Any:
     small = tl.exp(-tl.abs(x))
     # log(1 + small) would round a tiny term away, and a router takes the root of this.
     return tl.maximum(x, 0.0) + tl.where(small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))

@@ -42,12 +42,12 @@ def triton_dtype(dtype: torch.dtype) -> Any:
 
 
 @triton.jit
-def _from_half(bits: Any) -> Any:
+def _from_half(bits: tl.tensor) -> Any:
     return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit
-def _decode(rows: Any, real: Any, first: Any, FORM: tl.constexpr, DEPTH: tl.constexpr) -> Any:
+def _decode(rows: tl.tensor, real: tl.tensor, first: tl.tensor, FORM: tl.constexpr, DEPTH: tl.constexpr) -> Any:
     if FORM[0] >= _OFFSET_INT4:
         byte = (first // 2 + tl.arange(0, DEPTH // 2))[None, :]
         both = tl.load(rows + byte, real & (byte < (FORM[1] + 1) // 2), other=0).to(tl.int32)
@@ -67,7 +67,9 @@ def _decode(rows: Any, real: Any, first: Any, FORM: tl.constexpr, DEPTH: tl.cons
 
 
 @triton.jit
-def weight_tile(matrix: Any, row: Any, real: Any, first: Any, FORM: tl.constexpr, DEPTH: tl.constexpr) -> Any:
+def weight_tile(
+    matrix: tl.tuple, row: tl.tensor, real: tl.tensor, first: tl.tensor, FORM: tl.constexpr, DEPTH: tl.constexpr
+) -> Any:
     """[rows, DEPTH], from column `first`. `row` and `real` are columns."""
     rows = matrix[0] + row.to(tl.int64) * matrix[1]
     if FORM[0] == _PLAIN:
@@ -89,7 +91,7 @@ def weight_tile(matrix: Any, row: Any, real: Any, first: Any, FORM: tl.constexpr
 
 
 @triton.jit
-def bias_tile(matrix: Any, row: Any, real: Any, FORM: tl.constexpr, TOKENS: tl.constexpr) -> Any:
+def bias_tile(matrix: tl.tuple, row: tl.tensor, real: tl.tensor, FORM: tl.constexpr, TOKENS: tl.constexpr) -> Any:
     total = tl.zeros((row.shape[0], TOKENS), tl.float32)
     if FORM[6]:
         total += load(matrix[6] + row, real)
@@ -97,7 +99,7 @@ def bias_tile(matrix: Any, row: Any, real: Any, FORM: tl.constexpr, TOKENS: tl.c
 
 
 @triton.jit
-def input_tile(tokens: Any, real: Any, first: Any, FORM: tl.constexpr, DEPTH: tl.constexpr) -> Any:
+def input_tile(tokens: tl.tensor, real: tl.tensor, first: tl.tensor, FORM: tl.constexpr, DEPTH: tl.constexpr) -> Any:
     """[DEPTH, tokens]. Weights come first in every product, where the side of 16 or more tokens is not wasted."""
     column = (first + tl.arange(0, DEPTH))[:, None]
     return tl.load(tokens + column, real & (column < FORM[1]), other=0.0)
@@ -105,10 +107,10 @@ def input_tile(tokens: Any, real: Any, first: Any, FORM: tl.constexpr, DEPTH: tl
 
 @triton.jit(do_not_specialize=["tokens"])
 def _product(
-    out: Any,
-    x: Any,
-    matrix: Any,
-    tokens: Any,
+    out: tl.tuple,
+    x: tl.tuple,
+    matrix: tl.tuple,
+    tokens: tl.tensor,
     OUTPUTS: tl.constexpr,
     HEAD_ROWS: tl.constexpr,
     FORM: tl.constexpr,
@@ -139,10 +141,10 @@ def product(launch: Launcher, out: Tensor, x: Tensor, matrix: Matrix) -> None:
 
 @triton.jit(do_not_specialize=["tokens"])
 def _absorb(
-    out: Any,
-    x: Any,
-    matrix: Any,
-    tokens: Any,
+    out: tl.tuple,
+    x: tl.tuple,
+    matrix: tl.tuple,
+    tokens: tl.tensor,
     INPUTS: tl.constexpr,
     HEAD_ROWS: tl.constexpr,
     FORM: tl.constexpr,

@@ -39,12 +39,12 @@ def _entry(matrix: Matrix) -> list[int]:
 
 @triton.jit(do_not_specialize=["pairs"])
 def _sort(
-    members: Any,
-    counts: Any,
-    ids: Any,
-    expert_map: Any,
-    pairs: Any,
-    known: Any,
+    members: tl.tensor,
+    counts: tl.tensor,
+    ids: tl.tuple,
+    expert_map: tl.tensor,
+    pairs: tl.tensor,
+    known: tl.tensor,
     CHOSEN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -60,7 +60,12 @@ def _sort(
 
 @triton.jit
 def _find_tile(
-    members: Any, counts: Any, pairs: Any, EXPERTS: tl.constexpr, ALL: tl.constexpr, TOKENS: tl.constexpr
+    members: tl.tensor,
+    counts: tl.tensor,
+    pairs: tl.tensor,
+    EXPERTS: tl.constexpr,
+    ALL: tl.constexpr,
+    TOKENS: tl.constexpr,
 ) -> Any:
     """This program's expert, which is past the last if it has no work, and its pairs."""
     index = tl.arange(0, ALL)
@@ -73,7 +78,7 @@ def _find_tile(
 
 
 @triton.jit
-def _matrix_at(entry: Any, like: Any, ALIGNED: tl.constexpr) -> Any:
+def _matrix_at(entry: tl.tensor, like: tl.tuple, ALIGNED: tl.constexpr) -> Any:
     weight = tl.load(entry).to(like[0].dtype)
     if ALIGNED:
         weight = tl.multiple_of(weight, 16)
@@ -92,14 +97,14 @@ def _matrix_at(entry: Any, like: Any, ALIGNED: tl.constexpr) -> Any:
 
 @triton.jit(do_not_specialize=["pairs"])
 def _multiply(
-    out: Any,
-    x: Any,
-    like: Any,
-    activation: Any,
-    addresses: Any,
-    members: Any,
-    counts: Any,
-    pairs: Any,
+    out: tl.tuple,
+    x: tl.tuple,
+    like: tl.tuple,
+    activation: tl.tuple,
+    addresses: tl.tensor,
+    members: tl.tensor,
+    counts: tl.tensor,
+    pairs: tl.tensor,
     CHOSEN: tl.constexpr,
     OUTPUTS: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -135,14 +140,14 @@ def _multiply(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _mix(
-    out: Any,
-    shared: Any,
-    results: Any,
-    ids: Any,
-    weights: Any,
-    expert_map: Any,
-    tokens: Any,
-    known: Any,
+    out: tl.tuple,
+    shared: tl.tuple,
+    results: tl.tuple,
+    ids: tl.tuple,
+    weights: tl.tuple,
+    expert_map: tl.tensor,
+    tokens: tl.tensor,
+    known: tl.tensor,
     CHOSEN: tl.constexpr,
     WIDTH: tl.constexpr,
     TOKENS: tl.constexpr,

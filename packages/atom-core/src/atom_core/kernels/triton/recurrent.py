@@ -12,7 +12,7 @@ from atom_core.kernels.triton.launching import Launcher
 
 
 @triton.jit
-def _run(runs: Any, index: Any, most: Any) -> Any:
+def _run(runs: tl.tensor, index: tl.tensor, most: tl.tensor) -> Any:
     entry, real = runs + 4 * index, index < most
     count = tl.load(entry + 1, real, other=0).to(tl.int32)
     return tl.load(entry, real, other=0), count, tl.load(entry + 2, real, other=0), tl.load(entry + 3, real, other=0)
@@ -20,7 +20,15 @@ def _run(runs: Any, index: Any, most: Any) -> Any:
 
 @triton.jit
 def _input(
-    x: Any, history: Any, first: Any, source: Any, time: Any, head: Any, column: Any, mask: Any, TAPS: tl.constexpr
+    x: tl.tuple,
+    history: tl.tuple,
+    first: tl.tensor,
+    source: tl.tensor,
+    time: tl.tensor,
+    head: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+    TAPS: tl.constexpr,
 ) -> Any:
     """Before the run's first token, that is the history."""
     earlier = at2(history, source, time + TAPS - 1) + head * history[3] + column
@@ -31,11 +39,11 @@ def _input(
 
 @triton.jit(do_not_specialize=["most"])
 def _convolve(
-    x: Any,
-    taps: Any,
-    history: Any,
-    runs: Any,
-    most: Any,
+    x: tl.tuple,
+    taps: tl.tuple,
+    history: tl.tuple,
+    runs: tl.tensor,
+    most: tl.tensor,
     TAPS: tl.constexpr,
     WIDTH: tl.constexpr,
     KEPT: tl.constexpr,
@@ -71,7 +79,7 @@ def causal_conv(launch: Launcher, x: Tensor, taps: Tensor, history: Tensor, runs
 
 
 @triton.jit
-def _unit(rows: Any, token: Any, head: Any, DEPTH: tl.constexpr, PADDED: tl.constexpr) -> Any:
+def _unit(rows: tl.tuple, token: tl.tensor, head: tl.tensor, DEPTH: tl.constexpr, PADDED: tl.constexpr) -> Any:
     channel = tl.arange(0, PADDED)
     row = load(at2(rows, token, head) + channel, channel < DEPTH)
     return (row * tl.rsqrt(tl.sum(row * row) + 1e-6))[:, None]
@@ -79,18 +87,18 @@ def _unit(rows: Any, token: Any, head: Any, DEPTH: tl.constexpr, PADDED: tl.cons
 
 @triton.jit(do_not_specialize=["most"])
 def _recur(
-    out: Any,
-    queries: Any,
-    keys: Any,
-    values: Any,
-    betas: Any,
-    steps: Any,
-    log_rates: Any,
-    step_bias: Any,
-    memory: Any,
-    runs: Any,
-    most: Any,
-    scale: Any,
+    out: tl.tuple,
+    queries: tl.tuple,
+    keys: tl.tuple,
+    values: tl.tuple,
+    betas: tl.tuple,
+    steps: tl.tuple,
+    log_rates: tl.tensor,
+    step_bias: tl.tensor,
+    memory: tl.tuple,
+    runs: tl.tensor,
+    most: tl.tensor,
+    scale: tl.tensor,
     GROUP: tl.constexpr,
     DEPTH: tl.constexpr,
     WIDTH: tl.constexpr,

@@ -13,7 +13,7 @@ _NEVER = tl.constexpr(float("-inf"))
 
 @triton.jit
 def _within_best_groups(
-    ranks: Any, expert: Any, SIZE: tl.constexpr, GROUPS: tl.constexpr, TOP: tl.constexpr, BEST: tl.constexpr
+    ranks: tl.tensor, expert: tl.tensor, SIZE: tl.constexpr, GROUPS: tl.constexpr, TOP: tl.constexpr, BEST: tl.constexpr
 ) -> Any:
     merits = tl.full(ranks.shape, _NEVER, tl.float32)
     for group in range(GROUPS):
@@ -31,12 +31,12 @@ def _within_best_groups(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _route(
-    ids: Any,
-    weights: Any,
-    logits: Any,
-    bias: Any,
-    scale: Any,
-    tokens: Any,
+    ids: tl.tuple,
+    weights: tl.tuple,
+    logits: tl.tuple,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    tokens: tl.tensor,
     SCORING: tl.constexpr,
     RENORMALIZE: tl.constexpr,
     PRESET: tl.constexpr,

@@ -24,7 +24,7 @@ def _over_rows(launch: Launcher, kernel: Any, x: Tensor, width: int, *arguments:
 
 
 @triton.jit
-def _tile(count: Any, HEADS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Any:
+def _tile(count: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Any:
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     return row // HEADS, row % HEADS, column, (row < count) & (column < WIDTH)
@@ -32,14 +32,14 @@ def _tile(count: Any, HEADS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constex
 
 @triton.jit(do_not_specialize=["count"])
 def _norm(
-    out: Any,
-    x: Any,
-    residual: Any,
-    weight: Any,
-    bias: Any,
-    epsilon: Any,
-    x_scale: Any,
-    count: Any,
+    out: tl.tuple,
+    x: tl.tuple,
+    residual: tl.tuple,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    epsilon: tl.tensor,
+    x_scale: tl.tensor,
+    count: tl.tensor,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -76,11 +76,11 @@ def norm(
 
 @triton.jit(do_not_specialize=["count"])
 def _gated_silu(
-    out: Any,
-    gate: Any,
-    up: Any,
-    limit: Any,
-    count: Any,
+    out: tl.tuple,
+    gate: tl.tuple,
+    up: tl.tuple,
+    limit: tl.tensor,
+    count: tl.tensor,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -98,10 +98,10 @@ def gated_silu(launch: Launcher, out: Tensor, gate: Tensor, up: Tensor, limit: f
 
 @triton.jit(do_not_specialize=["count"])
 def _sigmoid_gate(
-    x: Any,
-    gate: Any,
+    x: tl.tuple,
+    gate: tl.tuple,
     STEP: tl.constexpr,
-    count: Any,
+    count: tl.tensor,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -118,10 +118,10 @@ def sigmoid_gate(launch: Launcher, x: Tensor, gate: Tensor) -> None:
 
 @triton.jit(do_not_specialize=["count"])
 def _rope(
-    x: Any,
-    angles: Any,
+    x: tl.tuple,
+    angles: tl.tuple,
     INTERLEAVED: tl.constexpr,
-    count: Any,
+    count: tl.tensor,
     HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -142,13 +142,13 @@ def rope(launch: Launcher, x: Tensor, angles: Tensor, interleaved: bool) -> None
 
 @triton.jit(do_not_specialize=["count"])
 def _write_cache(
-    cache: Any,
-    rows: Any,
-    slots: Any,
-    capacity: Any,
+    cache: tl.tuple,
+    rows: tl.tuple,
+    slots: tl.tensor,
+    capacity: tl.tensor,
     PAGE: tl.constexpr,
     RATIO: tl.constexpr,
-    count: Any,
+    count: tl.tensor,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,

@@ -15,13 +15,13 @@ _MOST_SCORES = 1 << 26
 
 @triton.jit
 def _score(
-    scores: Any,
-    queries: Any,
-    weights: Any,
-    cache: Any,
-    positions: Any,
-    requests: Any,
-    tables: Any,
+    scores: tl.tuple,
+    queries: tl.tuple,
+    weights: tl.tuple,
+    cache: tl.tuple,
+    positions: tl.tensor,
+    requests: tl.tensor,
+    tables: tl.tuple,
     PAGE: tl.constexpr,
     RATIO: tl.constexpr,
     COUNT: tl.constexpr,
@@ -45,7 +45,7 @@ def _score(
 
 
 @triton.jit
-def _ordered(scores: Any, row: Any, end: Any) -> Any:
+def _ordered(scores: tl.tensor, row: tl.tensor, end: tl.tensor) -> Any:
     """Whole numbers of 32 bits that sort as the scores do."""
     score = load(scores + row, row < end)
     bits = tl.where(score == 0, 0, score.to(tl.int32, bitcast=True)).to(tl.int64)
@@ -54,7 +54,12 @@ def _ordered(scores: Any, row: Any, end: Any) -> Any:
 
 @triton.jit
 def _select(
-    selected: Any, all_scores: Any, positions: Any, RATIO: tl.constexpr, MOST: tl.constexpr, BLOCK: tl.constexpr
+    selected: tl.tuple,
+    all_scores: tl.tuple,
+    positions: tl.tensor,
+    RATIO: tl.constexpr,
+    MOST: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """Finds the lowest score that is kept, a byte at a time. Of the rows that tie with it, the first are kept."""
     token, byte = tl.program_id(0), tl.arange(0, 256)
@@ -100,13 +105,13 @@ def select_rows(
 
 @triton.jit
 def _pool(
-    out: Any,
-    values: Any,
-    gates: Any,
-    bias: Any,
-    positions: Any,
-    requests: Any,
-    tables: Any,
+    out: tl.tuple,
+    values: tl.tuple,
+    gates: tl.tuple,
+    bias: tl.tuple,
+    positions: tl.tensor,
+    requests: tl.tensor,
+    tables: tl.tuple,
     PAGE: tl.constexpr,
     RATIO: tl.constexpr,
     RUNS: tl.constexpr,

@@ -14,20 +14,22 @@ _COLUMNS = 1024
 
 
 @triton.jit
-def _logits(logits: Any, base: Any, scale: Any, norm: Any, index: Any, mask: Any) -> Any:
+def _logits(
+    logits: tl.tensor, base: tl.tensor, scale: tl.tensor, norm: tl.tensor, index: tl.tensor, mask: tl.tensor
+) -> Any:
     return load(logits + index, mask) * norm * tl.load(scale).to(tl.float32) + load(base + index, mask)
 
 
 @triton.jit
 def _read(
-    out: Any,
-    mixing: Any,
-    streams: Any,
-    logits: Any,
-    base: Any,
-    scales: Any,
-    norm_epsilon: Any,
-    epsilon: Any,
+    out: tl.tuple,
+    mixing: tl.tuple,
+    streams: tl.tuple,
+    logits: tl.tuple,
+    base: tl.tensor,
+    scales: tl.tensor,
+    norm_epsilon: tl.tensor,
+    epsilon: tl.tensor,
     ROUNDS: tl.constexpr,
     N: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -72,9 +74,9 @@ def read(
 
 @triton.jit
 def _update(
-    streams: Any,
-    update: Any,
-    mixing: Any,
+    streams: tl.tuple,
+    update: tl.tuple,
+    mixing: tl.tuple,
     N: tl.constexpr,
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
