@@ -18,8 +18,8 @@ export GLOO_SOCKET_IFNAME := lo
 # Without bytecode, each of a host's processes spends half a minute compiling its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve serve-vllm serve-sglang test test-core test-vllm test-vllm-oldest test-sglang test-omni test-sanitized test-nodes
-.PHONY: lint bench-models bench-diffusion lock-filter
+.PHONY: serve serve-vllm serve-sglang test test-all test-core test-vllm test-vllm-oldest test-sglang test-omni
+.PHONY: test-sanitized test-nodes test-install gpu-offline gpu-test gpu-bench lint bench-models bench-diffusion lock-filter
 .NOTPARALLEL:
 
 serve: serve-$(HOST)
@@ -30,7 +30,18 @@ serve-sglang: env-sglang
 serve-vllm: env-vllm
 	$(MAIN)/vllm serve $(MODEL) --host 127.0.0.1 $(ARGS)
 
-test: test-core test-vllm test-vllm-oldest test-sglang test-omni
+# Every suite without its slow tests, the longest first.
+QUICK := -m 'not slow' $(ARGS)
+test: env-vllm env-vllm-oldest env-sglang env-omni
+	@$(PYTHON) scripts/run_suites.py \
+		"$(MAIN)/pytest tests/vllm $(QUICK)" \
+		"$(SGLANG)/pytest tests/sglang $(QUICK)" \
+		"$(MAIN)/pytest tests/core $(QUICK)" \
+		"$(OMNI)/pytest tests/omni $(QUICK)" \
+		"$(OLDEST)/pytest tests/vllm $(QUICK) --ignore-glob '*/test_real_moe.py' --ignore-glob '*/test_gpu.py'" \
+		"$(MAIN)/pytest tests/gpu $(QUICK)"
+
+test-all: test-core test-vllm test-vllm-oldest test-sglang test-omni gpu-offline test-sanitized test-install
 
 test-core: env-vllm
 	$(MAIN)/pytest tests/core $(ARGS)
@@ -56,6 +67,23 @@ test-sanitized: env-vllm
 
 test-nodes: env-vllm
 	$(MAIN)/pytest tests/nodes $(ARGS)
+
+test-install: env-vllm
+	$(MAIN)/pytest tests/install $(ARGS)
+
+# AITER_SOURCE=PATH also checks the stand-ins against a checkout of AITER.
+gpu-offline: env-vllm
+	CUDA_VISIBLE_DEVICES= HIP_VISIBLE_DEVICES= $(MAIN)/pytest tests/gpu $(ARGS)
+
+gpu-test: env-vllm env-sglang
+	@$(MAIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch finds no GPU")'
+	$(MAIN)/pytest tests/gpu --ignore tests/gpu/test_targets.py $(ARGS)
+	ATOM_GPU=1 $(MAIN)/pytest tests/vllm/test_tiny_models.py tests/vllm/test_frontier.py tests/vllm/test_gpu.py $(ARGS)
+	ATOM_GPU=1 $(SGLANG)/pytest tests/sglang/test_models.py $(ARGS)
+
+gpu-bench: env-vllm env-sglang
+	$(MAIN)/python -m benchmarks.gpu_kernels
+	$(MAIN)/python -m benchmarks.gpu_models --sglang $(SGLANG)/python $(ARGS)
 
 lint: env-vllm
 	$(MAIN)/ruff check

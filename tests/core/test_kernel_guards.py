@@ -8,9 +8,9 @@ import sys
 import pytest
 import torch
 
+from atom_core.errors import UnavailableError
 from atom_core.kernels import choice
 from atom_core.kernels.cpu import native
-from atom_core.kernels.interface import UnavailableError
 from atom_core.kernels.matrix import Matrix
 from atom_core.runtime.step import PagedBatch
 from tests.core.tensors import REFERENCE

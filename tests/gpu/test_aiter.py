@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from atom_core import machine
+from atom_core.errors import UnavailableError
 from atom_core.kernels.aiter import library
 from atom_core.kernels.choice import choose_kernels
-from atom_core.kernels.interface import UnavailableError
 from atom_core.kernels.triton.targets import TARGETS
 from atom_core.parallel import amd
 from atom_core.parallel.groups import Group, Groups

@@ -4,6 +4,8 @@ import os
 import tempfile
 from unittest import mock
 
+import torch
+
 from tests import servers
 
 
@@ -13,7 +15,7 @@ def engine(model, **options):
     import sglang
 
     defaults = {"dtype": "float32", "context_length": 256, "max_total_tokens": 2048, "skip_tokenizer_init": True}
-    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method("spawn" if torch.cuda.is_available() else "fork", force=True)
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=f"file://{folder}/rendezvous"),

@@ -49,17 +49,19 @@ class Quantize final : public Op {
   }
 
   Vec best_scales(const float* weights) const {
-    Vec peak{}, best{}, best_gain{};
+    Vec peak{}, mean_square{}, best{}, best_gain{};
     for (int64_t i = 0; i < kGroup; i++) {
       const Vec w = load(weights + i * kLanes);
       peak = w * w > peak * peak ? w : peak;
+      mean_square += w * w * (1.0f / kGroup);
     }
     for (int step = -4; step <= 4; step++) {
       const Vec guess = inverse(peak) * -(half() + step / 4.0f);
       Vec along{}, squares{};
       for (int64_t i = 0; i < kGroup; i++) {
         const Vec w = load(weights + i * kLanes), level = levels(w, guess);
-        along += w * level, squares += level * level;
+        const Vec weighted = (w * w + mean_square) * level;
+        along += w * weighted, squares += level * weighted;
       }
       const Vec scale = along * inverse(squares), gain = scale * along;
       best = gain > best_gain ? scale : best;

@@ -5,3 +5,7 @@ class CheckpointError(Exception):
 
 class UnsupportedError(Exception):
     """A host was asked for something that ATOM does not do. Not a ValueError, which hosts' validators would rewrap."""
+
+
+class UnavailableError(RuntimeError):
+    """A back end does not take this device or dtype, or cannot start here."""

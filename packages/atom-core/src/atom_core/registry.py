@@ -37,6 +37,11 @@ class Architecture:
     head_name: str | None = None
     """The name that hosts know its draft head by."""
 
+    @property
+    def hosts(self) -> list[str]:
+        """Those that can allocate its caches."""
+        return ["vllm"] if Capability.COMPRESSED_CACHE in self.capabilities else ["vllm", "sglang"]
+
     def load(self) -> Any:
         module, _, attribute = self.target.partition(":")
         return getattr(importlib.import_module(module), attribute)

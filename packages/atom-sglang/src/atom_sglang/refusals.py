@@ -72,7 +72,7 @@ def check(args: Any) -> None:
 
 def check_architecture(names: Sequence[str]) -> None:
     row = registry.find(names)
-    if registry.Capability.COMPRESSED_CACHE in row.capabilities:
+    if "sglang" not in row.hosts:
         raise UnsupportedError(f"SGLang cannot allocate the compressed caches of {row.name}. Serve it with atom-vllm.")
 
 

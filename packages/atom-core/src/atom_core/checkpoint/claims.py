@@ -7,12 +7,13 @@ from torch import Tensor
 
 from atom_core.checkpoint.formats import WeightFormat
 from atom_core.checkpoint.safetensors import StoredTensor
+from atom_core.errors import CheckpointError
 
 Shape = tuple[int, ...]
 Fetch = Callable[[str], Tensor]
 """A claimed tensor by its name, at bind time."""
 
-_MOST_NAMED = 5
+_MOST_NAMED, _MOST_COLLECTED = 5, 10_000
 
 
 class Claims:
@@ -22,6 +23,8 @@ class Claims:
         self.stored = stored
         self.weight_format = weight_format
         self.taken: set[str] = set()
+        self.cuts: dict[str, Callable[[int], None]] = {}
+        """By module: raises unless its format lets each rank take that many inputs."""
         self._problems: dict[str, list[str]] = {}
 
     def take(self, name: str, dtypes: Collection[torch.dtype], shape: Shape, *, loose: bool = False) -> None:
@@ -39,6 +42,8 @@ class Claims:
 
     def report(self, kind: str, detail: str) -> None:
         self._problems.setdefault(kind, []).append(detail)
+        if len(self._problems[kind]) >= _MOST_COLLECTED:
+            raise CheckpointError(f"The weights do not match config.json. {self.problems()} The search stopped there.")
 
     def problems(self) -> str:
         def some(items: list[str]) -> str:

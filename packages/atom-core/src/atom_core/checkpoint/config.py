@@ -1,12 +1,22 @@
 """Typed access to config.json."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from atom_core.checkpoint.files import CONFIG, read_json
+from atom_core.checkpoint.files import CONFIG, INDEX, SINGLE_FILE, read_json
 from atom_core.errors import CheckpointError
+
+# Far above any released model, and low enough that building one is quick. The first pattern in a key applies.
+_LIMITS = {
+    "hidden_layers|predict_layers|mtp_layers|^depth|iters|hc_mult|kernel_dim": 1024,
+    "experts|heads|group$|groups$|patch_size|merge_size|channels|pos_emb": 8192,
+    "_dim$|rank|topk": 1 << 16,
+    "_size$": 1 << 24,
+    "": 2**31 - 1,
+}
 
 
 class Config:
@@ -18,7 +28,14 @@ class Config:
 
     @classmethod
     def read(cls, folder: Path) -> "Config":
-        return cls(read_json(folder / CONFIG))
+        if not (folder / CONFIG).exists() and any(folder.glob("*.gguf")):
+            raise CheckpointError(
+                f"{folder} has no {CONFIG}, and ATOM does not read GGUF. Use the original safetensors."
+            )
+        config = cls(read_json(folder / CONFIG))
+        if config.text("transformers_weights", SINGLE_FILE) not in (SINGLE_FILE, INDEX):
+            raise config.invalid("transformers_weights", f"ATOM reads only {SINGLE_FILE}, or {INDEX}")
+        return config
 
     @property
     def architectures(self) -> list[str]:
@@ -36,10 +53,12 @@ class Config:
         return next(filter(self.has, spellings), spellings[-1])
 
     def integer(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
-        def accepts(value: Any) -> bool:
-            return _is_number(value) and value == int(value) and minimum <= value < 2**31
+        most = next(limit for pattern, limit in _LIMITS.items() if re.search(pattern, key))
 
-        return int(self._get(key, default, accepts, f"a whole number of at least {minimum}"))
+        def accepts(value: Any) -> bool:
+            return _is_number(value) and value == int(value) and minimum <= value <= most
+
+        return int(self._get(key, default, accepts, f"a whole number of at least {minimum} and at most {most}"))
 
     def number(self, key: str, default: float | None = None, *, allow_zero: bool = False) -> float:
         def accepts(value: Any) -> bool:

@@ -3,11 +3,11 @@
 Only weights are quantized here. Activations and caches keep the model's dtype, whatever the config says of them.
 """
 
-import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
+import regex
 import torch
 
 from atom_core.checkpoint.config import Config
@@ -52,6 +52,7 @@ class WeightFormat:
 
     schemes: Sequence[Scheme] = ()
     ignores: Callable[[str], bool] = lambda module: False
+    name: str = "unquantized"
 
 
 def read_weight_format(config: Config) -> WeightFormat:
@@ -67,7 +68,7 @@ def read_weight_format(config: Config) -> WeightFormat:
     for scheme in weight_format.schemes:
         if (scheme.block_columns or BLOCK_UNIT) % BLOCK_UNIT:
             raise _unsupported(f"{method} with groups of {scheme.block_columns}")
-    return weight_format
+    return replace(weight_format, name=method)
 
 
 def _unsupported(name: str) -> CheckpointError:
@@ -126,10 +127,17 @@ def _compressed_tensors(section: Config) -> WeightFormat:
     ]
     entries = set(section.texts("ignore", []))
     try:
-        patterns = [re.compile(entry.removeprefix("re:")) for entry in entries if entry.startswith("re:")]
-    except re.error as error:
+        patterns = [regex.compile(entry.removeprefix("re:")) for entry in entries if entry.startswith("re:")]
+    except (regex.error, RecursionError) as error:
         raise section.invalid("ignore", f"a pattern is malformed: {error}") from error
-    return WeightFormat(schemes, lambda module: module in entries or any(p.match(module) for p in patterns))
+
+    def ignores(module: str) -> bool:
+        try:
+            return module in entries or any(pattern.match(module, timeout=1) for pattern in patterns)
+        except TimeoutError:
+            raise section.invalid("ignore", "a pattern takes too long to match") from None
+
+    return WeightFormat(schemes, ignores)
 
 
 def _compressed_scheme(weights: Config, layout: str) -> Scheme:

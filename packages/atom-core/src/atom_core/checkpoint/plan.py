@@ -43,6 +43,9 @@ class Loadable(nn.Module):
 class SelfLoading(Keeping):
     """A module whose weights may be stored in another form than the parameters that it declares."""
 
+    columns: range
+    """The inputs that this rank keeps."""
+
     def claim(self, claims: Claims, path: str) -> Binder | None:
         """Take the module's tensors and return what binds them, or None if they are stored as declared."""
         raise NotImplementedError
@@ -53,6 +56,14 @@ class LoadPlan:
     model: Loadable
     tensors: Mapping[str, StoredTensor]
     binders: Sequence[Binder]
+    cuts: Mapping[str, Callable[[int], None]]
+
+    def check_division(self, rank: Loadable) -> None:
+        """Raise unless the weight format can be cut for this rank of the same model."""
+        for path, check in self.cuts.items():
+            module = rank.get_submodule(path)
+            assert isinstance(module, SelfLoading)
+            check(len(module.columns))
 
     def bind(self, device: torch.device) -> None:
         """On a CPU tensors are used in place. Other devices get a copy of the rank's part, one tensor at a time."""
@@ -62,9 +73,11 @@ class LoadPlan:
         _keep(self.model, lambda part: part.to(device))
 
 
-def plan_load(model: Loadable, folder: Path) -> LoadPlan:
+def plan_load(model: Loadable, folder: Path, stored: Mapping[str, StoredTensor] | None = None) -> LoadPlan:
     """Reads headers only. Raises CheckpointError for whatever is missing, misshapen or left over."""
-    claims = Claims(_renamed(read_headers(folder), {**model.renames, **model.more_renames}), model.weight_format)
+    claims = Claims(
+        _renamed(stored or read_headers(folder), {**model.renames, **model.more_renames}), model.weight_format
+    )
     self_loading = ((path, module) for path, module in model.named_modules() if isinstance(module, SelfLoading))
     own_binders = {path: binder for path, module in self_loading if (binder := module.claim(claims, path))}
 
@@ -84,7 +97,9 @@ def plan_load(model: Loadable, folder: Path) -> LoadPlan:
             claims.report("Unexpected tensors", tensor.name)
     if problems := claims.problems():
         raise CheckpointError(f"The weights in {folder} do not match its config.json. {problems}")
-    return LoadPlan(model, {name: claims.stored[name] for name in claims.taken}, binders)
+    plan = LoadPlan(model, {name: claims.stored[name] for name in claims.taken}, binders, claims.cuts)
+    plan.check_division(model)
+    return plan
 
 
 def bind_random(model: Loadable, device: torch.device, dtype: torch.dtype) -> None:

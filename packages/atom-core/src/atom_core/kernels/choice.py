@@ -4,8 +4,9 @@ import logging
 
 import torch
 
+from atom_core.errors import UnavailableError
 from atom_core.kernels.cpu.backend import CpuKernels
-from atom_core.kernels.interface import FLOAT_DTYPES, Capacity, Kernels, UnavailableError
+from atom_core.kernels.interface import FLOAT_DTYPES, Capacity, Kernels
 from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.settings import Settings
 

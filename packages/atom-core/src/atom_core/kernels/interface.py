@@ -15,10 +15,6 @@ from atom_core.runtime.step import CachePlan
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-class UnavailableError(RuntimeError):
-    """A back end does not take this device or dtype, or cannot start here."""
-
-
 class Capacity(NamedTuple):
     """The most that a step may hold. A back end sizes its plans for this, so that their buffers never move."""
 

@@ -12,6 +12,10 @@ class Embedding(Keeping):
         self.rows = context.groups.tp.uneven_share(vocabulary)
         self.weight = declare_weight(vocabulary, width)
 
+    @property
+    def share(self) -> float:
+        return len(self.rows) / self.vocabulary
+
     def keep(self, keeper: Keeper) -> None:
         keep_parameter(self, "weight", keeper, self.rows)
 

@@ -30,7 +30,8 @@ class Experts(SelfLoading):
         self.count, self.hidden, self.width = count, hidden, width
         self.gpt_oss_layout = gpt_oss_layout
         self.own = context.groups.expert_list.share(count, "experts")
-        self.own_width = context.groups.expert_width.share(width, "channels of each expert")
+        self.columns = context.groups.expert_width.share(width, "channels of each expert")
+        self.share = len(self.own) * len(self.columns) / (count * width)
         self.gate_up_proj = declare_weight(count, 2 * width, hidden)
         self.down_proj = declare_weight(count, hidden, width)
         self.gate_up_proj_bias = declare_weight(count, 2 * width) if gpt_oss_layout else None
@@ -47,7 +48,7 @@ class Experts(SelfLoading):
                 )
             )
         )
-        cut = self.own_width.start, self.own_width.stop
+        cut = self.columns.start, self.columns.stop
         with keeper.untied():
             own = [
                 Expert(*map(keeper.matrix, (gate.rows(*cut), up.rows(*cut), down.inputs(*cut))))
@@ -81,7 +82,7 @@ class Experts(SelfLoading):
             )
             for stem, stack in ((f"{path}.gate_up_proj", self.gate_up_proj), (f"{path}.down_proj", self.down_proj))
         )
-        down.check_cut(len(self.own_width))
+        claims.cuts[path] = down.check_cut
         return lambda fetch: self._pair_up(gate_up.bind(fetch), down.bind(fetch))
 
     def _claim_each_fused(self, claims: Claims, path: str) -> Callable[[Fetch], list[Expert]]:
@@ -93,7 +94,7 @@ class Experts(SelfLoading):
 
         gate_ups = [claim_one(f"{path}.{expert}.gate_up_proj", self.gate_up_proj) for expert in range(self.count)]
         downs = [claim_one(f"{path}.{expert}.down_proj", self.down_proj) for expert in range(self.count)]
-        downs[0].check_cut(len(self.own_width))
+        claims.cuts[path] = downs[0].check_cut
         return lambda fetch: self._pair_up(*([part.bind(fetch)[0] for part in parts] for parts in (gate_ups, downs)))
 
     def _claim_each(self, claims: Claims, path: str) -> Callable[[Fetch], list[Expert]]:
@@ -102,7 +103,7 @@ class Experts(SelfLoading):
             [claim_matrix(claims, f"{path}.{expert}.{part}_proj.weight", shape, None) for part, shape in shapes.items()]
             for expert in range(self.count)
         ]
-        stored[0][-1].check_cut(len(self.own_width))
+        claims.cuts[path] = stored[0][-1].check_cut
         return lambda fetch: [Expert(*(part.bind(fetch)[0] for part in parts)) for parts in stored]
 
     def _pair_up(self, gate_ups: Sequence[Matrix], downs: Sequence[Matrix]) -> list[Expert]:

@@ -41,13 +41,18 @@ class Linear(SelfLoading):
     def matrices(self) -> list[Matrix]:
         return [self.matrix]
 
+    @property
+    def share(self) -> float:
+        """Of the stored bytes, that this rank keeps."""
+        return self.outputs * len(self.columns) / self.weight.numel()
+
     def claim(self, claims: Claims, path: str) -> Binder | None:
         if not is_quantized(claims, f"{path}.weight"):
             return None
         stored = claim_matrix(
             claims, f"{path}.weight", tuple(self.weight.shape), None if self.bias is None else f"{path}.bias"
         )
-        stored.check_cut(len(self.columns))
+        claims.cuts[path] = stored.check_cut
 
         def bind(fetch: Fetch) -> None:
             (self._quantized,) = stored.bind(fetch)

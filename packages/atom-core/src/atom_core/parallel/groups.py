@@ -59,12 +59,12 @@ class Group:
     def all_gather(self, out: Tensor, x: Tensor) -> None:
         if x.numel():
             with self.sending(x.nbytes * (self.size - 1)):
-                distributed.all_gather_into_tensor(out, x.contiguous(), group=self.handle)
+                distributed.all_gather_single(out, x.contiguous(), group=self.handle)
 
     def reduce_scatter(self, out: Tensor, x: Tensor) -> None:
         if x.numel():
             with self.sending(out.nbytes * (self.size - 1)):
-                distributed.reduce_scatter_tensor(out, x, group=self.handle)
+                distributed.reduce_scatter_single(out, x, group=self.handle)
 
     def all_to_all(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """`sent` and `received` count rows for each rank."""

@@ -1,12 +1,14 @@
 import logging
 import operator
+from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from atom_core import machine
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import CONFIG, GENERATION_CONFIG, locate, read_json
@@ -31,7 +33,7 @@ class Runner:
         config = Config.read(folder)
         device = "cuda" if Settings.from_environment().gpu and torch.cuda.is_available() else "cpu"
         # Never selected, so a Runner can share a process with any host.
-        self.model = Backbone(device=device, images=False).build(config, dtype or _declared_dtype(config))
+        self.model = Backbone(device=device, images=False).build(config, dtype or declared_dtype(config))
         plan_load(self.model, locate(model)).bind(self.model.context.device)
         self._stop_ids = _stop_ids(folder)
         logger.info("Running %s with the kernels %s", type(self.model).__name__, self.model.context.kernels.describe())
@@ -43,7 +45,6 @@ class Runner:
         pool, (pages,) = self._allocate([len(prompt)])
         return torch.cat([self.model.logits(hidden).cpu() for hidden in self._prefill(pool, prompt, pages)])
 
-    @torch.inference_mode()
     def generate(self, prompts: Sequence[Sequence[int]], max_tokens: int) -> list[list[int]]:
         """Each prompt's greedy continuation. It ends after `max_tokens`, or with an end-of-sequence token."""
         if max_tokens < 0:
@@ -53,14 +54,21 @@ class Runner:
             return [[] for _ in checked]
         together = self.model.context.max_tokens
         batches = (checked[first : first + together] for first in range(0, len(checked), together))
-        return [output for batch in batches for output in self._generate(batch, max_tokens)]
+        return [output for batch in batches for output in deque(self._steps(batch, max_tokens), maxlen=1)[0]]
 
-    def _generate(self, prompts: list[list[int]], max_tokens: int) -> list[list[int]]:
+    def stream(self, prompt: Sequence[int], max_tokens: int) -> Iterator[int]:
+        """As `generate`, for one prompt and a token at a time."""
+        return (outputs[0][-1] for outputs in islice(self._steps([self._checked(prompt)], max_tokens), max_tokens))
+
+    @torch.inference_mode()
+    def _steps(self, prompts: list[list[int]], max_tokens: int) -> Iterator[list[list[int]]]:
+        """The outputs so far, after each step."""
         pool, pages = self._allocate([len(prompt) + max_tokens for prompt in prompts])
         outputs = []
         for prompt, own_pages in zip(prompts, pages, strict=True):
             *_, hidden = self._prefill(pool, prompt, own_pages)
             outputs.append(self._greedy(hidden[-1:]))
+        yield outputs
         for generated in range(1, max_tokens):
             running = [i for i, output in enumerate(outputs) if output[-1] not in self._stop_ids]
             if not running:
@@ -68,7 +76,7 @@ class Runner:
             chunks = [Chunk(outputs[i][-1:], len(prompts[i]) + generated - 1, pages[i]) for i in running]
             for i, token in zip(running, self._greedy(torch.cat(list(pool.run(chunks)))), strict=True):
                 outputs[i].append(token)
-        return outputs
+            yield outputs
 
     def _greedy(self, hidden: Tensor) -> list[int]:
         return self.model.logits(hidden).argmax(-1).tolist()
@@ -81,6 +89,9 @@ class Runner:
     def _allocate(self, lengths: list[int]) -> tuple[PagePool, list[range]]:
         size = page_size_for(self.model)
         bounds = [0, *accumulate(-(-length // size) for length in lengths)]
+        needed = bounds[-1] * size * sum(spec.bytes_per_token for spec in self.model.cache_specs.values())
+        if self.model.context.device.type == "cpu" and needed > (memory := machine.usable_memory().total):
+            raise MemoryError(f"The cache for {sum(lengths)} tokens would take {needed} bytes, of {memory} in all.")
         return PagePool(self.model, bounds[-1], size), [range(*span) for span in pairwise(bounds)]
 
     def _checked(self, token_ids: Sequence[int]) -> list[int]:
@@ -96,7 +107,7 @@ class Runner:
         return prompt
 
 
-def _declared_dtype(config: Config) -> torch.dtype:
+def declared_dtype(config: Config) -> torch.dtype:
     if not config.has("dtype") and not config.has("torch_dtype") and config.has("text_config"):
         config = config.section("text_config")
     key = config.first_of("dtype", "torch_dtype")

@@ -5,10 +5,11 @@ import torch
 from torch import Tensor
 
 from atom_core import machine
+from atom_core.errors import UnavailableError
 from atom_core.kernels.aiter import library, shapes
 from atom_core.kernels.aiter.plans import PagedPlan, PersistentLatentPlan
 from atom_core.kernels.aiter.weights import AiterExperts, is_block_fp8, native_fp8
-from atom_core.kernels.interface import LatentShape, UnavailableError
+from atom_core.kernels.interface import LatentShape
 from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
 from atom_core.kernels.triton.backend import TritonKernels

@@ -4,7 +4,7 @@ import importlib
 from typing import Any
 
 from atom_core import machine
-from atom_core.kernels.interface import UnavailableError
+from atom_core.errors import UnavailableError
 
 TARGETS = ("gfx942", "gfx950")
 _MODULES = ("fused_moe", "mla", "tuned_gemm", "ops.shuffle", "ops.triton.attention.unified_attention")

@@ -9,9 +9,10 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
+from atom_core.errors import UnavailableError
 from atom_core.kernels.cpu import native
 from atom_core.kernels.cpu.torch_watch import TorchWatch
-from atom_core.kernels.interface import Cached, DeltaGates, Kernels, LatentShape, StreamWeights, UnavailableError
+from atom_core.kernels.interface import Cached, DeltaGates, Kernels, LatentShape, StreamWeights
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing, Scoring
 from atom_core.machine import usable_cores

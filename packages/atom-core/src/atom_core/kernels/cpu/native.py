@@ -12,7 +12,7 @@ from typing import Any
 # Imported before any library is opened, so that the kernels link to the OpenMP runtime that torch brings.
 import torch
 
-from atom_core.kernels.interface import UnavailableError
+from atom_core.errors import UnavailableError
 from atom_core.kernels.matrix import Matrix
 
 _DTYPES = {

@@ -6,10 +6,15 @@ from atom_core.kernels.matrix import GROUP
 
 
 def quantize(values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
-    """Tries nine scales that put a group's peak near the lowest level, refits each, and keeps the closest."""
+    """Tries nine scales that put a group's peak near the lowest level, refits each, and keeps the closest.
+
+    Large weights count for more. A plain least-squares fit shrinks them, and moves a model further than no fit at all.
+    """
     half = 1 << bits - 1
     groups = functional.pad(weight.float(), (0, -weight.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
     peaks = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
+
+    importance = groups.square() + groups.square().mean(-1, keepdim=True)
 
     def levels(scale: Tensor) -> Tensor:
         return torch.round((groups / scale).masked_fill(scale == 0, 0).clamp(-half, half - 1))
@@ -17,8 +22,8 @@ def quantize(values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
     fits = []
     for step in range(-4, 5):
         level = levels(peaks / -(half + step / 4))
-        along = (groups * level).sum(-1)
-        scale = along / level.square().sum(-1).clamp(min=1)
+        along = (importance * groups * level).sum(-1)
+        scale = along / (importance * level.square()).sum(-1).clamp(min=1e-30)
         fits.append(torch.stack([scale, scale * along]))
     candidates, gains = torch.stack(fits, dim=-1)
     scales.copy_(candidates.gather(-1, gains.argmax(-1, keepdim=True))[..., 0])

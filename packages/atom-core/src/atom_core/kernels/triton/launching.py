@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atom_core.kernels.interface import UnavailableError
+from atom_core.errors import UnavailableError
 from atom_core.kernels.triton.common import INTERPRETED, padded
 from atom_core.kernels.triton.targets import TARGETS, Target, Tile
 

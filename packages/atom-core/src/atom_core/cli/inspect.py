@@ -1,0 +1,80 @@
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from atom_core import registry
+from atom_core.backbone import Backbone
+from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.files import locate
+from atom_core.checkpoint.plan import plan_load
+from atom_core.checkpoint.safetensors import StoredTensor, headers_without_weights
+from atom_core.cli import text
+from atom_core.errors import UnsupportedError
+from atom_core.layers.causal_lm import CausalLM
+from atom_core.parallel.groups import Groups
+from atom_core.standalone.runner import declared_dtype
+
+_MOST_RANKS = 64
+
+
+def examine(name: str) -> dict[str, Any]:
+    folder = locate(name, weights=False)
+    config = Config.read(folder)
+    row, dtype, layouts = registry.find(config.architectures), declared_dtype(config), []
+    model = Backbone(device=None).build(config, dtype)
+    stored = headers_without_weights(name)
+    plan = plan_load(model, folder, stored)
+    owned = _bytes_by_module(model, plan.tensors)
+    for ranks in range(1, _MOST_RANKS + 1):
+        try:
+            rank = Backbone(device=None, groups=Groups.planned(tp=ranks)).build(config, dtype)
+            plan.check_division(rank)
+        except UnsupportedError:
+            continue
+        specs = rank.cache_specs.values()
+        weights = sum(size * getattr(rank.get_submodule(path), "share", 1) for path, size in owned.items())
+        layouts.append(
+            {
+                "tp": ranks,
+                "weight_bytes": round(weights),
+                "cache_bytes_per_token": sum(spec.bytes_per_token for spec in specs),
+                "state_bytes_per_request": sum(spec.row_bytes for spec in specs if spec.kind == "state"),
+            }
+        )
+    by_dtype: Counter[str] = Counter()
+    for tensor in stored.values():
+        by_dtype[str(tensor.dtype).removeprefix("torch.")] += tensor.bytes
+    return {
+        "loads": True,
+        "architecture": row.name,
+        "hosts": row.hosts,
+        "format": model.weight_format.name,
+        "dtype": str(dtype).removeprefix("torch."),
+        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "tensors": len(stored),
+        "skipped_tensors": len(stored) - len(plan.tensors),
+        "bytes_by_dtype": dict(by_dtype.most_common()),
+        "per_rank": layouts,
+    }
+
+
+def _bytes_by_module(model: CausalLM, tensors: Mapping[str, StoredTensor]) -> Counter[str]:
+    modules, owned = dict(model.named_modules()), Counter[str]()
+    for path, tensor in tensors.items():
+        while path not in modules:
+            path = path.rpartition(".")[0]
+        owned[path] += tensor.bytes
+    return owned
+
+
+def describe(report: dict[str, Any]) -> str:
+    stored = ", ".join(f"{text.size(size)} of {dtype}" for dtype, size in report["bytes_by_dtype"].items())
+    summary = {
+        "Loads": f"yes, as {report['architecture']} in {' and '.join(report['hosts'])}",
+        "Format": f"{report['format']}, run in {report['dtype']}",
+        "Parameters": f"{report['parameters']:,}",
+        "Stored": f"{stored}, in {report['tensors']:,} tensors ({report['skipped_tensors']:,} skipped)",
+    }
+    heading = "TP", "Weights per rank", "Cache per token and rank", "State per request and rank"
+    rows = ((tp, *map(text.size, sizes)) for tp, *sizes in map(dict.values, report["per_rank"]))
+    return f"{text.fields(summary)}\n\n{text.table(heading, rows)}"

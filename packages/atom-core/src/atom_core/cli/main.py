@@ -1,0 +1,84 @@
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from atom_core.errors import CheckpointError, UnavailableError, UnsupportedError
+
+_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly on this
+        except (CheckpointError, UnavailableError, UnsupportedError, MemoryError, OSError, ValueError) as error:
+            raise click.ClickException(str(error) or type(error).__name__) from error
+
+
+def _show(report: Any, as_json: bool, describe: Callable[[Any], str]) -> None:
+    click.echo(json.dumps(report, indent=2) if as_json else describe(report))
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="atom-core", message="atom %(version)s")
+def atom() -> None:
+    """Look at this machine and at checkpoints, and try models without a host. MODEL is a folder or a hub name."""
+
+
+@atom.command()
+@_json
+def doctor(as_json: bool) -> None:
+    """Check this machine and its installs. Exits with 1 on a problem."""
+    from atom_core.cli import doctor
+
+    _show(report := doctor.examine(), as_json, doctor.describe)
+    sys.exit(bool(report["problems"]))
+
+
+@atom.command()
+@_json
+def models(as_json: bool) -> None:
+    """List the architectures, their capabilities and their hosts."""
+    from atom_core.cli import models
+
+    _show(models.rows(), as_json, models.describe)
+
+
+@atom.command()
+@click.argument("model")
+@_json
+def inspect(model: str, as_json: bool) -> None:
+    """Say whether MODEL loads and what it needs, from its headers."""
+    from atom_core.cli import inspect
+
+    _show(inspect.examine(model), as_json, inspect.describe)
+
+
+@atom.command()
+@click.argument("model")
+@click.option("--tokens", default=64, type=click.IntRange(1, 2048), show_default=True, help="Length of the prompt.")
+@_json
+def verify(model: str, tokens: int, as_json: bool) -> None:
+    """Compare MODEL with transformers. Exits with 1 if they differ."""
+    from atom_core.cli import verify
+
+    _show(report := verify.compare(model, tokens), as_json, verify.describe)
+    sys.exit(not report["matches"])
+
+
+@atom.command()
+@click.argument("model")
+@click.argument("prompt")
+@click.option("--max-tokens", default=256, type=click.IntRange(1), show_default=True, help="The most to generate.")
+@click.option("--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="By default the checkpoint's.")
+@click.option("--raw", is_flag=True, help="Continue PROMPT as it is, without the model's chat template.")
+def generate(model: str, prompt: str, max_tokens: int, dtype: str | None, raw: bool) -> None:
+    """Stream MODEL's greedy answer to PROMPT."""
+    from atom_core.cli import generate
+
+    generate.stream(model, prompt, max_tokens, dtype, raw)

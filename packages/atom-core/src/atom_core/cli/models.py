@@ -1,0 +1,20 @@
+from typing import Any
+
+from atom_core import registry
+from atom_core.cli import text
+
+
+def rows() -> list[dict[str, Any]]:
+    return [
+        {
+            "architecture": row.name,
+            "capabilities": [str(one.name).lower() for one in row.capabilities],
+            "hosts": row.hosts,
+        }
+        for row in registry.architectures().values()
+    ]
+
+
+def describe(report: list[dict[str, Any]]) -> str:
+    cells = ((row["architecture"], ", ".join(row["capabilities"]), ", ".join(row["hosts"])) for row in report)
+    return text.table(("Architecture", "Capabilities", "Hosts"), cells)

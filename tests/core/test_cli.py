@@ -1,0 +1,187 @@
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+from atom_core import Runner
+from atom_core.backbone import Backbone
+from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.plan import plan_load
+from atom_core.cli.main import atom
+from atom_core.parallel.groups import Groups
+from tests import checkpoints, quantization, reference
+from tests.checkpoints import FAULTS
+
+
+def run(*arguments, status=0):
+    result = CliRunner().invoke(atom, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return json.loads(result.stdout) if "--json" in arguments else result.stdout or result.stderr
+
+
+def test_the_installed_command_lists_models_without_torch():
+    command = [sys.executable, "-X", "importtime", Path(sys.executable).with_name("atom"), "models"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert " torch\n" not in done.stderr
+    assert done.stdout in (Path(__file__).parents[2] / "docs/models.md").read_text()
+    assert run("--version").startswith("atom 0.")
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_inspect_names_a_fault(tiny, tmp_path, fault):
+    damage, message = FAULTS[fault]
+    damage(folder := checkpoints.copy(tiny("llama"), tmp_path))
+    assert message in run("inspect", folder, status=1)
+
+
+@pytest.mark.parametrize("name", ["llama-tied-biased", "deepseek-v3", "qwen3.5-moe", "deepseek-v4"])
+def test_inspect_predicts_what_a_rank_keeps(tiny, name):
+    report = run("inspect", tiny(name), "--json")
+    assert report["parameters"] >= reference.load(tiny(name)).num_parameters()
+    assert [one["tp"] for one in report["per_rank"]] == [1, 2]
+    for layout in report["per_rank"]:
+        model = Backbone(groups=Groups.planned(tp=layout["tp"])).build(Config.read(tiny(name)), torch.float32)
+        plan_load(model, tiny(name)).bind(model.context.device)
+        assert layout["weight_bytes"] == pytest.approx(model.weight_bytes, rel=0.01)
+    assert "Weights per rank" in run("inspect", tiny(name))
+
+
+def test_inspect_leaves_out_a_tp_size_that_the_format_cannot_take(tmp_path):
+    sizes = {"num_attention_heads": 4, "head_dim": 32, "moe_intermediate_size": 32}
+    quantized, twin = quantization.save_with_twin("qwen3-moe", "compressed int4", tmp_path, **sizes)
+    reports = [run("inspect", folder, "--json") for folder in (quantized, twin)]
+    assert [(one["format"], [rank["tp"] for rank in one["per_rank"]]) for one in reports] == [
+        ("compressed-tensors", [1, 2]),
+        ("unquantized", [1, 2, 4]),
+    ]
+
+
+def test_inspect_of_a_hub_name():
+    (one_rank, three) = run("inspect", reference.REAL_MODEL, "--json")["per_rank"]
+    assert (one_rank["cache_bytes_per_token"], three["tp"]) == (30 * 3 * 64 * 2 * 2, 3)
+
+
+def sparse_deepseek(folder, layers):
+    """DeepSeek-V3's shapes and FP8 tensors, in a file that is one hole."""
+    values = {
+        "architectures": ["DeepseekV3ForCausalLM"],
+        "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+        "num_hidden_layers": layers,
+        "hidden_size": 7168,
+        "vocab_size": 129280,
+        "num_attention_heads": 128,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "intermediate_size": 18432,
+        "moe_intermediate_size": 2048,
+        "n_routed_experts": 256,
+    }
+    shapes = {
+        name: one.shape for name, one in Backbone(device=None).build(Config(values), torch.bfloat16).named_parameters()
+    }
+    for stack in [name for name in shapes if name.endswith(".experts.down_proj")]:
+        del shapes[stack], shapes[stack.replace("down", "gate_up")]
+        for part, shape in (("gate", (2048, 7168)), ("up", (2048, 7168)), ("down", (7168, 2048))):
+            shapes |= {stack.replace("down_proj", f"{expert}.{part}_proj.weight"): shape for expert in range(256)}
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        scaled = [(name, "F8_E4M3", 1, shape), (f"{name}_scale_inv", "F32", 4, [-(-side // 128) for side in shape])]
+        for key, dtype, size, sides in scaled if "_proj" in name else [(name, "BF16", 2, shape)]:
+            header[key] = {
+                "dtype": dtype,
+                "shape": list(sides),
+                "data_offsets": [end, end := end + size * math.prod(sides)],
+            }
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(values))
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(encoded := json.dumps(header).encode()).to_bytes(8, "little") + encoded)
+        file.truncate(file.tell() + end)
+    return folder
+
+
+def test_inspect_at_full_size(tmp_path):
+    report = run("inspect", sparse_deepseek(tmp_path / "whole", 61), "--json")
+    assert (report["tensors"], round(report["parameters"] / 1e9)) == (90427, 671)
+    assert [one["tp"] for one in report["per_rank"]] == [1, 2, 4, 8, 16, 32, 64]
+
+
+@pytest.mark.parametrize("name", ["granite-moe", "deepseek-v4", "qwen3.5", "gpt-oss"])
+def test_verify_passes(tiny, name):
+    assert "ATOM matches transformers" in run("verify", tiny(name))
+
+
+def test_verify_passes_on_a_real_model():
+    assert len(run("verify", reference.REAL_MODEL, "--json")["errors"]) == 32
+
+
+@pytest.mark.parametrize(
+    ("name", "weight", "stage"),
+    [
+        ("deepseek-v3", "model.layers.1.self_attn.kv_a_layernorm.weight", "layer 1"),
+        ("deepseek-v4", "model.layers.2.post_attention_layernorm.weight", "layer 2"),
+        ("llama", "model.embed_tokens.weight", "embeddings"),
+        ("llama", "model.norm.weight", "logits"),
+    ],
+)
+def test_verify_names_the_first_wrong_layer(tiny, monkeypatch, name, weight, stage):
+    def spoiled(*arguments):
+        runner = Runner(*arguments)
+        runner.model.get_parameter(weight).mul_(1.05)
+        return runner
+
+    monkeypatch.setattr("atom_core.cli.verify.Runner", spoiled)
+    assert run("verify", tiny(name), "--json", status=1)["first_difference"] == stage
+
+
+def test_generate():
+    assert "Paris" in run("generate", reference.REAL_MODEL, "What is the capital of France?", "--max-tokens", 12)
+    words = reference.tokenizer()
+    (expected,) = reference.greedy(reference.REAL_MODEL, [words.encode("Ein café, 你好")], 9)
+    assert (
+        run("generate", reference.REAL_MODEL, "Ein café, 你好", "--raw", "--max-tokens", 9, "--dtype", "float32")
+        == words.decode(expected) + "\n"
+    )
+
+
+def test_mistakes_get_one_message(tiny, tmp_path, monkeypatch):
+    assert "Error: Cannot use the tokenizer" in run("generate", tiny("llama"), "Hello", status=1)
+    assert "at least one token" in run("generate", reference.REAL_MODEL, "", "--raw", status=1)
+    assert "config.json" in run("verify", tmp_path, status=1)
+    assert "No such command" in run("serve", status=2)
+    monkeypatch.setenv("ATOM_THREADS", "many")
+    assert "ATOM_THREADS=many is not valid" in run("verify", tiny("llama"), status=1)
+
+
+def test_doctor_on_a_sound_install():
+    report = run("doctor", "--json")
+    assert report["kernels"].startswith(f"cpu ({report['instruction_sets'][0]}")
+    assert [host["fits"] for host in report["hosts"]] == [True, None, None]
+    assert "No problems found" in run("doctor")
+
+
+def test_doctor_finds_problems(tmp_path, monkeypatch):
+    for name, version in (("vllm", "0.29.0"), ("aiter", "0.13.20191203"), ("other-cpu", "1")):
+        (folder := tmp_path / f"{name.replace('-', '_')}-{version}.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+    (folder / "entry_points.txt").write_text("[vllm.platform_plugins]\nother = other:platform\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name, value in (("VLLM_TARGET_DEVICE", "cpu"), ("ATOM_THREAD", "2"), ("ATOM_QUANTIZE", "int3")):
+        monkeypatch.setenv(name, value)
+    printed = run("doctor", status=1)
+    for part in (
+        "but 0.29.0 is installed",
+        "is an unrelated library",
+        "other-cpu also offers",
+        "skip ATOM",
+        "ATOM_THREAD is not",
+        "int3",
+    ):
+        assert part in printed
