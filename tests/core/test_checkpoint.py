@@ -53,7 +53,7 @@ def test_fault_is_named(folder, fault):
         ("model.safetensors", b"<!DOCTYPE html>", "not a safetensors file"),
         ("model.safetensors.index.json", b'{"weight_map": {"a": "../model.safetensors"}}', "points outside"),
         ("model.safetensors.index.json", b"{}", "weight_map"),
-        ("pytorch_model.bin", b"", "only safetensors"),
+        ("pytorch_model.bin", b"", "is a pickle"),
     ],
 )
 def test_wrong_file_in_place_of_the_weights(folder, file, content, message):

@@ -52,7 +52,7 @@ def test_inspect_predicts_what_a_rank_keeps(tiny, name):
 
 
 def test_inspect_leaves_out_a_tp_size_that_the_format_cannot_take(tmp_path):
-    sizes = {"num_attention_heads": 4, "head_dim": 32, "moe_intermediate_size": 32}
+    sizes = {"num_attention_heads": 4, "head_dim": 32, "moe_intermediate_size": 96}
     quantized, twin = quantization.save_with_twin("qwen3-moe", "compressed int4", tmp_path, **sizes)
     reports = [run("inspect", folder, "--json") for folder in (quantized, twin)]
     assert [(one["format"], [rank["tp"] for rank in one["per_rank"]]) for one in reports] == [

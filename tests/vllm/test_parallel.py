@@ -18,8 +18,11 @@ PROMPTS = [prompt(length, seed=length) for length in (1, 9, 70, 33)]
         {"tensor_parallel_size": 2, "enable_expert_parallel": True},
         {"pipeline_parallel_size": 2},
         {"prefill_context_parallel_size": 2},
-        {"prefill_context_parallel_size": 2, "tensor_parallel_size": 2, "enable_expert_parallel": True},
-        {"pipeline_parallel_size": 2, "tensor_parallel_size": 2},
+        pytest.param(
+            {"prefill_context_parallel_size": 2, "tensor_parallel_size": 2, "enable_expert_parallel": True},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param({"pipeline_parallel_size": 2, "tensor_parallel_size": 2}, marks=pytest.mark.slow),
     ],
     ids=str,
 )

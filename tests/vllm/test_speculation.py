@@ -40,7 +40,7 @@ def assert_logprobs(llm, folder, prompts, tokens):
     return outputs
 
 
-@pytest.mark.parametrize("drafts", [1, 3])
+@pytest.mark.parametrize("drafts", [pytest.param(1, marks=pytest.mark.slow), 3])
 @pytest.mark.parametrize("name", heads.NAMES)
 def test_each_head(tmp_path, name, drafts):
     folder = heads.WithHead(name).save(tmp_path / name)

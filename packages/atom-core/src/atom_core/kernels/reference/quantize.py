@@ -8,13 +8,13 @@ from atom_core.kernels.matrix import GROUP
 def quantize(values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
     """Tries nine scales that put a group's peak near the lowest level, refits each, and keeps the closest.
 
-    Large weights count for more. A plain least-squares fit shrinks them, and moves a model further than no fit at all.
+    In 4 bits, large weights count for more. A plain least-squares fit would move a model further than no fit at all.
     """
     half = 1 << bits - 1
     groups = functional.pad(weight.float(), (0, -weight.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
     peaks = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
 
-    importance = groups.square() + groups.square().mean(-1, keepdim=True)
+    importance = groups.square() + groups.square().mean(-1, keepdim=True) if bits == 4 else 1
 
     def levels(scale: Tensor) -> Tensor:
         return torch.round((groups / scale).masked_fill(scale == 0, 0).clamp(-half, half - 1))
