@@ -105,8 +105,8 @@ def _others(tokens: int = 64) -> Iterator[Case]:
 
     def shared(kernels: Kernels) -> Call:
         selected = torch.arange(0, 1024, 2, dtype=torch.int32).repeat(tokens, 1)
-        sources = cache(kernels, 512), 128, cache(kernels, 512, 4), selected
-        return partial(kernels.shared_key_attention, *noise(2, tokens, 64, 512), *sources, 0.04, noise(64))
+        sources, (out, q) = (cache(kernels, 512), 128, cache(kernels, 512, 4), selected), noise(2, tokens, 64, 512)
+        return partial(kernels.shared_key_attention, out, q, *sources, 0.04, noise(64))
 
     def pooling(ratio: int, width: int, kernels: Kernels) -> Call:
         values = cache(kernels, width)
@@ -121,6 +121,10 @@ def _others(tokens: int = 64) -> Iterator[Case]:
     def convolution(kernels: Kernels) -> Call:
         runs, history = torch.tensor([[i, 1, i, i] for i in range(tokens)]), torch.zeros(tokens, 3, 16, 256)
         return partial(kernels.causal_conv, noise(tokens, 16, 256), noise(4, 16, 256), history, runs)
+
+    def tower(kernels: Kernels) -> Call:
+        out, queries, keys, values = noise(4, 4096, 16, 72)
+        return partial(kernels.full_attention, out, queries, keys, values, 0.1)
 
     def logits(kernels: Kernels) -> Call:
         return partial(kernels.linear, torch.empty(16, 129280), noise(16, 7168), [Matrix(noise(129280, 7168))])
@@ -139,12 +143,20 @@ def _others(tokens: int = 64) -> Iterator[Case]:
         ),
         "convolution": (tokens * 57344, 0, convolution),
         "output gate": (tokens * 16384, 0, lambda k: partial(k.sigmoid_gate, *noise(2, tokens, 16, 256))),
-        "norm of 7168": (tokens * 14336, 0, lambda k: partial(k.rms_norm, *noise(2, tokens, 7168), noise(7168), 1e-6)),
-        "layer norm": (4096 * 2304, 0, lambda k: partial(k.layer_norm, *noise(2, 4096, 1152), *noise(2, 1152), 1e-6)),
+        "norm of 7168": (
+            tokens * 14336,
+            0,
+            lambda k: partial(k.rms_norm, noise(tokens, 7168), noise(tokens, 7168), noise(7168), 1e-6),
+        ),
+        "layer norm": (
+            4096 * 2304,
+            0,
+            lambda k: partial(k.layer_norm, noise(4096, 1152), noise(4096, 1152), noise(1152), noise(1152), 1e-6),
+        ),
         "attention in a tower": (
             0,
             4 * 4096**2 * 1152,
-            lambda k: partial(k.full_attention, *noise(4, 4096, 16, 72), 0.1),
+            tower,
         ),
         "logits, batch 16": (129280 * 14336, 32 * 129280 * 7168, logits),
     }

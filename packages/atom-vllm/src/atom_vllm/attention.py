@@ -107,7 +107,8 @@ class PlanBuilder(AttentionMetadataBuilder):
         for layer in layers:
             layer.builder = self
         self.page_size: int = kv_cache_spec.block_size
-        (self.plan,) = set(layers[0].model.new_plans(layer_names, self.page_size).values())
+        (plan,) = set(layers[0].model.new_plans(layer_names, self.page_size).values())
+        self.plan: CachePlan = plan
         self.tentative: torch.Tensor | None = None
         """Of the next step alone. vLLM's metadata does not say which requests have drafts."""
 

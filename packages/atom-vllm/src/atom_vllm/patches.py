@@ -24,7 +24,6 @@ def apply_to_config() -> None:
     patching.wrap("vllm.engine.arg_utils:EngineArgs.create_speculative_config", _screen_speculation)
 
 
-@functools.cache
 def apply_on_gpu(platform: type) -> None:
     from atom_core.parallel import amd
 

@@ -136,7 +136,8 @@ class HeadProposer(Proposer):
     def _room(self, rows: NDArray[Any]) -> NDArray[Any]:
         """How many tokens each request has pages for."""
         pages: NDArray[Any] = self.runner.block_tables.num_blocks.np[self._group, rows]
-        return (pages * self._builder.page_size).clip(max=self.runner.max_model_len)
+        tokens: NDArray[Any] = pages * self._builder.page_size
+        return tokens.clip(max=self.runner.max_model_len)
 
     @property
     def _group(self) -> int:

@@ -5,7 +5,7 @@ import importlib
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from atom_core.parallel.exchange import Exchange, Routed
 from atom_core.parallel.groups import Group
@@ -21,9 +21,7 @@ _PREFILL, _DECODE = (128, 16), (64, 4)
 def _joined(ep: Group) -> Any:
     mori = importlib.import_module("mori")
     assert ep.host_handle
-    distributed.distributed_c10d._register_process_group(
-        distributed.distributed_c10d.GroupName(_GROUP_NAME), ep.host_handle
-    )
+    importlib.import_module("torch.distributed.distributed_c10d")._register_process_group(_GROUP_NAME, ep.host_handle)
     mori.shmem.shmem_torch_process_group_init(_GROUP_NAME)
     return mori
 
