@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 from vllm.model_executor.custom_op import PluggableLayer, op_registry_oot
+from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 
@@ -59,6 +60,8 @@ class AtomMoERunner(MoERunner):
             refused.append("any placement of experts but linear")
         if refused:
             raise UnsupportedError(f"ATOM's diffusion MoE does not support {'; '.join(refused)}.")
+        # For a GPU's own back ends, vLLM would swap or shuffle the weights after loading.
+        layer.quant_method.unquantized_backend = UnquantizedMoeBackend.OOT
 
     def _experts(self) -> list[Expert]:
         stacks = zip(self.routed_experts.w13_weight, self.routed_experts.w2_weight, strict=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
-from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.arg_groups.overrides import declare_resolution, record_foreign_defaults
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
 from atom_sglang import checkpoint, ranks, refusals
@@ -17,7 +17,9 @@ Step = Callable[[Any], None]
 _DEFAULTS = {"chunked_prefill_size": 2048, "max_running_requests": 256}
 
 
-def register_hooks() -> None:
+def register_hooks(on_gpu: bool) -> None:
+    if on_gpu:
+        register_resolution_hook("handle_platform_defaults")(_add_defaults)
     register_resolution_hook("handle_hardware_runtime_validation")(_refuse_first)
     register_resolution_hook("handle_model_specific_adjustments")(_skip_model_adjustments)
     register_resolution_hook("handle_other_validations")(_check_checkpoint)
@@ -40,6 +42,12 @@ def apply_cpu_defaults(args: Any) -> None:
     args.sleep_on_idle = True
     # SGLang only counts these entries: without them it allows one rank for each NUMA node.
     os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(["0"] * args.tp_size * args.dp_size)
+
+
+def _add_defaults(server_args: Any, step: Step) -> None:
+    """As a platform's would be, so that the record keeps what the user gave."""
+    step(server_args)
+    record_foreign_defaults(server_args, NAME, apply_defaults)
 
 
 def _refuse_first(server_args: Any, step: Step) -> None:

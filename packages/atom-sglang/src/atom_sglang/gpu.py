@@ -8,7 +8,7 @@ import torch
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.errors import CheckpointError, UnsupportedError
-from atom_sglang import arguments, checkpoint, plugin, ranks, refusals
+from atom_sglang import checkpoint, plugin, ranks, refusals
 from atom_sglang.log import logger
 
 SERVING = "_ATOM_SGLANG_ON_GPU"
@@ -30,5 +30,4 @@ def take_over(args: Any) -> None:
         return
     os.environ[SERVING] = "1"
     plugin.install(on_gpu=True)
-    arguments.apply_defaults(args)
     args.disable_prefill_cuda_graph = True

@@ -76,7 +76,7 @@ def install(on_gpu: bool = False) -> None:
     add_attention_backend_choices([NAME])
     register_attention_backend(NAME)(AtomBackend)
     register_sampler_backend(NAME, AtomSampler)
-    arguments.register_hooks()
+    arguments.register_hooks(on_gpu)
 
 
 def _other_platform() -> str | None:

@@ -40,6 +40,7 @@ class CacheLayer(AttentionLayerBase):
     """Stands for one of the core's caches, so that vLLM allocates it. It computes nothing."""
 
     builder: "PlanBuilder"
+    kv_cache = None  # so that vLLM's clearing of new pages passes it by
 
     def __init__(self, model: CausalLM, name: str) -> None:
         self.model = model

@@ -26,6 +26,8 @@ def take_over(vllm_config: Any) -> None:
         return
     if (media := compat.option(model_config, "multimodal_config")) is not None:
         refusals.forbid_video(media)
+    if hasattr(vllm_config.cache_config, "enable_extensible_kv_cache"):  # which vLLM would turn on after this
+        vllm_config.cache_config.enable_extensible_kv_cache = False
     # vLLM sizes state by its own model of this name, and the core's is all float32.
     vllm_config.cache_config.mamba_cache_dtype = vllm_config.cache_config.mamba_ssm_cache_dtype = "float32"
     compilation = vllm_config.compilation_config
