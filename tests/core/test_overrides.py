@@ -1,7 +1,8 @@
 import pytest
+import transformers
 
 from atom_core.checkpoint.config import Config
-from atom_core.hosting.overrides import overlay
+from atom_core.hosting.overrides import overlay, values_of
 from atom_core.layers.rope import rope_parameters
 
 _LINEAR, _YARN = {"rope_type": "linear", "factor": 2.0}, {"rope_type": "yarn", "factor": 4.0}
@@ -28,3 +29,9 @@ def test_what_a_host_drops_or_fills_in_does_not_count():
 def test_rope_overrides_in_either_spelling(stored, override, expected):
     parameters = rope_parameters(Config(overlay(stored, {}, override)))
     assert (parameters.text("rope_type"), parameters.number("rope_theta")) == expected
+
+
+def test_an_override_that_is_renamed_or_deletes():
+    before, after = (values_of(transformers.Qwen3MoeConfig(**given)) for given in ({"extra": 1}, {"num_experts": 8}))
+    merged = overlay({"num_experts": 128, "extra": 1}, before, after)
+    assert (merged["num_experts"], "extra" in merged) == (8, False)

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from atom_core import CheckpointError
 from atom_core.errors import UnsupportedError
 from atom_vllm import compat
-from tests import checkpoints, heads, images, reference
-from tests.vllm.engines import engine, generate, metric, tokens_of
+from tests import checkpoints, heads, images, reference, servers
+from tests.vllm.engines import SERVER_FLAGS, complete, engine, generate, metric, tokens_of
 from tests.vllm.test_tiny_models import PROMPTS
 
 _OPTIONS = {"block_size": 16, "max_num_batched_tokens": 48, "max_num_seqs": 8, "disable_log_stats": False}
@@ -79,6 +79,38 @@ def test_sampling_is_as_without_drafts(tmp_path):
         assert 0.1 < acceptance(llm) < 0.9
     # The first token is drawn with no drafts. The second is verified against one.
     reference.assert_distribution(folder, [*_COUNTING[0], 5], warm, [draw[1] for draw in draws if draw[0] == 5])
+
+
+def test_a_new_request_that_vllm_pads_with_drafts(tmp_path):
+    """Its one token joins a decoding batch. Token 0 follows it, which is also what the padding holds."""
+    from vllm import SamplingParams
+
+    folder, last = heads.WithHead("glm4-moe").learn_to_count().save(tmp_path), [heads.CYCLE - 1]
+    with speculating(folder, 3) as llm:
+        outputs, sampling = {}, SamplingParams(temperature=0, max_tokens=12, presence_penalty=1e-6)
+        for name, ids in (("running", _COUNTING[0]), ("new", last)):
+            llm.llm_engine.add_request(name, {"prompt_token_ids": ids}, sampling)
+            for _ in range(2 if name == "running" else 12):
+                outputs |= {output.request_id: output for output in llm.llm_engine.step()}
+        assert tokens_of([outputs["new"]]) == reference.greedy(folder, [last], 12)
+
+
+@pytest.mark.slow
+def test_data_parallel_ranks_with_split_experts(tmp_path):
+    folder, speculation = heads.WithHead("deepseek-v3").save(tmp_path), '{"method": "mtp", "num_speculative_tokens": 3}'
+    flags = (
+        *SERVER_FLAGS,
+        "-dp",
+        2,
+        "--enable-expert-parallel",
+        "--api-server-count",
+        1,
+        "--speculative-config",
+        speculation,
+    )
+    options = {"log": tmp_path / "log", "ready": "Application startup complete", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+    with servers.server("vllm", folder, *flags, **options) as client:
+        assert [complete(client, ids, 12) for ids in PROMPTS] == reference.greedy(folder, PROMPTS, 12)
 
 
 def test_two_ranks(tmp_path):

@@ -31,7 +31,7 @@ def planned(vllm_config: Any) -> CausalLM:
 
 def check_head(model_config: Any) -> None:
     Backbone("vllm", images=False, speculation="head").build(
-        screened_config(model_config.hf_config), model_config.dtype
+        screened_config(model_config.hf_config, later_overrides=True), model_config.dtype
     )
 
 

@@ -109,7 +109,7 @@ class HeadProposer(Proposer):
         lasts = (ends - 1 - rejected)[generating]
 
         # The head reads the whole step, one token on, so that its cache keeps up with the model's.
-        following = np.roll(batch.input_ids.numpy()[: len(hidden)], -1)
+        following = np.roll(batch.input_ids.numpy()[: len(hidden)], -1).clip(min=0)
         following[ends - 1] = states.next_prefill_tokens.numpy().reshape(-1, states.max_num_reqs)[0, rows].clip(min=0)
         following[lasts] = states.last_sampled_tokens.numpy()[rows[generating], 0]
         hidden = core(replace(step, token_ids=torch.from_numpy(following), embeddings=None, prior=core.carried(hidden)))

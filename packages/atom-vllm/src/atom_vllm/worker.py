@@ -25,6 +25,7 @@ from atom_core.runtime.budget import GIB
 from atom_vllm import compat, ranks
 from atom_vllm.log import logger
 from atom_vllm.proposers import Drafts, HeadProposer, NgramProposer
+from atom_vllm.runner_ops.drafts import gather_draft_sampled
 
 
 class AtomRunner(GPUModelRunner):
@@ -41,6 +42,13 @@ class AtomRunner(GPUModelRunner):
             for layer in self.model.caches.values():
                 layer.builder.tentative = tentative
         return batch
+
+    def sample(self, hidden_states: torch.Tensor, batch: Any, *args: Any) -> Any:
+        if batch.num_draft_tokens:  # 0.30 would take the drafts that only pad a new request for real ones
+            rows = batch.expanded_idx_mapping, batch.expanded_local_pos, self.req_states.prefill_len.gpu
+            fed, _ = gather_draft_sampled(batch.input_ids, batch.positions, batch.logits_indices, *rows)
+            batch.input_ids.numpy()[batch.logits_indices.numpy()] = fed.numpy()
+        return super().sample(hidden_states, batch, *args)
 
     def _init_kv_zero_meta(self) -> None:
         """vLLM clears each new page for kernels that read past a request's end. The core's never do."""

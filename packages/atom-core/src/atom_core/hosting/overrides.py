@@ -15,7 +15,11 @@ _SECTIONS = ("text_config", "vision_config")
 
 def values_of(hf_config: Any) -> dict[str, Any]:
     values: dict[str, Any] = json.loads(json.dumps(hf_config.to_dict(), default=str))
-    return values
+    for key in _SECTIONS:
+        if hasattr(section := getattr(hf_config, key, None), "to_dict"):
+            values[key] = values_of(section)
+    # transformers keeps some keys under other names than the file does.
+    return values | {alias: values[key] for alias, key in hf_config.attribute_map.items() if key in values}
 
 
 def overlay(stored: Values, before: Values, after: Values) -> dict[str, Any]:
@@ -23,7 +27,8 @@ def overlay(stored: Values, before: Values, after: Values) -> dict[str, Any]:
     for key in _SECTIONS:
         if key in changes and all(isinstance(values.get(key), dict) for values in (stored, before, after)):
             changes[key] = overlay(stored[key], before[key], after[key])
-    merged, rope = dict(stored), stored.get("rope_parameters")
+    merged = {key: value for key, value in stored.items() if key in after or key not in before}
+    rope = stored.get("rope_parameters")
     if "rope_parameters" in changes or "rope_scaling" in changes:
         # An override replaces the section under both of its spellings, but keeps the checkpoint's base.
         merged |= {"rope_parameters": None, "rope_scaling": None}

@@ -64,7 +64,11 @@ class Source:
 
     def _values(self, hf_config: Any, read_plain: Callable[[], Any] | None) -> dict[str, Any]:
         values, stored = values_of(hf_config), self._stored_config()
-        return overlay(stored.values, values_of(read_plain()) if read_plain else values, values) if stored else values
+        if stored is None:
+            return values
+        # A host may have found the weight format in another file.
+        found = {key: values[key] for key in formats.KEYS if values.get(key)}
+        return found | overlay(stored.values, values_of(read_plain()) if read_plain else values, values)
 
     def check(self, model: CausalLM) -> None:
         """Try the load plan. Call this in the host's front process, where an error still reaches the caller."""
@@ -98,4 +102,4 @@ def screened_config(hf_config: Any, later_overrides: bool = False) -> Config:
     if not hasattr(hf_config, _SCREENED):
         raise CheckpointError(f"ATOM could not read this model's {CONFIG}.")
     values, then = json.loads(getattr(hf_config, _SCREENED))
-    return Config(overlay(values, then, values_of(hf_config)) if later_overrides else values)
+    return Config(overlay(values, then, then | values_of(hf_config)) if later_overrides else values)

@@ -122,7 +122,7 @@ def apply_penalties(
             continue
         counts = output_bin_counts.numpy()[request]
         if len(drafts := _drafts_before(index, token_ids, expanded_local_pos)):
-            counts = counts + np.bincount(drafts, minlength=len(counts))
+            counts = counts + np.bincount(drafts[drafts >= 0], minlength=len(counts))
         in_output = counts > 0
         seen = np.flatnonzero(in_output | _unpack(prompt_bin_mask.numpy()[request], len(scores)))
         damped = np.where(scores[seen] > 0, scores[seen] / repetition, scores[seen] * repetition)
