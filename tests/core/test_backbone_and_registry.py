@@ -24,10 +24,19 @@ assert "LlamaForCausalLM" in atom_core.registry.architectures()
 assert not [name for name in sys.modules if name.startswith(("torch", "vllm", "sglang", "atom_core.models"))]
 
 import importlib, pkgutil, torch
-for module in pkgutil.walk_packages(atom_core.__path__, "atom_core."):
-    if "libatom" not in module.name:
-        importlib.import_module(module.name)
-assert not {"vllm", "sglang", "vllm_omni", "triton", "aiter", "transformers"} & set(sys.modules)
+on_demand = ("atom_core.kernels.triton", "atom_core.kernels.aiter", "atom_core.cli")
+
+def import_under(package, but):
+    for module in pkgutil.iter_modules(package.__path__, package.__name__ + "."):
+        if "libatom" not in module.name and module.name not in but:
+            imported = importlib.import_module(module.name)
+            if module.ispkg:
+                import_under(imported, but)
+
+import_under(atom_core, but=on_demand)
+assert not {"triton", "transformers"} & set(sys.modules)
+import_under(atom_core, but=())
+assert not {"vllm", "sglang", "vllm_omni", "aiter"} & set(sys.modules)
 assert not torch.cuda.is_initialized()
 assert "libatom" not in open("/proc/self/maps").read()
 """

@@ -1,4 +1,4 @@
-"""With ATOM_GPU=1, SGLang's own platform stays. Its CPU platform stands in for a GPU's here."""
+"""With ATOM_GPU=1: the choice of model and its arguments, which need no GPU."""
 
 import pytest
 
@@ -22,5 +22,5 @@ args.resolve_once()
 resolved = resolving_view(args)
 print(args.load_format, resolved.attention_backend == "atom", getattr(resolved.load_format, "__name__", None))
 """
-    printed = run_python(script, ATOM_DISABLE_SGLANG_PLUGIN="1", SGLANG_USE_CPU_ENGINE="1").splitlines()[-1]
+    printed = run_python(script, ATOM_DISABLE_SGLANG_PLUGIN="1").splitlines()[-1]
     assert printed == ("dummy True AtomLoader" if architecture == "LlamaForCausalLM" else "dummy False None")

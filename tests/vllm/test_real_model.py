@@ -23,7 +23,7 @@ def llm():
 
 def test_the_model_is_atoms_and_nothing_is_interpreted(llm):
     (model,) = llm.apply_model(lambda model: model)
-    classes = {type(module) for module in model.core.modules()} - {torch.nn.ModuleList}
+    classes = {type(module) for module in model.core.modules()} - {torch.nn.ModuleList, torch.nn.ModuleDict}
     assert {cls.__module__.split(".")[0] for cls in classes} == {"atom_core"}
     assert model.core.context.kernels.name == "cpu"
     assert backbone.current().host == "vllm"

@@ -60,7 +60,7 @@ class Quantize final : public Op {
       Vec along{}, squares{};
       for (int64_t i = 0; i < kGroup; i++) {
         const Vec w = load(weights + i * kLanes), level = levels(w, guess);
-        const Vec weighted = bits_ == 4 ? (w * w + mean_square) * level : level;
+        const Vec weighted = bits_ == 4 ? (w * w + 8 * mean_square) * level : level;
         along += w * weighted, squares += level * weighted;
       }
       const Vec scale = along * inverse(squares), gain = scale * along;

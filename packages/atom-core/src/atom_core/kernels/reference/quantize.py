@@ -14,7 +14,7 @@ def quantize(values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
     groups = functional.pad(weight.float(), (0, -weight.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
     peaks = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
 
-    importance = groups.square() + groups.square().mean(-1, keepdim=True) if bits == 4 else 1
+    importance = groups.square() + 8 * groups.square().mean(-1, keepdim=True) if bits == 4 else 1
 
     def levels(scale: Tensor) -> Tensor:
         return torch.round((groups / scale).masked_fill(scale == 0, 0).clamp(-half, half - 1))
