@@ -36,9 +36,9 @@ test: env-vllm env-vllm-oldest env-sglang env-omni
 	@$(PYTHON) scripts/run_suites.py \
 		"$(MAIN)/pytest tests/vllm $(QUICK)" \
 		"$(SGLANG)/pytest tests/sglang $(QUICK)" \
+		"$(OLDEST)/pytest tests/vllm $(QUICK) --ignore-glob '*/test_real_moe.py' --ignore-glob '*/test_gpu.py'" \
 		"$(MAIN)/pytest tests/core $(QUICK)" \
 		"$(OMNI)/pytest tests/omni $(QUICK)" \
-		"$(OLDEST)/pytest tests/vllm $(QUICK) --ignore-glob '*/test_real_moe.py' --ignore-glob '*/test_gpu.py'" \
 		"$(MAIN)/pytest tests/gpu $(QUICK)"
 
 test-all: test-core test-vllm test-vllm-oldest test-sglang test-omni gpu-offline test-sanitized test-install
