@@ -26,6 +26,8 @@ with engine({reference.REAL_MODEL!r}, skip_tokenizer_init=False) as llm:
     print(llm.generate("The capital of France is", dict(temperature=0, max_new_tokens=12))["text"])
 """,
 }
+# These two requests borrow from their suites.
+_TEST_TOOLS = {"atom-sglang": ["pytest"], "atom-omni": ["pytest", "hypothesis"]}
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -64,16 +66,7 @@ def test_install(wheels, tmp_path, source, name):
     names = dict.fromkeys(["atom-core", *(["atom-vllm"] if name == "atom-omni" else []), name])
     python, files = tmp_path / "env/bin/python", [wheels[one] for one in names]
     run(UV, "venv", "--seed", "--python", sys.executable, "env", cwd=tmp_path)
-    run(
-        UV,
-        "pip",
-        "install",
-        "--python",
-        python,
-        *files,
-        *(["pytest", "hypothesis"] if name == "atom-omni" else []),
-        cwd=tmp_path,
-    )
+    run(UV, "pip", "install", "--python", python, *files, *_TEST_TOOLS.get(name, []), cwd=tmp_path)
     if source == "git":  # beside the dependencies that uv has put there
         commit = run("git", "rev-parse", "HEAD", cwd=ROOT).strip()
         run(python, "-m", "pip", "uninstall", "--yes", *names, cwd=tmp_path)
