@@ -1,22 +1,19 @@
-"""AITER and MORI without an AMD GPU: their arithmetic in torch, behind their own signatures, layouts and types."""
+"""AITER's arithmetic in torch, behind its own signatures, layouts and types."""
 
-import collections
 import contextlib
 import enum
 import functools
-import sys
 from itertools import pairwise
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 
 import torch
 from torch import distributed
 from torch.nn.functional import silu
 
-from atom_core import machine
+from tests.gpu.stand_ins.checks import calls, dense
 
 PROVIDED = {}
 """By the file that defines it in AITER, and its name."""
-calls = collections.Counter()
 dtypes = SimpleNamespace(fp8=None)
 QuantType, ActivationType = enum.Enum("QuantType", "No per_1x128"), enum.Enum("ActivationType", "Silu")
 _HALVES = (torch.bfloat16, torch.float16)
@@ -33,12 +30,6 @@ def provided(file):
         return counted
 
     return register
-
-
-def dense(dtype, *tensors):
-    for tensor in tensors:
-        assert tensor.dtype in (dtype if isinstance(dtype, tuple) else (dtype,))
-        assert tensor.is_contiguous()
 
 
 def _normalized(x, weight, epsilon):
@@ -409,59 +400,7 @@ class CustomAllreduce:
         self.capturing = False
 
 
-class EpDispatchCombineOp:
-    """Rows past the count hold NaN, and ids that are in range."""
-
-    def __init__(self, config):
-        self.config, self.group = config, distributed.distributed_c10d._resolve_process_group(calls["group"])
-
-    def _everyones(self, value):
-        distributed.all_gather_object(values := [None] * self.config.world_size, value, group=self.group)
-        return values
-
-    def dispatch(self, x, weights, scales, ids, block_num, warp_per_block):
-        config = self.config
-        calls[block_num, warp_per_block] += 1
-        for dtype, tensor in ((config.data_type, x), (torch.float32, weights), (torch.int32, ids)):
-            dense(dtype, tensor)
-        assert (x.shape[1], ids.shape[1], scales, config.scale_dim) == (
-            config.hidden_dim,
-            config.num_experts_per_token,
-            None,
-            0,
-        )
-        assert len(x) <= config.max_num_inp_token_per_rank
-        ranks = self._everyones((x, weights, ids))
-        parts = [torch.cat(part) for part in zip(*ranks, strict=True)]
-        self.sent, self.first, self.total = ids, sum(len(one[0]) for one in ranks[: config.rank]), len(parts[0])
-        self.rows = (parts[2] // config.num_experts_per_rank == config.rank).any(1).nonzero()[:, 0]
-        stale = (0, 0, 0, config.max_num_inp_token_per_rank * config.world_size - len(self.rows))
-        fills = (torch.nan, torch.nan, config.rank * config.num_experts_per_rank)
-        x, weights, ids = (
-            torch.nn.functional.pad(part[self.rows], stale, value=fill) for part, fill in zip(parts, fills, strict=True)
-        )
-        return x, weights, None, ids, torch.tensor([len(self.rows)], dtype=torch.int32)
-
-    def combine(self, y, weights, ids, block_num, warp_per_block):
-        assert ids.equal(self.sent)
-        assert y.isfinite().all(), "stale rows were computed"
-        calls["most rows"] = max(calls["most rows"], len(y))
-        own = torch.zeros(self.total, y.shape[1]).index_add_(0, self.rows, y[: len(self.rows)].float())
-        total = sum(self._everyones(own))[self.first :][: len(ids)].to(y.dtype)
-        return torch.nn.functional.pad(
-            total, (0, 0, 0, self.config.max_num_inp_token_per_rank - len(ids)), value=torch.nan
-        ), None
-
-
-def install(monkeypatch, target):
-    def module(name):
-        if name not in sys.modules:
-            monkeypatch.setitem(sys.modules, name, ModuleType(name))
-            if "." in name:
-                setattr(module(name.rpartition(".")[0]), name.rpartition(".")[2], sys.modules[name])
-        return sys.modules[name]
-
-    calls.clear()
+def install(module, target):
     dtypes.fp8 = torch.float8_e4m3fnuz if target == "gfx942" else torch.float8_e4m3fn
     vars(module("aiter")).update(dtypes=dtypes, QuantType=QuantType, ActivationType=ActivationType)
     for (file, name), function in PROVIDED.items():
@@ -469,11 +408,3 @@ def install(monkeypatch, target):
         setattr(module("aiter" if exported else f"aiter.{file.replace('/', '.')}"), name, function)
     module("aiter.tuned_gemm").tgemm = SimpleNamespace(mm=functools.partial(mm, None))
     module("aiter.dist.device_communicators.custom_all_reduce").CustomAllreduce = CustomAllreduce
-    module("mori.shmem").shmem_torch_process_group_init = functools.partial(calls.__setitem__, "group")
-    kinds = enum.Enum("EpDispatchCombineKernelType", "IntraNode InterNodeV1")
-    vars(module("mori.ops")).update(
-        EpDispatchCombineConfig=SimpleNamespace,
-        EpDispatchCombineOp=EpDispatchCombineOp,
-        EpDispatchCombineKernelType=kinds,
-    )
-    monkeypatch.setattr(machine, "version_of", {"amd-aiter": "stand-in", "amd-mori": "stand-in"}.get)
