@@ -65,7 +65,7 @@ test-sanitized: env-vllm
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		$(MAIN)/pytest tests/core --capture=sys -k 'avx2 or avx512 or portable' $(ARGS)
 
-test-nodes: env-vllm
+test-nodes: env-vllm env-sglang
 	$(MAIN)/pytest tests/nodes $(ARGS)
 
 test-install: env-vllm

@@ -14,6 +14,8 @@ from tests.checkpoints import prompt
 from tests.vllm.engines import SERVER_FLAGS
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
+# SGLang takes ranks that share /dev/shm for neighbours, and would wait for them on loopback.
+WITH_OWN_SHARED_MEMORY = ("sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && exec "$@"', "sh")
 
 
 def ip(*arguments):
@@ -32,7 +34,7 @@ def nodes():
             ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
             for link in ("lo", "wire"):
                 ip("-n", name, "link", "set", link, "up")
-        yield [("ip", "netns", "exec", name) for name in names]
+        yield [("ip", "netns", "exec", name, *WITH_OWN_SHARED_MEMORY) for name in names]
 
 
 def test_tp_across_two_nodes(tiny, tmp_path, nodes):
@@ -51,4 +53,22 @@ def test_tp_across_two_nodes(tiny, tmp_path, nodes):
         script = f"import openai; from tests.vllm.engines import complete; print(complete({client}, {ids}, 12))"
         answer = subprocess.check_output([*nodes[0], sys.executable, "-c", script])
     assert [json.loads(answer)] == reference.greedy(model, [ids], 12)
+    assert "ATOM is serving" in logs[1].read_text()
+
+
+def test_sglang_tp_across_two_nodes(tiny, tmp_path, nodes):
+    model, ids = tiny("deepseek-v3"), prompt(33)
+    serve = [Path(sys.prefix).with_name("sglang") / "bin/sglang", "serve", "--model-path", model, "--tp-size", 2]
+    serve += ["--dtype", "float32", "--context-length", 256, "--max-total-tokens", 2048, "--skip-tokenizer-init"]
+    serve += ["--nnodes", 2, "--dist-init-addr", f"{ADDRESSES[0]}:5000"]
+    logs = [tmp_path / f"node{rank}" for rank in range(2)]
+    with contextlib.ExitStack() as stack:
+        for rank, node in enumerate(nodes):
+            variables = {"SGLANG_HOST_IP": ADDRESSES[rank], "GLOO_SOCKET_IFNAME": "wire"}
+            stack.enter_context(servers.process([*node, *serve, "--node-rank", rank], logs[rank], **variables))
+        servers.wait_until(lambda: "ready to roll" in logs[0].read_text(), 300)
+        request = {"input_ids": ids, "sampling_params": {"temperature": 0, "max_new_tokens": 12}}
+        script = f"import requests; print(requests.post('http://127.0.0.1:30000/generate', json={request}).text)"
+        answer = subprocess.check_output([*nodes[0], sys.executable, "-c", script])
+    assert [json.loads(answer)["output_ids"]] == reference.greedy(model, [ids], 12)
     assert "ATOM is serving" in logs[1].read_text()
