@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -18,13 +19,19 @@ import pytest
 from tests.reference import REAL_MODEL
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+# A host binds its ports long after they are chosen, so they lie below those that the kernel and SGLang hand out.
+PORTS = range(10000, 21000)
+DERIVED_PORTS = 256
 
 
-def free_port(below=65536):
-    """SGLang derives further ports by adding to the one that it is given."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    return port if port < below else free_port(below)
+def free_port():
+    """Free along with the ports that SGLang derives from it."""
+    for first in random.SystemRandom().sample(PORTS, 100):
+        with contextlib.suppress(OSError):
+            for port in range(first, first + DERIVED_PORTS):
+                socket.create_server(("127.0.0.1", port)).close()
+            return first
+    raise OSError(f"Found no {DERIVED_PORTS} free ports in a row in {PORTS}.")
 
 
 @contextlib.contextmanager

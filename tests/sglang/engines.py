@@ -21,7 +21,7 @@ def engine(model, **options):
         mock.patch.dict(os.environ, SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=f"file://{folder}/rendezvous"),
         mock.patch.object(multiprocessing, "set_start_method"),
     ):
-        started = sglang.Engine(model_path=str(model), port=servers.free_port(below=50000), **defaults | options)
+        started = sglang.Engine(model_path=str(model), port=servers.free_port(), **defaults | options)
         try:
             yield started
         finally:
