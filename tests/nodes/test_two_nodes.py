@@ -37,23 +37,29 @@ def nodes():
         yield [("ip", "netns", "exec", name, *WITH_OWN_SHARED_MEMORY) for name in names]
 
 
-def test_tp_across_two_nodes(tiny, tmp_path, nodes):
+def ask_cluster(nodes, commands, ready, script, folder):
+    """Starts a command on each node, and returns the JSON that `script` prints on the first."""
+    logs = [folder / f"node{rank}" for rank in range(len(nodes))]
+    with contextlib.ExitStack() as stack:
+        for rank, (node, command) in enumerate(zip(nodes, commands, strict=True)):
+            address = ADDRESSES[rank]
+            variables = {"VLLM_HOST_IP": address, "SGLANG_HOST_IP": address, "GLOO_SOCKET_IFNAME": "wire"}
+            stack.enter_context(servers.process([*node, *command, "--node-rank", rank], logs[rank], **variables))
+        servers.wait_until(lambda: ready in logs[0].read_text(), 300)
+        answer = subprocess.check_output([*nodes[0], sys.executable, "-c", script])
+    assert "ATOM is serving" in logs[1].read_text()
+    return json.loads(answer)
+
+
+def test_vllm_tp_across_two_nodes(tiny, tmp_path, nodes):
     model, ids = tiny("deepseek-v3"), prompt(33)
     serve = [Path(sys.executable).with_name("vllm"), "serve", model, *SERVER_FLAGS, "--tensor-parallel-size", 2]
     serve += ["--enable-expert-parallel", "--nnodes", 2, "--master-addr", ADDRESSES[0]]
-    logs = [tmp_path / f"node{rank}" for rank in range(2)]
-    with contextlib.ExitStack() as stack:
-        for rank, flags in enumerate([("--host", "127.0.0.1"), ("--headless",)]):
-            variables = {"VLLM_HOST_IP": ADDRESSES[rank], "GLOO_SOCKET_IFNAME": "wire"}
-            stack.enter_context(
-                servers.process([*nodes[rank], *serve, "--node-rank", rank, *flags], logs[rank], **variables)
-            )
-        servers.wait_until(lambda: "Application startup complete" in logs[0].read_text(), 300)
-        client = "openai.OpenAI(base_url='http://127.0.0.1:8000/v1', api_key='none')"
-        script = f"import openai; from tests.vllm.engines import complete; print(complete({client}, {ids}, 12))"
-        answer = subprocess.check_output([*nodes[0], sys.executable, "-c", script])
-    assert [json.loads(answer)] == reference.greedy(model, [ids], 12)
-    assert "ATOM is serving" in logs[1].read_text()
+    commands = [[*serve, "--host", "127.0.0.1"], [*serve, "--headless"]]
+    client = "openai.OpenAI(base_url='http://127.0.0.1:8000/v1', api_key='none')"
+    script = f"import openai; from tests.vllm.engines import complete; print(complete({client}, {ids}, 12))"
+    answer = ask_cluster(nodes, commands, "Application startup complete", script, tmp_path)
+    assert [answer] == reference.greedy(model, [ids], 12)
 
 
 def test_sglang_tp_across_two_nodes(tiny, tmp_path, nodes):
@@ -61,14 +67,7 @@ def test_sglang_tp_across_two_nodes(tiny, tmp_path, nodes):
     serve = [Path(sys.prefix).with_name("sglang") / "bin/sglang", "serve", "--model-path", model, "--tp-size", 2]
     serve += ["--dtype", "float32", "--context-length", 256, "--max-total-tokens", 2048, "--skip-tokenizer-init"]
     serve += ["--nnodes", 2, "--dist-init-addr", f"{ADDRESSES[0]}:5000"]
-    logs = [tmp_path / f"node{rank}" for rank in range(2)]
-    with contextlib.ExitStack() as stack:
-        for rank, node in enumerate(nodes):
-            variables = {"SGLANG_HOST_IP": ADDRESSES[rank], "GLOO_SOCKET_IFNAME": "wire"}
-            stack.enter_context(servers.process([*node, *serve, "--node-rank", rank], logs[rank], **variables))
-        servers.wait_until(lambda: "ready to roll" in logs[0].read_text(), 300)
-        request = {"input_ids": ids, "sampling_params": {"temperature": 0, "max_new_tokens": 12}}
-        script = f"import requests; print(requests.post('http://127.0.0.1:30000/generate', json={request}).text)"
-        answer = subprocess.check_output([*nodes[0], sys.executable, "-c", script])
-    assert [json.loads(answer)["output_ids"]] == reference.greedy(model, [ids], 12)
-    assert "ATOM is serving" in logs[1].read_text()
+    request = {"input_ids": ids, "sampling_params": {"temperature": 0, "max_new_tokens": 12}}
+    script = f"import requests; print(requests.post('http://127.0.0.1:30000/generate', json={request}).text)"
+    answer = ask_cluster(nodes, [serve, serve], "ready to roll", script, tmp_path)
+    assert [answer["output_ids"]] == reference.greedy(model, [ids], 12)
