@@ -1,18 +1,27 @@
 """The checkpoint and the model that a vLLM config names."""
 
+import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from atom_core.backbone import Backbone
 from atom_core.errors import UnsupportedError
-from atom_core.hosting.source import Source, screened_config
+from atom_core.hosting.source import Source, build_screened
 from atom_core.layers.causal_lm import CausalLM
 from atom_core.parallel.groups import Groups
 from atom_vllm import ranks
 
 MAPPED, RANDOM = "atom", "atom_dummy"
 _TABLE_PADDING = 128
+_IMAGE_GEOMETRY = "atom_image_geometry"
 _LOAD_FORMATS = {"auto": MAPPED, "hf": MAPPED, "safetensors": MAPPED, "dummy": RANDOM, MAPPED: MAPPED, RANDOM: RANDOM}
+
+
+class ImageGeometry(NamedTuple):
+    """What a vision tower takes: the numbers in one patch, and how many patches, down and across, make a token."""
+
+    patch_values: int
+    merge: tuple[int, int]
 
 
 def take_over(vllm_config: Any) -> None:
@@ -21,7 +30,22 @@ def take_over(vllm_config: Any) -> None:
     if load_config.load_format not in _LOAD_FORMATS:
         raise UnsupportedError(f"ATOM does not support --load-format {load_config.load_format}. Use auto or dummy.")
     load_config.load_format = _LOAD_FORMATS[load_config.load_format]
-    source_of(vllm_config.model_config, load_config).check(planned(vllm_config))
+    core = planned(vllm_config)
+    source_of(vllm_config.model_config, load_config).check(core)
+    if core.tower:
+        shape = core.tower.shape
+        vllm_config.additional_config[_IMAGE_GEOMETRY] = ImageGeometry(math.prod(shape.patch), shape.merge)._asdict()
+
+
+def is_served(vllm_config: Any) -> bool:
+    """Whether the engine's model is ATOM's. On a GPU it may be vLLM's own."""
+    return vllm_config.load_config.load_format in (MAPPED, RANDOM)
+
+
+def image_geometry(vllm_config: Any) -> ImageGeometry | None:
+    """None for a model that runs without a vision tower."""
+    noted = vllm_config.additional_config.get(_IMAGE_GEOMETRY)
+    return ImageGeometry(**noted) if noted else None
 
 
 def planned(vllm_config: Any) -> CausalLM:
@@ -30,9 +54,7 @@ def planned(vllm_config: Any) -> CausalLM:
 
 
 def check_head(model_config: Any) -> None:
-    Backbone("vllm", images=False, speculation="head").build(
-        screened_config(model_config.hf_config, later_overrides=True), model_config.dtype
-    )
+    _build(Backbone("vllm", images=False, speculation="head"), model_config)
 
 
 def backbone_of(vllm_config: Any, groups: Groups) -> Backbone:
@@ -52,8 +74,14 @@ def backbone_of(vllm_config: Any, groups: Groups) -> Backbone:
 
 
 def build(backbone: Backbone, vllm_config: Any) -> CausalLM:
-    model_config = vllm_config.model_config
-    return backbone.build(screened_config(model_config.hf_config, later_overrides=True), model_config.dtype)
+    return _build(backbone, vllm_config.model_config)
+
+
+def _build(backbone: Backbone, model_config: Any) -> CausalLM:
+    overrides = model_config.hf_overrides
+    if model_config.disable_sliding_window and not callable(overrides):
+        overrides = {**overrides, "sliding_window": None}
+    return build_screened(backbone, model_config.hf_config, model_config.dtype, overrides)
 
 
 def source_of(model_config: Any, load_config: Any) -> Source:

@@ -1,5 +1,6 @@
 """Everything that differs between the supported versions of vLLM."""
 
+import functools
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
@@ -8,15 +9,27 @@ from packaging.version import Version
 if TYPE_CHECKING:
     from atom_core.runtime.cache import CacheSpec
 
-_OLDEST, _NEWEST = (0, 30), (0, 35)
+_OLDEST = (0, 30)
+_NEWEST = (0, 35)
+# The first and the last version to have each option or method that not all of them have.
+_ONLY_IN = {
+    "model_config.enable_return_routed_experts": (_OLDEST, (0, 30)),
+    "use_v2_model_runner": (_OLDEST, (0, 33)),
+    "aux_output_config.enabled": ((0, 31), _NEWEST),
+    "release_kv_cache_memory": ((0, 31), _NEWEST),
+    "prompt_token_id_logprobs_dict": ((0, 31), _NEWEST),
+    "enable_extensible_kv_cache": ((0, 34), _NEWEST),
+    "cache_config.enable_extensible_kv_cache": ((0, 34), _NEWEST),
+}
 
 
+@functools.cache
 def _installed() -> tuple[int, ...]:
     return Version(version("vllm")).release[:2]
 
 
 def check_version() -> None:
-    if not _OLDEST <= _installed() <= _NEWEST:
+    if not _OLDEST <= Version(version("vllm")).release[:2] <= _NEWEST:
         raise RuntimeError(
             f"atom-vllm supports vLLM 0.{_OLDEST[1]}.0 to 0.{_NEWEST[1]}.x, but {version('vllm')} is installed. "
             "Install a supported version, or set ATOM_DISABLE_VLLM_PLUGIN=1."
@@ -59,8 +72,33 @@ def chosen_memory_fraction(cache_config: Any) -> float | None:
     return None if fraction == type(cache_config)().gpu_memory_utilization else fraction
 
 
+def lists_logprobs_of_drafts() -> bool:
+    """Older versions ignore `logprob_token_ids` in any step that has drafts."""
+    return _installed() >= (0, 34)
+
+
+def listed_prompt_logprobs(runner_output: Any) -> dict[str, Any]:
+    """By request, the scores of its `prompt_logprob_token_ids`."""
+    return option(runner_output, "prompt_token_id_logprobs_dict") or {}
+
+
+def has(name: str) -> bool:
+    """Whether the installed version should have this option or method."""
+    first, last = _ONLY_IN.get(name, (_OLDEST, _NEWEST))
+    return first <= _installed() <= last
+
+
 def option(config: Any, path: str) -> Any:
-    """The value at a dotted path of vLLM's config, or None in a version that lacks it."""
+    """The value at a dotted path. None if a section on the way is off, or this version is known to lack the option."""
+    if not has(path):
+        return None
     for name in path.split("."):
-        config = getattr(config, name, None)
+        if config is None:
+            return None
+        if not hasattr(config, name):
+            raise RuntimeError(
+                f"ATOM cannot run in vLLM {version('vllm')}, which lacks the option {path} that ATOM must check. "
+                "Install a released version of vLLM, or set ATOM_DISABLE_VLLM_PLUGIN=1."
+            )
+        config = getattr(config, name)
     return config

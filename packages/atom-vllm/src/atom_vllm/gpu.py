@@ -17,16 +17,16 @@ def take_over(vllm_config: Any) -> None:
     chosen_format = load_config.load_format
     try:
         if vllm_config.speculative_config:
-            raise UnsupportedError("On a GPU, ATOM does not support speculative decoding.")
+            raise UnsupportedError("On a GPU, ATOM does not support speculative decoding. Drop --speculative-config.")
         refusals.check(vllm_config)
         checkpoint.take_over(vllm_config)
     except (CheckpointError, UnsupportedError) as reason:
         load_config.load_format = chosen_format
         logger.warning("ATOM is leaving %s to vLLM's own model: %s", model_config.model, reason)
         return
-    if (media := compat.option(model_config, "multimodal_config")) is not None:
-        refusals.forbid_video(media)
-    if hasattr(vllm_config.cache_config, "enable_extensible_kv_cache"):  # which vLLM would turn on after this
+    if model_config.multimodal_config is not None:
+        refusals.restrict_media(model_config.multimodal_config)
+    if compat.has("cache_config.enable_extensible_kv_cache"):  # which vLLM would turn on after this
         vllm_config.cache_config.enable_extensible_kv_cache = False
     # vLLM sizes state by its own model of this name, and the core's is all float32.
     vllm_config.cache_config.mamba_cache_dtype = vllm_config.cache_config.mamba_ssm_cache_dtype = "float32"

@@ -11,6 +11,7 @@ from atom_core.hosting import startup
 from atom_core.settings import Settings
 from atom_core.standalone.pages import rehearse
 from atom_vllm import model as models
+from atom_vllm import patches
 from atom_vllm.checkpoint import MAPPED, RANDOM, source_of
 from atom_vllm.log import logger
 from atom_vllm.model import AtomModel
@@ -30,8 +31,10 @@ class AtomLoader(BaseModelLoader):
             model_class = getattr(models, model_class_name(registry.find([architecture])))
         if not issubclass(model_class, AtomModel):
             raise RuntimeError(
-                f"{architecture} resolved to {model_class}, not to ATOM's model. Did a plugin replace it?"
+                f"{architecture} resolved to {model_class}, not to ATOM's model. "
+                "Leave the plugin that replaced it out of VLLM_PLUGINS."
             )
+        patches.apply_to_runner()
         model: AtomModel = model_class(vllm_config=vllm_config, prefix=prefix)
         self.load_weights(model, model_config)
         startup.announce_model(logger, model_config.model, model.core)

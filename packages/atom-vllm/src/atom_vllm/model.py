@@ -67,7 +67,9 @@ class AtomModel(nn.Module):
         return hidden if self.core.context.groups.is_last_stage else IntermediateTensors({_STREAM: hidden})
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        return self.core.logits(hidden_states)
+        """A row with any value that is not finite becomes all NaN, so that no mask can hide it from `failures`."""
+        logits = self.core.logits(hidden_states)
+        return logits.add_(logits.sum(dim=1, keepdim=True).mul_(0))
 
 
 class HybridModel(AtomModel):
@@ -138,7 +140,7 @@ def __getattr__(name: str) -> type:
     def placeholder(modality: str, index: int) -> Any:
         # A model that counts images and video as one kind escapes the limit of no video.
         if modality == "video":
-            raise VLLMValidationError("ATOM does not support video.", parameter=modality)
+            raise VLLMValidationError("ATOM does not support video. Send its frames as images.", parameter=modality)
         return own.get_placeholder_str(modality, index)
 
     lent = {"_processor_factory": own._processor_factory, "get_placeholder_str": staticmethod(placeholder)}

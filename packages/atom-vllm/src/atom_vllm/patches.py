@@ -15,16 +15,25 @@ from atom_core.hosting import patching
 
 _RUNNER = "vllm.v1.worker.gpu"
 _REJECTION = f"{_RUNNER}.spec_decode.rejection_sampler"
+_SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 
 
 @functools.cache
 def apply_to_config() -> None:
+    """On a CPU, in every process."""
+    from atom_vllm import admission
+
     _pass_triton_check("vllm.config.vllm")  # 0.30 to 0.33
     patching.wrap("vllm.config.model:get_config", _screen_config)
+    patching.wrap("vllm.engine.arg_utils:EngineArgs.create_engine_config", _screen_arguments)
     patching.wrap("vllm.engine.arg_utils:EngineArgs.create_speculative_config", _screen_speculation)
+    patching.wrap("vllm.exceptions:VLLMValidationError.__init__", admission.reword)
+    patching.wrap(f"{_SCHEDULER}.__init__", _never_pad_with_drafts)
+    _apply_to_engine()
 
 
 def apply_on_gpu(platform: type) -> None:
+    """With ATOM_GPU=1, in every process."""
     from atom_core.parallel import amd
 
     importlib.import_module("atom_vllm.loader")
@@ -32,10 +41,43 @@ def apply_on_gpu(platform: type) -> None:
     # The platform is vLLM's own, so ATOM's hook into the config has to be added to it.
     patching.wrap(f"{platform.__module__}:{platform.__name__}.apply_config_platform_defaults", _offer_config)
     patching.wrap("vllm.distributed.parallel_state:GroupCoordinator.graph_capture", amd.capturing)
+    _apply_to_engine()
+
+
+def _apply_to_engine() -> None:
+    """What keeps one request or call from harming others. Each leaves an engine with vLLM's own model as it is."""
+    from atom_vllm import admission, compat, controls, failures
+
+    # The platform's own hook for requests is told neither the engine nor the finished request.
+    patching.wrap("vllm.v1.engine.input_processor:InputProcessor.process_inputs", admission.admit)
+    patching.wrap("vllm.v1.engine.input_processor:InputProcessor._validate_lora", admission.refuse_lora)
+    patching.wrap(f"{_SCHEDULER}.update_from_output", failures.end_requests)
+    patching.wrap("vllm.v1.engine.output_processor:OutputProcessor.process_outputs", failures.raise_to_clients)
+    patching.wrap("vllm.entrypoints.llm:LLM._run_engine", failures.raise_to_caller)
+    for method in ("encode", "score"):
+        patching.wrap(f"vllm.entrypoints.llm:LLM.{method}", controls.pool)
+    for engine in ("vllm.v1.engine.llm_engine:LLMEngine", "vllm.v1.engine.async_llm:AsyncLLM"):
+        patching.wrap(f"{engine}.sleep", controls.sleep)
+        patching.wrap(f"{engine}.collective_rpc", controls.call_workers)
+        for method in ("add_lora", "remove_lora", "pin_lora"):
+            patching.wrap(f"{engine}.{method}", controls.change_lora)
+        if compat.has("release_kv_cache_memory"):
+            patching.wrap(f"{engine}.release_kv_cache_memory", controls.release)
+
+
+@functools.cache
+def apply_to_runner() -> None:
+    """On any device, in a process that loads ATOM's model."""
+    from atom_vllm import failures
+
+    patching.wrap(f"{_RUNNER}.sample.sampler:Sampler.sample", failures.watch_sampler)
+    patching.wrap(f"{_RUNNER}.model_runner:GPUModelRunner.sample_tokens", failures.watch_step)
+    patching.wrap(f"{_RUNNER}.async_utils:AsyncOutput.get_output", failures.find_causes)
 
 
 @functools.cache
 def apply_to_worker() -> None:
+    """On a CPU, before the worker's own imports."""
     # vLLM's own stand-ins for torch's streams, events and pinned memory. Importing it installs them.
     importlib.import_module("vllm.v1.worker.cpu.shm")
     importlib.import_module(f"{_RUNNER}.model_runner")
@@ -44,7 +86,7 @@ def apply_to_worker() -> None:
     patching.wrap(f"{_RUNNER}.sample.sampler:Sampler.sample", _sample_plainly)
     patching.wrap(f"{_REJECTION}:rejection_sample", _verify)
     # vLLM's proposers are made of Triton kernels. The runner puts ATOM's in place.
-    patching.wrap(f"{_RUNNER}.model_runner:init_speculator", lambda *args: None)
+    patching.wrap(f"{_RUNNER}.model_runner:init_speculator", lambda original, *args, **kwargs: None)
     for target, replacement in runner_replacements().items():
         _replace(target, replacement)
 
@@ -65,14 +107,18 @@ def _complete_triton_placeholder() -> None:
         triton.next_power_of_2 = next_power_of_2
 
 
-def _screen_config(*args: Any, **kwargs: Any) -> Any:
+def _screen_config(
+    get_config: Any, model: str, trust_remote_code: bool, revision: str | None = None, *args: Any, **kwargs: Any
+) -> Any:
     """The core must see config.json before vLLM does, and no platform hook runs that early."""
-    source, *readers = _readers(*args, **kwargs)
+    source, *readers = _readers(get_config, model, trust_remote_code, revision, *args, **kwargs)
     return source.screen_config(*readers)
 
 
-def _note_config(*args: Any, **kwargs: Any) -> Any:
-    source, *readers = _readers(*args, **kwargs)
+def _note_config(
+    get_config: Any, model: str, trust_remote_code: bool, revision: str | None = None, *args: Any, **kwargs: Any
+) -> Any:
+    source, *readers = _readers(get_config, model, trust_remote_code, revision, *args, **kwargs)
     return source.note_config(*readers)
 
 
@@ -93,12 +139,19 @@ def _offer_config(apply_defaults: Any, platform: type, vllm_config: Any) -> None
     apply_defaults(platform, vllm_config)
 
 
+def _screen_arguments(create: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
+    from atom_vllm import refusals
+
+    refusals.check_arguments(arguments)
+    return create(arguments, *args, **kwargs)
+
+
 def _screen_speculation(create: Any, args: Any, target_model_config: Any, *others: Any, **kwargs: Any) -> Any:
     """vLLM would first fetch a draft model, or stumble over a checkpoint that has no head."""
-    from atom_vllm import checkpoint, refusals
+    from atom_vllm import checkpoint, compat, refusals
 
     flags = {"method": "spec_method", "model": "spec_model", "num_speculative_tokens": "spec_tokens"}
-    options = {key: value for key, flag in flags.items() if (value := getattr(args, flag, None)) is not None}
+    options = {key: value for key, flag in flags.items() if (value := compat.option(args, flag)) is not None}
     if options := options | (args.speculative_config or {}):
         refusals.check_speculation(options)
         if options["method"] == "mtp":
@@ -106,23 +159,66 @@ def _screen_speculation(create: Any, args: Any, target_model_config: Any, *other
     return create(args, target_model_config, *others, **kwargs)
 
 
-def _verify(original: Any, logits: Any, draft_logits: None, *args: Any, **unused: Any) -> Any:
+def _never_pad_with_drafts(initialize: Any, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+    """vLLM pads a new request of one token with drafts, to fit a captured graph, unless it has this table.
+
+    It then reports the padding's rows as prompt logprobs, with the tokens that an earlier request left behind.
+    """
+    initialize(scheduler, *args, **kwargs)
+    if scheduler.num_spec_tokens and scheduler.dynamic_sd_lookup is None:
+        scheduler.dynamic_sd_lookup = [scheduler.num_spec_tokens] * (scheduler.max_num_running_reqs + 1)
+
+
+_signature = functools.cache(inspect.signature)
+
+
+def _verify(original: Any, target_logits: Any, *args: Any, **kwargs: Any) -> Any:
+    from atom_vllm import failures
     from atom_vllm.runner_ops import drafts
 
-    fed, bounds, positions, rows, _, _, temperatures, seeds, most = args[:9]
-    return drafts.verify(logits, fed, bounds, positions, rows, temperatures, seeds, most)
+    # The second parameter, which ATOM has no use for, differs in name between versions.
+    given = _signature(original).bind(target_logits, *args, **kwargs).arguments
+    sampled, counts = drafts.verify(
+        target_logits,
+        fed=given["draft_sampled"],
+        bounds=given["cu_num_logits"],
+        positions=given["pos"],
+        rows=given["idx_mapping"],
+        temperatures=given["temperature"],
+        seeds=given["seed"],
+        most_drafts=given["num_speculative_steps"],
+    )
+    failures.note_choice(target_logits[given["cu_num_logits"][:-1]], sampled[:, 0])
+    return sampled, counts
 
 
 def _sample_plainly(
-    sample: Any, sampler: Any, logits: Any, expanded: Any, rows: Any, rows_np: Any, pos: Any, *args: Any, **kwargs: Any
+    sample: Any,
+    sampler: Any,
+    logits: Any,
+    expanded_idx_mapping: Any,
+    idx_mapping: Any,
+    idx_mapping_np: Any,
+    pos: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """The weights have just flushed every cache, so each of vLLM's checks for unused parameters is slow."""
     from atom_vllm.runner_ops import sampling
 
-    if sampler.needs_logits_processing[rows_np].any():
-        return sample(sampler, logits, expanded, rows, rows_np, pos, *args, **kwargs)
+    if sampler.needs_logits_processing[idx_mapping_np].any():
+        return sample(sampler, logits, expanded_idx_mapping, idx_mapping, idx_mapping_np, pos, *args, **kwargs)
     states = sampler.sampling_states
-    return sampling.sample(logits, expanded, states.temperature.gpu, states.seeds.gpu, pos, False, False), logits
+    tokens = sampling.sample(
+        logits,
+        expanded_idx_mapping,
+        states.temperature.gpu,
+        states.seeds.gpu,
+        pos,
+        apply_temperature=False,
+        is_drafting=False,
+    )
+    return tokens, logits
 
 
 class _Kernel:
@@ -183,7 +279,10 @@ def _replace(target: str, replacement: Any) -> None:
     theirs, ours = _parameters(original), _parameters(replacement)
     # Newer versions append parameters, so an older one has a prefix of ours.
     if theirs != ours[: len(theirs)]:
-        raise RuntimeError(f"ATOM cannot run in this vLLM: {target} takes {theirs}, where {ours} was expected.")
+        raise RuntimeError(
+            f"ATOM cannot run in this vLLM: {target} takes {theirs}, where {ours} was expected. "
+            "Install a released version of vLLM, or set ATOM_DISABLE_VLLM_PLUGIN=1."
+        )
     setattr(owner, name, replacement)
     if isinstance(owner, ModuleType):
         for module_name, module in list(sys.modules.items()):

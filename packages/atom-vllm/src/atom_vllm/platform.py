@@ -16,8 +16,6 @@ class AtomCpuPlatform(Platform):
     dispatch_key = "CPU"
     dist_backend = "gloo"
     simple_compile_backend = "eager"
-    # A request does not say which engine it is for, so with several in one process this is the largest.
-    _vocab_size = 0
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
@@ -27,7 +25,7 @@ class AtomCpuPlatform(Platform):
 
         patches.apply_to_config()
         if (media := compat.option(vllm_config, "model_config.multimodal_config")) is not None:
-            refusals.forbid_video(media)
+            refusals.restrict_media(media)
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
         # It hides the scheduler behind a device's work, and here there is no device to hide behind.
@@ -43,13 +41,6 @@ class AtomCpuPlatform(Platform):
         if vllm_config.model_config is not None:
             refusals.check(vllm_config)
             checkpoint.take_over(vllm_config)
-            cls._vocab_size = max(cls._vocab_size, vllm_config.model_config.get_vocab_size())
-
-    @classmethod
-    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        from atom_vllm import refusals
-
-        refusals.check_request(processed_inputs.get("prompt_token_ids") or (), params, cls._vocab_size)
 
     @classmethod
     def import_kernels(cls) -> None:

@@ -1,60 +1,112 @@
-"""What vLLM offers and ATOM does not. Each is refused by name, before any weight is read."""
+"""What vLLM offers and ATOM does not. Each is refused by name, with a remedy, before any weight is read."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from vllm.config.multimodal import VideoDummyOptions
-from vllm.exceptions import VLLMValidationError
 
 from atom_core.errors import UnsupportedError
 from atom_core.runtime.state import MOST_TENTATIVE
 from atom_vllm import compat
 
-_FEATURES = {
-    "lora_config": "LoRA (--enable-lora)",
-    "watermark_config": "watermarking (--watermark-config)",
-    "weight_transfer_config": "weight transfer (--weight-transfer-config)",
-    "kv_transfer_config.kv_connector": "KV connectors (--kv-transfer-config)",
-    "cache_config.kv_offloading_size": "KV offloading (--kv-offloading-size)",
-    "cache_config.enable_extensible_kv_cache": "the extensible KV cache (--enable-extensible-kv-cache)",
-    "offload_config.uva.cpu_offload_gb": "weight offloading (--cpu-offload-gb)",
-    "offload_config.prefetch.offload_group_size": "weight offloading (--offload-group-size)",
-    "model_config.enable_prompt_embeds": "prompt embeddings (--enable-prompt-embeds)",
-    "model_config.enable_trace_replay": "trace replay (--enable-trace-replay)",
-    "model_config.return_sampling_mask": "sampling masks (--return-sampling-mask)",
-    "model_config.enable_return_routed_experts": "returning routed experts (--enable-return-routed-experts)",
-    "parallel_config.enable_eplb": "expert load balancing (--enable-eplb)",
-    "parallel_config.enable_elastic_ep": "elastic EP (--enable-elastic-ep)",
-    "parallel_config.enable_fault_tolerance": "fault tolerance (--enable-fault-tolerance)",
-    "parallel_config.use_ubatching": "micro-batches (--enable-dbo, --ubatch-size)",
-    "aux_output_config.enabled": "auxiliary outputs (--aux-output-config)",
-}
+MERGE_LORA = "Merge the adapter into its base model with PEFT's merge_and_unload(), and serve the result."
+PAUSE = "To pause the engine, sleep at level 0. To get its memory back, stop it."
+SEND_TOKENS = "Send text or token ids."
+USE_POOLING_HOST = "Use vLLM's own model on a GPU, or sentence-transformers."
+_LEAVE_OUT = "Start without it."
+_MAPPED = "Start without it: the weights are mapped from their files."
+_CACHE_SIZE = "Size the cache with --kv-cache-memory-bytes."
+_NO_DECODE_CONTEXT = "--decode-context-parallel-size above 1. Use --tensor-parallel-size alone."
+
+
+class _Feature(NamedTuple):
+    name: str
+    arguments: tuple[str, ...]
+    """Of vLLM's EngineArgs, which are also its flags."""
+    paths: tuple[str, ...]
+    """In vLLM's config."""
+    remedy: str = _LEAVE_OUT
+
+    def refusal(self) -> str:
+        flags = ", ".join(f"--{argument.replace('_', '-')}" for argument in self.arguments)
+        return f"{self.name} ({flags}). {self.remedy}"
+
+
+def _switch(name: str, path: str, remedy: str = _LEAVE_OUT) -> _Feature:
+    """A feature whose argument has the name of its place in the config."""
+    return _Feature(name, (path.rpartition(".")[2],), (path,), remedy)
+
+
+_FEATURES = (
+    _Feature("LoRA", ("enable_lora",), ("lora_config",), MERGE_LORA),
+    _Feature("KV connectors", ("kv_transfer_config",), ("kv_transfer_config.kv_connector",)),
+    _Feature("micro-batches", ("enable_dbo", "ubatch_size"), ("parallel_config.use_ubatching",)),
+    _Feature(
+        "returning routed experts",
+        ("enable_return_routed_experts",),
+        ("model_config.enable_return_routed_experts", "aux_output_config.enabled"),
+    ),
+    _switch("watermarking", "watermark_config"),
+    _switch("weight transfer", "weight_transfer_config", "Start a new engine for each checkpoint."),
+    _switch("KV offloading", "cache_config.kv_offloading_size", _CACHE_SIZE),
+    _switch("the extensible KV cache", "cache_config.enable_extensible_kv_cache", _CACHE_SIZE),
+    _switch("weight offloading", "offload_config.uva.cpu_offload_gb", _MAPPED),
+    _switch("weight offloading", "offload_config.prefetch.offload_group_size", _MAPPED),
+    _switch("sleep mode", "model_config.enable_sleep_mode", f"{_LEAVE_OUT} {PAUSE}"),
+    _switch("prompt embeddings", "model_config.enable_prompt_embeds", f"{_LEAVE_OUT} {SEND_TOKENS}"),
+    _switch("image embeddings", "model_config.multimodal_config.enable_mm_embeds", f"{_LEAVE_OUT} Send images."),
+    _switch("trace replay", "model_config.enable_trace_replay"),
+    _switch("sampling masks", "model_config.return_sampling_mask"),
+    _switch("expert load balancing", "parallel_config.enable_eplb"),
+    _switch("elastic EP", "parallel_config.enable_elastic_ep"),
+    _switch("fault tolerance", "parallel_config.enable_fault_tolerance"),
+    _switch("sharded sampling", "parallel_config.enable_batch_sharded_sampling"),
+)
 _SPECULATION = {"mtp": (), "ngram": ("prompt_lookup_min", "prompt_lookup_max")}
-# The sizes of the model runner's tables. Of its 128 stop tokens, some are kept for the model's own.
-LONGEST_LISTS = {"logit_bias": 1024, "allowed_token_ids": 1024, "stop_token_ids": 112}
+
+
+def check_arguments(arguments: Any) -> None:
+    """Before vLLM builds its config, where it would refuse some of these in words of its own."""
+    refused = [one.refusal() for one in _FEATURES if any(compat.option(arguments, name) for name in one.arguments)]
+    if arguments.decode_context_parallel_size > 1:
+        refused.append(_NO_DECODE_CONTEXT)
+    if arguments.runner == "pooling":
+        refused.append(f"pooling models (--runner). {USE_POOLING_HOST}")
+    _refuse(refused)
 
 
 def check(vllm_config: Any) -> None:
+    """The whole config, however it was made."""
     model = vllm_config.model_config
-    refused = [name for path, name in _FEATURES.items() if compat.option(vllm_config, path)]
+    refused = [one.refusal() for one in _FEATURES if any(compat.option(vllm_config, path) for path in one.paths)]
     parallel = vllm_config.parallel_config
     if parallel.decode_context_parallel_size > 1:
-        refused.append(f"--decode-context-parallel-size {parallel.decode_context_parallel_size}")
+        refused.append(_NO_DECODE_CONTEXT)
     if parallel.prefill_context_parallel_size > 1 and not model.use_mla:
-        refused.append("--prefill-context-parallel-size for a model without MLA, which vLLM cannot split")
+        refused.append(
+            "--prefill-context-parallel-size for a model without MLA, which vLLM cannot split. "
+            "Use --tensor-parallel-size."
+        )
     if model.runner_type != "generate":
-        refused.append(f"{model.runner_type} models (--runner, --convert)")
+        refused.append(f"{model.runner_type} models (--runner, --convert). {USE_POOLING_HOST}")
     if model.model_impl not in ("auto", "vllm"):
-        refused.append(f"--model-impl {model.model_impl}")
-    if model.quantization and not compat.option(model.hf_config, "quantization_config"):
-        refused.append(f"--quantization {model.quantization}, since the checkpoint itself gives the weight format")
+        refused.append(f"--model-impl {model.model_impl}. {_LEAVE_OUT}")
+    if model.quantization and not getattr(model.hf_config, "quantization_config", None):
+        refused.append(
+            f"--quantization {model.quantization}, since the checkpoint itself gives the weight format. "
+            "To quantize while loading, set ATOM_QUANTIZE."
+        )
     dtype = str(model.dtype).removeprefix("torch.")
-    if vllm_config.cache_config.cache_dtype not in ("auto", dtype):
-        refused.append(f"the cache dtype {vllm_config.cache_config.cache_dtype} for a {dtype} model (--kv-cache-dtype)")
+    if (cache_dtype := vllm_config.cache_config.cache_dtype) not in ("auto", dtype):
+        refused.append(f"the cache dtype {cache_dtype} for a {dtype} model. Use --kv-cache-dtype auto.")
     if compat.option(vllm_config, "use_v2_model_runner") is False:
-        refused.append("vLLM's V1 model runner (VLLM_USE_V2_MODEL_RUNNER=0, or a feature that needs it)")
+        refused.append("vLLM's V1 model runner. Unset VLLM_USE_V2_MODEL_RUNNER, or drop the feature that needs it.")
+    _refuse(refused)
+
+
+def _refuse(refused: list[str]) -> None:
     if refused:
-        raise UnsupportedError(f"ATOM does not support {'; '.join(refused)}.")
+        raise UnsupportedError(" ".join(f"ATOM does not support {what}" for what in refused))
 
 
 def check_speculation(options: Mapping[str, Any]) -> None:
@@ -64,25 +116,20 @@ def check_speculation(options: Mapping[str, Any]) -> None:
         named = f"the method {method}" if method else "a draft model, or no method"
         raise UnsupportedError(f"ATOM does not support speculative decoding with {named}. Use mtp or ngram.")
     if method == "ngram" and not compat.speculates_by_ngram():
-        raise UnsupportedError("ATOM supports speculative decoding with ngram only from vLLM 0.35.")
+        raise UnsupportedError(
+            "ATOM supports speculative decoding with ngram only from vLLM 0.35. Upgrade, or use mtp."
+        )
     if others := sorted(set(options) - {"method", "num_speculative_tokens", *_SPECULATION[method]}):
-        raise UnsupportedError(f"ATOM does not support speculative decoding with {', '.join(others)}.")
+        raise UnsupportedError(
+            f"ATOM does not support speculative decoding with {', '.join(others)}. "
+            "Leave that out of --speculative-config."
+        )
     if (options.get("num_speculative_tokens") or 0) >= MOST_TENTATIVE:
-        raise UnsupportedError(f"ATOM supports a num_speculative_tokens of at most {MOST_TENTATIVE - 1}.")
+        raise UnsupportedError(f"ATOM supports a num_speculative_tokens of at most {MOST_TENTATIVE - 1}. Use fewer.")
 
 
-def forbid_video(multimodal_config: Any) -> None:
-    """vLLM then refuses each request that has one."""
+def restrict_media(multimodal_config: Any) -> None:
+    """Have vLLM refuse video, and pass every image's patches along with its request."""
     multimodal_config.limit_per_prompt["video"] = VideoDummyOptions(count=0)
-
-
-def check_request(prompt: Sequence[int], params: Any, vocab_size: int) -> None:
-    """vLLM lets these through to the model runner, where an error ends the engine and every other request."""
-    for name, longest in LONGEST_LISTS.items():
-        if len(getattr(params, name) or ()) > longest and (name != "stop_token_ids" or params.min_tokens):
-            raise VLLMValidationError(f"{name} takes at most {longest} entries.", parameter=name)
-    if params.seed is not None and not -(2**63) <= params.seed < 2**63:
-        raise VLLMValidationError("seed must fit in 64 bits.", parameter="seed")
-    for token in (min(prompt, default=0), max(prompt, default=0)):
-        if not 0 <= token < vocab_size:
-            raise VLLMValidationError(f"Token id {token} is out of vocabulary.", parameter="prompt")
+    # With this cache a repeated image comes with no data to check, and a refusal leaves its two halves at odds.
+    multimodal_config.mm_processor_cache_gb = 0

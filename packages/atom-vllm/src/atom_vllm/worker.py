@@ -25,7 +25,6 @@ from atom_core.runtime.budget import GIB
 from atom_vllm import compat, ranks
 from atom_vllm.log import logger
 from atom_vllm.proposers import Drafts, HeadProposer, NgramProposer
-from atom_vllm.runner_ops.drafts import gather_draft_sampled
 
 
 class AtomRunner(GPUModelRunner):
@@ -42,13 +41,6 @@ class AtomRunner(GPUModelRunner):
             for layer in self.model.caches.values():
                 layer.builder.tentative = tentative
         return batch
-
-    def sample(self, hidden_states: torch.Tensor, batch: Any, *args: Any) -> Any:
-        if batch.num_draft_tokens:  # 0.30 would take the drafts that only pad a new request for real ones
-            rows = batch.expanded_idx_mapping, batch.expanded_local_pos, self.req_states.prefill_len.gpu
-            fed, _ = gather_draft_sampled(batch.input_ids, batch.positions, batch.logits_indices, *rows)
-            batch.input_ids.numpy()[batch.logits_indices.numpy()] = fed.numpy()
-        return super().sample(hidden_states, batch, *args)
 
     def _init_kv_zero_meta(self) -> None:
         """vLLM clears each new page for kernels that read past a request's end. The core's never do."""
@@ -84,7 +76,10 @@ class AtomWorker(Worker):
         startup.claim_threads()
         drafts, state_page = self.vllm_config.num_speculative_tokens, self.cache_config.mamba_block_size
         if state_page and drafts >= state_page:
-            raise UnsupportedError(f"{drafts} draft tokens need a --block-size above that, for the recurrent state.")
+            raise UnsupportedError(
+                f"ATOM needs a block of recurrent state to outlast {drafts} draft tokens. "
+                "Use a --block-size above that, or fewer drafts."
+            )
         super().initialize_from_config(kv_cache_config)
         size = max(tensor.size for tensor in kv_cache_config.kv_cache_tensors)
         startup.announce_cache(logger, size, kv_cache_config.num_blocks, self.cache_config.block_size)
@@ -97,6 +92,9 @@ class AtomWorker(Worker):
         set_random_seed(self.model_config.seed)
         freeze_gc_heap()
         return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def list_loras(self) -> set[int]:
+        return set()
 
     def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

@@ -54,7 +54,11 @@ def verify(
         greedy, seed = temperatures.numpy()[row] == 0, int(seeds.numpy()[row])
         for i in range(first, end):
             token = scores[i].argmax() if greedy else sampling.draw(scores[i], seed, at[i])
-            sampled[request, i - first], counts[request] = token, i - first + 1
+            # The request may stop before this row. If it does not, the row comes first in its next step, and fails it.
+            if i > first and not np.isfinite(scores[i, token]):
+                break
+            sampled[request, i - first] = token
+            counts[request] += 1
             if i + 1 < end and tokens[i + 1] != token:
                 break
     return torch.from_numpy(sampled), torch.from_numpy(counts)

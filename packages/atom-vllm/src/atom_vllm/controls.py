@@ -1,0 +1,60 @@
+"""Refuses the calls on a running engine that ATOM cannot carry out.
+
+That happens in the front process: by the time that a worker could raise, vLLM has paused or changed the engine.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm.exceptions import VLLMValidationError
+
+from atom_vllm import checkpoint
+from atom_vllm.refusals import MERGE_LORA, PAUSE, USE_POOLING_HOST
+
+_LORA = f"LoRA. {MERGE_LORA}"
+_RELEASE = f"releasing memory. {PAUSE}"
+_NEW_WEIGHTS = "changing the weights of a running model. Start a new engine on the new checkpoint."
+_WORKER_METHODS = {
+    **dict.fromkeys(("add_lora", "remove_lora", "pin_lora"), _LORA),
+    **dict.fromkeys(("sleep", "wake_up", "discard"), _RELEASE),
+    **dict.fromkeys(("reload_weights", "reset_weights", "update_weights", "update_config"), _NEW_WEIGHTS),
+    **dict.fromkeys(("init_weight_transfer_engine", "start_weight_update", "finish_weight_update"), _NEW_WEIGHTS),
+    **dict.fromkeys(("save_sharded_state", "save_tensorized_model"), "saving weights. Copy the checkpoint's files."),
+}
+
+
+def _refuse(vllm_config: Any, what: str) -> None:
+    if checkpoint.is_served(vllm_config):
+        raise VLLMValidationError(f"ATOM does not support {what}")
+
+
+def sleep(original: Callable[..., Any], engine: Any, level: int = 1, *args: Any, **kwargs: Any) -> Any:
+    """Level 0 only pauses the scheduler."""
+    if level >= 1:
+        _refuse(engine.vllm_config, _RELEASE)
+    return original(engine, level, *args, **kwargs)
+
+
+def release(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+    """Giving back the cache's memory."""
+    _refuse(engine.vllm_config, _RELEASE)
+    return original(engine, *args, **kwargs)
+
+
+def change_lora(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+    """Adding, removing or pinning an adapter."""
+    _refuse(engine.vllm_config, _LORA)
+    return original(engine, *args, **kwargs)
+
+
+def call_workers(original: Callable[..., Any], engine: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
+    """Any method of the workers, by name."""
+    if isinstance(method, str) and method in _WORKER_METHODS:
+        _refuse(engine.vllm_config, _WORKER_METHODS[method])
+    return original(engine, method, *args, **kwargs)
+
+
+def pool(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> Any:
+    """Embedding, classifying or scoring through `LLM`."""
+    _refuse(llm.llm_engine.vllm_config, f"pooling. {USE_POOLING_HOST}")
+    return original(llm, *args, **kwargs)

@@ -1,0 +1,166 @@
+"""Fails a request whose scores allow no answer, and no other request. It runs on a GPU as it does on a CPU.
+
+The cause travels with the runner's output to the scheduler, then as a stop reason to the front end, which raises it.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field, fields
+from http import HTTPStatus
+from math import inf, isfinite
+from typing import Any
+
+from torch import Tensor
+from vllm.exceptions import GracefulHTTPError, VLLMValidationError
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import RequestStatus
+
+from atom_core.hosting.sampling import ALL_BANNED
+from atom_vllm import checkpoint, compat
+from atom_vllm.log import logger
+
+OVERFLOWED = (
+    "ATOM cannot choose a token, because this request makes a score infinite. "
+    "Use a smaller logit_bias, or a repetition_penalty nearer to 1."
+)
+
+# The score of each request's first new token in the step that is being sampled, in one or more pieces.
+_chosen_scores: ContextVar[list[Tensor]] = ContextVar("chosen_scores")
+
+
+class FailedRequestsError(RuntimeError):
+    """Some prompts of a call to `LLM` got no answer. `outputs` has the output of every prompt, in order."""
+
+    def __init__(self, message: str, outputs: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.outputs = outputs
+
+
+@dataclass
+class _OutputWithFailures(ModelRunnerOutput):
+    causes: dict[str, str] = field(default_factory=dict)
+
+
+def note_choice(scores: Tensor, tokens: Tensor) -> None:
+    """Keep the scores that `tokens` [requests] have in `scores` [requests, vocabulary], to be judged later."""
+    if (pieces := _chosen_scores.get(None)) is not None:
+        in_range = tokens.view(-1, 1).clamp(0, scores.shape[1] - 1)  # a GPU's sampler promises nothing for NaN
+        # The runner waits for its own copies, which it queues after this one.
+        pieces.append(scores.gather(1, in_range).to("cpu", non_blocking=True))
+
+
+def watch_sampler(sample: Callable[..., Any], sampler: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps the sampler of a step without drafts."""
+    tokens, scores = sample(sampler, *args, **kwargs)
+    note_choice(scores, tokens)
+    return tokens, scores
+
+
+def watch_step(sample_tokens: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps the runner's sampling, and leaves the chosen scores on its pending output."""
+    if not checkpoint.is_served(runner.vllm_config):
+        return sample_tokens(runner, *args, **kwargs)
+    pieces: list[Tensor] = []
+    token = _chosen_scores.set(pieces)
+    try:
+        pending = sample_tokens(runner, *args, **kwargs)
+    finally:
+        _chosen_scores.reset(token)
+    if pending is not None and runner.is_last_pp_rank:
+        pending.atom_scores = pieces
+        pending.atom_core = runner.get_model().core
+    return pending
+
+
+def find_causes(get_output: Callable[..., Any], pending: Any) -> Any:
+    """Wraps the wait for a step's output, and adds the cause of each request that must fail."""
+    output = get_output(pending)
+    if not hasattr(pending, "atom_scores"):
+        return output
+    explain = pending.atom_core.explain_non_finite
+    causes = {}
+    scores = [score for piece in pending.atom_scores for (score,) in piece.tolist()]
+    for request_id, tokens, score in zip(output.req_ids, output.sampled_token_ids, scores, strict=True):
+        # The model makes a row all NaN if any of it is not finite, so an infinity is the request's own doing.
+        if tokens and not isfinite(score):
+            causes[request_id] = {-inf: ALL_BANNED, inf: OVERFLOWED}.get(score) or explain()
+    for request_id, logprobs in _prompt_scores(output):
+        if logprobs.isnan().any():
+            causes[request_id] = explain()
+    if not causes:
+        return output
+    return _OutputWithFailures(**{one.name: getattr(output, one.name) for one in fields(output)}, causes=causes)
+
+
+def _prompt_scores(output: Any) -> list[tuple[str, Tensor]]:
+    top = [(request_id, rows.logprobs) for request_id, rows in output.prompt_logprobs_dict.items() if rows is not None]
+    return top + list(compat.listed_prompt_logprobs(output).items())
+
+
+def end_requests(update: Callable[..., Any], scheduler: Any, scheduler_output: Any, model_runner_output: Any) -> Any:
+    """Wraps the scheduler's update. It then passes over the failed requests, as over any that was aborted in flight."""
+    if not isinstance(model_runner_output, _OutputWithFailures):
+        return update(scheduler, scheduler_output, model_runner_output)
+    causes = model_runner_output.causes
+    failed = scheduler.finish_requests(list(causes), RequestStatus.FINISHED_ERROR)
+    by_client = update(scheduler, scheduler_output, model_runner_output)
+    for request in failed:
+        last_word = EngineCoreOutput(
+            request_id=request.request_id,
+            new_token_ids=[],
+            finish_reason=FinishReason.ERROR,
+            stop_reason=causes[request.request_id],
+            events=request.take_events(),
+            trace_headers=request.trace_headers,
+        )
+        by_client.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(last_word)
+    return by_client
+
+
+def raise_to_clients(
+    process: Callable[..., Any], processor: Any, engine_core_outputs: Sequence[Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Wraps the front end's output processing. vLLM would tell a client only "Internal server error"."""
+    failed = [
+        (processor.request_states.get(output.request_id), output.stop_reason)
+        for output in engine_core_outputs
+        if output.finish_reason == FinishReason.ERROR and isinstance(output.stop_reason, str)
+    ]
+    processed = process(processor, engine_core_outputs, *args, **kwargs)
+    for state, cause in failed:
+        if state is None or state.queue is None:
+            continue
+        # Nobody is left to read the other samples of the same request.
+        whole_request = state.parent_req or state
+        processed.reqs_to_abort.extend(processor.abort_requests([whole_request.request_id], internal=True))
+        if cause in (ALL_BANNED, OVERFLOWED):
+            state.queue.put(VLLMValidationError(cause))
+        else:
+            logger.error("Request %s failed: %s", state.request_id, cause)
+            # vLLM blanks any path in an error, the file's name included.
+            without_folders = re.sub(r"\S*/", "", cause)
+            state.queue.put(GracefulHTTPError(without_folders, HTTPStatus.INTERNAL_SERVER_ERROR))
+    return processed
+
+
+def raise_to_caller(run_engine: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps the loop of `LLM`. It raises only once the other prompts have their answers."""
+    outputs = run_engine(llm, *args, **kwargs)
+    if not checkpoint.is_served(llm.llm_engine.vllm_config):
+        return outputs
+    causes = {
+        index: sample.stop_reason or "vLLM has logged the cause."
+        for index, output in enumerate(outputs)
+        for sample in output.outputs
+        if sample.finish_reason == "error"
+    }
+    if causes:
+        first = min(causes)
+        raise FailedRequestsError(
+            f"{len(causes)} of {len(outputs)} prompts failed, the first at index {first}. {causes[first]} "
+            "The other answers are in this error's `outputs`.",
+            outputs,
+        )
+    return outputs
