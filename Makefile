@@ -7,6 +7,8 @@ UV := .tools/bin/uv
 MAIN := .venvs/vllm/bin
 OLDEST := .venvs/vllm-oldest/bin
 SGLANG := .venvs/sglang/bin
+# Only this SGLang comes with its GPU kernels.
+SGLANG_OLDEST := .venvs/sglang-oldest/bin
 OMNI := .venvs/omni/bin
 
 # Hosts report usage and probe outside addresses unless told not to.
@@ -19,29 +21,37 @@ export GLOO_SOCKET_IFNAME := lo
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve serve-vllm serve-sglang test test-all test-core test-vllm test-vllm-oldest test-sglang test-omni
+.PHONY: serve-sglang-oldest test-sglang-oldest test-newest
 .PHONY: test-sanitized test-nodes test-install gpu-offline gpu-test gpu-bench lint bench-models bench-diffusion lock-filter
 .NOTPARALLEL:
 
 serve: serve-$(HOST)
 
-serve-sglang: env-sglang
-	$(SGLANG)/sglang serve --model-path $(MODEL) --host 127.0.0.1 --port 8000 $(ARGS)
+serve-sglang serve-sglang-oldest: serve-%: env-%
+	.venvs/$*/bin/sglang serve --model-path $(MODEL) --host 127.0.0.1 --port 8000 $(ARGS)
 
 serve-vllm: env-vllm
 	$(MAIN)/vllm serve $(MODEL) --host 127.0.0.1 $(ARGS)
 
 # Every suite without its slow tests, the longest first.
 QUICK := -m 'not slow' $(ARGS)
-test: env-vllm env-vllm-oldest env-sglang env-omni
+test: env-vllm env-vllm-oldest env-sglang env-sglang-oldest env-omni
 	@$(PYTHON) scripts/run_suites.py \
 		"$(MAIN)/pytest tests/vllm $(QUICK)" \
 		"$(SGLANG)/pytest tests/sglang $(QUICK)" \
 		"$(OLDEST)/pytest tests/vllm $(QUICK) --ignore-glob '*/test_real_moe.py' --ignore-glob '*/test_gpu.py'" \
 		"$(MAIN)/pytest tests/core $(QUICK)" \
 		"$(OMNI)/pytest tests/omni $(QUICK)" \
+		"$(SGLANG_OLDEST)/pytest tests/sglang -m 'every_version and not slow' $(ARGS)" \
 		"$(MAIN)/pytest tests/gpu $(QUICK)"
 
-test-all: test-core test-vllm test-vllm-oldest test-sglang test-omni gpu-offline test-sanitized test-install
+test-all: test-core test-vllm test-vllm-oldest test-sglang test-sglang-oldest test-omni
+test-all: gpu-offline test-sanitized test-install
+
+# The adapters' quick suites on each host's newest release, outside the lock. One test borrows the locked vLLM.
+test-newest: newest-vllm newest-sglang newest-omni env-vllm
+	@$(PYTHON) scripts/run_suites.py \
+		$(foreach suite,vllm sglang omni,".venvs/newest-$(suite)/bin/pytest tests/$(suite) $(QUICK)")
 
 test-core: env-vllm
 	$(MAIN)/pytest tests/core $(ARGS)
@@ -55,6 +65,9 @@ test-vllm-oldest: env-vllm-oldest
 # One test borrows vLLM from its environment.
 test-sglang: env-sglang env-vllm
 	$(SGLANG)/pytest tests/sglang $(ARGS)
+
+test-sglang-oldest: env-sglang-oldest env-vllm
+	$(SGLANG_OLDEST)/pytest tests/sglang $(ARGS)
 
 test-omni: env-omni
 	$(OMNI)/pytest tests/omni $(ARGS)
@@ -75,15 +88,15 @@ test-install: env-vllm
 gpu-offline: env-vllm
 	CUDA_VISIBLE_DEVICES= HIP_VISIBLE_DEVICES= $(MAIN)/pytest tests/gpu $(ARGS)
 
-gpu-test: env-vllm env-sglang
+gpu-test: env-vllm env-sglang-oldest
 	@$(MAIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch finds no GPU")'
 	$(MAIN)/pytest tests/gpu --ignore tests/gpu/test_targets.py $(ARGS)
 	ATOM_GPU=1 $(MAIN)/pytest tests/vllm/test_tiny_models.py tests/vllm/test_frontier.py tests/vllm/test_gpu.py $(ARGS)
-	ATOM_GPU=1 $(SGLANG)/pytest tests/sglang/test_models.py $(ARGS)
+	ATOM_GPU=1 $(SGLANG_OLDEST)/pytest tests/sglang/test_models.py tests/sglang/test_failures.py $(ARGS)
 
-gpu-bench: env-vllm env-sglang
+gpu-bench: env-vllm env-sglang-oldest
 	$(MAIN)/python -m benchmarks.gpu_kernels
-	$(MAIN)/python -m benchmarks.gpu_models --sglang $(SGLANG)/python $(ARGS)
+	$(MAIN)/python -m benchmarks.gpu_models --sglang $(SGLANG_OLDEST)/python $(ARGS)
 
 lint: env-vllm
 	$(MAIN)/ruff check
@@ -106,6 +119,9 @@ env-%: $(UV) lock-filter
 	UV_PROJECT_ENVIRONMENT=.venvs/$* $(UV) sync --quiet --group $*
 	@# uv has put addresses back into the lock. If that is all, stop git from listing it as modified.
 	@if [ -e .git ] && git diff --quiet uv.lock; then git add uv.lock; fi
+
+newest-%: $(UV)
+	$(PYTHON) scripts/install_newest.py $*
 
 lock-filter:
 	@if [ -e .git ]; then git config filter.uv-lock.clean '$(PYTHON) scripts/clean_lock.py'; fi

@@ -7,6 +7,7 @@ from importlib.metadata import requires
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from atom_sglang import compat, plugin
 from tests import outside, reference
@@ -45,20 +46,20 @@ from sglang.srt.managers.scheduler import Scheduler
 from atom_core import backbone
 from tests.sglang.engines import engine, generate, tokens_of
 
-Scheduler.report = lambda self: open({str(tmp_path / "backbone")!r}, "w").write(backbone.current().host)
+Scheduler.handle_freeze_gc = lambda *_: print(backbone.current().host, file=open({str(tmp_path / "backbone")!r}, "w"))
 with engine({str(tiny("llama"))!r}) as llm:
-    llm.collective_rpc("report")
+    llm.freeze_gc()
     print(tokens_of(generate(llm, [{prompt(9)}], 8)), flush=True)
 """
     assert json.loads(run_python(script).splitlines()[-1]) == reference.greedy(tiny("llama"), [prompt(9)], 8)
-    assert (tmp_path / "backbone").read_text() == "sglang"
+    assert (tmp_path / "backbone").read_text() == "sglang\n"
 
 
 def test_a_version_outside_the_range_is_announced(monkeypatch, caplog):
     monkeypatch.setattr(compat, "version", lambda _: "0.5.1")
     assert plugin.platform.__wrapped__() is None
     assert "but 0.5.1 is installed" in caplog.text
-    assert f"sglang{compat.SUPPORTED}" in requires("atom-sglang")
+    assert compat.SUPPORTED in [Requirement(line).specifier for line in requires("atom-sglang")]
 
 
 def test_a_failed_install_stops_the_start(tiny, monkeypatch):

@@ -7,6 +7,7 @@ import pytest
 
 from atom_core import CheckpointError, Runner
 from atom_core.errors import UnsupportedError
+from atom_sglang import compat, refusals
 from tests import checkpoints
 from tests.checkpoints import FAULTS
 from tests.sglang.engines import engine
@@ -35,12 +36,42 @@ def test_broken_checkpoint_gets_the_cores_words(tiny, tmp_path, fault):
         ({"dp_size": 2}, "--dp-size"),
         ({"tp_size": 4}, "6 attention heads do not divide among 4 ranks"),
         ({"is_embedding": True}, "pooling"),
-        ({"enable_lora": True}, "LoRA"),
+        ({"enable_lora": True}, "LoRA .*Merge the adapter"),
         ({"attention_backend": "triton"}, "--attention-backend triton"),
         ({"model_impl": "transformers"}, "--model-impl transformers"),
+        ({"mamba_ssm_dtype": "bfloat16"}, "--mamba-ssm-dtype bfloat16. Leave it out, or give float32"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.every_version
 def test_unsupported_feature_is_named(tiny, options, message):
-    with pytest.raises(UnsupportedError, match=message), engine(tiny("llama"), **options):
+    with pytest.raises(UnsupportedError, match=message) as refusal, engine(tiny("llama"), **options):
+        pass
+    assert "ATOM" in str(refusal.value)
+
+
+@pytest.mark.skipif(compat.before_1_0(), reason="These options came with SGLang 1.0.")
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("lm_head_vp_size", 2),
+        ("dense_dwdp_size", 2),
+        ("shared_experts_dwdp_size", 2),
+        ("cuda_graph_persistence", "save"),
+        ("training_free_loop", '{"start": 0, "end": 1, "k": 2}'),
+        ("indexer_kv_cache_dtype", "int8"),
+    ],
+)
+def test_a_newer_option_that_atom_would_ignore_is_refused(tiny, name, value):
+    flag = name.replace("_", "-")
+    with pytest.raises(UnsupportedError, match=f"ATOM .*--{flag}"), engine(tiny("llama"), **{name: value}):
+        pass
+
+
+@pytest.mark.every_version
+def test_a_refused_option_that_sglang_drops_stops_the_start(tiny, monkeypatch):
+    # As if SGLang had renamed --enable-lora.
+    renamed = refusals.Feature("LoRA", refusals.MERGE_ADAPTER, ("enable_lora_as_it_was",))
+    monkeypatch.setattr(refusals, "_FEATURES", (renamed,))
+    with pytest.raises(RuntimeError, match="ATOM cannot check enable_lora_as_it_was"), engine(tiny("llama")):
         pass

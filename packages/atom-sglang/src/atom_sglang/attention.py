@@ -52,7 +52,8 @@ class AtomBackend(AttentionBackend):
 
     def _bind(self, core: CausalLM, name: str, layer: int) -> int:
         if core.cache_specs[name].kind == "state":
-            state = self.req_to_token_pool.mamba2_layer_cache(layer)
+            requests = self.req_to_token_pool
+            state = requests.mamba_pool.mamba2_layer_cache(requests.mamba_map[layer])
             core.bind_cache(name, *(part.view(len(part), -1) for part in (*state.conv, state.temporal)))
             return int(state.conv[0].nbytes + state.temporal.nbytes)
         pool = self.token_to_kv_pool

@@ -7,11 +7,11 @@ from sglang.srt.configs.model_config import AttentionArch, ModelConfig
 
 from atom_core.backbone import Backbone
 from atom_core.errors import UnsupportedError
-from atom_core.hosting.source import Source, screened_config
+from atom_core.hosting.source import Source, build_screened
 from atom_core.layers.causal_lm import CausalLM
 from atom_core.parallel.groups import Groups
 from atom_core.runtime.cache import CacheSpec
-from atom_sglang import ranks
+from atom_sglang import compat, ranks
 
 
 def source_of(server_args: Any) -> Source:
@@ -36,7 +36,7 @@ def backbone_of(args: Any, model_config: Any, groups: Groups, planning: bool = F
 
 
 def build(backbone: Backbone, model_config: Any) -> CausalLM:
-    return backbone.build(screened_config(model_config.hf_config), model_config.dtype)
+    return build_screened(backbone, model_config.hf_config, model_config.dtype, model_config.model_override_args)
 
 
 def model_config(server_args: Any, **options: Any) -> Any:
@@ -55,7 +55,9 @@ def _describe_caches(config: Any, every: list[CacheSpec]) -> None:
     if config.atom_has_state:
         _describe_state(config, every)
     if len({(spec.kind, spec.heads, spec.widths) for spec in specs}) != 1:
-        raise UnsupportedError("SGLang cannot allocate this model's caches, because they differ in shape.")
+        raise UnsupportedError(
+            "ATOM cannot make SGLang allocate this model's caches, which differ in shape. Serve it with atom-vllm."
+        )
     first = specs[0]
     config.num_hidden_layers = config.num_attention_layers = len(every)
     config.get_num_kv_heads = config.get_swa_num_kv_heads = _Constant(first.heads)
@@ -69,7 +71,7 @@ def _describe_caches(config: Any, every: list[CacheSpec]) -> None:
     # SGLang frees what is behind a window only beside layers that have none.
     sliding = [layer for layer, spec in enumerate(specs) if spec.window]
     config.is_hybrid_swa = 0 < len(sliding) < len(specs) and not config.disable_hybrid_swa_memory
-    config.is_deepseek_v4_arch = config.is_hybrid_swa_compress = False
+    compat.forget_cache_layout(config)
     config.swa_attention_layer_ids = config.full_attention_layer_ids = None
     if config.is_hybrid_swa:
         config.sliding_window_size = max(spec.window or 0 for spec in specs)
@@ -82,7 +84,10 @@ def _describe_state(config: Any, specs: list[CacheSpec]) -> None:
     paged = [layer for layer, spec in enumerate(specs) if spec.kind != "state"]
     config.hf_text_config.full_attention_interval = paged[0] + 1 if paged else len(specs) + 1
     if not paged or getattr(config.hf_text_config, "full_attention_layer_ids", None) != paged:
-        raise UnsupportedError("SGLang cannot allocate this model's state: its attention layers must be evenly spaced.")
+        raise UnsupportedError(
+            "ATOM cannot make SGLang allocate this model's state, since its attention layers are not evenly spaced. "
+            "Serve it with atom-vllm."
+        )
 
 
 class _Constant:

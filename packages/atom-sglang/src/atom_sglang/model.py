@@ -66,4 +66,4 @@ class AtomModel(nn.Module):
         return MultiModalityDataPaddingPatternMultimodalTokens().pad_input_tokens(input_ids, mm_inputs)
 
     def load_weights(self, weights: object) -> NoReturn:
-        raise UnsupportedError("ATOM does not support updating weights.")
+        raise UnsupportedError("ATOM does not support updating weights. Restart the server on the new checkpoint.")

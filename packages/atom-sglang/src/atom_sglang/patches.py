@@ -14,22 +14,52 @@ from atom_core.hosting import patching, startup
 from atom_core.hosting.source import Source
 from atom_core.parallel import amd
 from atom_core.runtime.budget import GIB
-from atom_sglang import refusals
+from atom_sglang import compat, controls, failures, isolation, refusals, requests
 
 _SRT = "sglang.srt"
+_FRONT = f"{_SRT}.managers.tokenizer_manager:TokenizerManager"
+_SCHEDULER = f"{_SRT}.managers.scheduler:Scheduler"
 
 
 def apply() -> None:
+    """The patches for every device."""
     patching.wrap(f"{_SRT}.configs.model_config:get_config", _screen_config)
     # The weight format is the core's business. SGLang would search the folder and the hub for one.
     patching.wrap(f"{_SRT}.configs.model_config:ModelConfig._verify_quantization", _skip)
     patching.wrap(f"{_SRT}.configs.model_config:ModelConfig._parse_quant_hf_config", _skip)
     # It serves one of SGLang's own models, and would read config.json before the core has judged it.
     patching.wrap(f"{_SRT}.arg_groups.muse_spark_hook:apply_muse_spark_env_defaults", _skip)
-    patching.wrap(f"{_SRT}.managers.tokenizer_manager:TokenizerManager._validate_one_request", _validate_request)
     # It would put SGLang's own kernels for recurrent layers in front of the back end.
     setup = f"{_SRT}.model_executor.model_runner_components.attention_backend_setup"
     patching.wrap(f"{setup}:attn_backend_wrapper", _unwrapped)
+    _check_requests()
+    _fail_bad_rows()
+    _isolate_requests()
+
+
+def _check_requests() -> None:
+    patching.wrap(f"{_FRONT}.generate_request", requests.generate)
+    patching.wrap(f"{_FRONT}._validate_one_request", requests.check_prompt)
+    for method, wrapper in controls.wrappers().items():
+        patching.wrap(f"{_FRONT}.{method}", wrapper)
+
+
+def _fail_bad_rows() -> None:
+    patching.wrap(f"{_SRT}.model_executor.model_runner:ModelRunner.forward", failures.after_forward)
+    patching.wrap(f"{_SRT}.layers.sampler:Sampler.forward", failures.before_sampling)
+    patching.wrap(f"{_SCHEDULER}.process_batch_result", failures.before_results)
+    patching.wrap(f"{_SRT}.managers.schedule_batch:Req.update_finish_state", failures.finish)
+    patching.wrap(f"{_FRONT}._handle_abort_finish_reason", failures.report)
+
+
+def _isolate_requests() -> None:
+    patching.wrap(f"{_SCHEDULER}.handle_generate_request", isolation.admit)
+    if compat.before_1_0():
+        patching.wrap(f"{_SCHEDULER}.abort_request", isolation.abort_exactly)
+        results = f"{_SRT}.managers.scheduler_components.batch_result_processor:SchedulerBatchResultProcessor"
+        patching.wrap(f"{results}.process_batch_result_prefill", isolation.drop_unread_logprobs)
+    else:
+        patching.wrap(f"{_SRT}.managers.io_struct:AbortReq.matches", isolation.matches_exactly)
 
 
 def offer_arguments() -> None:
@@ -38,18 +68,21 @@ def offer_arguments() -> None:
 
 
 def apply_on_gpu() -> None:
+    """The patches for SGLang's own platform."""
     patching.wrap(f"{_SRT}.distributed.parallel_state:GroupCoordinator.graph_capture", amd.capturing)
 
 
 def apply_on_cpu() -> None:
-    patching.wrap(f"{_SRT}.managers.tokenizer_manager:TokenizerManager._send_one_request", _vary_seeds)
+    """The patches for ATOM's platform."""
     patching.wrap(f"{_SRT}.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes", _cache_bytes)
-    patching.wrap(f"{_SRT}.sampling.sampling_batch_info:SamplingBatchInfo.from_schedule_batch", _with_seeds)
     # It pads heads and widths until they divide. The core refuses such a layout instead.
     patching.wrap(f"{_SRT}.model_executor.model_runner:adjust_config_with_unaligned_cpu_tp", _unchanged)
-    # Otherwise DP attention pins memory, which needs a GPU's driver.
-    batches, is_cpu = patching.locate(f"{_SRT}.model_executor.forward_batch_info:_is_cpu")
-    setattr(batches, is_cpu, getattr(batches, is_cpu) or True)
+    if compat.before_1_0():
+        patching.wrap(f"{_FRONT}._send_one_request", _vary_seeds)
+        patching.wrap(f"{_SRT}.sampling.sampling_batch_info:SamplingBatchInfo.from_schedule_batch", _with_seeds)
+        # Otherwise DP attention pins memory, which needs a GPU's driver.
+        batches, is_cpu = patching.locate(f"{_SRT}.model_executor.forward_batch_info:_is_cpu")
+        setattr(batches, is_cpu, getattr(batches, is_cpu) or True)
 
 
 def _offer(resolve_once: Any, args: Any) -> Any:
@@ -60,11 +93,11 @@ def _offer(resolve_once: Any, args: Any) -> Any:
     return resolve_once(args)
 
 
-def _unwrapped(original: Any, runner: Any, backend: Any) -> Any:
-    return backend
+def _unwrapped(original: Any, runner: Any, full_attn_backend: Any) -> Any:
+    return full_attn_backend
 
 
-def _unchanged(original: Any, model_config: Any, *args: Any) -> Any:
+def _unchanged(original: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
     return model_config
 
 
@@ -83,22 +116,17 @@ def _screen_config(get_config: Any, model: str, *args: Any, **kwargs: Any) -> An
     return hf_config
 
 
-def _skip(original: Any, *args: Any) -> None:
+def _skip(original: Any, *args: Any, **kwargs: Any) -> None:
     return None
 
 
-def _validate_request(validate: Any, manager: Any, request: Any, input_ids: Any) -> None:
-    refusals.check_request(request, input_ids, manager.model_config.vocab_size)
-    validate(manager, request, input_ids)
-
-
-def _vary_seeds(send: Any, manager: Any, request: Any) -> Any:
+def _vary_seeds(send: Any, manager: Any, tokenized_obj: Any) -> Any:
     """The `n` samples of a prompt share one set of parameters, and with one seed they would all be alike."""
-    shared = getattr(request, "sampling_params", None)
-    if shared is not None and shared.n > 1 and shared.sampling_seed is not None:
-        request.sampling_params = copy.copy(shared)
+    shared = tokenized_obj.sampling_params
+    if shared.n > 1 and shared.sampling_seed is not None:
+        tokenized_obj.sampling_params = copy.copy(shared)
         shared.sampling_seed = (shared.sampling_seed + 1) % 2**63
-    return send(manager, request)
+    return send(manager, tokenized_obj)
 
 
 def _with_seeds(from_schedule_batch: Any, cls: type, batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -133,5 +161,5 @@ def _cache_bytes(original: Any, configurator: Any, pre_model_load_memory: float)
     if configurator.model_config.atom_has_state:
         size = int(configurator._handle_max_mamba_cache(size / GIB) * GIB)
         if size <= 0:
-            raise MemoryError("The requests' state leaves no memory for the cache. Lower --max-running-requests.")
+            raise MemoryError("ATOM has no memory for the cache beside the states. Lower --max-running-requests.")
     return size

@@ -7,12 +7,16 @@ from sglang.srt.runtime_context import get_parallel
 from atom_core import machine
 from atom_core.errors import UnsupportedError
 from atom_core.parallel.groups import Group, Groups
+from atom_sglang import compat
 
 
 def planned(args: Any) -> Groups:
-    dp = max(args.attn_dp_size, args.dp_size if args.enable_dp_attention else 1)
+    dp = compat.attention_dp_size(args)
     if args.tp_size % dp:
-        raise UnsupportedError(f"--tp-size {args.tp_size} counts all ranks, so the DP size {dp} must divide it.")
+        raise UnsupportedError(
+            f"ATOM cannot divide {args.tp_size} ranks into {dp} DP groups. "
+            "--tp-size counts all ranks, so give a multiple of the DP size."
+        )
     return Groups.planned(tp=args.tp_size // dp, dp=dp, expert_shards=args.ep_size)
 
 

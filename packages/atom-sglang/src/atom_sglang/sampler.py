@@ -7,14 +7,19 @@ from sglang.srt.layers.sampler import Sampler
 from torch import Tensor
 
 from atom_core.hosting import sampling
+from atom_sglang import compat
 
 
 class AtomSampler(Sampler):
     def _sample_from_probs(
         self, probs: Tensor, sampling_info: Any, positions: Tensor, simple_sampling_case: bool
     ) -> tuple[Tensor, None]:
-        info, tokens = sampling_info, []
-        options = (info.top_ks, info.top_ps, info.min_ps, info.sampling_seed, positions)
+        seeds = compat.seeds(sampling_info)
+        if seeds is None:
+            # Every rank's generator has the same seed, so they agree on these.
+            seeds = torch.randint(2**62, (len(probs),))
+        tokens = []
+        options = (sampling_info.top_ks, sampling_info.top_ps, sampling_info.min_ps, seeds, positions)
         for scores, (top_k, top_p, min_p, seed, position) in zip(
             probs.log().numpy(), zip(*(option.tolist() for option in options), strict=False), strict=True
         ):

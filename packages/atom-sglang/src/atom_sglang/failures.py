@@ -1,0 +1,135 @@
+"""Fails a request, and it alone, when its logits hold no token to choose.
+
+A step notes a fault for each row on the model's device, and makes the row harmless. The scheduler reads the notes
+when it takes the step's tokens, so nothing here makes it wait for a GPU.
+"""
+
+import enum
+from collections.abc import Iterator
+from http import HTTPStatus
+from typing import Any
+
+import torch
+from sglang.srt.managers.schedule_batch import FINISH_ABORT
+from torch import Tensor
+
+from atom_core.hosting import sampling
+from atom_sglang import compat
+from atom_sglang.errors import RequestError
+
+# Below this a bias has swamped the model's own logits in float32, so that all tokens tie.
+_BANNED_BELOW = -1e6
+# Above this a logit overflows at the lowest temperature.
+_OVERFLOW_ABOVE = 1e32
+_OVERFLOW = (
+    "ATOM cannot choose a token, because this request's bias, penalties or logit processor made the logits overflow. "
+    "Use milder values."
+)
+_ERROR_TYPE = "AtomLogitsError"
+
+
+class _Fault(enum.IntEnum):
+    NONE = 0
+    NOT_FINITE = 1
+    ALL_BANNED = 2
+    OVERFLOW = 3
+
+
+class _Faults:
+    """The first fault of each row of a step."""
+
+    def __init__(self, logits: Tensor) -> None:
+        self._codes = torch.zeros(len(logits), dtype=torch.int8, device=logits.device)
+        self._on_host = self._codes
+        self._copied = torch.cuda.Event() if logits.is_cuda else None
+
+    def note(self, fault: _Fault, rows: Tensor, logits: Tensor) -> None:
+        """`rows` is a mask. Those rows of `logits` become zeros, which every sampler can draw from."""
+        if logits.is_cpu and not rows.any():
+            return
+        logits.masked_fill_(rows[:, None], 0)
+        self._codes.masked_fill_(rows & (self._codes == _Fault.NONE), fault)
+        if self._copied is not None:
+            self._on_host = self._codes.to("cpu", non_blocking=True)
+            self._copied.record()
+
+    def read(self) -> list[int]:
+        if self._copied is not None:
+            self._copied.synchronize()
+        return self._on_host.tolist()
+
+
+def after_forward(original: Any, runner: Any, forward_batch: Any, *args: Any, **kwargs: Any) -> Any:
+    """Judges the model's own logits, before a mask can hide a NaN. This lies outside any captured graph."""
+    result = original(runner, forward_batch, *args, **kwargs)
+    logits = result.logits_output.next_token_logits
+    faults = _Faults(logits)
+    finite = logits.amax(dim=-1).isfinite() & logits.amin(dim=-1).isfinite()
+    faults.note(_Fault.NOT_FINITE, ~finite, logits)
+    result.logits_output.atom_faults = faults
+    return result
+
+
+def before_sampling(
+    original: Any, sampler: Any, logits_output: Any, sampling_info: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Judges what penalties, grammars, biases and custom processors have left."""
+    logits = logits_output.next_token_logits
+    sampling_info = compat.apply_custom_processors(sampler, logits, sampling_info)
+    peak = logits.amax(dim=-1)
+    logits_output.atom_faults.note(_Fault.ALL_BANNED, peak < _BANNED_BELOW, logits)
+    logits_output.atom_faults.note(_Fault.OVERFLOW, peak.isnan() | (peak > _OVERFLOW_ABOVE), logits)
+    return original(sampler, logits_output, sampling_info, *args, **kwargs)
+
+
+def before_results(original: Any, scheduler: Any, batch: Any, result: Any) -> Any:
+    """Marks the requests whose rows had a fault, just before SGLang gives them their tokens."""
+    if batch.reqs:
+        for request, fault in _faulty_requests(batch, result):
+            if not (request.finished() or request.is_retracted or request.discard_output_reason):
+                request.discard_output_reason = _reason(fault, scheduler)
+                request.skip_radix_cache_insert = True
+    return original(scheduler, batch, result)
+
+
+def finish(original: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    """SGLang heeds the mark only after a prompt, and a grammar's complaint about the token would replace it."""
+    request.to_finish = request.discard_output_reason or request.to_finish
+    return original(request, *args, **kwargs)
+
+
+async def report(original: Any, manager: Any, out: Any, state: Any, is_stream: bool) -> Any:
+    """In the front process. SGLang would end a stream with an ordinary chunk, which holds the faulty row's token."""
+    last_chunk = await original(manager, out, state, is_stream)
+    reason = out["meta_info"]["finish_reason"]
+    if reason.get("err_type") == _ERROR_TYPE:
+        raise RequestError(reason["message"], reason["status_code"])
+    return last_chunk
+
+
+def _faulty_requests(batch: Any, result: Any) -> Iterator[tuple[Any, int]]:
+    output = result.logits_output
+    if output.input_token_logprobs is not None:
+        if result.copy_done is not None:
+            result.copy_done.synchronize()
+        for request, logprobs in zip(batch.reqs, prompt_logprobs(result), strict=True):
+            if request.return_logprob and not logprobs.isfinite().all():
+                yield request, _Fault.NOT_FINITE
+    for request, fault in zip(batch.reqs, output.atom_faults.read(), strict=True):
+        if fault and not compat.prompt_continues(request, batch):
+            yield request, fault
+
+
+def prompt_logprobs(result: Any) -> tuple[Tensor, ...]:
+    """Each request's part of the logprobs that a step computed for prompt tokens."""
+    spans = zip(result.extend_logprob_start_len_per_req, result.extend_input_len_per_req, strict=True)
+    parts: tuple[Tensor, ...] = result.logits_output.input_token_logprobs.split([end - start for start, end in spans])
+    return parts
+
+
+def _reason(fault: int, scheduler: Any) -> Any:
+    if fault == _Fault.NOT_FINITE:
+        message = scheduler.tp_worker.model_runner.model.core.explain_non_finite()
+        return FINISH_ABORT(message, HTTPStatus.INTERNAL_SERVER_ERROR, _ERROR_TYPE)
+    message = sampling.ALL_BANNED if fault == _Fault.ALL_BANNED else _OVERFLOW
+    return FINISH_ABORT(message, HTTPStatus.BAD_REQUEST, _ERROR_TYPE)

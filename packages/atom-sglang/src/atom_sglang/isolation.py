@@ -1,0 +1,56 @@
+"""Keeps what happens to one request in SGLang's scheduler from reaching the others."""
+
+from http import HTTPStatus
+from typing import Any
+
+import torch
+from sglang.srt.managers.io_struct import AbortReq
+from sglang.srt.managers.schedule_batch import FINISH_ABORT
+
+from atom_sglang import errors, failures
+from atom_sglang.log import logger
+
+
+def admit(original: Any, scheduler: Any, recv_req: Any, *args: Any, **kwargs: Any) -> None:
+    """Some errors depend on what only the scheduler knows, such as a session's history. They would end the server."""
+    try:
+        original(scheduler, recv_req, *args, **kwargs)
+    except Exception as error:
+        logger.exception("SGLang failed to admit a request.")
+        reason = FINISH_ABORT(str(errors.unreadable(error)), HTTPStatus.BAD_REQUEST)
+        abort = AbortReq(rid=recv_req.rid, finished_reason=reason.to_json())
+        scheduler.ipc_channels.send_to_tokenizer.send_output(abort, recv_req)
+
+
+def matches_exactly(original: Any, abort: Any, rid: str) -> bool:
+    """SGLang matches ids by prefix, so a client that dropped the request "1" would also end "10"."""
+    return bool(abort.abort_all or rid == abort.rid)
+
+
+def abort_exactly(original: Any, scheduler: Any, recv_req: Any) -> Any:
+    """As `matches_exactly`, where the comparison is written inline. The others have another id meanwhile."""
+    known = {*scheduler.collect_inflight_reqs(), *scheduler.waiting_queue, *scheduler.grammar_manager.grammar_queue}
+    known.add(scheduler.chunked_req)
+    others = {req: req.rid for req in known if req and not (recv_req.abort_all or req.rid == recv_req.rid)}
+    for request in others:
+        request.rid = ""
+    try:
+        return original(scheduler, recv_req)
+    finally:
+        for request, rid in others.items():
+            request.rid = rid
+
+
+def drop_unread_logprobs(original: Any, processor: Any, batch: Any, result: Any) -> Any:
+    """SGLang skips a retracted or finished request but not its prompt's logprobs, which the next one would get."""
+    output = result.logits_output
+    if output.input_token_logprobs is not None:
+        if result.copy_done is not None:
+            result.copy_done.synchronize()
+        parts = zip(batch.reqs, failures.prompt_logprobs(result), strict=True)
+        output.input_token_logprobs = torch.cat([part[:0] if _is_skipped(req) else part for req, part in parts])
+    return original(processor, batch, result)
+
+
+def _is_skipped(request: Any) -> bool:
+    return bool(request.is_retracted or (request.finished() and request.inflight_middle_chunks <= 0))

@@ -1,0 +1,152 @@
+"""Checks each request in SGLang's front process, where an error reaches its sender and nobody else."""
+
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+from fastapi import HTTPException
+from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
+from sglang.srt.managers.io_struct import GenerateReqInput
+
+from atom_sglang import compat, errors, fields
+from atom_sglang.errors import RequestError
+from atom_sglang.log import logger
+from atom_sglang.refusals import LEAVE_OUT, MERGE_ADAPTER, USE_SGLANG_ALONE, Feature, value_of
+
+_FEATURES = (
+    Feature("LoRA", MERGE_ADAPTER, ("lora_path", "lora_id")),
+    Feature("embeddings as input", "Send text or token ids.", ("input_embeds", "positional_embed_overrides")),
+    Feature("video or audio", "Send text and images.", ("video_data", "audio_data")),
+    Feature("a client's hashes of images, which decide what others find in the cache", LEAVE_OUT, ("mm_hashes",)),
+    Feature("watermarking", LEAVE_OUT, ("watermark",)),
+    Feature("attention to later tokens", USE_SGLANG_ALONE, ("bidir_prefix_len", "decision_layout")),
+    Feature(
+        "scores at chosen positions",
+        "Ask for the prompt's logprobs with logprob_start_len.",
+        ("multi_item_delimiter_indices", "token_indices_to_pool"),
+    ),
+    Feature("auxiliary outputs", LEAVE_OUT, ("return_sampling_mask", "return_routed_experts", "return_indexer_topk")),
+    Feature(
+        "disaggregation",
+        LEAVE_OUT,
+        (
+            "bootstrap_host",
+            "bootstrap_port",
+            "bootstrap_room",
+            "bootstrap_pair_key",
+            "decode_tp_size",
+            "disagg_prefill_dp_rank",
+            "kv_hints",
+            "encoder_urls",
+            "encoder_handoff",
+            "need_wait_for_mm_inputs",
+            "num_items_assigned",
+        ),
+    ),
+    Feature("setting SGLang's internal fields", LEAVE_OUT, ("http_worker_ipc",)),
+)
+_POOLING = Feature("pooling models", USE_SGLANG_ALONE, ())
+_BEAM_SEARCH = Feature("beam search", "Sample several answers with n.", ())
+# Each is a Python object in three processes, so many more would exhaust the memory.
+_MOST_LOGPROBS = 2**23
+
+
+async def generate(original: Any, manager: Any, obj: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+    """Wraps the way in of every route and of `Engine`, before SGLang splits a request into its prompts."""
+    try:
+        _check_request(obj, manager.model_config.vocab_size)
+        async with contextlib.aclosing(original(manager, obj, *args, **kwargs)) as outputs:
+            async for output in outputs:
+                yield output
+    except (ValueError, HTTPException):
+        raise
+    except (TypeError, LookupError, AttributeError, ArithmeticError, AssertionError, RecursionError) as error:
+        logger.exception("SGLang failed to read a request.")
+        raise errors.unreadable(error) from error
+
+
+def check_prompt(original: Any, manager: Any, obj: Any, input_ids: Any, *args: Any, **kwargs: Any) -> None:
+    """Wraps SGLang's own checks of one tokenized prompt."""
+    vocab_size = manager.model_config.vocab_size
+    vars(obj).update(fields.parse(fields.Prompt, obj, vocab_size))
+    if obj.rid.startswith(HEALTH_CHECK_RID_PREFIX) and obj.log_metrics:
+        raise RequestError(f"ATOM keeps ids that start with {HEALTH_CHECK_RID_PREFIX} for SGLang. Choose another rid.")
+    if manager.mm_processor is None and obj.contains_mm_input():
+        raise RequestError("ATOM is serving this model without images. Send only text, or serve a model that sees.")
+    if manager.enable_metrics and (unknown := set(obj.custom_labels or ()) - set(manager.metrics_collector.labels)):
+        raise RequestError(
+            f"ATOM has no metric label {min(unknown)!r}. Add it to --tokenizer-metrics-allowed-custom-labels."
+        )
+    _check_tokens(obj, input_ids, vocab_size)
+    original(manager, obj, input_ids, *args, **kwargs)
+    _check_logprobs(obj, len(input_ids), manager.model_config)
+
+
+def _is_set(value: Any) -> bool:
+    """A batch has a list of its prompts' values."""
+    if isinstance(value, list):
+        return any(map(_is_set, value))
+    return value is not None and value is not False
+
+
+def _check_request(request: Any, vocab_size: int) -> None:
+    if not isinstance(request, GenerateReqInput):
+        raise RequestError(_POOLING.refusal("a request for embeddings, classes or ranks"))
+    for feature in _FEATURES:
+        for name in compat.present(*feature.names):
+            if _is_set(value_of(request, name)):
+                raise RequestError(feature.refusal(name))
+    if request.text == []:
+        raise RequestError("ATOM got an empty list of prompts. Send at least one.")
+    _check_images(request.image_data)
+    if isinstance(request.sampling_params, list):
+        request.sampling_params = [_checked_sampling(values, vocab_size) for values in request.sampling_params]
+    elif request.sampling_params is not None:
+        request.sampling_params = _checked_sampling(request.sampling_params, vocab_size)
+
+
+def _check_images(images: Any) -> None:
+    if isinstance(images, list):
+        for image in images:
+            _check_images(image)
+    elif isinstance(images, dict) and "format" in images:
+        raise RequestError("ATOM does not take an image's features or embeddings (image_data). Send the image itself.")
+
+
+def _checked_sampling(values: Any, vocab_size: int) -> dict[str, Any]:
+    if not isinstance(values, dict):
+        raise RequestError(f"ATOM cannot take {values!r:.80} for sampling_params. Give a dictionary.")
+    sampling = fields.parse(fields.Sampling, values, vocab_size)
+    if sampling.beam_width not in (None, 1):
+        raise RequestError(_BEAM_SEARCH.refusal("beam_width"))
+    if _is_set(sampling.watermark):
+        raise RequestError("ATOM does not support watermarking (watermark). Leave it out.")
+    return {name: value for name, value in sampling if name in sampling.model_fields_set}
+
+
+def _check_tokens(request: Any, prompt: Sequence[int], vocab_size: int) -> None:
+    # A session's history may stand in for the prompt. The scheduler checks that it does.
+    if not prompt and not (request.session_params or {}).get("id"):
+        raise RequestError("ATOM cannot continue an empty prompt. Send at least one token.")
+    for token in (min(prompt), max(prompt)) if prompt else ():
+        if not 0 <= token < vocab_size:
+            raise RequestError(f"ATOM's vocabulary for this model has no token {token}. Use 0 to {vocab_size - 1}.")
+
+
+def _check_logprobs(request: Any, prompt_length: int, model_config: Any) -> None:
+    top = request.top_logprobs_num or 0
+    if top > model_config.vocab_size:
+        raise RequestError(
+            f"ATOM cannot rank {top} tokens of a vocabulary of {model_config.vocab_size}. Lower top_logprobs_num."
+        )
+    positions = request.sampling_params.get("max_new_tokens")
+    if positions is None:
+        positions = model_config.context_len - prompt_length
+    if request.logprob_start_len not in (None, -1):
+        positions += prompt_length
+    count = positions * (top + len(request.token_ids_logprob or ())) * request.sampling_params.get("n", 1)
+    if request.return_logprob and count > _MOST_LOGPROBS:
+        raise RequestError(
+            f"ATOM returns at most {_MOST_LOGPROBS} logprobs for a prompt, and this one may need {count}. "
+            "Ask for fewer at each position, or for fewer new tokens."
+        )
