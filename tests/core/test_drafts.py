@@ -96,11 +96,11 @@ def test_an_unquantized_head_in_an_fp8_model(tmp_path):
 def test_a_head_that_is_absent_or_incomplete(tiny, tmp_path):
     with pytest.raises(CheckpointError, match="LlamaForCausalLM has no MTP head"):
         load(tiny("llama"))
-    with pytest.raises(CheckpointError, match=r"Missing tensors: mtp\.3\."):
+    with pytest.raises(CheckpointError, match="stores no MTP head"):
         load(tiny("qwen3-next"))
     folder = heads.WithHead("deepseek-v3").save(tmp_path)
     checkpoints.edit_tensors(folder, lambda tensors: tensors.pop("model.layers.3.hnorm.weight"))
-    with pytest.raises(CheckpointError, match=r"Missing tensors: mtp\.3\.hnorm\.weight\.$"):
+    with pytest.raises(CheckpointError, match=r"Missing tensors: mtp\.3\.hnorm\.weight\. Check"):
         load(folder)
     checkpoints.edit_config(folder, num_nextn_predict_layers=0)
     with pytest.raises(CheckpointError, match="has no MTP head"):

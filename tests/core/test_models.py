@@ -257,7 +257,6 @@ def test_deepseek_v4_as_released(tmp_path):
         num_hash_layers=1,
         qk_rope_head_dim=8,
         rope_scaling={"type": "yarn", "factor": 8, "original_max_position_embeddings": 64},
-        expert_dtype="fp4",
         quantization_config={"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]},
     )
     assert_logits(Runner(folder).logits(prompt(300)), reference.logits(twin, prompt(300)))

@@ -82,6 +82,10 @@ def _indexed(weight_map):
     return write
 
 
+def _beside(name, values):
+    return lambda folder: (folder / name).write_text(json.dumps(values))
+
+
 def _header(entry):
     header = json.dumps({"a": {"dtype": "U8", "data_offsets": [0, 0], **entry}}).encode()
     return lambda folder: (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
@@ -93,7 +97,15 @@ def _header(entry):
         (_renamed("pytorch_model.bin"), "pickle.*save_pretrained"),
         (_renamed("model-Q4_0.gguf"), "GGUF.*original"),
         (_renamed("model.safetensors.incomplete"), "download"),
-        (_renamed("model-00001-of-00001.safetensors"), "model-00001-of-00001.safetensors"),
+        (_renamed("model-00001-of-00002.safetensors"), "lacks model-00002-of-00002.safetensors"),
+        (_renamed("consolidated.safetensors"), "Mistral's own format.*transformers' format"),
+        (lambda f: (f / "config.json").rename(f / "params.json"), "Mistral's own format"),
+        (lambda f: (f / "config.json").rename(f / "adapter_config.json"), "PEFT adapter.*merge_and_unload"),
+        (_beside("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}), "weight format modelopt FP8"),
+        (_beside("quantize_config.json", {"bits": 4}), "weight format gptq"),
+        (_beside("quant_config.json", {"w_bit": 4}), "weight format awq"),
+        (lambda f: edit_config(f, quantization_config={"quant_algo": "FP8"}), "weight format modelopt FP8"),
+        (lambda f: edit_config(f, architectures=["BertModel"]), "BertModel. It runs only decoders"),
         (_dangling, "download"),
         (_pipe, "not a regular file"),
         (lambda f: (f / "config.json").write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
@@ -106,7 +118,11 @@ def _header(entry):
         (_indexed({str(i): str(i) for i in range(20000)}), "at most 10000"),
         (lambda f: os.truncate(f / "config.json", 1 << 34), "at most"),
         (lambda f: edit_config(f, deep=functools.reduce(lambda inner, _: [inner], range(99), [])), "nested"),
-        (lambda f: edit_config(f, num_hidden_layers=10**9), "at most 1024"),
+        (lambda f: edit_config(f, num_hidden_layers=10**9), "at most 384"),
+        (lambda f: os.truncate(f / "config.json", 17_000_000), "at most 16000000"),
+        (lambda f: edit_config(f, many=[0] * 500_000), "items.*at most 400000"),
+        (lambda f: (f / "model.safetensors").write_bytes((49_000_000).to_bytes(8, "little")), "at most 48000000"),
+        (_header({"shape": [0], "many": ["data_offsets"] * 330_000}), "tensors.*at most 320000"),
         (lambda f: edit_config(f, head_dim=2**30), "at most"),
         (_header({"shape": [0, *[2**62] * 99]}), "malformed"),
         (_header({"shape": [0, 2**70]}), "malformed"),
@@ -114,8 +130,9 @@ def _header(entry):
 )
 def test_refusals(folder, change, message):
     change(folder)
-    with pytest.raises(CheckpointError, match=message):
+    with pytest.raises(CheckpointError, match=message) as refusal:
         Runner(folder)
+    assert "ATOM" in str(refusal.value)
 
 
 def test_remote_code_is_not_run(tiny, folder):
@@ -125,7 +142,7 @@ def test_remote_code_is_not_run(tiny, folder):
 
 
 def test_counts_that_multiply_are_refused_early(tiny, tmp_path):
-    edit_config(folder := checkpoints.copy(tiny("mixtral"), tmp_path), num_hidden_layers=1000, num_local_experts=8000)
+    edit_config(folder := checkpoints.copy(tiny("mixtral"), tmp_path), num_hidden_layers=380, num_local_experts=1000)
     with pytest.raises(CheckpointError, match=r"and 9\d\d\d more"):
         Runner(folder)
 

@@ -118,6 +118,14 @@ def test_every_weight_format(tmp_path):
     assert_like_one_rank(folders, [Layout(tp=2), Layout(tp=2, ep=2)])
 
 
+def test_ranks_take_unequal_parts_where_equal_ones_would_cut_a_block(tmp_path):
+    """As GPT-OSS's experts of 2880 channels need on 8 ranks."""
+    sizes = {"intermediate_size": 160, "num_key_value_heads": 4, **_FOUR_HEADS}
+    experts, _ = quantization.save_with_twin("gpt-oss", "mxfp4", tmp_path / "experts", **sizes)
+    dense, _ = quantization.save_with_twin("qwen3", "compressed int4", tmp_path / "dense", **sizes)
+    assert_like_one_rank([experts, dense], [Layout(tp=4)])
+
+
 def test_bounds_are_the_largest_over_dp_and_then_over_pcp():
     def work():
         groups = Layout(dp=2, pcp=2).groups()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, get_args
 
 from atom_core import registry
-from atom_core.errors import CheckpointError
+from atom_core.errors import NO_HEAD_REMEDY, cannot_load
 
 if TYPE_CHECKING:
     import torch
@@ -52,13 +52,14 @@ class Backbone:
 
         row = registry.find(config.architectures)
         if self.speculation == "head" and registry.Capability.DRAFT_HEAD not in row.capabilities:
-            raise CheckpointError(f"{row.name} has no MTP head to draft with.")
+            raise cannot_load(f"{row.name} has no MTP head to draft with", NO_HEAD_REMEDY)
         device, groups = torch.device(self.device or "cpu"), self.groups or Groups()
         capacity = Capacity(self.max_tokens, self.max_requests, self.max_context)
         kernels = choose_kernels(device, dtype, capacity) if self.device else ReferenceKernels()
         if kernels.uses("aiter"):
             groups = amd.with_aiter(groups, device)
-        context = Context(kernels, device, dtype, self.max_tokens, groups, self.images, self.speculation)
+        images = self.images and registry.Capability.MULTIMODAL in row.capabilities
+        context = Context(kernels, device, dtype, self.max_tokens, groups, images, self.speculation)
         model: CausalLM = row.load()(config, context)
         return model.eval()
 

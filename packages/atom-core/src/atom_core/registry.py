@@ -10,9 +10,12 @@ from importlib.metadata import entry_points
 from types import MappingProxyType
 from typing import Any
 
-from atom_core.errors import CheckpointError
+from atom_core.errors import CheckpointError, cannot_load
 
 ENTRY_POINT_GROUP = "atom.architectures"
+_GENERATIVE = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
+# High, because most names share their ending.
+_LIKENESS = 0.9
 
 
 class Capability(Flag):
@@ -77,6 +80,8 @@ _BUILT_IN = (
     _row(
         "Qwen3_5MoeForConditionalGeneration", "qwen_next:Qwen35Moe", _MOE | _HYBRID | _IMAGES, head_name="Qwen3_5MoeMTP"
     ),
+    _row("Qwen3_5ForCausalLM", "qwen_next:Qwen35", _HYBRID, head_name="Qwen3_5MTP"),
+    _row("Qwen3_5MoeForCausalLM", "qwen_next:Qwen35Moe", _MOE | _HYBRID, head_name="Qwen3_5MoeMTP"),
     _row(_KIMI, "kimi:KimiK25", _LATENT | _IMAGES),
     _row("Kimi_K25ForConditionalGeneration", "kimi:KimiK25", _LATENT | _IMAGES, alias=_KIMI),
 )
@@ -100,14 +105,28 @@ def head_names() -> set[str]:
 
 
 def find(names: Sequence[str]) -> Architecture:
-    """The first of a checkpoint's architectures that has a row."""
+    """The first of a checkpoint's architectures that has a row, under its own name or that of its base model."""
     rows = architectures()
     for name in names:
-        if name in rows:
-            return rows[name]
+        for spelling in (name, *_with_heads(name)):
+            if spelling in rows:
+                return rows[spelling]
     if not names:
-        raise CheckpointError('config.json does not list its "architectures".')
-    nearest = difflib.get_close_matches(names[0], rows, n=3, cutoff=0)
+        raise cannot_load('config.json does not list its "architectures"', "Add the one from `atom models` that it is.")
+    message = f"ATOM does not support the architecture {', '.join(names):.200}."
+    if nearest := difflib.get_close_matches(names[0][:200], rows, n=3, cutoff=_LIKENESS):
+        message += f" The nearest supported are {', '.join(nearest)}."
+    elif not names[0].endswith(_GENERATIVE):
+        message += " It runs only decoders that generate text, and no embedding, reranking or classification models."
     raise CheckpointError(
-        f"ATOM does not support the architecture {', '.join(names)}. The nearest supported are {', '.join(nearest)}."
+        f"{message} Use a model whose architecture `atom models` lists, or serve this one without ATOM."
     )
+
+
+def _with_heads(base_model: str) -> list[str]:
+    """What transformers calls a base model, such as LlamaModel, once it has an output layer."""
+    if base_model.endswith("TextModel"):
+        return [base_model.removesuffix("TextModel") + "ForCausalLM"]
+    if base_model.endswith("Model"):
+        return [base_model.removesuffix("Model") + head for head in ("ForConditionalGeneration", "ForCausalLM")]
+    return []

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from atom_core.checkpoint.formats import WeightFormat
 from atom_core.checkpoint.safetensors import StoredTensor
-from atom_core.errors import CheckpointError
+from atom_core.errors import CheckpointError, cannot_load
 
 Shape = tuple[int, ...]
 Fetch = Callable[[str], Tensor]
@@ -43,7 +43,13 @@ class Claims:
     def report(self, kind: str, detail: str) -> None:
         self._problems.setdefault(kind, []).append(detail)
         if len(self._problems[kind]) >= _MOST_COLLECTED:
-            raise CheckpointError(f"The weights do not match config.json. {self.problems()} The search stopped there.")
+            raise self.error()
+
+    def error(self) -> CheckpointError:
+        return cannot_load(
+            f"its weights do not match its config.json. {self.problems().removesuffix('.')}",
+            "Check that both come from the same model, and that no override changes a size.",
+        )
 
     def problems(self) -> str:
         def some(items: list[str]) -> str:

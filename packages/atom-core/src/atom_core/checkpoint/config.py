@@ -1,41 +1,55 @@
 """Typed access to config.json."""
 
 import math
-import re
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from atom_core.checkpoint.files import CONFIG, INDEX, SINGLE_FILE, read_json
-from atom_core.errors import CheckpointError
+from atom_core.checkpoint import files, limits
+from atom_core.checkpoint.files import CONFIG, INDEX, SINGLE_FILE
+from atom_core.checkpoint.json_files import read_json
+from atom_core.errors import CheckpointError, cannot_load
 
-# Far above any released model, and low enough that building one is quick. The first pattern in a key applies.
-_LIMITS = {
-    "hidden_layers|predict_layers|mtp_layers|^depth|iters|hc_mult|kernel_dim": 1024,
-    "experts|heads|group$|groups$|patch_size|merge_size|channels|pos_emb": 8192,
-    "_dim$|rank|topk": 1 << 16,
-    "_size$": 1 << 24,
-    "": 2**31 - 1,
-}
+FORMAT_KEYS = ("quantization_config", "compression_config", "quantization")
+"""Where a config declares its weight format."""
+
+_REMEDY = "Correct that key if it is a mistake, or use another checkpoint."
 
 
 class Config:
     """A key that is absent or null takes the caller's default. Without one, or with a wrong type, it is an error."""
 
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+    def __init__(self, values: Mapping[str, Any], prefix: str = "", used_keys: set[str] | None = None) -> None:
         self.values = values
+        self.used_keys = set() if used_keys is None else used_keys
+        """The keys that were asked for, here or in any config made from this one."""
         self._prefix = prefix
 
     @classmethod
     def read(cls, folder: Path) -> "Config":
-        if not (folder / CONFIG).exists() and any(folder.glob("*.gguf")):
-            raise CheckpointError(
-                f"{folder} has no {CONFIG}, and ATOM does not read GGUF. Use the original safetensors."
-            )
+        """config.json, with the weight format that a file beside it may declare."""
+        files.refuse_adapter(folder)
+        if not (folder / CONFIG).exists():
+            raise files.no_config(folder)
         config = cls(read_json(folder / CONFIG))
         if config.text("transformers_weights", SINGLE_FILE) not in (SINGLE_FILE, INDEX):
             raise config.invalid("transformers_weights", f"ATOM reads only {SINGLE_FILE}, or {INDEX}")
+        if not config.format_section.values and (declared := _format_beside(folder)):
+            return cls({**config.values, "quantization_config": declared})
         return config
+
+    @property
+    def format_section(self) -> "Config":
+        """The section that declares the weight format. It is empty if there is none."""
+        sections = (parent.section(key) for parent in (self, self.section("text_config")) for key in FORMAT_KEYS)
+        return next((section for section in sections if section.values), Config({}))
+
+    @property
+    def language_model(self) -> "Config":
+        """The section that describes the decoder, which is the whole config unless the model has several parts."""
+        text = self.section("text_config")
+        return text if text.has("hidden_size") else self
 
     @property
     def architectures(self) -> list[str]:
@@ -43,7 +57,22 @@ class Config:
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
         """Fills absent keys only: a family may default to a window that an explicit null turns off."""
-        return Config({**defaults, **self.values}, self._prefix)
+        return self.replaced(ChainMap(self.values, defaults))  # type: ignore[arg-type]
+
+    def with_values(self, values: Mapping[str, Any]) -> "Config":
+        return self.replaced(ChainMap(values, self.values))  # type: ignore[arg-type]
+
+    def replaced(self, values: Mapping[str, Any]) -> "Config":
+        """A config of these values alone, whose use counts as this one's."""
+        return Config(values, self._prefix, self.used_keys)
+
+    def require(self, supported: Mapping[str, Sequence[Any]]) -> None:
+        """Refuses each of these keys that is given any value but its listed ones."""
+        for key, choices in supported.items():
+            self.used_keys.add(key)
+            if self.has(key) and self.values[key] not in choices:
+                only = " or ".join(repr(choice) for choice in choices if choice != {}) or "its absence"
+                raise self.invalid(key, f"ATOM supports only {only} for this architecture")
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -53,7 +82,7 @@ class Config:
         return next(filter(self.has, spellings), spellings[-1])
 
     def integer(self, key: str, default: int | None = None, *, minimum: int = 1) -> int:
-        most = next(limit for pattern, limit in _LIMITS.items() if re.search(pattern, key))
+        most = limits.BY_KEY.get(key, limits.ANY_INTEGER)
 
         def accepts(value: Any) -> bool:
             return _is_number(value) and value == int(value) and minimum <= value <= most
@@ -80,31 +109,45 @@ class Config:
 
     def integers(self, key: str, default: list[int] | None = None) -> list[int]:
         def accepts(value: Any) -> bool:
-            return isinstance(value, list | tuple) and all(type(item) is int and 0 <= item < 2**31 for item in value)
+            return _is_short_list(value) and all(type(item) is int and 0 <= item < 2**31 for item in value)
 
-        return list(self._get(key, default, accepts, "a list of whole numbers"))
+        return list(self._get(key, default, accepts, f"a list of at most {limits.LAYERS} whole numbers"))
 
     def per_layer(self, key: str, layer: int, choices: Sequence[str], default: str) -> str:
         if not self.has(key):
             return default
-        if len(kinds := self.texts(key)) <= layer or kinds[layer] not in choices:
+        kinds = self._get(key, None, _is_short_list, f"a list of at most {limits.LAYERS} kinds of layer")
+        if len(kinds) <= layer or kinds[layer] not in choices:
             raise self.invalid(key, f"each layer must be {' or '.join(choices)}")
-        return kinds[layer]
+        return str(kinds[layer])
 
     def section(self, key: str) -> "Config":
-        return Config(self._get(key, {}, lambda value: isinstance(value, dict), "an object"), f"{self._prefix}{key}.")
+        values = self._get(key, {}, lambda value: isinstance(value, dict), "an object")
+        return Config(values, f"{self._prefix}{key}.", self.used_keys)
 
     def invalid(self, key: str, reason: str) -> CheckpointError:
-        return CheckpointError(f"{CONFIG}: {self._prefix}{key} is {self.values.get(key)!r}, but {reason}.")
+        return cannot_load(f"in {CONFIG}, {self._prefix}{key} is {self.values.get(key)!r:.200}, but {reason}", _REMEDY)
 
     def _get(self, key: str, default: Any, accepts: Callable[[Any], bool], expected: str) -> Any:
+        self.used_keys.add(key)
         if not self.has(key):
             if default is None:
-                raise CheckpointError(f"{CONFIG} lacks {self._prefix}{key}.")
+                raise cannot_load(f"{CONFIG} lacks {self._prefix}{key}", "Add it, or download the file again.")
             return default
         if not accepts(self.values[key]):
             raise self.invalid(key, f"must be {expected}")
         return self.values[key]
+
+
+def _format_beside(folder: Path) -> dict[str, Any] | None:
+    for file, name in files.FORMAT_FILES.items():
+        if (folder / file).exists() and (declared := read_json(folder / file)):
+            return {"quant_method": name} | declared
+    return None
+
+
+def _is_short_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) <= limits.LAYERS
 
 
 def _is_number(value: Any) -> bool:

@@ -1,20 +1,30 @@
-"""Finds a checkpoint's folder, and reads the JSON files in it."""
+"""Finds a checkpoint's folder, and the files in it that hold the weights."""
 
-import contextlib
 import functools
-import json
 import os
-import stat
-from collections.abc import Iterator
+import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
 
-from atom_core.errors import CheckpointError
+from atom_core.checkpoint import limits
+from atom_core.checkpoint.json_files import read_json, too_large
+from atom_core.errors import CheckpointError, cannot_load
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+FORMAT_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "quantization_config.json": "of quantization_config.json",
+    "quant_model_description.json": "modelslim",
+}
+"""Files that declare a weight format beside config.json, and the format's name where they give none."""
+
+_ADAPTER_CONFIG = "adapter_config.json"
+_MISTRAL_CONFIG = "params.json"
 _TOKENIZER = (
     "token*",
     "*.model",
@@ -24,7 +34,17 @@ _TOKENIZER = (
     "added_tokens.json",
     "chat_template*",
 )
-_LONGEST_JSON, _DEEPEST, _MOST_SHARDS = 200_000_000, 32, 10_000
+_NUMBERED_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{1,6})-of-(?P<count>\d{1,6})\.safetensors")
+_DOWNLOAD_AGAIN = "If a download was interrupted, run it again."
+_NOT_GGUF = "ATOM does not read GGUF. Use the original safetensors, with ATOM_QUANTIZE=int4 to make them small."
+_NOT_MISTRAL = (
+    "ATOM does not read Mistral's own format (params.json and consolidated.safetensors). "
+    f"Download the model in transformers' format, which has {CONFIG} and model*.safetensors."
+)
+_PICKLE = (
+    "is a pickle, which can run code. If you trust it, load the model with transformers "
+    "and call save_pretrained, which writes safetensors."
+)
 
 
 def locate(
@@ -41,22 +61,21 @@ def locate(
     if os.path.isdir(path):
         return path
     if os.path.exists(path):
-        raise CheckpointError(f"{path} is a file. Give the folder that holds {CONFIG} and the safetensors weights.")
+        remedy = _NOT_GGUF if path.suffix == ".gguf" else f"Give the folder that holds {CONFIG} and the weights."
+        raise cannot_load(f"{path} is a file", remedy)
     if str(model).startswith(("/", ".", "~")):
-        raise CheckpointError(f"{path} is not a folder.")
+        raise cannot_load(f"{path} is not a folder", "Check the path.")
 
     download = functools.partial(_download, str(model), revision, cache_dir, token)
-    folder = download(CONFIG, GENERATION_CONFIG, INDEX, *_TOKENIZER if tokenizer else ())
+    folder = download(CONFIG, GENERATION_CONFIG, INDEX, *FORMAT_FILES, *_TOKENIZER if tokenizer else ())
+    if not (folder / CONFIG).exists():
+        folder = download(_ADAPTER_CONFIG, _MISTRAL_CONFIG)
     if not weights:
         return folder
     # By name, because many repositories hold the weights a second time in another form.
-    return download(*weight_files(folder))
-
-
-def weight_files(folder: Path, single_file: str = SINGLE_FILE) -> list[str]:
-    """transformers also prefers the single file, when a folder has both."""
-    index = folder / f"{single_file}.index.json"
-    return _read_index(index) if index.exists() and not (folder / single_file).exists() else [single_file]
+    if weight_map := read_index(folder):
+        return download(*sorted(set(weight_map.values())))
+    return download(SINGLE_FILE, "model*-of-*.safetensors")
 
 
 @functools.cache
@@ -70,54 +89,89 @@ def _download(
             snapshot_download(repository, revision=revision, cache_dir=cache_dir, token=token, allow_patterns=[*names])
         )
     except Exception as error:
-        raise CheckpointError(f"{repository} is not a folder, and fetching it from the hub failed: {error}") from error
+        raise cannot_load(
+            f"{repository} is not a folder, and fetching it from the hub failed: {error}",
+            "Check the name, the network and your token, or give a folder.",
+        ) from error
 
 
-def _read_index(index: Path) -> list[str]:
-    shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict) or not shards or not all(isinstance(file, str) for file in shards.values()):
-        raise CheckpointError(f'{index} needs a "weight_map" from tensor names to file names.')
-    if len(files := sorted(set(shards.values()))) > _MOST_SHARDS:
-        raise CheckpointError(f"{index} lists {len(files)} files. ATOM reads at most {_MOST_SHARDS}.")
+def refuse_adapter(folder: Path) -> None:
+    """transformers would apply a PEFT adapter that it finds in the folder, so ATOM must not pass over one."""
+    if (folder / _ADAPTER_CONFIG).exists():
+        raise cannot_load(
+            f"{folder} holds a PEFT adapter, which ATOM would not apply",
+            "Merge it into its model with PEFT's merge_and_unload, and save that to a new folder with save_pretrained.",
+        )
+
+
+def no_config(folder: Path) -> CheckpointError:
+    if any(folder.glob("*.gguf")):
+        remedy = _NOT_GGUF
+    elif (folder / _MISTRAL_CONFIG).exists():
+        remedy = _NOT_MISTRAL
+    else:
+        remedy = f"Give the folder that holds it and the weights. {_DOWNLOAD_AGAIN}"
+    return cannot_load(f"{folder} has no {CONFIG}", remedy)
+
+
+def read_index(folder: Path, single_file: str = SINGLE_FILE) -> dict[str, str]:
+    """Each tensor's file. Empty with no index, or beside the single file, which transformers also prefers."""
+    index = folder / f"{single_file}.index.json"
+    if not index.exists() or (folder / single_file).exists():
+        return {}
+    weight_map = read_json(index, limits.INDEX_BYTES).get("weight_map")
+    if not isinstance(weight_map, dict) or set(map(type, weight_map.values())) != {str}:
+        raise cannot_load(f'{index} needs a "weight_map" from tensor names to file names')
+    if len(files := set(weight_map.values())) > limits.SHARDS:
+        raise too_large(str(index), len(files), "files", limits.SHARDS)
     for file in files:
         if Path(file).is_absolute() or ".." in Path(file).parts or "\0" in file:
-            raise CheckpointError(f"{index} points outside its checkpoint, to {file!r}.")
+            raise cannot_load(
+                f"{index} points outside its checkpoint, to {file!r}",
+                "Put that file, or a link to it, into the folder, and list it by its name there.",
+            )
+    return weight_map
+
+
+def weight_files(folder: Path, weight_map: Mapping[str, str], single_file: str = SINGLE_FILE) -> list[str]:
+    """The files that the index lists, or else the single file, or else every shard. Raises if any is absent."""
+    if weight_map:
+        files = sorted(set(weight_map.values()))
+    elif (folder / single_file).exists():
+        return [single_file]
+    else:
+        # A diffusion model's folder also holds variants of its weights, under other names.
+        files = _unindexed_files(folder) if single_file == SINGLE_FILE else []
+    if not files:
+        raise cannot_load(f"{folder} has neither {single_file} nor shards of it", _advice(folder))
+    if missing := [file for file in files if not os.path.exists(folder / file)]:
+        raise cannot_load(f"{folder} lacks {', '.join(missing[:5])}, of its {len(files)} shards", _DOWNLOAD_AGAIN)
     return files
 
 
-@contextlib.contextmanager
-def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
-    """The file and its size."""
-    try:
-        if not stat.S_ISREG((status := path.stat()).st_mode):
-            raise CheckpointError(f"{path} is not a regular file.")
-        with path.open("rb") as file:
-            if file.peek(8).startswith(b"version "):
-                raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
-            yield file, status.st_size
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
+def _unindexed_files(folder: Path) -> list[str]:
+    """With the shards that their numbers imply, so that a lost one is named."""
+    present = [path.name for path in folder.glob("*.safetensors") if path.exists()]
+    files = {name for name in present if not name.startswith(("consolidated", "adapter_", "."))}
+    shards = [shard for name in sorted(files) if (shard := _NUMBERED_SHARD.fullmatch(name))]
+    for shard in {(shard["stem"], shard["count"]): shard for shard in reversed(shards)}.values():
+        count = int(shard["count"])
+        if count + len(files) > 2 * limits.SHARDS:
+            raise too_large(str(folder), count, "shards", limits.SHARDS)
+        # Some count from zero, and then end at the count or just before it. The tensors show whether one is lost.
+        numbers = range(count) if int(shard["number"]) == 0 else range(1, count + 1)
+        digits = len(shard["number"])
+        files.update(f"{shard['stem']}-{number:0{digits}}-of-{shard['count']}.safetensors" for number in numbers)
+    return sorted(files)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    with opened(path) as (file, size):
-        if size > _LONGEST_JSON:
-            raise CheckpointError(f"{path} has {size} bytes. ATOM reads at most {_LONGEST_JSON}.")
-        parsed = parse_json(file.read(), str(path))
-    level: list[Any] = [parsed]
-    for _ in range(_DEEPEST):
-        inner = (item for one in level for item in (one.values() if isinstance(one, dict) else one))
-        level = [item for item in inner if isinstance(item, dict | list)]
-    if level:
-        raise CheckpointError(f"{path} is nested more than {_DEEPEST} deep.")
-    return parsed
-
-
-def parse_json(content: bytes, origin: str) -> dict[str, Any]:
-    try:
-        parsed = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{origin} is not valid JSON: {error}.") from error
-    if not isinstance(parsed, dict):
-        raise CheckpointError(f"{origin} must hold a JSON object.")
-    return parsed
+def _advice(folder: Path) -> str:
+    present = {path.suffix: path.name for path in folder.iterdir() if path.exists() and path.stem != "training_args"}
+    if any(folder.glob("consolidated*")):
+        return _NOT_MISTRAL
+    for suffix in (".bin", ".pt", ".pth"):
+        if suffix in present:
+            return f"{present[suffix]} {_PICKLE}"
+    if ".gguf" in present:
+        return _NOT_GGUF
+    return f"ATOM reads only safetensors weights. {_DOWNLOAD_AGAIN}"

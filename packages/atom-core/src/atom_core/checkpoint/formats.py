@@ -10,11 +10,11 @@ from fnmatch import fnmatchcase
 import regex
 import torch
 
+from atom_core.checkpoint import limits
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.json_files import too_large
 from atom_core.errors import CheckpointError
 from atom_core.kernels.matrix import BLOCK_UNIT, Encoding
-
-KEYS = ("quantization_config", "compression_config", "quantization")
 
 
 @dataclass(frozen=True)
@@ -57,14 +57,19 @@ class WeightFormat:
 
 def read_weight_format(config: Config) -> WeightFormat:
     """Raises CheckpointError, with the format's name, for one that ATOM does not read."""
-    sections = (parent.section(key) for parent in (config, config.section("text_config")) for key in KEYS)
-    section = next((section for section in sections if section.values), None)
-    if section is None:
+    section = config.format_section
+    if not section.values:
         return WeightFormat()
-    method = section.text("quant_method", section.text("quant_algo", "of this quantization_config"))
+    method = section.text("quant_method", "of this quantization_config")
+    # ModelOpt names no method in its older exports, and nests its settings in hf_quant_config.json.
+    modelopt = section.section("quantization") if section.has("quantization") else section
+    if "quant_algo" in modelopt.values and method not in _READERS:
+        if not modelopt.has("quant_algo"):  # only its cache is quantized
+            return WeightFormat()
+        raise _unsupported(f"modelopt {modelopt.text('quant_algo')}")
     if method not in _READERS:
         raise _unsupported(method)
-    weight_format = _READERS[method](section.with_defaults({"expert_dtype": config.values.get("expert_dtype")}))
+    weight_format = _READERS[method](section)
     for scheme in weight_format.schemes:
         if (scheme.block_columns or BLOCK_UNIT) % BLOCK_UNIT:
             raise _unsupported(f"{method} with groups of {scheme.block_columns}")
@@ -74,7 +79,8 @@ def read_weight_format(config: Config) -> WeightFormat:
 def _unsupported(name: str) -> CheckpointError:
     return CheckpointError(
         f"ATOM does not support the weight format {name}. It reads unquantized weights, FP8, MXFP4, "
-        "compressed-tensors' INT4 and INT8, and Quark's FP8 and MXFP4."
+        "compressed-tensors' INT4 and INT8, and Quark's FP8 and MXFP4. "
+        "Use the model in one of those, or its unquantized checkpoint with ATOM_QUANTIZE=int4 or int8."
     )
 
 
@@ -85,10 +91,18 @@ def _block(section: Config, key: str) -> tuple[int, int]:
     return sizes[0], sizes[1]
 
 
+def _few(patterns: list[str]) -> list[str]:
+    """Patterns are compiled one by one, and each is tried on every module."""
+    if (length := sum(map(len, patterns))) > limits.PATTERN_CHARACTERS:
+        raise too_large("the weight format's ignore list", length, "characters of patterns", limits.PATTERN_CHARACTERS)
+    return patterns
+
+
 def _transformers_ignore_list(section: Config) -> Callable[[str], bool]:
     """An entry is a run of whole components of a module's name, so `gate` does not match `gate_proj`."""
     entries = section.texts("modules_to_not_convert", []) + section.texts("ignored_layers", [])
-    runs, globs = set(entries), [f"*.{entry}.*" for entry in entries if "*" in entry]
+    runs = set(entries)
+    globs = _few([f"*.{entry}.*" for entry in entries if "*" in entry])
 
     def ignores(module: str) -> bool:
         parts = module.split(".")
@@ -105,8 +119,8 @@ def _fp8(section: Config) -> WeightFormat:
         schemes = [Scheme(Encoding.FP8, *_block(section, "weight_block_size"))]
     else:
         schemes = [Scheme(Encoding.FP8, block_rows=None), Scheme(Encoding.FP8)]
-    if section.text("expert_dtype", "fp8") == "fp4":
-        schemes += [_MXFP4, Scheme(Encoding.FP4, block_columns=32, container=torch.int8)]
+    # DeepSeek-V4 stores its experts in FP4, and not every copy of its config says so.
+    schemes += [_MXFP4, Scheme(Encoding.FP4, block_columns=32, container=torch.int8)]
     return WeightFormat(schemes, _transformers_ignore_list(section))
 
 
@@ -126,8 +140,9 @@ def _compressed_tensors(section: Config) -> WeightFormat:
         if group.has("weights")
     ]
     entries = set(section.texts("ignore", []))
+    expressions = _few([entry.removeprefix("re:") for entry in entries if entry.startswith("re:")])
     try:
-        patterns = [regex.compile(entry.removeprefix("re:")) for entry in entries if entry.startswith("re:")]
+        patterns = [regex.compile(expression) for expression in expressions]
     except (regex.error, RecursionError) as error:
         raise section.invalid("ignore", f"a pattern is malformed: {error}") from error
 
@@ -176,7 +191,8 @@ def _quark(section: Config) -> WeightFormat:
     for overrides in map(section.section, ("layer_quant_config", "layer_type_quant_config")):
         layers += map(overrides.section, overrides.values)
     excluded = section.texts("exclude", [])
-    names, globs = set(excluded), [entry for entry in excluded if "*" in entry]
+    names = set(excluded)
+    globs = _few([entry for entry in excluded if "*" in entry])
     return WeightFormat(
         [_quark_scheme(layer) for layer in layers if layer.has("weight")],
         lambda module: module in names or any(fnmatchcase(module, glob) for glob in globs),

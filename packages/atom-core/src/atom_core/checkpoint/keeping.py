@@ -55,7 +55,8 @@ class Keeper:
             self._kernels.quantize(values, scales, weight, bits)
             if not scales.isfinite().all():
                 raise CheckpointError(
-                    "ATOM_QUANTIZE cannot take this model: it has weights too large for float16 scales."
+                    "ATOM_QUANTIZE cannot take this model: it has weights too large for float16 scales, or not finite. "
+                    "Unset ATOM_QUANTIZE."
                 )
         encoding = Encoding.OFFSET_INT4 if bits == 4 else Encoding.OFFSET_INT8
         return Matrix(

@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 
 from atom_core.checkpoint.safetensors import StoredTensor
-from atom_core.errors import CheckpointError
+from atom_core.checkpoint.watch import FileWatch
+from atom_core.errors import cannot_load
 
 # Without it Linux refuses a private mapping that is larger than its memory. Python names it only from 3.13 on.
 _MAP_NORESERVE = 0x4000
@@ -15,15 +16,18 @@ _MAP_NORESERVE = 0x4000
 class MappedFiles:
     """A file stays mapped for as long as any view of it lives."""
 
-    def __init__(self) -> None:
+    def __init__(self, watch: FileWatch | None = None) -> None:
+        self._watch = watch
         self._maps: dict[Path, mmap.mmap] = {}
 
     def view(self, stored: StoredTensor) -> torch.Tensor:
         if stored.file not in self._maps:
             self._maps[stored.file] = _map(stored.file)
+            if self._watch:
+                self._watch.guard(stored.file, self._maps[stored.file])
         mapped = self._maps[stored.file]
         if stored.offset + stored.bytes > len(mapped):
-            raise CheckpointError(f"{stored.file} was truncated while it was loading.")
+            raise cannot_load(f"{stored.file} was truncated while it was loading", "Load it again once it is whole.")
         count = stored.bytes // stored.dtype.itemsize
         return torch.frombuffer(mapped, dtype=stored.dtype, count=count, offset=stored.offset).view(stored.shape)
 
@@ -34,4 +38,4 @@ def _map(path: Path) -> mmap.mmap:
             # Private, so that a write to a tensor can never reach the file. Until then the pages are shared.
             return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
     except (OSError, ValueError) as error:
-        raise CheckpointError(f"Cannot map {path}: {error}.") from error
+        raise cannot_load(f"mapping {path} failed: {error}", "Copy the checkpoint to a local disk.") from error

@@ -38,7 +38,8 @@ class StoredMatrix:
         unit = self.scheme.encoding.values_per_byte if spans_row else BLOCK_UNIT
         if inputs % unit:
             raise UnsupportedError(
-                f"Each rank would get {inputs} columns of {self.values}, but its format divides only by {unit}."
+                f"ATOM would give each rank {inputs} columns of {self.values}, but its format divides only by {unit}. "
+                "Use a TP size that `atom inspect` lists, or expert parallelism."
             )
 
     def bind(self, fetch: Fetch) -> list[Matrix]:

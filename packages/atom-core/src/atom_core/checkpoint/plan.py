@@ -3,10 +3,9 @@
 import functools
 import logging
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import MappingProxyType
 from typing import ClassVar
 
 import torch
@@ -16,9 +15,12 @@ from atom_core.checkpoint.claims import Claims, Fetch
 from atom_core.checkpoint.formats import WeightFormat
 from atom_core.checkpoint.keeping import Keeper, Keeping, keep_all
 from atom_core.checkpoint.mapping import MappedFiles
+from atom_core.checkpoint.matrices import is_quantized
 from atom_core.checkpoint.safetensors import StoredTensor, read_headers
-from atom_core.errors import CheckpointError
+from atom_core.checkpoint.watch import FileWatch
+from atom_core.errors import CheckpointError, cannot_load
 from atom_core.kernels.interface import FLOAT_DTYPES, Kernels
+from atom_core.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -30,14 +32,22 @@ class Loadable(nn.Module):
 
     renames: ClassVar[Mapping[str, str]] = {}
     """Parts of stored names, and what the model calls them. Applied in order. ^ and $ stand for a name's ends."""
-    more_renames: Mapping[str, str] = MappingProxyType({})
-    """Those that depend on the config. Applied last."""
     skipped: Sequence[str] = ()
     """Patterns for the whole names of stored tensors that the model leaves out on purpose."""
     kernels: Kernels
     weight_format = WeightFormat()
     weight_bytes = 0
     """This rank's, known once the weights are bound."""
+    files = FileWatch([])
+    """The checkpoint's files, for as long as the weights are views of them."""
+
+    def own_name(self, stored_name: str) -> str:
+        """What the model calls a stored tensor."""
+        return replace_parts(stored_name, self.renames)
+
+    def droppable_parts(self) -> Mapping[str, CheckpointError]:
+        """Modules that a checkpoint may lack altogether, each with the error to raise if it does."""
+        return {}
 
 
 class SelfLoading(Keeping):
@@ -57,6 +67,8 @@ class LoadPlan:
     tensors: Mapping[str, StoredTensor]
     binders: Sequence[Binder]
     cuts: Mapping[str, Callable[[int], None]]
+    files: Collection[Path]
+    """Those of other pipeline stages too, so that the last one can name the cause of what it is handed."""
 
     def check_division(self, rank: Loadable) -> None:
         """Raise unless the weight format can be cut for this rank of the same model."""
@@ -67,17 +79,20 @@ class LoadPlan:
 
     def bind(self, device: torch.device) -> None:
         """On a CPU tensors are used in place. Other devices get a copy of the rank's part, one tensor at a time."""
-        files = MappedFiles()
+        watch = FileWatch(self.files)
+        files = MappedFiles(watch)
         for binder in self.binders:
             binder(lambda name: files.view(self.tensors[name]))
         _keep(self.model, lambda part: part.to(device))
+        watch.check()
+        if device.type == "cpu" and not Settings.from_environment().huge_pages:
+            self.model.files = watch
 
 
 def plan_load(model: Loadable, folder: Path, stored: Mapping[str, StoredTensor] | None = None) -> LoadPlan:
     """Reads headers only. Raises CheckpointError for whatever is missing, misshapen or left over."""
-    claims = Claims(
-        _renamed(stored or read_headers(folder), {**model.renames, **model.more_renames}), model.weight_format
-    )
+    claims = Claims(_renamed(stored or read_headers(folder), model), model.weight_format)
+    _require_parts(model, claims)
     self_loading = ((path, module) for path, module in model.named_modules() if isinstance(module, SelfLoading))
     own_binders = {path: binder for path, module in self_loading if (binder := module.claim(claims, path))}
 
@@ -87,6 +102,11 @@ def plan_load(model: Loadable, folder: Path, stored: Mapping[str, StoredTensor] 
         # A tied parameter may be stored under any of its names.
         present = [name for name in names if name in claims.stored] or names[:1]
         for name in present:
+            if model.weight_format.schemes and is_quantized(claims, name):
+                raise cannot_load(
+                    f"{name} is quantized, and ATOM reads embeddings, norms and vision towers only unquantized",
+                    "Quantize the model again with that module left out, or use its unquantized checkpoint.",
+                )
             claims.take(name, FLOAT_DTYPES, tuple(model.get_parameter(name).shape))
         if names:
             binders.append(functools.partial(_bind_parameter, model, names, present))
@@ -95,9 +115,11 @@ def plan_load(model: Loadable, folder: Path, stored: Mapping[str, StoredTensor] 
     for name, tensor in claims.stored.items():
         if name not in claims.taken and not skipped.fullmatch(name):
             claims.report("Unexpected tensors", tensor.name)
-    if problems := claims.problems():
-        raise CheckpointError(f"The weights in {folder} do not match its config.json. {problems}")
-    plan = LoadPlan(model, {name: claims.stored[name] for name in claims.taken}, binders, claims.cuts)
+    if claims.problems():
+        raise claims.error()
+    taken = {name: claims.stored[name] for name in claims.taken}
+    files = {tensor.file for tensor in claims.stored.values()}
+    plan = LoadPlan(model, taken, binders, claims.cuts, files)
     plan.check_division(model)
     return plan
 
@@ -117,14 +139,32 @@ def _keep(model: Loadable, adopt: Callable[[Tensor], Tensor]) -> None:
     model.weight_bytes = keeper.bytes
 
 
-def _renamed(stored: Mapping[str, StoredTensor], renames: Mapping[str, str]) -> dict[str, StoredTensor]:
+def replace_parts(name: str, renames: Mapping[str, str]) -> str:
+    """Applies `renames` in order. ^ and $ stand for the name's ends."""
+    marked = f"^{name}$"
+    for old, new in renames.items():
+        if old in marked:
+            marked = f"^{marked.replace(old, new).strip('^$')}$"
+    return marked.strip("^$")
+
+
+def _renamed(stored: Mapping[str, StoredTensor], model: Loadable) -> dict[str, StoredTensor]:
     result: dict[str, StoredTensor] = {}
-    for name, tensor in stored.items():
-        for old, new in renames.items():
-            name = f"^{name}$".replace(old, new).strip("^$")
+    for stored_name, tensor in stored.items():
+        name = model.own_name(stored_name)
         if result.setdefault(name, tensor) is not tensor:
-            raise CheckpointError(f"One weight is stored twice, as {result[name].name} and as {tensor.name}.")
+            raise cannot_load(
+                f"one weight is stored twice, as {result[name].name} and as {tensor.name}",
+                "Load the model with transformers, and save it to a new folder.",
+            )
     return result
+
+
+def _require_parts(model: Loadable, claims: Claims) -> None:
+    """A fine-tune often drops a whole part, which deserves better than a list of its tensors."""
+    for part, error in model.droppable_parts().items():
+        if not any(name.startswith(f"{part}.") for name in claims.stored):
+            raise error
 
 
 def _bind_parameter(model: nn.Module, names: list[str], present: list[str], fetch: Fetch) -> None:

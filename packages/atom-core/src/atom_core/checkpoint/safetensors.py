@@ -3,21 +3,26 @@
 The safetensors library gives no offsets, and its errors name neither the file nor the tensor.
 """
 
+import contextlib
+import gc
 import math
 import os
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from atom_core.checkpoint.files import SINGLE_FILE, locate, opened, parse_json, weight_files
-from atom_core.errors import CheckpointError
+from atom_core.checkpoint import limits
+from atom_core.checkpoint.files import SINGLE_FILE, locate, read_index, refuse_adapter, weight_files
+from atom_core.checkpoint.json_files import opened, parse_json, too_large
+from atom_core.errors import CheckpointError, cannot_load
 
 _LENGTH_BYTES = 8
-_LONGEST_HEADER = 100_000_000  # the format's own limit
-_MOST_TENSORS, _MOST_AXES = 2_000_000, 8
-_DOWNLOAD_AGAIN = "If a download was interrupted, run it again."
+# An entry is an object with two lists, and most have two or three axes.
+_CONTAINERS_PER_TENSOR = 3
+_ITEMS_PER_TENSOR = 6
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -35,7 +40,7 @@ _DTYPES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class StoredTensor:
     name: str
     file: Path
@@ -49,88 +54,153 @@ class StoredTensor:
 
 
 def read_headers(folder: Path, single_file: str = SINGLE_FILE) -> dict[str, StoredTensor]:
-    files, index = weight_files(folder, single_file), f"{single_file}.index.json"
-    if (folder / "adapter_config.json").exists():
-        raise CheckpointError(
-            f"{folder} holds a PEFT adapter, which ATOM would not apply. Merge it into its model first."
-        )
-    if missing := [file for file in files if not os.path.exists(folder / file)]:
-        if files == [single_file]:
-            raise CheckpointError(f"{folder} has neither {single_file} nor {index}. {_advice(folder)}")
-        raise CheckpointError(f"{folder} lacks {', '.join(missing[:5])}, which {index} lists. {_DOWNLOAD_AGAIN}")
+    """Every tensor of a checkpoint, by its stored name."""
+    refuse_adapter(folder)
+    weight_map = read_index(folder, single_file)
+    paths = [folder / file for file in weight_files(folder, weight_map, single_file)]
+    _check_limits(folder, paths)
+    copies = (tensor for path in paths for tensor in read_header(path).values())
+    with _collector_paused():
+        return _one_copy_each(folder, copies, weight_map)
+
+
+def _check_limits(folder: Path, paths: Iterable[Path]) -> None:
+    """Before any header is parsed, which takes far longer than reading it."""
+    num_bytes = 0
+    num_tensors = 0
+    for path in paths:
+        header, _ = _read_header_bytes(path)
+        num_bytes += len(header)
+        num_tensors += _count_tensors(header)
+        if num_bytes > limits.HEADER_BYTES:
+            raise too_large(str(folder), num_bytes, "or more bytes of headers", limits.HEADER_BYTES)
+        if num_tensors > limits.TENSORS:
+            raise too_large(str(folder), num_tensors, "or more tensors", limits.TENSORS)
+
+
+def _count_tensors(header: bytes) -> int:
+    return header.count(b"data_offsets")
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Headers make millions of objects and no cycles, and collecting would take longer than parsing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _one_copy_each(
+    folder: Path, copies: Iterable[StoredTensor], weight_map: Mapping[str, str]
+) -> dict[str, StoredTensor]:
+    """Between copies of a tensor in several files, the index decides."""
     tensors: dict[str, StoredTensor] = {}
-    for file in files:
-        for name, tensor in read_header(folder / file).items():
-            if tensors.setdefault(name, tensor) is not tensor:
-                raise CheckpointError(f"{name} is stored twice, in {tensors[name].file} and in {tensor.file}.")
-        if len(tensors) > _MOST_TENSORS:
-            raise CheckpointError(f"{folder} has too many tensors. ATOM reads at most {_MOST_TENSORS}.")
+    later_copies = []
+    for tensor in copies:
+        if tensors.setdefault(tensor.name, tensor) is not tensor:
+            later_copies.append(tensor)
+    for tensor in later_copies:
+        if tensor.file == folder / weight_map.get(tensor.name, ""):
+            tensors[tensor.name] = tensor
+    for tensor in later_copies:
+        chosen = tensors[tensor.name]
+        if chosen.file != folder / weight_map.get(tensor.name, ""):
+            raise cannot_load(
+                f"{tensor.name} is stored twice, in {chosen.file} and in {tensor.file}, and no index says which to use",
+                "Move the outdated files out of the folder, or name the right one in the index.",
+            )
     return tensors
-
-
-def _advice(folder: Path) -> str:
-    present = {path.suffix: path.name for path in folder.iterdir() if path.exists()}
-    if name := present.get(".safetensors"):
-        return f"It has {name}: rename that, or restore the index that lists it."
-    if name := next(filter(None, map(present.get, (".bin", ".pt", ".pth"))), None):
-        return (
-            f"{name} is a pickle, which can run code. If you trust it, load the model with transformers "
-            "and call save_pretrained, which writes safetensors."
-        )
-    if ".gguf" in present:
-        return "ATOM does not read GGUF. Use the original safetensors, with ATOM_QUANTIZE=int4 to make them small."
-    return f"ATOM reads only safetensors weights. {_DOWNLOAD_AGAIN}"
 
 
 def headers_without_weights(model: str) -> dict[str, StoredTensor]:
     """For a hub repository that is not in the cache, only the start of each file is fetched."""
     folder = locate(model, weights=False)
-    if os.path.isdir(os.path.expanduser(model)) or all((folder / file).exists() for file in weight_files(folder)):
+    weight_map = read_index(folder)
+    is_cached = all((folder / file).exists() for file in set(weight_map.values()) or [SINGLE_FILE])
+    if is_cached or os.path.isdir(os.path.expanduser(model)):
         return read_headers(folder)
     from huggingface_hub import get_safetensors_metadata
 
     try:
         files = get_safetensors_metadata(model).files_metadata
     except Exception as error:
-        raise CheckpointError(f"Cannot fetch the safetensors headers of {model}: {error}") from error
-    return {
-        name: _parse_entry(name, vars(entry), folder / file, 0)
+        raise cannot_load(
+            f"fetching the safetensors headers of {model} failed: {error}", "Download the model, and give its folder."
+        ) from error
+    copies = (
+        _parse_entry(name, vars(entry), folder / file, 0)
         for file, header in files.items()
         for name, entry in header.tensors.items()
-    }
+    )
+    return _one_copy_each(folder, copies, weight_map)
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
-    with opened(path) as (file, size):
-        start = _LENGTH_BYTES + int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        if start > _LONGEST_HEADER:
-            raise CheckpointError(f"{path} is not a safetensors file: its header would take {start} bytes.")
-        if start > size:
-            raise CheckpointError(f"{path} is truncated: it ends inside its header, after {size} bytes.")
-        header = parse_json(file.read(start - _LENGTH_BYTES), f"The header of {path}")
-
+    """The tensors of one file, which they must fill exactly."""
+    content, size = _read_header_bytes(path)
+    num_tensors = _count_tensors(content)
+    header = parse_json(
+        content,
+        f"the header of {path}",
+        max_items=_ITEMS_PER_TENSOR * num_tensors + limits.JSON_ITEMS,
+        max_containers=_CONTAINERS_PER_TENSOR * num_tensors + limits.JSON_ITEMS,
+    )
     header.pop("__metadata__", None)
+    start = _LENGTH_BYTES + len(content)
     tensors = {name: _parse_entry(name, entry, path, start) for name, entry in header.items()}
     end = start
-    for tensor in sorted(tensors.values(), key=lambda tensor: (tensor.offset, tensor.bytes)):
-        if tensor.offset != end:
-            raise CheckpointError(f"{path} is corrupt: {tensor.name} does not start where the tensor before it ends.")
-        end += tensor.bytes
+    for offset, num_bytes, name in sorted((tensor.offset, tensor.bytes, name) for name, tensor in tensors.items()):
+        if offset != end:
+            raise cannot_load(f"{path} is corrupt: {name} does not start where the tensor before it ends")
+        end += num_bytes
     if size < end:
-        raise CheckpointError(f"{path} is truncated: it has {size} bytes of the {end} that its header describes.")
+        raise cannot_load(f"{path} is truncated: it has {size} bytes of the {end} that its header describes")
     if size > end:
-        raise CheckpointError(f"{path} is corrupt: it has {size} bytes, but its header describes only {end}.")
+        raise cannot_load(f"{path} is corrupt: it has {size} bytes, but its header describes only {end}")
     return tensors
 
 
+def _read_header_bytes(path: Path) -> tuple[bytes, int]:
+    """The header's JSON, and the size of the whole file."""
+    with opened(path) as (file, size):
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        if length > limits.HEADER_BYTES:
+            raise cannot_load(
+                f"{path} is not a safetensors file, or not a sound one: "
+                f"its header would take {length} bytes, and ATOM reads at most {limits.HEADER_BYTES}"
+            )
+        if _LENGTH_BYTES + length > size:
+            raise cannot_load(f"{path} is truncated: it ends inside its header, after {size} bytes")
+        return file.read(length), size
+
+
 def _parse_entry(name: str, entry: Any, path: Path, start: int) -> StoredTensor:
-    match entry:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if len(
-            shape
-        ) <= _MOST_AXES and all(type(number) is int and 0 <= number < 2**63 for number in (*shape, begin, end)):
-            if dtype not in _DTYPES:
-                raise CheckpointError(f"{name} in {path} has the type {dtype}, which ATOM does not support.")
-            tensor = StoredTensor(name, path, start + begin, _DTYPES[dtype], tuple(shape))
-            if tensor.bytes == end - begin:
-                return tensor
-    raise CheckpointError(f"{path} is corrupt: the header's entry for {name} is malformed.")
+    try:
+        dtype = entry["dtype"]
+        shape = entry["shape"]
+        begin, end = entry["data_offsets"]
+    except (KeyError, TypeError, ValueError):
+        raise _malformed(name, path) from None
+    if type(dtype) is not str or type(shape) is not list or not _are_sizes(shape, begin, end):
+        raise _malformed(name, path)
+    if dtype not in _DTYPES:
+        raise cannot_load(
+            f"{name} in {path} has the type {dtype}, which ATOM does not support",
+            "Use the model's unquantized checkpoint.",
+        )
+    tensor = StoredTensor(name, path, start + begin, _DTYPES[dtype], tuple(shape))
+    if tensor.bytes != end - begin:
+        raise _malformed(name, path)
+    return tensor
+
+
+def _malformed(name: str, path: Path) -> CheckpointError:
+    return cannot_load(f"{path} is corrupt: the header's entry for {name} is malformed")
+
+
+def _are_sizes(shape: list[Any], *offsets: Any) -> bool:
+    return len(shape) <= limits.AXES and all(type(size) is int and 0 <= size < 2**63 for size in (*shape, *offsets))

@@ -1,5 +1,6 @@
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from atom_core import registry
@@ -9,7 +10,7 @@ from atom_core.checkpoint.files import locate
 from atom_core.checkpoint.plan import plan_load
 from atom_core.checkpoint.safetensors import StoredTensor, headers_without_weights
 from atom_core.cli import text
-from atom_core.errors import UnsupportedError
+from atom_core.errors import NoTowerError, UnsupportedError
 from atom_core.layers.causal_lm import CausalLM
 from atom_core.parallel.groups import Groups
 from atom_core.standalone.runner import declared_dtype
@@ -21,13 +22,19 @@ def examine(name: str) -> dict[str, Any]:
     folder = locate(name, weights=False)
     config = Config.read(folder)
     row, dtype, layouts = registry.find(config.architectures), declared_dtype(config), []
-    model = Backbone(device=None).build(config, dtype)
+    backbone = Backbone(device=None)
+    model = backbone.build(config, dtype)
     stored = headers_without_weights(name)
-    plan = plan_load(model, folder, stored)
+    try:
+        plan = plan_load(model, folder, stored)
+    except NoTowerError:
+        backbone = replace(backbone, images=False)
+        model = backbone.build(config, dtype)
+        plan = plan_load(model, folder, stored)
     owned = _bytes_by_module(model, plan.tensors)
     for ranks in range(1, _MOST_RANKS + 1):
         try:
-            rank = Backbone(device=None, groups=Groups.planned(tp=ranks)).build(config, dtype)
+            rank = replace(backbone, groups=Groups.planned(tp=ranks)).build(config, dtype)
             plan.check_division(rank)
         except UnsupportedError:
             continue

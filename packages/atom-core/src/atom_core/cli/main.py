@@ -7,6 +7,8 @@ import click
 
 from atom_core.errors import CheckpointError, UnavailableError, UnsupportedError
 
+# Errors whose message is enough, with no traceback.
+_EXPLAINED = (CheckpointError, UnavailableError, UnsupportedError, FloatingPointError, MemoryError, OSError, ValueError)
 _json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 
 
@@ -16,7 +18,7 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly on this
-        except (CheckpointError, UnavailableError, UnsupportedError, MemoryError, OSError, ValueError) as error:
+        except _EXPLAINED as error:
             raise click.ClickException(str(error) or type(error).__name__) from error
 
 

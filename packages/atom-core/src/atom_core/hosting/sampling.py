@@ -7,6 +7,11 @@ from numpy.typing import NDArray
 
 Scores = NDArray[Any]
 
+ALL_BANNED = (
+    "ATOM has no token to choose, because this request bans every one. Loosen its logit bias, allowed tokens, "
+    "bad words, least length or grammar."
+)
+
 _BUCKET = 256
 
 

@@ -2,18 +2,21 @@
 
 import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from atom_core import registry
+from atom_core.backbone import Backbone
 from atom_core.checkpoint import formats
-from atom_core.checkpoint.config import Config
-from atom_core.checkpoint.files import CONFIG, locate
+from atom_core.checkpoint.config import FORMAT_KEYS, Config
+from atom_core.checkpoint.files import CONFIG, locate, refuse_adapter
 from atom_core.checkpoint.plan import bind_random, plan_load
-from atom_core.errors import CheckpointError
-from atom_core.hosting.overrides import overlay, values_of
+from atom_core.errors import CheckpointError, UnsupportedError, cannot_load
+from atom_core.hosting import overrides
 from atom_core.layers.causal_lm import CausalLM
 
 _SCREENED = "atom_screened"
@@ -38,37 +41,32 @@ class Source:
         is moved out of the host's sight: it would look for GPU kernels, and refuse float32 activations.
         If the user gave overrides, `read_plain` reads without them.
         """
+        stored = self._stored_config()
         try:
             hf_config = read()
         except Exception:
-            if (stored := self._stored_config()) is not None:
+            if stored is not None:
                 _judge(stored)
             raise
         if hasattr(hf_config, _SCREENED):
             return hf_config
-        values = self._values(hf_config, read_plain)
+        values = _values(stored, hf_config, read_plain)
         # A host reads the same file again for the draft head, under that one's name.
-        if registry.head_names().isdisjoint(Config(values).architectures) and (alias := _judge(Config(values)).alias):
-            hf_config.architectures = [alias]
+        if registry.head_names().isdisjoint(Config(values).architectures):
+            row = _judge(Config(values))
+            hf_config.architectures = [row.alias or row.name]
         for config in (hf_config.get_text_config(), hf_config):
-            for key in formats.KEYS:
+            for key in FORMAT_KEYS:
                 vars(config).pop(key, None)
-        return _marked(hf_config, values)
+        return _marked(hf_config, stored, values)
 
     def note_config(self, read: Callable[[], Any], read_plain: Callable[[], Any] | None = None) -> Any:
         """As `screen_config`, but it judges and hides nothing, so that the host's own model can still serve."""
         hf_config = read()
-        with contextlib.suppress(CheckpointError):
-            _marked(hf_config, self._values(hf_config, read_plain))
+        with contextlib.suppress(CheckpointError, UnsupportedError):
+            stored = self._stored_config()
+            _marked(hf_config, stored, _values(stored, hf_config, read_plain))
         return hf_config
-
-    def _values(self, hf_config: Any, read_plain: Callable[[], Any] | None) -> dict[str, Any]:
-        values, stored = values_of(hf_config), self._stored_config()
-        if stored is None:
-            return values
-        # A host may have found the weight format in another file.
-        found = {key: values[key] for key in formats.KEYS if values.get(key)}
-        return found | overlay(stored.values, values_of(read_plain()) if read_plain else values, values)
 
     def check(self, model: CausalLM) -> None:
         """Try the load plan. Call this in the host's front process, where an error still reaches the caller."""
@@ -83,7 +81,18 @@ class Source:
 
     def _stored_config(self) -> Config | None:
         folder = self.folder(weights=False)
+        refuse_adapter(folder)
         return Config.read(folder) if (folder / CONFIG).exists() else None
+
+
+def _values(stored: Config | None, hf_config: Any, read_plain: Callable[[], Any] | None) -> dict[str, Any]:
+    values = overrides.values_of(hf_config)
+    if stored is None:
+        return values
+    # A host may have found the weight format in another file.
+    found = {key: values[key] for key in FORMAT_KEYS if values.get(key)}
+    plain = overrides.values_of(read_plain()) if read_plain else values
+    return found | overrides.overlay(stored.values, plain, values)
 
 
 def _judge(config: Config) -> registry.Architecture:
@@ -92,14 +101,23 @@ def _judge(config: Config) -> registry.Architecture:
     return row
 
 
-def _marked(hf_config: Any, values: dict[str, Any]) -> Any:
-    setattr(hf_config, _SCREENED, json.dumps([values, values_of(hf_config)]))
+def _marked(hf_config: Any, stored: Config | None, values: dict[str, Any]) -> Any:
+    """As a string, which survives whatever the host does to its config, and its way to other processes."""
+    marks = {"stored": values if stored is None else stored.values, "overridden": values}
+    setattr(hf_config, _SCREENED, json.dumps(marks))
     return hf_config
 
 
-def screened_config(hf_config: Any, later_overrides: bool = False) -> Config:
-    """What to build a model from. With `later_overrides`, changes since `screen_config` count as the user's."""
+def build_screened(backbone: Backbone, hf_config: Any, dtype: torch.dtype, given: object = None) -> CausalLM:
+    """The model of a config that `Source` has screened. `given` are the user's overrides, in the host's own form."""
     if not hasattr(hf_config, _SCREENED):
-        raise CheckpointError(f"ATOM could not read this model's {CONFIG}.")
-    values, then = json.loads(getattr(hf_config, _SCREENED))
-    return Config(overlay(values, then, then | values_of(hf_config)) if later_overrides else values)
+        raise cannot_load(f"its {CONFIG} could not be read", "Run `atom inspect` on it for the cause.")
+    marks = json.loads(getattr(hf_config, _SCREENED))
+    if not isinstance(given, Mapping) or not given:
+        return backbone.build(Config(marks["overridden"]), dtype)
+    config = Config(overrides.apply(marks["stored"], given))
+    model = backbone.build(config, dtype)
+    # One stage alone may not read every key.
+    if model.context.groups.pp.size == 1:
+        overrides.refuse_unused(marks["stored"], given, config.used_keys)
+    return model

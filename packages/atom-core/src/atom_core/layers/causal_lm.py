@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.formats import read_weight_format
-from atom_core.checkpoint.plan import Loadable
-from atom_core.errors import CheckpointError, UnsupportedError
+from atom_core.checkpoint.plan import Loadable, replace_parts
+from atom_core.errors import NO_HEAD_REMEDY, NO_TOWER, CheckpointError, NoTowerError, UnsupportedError, cannot_load
 from atom_core.kernels.replay import Replays
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Decoder, Multipliers
@@ -32,12 +32,29 @@ _UNUSED = (
 # A head's copies of the embeddings and the output layer, and heads after the first.
 _UNUSED_IN_HEAD = r"model\.mtp\..*|mtp\.\d+\.(embed_tokens|emb|head|shared_head\.head|layers)\..*"
 
+# A decoder saved alone, as AutoModel does it.
+_BASE_MODEL_RENAMES = {f"^{part}.": f"model.{part}." for part in ("embed_tokens", "layers", "norm")}
+# Keys that change the arithmetic in transformers or in a host's own model, and the values at which they do not.
+_NOT_IMPLEMENTED: Mapping[str, Sequence[Any]] = {
+    "is_causal": [True],
+    "logit_scale": [1.0],
+    "llama_4_scaling": [{}],
+    "rope_is_neox_style": [True],
+    "per_layer_config": [{}],
+    "rswa_window": [0],
+    "mla_nope": [False],
+    "layer_scale": [False],
+    "ada_rms_norm_t_cond": [False],
+}
+
 
 class CausalLM(Loadable):
     """A family implements `build_decoder`. One instance runs one step at a time."""
 
     defaults: ClassVar[Mapping[str, Any]] = {}
     """The family's values for keys that its config.json may leave out."""
+    fixed: ClassVar[Mapping[str, Sequence[Any]]] = {}
+    """Keys that the family does not read, and the only values that agree with what it computes."""
     position_axes: ClassVar[tuple[int, ...]] = ()
     """The shape of one token's position."""
     head_renames: ClassVar[Mapping[str, str]] = {}
@@ -45,8 +62,9 @@ class CausalLM(Loadable):
 
     def __init__(self, whole: Config, context: Context) -> None:
         super().__init__()
-        text = whole.section("text_config")
-        config = (text if text.has("hidden_size") else whole).with_defaults(self.defaults)
+        config = whole.language_model.with_defaults(self.defaults)
+        whole.require(_NOT_IMPLEMENTED)
+        config.require({**_NOT_IMPLEMENTED, **self.fixed})
         self.context, self.kernels = context, context.kernels
         self.weight_format = read_weight_format(whole)
         self._multipliers = self.multipliers(config)
@@ -55,11 +73,13 @@ class CausalLM(Loadable):
         self.skipped = [*_UNUSED, *(rf"model\.layers\.{layers + i}\..*" for i in heads)]
         self.hidden_size, self.vocab_size = config.integer("hidden_size"), config.integer("vocab_size")
         self.model = self.build_decoder(config, context)
-        self._build_head(whole.flag("tie_word_embeddings", config.flag("tie_word_embeddings", False)))
+        self._tied = whole.flag("tie_word_embeddings", config.flag("tie_word_embeddings", False))
+        self._build_head(self._tied)
         self.tower = self.build_tower(whole, context) if context.images and context.groups.is_first_stage else None
-        if self.tower is None and whole.has("vision_config"):
+        if self.tower is None:
             self.skipped.append(r"tower\..*")
         self._build_draft_head(config, layers)
+        self.skipped += self.unused_tensors(config)
         own = context.groups.own_layers(layers)
         self.skipped += [rf"model\.layers\.{i}\..*" for i in range(layers) if i not in own]
         self._exchanges_tokens = any(isinstance(module, MoE) and module.exchange for module in self.modules())
@@ -73,16 +93,17 @@ class CausalLM(Loadable):
     def _build_draft_head(self, config: Config, layers: int) -> None:
         context = self.context
         if context.speculation and (context.groups.pp.size > 1 or context.groups.pcp.size > 1):
-            raise UnsupportedError("ATOM does not support speculative decoding under PP or PCP.")
+            raise UnsupportedError("ATOM does not support speculative decoding under PP or PCP. Use TP instead.")
         self.mtp = nn.ModuleDict()
+        self._head_renames: Mapping[str, str] = {}
         if context.speculation != "head":
             self.skipped = [*self.skipped, r"(model\.)?mtp\..*"]
             return
         if not self.draft_layers(config):
-            raise CheckpointError("config.json says that this checkpoint has no MTP head.")
+            raise cannot_load("config.json says that it has no MTP head", NO_HEAD_REMEDY)
         self.mtp[str(layers)] = self.build_draft_head(config, context)
         self.skipped = [*self.skipped, _UNUSED_IN_HEAD]
-        self.more_renames = {old.format(layers): new.format(layers) for old, new in self.head_renames.items()}
+        self._head_renames = {old.format(layers): new.format(layers) for old, new in self.head_renames.items()}
 
     def _build_head(self, tied: bool) -> None:
         groups = self.context.groups
@@ -91,7 +112,9 @@ class CausalLM(Loadable):
         if not groups.is_last_stage:
             self.skipped = [*self.skipped, r"lm_head\..*", r"model\.norm\..*"]
         elif self.vocab_size < groups.tp.size**2:
-            raise UnsupportedError(f"A vocabulary of {self.vocab_size} is too small for {groups.tp.size} ranks.")
+            raise UnsupportedError(
+                f"ATOM finds a vocabulary of {self.vocab_size} too small for {groups.tp.size} ranks. Use fewer."
+            )
         if groups.is_last_stage or tied:
             rows = groups.tp.uneven_share(self.vocab_size) if groups.is_last_stage else range(0)
             self.lm_head = Linear(self.hidden_size, self.vocab_size, rows=rows, least_bits=8)
@@ -101,6 +124,28 @@ class CausalLM(Loadable):
                 self.model.embed_tokens = Embedding(self.context, self.vocab_size, self.hidden_size)
                 self.model.embed_tokens.rows = self.lm_head.rows
             self.lm_head.weight = self.model.embed_tokens.weight
+
+    def own_name(self, stored_name: str) -> str:
+        name = replace_parts(super().own_name(stored_name), _BASE_MODEL_RENAMES)
+        return replace_parts(name, self._head_renames)
+
+    def droppable_parts(self) -> Mapping[str, CheckpointError]:
+        parts: dict[str, CheckpointError] = {}
+        if self.context.groups.is_last_stage and not self._tied:
+            parts["lm_head"] = cannot_load(
+                "it has no output layer, as when a base, embedding or classification model is saved. "
+                "Missing tensors: lm_head.weight",
+                "Use a checkpoint that was saved from AutoModelForCausalLM.",
+            )
+        if self.context.images and self.context.groups.is_first_stage:
+            parts["tower"] = NoTowerError(NO_TOWER)
+        if self.mtp:
+            parts["mtp"] = cannot_load("it stores no MTP head, which transformers drops when it saves", NO_HEAD_REMEDY)
+        return parts
+
+    def unused_tensors(self, config: Config) -> list[str]:
+        """More patterns for `skipped`."""
+        return []
 
     def build_decoder(self, config: Config, context: Context) -> Decoder:
         raise NotImplementedError
@@ -167,9 +212,12 @@ class CausalLM(Loadable):
         if self._exchanges_tokens:
             self.context.bounds = groups.token_bounds(tokens, step.tokens_across_dp)
         try:
-            return self._replays.run(shape, lambda: self._run(positions, step))
+            hidden = self._replays.run(shape, lambda: self._run(positions, step))
         finally:
             self.context.bounds = None
+        if not groups.is_last_stage:
+            self._spoil_if_files_changed(hidden)
+        return hidden
 
     def _run(self, positions: Tensor, step: Step) -> Tensor:
         context, tokens = self.context, len(positions)
@@ -213,8 +261,28 @@ class CausalLM(Loadable):
         tp = self.context.groups.tp
         out = torch.empty(len(hidden), -(-self.vocab_size // tp.size), dtype=torch.float32, device=hidden.device)
         self.context.kernels.linear(out[:, : self.lm_head.outputs], hidden, [self.lm_head.matrix])
+        self._spoil_if_files_changed(out)
         if tp.size > 1:
             parts = out.new_empty(tp.size, *out.shape)
             tp.all_gather(parts.flatten(0, 1), out)
             out = parts.transpose(0, 1).flatten(1)[:, : self.vocab_size].contiguous()
         return out if self._multipliers.logits == 1 else out.mul_(self._multipliers.logits)
+
+    def explain_non_finite(self) -> str:
+        """The cause and the remedy, for the error of a request whose logits are not finite."""
+        if damage := self.files.damage():
+            return damage
+        if self.context.dtype == torch.float16:
+            return (
+                "ATOM computed logits that are not finite, most likely because an activation overflowed float16. "
+                "Run the model with the dtype bfloat16 or float32."
+            )
+        return (
+            "ATOM computed logits that are not finite, most likely because a weight is NaN or infinite. "
+            "Run `atom verify` to find the layer, and download or export the checkpoint again."
+        )
+
+    def _spoil_if_files_changed(self, result: Tensor) -> None:
+        """NaN reaches every other rank along with the result, where an exception would leave them waiting."""
+        if self.files.damage():
+            result.fill_(torch.nan)

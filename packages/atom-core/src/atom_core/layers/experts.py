@@ -30,7 +30,7 @@ class Experts(SelfLoading):
         self.count, self.hidden, self.width = count, hidden, width
         self.gpt_oss_layout = gpt_oss_layout
         self.own = context.groups.expert_list.share(count, "experts")
-        self.columns = context.groups.expert_width.share(width, "channels of each expert")
+        self.columns = context.groups.expert_width.channel_share(width, "channels of each expert")
         self.share = len(self.own) * len(self.columns) / (count * width)
         self.gate_up_proj = declare_weight(count, 2 * width, hidden)
         self.down_proj = declare_weight(count, hidden, width)

@@ -20,7 +20,7 @@ class GatedMLP(nn.Module):
         require_silu(config)
         hidden = config.integer("hidden_size")
         self.context, self.limit = context, limit
-        own = context.groups.tp.share(width, "MLP channels")
+        own = context.groups.tp.channel_share(width, "MLP channels")
         self.gate_proj = Linear(hidden, width, bias, rows=own)
         self.up_proj = Linear(hidden, width, bias, rows=own)
         self.down_proj = Linear(width, hidden, bias, columns=own)

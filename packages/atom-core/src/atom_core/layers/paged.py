@@ -77,7 +77,9 @@ class StateCache(PagedCache):
     def __init__(self, context: Context, *shapes: tuple[int, ...]) -> None:
         super().__init__(context, 0, CacheSpec("state", 1, tuple(map(math.prod, shapes)), torch.float32))
         if context.groups.pcp.size > 1:
-            raise UnsupportedError("PCP cannot divide a prompt that a recurrent layer must read in order.")
+            raise UnsupportedError(
+                "ATOM's PCP cannot divide a prompt that a recurrent layer must read in order. Use TP instead."
+            )
 
     def new_plan(self, page_size: int) -> CachePlan:
         return StatePlan(self.context.max_tokens, page_size, self.context.device)

@@ -1,13 +1,21 @@
 """Rotary position embeddings: the frequencies of each type, and the layer that turns positions into angles."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
 from atom_core.layers.context import Context
+
+# Read by transformers or by a host's own RoPE, with the values at which they change nothing.
+_NOT_IMPLEMENTED: Mapping[str, Sequence[Any]] = {
+    "use_fope": [False],
+    "apply_yarn_scaling": [True],
+    "llama_4_scaling_beta": [0],
+}
 
 
 class Rope(nn.Module):
@@ -18,6 +26,7 @@ class Rope(nn.Module):
         super().__init__()
         self.context = context
         parameters = rope_parameters(config)
+        parameters.require(_NOT_IMPLEMENTED)
         kind_key = parameters.first_of("rope_type", "type")
         kind = parameters.text(kind_key, "default")
         if kind not in _SCALINGS:
@@ -28,6 +37,7 @@ class Rope(nn.Module):
             raise parameters.invalid("partial_rotary_factor", "this architecture rotates whole heads")
         if parameters.number("rope_theta") <= 1:
             raise parameters.invalid("rope_theta", "must be above 1")
+        parameters.require({"rope_dim": [width]})
         if width % 2:
             raise config.invalid("head_dim", f"RoPE cannot pair up {width} channels")
         exponents = torch.arange(0, width, 2, dtype=torch.float32, device=context.device) / width

@@ -64,7 +64,9 @@ class StreamDecoder(Decoder):
         norm: RMSNorm,
     ) -> None:
         if context.groups.pp.size > 1 or context.groups.pcp.size > 1:
-            raise UnsupportedError("ATOM does not support PP or PCP for a model with hyper-connections.")
+            raise UnsupportedError(
+                "ATOM does not support PP or PCP for a model with hyper-connections. Use TP instead."
+            )
         super().__init__(config, context, nn.ModuleList(ropes.values()), layer, norm)
         self.ropes, self.hc_head = ropes, Connection(config, context, updates=False)
 

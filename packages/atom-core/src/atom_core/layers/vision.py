@@ -8,7 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from atom_core.checkpoint.claims import Claims, Fetch
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.keeping import Keeper, keep_parameter
+from atom_core.checkpoint.plan import Binder, SelfLoading
+from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.kernels.matrix import Matrix
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.norm import LayerNorm
@@ -42,6 +46,38 @@ class _Dense(nn.Module):
         return out
 
 
+class _QueryKeyValue(_Dense, SelfLoading):
+    """Stored fused, or as three projections. Those rotate the halves of a head, where the fused one rotates pairs."""
+
+    def __init__(self, context: Context, width: int, num_heads: int) -> None:
+        super().__init__(context, 3 * width, width)
+        self.num_heads = num_heads
+
+    def claim(self, claims: Claims, path: str) -> Binder | None:
+        if f"{path}.q_proj.weight" not in claims.stored:
+            return None
+        width = self.weight.shape[1]
+        for part in "qkv":
+            claims.take(f"{path}.{part}_proj.weight", FLOAT_DTYPES, (width, width))
+            claims.take(f"{path}.{part}_proj.bias", FLOAT_DTYPES, (width,))
+
+        def bind(fetch: Fetch) -> None:
+            for name in ("weight", "bias"):
+                query, key, value = (fetch(f"{path}.{part}_proj.{name}") for part in "qkv")
+                fused = torch.cat([self._halves_to_pairs(query), self._halves_to_pairs(key), value])
+                setattr(self, name, nn.Parameter(fused, requires_grad=False))
+
+        return bind
+
+    def keep(self, keeper: Keeper) -> None:
+        for name in ("weight", "bias"):
+            keep_parameter(self, name, keeper)
+
+    def _halves_to_pairs(self, rows: Tensor) -> Tensor:
+        halves: Tensor = rows.unflatten(0, (self.num_heads, 2, -1))
+        return halves.transpose(1, 2).flatten(0, 2)
+
+
 class _Perceptron(nn.Module):
     """Normalizes each patch, then takes as many together as make up its inputs."""
 
@@ -62,7 +98,8 @@ class _Block(nn.Module):
         super().__init__()
         self.context, self.heads, width = context, shape.heads, shape.width
         self.norm = LayerNorm(context, width, shape.epsilon)
-        self.qkv, self.out = _Dense(context, 3 * width, width), _Dense(context, width, width)
+        self.qkv = _QueryKeyValue(context, width, shape.heads)
+        self.out = _Dense(context, width, width)
         self.mlp = _Perceptron(context, width, shape.epsilon, (width, shape.inner, width), approximation)
 
     def forward(self, x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
@@ -105,7 +142,7 @@ class Tower(nn.Module):
     def forward(self, pixels: Tensor, grids: Tensor) -> list[Tensor]:
         """The embeddings of each image, from all their patches and their grids of (1, height, width)."""
         if (grids[:, 0] != 1).any():
-            raise ValueError("ATOM does not support video.")
+            raise ValueError("ATOM does not support video. Send its frames as images.")
         images = pixels.to(self.context.device, self.context.dtype).split_with_sizes(grids.prod(1).tolist())
         return [self._embed(image, *grid[1:]) for image, grid in zip(images, grids.tolist(), strict=True)]
 

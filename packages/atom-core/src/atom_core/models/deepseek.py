@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from atom_core.checkpoint.config import Config
+from atom_core.errors import UnsupportedError
 from atom_core.kernels.moe import Routing
 from atom_core.layers.context import Context
 from atom_core.layers.mla import Indexer, LatentAttention
@@ -70,8 +71,33 @@ class DeepseekV3(DeepseekMoe):
 
 
 class DeepseekV32(DeepseekV3):
+    defaults: ClassVar[Mapping[str, Any]] = {**DeepseekV3.defaults, "indexer_rope_interleave": False}
+
     def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
-        return LatentAttention(config, context, sparse=True, indexer=Indexer(config, context, interleaved=False))
+        if not _shares_selection(config, layer):
+            interleaved = config.flag("indexer_rope_interleave", self.defaults["indexer_rope_interleave"])
+            return LatentAttention(config, context, sparse=True, indexer=Indexer(config, context, interleaved))
+        if layer == context.groups.own_layers(config.integer("num_hidden_layers")).start:
+            raise UnsupportedError(
+                f"In ATOM, layer {layer} reuses an earlier layer's selection, so no pipeline stage can begin there. "
+                "Divide the layers otherwise, or use TP."
+            )
+        return LatentAttention(config, context, sparse=True)
+
+    def unused_tensors(self, config: Config) -> list[str]:
+        """A checkpoint may store an indexer for every layer."""
+        layers = range(config.integer("num_hidden_layers"))
+        return [rf"model\.layers\.{i}\.self_attn\.indexer\..*" for i in layers if _shares_selection(config, i)]
+
+
+def _shares_selection(config: Config, layer: int) -> bool:
+    """Whether a layer attends to the rows that the last indexer before it chose."""
+    if not config.has("indexer_types") and isinstance(config.values.get("index_topk_pattern"), str):
+        return config.text("index_topk_pattern")[layer : layer + 1] == "S"
+    since = max(layer + 1 - config.integer("index_skip_topk_offset", 2, minimum=0), 0)
+    default = "shared" if since % max(config.integer("index_topk_freq", 1, minimum=0), 1) else "full"
+    key = config.first_of("indexer_types", "index_topk_pattern")
+    return config.per_layer(key, layer, ("full", "shared"), default) == "shared"
 
 
 class DeepseekV2(DeepseekV3):

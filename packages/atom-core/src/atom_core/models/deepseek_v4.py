@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -27,6 +27,14 @@ class DeepseekV4(CausalLM):
         "hc_eps": 1e-6,
         "hc_sinkhorn_iters": 20,
         "compress_rope_theta": 160000.0,
+    }
+    fixed: ClassVar[Mapping[str, Sequence[Any]]] = {
+        "norm_topk_prob": [True],
+        "topk_method": ["noaux_tc"],
+        "n_shared_experts": [1],
+        "num_key_value_heads": [1],
+        "index_topk_freq": [1],
+        "index_topk_pattern": [],
     }
     # From the released names, and from those that transformers saves, which mix the two.
     renames: ClassVar[Mapping[str, str]] = {
@@ -109,7 +117,7 @@ def _rope(config: Config, context: Context, compressed: bool) -> Rope:
         "rope_parameters": parameters | {"partial_rotary_factor": 1.0},
         "max_position_embeddings": config.integer("max_position_embeddings"),
     }
-    return Rope(Config(own), context, config.integer("qk_rope_head_dim", share))
+    return Rope(config.replaced(own), context, config.integer("qk_rope_head_dim", share))
 
 
 def _routes_by_hash(config: Config, layer: int) -> bool:

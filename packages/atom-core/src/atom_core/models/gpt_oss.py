@@ -28,7 +28,7 @@ class GptOss(Llama):
 
     def rope(self, config: Config, context: Context) -> Rope:
         if not config.has("rope_parameters") and not config.has("rope_scaling"):
-            config = Config({**config.values, "rope_parameters": _DEFAULT_ROPE})
+            config = config.with_values({"rope_parameters": _DEFAULT_ROPE})
         return super().rope(config, context)
 
     def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
@@ -39,6 +39,7 @@ class GptOss(Llama):
         return Attention(config, context, qkv_bias=bias, output_bias=bias, window=window, sinks=True)
 
     def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:
-        activation = Activation(config.number("swiglu_alpha", 1.702), config.number("swiglu_limit", 7.0), up_offset=1.0)
+        alpha = config.number(config.first_of("swiglu_alpha", "hidden_act_alpha"), 1.702)
+        activation = Activation(alpha, config.number("swiglu_limit", 7.0), up_offset=1.0)
         width = config.integer("intermediate_size")
         return MoE(config, context, Routing(), width, activation=activation, gpt_oss_layout=True)

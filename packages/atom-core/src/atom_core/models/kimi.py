@@ -1,10 +1,32 @@
-from collections.abc import Mapping
-from typing import ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.plan import replace_parts
 from atom_core.layers.context import Context
 from atom_core.layers.vision import Tower, TowerShape
 from atom_core.models.deepseek import DeepseekV3
+
+# From transformers' own names for the tower's blocks to the released ones, which count their parts from 0.
+_BLOCK_RENAMES = {
+    ".norm1.": ".norm0.",
+    ".norm2.": ".norm1.",
+    ".fc1.": ".fc0.",
+    ".fc2.": ".fc1.",
+    ".attn.proj.": ".wo.",
+    ".attn.": ".wqkv.",
+    "vision_tower.layers.": "vision_tower.blocks.",
+}
+_FIXED_IN_TOWER: Mapping[str, Sequence[Any]] = {
+    "merge_type": ["sd2_tpool"],
+    "mm_projector_type": ["patchmerger"],
+    "projector_hidden_act": ["gelu"],
+    "pos_emb_type": ["divided_fixed"],
+    "pos_emb_interpolation_mode": ["bicubic"],
+    "norm_type": ["layernorm"],
+    "mlp_type": ["mlp2"],
+    "activation_func": ["gelu_pytorch_tanh"],
+}
 
 
 class KimiK25(DeepseekV3):
@@ -15,11 +37,13 @@ class KimiK25(DeepseekV3):
         "^model.mm_projector.": "mm_projector.",
         "^language_model.": "",
         "^model.blocks.": "model.layers.",
+        "^blocks.": "model.layers.",
         "^vision_tower.": "tower.",
         "^tower.encoder.": "tower.",
         "^tower.final_layernorm.": "tower.norm.",
         ".patch_embed.proj.": ".patches.",
         ".patch_embed.pos_emb.weight": ".positions",
+        ".patch_embed.pos_emb.position_embeddings": ".positions",
         ".norm0.": ".norm.",
         ".norm1.": ".mlp.norm.",
         ".wqkv.": ".qkv.",
@@ -30,10 +54,20 @@ class KimiK25(DeepseekV3):
         ".pre_norm.": ".norm.",
         ".proj.0.": ".up.",
         ".proj.2.": ".down.",
+        ".merger.in_proj.": ".merger.up.",
+        ".merger.out_proj.": ".merger.down.",
     }
 
-    def build_tower(self, whole: Config, context: Context) -> Tower:
+    def own_name(self, stored_name: str) -> str:
+        if "vision_tower." in stored_name and ".encoder." not in stored_name:
+            stored_name = replace_parts(stored_name, _BLOCK_RENAMES)
+        return super().own_name(stored_name)
+
+    def build_tower(self, whole: Config, context: Context) -> Tower | None:
+        if not whole.has("vision_config"):
+            return None
         vision = whole.section("vision_config")
+        vision.require(_FIXED_IN_TOWER)
 
         def size(key: str) -> int:
             """As released, or as transformers spells it."""

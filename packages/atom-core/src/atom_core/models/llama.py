@@ -32,7 +32,7 @@ class Llama(CausalLM):
 
     def build_draft_head(self, config: Config, context: Context) -> DraftHead:
         layer = config.integer("num_hidden_layers")
-        config = Config({**config.values, **{key: [kind] * (layer + 1) for key, kind in self.head_kinds.items()}})
+        config = config.with_values({key: [kind] * (layer + 1) for key, kind in self.head_kinds.items()})
         attention, mlp = self.attention(config, context, layer), self.mlp(config, context, layer)
         return DraftHead(context, self.rope(config, context), self.norms(config, context), attention, mlp)
 

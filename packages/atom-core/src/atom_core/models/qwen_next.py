@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import nn
@@ -22,6 +22,11 @@ class Qwen3Next(Llama):
         "head_dim": 256,
         "partial_rotary_factor": 0.25,
         "linear_conv_kernel_dim": 4,
+    }
+    fixed: ClassVar[Mapping[str, Sequence[Any]]] = {
+        "attn_output_gate": [True],
+        "output_gate_type": ["silu", "swish"],
+        "linear_allow_neg_eigval": [False],
     }
     renames: ClassVar[Mapping[str, str]] = {".linear_attn.": ".self_attn.", ".shared_expert.": ".shared_experts."}
     head_renames: ClassVar[Mapping[str, str]] = {
@@ -66,7 +71,10 @@ class Qwen3Next(Llama):
 class Qwen35Moe(Qwen3Next):
     renames: ClassVar[Mapping[str, str]] = {
         **Qwen3Next.renames,
+        "^language_model.model.": "model.",
+        "^language_model.": "",
         ".language_model.": ".",
+        "^visual.": "tower.",
         "^model.visual.": "tower.",
         ".patch_embed.proj.": ".patches.",
         ".pos_embed.weight": ".positions",
@@ -83,7 +91,9 @@ class Qwen35Moe(Qwen3Next):
     def rope(self, config: Config, context: Context) -> Rope:
         return MultiAxisRope(config, context, head_width(config))
 
-    def build_tower(self, whole: Config, context: Context) -> Tower:
+    def build_tower(self, whole: Config, context: Context) -> Tower | None:
+        if not whole.has("vision_config"):
+            return None
         vision = whole.section("vision_config")
         if vision.integers("deepstack_visual_indexes", []):
             raise vision.invalid("deepstack_visual_indexes", "this architecture feeds images only to its first layer")

@@ -11,6 +11,9 @@ from torch import Tensor, distributed
 
 from atom_core.errors import UnsupportedError
 
+# MXFP4's. Quantized rows can be cut at any multiple of half of it.
+_CHANNEL_BLOCK = 32
+
 
 @dataclass
 class Traffic:
@@ -40,8 +43,21 @@ class Group:
 
     def share(self, count: int, things: str) -> range:
         if count % self.size:
-            raise UnsupportedError(f"The model's {count} {things} do not divide among {self.size} ranks.")
+            raise UnsupportedError(
+                f"ATOM cannot split this model: its {count} {things} do not divide among {self.size} ranks. "
+                "Use a number that divides them. `atom inspect` lists the TP sizes."
+            )
         return self.uneven_share(count)
+
+    def channel_share(self, count: int, things: str) -> range:
+        """As `share`, but where equal parts would cut through a quantized block, the first ranks take a little more."""
+        blocks, leftover = divmod(count, _CHANNEL_BLOCK)
+        if leftover or blocks < self.size or count % (self.size * _CHANNEL_BLOCK // 2) == 0:
+            return self.share(count, things)
+        each, extra = divmod(blocks, self.size)
+        first = self.rank * each + min(self.rank, extra)
+        own_blocks = each + (self.rank < extra)
+        return range(first * _CHANNEL_BLOCK, (first + own_blocks) * _CHANNEL_BLOCK)
 
     def uneven_share(self, count: int) -> range:
         """Equal runs, but for the last ones, which may be short or empty."""
@@ -120,8 +136,9 @@ class Groups:
     def __post_init__(self) -> None:
         if self.ep.size != self.dp.size * self.pcp.size * self.tp.size or self.ep.size % self.expert_shards:
             raise UnsupportedError(
-                f"{self.ep.size} ranks with {self.expert_shards} shards of experts do not make up "
-                f"DP {self.dp.size} x PCP {self.pcp.size} x TP {self.tp.size}."
+                f"ATOM cannot use this layout: {self.ep.size} ranks with {self.expert_shards} shards of experts "
+                f"do not make up DP {self.dp.size} x PCP {self.pcp.size} x TP {self.tp.size}. "
+                "Use an EP size that divides the ranks."
             )
 
     @classmethod
@@ -149,7 +166,10 @@ class Groups:
     def own_layers(self, count: int) -> range:
         stages = self.stage_layers or [(count + stage) // self.pp.size for stage in range(self.pp.size)]
         if min(stages) < 1 or sum(stages) != count:
-            raise UnsupportedError(f"The model's {count} layers do not divide into stages of {list(stages)}.")
+            raise UnsupportedError(
+                f"ATOM cannot split this model: its {count} layers do not divide into stages of {list(stages)}. "
+                "Give each stage at least one layer."
+            )
         first = sum(stages[: self.pp.rank])
         return range(first, first + stages[self.pp.rank])
 

@@ -42,22 +42,30 @@ def rehearse(model: CausalLM) -> None:
 
 
 class PagePool:
+    """Caches for one model, and their plans. A model computes on the pool that was made or bound last."""
+
     def __init__(self, model: CausalLM, pages: int, page_size: int) -> None:
         self._model = model
         self._page_size = page_size
         specs, empty = model.cache_specs, functools.partial(torch.empty, device=model.context.device)
+        self._caches: dict[str, list[Tensor]] = {}
         for name, spec in specs.items():
             if spec.kind == "state":
-                model.bind_cache(name, *(empty(pages, width, dtype=spec.dtype) for width in spec.widths))
+                self._caches[name] = [empty(pages, width, dtype=spec.dtype) for width in spec.widths]
                 continue
             if page_size % spec.tokens_per_row:
                 raise ValueError(f"{name} needs pages of a multiple of {spec.tokens_per_row} tokens.")
             shape = (pages, spec.heads, page_size // spec.tokens_per_row)
-            model.bind_cache(name, *(empty(*shape, width, dtype=spec.dtype).transpose(1, 2) for width in spec.widths))
+            self._caches[name] = [empty(*shape, width, dtype=spec.dtype).transpose(1, 2) for width in spec.widths]
+        self.bind()
         # A request's state goes by the number of its first page.
         states = [name for name, spec in specs.items() if spec.kind == "state"]
         self._plans = model.new_plans([name for name in specs if name not in states], page_size)
         self._plans |= model.new_plans(states, ONE_PAGE)
+
+    def bind(self) -> None:
+        for name, tensors in self._caches.items():
+            self._model.bind_cache(name, *tensors)
 
     def run(self, chunks: Sequence[Chunk]) -> Sequence[Tensor]:
         """One step. Returns the hidden states of each chunk, valid until the next."""

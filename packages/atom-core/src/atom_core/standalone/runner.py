@@ -1,7 +1,8 @@
+import contextlib
 import logging
 import operator
-from collections import deque
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, islice, pairwise
 from pathlib import Path
 
@@ -11,9 +12,10 @@ from torch import Tensor
 from atom_core import machine
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
-from atom_core.checkpoint.files import CONFIG, GENERATION_CONFIG, locate, read_json
+from atom_core.checkpoint.files import CONFIG, GENERATION_CONFIG, locate
+from atom_core.checkpoint.json_files import read_json
 from atom_core.checkpoint.plan import plan_load
-from atom_core.errors import CheckpointError
+from atom_core.errors import cannot_load
 from atom_core.settings import Settings
 from atom_core.standalone.pages import Chunk, PagePool, page_size_for
 
@@ -23,9 +25,10 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 
 
 class Runner:
-    """Runs a checkpoint, from a folder or a hub name, with no host. Use it from one thread at a time.
+    """Runs a checkpoint, from a folder or a hub name, with no host. Threads and live streams take turns.
 
     `dtype` is that of the activations and the cache, by default the checkpoint's. Weights keep their stored type.
+    Logits that are not finite raise FloatingPointError, and a weight file that changes in use CheckpointError.
     """
 
     def __init__(self, model: str | Path, dtype: torch.dtype | None = None) -> None:
@@ -36,6 +39,8 @@ class Runner:
         self.model = Backbone(device=device, images=False).build(config, dtype or declared_dtype(config))
         plan_load(self.model, locate(model)).bind(self.model.context.device)
         self._stop_ids = _stop_ids(folder)
+        self._lock = threading.Lock()
+        self._bound_pool: PagePool | None = None
         logger.info("Running %s with the kernels %s", type(self.model).__name__, self.model.context.kernels.describe())
 
     @torch.inference_mode()
@@ -43,43 +48,74 @@ class Runner:
         """[tokens, vocabulary] in float32: the scores of the token after each one."""
         prompt = self._checked(token_ids)
         pool, (pages,) = self._allocate([len(prompt)])
-        return torch.cat([self.model.logits(hidden).cpu() for hidden in self._prefill(pool, prompt, pages)])
+        with self._using(pool):
+            logits = torch.cat([self.model.logits(hidden).cpu() for hidden in self._prefill(pool, prompt, pages)])
+        self._require_finite(logits, "position", range(len(prompt)))
+        return logits
 
     def generate(self, prompts: Sequence[Sequence[int]], max_tokens: int) -> list[list[int]]:
         """Each prompt's greedy continuation. It ends after `max_tokens`, or with an end-of-sequence token."""
-        if max_tokens < 0:
-            raise ValueError(f"max_tokens is {max_tokens}, but cannot be negative.")
-        checked = [self._checked(prompt) for prompt in prompts]
-        if max_tokens == 0:
-            return [[] for _ in checked]
-        together = self.model.context.max_tokens
-        batches = (checked[first : first + together] for first in range(0, len(checked), together))
-        return [output for batch in batches for output in deque(self._steps(batch, max_tokens), maxlen=1)[0]]
+        _check_max_tokens(max_tokens)
+        checked = {index: self._checked(prompt) for index, prompt in enumerate(prompts)}
+        outputs: list[list[int]] = [[] for _ in checked]
+        waiting = iter(checked.items())
+        while batch := dict(islice(waiting, self.model.context.max_tokens)):
+            for new_tokens in self._steps(batch, max_tokens):
+                for index, token in new_tokens.items():
+                    outputs[index].append(token)
+        return outputs
 
     def stream(self, prompt: Sequence[int], max_tokens: int) -> Iterator[int]:
         """As `generate`, for one prompt and a token at a time."""
-        return (outputs[0][-1] for outputs in islice(self._steps([self._checked(prompt)], max_tokens), max_tokens))
+        _check_max_tokens(max_tokens)
+        return (new_tokens[0] for new_tokens in self._steps({0: self._checked(prompt)}, max_tokens))
 
     @torch.inference_mode()
-    def _steps(self, prompts: list[list[int]], max_tokens: int) -> Iterator[list[list[int]]]:
-        """The outputs so far, after each step."""
-        pool, pages = self._allocate([len(prompt) + max_tokens for prompt in prompts])
-        outputs = []
-        for prompt, own_pages in zip(prompts, pages, strict=True):
-            *_, hidden = self._prefill(pool, prompt, own_pages)
-            outputs.append(self._greedy(hidden[-1:]))
-        yield outputs
+    def _steps(self, prompts: Mapping[int, list[int]], max_tokens: int) -> Iterator[dict[int, int]]:
+        """After each step, the new token of each prompt that was still running, under that prompt's key."""
+        if max_tokens == 0:
+            return
+        pool, page_ranges = self._allocate([len(prompt) + max_tokens for prompt in prompts.values()])
+        pages = dict(zip(prompts, page_ranges, strict=True))
+        new_tokens: dict[int, int] = {}
+        for index, prompt in prompts.items():
+            with self._using(pool):
+                *_, hidden = self._prefill(pool, prompt, pages[index])
+                new_tokens |= self._greedy(hidden[-1:], [index])
+        yield new_tokens
         for generated in range(1, max_tokens):
-            running = [i for i, output in enumerate(outputs) if output[-1] not in self._stop_ids]
-            if not running:
+            chunks = {
+                index: Chunk([token], len(prompts[index]) + generated - 1, pages[index])
+                for index, token in new_tokens.items()
+                if token not in self._stop_ids
+            }
+            if not chunks:
                 break
-            chunks = [Chunk(outputs[i][-1:], len(prompts[i]) + generated - 1, pages[i]) for i in running]
-            for i, token in zip(running, self._greedy(torch.cat(list(pool.run(chunks)))), strict=True):
-                outputs[i].append(token)
-            yield outputs
+            with self._using(pool):
+                hidden = torch.cat(list(pool.run(list(chunks.values()))))
+                new_tokens = self._greedy(hidden, list(chunks))
+            yield new_tokens
 
-    def _greedy(self, hidden: Tensor) -> list[int]:
-        return self.model.logits(hidden).argmax(-1).tolist()
+    @contextlib.contextmanager
+    def _using(self, pool: PagePool) -> Iterator[None]:
+        """The model has one set of buffers and of bound caches, so calls and live streams take turns."""
+        with self._lock:
+            if self._bound_pool is not pool:
+                pool.bind()
+                self._bound_pool = pool
+            yield
+
+    def _greedy(self, hidden: Tensor, prompt_indexes: Sequence[int]) -> dict[int, int]:
+        logits = self.model.logits(hidden)
+        self._require_finite(logits, "prompt", prompt_indexes)
+        return dict(zip(prompt_indexes, logits.argmax(-1).tolist(), strict=True))
+
+    def _require_finite(self, logits: Tensor, row_kind: str, row_numbers: Sequence[int]) -> None:
+        is_finite = logits.isfinite().all(-1).tolist()
+        if not all(is_finite):
+            self.model.files.check()
+            first = row_numbers[is_finite.index(False)]
+            raise FloatingPointError(f"At {row_kind} {first}: {self.model.explain_non_finite()}")
 
     def _prefill(self, pool: PagePool, prompt: list[int], pages: range) -> Iterator[Tensor]:
         size = self.model.context.max_tokens
@@ -92,7 +128,10 @@ class Runner:
         needed = bounds[-1] * size * sum(spec.bytes_per_token for spec in self.model.cache_specs.values())
         if self.model.context.device.type == "cpu" and needed > (memory := machine.usable_memory().total):
             raise MemoryError(f"The cache for {sum(lengths)} tokens would take {needed} bytes, of {memory} in all.")
-        return PagePool(self.model, bounds[-1], size), [range(*span) for span in pairwise(bounds)]
+        with self._lock:
+            pool = PagePool(self.model, bounds[-1], size)
+            self._bound_pool = pool
+        return pool, [range(*span) for span in pairwise(bounds)]
 
     def _checked(self, token_ids: Sequence[int]) -> list[int]:
         try:
@@ -105,6 +144,11 @@ class Runner:
             if not 0 <= token < self.model.vocab_size:
                 raise ValueError(f"Token id {token} is outside the vocabulary of {self.model.vocab_size}.")
         return prompt
+
+
+def _check_max_tokens(max_tokens: int) -> None:
+    if max_tokens < 0:
+        raise ValueError(f"max_tokens is {max_tokens}, but cannot be negative.")
 
 
 def declared_dtype(config: Config) -> torch.dtype:
@@ -123,8 +167,6 @@ def _stop_ids(folder: Path) -> set[int]:
         if declared is not None:
             ids = declared if isinstance(declared, list) else [declared]
             if not all(isinstance(token, int) for token in ids):
-                raise CheckpointError(
-                    f"{file}: eos_token_id is {declared!r}, but must be a token id or a list of them."
-                )
+                raise cannot_load(f"in {file}, eos_token_id is {declared!r}", "Make it a token id, or a list of them.")
             return set(ids)
     return set()

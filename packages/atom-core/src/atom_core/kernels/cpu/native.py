@@ -116,6 +116,23 @@ class Program:
         self.pointers = (ctypes.c_void_p * len(ops))(*(op.pointer for op in ops))
 
 
+class MappingGuard:
+    """Until `end`, a read of this memory past the end of its file gives zeros in place of SIGBUS."""
+
+    def __init__(self, address: int, size: int) -> None:
+        portable = library("portable")
+        self._library = portable._library
+        self._library.atom_mapping_has_faulted.restype = ctypes.c_bool
+        self._mapping = ctypes.c_void_p(portable.call("guard_mapping", address, size))
+
+    @property
+    def has_faulted(self) -> bool:
+        return bool(self._library.atom_mapping_has_faulted(self._mapping))
+
+    def end(self) -> None:
+        self._library.atom_unguard_mapping(self._mapping)
+
+
 @functools.cache
 def library(isa: str) -> Library:
     # An editable install has two folders for this package: the sources and the built files.

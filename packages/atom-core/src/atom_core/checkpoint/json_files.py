@@ -1,0 +1,65 @@
+"""Opens a checkpoint's files, and parses the JSON in them within limits."""
+
+import contextlib
+import json
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from atom_core.checkpoint import limits
+from atom_core.errors import CheckpointError, cannot_load
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
+    """The file and its size."""
+    try:
+        if not stat.S_ISREG((status := path.stat()).st_mode):
+            raise cannot_load(f"{path} is not a regular file")
+        with path.open("rb") as file:
+            if file.peek(8).startswith(b"version "):
+                raise cannot_load(f"{path} is a Git LFS pointer, not the file itself", "Run `git lfs pull`.")
+            yield file, status.st_size
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def unreadable(path: Path, error: OSError) -> CheckpointError:
+    return cannot_load(f"reading {path} failed: {error.strerror}", "Check that it is there, and may be read.")
+
+
+def too_large(subject: str, count: int, things: str, limit: int) -> CheckpointError:
+    return cannot_load(
+        f"{subject} has {count} {things}, and ATOM reads at most {limit}",
+        "No released model needs that many, so it is probably damaged. Download or export it again.",
+    )
+
+
+def read_json(path: Path, max_bytes: int = limits.CONFIG_BYTES) -> dict[str, Any]:
+    with opened(path) as (file, size):
+        if size > max_bytes:
+            raise too_large(str(path), size, "bytes", max_bytes)
+        parsed = parse_json(file.read(), str(path), limits.JSON_ITEMS, limits.JSON_ITEMS)
+    level: list[Any] = [parsed]
+    for _ in range(limits.JSON_DEPTH):
+        inner = (item for one in level for item in (one.values() if isinstance(one, dict) else one))
+        level = [item for item in inner if isinstance(item, dict | list)]
+    if level:
+        raise cannot_load(f"{path} is nested more than {limits.JSON_DEPTH} deep")
+    return parsed
+
+
+def parse_json(content: bytes, origin: str, max_items: int, max_containers: int) -> dict[str, Any]:
+    # Parsing costs by the item, which may be only two bytes long. Counting the punctuation is nearly free.
+    if (items := content.count(b",")) > max_items:
+        raise too_large(origin, items, "items", max_items)
+    if (containers := content.count(b"{") + content.count(b"[")) > max_containers:
+        raise too_large(origin, containers, "objects and lists", max_containers)
+    try:
+        parsed = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise cannot_load(f"{origin} is not valid JSON: {error}", "Correct it, or download it again.") from error
+    if not isinstance(parsed, dict):
+        raise cannot_load(f"{origin} must hold a JSON object")
+    return parsed

@@ -1,0 +1,88 @@
+"""How large a checkpoint's parts may be: a little above the largest released, so that a refusal is quick and small."""
+
+CONFIG_BYTES = 16_000_000
+"""Configs that list the format of each expert have several MB."""
+INDEX_BYTES = 48_000_000
+HEADER_BYTES = 48_000_000
+"""Of all shards together."""
+TENSORS = 320_000
+"""Kimi-K2 has 69,120 expert matrices, and a format stores up to four tensors for each."""
+JSON_ITEMS = TENSORS + 80_000
+JSON_DEPTH = 32
+SHARDS = 10_000
+AXES = 8
+PATTERN_CHARACTERS = 64_000
+"""Of all the globs or regular expressions in the ignore list of a weight format."""
+
+LAYERS = 384
+"""Llama 3.1 405B has 126, and merges of it have more."""
+HEADS_OR_EXPERTS = 1024
+HEAD_DIM_OR_RANK = 1 << 16
+WIDTH = 1 << 24
+ANY_INTEGER = 2**31 - 1
+
+_KEYS = {
+    LAYERS: (
+        "num_hidden_layers",
+        "vt_num_hidden_layers",
+        "depth",
+        "num_nextn_predict_layers",
+        "num_mtp_layers",
+        "num_mtp_modules",
+        "mtp_num_hidden_layers",
+        "hc_sinkhorn_iters",
+        "hc_mult",
+        "linear_conv_kernel_dim",
+    ),
+    HEADS_OR_EXPERTS: (
+        "num_attention_heads",
+        "vt_num_attention_heads",
+        "num_heads",
+        "num_key_value_heads",
+        "index_n_heads",
+        "linear_num_key_heads",
+        "linear_num_value_heads",
+        "o_groups",
+        "n_routed_experts",
+        "num_experts",
+        "num_local_experts",
+        "n_shared_experts",
+        "num_experts_per_tok",
+        "n_group",
+        "topk_group",
+        "patch_size",
+        "temporal_patch_size",
+        "spatial_merge_size",
+        "in_channels",
+        "pos_emb_height",
+        "pos_emb_width",
+        "init_pos_emb_height",
+        "init_pos_emb_width",
+    ),
+    HEAD_DIM_OR_RANK: (
+        "head_dim",
+        "rotary_dim",
+        "index_head_dim",
+        "qk_nope_head_dim",
+        "qk_rope_head_dim",
+        "v_head_dim",
+        "linear_key_head_dim",
+        "linear_value_head_dim",
+        "q_lora_rank",
+        "kv_lora_rank",
+        "o_lora_rank",
+        "index_topk",
+    ),
+    WIDTH: (
+        "vocab_size",
+        "hidden_size",
+        "vt_hidden_size",
+        "intermediate_size",
+        "vt_intermediate_size",
+        "moe_intermediate_size",
+        "shared_expert_intermediate_size",
+        "group_size",
+    ),
+}
+BY_KEY = {key: limit for limit, keys in _KEYS.items() for key in keys}
+"""The largest value of each integer in config.json that sizes something."""
