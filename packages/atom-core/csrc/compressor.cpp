@@ -33,7 +33,8 @@ class PoolRuns final : public Op {
           widen(gates_.cache.dtype, gates_.at(token, row) + channel * gates_.cache.item_size, width, gate);
           widen(bias_.dtype, bias_.at(row % ratio, channel), width, bias);
           for (int64_t i = 0; i < padded; i += kLanes) {
-            const Vec score = load(gate + i) + load(bias + i), peak = max(score, load(highest + i));
+            const Vec score = nan_unless_finite(load(gate + i) + load(bias + i));
+            const Vec peak = max(score, load(highest + i));
             const Vec fade = exp(load(highest + i) - peak), share = exp(score - peak);
             store(pooled + i, load(pooled + i) * fade + load(value + i) * share);
             store(weight + i, load(weight + i) * fade + share);

@@ -1,4 +1,5 @@
 // Scores every cached row for each token, and selects the best.
+#include <cmath>
 #include <functional>
 
 #include "rows.h"
@@ -65,9 +66,11 @@ class SelectRows final : public Op {
         OuterTile<kOuterRows, 2> tile;
         tile.clear();
         tile.add(wide, stride, 1, panels + head * stride, kPanel, width);
-        tile.each([&](int k, int v) { totals[k] += max(tile.sums[k][v], Vec{}) * load(weights + head + v * kLanes); });
+        tile.each([&](int k, int v) {
+          totals[k] += max(Vec{}, nan_unless_finite(tile.sums[k][v])) * load(weights + head + v * kLanes);
+        });
       }
-      for (int64_t k = 0; k < count; k++) scores[first + k] = std::max(-kInfinity, sum(totals[k]));  // NaN ranks last
+      for (int64_t k = 0; k < count; k++) scores[first + k] = sum(totals[k]);
     }
   }
 
@@ -78,6 +81,10 @@ class SelectRows final : public Op {
     auto take = [&](int32_t row) { write(selected_.at(token, taken++), row); };
     if (visible <= wanted) {
       while (taken < wanted) take(taken < visible ? taken : -1);
+      return;
+    }
+    if (!std::all_of(scores, scores + visible, [](float score) { return std::isfinite(score); })) {
+      while (taken < wanted) take(kUnranked);
       return;
     }
     float* ranked = team.scratch(visible);

@@ -1,6 +1,7 @@
 #include "matrix.h"
 
 #include <algorithm>
+#include <array>
 
 namespace atom {
 namespace {
@@ -8,7 +9,8 @@ namespace {
 constexpr int64_t kBlockUnit = 16;  // the widest build's vector: no vector may span two scales
 
 using SignedBytes = int8_t __attribute__((vector_size(kLanes)));
-using SignedHalves = int16_t __attribute__((vector_size(2 * kLanes)));
+using PairBytes = int8_t __attribute__((vector_size(2 * kLanes)));
+using PairBits = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 ATOM_INLINE Ints signed_bytes(const char* from) {
 #if defined(__AVX512F__)
@@ -32,17 +34,28 @@ ATOM_INLINE Bits nibbles(const char* from) {
 struct Fp8 {
   static constexpr int kBits = 8;
   static constexpr float kGain = 256;
-  // Shifted into float16's fields, where only the exponent's bias is different.
-  static ATOM_INLINE Vec decode(const char* from) {
+
+  // Twice a vector's codes fill one register as float16, so a pair costs little more than one.
+  static ATOM_INLINE std::array<Vec, 2> decode_pair(const char* from) {
 #if defined(__AVX512F__)
-    const SignedHalves halves = SignedHalves(_mm256_cvtepi8_epi16(read<__m128i>(from)));
+    const PairBits codes = PairBits(_mm512_cvtepi8_epi16(read<__m256i>(from)));
 #elif defined(__AVX2__)
-    const SignedHalves halves = SignedHalves(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(read<int64_t>(from))));
+    const PairBits codes = PairBits(_mm256_cvtepi8_epi16(read<__m128i>(from)));
 #else
-    const SignedHalves halves = __builtin_convertvector(read<SignedBytes>(from), SignedHalves);
+    const PairBits codes = __builtin_convertvector(read<PairBytes>(from), PairBits);
 #endif
-    const HalfBits bits = HalfBits(halves) << 7 & 0xbfff;
-    return load(reinterpret_cast<const f16*>(&bits));
+    // Shifted into float16's fields, where only the exponent's bias is different. The exponent's top bit then holds a
+    // copy of the sign. Only NaN's code carries into that bit, and so ends with it set.
+    const PairBits shifted = codes << 7;
+    const PairBits bits = shifted ^ ((shifted + 0x80) & 0x4000);
+    const f16* halves = reinterpret_cast<const f16*>(&bits);
+    return {load(halves), load(halves + kLanes)};
+  }
+
+  static ATOM_INLINE Vec decode(const char* from) {
+    char padded[2 * kLanes] = {};
+    std::memcpy(padded, from, kLanes);
+    return decode_pair(padded)[0];
   }
 };
 
@@ -104,6 +117,12 @@ void decode_row(const Matrix& matrix, int64_t row, int64_t column, int64_t count
     const float zero = has_zeros ? read<int8_t>(std::exchange(zeros, zeros + zero_step)) : 0;
     auto decode = [&](const char* bytes) { return (Decoder::decode(bytes) - zero) * scale; };
     const int64_t end = std::min(count, block_end);
+    if constexpr (requires { Decoder::decode_pair(from); })
+      for (; i + 2 * kLanes <= end; i += 2 * kLanes, from += 2 * kBytes) {
+        const auto [first, second] = Decoder::decode_pair(from);
+        store(to + i, (first - zero) * scale);
+        store(to + i + kLanes, (second - zero) * scale);
+      }
     for (; i + kLanes <= end; i += kLanes, from += kBytes) store(to + i, decode(from));
     if (i < end) {
       char padded[kBytes] = {};

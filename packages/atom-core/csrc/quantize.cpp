@@ -67,7 +67,8 @@ class Quantize final : public Op {
       best = gain > best_gain ? scale : best;
       best_gain = max(gain, best_gain);
     }
-    return best;
+    // No guess wins in a group that holds a NaN or an infinity, and a scale of 0 would pass it off as zeros.
+    return mean_square < kInfinity ? best : splat(kNaN);
   }
 
   Tensor values_, scales_, weight_;

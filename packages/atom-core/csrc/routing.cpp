@@ -37,9 +37,11 @@ class Route final : public Op {
     float *weights = ranks + padded, *spare = weights + padded;
     if (bias_) widen(bias_.dtype, bias_.data, experts, bias);
     else std::fill_n(bias, padded, 0.0f);
+    const bool bias_is_finite = all_finite(bias, experts);
 
     team.for_each_row(logits_.shape[0], [&](int64_t token) {
       widen(logits_.dtype, logits_.at(token), experts, scores);
+      const bool finite = bias_is_finite && all_finite(scores, experts);
       score(scores);
       for (int64_t i = 0; i < padded; i += kLanes)
         store(ranks + i, max(load(scores + i) + load(bias + i), splat(kLowest)));
@@ -53,7 +55,7 @@ class Route final : public Op {
         total += weights[k] = scores[expert];
       }
       const float scale = routing_.renormalize ? routing_.scale / total : routing_.scale;
-      for (int64_t k = 0; k < chosen; k++) weights[k] *= scale;
+      for (int64_t k = 0; k < chosen; k++) weights[k] *= finite ? scale : kNaN;
       narrow(weights, chosen, weights_.dtype, weights_.at(token));
     });
   }

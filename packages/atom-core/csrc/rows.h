@@ -5,6 +5,9 @@
 
 namespace atom {
 
+// Fills the selection of a token whose index scores are not all finite. kernels/interface.py defines it.
+constexpr int32_t kUnranked = -2;
+
 inline int64_t tokens_per_row(const Tensor& cache, const AttentionPlan& plan) {
   require(cache.rank == 4 && cache.shape[1] > 0 && plan.page_size % cache.shape[1] == 0,
           "the rows of a page of the cache must divide the plan's ", plan.page_size, " tokens");

@@ -33,6 +33,7 @@ constexpr bool kHasPairProducts = false;
 #endif
 constexpr int64_t kCacheLine = 64;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
@@ -70,6 +71,8 @@ ATOM_INLINE Vec splat(float x) { return x - Vec{}; }
 // Both give b when either is NaN.
 ATOM_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 ATOM_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+// For scores: a softmax or a rectifier would turn minus infinity into a plausible 0.
+ATOM_INLINE Vec nan_unless_finite(Vec x) { return x * 0.0f + x; }
 
 // Each lane of a and b holds two bfloat16. Adds both of their products.
 ATOM_INLINE Vec add_pair_products(Vec sums, Bits a, Bits b) {
@@ -196,6 +199,13 @@ ATOM_INLINE Quad fold(Vec x) {
 ATOM_INLINE float sum(Vec x) {
   const Quad quad = fold(x);
   return (quad[0] + quad[2]) + (quad[1] + quad[3]);
+}
+
+// Reads `count` floats, rounded up to whole vectors.
+ATOM_INLINE bool all_finite(const float* from, int64_t count) {
+  Vec zeros{};
+  for (int64_t i = 0; i < count; i += kLanes) zeros += load(from + i) * 0.0f;
+  return sum(zeros) == 0.0f;
 }
 
 // The sums of four vectors, for much less than four calls of sum.

@@ -10,9 +10,13 @@ constexpr float kNothingYet = std::numeric_limits<float>::lowest();
 
 constexpr int kMostTogether = std::min<int>(kDotInputs, 4);
 
-ATOM_INLINE Vec hide_unless_visible(Vec scores, Vec age, int64_t window) {
+ATOM_INLINE Ints is_visible(Vec age, int64_t window) {
   const float limit = window ? float(window) : kInfinity;
-  return (age >= 0.0f) & (age < limit) ? scores : splat(-kInfinity);
+  return (age >= 0.0f) & (age < limit);
+}
+
+ATOM_INLINE Vec hide_unless_visible(Vec scores, Vec age, int64_t window) {
+  return is_visible(age, window) ? scores : splat(-kInfinity);
 }
 
 }  // namespace
@@ -61,6 +65,39 @@ void SoftmaxStream::start(float scale) {
     transpose(query(row), key_stride_, kPanel, key_stride_, query_panels_ + row * key_stride_, kPanel);
 }
 
+SoftmaxStream::KeyRange SoftmaxStream::seen_by_all(int64_t first_row, int64_t last_row, int64_t first,
+                                                   int64_t count) const {
+  const int64_t earliest = shape_.position + int64_t(offsets_[first_row]) - first;
+  const int64_t latest = shape_.position + int64_t(offsets_[last_row]) - first;
+  const int64_t begin = shape_.window ? std::clamp<int64_t>(latest + 1 - shape_.window, 0, count) : 0;
+  return {begin, std::clamp(earliest + 1, begin, count)};
+}
+
+bool SoftmaxStream::values_are_finite(const KeyBlock& block, KeyRange keys) const {
+  Vec zeros{};
+  for (int64_t key = keys.begin; key < keys.end; key++) {
+    Vec own{};  // a chain of its own for each key, so that the additions overlap
+    for (int64_t i = 0; i < value_stride_; i += kLanes) own += load(block.values + key * block.value_stride + i) * 0.0f;
+    zeros += own;
+  }
+  return sum(zeros) == 0.0f;
+}
+
+// For one vector of a panel's rows. It adds in the tiles' order, so a row that sees no NaN gets the very same bits.
+void SoftmaxStream::add_visible_values(const KeyBlock& block, int64_t count, int64_t row, const float* weights,
+                                       Vec fade) {
+  const Vec first_age = load(offsets_ + row) + float(shape_.position - block.first);
+  float* outputs = output_panels_ + row / kPanel * kPanel * value_stride_ + row % kPanel;
+  for (int64_t channel = 0; channel < value_stride_; channel++, outputs += kPanel) {
+    Vec total = load(outputs) * fade;
+    for (int64_t key = 0; key < count; key++) {
+      const Vec value = splat(block.values[key * block.value_stride + channel]);
+      total += (is_visible(first_age - float(key), shape_.window) ? value : Vec{}) * load(weights + key * kPanel);
+    }
+    store(outputs, total);
+  }
+}
+
 template <int rows, class T>
 void SoftmaxStream::absorb_rows(const StoredBlock& block, Lookahead& next, int64_t first_row) {
   for (int64_t key = 0; key < block.count; key += kDotRows) {
@@ -81,8 +118,8 @@ void SoftmaxStream::absorb_rows(const StoredBlock& block, Lookahead& next, int64
     Vec peaks = splat(highest_[row]), total{};
     for (int64_t key = 0; key < block.count; key += kLanes) {
       const Vec index = lane_numbers() + float(key), age = float(shape_.position - block.first) + offsets_[row] - index;
-      const Vec visible =
-          hide_unless_visible(load(scores + key), index < float(block.count) ? age : splat(-1.0f), shape_.window);
+      const Vec visible = hide_unless_visible(nan_unless_finite(load(scores + key)),
+                                              index < float(block.count) ? age : splat(-1.0f), shape_.window);
       store(scores + key, visible);
       peaks = max(peaks, visible);
     }
@@ -97,6 +134,12 @@ void SoftmaxStream::absorb_rows(const StoredBlock& block, Lookahead& next, int64
     weights_[row] = weights_[row] * fade[r][0] + sum(total);
   }
 
+  const KeyRange common = seen_by_all(first_row, first_row + rows - 1, block.first, block.count);
+  const bool all_visible = common.end - common.begin == block.count;
+  KeyRange seen[rows];
+  for (int r = 0; r < rows; r++)
+    seen[r] = all_visible ? common : seen_by_all(first_row + r, first_row + r, block.first, block.count);
+
   constexpr int64_t kVectors = 4;
   for (int64_t i = 0; i < value_stride_; i += kVectors * kLanes)
     with_count<kVectors>((value_stride_ - i) / kLanes, [&](auto vectors) {
@@ -104,12 +147,17 @@ void SoftmaxStream::absorb_rows(const StoredBlock& block, Lookahead& next, int64
       OuterTile<rows, vectors> tile;
       tile.load_from(results, result_stride_);
       tile.each([&](int r, int v) { tile.sums[r][v] *= fade[r]; });
-      for (int64_t key = 0; key < block.count; key++) {
-        if (key % 2) next.fetch(1);
-        const T* values = reinterpret_cast<const T*>(block.values[key]) + i;
-        tile.each(
-            [&](int r, int v) { tile.sums[r][v] += splat(scores_[r * kBlockKeys + key]) * load(values + v * kLanes); });
-      }
+      auto add_values = [&](auto sees) __attribute__((always_inline)) {
+        for (int64_t key = 0; key < block.count; key++) {
+          if (key % 2) next.fetch(1);
+          const T* values = reinterpret_cast<const T*>(block.values[key]) + i;
+          tile.each([&](int r, int v) {
+            if (sees(r, key)) tile.sums[r][v] += splat(scores_[r * kBlockKeys + key]) * load(values + v * kLanes);
+          });
+        }
+      };
+      if (all_visible) add_values([](int, int64_t) { return true; });
+      else add_values([&](int r, int64_t key) { return seen[r].holds(key); });
       tile.store_to(results, result_stride_);
     });
 }
@@ -117,11 +165,12 @@ void SoftmaxStream::absorb_rows(const StoredBlock& block, Lookahead& next, int64
 template <int vectors>
 void SoftmaxStream::absorb_panel(const KeyBlock& block, int64_t first_row) {
   const int64_t earliest = shape_.position + first_row / shape_.group;
-  const int64_t latest = shape_.position + (std::min(first_row + kPanel, shape_.rows) - 1) / shape_.group;
+  const int64_t last_row = std::min(first_row + kPanel, shape_.rows) - 1;
+  const int64_t latest = shape_.position + last_row / shape_.group;
   const int64_t count = std::min(block.count, latest + 1 - block.first);
   if (count <= 0 || (shape_.window && earliest - (block.first + count - 1) >= shape_.window)) return;
-  const bool all_visible =
-      block.first + count - 1 <= earliest && (!shape_.window || latest - block.first < shape_.window);
+  const KeyRange common = seen_by_all(first_row, last_row, block.first, count);
+  const bool all_visible = common.end - common.begin == count;
 
   for (int64_t key = 0; key < count; key += kOuterRows) {
     block.next.fetch(kOuterRows / 2);
@@ -136,14 +185,22 @@ void SoftmaxStream::absorb_panel(const KeyBlock& block, int64_t first_row) {
   for (int v = 0; v < vectors; v++) {
     const int64_t row = first_row + v * kLanes;
     float* scores = scores_ + v * kLanes;
-    if (!all_visible) {
-      const Vec first_age = load(offsets_ + row) + float(shape_.position - block.first);
-      for (int64_t key = 0; key < count; key++)
-        store(scores + key * kPanel,
-              hide_unless_visible(load(scores + key * kPanel), first_age - float(key), shape_.window));
-    }
     Vec highest = load(highest_ + row), total{};
-    for (int64_t key = 0; key < count; key++) highest = max(highest, load(scores + key * kPanel));
+    if (all_visible) {
+      for (int64_t key = 0; key < count; key++) {
+        const Vec score = load(scores + key * kPanel);
+        highest = max(highest, score);
+        total += score * 0.0f;  // NaN unless the score is finite, and free while the maximum waits for itself
+      }
+    } else {
+      const Vec first_age = load(offsets_ + row) + float(shape_.position - block.first);
+      for (int64_t key = 0; key < count; key++) {
+        const Vec score =
+            hide_unless_visible(nan_unless_finite(load(scores + key * kPanel)), first_age - float(key), shape_.window);
+        store(scores + key * kPanel, score);
+        highest = max(highest, score);
+      }
+    }
     for (int64_t key = 0; key < count; key++) {
       const Vec weight = exp(load(scores + key * kPanel) - highest);
       store(scores + key * kPanel, weight);
@@ -152,6 +209,12 @@ void SoftmaxStream::absorb_panel(const KeyBlock& block, int64_t first_row) {
     fade[v] = exp(load(highest_ + row) - highest);
     store(highest_ + row, highest);
     store(weights_ + row, load(weights_ + row) * fade[v] + total);
+  }
+
+  if (!all_visible && !(values_are_finite(block, {0, common.begin}) && values_are_finite(block, {common.end, count}))) {
+    for (int v = 0; v < vectors; v++)
+      add_visible_values(block, count, first_row + v * kLanes, scores_ + v * kLanes, fade[v]);
+    return;
   }
 
   auto add_values = [&](int64_t channel, auto channels) {

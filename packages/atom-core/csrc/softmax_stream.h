@@ -56,6 +56,7 @@ void write_normalized(float* result, int64_t value_width, DType dtype, char* to,
                       int64_t head = 0);
 
 // Its whole state lies in `memory`, so making it again on the same memory resumes it.
+// A hidden key has weight 0, but 0 times NaN is NaN. So a value that is not finite meets only the rows that see it.
 class SoftmaxStream {
  public:
   // Row r is a head of the token at `position + r / group`. It sees keys up to its own, `window` at most (0: all).
@@ -78,6 +79,16 @@ class SoftmaxStream {
   float* finish();
 
  private:
+  // Keys of a block, counted from its first.
+  struct KeyRange {
+    int64_t begin, end;
+    bool holds(int64_t key) const { return key >= begin && key < end; }
+  };
+  // Those that every row from `first_row` to `last_row` sees, of the `count` keys from position `first` on.
+  KeyRange seen_by_all(int64_t first_row, int64_t last_row, int64_t first, int64_t count) const;
+  bool values_are_finite(const KeyBlock& block, KeyRange keys) const;
+  void add_visible_values(const KeyBlock& block, int64_t count, int64_t row, const float* weights, Vec fade);
+
   template <int rows, class T>
   void absorb_rows(const StoredBlock& block, Lookahead& next, int64_t first_row);
   template <int vectors>

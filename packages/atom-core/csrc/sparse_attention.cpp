@@ -6,18 +6,21 @@
 namespace atom {
 namespace {
 
-void list_keys(const SparseAttention& op, int64_t token, std::vector<const char*>& keys) {
+// Returns false if the indexer could not rank the token's rows.
+bool list_keys(const SparseAttention& op, int64_t token, std::vector<const char*>& keys) {
   keys.clear();
   if (op.recent.plan)
     for (int64_t end = op.recent.visible(token), row = std::max<int64_t>(0, end - op.window); row < end; row++)
       keys.push_back(op.recent.at(token, row));
-  if (!op.older.plan) return;
+  if (!op.older.plan) return true;
   const int64_t visible = op.older.visible(token);
   for (int64_t i = 0; i < (op.selected ? op.selected.width() : visible); i++) {
     const int64_t row = op.selected ? op.selected.integer(token, i) : i;
     require(row < visible, "token ", token, " selects row ", row, ", but sees only ", visible);
     if (row >= 0) keys.push_back(op.older.at(token, row));
+    else if (row == kUnranked) return false;
   }
+  return true;
 }
 
 class SharedKeyAttention final : public Op {
@@ -67,7 +70,7 @@ void SparseAttention::run(Team& team, const Tensor& out, const Tensor& queries, 
   team.for_each(count * runs, [&](int64_t item) {
     thread_local std::vector<const char*> keys;
     const int64_t i = item / runs, head = item % runs * each, rows = std::min(each, heads - head);
-    list_keys(*this, tokens ? tokens[i] : i, keys);
+    const bool ranked = list_keys(*this, tokens ? tokens[i] : i, keys);
     const int64_t total = keys.size();
     const SoftmaxStream::Shape shape{rows, rows, total, 0, width, out.width()};
     float* wide = team.scratch(kBlockKeys * stride + SoftmaxStream::floats_needed(shape));
@@ -83,8 +86,10 @@ void SparseAttention::run(Team& team, const Tensor& out, const Tensor& queries, 
       stream.absorb({wide, wide, stride, stride, first, block, next});
     }
     float* result = stream.finish();
-    for (int64_t r = 0; r < rows; r++, result += result_stride(out.width()))
+    for (int64_t r = 0; r < rows; r++, result += result_stride(out.width())) {
+      if (!ranked) totals_of(result, out.width()).weight = kNaN;
       write_normalized(result, out.width(), out.dtype, out.at(i, head + r), sinks, head + r);
+    }
   });
 }
 

@@ -1,4 +1,8 @@
-"""The ops. Each writes into tensors that the caller owns, whose innermost stride is 1, and sums in float32."""
+"""The ops. Each writes into tensors that the caller owns, whose innermost stride is 1, and sums in float32.
+
+A NaN or an infinity in a cache or an input reaches the tokens that see it, whose results are then not finite, and
+no others. No op turns a NaN into a number.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -13,6 +17,8 @@ from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
 from atom_core.runtime.step import CachePlan
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+UNRANKED = -2
+"""Fills the selection of a token whose index scores are not all finite. Attention then gives that token NaN."""
 
 
 class Capacity(NamedTuple):
@@ -101,7 +107,10 @@ class Kernels(ABC):
 
     @abstractmethod
     def quantize(self, values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
-        """Round `weight` to OFFSET_INT4 or OFFSET_INT8, in whole groups of GROUP columns. A scale may be negative."""
+        """Round `weight` to OFFSET_INT4 or OFFSET_INT8, in whole groups of GROUP columns. A scale may be negative.
+
+        A group that is not finite gets a scale that is not finite.
+        """
 
     @abstractmethod
     def rms_norm(
@@ -183,7 +192,10 @@ class Kernels(ABC):
 
     @abstractmethod
     def route(self, ids: Tensor, weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
-        """Choose each token's experts, best first: ids (int32) and weights (float32) are [tokens, chosen]."""
+        """Choose each token's experts, best first: ids (int32) and weights (float32) are [tokens, chosen].
+
+        If any of a token's logits, or of the bias, is not finite, its weights are NaN. Its ids are valid and distinct.
+        """
 
     @abstractmethod
     def expert_table(
@@ -220,6 +232,7 @@ class Kernels(ABC):
         """The indexer: each token's best rows in rising order, then -1. `selected` is int32 [tokens, most].
 
         A row scores the sum, by weights [tokens, heads], of its rectified products with queries [tokens, heads, width].
+        A token that must choose among rows whose scores are not all finite gets UNRANKED throughout.
         """
 
     @abstractmethod

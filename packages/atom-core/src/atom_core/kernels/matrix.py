@@ -12,7 +12,7 @@ class Encoding(IntEnum):
     """Four-bit values come two to a byte, the low nibble first."""
 
     PLAIN = 0
-    FP8 = 1  # E4M3. No quantizer writes its NaN, so a back end may read that code as 480.
+    FP8 = 1  # E4M3, with its NaN and no infinity
     INT8 = 2
     OFFSET_INT8 = 3  # unsigned, 128 above the value
     OFFSET_INT4 = 4  # unsigned, 8 above the value

@@ -12,6 +12,7 @@ from atom_core.kernels.aiter.weights import AiterExperts, is_block_fp8, native_f
 from atom_core.kernels.interface import LatentShape
 from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
+from atom_core.kernels.reference.moe import is_routable
 from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.kernels.triton.common import blocks
 from atom_core.kernels.triton.plan import TritonPlan
@@ -151,15 +152,19 @@ class AiterKernels(TritonKernels):
         out.masked_fill_(plan.is_padding[:tokens], 0)
 
     def route(self, ids: Tensor, weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
-        # AITER reads the bias as if it had the type of the logits.
-        logits, grouping = logits.float(), (routing.groups, routing.top_groups, routing.renormalize)
+        # AITER does not say which ids a NaN gives, so it never gets one.
+        routable = is_routable(logits, bias)
+        logits = logits.float().where(routable, 0)
+        grouping = routing.groups, routing.top_groups, routing.renormalize
         if bias is not None:
-            self._aiter.biased_grouped_topk(logits, bias.float(), weights, ids, *grouping, routing.scale)
+            bias = bias.float().nan_to_num(0, 0, 0)  # AITER reads it as if it had the type of the logits
+            self._aiter.biased_grouped_topk(logits, bias, weights, ids, *grouping, routing.scale)
         elif routing.groups > 1 or routing.scale != 1:
             self._aiter.grouped_topk(logits, weights, ids, *grouping, True, routing.scale)
         else:
             places = self.launch.scratch("places", *ids.shape, dtype=torch.int32)
             self._aiter.topk_softmax(weights, ids, places, logits, routing.renormalize)
+        weights.masked_fill_(~routable, torch.nan)
 
     def expert_table(
         self, experts: Sequence[Expert], expert_map: Tensor, activation: Activation | None = None

@@ -24,7 +24,8 @@ def native_fp8(aiter: Any, matrix: Matrix) -> tuple[Tensor, Tensor]:
     if aiter.dtypes.fp8 == torch.float8_e4m3fnuz:
         # There the same bits are worth half, and those of a negative zero are NaN.
         matrix.weight.masked_fill_(matrix.weight == 0x80, 0)
-        scales = scales * 2
+        # The bits of the checkpoint's NaN are a number there, so the scales carry it.
+        scales = (scales * 2).masked_fill((matrix.weight & 0x7F == 0x7F).any(), torch.nan)
     return matrix.weight.contiguous().view(aiter.dtypes.fp8), scales.contiguous()
 
 

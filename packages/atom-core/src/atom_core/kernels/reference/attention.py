@@ -21,17 +21,25 @@ class Request:
         return attend(queries, keys, values, self.visible, scale, sinks)
 
 
+def nan_unless_finite(scores: Tensor) -> Tensor:
+    """A softmax or a rectifier would turn minus infinity into a plausible 0."""
+    return scores.where(scores.isfinite(), torch.nan)
+
+
 def attend(
     queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float, sinks: Tensor | None = None
 ) -> Tensor:
     grouped = queries.float().unflatten(1, (keys.shape[1], -1))
-    scores = (torch.einsum("qhgd,khd->hgqk", grouped, keys.float()) * scale).masked_fill(~visible, -torch.inf)
+    scores = nan_unless_finite(torch.einsum("qhgd,khd->hgqk", grouped, keys.float()) * scale)
+    # A hidden key has weight 0, but 0 times NaN is NaN. So a value that is not finite moves into its score.
+    finite = values.isfinite()
+    scores = scores.where(finite.all(-1).T[:, None, None], torch.nan).masked_fill(~visible, -torch.inf)
     if sinks is not None:
         scores = torch.cat(
             [scores, sinks.float().view(*scores.shape[:2], 1, 1).expand(-1, -1, len(queries), 1)], dim=-1
         )
     weights = scores.softmax(-1)[..., : len(keys)]
-    return torch.einsum("hgqk,khd->qhgd", weights, values.float()).flatten(1, 2)
+    return torch.einsum("hgqk,khd->qhgd", weights, values.float().where(finite, 0)).flatten(1, 2)
 
 
 class ReferencePlan(CachePlan):

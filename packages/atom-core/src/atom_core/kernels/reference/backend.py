@@ -116,6 +116,7 @@ class ReferenceKernels(Kernels):
         for token in range(len(plan.places)):
             latents = plan.read(cache, token, selected[token])
             attend_to(latents, slice(token, token + 1), latents.new_ones(1, len(latents), dtype=torch.bool))
+        sparse.spoil_unranked(out, selected)
 
     def route(self, ids: Tensor, weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
         for out, result in zip((ids, weights), moe.route(logits, bias, routing, ids), strict=True):

@@ -25,7 +25,13 @@ def route(logits: Tensor, bias: Tensor | None, routing: Routing, given: Tensor) 
     weights = scores.gather(1, ids)
     if routing.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-    return ids, weights * routing.scale
+    return ids, (weights * routing.scale).where(is_routable(logits, bias), torch.nan)
+
+
+def is_routable(logits: Tensor, bias: Tensor | None) -> Tensor:
+    """[tokens, 1]: whether all that decides a token's experts is finite."""
+    finite = logits.isfinite().all(-1, keepdim=True)
+    return finite if bias is None else finite & bias.isfinite().all()
 
 
 def _best(ranks: Tensor, count: int) -> Tensor:

@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor
 
-from atom_core.kernels.interface import Cached
-from atom_core.kernels.reference.attention import ReferencePlan, attend
+from atom_core.kernels.interface import UNRANKED, Cached
+from atom_core.kernels.reference.attention import ReferencePlan, attend, nan_unless_finite
 
 
 def _plan(cached: Cached) -> ReferencePlan:
@@ -15,9 +15,17 @@ def select_rows(selected: Tensor, queries: Tensor, weights: Tensor, keys: Cached
     selected.fill_(-1)
     for token in range(len(plan.places)):
         rows = plan.read(keys.rows, token, plan.visible(keys.rows, token))
-        scores = weights[token].float() @ (queries[token].float() @ rows.T).relu()
+        scores = weights[token].float() @ nan_unless_finite(queries[token].float() @ rows.T).relu()
+        if len(rows) > selected.shape[1] and not scores.isfinite().all():
+            selected[token] = UNRANKED
+            continue
         best = scores.argsort(descending=True, stable=True)[: selected.shape[1]]
         selected[token, : len(best)] = best.sort().values
+
+
+def spoil_unranked(out: Tensor, selected: Tensor | None) -> None:
+    if selected is not None:
+        out[(selected == UNRANKED).any(1)] = torch.nan
 
 
 def shared_key_attention(
@@ -38,6 +46,7 @@ def shared_key_attention(
             keys = torch.cat([keys, _plan(older).read(older.rows, token, rows)])
         visible = keys.new_ones(1, len(keys), dtype=torch.bool)
         out[token] = attend(queries[token, None], keys[:, None], keys[:, None], visible, scale, sinks)[0]
+    spoil_unranked(out, selected)
 
 
 def pool_runs(out: Tensor, values: Cached, gates: Tensor, bias: Tensor) -> None:
@@ -50,4 +59,4 @@ def pool_runs(out: Tensor, values: Cached, gates: Tensor, bias: Tensor) -> None:
                 [plan.read(values.rows, token, rows), plan.read(gates, token, rows) + bias[rows % ratio]]
             )
             pooled, scores = torch.cat([both[:, :-ratio, :width], both[:, -ratio:, -width:]], dim=1)
-            out[token] = (pooled * scores.softmax(0)).sum(0)
+            out[token] = (pooled * nan_unless_finite(scores).softmax(0)).sum(0)

@@ -8,7 +8,20 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
-from atom_core.kernels.triton.common import at, at2, blocks, cached_row, dot, load, padded, store, view
+from atom_core.kernels.triton.common import (
+    UNRANKED,
+    at,
+    at2,
+    blocks,
+    cached_row,
+    dot,
+    is_finite,
+    load,
+    nan_unless_finite,
+    padded,
+    store,
+    view,
+)
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.kernels.triton.plan import Heads, TritonPlan
 
@@ -48,7 +61,7 @@ def _finish(
     if sinks is not None:
         mass += tl.exp(load(sinks + head, real) - peak)
     channel = tl.arange(0, total.shape[1])[None, :]
-    result = total * tl.where(mass > 0, 1 / mass, 0.0)[:, None]
+    result = total * tl.where(mass == 0, 0.0, 1 / mass)[:, None]
     store(rows[:, None] + channel, result, real[:, None] & (channel < WIDTH))
 
 
@@ -77,7 +90,11 @@ def _attend(
     """WIDTHS are of a key's two parts and of a value. With no `values`, they are the first part.
 
     With `logs`, each item writes a row of its own to be merged. With no `places`, every query sees every key.
+
+    A hidden key has weight 0, but 0 times NaN is NaN. So where tokens share a tile and its result is not finite, a
+    second pass starts over, and moves each value that is not finite into its score, which the mask does hide.
     """
+    PASSES: tl.constexpr = 2 if TOKENS > 1 and places is not None else 1
     BLOCKS: tl.constexpr = (GROUP + HEADS - 1) // HEADS
     kv_head, lane = tl.program_id(1) // BLOCKS, tl.arange(0, TOKENS * HEADS)
     in_group = tl.program_id(1) % BLOCKS * HEADS + lane % HEADS
@@ -91,34 +108,50 @@ def _attend(
         if places is not None:
             position, table = tl.load(places[0] + token, real, other=-1), at(places[2], tl.load(places[1] + first))
         total, peak, mass = _begin(TOKENS * HEADS, PADDED[2])
-        for done in range(start, end, KEYS):
-            row = done + tl.arange(0, KEYS)
-            held = row < end
-            if selected is not None:
-                row = tl.load(at(selected, first) + row, held, other=-1)
-                held = row >= 0
-            visible = held[None, :]
-            if places is None:
-                page, offset = row * 0, row
-            else:
-                page, offset = tl.load(table + row // PAGE, held, other=0), row % PAGE
-                if TOKENS > 1:
-                    age = position[:, None] - row[None, :]
-                    visible = visible & (age >= 0) & ((age < WINDOW) | (WINDOW == 0))
-            rows = at2(keys, page, offset) + kv_head.to(tl.int64) * keys[3]
-            key = _channels(rows, held, 0, WIDTHS[0], PADDED[0])
-            scores = dot(query, tl.trans(key), tl.zeros((TOKENS * HEADS, KEYS), tl.float32), key.dtype)
-            if WIDTHS[1]:
-                scores = dot(
-                    query_tail, tl.trans(_channels(rows, held, WIDTHS[0], WIDTHS[1], PADDED[1])), scores, key.dtype
-                )
-            if values is None:
-                value = key
-            else:
-                value = _channels(
-                    at2(values, page, offset) + kv_head.to(tl.int64) * values[3], held, 0, WIDTHS[2], PADDED[2]
-                )
-            total, peak, mass = _take(total, peak, mass, tl.where(visible, scores * scale, _NEVER), value)
+        for second_pass in tl.static_range(PASSES):
+            if second_pass:
+                settled = tl.min(is_finite(total).to(tl.int32)) > 0
+                total = tl.where(settled, total, 0.0)
+                peak = tl.where(settled, peak, _NEVER)
+                mass = tl.where(settled, mass, 0.0)
+                end = tl.where(settled, start, end)
+            # Fetching ahead in the second pass would spill registers.
+            for done in tl.range(start, end, KEYS, num_stages=1 if second_pass else None):
+                row = done + tl.arange(0, KEYS)
+                held = row < end
+                if selected is not None:
+                    row = tl.load(at(selected, first) + row, held, other=-1)
+                    held = row >= 0
+                visible = held[None, :]
+                if places is None:
+                    page, offset = row * 0, row
+                else:
+                    page, offset = tl.load(table + row // PAGE, held, other=0), row % PAGE
+                    if TOKENS > 1:
+                        age = position[:, None] - row[None, :]
+                        visible = visible & (age >= 0) & ((age < WINDOW) | (WINDOW == 0))
+                rows = at2(keys, page, offset) + kv_head.to(tl.int64) * keys[3]
+                key = _channels(rows, held, 0, WIDTHS[0], PADDED[0])
+                scores = dot(query, tl.trans(key), tl.zeros((TOKENS * HEADS, KEYS), tl.float32), key.dtype)
+                if WIDTHS[1]:
+                    scores = dot(
+                        query_tail, tl.trans(_channels(rows, held, WIDTHS[0], WIDTHS[1], PADDED[1])), scores, key.dtype
+                    )
+                if values is None:
+                    value = key
+                else:
+                    value = _channels(
+                        at2(values, page, offset) + kv_head.to(tl.int64) * values[3], held, 0, WIDTHS[2], PADDED[2]
+                    )
+                scores = nan_unless_finite(scores * scale)
+                if second_pass:
+                    finite = is_finite(value)
+                    scores = tl.where(tl.min(finite.to(tl.int32), 1)[None, :] > 0, scores, float("nan"))
+                    value = tl.where(finite, value, tl.zeros_like(value))
+                scores = tl.where(visible, scores, _NEVER)
+                if selected is not None:
+                    scores = tl.where(row[None, :] == UNRANKED, float("nan"), scores)
+                total, peak, mass = _take(total, peak, mass, scores, value)
         if logs is None:
             _finish(at2(out, token, head), real, total, peak, mass, sinks, head, WIDTHS[2])
         else:
@@ -260,7 +293,10 @@ def _read_shared(
             held = row >= 0
         key = _channels(cached_row(cache, table, row, held, PAGE), held, 0, WIDTH, query.shape[1])
         scores = dot(query, tl.trans(key), tl.zeros((query.shape[0], KEYS), tl.float32), key.dtype)
-        total, peak, mass = _take(total, peak, mass, tl.where(held[None, :], scores * scale, _NEVER), key)
+        scores = tl.where(held[None, :], nan_unless_finite(scores * scale), _NEVER)
+        if chosen is not None:
+            scores = tl.where(row[None, :] == UNRANKED, float("nan"), scores)
+        total, peak, mass = _take(total, peak, mass, scores, key)
     return total, peak, mass
 
 

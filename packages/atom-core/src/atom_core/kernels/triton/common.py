@@ -6,7 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from atom_core.kernels import interface
+
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+UNRANKED = tl.constexpr(interface.UNRANKED)
 
 
 def view(tensor: Tensor) -> tuple[Any, ...]:
@@ -45,7 +48,8 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> Any:
     if INTERPRETED and dtype == tl.bfloat16:
         # The interpreter truncates where a device rounds.
         bits = x.to(tl.uint32, bitcast=True)
-        x = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
+        rounded = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
+        x = tl.where(x == x, rounded, float("nan"))
     return x.to(dtype)
 
 
@@ -69,6 +73,28 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, dtype: tl.constexpr) -> An
     if INTERPRETED:  # which cannot compute in bfloat16
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, total, input_precision="ieee")
+
+
+@triton.jit
+def is_finite(x: tl.tensor) -> Any:
+    return tl.abs(x.to(tl.float32)) < float("inf")
+
+
+@triton.jit
+def nan_unless_finite(scores: tl.tensor) -> Any:
+    """A softmax or a rectifier would turn minus infinity into a plausible 0."""
+    return scores * 0.0 + scores
+
+
+@triton.jit
+def at_most(x: tl.tensor, limit: tl.tensor) -> Any:
+    """Keeps a NaN, where Triton's own minimum and clamp would give the limit."""
+    return tl.where(x > limit, limit, x)
+
+
+@triton.jit
+def at_least(x: tl.tensor, limit: tl.tensor) -> Any:
+    return tl.where(x < limit, limit, x)
 
 
 @triton.jit

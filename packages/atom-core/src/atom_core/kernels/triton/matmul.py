@@ -56,7 +56,9 @@ def _decode(rows: tl.tensor, real: tl.tensor, first: tl.tensor, FORM: tl.constex
         byte = (first + tl.arange(0, DEPTH))[None, :]
         code = tl.load(rows + byte, real & (byte < FORM[1]), other=0).to(tl.int32)
     if FORM[0] == _FP8:
-        value = _from_half((code & 128) << 8 | (code & 127) << 7) * 256.0
+        magnitude = code & 127
+        nan_bit = (magnitude + 1) & 128  # only NaN's code carries, and so fills float16's wider exponent
+        value = _from_half((code & 128) << 8 | (nan_bit | magnitude) << 7) * 256.0
     elif FORM[0] == _FP4:
         value = _from_half((code & 8) << 12 | (code & 7) << 9) * 16384.0
     elif FORM[0] == _INT8:

@@ -11,7 +11,7 @@ from torch import Tensor
 from atom_core.errors import UnsupportedError
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable
-from atom_core.kernels.triton.common import at, blocks, dot, load, padded, store, view
+from atom_core.kernels.triton.common import at, at_least, at_most, blocks, dot, load, padded, store, view
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.kernels.triton.matmul import bias_tile, factor_dtype, form, input_tile, parts, triton_dtype, weight_tile
 
@@ -133,8 +133,8 @@ def _multiply(
                 opening = dot(weight_tile(gate, row, row < OUTPUTS, first, FORM, DEPTH), inputs, opening, DTYPE)
         if activation is not None:
             sharpness, limit, offset = activation
-            opening = tl.minimum(opening, limit)
-            total = opening * tl.sigmoid(sharpness * opening) * (tl.clamp(total, -limit, limit) + offset)
+            opening = at_most(opening, limit)
+            total = opening * tl.sigmoid(sharpness * opening) * (at_least(at_most(total, limit), -limit) + offset)
         store(at(out, pair) + row, total, real & (row < OUTPUTS))
 
 

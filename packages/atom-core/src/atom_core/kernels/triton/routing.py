@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from atom_core.kernels.moe import Routing
-from atom_core.kernels.triton.common import at, blocks, load, padded, softplus, view
+from atom_core.kernels.triton.common import at, blocks, is_finite, load, padded, softplus, view
 from atom_core.kernels.triton.launching import Launcher
 
 _NEVER = tl.constexpr(float("-inf"))
@@ -49,7 +49,11 @@ def _route(
 ) -> None:
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None]
     expert, choice = tl.arange(0, ALL)[None, :], tl.arange(0, CHOICES)[None, :]
-    scores = tl.where(expert < EXPERTS, load(at(logits, token) + expert, (token < tokens) & (expert < EXPERTS)), _NEVER)
+    scores = load(at(logits, token) + expert, (token < tokens) & (expert < EXPERTS))
+    offsets = tl.zeros((1, ALL), tl.float32) if bias is None else load(bias + expert, expert < EXPERTS)
+    routable = tl.min((is_finite(scores) & is_finite(offsets)).to(tl.int32), 1, keep_dims=True) > 0
+    # Any other token still needs valid and distinct ids, which a NaN among its ranks would not give.
+    scores = tl.where(expert < EXPERTS, tl.where(routable, scores, 0.0), _NEVER)
     if SCORING == "softmax":
         scores = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
         scores /= tl.sum(scores, 1, keep_dims=True)
@@ -57,8 +61,7 @@ def _route(
         scores = tl.sigmoid(scores)
     else:
         scores = tl.sqrt(softplus(scores))
-    ranks = scores if bias is None else scores + load(bias + expert, expert < EXPERTS)
-    ranks = tl.where(expert < EXPERTS, ranks, _NEVER)
+    ranks = tl.where(expert < EXPERTS, scores + tl.where(routable, offsets, 0.0), _NEVER)
     if GROUPING[1] > 1:
         ranks = _within_best_groups(ranks, expert, GROUPING[0], GROUPING[1], GROUPING[2], GROUPING[3])
 
@@ -67,11 +70,12 @@ def _route(
         if PRESET:
             pick = tl.load(at(ids, token) + turn, token < tokens, other=0)
         else:
-            pick = tl.minimum(tl.argmax(ranks, 1, keep_dims=True), EXPERTS - 1)  # even where padding is NaN
+            pick = tl.argmax(ranks, 1, keep_dims=True)
         ranks, picks = tl.where(expert == pick, _NEVER, ranks), tl.where(choice == turn, pick, picks)
         shares = tl.where(choice == turn, tl.sum(tl.where(expert == pick, scores, 0.0), 1, keep_dims=True), shares)
     if RENORMALIZE:
         shares /= tl.sum(shares, 1, keep_dims=True) + 1e-20
+    shares = tl.where(routable, shares, float("nan"))
     tl.store(at(ids, token) + choice, picks, (token < tokens) & (choice < CHOSEN))
     tl.store(at(weights, token) + choice, shares * scale, (token < tokens) & (choice < CHOSEN))
 

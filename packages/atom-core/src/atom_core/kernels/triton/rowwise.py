@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from atom_core.kernels.triton.common import at, at2, blocks, load, padded, store, view
+from atom_core.kernels.triton.common import at, at2, at_least, at_most, blocks, load, padded, store, view
 from atom_core.kernels.triton.launching import Launcher
 
 _ELEMENTS = 2048
@@ -87,8 +87,8 @@ def _gated_silu(
     COLUMNS: tl.constexpr,
 ) -> None:
     token, head, column, mask = _tile(count, HEADS, WIDTH, ROWS, COLUMNS)
-    opening = tl.minimum(load(at2(gate, token, head) + column, mask), limit)
-    value = tl.clamp(load(at2(up, token, head) + column, mask), -limit, limit)
+    opening = at_most(load(at2(gate, token, head) + column, mask), limit)
+    value = at_least(at_most(load(at2(up, token, head) + column, mask), limit), -limit)
     store(at2(out, token, head) + column, opening * tl.sigmoid(opening) * value, mask)
 
 

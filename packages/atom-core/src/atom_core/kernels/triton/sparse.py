@@ -6,7 +6,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from atom_core.kernels.triton.common import at, at2, blocks, cached_row, dot, load, padded, store, view
+from atom_core.kernels.triton.common import (
+    UNRANKED,
+    at,
+    at2,
+    at_least,
+    blocks,
+    cached_row,
+    dot,
+    is_finite,
+    load,
+    nan_unless_finite,
+    padded,
+    store,
+    view,
+)
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.kernels.triton.plan import TritonPlan
 
@@ -41,7 +55,8 @@ def _score(
         place = cached_row(cache, table, row, row < end, PAGE)[:, None] + channel[None, :]
         key = tl.load(place, (row < end)[:, None] & (channel < WIDTH)[None, :], other=0.0)
         products = dot(key, query, tl.zeros((KEYS, HEADS), tl.float32), key.dtype)
-        tl.store(at(scores, token) + row, tl.sum(tl.maximum(products, 0.0) * weight, 1), row < end)
+        rectified = at_least(nan_unless_finite(products), 0.0)
+        tl.store(at(scores, token) + row, tl.sum(rectified * weight, 1), row < end)
 
 
 @triton.jit
@@ -65,7 +80,11 @@ def _select(
     token, byte = tl.program_id(0), tl.arange(0, 256)
     end, scores = (tl.load(positions + token) + 1) // RATIO, at(all_scores, token)
     floor, ties = tl.zeros((), tl.int64), tl.minimum(end, MOST)
+    unranked = 0
     if end > MOST:
+        for first in range(0, end, BLOCK):
+            row = first + tl.arange(0, BLOCK)
+            unranked |= tl.max(tl.where(is_finite(load(scores + row, row < end)), 0, 1))
         for turn in range(4):
             shift, counts = 24 - 8 * turn, tl.zeros((256,), tl.int32)
             for first in range(0, end, BLOCK):
@@ -75,7 +94,7 @@ def _select(
             digit = tl.sum((tl.cumsum(counts, 0, reverse=True) >= ties).to(tl.int32)) - 1
             floor, ties = floor * 256 + digit, ties - tl.sum(tl.where(byte > digit, counts, 0))
     taken = 0
-    for first in range(0, end, BLOCK):
+    for first in range(0, tl.where(unranked > 0, 0, end), BLOCK):
         row = first + tl.arange(0, BLOCK)
         order = _ordered(scores, row, end)
         tied = ((order == floor) & (row < end)).to(tl.int32)
@@ -84,7 +103,7 @@ def _select(
         taken, ties = taken + tl.sum(kept), ties - tl.sum(tied)
     for first in range(taken, MOST, BLOCK):
         place = first + tl.arange(0, BLOCK)
-        tl.store(at(selected, token) + place, -1, place < MOST)
+        tl.store(at(selected, token) + place, tl.where(unranked > 0, UNRANKED, -1), place < MOST)
 
 
 def select_rows(
@@ -129,7 +148,7 @@ def _pool(
         scores = load(cached_row(gates, table, row, held, PAGE) + channel, mask) + load(
             at(bias, place % RATIO) + channel, mask
         )
-        scores = tl.where(held, scores, float("-inf"))
+        scores = tl.where(held, nan_unless_finite(scores), float("-inf"))
         weights = tl.exp(scores - tl.max(scores, 0, keep_dims=True))
         pooled = tl.sum(weights * load(cached_row(values, table, row, held, PAGE) + channel, mask), 0) / tl.sum(
             weights, 0
