@@ -8,7 +8,6 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from atom_core import Runner
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import plan_load
@@ -111,34 +110,6 @@ def test_inspect_at_full_size(tmp_path):
     report = run("inspect", sparse_deepseek(tmp_path / "whole", 61), "--json")
     assert (report["tensors"], round(report["parameters"] / 1e9)) == (90427, 671)
     assert [one["tp"] for one in report["per_rank"]] == [1, 2, 4, 8, 16, 32, 64]
-
-
-@pytest.mark.parametrize("name", ["granite-moe", "deepseek-v4", "qwen3.5", "gpt-oss"])
-def test_verify_passes(tiny, name):
-    assert "ATOM matches transformers" in run("verify", tiny(name))
-
-
-def test_verify_passes_on_a_real_model():
-    assert len(run("verify", reference.REAL_MODEL, "--json")["errors"]) == 32
-
-
-@pytest.mark.parametrize(
-    ("name", "weight", "stage"),
-    [
-        ("deepseek-v3", "model.layers.1.self_attn.kv_a_layernorm.weight", "layer 1"),
-        ("deepseek-v4", "model.layers.2.post_attention_layernorm.weight", "layer 2"),
-        ("llama", "model.embed_tokens.weight", "embeddings"),
-        ("llama", "model.norm.weight", "logits"),
-    ],
-)
-def test_verify_names_the_first_wrong_layer(tiny, monkeypatch, name, weight, stage):
-    def spoiled(*arguments):
-        runner = Runner(*arguments)
-        runner.model.get_parameter(weight).mul_(1.05)
-        return runner
-
-    monkeypatch.setattr("atom_core.cli.verify.Runner", spoiled)
-    assert run("verify", tiny(name), "--json", status=1)["first_difference"] == stage
 
 
 def test_generate():

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from atom_core import CheckpointError, Runner
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.formats import read_weight_format
+from atom_core.cli import verify
 from tests import checkpoints, reference
 from tests.checkpoints import edit_config, edit_tensors
 from tests.core.test_checkpoint import json_values
@@ -184,3 +185,4 @@ def test_gpt_oss_as_quark_writes_it(tmp_path, weight_format):
     edit_config(quantized, quantization_config=config)
     edit_tensors(twin, lambda tensors: tensors.update(twins))
     assert_matches_twin(quantized, twin)
+    assert verify.compare(str(quantized), tokens=20)["matches"]

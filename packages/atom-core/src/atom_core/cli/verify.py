@@ -1,4 +1,4 @@
-"""One prompt of seeded random tokens, in float32, through ATOM and through transformers."""
+"""One prompt of seeded random tokens, in float32, through ATOM and through the checkpoint's twin in transformers."""
 
 import math
 from pathlib import Path
@@ -8,80 +8,105 @@ import torch
 import transformers
 from torch import Tensor
 
-from atom_core import machine
-from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import locate
 from atom_core.cli import text
+from atom_core.cli.twin import load_twin
+from atom_core.cli.twin_rounding import Rounding
 from atom_core.errors import UnsupportedError
+from atom_core.settings import Settings
 from atom_core.standalone.runner import Runner
 
 TOLERANCE = 1e-3
 """For any token, as a share of the length of transformers' vector."""
+_LARGEST_ERROR = 1e9  # also stands for a value that is not finite, which JSON cannot hold
+
+Stages = dict[str, Tensor]
+"""[tokens, ...] for the embeddings, for the residual stream after each layer, and for the logits."""
 
 
 @torch.inference_mode()
 def compare(name: str, tokens: int) -> dict[str, Any]:
+    """The report that `--json` prints."""
     text.progress("Running ATOM")
     runner = Runner(name, torch.float32)
+    folder = locate(name)
     # Half of the vocabulary, since its end may hold an image's marks.
     ids = torch.randint(max(1, runner.model.vocab_size // 2), (tokens,), generator=torch.Generator().manual_seed(0))
-    ours = _through_atom(runner, ids)
+    ours, cause = _through_atom(runner, ids)
+
     text.progress("Running transformers")
-    theirs = _through_transformers(locate(name), ids)
-    stages = ["embeddings", *(f"layer {i}" for i in range(len(ours) - 2)), "logits"]
-    errors = {stage: _error(*pair) for stage, *pair in zip(stages, ours, theirs, strict=True)}
+    theirs = _through_transformers(folder, ids)
+    quantization = None
+    if kind := Settings.from_environment().quantize:
+        text.progress(f"Running transformers on weights rounded to {kind}")
+        exact_logits = theirs["logits"]
+        rounding = Rounding(folder, runner.model.context, bits=int(kind.removeprefix("int")))
+        theirs = _through_transformers(folder, ids, rounding)
+        quantization = {"kind": kind, **_cost_of_rounding(theirs["logits"], exact_logits)}
+
+    errors = {stage: float(_token_errors(ours[stage], theirs[stage]).max()) for stage in ours}
     first = next((stage for stage, error in errors.items() if error > TOLERANCE), None)
-    kernels = runner.model.kernels.describe()
+    non_finite = {"atom": _first_non_finite(ours), "transformers": _first_non_finite(theirs)}
     return {
         "matches": first is None,
         "first_difference": first,
-        "kernels": kernels,
+        "kernels": runner.model.kernels.describe(),
         "tolerance": TOLERANCE,
         "errors": errors,
+        "quantization": quantization,
+        "non_finite": {**non_finite, "cause": cause} if any(non_finite.values()) else None,
     }
 
 
-def _error(ours: Tensor, theirs: Tensor) -> float:
-    ours, theirs = ours.flatten(1), theirs.flatten(1)
-    shares = (ours - theirs).square().sum(1).sqrt() / theirs.square().sum(1).sqrt().clamp(min=1e-20)
-    return float(shares.nan_to_num(math.inf).clamp(max=1e9).max())
+def _token_errors(actual: Tensor, expected: Tensor) -> Tensor:
+    # In float64, where the squares of large but finite values do not overflow.
+    expected = expected.flatten(1).double()
+    shares: Tensor = (actual.flatten(1) - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)
+    return shares.nan_to_num(math.inf).clamp(max=_LARGEST_ERROR)
 
 
-def _through_atom(runner: Runner, ids: Tensor) -> list[Tensor]:
-    """The residual stream before the first layer and after each, and the logits."""
-    decoder, streams = runner.model.model, []
+def _cost_of_rounding(rounded_logits: Tensor, exact_logits: Tensor) -> dict[str, float]:
+    errors = _token_errors(rounded_logits, exact_logits)
+    return {
+        "median_error": float(errors.median()),
+        "largest_error": float(errors.max()),
+        "same_top_token": float((rounded_logits.argmax(1) == exact_logits.argmax(1)).float().mean()),
+    }
+
+
+def _first_non_finite(stages: Stages) -> str | None:
+    return next((stage for stage, values in stages.items() if not values.isfinite().all()), None)
+
+
+def _named(streams: list[Tensor], logits: Tensor) -> Stages:
+    embeddings, *layers = streams
+    return {"embeddings": embeddings, **{f"layer {i}": stream for i, stream in enumerate(layers)}, "logits": logits}
+
+
+def _through_atom(runner: Runner, ids: Tensor) -> tuple[Stages, str | None]:
+    """Also ATOM's own account of why its logits are not finite, if they are not."""
+    decoder = runner.model.model
+    streams = []
 
     def after(layer: object, inputs: tuple[Tensor, ...], update: Tensor | None) -> None:
-        streams.append(inputs[0].clone() if update is None else inputs[0] + update * decoder.update_scale)
+        stream = inputs[0].clone() if update is None else inputs[0] + update * decoder.update_scale
+        streams.append(stream.cpu())
 
     layers = list(decoder.layers.values())
     layers[0].register_forward_pre_hook(lambda layer, inputs: after(layer, inputs, None))
     for layer in layers:
         layer.register_forward_hook(after)
-    logits = runner.logits(ids.tolist())
-    return [*(stream.cpu() for stream in streams), logits]
+    try:
+        logits = runner.logits(ids.tolist())
+    except FloatingPointError as error:
+        return _named(streams, torch.full((len(ids), 1), math.nan)), str(error)
+    return _named(streams, logits), None
 
 
-def _through_transformers(folder: Path, ids: Tensor) -> list[Tensor]:
-    auto = (
-        transformers.AutoModelForImageTextToText
-        if Config.read(folder).has("vision_config")
-        else transformers.AutoModelForCausalLM
-    )
+def _through_transformers(folder: Path, ids: Tensor, rounding: Rounding | None = None) -> Stages:
     streams = []
     try:
-        with torch.device("meta"):
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            needed = 4 * auto.from_config(config, trust_remote_code=False).num_parameters()
-        if needed > (available := machine.usable_memory().available):
-            raise MemoryError(f"it needs {text.size(needed)} in float32, and {text.size(available)} is available")
-        options = {
-            "dtype": torch.float32,
-            "attn_implementation": "eager",
-            "trust_remote_code": False,
-            "use_safetensors": True,
-        }
-        model = auto.from_pretrained(folder, **options).eval()
+        model = load_twin(folder, rounding)
         layers = model.get_decoder().layers
         layers[0].register_forward_pre_hook(lambda layer, inputs: streams.append(inputs[0][0]))
         for layer in layers:
@@ -93,11 +118,35 @@ def _through_transformers(folder: Path, ids: Tensor) -> list[Tensor]:
         raise UnsupportedError(
             f"ATOM runs this model, but transformers {transformers.__version__} cannot here: {error}"
         ) from error
-    return [*streams, logits]
+    return _named(streams, logits)
 
 
 def describe(report: dict[str, Any]) -> str:
-    errors, first, kernels = report["errors"], report["first_difference"], report["kernels"]
+    """The report in a few sentences."""
+    lines = [_verdict(report)]
+    if (non_finite := report["non_finite"]) and non_finite["cause"]:
+        lines.append(non_finite["cause"])
+    if (cost := report["quantization"]) and not non_finite:
+        lines.append(
+            f"Both ran on weights rounded by ATOM_QUANTIZE={cost['kind']}. That quantization error moves the logits by "
+            f"{cost['median_error']:.1%} at the median token and {cost['largest_error']:.1%} at most, "
+            f"and {cost['same_top_token']:.0%} of the top tokens stay the same."
+        )
+    return "\n".join(lines)
+
+
+def _verdict(report: dict[str, Any]) -> str:
+    errors = report["errors"]
+    first = report["first_difference"]
+    kernels = report["kernels"]
     if first is None:
         return f"ATOM matches transformers on {kernels}. The largest difference is {max(errors.values()):.1e}."
-    return f"ATOM differs from transformers on {kernels}, first at {first}: by {errors[first]:.1e} of its length."
+    non_finite = report["non_finite"] or {}
+    in_atom = non_finite.get("atom") == first
+    in_transformers = non_finite.get("transformers") == first
+    if in_atom and in_transformers:
+        return f"Both ATOM and transformers give NaN or infinity, first at {first}, so the checkpoint is at fault."
+    opening = f"ATOM differs from transformers on {kernels}, first at {first}"
+    if in_atom or in_transformers:
+        return f"{opening}: only {'ATOM' if in_atom else 'transformers'} gives NaN or infinity there."
+    return f"{opening}: by {errors[first]:.1e} of its length."

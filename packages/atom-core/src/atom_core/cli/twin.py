@@ -1,0 +1,61 @@
+"""A checkpoint's twin: the same model in transformers, with plain float32 weights and no rounding of activations."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from atom_core import machine
+from atom_core.cli import text, twin_weights
+from atom_core.cli.twin_rounding import Rounding
+
+_FORMAT_KEYS = ("quantization_config", "compression_config", "quantization")
+
+
+def load_twin(folder: Path, rounding: Rounding | None = None) -> Any:
+    """transformers reads a plain checkpoint by itself. It gets any other as dequantized tensors."""
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    declared = _take_weight_format(config)
+    sees = getattr(config, "vision_config", None) is not None
+    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    with torch.device("meta"):
+        outline = auto.from_config(config, trust_remote_code=False)
+    from_tensors = bool(declared or rounding)
+    _require_memory(outline, from_tensors)
+
+    options = {"config": config, "dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
+    if from_tensors:
+        tensors = twin_weights.dequantize_all(twin_weights.read_tensors(folder), declared)
+        if rounding:
+            rounding.round_stored(tensors)
+        twin_weights.stack_fused_experts(tensors, inputs_first=config.model_type == "gpt_oss")
+        model, loading = type(outline).from_pretrained(None, state_dict=tensors, **options)
+    else:
+        model, loading = type(outline).from_pretrained(folder, use_safetensors=True, **options)
+    _require_weights(model, loading["missing_keys"])
+    if rounding:
+        rounding.round_head(model.get_output_embeddings())
+    return model.eval()
+
+
+def _take_weight_format(config: Any) -> dict[str, Any]:
+    """Removes it, or transformers would bring in its own quantized layers."""
+    found = [vars(section).pop(key, None) for section in (config, config.get_text_config()) for key in _FORMAT_KEYS]
+    return next(filter(None, found), {})
+
+
+def _require_memory(outline: Any, from_tensors: bool) -> None:
+    needed = 4 * outline.num_parameters()
+    if from_tensors:  # transformers stacks the experts while the tensors that it was given are still held
+        needed += 4 * sum(weight.numel() for weight in outline.parameters() if weight.ndim == 3)
+    if needed > (available := machine.usable_memory().available):
+        raise MemoryError(f"it needs {text.size(needed)} in float32, and {text.size(available)} is available")
+
+
+def _require_weights(model: Any, missing: set[str]) -> None:
+    """transformers draws at random what it does not find, and that would pass for a fault of ATOM's."""
+    used = (model.get_decoder(), model.get_output_embeddings())
+    prefixes = tuple(f"{path}." for path, module in model.named_modules() if module in used)
+    if lacking := sorted(name for name in missing if name.startswith(prefixes)):
+        raise ValueError(f"it does not find {len(lacking)} of its weights, such as {lacking[0]}")

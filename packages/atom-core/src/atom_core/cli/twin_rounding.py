@@ -1,0 +1,72 @@
+"""Rounds a twin's weights as ATOM_QUANTIZE rounds ATOM's."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from atom_core.backbone import Backbone
+from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.plan import plan_load
+from atom_core.cli.twin_weights import unpack
+from atom_core.kernels.interface import FLOAT_DTYPES
+from atom_core.kernels.matrix import GROUP
+from atom_core.layers.context import Context
+from atom_core.layers.experts import Experts
+from atom_core.layers.linear import Linear
+
+_SMALLEST_SCALE = 2.0**-24  # of float16
+
+
+class Rounding:
+    """Which of a checkpoint's tensors ATOM quantizes on load, and to how many bits."""
+
+    def __init__(self, folder: Path, context: Context, bits: int) -> None:
+        self._context = context
+        self._bits: dict[str, int] = {}
+        self._inputs_first: set[str] = set()
+        model = Backbone(device=None, images=False).build(Config.read(folder), torch.float32)
+        tensors = plan_load(model, folder).tensors
+        plain = {name: tensor.name for name, tensor in tensors.items() if tensor.dtype in FLOAT_DTYPES}
+        # The head may be tied to the embeddings, which stay as they are. So it is rounded once it is loaded.
+        head = plain.pop("lm_head.weight", None)
+        head_is_plain = head is not None or not any(name.startswith("lm_head.") for name in tensors)
+        self._head_bits = max(bits, model.lm_head.least_bits) if head_is_plain else None
+        for path, module in model.named_modules():
+            if isinstance(module, Linear) and module.least_bits <= 8 and f"{path}.weight" in plain:
+                self._bits[plain[f"{path}.weight"]] = max(bits, module.least_bits)
+            elif isinstance(module, Experts):
+                own = (name for name in plain if name.startswith(f"{path}."))
+                for name in (name for name in own if name.endswith((".weight", "_proj"))):
+                    self._bits[plain[name]] = bits
+                    if module.gpt_oss_layout and name.endswith("_proj"):
+                        self._inputs_first.add(plain[name])
+
+    def round_stored(self, tensors: dict[str, Tensor]) -> None:
+        """All but the head, under the checkpoint's names."""
+        for name, bits in self._bits.items():
+            if name in self._inputs_first:
+                tensors[name] = self._rounded(tensors[name].mT, bits).mT.contiguous()
+            else:
+                tensors[name] = self._rounded(tensors[name], bits)
+
+    def round_head(self, head: nn.Linear) -> None:
+        if self._head_bits:
+            head.weight = nn.Parameter(self._rounded(head.weight.detach(), self._head_bits), requires_grad=False)
+
+    def _rounded(self, weight: Tensor, bits: int) -> Tensor:
+        """`weight` is [..., outputs, inputs]."""
+        columns = weight.shape[-1]
+        rows = weight.reshape(-1, columns).to(self._context.device, torch.float32).contiguous()
+        groups = pad(rows, (0, -columns % GROUP)).unflatten(1, (-1, GROUP))
+        scales = rows.new_empty(groups.shape[:2], dtype=torch.float16)
+        codes = rows.new_empty(len(rows), groups.shape[1] * GROUP * bits // 8, dtype=torch.uint8)
+        self._context.kernels.quantize(codes, scales, rows, bits)
+        half = 2 ** (bits - 1)
+        rounded = (unpack(codes, bits).view(groups.shape).float() - half) * scales[..., None]
+        # Rounding moves weights by about a third of a step. A whole step is a fault of the quantizer: the twin then
+        # keeps the true weights, so that the fault shows as a difference.
+        steps = groups.abs().amax(-1, keepdim=True) / half + half * _SMALLEST_SCALE
+        is_sound = (rounded - groups).square().mean() <= steps.square().mean()
+        return rounded.flatten(1)[:, :columns].reshape(weight.shape).cpu() if is_sound else weight.float()
