@@ -1,17 +1,21 @@
 """Quantizing on load, its kernels, and weights in huge pages."""
 
+import shutil
+
 import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from atom_core import CheckpointError, Runner
+from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.reference.dequantize import dequantize
-from tests import checkpoints
+from tests import checkpoints, reference
 from tests.checkpoints import prompt
 from tests.core.strategies import dtypes, seeds
 from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, strided
+from tests.core.test_models import TOKENS, assert_logits, in_chunks
 
 bit_counts = st.sampled_from([4, 8])
 
@@ -67,18 +71,38 @@ def test_products_of_bfloat16_in_pairs(cpu, tokens, rows, pairs, seed):
     assert_matches(actual, expected)
 
 
+def save_rounded_twin(source, folder, bits):
+    """The checkpoint with the weights that quantizing leaves: every projection rounded, and the head in 8 bits."""
+    kernels = CpuKernels(torch.device("cpu"))
+
+    def rounded(weight, bits):
+        return dequantize(quantized(kernels, weight.flatten(0, -2).contiguous(), bits)).view(weight.shape)
+
+    def round_all(tensors):
+        tensors["lm_head.weight"] = rounded(tensors.get("lm_head.weight", tensors["model.embed_tokens.weight"]), 8)
+        for name, weight in tensors.items():
+            if name.endswith(("_proj.weight", "_mqa.weight")):
+                tensors[name] = rounded(weight, bits)
+            elif name.endswith("_proj"):  # GPT-OSS's stacks, inputs first
+                tensors[name] = rounded(weight.mT, bits).mT.contiguous()
+
+    checkpoints.edit_tensors(shutil.copytree(source, folder), round_all)
+    checkpoints.edit_config(folder, tie_word_embeddings=False)
+    return folder
+
+
 @pytest.mark.parametrize("name", ["llama-tied-biased", "gpt-oss", "deepseek-v3"])
-def test_models_shrink_and_stay_close(tiny, monkeypatch, name):
-    exact, stored = Runner(tiny(name)), (tiny(name) / "model.safetensors").read_bytes()
-    expected, sizes, errors = exact.logits(prompt(40)), [exact.model.weight_bytes], [0]
-    for kind in ("int8", "int4"):
-        monkeypatch.setenv("ATOM_QUANTIZE", kind)
+def test_models_shrink_and_match_a_twin_with_the_same_rounded_weights(tiny, tmp_path, monkeypatch, name):
+    stored = (tiny(name) / "model.safetensors").read_bytes()
+    sizes = {32: Runner(tiny(name)).model.weight_bytes}
+    for bits in (8, 4):
+        monkeypatch.setenv("ATOM_QUANTIZE", f"int{bits}")
         runner = Runner(tiny(name))
-        sizes.append(runner.model.weight_bytes)
-        errors.append(((runner.logits(prompt(40)) - expected).norm(dim=1) / expected.norm(dim=1)).median())
-    assert sizes[0] * 0.6 > sizes[1] > sizes[2]
-    assert 0 < errors[1] < 0.03
-    assert errors[1] < errors[2] < 0.5
+        sizes[bits] = runner.model.weight_bytes
+        expected = reference.logits(save_rounded_twin(tiny(name), tmp_path / str(bits), bits), TOKENS)
+        assert_logits(runner.logits(TOKENS), expected)
+        assert_logits(in_chunks(runner.model, 1), expected)
+    assert sizes[32] * 0.6 > sizes[8] > sizes[4]
     assert (tiny(name) / "model.safetensors").read_bytes() == stored
 
 

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import inspect
+import math
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,10 @@ import torch
 from atom_core import machine
 from atom_core.errors import UnavailableError
 from atom_core.kernels.aiter import library
+from atom_core.kernels.aiter.weights import native_fp8
 from atom_core.kernels.choice import choose_kernels
+from atom_core.kernels.matrix import Encoding, Matrix
+from atom_core.kernels.moe import Routing
 from atom_core.kernels.triton.targets import TARGETS
 from atom_core.parallel import amd
 from atom_core.parallel.groups import Group, Groups
@@ -28,6 +32,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-ins
 _CPU, _IDS = torch.device("cpu"), checkpoints.prompt(20)
 _WIDTHS = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128}
 _HEADS = {**_WIDTHS, "head_dim": 64, "num_attention_heads": 4}
+_EVERY_EXPERT = {**_HEADS, "num_experts": 4, "num_experts_per_tok": 4}
 _LATENT = {
     **_WIDTHS,
     "num_attention_heads": 16,
@@ -56,11 +61,19 @@ def save(name, folder, sizes):
     return folder
 
 
-def typical_error(actual, folder):
-    """The median over tokens, since 16 bits may tip a close choice of experts. A wrong layout gives about 1."""
+def assert_tokens_within(bound, actual, folder):
+    """Every token, as a share of its length. A wrong layout gives about 1.
+
+    Where a router leaves experts out, 16 bits may tip a close choice. That excuses two tokens, but no step of decode.
+    """
     expected = reference.logits(folder, _IDS)
     errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
-    return max(errors[:-2].median(), errors[-2:].min())
+    config = reference.load(folder).config
+    experts = getattr(config, "n_routed_experts", None) or getattr(config, "num_experts", 0)
+    excused = 2 if experts > getattr(config, "num_experts_per_tok", 0) else 0
+    assert errors.isfinite().all()
+    assert (errors[:-2] > bound).sum() <= excused, errors
+    assert errors[-2:].max() <= bound, errors
 
 
 @pytest.mark.parametrize(
@@ -72,7 +85,7 @@ def typical_error(actual, folder):
             16,
             "mm rmsnorm2d_fwd rmsnorm2d_fwd_with_add rope_cached_positions_fwd_inplace unified_attention",
         ),
-        ("qwen3-moe", _HEADS, 128, "flash_attn_varlen_func paged_attention_v1 topk_softmax fused_moe"),
+        ("qwen3-moe", _EVERY_EXPERT, 128, "flash_attn_varlen_func paged_attention_v1 topk_softmax fused_moe"),
         pytest.param("deepseek-v3", _LATENT, 16, "mla_decode_fwd biased_grouped_topk", marks=pytest.mark.slow),
         pytest.param("deepseek-v2", _LATENT | {"kv_lora_rank": 32}, 16, "grouped_topk", marks=pytest.mark.slow),
     ],
@@ -82,7 +95,7 @@ def test_models(on_amd, tmp_path, caplog, name, sizes, page_size, used):
     model, pool = load(save(name, tmp_path, sizes), _CPU, torch.bfloat16, page_size)
     logits(model, pool, _IDS)
     stand_ins.calls.clear()  # of the self-check
-    assert typical_error(logits(model, pool, _IDS), tmp_path) < 0.04
+    assert_tokens_within(0.04, logits(model, pool, _IDS), tmp_path)
     assert set(used.split()) <= set(stand_ins.calls)
     assert "not using" not in caplog.text
 
@@ -90,11 +103,11 @@ def test_models(on_amd, tmp_path, caplog, name, sizes, page_size, used):
 @pytest.mark.parametrize("target", library.TARGETS)
 def test_fp8(on_amd, tmp_path, caplog, target):
     on_amd(target)
-    quantized, twin = quantization.save_with_twin("qwen3-moe", "fp8 blocks", tmp_path, **_HEADS)
+    quantized, twin = quantization.save_with_twin("qwen3-moe", "fp8 blocks", tmp_path, **_EVERY_EXPERT)
     model, pool = load(quantized, _CPU, torch.bfloat16, 16)
     logits(model, pool, _IDS)
     stand_ins.calls.clear()
-    assert typical_error(logits(model, pool, _IDS), twin) < 0.15  # its activations are rounded to FP8 too
+    assert_tokens_within(0.15, logits(model, pool, _IDS), twin)  # its activations are rounded to FP8 too
     assert {"gemm_a8w8_blockscale", "fused_moe"} <= set(stand_ins.calls)
     assert "shuffle_weight" not in stand_ins.calls
     assert "not using" not in caplog.text
@@ -113,6 +126,37 @@ def test_triton_takes_over_from_a_wrong_kernel(on_amd, monkeypatch, caplog):
     torch.testing.assert_close(out, expected)
     assert [backend.name for backend in kernels.chosen.values()] == ["triton"]
     assert "not using aiter's rms_norm" in caplog.text
+
+
+@pytest.mark.parametrize("poison", [math.nan, -math.inf])
+@pytest.mark.parametrize("routing", [Routing(), Routing("sigmoid", True, 2.5, 4, 2, 2)], ids=["softmax", "biased"])
+def test_routing_spoils_just_the_token_whose_scores_are_not_finite(on_amd, routing, poison):
+    on_amd()
+    kernels = choose_kernels(_CPU, torch.bfloat16)
+    torch.manual_seed(0)
+    scores = torch.randn(5, 16)
+    scores[2, 7] = poison
+    bias = torch.randn(16) if routing.scoring == "sigmoid" else None
+
+    def weights_by_expert(backend):
+        ids = torch.empty(5, 3, dtype=torch.int32)
+        weights = torch.empty(5, 3)
+        backend.route(ids, weights, scores, bias, routing)
+        assert weights[2].isnan().all()
+        return torch.zeros(5, 16).scatter(1, ids.long(), weights)[[0, 1, 3, 4]]
+
+    torch.testing.assert_close(weights_by_expert(kernels), weights_by_expert(REFERENCE))
+    assert [backend.name for backend in kernels.chosen.values()] == ["aiter"]
+
+
+@pytest.mark.parametrize("target", library.TARGETS)
+def test_a_nan_in_fp8_stays_nan(on_amd, target):
+    on_amd(target)
+    codes = torch.ones(16, 128, dtype=torch.uint8)
+    codes[3, 5] = 0x7F
+    matrix = Matrix(codes, None, torch.ones(1, 1), None, Encoding.FP8, columns=128, block_rows=128, block_columns=128)
+    values, scales = native_fp8(library.load(target), matrix)
+    assert (values.float() * scales)[3, 5].isnan()
 
 
 def test_full_attention(on_amd):
@@ -138,7 +182,7 @@ def test_collectives(on_amd, tmp_path, layout):
         return logits(model, pool, _IDS[: 4 if groups.dp.rank else None]), dict(stand_ins.calls)
 
     (actual, calls), _ = on_ranks(2, work)
-    assert typical_error(actual, folder) < 0.04
+    assert_tokens_within(0.04, actual, folder)
     if layout.tp > 1:
         assert 0 < calls["declined"] < calls["custom_all_reduce"]
     else:
