@@ -39,6 +39,18 @@ def test_state_across_prefix_hits_and_preemption(tiny, tmp_path, name, pages):
         assert metric(llm, "vllm:num_preemptions") > 0
 
 
+def assert_an_image_harms_no_other_request(llm, model):
+    from vllm import SamplingParams
+
+    greedy = SamplingParams(temperature=0, max_tokens=8)
+    with pytest.raises(Exception, match="ATOM got an image whose patches do not fit"):
+        llm.chat(images.messages([images.url(images.PICTURES[0])]), greedy, mm_processor_kwargs={"patch_size": 2})
+    for picture in (images.PICTURES[0], images.PICTURES[0].rotate(180), images.PICTURES[1]):
+        messages = images.messages([images.url(picture)])
+        messages[0]["content"][1]["uuid"] = "the same for all"
+        assert tokens_of(llm.chat(messages, greedy, use_tqdm=False)) == [images.greedy(model, [picture], 8)[1]]
+
+
 @pytest.mark.parametrize("name", checkpoints.SEEING)
 def test_images(tiny, tmp_path, name):
     from vllm import SamplingParams
@@ -58,6 +70,8 @@ def test_images(tiny, tmp_path, name):
             llm.chat([{"role": "user", "content": [{"type": "video_url", "video_url": {"url": images.VIDEO}}]}])
         for pictures in (images.PICTURES[1:], images.PICTURES):
             assert chat(*map(images.url, pictures)) == images.greedy(tiny(name), pictures, 8)
+        if name == "qwen3.5":
+            assert_an_image_harms_no_other_request(llm, tiny(name))
 
 
 def test_a_text_only_run_has_no_tower(tiny, tmp_path):

@@ -35,6 +35,13 @@ def test_broken_checkpoint_gets_the_cores_words(tiny, tmp_path, fault):
         ({"runner": "pooling"}, "pooling"),
         ({"enable_prompt_embeds": True}, "prompt embeddings"),
         ({"cpu_offload_gb": 1}, "weight offloading"),
+        ({"enable_lora": True}, "LoRA.*Merge the adapter"),
+        ({"enable_sleep_mode": True}, "sleep mode"),
+        ({"enable_eplb": True}, "expert load balancing"),
+        ({"enable_mm_embeds": True}, "image embeddings"),
+        ({"enable_return_routed_experts": True}, "routed experts"),
+        ({"decode_context_parallel_size": 2}, "--decode-context-parallel-size"),
+        ({"convert": "embed"}, "pooling"),
         ({"model_impl": "transformers"}, "--model-impl transformers"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -50,8 +57,18 @@ def test_what_vllm_itself_may_refuse_first_is_named_too(tiny, tmp_path):
     from vllm import LLM
 
     folder = checkpoints.copy(tiny("llama"), tmp_path)
-    with pytest.raises((UnsupportedError, ValueError), match=r"not support LoRA|LoRA is not supported"):
-        LLM(str(folder), skip_tokenizer_init=True, enable_lora=True)
     FAULTS["invalid JSON"][0](folder)
     with pytest.raises((CheckpointError, OSError), match=r"config\.json.*valid JSON"):
         LLM(str(folder), skip_tokenizer_init=True)
+
+
+def test_a_refused_option_that_vllm_drops_is_an_error(tiny, monkeypatch):
+    from vllm import EngineArgs
+
+    from atom_vllm import refusals
+
+    config = EngineArgs(str(tiny("llama")), skip_tokenizer_init=True).create_engine_config()
+    refusals.check(config)
+    monkeypatch.delattr(type(config.parallel_config), "use_ubatching")
+    with pytest.raises(RuntimeError, match=r"lacks the option parallel_config\.use_ubatching"):
+        refusals.check(config)

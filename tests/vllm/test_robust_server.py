@@ -1,5 +1,7 @@
 """Whatever one client of `vllm serve` sends, it gets an answer or the cause, and other clients notice nothing."""
 
+import json
+
 import openai
 import pytest
 
@@ -66,6 +68,10 @@ def test_odd_requests(client, values_per_field):
 @pytest.mark.slow
 def test_odd_requests_with_images_and_drafts(tmp_path):
     folder = images.save(heads.WithHead("qwen3.5").save(tmp_path / "qwen3.5"), tmp_path)
+    # vLLM's server does not start on a tokenizer that drops the text that it does not know.
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer["model"]["unk_token"] = "[0]"
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     flags = (*_FLAGS, *_CACHE, "--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}')
     with servers.server("vllm", folder, *flags, log=tmp_path / "log", **_OPTIONS) as client:
         assert_survives(client, images.messages([images.url(images.PICTURES[0])]), combinations=300)

@@ -81,8 +81,8 @@ def test_sampling_is_as_without_drafts(tmp_path):
     reference.assert_distribution(folder, [*_COUNTING[0], 5], warm, [draw[1] for draw in draws if draw[0] == 5])
 
 
-def test_a_new_request_that_vllm_pads_with_drafts(tmp_path):
-    """Its one token joins a decoding batch. Token 0 follows it, which is also what the padding holds."""
+def test_a_new_request_that_vllm_would_pad_with_drafts(tmp_path):
+    """Its one token joins a decoding batch. Token 0 follows it, which is also what padding would hold."""
     from vllm import SamplingParams
 
     folder, last = heads.WithHead("glm4-moe").learn_to_count().save(tmp_path), [heads.CYCLE - 1]

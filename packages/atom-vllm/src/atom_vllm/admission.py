@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable
 from numbers import Integral
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 import torch
@@ -45,9 +45,12 @@ def admit(
         return process_inputs(processor, request_id, prompt, params, *args, **kwargs)
     if getattr(params, "trace_decode_token_ids", None):
         raise _refusal("trace_decode_token_ids", "does not support trace replay", "Use prompt_logprobs to score text.")
-    request = process_inputs(processor, request_id, prompt, params, *args, **kwargs)
+    try:
+        request = process_inputs(processor, request_id, prompt, params, *args, **kwargs)
+    except (OverflowError, TypeError, ValueError) as error:  # which a server would report as its own fault
+        raise _unreadable(error, params) from error
     if request.prompt_embeds is not None:
-        raise VLLMValidationError(_UNSUPPORTED_INPUTS["prompt_embeds"], parameter="prompt_embeds")
+        raise _unsupported("prompt_embeds")
     _check_prompt(request.prompt_token_ids, config.model_config.get_vocab_size())
     request.prompt_token_ids = list(map(int, request.prompt_token_ids))
     _check_transport(request)
@@ -61,6 +64,31 @@ def admit(
     sampling.max_tokens = min(sampling.max_tokens, config.model_config.max_model_len)
     sampling.min_tokens = min(sampling.min_tokens, sampling.max_tokens)
     return request
+
+
+def admit_parser_options(assign_request_id: Callable[..., None], request: Any) -> None:
+    """Wraps the last step before a request is sent. A server adds the chat template's options after `admit`."""
+    if request.reasoning_parser_kwargs:
+        _check_transport(request)
+    assign_request_id(request)
+
+
+def read_media(original: Callable[..., Any], reader: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps the decoding and the processing of media, whose errors a server would report as its own fault."""
+    try:
+        return original(reader, *args, **kwargs)
+    except (ArithmeticError, AssertionError, LookupError, RuntimeError) as error:
+        remedy = "Check the image and mm_processor_kwargs, and do not truncate its prompt."
+        raise _refusal("image", f"cannot prepare this request's image ({error})", remedy) from error
+    except ValueError as error:
+        if "--enable-mm-embeds" in str(error):
+            raise _unsupported("image_embeds") from error
+        raise
+
+
+def refuse_embeddings(original: Callable[..., Any], renderer: Any, prompt: Any) -> NoReturn:
+    """Wraps the rendering of prompt embeddings."""
+    raise _unsupported("prompt_embeds")
 
 
 def refuse_lora(validate: Callable[..., None], processor: Any, lora_request: Any) -> None:
@@ -77,6 +105,11 @@ def reword(
     initialize(error, _UNSUPPORTED_INPUTS.get(parameter, message), parameter=parameter, value=value)
 
 
+def _unsupported(parameter: str) -> Exception:
+    error: Exception = VLLMValidationError(_UNSUPPORTED_INPUTS[parameter], parameter=parameter)
+    return error
+
+
 def _refusal(parameter: str, cause: str, remedy: str) -> Exception:
     error: Exception = VLLMValidationError(f"ATOM {cause}. {remedy}", parameter=parameter)
     return error
@@ -88,9 +121,14 @@ def _check_transport(request: Any) -> None:
     try:
         MsgpackDecoder(EngineCoreRequest).decode(MsgpackEncoder().encode(settings))
     except (msgspec.MsgspecError, OverflowError, TypeError, ValueError) as error:
-        name = _first_unsendable(request.sampling_params) or _first_unsendable(settings) or "request"
-        remedy = "Use the documented type, integers of at most 64 bits, and valid Unicode."
-        raise _refusal(name, f"cannot pass {name} to the engine ({error})", remedy) from error
+        raise _unreadable(error, request.sampling_params, settings) from error
+
+
+def _unreadable(error: Exception, *structs: Any) -> Exception:
+    names = (_first_unsendable(struct) for struct in structs if isinstance(struct, msgspec.Struct))
+    name = next(filter(None, names), "this request")
+    remedy = "Use the documented types, integers of at most 64 bits, and valid Unicode."
+    return _refusal(name, f"cannot pass {name} to the engine ({error})", remedy)
 
 
 def _first_unsendable(struct: Any) -> str | None:
@@ -113,6 +151,9 @@ def _check_sampling(params: Any, vllm_config: Any) -> None:
     for name, longest in LONGEST_LISTS.items():
         if len(getattr(params, name) or ()) > longest and (name != "stop_token_ids" or params.min_tokens):
             raise _refusal(name, f"takes at most {longest} entries in {name}", "Shorten the list.")
+    for name in ("kv_transfer_params", "ec_transfer_params"):
+        if not isinstance((params.extra_args or {}).get(name), dict | None):
+            raise _refusal(name, f"has no connector to read {name}", "Leave it out.")
     most_tokens = envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS
     if sum(map(len, params.bad_words_token_ids or ())) > most_tokens:
         raise _refusal("bad_words", f"takes at most {most_tokens} tokens in bad_words", "Shorten the list.")

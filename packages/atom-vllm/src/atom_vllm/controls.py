@@ -47,6 +47,12 @@ def change_lora(original: Callable[..., Any], engine: Any, *args: Any, **kwargs:
     return original(engine, *args, **kwargs)
 
 
+def load_lora(original: Callable[..., Any], models: Any, *args: Any, **kwargs: Any) -> Any:
+    """The server's route, which would report the engine's refusal as a fault of its own."""
+    _refuse(models.engine_client.vllm_config, _LORA)
+    return original(models, *args, **kwargs)
+
+
 def call_workers(original: Callable[..., Any], engine: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
     """Any method of the workers, by name."""
     if isinstance(method, str) and method in _WORKER_METHODS:

@@ -25,6 +25,10 @@ OVERFLOWED = (
     "ATOM cannot choose a token, because this request makes a score infinite. "
     "Use a smaller logit_bias, or a repetition_penalty nearer to 1."
 )
+BAD_GRAMMAR = (
+    "ATOM cannot follow this request's grammar, which does not compile or leads to a dead end. "
+    "Correct or simplify the schema, pattern or grammar."
+)
 
 # The score of each request's first new token in the step that is being sampled, in one or more pieces.
 _chosen_scores: ContextVar[list[Tensor]] = ContextVar("chosen_scores")
@@ -101,11 +105,16 @@ def _prompt_scores(output: Any) -> list[tuple[str, Tensor]]:
 
 def end_requests(update: Callable[..., Any], scheduler: Any, scheduler_output: Any, model_runner_output: Any) -> Any:
     """Wraps the scheduler's update. It then passes over the failed requests, as over any that was aborted in flight."""
-    if not isinstance(model_runner_output, _OutputWithFailures):
+    if not checkpoint.is_served(scheduler.vllm_config):
         return update(scheduler, scheduler_output, model_runner_output)
-    causes = model_runner_output.causes
-    failed = scheduler.finish_requests(list(causes), RequestStatus.FINISHED_ERROR)
+    causes = model_runner_output.causes if isinstance(model_runner_output, _OutputWithFailures) else {}
+    failed = scheduler.finish_requests(list(causes), RequestStatus.FINISHED_ERROR) if causes else ()
     by_client = update(scheduler, scheduler_output, model_runner_output)
+    for outputs in by_client.values():
+        for output in outputs.outputs:
+            # Connectors are refused, which leaves the scheduler only grammars to fail a request for.
+            if output.finish_reason == FinishReason.ERROR:
+                output.stop_reason = BAD_GRAMMAR
     for request in failed:
         last_word = EngineCoreOutput(
             request_id=request.request_id,
@@ -135,7 +144,7 @@ def raise_to_clients(
         # Nobody is left to read the other samples of the same request.
         whole_request = state.parent_req or state
         processed.reqs_to_abort.extend(processor.abort_requests([whole_request.request_id], internal=True))
-        if cause in (ALL_BANNED, OVERFLOWED):
+        if cause in (ALL_BANNED, OVERFLOWED, BAD_GRAMMAR):
             state.queue.put(VLLMValidationError(cause))
         else:
             logger.error("Request %s failed: %s", state.request_id, cause)

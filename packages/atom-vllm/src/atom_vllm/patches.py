@@ -15,6 +15,7 @@ from atom_core.hosting import patching
 
 _RUNNER = "vllm.v1.worker.gpu"
 _REJECTION = f"{_RUNNER}.spec_decode.rejection_sampler"
+_INPUTS = "vllm.v1.engine.input_processor:InputProcessor"
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 
 
@@ -28,6 +29,10 @@ def apply_to_config() -> None:
     patching.wrap("vllm.engine.arg_utils:EngineArgs.create_engine_config", _screen_arguments)
     patching.wrap("vllm.engine.arg_utils:EngineArgs.create_speculative_config", _screen_speculation)
     patching.wrap("vllm.exceptions:VLLMValidationError.__init__", admission.reword)
+    patching.wrap(f"{_INPUTS}.assign_request_id", admission.admit_parser_options)
+    patching.wrap("vllm.renderers.base:BaseRenderer._process_embeds", admission.refuse_embeddings)
+    patching.wrap("vllm.renderers.base:BaseRenderer._process_multimodal", admission.read_media)
+    patching.wrap("vllm.multimodal.media.connector:MediaConnector._load_data_url", admission.read_media)
     patching.wrap(f"{_SCHEDULER}.__init__", _never_pad_with_drafts)
     _apply_to_engine()
 
@@ -49,11 +54,12 @@ def _apply_to_engine() -> None:
     from atom_vllm import admission, compat, controls, failures
 
     # The platform's own hook for requests is told neither the engine nor the finished request.
-    patching.wrap("vllm.v1.engine.input_processor:InputProcessor.process_inputs", admission.admit)
-    patching.wrap("vllm.v1.engine.input_processor:InputProcessor._validate_lora", admission.refuse_lora)
+    patching.wrap(f"{_INPUTS}.process_inputs", admission.admit)
+    patching.wrap(f"{_INPUTS}._validate_lora", admission.refuse_lora)
     patching.wrap(f"{_SCHEDULER}.update_from_output", failures.end_requests)
     patching.wrap("vllm.v1.engine.output_processor:OutputProcessor.process_outputs", failures.raise_to_clients)
     patching.wrap("vllm.entrypoints.llm:LLM._run_engine", failures.raise_to_caller)
+    patching.wrap("vllm.entrypoints.openai.models.serving:OpenAIServingModels.load_lora_adapter", controls.load_lora)
     for method in ("encode", "score"):
         patching.wrap(f"vllm.entrypoints.llm:LLM.{method}", controls.pool)
     for engine in ("vllm.v1.engine.llm_engine:LLMEngine", "vllm.v1.engine.async_llm:AsyncLLM"):

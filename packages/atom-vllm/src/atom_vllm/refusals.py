@@ -40,6 +40,7 @@ def _switch(name: str, path: str, remedy: str = _LEAVE_OUT) -> _Feature:
 _FEATURES = (
     _Feature("LoRA", ("enable_lora",), ("lora_config",), MERGE_LORA),
     _Feature("KV connectors", ("kv_transfer_config",), ("kv_transfer_config.kv_connector",)),
+    _Feature("encoder cache connectors", ("ec_transfer_config",), ("ec_transfer_config.ec_connector",)),
     _Feature("micro-batches", ("enable_dbo", "ubatch_size"), ("parallel_config.use_ubatching",)),
     _Feature(
         "returning routed experts",
