@@ -28,6 +28,8 @@ with engine({reference.REAL_MODEL!r}, skip_tokenizer_init=False) as llm:
 }
 # These two requests borrow from their suites.
 _TEST_TOOLS = {"atom-sglang": ["pytest"], "atom-omni": ["pytest", "hypothesis"]}
+# As docs/install.md gives them.
+_OPTIONS = {"atom-sglang": ["--excludes", ROOT / "packages/atom-sglang/cpu-excludes.txt"]}
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -66,7 +68,8 @@ def test_install(wheels, tmp_path, source, name):
     names = dict.fromkeys(["atom-core", *(["atom-vllm"] if name == "atom-omni" else []), name])
     python, files = tmp_path / "env/bin/python", [wheels[one] for one in names]
     run(UV, "venv", "--seed", "--python", sys.executable, "env", cwd=tmp_path)
-    run(UV, "pip", "install", "--python", python, *files, *_TEST_TOOLS.get(name, []), cwd=tmp_path)
+    extras = [*_TEST_TOOLS.get(name, []), *_OPTIONS.get(name, [])]
+    run(UV, "pip", "install", "--python", python, *files, *extras, cwd=tmp_path)
     if source == "git":  # beside the dependencies that uv has put there
         commit = run("git", "rev-parse", "HEAD", cwd=ROOT).strip()
         run(python, "-m", "pip", "uninstall", "--yes", *names, cwd=tmp_path)
@@ -75,6 +78,7 @@ def test_install(wheels, tmp_path, source, name):
             "-m",
             "pip",
             "install",
+            *(["--no-deps"] if name in _OPTIONS else []),  # pip would look for what uv left out
             *(f"git+file://{ROOT}@{commit}#subdirectory=packages/{one}" for one in names),
             cwd=tmp_path,
         )

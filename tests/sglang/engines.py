@@ -13,7 +13,10 @@ from tests import servers
 def engine(model, **options):
     """A real engine. Its processes fork from this one, so that SGLang is imported once. The server's are spawned."""
     import sglang
+    from sglang.srt.plugins import load_plugins
 
+    # ATOM sets a variable once, which the end of the block below would take back.
+    load_plugins()
     defaults = {"dtype": "float32", "context_length": 256, "max_total_tokens": 2048, "skip_tokenizer_init": True}
     multiprocessing.set_start_method("spawn" if torch.cuda.is_available() else "fork", force=True)
     with (

@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from atom_core.errors import UnsupportedError
 from tests import checkpoints, outside, quantization, reference
 from tests.checkpoints import prompt
 from tests.reference import REAL_MOE
@@ -65,3 +66,18 @@ def test_samples_follow_transformers_probabilities(tiny):
         for sampling in reference.SAMPLINGS:
             outputs = generate(llm, PROMPTS[1:2], 1, **{"temperature": 1, "n": 1500, "sampling_seed": 0} | sampling)
             reference.assert_distribution(tiny("llama"), PROMPTS[1], sampling, [t[0] for t in tokens_of(outputs)])
+
+
+@pytest.mark.every_version
+def test_an_override_is_applied_where_it_belongs_or_refused(tiny, tmp_path):
+    with (
+        pytest.raises(UnsupportedError, match=r"ATOM refuses the override of rope_thetta"),
+        engine(tiny("llama"), json_model_override_args='{"rope_thetta": 90.0}'),
+    ):
+        pass
+    edited = checkpoints.copy(tiny("llama"), tmp_path)
+    checkpoints.edit_config(edited, rope_parameters={"rope_type": "default", "rope_theta": 90.0})
+    expected = reference.greedy(edited, PROMPTS, 10)
+    assert expected != reference.greedy(tiny("llama"), PROMPTS, 10)
+    with engine(tiny("llama"), json_model_override_args='{"rope_theta": 90.0}') as llm:
+        assert tokens_of(generate(llm, PROMPTS, 10)) == expected

@@ -6,6 +6,9 @@ from typing import Any
 from fastapi import HTTPException
 from pydantic import ValidationError
 
+READING_ERRORS = (TypeError, LookupError, AttributeError, ArithmeticError, AssertionError, RecursionError)
+"""What SGLang raises, besides ValueError, over a field whose type or shape it did not expect."""
+
 
 class RequestError(HTTPException, ValueError):
     """Some of SGLang's routes catch a ValueError. The others leave an HTTPException to FastAPI."""
@@ -22,8 +25,9 @@ class RequestError(HTTPException, ValueError):
 
 
 def invalid(error: ValidationError) -> RequestError:
-    """Names the first bad field, and what it must be."""
-    first = error.errors()[0]
+    """Names a bad field, and what it must be."""
+    # Of the errors for a field that may take several forms, that of a validator says the most.
+    first = min(error.errors(), key=lambda problem: problem["type"] != "value_error")
     return RequestError(f"ATOM cannot take {first['input']!r:.80} for {first['loc'][0]}. {first['msg']}.")
 
 

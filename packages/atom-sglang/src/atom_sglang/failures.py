@@ -92,14 +92,16 @@ def before_results(original: Any, scheduler: Any, batch: Any, result: Any) -> An
     return original(scheduler, batch, result)
 
 
-def finish(original: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+def finish(original: Any, request: Any, new_accepted_len: int = 1) -> Any:
     """SGLang heeds the mark only after a prompt, and a grammar's complaint about the token would replace it."""
-    request.to_finish = request.discard_output_reason or request.to_finish
-    return original(request, *args, **kwargs)
+    if request.discard_output_reason and not request.finished():
+        request.to_finish = request.discard_output_reason
+        request.finished_len = len(request.output_ids) - new_accepted_len
+    return original(request, new_accepted_len)
 
 
 async def report(original: Any, manager: Any, out: Any, state: Any, is_stream: bool) -> Any:
-    """In the front process. SGLang would end a stream with an ordinary chunk, which holds the faulty row's token."""
+    """In the front process. SGLang would end a stream with an ordinary chunk, which a client may take for success."""
     last_chunk = await original(manager, out, state, is_stream)
     reason = out["meta_info"]["finish_reason"]
     if reason.get("err_type") == _ERROR_TYPE:

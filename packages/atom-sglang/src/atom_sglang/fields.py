@@ -1,14 +1,13 @@
 """The values that ATOM takes in a request. SGLang passes others on to its scheduler, where an error ends the server."""
 
 import math
-import re
 import tempfile
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, ValidationInfo
 
-from atom_sglang import errors
+from atom_sglang import backtracking, errors
 
 # Sums and quotients of values within these bounds stay finite in float32.
 _HUGE = 1e30
@@ -26,14 +25,6 @@ def _without_nul(text: str) -> str:
     if "\0" in text:
         raise ValueError("it must hold no NUL character")
     return text
-
-
-def _compiles(pattern: str) -> str:
-    try:
-        re.compile(pattern)
-    except (re.error, OverflowError) as error:
-        raise ValueError(f"it must be a regular expression ({error})") from None
-    return pattern
 
 
 def _in_vocabulary(token: int, info: ValidationInfo) -> int:
@@ -67,7 +58,7 @@ def _has_steps(by_stage: bool, info: ValidationInfo) -> bool:
 
 Text = Annotated[str, AfterValidator(_encodable)]
 Grammar = Annotated[Text, AfterValidator(_without_nul)]
-Pattern = Annotated[Text, AfterValidator(_compiles)]
+Pattern = Annotated[Text, AfterValidator(backtracking.checked)]
 Folder = Annotated[Text, AfterValidator(_writable)]
 FileNamePart = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:+=@ -]{0,100}$")]
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]

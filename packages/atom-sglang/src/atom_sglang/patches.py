@@ -40,6 +40,10 @@ def apply() -> None:
 def _check_requests() -> None:
     patching.wrap(f"{_FRONT}.generate_request", requests.generate)
     patching.wrap(f"{_FRONT}._validate_one_request", requests.check_prompt)
+    # Not on SGLang's app itself, which every process would then have to import.
+    patching.wrap("fastapi:FastAPI.build_middleware_stack", requests.build_app)
+    openai = f"{_SRT}.entrypoints.openai.serving_base:OpenAIServingBase"
+    patching.wrap(f"{openai}.create_error_response", requests.respond_with_error)
     for method, wrapper in controls.wrappers().items():
         patching.wrap(f"{_FRONT}.{method}", wrapper)
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from sglang.srt.platforms.cpu import CpuSRTPlatform
 from sglang.srt.platforms.interface import PlatformCapabilities, PlatformEnum
 
@@ -10,6 +11,8 @@ from atom_sglang import plugin
 
 
 class AtomCpuPlatform(CpuSRTPlatform):
+    """The platform that ATOM supplies where there is no accelerator."""
+
     # Not PlatformEnum.CPU, which makes SGLang call compiled ops that its stock wheel lacks.
     _enum = PlatformEnum.OOT
     capabilities = PlatformCapabilities()
@@ -45,6 +48,12 @@ class AtomCpuPlatform(CpuSRTPlatform):
 
     def get_compile_backend(self, mode: str | None = None) -> str:
         return "eager"
+
+    def get_torch_profiler_activity_str(self) -> str:
+        return "CPU"
+
+    def get_torch_profiler_activity(self) -> torch.profiler.ProfilerActivity:
+        return torch.profiler.ProfilerActivity.CPU
 
     def empty_cache(self) -> None:
         """There is none. The base class would collect garbage, which stalls the scheduler."""

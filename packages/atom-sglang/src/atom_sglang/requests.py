@@ -1,6 +1,7 @@
 """Checks each request in SGLang's front process, where an error reaches its sender and nobody else."""
 
 import contextlib
+import sys
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
@@ -58,9 +59,7 @@ async def generate(original: Any, manager: Any, obj: Any, *args: Any, **kwargs: 
         async with contextlib.aclosing(original(manager, obj, *args, **kwargs)) as outputs:
             async for output in outputs:
                 yield output
-    except (ValueError, HTTPException):
-        raise
-    except (TypeError, LookupError, AttributeError, ArithmeticError, AssertionError, RecursionError) as error:
+    except errors.READING_ERRORS as error:
         logger.exception("SGLang failed to read a request.")
         raise errors.unreadable(error) from error
 
@@ -80,6 +79,28 @@ def check_prompt(original: Any, manager: Any, obj: Any, input_ids: Any, *args: A
     _check_tokens(obj, input_ids, vocab_size)
     original(manager, obj, input_ids, *args, **kwargs)
     _check_logprobs(obj, len(input_ids), manager.model_config)
+
+
+def build_app(original: Any, app: Any) -> Any:
+    """SGLang's routes also read a request before `generate`, and would answer 500 where they fail to."""
+    server = sys.modules.get("sglang.srt.entrypoints.http_server")
+    if server is not None and app is server.app:
+        respond = app.exception_handlers[HTTPException]
+
+        async def refuse(request: Any, error: Exception) -> Any:
+            logger.error("SGLang failed to read a request.", exc_info=error)
+            return await respond(request, errors.unreadable(error))
+
+        for kind in (ValueError, *errors.READING_ERRORS):
+            app.add_exception_handler(kind, refuse)
+    return original(app)
+
+
+def respond_with_error(original: Any, route: Any, message: str, *args: Any, **kwargs: Any) -> Any:
+    """As `build_app`, for the OpenAI routes, which catch every exception themselves and call this."""
+    if isinstance(error := sys.exception(), errors.READING_ERRORS):
+        return original(route, str(errors.unreadable(error)))
+    return original(route, message, *args, **kwargs)
 
 
 def _is_set(value: Any) -> bool:

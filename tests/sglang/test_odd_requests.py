@@ -1,0 +1,268 @@
+"""One real server, with a tiny float32 model behind a real tokenizer, and requests that try to end it."""
+
+import dataclasses
+import json
+import math
+import os
+
+import pytest
+import requests
+
+from atom_core.hosting.sampling import ALL_BANNED
+from tests import checkpoints, odd_requests, reference, servers
+from tests.odd_requests import Route, send
+from tests.sglang import request_fields
+from tests.sglang.request_fields import CHAT, COMPLETIONS, GENERATE, ROUTES
+
+pytestmark = pytest.mark.every_version
+
+VOCABULARY = 49152
+ADMIN_KEY = "tests"
+NEIGHBOUR = Route(
+    "/generate",
+    {"input_ids": checkpoints.prompt(20), "sampling_params": {"temperature": 0, "max_new_tokens": 30}},
+    {},
+)
+REFUSED_CONTROLS = {
+    "/release_memory_occupation": {},
+    "/resume_memory_occupation": {},
+    "/update_weights_from_disk": {"model_path": "elsewhere", "abort_all_requests": True},
+    "/update_weights_from_tensor": {"serialized_named_tensors": []},
+    "/update_weights_from_distributed": {"names": [], "dtypes": [], "shapes": []},
+    "/update_weights_from_ipc": {"zmq_handles": {}},
+    "/begin_weight_update": {},
+    "/end_weight_update": {},
+    "/destroy_weights_update_group": {},
+    "/get_weights_by_name": {"name": "lm_head.weight"},
+    "/weights_checker": {"action": "reset_tensors"},
+    "/load_lora_adapter": {"lora_name": "a", "lora_path": "elsewhere"},
+    "/unload_lora_adapter": {"lora_name": "a"},
+    "/start_expert_distribution_record": {},
+    "/stop_expert_distribution_record": {},
+    "/dump_expert_distribution_record": {},
+    "/hicache/storage-backend/clear": {},
+    "/encode": {"text": "a"},
+    "/classify": {"text": "a"},
+    "/v1/embeddings": {"model": "tiny", "input": "a"},
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("odd")
+    checkpoints.random_model("llama", vocab_size=VOCABULARY, eos_token_id=2).save_pretrained(folder)
+    reference.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def url(folder, tmp_path_factory):
+    logs = tmp_path_factory.mktemp("server")
+    flags = ["--model-path", folder, "--served-model-name", "tiny", "--dtype", "float32", "--context-length", 256]
+    flags += ["--max-total-tokens", 4096, "--chunked-prefill-size", 32]
+    flags += ["--enable-metrics", "--enable-return-hidden-states", "--admin-api-key", ADMIN_KEY]
+    rendezvous = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{logs / 'rendezvous'}"}
+    with servers.server("sglang", *flags, log=logs / "log", ready="ready to roll", **rendezvous) as client:
+        yield str(client.base_url).removesuffix("/v1/")
+
+
+@pytest.fixture(scope="module")
+def expected(folder):
+    (tokens,) = reference.greedy(folder, [NEIGHBOUR.body["input_ids"]], 30)
+    return tokens
+
+
+@pytest.fixture(scope="module")
+def open_session(url):
+    reply = post(url, "/open_session", {"session_id": request_fields.SESSION, "capacity_of_str_len": 100})
+    assert reply.status_code == 200
+
+
+def post(url, path, body):
+    """As the server's administrator."""
+    headers = {"Authorization": f"Bearer {ADMIN_KEY}", "Content-Type": "application/json"}
+    return requests.post(url + path, json.dumps(body), headers=headers, timeout=60)
+
+
+def neighbour(url, **changes):
+    reply = send(url, NEIGHBOUR, changes)
+    assert reply.status == 200, str(reply)
+    return json.loads(reply.text)["output_ids"]
+
+
+def long_stream(url, rid):
+    """The lines of a request that has begun to answer, and has long to go."""
+    sampling = {"temperature": 0, "max_new_tokens": 200, "ignore_eos": True}
+    body = NEIGHBOUR.body | {"rid": rid, "stream": True, "sampling_params": sampling}
+    lines = requests.post(f"{url}/generate", json=body, stream=True, timeout=60).iter_lines()
+    next(lines)
+    return lines
+
+
+def last_output(lines):
+    *_, last = (line for line in lines if line.startswith(b"data: {"))
+    return json.loads(last.removeprefix(b"data: "))
+
+
+def test_the_table_has_every_field():
+    from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest, CompletionRequest
+    from sglang.srt.managers.io_struct import GenerateReqInput
+    from sglang.srt.sampling.sampling_params import SamplingParams
+
+    native = {field.name for field in dataclasses.fields(GenerateReqInput)}
+    native |= {f"sampling_params.{name}" for name in SamplingParams.__struct_fields__}
+    assert native - set(GENERATE.fields) == set()
+    assert set(CompletionRequest.model_fields) - set(COMPLETIONS.fields) == set()
+    assert set(ChatCompletionRequest.model_fields) - set(CHAT.fields) == set()
+
+
+@pytest.mark.parametrize(
+    ("values_per_field", "combinations"), [(2, 100), pytest.param(None, 1000, marks=pytest.mark.slow)]
+)
+@pytest.mark.usefixtures("open_session")
+def test_odd_values_in_every_field(url, expected, values_per_field, combinations):
+    assert neighbour(url) == expected
+    odd_requests.assert_survives(
+        url, ROUTES, lambda: neighbour(url), values_per_field=values_per_field, combinations=combinations
+    )
+
+
+@pytest.mark.parametrize(
+    ("route", "changes", "cause"),
+    [
+        (GENERATE, {"text": ""}, "empty prompt"),
+        (COMPLETIONS, {"prompt": ["Hello", ""]}, "empty prompt"),
+        (COMPLETIONS, {"top_k": 2**31}, "top_k"),
+        (GENERATE, {"logprob_start_len": -5}, "logprob_start_len"),
+        (GENERATE, {"sampling_params.n": 2**31}, "for n"),
+        (GENERATE, {"sampling_params.stop_regex": "(?<=a+)b"}, "stop_regex"),
+        (GENERATE, {"sampling_params.stop_regex": "(.+)+x"}, "backtrack"),
+        (GENERATE, {"sampling_params.beam_width": 2}, "beam search"),
+        (GENERATE, {"top_logprobs_num": VOCABULARY, "sampling_params.max_new_tokens": 200}, "logprobs"),
+        (GENERATE, {"custom_labels": {"a": "b"}}, "metric label"),
+        (GENERATE, {"image_data": request_fields.IMAGE}, "without images"),
+        (CHAT, {"lora_path": "adapter"}, "LoRA"),
+        (CHAT, {"model": "tiny:adapter", "stream": True}, "LoRA"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_refusal_names_atom_and_the_cause(url, expected, route, changes, cause):
+    reply = send(url, route, changes)
+    assert reply.status == 400
+    assert "ATOM" in reply.text
+    assert cause in reply.text
+    assert neighbour(url) == expected
+
+
+def test_controls_that_atom_lacks_are_refused_during_a_request(url, expected):
+    assert post(url, "/slow_down", {"forward_sleep_time": 0.05}).status_code == 200
+    running = long_stream(url, "running")
+    replies = [post(url, path, body) for path, body in REFUSED_CONTROLS.items()]
+    assert post(url, "/slow_down", {"forward_sleep_time": None}).status_code == 200
+    for reply in replies:
+        assert reply.status_code == 400, reply.url
+        assert "ATOM does not support" in reply.text, reply.url
+    assert last_output(running)["output_ids"][:30] == expected
+
+
+def test_odd_values_in_the_other_controls(url, expected, tmp_path):
+    (tmp_path / "file").touch()
+    refused = [
+        ("/slow_down", {"forward_sleep_time": math.inf}),
+        ("/slow_down", {"forward_sleep_time": math.nan}),
+        ("/start_profile", {"output_dir": str(tmp_path / "file" / "folder")}),
+        ("/start_profile", {"output_dir": str(tmp_path), "profile_by_stage": True}),
+        ("/start_profile", {"output_dir": str(tmp_path), "profile_id": "a/b"}),
+        ("/start_profile", {"output_dir": str(tmp_path), "activities": ["RPD"]}),
+        ("/stop_profile", {}),
+        ("/configure_logging", {"log_level": "loud"}),
+        ("/configure_logging", {"log_requests": True, "log_requests_level": 9}),
+        ("/set_internal_state", {"server_args": {"pp_max_micro_batch_size": math.nan}}),
+        ("/set_internal_state", {"server_args": {"pp_max_micro_batch_size": 1.5}}),
+        ("/update_weight_version", {"new_version": "\ud800"}),
+        ("/open_session", {"capacity_of_str_len": 1, "session_id": "\ud800"}),
+    ]
+    answered = [
+        ("/start_profile", {"output_dir": str(tmp_path), "with_stack": False}),
+        ("/stop_profile", {}),
+        ("/set_internal_state", {"server_args": {"unknown": 1}}),
+        ("/close_session", {"session_id": "unknown"}),
+        ("/abort_request", {"rid": "unknown"}),
+        ("/continue_generation", {}),
+        ("/flush_cache?timeout=10", {}),
+    ]
+    for status, calls in ((400, refused), (200, answered)):
+        for path, body in calls:
+            reply = post(url, path, body)
+            assert reply.status_code == status, f"{path} {body!a} {reply.text}"
+    assert list(tmp_path.glob("*.trace.json.gz"))
+    assert neighbour(url) == expected
+
+
+def test_every_route_takes_an_empty_body(url, expected):
+    from sglang.srt.entrypoints.http_server import app
+
+    paths = {route.path for route in app.routes if "POST" in getattr(route, "methods", ())}
+    assert paths > set(REFUSED_CONTROLS)
+    # These two would act on the requests that follow.
+    for path in sorted(paths - {"/pause_generation", "/start_profile"}):
+        assert post(url, path, {}).status_code < 500, path
+    assert neighbour(url) == expected
+
+
+@pytest.mark.parametrize("mode", ["retract", "in_place"])
+def test_a_paused_request_goes_on_unchanged(url, expected, mode):
+    running = long_stream(url, mode)
+    assert post(url, "/pause_generation", {"mode": mode}).status_code == 200
+    assert post(url, "/flush_cache", {}).status_code in (200, 400)
+    assert post(url, "/continue_generation", {}).status_code == 200
+    assert last_output(running)["output_ids"][:30] == expected
+
+
+def test_an_abort_spares_a_request_whose_id_starts_alike(url):
+    assert post(url, "/slow_down", {"forward_sleep_time": 0.05}).status_code == 200
+    aborted = long_stream(url, "1")
+    spared = long_stream(url, "10")
+    assert post(url, "/abort_request", {"rid": "1"}).status_code == 200
+    assert last_output(aborted)["meta_info"]["finish_reason"]["type"] == "abort"
+    assert post(url, "/slow_down", {"forward_sleep_time": None}).status_code == 200
+    assert len(last_output(spared)["output_ids"]) == 200
+
+
+def test_a_session_goes_on_and_may_be_replaced(url, expected):
+    assert post(url, "/open_session", {"session_id": "talk", "capacity_of_str_len": 100}).status_code == 200
+    start = {"rid": "start", "sampling_params.max_new_tokens": 10, "session_params": {"id": "talk"}}
+    assert neighbour(url, **start) == expected[:10]
+    more = {"input_ids": expected[10:11], "sampling_params.max_new_tokens": 5}
+    assert neighbour(url, **more, session_params={"id": "talk", "rid": "start"}) == expected[11:16]
+    # SGLang 0.5.23 raises over this in its scheduler.
+    assert send(url, NEIGHBOUR, {"session_params": {"id": "talk", "replace": True}}).status in (200, 400)
+    assert neighbour(url) == expected
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("route", [GENERATE, COMPLETIONS, CHAT], ids=lambda route: route.path)
+def test_a_request_that_bans_every_token_fails(url, route, temperature, stream):
+    # After its one word, the grammar allows only the end, which the least length bans.
+    sampling = {"regex": "a", "temperature": temperature}
+    if route is GENERATE:
+        sampling = {"sampling_params": sampling | {"min_new_tokens": 9, "max_new_tokens": 9}}
+    else:
+        sampling |= {"min_tokens": 9, "max_tokens": 9}
+    reply = send(url, route, sampling | {"stream": stream})
+    assert reply.status == 400
+    assert ALL_BANNED in reply.text
+
+
+def test_an_overwritten_weight_file_is_named(url, folder, expected):
+    """This spoils the server, so it comes last."""
+    assert neighbour(url) == expected
+    os.truncate(folder / "model.safetensors", 1000)
+    for route in (GENERATE, COMPLETIONS, CHAT):
+        plain = send(url, route, {})
+        assert plain.status == 500
+        assert "model.safetensors" in plain.text
+        streamed = send(url, route, {"stream": True})
+        assert streamed.status >= 400
+        assert "model.safetensors" in streamed.text
