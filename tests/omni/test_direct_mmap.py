@@ -142,6 +142,31 @@ def test_mapped_tensors_are_those_of_the_ordinary_loader(tmp_path, holder, confi
     log.assert_any_call("ATOM maps %d tensors straight from the checkpoint.", len(expected))
 
 
+def test_a_mapped_file_that_is_cut_stops_the_results_and_not_the_process(tmp_path):
+    from vllm_omni.diffusion.data import DiffusionOutput
+
+    save(tmp_path, H3Holder, H3)
+    with start(tmp_path, H3Holder, H3, **MAPPED) as started:
+        runner = started.model_runner
+        result = DiffusionOutput(torch.ones(3))
+        assert runner._prepare_output_for_transport(result, None) is result
+        (tmp_path / FILE).write_bytes(b"")
+        assert not tensors_in_use(runner.pipeline)[f"transformer.{QKV}"].any()
+        assert f"{FILE} was overwritten" in runner._prepare_output_for_transport(result, None).error
+
+
+def test_nan_is_caught_where_a_pipeline_returns_pixels():
+    from atom_core.checkpoint.watch import FileWatch
+    from atom_omni.results import Inspector
+
+    pipeline = nn.ModuleDict({"transformer": nn.Linear(2, 2)})
+    inspector = Inspector(pipeline, FileWatch([]), torch.float16)
+    for value, sound in ((torch.inf, False), (1.0, True)):
+        inspector.begin()
+        pixels = pipeline.transformer(torch.full((2,), value)).byte()
+        assert inspector.fault(pixels) is None if sound else "overflowed float16" in inspector.fault(pixels)
+
+
 QKV = "blocks.0.attn.qkv_proj.weight"
 
 
@@ -157,6 +182,7 @@ def h3(tmp_path):
             "dit_modules": [("transformer", pipeline.transformer)],
             "sources": pipeline.weights_sources,
             "tensor_parallel_size": 1,
+            **dict.fromkeys(("use_hsdp", "online_quantization", "has_distilled_lora"), False),
         }
         yield pipeline, lambda **changes: preflight.plan(lambda *_, **__: "omni's own", pipeline, **options | changes)
 

@@ -2,15 +2,19 @@ import base64
 import collections
 import contextlib
 import io
+import math
+import os
+import shutil
 from unittest import mock
 
 import openai
 import pytest
 from PIL import Image
+from transformers import AutoTokenizer
 
 from atom_core import backbone
 from atom_core.kernels.cpu.backend import CpuKernels
-from tests import servers
+from tests import checkpoints, servers
 from tests.omni.pipelines import PROMPT, levels_apart, reference_image
 
 
@@ -63,20 +67,34 @@ def test_quantizing_on_load(pipeline, monkeypatch):
 
 
 def test_a_server_of_two_ranks_on_loopback(pipeline, tmp_path):
-    folder, log = pipeline("flux"), tmp_path / "log"
+    folder = shutil.copytree(pipeline("flux"), tmp_path / "flux")
+    letter = AutoTokenizer.from_pretrained(folder / "tokenizer_2").convert_tokens_to_ids("z")
+    checkpoints.edit_tensors(
+        folder / "text_encoder_2", lambda tensors: tensors["shared.weight"][letter].fill_(math.nan)
+    )
+    log = tmp_path / "log"
     flags = ("--omni", "--dtype", "float32", "--tensor-parallel-size", 2)
     with servers.server("vllm", folder, *flags, log=log, ready="Application startup complete") as client:
 
-        def generate(size):
+        def generate(size, prompt=PROMPT):
             options = {"seed": 5, "num_inference_steps": 3, "guidance_scale": 3.5}
-            response = client.images.generate(prompt=PROMPT, size=size, extra_body=options)
+            response = client.images.generate(prompt=prompt, size=size, extra_body=options)
             return Image.open(io.BytesIO(base64.b64decode(response.data[0].b64_json)))
 
         with pytest.raises(openai.BadRequestError, match="size"):
             generate("large")
-        assert levels_apart(generate("64x64"), reference_image(folder, 5, guidance_scale=3.5)) <= 2
+        with pytest.raises(openai.InternalServerError, match="ATOM computed a result that is not finite"):
+            generate("64x64", "z")
+        assert levels_apart(generate("64x64"), reference_image(pipeline("flux"), 5, guidance_scale=3.5)) <= 2
         sockets = [one for member in servers.members(client.process) for one in member.net_connections()]
         assert {one.laddr.ip for one in sockets if one.status == "LISTEN"} == {"127.0.0.1"}
+
+        # transformers leaves a text encoder mapped, whatever omni does with the transformer.
+        with (folder / "text_encoder" / "model.safetensors").open("r+b") as file:
+            file.seek(-1000, os.SEEK_END)
+            file.write(bytes(1000))
+        with pytest.raises(openai.InternalServerError, match=r"text_encoder/model\.safetensors was overwritten"):
+            generate("64x64")
     assert "ATOM kernels: cpu (" in log.read_text()
 
 

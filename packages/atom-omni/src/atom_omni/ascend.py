@@ -24,20 +24,20 @@ def install() -> None:
     patching.wrap(f"{platform.__module__}:{platform.__name__}.prepare_diffusion_op_runtime", _prepare)
 
 
-def _prepare(omnis_own: Callable[..., None], platform: type, op_name: str, **options: Any) -> None:
-    omnis_own(platform, op_name, **options)
+def _prepare(omnis_own: Callable[..., None], platform: type, op_name: str, *args: Any, **kwargs: Any) -> None:
+    omnis_own(platform, op_name, *args, **kwargs)
     if op_name == "fused_moe":
         patching.wrap(f"{_BRIDGE}:fused_moe_forward_context_pre_hook", _pre_forward)
         patching.wrap(f"{_BRIDGE}:reset_fused_moe_forward_context", _reset)
 
 
-def _pre_forward(omnis_own: Callable[..., None], runner: Any, args: Any, kwargs: Any) -> None:
+def _pre_forward(omnis_own: Callable[..., None], module: Any, args: Any, kwargs: Any) -> None:
     from vllm_ascend.ops.fused_moe.moe_comm_method import get_moe_comm_method
 
-    omnis_own(runner, args, kwargs)
+    omnis_own(module, args, kwargs)
     context = forward_context.get_forward_context()
     # Omni looks it up by its type alone, and finds none: Ascend keeps one for each shape of layer.
-    context.moe_comm_method = get_moe_comm_method(context.moe_comm_type, runner.moe_config)
+    context.moe_comm_method = get_moe_comm_method(context.moe_comm_type, module.moe_config)
     # Where Ascend reads them under vLLM's V2 model runner.
     context.additional_kwargs.update({name: getattr(context, name) for name in _FIELDS})
 

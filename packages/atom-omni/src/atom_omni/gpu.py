@@ -3,8 +3,9 @@
 from typing import Any
 
 from atom_core.hosting import patching
-from atom_omni import hidream, moe, moe_runner, patches
+from atom_omni import hidream, moe, patches
 from atom_omni.log import logger
+from atom_omni.moe_runner import prepare as prepare_moe_runner
 
 
 def install(platform: type) -> None:
@@ -16,15 +17,15 @@ def install(platform: type) -> None:
     patches.announce_experts()
 
 
-def _prepare(original: Any, platform: type, op_name: str, **kwargs: Any) -> None:
-    original(platform, op_name, **kwargs)
+def _prepare(original: Any, platform: type, op_name: str, *args: Any, **kwargs: Any) -> None:
+    original(platform, op_name, *args, **kwargs)
     if op_name == "fused_moe":
         logger.info("ATOM is running this pipeline's MoE.")
-        moe_runner.prepare()
+        prepare_moe_runner()
 
 
-def _hook(original: Any, platform: type, runner: Any) -> None:
-    runner.register_forward_pre_hook(moe.pre_forward, with_kwargs=True)
+def _hook(original: Any, platform: type, moe_runner: Any) -> None:
+    moe_runner.register_forward_pre_hook(moe.pre_forward, with_kwargs=True)
 
 
 def _reset(original: Any, platform: type) -> None:

@@ -59,7 +59,10 @@ class AtomMoERunner(MoERunner):
         if layer.expert_map is not None and (layer.expert_map >= 0).nonzero()[:, 0].tolist() != list(self._fused.own):
             refused.append("any placement of experts but linear")
         if refused:
-            raise UnsupportedError(f"ATOM's diffusion MoE does not support {'; '.join(refused)}.")
+            raise UnsupportedError(
+                f"ATOM's diffusion MoE does not support {'; '.join(refused)}. "
+                "Start without that, or use omni's own MoE on a GPU by setting ATOM_DISABLE_OMNI_PLUGIN=1."
+            )
         # For a GPU's own back ends, vLLM would swap or shuffle the weights after loading.
         layer.quant_method.unquantized_backend = UnquantizedMoeBackend.OOT
 

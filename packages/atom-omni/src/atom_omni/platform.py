@@ -60,7 +60,9 @@ class AtomOmniPlatform(OmniPlatform, AtomCpuPlatform):
     @classmethod
     def get_diffusion_attn_backend_cls(cls, selected_backend: str | None, head_size: int, **options: Any) -> str:
         if selected_backend and selected_backend.upper() != "TORCH_SDPA":
-            raise UnsupportedError(f"ATOM does not support the attention back end {selected_backend} on a CPU.")
+            raise UnsupportedError(
+                f"ATOM does not support the attention back end {selected_backend} on a CPU. Choose TORCH_SDPA, or none."
+            )
         return "atom_omni.attention.AtomBackend"
 
     @classmethod

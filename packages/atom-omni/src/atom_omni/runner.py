@@ -7,8 +7,10 @@ from vllm_omni.diffusion.worker.diffusion_model_runner import DiffusionModelRunn
 from atom_core import backbone
 from atom_core.checkpoint.keeping import Keeper
 from atom_core.errors import UnsupportedError
+from atom_core.hosting import patching
 from atom_core.settings import Settings
-from atom_omni import hidream, linear, patches
+from atom_omni import hidream, linear, patches, results
+from atom_omni.direct_mmap import watch
 from atom_omni.kernels import kernels_on
 from atom_omni.log import logger
 
@@ -16,20 +18,26 @@ from atom_omni.log import logger
 class AtomModelRunner(DiffusionModelRunner):
     """Loads omni's own pipeline, and hands its heavy layers to the core."""
 
+    inspector: results.Inspector | None = None
+
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         quantize = Settings.from_environment().quantize
         if quantize and resolve_offload(self.od_config).strategy is not OffloadStrategy.NONE:
             raise UnsupportedError(
-                "ATOM_QUANTIZE does not go with offloading, which would move the weights it replaces."
+                "ATOM_QUANTIZE does not go with offloading, which would move the weights it replaces. "
+                "Unset it, or start without offloading."
             )
         patches.apply()
         backbone.select(backbone.Backbone("omni"))
+        mapped_before = watch.mappings()
         super().load_model(*args, **kwargs)
         if self.pipeline is not None:
             hidream.adopt(self.pipeline)
             layers = linear.adopt(self.pipeline)
             if quantize:
                 self._quantize(layers)
+            files = watch.MappedWeights(watch.mappings() - mapped_before)
+            self.inspector = results.Inspector(self.pipeline, files, self.od_config.dtype)
             logger.info("ATOM is serving %s, with %d linear layers", type(self.pipeline).__name__, len(layers))
             logger.info("ATOM kernels: %s, in %s", kernels_on(self.device).describe(), self.od_config.dtype)
 
@@ -43,3 +51,9 @@ class AtomModelRunner(DiffusionModelRunner):
         for module in modules:
             if hasattr(module, "atom_quantize"):
                 module.atom_quantize(keeper)
+
+
+# Not overrides, which would be passed over in silence if omni renamed these.
+patching.wrap(f"{__name__}:AtomModelRunner._execute_request_list", results.begin_batch)
+patching.wrap(f"{__name__}:AtomModelRunner.execute_stepwise", results.begin_batch)
+patching.wrap(f"{__name__}:AtomModelRunner._prepare_output_for_transport", results.inspect)

@@ -3,7 +3,6 @@
 The cause travels with the runner's output to the scheduler, then as a stop reason to the front end, which raises it.
 """
 
-import re
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
@@ -19,7 +18,7 @@ from vllm.v1.request import RequestStatus
 
 from atom_core.hosting.sampling import ALL_BANNED
 from atom_vllm import checkpoint, compat
-from atom_vllm.log import logger
+from atom_vllm.log import logger, shorten_paths
 
 OVERFLOWED = (
     "ATOM cannot choose a token, because this request makes a score infinite. "
@@ -148,9 +147,7 @@ def raise_to_clients(
             state.queue.put(VLLMValidationError(cause))
         else:
             logger.error("Request %s failed: %s", state.request_id, cause)
-            # vLLM blanks any path in an error, the file's name included.
-            without_folders = re.sub(r"\S*/", "", cause)
-            state.queue.put(GracefulHTTPError(without_folders, HTTPStatus.INTERNAL_SERVER_ERROR))
+            state.queue.put(GracefulHTTPError(shorten_paths(cause), HTTPStatus.INTERNAL_SERVER_ERROR))
     return processed
 
 

@@ -1,4 +1,5 @@
 import logging
+import re
 
 # Under vLLM's own logger, so that its level, format and handlers apply.
 logger = logging.getLogger("vllm.atom")
@@ -11,3 +12,8 @@ def forward_core_logs() -> None:
     host = logging.getLogger("vllm")
     core.setLevel(host.getEffectiveLevel())
     core.handlers, core.propagate = list(host.handlers), host.propagate
+
+
+def shorten_paths(message: str) -> str:
+    """Keeps each file's name and its own folder's. vLLM blanks any longer path in what it tells a client."""
+    return re.sub(r"\S*/(?=[^/\s]+/)", "", message)

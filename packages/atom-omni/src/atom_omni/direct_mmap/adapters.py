@@ -21,7 +21,10 @@ def _minimax_h3(pipeline: nn.Module, name: str, tensor: Tensor) -> Policy:
         return Policy(bypass_loader=True)
     attention = pipeline.get_submodule(path)
     if not _is_a(attention, f"{_H3}:MiniMaxH3Attention"):
-        raise TypeError(f"Cannot reorder {name}: {path} is a {type(attention).__name__}, not MiniMax-H3's attention.")
+        raise TypeError(
+            f"ATOM cannot reorder {name}: {path} is a {type(attention).__name__}, not MiniMax-H3's attention. "
+            "Start without --enable-distributed-layerwise-offload."
+        )
     grouped = (attention.total_num_heads, 3, attention.head_dim)
     return Policy(True, lambda stored: stored.unflatten(0, grouped).transpose(0, 1).flatten(0, 2))
 
@@ -36,7 +39,10 @@ def find(pipeline: nn.Module) -> Adapter | None:
     """Other packages' adapters come first."""
     for adapter in (*(entry.load() for entry in entry_points(group=ENTRY_POINT_GROUP)), *_BUILT_IN):
         if not isinstance(adapter, Adapter):
-            raise TypeError(f"An {ENTRY_POINT_GROUP} entry point gave {adapter!r}, which is not an Adapter.")
+            raise TypeError(
+                f"ATOM got {adapter!r}, which is not an Adapter, from an {ENTRY_POINT_GROUP} entry point. "
+                "Mend or uninstall the package that declares it."
+            )
         if any(_is_a(module, adapter.module) for module in pipeline.modules()):
             return adapter
     return None

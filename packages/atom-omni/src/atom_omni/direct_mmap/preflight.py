@@ -24,14 +24,15 @@ _CHANGES_WEIGHTS = {
 }
 
 
-def plan(omnis_own: Callable[..., Any], pipeline: nn.Module, **options: Any) -> Any:
+def plan(omnis_own: Callable[..., Any], pipeline: nn.Module, *args: Any, **options: Any) -> Any:
+    """Wraps omni's planning of a direct mmap."""
     if (adapter := adapters.find(pipeline)) is None:
-        return omnis_own(pipeline, **options)
+        return omnis_own(pipeline, *args, **options)
     try:
         if options["tensor_parallel_size"] != 1:
             raise CheckpointError(f"TP {options['tensor_parallel_size']} divides the weights.")
         for option, feature in _CHANGES_WEIGHTS.items():
-            if options.get(option):
+            if options[option]:
                 raise CheckpointError(f"The weights are changed by {feature}.")
         prefixes = frozenset(f"{name}." for name, _ in options["dit_modules"])
         bindings = _bind(pipeline, adapter, options["dit_modules"], _stored(pipeline, options["sources"], prefixes))
