@@ -123,6 +123,8 @@ class TestOneRank:
         assert tokens_of([output]) == reference.greedy(windowed, [CLEAN], 3)
         with pytest.raises(ValueError, match="ATOM does not support releasing"):
             llm.release_memory_occupation()
+        with pytest.raises((AssertionError, RuntimeError), match="ATOM does not support saving"):
+            llm.save_sharded_model(path=str(windowed / "saved"))
 
     def test_each_request_gets_its_own_logprobs_hidden_states_and_draws(self, llm):
         wanted = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2, "return_hidden_states": True}

@@ -53,6 +53,46 @@ def test_images(tiny, tmp_path, name):
             assert chat(*map(images.url, pictures)) == (len(ids), expected)
 
 
+@pytest.mark.parametrize("name", ["qwen3.5", pytest.param("kimi-k2.5", marks=pytest.mark.slow)])
+def test_an_odd_request_with_images_fails_alone(tiny, tmp_path, name):
+    from sglang.srt.managers.io_struct import GenerateReqInput
+
+    url = images.url(images.PICTURES[0])
+    mark = [checkpoints.IMAGE_START, checkpoints.IMAGE, checkpoints.IMAGE_END]
+    folder = images.save(tiny(name), tmp_path)
+    with engine(folder, skip_tokenizer_init=False, trust_remote_code=True, chunked_prefill_size=16) as llm:
+        marked = llm.tokenizer_manager.tokenizer.decode([3, *mark, 4])
+        refused = [
+            {"text": marked * 2, "image_data": [url]},
+            {"text": marked, "image_data": [url, url]},
+            {"text": "[3]", "image_data": [url]},
+            {"text": "", "image_data": [url]},
+            {"input_ids": mark * 2, "image_data": [url]},
+            {"input_ids": [3, 4], "image_data": [url]},
+            {"text": marked, "image_data": [images.url(images.picture(1, 900))]},
+            {"text": marked, "image_data": [images.CORRUPT]},
+            {"text": marked, "image_data": [{}]},
+            {"text": marked, "image_data": [{"format": "precomputed_embedding", "feature": [1.0]}]},
+        ]
+        answered = [
+            {"text": marked},
+            {"text": marked, "image_data": [url], "return_logprob": True, "logprob_start_len": 0},
+            {"text": marked, "image_data": [url], "mm_processor_kwargs": {"patch_size": 2}},
+            {"text": marked, "image_data": [url], "modalities": ["video"]},
+        ]
+
+        def ask(values):
+            request = GenerateReqInput(**values, sampling_params={"max_new_tokens": 2})
+            return llm.loop.run_until_complete(anext(llm.tokenizer_manager.generate_request(request)))
+
+        for values in refused:
+            with pytest.raises(ValueError, match=r"(?i)ATOM|image|aspect ratio"):
+                ask(values)
+        for values in answered:
+            assert len(ask(values)["output_ids"]) == 2
+        assert tokens_of(generate(llm, PROMPTS[1:2], 4)) == reference.greedy(tiny(name), PROMPTS[1:2], 4)
+
+
 def test_compressed_caches_are_refused_by_name(tiny):
     with (
         pytest.raises(UnsupportedError, match=r"DeepseekV4ForCausalLM\. Serve it with atom-vllm"),

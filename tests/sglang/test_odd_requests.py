@@ -137,6 +137,7 @@ def test_odd_values_in_every_field(url, expected, values_per_field, combinations
         (GENERATE, {"sampling_params.n": 2**31}, "for n"),
         (GENERATE, {"sampling_params.stop_regex": "(?<=a+)b"}, "stop_regex"),
         (GENERATE, {"sampling_params.stop_regex": "(.+)+x"}, "backtrack"),
+        (GENERATE, {"sampling_params.json_schema": "[" * 129 + "]" * 129}, "nest"),
         (GENERATE, {"sampling_params.beam_width": 2}, "beam search"),
         (GENERATE, {"top_logprobs_num": VOCABULARY, "sampling_params.max_new_tokens": 200}, "logprobs"),
         (GENERATE, {"custom_labels": {"a": "b"}}, "metric label"),

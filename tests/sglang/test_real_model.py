@@ -1,9 +1,11 @@
 """The real model in a real engine, in float32, with small steps and a pool small enough to retract."""
 
+import collections
 import json
 
 import pytest
 
+from atom_sglang import compat
 from tests import reference
 from tests.reference import PASSAGE, REAL_MODEL
 from tests.sglang.engines import engine, generate, tokens_of
@@ -53,13 +55,22 @@ def test_seeds_and_n(llm):
     assert sample(7) == first != sample(70)
 
 
-def test_penalties(llm):
+@pytest.mark.parametrize("name", ["repetition_penalty", "frequency_penalty", "presence_penalty"])
+def test_penalties(llm, name):
     prompt = reference.tokenizer().encode("one two one two one two one")
-    (plain,) = tokens_of(generate(llm, [prompt], 8))
-    for penalty in ({"repetition_penalty": 2.0}, {"frequency_penalty": 2.0}, {"presence_penalty": 2.0}):
-        (tokens,) = tokens_of(generate(llm, [prompt], 8, **penalty))
-        assert tokens[0] == plain[0]
-        assert tokens != plain
+    (output,) = generate(llm, [prompt], 8, {"return_logprob": True}, **{name: 2.0})
+    tokens = output["output_ids"]
+    rows = reference.logits(REAL_MODEL, prompt + tokens)[len(prompt) - 1 : -1].clone()
+    lag = 1 if compat.before_1_0() else 0
+    for step, row in enumerate(rows):
+        for token, count in collections.Counter(tokens[: max(step - lag, 0)]).items():
+            if name == "repetition_penalty":
+                row[token] = min(row[token] / 2, row[token] * 2)
+            else:
+                row[token] -= 2 * (count if name == "frequency_penalty" else 1)
+    assert tokens == rows.argmax(-1).tolist()
+    reported = [entry[0] for entry in output["meta_info"]["output_token_logprobs"]]
+    assert reported == pytest.approx(rows.log_softmax(-1).amax(-1).tolist(), abs=1e-4)
 
 
 def test_parameters_that_steer_or_stop(llm):

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from pydantic import BaseModel
 
+from atom_core.errors import UnsupportedError
 from atom_sglang import compat, fields
 from atom_sglang.errors import RequestError
 from atom_sglang.refusals import MERGE_ADAPTER, USE_SGLANG_ALONE, Feature
@@ -83,6 +84,11 @@ def wrappers() -> dict[str, Callable[..., Any]]:
     }
     checked = {name: functools.partial(_check, model) for name, model in _CHECKED.items()}
     return {**refused, **checked, "_execute_profile": _profile}
+
+
+def refuse_saving(original: Any, updater: Any, params: Any) -> NoReturn:
+    """In the scheduler, which hands the error to `Engine`. The core's weights are in no layout that SGLang reads."""
+    raise UnsupportedError("ATOM does not support saving a model. Copy the checkpoint's files.")
 
 
 def _refuse(message: str, original: Any, manager: Any, *args: Any, **kwargs: Any) -> NoReturn:

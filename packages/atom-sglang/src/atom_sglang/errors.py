@@ -6,8 +6,8 @@ from typing import Any
 from fastapi import HTTPException
 from pydantic import ValidationError
 
-READING_ERRORS = (TypeError, LookupError, AttributeError, ArithmeticError, AssertionError, RecursionError)
-"""What SGLang raises, besides ValueError, over a field whose type or shape it did not expect."""
+READING_ERRORS = (TypeError, LookupError, AttributeError, ArithmeticError, AssertionError, RuntimeError)
+"""What SGLang raises, besides ValueError, over a field or an image that it did not expect."""
 
 
 class RequestError(HTTPException, ValueError):

@@ -1,6 +1,8 @@
 """The values that ATOM takes in a request. SGLang passes others on to its scheduler, where an error ends the server."""
 
+import itertools
 import math
+import re
 import tempfile
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -14,6 +16,8 @@ _HUGE = 1e30
 _TINY = 1e-6
 _MOST_SAMPLES = 4096
 _LONGEST_PAUSE_SECONDS = 60
+# Compiling a schema that is hundreds deep holds a core for minutes.
+_DEEPEST_JSON = 128
 
 
 def _encodable(text: str) -> str:
@@ -24,6 +28,14 @@ def _encodable(text: str) -> str:
 def _without_nul(text: str) -> str:
     if "\0" in text:
         raise ValueError("it must hold no NUL character")
+    return text
+
+
+def _shallow(text: str) -> str:
+    brackets = re.findall(r"[\[\]{}]", re.sub(r'"(?:[^"\\]|\\.)*+"?', "", text))
+    depths = itertools.accumulate(1 if bracket in "[{" else -1 for bracket in brackets)
+    if max(depths, default=0) > _DEEPEST_JSON:
+        raise ValueError(f"it may nest at most {_DEEPEST_JSON} deep")
     return text
 
 
@@ -58,6 +70,7 @@ def _has_steps(by_stage: bool, info: ValidationInfo) -> bool:
 
 Text = Annotated[str, AfterValidator(_encodable)]
 Grammar = Annotated[Text, AfterValidator(_without_nul)]
+Schema = Annotated[Grammar, AfterValidator(_shallow)]
 Pattern = Annotated[Text, AfterValidator(backtracking.checked)]
 Folder = Annotated[Text, AfterValidator(_writable)]
 FileNamePart = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:+=@ -]{0,100}$")]
@@ -94,11 +107,11 @@ class Sampling(BaseModel):
     stop_token_ids: list[Token | None] | None = None
     ignore_eos: bool | None = None
     no_stop_trim: bool | None = None
-    json_schema: Grammar | None = None
+    json_schema: Schema | None = None
     regex: Grammar | None = None
     ebnf: Grammar | None = None
     ebnf_full_assistant: bool | None = None
-    structural_tag: Grammar | None = None
+    structural_tag: Schema | None = None
     skip_special_tokens: bool | None = None
     spaces_between_special_tokens: bool | None = None
     stream_interval: PositiveCount | None = None

@@ -38,6 +38,7 @@ def apply() -> None:
 
 
 def _check_requests() -> None:
+    requests.check_tables()
     patching.wrap(f"{_FRONT}.generate_request", requests.generate)
     patching.wrap(f"{_FRONT}._validate_one_request", requests.check_prompt)
     # Not on SGLang's app itself, which every process would then have to import.
@@ -46,6 +47,9 @@ def _check_requests() -> None:
     patching.wrap(f"{openai}.create_error_response", requests.respond_with_error)
     for method, wrapper in controls.wrappers().items():
         patching.wrap(f"{_FRONT}.{method}", wrapper)
+    updater = f"{_SRT}.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
+    patching.wrap(f"{updater}.save_remote_model", controls.refuse_saving)
+    patching.wrap(f"{updater}.save_sharded_model", controls.refuse_saving)
 
 
 def _fail_bad_rows() -> None:

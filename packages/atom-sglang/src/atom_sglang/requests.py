@@ -1,6 +1,7 @@
 """Checks each request in SGLang's front process, where an error reaches its sender and nobody else."""
 
 import contextlib
+import itertools
 import sys
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
@@ -14,12 +15,13 @@ from atom_sglang.errors import RequestError
 from atom_sglang.log import logger
 from atom_sglang.refusals import LEAVE_OUT, MERGE_ADAPTER, USE_SGLANG_ALONE, Feature, value_of
 
+_WATERMARKING = Feature("watermarking", LEAVE_OUT, ("watermark",))
 _FEATURES = (
     Feature("LoRA", MERGE_ADAPTER, ("lora_path", "lora_id")),
     Feature("embeddings as input", "Send text or token ids.", ("input_embeds", "positional_embed_overrides")),
     Feature("video or audio", "Send text and images.", ("video_data", "audio_data")),
     Feature("a client's hashes of images, which decide what others find in the cache", LEAVE_OUT, ("mm_hashes",)),
-    Feature("watermarking", LEAVE_OUT, ("watermark",)),
+    _WATERMARKING,
     Feature("attention to later tokens", USE_SGLANG_ALONE, ("bidir_prefix_len", "decision_layout")),
     Feature(
         "scores at chosen positions",
@@ -52,6 +54,13 @@ _BEAM_SEARCH = Feature("beam search", "Sample several answers with n.", ())
 _MOST_LOGPROBS = 2**23
 
 
+def check_tables() -> None:
+    """Stops the start if SGLang has renamed a field that ATOM refuses."""
+    for feature in _FEATURES:
+        for name in compat.present(*feature.names):
+            value_of(GenerateReqInput, name)
+
+
 async def generate(original: Any, manager: Any, obj: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
     """Wraps the way in of every route and of `Engine`, before SGLang splits a request into its prompts."""
     try:
@@ -70,15 +79,15 @@ def check_prompt(original: Any, manager: Any, obj: Any, input_ids: Any, *args: A
     vars(obj).update(fields.parse(fields.Prompt, obj, vocab_size))
     if obj.rid.startswith(HEALTH_CHECK_RID_PREFIX) and obj.log_metrics:
         raise RequestError(f"ATOM keeps ids that start with {HEALTH_CHECK_RID_PREFIX} for SGLang. Choose another rid.")
-    if manager.mm_processor is None and obj.contains_mm_input():
-        raise RequestError("ATOM is serving this model without images. Send only text, or serve a model that sees.")
+    if obj.contains_mm_input():
+        _check_image_marks(obj.image_data, input_ids, manager.mm_processor)
     if manager.enable_metrics and (unknown := set(obj.custom_labels or ()) - set(manager.metrics_collector.labels)):
         raise RequestError(
             f"ATOM has no metric label {min(unknown)!r}. Add it to --tokenizer-metrics-allowed-custom-labels."
         )
     _check_tokens(obj, input_ids, vocab_size)
-    original(manager, obj, input_ids, *args, **kwargs)
     _check_logprobs(obj, len(input_ids), manager.model_config)
+    original(manager, obj, input_ids, *args, **kwargs)
 
 
 def build_app(original: Any, app: Any) -> Any:
@@ -117,6 +126,8 @@ def _check_request(request: Any, vocab_size: int) -> None:
         for name in compat.present(*feature.names):
             if _is_set(value_of(request, name)):
                 raise RequestError(feature.refusal(name))
+            # SGLang takes an empty list or False for a value in some places.
+            setattr(request, name, value_of(GenerateReqInput, name))
     if request.text == []:
         raise RequestError("ATOM got an empty list of prompts. Send at least one.")
     _check_images(request.image_data)
@@ -134,6 +145,17 @@ def _check_images(images: Any) -> None:
         raise RequestError("ATOM does not take an image's features or embeddings (image_data). Send the image itself.")
 
 
+def _check_image_marks(images: Sequence[Any], prompt: Sequence[int], processor: Any) -> None:
+    """SGLang would answer without the images that have no place in the prompt."""
+    if processor is None:
+        raise RequestError("ATOM is serving this model without images. Send only text, or serve a model that sees.")
+    marks = sum(token == processor.mm_tokens.image_token_id for token, _ in itertools.groupby(prompt))
+    if marks < len(images):
+        raise RequestError(
+            f"ATOM got {len(images)} images for {marks} places in the prompt. Mark each as the chat template does."
+        )
+
+
 def _checked_sampling(values: Any, vocab_size: int) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise RequestError(f"ATOM cannot take {values!r:.80} for sampling_params. Give a dictionary.")
@@ -141,7 +163,7 @@ def _checked_sampling(values: Any, vocab_size: int) -> dict[str, Any]:
     if sampling.beam_width not in (None, 1):
         raise RequestError(_BEAM_SEARCH.refusal("beam_width"))
     if _is_set(sampling.watermark):
-        raise RequestError("ATOM does not support watermarking (watermark). Leave it out.")
+        raise RequestError(_WATERMARKING.refusal("watermark"))
     return {name: value for name, value in sampling if name in sampling.model_fields_set}
 
 
@@ -165,7 +187,8 @@ def _check_logprobs(request: Any, prompt_length: int, model_config: Any) -> None
         positions = model_config.context_len - prompt_length
     if request.logprob_start_len not in (None, -1):
         positions += prompt_length
-    count = positions * (top + len(request.token_ids_logprob or ())) * request.sampling_params.get("n", 1)
+    per_position = top + len(request.token_ids_logprob or ())
+    count = min(positions, model_config.context_len) * per_position * request.sampling_params.get("n", 1)
     if request.return_logprob and count > _MOST_LOGPROBS:
         raise RequestError(
             f"ATOM returns at most {_MOST_LOGPROBS} logprobs for a prompt, and this one may need {count}. "
