@@ -59,12 +59,14 @@ vllm.platforms.current_platform = Gpu()
 import vllm.config.model, vllm.model_executor.model_loader
 from vllm import ModelRegistry
 from vllm.distributed.parallel_state import GroupCoordinator
+from vllm.v1.engine.input_processor import InputProcessor
 from atom_vllm import plugin
 
 Gpu.is_cuda_alike = lambda self: True
 plugin.register()
 patched = vllm.config.model.get_config, Gpu.apply_config_platform_defaults, GroupCoordinator.graph_capture
-assert [hasattr(function, "atom_wrapper") for function in patched] == [{wanted}] * 3
+patched += vllm.LLM._run_engine, InputProcessor.process_inputs
+assert [hasattr(function, "atom_wrapper") for function in patched] == [{wanted}] * 5
 assert ModelRegistry.models["LlamaForCausalLM"].module_name.startswith("vllm.")
 """
     run_python(script, ATOM_GPU=str(int(wanted)))

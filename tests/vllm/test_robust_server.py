@@ -65,13 +65,20 @@ def test_odd_requests(client, values_per_field):
     assert_survives(client, [{"role": "user", "content": "<think>Hi"}], values_per_field=values_per_field)
 
 
+def end_chats_with_a_plain_token(folder):
+    """vLLM's server probes what follows the last added token, and does not start if it finds nothing there."""
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"]["x"] = tokenizer["model"]["vocab"].pop("[198]")
+    tokenizer["added_tokens"] = [token for token in tokenizer["added_tokens"] if token["content"] != "[198]"]
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with (folder / "chat_template.jinja").open("a") as template:
+        template.write("x")
+
+
 @pytest.mark.slow
 def test_odd_requests_with_images_and_drafts(tmp_path):
     folder = images.save(heads.WithHead("qwen3.5").save(tmp_path / "qwen3.5"), tmp_path)
-    # vLLM's server does not start on a tokenizer that drops the text that it does not know.
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    tokenizer["model"]["unk_token"] = "[0]"
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    end_chats_with_a_plain_token(folder)
     flags = (*_FLAGS, *_CACHE, "--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}')
     with servers.server("vllm", folder, *flags, log=tmp_path / "log", **_OPTIONS) as client:
         assert_survives(client, images.messages([images.url(images.PICTURES[0])]), combinations=300)

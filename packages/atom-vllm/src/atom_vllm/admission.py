@@ -51,6 +51,10 @@ def admit(
         raise _unreadable(error, params) from error
     if request.prompt_embeds is not None:
         raise _unsupported("prompt_embeds")
+    if request.resumable and not compat.bounds_streamed_input():
+        raise _refusal(
+            "prompt", "supports streamed input only from vLLM 0.35", "Upgrade vLLM, or send the whole prompt."
+        )
     _check_prompt(request.prompt_token_ids, config.model_config.get_vocab_size())
     request.prompt_token_ids = list(map(int, request.prompt_token_ids))
     _check_transport(request)
@@ -142,7 +146,7 @@ def _first_unsendable(struct: Any) -> str | None:
 
 def _check_prompt(token_ids: Any, vocab_size: int) -> None:
     for token in token_ids:
-        if not (isinstance(token, Integral) and 0 <= token < vocab_size):
+        if not (isinstance(token, Integral) and 0 <= int(token) < vocab_size):
             cause = f"finds the token id {token!r} out of vocabulary"
             raise _refusal("prompt", cause, f"Use integers from 0 to {vocab_size - 1}.")
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from atom_core.backbone import Backbone
-from atom_core.errors import UnsupportedError
+from atom_core.errors import NoTowerError, UnsupportedError
 from atom_core.hosting.source import Source, build_screened
 from atom_core.layers.causal_lm import CausalLM
 from atom_core.parallel.groups import Groups
@@ -31,7 +31,10 @@ def take_over(vllm_config: Any) -> None:
         raise UnsupportedError(f"ATOM does not support --load-format {load_config.load_format}. Use auto or dummy.")
     load_config.load_format = _LOAD_FORMATS[load_config.load_format]
     core = planned(vllm_config)
-    source_of(vllm_config.model_config, load_config).check(core)
+    try:
+        source_of(vllm_config.model_config, load_config).check(core)
+    except NoTowerError as error:
+        raise NoTowerError(f"{error} In vLLM, that is --language-model-only.") from None
     if core.tower:
         shape = core.tower.shape
         vllm_config.additional_config[_IMAGE_GEOMETRY] = ImageGeometry(math.prod(shape.patch), shape.merge)._asdict()

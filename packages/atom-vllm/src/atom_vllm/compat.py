@@ -77,6 +77,11 @@ def lists_logprobs_of_drafts() -> bool:
     return _installed() >= (0, 34)
 
 
+def bounds_streamed_input() -> bool:
+    """Older versions let a prompt that arrives in pieces outgrow the model's length, which ends the engine."""
+    return _installed() >= (0, 35)
+
+
 def listed_prompt_logprobs(runner_output: Any) -> dict[str, Any]:
     """By request, the scores of its `prompt_logprob_token_ids`."""
     return option(runner_output, "prompt_token_id_logprobs_dict") or {}
