@@ -45,7 +45,8 @@ def rotation(*shape: int) -> Tensor:
 
 def linear(outputs: int, inputs: int, tokens: int) -> Case:
     def calls(kernels: Kernels) -> list[Call]:
-        out, x = noise(tokens, outputs), noise(tokens, inputs)
+        out = noise(tokens, outputs)
+        x = noise(tokens, inputs)
         return [partial(kernels.linear, out, x, [Matrix(weight)]) for weight in rotation(outputs, inputs)]
 
     return Case(
@@ -100,7 +101,8 @@ def moe(name: str, count: int, chosen: int, hidden: int, width: int, tokens: int
             for layer in rotation(count, 3, width, hidden)
         ]
         out, x = noise(2, tokens, hidden)
-        ids, weights = torch.empty(tokens, chosen, dtype=torch.int32), torch.empty(tokens, chosen)
+        ids = torch.empty(tokens, chosen, dtype=torch.int32)
+        weights = torch.empty(tokens, chosen)
 
         def layer(scores: Tensor, table: ExpertTable) -> None:
             kernels.route(ids, weights, scores, None, Routing())
@@ -114,12 +116,14 @@ def moe(name: str, count: int, chosen: int, hidden: int, width: int, tokens: int
 def mla(requests: int, queries: int, context: int) -> Case:
     """The whole op, with both halves of the up-projection."""
     shape = heads, rank, nope, rope, value = LatentShape(16, 512, 128, 64, 128)
-    weights, latents = heads * (nope + value) * rank, requests * context * (rank + rope)
+    weights = heads * (nope + value) * rank
+    latents = requests * context * (rank + rope)
 
     def calls(kernels: Kernels) -> list[Call]:
         plan = kernels.latent_plan(shape, PAGE_SIZE)
         plan.update(paged_batch(requests, queries, context))
-        out, q = noise(requests * queries, heads, value), noise(requests * queries, heads, nope + rope)
+        out = noise(requests * queries, heads, value)
+        q = noise(requests * queries, heads, nope + rope)
         layers = (
             (layer[weights:].view(-1, PAGE_SIZE, 1, rank + rope), Matrix(layer[:weights].view(-1, rank)))
             for layer in rotation(weights + latents)[: 4 if queries > 1 else None]
@@ -135,12 +139,15 @@ def mla(requests: int, queries: int, context: int) -> Case:
 
 def latent_core(context: int) -> Case:
     """One request's absorbed attention alone, without the projections. Published MLA decode kernels measure this."""
-    heads, rank, width = 16, 512, 576
+    heads = 16
+    rank = 512
+    width = 576
 
     def calls(kernels: Kernels) -> list[Call]:
         plan = kernels.attention_plan(heads, 1, PAGE_SIZE, None)
         plan.update(paged_batch(1, 1, context))
-        out, q = noise(1, heads, rank), noise(1, heads, width)
+        out = noise(1, heads, rank)
+        q = noise(1, heads, width)
         caches = rotation(context // PAGE_SIZE, PAGE_SIZE, 1, width)
         return [partial(kernels.attention, out, q, cache, cache[..., :rank], plan, 0.07) for cache in caches]
 

@@ -9,7 +9,8 @@ from benchmarks.workload import COLUMNS, Rates
 
 def draw(results: Mapping[str, Mapping[str, Rates]], path: Path) -> None:
     """A panel for each kind of work, a cluster for each model, and a bar for each program."""
-    figure, programs = Figure((10, 3.2), layout="constrained"), list(next(iter(results.values())))
+    figure = Figure((10, 3.2), layout="constrained")
+    programs = list(next(iter(results.values())))
     for column, (title, panel) in enumerate(zip(COLUMNS, figure.subplots(1, len(COLUMNS)), strict=True)):
         for i, program in enumerate(programs):
             places = [model + (i + 0.5) * 0.85 / len(programs) - 0.425 for model in range(len(results))]

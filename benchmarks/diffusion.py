@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 _CONFIG = {"num_layers": 1, "num_single_layers": 1, "guidance_embeds": True}
-_SIDE, _TEXT_TOKENS = 16, 128  # an image of 256 x 256
+_SIDE = 16  # an image of 256 x 256
+_TEXT_TOKENS = 128
 _PROGRAMS = ("atom bfloat16", "diffusers bfloat16", "diffusers float32")
 
 
@@ -39,9 +40,11 @@ def _peak_bytes() -> int:
 
 
 def _report(load: Callable[[], Any], dtype: torch.dtype, rounds: int) -> None:
-    before, start = _peak_bytes(), time.perf_counter()
+    before = _peak_bytes()
+    start = time.perf_counter()
     model = load()
-    loading, steps = time.perf_counter() - start, []
+    loading = time.perf_counter() - start
+    steps = []
     with torch.inference_mode():
         for _ in range(1 + rounds):
             start = time.perf_counter()
@@ -104,7 +107,8 @@ def main() -> None:
     print("| Program | Step, s | Over ATOM's | Load, s | Peak memory, GB | Error |\n|---|--:|--:|--:|--:|--:|")
     exact = torch.tensor(results[_PROGRAMS[-1]][-1])
     for program, (step, loading, peak, output) in results.items():
-        error, ratio = (torch.tensor(output) - exact).norm() / exact.norm(), step / results[_PROGRAMS[0]][0]
+        error = (torch.tensor(output) - exact).norm() / exact.norm()
+        ratio = step / results[_PROGRAMS[0]][0]
         print(f"| {program} | {step:.2f} | {ratio:.2f} | {loading:.1f} | {peak / 1e9:.1f} | {error:.2%} |")
     return None
 

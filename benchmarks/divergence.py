@@ -16,7 +16,8 @@ from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.models import FILES, MODELS, checkpoint
 from benchmarks.workload import TEXT
 
-_CHUNKS, _LENGTH = 4, 256
+_CHUNKS = 4
+_LENGTH = 256
 
 
 def log_probabilities(folder: Path, chunks: list[list[int]], dtype: torch.dtype, quantize: str) -> torch.Tensor:
@@ -31,15 +32,18 @@ def main() -> None:
     parser.add_argument("--model", choices=MODELS, default=next(iter(MODELS)))
     parser.add_argument("--llama-cpp", type=Path, required=True, help="its source folder, built in build/")
     arguments = parser.parse_args()
-    folder, peer = checkpoint(arguments.model), LlamaCpp(arguments.llama_cpp, usable_cores())
+    folder = checkpoint(arguments.model)
+    peer = LlamaCpp(arguments.llama_cpp, usable_cores())
 
     print("| Weights | Mean KL divergence |\n|---|--:|")
     with tempfile.TemporaryDirectory() as scratch:
-        text, base = Path(scratch, "text"), Path(scratch, "base")
+        text = Path(scratch, "text")
+        base = Path(scratch, "base")
         text.write_text(TEXT[:20_000])
 
         def perplexity(kind: str, *options: object) -> str:
-            gguf, sizes = peer.convert(folder, kind, FILES / arguments.model), ("-c", _LENGTH, "--chunks", _CHUNKS)
+            gguf = peer.convert(folder, kind, FILES / arguments.model)
+            sizes = ("-c", _LENGTH, "--chunks", _CHUNKS)
             return peer.run("llama-perplexity", "-m", gguf, *sizes, "--kl-divergence-base", base, *options)
 
         perplexity("F32", "-f", text)

@@ -41,7 +41,8 @@ class Engine(ABC):
 
     def _run(self, requests: int, prompt_tokens: int, new_tokens: int) -> list[tuple[float, list[int]]]:
         prompts = [list(islice(self._text, prompt_tokens)) for _ in range(requests)]
-        lengths, progress = {}, []
+        lengths = {}
+        progress = []
         for request, length in self.stream(prompts, new_tokens):
             lengths[request] = length
             progress.append((time.perf_counter(), list(lengths.values())))
@@ -62,7 +63,8 @@ class Vllm(Engine):
             enforce_eager=not torch.cuda.is_available(),
         )
         super().__init__(llm.get_tokenizer().encode)
-        self._engine, self._ids = llm.llm_engine, map(str, count())
+        self._engine = llm.llm_engine
+        self._ids = map(str, count())
 
     def stream(self, prompts: list[list[int]], new_tokens: int) -> Iterator[tuple[object, int]]:
         from vllm import SamplingParams

@@ -10,17 +10,23 @@ from atom_core.kernels.matrix import Matrix
 from benchmarks.cases import DTYPE, PAGE_SIZE, Call, Case, noise, paged_batch, rotation
 
 _SPARSE = LatentShape(128, 512, 128, 64, 128)
-_SELECTS, _INDEX_HEADS, _INDEX_WIDTH = 2048, 64, 128
+_SELECTS = 2048
+_INDEX_HEADS = 64
+_INDEX_WIDTH = 128
 _ROW = _SPARSE.rank + _SPARSE.rope + _INDEX_WIDTH
 
 
 def delta_net(requests: int, tokens: int) -> Case:
-    heads, group, width = 16, 2, 128
-    state, every = heads * group * width * width, requests * tokens
+    heads = 16
+    group = 2
+    width = 128
+    state = heads * group * width * width
+    every = requests * tokens
 
     def calls(kernels: Kernels) -> list[Call]:
         runs = torch.tensor([[i * tokens, tokens, i, i] for i in range(requests)])
-        out, values = noise(every, heads * group, width), noise(every, heads, group, width)
+        out = noise(every, heads * group, width)
+        values = noise(every, heads, group, width)
         queries, keys = noise(2, every, heads, width)
         gates = DeltaGates(*noise(2, every, heads, group), *noise(2, heads * group))
         layers = rotation(requests, heads * group, width, 2 * width).view(torch.float32)[: 4 if tokens > 1 else None]
@@ -38,7 +44,8 @@ def sparse_mla(requests: int, context: int) -> Case:
     def calls(kernels: Kernels) -> list[Call]:
         plan = kernels.latent_plan(_SPARSE, PAGE_SIZE, _SELECTS)
         plan.update(paged_batch(requests, 1, context))
-        out, q = noise(requests, heads, value), noise(requests, heads, nope + rope)
+        out = noise(requests, heads, value)
+        q = noise(requests, heads, nope + rope)
         selected = torch.rand(requests, context).topk(_SELECTS).indices.sort().values.int()
         layers = (
             (layer[weights:].view(-1, PAGE_SIZE, 1, _ROW)[..., : rank + rope], Matrix(layer[:weights].view(-1, rank)))
@@ -55,8 +62,9 @@ def indexer(context: int) -> Case:
     def calls(kernels: Kernels) -> list[Call]:
         plan = kernels.latent_plan(_SPARSE, PAGE_SIZE, _SELECTS)
         plan.update(paged_batch(1, 1, context))
-        selected, queries = torch.empty(1, _SELECTS, dtype=torch.int32), noise(1, _INDEX_HEADS, _INDEX_WIDTH)
-        select = partial(kernels.select_rows, selected, queries, torch.randn(1, _INDEX_HEADS))
+        selected = torch.empty(1, _SELECTS, dtype=torch.int32)
+        queries = noise(1, _INDEX_HEADS, _INDEX_WIDTH)
+        select = partial(kernels.indexer_topk, selected, queries, torch.randn(1, _INDEX_HEADS))
         caches = rotation(context // PAGE_SIZE, PAGE_SIZE, 1, _ROW)
         return [partial(select, Cached(cache[..., -_INDEX_WIDTH:], plan)) for cache in caches]
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from atom_core.kernels.interface import Cached, Kernels, LatentShape, StreamWeights
+from atom_core.kernels.interface import Cached, HyperConnectionWeights, Kernels, LatentShape
 from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.moe import Activation, Expert, Routing
 from benchmarks.cases import DTYPE, PAGE_SIZE, Call, Case, attention, cases, noise, paged_batch, rotation
@@ -29,7 +29,8 @@ def _quantized(kind: str, rows: int, columns: int, bias: bool = False) -> Matrix
 
 def _product(kind: str, tokens: int, rows: int = 18432, columns: int = 7168) -> Case:
     def calls(kernels: Kernels) -> list[Call]:
-        out, x = noise(tokens, rows), noise(tokens, columns)
+        out = noise(tokens, rows)
+        x = noise(tokens, columns)
         return [partial(kernels.linear, out, x, [_quantized(kind, rows, columns)]) for _ in range(6)]
 
     size = rows * columns // _FORMATS[kind][0].values_per_byte
@@ -43,11 +44,14 @@ def _experts(kind: str, routing: Routing, count: int, chosen: int, hidden: int, 
     def calls(kernels: Kernels) -> list[Call]:
         sides = (width, hidden), (width, hidden), (hidden, width)
         experts = [Expert(*(_quantized(kind, *side, biased) for side in sides)) for _ in range(32)]
-        activation, (out, x) = _GPT_OSS if biased else Activation(), noise(2, tokens, hidden)
+        activation = _GPT_OSS if biased else Activation()
+        out, x = noise(2, tokens, hidden)
         table = kernels.expert_table(experts, torch.arange(32), activation)
-        ids, weights = torch.empty(tokens, chosen, dtype=torch.int32), torch.empty(tokens, chosen)
+        ids = torch.empty(tokens, chosen, dtype=torch.int32)
+        weights = torch.empty(tokens, chosen)
         even = (torch.arange(tokens * chosen, dtype=torch.int32) % 32).view(tokens, chosen)
-        logits, bias = torch.randn(tokens, count), None if routing.scoring == "softmax" else torch.zeros(count)
+        logits = torch.randn(tokens, count)
+        bias = None if routing.scoring == "softmax" else torch.zeros(count)
 
         def layer() -> None:
             kernels.route(ids, weights, logits, bias, routing)
@@ -66,12 +70,11 @@ def _experts(kind: str, routing: Routing, count: int, chosen: int, hidden: int, 
 
 def _latent(requests: int, queries: int, context: int) -> Case:
     def calls(kernels: Kernels) -> list[Call]:
-        plan, up = (
-            kernels.latent_plan(LatentShape(128, 512, 128, 64, 128), PAGE_SIZE),
-            _quantized("FP8", 128 * 256, 512),
-        )
+        plan = kernels.latent_plan(LatentShape(128, 512, 128, 64, 128), PAGE_SIZE)
+        up = _quantized("FP8", 128 * 256, 512)
         plan.update(paged_batch(requests, queries, context))
-        out, q = noise(requests * queries, 128, 128), noise(requests * queries, 128, 192)
+        out = noise(requests * queries, 128, 128)
+        q = noise(requests * queries, 128, 192)
         caches = rotation(requests * context // PAGE_SIZE, PAGE_SIZE, 1, 576)[:8]
         return [partial(kernels.latent_attention, out, q, cache, up, plan, 0.07) for cache in caches]
 
@@ -88,7 +91,8 @@ def _windowed(requests: int, queries: int) -> Case:
     def calls(kernels: Kernels) -> list[Call]:
         plan = kernels.attention_plan(64, 8, PAGE_SIZE, 128)
         plan.update(paged_batch(requests, queries, 1024))
-        (out, q), (keys, values) = noise(2, requests * queries, 64, 64), noise(2, requests * 16, PAGE_SIZE, 8, 64)
+        out, q = noise(2, requests * queries, 64, 64)
+        keys, values = noise(2, requests * 16, PAGE_SIZE, 8, 64)
         return [partial(kernels.attention, out, q, keys, values, plan, 0.125, noise(64))]
 
     name = f"attention with a window and sinks, {requests} x {queries}"
@@ -105,21 +109,24 @@ def _others(tokens: int = 64) -> Iterator[Case]:
 
     def shared(kernels: Kernels) -> Call:
         selected = torch.arange(0, 1024, 2, dtype=torch.int32).repeat(tokens, 1)
-        sources, (out, q) = (cache(kernels, 512), 128, cache(kernels, 512, 4), selected), noise(2, tokens, 64, 512)
+        sources = (cache(kernels, 512), 128, cache(kernels, 512, 4), selected)
+        out, q = noise(2, tokens, 64, 512)
         return partial(kernels.shared_key_attention, out, q, *sources, 0.04, noise(64))
 
     def pooling(ratio: int, width: int, kernels: Kernels) -> Call:
         values = cache(kernels, width)
-        return partial(kernels.pool_runs, noise(tokens, 512), values, values.rows, noise(ratio, width))
+        return partial(kernels.compress_tokens, noise(tokens, 512), values, values.rows, noise(ratio, width))
 
     def read(kernels: Kernels) -> Call:
-        weights, scores = StreamWeights(torch.zeros(24), torch.ones(3), 1e-6, 1e-6, 20), torch.randn(tokens, 24)
+        weights = HyperConnectionWeights(torch.zeros(24), torch.ones(3), 1e-6, 1e-6, 20)
+        scores = torch.randn(tokens, 24)
         return partial(
-            kernels.read_streams, noise(tokens, 4096), torch.empty(tokens, 20), noise(tokens, 4, 4096), scores, weights
+            kernels.hc_pre, noise(tokens, 4096), torch.empty(tokens, 20), noise(tokens, 4, 4096), scores, weights
         )
 
     def convolution(kernels: Kernels) -> Call:
-        runs, history = torch.tensor([[i, 1, i, i] for i in range(tokens)]), torch.zeros(tokens, 3, 16, 256)
+        runs = torch.tensor([[i, 1, i, i] for i in range(tokens)])
+        history = torch.zeros(tokens, 3, 16, 256)
         return partial(kernels.causal_conv, noise(tokens, 16, 256), noise(4, 16, 256), history, runs)
 
     def tower(kernels: Kernels) -> Call:
@@ -137,9 +144,7 @@ def _others(tokens: int = 64) -> Iterator[Case]:
         "updating streams": (
             tokens * 40960,
             0,
-            lambda k: partial(
-                k.update_streams, noise(tokens, 4, 4096), noise(tokens, 4096), torch.rand(tokens, 20) / 5
-            ),
+            lambda k: partial(k.hc_post, noise(tokens, 4, 4096), noise(tokens, 4096), torch.rand(tokens, 20) / 5),
         ),
         "convolution": (tokens * 57344, 0, convolution),
         "output gate": (tokens * 16384, 0, lambda k: partial(k.sigmoid_gate, *noise(2, tokens, 16, 256))),

@@ -20,7 +20,8 @@ def seconds(run: Callable[[], object]) -> float:
 
 
 def measure_limits() -> Limits:
-    large, square = torch.ones(1 << 29, dtype=torch.float32), torch.randn(8192, 8192, dtype=DTYPE)
+    large = torch.ones(1 << 29, dtype=torch.float32)
+    square = torch.randn(8192, 8192, dtype=DTYPE)
     return Limits(large.nbytes / seconds(large.sum), 2 * len(square) ** 3 / seconds(lambda: square @ square))
 
 
@@ -33,12 +34,14 @@ def main() -> None:
         parser.error("torch finds no GPU")
     cases = [case for case in gpu_cases() if re.search(only, case.name)]
     with torch.device("cuda") as device:
-        kernels, limits = TritonKernels(device, Capacity()), measure_limits()
+        kernels = TritonKernels(device, Capacity())
+        limits = measure_limits()
         print(f"{torch.cuda.get_device_name()}, {kernels.describe()}\n")
         print("| Kernel | Time, µs | Share of limit |\n|---|--:|---|")
         for case in cases:
             calls = case.calls(kernels)
-            each, (fastest, bound) = seconds(run_all(calls)) / len(calls), limits.fastest(case.bytes, case.flops)
+            each = seconds(run_all(calls)) / len(calls)
+            fastest, bound = limits.fastest(case.bytes, case.flops)
             print(f"| {case.name} | {each * 1e6:.1f} | {fastest / each:.0%} of {bound} |", flush=True)
 
 

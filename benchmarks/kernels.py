@@ -21,7 +21,8 @@ _SECONDS_PER_TRIAL = 0.1
 
 
 def seconds_per_run(run: Callable[[], object]) -> float:
-    runs, start = 0, time.perf_counter()
+    runs = 0
+    start = time.perf_counter()
     while (elapsed := time.perf_counter() - start) < _SECONDS_PER_TRIAL:
         run()
         runs += 1
@@ -55,7 +56,8 @@ def main() -> None:
     for case in (*cases(), *frontier_cases()):
         if not re.search(only, case.name):
             continue
-        (seconds, limits), reference = time_beside_limits(case, kernels, threads), time_reference(case)
+        seconds, limits = time_beside_limits(case, kernels, threads)
+        reference = time_reference(case)
         fastest, bound = limits.fastest(case.bytes, case.flops)
         rates = f"{case.bytes / seconds / 1e9:.1f} | {case.flops / seconds / 1e9:.0f}"
         print(

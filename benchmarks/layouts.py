@@ -24,7 +24,8 @@ _LAYOUTS = (
     Layout(dp=4, ep=4),
     Layout(pp=2, tp=2),
 )
-_STEPS, _UNTIMED = 10, 3
+_STEPS = 10
+_UNTIMED = 3
 
 
 def measure(folder: Path, layout: Layout) -> tuple[float, float, float]:

@@ -8,12 +8,14 @@ from atom_core.checkpoint.files import locate
 
 
 def measure(model: str) -> str:
-    folder, size = locate(model), 0
+    folder = locate(model)
+    size = 0
     for path in folder.glob("*.safetensors"):
         with path.open("rb") as file:
             while chunk := file.read(1 << 20):
                 size += len(chunk)
-    before, start = machine.private_memory(), time.perf_counter()
+    before = machine.private_memory()
+    start = time.perf_counter()
     runner = Runner(folder)
     seconds = time.perf_counter() - start
     runner.generate([[1]], max_tokens=4)

@@ -31,7 +31,10 @@ MODELS = {
 }
 Host = tuple[str, Path | None, dict[str, str]]
 FILES = Path("build/benchmarks")
-_OURS, _SGLANG, _HUGE, _BEST_PEER = "ATOM in vLLM", "ATOM in SGLang", "ATOM, huge pages", "llama.cpp, better format"
+_OURS = "ATOM in vLLM"
+_SGLANG = "ATOM in SGLang"
+_HUGE = "ATOM, huge pages"
+_BEST_PEER = "llama.cpp, better format"
 _VLLM_CPU = "vLLM's CPU back end"
 
 
@@ -46,9 +49,10 @@ def checkpoint(name: str) -> Path:
 def limit(folder: Path, limits: Limits) -> Rates:
     """From the weights alone, in 16 bits, with experts chosen evenly."""
     model = Backbone().build(Config.read(folder), torch.bfloat16)
-    head, layers = model.lm_head.weight.numel(), model.model.layers
+    head = model.lm_head.weight.numel()
+    layers = model.model.layers
     mixtures = [
-        (sum(p.numel() for p in m.experts.parameters()), m.chosen / m.experts.count)
+        (sum(p.numel() for p in m.experts.parameters()), m.top_k / m.experts.num_experts)
         for m in layers.modules()
         if isinstance(m, MoE)
     ]
@@ -90,7 +94,8 @@ def host_process(host: str, python: Path, model: Path, **variables: str) -> Iter
 
 def measure_all(name: str, folder: Path, threads: int, arguments: argparse.Namespace) -> dict[str, Rates]:
     """In groups, since all the programs at once would crowd the weights out of memory."""
-    here, peer = Path(sys.executable), arguments.llama_cpp and LlamaCpp(arguments.llama_cpp, threads)
+    here = Path(sys.executable)
+    peer = arguments.llama_cpp and LlamaCpp(arguments.llama_cpp, threads)
 
     def in_turns(hosts: dict[str, Host], formats: tuple[str, ...], rounds: int, decode_only: bool) -> dict[str, Rates]:
         with ExitStack() as stack:
@@ -139,7 +144,8 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="an SVG file to draw")
     arguments = parser.parse_args()
 
-    threads, charted = Settings.from_environment().threads or usable_cores(), {}
+    threads = Settings.from_environment().threads or usable_cores()
+    charted = {}
     limits = Limits.best(Limits.trial(threads) for _ in range(7))
     print(f"{threads} threads. Limits: {limits}.")
     for name in arguments.models:

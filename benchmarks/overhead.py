@@ -17,7 +17,9 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     # In one process, which can time the kernels, and which also counts the work of the front process.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    engine, run, inside = Vllm(parser.parse_args().model, "bfloat16"), native.Library.run, 0.0
+    engine = Vllm(parser.parse_args().model, "bfloat16")
+    run = native.Library.run
+    inside = 0.0
 
     def timed(*arguments: Any) -> None:
         nonlocal inside

@@ -96,7 +96,8 @@ class Rank:
 
     def run(self, chunks: Sequence[Chunk]) -> Tensor | None:
         """The hidden states of the chunks' tokens, on the last stage."""
-        pcp, pp = self.groups.pcp, self.groups.pp
+        pcp = self.groups.pcp
+        pp = self.groups.pp
         shares = [[_share(chunk, Group(rank, pcp.size)) for chunk in chunks] for rank in range(pcp.size)]
         described = [self._pool.describe(share) for share in shares]
         longest = max(len(step.token_ids) for step, _ in described)

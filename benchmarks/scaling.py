@@ -20,15 +20,19 @@ _PAGE_SIZE = 16
 
 def measure(folder: Path, requests: int, tokens: int) -> tuple[float, float, float]:
     """Seconds, multiplications, and the memory added besides the cache, for the first `tokens` of each request."""
-    model, config = Runner(folder).model, Config.read(folder)
+    model = Runner(folder).model
+    config = Config.read(folder)
     pages = -(-tokens // _PAGE_SIZE)
     pool = PagePool(model, requests * pages, _PAGE_SIZE)
     pool.run([Chunk([1], 0, [0])])
-    before, start, size = machine.private_memory(), time.perf_counter(), model.context.max_tokens
+    before = machine.private_memory()
+    start = time.perf_counter()
+    size = model.context.max_tokens
     for done in range(0, tokens, size):
         ids = torch.randint(model.vocab_size, (requests, min(size, tokens - done))).tolist()
         pool.run([Chunk(row, done, range(i * pages, (i + 1) * pages)) for i, row in enumerate(ids)])
-    seconds, added = time.perf_counter() - start, machine.private_memory() - before
+    seconds = time.perf_counter() - start
+    added = machine.private_memory() - before
     weights = model.weight_bytes / 2 - model.vocab_size * model.hidden_size
     work = requests * tokens * (weights + tokens * model.hidden_size * config.integer("num_hidden_layers"))
     return seconds, work, added - requests * pages * _PAGE_SIZE * bytes_per_token(model)

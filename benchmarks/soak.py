@@ -39,11 +39,10 @@ async def complete(client: openai.AsyncOpenAI, prompt: str, tokens: int) -> tupl
 
 async def visit(client: openai.AsyncOpenAI, chance: random.Random, until: float, record: Record) -> None:
     while (start := time.monotonic()) < until:
-        shared, own = chance.randrange(4) * 1000, chance.randrange(len(TEXT) - 1000)
-        prompt, tokens = (
-            TEXT[shared : shared + 300] + TEXT[own : own + chance.choice([10, 60, 300])],
-            chance.choice([4, 24, 96]),
-        )
+        shared = chance.randrange(4) * 1000
+        own = chance.randrange(len(TEXT) - 1000)
+        prompt = TEXT[shared : shared + 300] + TEXT[own : own + chance.choice([10, 60, 300])]
+        tokens = chance.choice([4, 24, 96])
         try:
             if chance.random() < 0.1:
                 async with await client.completions.create(
@@ -68,15 +67,19 @@ def private_bytes(server: psutil.Process) -> int:
 
 
 async def soak(arguments: argparse.Namespace) -> bool:
-    root, server, record = f"http://127.0.0.1:{arguments.port}", psutil.Process(arguments.pid), Record()
-    client, start = openai.AsyncOpenAI(base_url=f"{root}/v1", api_key="none", max_retries=0), time.monotonic()
+    root = f"http://127.0.0.1:{arguments.port}"
+    server = psutil.Process(arguments.pid)
+    record = Record()
+    client = openai.AsyncOpenAI(base_url=f"{root}/v1", api_key="none", max_retries=0)
+    start = time.monotonic()
     visits = asyncio.gather(
         *(visit(client, random.Random(i), start + arguments.seconds, record) for i in range(arguments.clients))
     )
     await asyncio.sleep(arguments.seconds / 3)
     warm = private_bytes(server)
     await visits
-    seconds, end = time.monotonic() - start, private_bytes(server)
+    seconds = time.monotonic() - start
+    end = private_bytes(server)
 
     sample = random.Random(0).sample(record.answers, min(_COMPARED, len(record.answers)))
     same = sum([(await complete(client, prompt, tokens))[0] == text for prompt, tokens, text in sample])
@@ -85,7 +88,8 @@ async def soak(arguments: argparse.Namespace) -> bool:
         httpx.get(f"{root}/metrics", follow_redirects=True).text,
         re.M,
     )
-    preempted, percentiles = sum(map(float, counts)), statistics.quantiles(record.latencies, n=100)
+    preempted = sum(map(float, counts))
+    percentiles = statistics.quantiles(record.latencies, n=100)
     print(
         f"{len(record.answers)} answered, {record.dropped} dropped, {len(record.failures)} failed, "
         f"{preempted:.0f} preempted. "

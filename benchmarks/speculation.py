@@ -12,7 +12,9 @@ from atom_core.standalone.pages import Chunk, PagePool
 from benchmarks.models import MODELS, checkpoint
 from benchmarks.workload import CONTEXT_TOKENS, TEXT
 
-_VERIFIED, _NEW_TOKENS, _ROUNDS = 4, 128, 3
+_VERIFIED = 4
+_NEW_TOKENS = 128
+_ROUNDS = 3
 _NGRAM = {"method": "ngram", "num_speculative_tokens": _VERIFIED, "prompt_lookup_min": 3, "prompt_lookup_max": 5}
 _FILE = Path(__file__).with_name("workload.py").read_text()
 _PROMPTS = {
@@ -26,8 +28,10 @@ def step_seconds(folder: Path) -> list[float]:
     """The best of 20 turns at a step of one token and a step of several, each with its logits, on real text."""
     from transformers import AutoTokenizer
 
-    model, ids = Runner(folder).model, AutoTokenizer.from_pretrained(folder).encode(TEXT[:4000])
-    pool, pages = PagePool(model, 4, 64), range(4)
+    model = Runner(folder).model
+    ids = AutoTokenizer.from_pretrained(folder).encode(TEXT[:4000])
+    pool = PagePool(model, 4, 64)
+    pages = range(4)
     pool.run([Chunk(ids[:CONTEXT_TOKENS], 0, pages)])
 
     def seconds(first: int, tokens: int) -> float:
@@ -44,7 +48,8 @@ def decode_rate(llm: Any, text: str) -> float:
     from vllm import SamplingParams
 
     def seconds(tokens: int) -> float:
-        sampling, start = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True), time.perf_counter()
+        sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
+        start = time.perf_counter()
         llm.chat([{"role": "user", "content": text}], sampling, use_tqdm=False)
         return time.perf_counter() - start
 

@@ -12,7 +12,8 @@ def ragged_batch(requests, page_size, window=None, padding=0):
     counts = [-(-(queries + cached) // page_size) for queries, cached in requests]
     free = torch.randperm(sum(counts) + 2).tolist()
     table = torch.full((len(requests), max(counts, default=0) + 1), -1, dtype=torch.int32)
-    slots, filled = [], []
+    slots = []
+    filled = []
     for row, (queries, cached) in enumerate(requests):
         oldest = max(0, cached - window + 1) if window else 0
         for position in range(oldest, cached + queries):

@@ -11,7 +11,8 @@ from atom_core.kernels.cpu.backend import CpuKernels
 
 
 def build(folder, isa, option):
-    cmake, source = Path(sys.executable).with_name("cmake"), Path(__file__).parents[2] / "packages/atom-core"
+    cmake = Path(sys.executable).with_name("cmake")
+    source = Path(__file__).parents[2] / "packages/atom-core"
     plain = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
     subprocess.run([cmake, "-S", source, "-B", folder, f"-D{option}=ON"], check=True, env=plain)
     subprocess.run([cmake, "--build", folder, "--parallel", "2", "--target", f"atom_{isa}"], check=True, env=plain)
@@ -24,7 +25,8 @@ def cpu(request, tmp_path_factory):
 
     Where the CPU lacks the widest, its logic is checked in instructions that any CPU runs.
     """
-    isa, sanitize = request.param, "libasan" in os.environ.get("LD_PRELOAD", "")
+    isa = request.param
+    sanitize = "libasan" in os.environ.get("LD_PRELOAD", "")
     runs = isa in native.runnable_isas()
     if not runs and (sanitize or isa != "avx512bf16"):
         pytest.skip(f"this CPU does not run {isa}")

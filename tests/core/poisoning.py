@@ -8,7 +8,7 @@ import random
 
 import torch
 
-from atom_core.kernels.interface import FLOAT_DTYPES, Cached, DeltaGates, LatentShape, StreamWeights
+from atom_core.kernels.interface import FLOAT_DTYPES, Cached, DeltaGates, HyperConnectionWeights, LatentShape
 from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.moe import Activation, Expert, Routing
 from tests.core import batches
@@ -110,12 +110,12 @@ def _latent_step(kernels, trial, selects):
     """The step, its cache, and a function that attends. A prompt expands a wide latent, and absorbs a narrow one."""
     shape = LatentShape(heads=trial.choice([1, 3]), rank=trial.choice([8, 96]), nope=16, rope=8, value=16)
     step = PagedRows(trial, trial.requests(), kernels.latent_plan(shape, 16, selects), 16)
-    cache = step.cache(1, shape.rank + shape.rope)
-    queries = trial.floats(step.tokens, shape.heads, shape.nope + shape.rope)
-    up = random_matrix(shape.heads * (shape.nope + shape.value), shape.rank, trial.dtype)
+    cache = step.cache(1, shape.kv_lora_rank + shape.qk_rope_head_dim)
+    queries = trial.floats(step.tokens, shape.num_heads, shape.qk_nope_head_dim + shape.qk_rope_head_dim)
+    up = random_matrix(shape.num_heads * (shape.qk_nope_head_dim + shape.v_head_dim), shape.kv_lora_rank, trial.dtype)
 
     def attend(selected=None):
-        out = trial.floats(step.tokens, shape.heads, shape.value)
+        out = trial.floats(step.tokens, shape.num_heads, shape.v_head_dim)
         kernels.latent_attention(out, queries, cache, up, step.plan, 0.2, selected)
         return out
 
@@ -137,7 +137,7 @@ def _assert_selection_contained(kernels, trial, step, cache, attend, most):
 
     def select():
         selected = torch.empty(step.tokens, most, dtype=torch.int32)
-        kernels.select_rows(selected, queries, weights, Cached(keys, step.plan))
+        kernels.indexer_topk(selected, queries, weights, Cached(keys, step.plan))
         return selected
 
     selected = select()
@@ -173,7 +173,7 @@ def shared_key_attention(kernels, trial):
     _assert_selection_contained(kernels, trial, far, older.rows, attend, most=3)
 
 
-def pool_runs(kernels, trial):
+def compress_tokens(kernels, trial):
     ratio = trial.randint(1, 4)
     runs = trial.randint(1, 2)
     width = trial.randint(1, 20)
@@ -184,7 +184,7 @@ def pool_runs(kernels, trial):
 
     def run():
         out = trial.floats(step.tokens, width)
-        kernels.pool_runs(out, Cached(values, step.plan), gates, bias)
+        kernels.compress_tokens(out, Cached(values, step.plan), gates, bias)
         return out
 
     for cache in (values, gates):
@@ -269,7 +269,7 @@ def experts(kernels, trial):
     tokens, token, alone = _one_token(trial)
     scoring = trial.choice(["softmax", "sigmoid", "sqrtsoftplus"])
     groups = trial.choice([1, 3])
-    routing = Routing(scoring, trial.random() < 0.5, groups=groups, best_per_group=2, preset=trial.random() < 0.2)
+    routing = Routing(scoring, trial.random() < 0.5, num_groups=groups, best_per_group=2, preset=trial.random() < 0.2)
     activation = trial.choice([Activation(), Activation(1.702, 0.8, 1.0)])
     expert = Expert(*(random_matrix(*shape, trial.dtype) for shape in ((9, 20), (9, 20), (20, 9))))
     table = kernels.expert_table([expert, expert], torch.arange(6) % 2)
@@ -300,12 +300,12 @@ def row_ops(kernels, trial):
     x, other = trial.floats(2, tokens, 2, width)
     weight = strided(width)
     logits = strided(tokens, 8)
-    stream_weights = StreamWeights(strided(8), strided(3), 1e-3, 1e-3, rounds=2)
+    stream_weights = HyperConnectionWeights(strided(8), strided(3), 1e-3, 1e-3, rounds=2)
 
     def mix_streams(out):
         mixing = strided(tokens, 6)
-        kernels.read_streams(out[:, 0], mixing, x, logits, stream_weights)
-        kernels.update_streams(out, out[:, 0].clone(), mixing)
+        kernels.hc_pre(out[:, 0], mixing, x, logits, stream_weights)
+        kernels.hc_post(out, out[:, 0].clone(), mixing)
 
     def check(op, target):
         def run():
@@ -340,7 +340,7 @@ CASES = [
     latent_attention,
     sparse_latent_attention,
     shared_key_attention,
-    pool_runs,
+    compress_tokens,
     delta_net,
     products,
     stored_nans,

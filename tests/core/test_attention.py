@@ -41,7 +41,8 @@ def test_paged_attention(cpu, requests, kv_heads, group, widths, page_size, wind
         kernels.attention(out, queries, *caches, plan, 2 * widths[0] ** -0.5, sinks)
         return out, caches
 
-    (actual, actual_caches), (expected, expected_caches) = run(cpu), run(REFERENCE)
+    actual, actual_caches = run(cpu)
+    expected, expected_caches = run(REFERENCE)
     assert actual.isfinite().all()
     assert_matches(actual, expected)
     assert_margins_intact(actual)
@@ -89,7 +90,8 @@ def test_latent_attention(cpu, requests, shape, page_size, padding, stored, dtyp
     def run(kernels):
         torch.manual_seed(seed)
         batch, pages, filled = batches.ragged_batch(requests, page_size, padding=padding)
-        tokens, plan = len(batch.slots), kernels.latent_plan(shape, page_size)
+        tokens = len(batch.slots)
+        plan = kernels.latent_plan(shape, page_size)
         plan.update(batch)
         cache = batches.sparse_cache(pages, page_size, 1, rank + rope, dtype, filled)
         kernels.write_cache(cache, strided(tokens, 1, rank + rope, dtype=dtype), plan)

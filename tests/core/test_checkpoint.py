@@ -16,7 +16,8 @@ from atom_core.checkpoint.safetensors import read_header
 from tests import checkpoints
 from tests.checkpoints import FAULTS, edit_config, edit_tensors, prompt
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 json_values = st.recursive(
     st.none()
     | st.booleans()

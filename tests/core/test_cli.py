@@ -89,7 +89,8 @@ def sparse_deepseek(folder, layers):
         del shapes[stack], shapes[stack.replace("down", "gate_up")]
         for part, shape in (("gate", (2048, 7168)), ("up", (2048, 7168)), ("down", (7168, 2048))):
             shapes |= {stack.replace("down_proj", f"{expert}.{part}_proj.weight"): shape for expert in range(256)}
-    header, end = {}, 0
+    header = {}
+    end = 0
     for name, shape in shapes.items():
         scaled = [(name, "F8_E4M3", 1, shape), (f"{name}_scale_inv", "F32", 4, [-(-side // 128) for side in shape])]
         for key, dtype, size, sides in scaled if "_proj" in name else [(name, "BF16", 2, shape)]:

@@ -17,7 +17,8 @@ from atom_core.standalone.pages import Chunk, PagePool
 from tests import checkpoints, heads, quantization, reference
 from tests.checkpoints import prompt
 
-_LENGTH, _PAGES = 41, range(6)
+_LENGTH = 41
+_PAGES = range(6)
 
 
 def load(folder, speculation="head"):
@@ -29,22 +30,24 @@ def load(folder, speculation="head"):
 @torch.inference_mode()
 def drafted(folder, ids, chunk):
     """The head's logits on the model's states, then on its own."""
-    (model, pool), logits = load(folder), []
+    model, pool = load(folder)
+    logits = []
     for first in range(0, _LENGTH, chunk):
         own = slice(first, min(first + chunk, _LENGTH))
         step, batch = pool.describe([Chunk(ids[own], first, _PAGES)])
         pool.plan(batch)
         hidden = model(step)
-        hidden = model(replace(step, token_ids=torch.tensor(ids[1:][own]), prior=model.carried(hidden)))
+        hidden = model(replace(step, token_ids=torch.tensor(ids[1:][own]), prior_hidden=model.hidden_for_draft(hidden)))
         logits.append(model.logits(hidden))
     step, batch = pool.describe([Chunk(ids[-1:], _LENGTH, _PAGES)])
     pool.plan(batch)
-    return torch.cat([*logits, model.logits(model(replace(step, prior=model.carried(hidden)[-1:])))])
+    return torch.cat([*logits, model.logits(model(replace(step, prior_hidden=model.hidden_for_draft(hidden)[-1:])))])
 
 
 @pytest.mark.parametrize("name", heads.NAMES)
 def test_head(tmp_path, name):
-    pair, ids = heads.WithHead(name), torch.tensor([prompt(_LENGTH + 2)])
+    pair = heads.WithHead(name)
+    ids = torch.tensor([prompt(_LENGTH + 2)])
     with torch.no_grad():
         logits, prior = pair.model(ids[:, :_LENGTH])
         _, own = pair.head(ids[:, 1:-1], prior)
@@ -58,8 +61,10 @@ def test_head(tmp_path, name):
 @pytest.mark.parametrize("name", ["deepseek-v3", "glm4-moe"])
 @torch.no_grad()
 def test_head_against_transformers_own(tmp_path, name):
-    pair, ids = heads.WithHead(name), torch.tensor([prompt(_LENGTH + 2)])
-    model, decoder = reference.load(pair.save(tmp_path)), pair.whole.model
+    pair = heads.WithHead(name)
+    ids = torch.tensor([prompt(_LENGTH + 2)])
+    model = reference.load(pair.save(tmp_path))
+    decoder = pair.whole.model
     theirs = MtpModel(model, 1).eval()
     parts = {"mtp_block": decoder.layers[-1], "post_norm": decoder.norm}
     for part, module in (parts | {key: getattr(pair, key) for key in ("enorm", "hnorm", "eh_proj")}).items():
@@ -111,8 +116,10 @@ def test_a_head_that_is_absent_or_incomplete(tiny, tmp_path):
 @torch.inference_mode()
 def test_rejected_drafts_leave_no_trace(tiny, name):
     """Two requests accept from none to all of three drafts, between steps that have no drafts."""
-    (model, pool), texts = load(tiny(name), "host"), [prompt(48, seed) for seed in (1, 2)]
-    expected, done = [reference.logits(tiny(name), text) for text in texts], [0, 0]
+    model, pool = load(tiny(name), "host")
+    texts = [prompt(48, seed) for seed in (1, 2)]
+    expected = [reference.logits(tiny(name), text) for text in texts]
+    done = [0, 0]
     for accepted in [(None, 1), (0, None), (3, 3), (None, None), (1, 0), (2, 3)] * 3:
         kept = [1 + (count or 0) for count in accepted]
         wrong = [0 if count is None else 3 - count for count in accepted]
@@ -129,15 +136,17 @@ def test_rejected_drafts_leave_no_trace(tiny, name):
             actual = model.logits(hidden[: kept[i]])
             torch.testing.assert_close(actual, expected[i][done[i] :][: kept[i]], atol=1e-4, rtol=0)
             done[i] += kept[i]
-        model.settle(pool.describe(chunks)[0].plans, torch.tensor(wrong))
+        model.commit_accepted(pool.describe(chunks)[0].plans, torch.tensor(wrong))
 
 
 def test_settling_leaves_state_at_the_end_of_a_page():
-    plan, table = StatePlan(16, 8, torch.device("cpu")), torch.tensor([[1, 2], [3, 4], [5, 6]])
-    starts, tentative = torch.tensor([0, 4, 5, 9]), torch.tensor([True, False, True])
-    plan.update(PagedBatch(starts, torch.tensor([10, 3, 12]), table, torch.zeros(9), tentative))
-    assert plan.runs[:3].tolist() == [[0, 4, 1, -1], [4, 1, 3, 3], [5, 4, 5, -1]]
-    first, second = plan.settling(torch.tensor([1, 0, 2]))
+    plan = StatePlan(16, 8, torch.device("cpu"))
+    table = torch.tensor([[1, 2], [3, 4], [5, 6]])
+    starts = torch.tensor([0, 4, 5, 9])
+    has_drafts = torch.tensor([True, False, True])
+    plan.update(PagedBatch(starts, torch.tensor([10, 3, 12]), table, torch.zeros(9), has_drafts))
+    assert plan.segments[:3].tolist() == [[0, 4, 1, -1], [4, 1, 3, 3], [5, 4, 5, -1]]
+    first, second = plan.commit_segments(torch.tensor([1, 0, 2]))
     assert first.tolist() == [[0, 2, 1, 1], [4, 2, 5, 6]]
     assert second[:, 1].tolist() == [1, 0]
     assert second[0].tolist() == [2, 1, 1, 2]

@@ -5,7 +5,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from atom_core.kernels.interface import Cached, DeltaGates, LatentShape, StreamWeights
+from atom_core.kernels.interface import Cached, DeltaGates, HyperConnectionWeights, LatentShape
 from atom_core.kernels.moe import Routing
 from tests.core import batches
 from tests.core.strategies import dtypes, seeds
@@ -42,14 +42,14 @@ def selection(requests, most, ratio=1):
 
 @given(requests, st.integers(1, 70), st.integers(1, 40), st.integers(1, 50), st.sampled_from([1, 4]), seeds)
 @example([(1, 2500)], 8, 16, 100, 1, 0)
-def test_select_rows(cpu, requests, heads, width, most, ratio, seed):
+def test_indexer_topk(cpu, requests, heads, width, most, ratio, seed):
     """In whole numbers, so that sums are exact, and ties are many."""
 
     def run(kernels):
         keys, tokens = cached(kernels, requests, width, torch.bfloat16, ratio)
         keys.rows.round_()
         selected = torch.empty(tokens, most, dtype=torch.int32)
-        kernels.select_rows(selected, strided(tokens, heads, width).round_(), strided(tokens, heads).round_(), keys)
+        kernels.indexer_topk(selected, strided(tokens, heads, width).round_(), strided(tokens, heads).round_(), keys)
         return [selected.float()]
 
     assert_like_reference(cpu, seed, run)
@@ -61,7 +61,8 @@ def test_sparse_latent_attention(cpu, requests, heads, most, dtype, seed):
     def run(kernels):
         plan = kernels.latent_plan(LatentShape(heads, 40, 9, 4, 11), 3, most)
         (rows, _), tokens = cached(kernels, requests, 44, dtype, plan=plan)
-        out, up = strided(tokens, heads, 11, dtype=dtype), random_matrix(heads * 20, 40, dtype)
+        out = strided(tokens, heads, 11, dtype=dtype)
+        up = random_matrix(heads * 20, 40, dtype)
         kernels.latent_attention(
             out, strided(tokens, heads, 13, dtype=dtype), rows, up, plan, 0.3, selection(requests, most)
         )
@@ -73,10 +74,8 @@ def test_sparse_latent_attention(cpu, requests, heads, most, dtype, seed):
 @given(requests, st.sampled_from([1, 6, 40]), st.integers(1, 60), st.integers(1, 60), st.integers(0, 2), dtypes, seeds)
 def test_shared_key_attention(cpu, requests, heads, width, window, kind, dtype, seed):
     def run(kernels):
-        (recent, tokens), (older, _) = (
-            cached(kernels, requests, width, dtype, window=window),
-            cached(kernels, requests, width, dtype, 4),
-        )
+        recent, tokens = cached(kernels, requests, width, dtype, window=window)
+        older, _ = cached(kernels, requests, width, dtype, 4)
         out, queries = (strided(tokens, heads, width, dtype=dtype) for _ in range(2))
         selected = selection(requests, 7, 4) if kind == 2 else None
         kernels.shared_key_attention(
@@ -91,8 +90,9 @@ def test_shared_key_attention(cpu, requests, heads, width, window, kind, dtype, 
 def test_pool_runs(cpu, requests, width, ratio, runs, dtype, seed):
     def run(kernels):
         (rows, plan), tokens = cached(kernels, requests, 2 * runs * width, dtype, window=runs * ratio)
-        out, (values, gates) = strided(tokens, width, dtype=dtype), rows.chunk(2, -1)
-        kernels.pool_runs(out, Cached(values, plan), gates, strided(ratio, runs * width))
+        out = strided(tokens, width, dtype=dtype)
+        values, gates = rows.chunk(2, -1)
+        kernels.compress_tokens(out, Cached(values, plan), gates, strided(ratio, runs * width))
         return [out]
 
     assert_like_reference(cpu, seed, run)
@@ -101,17 +101,18 @@ def test_pool_runs(cpu, requests, width, ratio, runs, dtype, seed):
 @given(st.integers(0, 9), st.integers(1, 5), st.integers(1, 70), st.integers(1, 20), dtypes, seeds)
 def test_streams(cpu, tokens, n, width, rounds, dtype, seed):
     def run(kernels):
-        streams, mixing = strided(tokens, n, width, dtype=dtype), strided(tokens, n * (n + 1))
+        streams = strided(tokens, n, width, dtype=dtype)
+        mixing = strided(tokens, n * (n + 1))
         out, head = (strided(tokens, width, dtype=dtype) for _ in range(2))
         for target, mix, count, scales in ((out, mixing, n * (n + 2), 3), (head, None, n, 1)):
-            kernels.read_streams(
+            kernels.hc_pre(
                 target,
                 mix,
                 streams,
                 strided(tokens, count),
-                StreamWeights(strided(count), strided(scales), 1e-2, 1e-3, rounds),
+                HyperConnectionWeights(strided(count), strided(scales), 1e-2, 1e-3, rounds),
             )
-        kernels.update_streams(streams, strided(tokens, width, dtype=dtype), mixing)
+        kernels.hc_post(streams, strided(tokens, width, dtype=dtype), mixing)
         return out, head, mixing, streams
 
     assert_like_reference(cpu, seed, run)
@@ -135,11 +136,14 @@ def test_delta_net(cpu, lengths, group, depth, width, taps, dtype, seed):
     lengths = [*lengths, min(lengths[0], 32)]
 
     def run(kernels):
-        tokens, slots = sum(lengths), [*[(-1, 0), (1, 1), (2, 3)][: len(lengths) - 1], (2, -1)]
+        tokens = sum(lengths)
+        slots = [*[(-1, 0), (1, 1), (2, 3)][: len(lengths) - 1], (2, -1)]
         runs = torch.tensor([[sum(lengths[:i]), length, *slots[i]] for i, length in enumerate(lengths)] + [[0] * 4])
-        history, memory = strided(4, taps - 1, 2, width), strided(4, 2 * group, depth, width)
+        history = strided(4, taps - 1, 2, width)
+        memory = strided(4, 2 * group, depth, width)
         history[0] = memory[0] = torch.nan
-        x, out = strided(tokens, 2, width, dtype=dtype), strided(tokens, 2 * group, width, dtype=dtype)
+        x = strided(tokens, 2, width, dtype=dtype)
+        out = strided(tokens, 2 * group, width, dtype=dtype)
         kernels.causal_conv(x, strided(taps, 2, width, dtype=dtype), history, runs)
         queries, keys = (strided(tokens, 2, depth, dtype=dtype) for _ in range(2))
         gates = DeltaGates(
@@ -167,7 +171,8 @@ def test_layer_norm_and_gates(cpu, tokens, heads, width, dtype, seed):
 @given(st.integers(3, 70), st.booleans(), seeds)
 def test_routing_by_the_root_of_softplus(cpu, experts, preset, seed):
     def run(kernels):
-        ids, weights = torch.randint(experts, (4, 3), dtype=torch.int32), torch.empty(4, 3)
+        ids = torch.randint(experts, (4, 3), dtype=torch.int32)
+        weights = torch.empty(4, 3)
         kernels.route(
             ids, weights, strided(4, experts, scale=9), strided(experts), Routing("sqrtsoftplus", preset=preset)
         )
@@ -177,7 +182,8 @@ def test_routing_by_the_root_of_softplus(cpu, experts, preset, seed):
 
 
 def test_rows_and_slots_out_of_reach_are_refused(cpu):
-    (recent, _), x = cached(cpu, [(1, 5)], 4, torch.float32), torch.ones(2, 1, 4)
+    recent, _ = cached(cpu, [(1, 5)], 4, torch.float32)
+    x = torch.ones(2, 1, 4)
     with pytest.raises(ValueError, match="selects row 6"):
         cpu.shared_key_attention(x, x, recent, 1, recent, torch.full((2, 1), 6), 1.0, None)
     for run, message in (([0, 3, -1, 0], "leaves the step"), ([0, 1, 0, 2], "there are 2")):

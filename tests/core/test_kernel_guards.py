@@ -63,7 +63,9 @@ def test_bad_token_id(cpu, token):
     ],
 )
 def test_bad_batch(cpu, change, message):
-    cache, rows, out = torch.zeros(2, 4, 1, 8), torch.ones(2, 1, 8), torch.ones(2, 1, 8)
+    cache = torch.zeros(2, 4, 1, 8)
+    rows = torch.ones(2, 1, 8)
+    out = torch.ones(2, 1, 8)
     plan = cpu.attention_plan(1, 1, 4, None)
     plan.update(BATCH)
 

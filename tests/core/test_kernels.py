@@ -36,7 +36,8 @@ def test_linear(cpu, tokens, inputs, outputs, stored, dtype, bias, seed):
 @pytest.mark.parametrize("tokens", [1, 20])
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
 def test_linear_reads_weights_at_odd_addresses(cpu, tokens, stored):
-    weight, x = (torch.randn(50, 70) / 8).to(stored), torch.randn(tokens, 70)
+    weight = (torch.randn(50, 70) / 8).to(stored)
+    x = torch.randn(tokens, 70)
     odd = torch.frombuffer(bytearray(b"\0" + weight.view(torch.uint8).numpy().tobytes()), dtype=stored, offset=1)
     actual = torch.empty(tokens, 50)
     cpu.linear(actual, x, [Matrix(odd.view(50, 70))])
@@ -73,7 +74,8 @@ def test_conversions_are_exact(cpu, dtype):
 
 @given(ids=st.lists(st.integers(0, 8)), width=st.integers(1, 70), stored=dtypes, dtype=dtypes, wide_ids=st.booleans())
 def test_embed(cpu, ids, width, stored, dtype, wide_ids):
-    table, ids = strided(9, width, dtype=stored), torch.tensor(ids, dtype=torch.int64 if wide_ids else torch.int32)
+    table = strided(9, width, dtype=stored)
+    ids = torch.tensor(ids, dtype=torch.int64 if wide_ids else torch.int32)
     actual, expected = (strided(len(ids), width, dtype=dtype) for _ in range(2))
     cpu.embed(actual, table, ids)
     REFERENCE.embed(expected, table, ids)
@@ -113,10 +115,8 @@ def test_rms_norm(cpu, rows, width, stored, dtype, with_residual, seed):
 def test_rope(cpu, positions, heads, pairs, unrotated, interleaved, dtype, seed):
     def run(kernels):
         torch.manual_seed(seed)
-        x, angles = (
-            strided(len(positions), heads, 2 * pairs + unrotated, dtype=dtype),
-            strided(len(positions), 2, pairs),
-        )
+        x = strided(len(positions), heads, 2 * pairs + unrotated, dtype=dtype)
+        angles = strided(len(positions), 2, pairs)
         kernels.rope_angles(angles, torch.tensor(positions, dtype=torch.int64), torch.rand(pairs), 1.25)
         kernels.rope(x, angles, interleaved)
         return x, angles

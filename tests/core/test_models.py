@@ -41,7 +41,8 @@ def in_chunks(model, size):
 @pytest.mark.parametrize("name", TINY)
 def test_logits(tiny, monkeypatch, name, back_end):
     monkeypatch.setenv("ATOM_KERNELS", back_end)
-    runner, expected = Runner(tiny(name), torch.float32), reference.logits(tiny(name), TOKENS)
+    runner = Runner(tiny(name), torch.float32)
+    expected = reference.logits(tiny(name), TOKENS)
     assert runner.model.context.kernels.name == back_end
     assert_logits(runner.logits(TOKENS), expected)
     for size in (13, 4, 1):
@@ -53,7 +54,8 @@ def test_prefix_hit_beside_a_fresh_request(tiny, name):
     model = Runner(tiny(name), torch.float32).model
     pool = PagePool(model, pages=20, page_size=8)
     pool.run([Chunk(TOKENS, 0, PAGES)])
-    tail, fresh = prompt(19, seed=1), prompt(21, seed=2)
+    tail = prompt(19, seed=1)
+    fresh = prompt(21, seed=2)
     hit, miss = pool.run([Chunk(tail, 40, [*PAGES[:5], 12, 13, 14]), Chunk(fresh, 0, [15, 16, 17])])
     assert_logits(model.logits(hit), reference.logits(tiny(name), TOKENS[:40] + tail)[40:])
     assert_logits(model.logits(miss), reference.logits(tiny(name), fresh))
@@ -71,7 +73,8 @@ def test_half_precision_errs_no_more_than_transformers(tiny, name, dtype):
 def test_older_spelling_of_rope(tiny, tmp_path, name):
     folder = checkpoints.copy(tiny(name), tmp_path)
     scaling = json.loads((folder / "config.json").read_text())["rope_parameters"]
-    theta, scaling["type"] = scaling.pop("rope_theta"), scaling.pop("rope_type")
+    theta = scaling.pop("rope_theta")
+    scaling["type"] = scaling.pop("rope_type")
     checkpoints.edit_config(
         folder, ["rope_parameters"], rope_theta=theta, rope_scaling=scaling if len(scaling) > 1 else None
     )
@@ -93,7 +96,8 @@ def test_prompt_longer_than_a_step(tiny):
 
 
 def test_recurring_steps_are_replayed_without_python(tiny):
-    model, calls = Runner(tiny("qwen3")).model, []
+    model = Runner(tiny("qwen3")).model
+    calls = []
     model.model.register_forward_hook(lambda *_: calls.append(None))
     assert_logits(in_chunks(model, 1), reference.logits(tiny("qwen3"), TOKENS))
     assert len(calls) == 2
@@ -177,9 +181,9 @@ def test_router_bias_stays_float32_in_a_bfloat16_model(tiny, tmp_path):
     checkpoints.edit_tensors(folder, lambda tensors: tensors.update(equal_scores))
     runner = Runner(folder, torch.bfloat16)
     runner.logits([1])
-    buffer = runner.model.context.buffer
-    assert buffer("expert_ids", 1, 3, dtype=torch.int32).tolist() == [[11, 10, 9]]
-    assert buffer("expert_weights", 1, 3, dtype=torch.float32)[0].tolist() == pytest.approx([2.5 / 3] * 3)
+    buffers = runner.model.context.buffers
+    assert buffers.topk_ids(1, 3).tolist() == [[11, 10, 9]]
+    assert buffers.topk_weights(1, 3)[0].tolist() == pytest.approx([2.5 / 3] * 3)
 
 
 @pytest.mark.parametrize("name", checkpoints.HYBRIDS)
@@ -194,17 +198,18 @@ def test_a_new_request_never_sees_its_slots_last_owner(tiny, name):
 def test_two_images_of_different_sizes(tiny, name):
     model = Backbone().build(Config.read(tiny(name)), torch.float32)
     plan_load(model, tiny(name)).bind(torch.device("cpu"))
-    grids, first, second = torch.tensor([[1, 4, 6], [1, 8, 2]]), [checkpoints.IMAGE] * 6, [checkpoints.IMAGE] * 4
+    grids = torch.tensor([[1, 4, 6], [1, 8, 2]])
+    first = [checkpoints.IMAGE] * 6
+    second = [checkpoints.IMAGE] * 4
     ids = torch.tensor([*TOKENS[:3], *first, *TOKENS[3:5], *second, *TOKENS[5:9]])
-    is_image, pixels = (
-        ids == checkpoints.IMAGE,
-        torch.randn(40, *model.tower.shape.patch, generator=torch.manual_seed(0)),
-    )
+    is_image = ids == checkpoints.IMAGE
+    pixels = torch.randn(40, *model.tower.shape.patch, generator=torch.manual_seed(0))
 
     pool = PagePool(model, pages=12, page_size=8)
     step, batch = pool.describe([Chunk(ids.tolist(), 0, PAGES)])
     pool.plan(batch)
-    embeddings, inputs = model.embed(ids), {"pixel_values": pixels, "image_grid_thw": grids}
+    embeddings = model.embed(ids)
+    inputs = {"pixel_values": pixels, "image_grid_thw": grids}
     embeddings[is_image] = torch.cat(model.tower(pixels, grids))
     if model.position_axes:
         step = replace(step, positions=token_positions(len(ids), list(zip((3, 11), grids.tolist(), strict=True)), 2))
@@ -221,11 +226,13 @@ def test_deepseek_v4_as_released(tmp_path):
     checkpoints.random_model(
         "deepseek-v4", hidden_size=96, moe_intermediate_size=64, intermediate_size=64, **kinds
     ).save_pretrained(twin := tmp_path / "twin")
-    folder, twins = checkpoints.copy(twin, tmp_path), {}
+    folder = checkpoints.copy(twin, tmp_path)
+    twins = {}
 
     def release(tensors):
         for key in list(tensors):
-            name, stored = key.removeprefix("model."), {"weight": tensors.pop(key)}
+            name = key.removeprefix("model.")
+            stored = {"weight": tensors.pop(key)}
             for old, new in (
                 ("embed_tokens", "embed"),
                 ("hc_head.hc", "hc_head"),
@@ -235,14 +242,13 @@ def test_deepseek_v4_as_released(tmp_path):
                 name = name.replace(old, new)
             if ".experts." in name:
                 blocks, scales, exact = quantization.random_mxfp4(1, *stored["weight"].shape)
-                stored, twins[key] = (
-                    {"weight": blocks[0].flatten(1).view(torch.int8), "scale": scales[0]},
-                    exact[0].T.contiguous(),
-                )
+                stored = {"weight": blocks[0].flatten(1).view(torch.int8), "scale": scales[0]}
+                twins[key] = exact[0].T.contiguous()
             elif re.search(r"attn\.w|shared_experts", name):
                 values = (stored["weight"] * 256).to(torch.float8_e4m3fn)
                 scales = torch.full([-(-size // 128) for size in values.shape], 127 - 8, dtype=torch.uint8)
-                stored, twins[key] = {"weight": values, "scale": scales}, values.float() / 256
+                stored = {"weight": values, "scale": scales}
+                twins[key] = values.float() / 256
             tensors[name] = stored["weight"]
             if "scale" in stored:
                 tensors[name.replace(".weight", ".scale")] = stored["scale"].view(torch.float8_e8m0fnu)

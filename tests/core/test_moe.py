@@ -13,7 +13,8 @@ from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches,
 
 
 def route(kernels, logits, bias, routing, chosen):
-    ids, weights = torch.empty(len(logits), chosen, dtype=torch.int32), torch.empty(len(logits), chosen)
+    ids = torch.empty(len(logits), chosen, dtype=torch.int32)
+    weights = torch.empty(len(logits), chosen)
     kernels.route(ids, weights, logits, bias, routing)
     return ids, weights
 
@@ -23,10 +24,11 @@ def route(kernels, logits, bias, routing, chosen):
 )
 def test_route(cpu, tokens, groups, size, biased, data):
     torch.manual_seed(data.draw(seeds))
-    top_groups = data.draw(st.integers(1, groups))
-    scoring, renormalize = data.draw(st.sampled_from(["softmax", "sigmoid"])), data.draw(st.booleans())
-    routing = Routing(scoring, renormalize, 2.5, groups, top_groups, data.draw(st.integers(1, 2)))
-    chosen = data.draw(st.integers(1, min(8, top_groups * size)))
+    topk_groups = data.draw(st.integers(1, groups))
+    scoring = data.draw(st.sampled_from(["softmax", "sigmoid"]))
+    renormalize = data.draw(st.booleans())
+    routing = Routing(scoring, renormalize, 2.5, groups, topk_groups, data.draw(st.integers(1, 2)))
+    chosen = data.draw(st.integers(1, min(8, topk_groups * size)))
     arguments = strided(tokens, groups * size), strided(groups * size, scale=0.3) if biased else None, routing, chosen
     torch.testing.assert_close(route(cpu, *arguments), route(REFERENCE, *arguments))
 
@@ -34,7 +36,9 @@ def test_route(cpu, tokens, groups, size, biased, data):
 @pytest.mark.parametrize("value", [0.0, math.nan, math.inf, -math.inf])
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
 def test_degenerate_scores_still_choose_distinct_experts(cpu, scoring, value):
-    ids, _ = route(cpu, torch.full((1, 12), value), None, Routing(scoring, groups=4, top_groups=2, best_per_group=2), 5)
+    ids, _ = route(
+        cpu, torch.full((1, 12), value), None, Routing(scoring, num_groups=4, topk_groups=2, best_per_group=2), 5
+    )
     assert ids.tolist() == [[0, 1, 2, 3, 4]]
 
 
@@ -81,7 +85,8 @@ def test_experts(cpu, tokens, hidden, width, local, chosen, gpt_oss, shared, sto
 
 @pytest.mark.parametrize("expert", [-1, 2])
 def test_bad_expert_id(cpu, expert):
-    table, out = cpu.expert_table(random_experts(2, 8, 8), torch.arange(2)), torch.zeros(2, 8)
+    table = cpu.expert_table(random_experts(2, 8, 8), torch.arange(2))
+    out = torch.zeros(2, 8)
     with pytest.raises(ValueError, match=f"expert id {expert} is not one of the 2"):
         cpu.moe(out, torch.ones(2, 8), torch.tensor([[0], [expert]]), torch.ones(2, 1), table, Activation())
     assert not out.any()

@@ -45,7 +45,8 @@ def test_files_saved_on_windows(tiny, folder, encoding):
 
 def test_a_read_only_hub_cache_offline(tiny, folder, tmp_path):
     checkpoints.shard(folder)
-    repository, commit = tmp_path / "hub/models--someone--tiny", "0" * 40
+    repository = tmp_path / "hub/models--someone--tiny"
+    commit = "0" * 40
     for name in ("blobs", "refs", f"snapshots/{commit}"):
         (repository / name).mkdir(parents=True)
     (repository / "refs/main").write_text(commit)

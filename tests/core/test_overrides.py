@@ -13,14 +13,13 @@ from atom_core.layers.rope import rope_parameters
 from atom_core.standalone.pages import Chunk, PagePool
 from tests import checkpoints
 
-_LINEAR, _YARN = {"rope_type": "linear", "factor": 2.0}, {"rope_type": "yarn", "factor": 4.0}
+_LINEAR = {"rope_type": "linear", "factor": 2.0}
+_YARN = {"rope_type": "yarn", "factor": 4.0}
 
 
 def test_what_a_host_drops_or_fills_in_does_not_count():
-    stored, host = (
-        {"text_config": {"layer_types": ["a"], "hidden_size": 1}},
-        {"text_config": {"hidden_size": 7, "depth": 2}},
-    )
+    stored = {"text_config": {"layer_types": ["a"], "hidden_size": 1}}
+    host = {"text_config": {"hidden_size": 7, "depth": 2}}
     assert overlay(stored, host, host) == stored
     overridden = {"text_config": {"hidden_size": 7, "depth": 3}}
     assert overlay(stored, host, overridden) == {"text_config": {"layer_types": ["a"], "hidden_size": 1, "depth": 3}}

@@ -14,7 +14,8 @@ from atom_core.checkpoint.plan import bind_random, plan_load
 from atom_core.errors import UnsupportedError
 from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.reference.dequantize import dequantize
-from atom_core.parallel.exchange import METHODS, AllGather, AllToAll, choose_exchange
+from atom_core.parallel.choice import METHODS, choose_exchange
+from atom_core.parallel.exchange import AllGather, AllToAll
 from atom_core.parallel.groups import Group, Groups, TokenBounds
 from atom_core.standalone.pages import Chunk
 from benchmarks.ranks import Layout, Rank, on_ranks
@@ -41,8 +42,11 @@ _SCHEDULES = [[9, 1, 1, 1, 0, 1, 0, 9], [0, 14, 1, 5, 1, 1, 0, 1], [3, 3, 3, 3, 
 
 
 def logits_by_dp_rank(folder, groups):
-    rank, lengths = Rank(folder, groups, torch.float32, 16, 8), _SCHEDULES[groups.dp.rank]
-    tokens, done, logits = prompt(sum(lengths), groups.dp.rank), 0, []
+    rank = Rank(folder, groups, torch.float32, 16, 8)
+    lengths = _SCHEDULES[groups.dp.rank]
+    tokens = prompt(sum(lengths), groups.dp.rank)
+    done = 0
+    logits = []
     for length in lengths:
         hidden = rank.run([Chunk(tokens[done : done + length], done, range(16))] if length else [])
         done += length
@@ -137,7 +141,8 @@ def test_bounds_are_the_largest_over_dp_and_then_over_pcp():
 def test_steps_with_collectives_are_replayed_and_agree_bounds_once(tiny):
     def work():
         groups = Layout(dp=2, ep=2).groups()
-        rank, entered = Rank(tiny("granite-moe"), groups, torch.float32, 1, 8), []
+        rank = Rank(tiny("granite-moe"), groups, torch.float32, 1, 8)
+        entered = []
         rank.model.model.register_forward_pre_hook(lambda *_: entered.append(1))
         for position in range(5):
             rank.run([Chunk([1], position, [0])])
@@ -161,7 +166,9 @@ def build(folder, groups):
 )
 def test_a_rank_keeps_its_share_as_views(tmp_path, groups):
     folder = save("mixtral", tmp_path, intermediate_size=1024)
-    model, random, whole = build(folder, groups), build(folder, groups), Runner(folder).model
+    model = build(folder, groups)
+    random = build(folder, groups)
+    whole = Runner(folder).model
     plan_load(model, folder).bind(torch.device("cpu"))
     bind_random(random, torch.device("cpu"), torch.float32)
     assert model.weight_bytes == random.weight_bytes == pytest.approx(whole.weight_bytes / 2, rel=0.03)
@@ -213,7 +220,9 @@ def test_choice_of_exchange(groups, device, method):
 )
 def test_a_view_of_some_inputs_has_the_same_weights(encoding, block_units, start_units, count):
     torch.manual_seed(0)
-    block, start, columns = 16 * block_units, 16 * start_units, 300
+    block = 16 * block_units
+    start = 16 * start_units
+    columns = 300
     scales = torch.rand(2, -(-columns // block))
     values = torch.randint(256, (5, columns // encoding.values_per_byte), dtype=torch.uint8)
     whole = Matrix(values, None, scales, (scales * 9).to(torch.int8), encoding, columns, 3, block)

@@ -49,7 +49,8 @@ def test_products_with_groups_of_32(cpu, tokens, rows, groups, bits, scale_dtype
     torch.manual_seed(seed)
     x = strided(tokens, 32 * groups)
     matrix = quantized(REFERENCE, torch.randn(rows, 32 * groups) / (32 * groups) ** 0.5, bits, scale_dtype)
-    actual, expected = strided(tokens, rows), strided(tokens, rows)
+    actual = strided(tokens, rows)
+    expected = strided(tokens, rows)
     cpu.linear(actual, x, [matrix])
     REFERENCE.linear(expected, x, [matrix])
     assert_matches(actual, expected)
@@ -64,8 +65,10 @@ def test_products_with_groups_of_32(cpu, tokens, rows, groups, bits, scale_dtype
 )
 def test_products_of_bfloat16_in_pairs(cpu, tokens, rows, pairs, seed):
     torch.manual_seed(seed)
-    x, weight = torch.randn(tokens, 2 * pairs).bfloat16(), (torch.randn(rows, 2 * pairs) / pairs**0.5).bfloat16()
-    actual, expected = strided(tokens, rows), strided(tokens, rows)
+    x = torch.randn(tokens, 2 * pairs).bfloat16()
+    weight = (torch.randn(rows, 2 * pairs) / pairs**0.5).bfloat16()
+    actual = strided(tokens, rows)
+    expected = strided(tokens, rows)
     for kernels, out in ((cpu, actual), (REFERENCE, expected)):
         kernels.linear(out, x, [Matrix(weight, weight[:, 0].contiguous())])
     assert_matches(actual, expected)

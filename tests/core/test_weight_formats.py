@@ -24,7 +24,8 @@ EXPERT = "model.layers.1.mlp.experts.2.up_proj.weight"
 
 
 def assert_matches_twin(quantized, twin):
-    runner, expected = Runner(quantized), reference.logits(twin, TOKENS)
+    runner = Runner(quantized)
+    expected = reference.logits(twin, TOKENS)
     assert runner.model.weight_bytes < 0.8 * (twin / "model.safetensors").stat().st_size
     assert_logits(runner.logits(TOKENS), expected)
     # Single tokens take MLA's absorbed form and the other matrix kernel.
@@ -167,7 +168,8 @@ def test_a_damaged_format_is_read_or_refused(weight_format, data, value):
 def test_gpt_oss_as_quark_writes_it(tmp_path, weight_format):
     """One linear layer per expert. They are square here, so only the names can tell their orientation."""
     quantize, config = FORMATS[weight_format]
-    twin, quantized = tmp_path / "twin", tmp_path / "quantized"
+    twin = tmp_path / "twin"
+    quantized = tmp_path / "quantized"
     checkpoints.save("gpt-oss", twin)
     shutil.copytree(twin, quantized)
     twins = {}

@@ -25,7 +25,8 @@ class Compiler(Launcher):
     def __init__(self, name):
         super().__init__(torch.device("meta"), TARGETS[name])
         self.gpu = GPUTarget("cuda", int(name[3:]), 32) if name.startswith("sm") else GPUTarget("hip", name, 64)
-        self.case, self.done = "", set()
+        self.case = ""
+        self.done = set()
 
     def launch(self, kernel, grid, arguments, options):
         backend = make_backend(self.gpu)
@@ -55,7 +56,8 @@ def spills(assembly):
 
 
 if __name__ == "__main__":
-    compiler, cases = Compiler(sys.argv[1]), [case for case in gpu_cases() if re.search(sys.argv[2], case.name)]
+    compiler = Compiler(sys.argv[1])
+    cases = [case for case in gpu_cases() if re.search(sys.argv[2], case.name)]
     with compiler.device:
         for case in cases:
             compiler.case = case.name

@@ -29,7 +29,8 @@ from tests.gpu.test_models import load, logits
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-ins run on a CPU")
 
-_CPU, _IDS = torch.device("cpu"), checkpoints.prompt(20)
+_CPU = torch.device("cpu")
+_IDS = checkpoints.prompt(20)
 _WIDTHS = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128}
 _HEADS = {**_WIDTHS, "head_dim": 64, "num_attention_heads": 4}
 _EVERY_EXPERT = {**_HEADS, "num_experts": 4, "num_experts_per_tok": 4}
@@ -115,11 +116,9 @@ def test_fp8(on_amd, tmp_path, caplog, target):
 
 def test_triton_takes_over_from_a_wrong_kernel(on_amd, monkeypatch, caplog):
     on_amd()
-    kernels, (out, expected, x), weight = (
-        choose_kernels(_CPU, torch.bfloat16),
-        torch.randn(3, 5, 64).bfloat16(),
-        torch.rand(64).bfloat16(),
-    )
+    kernels = choose_kernels(_CPU, torch.bfloat16)
+    out, expected, x = torch.randn(3, 5, 64).bfloat16()
+    weight = torch.rand(64).bfloat16()
     monkeypatch.setattr("aiter.rmsnorm2d_fwd", lambda x, weight, epsilon: x * weight)
     kernels.rms_norm(out, x, weight, 1.0)
     REFERENCE.rms_norm(expected, x, weight, 1.0)
@@ -161,7 +160,8 @@ def test_a_nan_in_fp8_stays_nan(on_amd, target):
 
 def test_full_attention(on_amd):
     on_amd()
-    kernels, (out, expected, *inputs) = choose_kernels(_CPU, torch.bfloat16), torch.randn(5, 9, 2, 72).bfloat16()
+    kernels = choose_kernels(_CPU, torch.bfloat16)
+    out, expected, *inputs = torch.randn(5, 9, 2, 72).bfloat16()
     kernels.full_attention(out, *inputs, 0.1)
     REFERENCE.full_attention(expected, *inputs, 0.1)
     torch.testing.assert_close(out, expected)
@@ -219,10 +219,8 @@ def test_signatures_are_aiters(file, name):
     if name == "__init__":
         (tree,) = (node for node in tree.body if getattr(node, "name", "") == "CustomAllreduce")
     (real,) = (node.args for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name == name)
-    theirs, ours = (
-        [argument.arg for argument in real.args],
-        inspect.signature(stand_ins.PROVIDED[file, name]).parameters,
-    )
+    theirs = [argument.arg for argument in real.args]
+    ours = inspect.signature(stand_ins.PROVIDED[file, name]).parameters
     positional = [key for key, parameter in ours.items() if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
     assert positional == theirs[: len(positional)]
     assert len(positional) >= len(theirs) - len(real.defaults)

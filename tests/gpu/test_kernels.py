@@ -6,14 +6,15 @@ import random
 import pytest
 import torch
 
-from atom_core.kernels.interface import FLOAT_DTYPES, Cached, Capacity, DeltaGates, LatentShape, StreamWeights
+from atom_core.kernels.interface import FLOAT_DTYPES, Cached, Capacity, DeltaGates, HyperConnectionWeights, LatentShape
 from atom_core.kernels.matrix import Encoding
 from atom_core.kernels.moe import Activation, Expert, Routing
 from atom_core.kernels.triton.backend import TritonKernels
 from tests.core import batches
 from tests.core.tensors import REFERENCE, random_matrix, strided
 
-DECODE, PREFILL = [(1, 0), (0, 9), (1, 290), (2, 70)], [(14, 0), (1, 140), (0, 0), (5, 67)]
+DECODE = [(1, 0), (0, 9), (1, 290), (2, 70)]
+PREFILL = [(14, 0), (1, 140), (0, 0), (5, 67)]
 STORAGES = [*FLOAT_DTYPES, *list(Encoding)[1:]]
 steps = pytest.mark.parametrize("requests", [DECODE, PREFILL], ids=["decode", "prefill"])
 
@@ -69,7 +70,9 @@ def test_row_ops(compare, dtype, most):
         x, residual, added, normed, layered, gated, opened, capped, turned = (
             strided(*shape, dtype=dtype) for _ in range(9)
         )
-        weight, bias, angles = strided(shape[2]), strided(shape[2], dtype=dtype), strided(shape[0], 2, shape[2] // 3)
+        weight = strided(shape[2])
+        bias = strided(shape[2], dtype=dtype)
+        angles = strided(shape[0], 2, shape[2] // 3)
         kernels.rms_norm(added, x, weight, 1e-2, residual, 0.7)
         kernels.rms_norm(normed[:, 0], normed[:, 0], bias, 1e-5)
         kernels.layer_norm(layered, x, weight, bias, 1e-2)
@@ -87,7 +90,8 @@ def test_row_ops(compare, dtype, most):
 @pytest.mark.parametrize("stored", STORAGES, ids=str)
 def test_products(compare, dtype, stored, tokens):
     def case(kernels, draw):
-        columns, rows = draw(200, 330), [draw(1, 140), draw(1, 20)]
+        columns = draw(200, 330)
+        rows = [draw(1, 140), draw(1, 20)]
         matrices = [random_matrix(count, columns, stored, bias=bool(i)) for i, count in enumerate(rows)]
         out = strided(tokens, sum(rows), dtype=dtype)
         kernels.linear(out, strided(tokens, columns, dtype=dtype), matrices)
@@ -102,7 +106,8 @@ def test_products(compare, dtype, stored, tokens):
 )
 def test_attention(compare, dtype, requests, group, page_size, window, most):
     def case(kernels, draw):
-        width, plan = draw(most * 3 // 4, most), kernels.attention_plan(2 * group, 2, page_size, window)
+        width = draw(most * 3 // 4, most)
+        plan = kernels.attention_plan(2 * group, 2, page_size, window)
         tokens, keys, values = cached(kernels, requests, plan, page_size, 2, width, dtype, window, count=2)
         out, queries = (strided(tokens, 2 * group, width, dtype=dtype) for _ in range(2))
         kernels.attention(out, queries, keys, values, plan, width**-0.5, strided(2 * group) if window else None)
@@ -113,7 +118,9 @@ def test_attention(compare, dtype, requests, group, page_size, window, most):
 
 def test_full_attention(compare, dtype):
     def case(kernels, draw):
-        width, tokens, seen = draw(8, 80), draw(65, 90), draw(1, 150)
+        width = draw(8, 80)
+        tokens = draw(65, 90)
+        seen = draw(1, 150)
         out, queries = (strided(tokens, 4, width, dtype=dtype) for _ in range(2))
         kernels.full_attention(out, queries, *(strided(seen, 2, width, dtype=dtype) for _ in range(2)), 0.2)
         return [out]
@@ -130,10 +137,8 @@ def test_latent_attention(compare, dtype, requests, selects, stored):
         )
         plan = kernels.latent_plan(shape, 5, selects)
         tokens, cache = cached(kernels, requests, plan, 5, 1, rank + rope, dtype)
-        up, out = (
-            random_matrix(heads * (nope + value), rank, stored or dtype),
-            strided(tokens, heads, value, dtype=dtype),
-        )
+        up = random_matrix(heads * (nope + value), rank, stored or dtype)
+        out = strided(tokens, heads, value, dtype=dtype)
         selected = selection(requests, selects) if selects else None
         kernels.latent_attention(out, strided(tokens, heads, nope + rope, dtype=dtype), cache, up, plan, 0.1, selected)
         return [out]
@@ -142,15 +147,18 @@ def test_latent_attention(compare, dtype, requests, selects, stored):
 
 
 @pytest.mark.parametrize(("requests", "most", "ratio"), [(PREFILL, 9, 4), (DECODE, 50, 1), ([(1, 2500)], 2100, 1)])
-def test_select_rows(compare, dtype, requests, most, ratio):
+def test_indexer_topk(compare, dtype, requests, most, ratio):
     """In whole numbers, so that sums are exact, and ties are many."""
 
     def case(kernels, draw):
-        heads, width, plan = draw(1, 20), draw(1, 20), kernels.attention_plan(1, 1, 64, None)
+        heads = draw(1, 20)
+        width = draw(1, 20)
+        plan = kernels.attention_plan(1, 1, 64, None)
         tokens, keys = cached(kernels, requests, plan, 64, 1, width, dtype, ratio=ratio)
         selected = torch.zeros(tokens, most, dtype=torch.int32)
-        queries, weights = strided(tokens, heads, width, dtype=dtype).round_(), strided(tokens, heads).round_()
-        kernels.select_rows(selected, queries, weights, Cached(keys.round_(), plan))
+        queries = strided(tokens, heads, width, dtype=dtype).round_()
+        weights = strided(tokens, heads).round_()
+        kernels.indexer_topk(selected, queries, weights, Cached(keys.round_(), plan))
         return [selected]
 
     compare(case)
@@ -159,7 +167,9 @@ def test_select_rows(compare, dtype, requests, most, ratio):
 @pytest.mark.parametrize(("ratio", "selects"), [(0, 0), (8, 0), (4, 6)])
 def test_shared_keys_and_pooling(compare, dtype, ratio, selects):
     def case(kernels, draw):
-        heads, width, runs = draw(1, 20), draw(8, 40), 1 + bool(selects)
+        heads = draw(1, 20)
+        width = draw(8, 40)
+        runs = 1 + bool(selects)
         near, far = (kernels.attention_plan(1, 1, size, window) for size, window in ((3, 11), (16, None)))
         tokens, recent, gates = cached(kernels, PREFILL, near, 3, 1, runs * width, dtype, 11, count=2)
         older = Cached(cached(kernels, PREFILL, far, 16, 1, width, dtype, ratio=ratio)[1], far) if ratio else None
@@ -169,7 +179,7 @@ def test_shared_keys_and_pooling(compare, dtype, ratio, selects):
             out, queries, Cached(recent[..., :width], near), 9, older, selected, 0.2, strided(heads)
         )
         pooled = strided(tokens, width, dtype=dtype)
-        kernels.pool_runs(pooled, Cached(recent, near), gates, strided(ratio or 3, runs * width))
+        kernels.compress_tokens(pooled, Cached(recent, near), gates, strided(ratio or 3, runs * width))
         return out, pooled
 
     compare(case, dtype, 3)
@@ -187,8 +197,10 @@ def test_shared_keys_and_pooling(compare, dtype, ratio, selects):
 )
 def test_routing(compare, routing):
     def case(kernels, draw):
-        experts, tokens = 12 * draw(1, 9), draw(1, 9)
-        ids, weights = torch.randint(experts, (tokens, 5), dtype=torch.int32), torch.empty(tokens, 5)
+        experts = 12 * draw(1, 9)
+        tokens = draw(1, 9)
+        ids = torch.randint(experts, (tokens, 5), dtype=torch.int32)
+        weights = torch.empty(tokens, 5)
         bias = None if routing.scoring == "softmax" else strided(experts)
         kernels.route(ids, weights, strided(tokens, experts, scale=4).round_(), bias, routing)
         return ids, weights
@@ -201,7 +213,8 @@ def test_routing(compare, routing):
 )
 def test_moe(compare, dtype, stored, tokens):
     def case(kernels, draw):
-        hidden, width = draw(33, 150), draw(10, 70)
+        hidden = draw(33, 150)
+        width = draw(10, 70)
         ups, downs = (
             random_matrix(8 * rows, columns, stored or dtype, True)
             for rows, columns in ((width, hidden), (hidden, width))
@@ -230,17 +243,17 @@ def test_delta_net(compare, dtype, lengths):
     """A new request in a slot full of NaN, one that goes on in place, one that moves, and one that keeps no state."""
 
     def case(kernels, draw):
-        depth, width, taps, tokens, slots = (
-            draw(4, 40),
-            draw(4, 40),
-            draw(2, 5),
-            sum(lengths),
-            [(-1, 0), (1, 1), (2, 3), (2, -1)],
-        )
+        depth = draw(4, 40)
+        width = draw(4, 40)
+        taps = draw(2, 5)
+        tokens = sum(lengths)
+        slots = [(-1, 0), (1, 1), (2, 3), (2, -1)]
         runs = torch.tensor([[sum(lengths[:i]), length, *slots[i]] for i, length in enumerate(lengths)] + [[0] * 4])
-        history, memory = strided(4, taps - 1, 2, width), strided(4, 4, depth, width)
+        history = strided(4, taps - 1, 2, width)
+        memory = strided(4, 4, depth, width)
         history[0] = memory[0] = torch.nan
-        x, out = strided(tokens, 2, width, dtype=dtype), strided(tokens, 4, width, dtype=dtype)
+        x = strided(tokens, 2, width, dtype=dtype)
+        out = strided(tokens, 4, width, dtype=dtype)
         kernels.causal_conv(x, strided(taps, 2, width, dtype=dtype), history, runs)
         queries, keys = (strided(tokens, 2, depth, dtype=dtype) for _ in range(2))
         gates = DeltaGates(*(strided(tokens, 2, 2, dtype=dtype) for _ in range(2)), strided(4) - 2, strided(4))
@@ -253,16 +266,18 @@ def test_delta_net(compare, dtype, lengths):
 @pytest.mark.parametrize("lanes", [3, 4])
 def test_hyper_connections(compare, dtype, lanes):
     def case(kernels, draw):
-        width, count = draw(8, 1500), lanes * (lanes + 2)
-        streams, mixing = strided(3, lanes, width, dtype=dtype), strided(3, lanes * (lanes + 1))
+        width = draw(8, 1500)
+        count = lanes * (lanes + 2)
+        streams = strided(3, lanes, width, dtype=dtype)
+        mixing = strided(3, lanes * (lanes + 1))
         out, last, update = (strided(3, width, dtype=dtype) for _ in range(3))
-        kernels.read_streams(
-            out, mixing, streams, strided(3, count), StreamWeights(strided(count), strided(3), 1e-3, 1e-4, 5)
+        kernels.hc_pre(
+            out, mixing, streams, strided(3, count), HyperConnectionWeights(strided(count), strided(3), 1e-3, 1e-4, 5)
         )
-        kernels.read_streams(
-            last, None, streams, strided(3, lanes), StreamWeights(strided(lanes), strided(1), 1e-3, 1e-4, 5)
+        kernels.hc_pre(
+            last, None, streams, strided(3, lanes), HyperConnectionWeights(strided(lanes), strided(1), 1e-3, 1e-4, 5)
         )
-        kernels.update_streams(streams, update, mixing)
+        kernels.hc_post(streams, update, mixing)
         return out, last, mixing, streams
 
     compare(case, dtype)

@@ -60,7 +60,8 @@ def test_each_family(tiny, device, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("weight_format", ["fp8 blocks", "compressed int4 asymmetric"])
 def test_quantized_weights(tmp_path, device, weight_format):
-    (quantized, twin), ids = quantization.save_with_twin("deepseek-v3", weight_format, tmp_path), checkpoints.prompt(6)
+    quantized, twin = quantization.save_with_twin("deepseek-v3", weight_format, tmp_path)
+    ids = checkpoints.prompt(6)
     torch.testing.assert_close(logits(*load(quantized, device), ids), reference.logits(twin, ids), atol=1e-4, rtol=0)
 
 
@@ -89,7 +90,8 @@ _BATCHES = [[([5], 0, [1]), ([6], 30, [2, 3, 4, 5])], [([9], 47, [6, 7, 8, 9, 10
 @pytest.mark.parametrize("name", ["gpt-oss", "deepseek-v3", "glm-dsa", "deepseek-v4", "qwen3.5-moe"])
 @torch.inference_mode()
 def test_a_decode_step_reads_no_data_and_moves_no_buffer(tiny, device, monkeypatch, name):
-    (model, pool), traces = load(tiny(name), device), []
+    model, pool = load(tiny(name), device)
+    traces = []
     for chunks in [*_BATCHES, *_BATCHES]:
         step, batch = pool.describe([Chunk(*chunk) for chunk in chunks])
         with Trace() as trace:
@@ -110,7 +112,9 @@ def test_a_decode_step_reads_no_data_and_moves_no_buffer(tiny, device, monkeypat
 @pytest.mark.parametrize("name", ["gpt-oss", "deepseek-v3", "glm-dsa", "deepseek-v4", "qwen3.5-moe"])
 @torch.inference_mode()
 def test_a_captured_step_serves_another_batch(tiny, device, name):
-    (model, pool), graph, ids = load(tiny(name), device), torch.cuda.CUDAGraph(), checkpoints.prompt(33)
+    model, pool = load(tiny(name), device)
+    graph = torch.cuda.CUDAGraph()
+    ids = checkpoints.prompt(33)
     step, batch = pool.describe([Chunk([0], 0, [0])])
     pool.plan(batch)
     for _ in range(3):

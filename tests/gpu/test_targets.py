@@ -18,10 +18,8 @@ _GPUS = ["sm_90", "gfx942", "gfx950"]
 
 def compiled(cases):
     def for_target(name):
-        command, variables = (
-            [sys.executable, "-m", "tests.gpu.compiling", name, cases],
-            os.environ | {"TRITON_INTERPRET": "0"},
-        )
+        command = [sys.executable, "-m", "tests.gpu.compiling", name, cases]
+        variables = os.environ | {"TRITON_INTERPRET": "0"}
         return list(map(json.loads, subprocess.check_output(command, env=variables, text=True).splitlines()))
 
     with ThreadPoolExecutor() as pool:

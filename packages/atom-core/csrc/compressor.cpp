@@ -54,7 +54,7 @@ class PoolRuns final : public Op {
   Rows values_, gates_;
 };
 
-extern "C" Object* atom_pool_runs(const Tensor& out, const Tensor& values, const Tensor& gates,
+extern "C" Object* atom_compress_tokens(const Tensor& out, const Tensor& values, const Tensor& gates,
                                   const AttentionPlan* plan, const Tensor& bias) {
   return create<PoolRuns>(out, values, gates, plan, bias);
 }

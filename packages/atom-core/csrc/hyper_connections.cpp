@@ -122,13 +122,13 @@ class UpdateStreams final : public Op {
 
 }  // namespace
 
-extern "C" Object* atom_read_streams(const Tensor& out, const Tensor& mixing, const Tensor& streams,
+extern "C" Object* atom_hc_pre(const Tensor& out, const Tensor& mixing, const Tensor& streams,
                                      const Tensor& logits, const Tensor& base, const Tensor& scales,
                                      double norm_epsilon, double epsilon, int64_t rounds) {
   return create<ReadStreams>(out, mixing, streams, logits, base, scales, norm_epsilon, epsilon, rounds);
 }
 
-extern "C" Object* atom_update_streams(const Tensor& streams, const Tensor& update, const Tensor& mixing) {
+extern "C" Object* atom_hc_post(const Tensor& streams, const Tensor& update, const Tensor& mixing) {
   return create<UpdateStreams>(streams, update, mixing);
 }
 

@@ -100,7 +100,7 @@ class SelectRows final : public Op {
   Rows keys_;
 };
 
-extern "C" Object* atom_select_rows(const Tensor& selected, const Tensor& queries, const Tensor& weights,
+extern "C" Object* atom_indexer_topk(const Tensor& selected, const Tensor& queries, const Tensor& weights,
                                     const Tensor& keys, const AttentionPlan* plan) {
   return create<SelectRows>(selected, queries, weights, keys, plan);
 }

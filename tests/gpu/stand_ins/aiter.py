@@ -15,7 +15,8 @@ from tests.gpu.stand_ins.checks import calls, dense
 PROVIDED = {}
 """By the file that defines it in AITER, and its name."""
 dtypes = SimpleNamespace(fp8=None)
-QuantType, ActivationType = enum.Enum("QuantType", "No per_1x128"), enum.Enum("ActivationType", "Silu")
+QuantType = enum.Enum("QuantType", "No per_1x128")
+ActivationType = enum.Enum("ActivationType", "Silu")
 _HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -60,7 +61,8 @@ def rope_cached_positions_fwd_inplace(input, cos, sin, positions, rotate_style, 
         input.shape[:2],
         True,
     )
-    cos, sin = cos[positions[0], 0].float(), sin[positions[0], 0].float()
+    cos = cos[positions[0], 0].float()
+    sin = sin[positions[0], 0].float()
     first, second = [input.chunk(2, -1), (input[..., ::2], input[..., 1::2])][rotate_style]
     for half, turned in zip((first, second), (first * cos - second * sin, second * cos + first * sin), strict=True):
         half.copy_(turned)
@@ -268,12 +270,12 @@ def mla_decode_fwd(
         o[token] = _attend(q[token, None], rows, rows[..., :512], sm_scale or 576**-0.5)[0]
 
 
-def _choose(weights, ids, scores, ranks, groups, top_groups, best, renormalize, scale):
+def _choose(weights, ids, scores, ranks, groups, topk_groups, best, renormalize, scale):
     dense(torch.float32, weights)
     dense(torch.int32, ids)
     assert groups in (1, 2, 4, 8)
     ranks = ranks.unflatten(1, (groups, -1))
-    losers = ranks.topk(best).values.sum(-1).topk(groups - top_groups, largest=False).indices
+    losers = ranks.topk(best).values.sum(-1).topk(groups - topk_groups, largest=False).indices
     ids.copy_(
         ranks.scatter(1, losers[..., None].expand(-1, -1, ranks.shape[2]), -torch.inf)
         .flatten(1)
@@ -317,7 +319,8 @@ def biased_grouped_topk(
     routed_scaling_factor=1.0,
 ):
     dense(gating_output.dtype, gating_output, correction_bias)
-    scores, grouping = gating_output.sigmoid(), (num_expert_group, topk_group, 2)
+    scores = gating_output.sigmoid()
+    grouping = (num_expert_group, topk_group, 2)
     _choose(topk_weights, topk_ids, scores, scores + correction_bias, *grouping, need_renorm, routed_scaling_factor)
 
 
@@ -381,7 +384,9 @@ class CustomAllreduce:
     @provided("dist/device_communicators/custom_all_reduce")
     def __init__(self, group, device):
         assert distributed.get_backend(group) != "nccl"
-        self.group, self.disabled, self.capturing = group, False, False
+        self.group = group
+        self.disabled = False
+        self.capturing = False
 
     @provided("dist/device_communicators/custom_all_reduce")
     def custom_all_reduce(self, input):

@@ -14,7 +14,8 @@ class EpDispatchCombineOp:
     """Rows past the count hold NaN, and ids that are in range."""
 
     def __init__(self, config):
-        self.config, self.group = config, distributed.distributed_c10d._resolve_process_group(calls["group"])
+        self.config = config
+        self.group = distributed.distributed_c10d._resolve_process_group(calls["group"])
 
     def _everyones(self, value):
         distributed.all_gather_object(values := [None] * self.config.world_size, value, group=self.group)
@@ -34,7 +35,9 @@ class EpDispatchCombineOp:
         assert len(x) <= config.max_num_inp_token_per_rank
         ranks = self._everyones((x, weights, ids))
         parts = [torch.cat(part) for part in zip(*ranks, strict=True)]
-        self.sent, self.first, self.total = ids, sum(len(one[0]) for one in ranks[: config.rank]), len(parts[0])
+        self.sent = ids
+        self.first = sum(len(one[0]) for one in ranks[: config.rank])
+        self.total = len(parts[0])
         self.rows = (parts[2] // config.num_experts_per_rank == config.rank).any(1).nonzero()[:, 0]
         stale = (0, 0, 0, config.max_num_inp_token_per_rank * config.world_size - len(self.rows))
         fills = (torch.nan, torch.nan, config.rank * config.num_experts_per_rank)

@@ -20,6 +20,8 @@ Host = Literal["standalone", "vllm", "sglang", "omni"]
 
 @dataclass(frozen=True)
 class Backbone:
+    """A host, with the device, the ranks and the limits that it gives a model."""
+
     host: Host = "standalone"
     device: str | None = "cpu"
     """None builds a model that can only be planned, and touches no device."""
@@ -53,7 +55,8 @@ class Backbone:
         row = registry.find(config.architectures)
         if self.speculation == "head" and registry.Capability.DRAFT_HEAD not in row.capabilities:
             raise cannot_load(f"{row.name} has no MTP head to draft with", NO_HEAD_REMEDY)
-        device, groups = torch.device(self.device or "cpu"), self.groups or Groups()
+        device = torch.device(self.device or "cpu")
+        groups = self.groups or Groups()
         capacity = Capacity(self.max_tokens, self.max_requests, self.max_context)
         kernels = choose_kernels(device, dtype, capacity) if self.device else ReferenceKernels()
         if kernels.uses("aiter"):
@@ -71,6 +74,7 @@ os.register_at_fork(after_in_child=lambda: _inherited.append(_selected))
 
 
 def current() -> Backbone:
+    """The selected backbone, or else the standalone one."""
     return _selected or Backbone()
 
 

@@ -1,3 +1,5 @@
+"""The errors that ATOM raises on purpose."""
+
 NO_HEAD_REMEDY = "Serve it without speculation, or speculate with n-grams."
 NO_TOWER = "ATOM cannot take images with this checkpoint: it has no vision tower. Serve it for text alone."
 

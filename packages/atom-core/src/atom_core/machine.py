@@ -37,7 +37,8 @@ def claim_share(rank: int, ranks: int) -> None:
     global _ranks_here
     if ranks == _ranks_here:
         return
-    _ranks_here, cpus = ranks, cpus_of_rank(rank, ranks)
+    _ranks_here = ranks
+    cpus = cpus_of_rank(rank, ranks)
     for thread in psutil.Process().threads():
         with contextlib.suppress(ProcessLookupError):
             os.sched_setaffinity(thread.id, cpus)
@@ -49,13 +50,13 @@ def cpus_of_rank(rank: int, ranks: int, root: Path = _ROOT) -> set[int]:
     for core in _cores(root):
         node = next((root / _CPUS / f"cpu{min(core)}").glob("node*"), None)
         by_node.setdefault(node.name if node else "", []).append(core)
-    nodes = _run_of(list(by_node.values()), rank, ranks)
-    neighbours = [other for other in range(ranks) if _run_of(list(by_node.values()), other, ranks) == nodes]
+    nodes = _share_of(list(by_node.values()), rank, ranks)
+    neighbours = [other for other in range(ranks) if _share_of(list(by_node.values()), other, ranks) == nodes]
     cores = [core for node in nodes for core in node]
-    return set().union(*_run_of(cores, neighbours.index(rank), len(neighbours)))
+    return set().union(*_share_of(cores, neighbours.index(rank), len(neighbours)))
 
 
-def _run_of(things: list[_T], rank: int, ranks: int) -> list[_T]:
+def _share_of(things: list[_T], rank: int, ranks: int) -> list[_T]:
     """At least one, so with more ranks than things some share."""
     first = rank * len(things) // ranks
     return things[first : max(first + 1, (rank + 1) * len(things) // ranks)]
@@ -82,8 +83,10 @@ def usable_cores(root: Path = _ROOT) -> int:
 
 
 def usable_memory(root: Path = _ROOT) -> Memory:
+    """This rank's share of the machine's memory, or of the lowest limit among its cgroups."""
     machine = psutil.virtual_memory()
-    total, available = machine.total, machine.available
+    total = machine.total
+    available = machine.available
     for group in _cgroups("memory", root):
         limits = [_read(group / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes")]
         limit = min((int(text) for text in limits if text.isdecimal()), default=None)

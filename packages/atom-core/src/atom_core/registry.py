@@ -19,6 +19,8 @@ _LIKENESS = 0.9
 
 
 class Capability(Flag):
+    """What a host must know of an architecture before it is built."""
+
     NONE = 0
     MOE = auto()
     MLA = auto()
@@ -30,6 +32,8 @@ class Capability(Flag):
 
 @dataclass(frozen=True)
 class Architecture:
+    """A row of the registry."""
+
     name: str
     """As in `architectures` of config.json."""
     target: str
@@ -56,8 +60,11 @@ def _row(name: str, target: str, capabilities: Capability = Capability.NONE, **n
     return Architecture(name, f"atom_core.models.{target}", capabilities, **names)
 
 
-_MOE, _HYBRID, _IMAGES = Capability.MOE, Capability.HYBRID, Capability.MULTIMODAL
-_LATENT, _COMPRESSED = _MOE | Capability.MLA, _MOE | Capability.COMPRESSED_CACHE
+_MOE = Capability.MOE
+_HYBRID = Capability.HYBRID
+_IMAGES = Capability.MULTIMODAL
+_LATENT = _MOE | Capability.MLA
+_COMPRESSED = _MOE | Capability.COMPRESSED_CACHE
 _KIMI = "KimiK25ForConditionalGeneration"
 _BUILT_IN = (
     _row("LlamaForCausalLM", "llama:Llama"),
@@ -101,6 +108,7 @@ def architectures() -> Mapping[str, Architecture]:
 
 
 def head_names() -> set[str]:
+    """The architectures that hosts rename a config to, when they read it for its draft head."""
     return {row.head_name for row in architectures().values() if row.head_name}
 
 

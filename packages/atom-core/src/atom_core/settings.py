@@ -9,6 +9,8 @@ _FALSE = ("0", "false", "no", "off")
 
 @dataclass(frozen=True)
 class Settings:
+    """One field for each variable: ATOM_THREADS is `threads`."""
+
     kernels: str | None = None
     cpu_isa: str | None = None
     threads: int | None = None

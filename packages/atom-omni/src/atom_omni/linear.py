@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
-from atom_core.checkpoint.keeping import Keeper
+from atom_core.checkpoint.sharding import Materializer
 from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.kernels.matrix import Matrix
 from atom_omni.kernels import dense_rows, kernels_on
@@ -41,9 +41,9 @@ def adopt(pipeline: nn.Module) -> list[Any]:
     return layers
 
 
-def quantize(layers: list[Any], keeper: Keeper) -> None:
+def quantize(layers: list[Any], materializer: Materializer) -> None:
     for layer in layers:
-        layer.atom_quantized = keeper.matrix(Matrix(dense_rows(layer.weight)))
+        layer.atom_quantized = materializer.matrix(Matrix(dense_rows(layer.weight)))
         layer.weight = released(layer.weight)
 
 

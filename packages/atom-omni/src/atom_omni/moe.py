@@ -9,7 +9,8 @@ from torch import Tensor
 from vllm.distributed import parallel_state
 
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
-from atom_core.parallel.exchange import Routed, choose_exchange, expert_map
+from atom_core.parallel.choice import choose_exchange
+from atom_core.parallel.exchange import Routed, expert_map
 from atom_core.parallel.groups import Group, Groups, TokenBounds
 from atom_omni.kernels import kernels_on
 
@@ -55,7 +56,7 @@ class FusedExperts:
     """Of one layer. The weights stay the host's."""
 
     def __init__(self, groups: Groups, count: int, chosen: int, routing: Routing, device: torch.device) -> None:
-        self.own = groups.expert_list.share(count, "experts")
+        self.own = groups.expert_ep.share(count, "experts")
         self._groups, self._count, self._chosen, self._routing = groups, count, chosen, routing
         self._exchange = choose_exchange(groups, device, count, chosen)
         self._table: tuple[list[int], ExpertTable] | None = None

@@ -8,7 +8,7 @@ from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedM
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 
-from atom_core.checkpoint.keeping import Keeper
+from atom_core.checkpoint.sharding import Materializer
 from atom_core.errors import UnsupportedError
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Expert, Routing
@@ -54,7 +54,7 @@ class AtomMoERunner(MoERunner):
             refused.append("quantized or biased experts")
         if config.activation.value != "silu":
             refused.append(f"the activation {config.activation.value}")
-        if config.tp_size != groups.expert_width.size:
+        if config.tp_size != groups.expert_tp.size:
             refused.append("DP without --enable-expert-parallel")
         if layer.expert_map is not None and (layer.expert_map >= 0).nonzero()[:, 0].tolist() != list(self._fused.own):
             refused.append("any placement of experts but linear")
@@ -67,8 +67,8 @@ class AtomMoERunner(MoERunner):
         stacks = zip(self.routed_experts.w13_weight, self.routed_experts.w2_weight, strict=True)
         return [Expert(*map(Matrix, (*gate_up.chunk(2), down))) for gate_up, down in stacks]
 
-    def atom_quantize(self, keeper: Keeper) -> None:
-        layer, self._quantized = self.routed_experts, [Expert(*map(keeper.matrix, one)) for one in self._experts()]
+    def atom_quantize(self, materializer: Materializer) -> None:
+        layer, self._quantized = self.routed_experts, [Expert(*map(materializer.matrix, one)) for one in self._experts()]
         layer.w13_weight, layer.w2_weight = released(layer.w13_weight), released(layer.w2_weight)
 
     def forward(self, hidden_states: Tensor, router_logits: Tensor) -> Tensor:

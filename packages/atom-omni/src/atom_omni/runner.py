@@ -5,7 +5,7 @@ from vllm_omni.diffusion.offloader.module_collector import ModuleDiscovery
 from vllm_omni.diffusion.worker.diffusion_model_runner import DiffusionModelRunner
 
 from atom_core import backbone
-from atom_core.checkpoint.keeping import Keeper
+from atom_core.checkpoint.sharding import Materializer
 from atom_core.errors import UnsupportedError
 from atom_core.settings import Settings
 from atom_omni import hidream, linear, patches
@@ -35,11 +35,11 @@ class AtomModelRunner(DiffusionModelRunner):
 
     def _quantize(self, layers: list[Any]) -> None:
         """Only the transformers, and not their routers."""
-        keeper = Keeper(lambda weight: weight, kernels_on(self.device))
+        materializer = Materializer(lambda weight: weight, kernels_on(self.device))
         modules = {
             module: name for dit in ModuleDiscovery.discover(self.pipeline).dits for name, module in dit.named_modules()
         }
-        linear.quantize([layer for layer in layers if not modules.get(layer, ".gate").endswith(".gate")], keeper)
+        linear.quantize([layer for layer in layers if not modules.get(layer, ".gate").endswith(".gate")], materializer)
         for module in modules:
             if hasattr(module, "atom_quantize"):
-                module.atom_quantize(keeper)
+                module.atom_quantize(materializer)

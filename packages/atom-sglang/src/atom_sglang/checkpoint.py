@@ -54,13 +54,13 @@ def _describe_caches(config: Any, every: list[CacheSpec]) -> None:
     config.atom_has_state = len(specs) < len(every)
     if config.atom_has_state:
         _describe_state(config, every)
-    if len({(spec.kind, spec.heads, spec.widths) for spec in specs}) != 1:
+    if len({(spec.kind, spec.num_kv_heads, spec.widths) for spec in specs}) != 1:
         raise UnsupportedError(
             "ATOM cannot make SGLang allocate this model's caches, which differ in shape. Serve it with atom-vllm."
         )
     first = specs[0]
     config.num_hidden_layers = config.num_attention_layers = len(every)
-    config.get_num_kv_heads = config.get_swa_num_kv_heads = _Constant(first.heads)
+    config.get_num_kv_heads = config.get_swa_num_kv_heads = _Constant(first.num_kv_heads)
     if first.kind == "latent":
         # SGLang only adds these two up.
         config.attention_arch, config.kv_lora_rank, config.qk_rope_head_dim = AttentionArch.MLA, first.widths[0], 0

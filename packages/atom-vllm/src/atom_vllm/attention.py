@@ -110,13 +110,13 @@ class PlanBuilder(AttentionMetadataBuilder):
         self.page_size: int = kv_cache_spec.block_size
         (plan,) = set(layers[0].model.new_plans(layer_names, self.page_size).values())
         self.plan: CachePlan = plan
-        self.tentative: torch.Tensor | None = None
+        self.has_drafts: torch.Tensor | None = None
         """Of the next step alone. vLLM's metadata does not say which requests have drafts."""
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> CachePlan:
-        step, tentative, self.tentative = common_attn_metadata, self.tentative, None
+        step, has_drafts, self.has_drafts = common_attn_metadata, self.has_drafts, None
         self.batch = PagedBatch(
-            step.query_start_loc, step.seq_lens, step.block_table_tensor, step.slot_mapping, tentative
+            step.query_start_loc, step.seq_lens, step.block_table_tensor, step.slot_mapping, has_drafts
         )
         self.plan.update(self.batch)
         return self.plan

@@ -48,7 +48,7 @@ def describe_cache(spec: "CacheSpec", block_size: int, page_bytes: int | None) -
 
     shape = {
         "block_size": block_size,
-        "num_kv_heads": spec.heads,
+        "num_kv_heads": spec.num_kv_heads,
         "head_size": spec.widths[0],
         "head_size_v": sum(spec.widths[1:]),
         "dtype": spec.dtype,

@@ -61,7 +61,7 @@ class AtomModel(nn.Module):
         self.step = Step(ids, positions, context.attn_metadata, embeddings, across_dp)
         if context.attn_metadata is None:
             # vLLM is measuring a GPU's memory before any cache exists. The loader's rehearsal has taken ATOM's.
-            hidden = self.core.context.buffer("residual", len(ids), self.core.hidden_size).zero_()
+            hidden = self.core.context.buffers.residual(len(ids), self.core.hidden_size).zero_()
         else:
             hidden = self.core(self.step)
         return hidden if self.core.context.groups.is_last_stage else IntermediateTensors({_STREAM: hidden})

@@ -63,7 +63,7 @@ class Proposer(BaseSpeculator):
     ) -> Tensor:
         """[requests, count], padded with -1."""
         model: AtomModel = self.runner.model
-        model.core.settle(attn_metadata, num_rejected)
+        model.core.commit_accepted(attn_metadata, num_rejected)
         drafts = np.full((input_batch.num_reqs, self.count), -1)
         generating = np.flatnonzero(num_sampled.numpy() * (not dummy_run))
         self.fill(drafts, generating, input_batch, last_hidden_states, num_rejected.numpy())
@@ -112,7 +112,7 @@ class HeadProposer(Proposer):
         following = np.roll(batch.input_ids.numpy()[: len(hidden)], -1).clip(min=0)
         following[ends - 1] = states.next_prefill_tokens.numpy().reshape(-1, states.max_num_reqs)[0, rows].clip(min=0)
         following[lasts] = states.last_sampled_tokens.numpy()[rows[generating], 0]
-        hidden = core(replace(step, token_ids=torch.from_numpy(following), embeddings=None, prior=core.carried(hidden)))
+        hidden = core(replace(step, token_ids=torch.from_numpy(following), embeddings=None, prior_hidden=core.hidden_for_draft(hidden)))
 
         positions, lengths = step.positions[..., lasts], (batch.seq_lens.numpy()[: len(rows)] - rejected)[generating]
         room = self._room(rows[generating])
@@ -123,10 +123,10 @@ class HeadProposer(Proposer):
             # Under DP every rank takes every pass, even with no tokens.
             if done + 1 == self.count or not (going.any() or core.context.groups.dp.size > 1):
                 break
-            prior, positions = core.carried(hidden)[lasts[going]], positions[..., going] + 1
+            prior, positions = core.hidden_for_draft(hidden)[lasts[going]], positions[..., going] + 1
             generating, lengths, room, lasts = generating[going], lengths[going], room[going], np.arange(going.sum())
             self._plan(generating, lengths + done + 1)
-            hidden = core(Step(torch.from_numpy(drafts[generating, done]), positions, step.plans, prior=prior))
+            hidden = core(Step(torch.from_numpy(drafts[generating, done]), positions, step.plans, prior_hidden=prior))
 
     @property
     def _builder(self) -> Any:

@@ -17,7 +17,7 @@ def planned(vllm_config: Any) -> Groups:
     vllm_config.additional_config.setdefault(_ENGINES_HERE, max(1, parallel.data_parallel_size_local))
     tp, dp, pcp = parallel.tensor_parallel_size, parallel.data_parallel_size, parallel.prefill_context_parallel_size
     stages = _stage_layers(vllm_config)
-    Groups(pp=Group(0, len(stages)), stage_layers=stages).own_layers(sum(stages))
+    Groups(pp=Group(0, len(stages)), stage_layers=stages).local_layers(sum(stages))
     return Groups.planned(tp=tp, dp=dp, pcp=pcp, expert_shards=tp * dp * pcp if parallel.enable_expert_parallel else 1)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from vllm.config.multimodal import VideoDummyOptions
 
 from atom_core.errors import UnsupportedError
-from atom_core.runtime.state import MOST_TENTATIVE
+from atom_core.runtime.state import MAX_VERIFIED_TOKENS
 from atom_vllm import compat
 
 MERGE_LORA = "Merge the adapter into its base model with PEFT's merge_and_unload(), and serve the result."
@@ -125,8 +125,8 @@ def check_speculation(options: Mapping[str, Any]) -> None:
             f"ATOM does not support speculative decoding with {', '.join(others)}. "
             "Leave that out of --speculative-config."
         )
-    if (options.get("num_speculative_tokens") or 0) >= MOST_TENTATIVE:
-        raise UnsupportedError(f"ATOM supports a num_speculative_tokens of at most {MOST_TENTATIVE - 1}. Use fewer.")
+    if (options.get("num_speculative_tokens") or 0) >= MAX_VERIFIED_TOKENS:
+        raise UnsupportedError(f"ATOM supports a num_speculative_tokens of at most {MAX_VERIFIED_TOKENS - 1}. Use fewer.")
 
 
 def restrict_media(multimodal_config: Any) -> None:

@@ -37,9 +37,9 @@ class AtomRunner(GPUModelRunner):
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
         batch = super().prepare_inputs(*args, **kwargs)
         if batch.num_draft_tokens:
-            tentative = torch.from_numpy(batch.num_draft_tokens_per_req > 0)
+            has_drafts = torch.from_numpy(batch.num_draft_tokens_per_req > 0)
             for layer in self.model.caches.values():
-                layer.builder.tentative = tentative
+                layer.builder.has_drafts = has_drafts
         return batch
 
     def _init_kv_zero_meta(self) -> None:

@@ -8,10 +8,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_HUGE_PAGE, _SLAB, _CACHE_LINE = 2 << 20, 256 << 20, 64
+_HUGE_PAGE = 2 << 20
+_SLAB = 256 << 20
+_CACHE_LINE = 64
 
 
 class Arena:
+    """Hands out uninitialized tensors from large slabs. A slab is freed with the last tensor in it."""
+
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
@@ -24,5 +28,6 @@ class Arena:
                 slab.madvise(mmap.MADV_HUGEPAGE)
             whole = torch.frombuffer(slab, dtype=torch.uint8)
             self._free = whole[-whole.data_ptr() % _HUGE_PAGE :]
-        taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+        taken = self._free[:size]
+        self._free = self._free[size + -size % _CACHE_LINE :]
         return taken.view(dtype).view(tuple(shape))

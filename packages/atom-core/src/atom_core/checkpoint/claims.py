@@ -13,7 +13,8 @@ Shape = tuple[int, ...]
 Fetch = Callable[[str], Tensor]
 """A claimed tensor by its name, at bind time."""
 
-_MOST_NAMED, _MOST_COLLECTED = 5, 10_000
+_MAX_NAMED = 5
+_MAX_COLLECTED = 10_000
 
 
 class Claims:
@@ -23,7 +24,7 @@ class Claims:
         self.stored = stored
         self.weight_format = weight_format
         self.taken: set[str] = set()
-        self.cuts: dict[str, Callable[[int], None]] = {}
+        self.shard_checks: dict[str, Callable[[int], None]] = {}
         """By module: raises unless its format lets each rank take that many inputs."""
         self._problems: dict[str, list[str]] = {}
 
@@ -42,7 +43,7 @@ class Claims:
 
     def report(self, kind: str, detail: str) -> None:
         self._problems.setdefault(kind, []).append(detail)
-        if len(self._problems[kind]) >= _MOST_COLLECTED:
+        if len(self._problems[kind]) >= _MAX_COLLECTED:
             raise self.error()
 
     def error(self) -> CheckpointError:
@@ -53,11 +54,12 @@ class Claims:
 
     def problems(self) -> str:
         def some(items: list[str]) -> str:
-            more = f"; and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
-            return "; ".join(items[:_MOST_NAMED]) + more
+            more = f"; and {len(items) - _MAX_NAMED} more" if len(items) > _MAX_NAMED else ""
+            return "; ".join(items[:_MAX_NAMED]) + more
 
         return " ".join(f"{kind}: {some(items)}." for kind, items in self._problems.items())
 
 
 def same_but_for_ones(a: Shape, b: Shape) -> bool:
+    """Whether two shapes are equal once their axes of size 1 are dropped."""
     return [size for size in a if size != 1] == [size for size in b if size != 1]

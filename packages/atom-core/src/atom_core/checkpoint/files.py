@@ -105,6 +105,7 @@ def refuse_adapter(folder: Path) -> None:
 
 
 def no_config(folder: Path) -> CheckpointError:
+    """The refusal of a folder without config.json, with advice for what it holds instead."""
     if any(folder.glob("*.gguf")):
         remedy = _NOT_GGUF
     elif (folder / _MISTRAL_CONFIG).exists():

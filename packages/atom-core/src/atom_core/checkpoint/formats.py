@@ -6,6 +6,7 @@ Only weights are quantized here. Activations and caches keep the model's dtype, 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 import regex
 import torch
@@ -19,6 +20,8 @@ from atom_core.kernels.matrix import BLOCK_UNIT, Encoding
 
 @dataclass(frozen=True)
 class Scheme:
+    """One way to store a quantized matrix: its encoding, and the block of weights that shares a scale."""
+
     encoding: Encoding
     block_rows: int | None = 1
     """None spans the matrix."""
@@ -29,19 +32,25 @@ class Scheme:
 
     @property
     def stored_dtype(self) -> torch.dtype:
-        return self.container or _STORAGE[self.encoding][0]
+        return self.container or _STORAGE[self.encoding].dtype
 
     @property
     def values_per_item(self) -> int:
-        return _STORAGE[self.encoding][1]
+        return _STORAGE[self.encoding].values_per_item
 
 
+class _Storage(NamedTuple):
+    dtype: torch.dtype
+    values_per_item: int
+
+
+# The tensor that checkpoints pack each encoding into.
 _STORAGE = {
-    Encoding.FP8: (torch.float8_e4m3fn, 1),
-    Encoding.INT8: (torch.int8, 1),
-    Encoding.OFFSET_INT8: (torch.int32, 4),
-    Encoding.OFFSET_INT4: (torch.int32, 8),
-    Encoding.FP4: (torch.uint8, 2),
+    Encoding.FP8: _Storage(torch.float8_e4m3fn, values_per_item=1),
+    Encoding.INT8: _Storage(torch.int8, values_per_item=1),
+    Encoding.OFFSET_INT8: _Storage(torch.int32, values_per_item=4),
+    Encoding.OFFSET_INT4: _Storage(torch.int32, values_per_item=8),
+    Encoding.FP4: _Storage(torch.uint8, values_per_item=2),
 }
 _MXFP4 = Scheme(Encoding.FP4, block_columns=32)
 
@@ -99,15 +108,15 @@ def _few(patterns: list[str]) -> list[str]:
 
 
 def _transformers_ignore_list(section: Config) -> Callable[[str], bool]:
-    """An entry is a run of whole components of a module's name, so `gate` does not match `gate_proj`."""
+    """An entry is some consecutive components of a module's name, so `gate` does not match `gate_proj`."""
     entries = section.texts("modules_to_not_convert", []) + section.texts("ignored_layers", [])
-    runs = set(entries)
+    whole_parts = set(entries)
     globs = _few([f"*.{entry}.*" for entry in entries if "*" in entry])
 
     def ignores(module: str) -> bool:
         parts = module.split(".")
         within = (".".join(parts[start:end]) for end in range(len(parts) + 1) for start in range(end))
-        return not runs.isdisjoint(within) or any(fnmatchcase(f".{module}.", glob) for glob in globs)
+        return not whole_parts.isdisjoint(within) or any(fnmatchcase(f".{module}.", glob) for glob in globs)
 
     return ignores
 
@@ -156,7 +165,9 @@ def _compressed_tensors(section: Config) -> WeightFormat:
 
 
 def _compressed_scheme(weights: Config, layout: str) -> Scheme:
-    kind, bits, group = weights.text("type", "int"), weights.integer("num_bits", 8), weights.values.get("group_size")
+    kind = weights.text("type", "int")
+    bits = weights.integer("num_bits", 8)
+    group = weights.values.get("group_size")
     strategy = weights.text("strategy", "tensor" if group is None else "channel" if group == -1 else "group")
     symmetric = weights.flag("symmetric", True)
     if weights.values.get("actorder") in ("group", "dynamic", True):

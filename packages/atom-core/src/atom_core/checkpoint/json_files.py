@@ -26,10 +26,12 @@ def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
 
 
 def unreadable(path: Path, error: OSError) -> CheckpointError:
+    """The refusal of a file that the system would not read."""
     return cannot_load(f"reading {path} failed: {error.strerror}", "Check that it is there, and may be read.")
 
 
 def too_large(subject: str, count: int, things: str, limit: int) -> CheckpointError:
+    """The refusal of something above one of the limits."""
     return cannot_load(
         f"{subject} has {count} {things}, and ATOM reads at most {limit}",
         "No released model needs that many, so it is probably damaged. Download or export it again.",
@@ -37,6 +39,7 @@ def too_large(subject: str, count: int, things: str, limit: int) -> CheckpointEr
 
 
 def read_json(path: Path, max_bytes: int = limits.CONFIG_BYTES) -> dict[str, Any]:
+    """The JSON object in a file."""
     with opened(path) as (file, size):
         if size > max_bytes:
             raise too_large(str(path), size, "bytes", max_bytes)
@@ -51,6 +54,7 @@ def read_json(path: Path, max_bytes: int = limits.CONFIG_BYTES) -> dict[str, Any
 
 
 def parse_json(content: bytes, origin: str, max_items: int, max_containers: int) -> dict[str, Any]:
+    """The JSON object in `content`. Errors call it `origin`."""
     # Parsing costs by the item, which may be only two bytes long. Counting the punctuation is nearly free.
     if (items := content.count(b",")) > max_items:
         raise too_large(origin, items, "items", max_items)

@@ -14,7 +14,8 @@ from atom_core.kernels.matrix import BLOCK_UNIT, Encoding, Matrix
 # What each format appends to the name that the unquantized weight would have.
 _VALUES = ("", "_packed", "_blocks")
 _SCALES = ("_scale", "_scale_inv", "_scales")
-_ZEROS, _SHAPE = "_zero_point", "_shape"
+_ZEROS = "_zero_point"
+_SHAPE = "_shape"
 _POWER_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 
 
@@ -30,8 +31,8 @@ class StoredMatrix:
     zeros: str = ""
     transposed: bool = False
 
-    def check_cut(self, inputs: int) -> None:
-        """Raise unless ranks can each take a run of this many inputs."""
+    def check_shard(self, inputs: int) -> None:
+        """Raise unless ranks can each take a shard of this many inputs."""
         if self.scheme is None or inputs == self.shape[-1]:
             return
         spans_row = (self.scheme.block_columns or self.shape[-1]) >= self.shape[-1]
@@ -50,14 +51,25 @@ class StoredMatrix:
         biases = fetch(self.bias).view(count, rows) if self.bias else [None] * count
         if self.scheme is None:
             weights = (values.mT.contiguous() if self.transposed else values).view(count, rows, columns)
-            return [Matrix(*parts) for parts in zip(weights, biases, strict=True)]
+            return [Matrix(weight, bias) for weight, bias in zip(weights, biases, strict=True)]
 
         grid = (count, *_blocks(self.shape, self.scheme)[-2:])
-        scales = fetch(self.scales).view(grid)
+        packed = values.view(count, rows, -1).view(torch.uint8)
+        scales = _as_bytes(fetch(self.scales).view(grid))
         zeros = _zeros(fetch(self.zeros), self.scheme, grid) if self.zeros else [None] * count
-        stacks = (values.view(count, rows, -1).view(torch.uint8), biases, _as_bytes(scales), zeros)
-        layout = (self.scheme.encoding, columns, self.scheme.block_rows or rows, self.scheme.block_columns or columns)
-        return [Matrix(w, b, s, z, *layout) for w, b, s, z in zip(*stacks, strict=True)]
+        return [
+            Matrix(
+                weight=packed[i],
+                bias=biases[i],
+                scales=scales[i],
+                zeros=zeros[i],
+                encoding=self.scheme.encoding,
+                columns=columns,
+                block_rows=self.scheme.block_rows or rows,
+                block_columns=self.scheme.block_columns or columns,
+            )
+            for i in range(count)
+        ]
 
 
 def stored_name(claims: Claims, stem: str) -> str | None:
@@ -66,6 +78,7 @@ def stored_name(claims: Claims, stem: str) -> str | None:
 
 
 def is_quantized(claims: Claims, stem: str) -> bool:
+    """Whether a matrix is stored, and in another type than a float of 16 or 32 bits."""
     values = stored_name(claims, stem)
     return values is not None and claims.stored[values].dtype not in FLOAT_DTYPES
 
@@ -89,6 +102,7 @@ def claim_matrix(claims: Claims, stem: str, shape: Shape, bias: str | None, tran
     scales = next((stem + suffix for suffix in _SCALES if stem + suffix in claims.stored), stem + _SCALES[0])
 
     def misfits(scheme: Scheme) -> tuple[bool, bool, bool]:
+        """A format may allow several schemes. The nearest to what is stored is the one to check against."""
         scales_fit = scales in claims.stored and same_but_for_ones(claims.stored[scales].shape, _blocks(shape, scheme))
         return (
             stored.shape != _packed(values, shape, scheme),
@@ -110,11 +124,13 @@ def claim_matrix(claims: Claims, stem: str, shape: Shape, bias: str | None, tran
 
 
 def _blocks(shape: Shape, scheme: Scheme) -> Shape:
+    """The shape of the scales."""
     *count, rows, columns = shape
     return (*count, -(-rows // (scheme.block_rows or rows)), -(-columns // (scheme.block_columns or columns)))
 
 
 def _packed(name: str, shape: Shape, scheme: Scheme) -> Shape:
+    """The shape of the stored values."""
     if name.endswith("_blocks"):
         return (*_blocks(shape, scheme), (scheme.block_columns or shape[-1]) // scheme.values_per_item)
     return (*shape[:-1], -(-shape[-1] // scheme.values_per_item))
@@ -135,7 +151,8 @@ def _zeros(stored: Tensor, scheme: Scheme, grid: Shape) -> Tensor:
     if stored.dtype == torch.int8:
         return stored.view(grid)
     # Packed like the values, but down the rows.
-    bits, (count, rows, columns) = 32 // scheme.values_per_item, grid
+    bits = 32 // scheme.values_per_item
+    count, rows, columns = grid
     shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=stored.device)[:, None]
     unsigned: Tensor = stored.view(count, -1, 1, columns) >> shifts & (2**bits - 1)
     return (unsigned.flatten(1, 2)[:, :rows] - (1 << bits - 1)).to(torch.int8)

@@ -1,4 +1,8 @@
-"""Pairs a model's parameters with a checkpoint's tensors, and only then touches the weights."""
+"""Pairs a model's parameters with a checkpoint's tensors, and only then touches the weights.
+
+`plan_load` reads the headers, and has each module claim its tensors. `LoadPlan.bind` maps the files and gives each
+module whole views of them. `sharding.py` then cuts those down to this rank's part.
+"""
 
 import functools
 import logging
@@ -13,10 +17,10 @@ from torch import Tensor, nn
 
 from atom_core.checkpoint.claims import Claims, Fetch
 from atom_core.checkpoint.formats import WeightFormat
-from atom_core.checkpoint.keeping import Keeper, Keeping, keep_all
 from atom_core.checkpoint.mapping import MappedFiles
 from atom_core.checkpoint.matrices import is_quantized
 from atom_core.checkpoint.safetensors import StoredTensor, read_headers
+from atom_core.checkpoint.sharding import Materializer, ShardedModule, shard_model
 from atom_core.checkpoint.watch import FileWatch
 from atom_core.errors import CheckpointError, cannot_load
 from atom_core.kernels.interface import FLOAT_DTYPES, Kernels
@@ -50,7 +54,7 @@ class Loadable(nn.Module):
         return {}
 
 
-class SelfLoading(Keeping):
+class SelfLoading(ShardedModule):
     """A module whose weights may be stored in another form than the parameters that it declares."""
 
     columns: range
@@ -63,16 +67,18 @@ class SelfLoading(Keeping):
 
 @dataclass(frozen=True)
 class LoadPlan:
+    """A model whose every parameter has been matched with stored tensors. No weight has been read yet."""
+
     model: Loadable
     tensors: Mapping[str, StoredTensor]
     binders: Sequence[Binder]
-    cuts: Mapping[str, Callable[[int], None]]
+    shard_checks: Mapping[str, Callable[[int], None]]
     files: Collection[Path]
     """Those of other pipeline stages too, so that the last one can name the cause of what it is handed."""
 
-    def check_division(self, rank: Loadable) -> None:
+    def check_shards(self, rank: Loadable) -> None:
         """Raise unless the weight format can be cut for this rank of the same model."""
-        for path, check in self.cuts.items():
+        for path, check in self.shard_checks.items():
             module = rank.get_submodule(path)
             assert isinstance(module, SelfLoading)
             check(len(module.columns))
@@ -83,7 +89,7 @@ class LoadPlan:
         files = MappedFiles(watch)
         for binder in self.binders:
             binder(lambda name: files.view(self.tensors[name]))
-        _keep(self.model, lambda part: part.to(device))
+        _shard(self.model, lambda shard: shard.to(device))
         watch.check()
         if device.type == "cpu" and not Settings.from_environment().huge_pages:
             self.model.files = watch
@@ -119,24 +125,24 @@ def plan_load(model: Loadable, folder: Path, stored: Mapping[str, StoredTensor] 
         raise claims.error()
     taken = {name: claims.stored[name] for name in claims.taken}
     files = {tensor.file for tensor in claims.stored.values()}
-    plan = LoadPlan(model, taken, binders, claims.cuts, files)
-    plan.check_division(model)
+    plan = LoadPlan(model, taken, binders, claims.shard_checks, files)
+    plan.check_shards(model)
     return plan
 
 
 def bind_random(model: Loadable, device: torch.device, dtype: torch.dtype) -> None:
     """Seeded, unquantized stand-ins for the weights, to measure a model without its checkpoint."""
     generator = torch.Generator(device).manual_seed(0)
-    _keep(
+    _shard(
         model,
-        lambda part: torch.empty(part.shape, dtype=dtype, device=device).uniform_(-0.03, 0.03, generator=generator),
+        lambda shard: torch.empty(shard.shape, dtype=dtype, device=device).uniform_(-0.03, 0.03, generator=generator),
     )
 
 
-def _keep(model: Loadable, adopt: Callable[[Tensor], Tensor]) -> None:
-    keeper = Keeper(adopt, model.kernels)
-    keep_all(model, keeper)
-    model.weight_bytes = keeper.bytes
+def _shard(model: Loadable, materialize: Callable[[Tensor], Tensor]) -> None:
+    materializer = Materializer(materialize, model.kernels)
+    shard_model(model, materializer)
+    model.weight_bytes = materializer.bytes
 
 
 def replace_parts(name: str, renames: Mapping[str, str]) -> str:

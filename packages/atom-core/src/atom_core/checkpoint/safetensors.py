@@ -42,6 +42,8 @@ _DTYPES = {
 
 @dataclass(slots=True)
 class StoredTensor:
+    """A tensor in a file. `offset` counts bytes from the file's start."""
+
     name: str
     file: Path
     offset: int

@@ -43,9 +43,11 @@ def examine() -> dict[str, Any]:
     try:
         kernels, why = _kernels(bool(gpus))
     except (UnavailableError, ValueError) as error:
-        kernels, why = "none", "a setting cannot be met"
+        kernels = "none"
+        why = "a setting cannot be met"
         problems.append((f"{str(error).rstrip('.')}.", "Correct or unset that ATOM_ variable."))
-    hosts, memory = [_host(name, problems) for name in _HOSTS], machine.usable_memory()
+    hosts = [_host(name, problems) for name in _HOSTS]
+    memory = machine.usable_memory()
     problems += [*_variables(), *_aiter()]
     return {
         "atom": metadata.version("atom-core"),
@@ -81,7 +83,9 @@ def _kernels(has_gpu: bool) -> tuple[str, str]:
 
 def _host(host: str, problems: list[Problem]) -> dict[str, Any]:
     adapter, group = _HOSTS[host]
-    version, adapter_version, fits = machine.version_of(host), machine.version_of(adapter), None
+    version = machine.version_of(host)
+    adapter_version = machine.version_of(adapter)
+    fits = None
     if version and not adapter_version:
         problems.append(
             (f"{host} is installed without {adapter}.", f"To serve through it, install packages/{adapter}.")
@@ -136,7 +140,8 @@ def _aiter() -> Iterator[Problem]:
 
 
 def describe(report: dict[str, Any]) -> str:
-    available, total = text.size(report["available_bytes"]), text.size(report["memory_bytes"])
+    available = text.size(report["available_bytes"])
+    total = text.size(report["memory_bytes"])
     lines = {
         "ATOM": f"{report['atom']}, on torch {report['torch']}",
         "CPU": f"{report['cpu']} ({', '.join(report['instruction_sets'])})",

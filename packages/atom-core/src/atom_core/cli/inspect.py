@@ -15,13 +15,15 @@ from atom_core.layers.causal_lm import CausalLM
 from atom_core.parallel.groups import Groups
 from atom_core.standalone.runner import declared_dtype
 
-_MOST_RANKS = 64
+_MAX_RANKS = 64
 
 
 def examine(name: str) -> dict[str, Any]:
     folder = locate(name, weights=False)
     config = Config.read(folder)
-    row, dtype, layouts = registry.find(config.architectures), declared_dtype(config), []
+    row = registry.find(config.architectures)
+    dtype = declared_dtype(config)
+    layouts = []
     backbone = Backbone(device=None)
     model = backbone.build(config, dtype)
     stored = headers_without_weights(name)
@@ -32,14 +34,14 @@ def examine(name: str) -> dict[str, Any]:
         model = backbone.build(config, dtype)
         plan = plan_load(model, folder, stored)
     owned = _bytes_by_module(model, plan.tensors)
-    for ranks in range(1, _MOST_RANKS + 1):
+    for ranks in range(1, _MAX_RANKS + 1):
         try:
             rank = replace(backbone, groups=Groups.planned(tp=ranks)).build(config, dtype)
-            plan.check_division(rank)
+            plan.check_shards(rank)
         except UnsupportedError:
             continue
         specs = rank.cache_specs.values()
-        weights = sum(size * getattr(rank.get_submodule(path), "share", 1) for path, size in owned.items())
+        weights = sum(size * getattr(rank.get_submodule(path), "local_fraction", 1) for path, size in owned.items())
         layouts.append(
             {
                 "tp": ranks,
@@ -66,7 +68,8 @@ def examine(name: str) -> dict[str, Any]:
 
 
 def _bytes_by_module(model: CausalLM, tensors: Mapping[str, StoredTensor]) -> Counter[str]:
-    modules, owned = dict(model.named_modules()), Counter[str]()
+    modules = dict(model.named_modules())
+    owned = Counter[str]()
     for path, tensor in tensors.items():
         while path not in modules:
             path = path.rpartition(".")[0]

@@ -32,15 +32,15 @@ class Rounding:
         # The head may be tied to the embeddings, which stay as they are. So it is rounded once it is loaded.
         head = plain.pop("lm_head.weight", None)
         head_is_plain = head is not None or not any(name.startswith("lm_head.") for name in tensors)
-        self._head_bits = max(bits, model.lm_head.least_bits) if head_is_plain else None
+        self._head_bits = max(bits, model.lm_head.min_bits) if head_is_plain else None
         for path, module in model.named_modules():
-            if isinstance(module, Linear) and module.least_bits <= 8 and f"{path}.weight" in plain:
-                self._bits[plain[f"{path}.weight"]] = max(bits, module.least_bits)
+            if isinstance(module, Linear) and module.min_bits <= 8 and f"{path}.weight" in plain:
+                self._bits[plain[f"{path}.weight"]] = max(bits, module.min_bits)
             elif isinstance(module, Experts):
                 own = (name for name in plain if name.startswith(f"{path}."))
                 for name in (name for name in own if name.endswith((".weight", "_proj"))):
                     self._bits[plain[name]] = bits
-                    if module.gpt_oss_layout and name.endswith("_proj"):
+                    if module.layout.gpt_oss and name.endswith("_proj"):
                         self._inputs_first.add(plain[name])
 
     def round_stored(self, tensors: dict[str, Tensor]) -> None:

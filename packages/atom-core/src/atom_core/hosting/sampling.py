@@ -49,7 +49,8 @@ def draw(scores: Scores, seed: int, position: int) -> int:
     """
     if not np.isfinite(peak := scores.max()):
         return int(scores.argmax())
-    weights, random = np.exp(scores - peak), np.random.default_rng([seed % 2**64, position])
+    weights = np.exp(scores - peak)
+    random = np.random.default_rng([seed % 2**64, position])
 
     def race(entrants: Scores) -> int:
         return int((entrants / np.maximum(random.standard_exponential(len(entrants)), 1e-300)).argmax())

@@ -24,20 +24,20 @@ UNRANKED = -2
 class Capacity(NamedTuple):
     """The most that a step may hold. A back end sizes its plans for this, so that their buffers never move."""
 
-    tokens: int = 1
-    requests: int = 1
-    context: int = 1
+    max_tokens: int = 1
+    max_requests: int = 1
+    max_context: int = 1
 
 
 class LatentShape(NamedTuple):
     """A latent is `rank` channels, from which each head makes `nope` channels of a key and a value, then `rope`
     channels that end every head's key."""
 
-    heads: int
-    rank: int
-    nope: int
-    rope: int
-    value: int
+    num_heads: int
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
 
 
 class Cached(NamedTuple):
@@ -57,12 +57,12 @@ class DeltaGates(NamedTuple):
     step_bias: Tensor
 
 
-class StreamWeights(NamedTuple):
+class HyperConnectionWeights(NamedTuple):
     base: Tensor
     scales: Tensor
     norm_epsilon: float
     epsilon: float
-    rounds: int
+    sinkhorn_iters: int
     """Of Sinkhorn's balancing."""
 
 
@@ -187,7 +187,7 @@ class Kernels(ABC):
     ) -> None:
         """MLA: `attention` over the keys and values that `up` [heads * (nope + value), rank] makes from the cache.
 
-        With `selected`, from `select_rows`, a token reads only those rows.
+        With `selected`, from `indexer_topk`, a token reads only those rows.
         """
 
     @abstractmethod
@@ -228,7 +228,7 @@ class Kernels(ABC):
         """x *= sigmoid(gate), in the shapes of `rms_norm`. The gate may have a width of 1."""
 
     @abstractmethod
-    def select_rows(self, selected: Tensor, queries: Tensor, weights: Tensor, keys: Cached) -> None:
+    def indexer_topk(self, selected: Tensor, queries: Tensor, weights: Tensor, keys: Cached) -> None:
         """The indexer: each token's best rows in rising order, then -1. `selected` is int32 [tokens, most].
 
         A row scores the sum, by weights [tokens, heads], of its rectified products with queries [tokens, heads, width].
@@ -253,7 +253,7 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def pool_runs(self, out: Tensor, values: Cached, gates: Tensor, bias: Tensor) -> None:
+    def compress_tokens(self, out: Tensor, values: Cached, gates: Tensor, bias: Tensor) -> None:
         """Where a token ends a run of `len(bias)`, its values weighted by a softmax of gates + bias. Else zeros.
 
         If they are twice as wide as `out`, it pools the last half of this run with the first half of the run before.
@@ -283,14 +283,14 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def read_streams(
-        self, out: Tensor, mixing: Tensor | None, streams: Tensor, logits: Tensor, weights: StreamWeights
+    def hc_pre(
+        self, out: Tensor, mixing: Tensor | None, streams: Tensor, logits: Tensor, weights: HyperConnectionWeights
     ) -> None:
-        """Hyper-connections: blend streams [tokens, n, width] into one, and fill `mixing` for `update_streams`.
+        """Hyper-connections: blend streams [tokens, n, width] into one, and fill `mixing` for `hc_post`.
 
         `logits` are a projection of the streams before their norm: n of them, or with `mixing` n * (n + 2).
         """
 
     @abstractmethod
-    def update_streams(self, streams: Tensor, update: Tensor, mixing: Tensor) -> None:
+    def hc_post(self, streams: Tensor, update: Tensor, mixing: Tensor) -> None:
         """Each stream becomes a blend of the update and all streams, by its column of mixing [tokens, (n + 1) * n]."""

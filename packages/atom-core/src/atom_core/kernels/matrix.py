@@ -68,7 +68,8 @@ class Matrix(NamedTuple):
         bias = None if start else self.bias
         if self.encoding is Encoding.PLAIN:
             return Matrix(self.weight[:, start:stop], bias)
-        width, per_byte = self.block_columns, self.encoding.values_per_byte
+        width = self.block_columns
+        per_byte = self.encoding.values_per_byte
         within_one = start // width == (stop - 1) // width
         # A cut inside a block leaves narrower blocks, several to one stored scale.
         narrower = width if within_one else math.gcd(width, start)

@@ -17,8 +17,8 @@ class Routing:
     renormalize: bool = True
     """Make the chosen weights sum to 1, before `scale`."""
     scale: float = 1.0
-    groups: int = 1
-    top_groups: int = 1
+    num_groups: int = 1
+    topk_groups: int = 1
     """Only experts of this many groups may be chosen."""
     best_per_group: int = 1
     """A group is ranked by the sum of this many of its best experts."""
@@ -28,9 +28,9 @@ class Routing:
 
 @dataclass(frozen=True)
 class Activation:
-    """`gate * sigmoid(sharpness * gate) * (up + up_offset)`, after capping gate, and up's size, at `limit`."""
+    """`gate * sigmoid(alpha * gate) * (up + up_offset)`, after capping gate, and up's size, at `limit`."""
 
-    sharpness: float = 1.0
+    alpha: float = 1.0
     limit: float = math.inf
     up_offset: float = 0.0
 

@@ -5,37 +5,45 @@ from typing import Literal
 from torch import Tensor
 
 from atom_core.checkpoint.config import Config
-from atom_core.checkpoint.keeping import Keeper, Keeping, keep_parameter
+from atom_core.checkpoint.sharding import Materializer, ShardedModule, shard_parameter
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.linear import Linear, channels, project
-from atom_core.layers.norm import RMSNorm, SplitRMSNorm
+from atom_core.layers.norm import RMSNorm, ShardedRMSNorm
 from atom_core.layers.paged import PagedCache
+from atom_core.parallel.groups import Group
 from atom_core.runtime.cache import CacheSpec
 from atom_core.runtime.step import Step
 
 
-def head_width(config: Config) -> int:
+def head_dim_of(config: Config) -> int:
+    """As given, or else the hidden size divided among the heads."""
     return config.integer("head_dim", config.integer("hidden_size") // config.integer("num_attention_heads"))
 
 
 def layer_window(config: Config, layer: int, *, slides_by_default: bool) -> int | None:
     """The window of one layer. Where the config has `layer_types`, they say which layers slide."""
-    kinds = ("full_attention", "sliding_attention")
-    slides = config.per_layer("layer_types", layer, kinds, kinds[slides_by_default]) == "sliding_attention"
-    return config.integer("sliding_window") if slides and config.has("sliding_window") else None
+    default = "sliding_attention" if slides_by_default else "full_attention"
+    kind = config.per_layer("layer_types", layer, ("full_attention", "sliding_attention"), default)
+    if kind == "sliding_attention" and config.has("sliding_window"):
+        return config.integer("sliding_window")
+    return None
 
 
-def own_heads(context: Context, heads: int, kv_heads: int) -> tuple[range, range]:
-    """This rank's query heads and KV heads. With fewer KV heads than ranks, neighbours hold the same one."""
-    tp = context.groups.tp
-    own = tp.share(heads, "attention heads")
-    if tp.size % kv_heads:
-        return own, tp.share(kv_heads, "KV heads")
-    first = tp.rank * kv_heads // tp.size
-    return own, range(first, first + 1)
+def _local_kv_heads(tp: Group, num_kv_heads: int) -> range:
+    """With fewer KV heads than ranks, neighbours hold the same one."""
+    if tp.size % num_kv_heads:
+        return tp.share(num_kv_heads, "KV heads")
+    first = tp.rank * num_kv_heads // tp.size
+    return range(first, first + 1)
 
 
-class Attention(Keeping):
+class Attention(ShardedModule):
+    """Causal GQA (Ainslie et al., 2023) with RoPE over a paged cache, from and to [tokens, hidden_size].
+
+    `qk_norm` normalizes queries and keys head by head, or over all heads at once. `sinks` adds a learned score to
+    each head's softmax. If `gated`, `q_proj` follows each head's query with a sigmoid gate for that head's output.
+    """
+
     def __init__(
         self,
         config: Config,
@@ -50,61 +58,68 @@ class Attention(Keeping):
         gated: bool = False,
         norm: type[RMSNorm] = RMSNorm,
     ) -> None:
-        """`qk_norm` normalizes queries and keys head by head, or over all heads at once.
-
-        If `gated`, each head's query is followed by a gate for its output.
-        """
         super().__init__()
-        hidden, heads, width = config.integer("hidden_size"), config.integer("num_attention_heads"), head_width(config)
-        kv_heads = config.integer("num_key_value_heads", heads)
-        if heads % kv_heads:
-            raise config.invalid("num_key_value_heads", f"must divide the {heads} attention heads")
+        hidden_size = config.integer("hidden_size")
+        num_heads = config.integer("num_attention_heads")
+        head_dim = head_dim_of(config)
+        num_kv_heads = config.integer("num_key_value_heads", num_heads)
+        if num_heads % num_kv_heads:
+            raise config.invalid("num_key_value_heads", f"must divide the {num_heads} attention heads")
+
         self.context = context
-        self.own, own_kv = own_heads(context, heads, kv_heads)
-        self.head_counts = (len(self.own), len(own_kv), len(own_kv))
-        query_rows, kv_rows = channels(self.own, width), channels(own_kv, width)
-        self.q_proj = Linear(
-            hidden, heads * width * (1 + gated), qkv_bias, rows=channels(self.own, width * (1 + gated))
-        )
-        self.k_proj = Linear(hidden, kv_heads * width, qkv_bias, rows=kv_rows)
-        self.v_proj = Linear(hidden, kv_heads * width, qkv_bias, rows=kv_rows)
-        self.o_proj = Linear(heads * width, hidden, output_bias, columns=query_rows)
-        self.qk_norm, self.gated = qk_norm, gated
-        if qk_norm:
-            epsilon = config.number("rms_norm_eps")
-            self.q_norm, self.k_norm = (
-                SplitRMSNorm(context, count * width, epsilon, rows)
-                if qk_norm == "whole"
-                else norm(context, width, epsilon)
-                for count, rows in ((heads, query_rows), (kv_heads, kv_rows))
-            )
-        self.sinks = declare_weight(heads) if sinks else None
-        self.scale = scale or width**-0.5
-        self.cache = PagedCache(
-            context, len(self.own), CacheSpec("kv", len(own_kv), (width, width), context.dtype, window)
-        )
+        self.head_dim = head_dim
+        self.local_heads = context.groups.tp.share(num_heads, "attention heads")
+        self.local_kv_heads = _local_kv_heads(context.groups.tp, num_kv_heads)
+        self.qk_norm = qk_norm
+        self.gated = gated
+        self.scale = scale or head_dim**-0.5
 
-    def keep(self, keeper: Keeper) -> None:
+        q_channels = channels(self.local_heads, head_dim)
+        kv_channels = channels(self.local_kv_heads, head_dim)
+        q_proj_dim = 2 * head_dim if gated else head_dim
+        self.q_proj = Linear(hidden_size, num_heads * q_proj_dim, qkv_bias, rows=channels(self.local_heads, q_proj_dim))
+        self.k_proj = Linear(hidden_size, num_kv_heads * head_dim, qkv_bias, rows=kv_channels)
+        self.v_proj = Linear(hidden_size, num_kv_heads * head_dim, qkv_bias, rows=kv_channels)
+        self.o_proj = Linear(num_heads * head_dim, hidden_size, output_bias, columns=q_channels)
+        if qk_norm == "head":
+            self.q_norm = norm(context, head_dim, config.number("rms_norm_eps"))
+            self.k_norm = norm(context, head_dim, config.number("rms_norm_eps"))
+        elif qk_norm == "whole":
+            self.q_norm = ShardedRMSNorm(context, num_heads * head_dim, config.number("rms_norm_eps"), q_channels)
+            self.k_norm = ShardedRMSNorm(context, num_kv_heads * head_dim, config.number("rms_norm_eps"), kv_channels)
+        self.sinks = declare_weight(num_heads) if sinks else None
+        spec = CacheSpec("kv", len(self.local_kv_heads), (head_dim, head_dim), context.dtype, window)
+        self.cache = PagedCache(context, len(self.local_heads), spec)
+
+    def shard(self, materializer: Materializer) -> None:
         if self.sinks is not None:
-            keep_parameter(self, "sinks", keeper, self.own)
+            shard_parameter(self, "sinks", materializer, self.local_heads)
 
-    def forward(self, x: Tensor, angles: Tensor, step: Step) -> Tensor:
+    def forward(self, x: Tensor, cos_sin: Tensor, step: Step) -> Tensor:
         context = self.context
-        projected = project(context, "qkv", x, self.q_proj, self.k_proj, self.v_proj)
-        count, kv_count, _ = self.head_counts
-        heads = projected.unflatten(1, (count * (1 + self.gated) + 2 * kv_count, -1))
-        queries, keys, values = heads.split([count * (1 + self.gated), kv_count, kv_count], dim=1)
-        queries, gates = queries[:, :: 1 + self.gated], queries[:, 1::2]
+        kernels = context.kernels
+        num_kv_heads = len(self.local_kv_heads)
+        qkv = project(context, context.buffers.qkv, x, self.q_proj, self.k_proj, self.v_proj)
+        qkv = qkv.unflatten(1, (-1, self.head_dim))
+        queries, keys, values = qkv.tensor_split([-2 * num_kv_heads, -num_kv_heads], dim=1)
+        gates = None
+        if self.gated:
+            gates = queries[:, 1::2]
+            queries = queries[:, ::2]
+
         if self.qk_norm:
-            for norm, rows in ((self.q_norm, queries), (self.k_norm, keys)):
-                norm.in_place(rows.flatten(1) if self.qk_norm == "whole" else rows)
-        for rotating in (queries, keys) if self.gated else [heads[:, : count + kv_count]]:
-            context.kernels.rope(rotating, angles)
+            self.q_norm.in_place(queries.flatten(1) if self.qk_norm == "whole" else queries)
+            self.k_norm.in_place(keys.flatten(1) if self.qk_norm == "whole" else keys)
+        if self.gated:
+            kernels.rope(queries, cos_sin)
+            kernels.rope(keys, cos_sin)
+        else:  # they lie side by side, so one op rotates both
+            kernels.rope(qkv[:, :-num_kv_heads], cos_sin)
 
         plan = self.cache.write(step, keys, values)
-        cached_keys, cached_values = self.cache.tensors
-        out = context.buffer("attended", *queries.shape)
-        context.kernels.attention(out, queries, cached_keys, cached_values, plan, self.scale, self.sinks)
-        if self.gated:
-            context.kernels.sigmoid_gate(out, gates)
-        return context.sum_over_tp(project(context, "update", out.flatten(1), self.o_proj))
+        key_cache, value_cache = self.cache.tensors
+        out = context.buffers.attention_out(*queries.shape)
+        kernels.attention(out, queries, key_cache, value_cache, plan, self.scale, self.sinks)
+        if gates is not None:
+            kernels.sigmoid_gate(out, gates)
+        return context.sum_over_tp(project(context, context.buffers.update, out.flatten(1), self.o_proj))

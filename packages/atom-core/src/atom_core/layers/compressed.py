@@ -1,13 +1,16 @@
-"""Attention to a window of recent tokens, and to older ones pooled into rows."""
+"""DeepSeek-V4's attention: to a window of recent tokens, and to older ones compressed into one row for each block."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.checkpoint.keeping import Keeper, Keeping, keep_parameter
+from atom_core.checkpoint.sharding import Materializer, ShardedModule, shard_parameter
 from atom_core.kernels.interface import Cached
 from atom_core.layers.context import Context, declare_weight
-from atom_core.layers.linear import Linear, PartedLinear, channels, project
+from atom_core.layers.linear import Linear, MergedLinear, channels, project
 from atom_core.layers.norm import RMSNorm
 from atom_core.layers.paged import PagedCache
 from atom_core.layers.rope import Rope
@@ -15,131 +18,199 @@ from atom_core.runtime.cache import CacheSpec
 from atom_core.runtime.step import CachePlan, Step
 
 
-class Angles(nn.Module):
-    """For one kind of layer: at each token, to undo those, and at the first token of the run that it ends."""
+class Rotations(NamedTuple):
+    """Cosines and sines, each [tokens, 2, pairs]."""
+
+    at_token: Tensor
+    inverse: Tensor
+    """Undoes `at_token`. Keys are also the values here, so the output comes out rotated."""
+    at_block_start: Tensor
+    """At the first token of the block that this token would end."""
+
+
+class CompressedRope(nn.Module):
+    """The `Rotations` of a step, for the layers that compress blocks of `ratio` tokens."""
 
     def __init__(self, rope: Rope, ratio: int) -> None:
         super().__init__()
-        self.rope, self.ratio, self.backwards = rope, ratio, -rope.frequencies
+        self.rope = rope
+        self.ratio = ratio
+        self._inverse_frequencies = -rope.frequencies
+        self._buffer = rope.context.buffers.new(torch.float32)
 
-    def forward(self, positions: Tensor) -> Tensor:
-        context, forwards = self.rope.context, self.rope.frequencies
-        starts = context.buffer("run_starts", len(positions), dtype=torch.int64)
-        context.kernels.call(lambda: torch.sub(positions, self.ratio - 1, out=starts))
-        angles = context.buffer(f"angles {self.ratio}", len(positions), 3, 2, len(forwards), dtype=torch.float32)
-        for i, turn in enumerate([(positions, forwards), (positions, self.backwards), (starts, forwards)]):
-            context.kernels.rope_angles(angles[:, i], *turn, self.rope.scale)
-        return angles
+    def forward(self, positions: Tensor) -> Rotations:
+        rope = self.rope
+        kernels = rope.context.kernels
+        block_starts = rope.context.buffers.block_starts(len(positions))
+        kernels.call(lambda: torch.sub(positions, self.ratio - 1, out=block_starts))
+        rotations = Rotations(*self._buffer(len(positions), 3, 2, len(rope.frequencies)).unbind(1))
+        kernels.rope_angles(rotations.at_token, positions, rope.frequencies, rope.scale)
+        kernels.rope_angles(rotations.inverse, positions, self._inverse_frequencies, rope.scale)
+        kernels.rope_angles(rotations.at_block_start, block_starts, rope.frequencies, rope.scale)
+        return rotations
 
 
-def _rotate_tail(context: Context, x: Tensor, angles: Tensor) -> None:
-    context.kernels.rope(x[..., -2 * angles.shape[-1] :], angles, interleaved=True)
+def _rotate_last_channels(context: Context, x: Tensor, cos_sin: Tensor) -> None:
+    rotary_dim = 2 * cos_sin.shape[-1]
+    context.kernels.rope(x[..., -rotary_dim:], cos_sin, interleaved=True)
 
 
 class Compressor(nn.Module):
-    def __init__(self, config: Config, context: Context, width: int, ratio: int, overlaps: bool) -> None:
-        super().__init__()
-        self.context, self.width = context, width
-        self.kv_proj, self.gate_proj = (Linear(config.integer("hidden_size"), width * (1 + overlaps)) for _ in range(2))
-        self.position_bias = declare_weight(ratio, width * (1 + overlaps))
-        self.kv_norm = RMSNorm(context, width, config.number("rms_norm_eps"))
+    """Pools each block of `ratio` tokens into a row of `head_dim`, by a learned softmax for each channel.
 
-    def forward(self, out: Tensor, recent: Tensor, plan: CachePlan, angles: Tensor) -> None:
-        values, gates = recent.chunk(2, dim=-1)
-        self.context.kernels.pool_runs(out[:, 0], Cached(values, plan), gates, self.position_bias)
+    If it `overlaps`, a row also draws on the block before, through projections of twice the width.
+    """
+
+    def __init__(self, config: Config, context: Context, head_dim: int, ratio: int, overlaps: bool) -> None:
+        super().__init__()
+        hidden_size = config.integer("hidden_size")
+        self.context = context
+        self.head_dim = head_dim
+        self.projected_dim = 2 * head_dim if overlaps else head_dim
+        self.kv_proj = Linear(hidden_size, self.projected_dim)
+        self.gate_proj = Linear(hidden_size, self.projected_dim)
+        self.position_bias = declare_weight(ratio, self.projected_dim)
+        self.kv_norm = RMSNorm(context, head_dim, config.number("rms_norm_eps"))
+
+    def forward(self, out: Tensor, pending: Tensor, plan: CachePlan, cos_sin: Tensor) -> None:
+        """`pending` is the cache of both projections. A token that ends a block gets its row in `out`."""
+        values, gates = pending.chunk(2, dim=-1)
+        self.context.kernels.compress_tokens(out[:, 0], Cached(values, plan), gates, self.position_bias)
         self.kv_norm.in_place(out)
-        _rotate_tail(self.context, out, angles)
+        _rotate_last_channels(self.context, out, cos_sin)
 
 
 class CompressedIndexer(nn.Module):
+    """Chooses the compressed rows that each token attends to, by keys from a compressor of its own."""
+
     def __init__(self, config: Config, context: Context, ratio: int) -> None:
         super().__init__()
-        heads, width, self.selects = map(config.integer, ("index_n_heads", "index_head_dim", "index_topk"))
+        num_heads = config.integer("index_n_heads")
         self.context = context
-        self.compressor = Compressor(config, context, width, ratio, overlaps=True)
-        self.q_b_proj = Linear(config.integer("q_lora_rank"), heads * width)
-        self.weights_proj = Linear(config.integer("hidden_size"), heads, least_bits=16)
+        self.head_dim = config.integer("index_head_dim")
+        self.index_topk = config.integer("index_topk")
+        self.compressor = Compressor(config, context, self.head_dim, ratio, overlaps=True)
+        self.q_b_proj = Linear(config.integer("q_lora_rank"), num_heads * self.head_dim)
+        self.weights_proj = Linear(config.integer("hidden_size"), num_heads, min_bits=16)
 
-    def forward(self, x: Tensor, low_rank: Tensor, angles: Tensor, keys: Cached) -> Tensor:
+    def forward(self, x: Tensor, q_latent: Tensor, cos_sin: Tensor, keys: Cached) -> Tensor:
         context = self.context
-        queries = project(context, "index_queries", low_rank, self.q_b_proj).unflatten(1, (-1, self.compressor.width))
-        _rotate_tail(context, queries, angles)
-        selected = context.buffer("selected", len(x), self.selects, dtype=torch.int32)
-        weights = project(context, "index_weights", x, self.weights_proj, dtype=torch.float32)
-        context.kernels.select_rows(selected, queries, weights, keys)
-        return selected
+        queries = project(context, context.buffers.index_queries, q_latent, self.q_b_proj)
+        queries = queries.unflatten(1, (-1, self.head_dim))
+        _rotate_last_channels(context, queries, cos_sin)
+        head_weights = project(context, context.buffers.index_weights, x, self.weights_proj)
+        topk_indices = context.buffers.topk_indices(len(x), self.index_topk)
+        context.kernels.indexer_topk(topk_indices, queries, head_weights, keys)
+        return topk_indices
 
 
-class CompressedAttention(Keeping):
-    """What the compressors have yet to pool lies beside the window's keys, so a prefix hit finds it too."""
+class CompressedAttention(ShardedModule):
+    """Multi-query attention whose keys are also its values, from and to [tokens, hidden_size].
+
+    A `ratio` of 0 leaves only the window. If `indexed`, a token reads only the compressed rows that an indexer chooses.
+    What the compressors have yet to pool lies in `recent`, beside the window's keys, so a prefix hit finds it too.
+    """
 
     def __init__(self, config: Config, context: Context, ratio: int, indexed: bool) -> None:
-        """A `ratio` of 0 leaves only the window."""
         super().__init__()
-        keys = ("hidden_size", "num_attention_heads", "head_dim", "q_lora_rank", "o_groups", "o_lora_rank")
-        hidden, heads, width, query_rank, groups, output_rank = map(config.integer, keys)
-        if heads % groups:
-            raise config.invalid("o_groups", f"must divide the {heads} attention heads")
-        own_groups = context.groups.tp.share(groups, "groups of attention heads")
-        self.context, self.own, self.width, self.ratio = context, channels(own_groups, heads // groups), width, ratio
-        self.window, self.epsilon = config.integer("sliding_window"), config.number("rms_norm_eps")
-        self.q_a_proj, self.q_a_norm = Linear(hidden, query_rank), RMSNorm(context, query_rank, self.epsilon)
-        self.q_b_proj = Linear(query_rank, heads * width, rows=channels(self.own, width))
-        self.kv_proj, self.kv_norm = Linear(hidden, width), RMSNorm(context, width, self.epsilon)
-        each = [channels(range(group, group + 1), output_rank) for group in own_groups]
-        self.o_a_proj = PartedLinear(heads * width // groups, groups * output_rank, each)
-        self.o_b_proj = Linear(groups * output_rank, hidden, columns=channels(own_groups, output_rank))
-        self.sinks, self.ones = declare_weight(heads), torch.ones(width, device=context.device)
+        hidden_size = config.integer("hidden_size")
+        num_heads = config.integer("num_attention_heads")
+        head_dim = config.integer("head_dim")
+        q_lora_rank = config.integer("q_lora_rank")
+        o_groups = config.integer("o_groups")
+        o_lora_rank = config.integer("o_lora_rank")
+        if num_heads % o_groups:
+            raise config.invalid("o_groups", f"must divide the {num_heads} attention heads")
+        local_groups = context.groups.tp.share(o_groups, "groups of attention heads")
 
-        self.compressor = Compressor(config, context, width, ratio, overlaps=indexed) if ratio else None
+        self.context = context
+        self.local_heads = channels(local_groups, num_heads // o_groups)
+        self.head_dim = head_dim
+        self.ratio = ratio
+        self.window = config.integer("sliding_window")
+        self.epsilon = config.number("rms_norm_eps")
+
+        self.q_a_proj = Linear(hidden_size, q_lora_rank)
+        self.q_a_norm = RMSNorm(context, q_lora_rank, self.epsilon)
+        self.q_b_proj = Linear(q_lora_rank, num_heads * head_dim, rows=channels(self.local_heads, head_dim))
+        self.kv_proj = Linear(hidden_size, head_dim)
+        self.kv_norm = RMSNorm(context, head_dim, self.epsilon)
+        rows_by_group = [range(group * o_lora_rank, (group + 1) * o_lora_rank) for group in local_groups]
+        self.o_a_proj = MergedLinear(num_heads * head_dim // o_groups, o_groups * o_lora_rank, rows_by_group)
+        self.o_b_proj = Linear(o_groups * o_lora_rank, hidden_size, columns=channels(local_groups, o_lora_rank))
+        self.sinks = declare_weight(num_heads)
+        self._q_norm_weight = torch.ones(head_dim, device=context.device)  # that norm has no weight of its own
+
+        self.compressor = Compressor(config, context, head_dim, ratio, overlaps=indexed) if ratio else None
         self.indexer = CompressedIndexer(config, context, ratio) if indexed else None
-        self.pooling = [one for one in (self.compressor, self.indexer and self.indexer.compressor) if one]
-        self.recent_widths = [width, *(2 * one.kv_proj.outputs for one in self.pooling)]
-        kept = max(self.window, ratio * (1 + indexed))
-        self.recent = PagedCache(context, 1, CacheSpec("latent", 1, (sum(self.recent_widths),), context.dtype, kept))
+        self._compressors = [self.compressor] if self.compressor else []
+        if self.indexer:
+            self._compressors.append(self.indexer.compressor)
+
+        self._recent_widths = [head_dim, *(2 * compressor.projected_dim for compressor in self._compressors)]
+        pending_tokens = 2 * ratio if indexed else ratio
+        self.recent = self._new_cache(self._recent_widths, window=max(self.window, pending_tokens))
+        self._older_widths = [compressor.head_dim for compressor in self._compressors]
         if ratio:
-            older = (sum(one.width for one in self.pooling),)
-            self.older = PagedCache(context, 1, CacheSpec("latent", 1, older, context.dtype, tokens_per_row=ratio))
+            self.older = self._new_cache(self._older_widths, tokens_per_row=ratio)
 
-    def keep(self, keeper: Keeper) -> None:
-        keep_parameter(self, "sinks", keeper, self.own)
+    def shard(self, materializer: Materializer) -> None:
+        shard_parameter(self, "sinks", materializer, self.local_heads)
 
-    def forward(self, x: Tensor, angles: dict[int, Tensor], step: Step) -> Tensor:
-        context, (here, back, at_start) = self.context, angles[self.ratio].unbind(1)
-        unpooled = (linear for one in self.pooling for linear in (one.kv_proj, one.gate_proj))
-        projected = project(context, "qkv", x, self.q_a_proj, self.kv_proj, *unpooled)
-        low_rank, rows = projected[:, : self.q_a_proj.outputs], projected[:, None, self.q_a_proj.outputs :]
-        self.q_a_norm.in_place(low_rank)
-        queries = project(context, "queries", low_rank, self.q_b_proj).unflatten(1, (len(self.own), self.width))
-        context.kernels.rms_norm(queries, queries, self.ones, self.epsilon)
-        self.kv_norm.in_place(rows[..., : self.width])
-        for rotating in (queries, rows[..., : self.width]):
-            _rotate_tail(context, rotating, here)
+    def forward(self, x: Tensor, rotations_by_ratio: Mapping[int, Rotations], step: Step) -> Tensor:
+        context = self.context
+        rotations = rotations_by_ratio[self.ratio]
+        to_compress = [linear for each in self._compressors for linear in (each.kv_proj, each.gate_proj)]
+        projected = project(context, context.buffers.qkv, x, self.q_a_proj, self.kv_proj, *to_compress)
+        q_latent = projected[:, : self.q_a_proj.local_out_features]
+        new_rows = projected[:, None, self.q_a_proj.local_out_features :]
+        new_keys = new_rows[..., : self.head_dim]
 
-        plan, older, selected = self.recent.write(step, rows), None, None
-        keys, *raw = self.recent.tensors[0].split_with_sizes(self.recent_widths, dim=-1)
+        self.q_a_norm.in_place(q_latent)
+        queries = project(context, context.buffers.queries, q_latent, self.q_b_proj).unflatten(1, (-1, self.head_dim))
+        context.kernels.rms_norm(queries, queries, self._q_norm_weight, self.epsilon)
+        self.kv_norm.in_place(new_keys)
+        _rotate_last_channels(context, queries, rotations.at_token)
+        _rotate_last_channels(context, new_keys, rotations.at_token)
+        recent_plan = self.recent.write(step, new_rows)
+
+        (recent_rows,) = self.recent.tensors
+        window_keys, *pending = recent_rows.split_with_sizes(self._recent_widths, dim=-1)
+        older = None
+        topk_indices = None
         if self.ratio:
-            pooled, widths = (
-                context.buffer("pooled", len(x), 1, *self.older.spec.widths),
-                [one.width for one in self.pooling],
-            )
-            for compressor, out, recent in zip(self.pooling, pooled.split_with_sizes(widths, -1), raw, strict=True):
-                compressor(out, recent, plan, at_start)
-            older_plan = self.older.write(step, pooled)
-            older, *index = (Cached(part, older_plan) for part in self.older.tensors[0].split_with_sizes(widths, -1))
-            selected = self.indexer(x, low_rank, here, *index) if self.indexer else None
+            older, *index_keys = self._compress(step, pending, recent_plan, rotations.at_block_start)
+            if self.indexer:
+                topk_indices = self.indexer(x, q_latent, rotations.at_token, *index_keys)
 
-        out = context.buffer("attended", *queries.shape)
-        context.kernels.shared_key_attention(
-            out, queries, Cached(keys, plan), self.window, older, selected, self.width**-0.5, self.sinks
-        )
-        _rotate_tail(context, out, back)
-        return context.sum_over_tp(project(context, "update", self._by_group(out.flatten(1)), self.o_b_proj))
+        out = context.buffers.attention_out(*queries.shape)
+        recent = Cached(window_keys, recent_plan)
+        scale = self.head_dim**-0.5
+        context.kernels.shared_key_attention(out, queries, recent, self.window, older, topk_indices, scale, self.sinks)
+        _rotate_last_channels(context, out, rotations.inverse)
+        low_rank = self._project_groups(out.flatten(1))
+        return context.sum_over_tp(project(context, context.buffers.update, low_rank, self.o_b_proj))
 
-    def _by_group(self, attended: Tensor) -> Tensor:
-        out, matrices = self.context.buffer("grouped", len(attended), self.o_a_proj.outputs), self.o_a_proj.matrices
-        for part, heads, matrix in zip(
-            out.chunk(len(matrices), 1), attended.chunk(len(matrices), 1), matrices, strict=True
-        ):
-            self.context.kernels.linear(part, heads, [matrix])
+    def _new_cache(self, widths: Sequence[int], window: int | None = None, tokens_per_row: int = 1) -> PagedCache:
+        spec = CacheSpec("latent", 1, (sum(widths),), self.context.dtype, window=window, tokens_per_row=tokens_per_row)
+        return PagedCache(self.context, query_heads=1, spec=spec)
+
+    def _compress(self, step: Step, pending: Sequence[Tensor], plan: CachePlan, cos_sin: Tensor) -> list[Cached]:
+        """Stores a row for each block that ends in this step. Returns each compressor's part of that cache."""
+        new_rows = self.context.buffers.compressed(len(cos_sin), 1, sum(self._older_widths))
+        parts = new_rows.split_with_sizes(self._older_widths, dim=-1)
+        for compressor, out, its_pending in zip(self._compressors, parts, pending, strict=True):
+            compressor(out, its_pending, plan, cos_sin)
+        older_plan = self.older.write(step, new_rows)
+        (older_rows,) = self.older.tensors
+        return [Cached(part, older_plan) for part in older_rows.split_with_sizes(self._older_widths, dim=-1)]
+
+    def _project_groups(self, attention_out: Tensor) -> Tensor:
+        """Each group of heads has a low-rank projection of its own."""
+        matrices = self.o_a_proj.matrices
+        out = self.context.buffers.low_rank_out(len(attention_out), self.o_a_proj.local_out_features)
+        outputs = out.chunk(len(matrices), dim=1)
+        inputs = attention_out.chunk(len(matrices), dim=1)
+        for group_out, group_in, matrix in zip(outputs, inputs, matrices, strict=True):
+            self.context.kernels.linear(group_out, group_in, [matrix])
         return out

@@ -1,118 +1,161 @@
-"""The gated delta net: attention's stand-in, with a state of fixed size."""
+"""The gated delta net (Yang et al., 2024): linear attention, with a state of fixed size in place of a cache."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 from atom_core.checkpoint.config import Config
-from atom_core.checkpoint.keeping import Keeper, Keeping, keep_parameter
+from atom_core.checkpoint.sharding import Materializer, ShardedModule, shard_parameter
 from atom_core.kernels.interface import DeltaGates
 from atom_core.layers.context import Context, declare_weight
-from atom_core.layers.linear import Linear, PartedLinear, channels, project
+from atom_core.layers.linear import Linear, MergedLinear, channels, project
 from atom_core.layers.norm import RMSNorm
 from atom_core.layers.paged import StateCache
 from atom_core.runtime.state import StatePlan
 from atom_core.runtime.step import Step
 
 
-class _Convolution(Keeping):
-    """One filter for each channel of the queries, the keys and the values."""
+class _Projections(NamedTuple):
+    """Views of the input projections, each [tokens, key heads, channels]. Checkpoints call them q, k, v, z, b and a."""
 
-    def __init__(self, width: int, taps: int, parts: Sequence[range]) -> None:
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    output_gates: Tensor
+    betas: Tensor
+    time_steps: Tensor
+
+
+class _Convolution(ShardedModule):
+    """One causal filter for each channel of the queries, the keys and the values."""
+
+    filters: list[Tensor]
+    """[kernel_size, channels] for each of `row_ranges`, once the weights are bound."""
+
+    def __init__(self, num_channels: int, kernel_size: int, row_ranges: Sequence[range]) -> None:
         super().__init__()
-        self.parts = parts
-        self.weight = declare_weight(width, 1, taps)
+        self.row_ranges = row_ranges
+        self.weight = declare_weight(num_channels, 1, kernel_size)
 
-    def keep(self, keeper: Keeper) -> None:
-        self.taps = [keeper.tensor(self.weight[rows.start : rows.stop, 0]).T.contiguous() for rows in self.parts]
+    def shard(self, materializer: Materializer) -> None:
+        shards = (self.weight[rows.start : rows.stop, 0] for rows in self.row_ranges)
+        self.filters = [materializer.tensor(shard).T.contiguous() for shard in shards]
         del self.weight
 
 
-class DeltaNet(Keeping):
-    def __init__(self, config: Config, context: Context, by_head: bool) -> None:
-        """`by_head` checkpoints store all that belongs to one key head together. Others store all queries first."""
+class DeltaNet(ShardedModule):
+    """Qwen3-Next's recurrent layer, from and to [tokens, hidden_size]. A group of value heads shares each key head.
+
+    If `stored_by_head`, the checkpoint has all that belongs to one key head together. Otherwise all queries come first.
+    """
+
+    def __init__(self, config: Config, context: Context, stored_by_head: bool) -> None:
         super().__init__()
-        keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
-        heads, value_heads, depth, width, taps = (config.integer(f"linear_{key}") for key in keys)
-        if value_heads % heads:
-            raise config.invalid("linear_num_key_heads", f"must divide the {value_heads} value heads")
-        hidden, group, own = (
-            config.integer("hidden_size"),
-            value_heads // heads,
-            context.groups.tp.share(heads, "delta-net heads"),
-        )
-        self.context, self.by_head, self.own_values = context, by_head, channels(own, group)
-        self.heads, self.group, self.depth, self.width = len(own), group, depth, width
+        num_k_heads = config.integer("linear_num_key_heads")
+        num_v_heads = config.integer("linear_num_value_heads")
+        k_head_dim = config.integer("linear_key_head_dim")
+        v_head_dim = config.integer("linear_value_head_dim")
+        kernel_size = config.integer("linear_conv_kernel_dim")
+        if num_v_heads % num_k_heads:
+            raise config.invalid("linear_num_key_heads", f"must divide the {num_v_heads} value heads")
+        hidden_size = config.integer("hidden_size")
+        group_size = num_v_heads // num_k_heads
+        local_k_heads = context.groups.tp.share(num_k_heads, "delta-net heads")
 
-        mixed, own_keys, own_outputs = (
-            heads * (2 * depth + group * width),
-            channels(own, depth),
-            channels(own, group * width),
-        )
-        starts = zip((0, heads * depth, 2 * heads * depth), (own_keys, own_keys, own_outputs), strict=True)
-        parts = [range(start + rows.start, start + rows.stop) for start, rows in starts]
-        if by_head:
-            self.in_proj_qkvz = Linear(
-                hidden, mixed + value_heads * width, rows=channels(own, 2 * depth + 2 * group * width)
-            )
-            self.in_proj_ba = Linear(hidden, 2 * value_heads, rows=channels(own, 2 * group), least_bits=16)
+        self.context = context
+        self.stored_by_head = stored_by_head
+        self.num_local_k_heads = len(local_k_heads)
+        self.local_v_heads = channels(local_k_heads, group_size)
+        self.group_size = group_size
+        self.k_head_dim = k_head_dim
+        self.v_head_dim = v_head_dim
+
+        k_size = num_k_heads * k_head_dim
+        v_size = num_v_heads * v_head_dim
+        qkv_size = 2 * k_size + v_size
+        k_channels = channels(local_k_heads, k_head_dim)
+        v_channels = channels(self.local_v_heads, v_head_dim)
+        qkv_ranges = [k_channels, _shifted(k_channels, k_size), _shifted(v_channels, 2 * k_size)]
+        if stored_by_head:
+            qkvz_rows = channels(local_k_heads, 2 * k_head_dim + 2 * group_size * v_head_dim)
+            self.in_proj_qkvz = Linear(hidden_size, qkv_size + v_size, rows=qkvz_rows)
+            ba_rows = channels(local_k_heads, 2 * group_size)
+            self.in_proj_ba = Linear(hidden_size, 2 * num_v_heads, rows=ba_rows, min_bits=16)
+            self._in_projs = [self.in_proj_qkvz, self.in_proj_ba]
         else:
-            self.in_proj_qkv = PartedLinear(hidden, mixed, parts)
-            self.in_proj_z = Linear(hidden, value_heads * width, rows=own_outputs)
-            self.in_proj_b, self.in_proj_a = (
-                Linear(hidden, value_heads, rows=self.own_values, least_bits=16) for _ in range(2)
-            )
-        self.conv1d = _Convolution(mixed, taps, parts)
-        self.A_log, self.dt_bias = declare_weight(value_heads), declare_weight(value_heads)
-        self.norm = RMSNorm(context, width, config.number("rms_norm_eps"))
-        self.out_proj = Linear(value_heads * width, hidden, columns=own_outputs)
-        self.cache = StateCache(context, (taps - 1, sum(map(len, parts))), (len(self.own_values), depth, width))
+            self.in_proj_qkv = MergedLinear(hidden_size, qkv_size, qkv_ranges)
+            self.in_proj_z = Linear(hidden_size, v_size, rows=v_channels)
+            self.in_proj_b = Linear(hidden_size, num_v_heads, rows=self.local_v_heads, min_bits=16)
+            self.in_proj_a = Linear(hidden_size, num_v_heads, rows=self.local_v_heads, min_bits=16)
+            self._in_projs = [self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a]
+        self.conv1d = _Convolution(qkv_size, kernel_size, qkv_ranges)
+        self.A_log = declare_weight(num_v_heads)
+        self.dt_bias = declare_weight(num_v_heads)
+        self.norm = RMSNorm(context, v_head_dim, config.number("rms_norm_eps"))
+        self.out_proj = Linear(v_size, hidden_size, columns=v_channels)
+        conv_state_shape = (kernel_size - 1, sum(map(len, qkv_ranges)))
+        recurrent_state_shape = (len(self.local_v_heads), k_head_dim, v_head_dim)
+        self.cache = StateCache(context, conv_state_shape, recurrent_state_shape)
 
-    def keep(self, keeper: Keeper) -> None:
-        for name in ("A_log", "dt_bias"):
-            keep_parameter(self, name, keeper, self.own_values)
+    def shard(self, materializer: Materializer) -> None:
+        shard_parameter(self, "A_log", materializer, self.local_v_heads)
+        shard_parameter(self, "dt_bias", materializer, self.local_v_heads)
 
-    def forward(self, x: Tensor, angles: Tensor, step: Step) -> Tensor:
-        context, plan = self.context, self.cache.plan(step)
-        if self.by_head:
-            projected = project(context, "delta", x, self.in_proj_qkvz, self.in_proj_ba)
-        else:
-            projected = project(context, "delta", x, self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a)
+    def forward(self, x: Tensor, cos_sin: Tensor, step: Step) -> Tensor:
+        context = self.context
+        plan = self.cache.plan(step)
+        projected = project(context, context.buffers.delta_projected, x, *self._in_projs)
         if context.speculation:
-            context.kernels.call(lambda: self._hold(projected, plan))
-        out, output_gates = self._recall(projected, plan.runs)
+            context.kernels.call(lambda: self._save_drafts(projected, plan))
+        projections = self._split(projected)
+        out = self._recur(projections, plan.segments)
         self.norm.in_place(out)
-        by_key_head = out.view(output_gates.shape)
-        context.kernels.gated_silu(by_key_head, output_gates, by_key_head)
-        return context.sum_over_tp(project(context, "update", out.flatten(1), self.out_proj))
+        by_key_head = out.view(projections.output_gates.shape)
+        context.kernels.gated_silu(by_key_head, projections.output_gates, by_key_head)
+        return context.sum_over_tp(project(context, context.buffers.update, out.flatten(1), self.out_proj))
 
-    def settle(self, runs: Tensor) -> None:
-        self._recall(self._tentative, runs)
+    def commit_accepted(self, segments: Tensor) -> None:
+        """Repeats the recurrence over the accepted part of the last step's drafts, and this time stores the state."""
+        self._recur(self._split(self._projected_drafts), segments)
 
-    def _hold(self, projected: Tensor, plan: StatePlan) -> None:
-        if plan.tentative_tokens is not None:
-            self._tentative = projected[plan.tentative_tokens]
+    def _save_drafts(self, projected: Tensor, plan: StatePlan) -> None:
+        if plan.draft_token_indices is not None:
+            self._projected_drafts = projected[plan.draft_token_indices]
 
-    def _split(self, projected: Tensor) -> Sequence[Tensor]:
-        """Queries, keys, values, output gates, betas and steps, each as [tokens, key heads, channels]."""
-        sizes = [self.depth] * 2 + [self.group * self.width] * 2 + [self.group] * 2
-        cuts = [sum(sizes[:4]), sum(sizes[4:])] if self.by_head else sizes
-        parts = projected.split_with_sizes([self.heads * size for size in cuts], 1)
-        heads = [part.unflatten(1, (self.heads, size)) for part, size in zip(parts, cuts, strict=True)]
-        if self.by_head:
-            return *heads[0].split_with_sizes(sizes[:4], 2), *heads[1].split_with_sizes(sizes[4:], 2)
-        return heads
+    def _split(self, projected: Tensor) -> _Projections:
+        group_dim = self.group_size * self.v_head_dim
+        qkvz_dims = [self.k_head_dim, self.k_head_dim, group_dim, group_dim]
+        ba_dims = [self.group_size, self.group_size]
+        if not self.stored_by_head:
+            return _Projections(*self._split_by_head(projected, qkvz_dims + ba_dims))
+        qkvz, ba = self._split_by_head(projected, [sum(qkvz_dims), sum(ba_dims)])
+        return _Projections(*qkvz.split_with_sizes(qkvz_dims, dim=2), *ba.split_with_sizes(ba_dims, dim=2))
 
-    def _recall(self, projected: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
-        kernels, (history, memory) = self.context.kernels, self.cache.tensors
-        queries, keys, values, output_gates, betas, steps = self._split(projected)
-        widths = [len(rows) for rows in self.conv1d.parts]
-        histories = history.unflatten(1, (-1, sum(widths))).split_with_sizes(widths, 2)
-        for part, taps, before in zip((queries, keys, values), self.conv1d.taps, histories, strict=True):
-            kernels.causal_conv(part, taps.unflatten(1, part.shape[1:]), before.unflatten(2, part.shape[1:]), runs)
+    def _split_by_head(self, projected: Tensor, dims: Sequence[int]) -> list[Tensor]:
+        """Consecutive parts of [tokens, key heads, dim]."""
+        num_heads = self.num_local_k_heads
+        parts = projected.split_with_sizes([num_heads * dim for dim in dims], dim=1)
+        return [part.unflatten(1, (num_heads, dim)) for part, dim in zip(parts, dims, strict=True)]
 
-        out = self.context.buffer("recalled", len(projected), self.heads * self.group, self.width)
-        gates = DeltaGates(betas, steps, self.A_log, self.dt_bias)
-        memory = memory.unflatten(1, (-1, self.depth, self.width))
-        kernels.delta_rule(out, queries, keys, values.unflatten(2, (self.group, -1)), gates, memory, runs)
-        return out, output_gates
+    def _recur(self, projections: _Projections, segments: Tensor) -> Tensor:
+        """Convolves in place, and returns the delta rule's output [tokens, value heads, v_head_dim]."""
+        kernels = self.context.kernels
+        conv_state, recurrent_state = self.cache.tensors
+        sizes = [len(rows) for rows in self.conv1d.row_ranges]
+        conv_states = conv_state.unflatten(1, (-1, sum(sizes))).split_with_sizes(sizes, dim=2)
+        qkv = (projections.queries, projections.keys, projections.values)
+        for x, filters, state in zip(qkv, self.conv1d.filters, conv_states, strict=True):
+            heads_and_dim = x.shape[1:]
+            kernels.causal_conv(x, filters.unflatten(1, heads_and_dim), state.unflatten(2, heads_and_dim), segments)
+
+        out = self.context.buffers.delta_out(len(projections.queries), len(self.local_v_heads), self.v_head_dim)
+        values = projections.values.unflatten(2, (self.group_size, -1))
+        gates = DeltaGates(projections.betas, projections.time_steps, self.A_log, self.dt_bias)
+        recurrent_state = recurrent_state.unflatten(1, (-1, self.k_head_dim, self.v_head_dim))
+        kernels.delta_rule(out, projections.queries, projections.keys, values, gates, recurrent_state, segments)
+        return out
+
+
+def _shifted(rows: range, offset: int) -> range:
+    return range(rows.start + offset, rows.stop + offset)

@@ -7,54 +7,72 @@ from torch import Tensor, nn
 from atom_core.checkpoint.config import Config
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import DecoderLayer
+from atom_core.layers.hyper_connections import HyperConnection, HyperLayer
 from atom_core.layers.linear import Linear, project
 from atom_core.layers.norm import RMSNorm
-from atom_core.layers.streams import Connection, StreamLayer
 from atom_core.runtime.step import Step
 
 
 class DraftHead(DecoderLayer):
-    def __init__(
-        self, context: Context, rope: nn.Module, norm: Callable[[], RMSNorm], attention: nn.Module, mlp: nn.Module
-    ) -> None:
-        super().__init__(norm, attention, mlp)
-        self.context, self.rope = context, rope
-        self.enorm, self.hnorm, self.norm = norm(), norm(), norm()
-        self.eh_proj = Linear(2 * len(self.norm.weight), len(self.norm.weight))
+    """DeepSeek-V3's MTP module: a decoder layer on a projection of both inputs, normalized and side by side."""
 
-    def draft(self, embedded: Tensor, prior: Tensor, positions: Tensor, step: Step) -> Tensor:
-        joined = self.context.buffer("joined", len(prior), 2, prior.shape[1])
-        for norm, out, x in zip((self.enorm, self.hnorm), joined.unbind(1), (embedded, prior), strict=True):
-            self.context.kernels.rms_norm(out, x, norm.weight, norm.epsilon)
-        residual = project(self.context, "residual", joined.flatten(1), self.eh_proj)
-        hidden: Tensor = self.norm(residual, self(residual, None, self.rope(positions), step))
+    def __init__(
+        self, context: Context, rope: nn.Module, new_norm: Callable[[], RMSNorm], attention: nn.Module, mlp: nn.Module
+    ) -> None:
+        super().__init__(new_norm, attention, mlp)
+        self.context = context
+        self.rope = rope
+        self.enorm = new_norm()
+        self.hnorm = new_norm()
+        self.norm = new_norm()
+        hidden_size = len(self.norm.weight)
+        self.eh_proj = Linear(2 * hidden_size, hidden_size)
+
+    def draft(self, embeddings: Tensor, prior_hidden: Tensor, positions: Tensor, step: Step) -> Tensor:
+        """Hidden states for the token after next. Both inputs and the result are [tokens, hidden_size]."""
+        context = self.context
+        num_tokens, hidden_size = prior_hidden.shape
+        joined = context.buffers.draft_input(num_tokens, 2, hidden_size)
+        context.kernels.rms_norm(joined[:, 0], embeddings, self.enorm.weight, self.enorm.epsilon)
+        context.kernels.rms_norm(joined[:, 1], prior_hidden, self.hnorm.weight, self.hnorm.epsilon)
+        residual = project(context, context.buffers.residual, joined.flatten(1), self.eh_proj)
+        update = self(residual, None, self.rope(positions), step)
+        hidden: Tensor = self.norm(residual, update)
         return hidden
 
 
-class StreamDraftHead(StreamLayer):
-    """Takes and leaves all the lanes of the stream. It attends to a window alone."""
+class HyperDraftHead(HyperLayer):
+    """DeepSeek-V4's head. It takes and leaves every copy of the residual, and attends to a window alone."""
 
     def __init__(
         self,
         config: Config,
         context: Context,
         rope: nn.Module,
-        norm: Callable[[], RMSNorm],
+        new_norm: Callable[[], RMSNorm],
         attention: nn.Module,
         mlp: nn.Module,
     ) -> None:
-        super().__init__(config, context, norm, attention, mlp)
-        self.context, self.rope, width = context, rope, config.integer("hidden_size")
-        self.enorm, self.hnorm, self.norm = norm(), norm(), norm()
-        self.e_proj, self.h_proj = Linear(width, width), Linear(width, width)
-        self.hc_head = Connection(config, context, updates=False)
+        super().__init__(config, context, new_norm, attention, mlp)
+        hidden_size = config.integer("hidden_size")
+        self.context = context
+        self.rope = rope
+        self.enorm = new_norm()
+        self.hnorm = new_norm()
+        self.norm = new_norm()
+        self.e_proj = Linear(hidden_size, hidden_size)
+        self.h_proj = Linear(hidden_size, hidden_size)
+        self.hc_head = HyperConnection(config, context, has_post=False)
 
-    def draft(self, embedded: Tensor, prior: Tensor, positions: Tensor, step: Step) -> Tensor:
-        context, streams = self.context, self.context.buffer("streams", *prior.shape)
-        self.hnorm.in_place(prior)
-        context.kernels.linear(streams.flatten(0, 1), prior.flatten(0, 1), [self.h_proj.matrix])
-        token = project(context, "update", self.enorm(embedded), self.e_proj)
-        context.kernels.call(lambda: streams.add_(token[:, None]))
-        self(streams, {0: self.rope(positions)}, step)
-        hidden: Tensor = self.norm(self.hc_head.read(streams))
+    def draft(self, embeddings: Tensor, prior_hidden: Tensor, positions: Tensor, step: Step) -> Tensor:
+        """As `DraftHead.draft`, but `prior_hidden` is [tokens, hc_mult, hidden_size]."""
+        context = self.context
+        residual = context.buffers.hc_residual(*prior_hidden.shape)
+        self.hnorm.in_place(prior_hidden)
+        context.kernels.linear(residual.flatten(0, 1), prior_hidden.flatten(0, 1), [self.h_proj.matrix])
+        from_token = project(context, context.buffers.update, self.enorm(embeddings), self.e_proj)
+        context.kernels.call(lambda: residual.add_(from_token[:, None]))
+        cos_sin_by_ratio = {0: self.rope(positions)}
+        self(residual, cos_sin_by_ratio, step)
+        hidden: Tensor = self.norm(self.hc_head.pre(residual))
         return hidden

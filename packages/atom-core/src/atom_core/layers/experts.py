@@ -1,13 +1,11 @@
-"""One layer's routed experts, however a checkpoint lays them out."""
-
-from collections.abc import Callable, Sequence
+"""One layer's routed experts."""
 
 from torch import Tensor
 
 from atom_core.checkpoint.claims import Claims, Fetch
-from atom_core.checkpoint.keeping import Keeper
-from atom_core.checkpoint.matrices import StoredMatrix, claim_matrix, stored_name
+from atom_core.checkpoint.experts import ExpertLayout, claim_experts
 from atom_core.checkpoint.plan import Binder, SelfLoading
+from atom_core.checkpoint.sharding import Materializer
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable
 from atom_core.layers.context import Context, declare_weight
@@ -15,98 +13,58 @@ from atom_core.parallel.exchange import expert_map
 
 
 class Experts(SelfLoading):
-    """Stored one by one, or as two stacks with the gate's rows before the up's.
-
-    `gpt_oss_layout` means biases, gate and up in alternate rows, and stacks transposed unless quantized.
-    """
+    """The experts' weights, declared as two stacks. A rank keeps some experts, and some channels of each."""
 
     table: ExpertTable
+    """What the `moe` op takes, once the weights are bound."""
 
-    def __init__(
-        self, context: Context, count: int, hidden: int, width: int, activation: Activation, gpt_oss_layout: bool
-    ) -> None:
+    def __init__(self, context: Context, layout: ExpertLayout, activation: Activation) -> None:
         super().__init__()
-        self.context, self.activation = context, activation
-        self.count, self.hidden, self.width = count, hidden, width
-        self.gpt_oss_layout = gpt_oss_layout
-        self.own = context.groups.expert_list.share(count, "experts")
-        self.columns = context.groups.expert_width.channel_share(width, "channels of each expert")
-        self.share = len(self.own) * len(self.columns) / (count * width)
-        self.gate_up_proj = declare_weight(count, 2 * width, hidden)
-        self.down_proj = declare_weight(count, hidden, width)
-        self.gate_up_proj_bias = declare_weight(count, 2 * width) if gpt_oss_layout else None
-        self.down_proj_bias = declare_weight(count, hidden) if gpt_oss_layout else None
+        num_experts = layout.num_experts
+        self.context = context
+        self.layout = layout
+        self.activation = activation
+        self.num_experts = num_experts
+        self.local_experts = context.groups.expert_ep.share(num_experts, "experts")
+        self.columns = context.groups.expert_tp.channel_share(layout.intermediate_size, "channels of each expert")
+        self.local_fraction = len(self.local_experts) * len(self.columns) / (num_experts * layout.intermediate_size)
+        self.gate_up_proj = declare_weight(num_experts, *layout.gate_up_shape)
+        self.down_proj = declare_weight(num_experts, *layout.down_shape)
+        self.gate_up_proj_bias = declare_weight(num_experts, 2 * layout.intermediate_size) if layout.gpt_oss else None
+        self.down_proj_bias = declare_weight(num_experts, layout.hidden_size) if layout.gpt_oss else None
         self._stored: list[Expert] | None = None
 
-    def keep(self, keeper: Keeper) -> None:
-        experts = self._stored or self._pair_up(
-            *(
-                [Matrix(stack[i], None if biases is None else biases[i]) for i in range(self.count)]
-                for stack, biases in (
-                    (self.gate_up_proj, self.gate_up_proj_bias),
-                    (self.down_proj, self.down_proj_bias),
-                )
-            )
-        )
-        cut = self.columns.start, self.columns.stop
-        with keeper.untied():
-            own = [
-                Expert(*map(keeper.matrix, (gate.rows(*cut), up.rows(*cut), down.inputs(*cut))))
-                for gate, up, down in experts[self.own.start : self.own.stop]
-            ]
-        places = expert_map(self.own, self.count, self.context.device)
-        self.table = self.context.kernels.expert_table(own, places, self.activation)
-        del self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias, self._stored
-
     def claim(self, claims: Claims, path: str) -> Binder:
-        if stored_name(claims, f"{path}.0.gate_up_proj.weight"):
-            load = self._claim_each_fused(claims, path)
-        elif (
-            self.gpt_oss_layout
-            or stored_name(claims, f"{path}.gate_up_proj")
-            or stored_name(claims, f"{path}.down_proj")
-        ):
-            load = self._claim_stacks(claims, path)
-        else:
-            load = self._claim_each(claims, path)
+        bind_experts = claim_experts(claims, path, self.layout)
 
         def bind(fetch: Fetch) -> None:
-            self._stored = load(fetch)
+            self._stored = bind_experts(fetch)
 
         return bind
 
-    def _claim_stacks(self, claims: Claims, path: str) -> Callable[[Fetch], list[Expert]]:
-        gate_up, down = (
-            claim_matrix(
-                claims, stem, tuple(stack.shape), f"{stem}_bias" if self.gpt_oss_layout else None, self.gpt_oss_layout
-            )
-            for stem, stack in ((f"{path}.gate_up_proj", self.gate_up_proj), (f"{path}.down_proj", self.down_proj))
+    def shard(self, materializer: Materializer) -> None:
+        experts = self._stored or self._declared_experts()
+        with materializer.untied():
+            shards = [self._shard_expert(experts[index], materializer) for index in self.local_experts]
+        local_index_by_id = expert_map(self.local_experts, self.num_experts, self.context.device)
+        self.table = self.context.kernels.expert_table(shards, local_index_by_id, self.activation)
+        del self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias, self._stored
+
+    def _shard_expert(self, expert: Expert, materializer: Materializer) -> Expert:
+        start = self.columns.start
+        stop = self.columns.stop
+        return Expert(
+            gate=materializer.matrix(expert.gate.rows(start, stop)),
+            up=materializer.matrix(expert.up.rows(start, stop)),
+            down=materializer.matrix(expert.down.inputs(start, stop)),
         )
-        claims.cuts[path] = down.check_cut
-        return lambda fetch: self._pair_up(gate_up.bind(fetch), down.bind(fetch))
 
-    def _claim_each_fused(self, claims: Claims, path: str) -> Callable[[Fetch], list[Expert]]:
-        """Quark cuts GPT-OSS's stacks into ordinary linear layers, which are never transposed."""
+    def _declared_experts(self) -> list[Expert]:
+        """With no checkpoint, for random weights."""
+        gate_ups = _unstack(self.gate_up_proj, self.gate_up_proj_bias)
+        downs = _unstack(self.down_proj, self.down_proj_bias)
+        return self.layout.split(gate_ups, downs)
 
-        def claim_one(module: str, stack: Tensor) -> StoredMatrix:
-            bias = f"{module}.bias" if self.gpt_oss_layout else None
-            return claim_matrix(claims, f"{module}.weight", tuple(stack.shape[1:]), bias)
 
-        gate_ups = [claim_one(f"{path}.{expert}.gate_up_proj", self.gate_up_proj) for expert in range(self.count)]
-        downs = [claim_one(f"{path}.{expert}.down_proj", self.down_proj) for expert in range(self.count)]
-        claims.cuts[path] = downs[0].check_cut
-        return lambda fetch: self._pair_up(*([part.bind(fetch)[0] for part in parts] for parts in (gate_ups, downs)))
-
-    def _claim_each(self, claims: Claims, path: str) -> Callable[[Fetch], list[Expert]]:
-        shapes = {"gate": (self.width, self.hidden), "up": (self.width, self.hidden), "down": (self.hidden, self.width)}
-        stored = [
-            [claim_matrix(claims, f"{path}.{expert}.{part}_proj.weight", shape, None) for part, shape in shapes.items()]
-            for expert in range(self.count)
-        ]
-        claims.cuts[path] = stored[0][-1].check_cut
-        return lambda fetch: [Expert(*(part.bind(fetch)[0] for part in parts)) for parts in stored]
-
-    def _pair_up(self, gate_ups: Sequence[Matrix], downs: Sequence[Matrix]) -> list[Expert]:
-        both = 2 * self.width
-        gate, up = ((0, both, 2), (1, both, 2)) if self.gpt_oss_layout else ((0, self.width, 1), (self.width, both, 1))
-        return [Expert(fused.rows(*gate), fused.rows(*up), down) for fused, down in zip(gate_ups, downs, strict=True)]
+def _unstack(weights: Tensor, biases: Tensor | None) -> list[Matrix]:
+    return [Matrix(weights[i], None if biases is None else biases[i]) for i in range(len(weights))]

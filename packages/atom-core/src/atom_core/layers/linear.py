@@ -1,40 +1,45 @@
+"""Linear layers, in any weight format and sharded along either axis."""
+
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from atom_core.checkpoint.claims import Claims, Fetch
-from atom_core.checkpoint.keeping import Keeper
 from atom_core.checkpoint.matrices import claim_matrix, is_quantized
 from atom_core.checkpoint.plan import Binder, SelfLoading
+from atom_core.checkpoint.sharding import Materializer
 from atom_core.kernels.matrix import Matrix
+from atom_core.layers.buffers import Buffer
 from atom_core.layers.context import Context, declare_weight
 
 
 class Linear(SelfLoading):
-    """Declared whole. A rank keeps its `rows`, or its `columns`, whose products are partial sums.
+    """A weight of [out_features, in_features], declared whole. It is computed by `project`.
 
-    Quantizing on load leaves it at least `least_bits`.
+    A rank keeps its `rows` (column parallel, in Megatron's terms) or its `columns`, whose products are partial sums.
+    Quantizing on load leaves it at least `min_bits`.
     """
 
     matrix: Matrix
+    """This rank's shard, once the weights are bound."""
 
     def __init__(
         self,
-        inputs: int,
-        outputs: int,
+        in_features: int,
+        out_features: int,
         bias: bool = False,
         *,
         rows: range | None = None,
         columns: range | None = None,
-        least_bits: int = 4,
+        min_bits: int = 4,
     ) -> None:
         super().__init__()
-        self.rows = range(outputs) if rows is None else rows
-        self.columns = range(inputs) if columns is None else columns
-        self.outputs, self.least_bits = len(self.rows), least_bits
-        self.weight = declare_weight(outputs, inputs)
-        self.bias = declare_weight(outputs) if bias else None
+        self.rows = range(out_features) if rows is None else rows
+        self.columns = range(in_features) if columns is None else columns
+        self.local_out_features = len(self.rows)
+        self.min_bits = min_bits
+        self.weight = declare_weight(out_features, in_features)
+        self.bias = declare_weight(out_features) if bias else None
         self._quantized: Matrix | None = None
 
     @property
@@ -42,56 +47,56 @@ class Linear(SelfLoading):
         return [self.matrix]
 
     @property
-    def share(self) -> float:
-        """Of the stored bytes, that this rank keeps."""
-        return self.outputs * len(self.columns) / self.weight.numel()
+    def local_fraction(self) -> float:
+        """Of the stored bytes."""
+        return self.local_out_features * len(self.columns) / self.weight.numel()
 
     def claim(self, claims: Claims, path: str) -> Binder | None:
         if not is_quantized(claims, f"{path}.weight"):
             return None
-        stored = claim_matrix(
-            claims, f"{path}.weight", tuple(self.weight.shape), None if self.bias is None else f"{path}.bias"
-        )
-        claims.cuts[path] = stored.check_cut
+        bias = None if self.bias is None else f"{path}.bias"
+        stored = claim_matrix(claims, f"{path}.weight", tuple(self.weight.shape), bias)
+        claims.shard_checks[path] = stored.check_shard
 
         def bind(fetch: Fetch) -> None:
             (self._quantized,) = stored.bind(fetch)
 
         return bind
 
-    def keep(self, keeper: Keeper) -> None:
-        self.matrix = self._keep_rows(keeper, self.rows)
+    def shard(self, materializer: Materializer) -> None:
+        self.matrix = self._shard_rows(materializer, self.rows)
         del self.weight, self.bias, self._quantized
 
-    def _keep_rows(self, keeper: Keeper, rows: range) -> Matrix:
+    def _shard_rows(self, materializer: Materializer, rows: range) -> Matrix:
         whole = self._quantized or Matrix(self.weight, self.bias)
-        return keeper.matrix(
-            whole.rows(rows.start, rows.stop).inputs(self.columns.start, self.columns.stop), self.least_bits
-        )
+        shard = whole.rows(rows.start, rows.stop).inputs(self.columns.start, self.columns.stop)
+        return materializer.matrix(shard, self.min_bits)
 
 
-class PartedLinear(Linear):
-    """A rank keeps several runs of its rows."""
+class MergedLinear(Linear):
+    """Several projections stored as one weight, so that a rank keeps several ranges of its rows."""
 
-    def __init__(self, inputs: int, outputs: int, parts: Sequence[range]) -> None:
-        super().__init__(inputs, outputs)
-        self.parts, self.outputs = parts, sum(map(len, parts))
+    def __init__(self, in_features: int, out_features: int, row_ranges: Sequence[range]) -> None:
+        super().__init__(in_features, out_features)
+        self.row_ranges = row_ranges
+        self.local_out_features = sum(map(len, row_ranges))
 
     @property
     def matrices(self) -> list[Matrix]:
         return self._matrices
 
-    def keep(self, keeper: Keeper) -> None:
-        self._matrices = [self._keep_rows(keeper, rows) for rows in self.parts]
+    def shard(self, materializer: Materializer) -> None:
+        self._matrices = [self._shard_rows(materializer, rows) for rows in self.row_ranges]
         del self.weight, self.bias, self._quantized
 
 
-def channels(heads: range, width: int) -> range:
-    return range(heads.start * width, heads.stop * width)
+def channels(heads: range, head_dim: int) -> range:
+    """The channels that belong to these heads."""
+    return range(heads.start * head_dim, heads.stop * head_dim)
 
 
-def project(context: Context, role: str, x: Tensor, *linears: Linear, dtype: torch.dtype | None = None) -> Tensor:
-    """The outputs of all `linears` side by side, from one op. Their weights are never concatenated."""
-    out = context.buffer(role, len(x), sum(linear.outputs for linear in linears), dtype=dtype)
+def project(context: Context, buffer: Buffer, x: Tensor, *linears: Linear) -> Tensor:
+    """The outputs of all `linears` side by side in `buffer`, from one op. Their weights are never concatenated."""
+    out = buffer(len(x), sum(linear.local_out_features for linear in linears))
     context.kernels.linear(out, x, [matrix for linear in linears for matrix in linear.matrices])
     return out

@@ -1,8 +1,7 @@
-"""Multi-head latent attention."""
+"""Multi-head latent attention, and the indexer that makes it sparse."""
 
 from collections.abc import Hashable
 
-import torch
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
@@ -20,93 +19,129 @@ _INNER_EPSILON = 1e-6
 
 
 class LatentCache(PagedCache):
-    def __init__(self, context: Context, shape: LatentShape, selects: int, index_width: int) -> None:
-        """An indexer's keys follow the latent in the same rows, so that a host sees one kind of cache."""
-        spec = CacheSpec("latent", 1, (shape.rank + shape.rope + index_width,), context.dtype)
-        super().__init__(context, shape.heads, spec)
-        self.shape, self.selects = shape, selects
+    """A row is the latent, the rotated key that all heads share, and any indexer's key: one cache, for the host."""
+
+    def __init__(self, context: Context, shape: LatentShape, index_topk: int, index_head_dim: int) -> None:
+        width = shape.kv_lora_rank + shape.qk_rope_head_dim + index_head_dim
+        spec = CacheSpec("latent", num_kv_heads=1, widths=(width,), dtype=context.dtype)
+        super().__init__(context, shape.num_heads, spec)
+        self.shape = shape
+        self.index_topk = index_topk
 
     @property
     def plan_kind(self) -> Hashable:
         return self.shape
 
     def new_plan(self, page_size: int) -> CachePlan:
-        return self.context.kernels.latent_plan(self.shape, page_size, self.selects)
+        return self.context.kernels.latent_plan(self.shape, page_size, self.index_topk)
 
 
 class Indexer(nn.Module):
-    """Chooses the rows that each token attends to."""
+    """DeepSeek-V3.2's lightning indexer: chooses the rows that each token attends to. Its keys are not made FP8."""
 
     def __init__(self, config: Config, context: Context, interleaved: bool) -> None:
         super().__init__()
-        hidden, heads, width = map(config.integer, ("hidden_size", "index_n_heads", "index_head_dim"))
-        self.context, self.interleaved = context, interleaved
-        self.wq_b = Linear(config.integer("q_lora_rank"), heads * width)
-        self.wk = Linear(hidden, width)
-        self.k_norm = LayerNorm(context, width, _INNER_EPSILON)
-        self.weights_proj = Linear(hidden, heads, least_bits=16)
+        hidden_size = config.integer("hidden_size")
+        num_heads = config.integer("index_n_heads")
+        self.context = context
+        self.head_dim = config.integer("index_head_dim")
+        self.interleaved = interleaved
+        self.wq_b = Linear(config.integer("q_lora_rank"), num_heads * self.head_dim)
+        self.wk = Linear(hidden_size, self.head_dim)
+        self.k_norm = LayerNorm(context, self.head_dim, _INNER_EPSILON)
+        self.weights_proj = Linear(hidden_size, num_heads, min_bits=16)
 
-    def finish_keys(self, keys: Tensor, angles: Tensor) -> None:
-        self.context.kernels.rope(self.k_norm(keys, keys), angles, self.interleaved)
+    def finish_keys(self, keys: Tensor, cos_sin: Tensor) -> None:
+        """Normalizes and rotates, in place, what `wk` has projected."""
+        self.k_norm(keys, keys)
+        self.context.kernels.rope(keys, cos_sin, self.interleaved)
 
-    def forward(self, selected: Tensor, x: Tensor, low_rank: Tensor, angles: Tensor, keys: Cached) -> None:
-        queries = project(self.context, "index_queries", low_rank, self.wq_b).unflatten(1, (-1, self.wk.outputs))
-        self.context.kernels.rope(queries, angles, self.interleaved)
-        weights = project(self.context, "index_weights", x, self.weights_proj, dtype=torch.float32)
-        self.context.kernels.select_rows(selected, queries, weights, keys)
+    def forward(self, topk_indices: Tensor, x: Tensor, q_latent: Tensor, cos_sin: Tensor, keys: Cached) -> None:
+        context = self.context
+        queries = project(context, context.buffers.index_queries, q_latent, self.wq_b).unflatten(1, (-1, self.head_dim))
+        context.kernels.rope(queries, cos_sin, self.interleaved)
+        head_weights = project(context, context.buffers.index_weights, x, self.weights_proj)
+        context.kernels.indexer_topk(topk_indices, queries, head_weights, keys)
 
 
 class LatentAttention(nn.Module):
+    """DeepSeek-V2's MLA, from and to [tokens, hidden_size]. Only the latent is cached, and the op applies `kv_b_proj`.
+
+    A `sparse` layer reads `index_topk` rows for each token: those that its indexer chooses, or if it has none,
+    those that the last layer with one chose.
+    """
+
     def __init__(self, config: Config, context: Context, sparse: bool = False, indexer: Indexer | None = None) -> None:
-        """A sparse layer with no indexer uses the selection of the last layer that had one."""
         super().__init__()
-        keys = ("num_attention_heads", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
-        heads, rank, nope, rope, value = map(config.integer, keys)
-        own = context.groups.tp.share(heads, "attention heads")
-        self.shape = LatentShape(len(own), rank, nope, rope, value)
-        hidden, bias = config.integer("hidden_size"), config.flag("attention_bias", False)
-        self.context = context
-        self.scale = (nope + rope) ** -0.5 * latent_softmax_gain(config)
-        self.interleaved = config.flag("rope_interleave", True)
-
-        self.query_rank = config.integer("q_lora_rank", 0)
-        if self.query_rank:
-            self.q_a_proj = Linear(hidden, self.query_rank, bias)
-            self.q_a_layernorm = RMSNorm(context, self.query_rank, _INNER_EPSILON)
-            self.q_b_proj = Linear(self.query_rank, heads * (nope + rope), rows=channels(own, nope + rope))
-        else:
-            self.q_proj = Linear(hidden, heads * (nope + rope), rows=channels(own, nope + rope))
-        self.kv_a_proj_with_mqa = Linear(hidden, rank + rope, bias)
-        self.kv_a_layernorm = RMSNorm(context, rank, _INNER_EPSILON)
-        self.kv_b_proj = Linear(rank, heads * (nope + value), rows=channels(own, nope + value))
-        self.o_proj = Linear(heads * value, hidden, bias, columns=channels(own, value))
-        self.indexer = indexer
-        selects, index_width = (config.integer("index_topk"), config.integer("index_head_dim")) if sparse else (0, 0)
-        self.cache = LatentCache(context, self.shape, selects, index_width)
-
-    def forward(self, x: Tensor, angles: Tensor, step: Step) -> Tensor:
-        context, (heads, rank, nope, rope, value) = self.context, self.shape
-        first = self.q_a_proj if self.query_rank else self.q_proj
-        projected = project(
-            context, "qkv", x, first, self.kv_a_proj_with_mqa, *[self.indexer.wk] if self.indexer else []
+        num_heads = config.integer("num_attention_heads")
+        local_heads = context.groups.tp.share(num_heads, "attention heads")
+        shape = LatentShape(
+            num_heads=len(local_heads),
+            kv_lora_rank=config.integer("kv_lora_rank"),
+            qk_nope_head_dim=config.integer("qk_nope_head_dim"),
+            qk_rope_head_dim=config.integer("qk_rope_head_dim"),
+            v_head_dim=config.integer("v_head_dim"),
         )
-        queries = low_rank = projected[:, : first.outputs]
-        rows = projected[:, None, first.outputs :]
-        if self.query_rank:
-            self.q_a_layernorm.in_place(low_rank)
-            queries = project(context, "queries", low_rank, self.q_b_proj)
-        queries = queries.unflatten(1, (heads, nope + rope))
-        self.kv_a_layernorm.in_place(rows[..., :rank])
-        context.kernels.rope(queries[..., nope:], angles, self.interleaved)
-        context.kernels.rope(rows[..., rank:], angles, self.interleaved)
-        if self.indexer:
-            self.indexer.finish_keys(rows[..., rank + rope :], angles)
+        hidden_size = config.integer("hidden_size")
+        bias = config.flag("attention_bias", False)
+        qk_head_dim = shape.qk_nope_head_dim + shape.qk_rope_head_dim
+        kv_head_dim = shape.qk_nope_head_dim + shape.v_head_dim
 
-        plan, selects = self.cache.write(step, rows), self.cache.selects
-        latents, index_keys = self.cache.tensors[0].tensor_split([rank + rope], dim=-1)
-        selected = context.buffer("selected", len(x), selects, dtype=torch.int32) if selects else None
+        self.context = context
+        self.shape = shape
+        self.scale = qk_head_dim**-0.5 * latent_softmax_gain(config)
+        self.interleaved = config.flag("rope_interleave", True)
+        self.q_lora_rank = config.integer("q_lora_rank", 0)
+
+        q_channels = channels(local_heads, qk_head_dim)
+        if self.q_lora_rank:
+            self.q_a_proj = Linear(hidden_size, self.q_lora_rank, bias)
+            self.q_a_layernorm = RMSNorm(context, self.q_lora_rank, _INNER_EPSILON)
+            self.q_b_proj = Linear(self.q_lora_rank, num_heads * qk_head_dim, rows=q_channels)
+        else:
+            self.q_proj = Linear(hidden_size, num_heads * qk_head_dim, rows=q_channels)
+        self.kv_a_proj_with_mqa = Linear(hidden_size, shape.kv_lora_rank + shape.qk_rope_head_dim, bias)
+        self.kv_a_layernorm = RMSNorm(context, shape.kv_lora_rank, _INNER_EPSILON)
+        self.kv_b_proj = Linear(shape.kv_lora_rank, num_heads * kv_head_dim, rows=channels(local_heads, kv_head_dim))
+        v_channels = channels(local_heads, shape.v_head_dim)
+        self.o_proj = Linear(num_heads * shape.v_head_dim, hidden_size, bias, columns=v_channels)
+        self.indexer = indexer
+        index_topk = config.integer("index_topk") if sparse else 0
+        index_head_dim = config.integer("index_head_dim") if sparse else 0
+        self.cache = LatentCache(context, shape, index_topk, index_head_dim)
+
+    def forward(self, x: Tensor, cos_sin: Tensor, step: Step) -> Tensor:
+        context = self.context
+        shape = self.shape
+        latent_width = shape.kv_lora_rank + shape.qk_rope_head_dim
+        q_proj = self.q_a_proj if self.q_lora_rank else self.q_proj
+        index_k_proj = [self.indexer.wk] if self.indexer else []
+        projected = project(context, context.buffers.qkv, x, q_proj, self.kv_a_proj_with_mqa, *index_k_proj)
+        q_latent = projected[:, : q_proj.local_out_features]
+        new_rows = projected[:, None, q_proj.local_out_features :]
+
+        queries = self._queries(q_latent)
+        self.kv_a_layernorm.in_place(new_rows[..., : shape.kv_lora_rank])
+        context.kernels.rope(queries[..., shape.qk_nope_head_dim :], cos_sin, self.interleaved)
+        context.kernels.rope(new_rows[..., shape.kv_lora_rank :], cos_sin, self.interleaved)
         if self.indexer:
-            self.indexer(selected, x, low_rank, angles, Cached(index_keys, plan))
-        out = context.buffer("attended", len(x), heads, value)
-        context.kernels.latent_attention(out, queries, latents, self.kv_b_proj.matrix, plan, self.scale, selected)
-        return context.sum_over_tp(project(context, "update", out.flatten(1), self.o_proj))
+            self.indexer.finish_keys(new_rows[..., latent_width:], cos_sin)
+        plan = self.cache.write(step, new_rows)
+
+        (cache,) = self.cache.tensors
+        latents, index_keys = cache.tensor_split([latent_width], dim=-1)
+        topk_indices = context.buffers.topk_indices(len(x), self.cache.index_topk) if self.cache.index_topk else None
+        if self.indexer:
+            self.indexer(topk_indices, x, q_latent, cos_sin, Cached(index_keys, plan))
+        out = context.buffers.attention_out(len(x), shape.num_heads, shape.v_head_dim)
+        context.kernels.latent_attention(out, queries, latents, self.kv_b_proj.matrix, plan, self.scale, topk_indices)
+        return context.sum_over_tp(project(context, context.buffers.update, out.flatten(1), self.o_proj))
+
+    def _queries(self, q_latent: Tensor) -> Tensor:
+        """[tokens, num_heads, qk_head_dim]. With no `q_lora_rank`, the first projection has already made them."""
+        queries = q_latent
+        if self.q_lora_rank:
+            self.q_a_layernorm.in_place(q_latent)
+            queries = project(self.context, self.context.buffers.queries, q_latent, self.q_b_proj)
+        by_head: Tensor = queries.unflatten(1, (self.shape.num_heads, -1))
+        return by_head

@@ -1,4 +1,4 @@
-"""A cache that the host owns."""
+"""A layer's cache, which the host allocates and owns."""
 
 import math
 from collections.abc import Hashable
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from atom_core.errors import UnsupportedError
+from atom_core.layers.buffers import Buffer
 from atom_core.layers.context import Context
 from atom_core.parallel.groups import Group
 from atom_core.runtime.cache import CacheSpec
@@ -20,18 +21,24 @@ class ContextParallelPlan(CachePlan):
     """Each PCP rank stores the rows of all ranks, and attends for its own tokens."""
 
     pcp: Group
-    writing: CachePlan
-    reading: CachePlan
+    write_plan: CachePlan
+    read_plan: CachePlan
 
     def update(self, batch: PagedBatch) -> None:
-        self.writing.update(
-            PagedBatch(batch.query_starts[:1], batch.context_lens[:0], batch.page_table[:0], batch.slots)
+        only_slots = PagedBatch(
+            query_starts=batch.query_starts[:1],
+            context_lens=batch.context_lens[:0],
+            page_table=batch.page_table[:0],
+            slots=batch.slots,
         )
-        own = self.pcp.uneven_share(len(batch.slots))
-        self.reading.update(replace(batch, slots=batch.slots[own.start : own.stop]))
+        self.write_plan.update(only_slots)
+        local_tokens = self.pcp.uneven_share(len(batch.slots))
+        self.read_plan.update(replace(batch, slots=batch.slots[local_tokens.start : local_tokens.stop]))
 
 
 class PagedCache(nn.Module):
+    """Declares a cache by its spec, and holds the host's tensors of [pages, page_size, num_kv_heads, width]."""
+
     def __init__(self, context: Context, query_heads: int, spec: CacheSpec) -> None:
         super().__init__()
         self.context = context
@@ -46,36 +53,43 @@ class PagedCache(nn.Module):
         return self.spec, self.query_heads
 
     def new_plan(self, page_size: int) -> CachePlan:
-        return self.context.kernels.attention_plan(self.query_heads, self.spec.heads, page_size, self.spec.window)
+        spec = self.spec
+        return self.context.kernels.attention_plan(self.query_heads, spec.num_kv_heads, page_size, spec.window)
 
     def bind(self, *tensors: Tensor) -> None:
         given = [(tuple(tensor.shape[2:]), tensor.dtype) for tensor in tensors]
-        if given != [((self.spec.heads, width), self.spec.dtype) for width in self.spec.widths]:
+        if given != [((self.spec.num_kv_heads, width), self.spec.dtype) for width in self.spec.widths]:
             raise ValueError(f"{self.name} needs {self.spec}, but got rows of {given}.")
         self.tensors = tensors
 
     def write(self, step: Step, *rows: Tensor) -> CachePlan:
-        """Store this step's rows, in the cache's first channels, and return the plan for reading them back."""
+        """Stores this step's rows, in the cache's first channels, and returns the plan for reading them back."""
         if not self.tensors:
             raise RuntimeError(f"No cache is bound to {self.name}.")
-        writing = reading = step.plans[self.name]
-        if isinstance(both := reading, ContextParallelPlan):
-            writing, reading, rows = both.writing, both.reading, tuple(map(self._gather, rows))
-        for cache, new_rows in zip(self.tensors, rows, strict=True):
-            self.context.kernels.write_cache(cache[..., : new_rows.shape[-1]], new_rows, writing)
-        return reading
+        plan = step.plans[self.name]
+        if not isinstance(plan, ContextParallelPlan):
+            self._store(rows, plan)
+            return plan
+        self._store(tuple(map(self._gather, rows, self.context.buffers.gathered_for_cache)), plan.write_plan)
+        return plan.read_plan
 
-    def _gather(self, rows: Tensor) -> Tensor:
+    def _store(self, rows: tuple[Tensor, ...], plan: CachePlan) -> None:
+        for cache, new_rows in zip(self.tensors, rows, strict=True):
+            self.context.kernels.write_cache(cache[..., : new_rows.shape[-1]], new_rows, plan)
+
+    def _gather(self, rows: Tensor, buffer: Buffer) -> Tensor:
         pcp = self.context.groups.pcp
-        role = f"gathered {rows.storage_offset()}"  # keys and values may have one shape
-        out = self.context.buffer(role, len(rows), pcp.size, *rows.shape[1:]).flatten(0, 1)
+        out = buffer(len(rows), pcp.size, *rows.shape[1:]).flatten(0, 1)
         self.context.kernels.call(lambda: pcp.all_gather(out, rows))
         return out
 
 
 class StateCache(PagedCache):
+    """A recurrent layer's state: for each of `shapes`, a float32 tensor of [slots, its size]."""
+
     def __init__(self, context: Context, *shapes: tuple[int, ...]) -> None:
-        super().__init__(context, 0, CacheSpec("state", 1, tuple(map(math.prod, shapes)), torch.float32))
+        spec = CacheSpec("state", num_kv_heads=1, widths=tuple(map(math.prod, shapes)), dtype=torch.float32)
+        super().__init__(context, query_heads=0, spec=spec)
         if context.groups.pcp.size > 1:
             raise UnsupportedError(
                 "ATOM's PCP cannot divide a prompt that a recurrent layer must read in order. Use TP instead."

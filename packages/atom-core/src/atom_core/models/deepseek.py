@@ -1,3 +1,5 @@
+"""DeepSeek-V2, V3 and V3.2."""
+
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -21,15 +23,20 @@ class DeepseekMoe(Llama):
     head_kinds: ClassVar[Mapping[str, str]] = {"mlp_layer_types": "sparse", "indexer_types": "full"}
 
     def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:
-        dense = layer < config.integer("first_k_dense_replace", minimum=0) or layer % config.integer(
-            "moe_layer_freq", 1
-        )
-        if config.per_layer("mlp_layer_types", layer, ("dense", "sparse"), "dense" if dense else "sparse") == "dense":
+        first_sparse = config.integer("first_k_dense_replace", minimum=0)
+        is_sparse = layer >= first_sparse and layer % config.integer("moe_layer_freq", 1) == 0
+        default = "sparse" if is_sparse else "dense"
+        if config.per_layer("mlp_layer_types", layer, ("dense", "sparse"), default) == "dense":
             return super().mlp(config, context, layer)
-        routing, width = self.routing(config), config.integer("moe_intermediate_size")
-        shared_width = width * config.integer("n_shared_experts", 0, minimum=0)
+        routing = self.routing(config)
+        intermediate_size = config.integer("moe_intermediate_size")
         return MoE(
-            config, context, routing, width, correction_bias=routing.scoring == "sigmoid", shared_width=shared_width
+            config,
+            context,
+            routing,
+            intermediate_size,
+            correction_bias=routing.scoring == "sigmoid",
+            shared_intermediate_size=intermediate_size * config.integer("n_shared_experts", 0, minimum=0),
         )
 
     def routing(self, config: Config) -> Routing:
@@ -40,8 +47,8 @@ class DeepseekMoe(Llama):
             "sigmoid",
             renormalize=config.flag("norm_topk_prob", False),
             scale=config.number("routed_scaling_factor"),
-            groups=config.integer("n_group", 1),
-            top_groups=config.integer("topk_group", 1),
+            num_groups=config.integer("n_group", 1),
+            topk_groups=config.integer("topk_group", 1),
             best_per_group=2,
         )
 
@@ -50,6 +57,8 @@ class DeepseekMoe(Llama):
 
 
 class DeepseekV3(DeepseekMoe):
+    """MLA, and experts chosen by sigmoid scores within the best groups."""
+
     defaults: ClassVar[Mapping[str, Any]] = {
         **Llama.defaults,
         "max_position_embeddings": 4096,
@@ -71,13 +80,15 @@ class DeepseekV3(DeepseekMoe):
 
 
 class DeepseekV32(DeepseekV3):
+    """V3 with sparse attention. A layer may reuse the choice of an earlier indexer."""
+
     defaults: ClassVar[Mapping[str, Any]] = {**DeepseekV3.defaults, "indexer_rope_interleave": False}
 
     def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
         if not _shares_selection(config, layer):
             interleaved = config.flag("indexer_rope_interleave", self.defaults["indexer_rope_interleave"])
             return LatentAttention(config, context, sparse=True, indexer=Indexer(config, context, interleaved))
-        if layer == context.groups.own_layers(config.integer("num_hidden_layers")).start:
+        if layer == context.groups.local_layers(config.integer("num_hidden_layers")).start:
             raise UnsupportedError(
                 f"In ATOM, layer {layer} reuses an earlier layer's selection, so no pipeline stage can begin there. "
                 "Divide the layers otherwise, or use TP."
@@ -101,6 +112,8 @@ def _shares_selection(config: Config, layer: int) -> bool:
 
 
 class DeepseekV2(DeepseekV3):
+    """MLA, and experts chosen by softmax scores that are not renormalized."""
+
     defaults: ClassVar[Mapping[str, Any]] = {
         **Llama.defaults,
         "q_lora_rank": 1536,
@@ -119,7 +132,10 @@ class DeepseekV2(DeepseekV3):
             raise config.invalid(
                 "norm_topk_prob", "DeepSeek's code, transformers and vLLM each give that another meaning"
             )
-        groups, top_groups = (1, 1) if method == "greedy" else (config.integer("n_group"), config.integer("topk_group"))
+        is_grouped = method == "group_limited_greedy"
         return Routing(
-            renormalize=False, scale=config.number("routed_scaling_factor"), groups=groups, top_groups=top_groups
+            renormalize=False,
+            scale=config.number("routed_scaling_factor"),
+            num_groups=config.integer("n_group") if is_grouped else 1,
+            topk_groups=config.integer("topk_group") if is_grouped else 1,
         )

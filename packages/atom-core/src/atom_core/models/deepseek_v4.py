@@ -1,3 +1,5 @@
+"""DeepSeek-V4."""
+
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
@@ -7,20 +9,22 @@ from torch import nn
 from atom_core.checkpoint.config import Config
 from atom_core.kernels.moe import Activation, Routing
 from atom_core.layers.causal_lm import CausalLM
-from atom_core.layers.compressed import Angles, CompressedAttention
+from atom_core.layers.compressed import CompressedAttention, CompressedRope
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Decoder
-from atom_core.layers.draft import StreamDraftHead
+from atom_core.layers.draft import HyperDraftHead
+from atom_core.layers.hyper_connections import HyperDecoder, HyperLayer
 from atom_core.layers.moe import MoE
 from atom_core.layers.norm import RMSNorm
 from atom_core.layers.rope import Rope
-from atom_core.layers.streams import StreamDecoder, StreamLayer
 
 _INDEXED = "compressed_sparse_attention"
 _RATIOS = {"sliding_attention": 0, _INDEXED: 4, "heavily_compressed_attention": 128}
 
 
 class DeepseekV4(CausalLM):
+    """Hyper-connections, attention to compressed blocks, and experts that the first layers choose by token id."""
+
     defaults: ClassVar[Mapping[str, Any]] = {
         "rms_norm_eps": 1e-6,
         "max_position_embeddings": 1048576,
@@ -76,19 +80,22 @@ class DeepseekV4(CausalLM):
         rates = config.section("compress_rates")
         ratios = {kind: usual and rates.integer(kind, usual) for kind, usual in _RATIOS.items() if kind in kinds}
 
-        norm = partial(RMSNorm, context, self.hidden_size, config.number("rms_norm_eps"))
+        new_norm = partial(RMSNorm, context, self.hidden_size, config.number("rms_norm_eps"))
 
-        def layer(i: int) -> nn.Module:
-            attention = CompressedAttention(config, context, ratios[kinds[i]], indexed=kinds[i] == _INDEXED)
-            return StreamLayer(config, context, norm, attention, _experts(config, context, _routes_by_hash(config, i)))
+        def new_layer(index: int) -> nn.Module:
+            kind = kinds[index]
+            attention = CompressedAttention(config, context, ratios[kind], indexed=kind == _INDEXED)
+            experts = _experts(config, context, hashed=_routes_by_hash(config, index))
+            return HyperLayer(config, context, new_norm, attention, experts)
 
-        ropes = {ratio: Angles(_rope(config, context, compressed=ratio > 0), ratio) for ratio in ratios.values()}
-        return StreamDecoder(config, context, ropes, layer, norm())
+        ropes = {ratio: CompressedRope(_rope(config, context, ratio > 0), ratio) for ratio in ratios.values()}
+        return HyperDecoder(config, context, ropes, new_layer, new_norm())
 
-    def build_draft_head(self, config: Config, context: Context) -> StreamDraftHead:
-        norm = partial(RMSNorm, context, self.hidden_size, config.number("rms_norm_eps"))
-        rope, attention = Angles(_rope(config, context, False), 0), CompressedAttention(config, context, 0, False)
-        return StreamDraftHead(config, context, rope, norm, attention, _experts(config, context, hashed=False))
+    def build_draft_head(self, config: Config, context: Context) -> HyperDraftHead:
+        new_norm = partial(RMSNorm, context, self.hidden_size, config.number("rms_norm_eps"))
+        rope = CompressedRope(_rope(config, context, compressed=False), ratio=0)
+        attention = CompressedAttention(config, context, ratio=0, indexed=False)
+        return HyperDraftHead(config, context, rope, new_norm, attention, _experts(config, context, hashed=False))
 
     def draft_layers(self, config: Config) -> int:
         return config.integer("num_nextn_predict_layers", 1, minimum=0)
@@ -97,7 +104,8 @@ class DeepseekV4(CausalLM):
 def _attention_kind(config: Config, layer: int) -> str:
     if config.has("layer_types"):
         return config.per_layer("layer_types", layer, list(_RATIOS), "")
-    ratios, kinds = config.integers("compress_ratios"), {ratio: kind for kind, ratio in _RATIOS.items()}
+    ratios = config.integers("compress_ratios")
+    kinds = {ratio: kind for kind, ratio in _RATIOS.items()}
     if len(ratios) <= layer or ratios[layer] not in kinds:
         raise config.invalid("compress_ratios", "each layer must have 0, 4 or 128")
     return kinds[ratios[layer]]
@@ -112,22 +120,31 @@ def _rope(config: Config, context: Context, compressed: bool) -> Rope:
         parameters = {"attention_factor": 1.0, **given.values, "rope_theta": config.number("compress_rope_theta")}
     else:
         parameters = {"rope_theta": config.number("rope_theta", 10000.0)}
-    share = int(config.integer("head_dim") * config.number("partial_rotary_factor", 0.125))
-    own = {
+    rotary_dim = int(config.integer("head_dim") * config.number("partial_rotary_factor", 0.125))
+    rope_config = {
         "rope_parameters": parameters | {"partial_rotary_factor": 1.0},
         "max_position_embeddings": config.integer("max_position_embeddings"),
     }
-    return Rope(config.replaced(own), context, config.integer("qk_rope_head_dim", share))
+    return Rope(config.replaced(rope_config), context, config.integer("qk_rope_head_dim", rotary_dim))
 
 
 def _routes_by_hash(config: Config, layer: int) -> bool:
-    kinds, early = ("moe", "hash_moe"), layer < config.integer("num_hash_layers", 3, minimum=0)
-    return config.per_layer("mlp_layer_types", layer, kinds, kinds[early]) == "hash_moe"
+    default = "hash_moe" if layer < config.integer("num_hash_layers", 3, minimum=0) else "moe"
+    return config.per_layer("mlp_layer_types", layer, ("moe", "hash_moe"), default) == "hash_moe"
 
 
 def _experts(config: Config, context: Context, hashed: bool) -> nn.Module:
     if config.text("scoring_func", "sqrtsoftplus") != "sqrtsoftplus":
         raise config.invalid("scoring_func", "ATOM supports only sqrtsoftplus for this architecture")
     routing = Routing("sqrtsoftplus", scale=config.number("routed_scaling_factor", 1.5), preset=hashed)
-    width, activation = config.integer("moe_intermediate_size"), Activation(limit=config.number("swiglu_limit", 10.0))
-    return MoE(config, context, routing, width, correction_bias=not hashed, shared_width=width, activation=activation)
+    intermediate_size = config.integer("moe_intermediate_size")
+    activation = Activation(limit=config.number("swiglu_limit", 10.0))
+    return MoE(
+        config,
+        context,
+        routing,
+        intermediate_size,
+        correction_bias=not hashed,
+        shared_intermediate_size=intermediate_size,
+        activation=activation,
+    )

@@ -1,16 +1,20 @@
+"""GLM-4.5 and GLM-5."""
+
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from torch import nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.layers.attention import Attention, head_width
+from atom_core.layers.attention import Attention, head_dim_of
 from atom_core.layers.context import Context
 from atom_core.layers.rope import Rope
 from atom_core.models.deepseek import DeepseekMoe, DeepseekV32
 
 
 class Glm4Moe(DeepseekMoe):
+    """DeepSeek-V3's experts behind ordinary attention with partial RoPE."""
+
     defaults: ClassVar[Mapping[str, Any]] = {
         "rms_norm_eps": 1e-5,
         "max_position_embeddings": 131072,
@@ -24,7 +28,7 @@ class Glm4Moe(DeepseekMoe):
     }
 
     def rope(self, config: Config, context: Context) -> Rope:
-        return Rope(config, context, head_width(config), partial=True)
+        return Rope(config, context, head_dim_of(config), partial=True)
 
     def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
         norm = config.flag("use_qk_norm", False)
@@ -34,6 +38,8 @@ class Glm4Moe(DeepseekMoe):
 
 
 class GlmMoeDsa(DeepseekV32):
+    """GLM-5: DeepSeek-V3.2 whose indexer rotates interleaved pairs."""
+
     defaults: ClassVar[Mapping[str, Any]] = {
         **DeepseekV32.defaults,
         "rms_norm_eps": 1e-5,

@@ -1,3 +1,5 @@
+"""OpenAI's GPT-OSS."""
+
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -15,6 +17,8 @@ _DEFAULT_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "origin
 
 
 class GptOss(Llama):
+    """Attention with sinks and a window in every other layer, and experts with biases and a clamped SwiGLU."""
+
     defaults: ClassVar[Mapping[str, Any]] = {
         "rms_norm_eps": 1e-5,
         "max_position_embeddings": 131072,
@@ -32,14 +36,12 @@ class GptOss(Llama):
         return super().rope(config, context)
 
     def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
-        bias, window = (
-            config.flag("attention_bias", True),
-            layer_window(config, layer, slides_by_default=layer % 2 == 0),
-        )
+        bias = config.flag("attention_bias", True)
+        window = layer_window(config, layer, slides_by_default=layer % 2 == 0)
         return Attention(config, context, qkv_bias=bias, output_bias=bias, window=window, sinks=True)
 
     def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:
         alpha = config.number(config.first_of("swiglu_alpha", "hidden_act_alpha"), 1.702)
         activation = Activation(alpha, config.number("swiglu_limit", 7.0), up_offset=1.0)
-        width = config.integer("intermediate_size")
-        return MoE(config, context, Routing(), width, activation=activation, gpt_oss_layout=True)
+        intermediate_size = config.integer("intermediate_size")
+        return MoE(config, context, Routing(), intermediate_size, activation=activation, gpt_oss_layout=True)

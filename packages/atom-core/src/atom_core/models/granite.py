@@ -1,3 +1,5 @@
+"""IBM's Granite 3 MoE."""
+
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -13,6 +15,8 @@ from atom_core.models.llama import Llama
 
 
 class GraniteMoe(Llama):
+    """Llama with experts, and with constant multipliers on embeddings, updates, scores and logits."""
+
     defaults: ClassVar[Mapping[str, Any]] = {**Llama.defaults, "num_experts_per_tok": 2}
     renames: ClassVar[Mapping[str, str]] = {
         ".block_sparse_moe.": ".mlp.",
@@ -30,7 +34,8 @@ class GraniteMoe(Llama):
         )
 
     def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
-        bias, scale = config.flag("attention_bias", False), config.number("attention_multiplier", 1.0)
+        bias = config.flag("attention_bias", False)
+        scale = config.number("attention_multiplier", 1.0)
         return Attention(config, context, qkv_bias=bias, output_bias=bias, scale=scale)
 
     def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:

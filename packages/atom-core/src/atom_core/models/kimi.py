@@ -1,3 +1,5 @@
+"""Kimi-K2.5. Kimi-K2 itself is a DeepSeek-V3."""
+
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -30,6 +32,8 @@ _FIXED_IN_TOWER: Mapping[str, Sequence[Any]] = {
 
 
 class KimiK25(DeepseekV3):
+    """DeepSeek-V3 with the MoonViT tower."""
+
     renames: ClassVar[Mapping[str, str]] = {
         **DeepseekV3.renames,
         "^model.language_model.": "model.",
@@ -73,14 +77,19 @@ class KimiK25(DeepseekV3):
             """As released, or as transformers spells it."""
             return vision.integer(vision.first_of(f"vt_{key}", f"init_{key}", key))
 
-        width, heads, inner, layers = map(
-            size, ("hidden_size", "num_attention_heads", "intermediate_size", "num_hidden_layers")
-        )
-        if len(merge := vision.integers("merge_kernel_size", [2, 2])) != 2 or 0 in merge:
+        merge = vision.integers("merge_kernel_size", [2, 2])
+        if len(merge) != 2 or 0 in merge:
             raise vision.invalid("merge_kernel_size", "must be a height and a width")
-        side, epsilon = (
-            size("patch_size"),
-            vision.number("projector_ln_eps", whole.number("projection_layer_norm_eps", 1e-5)),
+        merge_height, merge_width = merge
+        shape = TowerShape(
+            hidden_size=size("hidden_size"),
+            num_heads=size("num_attention_heads"),
+            intermediate_size=size("intermediate_size"),
+            num_layers=size("num_hidden_layers"),
+            patch=(3, size("patch_size"), size("patch_size")),
+            merge=(merge_height, merge_width),
+            position_table=(size("pos_emb_height"), size("pos_emb_width")),
+            epsilon=1e-5,
+            merger_epsilon=vision.number("projector_ln_eps", whole.number("projection_layer_norm_eps", 1e-5)),
         )
-        shape = TowerShape(width, heads, inner, layers, (3, side, side), (merge[0], merge[1]), 1e-5, epsilon)
-        return Tower(vision, context, shape, self.hidden_size, [size("pos_emb_height"), size("pos_emb_width")], "rows")
+        return Tower(vision, context, shape, self.hidden_size, style="rows")

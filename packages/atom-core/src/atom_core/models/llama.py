@@ -1,10 +1,12 @@
+"""Llama 1 to 3 (Touvron et al., 2023): the dense decoder that most other families are described against."""
+
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from torch import nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.layers.attention import Attention, head_width
+from atom_core.layers.attention import Attention, head_dim_of
 from atom_core.layers.causal_lm import CausalLM
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Decoder, DecoderLayer
@@ -15,7 +17,7 @@ from atom_core.layers.rope import Rope
 
 
 class Llama(CausalLM):
-    """Relatives override `rope`, `attention` or `mlp`."""
+    """Pre-norm layers of GQA and SwiGLU. Relatives override `rope`, `attention` or `mlp`."""
 
     defaults: ClassVar[Mapping[str, Any]] = {"rms_norm_eps": 1e-6, "max_position_embeddings": 2048}
     norm: ClassVar[type[RMSNorm]] = RMSNorm
@@ -23,25 +25,27 @@ class Llama(CausalLM):
     """What a draft head would be in each of the config's lists of layers, which stop short of it."""
 
     def build_decoder(self, config: Config, context: Context) -> Decoder:
-        norm = self.norms(config, context)
+        new_norm = self.norms(config, context)
 
-        def layer(i: int) -> nn.Module:
-            return DecoderLayer(norm, self.attention(config, context, i), self.mlp(config, context, i))
+        def new_layer(index: int) -> nn.Module:
+            return DecoderLayer(new_norm, self.attention(config, context, index), self.mlp(config, context, index))
 
-        return Decoder(config, context, self.rope(config, context), layer, norm())
+        return Decoder(config, context, self.rope(config, context), new_layer, new_norm())
 
     def build_draft_head(self, config: Config, context: Context) -> DraftHead:
         layer = config.integer("num_hidden_layers")
         config = config.with_values({key: [kind] * (layer + 1) for key, kind in self.head_kinds.items()})
-        attention, mlp = self.attention(config, context, layer), self.mlp(config, context, layer)
+        attention = self.attention(config, context, layer)
+        mlp = self.mlp(config, context, layer)
         return DraftHead(context, self.rope(config, context), self.norms(config, context), attention, mlp)
 
     def norms(self, config: Config, context: Context) -> Callable[[], RMSNorm]:
-        epsilon, scale = config.number("rms_norm_eps"), self.multipliers(config).updates
+        epsilon = config.number("rms_norm_eps")
+        scale = self.multipliers(config).updates
         return lambda: self.norm(context, self.hidden_size, epsilon, scale)
 
     def rope(self, config: Config, context: Context) -> Rope:
-        return Rope(config, context, head_width(config))
+        return Rope(config, context, head_dim_of(config))
 
     def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
         bias = config.flag("attention_bias", False)

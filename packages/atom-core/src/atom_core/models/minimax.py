@@ -1,3 +1,5 @@
+"""MiniMax-M2."""
+
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -5,7 +7,7 @@ from torch import nn
 
 from atom_core.checkpoint.config import Config
 from atom_core.kernels.moe import Routing
-from atom_core.layers.attention import Attention, head_width
+from atom_core.layers.attention import Attention, head_dim_of
 from atom_core.layers.context import Context
 from atom_core.layers.moe import MoE
 from atom_core.layers.rope import Rope
@@ -14,6 +16,8 @@ from atom_core.models.mixtral import Mixtral
 
 
 class MiniMaxM2(Llama):
+    """Sigmoid routing, partial RoPE, and one norm over all heads of queries or of keys."""
+
     defaults: ClassVar[Mapping[str, Any]] = {
         **Llama.defaults,
         "max_position_embeddings": 196608,
@@ -25,7 +29,7 @@ class MiniMaxM2(Llama):
     renames: ClassVar[Mapping[str, str]] = Mixtral.renames
 
     def rope(self, config: Config, context: Context) -> Rope:
-        return Rope(config, context, head_width(config), partial=True)
+        return Rope(config, context, head_dim_of(config), partial=True)
 
     def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
         if config.text("qk_norm_type", "per_layer") != "per_layer":

@@ -1,3 +1,5 @@
+"""Mistral (Jiang et al., 2023)."""
+
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -10,6 +12,8 @@ from atom_core.models.llama import Llama
 
 
 class Mistral(Llama):
+    """Llama with a sliding window."""
+
     defaults: ClassVar[Mapping[str, Any]] = {
         **Llama.defaults,
         "max_position_embeddings": 131072,

@@ -1,3 +1,5 @@
+"""Mixtral (Jiang et al., 2024)."""
+
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -11,6 +13,8 @@ from atom_core.models.mistral import Mistral
 
 
 class Mixtral(Mistral):
+    """Mistral with experts, weighted by a softmax over the chosen ones."""
+
     defaults: ClassVar[Mapping[str, Any]] = {
         **Mistral.defaults,
         "rms_norm_eps": 1e-5,

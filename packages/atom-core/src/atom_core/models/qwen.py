@@ -1,3 +1,5 @@
+"""Qwen2 and Qwen3, with the MoE of Qwen3."""
+
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -12,6 +14,8 @@ from atom_core.models.llama import Llama
 
 
 class Qwen2(Llama):
+    """Llama with biases on queries, keys and values, and optionally a window in its later layers."""
+
     defaults: ClassVar[Mapping[str, Any]] = {
         **Llama.defaults,
         "max_position_embeddings": 32768,
@@ -30,6 +34,8 @@ class Qwen2(Llama):
 
 
 class Qwen3(Qwen2):
+    """Qwen2 with a norm on each head of queries and keys, in place of the biases."""
+
     defaults: ClassVar[Mapping[str, Any]] = {**Qwen2.defaults, "head_dim": 128}
 
     def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
@@ -40,6 +46,8 @@ class Qwen3(Qwen2):
 
 
 class Qwen3Moe(Qwen3):
+    """Qwen3 with experts in all its layers, or in some."""
+
     defaults: ClassVar[Mapping[str, Any]] = {**Qwen2.defaults, "num_key_value_heads": 4, "num_experts_per_tok": 8}
 
     def window(self, config: Config, layer: int) -> int | None:

@@ -1,3 +1,5 @@
+"""Qwen3-Next and Qwen3.5: hybrids in which most layers are a gated delta net."""
+
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -5,7 +7,7 @@ from torch import nn
 
 from atom_core.checkpoint.config import Config
 from atom_core.kernels.moe import Routing
-from atom_core.layers.attention import Attention, head_width
+from atom_core.layers.attention import Attention, head_dim_of
 from atom_core.layers.context import Context
 from atom_core.layers.delta_net import DeltaNet
 from atom_core.layers.moe import MoE
@@ -16,6 +18,8 @@ from atom_core.models.llama import Llama
 
 
 class Qwen3Next(Llama):
+    """Delta-net layers, and gated attention in every fourth. Experts have a gated shared one beside them."""
+
     defaults: ClassVar[Mapping[str, Any]] = {
         "rms_norm_eps": 1e-6,
         "max_position_embeddings": 32768,
@@ -41,14 +45,13 @@ class Qwen3Next(Llama):
     stored_by_head = True
 
     def rope(self, config: Config, context: Context) -> Rope:
-        return Rope(config, context, head_width(config), partial=True)
+        return Rope(config, context, head_dim_of(config), partial=True)
 
     def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
-        kinds, recurs = (
-            ("full_attention", "linear_attention"),
-            (layer + 1) % config.integer("full_attention_interval", 4) > 0,
-        )
-        if config.per_layer("layer_types", layer, kinds, kinds[recurs]) == "linear_attention":
+        is_full = (layer + 1) % config.integer("full_attention_interval", 4) == 0
+        default = "full_attention" if is_full else "linear_attention"
+        kind = config.per_layer("layer_types", layer, ("full_attention", "linear_attention"), default)
+        if kind == "linear_attention":
             return DeltaNet(config, context, self.stored_by_head)
         bias = config.flag("attention_bias", False)
         return Attention(config, context, qkv_bias=bias, output_bias=bias, qk_norm="head", gated=True, norm=self.norm)
@@ -56,12 +59,13 @@ class Qwen3Next(Llama):
     def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:
         if layer in config.integers("mlp_only_layers", []) or (layer + 1) % config.integer("decoder_sparse_step", 1):
             return super().mlp(config, context, layer)
-        routing, shared = (
-            Routing(renormalize=config.flag("norm_topk_prob", True)),
-            config.integer("shared_expert_intermediate_size"),
-        )
         return MoE(
-            config, context, routing, config.integer("moe_intermediate_size"), shared_width=shared, shared_gate=True
+            config,
+            context,
+            Routing(renormalize=config.flag("norm_topk_prob", True)),
+            config.integer("moe_intermediate_size"),
+            shared_intermediate_size=config.integer("shared_expert_intermediate_size"),
+            shared_gate=True,
         )
 
     def draft_layers(self, config: Config) -> int:
@@ -69,6 +73,8 @@ class Qwen3Next(Llama):
 
 
 class Qwen35Moe(Qwen3Next):
+    """Qwen3-Next with a vision tower, M-RoPE, and the delta net's projections stored apart."""
+
     renames: ClassVar[Mapping[str, str]] = {
         **Qwen3Next.renames,
         "^language_model.model.": "model.",
@@ -89,7 +95,7 @@ class Qwen35Moe(Qwen3Next):
     stored_by_head = False
 
     def rope(self, config: Config, context: Context) -> Rope:
-        return MultiAxisRope(config, context, head_width(config))
+        return MultiAxisRope(config, context, head_dim_of(config))
 
     def build_tower(self, whole: Config, context: Context) -> Tower | None:
         if not whole.has("vision_config"):
@@ -97,13 +103,24 @@ class Qwen35Moe(Qwen3Next):
         vision = whole.section("vision_config")
         if vision.integers("deepstack_visual_indexes", []):
             raise vision.invalid("deepstack_visual_indexes", "this architecture feeds images only to its first layer")
-        width, heads, inner, layers = map(vision.integer, ("hidden_size", "num_heads", "intermediate_size", "depth"))
-        side, merge = vision.integer("patch_size"), vision.integer("spatial_merge_size")
-        patch = (vision.integer("in_channels", 3), vision.integer("temporal_patch_size"), side, side)
-        shape = TowerShape(width, heads, inner, layers, patch, (merge, merge), 1e-6, 1e-6)
-        return Tower(vision, context, shape, self.hidden_size, [vision.integer("num_position_embeddings")], "blocks")
+        patch_size = vision.integer("patch_size")
+        merge_size = vision.integer("spatial_merge_size")
+        shape = TowerShape(
+            hidden_size=vision.integer("hidden_size"),
+            num_heads=vision.integer("num_heads"),
+            intermediate_size=vision.integer("intermediate_size"),
+            num_layers=vision.integer("depth"),
+            patch=(vision.integer("in_channels", 3), vision.integer("temporal_patch_size"), patch_size, patch_size),
+            merge=(merge_size, merge_size),
+            position_table=(vision.integer("num_position_embeddings"),),
+            epsilon=1e-6,
+            merger_epsilon=1e-6,
+        )
+        return Tower(vision, context, shape, self.hidden_size, style="blocks")
 
 
 class Qwen35(Qwen35Moe):
+    """The dense Qwen3.5."""
+
     def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:
         return Llama.mlp(self, config, context, layer)

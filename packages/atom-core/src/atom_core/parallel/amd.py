@@ -34,7 +34,8 @@ def capturing(host_capture: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
     """Wraps a host's context for capturing graphs. On leaving, AITER registers the addresses that they use."""
     with contextlib.ExitStack() as stack:
         context = stack.enter_context(host_capture(*args, **kwargs))
-        entering, _communicators[:] = list(_communicators), []  # the host opens one such context for each group
+        entering = list(_communicators)
+        _communicators.clear()  # the host opens one such context for each group
         stack.callback(_communicators.extend, entering)
         for communicator in entering:
             stack.enter_context(communicator.capture())

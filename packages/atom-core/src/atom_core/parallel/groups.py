@@ -42,6 +42,7 @@ class Group:
         return cls(coordinator.rank_in_group, coordinator.world_size, coordinator.device_group, coordinator.cpu_group)
 
     def share(self, count: int, things: str) -> range:
+        """This rank's equal part of `count` things."""
         if count % self.size:
             raise UnsupportedError(
                 f"ATOM cannot split this model: its {count} {things} do not divide among {self.size} ranks. "
@@ -56,11 +57,11 @@ class Group:
             return self.share(count, things)
         each, extra = divmod(blocks, self.size)
         first = self.rank * each + min(self.rank, extra)
-        own_blocks = each + (self.rank < extra)
-        return range(first * _CHANNEL_BLOCK, (first + own_blocks) * _CHANNEL_BLOCK)
+        local_blocks = each + (self.rank < extra)
+        return range(first * _CHANNEL_BLOCK, (first + local_blocks) * _CHANNEL_BLOCK)
 
     def uneven_share(self, count: int) -> range:
-        """Equal runs, but for the last ones, which may be short or empty."""
+        """Equal ranges, but for the last ones, which may be short or empty."""
         each = -(-count // self.size)
         return range(min(self.rank * each, count), min((self.rank + 1) * each, count))
 
@@ -119,6 +120,8 @@ class TokenBounds:
 
 @dataclass(frozen=True)
 class Groups:
+    """A rank's place along each axis of parallelism."""
+
     tp: Group = field(default_factory=Group)
     """Ranks that hold the same tokens, and divide heads, dense layers and the vocabulary."""
     pp: Group = field(default_factory=Group)
@@ -144,14 +147,18 @@ class Groups:
     @classmethod
     def planned(cls, *, tp: int = 1, dp: int = 1, pcp: int = 1, expert_shards: int = 1) -> "Groups":
         """The first rank of a layout, to check that a model divides. All its layers are on one stage."""
-        return cls(Group(0, tp), Group(), Group(0, dp), Group(0, pcp), Group(0, tp * dp * pcp), expert_shards)
+        return cls(
+            tp=Group(0, tp), dp=Group(0, dp), pcp=Group(0, pcp), ep=Group(0, tp * dp * pcp), expert_shards=expert_shards
+        )
 
     @property
-    def expert_list(self) -> Group:
-        return Group(self.ep.rank // self.expert_width.size, self.expert_shards)
+    def expert_ep(self) -> Group:
+        """This rank among those that divide the list of experts."""
+        return Group(self.ep.rank // self.expert_tp.size, self.expert_shards)
 
     @property
-    def expert_width(self) -> Group:
+    def expert_tp(self) -> Group:
+        """This rank among those that divide each expert's channels."""
         ways = self.ep.size // self.expert_shards
         return Group(self.ep.rank % ways, ways)
 
@@ -163,7 +170,8 @@ class Groups:
     def is_last_stage(self) -> bool:
         return self.pp.rank == self.pp.size - 1
 
-    def own_layers(self, count: int) -> range:
+    def local_layers(self, count: int) -> range:
+        """This pipeline stage's, of `count` layers."""
         stages = self.stage_layers or [(count + stage) // self.pp.size for stage in range(self.pp.size)]
         if min(stages) < 1 or sum(stages) != count:
             raise UnsupportedError(

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,9 +12,16 @@ from atom_core.parallel.groups import Group
 
 _GROUP_NAME = "mori"
 _RANKS_PER_NODE = 8
-_MOST_IN_DECODE = 256
-# Blocks, and warps in each.
-_PREFILL, _DECODE = (128, 16), (64, 4)
+_MAX_DECODE_TOKENS = 256
+
+
+class _Launch(NamedTuple):
+    num_blocks: int
+    warps_per_block: int
+
+
+_PREFILL = _Launch(num_blocks=128, warps_per_block=16)
+_DECODE = _Launch(num_blocks=64, warps_per_block=4)
 
 
 @functools.cache
@@ -27,25 +34,26 @@ def _joined(ep: Group) -> Any:
 
 
 @functools.cache
-def _operator(ep: Group, dtype: torch.dtype, width: int, most: int, experts: int, chosen: int) -> Any:
+def _operator(ep: Group, dtype: torch.dtype, hidden_size: int, capacity: int, num_experts: int, top_k: int) -> Any:
     """Its buffers are large, so all layers share one."""
-    ops, one_node = _joined(ep).ops, ep.size <= _RANKS_PER_NODE
+    ops = _joined(ep).ops
+    one_node = ep.size <= _RANKS_PER_NODE
     kinds = ops.EpDispatchCombineKernelType
     config = ops.EpDispatchCombineConfig(
         rank=ep.rank,
         world_size=ep.size,
         data_type=dtype,
-        hidden_dim=width,
+        hidden_dim=hidden_size,
         scale_dim=0,
         scale_type_size=0,
         max_token_type_size=dtype.itemsize,
-        max_num_inp_token_per_rank=most,
-        num_experts_per_rank=experts // ep.size,
-        num_experts_per_token=chosen,
-        block_num=_PREFILL[0],
-        warp_num_per_block=_PREFILL[1],
+        max_num_inp_token_per_rank=capacity,
+        num_experts_per_rank=num_experts // ep.size,
+        num_experts_per_token=top_k,
+        block_num=_PREFILL.num_blocks,
+        warp_num_per_block=_PREFILL.warps_per_block,
         kernel_type=kinds.IntraNode if one_node else kinds.InterNodeV1,
-        rdma_block_num=0 if one_node else _DECODE[0] // 2,
+        rdma_block_num=0 if one_node else _DECODE.num_blocks // 2,
         gpu_per_node=min(_RANKS_PER_NODE, ep.size),
     )
     return ops.EpDispatchCombineOp(config)
@@ -54,18 +62,22 @@ def _operator(ep: Group, dtype: torch.dtype, width: int, most: int, experts: int
 class Mori(Exchange):
     """A token goes once to each rank that holds any of its experts, and the counts stay on the device."""
 
-    def dispatch(self, tokens: Routed, most: int) -> Routed:
-        ep, (x, self._ids, weights) = self.groups.ep, (part.contiguous() for part in tokens)
-        self._operator = _operator(ep, x.dtype, x.shape[1], self.most_tokens, self.experts, self._ids.shape[1])
-        blocks, warps = _DECODE if most <= _MOST_IN_DECODE else _PREFILL
+    def dispatch(self, tokens: Routed, max_tokens: int) -> Routed:
+        ep = self.groups.ep
+        x, topk_ids, topk_weights = (part.contiguous() for part in tokens)
+        self._topk_ids = topk_ids
+        self._operator = _operator(ep, x.dtype, x.shape[1], self.capacity, self.num_experts, topk_ids.shape[1])
+        self._launch = _DECODE if max_tokens <= _MAX_DECODE_TOKENS else _PREFILL
         if x.is_cuda:  # more blocks than compute units would wait for each other forever
-            blocks = min(blocks, torch.cuda.get_device_properties(x.device).multi_processor_count)
-        self._launch = blocks, warps
-        x, weights, _, ids, count = self._operator.dispatch(x, weights, None, self._ids, *self._launch)
+            compute_units = torch.cuda.get_device_properties(x.device).multi_processor_count
+            self._launch = self._launch._replace(num_blocks=min(self._launch.num_blocks, compute_units))
+        x, topk_weights, _, topk_ids, count = self._operator.dispatch(x, topk_weights, None, topk_ids, *self._launch)
         # MORI pads to its whole capacity. No more rows than this can have arrived, and those past `count` are stale.
-        rows = most * ep.size
-        stale = torch.arange(rows, device=x.device)[:, None] >= count
-        return Routed(x[:rows], ids[:rows].masked_fill(stale, self.experts), weights[:rows])
+        num_rows = max_tokens * ep.size
+        is_stale = torch.arange(num_rows, device=x.device)[:, None] >= count
+        topk_ids = topk_ids[:num_rows].masked_fill(is_stale, self.num_experts)
+        return Routed(x[:num_rows], topk_ids, topk_weights[:num_rows])
 
     def combine(self, out: Tensor, results: Tensor) -> None:
-        out += self._operator.combine(results, None, self._ids, *self._launch)[0][: len(out)]
+        combined, *_ = self._operator.combine(results, None, self._topk_ids, *self._launch)
+        out += combined[: len(out)]

@@ -5,7 +5,7 @@ from atom_core.machine import Memory
 GIB = 1 << 30
 # A CPU's memory also serves everything else on the machine, so by default most of it is left alone.
 _DEFAULT_SHARE = 0.25
-_GREATEST_SHARE = 0.9
+_MAX_SHARE = 0.9
 
 
 def cache_budget(
@@ -31,11 +31,12 @@ def cache_budget(
         f"and the weights take {weights / GIB:.2f} GiB"
     )
     if exact is not None:
-        size, room = exact, memory.available
+        size = exact
+        room = memory.available
     elif fraction is not None:
         size = int(fraction * memory.total) - weights - private
     else:
-        size = int(min(max(_DEFAULT_SHARE * room, one_request), all_requests, _GREATEST_SHARE * room))
+        size = int(min(max(_DEFAULT_SHARE * room, one_request), all_requests, _MAX_SHARE * room))
     if size <= 0:
         raise MemoryError(f"No memory is left for the cache: {situation}.")
     if size > room:

@@ -10,12 +10,12 @@ import torch
 class CacheSpec:
     """One layer's paged cache.
 
-    The host binds one `[pages, page_size, heads, width]` tensor for each width, with any page size and any strides
-    but the last. State is not paged: it gets one `[slots, width]` tensor for each width.
+    The host binds one `[pages, page_size, num_kv_heads, width]` tensor for each width, with any page size and any
+    strides but the last. State is not paged: it gets one `[slots, width]` tensor for each width.
     """
 
     kind: Literal["kv", "latent", "state"]
-    heads: int
+    num_kv_heads: int
     widths: tuple[int, ...]
     """Of a key and a value, of one latent that all heads share, or of a convolution's and a recurrence's state."""
     dtype: torch.dtype
@@ -26,7 +26,7 @@ class CacheSpec:
 
     @property
     def row_bytes(self) -> int:
-        return self.heads * sum(self.widths) * self.dtype.itemsize
+        return self.num_kv_heads * sum(self.widths) * self.dtype.itemsize
 
     @property
     def bytes_per_token(self) -> int:

@@ -22,8 +22,8 @@ class PagedBatch:
 
     Under PCP every rank pads its step to one length, and these are the slots of all ranks, end to end.
     """
-    tentative: Tensor | None = None
-    """[requests]: True where a request ends in draft tokens. Its recurrent state waits for `CausalLM.settle`."""
+    has_drafts: Tensor | None = None
+    """[requests]: True where a request ends in draft tokens. Its recurrent state waits for `commit_accepted`."""
 
 
 class CachePlan(ABC):
@@ -35,6 +35,8 @@ class CachePlan(ABC):
 
 @dataclass(frozen=True)
 class Step:
+    """The inputs of one forward pass. It may end in padding tokens."""
+
     token_ids: Tensor
     """[tokens]: the requests' tokens, end to end."""
     positions: Tensor
@@ -45,5 +47,5 @@ class Step:
     """[tokens, hidden], to use in place of the tokens' own."""
     tokens_across_dp: Sequence[int] | None = None
     """The token count of each DP rank, if the host knows them."""
-    prior: Tensor | None = None
-    """Runs the draft head: what `CausalLM.carried` gave at each position, whose next token is in `token_ids`."""
+    prior_hidden: Tensor | None = None
+    """Runs the draft head: what `hidden_for_draft` gave at each position, whose next token is in `token_ids`."""

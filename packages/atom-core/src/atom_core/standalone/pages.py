@@ -22,21 +22,23 @@ class Chunk:
     start: int
     """How many tokens before these are already in the request's pages."""
     pages: Sequence[int]
-    tentative: bool = False
+    has_drafts: bool = False
 
 
 def page_size_for(model: CausalLM) -> int:
+    """64 tokens, or more where a cache's rows each stand for a block of tokens."""
     return math.lcm(64, *(spec.tokens_per_row for spec in model.cache_specs.values()))
 
 
 @torch.inference_mode()
 def rehearse(model: CausalLM) -> None:
     """The largest step and the smallest, on caches of their own. All buffers then exist, and kernels are chosen."""
-    size, most = page_size_for(model), model.context.max_tokens
-    pages = range(-(-most // size))
-    pool = PagePool(model, len(pages), size)
-    for tokens in (most, 1):
-        (hidden,) = pool.run([Chunk([0] * tokens, 0, pages)])
+    page_size = page_size_for(model)
+    max_tokens = model.context.max_tokens
+    pages = range(-(-max_tokens // page_size))
+    pool = PagePool(model, len(pages), page_size)
+    for num_tokens in (max_tokens, 1):
+        (hidden,) = pool.run([Chunk([0] * num_tokens, 0, pages)])
         if model.context.groups.is_last_stage:
             model.logits(hidden[:1])
 
@@ -47,7 +49,8 @@ class PagePool:
     def __init__(self, model: CausalLM, pages: int, page_size: int) -> None:
         self._model = model
         self._page_size = page_size
-        specs, empty = model.cache_specs, functools.partial(torch.empty, device=model.context.device)
+        specs = model.cache_specs
+        empty = functools.partial(torch.empty, device=model.context.device)
         self._caches: dict[str, list[Tensor]] = {}
         for name, spec in specs.items():
             if spec.kind == "state":
@@ -55,7 +58,7 @@ class PagePool:
                 continue
             if page_size % spec.tokens_per_row:
                 raise ValueError(f"{name} needs pages of a multiple of {spec.tokens_per_row} tokens.")
-            shape = (pages, spec.heads, page_size // spec.tokens_per_row)
+            shape = (pages, spec.num_kv_heads, page_size // spec.tokens_per_row)
             self._caches[name] = [empty(*shape, width, dtype=spec.dtype).transpose(1, 2) for width in spec.widths]
         self.bind()
         # A request's state goes by the number of its first page.
@@ -79,21 +82,27 @@ class PagePool:
             plan.update(batch)
 
     def describe(self, chunks: Sequence[Chunk]) -> tuple[Step, PagedBatch]:
-        lengths = [len(chunk.token_ids) for chunk in chunks]
-        places = [(chunk, chunk.start + offset) for chunk in chunks for offset in range(len(chunk.token_ids))]
-        widest, size = max((len(chunk.pages) for chunk in chunks), default=0), self._page_size
-        tables = [[*chunk.pages, *[-1] * (widest - len(chunk.pages))] for chunk in chunks]
+        """What a host would make of these chunks."""
+        token_ids: list[int] = []
+        positions: list[int] = []
+        slots: list[int] = []
+        for chunk in chunks:
+            token_ids += chunk.token_ids
+            for position in range(chunk.start, chunk.start + len(chunk.token_ids)):
+                page, offset = divmod(position, self._page_size)
+                positions.append(position)
+                slots.append(chunk.pages[page] * self._page_size + offset)
+        max_pages = max((len(chunk.pages) for chunk in chunks), default=0)
+        page_table = [[*chunk.pages, *[-1] * (max_pages - len(chunk.pages))] for chunk in chunks]
+        has_drafts = [chunk.has_drafts for chunk in chunks]
         batch = PagedBatch(
-            query_starts=self._tensor([0, *accumulate(lengths)]),
+            query_starts=self._tensor([0, *accumulate(len(chunk.token_ids) for chunk in chunks)]),
             context_lens=self._tensor([chunk.start + len(chunk.token_ids) for chunk in chunks]),
-            page_table=self._tensor(tables).view(len(chunks), widest),
-            slots=self._tensor([chunk.pages[position // size] * size + position % size for chunk, position in places]),
-            tentative=self._tensor(tentative).bool()
-            if any(tentative := [chunk.tentative for chunk in chunks])
-            else None,
+            page_table=self._tensor(page_table).view(len(chunks), max_pages),
+            slots=self._tensor(slots),
+            has_drafts=self._tensor(has_drafts).bool() if any(has_drafts) else None,
         )
-        token_ids = self._tensor([token for chunk in chunks for token in chunk.token_ids])
-        return Step(token_ids, self._tensor([position for _, position in places]), self._plans), batch
+        return Step(self._tensor(token_ids), self._tensor(positions), self._plans), batch
 
     def _tensor(self, values: Sequence[object]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self._model.context.device)

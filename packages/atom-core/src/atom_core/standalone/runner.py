@@ -1,3 +1,5 @@
+"""Greedy generation and logits, with no host."""
+
 import contextlib
 import logging
 import operator
@@ -152,6 +154,7 @@ def _check_max_tokens(max_tokens: int) -> None:
 
 
 def declared_dtype(config: Config) -> torch.dtype:
+    """The dtype that a checkpoint asks to be run in."""
     if not config.has("dtype") and not config.has("torch_dtype") and config.has("text_config"):
         config = config.section("text_config")
     key = config.first_of("dtype", "torch_dtype")

@@ -31,7 +31,8 @@ class AiterKernels(TritonKernels):
         super().__init__(triton.launch.device, triton.capacity, triton.launch)
         if dtype not in shapes.HALVES:
             raise UnavailableError(f"AITER does not take {dtype}")
-        self._aiter, self._dtype = library.load(self.launch.target.name), dtype
+        self._aiter = library.load(self.launch.target.name)
+        self._dtype = dtype
         self._fp8: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
         self._one = torch.ones(1, device=self.launch.device)
 
@@ -51,7 +52,8 @@ class AiterKernels(TritonKernels):
             self._fp8[matrix.weight.data_ptr(), len(matrix.weight)] = native_fp8(self._aiter, matrix)
 
     def linear(self, out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> None:
-        aiter, x = self._aiter, x.contiguous()
+        aiter = self._aiter
+        x = x.contiguous()
         if self.rounds_inputs(matrices):
             rounded, x_scales = aiter.get_hip_quant(aiter.QuantType.per_1x128)(
                 x, quant_dtype=aiter.dtypes.fp8, transpose_scale=False
@@ -80,7 +82,8 @@ class AiterKernels(TritonKernels):
     def rope(self, x: Tensor, angles: Tensor, interleaved: bool = False) -> None:
         """The step's angles stand for AITER's table, with one row for each token."""
         cosines, sines = angles.transpose(0, 1).to(x.dtype, memory_format=torch.contiguous_format)[:, :, None, None]
-        rotating, rows = x[None, ..., : 2 * angles.shape[-1]], torch.arange(len(x), device=x.device)[None]
+        rotating = x[None, ..., : 2 * angles.shape[-1]]
+        rows = torch.arange(len(x), device=x.device)[None]
         self._aiter.rope_cached_positions_fwd_inplace(rotating, cosines, sines, rows, int(interleaved), True, False)
 
     def attention_plan(self, query_heads: int, kv_heads: int, page_size: int, window: int | None) -> CachePlan:
@@ -98,7 +101,9 @@ class AiterKernels(TritonKernels):
         sinks: Tensor | None = None,
     ) -> None:
         assert isinstance(plan, PagedPlan)
-        aiter, (tokens, heads, width), queries = self._aiter, out.shape, queries.contiguous()
+        aiter = self._aiter
+        tokens, heads, width = out.shape
+        queries = queries.contiguous()
         if plan.use().decoding:
             longest = plan.token_tables.shape[1] * plan.page_size
             size = tokens * heads * blocks(longest, _PARTITION) * (width * out.itemsize + 8)
@@ -107,11 +112,9 @@ class AiterKernels(TritonKernels):
             options = None, "auto", "NHD", 0.0, self._one, self._one
             aiter.paged_attention_v1(out, workspace, queries, keys, values, scale, *requests, *options)
         else:
-            starts, table, longest = (
-                plan.query_starts,
-                plan.request_tables,
-                plan.request_tables.shape[1] * plan.page_size,
-            )
+            starts = plan.query_starts
+            table = plan.request_tables
+            longest = plan.request_tables.shape[1] * plan.page_size
             if plan.page_size % _VARLEN_PAGE == 0:
                 named = {"softmax_scale": scale, "causal": True, "block_table": table, "out": out}
                 aiter.flash_attn_varlen_func(queries, keys, values, starts, plan.key_starts, tokens, longest, **named)
@@ -129,12 +132,12 @@ class AiterKernels(TritonKernels):
     def latent_plan(self, shape: LatentShape, page_size: int, selects: int = 0) -> CachePlan:
         if (
             selects
-            or (shape.rank, shape.rope, self._dtype) != (512, 64, torch.bfloat16)
-            or shape.heads not in range(16, 129, 16)
+            or (shape.kv_lora_rank, shape.qk_rope_head_dim, self._dtype) != (512, 64, torch.bfloat16)
+            or shape.num_heads not in range(16, 129, 16)
         ):
             return super().latent_plan(shape, page_size, selects)
         return PersistentLatentPlan(
-            self._aiter, self._dtype, self.launch, self.capacity, shape.heads, 1, page_size, None, True
+            self._aiter, self._dtype, self.launch, self.capacity, shape.num_heads, 1, page_size, None, True
         )
 
     def _attend_to_latents(
@@ -144,7 +147,8 @@ class AiterKernels(TritonKernels):
         if not plan.decoding:
             super()._attend_to_latents(out, queries, cache, plan, scale, selected)
             return
-        tokens, rows = len(out), cache.view(-1, 1, *cache.shape[2:])
+        tokens = len(out)
+        rows = cache.view(-1, 1, *cache.shape[2:])
         requests = plan.counting[: tokens + 1], plan.key_starts[: tokens + 1], plan.key_slots, plan.ones[:tokens]
         self._aiter.mla.mla_decode_fwd(
             queries, rows, out, *requests, 1, page_size=1, nhead_kv=1, sm_scale=scale, **plan.metadata
@@ -155,11 +159,11 @@ class AiterKernels(TritonKernels):
         # AITER does not say which ids a NaN gives, so it never gets one.
         routable = is_routable(logits, bias)
         logits = logits.float().where(routable, 0)
-        grouping = routing.groups, routing.top_groups, routing.renormalize
+        grouping = routing.num_groups, routing.topk_groups, routing.renormalize
         if bias is not None:
             bias = bias.float().nan_to_num(0, 0, 0)  # AITER reads it as if it had the type of the logits
             self._aiter.biased_grouped_topk(logits, bias, weights, ids, *grouping, routing.scale)
-        elif routing.groups > 1 or routing.scale != 1:
+        elif routing.num_groups > 1 or routing.scale != 1:
             self._aiter.grouped_topk(logits, weights, ids, *grouping, True, routing.scale)
         else:
             places = self.launch.scratch("places", *ids.shape, dtype=torch.int32)

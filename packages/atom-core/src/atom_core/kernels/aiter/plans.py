@@ -44,7 +44,8 @@ class PagedPlan(_DecodePlan):
             own = self.table[self.requests[: self.tokens]].clamp(min=0)
             self.token_tables[: self.tokens] = own.masked_fill(self.is_padding[: self.tokens, 0], 0)
         else:  # which is never captured
-            self.query_starts, self.context_lens = batch.query_starts.int(), batch.context_lens.int()
+            self.query_starts = batch.query_starts.int()
+            self.context_lens = batch.context_lens.int()
             self.key_starts = torch.nn.functional.pad(self.context_lens.cumsum(0), (1, 0)).int()
             self.request_tables = batch.page_table.clamp(min=0).int()
 
@@ -60,7 +61,9 @@ def _list_slots(
     BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
-    start, seen, table = tl.load(starts + token), tl.load(positions + token) + 1, at(tables, tl.load(requests + token))
+    start = tl.load(starts + token)
+    seen = tl.load(positions + token) + 1
+    table = at(tables, tl.load(requests + token))
     for first in range(0, tl.maximum(seen, 1), BLOCK):
         row = first + tl.arange(0, BLOCK)
         slot = tl.load(table + row // PAGE, row < seen, other=0) * PAGE + row % PAGE
@@ -71,12 +74,14 @@ class PersistentLatentPlan(_DecodePlan):
     """AITER's persistent MLA takes pages of one token, so the plan lists every slot."""
 
     def __init__(self, aiter: Any, dtype: torch.dtype, *arguments: Any) -> None:
-        self._aiter, self._dtype = aiter, dtype
+        self._aiter = aiter
+        self._dtype = dtype
         super().__init__(*arguments)
 
     def _allocate(self, tokens: int, requests: int, pages: int) -> None:
         super()._allocate(tokens, requests, pages)
-        most, dtype = self.most_decoding, self._dtype
+        most = self.most_decoding
+        dtype = self._dtype
         kinds = self._aiter.get_mla_metadata_info_v1(most, 1, self.heads, dtype, dtype, is_sparse=False, fast_mode=True)
         with torch.inference_mode(False), self.launch.device:
             # The first holds the addresses of the next two.
@@ -84,7 +89,8 @@ class PersistentLatentPlan(_DecodePlan):
                 name: torch.empty(shape, dtype=kind)
                 for name, (shape, kind) in zip(_METADATA.split(), kinds, strict=True)
             }
-            self.key_starts, self.ones = torch.zeros(most + 1, dtype=torch.int32), torch.ones(most, dtype=torch.int32)
+            self.key_starts = torch.zeros(most + 1, dtype=torch.int32)
+            self.ones = torch.ones(most, dtype=torch.int32)
             self.key_slots = torch.zeros(most * pages * self.page_size, dtype=torch.int32)
 
     def update(self, batch: PagedBatch) -> None:

@@ -48,11 +48,13 @@ def latent_attention(
 
 
 def route(ids: Tensor, weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing) -> bool:
-    if routing.preset or routing.groups not in (1, 2, 4, 8):
+    if routing.preset or routing.num_groups not in (1, 2, 4, 8):
         return False
     if routing.scoring == "softmax":
         return bias is None and routing.best_per_group == 1
-    return routing.scoring == "sigmoid" and bias is not None and (routing.best_per_group == 2 or routing.groups == 1)
+    return (
+        routing.scoring == "sigmoid" and bias is not None and (routing.best_per_group == 2 or routing.num_groups == 1)
+    )
 
 
 def experts(every: Sequence[Expert], activation: Activation | None, dtype: torch.dtype) -> bool:

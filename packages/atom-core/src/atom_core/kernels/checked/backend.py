@@ -58,7 +58,9 @@ class CheckedKernels(Kernels):
 
     def __init__(self, backends: Sequence[Kernels], device: torch.device, dtype: torch.dtype) -> None:
         """`backends` come best first."""
-        self._backends, self._device, self._dtype = backends, device, dtype
+        self._backends = backends
+        self._device = device
+        self._dtype = dtype
         self._verdicts = Verdicts(device, backends)
         self.chosen: dict[Hashable, Kernels] = {}
 

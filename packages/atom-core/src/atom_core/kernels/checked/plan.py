@@ -9,7 +9,10 @@ class SharedPlan(CachePlan):
     """The best back end's plan, which the others on the device also take, and the reference's once that is needed."""
 
     def __init__(self, best: Kernels, op: str, arguments: tuple[object, ...], page_size: int) -> None:
-        self._best, self.op, self.arguments, self.page_size = best, op, arguments, page_size
+        self._best = best
+        self.op = op
+        self.arguments = arguments
+        self.page_size = page_size
         self._on_device = self._maker(best)(*arguments)
         self._reference: CachePlan | None = None
         self._batch: PagedBatch | None = None

@@ -20,11 +20,13 @@ class Probe:
     """Two probes of the same call and step hold the same values."""
 
     def __init__(self, arguments: Mapping[str, Any], step: list[tuple[int, int]], experts: int = 0) -> None:
-        self._given, self._experts = arguments, experts
+        self._given = arguments
+        self._experts = experts
         self._device = next(value.device for value in arguments.values() if isinstance(value, Tensor))
         self._random = torch.Generator().manual_seed(0)
         self._made: dict[str, Tensor] = {}
-        compressed, selected = arguments.get("older") or arguments.get("keys"), arguments.get("selected")
+        compressed = arguments.get("older") or arguments.get("keys")
+        selected = arguments.get("selected")
         self._ratio = _plan(compressed).page_size // compressed.rows.shape[1] if isinstance(compressed, Cached) else 1
         surplus = 0 if selected is None else selected.shape[1] * self._ratio
         self._step = [(new, old and old + surplus) for new, old in step]
@@ -35,7 +37,8 @@ class Probe:
         """All that the op may have written. Choices are spread out, since their order is free."""
         made = dict(self._made)
         if "ids" in made and "logits" in made:
-            ids, spread = made.pop("ids").long(), torch.zeros_like(made["logits"], dtype=torch.float32)
+            ids = made.pop("ids").long()
+            spread = torch.zeros_like(made["logits"], dtype=torch.float32)
             made["weights"] = spread.scatter_add(1, ids.clamp(0, spread.shape[1] - 1), made["weights"])
         if (selected := made.pop("selected", None)) is not None and "out" not in made:
             # In a coarse type, for its tolerance: rounding may tip a close choice.
@@ -72,11 +75,14 @@ class Probe:
         return len(self._step) * (max(self._positions) // plan.page_size + 1)
 
     def _planned(self, plan: SharedPlan) -> SharedPlan:
-        size, twin = plan.page_size, plan.twin()
+        size = plan.page_size
+        twin = plan.twin()
         table = torch.arange(self._pages(plan)).flip(0).view(-1, len(self._step)).T.contiguous()
-        counts, positions = torch.tensor([new for new, _ in self._step]), torch.tensor(self._positions)
+        counts = torch.tensor([new for new, _ in self._step])
+        positions = torch.tensor(self._positions)
         slots = table[torch.repeat_interleave(counts), positions // size] * size + positions % size
-        starts, lengths = torch.tensor([0, *accumulate(counts.tolist())]), torch.tensor(list(map(sum, self._step)))
+        starts = torch.tensor([0, *accumulate(counts.tolist())])
+        lengths = torch.tensor(list(map(sum, self._step)))
         twin.update(PagedBatch(*(part.to(self._device) for part in (starts, lengths, table, slots))))
         return twin
 
@@ -93,7 +99,8 @@ class Probe:
 
     def _runs(self, like: Tensor) -> Tensor:
         """One request is new, one goes on in place, and one moves."""
-        counts, slots = [new for new, _ in self._step], [(-1, 0), (1, 1), (2, 3)]
+        counts = [new for new, _ in self._step]
+        slots = [(-1, 0), (1, 1), (2, 3)]
         return torch.tensor([[sum(counts[:i]), counts[i], *slots[i]] for i in range(3)])
 
 

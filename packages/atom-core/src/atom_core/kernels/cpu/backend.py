@@ -12,7 +12,7 @@ from torch import Tensor
 from atom_core.errors import UnavailableError
 from atom_core.kernels.cpu import native
 from atom_core.kernels.cpu.torch_watch import TorchWatch
-from atom_core.kernels.interface import Cached, DeltaGates, Kernels, LatentShape, StreamWeights
+from atom_core.kernels.interface import Cached, DeltaGates, HyperConnectionWeights, Kernels, LatentShape
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing, Scoring
 from atom_core.machine import usable_cores
@@ -87,11 +87,14 @@ class CpuKernels(Kernels):
         return replay
 
     def call(self, action: Callable[[], object]) -> None:
-        recorded, computed, self._recorded = self._recorded, self._watch.computed, None
+        recorded = self._recorded
+        computed = self._watch.computed
+        self._recorded = None
         try:
             action()
         finally:
-            self._recorded, self._watch.computed = recorded, computed
+            self._recorded = recorded
+            self._watch.computed = computed
         if recorded is not None:
             recorded.append(action)
 
@@ -167,8 +170,8 @@ class CpuKernels(Kernels):
 
     def route(self, ids: Tensor, weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
         options = (
-            routing.groups,
-            routing.top_groups,
+            routing.num_groups,
+            routing.topk_groups,
             routing.best_per_group,
             routing.renormalize,
             routing.preset,
@@ -193,7 +196,7 @@ class CpuKernels(Kernels):
         activation: Activation,
         shared: Tensor | None = None,
     ) -> None:
-        options = (float(activation.sharpness), float(activation.limit), float(activation.up_offset))
+        options = (float(activation.alpha), float(activation.limit), float(activation.up_offset))
         self._run("moe", out, x, ids, weights, self._handle(experts, CpuExperts), *options, shared)
 
     def layer_norm(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> None:
@@ -202,8 +205,8 @@ class CpuKernels(Kernels):
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
         self._run("sigmoid_gate", _with_heads(x), _with_heads(gate))
 
-    def select_rows(self, selected: Tensor, queries: Tensor, weights: Tensor, keys: Cached) -> None:
-        self._run("select_rows", selected, queries, weights, *self._cached(keys))
+    def indexer_topk(self, selected: Tensor, queries: Tensor, weights: Tensor, keys: Cached) -> None:
+        self._run("indexer_topk", selected, queries, weights, *self._cached(keys))
 
     def shared_key_attention(
         self,
@@ -221,9 +224,9 @@ class CpuKernels(Kernels):
             "shared_key_attention", out, queries, *self._cached(recent), window, *others, selected, float(scale), sinks
         )
 
-    def pool_runs(self, out: Tensor, values: Cached, gates: Tensor, bias: Tensor) -> None:
+    def compress_tokens(self, out: Tensor, values: Cached, gates: Tensor, bias: Tensor) -> None:
         rows, plan = self._cached(values)
-        self._run("pool_runs", out, rows, gates, plan, bias)
+        self._run("compress_tokens", out, rows, gates, plan, bias)
 
     def causal_conv(self, x: Tensor, taps: Tensor, history: Tensor, runs: Tensor) -> None:
         self._run("causal_conv", x, taps, history, runs)
@@ -240,13 +243,13 @@ class CpuKernels(Kernels):
     ) -> None:
         self._run("delta_rule", out, queries, keys, values, *gates, memory, runs)
 
-    def read_streams(
-        self, out: Tensor, mixing: Tensor | None, streams: Tensor, logits: Tensor, weights: StreamWeights
+    def hc_pre(
+        self, out: Tensor, mixing: Tensor | None, streams: Tensor, logits: Tensor, weights: HyperConnectionWeights
     ) -> None:
-        self._run("read_streams", out, mixing, streams, logits, *weights)
+        self._run("hc_pre", out, mixing, streams, logits, *weights)
 
-    def update_streams(self, streams: Tensor, update: Tensor, mixing: Tensor) -> None:
-        self._run("update_streams", streams, update, mixing)
+    def hc_post(self, streams: Tensor, update: Tensor, mixing: Tensor) -> None:
+        self._run("hc_post", streams, update, mixing)
 
     def _cached(self, cached: Cached) -> tuple[Tensor, native.Handle]:
         return cached.rows, self._handle(cached.plan, CpuPlan, CpuLatentPlan)

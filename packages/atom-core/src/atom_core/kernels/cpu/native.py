@@ -34,7 +34,8 @@ _INTEGER = struct.Struct("q")
 def _describe(tensor: torch.Tensor | None) -> bytes:
     if tensor is None:
         return _ABSENT
-    dtype, shape = tensor.dtype, tensor.shape
+    dtype = tensor.dtype
+    shape = tensor.shape
     if not tensor.is_cpu or dtype not in _DTYPES or len(shape) > _MAX_RANK:
         raise ValueError(f"The CPU kernels cannot take a {len(shape)}-D {dtype} tensor on {tensor.device}.")
     return _TENSORS[len(shape)].pack(

@@ -53,7 +53,8 @@ class ReferencePlan(CachePlan):
 
     def update(self, batch: PagedBatch) -> None:
         self._slots = batch.slots.clone()
-        self.requests, self.places = [], []
+        self.requests = []
+        self.places = []
         spans = pairwise(batch.query_starts.tolist())
         for (first, end), context, pages in zip(spans, batch.context_lens.tolist(), batch.page_table, strict=True):
             if end == first:

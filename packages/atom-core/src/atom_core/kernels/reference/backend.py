@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from atom_core.kernels.interface import Cached, DeltaGates, Kernels, LatentShape, StreamWeights
+from atom_core.kernels.interface import Cached, DeltaGates, HyperConnectionWeights, Kernels, LatentShape
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
 from atom_core.kernels.reference import moe, recurrent, sparse
@@ -51,7 +51,8 @@ class ReferenceKernels(Kernels):
         cosines, sines = angles.float().split(1, dim=1)
         rotating = x[..., : 2 * angles.shape[-1]]
         first, second = (rotating[..., ::2], rotating[..., 1::2]) if interleaved else rotating.chunk(2, dim=-1)
-        real, imaginary = first * cosines - second * sines, second * cosines + first * sines
+        real = first * cosines - second * sines
+        imaginary = second * cosines + first * sines
         first.copy_(real)
         second.copy_(imaginary)
 
@@ -147,8 +148,8 @@ class ReferenceKernels(Kernels):
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
         x.copy_(x * gate.float().sigmoid())
 
-    def select_rows(self, selected: Tensor, queries: Tensor, weights: Tensor, keys: Cached) -> None:
-        sparse.select_rows(selected, queries, weights, keys)
+    def indexer_topk(self, selected: Tensor, queries: Tensor, weights: Tensor, keys: Cached) -> None:
+        sparse.indexer_topk(selected, queries, weights, keys)
 
     def shared_key_attention(
         self,
@@ -163,8 +164,8 @@ class ReferenceKernels(Kernels):
     ) -> None:
         sparse.shared_key_attention(out, queries, recent, window, older, selected, scale, sinks)
 
-    def pool_runs(self, out: Tensor, values: Cached, gates: Tensor, bias: Tensor) -> None:
-        sparse.pool_runs(out, values, gates, bias)
+    def compress_tokens(self, out: Tensor, values: Cached, gates: Tensor, bias: Tensor) -> None:
+        sparse.compress_tokens(out, values, gates, bias)
 
     def causal_conv(self, x: Tensor, taps: Tensor, history: Tensor, runs: Tensor) -> None:
         recurrent.causal_conv(x, taps, history, runs)
@@ -181,10 +182,10 @@ class ReferenceKernels(Kernels):
     ) -> None:
         recurrent.delta_rule(out, queries, keys, values, gates, memory, runs)
 
-    def read_streams(
-        self, out: Tensor, mixing: Tensor | None, streams: Tensor, logits: Tensor, weights: StreamWeights
+    def hc_pre(
+        self, out: Tensor, mixing: Tensor | None, streams: Tensor, logits: Tensor, weights: HyperConnectionWeights
     ) -> None:
-        hyper.read_streams(out, mixing, streams, logits, weights)
+        hyper.hc_pre(out, mixing, streams, logits, weights)
 
-    def update_streams(self, streams: Tensor, update: Tensor, mixing: Tensor) -> None:
-        hyper.update_streams(streams, update, mixing)
+    def hc_post(self, streams: Tensor, update: Tensor, mixing: Tensor) -> None:
+        hyper.hc_post(streams, update, mixing)

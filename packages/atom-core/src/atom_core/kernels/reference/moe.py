@@ -17,9 +17,9 @@ _SCORES: dict[str, Callable[[Tensor], Tensor]] = {
 
 def route(logits: Tensor, bias: Tensor | None, routing: Routing, given: Tensor) -> tuple[Tensor, Tensor]:
     scores = _SCORES[routing.scoring](logits.float())
-    ranks = (scores if bias is None else scores + bias.float()).unflatten(1, (routing.groups, -1))
+    ranks = (scores if bias is None else scores + bias.float()).unflatten(1, (routing.num_groups, -1))
     merits = ranks.topk(min(routing.best_per_group, ranks.shape[-1])).values.sum(-1)
-    kept = torch.zeros_like(merits, dtype=torch.bool).scatter(1, _best(merits, routing.top_groups), True)
+    kept = torch.zeros_like(merits, dtype=torch.bool).scatter(1, _best(merits, routing.topk_groups), True)
     allowed = ranks.masked_fill(~kept[..., None], -torch.inf).flatten(1)
     ids = given.long() if routing.preset else _best(allowed, given.shape[1])
     weights = scores.gather(1, ids)
@@ -45,11 +45,13 @@ class ReferenceExperts(ExpertTable):
     expert_map: Tensor
 
     def weighted_sum(self, x: Tensor, ids: Tensor, weights: Tensor, activation: Activation) -> Tensor:
-        total, local = torch.zeros_like(x, dtype=torch.float32), self.expert_map[ids]
+        total = torch.zeros_like(x, dtype=torch.float32)
+        local = self.expert_map[ids]
         for index in local[local >= 0].unique().tolist():
-            expert, (tokens, choices) = self.experts[index], torch.where(local == index)
+            expert = self.experts[index]
+            tokens, choices = torch.where(local == index)
             gate = product(x[tokens], expert.gate).clamp(max=activation.limit)
             up = product(x[tokens], expert.up).clamp(-activation.limit, activation.limit)
-            activated = gate * torch.sigmoid(activation.sharpness * gate) * (up + activation.up_offset)
+            activated = gate * torch.sigmoid(activation.alpha * gate) * (up + activation.up_offset)
             total.index_add_(0, tokens, product(activated, expert.down) * weights[tokens, choices, None])
         return total

@@ -29,7 +29,8 @@ def delta_rule(
             ..., None
         ]
 
-    queries, keys = unit(queries.float()) * keys.shape[-1] ** -0.5, unit(keys.float())
+    queries = unit(queries.float()) * keys.shape[-1] ** -0.5
+    keys = unit(keys.float())
     betas = gates.betas.float().flatten(1).sigmoid()
     decays = (-gates.log_rates.float().exp() * softplus(gates.steps.float().flatten(1) + gates.step_bias)).exp()
     for tokens, state, target in _each(runs, memory):

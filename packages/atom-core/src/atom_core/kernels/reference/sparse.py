@@ -10,7 +10,7 @@ def _plan(cached: Cached) -> ReferencePlan:
     return cached.plan
 
 
-def select_rows(selected: Tensor, queries: Tensor, weights: Tensor, keys: Cached) -> None:
+def indexer_topk(selected: Tensor, queries: Tensor, weights: Tensor, keys: Cached) -> None:
     plan = _plan(keys)
     selected.fill_(-1)
     for token in range(len(plan.places)):
@@ -49,8 +49,10 @@ def shared_key_attention(
     spoil_unranked(out, selected)
 
 
-def pool_runs(out: Tensor, values: Cached, gates: Tensor, bias: Tensor) -> None:
-    plan, ratio, width = _plan(values), len(bias), out.shape[1]
+def compress_tokens(out: Tensor, values: Cached, gates: Tensor, bias: Tensor) -> None:
+    plan = _plan(values)
+    ratio = len(bias)
+    width = out.shape[1]
     out.zero_()
     for token, (position, _) in enumerate(plan.places):
         if (position + 1) % ratio == 0:

@@ -43,7 +43,8 @@ def _begin(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> Any:
 def _take(total: tl.tensor, peak: tl.tensor, mass: tl.tensor, scores: tl.tensor, values: tl.tensor) -> Any:
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     shift = tl.where(new_peak == _NEVER, 0.0, new_peak)
-    weights, fade = tl.exp(scores - shift[:, None]), tl.exp(peak - shift)
+    weights = tl.exp(scores - shift[:, None])
+    fade = tl.exp(peak - shift)
     return dot(weights, values, total * fade[:, None], values.dtype), new_peak, mass * fade + tl.sum(weights, 1)
 
 
@@ -96,17 +97,22 @@ def _attend(
     """
     PASSES: tl.constexpr = 2 if TOKENS > 1 and places is not None else 1
     BLOCKS: tl.constexpr = (GROUP + HEADS - 1) // HEADS
-    kv_head, lane = tl.program_id(1) // BLOCKS, tl.arange(0, TOKENS * HEADS)
+    kv_head = tl.program_id(1) // BLOCKS
+    lane = tl.arange(0, TOKENS * HEADS)
     in_group = tl.program_id(1) % BLOCKS * HEADS + lane % HEADS
     head = kv_head * GROUP + in_group
     for item in range(tl.program_id(0), tl.load(item_count), tl.num_programs(0)):
-        first, start, end = tl.load(items + 4 * item), tl.load(items + 4 * item + 2), tl.load(items + 4 * item + 3)
-        token, real = first + lane // HEADS, (lane // HEADS < tl.load(items + 4 * item + 1)) & (in_group < GROUP)
+        first = tl.load(items + 4 * item)
+        start = tl.load(items + 4 * item + 2)
+        end = tl.load(items + 4 * item + 3)
+        token = first + lane // HEADS
+        real = (lane // HEADS < tl.load(items + 4 * item + 1)) & (in_group < GROUP)
         query = _channels(at2(queries, token, head), real, 0, WIDTHS[0], PADDED[0])
         if WIDTHS[1]:
             query_tail = _channels(at2(queries, token, head), real, WIDTHS[0], WIDTHS[1], PADDED[1])
         if places is not None:
-            position, table = tl.load(places[0] + token, real, other=-1), at(places[2], tl.load(places[1] + first))
+            position = tl.load(places[0] + token, real, other=-1)
+            table = at(places[2], tl.load(places[1] + first))
         total, peak, mass = _begin(TOKENS * HEADS, PADDED[2])
         for second_pass in tl.static_range(PASSES):
             if second_pass:
@@ -124,9 +130,11 @@ def _attend(
                     held = row >= 0
                 visible = held[None, :]
                 if places is None:
-                    page, offset = row * 0, row
+                    page = row * 0
+                    offset = row
                 else:
-                    page, offset = tl.load(table + row // PAGE, held, other=0), row % PAGE
+                    page = tl.load(table + row // PAGE, held, other=0)
+                    offset = row % PAGE
                     if TOKENS > 1:
                         age = position[:, None] - row[None, :]
                         visible = visible & (age >= 0) & ((age < WINDOW) | (WINDOW == 0))
@@ -172,8 +180,10 @@ def _merge(
     HEADS: tl.constexpr,
     ITEMS: tl.constexpr,
 ) -> None:
-    token, head = tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)
-    channel, end = tl.arange(0, PADDED)[None, None, :], tl.load(first_items + token + 1)
+    token = tl.program_id(0)
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
+    channel = tl.arange(0, PADDED)[None, None, :]
+    end = tl.load(first_items + token + 1)
     total, peak, mass = _begin(HEADS, PADDED)
     for first in range(tl.load(first_items + token), end, ITEMS):
         item = (first + tl.arange(0, ITEMS))[None, :]
@@ -181,10 +191,12 @@ def _merge(
         log = tl.load(at(logs, item) + head[:, None], real, other=_NEVER)
         new_peak = tl.maximum(peak, tl.max(log, 1))
         shift = tl.where(new_peak == _NEVER, 0.0, new_peak)
-        weights, fade = tl.exp(log - shift[:, None]), tl.exp(peak - shift)
+        weights = tl.exp(log - shift[:, None])
+        fade = tl.exp(peak - shift)
         piece = load(at2(pieces, item, head[:, None])[:, :, None] + channel, real[:, :, None] & (channel < WIDTH))
         total = total * fade[:, None] + tl.sum(piece * weights[:, :, None], 1)
-        peak, mass = new_peak, mass * fade + tl.sum(weights, 1)
+        peak = new_peak
+        mass = mass * fade + tl.sum(weights, 1)
     _finish(at2(out, token, head), head < COUNT, total, peak, mass, sinks, head, WIDTH)
 
 
@@ -213,21 +225,21 @@ def paged(
     selected: Tensor | None = None,
 ) -> None:
     """Without `values`, they are the keys' first channels."""
-    (tokens, heads, width), kv_heads = out.shape, keys.shape[2]
+    tokens, heads, width = out.shape
+    kv_heads = keys.shape[2]
     if not tokens:
         return
-    shape, (widths, padding) = (
-        plan.in_decode if plan.decoding else plan.in_prefill,
-        _sizes(keys.shape[3], width, values is None),
-    )
+    shape = plan.in_decode if plan.decoding else plan.in_prefill
+    widths, padding = _sizes(keys.shape[3], width, values is None)
     tile = launch.tile(_tile_kind(max(padding), shape), keys.dtype)
-    target, logs = view(out), None
+    target = view(out)
+    logs = None
     if plan.decoding:
         target = view(launch.scratch("pieces", plan.most_items, heads, width))
         logs = view(launch.scratch("logs", plan.most_items, heads))
     grid = (
         min(plan.workers, plan.most_items) if plan.decoding else plan.most_items,
-        kv_heads * blocks(heads // kv_heads, shape.heads),
+        kv_heads * blocks(heads // kv_heads, shape.num_heads),
     )
     sources = view(queries), view(keys), None if values is None else view(values), sinks
     work = plan.items, plan.item_count, (plan.positions, plan.requests, view(plan.table))
@@ -258,7 +270,9 @@ def unmasked(launch: Launcher, out: Tensor, queries: Tensor, keys: Tensor, value
         unmasked(launch, wider, pad(queries, (0, extra)), pad(keys, (0, extra)), pad(values, (0, extra)), scale)
         out.copy_(wider[..., :-extra])
         return
-    (tokens, heads, width), kv_heads, shape = out.shape, keys.shape[1], Heads(launch.target.tiles["prefill"].rows, 1)
+    tokens, heads, width = out.shape
+    kv_heads = keys.shape[1]
+    shape = Heads(launch.target.tiles["prefill"].rows, 1)
     first = torch.arange(0, tokens, shape.tokens, dtype=torch.int32, device=out.device)
     items = torch.stack([first, (tokens - first).clamp(max=shape.tokens), first * 0, first * 0 + len(keys)], dim=1)
     widths, padding = _sizes(keys.shape[2], width, False)
@@ -324,16 +338,20 @@ def _attend_shared(
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    token, head = tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)
-    seen, request = tl.load(positions + token) + 1, tl.load(requests + token)
+    token = tl.program_id(0)
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
+    seen = tl.load(positions + token) + 1
+    request = tl.load(requests + token)
     query = _channels(at2(queries, token, head), head < COUNT, 0, WIDTH, PADDED)
     total, peak, mass = _begin(HEADS, PADDED)
-    start, table = tl.maximum(seen - WINDOW, 0), at(recent_table, request)
+    start = tl.maximum(seen - WINDOW, 0)
+    table = at(recent_table, request)
     total, peak, mass = _read_shared(
         total, peak, mass, query, scale, recent, table, None, start, seen, PAGE, WIDTH, KEYS
     )
     if older is not None:
-        table, end = at(older_table, request), tl.minimum(seen // RATIO, SELECTS)
+        table = at(older_table, request)
+        end = tl.minimum(seen // RATIO, SELECTS)
         if selected is None:
             total, peak, mass = _read_shared(
                 total, peak, mass, query, scale, older, table, None, 0, end, OLDER_PAGE, WIDTH, KEYS
@@ -356,7 +374,9 @@ def shared_keys(
     scale: float,
     sinks: Tensor | None,
 ) -> None:
-    (tokens, heads, width), (rows, plan), tile = out.shape, recent, launch.tile("latent", out.dtype)
+    tokens, heads, width = out.shape
+    rows, plan = recent
+    tile = launch.tile("latent", out.dtype)
     others = (view(older[0]), view(older[1].table)) if older else (None, None)
     pages = (older[0].shape[1], older[1].page_size // older[0].shape[1]) if older else (1, 1)
     chosen, selects = (None, 2**30) if selected is None else (view(selected), selected.shape[1])

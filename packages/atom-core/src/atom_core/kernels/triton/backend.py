@@ -5,7 +5,7 @@ import torch
 import triton
 from torch import Tensor
 
-from atom_core.kernels.interface import Cached, Capacity, DeltaGates, Kernels, LatentShape, StreamWeights
+from atom_core.kernels.interface import Cached, Capacity, DeltaGates, HyperConnectionWeights, Kernels, LatentShape
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
 from atom_core.kernels.reference.backend import ReferenceKernels
@@ -25,7 +25,8 @@ class TritonKernels(Kernels):
     name = "triton"
 
     def __init__(self, device: torch.device, capacity: Capacity, launch: Launcher | None = None) -> None:
-        self.capacity, self.launch = capacity, launch or Launcher(device, target_of(device))
+        self.capacity = capacity
+        self.launch = launch or Launcher(device, target_of(device))
 
     def describe(self) -> str:
         return f"triton {triton.__version__} ({self.launch.target.name})"
@@ -79,7 +80,7 @@ class TritonKernels(Kernels):
         return TritonPlan(self.launch, self.capacity, query_heads, kv_heads, page_size, window)
 
     def latent_plan(self, shape: LatentShape, page_size: int, selects: int = 0) -> CachePlan:
-        return TritonPlan(self.launch, self.capacity, shape.heads, 1, page_size, None, True, selects)
+        return TritonPlan(self.launch, self.capacity, shape.num_heads, 1, page_size, None, True, selects)
 
     def write_cache(self, cache: Tensor, rows: Tensor, plan: CachePlan) -> None:
         own = _own(plan, rows)
@@ -111,7 +112,8 @@ class TritonKernels(Kernels):
         selected: Tensor | None = None,
     ) -> None:
         """Always absorbed, so that no workspace grows with the context."""
-        (tokens, heads, value), width = out.shape, cache.shape[-1]
+        tokens, heads, value = out.shape
+        width = cache.shape[-1]
         nope = len(up.weight) // heads - value
         rank = width - (queries.shape[-1] - nope)
         absorbed = self.launch.scratch("absorbed", tokens, heads, width, dtype=cache.dtype)
@@ -147,8 +149,8 @@ class TritonKernels(Kernels):
         assert isinstance(experts, moe.TritonExperts)
         moe.moe(self.launch, out, x, ids, weights, experts, activation, shared)
 
-    def select_rows(self, selected: Tensor, queries: Tensor, weights: Tensor, keys: Cached) -> None:
-        sparse.select_rows(self.launch, selected, queries, weights, keys.rows, _own(keys.plan, queries))
+    def indexer_topk(self, selected: Tensor, queries: Tensor, weights: Tensor, keys: Cached) -> None:
+        sparse.indexer_topk(self.launch, selected, queries, weights, keys.rows, _own(keys.plan, queries))
 
     def shared_key_attention(
         self,
@@ -161,11 +163,12 @@ class TritonKernels(Kernels):
         scale: float,
         sinks: Tensor | None,
     ) -> None:
-        near, far = (recent.rows, _own(recent.plan, out)), (older.rows, _own(older.plan, out)) if older else None
+        near = (recent.rows, _own(recent.plan, out))
+        far = (older.rows, _own(older.plan, out)) if older else None
         attention.shared_keys(self.launch, out, queries, near, window, far, selected, scale, sinks)
 
-    def pool_runs(self, out: Tensor, values: Cached, gates: Tensor, bias: Tensor) -> None:
-        sparse.pool_runs(self.launch, out, values.rows, gates, bias, _own(values.plan, out))
+    def compress_tokens(self, out: Tensor, values: Cached, gates: Tensor, bias: Tensor) -> None:
+        sparse.compress_tokens(self.launch, out, values.rows, gates, bias, _own(values.plan, out))
 
     def causal_conv(self, x: Tensor, taps: Tensor, history: Tensor, runs: Tensor) -> None:
         recurrent.causal_conv(self.launch, x, taps, history, runs)
@@ -182,12 +185,12 @@ class TritonKernels(Kernels):
     ) -> None:
         recurrent.delta_rule(self.launch, out, queries, keys, values, gates, memory, runs)
 
-    def read_streams(
-        self, out: Tensor, mixing: Tensor | None, streams: Tensor, logits: Tensor, weights: StreamWeights
+    def hc_pre(
+        self, out: Tensor, mixing: Tensor | None, streams: Tensor, logits: Tensor, weights: HyperConnectionWeights
     ) -> None:
         hyper.read(self.launch, out, mixing, streams, logits, weights)
 
-    def update_streams(self, streams: Tensor, update: Tensor, mixing: Tensor) -> None:
+    def hc_post(self, streams: Tensor, update: Tensor, mixing: Tensor) -> None:
         hyper.update(self.launch, streams, update, mixing)
 
 

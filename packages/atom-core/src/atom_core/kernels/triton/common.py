@@ -71,7 +71,8 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, dtype: tl.constexpr) -> An
     if b.dtype != dtype:
         b = narrow(b.to(tl.float32), dtype)
     if INTERPRETED:  # which cannot compute in bfloat16
-        a, b = a.to(tl.float32), b.to(tl.float32)
+        a = a.to(tl.float32)
+        b = b.to(tl.float32)
     return tl.dot(a, b, total, input_precision="ieee")
 
 

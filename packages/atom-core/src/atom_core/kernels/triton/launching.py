@@ -26,7 +26,8 @@ def target_of(device: torch.device) -> Target:
 
 class Launcher:
     def __init__(self, device: torch.device, target: Target) -> None:
-        self.device, self.target = device, target
+        self.device = device
+        self.target = target
         self._scratch: dict[str, list[Tensor]] = {}
 
     def __call__(
@@ -49,7 +50,8 @@ class Launcher:
 
     def scratch(self, role: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Valid until the next op. An outgrown buffer is never freed, since a captured graph may still use it."""
-        size, made = math.prod(shape) * dtype.itemsize, self._scratch.setdefault(role, [])
+        size = math.prod(shape) * dtype.itemsize
+        made = self._scratch.setdefault(role, [])
         if not made or len(made[-1]) < size:
             with torch.inference_mode(False):
                 made.append(torch.empty(padded(size, 256), dtype=torch.uint8, device=self.device))

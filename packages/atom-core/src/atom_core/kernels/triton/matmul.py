@@ -80,7 +80,9 @@ def weight_tile(
     else:
         SPAN: tl.constexpr = FORM[4]
         column = (first + tl.arange(0, DEPTH // SPAN) * SPAN)[None, :]
-        down, across, mask = (row + matrix[7]) // FORM[2], column // FORM[3], real & (column < FORM[1])
+        down = (row + matrix[7]) // FORM[2]
+        across = column // FORM[3]
+        mask = real & (column < FORM[1])
         if matrix[2].dtype.element_ty == tl.uint8:
             scale = tl.exp2(tl.load(matrix[2] + down * matrix[3] + across, mask, other=0).to(tl.float32) - 127)
         else:
@@ -122,7 +124,8 @@ def _product(
     DEPTH: tl.constexpr,
 ) -> None:
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[None, :]
-    output, head = (tl.program_id(1) * ROWS + tl.arange(0, ROWS))[:, None], tl.program_id(2)
+    output = (tl.program_id(1) * ROWS + tl.arange(0, ROWS))[:, None]
+    head = tl.program_id(2)
     row = (head + 1) * HEAD_ROWS - OUTPUTS + output
     total = bias_tile(matrix, row, output < OUTPUTS, FORM, TOKENS)
     for first in range(0, FORM[1], DEPTH):
@@ -133,7 +136,8 @@ def _product(
 
 def product(launch: Launcher, out: Tensor, x: Tensor, matrix: Matrix) -> None:
     """Both are [tokens, heads, width]. Each head has an equal run of the rows, and takes the last of them."""
-    (tokens, heads, outputs), dtype = out.shape, factor_dtype(x, matrix)
+    tokens, heads, outputs = out.shape
+    dtype = factor_dtype(x, matrix)
     tile = launch.tile("product of few" if tokens <= FEW_TOKENS else "product", dtype)
     depth = min(tile.depth, padded(x.shape[-1], 32))
     grid = blocks(tokens, tile.rows), blocks(outputs, tile.columns), heads
@@ -156,7 +160,9 @@ def _absorb(
     DEPTH: tl.constexpr,
 ) -> None:
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None]
-    first, head, channel = tl.program_id(1) * DEPTH, tl.program_id(2), tl.arange(0, ROWS)
+    first = tl.program_id(1) * DEPTH
+    head = tl.program_id(2)
+    channel = tl.arange(0, ROWS)
     weights = weight_tile(
         matrix, (head * HEAD_ROWS + channel)[:, None], (channel < INPUTS)[:, None], first, FORM, DEPTH
     )
@@ -168,8 +174,10 @@ def _absorb(
 
 def absorb(launch: Launcher, out: Tensor, x: Tensor, matrix: Matrix) -> None:
     """As `product`, but with the transpose of each head's first rows."""
-    (tokens, heads, inputs), depth = x.shape, 64
-    each, dtype = 16 if tokens <= FEW_TOKENS else 64, triton_dtype(factor_dtype(x, matrix))
+    tokens, heads, inputs = x.shape
+    depth = 64
+    each = 16 if tokens <= FEW_TOKENS else 64
+    dtype = triton_dtype(factor_dtype(x, matrix))
     sizes = inputs, len(matrix.weight) // heads, form(matrix, depth), dtype, each, padded(inputs, 16), depth
     grid = blocks(tokens, each), blocks(out.shape[-1], depth), heads
     launch(_absorb, grid, view(out), view(x), parts(matrix), tokens, *sizes)

@@ -20,7 +20,8 @@ _FIELDS = tl.constexpr(5)
 
 class TritonExperts(ExpertTable):
     def __init__(self, experts: Sequence[Expert], expert_map: Tensor) -> None:
-        self.experts, self.expert_map = experts, expert_map
+        self.experts = experts
+        self.expert_map = expert_map
         for alike in ([part for one in experts for part in one[:2]], [one.down for one in experts]):
             if len(set(map(_layout, alike))) > 1:
                 raise UnsupportedError("On a GPU, the experts of one layer must all be stored in one format.")
@@ -48,7 +49,8 @@ def _sort(
     CHOSEN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    expert, count = tl.program_id(0), 0
+    expert = tl.program_id(0)
+    count = 0
     for first in range(0, pairs, BLOCK):
         pair = first + tl.arange(0, BLOCK)
         chosen = tl.load(at(ids, pair // CHOSEN) + pair % CHOSEN, pair < pairs, other=-1)
@@ -82,7 +84,8 @@ def _matrix_at(entry: tl.tensor, like: tl.tuple, ALIGNED: tl.constexpr) -> Any:
     weight = tl.load(entry).to(like[0].dtype)
     if ALIGNED:
         weight = tl.multiple_of(weight, 16)
-    scales, zeros = tl.load(entry + 1).to(like[2].dtype), tl.load(entry + 2).to(like[4].dtype)
+    scales = tl.load(entry + 1).to(like[2].dtype)
+    zeros = tl.load(entry + 2).to(like[4].dtype)
     return (
         weight,
         like[1],
@@ -132,9 +135,9 @@ def _multiply(
             if activation is not None:
                 opening = dot(weight_tile(gate, row, row < OUTPUTS, first, FORM, DEPTH), inputs, opening, DTYPE)
         if activation is not None:
-            sharpness, limit, offset = activation
+            alpha, limit, offset = activation
             opening = at_most(opening, limit)
-            total = opening * tl.sigmoid(sharpness * opening) * (at_least(at_most(total, limit), -limit) + offset)
+            total = opening * tl.sigmoid(alpha * opening) * (at_least(at_most(total, limit), -limit) + offset)
         store(at(out, pair) + row, total, real & (row < OUTPUTS))
 
 
@@ -155,7 +158,8 @@ def _mix(
 ) -> None:
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    mask, total = (token < tokens) & (column < WIDTH), tl.zeros((TOKENS, COLUMNS), tl.float32)
+    mask = (token < tokens) & (column < WIDTH)
+    total = tl.zeros((TOKENS, COLUMNS), tl.float32)
     for choice in tl.static_range(CHOSEN):
         chosen = tl.load(at(ids, token) + choice, token < tokens, other=-1)
         here = tl.load(expert_map + chosen, (chosen >= 0) & (chosen < known), other=-1) >= 0
@@ -177,7 +181,10 @@ def moe(
     activation: Activation,
     shared: Tensor | None,
 ) -> None:
-    (tokens, chosen), pairs, count, known = ids.shape, ids.numel(), len(table.experts), len(table.expert_map)
+    tokens, chosen = ids.shape
+    pairs = ids.numel()
+    count = len(table.experts)
+    known = len(table.expert_map)
     results = launch.scratch("expert results", pairs, x.shape[1], dtype=x.dtype)
     if count and pairs:
         members = launch.scratch("members", count, pairs, dtype=torch.int32)
@@ -195,7 +202,7 @@ def moe(
 
         _, up, down = table.experts[0]
         activated = launch.scratch("activated", pairs, len(up.weight), dtype=x.dtype)
-        multiply(activated, x, up, tuple(map(float, (activation.sharpness, activation.limit, activation.up_offset))))
+        multiply(activated, x, up, tuple(map(float, (activation.alpha, activation.limit, activation.up_offset))))
         multiply(results, activated, down, None)
 
     columns = min(padded(x.shape[1]), 1024)

@@ -40,20 +40,23 @@ class TritonPlan(CachePlan):
         latent: bool = False,
         selects: int = 0,
     ) -> None:
-        self.launch, self.heads, self.page_size, self.window, self.selects = (
-            launch,
-            heads,
-            page_size,
-            window or 0,
-            selects,
-        )
-        group, tiles = heads // kv_heads, launch.target.tiles
+        self.launch = launch
+        self.heads = heads
+        self.page_size = page_size
+        self.window = window or 0
+        self.selects = selects
+        group = heads // kv_heads
+        tiles = launch.target.tiles
         self.in_decode = Heads(1, tiles["latent" if latent else "decode"].rows)
         across = min(padded(group), tiles["prefill"].rows)
         self.in_prefill = self.in_decode if latent else Heads(tiles["prefill"].rows // across, across)
         self.workers = blocks(2 * launch.target.units, kv_heads * blocks(group, self.in_decode.heads))
-        self.decoding, self.tokens, self.most_items, self._captured, self._device = True, 0, 0, False, launch.device
-        self._allocate(capacity.tokens, capacity.requests, blocks(capacity.context, page_size))
+        self.decoding = True
+        self.tokens = 0
+        self.most_items = 0
+        self._captured = False
+        self._device = launch.device
+        self._allocate(capacity.max_tokens, capacity.max_requests, blocks(capacity.max_context, page_size))
 
     def _allocate(self, tokens: int, requests: int, pages: int) -> None:
         if self._captured:
@@ -72,21 +75,28 @@ class TritonPlan(CachePlan):
         return self
 
     def update(self, batch: PagedBatch) -> None:
-        tokens, (requests, pages) = len(batch.slots), batch.page_table.shape
-        needed, held = (tokens, requests, pages), (len(self.slots), len(self.table) - 1, self.table.shape[1])
+        tokens = len(batch.slots)
+        requests, pages = batch.page_table.shape
+        needed = (tokens, requests, pages)
+        held = (len(self.slots), len(self.table) - 1, self.table.shape[1])
         if any(need > have for need, have in zip(needed, held, strict=True)):
             self._allocate(*map(max, needed, held))
-        self.tokens, self.decoding = tokens, tokens <= max(requests, FEW_TOKENS)
+        self.tokens = tokens
+        self.decoding = tokens <= max(requests, FEW_TOKENS)
         if not tokens:
             return
-        self.slots[:tokens], self.table[:requests, :pages] = batch.slots, batch.page_table
+        self.slots[:tokens] = batch.slots
+        self.table[:requests, :pages] = batch.page_table
         # The padding counts as one more request.
-        starts, index = pad(batch.query_starts.long(), (0, 1), value=tokens), torch.arange(tokens, device=self._device)
+        starts = pad(batch.query_starts.long(), (0, 1), value=tokens)
+        index = torch.arange(tokens, device=self._device)
         owners = torch.searchsorted(starts[1:], index, right=True)
         positions = (pad(batch.context_lens, (0, 1))[owners] + index - starts[owners + 1]).clamp(min=-1)
-        self.positions[:tokens], self.requests[:tokens] = positions, owners
+        self.positions[:tokens] = positions
+        self.requests[:tokens] = owners
         items = self._split(index, positions) if self.decoding else self._tile(starts, positions)
-        self.items[: len(items)], self.most_items = items, len(items)
+        self.items[: len(items)] = items
+        self.most_items = len(items)
 
     def _keys(self, position: Tensor, count: Tensor | int) -> tuple[Tensor, Tensor]:
         start = (position - self.window + 1).clamp(min=0) if self.window else torch.zeros_like(position)
@@ -97,7 +107,8 @@ class TritonPlan(CachePlan):
         each = self.in_prefill.tokens
         owners, turns, _ = self._number((starts.diff() + each - 1) // each, len(positions) // each + len(starts))
         first = starts[owners] + turns * each
-        count, first = (starts[owners + 1] - first).clamp(0, each), first.clamp(max=len(positions) - 1)
+        count = (starts[owners + 1] - first).clamp(0, each)
+        first = first.clamp(max=len(positions) - 1)
         return torch.stack([first, count, *self._keys(positions[first], count)], dim=1)
 
     def _split(self, index: Tensor, positions: Tensor) -> Tensor:
@@ -110,7 +121,8 @@ class TritonPlan(CachePlan):
 
     def _number(self, counts: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]:
         """Given each owner's count of items: each item's owner and its turn there, and where each owner's end."""
-        ends, item = counts.cumsum(0), torch.arange(most, device=self._device)
+        ends = counts.cumsum(0)
+        item = torch.arange(most, device=self._device)
         owners = torch.searchsorted(ends, item, right=True).clamp(max=len(counts) - 1)
         self.item_count.copy_(ends[-1:])
         return owners, item - (ends - counts)[owners], ends

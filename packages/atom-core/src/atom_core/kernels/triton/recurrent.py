@@ -13,7 +13,8 @@ from atom_core.kernels.triton.launching import Launcher
 
 @triton.jit
 def _run(runs: tl.tensor, index: tl.tensor, most: tl.tensor) -> Any:
-    entry, real = runs + 4 * index, index < most
+    entry = runs + 4 * index
+    real = index < most
     count = tl.load(entry + 1, real, other=0).to(tl.int32)
     return tl.load(entry, real, other=0), count, tl.load(entry + 2, real, other=0), tl.load(entry + 3, real, other=0)
 
@@ -50,8 +51,10 @@ def _convolve(
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    index, head = tl.program_id(0), tl.program_id(1)
-    column, kept = (tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS))[None, :], tl.arange(0, KEPT)[:, None]
+    index = tl.program_id(0)
+    head = tl.program_id(1)
+    column = (tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    kept = tl.arange(0, KEPT)[:, None]
     first, count, source, target = _run(runs, index, most)
     while count > 0:
         keeping = (kept < TAPS - 1) & (column < WIDTH)
@@ -59,7 +62,8 @@ def _convolve(
         # From the end, since it works in place and each token reads those before it.
         for done in range(0, count, TOKENS):
             time = (count - done - TOKENS + tl.arange(0, TOKENS))[:, None]
-            mask, total = (time >= 0) & (column < WIDTH), tl.zeros((TOKENS, COLUMNS), tl.float32)
+            mask = (time >= 0) & (column < WIDTH)
+            total = tl.zeros((TOKENS, COLUMNS), tl.float32)
             for tap in tl.static_range(TAPS):
                 weight = load(taps[0] + tap * taps[1] + head * taps[2] + column, column < WIDTH)
                 total += weight * _input(x, history, first, source, time + tap - (TAPS - 1), head, column, mask, TAPS)
@@ -71,7 +75,8 @@ def _convolve(
 
 
 def causal_conv(launch: Launcher, x: Tensor, taps: Tensor, history: Tensor, runs: Tensor) -> None:
-    (tokens, heads, width), most = x.shape, min(len(x), len(runs))
+    tokens, heads, width = x.shape
+    most = min(len(x), len(runs))
     columns = min(padded(width), 64)
     grid = min(tokens, blocks(launch.target.units, heads)), heads, blocks(width, columns)
     sizes = len(taps), width, padded(len(taps) - 1), 16, columns
@@ -105,10 +110,16 @@ def _recur(
     PADDED: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    index, head, column = tl.program_id(0), tl.program_id(1), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
-    key_head, member, channel = head // GROUP, head % GROUP, tl.arange(0, PADDED)[:, None]
-    strip, mask = channel * memory[3] + column[None, :], (channel < DEPTH) & (column < WIDTH)[None, :]
-    rate, bias = tl.exp(tl.load(log_rates + head).to(tl.float32)), tl.load(step_bias + head).to(tl.float32)
+    index = tl.program_id(0)
+    head = tl.program_id(1)
+    column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
+    key_head = head // GROUP
+    member = head % GROUP
+    channel = tl.arange(0, PADDED)[:, None]
+    strip = channel * memory[3] + column[None, :]
+    mask = (channel < DEPTH) & (column < WIDTH)[None, :]
+    rate = tl.exp(tl.load(log_rates + head).to(tl.float32))
+    bias = tl.load(step_bias + head).to(tl.float32)
     first, count, source, target = _run(runs, index, most)
     while count > 0:
         state = load(at2(memory, source, head) + strip, mask & (source >= 0))
@@ -136,7 +147,9 @@ def delta_rule(
     memory: Tensor,
     runs: Tensor,
 ) -> None:
-    (tokens, heads, width), depth, columns = out.shape, keys.shape[2], 32
+    tokens, heads, width = out.shape
+    depth = keys.shape[2]
+    columns = 32
     grid = min(tokens, blocks(2 * launch.target.units, heads)), heads, blocks(width, columns)
     views = map(view, (out, queries, keys, values, gates.betas, gates.steps))
     work = gates.log_rates, gates.step_bias, view(memory), runs, min(tokens, len(runs)), depth**-0.5

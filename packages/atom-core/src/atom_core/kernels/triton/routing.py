@@ -17,15 +17,18 @@ def _within_best_groups(
 ) -> Any:
     merits = tl.full(ranks.shape, _NEVER, tl.float32)
     for group in range(GROUPS):
-        left, merit = tl.where(expert // SIZE == group, ranks, _NEVER), 0.0
+        left = tl.where(expert // SIZE == group, ranks, _NEVER)
+        merit = 0.0
         for _ in tl.static_range(BEST):
             best, index = tl.max(left, 1, return_indices=True, keep_dims=True)
-            left, merit = tl.where(expert == index, _NEVER, left), merit + best
+            left = tl.where(expert == index, _NEVER, left)
+            merit = merit + best
         merits = tl.where(expert // SIZE == group, merit, merits)
     kept = tl.full(ranks.shape, _NEVER, tl.float32)
     for _ in range(TOP):
         won = expert // SIZE == tl.argmax(merits, 1, keep_dims=True) // SIZE
-        kept, merits = tl.where(won, ranks, kept), tl.where(won, _NEVER, merits)
+        kept = tl.where(won, ranks, kept)
+        merits = tl.where(won, _NEVER, merits)
     return kept
 
 
@@ -48,7 +51,8 @@ def _route(
     CHOICES: tl.constexpr,
 ) -> None:
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None]
-    expert, choice = tl.arange(0, ALL)[None, :], tl.arange(0, CHOICES)[None, :]
+    expert = tl.arange(0, ALL)[None, :]
+    choice = tl.arange(0, CHOICES)[None, :]
     scores = load(at(logits, token) + expert, (token < tokens) & (expert < EXPERTS))
     offsets = tl.zeros((1, ALL), tl.float32) if bias is None else load(bias + expert, expert < EXPERTS)
     routable = tl.min((is_finite(scores) & is_finite(offsets)).to(tl.int32), 1, keep_dims=True) > 0
@@ -65,13 +69,15 @@ def _route(
     if GROUPING[1] > 1:
         ranks = _within_best_groups(ranks, expert, GROUPING[0], GROUPING[1], GROUPING[2], GROUPING[3])
 
-    picks, shares = tl.zeros((TOKENS, CHOICES), tl.int32), tl.zeros((TOKENS, CHOICES), tl.float32)
+    picks = tl.zeros((TOKENS, CHOICES), tl.int32)
+    shares = tl.zeros((TOKENS, CHOICES), tl.float32)
     for turn in range(CHOSEN):
         if PRESET:
             pick = tl.load(at(ids, token) + turn, token < tokens, other=0)
         else:
             pick = tl.argmax(ranks, 1, keep_dims=True)
-        ranks, picks = tl.where(expert == pick, _NEVER, ranks), tl.where(choice == turn, pick, picks)
+        ranks = tl.where(expert == pick, _NEVER, ranks)
+        picks = tl.where(choice == turn, pick, picks)
         shares = tl.where(choice == turn, tl.sum(tl.where(expert == pick, scores, 0.0), 1, keep_dims=True), shares)
     if RENORMALIZE:
         shares /= tl.sum(shares, 1, keep_dims=True) + 1e-20
@@ -83,9 +89,11 @@ def _route(
 def route(
     launch: Launcher, ids: Tensor, weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing
 ) -> None:
-    (tokens, experts), chosen = logits.shape, ids.shape[1]
-    each, size = max(1, 256 // padded(experts)), experts // routing.groups
-    grouping = size, routing.groups, routing.top_groups, min(routing.best_per_group, size)
+    tokens, experts = logits.shape
+    chosen = ids.shape[1]
+    each = max(1, 256 // padded(experts))
+    size = experts // routing.num_groups
+    grouping = size, routing.num_groups, routing.topk_groups, min(routing.best_per_group, size)
     options = routing.scoring, routing.renormalize, routing.preset, grouping
     sizes = experts, chosen, each, padded(experts), padded(chosen)
     views = map(view, (ids, weights, logits))

@@ -18,7 +18,8 @@ def _headed(x: Tensor) -> tuple[Any, ...]:
 
 def _over_rows(launch: Launcher, kernel: Any, x: Tensor, width: int, *arguments: object, whole: bool = False) -> None:
     columns = padded(width) if whole else min(padded(width), _ELEMENTS)
-    heads, rows = x.shape[1] if x.ndim == 3 else 1, max(1, _ELEMENTS // columns)
+    heads = x.shape[1] if x.ndim == 3 else 1
+    rows = max(1, _ELEMENTS // columns)
     grid = blocks(len(x) * heads, rows), blocks(width, columns)
     launch(kernel, grid, *arguments, len(x) * heads, heads, width, rows, columns, warps=8 if columns > _ELEMENTS else 4)
 
@@ -128,10 +129,12 @@ def _rope(
     COLUMNS: tl.constexpr,
 ) -> None:
     token, head, pair, mask = _tile(count, HEADS, PAIRS, ROWS, COLUMNS)
-    cosine, sine = load(at(angles, token) + pair, mask), load(at(angles, token) + angles[2] + pair, mask)
+    cosine = load(at(angles, token) + pair, mask)
+    sine = load(at(angles, token) + angles[2] + pair, mask)
     first = at2(x, token, head) + (2 * pair if INTERLEAVED else pair)
     second = first + (1 if INTERLEAVED else PAIRS)
-    real, imaginary = load(first, mask), load(second, mask)
+    real = load(first, mask)
+    imaginary = load(second, mask)
     store(first, real * cosine - imaginary * sine, mask)
     store(second, imaginary * cosine + real * sine, mask)
 

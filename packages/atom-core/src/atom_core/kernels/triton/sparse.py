@@ -44,8 +44,11 @@ def _score(
     PADDED: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    token, head, channel = tl.program_id(0), tl.arange(0, HEADS)[None, :], tl.arange(0, PADDED)
-    end, table = (tl.load(positions + token) + 1) // RATIO, at(tables, tl.load(requests + token))
+    token = tl.program_id(0)
+    head = tl.arange(0, HEADS)[None, :]
+    channel = tl.arange(0, PADDED)
+    end = (tl.load(positions + token) + 1) // RATIO
+    table = at(tables, tl.load(requests + token))
     query = tl.load(
         at2(queries, token, head) + channel[:, None], (head < COUNT) & (channel < WIDTH)[:, None], other=0.0
     )
@@ -77,22 +80,27 @@ def _select(
     BLOCK: tl.constexpr,
 ) -> None:
     """Finds the lowest score that is kept, a byte at a time. Of the rows that tie with it, the first are kept."""
-    token, byte = tl.program_id(0), tl.arange(0, 256)
-    end, scores = (tl.load(positions + token) + 1) // RATIO, at(all_scores, token)
-    floor, ties = tl.zeros((), tl.int64), tl.minimum(end, MOST)
+    token = tl.program_id(0)
+    byte = tl.arange(0, 256)
+    end = (tl.load(positions + token) + 1) // RATIO
+    scores = at(all_scores, token)
+    floor = tl.zeros((), tl.int64)
+    ties = tl.minimum(end, MOST)
     unranked = 0
     if end > MOST:
         for first in range(0, end, BLOCK):
             row = first + tl.arange(0, BLOCK)
             unranked |= tl.max(tl.where(is_finite(load(scores + row, row < end)), 0, 1))
         for turn in range(4):
-            shift, counts = 24 - 8 * turn, tl.zeros((256,), tl.int32)
+            shift = 24 - 8 * turn
+            counts = tl.zeros((256,), tl.int32)
             for first in range(0, end, BLOCK):
                 row = first + tl.arange(0, BLOCK)
                 known = _ordered(scores, row, end) >> shift
                 counts += tl.histogram((known & 255).to(tl.int32), 256, mask=(row < end) & (known >> 8 == floor))
             digit = tl.sum((tl.cumsum(counts, 0, reverse=True) >= ties).to(tl.int32)) - 1
-            floor, ties = floor * 256 + digit, ties - tl.sum(tl.where(byte > digit, counts, 0))
+            floor = floor * 256 + digit
+            ties = ties - tl.sum(tl.where(byte > digit, counts, 0))
     taken = 0
     for first in range(0, tl.where(unranked > 0, 0, end), BLOCK):
         row = first + tl.arange(0, BLOCK)
@@ -100,20 +108,25 @@ def _select(
         tied = ((order == floor) & (row < end)).to(tl.int32)
         kept = (((order > floor) & (row < end)) | ((tied > 0) & (tl.cumsum(tied, 0) <= ties))).to(tl.int32)
         tl.store(at(selected, token) + taken + tl.cumsum(kept, 0) - 1, row, kept > 0)
-        taken, ties = taken + tl.sum(kept), ties - tl.sum(tied)
+        taken = taken + tl.sum(kept)
+        ties = ties - tl.sum(tied)
     for first in range(taken, MOST, BLOCK):
         place = first + tl.arange(0, BLOCK)
         tl.store(at(selected, token) + place, tl.where(unranked > 0, UNRANKED, -1), place < MOST)
 
 
-def select_rows(
+def indexer_topk(
     launch: Launcher, selected: Tensor, queries: Tensor, weights: Tensor, keys: Tensor, plan: TritonPlan
 ) -> None:
-    (tokens, heads, width), page, tile = queries.shape, keys.shape[1], launch.tile("indexer", keys.dtype)
-    ratio, longest = plan.page_size // page, max(1, plan.table.shape[1] * page)
+    tokens, heads, width = queries.shape
+    page = keys.shape[1]
+    tile = launch.tile("indexer", keys.dtype)
+    ratio = plan.page_size // page
+    longest = max(1, plan.table.shape[1] * page)
     each = max(16, _MOST_SCORES // longest // 16 * 16)
     for first in range(0, tokens, each):
-        own, count = slice(first, first + each), min(each, tokens - first)
+        own = slice(first, first + each)
+        count = min(each, tokens - first)
         scores = view(launch.scratch("scores", count, longest))
         places = plan.positions[own], plan.requests[own], view(plan.table)
         sizes = page, ratio, heads, width, padded(heads, 16), padded(width, 16), tile.columns
@@ -138,11 +151,15 @@ def _pool(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    token, column = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    seen, pooled = tl.load(positions + token) + 1, tl.zeros((COLUMNS,), tl.float32)
+    token = tl.program_id(0)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    seen = tl.load(positions + token) + 1
+    pooled = tl.zeros((COLUMNS,), tl.float32)
     if (seen > 0) & (seen % RATIO == 0):
-        place, table = tl.arange(0, ROWS)[:, None], at(tables, tl.load(requests + token))
-        row, channel = seen - RUNS * RATIO + place, place // RATIO * WIDTH + column[None, :]
+        place = tl.arange(0, ROWS)[:, None]
+        table = at(tables, tl.load(requests + token))
+        row = seen - RUNS * RATIO + place
+        channel = place // RATIO * WIDTH + column[None, :]
         held = (row >= 0) & (row < seen)
         mask = held & (column < WIDTH)[None, :]
         scores = load(cached_row(gates, table, row, held, PAGE) + channel, mask) + load(
@@ -156,8 +173,11 @@ def _pool(
     store(at(out, token) + column, pooled, column < WIDTH)
 
 
-def pool_runs(launch: Launcher, out: Tensor, values: Tensor, gates: Tensor, bias: Tensor, plan: TritonPlan) -> None:
-    (tokens, width), runs = out.shape, bias.shape[1] // out.shape[1]
+def compress_tokens(
+    launch: Launcher, out: Tensor, values: Tensor, gates: Tensor, bias: Tensor, plan: TritonPlan
+) -> None:
+    tokens, width = out.shape
+    runs = bias.shape[1] // out.shape[1]
     rows = padded(runs * len(bias))
     columns = min(padded(width), max(16, 2048 // rows))
     sources = *map(view, (out, values, gates, bias)), plan.positions, plan.requests, view(plan.table)

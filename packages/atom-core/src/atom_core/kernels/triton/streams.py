@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from atom_core.kernels.interface import StreamWeights
+from atom_core.kernels.interface import HyperConnectionWeights
 from atom_core.kernels.triton.common import at, at2, blocks, load, padded, store, view
 from atom_core.kernels.triton.launching import Launcher
 
@@ -36,13 +36,15 @@ def _read(
     LANES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    token, lane = tl.program_id(0), tl.arange(0, LANES)[:, None]
+    token = tl.program_id(0)
+    lane = tl.arange(0, LANES)[:, None]
     squares = tl.zeros((LANES, COLUMNS), tl.float32)
     for first in range(0, WIDTH, COLUMNS):
         column = (first + tl.arange(0, COLUMNS))[None, :]
         value = load(at2(streams, token, lane) + column, (lane < N) & (column < WIDTH))
         squares += value * value
-    norm, own = tl.rsqrt(tl.sum(squares) / (N * WIDTH) + norm_epsilon), at(logits, token)
+    norm = tl.rsqrt(tl.sum(squares) / (N * WIDTH) + norm_epsilon)
+    own = at(logits, token)
     shares = tl.sigmoid(_logits(own, base, scales, norm, lane, lane < N)) + epsilon
     for first in range(0, WIDTH, COLUMNS):
         column = (first + tl.arange(0, COLUMNS))[None, :]
@@ -53,7 +55,8 @@ def _read(
             at(mixing, token) + lane, 2 * tl.sigmoid(_logits(own, base, scales + 1, norm, N + lane, lane < N)), lane < N
         )
         other = tl.arange(0, LANES)[None, :]
-        index, mask = N + lane * N + other, (lane < N) & (other < N)
+        index = N + lane * N + other
+        mask = (lane < N) & (other < N)
         matrix = tl.where(other < N, _logits(own, base, scales + 2, norm, N + index, mask), float("-inf"))
         matrix = tl.exp(matrix - tl.max(matrix, 1, keep_dims=True))
         matrix = tl.where(mask, matrix / tl.sum(matrix, 1, keep_dims=True) + epsilon, 0.0)
@@ -65,7 +68,12 @@ def _read(
 
 
 def read(
-    launch: Launcher, out: Tensor, mixing: Tensor | None, streams: Tensor, logits: Tensor, weights: StreamWeights
+    launch: Launcher,
+    out: Tensor,
+    mixing: Tensor | None,
+    streams: Tensor,
+    logits: Tensor,
+    weights: HyperConnectionWeights,
 ) -> None:
     tokens, lanes, width = streams.shape
     views = view(out), None if mixing is None else view(mixing), view(streams), view(logits)
@@ -82,7 +90,8 @@ def _update(
     LANES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    token, lane = tl.program_id(0), tl.arange(0, LANES)[:, None]
+    token = tl.program_id(0)
+    lane = tl.arange(0, LANES)[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     total = load(at(mixing, token) + lane, lane < N) * load(at(update, token) + column, column < WIDTH)
     for source in tl.static_range(N):
@@ -93,6 +102,7 @@ def _update(
 
 
 def update(launch: Launcher, streams: Tensor, addition: Tensor, mixing: Tensor) -> None:
-    (tokens, lanes, width), columns = streams.shape, min(padded(streams.shape[2]), _COLUMNS)
+    tokens, lanes, width = streams.shape
+    columns = min(padded(streams.shape[2]), _COLUMNS)
     views = map(view, (streams, addition, mixing))
     launch(_update, (tokens, blocks(width, columns)), *views, lanes, width, padded(lanes), columns)

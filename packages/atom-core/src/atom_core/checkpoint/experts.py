@@ -1,0 +1,93 @@
+"""Finds one layer's routed experts, however a checkpoint lays them out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from atom_core.checkpoint.claims import Claims, Fetch, Shape
+from atom_core.checkpoint.matrices import StoredMatrix, claim_matrix, stored_name
+from atom_core.kernels.matrix import Matrix
+from atom_core.kernels.moe import Expert
+
+BindExperts = Callable[[Fetch], list[Expert]]
+
+
+@dataclass(frozen=True)
+class ExpertLayout:
+    """The sizes of a layer's experts, and the order of the rows of a fused gate and up projection."""
+
+    num_experts: int
+    hidden_size: int
+    intermediate_size: int
+    gpt_oss: bool
+    """Biases, gate and up in alternate rows, and stacks transposed unless quantized. Otherwise the gate comes first."""
+
+    @property
+    def gate_up_shape(self) -> Shape:
+        return 2 * self.intermediate_size, self.hidden_size
+
+    @property
+    def down_shape(self) -> Shape:
+        return self.hidden_size, self.intermediate_size
+
+    def split(self, gate_ups: Sequence[Matrix], downs: Sequence[Matrix]) -> list[Expert]:
+        """Experts, as views of their fused projections."""
+        return [self._split_one(gate_up, down) for gate_up, down in zip(gate_ups, downs, strict=True)]
+
+    def _split_one(self, gate_up: Matrix, down: Matrix) -> Expert:
+        half = self.intermediate_size
+        if self.gpt_oss:
+            return Expert(gate=gate_up.rows(0, 2 * half, step=2), up=gate_up.rows(1, 2 * half, step=2), down=down)
+        return Expert(gate=gate_up.rows(0, half), up=gate_up.rows(half, 2 * half), down=down)
+
+
+def claim_experts(claims: Claims, path: str, layout: ExpertLayout) -> BindExperts:
+    """Takes the tensors of the experts at `path`, and returns what makes them into matrices."""
+    if stored_name(claims, f"{path}.0.gate_up_proj.weight"):
+        return _claim_each_fused(claims, path, layout)
+    if layout.gpt_oss or stored_name(claims, f"{path}.gate_up_proj") or stored_name(claims, f"{path}.down_proj"):
+        return _claim_stacks(claims, path, layout)
+    return _claim_each(claims, path, layout)
+
+
+def _claim_stacks(claims: Claims, path: str, layout: ExpertLayout) -> BindExperts:
+    """Two 3-D tensors hold all experts."""
+
+    def claim_stack(stem: str, shape: Shape) -> StoredMatrix:
+        bias = f"{stem}_bias" if layout.gpt_oss else None
+        return claim_matrix(claims, stem, (layout.num_experts, *shape), bias, transposed=layout.gpt_oss)
+
+    gate_up = claim_stack(f"{path}.gate_up_proj", layout.gate_up_shape)
+    down = claim_stack(f"{path}.down_proj", layout.down_shape)
+    claims.shard_checks[path] = down.check_shard
+    return lambda fetch: layout.split(gate_up.bind(fetch), down.bind(fetch))
+
+
+def _claim_each_fused(claims: Claims, path: str, layout: ExpertLayout) -> BindExperts:
+    """Quark cuts GPT-OSS's stacks into ordinary linear layers, which are never transposed."""
+
+    def claim_linear(module: str, shape: Shape) -> StoredMatrix:
+        bias = f"{module}.bias" if layout.gpt_oss else None
+        return claim_matrix(claims, f"{module}.weight", shape, bias)
+
+    experts = range(layout.num_experts)
+    gate_ups = [claim_linear(f"{path}.{expert}.gate_up_proj", layout.gate_up_shape) for expert in experts]
+    downs = [claim_linear(f"{path}.{expert}.down_proj", layout.down_shape) for expert in experts]
+    claims.shard_checks[path] = downs[0].check_shard
+    return lambda fetch: layout.split(_bind_each(gate_ups, fetch), _bind_each(downs, fetch))
+
+
+def _claim_each(claims: Claims, path: str, layout: ExpertLayout) -> BindExperts:
+    """Three linear layers for each expert."""
+    up_shape = (layout.intermediate_size, layout.hidden_size)
+    shapes = {"gate": up_shape, "up": up_shape, "down": layout.down_shape}
+    stored = [
+        [claim_matrix(claims, f"{path}.{expert}.{part}_proj.weight", shape, None) for part, shape in shapes.items()]
+        for expert in range(layout.num_experts)
+    ]
+    *_, first_down = stored[0]
+    claims.shard_checks[path] = first_down.check_shard
+    return lambda fetch: [Expert(*_bind_each(projections, fetch)) for projections in stored]
+
+
+def _bind_each(stored: Sequence[StoredMatrix], fetch: Fetch) -> list[Matrix]:
+    return [matrix for one in stored for matrix in one.bind(fetch)]

@@ -1,0 +1,88 @@
+"""The memory of a step's activations. Addresses never change, which is what lets a step be replayed or captured."""
+
+import torch
+from torch import Tensor
+
+
+class Buffer:
+    """Memory for one kind of activation, which every layer reuses. It is allocated at its first use in each shape."""
+
+    def __init__(self, max_tokens: int, dtype: torch.dtype, device: torch.device) -> None:
+        self._max_tokens = max_tokens
+        self._dtype = dtype
+        self._device = device
+        self._whole: dict[tuple[int, ...], Tensor] = {}
+        self._latest_view: dict[tuple[int, ...], Tensor] = {}
+
+    def __call__(self, num_tokens: int, *shape: int) -> Tensor:
+        """[num_tokens, *shape], with whatever was last written there."""
+        view = self._latest_view.get(shape)
+        if view is not None and view.shape[0] == num_tokens:
+            return view
+        if num_tokens > self._max_tokens:
+            raise ValueError(f"A step has {num_tokens} tokens, but the model was built for at most {self._max_tokens}.")
+        if shape not in self._whole:
+            with torch.inference_mode(False):
+                self._whole[shape] = torch.empty(self._max_tokens, *shape, dtype=self._dtype, device=self._device)
+        view = self._latest_view[shape] = self._whole[shape][:num_tokens]
+        return view
+
+
+class Buffers:
+    """Every buffer that the layers of a model share. Unless another is given, its dtype is the model's."""
+
+    def __init__(self, max_tokens: int, dtype: torch.dtype, device: torch.device) -> None:
+        self._max_tokens = max_tokens
+        self._dtype = dtype
+        self._device = device
+
+        # A step's inputs.
+        self.token_ids = self.new(torch.int64)
+        self.positions = self.new(torch.int64)
+        self.prior_hidden = self.new()
+
+        # The residual, its norm, and what attention or an MLP is about to add to it.
+        self.residual = self.new()
+        self.normalized = self.new()
+        self.update = self.new()
+
+        # Attention.
+        self.cos_sin = self.new(torch.float32)
+        self.qkv = self.new()
+        self.queries = self.new()
+        self.attention_out = self.new()
+        self.gathered_for_cache = (self.new(), self.new())
+        """Under PCP, the new rows of all ranks for each tensor of a cache."""
+
+        # Sparse attention.
+        self.index_queries = self.new()
+        self.index_weights = self.new(torch.float32)
+        self.topk_indices = self.new(torch.int32)
+        self.block_starts = self.new(torch.int64)
+        self.compressed = self.new()
+        self.low_rank_out = self.new()
+
+        # The delta net.
+        self.delta_projected = self.new()
+        self.delta_out = self.new()
+
+        # MLPs. Router scores that were rounded to 16 bits would tie, and choose other experts.
+        self.gate_up = self.new()
+        self.router_logits = self.new(torch.float32)
+        self.topk_ids = self.new(torch.int32)
+        self.topk_weights = self.new(torch.float32)
+        self.shared_expert_gate = self.new()
+        self.moe_out = self.new()
+
+        # Hyper-connections.
+        self.hc_residual = self.new()
+        self.hc_logits = self.new(torch.float32)
+        self.hc_mixing = self.new(torch.float32)
+        self.hc_out = self.new()
+
+        # The draft head.
+        self.draft_input = self.new()
+
+    def new(self, dtype: torch.dtype | None = None) -> Buffer:
+        """A buffer for one module's own use."""
+        return Buffer(self._max_tokens, dtype or self._dtype, self._device)

@@ -1,0 +1,142 @@
+"""The half of a language model that a family defines: reading its config, building its modules, naming its tensors."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from torch import nn
+
+from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.formats import read_weight_format
+from atom_core.checkpoint.plan import Loadable, replace_parts
+from atom_core.errors import NO_HEAD_REMEDY, NO_TOWER, CheckpointError, NoTowerError, UnsupportedError, cannot_load
+from atom_core.layers import skipped
+from atom_core.layers.context import Context
+from atom_core.layers.decoder import Decoder, Multipliers
+from atom_core.layers.draft import DraftHead, HyperDraftHead
+from atom_core.layers.embedding import Embedding, LMHead
+from atom_core.layers.vision import Tower
+
+# A decoder saved alone, as AutoModel does it.
+_BASE_MODEL_RENAMES = {f"^{part}.": f"model.{part}." for part in ("embed_tokens", "layers", "norm")}
+# Keys that change the arithmetic in transformers or in a host's own model, and the values at which they do not.
+_NOT_IMPLEMENTED: Mapping[str, Sequence[Any]] = {
+    "is_causal": [True],
+    "logit_scale": [1.0],
+    "llama_4_scaling": [{}],
+    "rope_is_neox_style": [True],
+    "per_layer_config": [{}],
+    "rswa_window": [0],
+    "mla_nope": [False],
+    "layer_scale": [False],
+    "ada_rms_norm_t_cond": [False],
+}
+
+
+class Family(Loadable):
+    """Builds this rank's `model`, `lm_head`, `tower` and `mtp` through the methods that a family overrides."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """The family's values for keys that its config.json may leave out."""
+    fixed: ClassVar[Mapping[str, Sequence[Any]]] = {}
+    """Keys that the family does not read, and the only values that agree with what it computes."""
+    position_axes: ClassVar[tuple[int, ...]] = ()
+    """The shape of one token's position."""
+    head_renames: ClassVar[Mapping[str, str]] = {}
+    """More `renames`, for the draft head. It is called mtp.{}, where {} is the number of the model's own layers."""
+
+    def __init__(self, whole: Config, context: Context) -> None:
+        """`whole` is all of config.json, of which the language model's config may be a section."""
+        super().__init__()
+        config = whole.language_model.with_defaults(self.defaults)
+        whole.require(_NOT_IMPLEMENTED)
+        config.require({**_NOT_IMPLEMENTED, **self.fixed})
+        self.context = context
+        self.kernels = context.kernels
+        self.weight_format = read_weight_format(whole)
+        self.num_layers = config.integer("num_hidden_layers")
+        self.hidden_size = config.integer("hidden_size")
+        self.vocab_size = config.integer("vocab_size")
+        self._multipliers = self.multipliers(config)
+        self._tied = whole.flag("tie_word_embeddings", config.flag("tie_word_embeddings", False))
+
+        self.model = self.build_decoder(config, context)
+        self._build_lm_head()
+        self.tower = self.build_tower(whole, context) if self._wants_tower else None
+        self.mtp = self._build_mtp(config)
+        self.skipped = self._skipped(config)
+        head_renames = self.head_renames.items() if self.mtp else ()
+        self._head_renames = {old.format(self.num_layers): new.format(self.num_layers) for old, new in head_renames}
+
+    def build_decoder(self, config: Config, context: Context) -> Decoder:
+        raise NotImplementedError
+
+    def build_tower(self, whole: Config, context: Context) -> Tower | None:
+        return None
+
+    def build_draft_head(self, config: Config, context: Context) -> DraftHead | HyperDraftHead:
+        raise NotImplementedError
+
+    def multipliers(self, config: Config) -> Multipliers:
+        return Multipliers()
+
+    def draft_layers(self, config: Config) -> int:
+        """How many multi-token-prediction layers the checkpoint may hold after the model's own."""
+        return 0
+
+    def unused_tensors(self, config: Config) -> list[str]:
+        """More patterns for `skipped`."""
+        return []
+
+    def own_name(self, stored_name: str) -> str:
+        name = replace_parts(super().own_name(stored_name), _BASE_MODEL_RENAMES)
+        return replace_parts(name, self._head_renames)
+
+    def droppable_parts(self) -> Mapping[str, CheckpointError]:
+        parts: dict[str, CheckpointError] = {}
+        if self.context.groups.is_last_stage and not self._tied:
+            parts["lm_head"] = cannot_load(
+                "it has no output layer, as when a base, embedding or classification model is saved. "
+                "Missing tensors: lm_head.weight",
+                "Use a checkpoint that was saved from AutoModelForCausalLM.",
+            )
+        if self._wants_tower:
+            parts["tower"] = NoTowerError(NO_TOWER)
+        if self.mtp:
+            parts["mtp"] = cannot_load("it stores no MTP head, which transformers drops when it saves", NO_HEAD_REMEDY)
+        return parts
+
+    @property
+    def _wants_tower(self) -> bool:
+        return self.context.images and self.context.groups.is_first_stage
+
+    def _build_lm_head(self) -> None:
+        groups = self.context.groups
+        if groups.is_last_stage or self._tied:
+            self.lm_head = LMHead(self.context, self.vocab_size, self.hidden_size)
+        if not self._tied:
+            return
+        # A stage that needs only one of the two declares both, since the weight may be stored under either name.
+        if not groups.is_first_stage:
+            self.model.embed_tokens = Embedding(self.context, self.vocab_size, self.hidden_size)
+            self.model.embed_tokens.rows = self.lm_head.rows
+        self.lm_head.weight = self.model.embed_tokens.weight
+
+    def _build_mtp(self, config: Config) -> nn.ModuleDict:
+        context = self.context
+        if context.speculation and (context.groups.pp.size > 1 or context.groups.pcp.size > 1):
+            raise UnsupportedError("ATOM does not support speculative decoding under PP or PCP. Use TP instead.")
+        if context.speculation != "head":
+            return nn.ModuleDict()
+        if not self.draft_layers(config):
+            raise cannot_load("config.json says that it has no MTP head", NO_HEAD_REMEDY)
+        return nn.ModuleDict({str(self.num_layers): self.build_draft_head(config, context)})
+
+    def _skipped(self, config: Config) -> list[str]:
+        patterns = [*skipped.NEVER_USED, *self.unused_tensors(config)]
+        patterns += skipped.of_other_stages(self.context.groups, self.num_layers)
+        patterns.append(skipped.BESIDE_DRAFT_HEAD if self.mtp else skipped.DRAFT_HEADS)
+        if "^model.layers.{}." in self.head_renames:  # the family stores its heads as further layers
+            patterns += [skipped.layer(self.num_layers + head) for head in range(self.draft_layers(config))]
+        if self.tower is None:
+            patterns.append(skipped.TOWER)
+        return patterns
