@@ -21,6 +21,8 @@ PAGE_SIZE = 64
 
 @dataclass(frozen=True)
 class Case:
+    """One op at one shape, with the bytes that it must read and the operations that it must do."""
+
     name: str
     bytes: float
     flops: float
@@ -29,6 +31,7 @@ class Case:
 
 
 def run_all(calls: Sequence[Call]) -> Callable[[], object]:
+    """A function that makes all the calls."""
     return lambda: [call() for call in calls]
 
 
@@ -40,141 +43,174 @@ def noise(*shape: int) -> Tensor:
 
 
 def rotation(*shape: int) -> Tensor:
+    """Enough tensors of this shape, stacked, that none stays in a cache between its turns."""
     return noise(-(-_ROTATION_BYTES // (torch.Size(shape).numel() * DTYPE.itemsize)), *shape)
 
 
-def linear(outputs: int, inputs: int, tokens: int) -> Case:
+def linear(out_features: int, in_features: int, num_tokens: int) -> Case:
+    """One plain matrix."""
+
     def calls(kernels: Kernels) -> list[Call]:
-        out = noise(tokens, outputs)
-        x = noise(tokens, inputs)
-        return [partial(kernels.linear, out, x, [Matrix(weight)]) for weight in rotation(outputs, inputs)]
+        out = noise(num_tokens, out_features)
+        x = noise(num_tokens, in_features)
+        return [partial(kernels.linear, out, x, [Matrix(weight)]) for weight in rotation(out_features, in_features)]
 
     return Case(
-        f"linear {outputs} x {inputs}, batch {tokens}", 2 * outputs * inputs, 2 * outputs * inputs * tokens, calls
-    )
-
-
-def paged_batch(requests: int, queries: int, context: int) -> PagedBatch:
-    table = torch.randperm(requests * context // PAGE_SIZE).view(requests, -1)
-    positions = torch.arange(context - queries, context)
-    slots = table[:, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-    return PagedBatch(torch.arange(requests + 1) * queries, torch.full((requests,), context), table, slots.flatten())
-
-
-def attention(heads: int, kv_heads: int, width: int, requests: int, queries: int, context: int) -> Case:
-    def calls(kernels: Kernels) -> list[Call]:
-        plan = kernels.attention_plan(heads, kv_heads, PAGE_SIZE, None)
-        plan.update(paged_batch(requests, queries, context))
-        out, q = noise(2, requests * queries, heads, width)
-        # Heads outside tokens, as ATOM asks of vLLM. Prefill has only just written its cache, so it needs no rotation.
-        caches = rotation(requests * context // PAGE_SIZE, kv_heads, PAGE_SIZE, 2 * width).transpose(2, 3)
-        return [
-            partial(kernels.attention, out, q, cache[..., :width], cache[..., width:], plan, width**-0.5)
-            for cache in caches[: 4 if queries > 1 else None]
-        ]
-
-    pairs = requests * queries * (context - (queries - 1) / 2)
-    work = f"prefill of {queries}" if queries > 1 else f"decode, {requests} x {context}"
-    return Case(
-        f"attention {heads}/{kv_heads} x {width}, {work}",
-        4 * requests * context * kv_heads * width,
-        4 * pairs * heads * width,
+        f"linear {out_features} x {in_features}, batch {num_tokens}",
+        2 * out_features * in_features,
+        2 * out_features * in_features * num_tokens,
         calls,
     )
 
 
-def moe(name: str, count: int, chosen: int, hidden: int, width: int, tokens: int) -> Case:
+def paged_batch(num_requests: int, query_len: int, context_len: int) -> PagedBatch:
+    """Requests of `context_len` tokens, of which the last `query_len` are new, on shuffled pages."""
+    table = torch.randperm(num_requests * context_len // PAGE_SIZE).view(num_requests, -1)
+    positions = torch.arange(context_len - query_len, context_len)
+    slots = table[:, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+    return PagedBatch(
+        torch.arange(num_requests + 1) * query_len, torch.full((num_requests,), context_len), table, slots.flatten()
+    )
+
+
+def attention(
+    num_heads: int, num_kv_heads: int, head_dim: int, num_requests: int, query_len: int, context_len: int
+) -> Case:
+    """GQA over a paged cache."""
+
+    def calls(kernels: Kernels) -> list[Call]:
+        plan = kernels.attention_plan(num_heads, num_kv_heads, PAGE_SIZE, None)
+        plan.update(paged_batch(num_requests, query_len, context_len))
+        out, q = noise(2, num_requests * query_len, num_heads, head_dim)
+        # Heads outside tokens, as ATOM asks of vLLM. Prefill has only just written its cache, so it needs no rotation.
+        caches = rotation(num_requests * context_len // PAGE_SIZE, num_kv_heads, PAGE_SIZE, 2 * head_dim).transpose(
+            2, 3
+        )
+        return [
+            partial(kernels.attention, out, q, cache[..., :head_dim], cache[..., head_dim:], plan, head_dim**-0.5)
+            for cache in caches[: 4 if query_len > 1 else None]
+        ]
+
+    pairs = num_requests * query_len * (context_len - (query_len - 1) / 2)
+    work = f"prefill of {query_len}" if query_len > 1 else f"decode, {num_requests} x {context_len}"
+    return Case(
+        f"attention {num_heads}/{num_kv_heads} x {head_dim}, {work}",
+        4 * num_requests * context_len * num_kv_heads * head_dim,
+        4 * pairs * num_heads * head_dim,
+        calls,
+    )
+
+
+def moe(name: str, num_experts: int, top_k: int, hidden_size: int, intermediate_size: int, num_tokens: int) -> Case:
     """Routing and experts together. Only the experts that some token chose count as read."""
-    size = 3 * hidden * width
-    layers = -(-_ROTATION_BYTES // (count * size * DTYPE.itemsize))
+    size = 3 * hidden_size * intermediate_size
+    layers = -(-_ROTATION_BYTES // (num_experts * size * DTYPE.itemsize))
     # Enough different routings to read the whole rotation, even one token at a time.
-    steps = layers * -(-count // (tokens * chosen))
-    logits = torch.randn(steps, tokens, count, generator=torch.Generator().manual_seed(0))
-    touched = sum(len(step.topk(chosen).indices.unique()) for step in logits) / steps
+    steps = layers * -(-num_experts // (num_tokens * top_k))
+    logits = torch.randn(steps, num_tokens, num_experts, generator=torch.Generator().manual_seed(0))
+    touched = sum(len(step.topk(top_k).indices.unique()) for step in logits) / steps
 
     def calls(kernels: Kernels) -> list[Call]:
         tables = [
             kernels.expert_table(
-                [Expert(Matrix(gate), Matrix(up), Matrix(down.view(hidden, width))) for gate, up, down in layer],
-                torch.arange(count),
+                [
+                    Expert(Matrix(gate), Matrix(up), Matrix(down.view(hidden_size, intermediate_size)))
+                    for gate, up, down in layer
+                ],
+                torch.arange(num_experts),
             )
-            for layer in rotation(count, 3, width, hidden)
+            for layer in rotation(num_experts, 3, intermediate_size, hidden_size)
         ]
-        out, x = noise(2, tokens, hidden)
-        ids = torch.empty(tokens, chosen, dtype=torch.int32)
-        weights = torch.empty(tokens, chosen)
+        out, x = noise(2, num_tokens, hidden_size)
+        topk_ids = torch.empty(num_tokens, top_k, dtype=torch.int32)
+        topk_weights = torch.empty(num_tokens, top_k)
 
         def layer(scores: Tensor, table: ExpertTable) -> None:
-            kernels.route(ids, weights, scores, None, Routing())
-            kernels.moe(out, x, ids, weights, table, Activation())
+            kernels.route(topk_ids, topk_weights, scores, None, Routing())
+            kernels.moe(out, x, topk_ids, topk_weights, table, Activation())
 
         return [partial(layer, scores, tables[step % layers]) for step, scores in enumerate(logits.to(x.device))]
 
-    return Case(f"MoE {name}, batch {tokens}", touched * size * DTYPE.itemsize, 2 * tokens * chosen * size, calls)
+    return Case(
+        f"MoE {name}, batch {num_tokens}", touched * size * DTYPE.itemsize, 2 * num_tokens * top_k * size, calls
+    )
 
 
-def mla(requests: int, queries: int, context: int) -> Case:
+def mla(num_requests: int, query_len: int, context_len: int) -> Case:
     """The whole op, with both halves of the up-projection."""
-    shape = heads, rank, nope, rope, value = LatentShape(16, 512, 128, 64, 128)
-    weights = heads * (nope + value) * rank
-    latents = requests * context * (rank + rope)
+    shape = LatentShape(num_heads=16, kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128)
+    num_heads, kv_lora_rank, nope_dim, rope_dim, v_head_dim = shape
+    weights = num_heads * (nope_dim + v_head_dim) * kv_lora_rank
+    latents = num_requests * context_len * (kv_lora_rank + rope_dim)
 
     def calls(kernels: Kernels) -> list[Call]:
         plan = kernels.latent_plan(shape, PAGE_SIZE)
-        plan.update(paged_batch(requests, queries, context))
-        out = noise(requests * queries, heads, value)
-        q = noise(requests * queries, heads, nope + rope)
+        plan.update(paged_batch(num_requests, query_len, context_len))
+        out = noise(num_requests * query_len, num_heads, v_head_dim)
+        q = noise(num_requests * query_len, num_heads, nope_dim + rope_dim)
         layers = (
-            (layer[weights:].view(-1, PAGE_SIZE, 1, rank + rope), Matrix(layer[:weights].view(-1, rank)))
-            for layer in rotation(weights + latents)[: 4 if queries > 1 else None]
+            (
+                layer[weights:].view(-1, PAGE_SIZE, 1, kv_lora_rank + rope_dim),
+                Matrix(layer[:weights].view(-1, kv_lora_rank)),
+            )
+            for layer in rotation(weights + latents)[: 4 if query_len > 1 else None]
         )
         return [partial(kernels.latent_attention, out, q, cache, up, plan, 0.07) for cache, up in layers]
 
-    pairs = heads * requests * queries * (context - (queries - 1) / 2)
-    absorbed = pairs * (2 * rank + rope) + requests * queries * weights
-    expanded = pairs * (nope + rope + value) + requests * context * weights
-    work = f"prefill of {queries}" if queries > 1 else f"decode, {requests} x {context}"
+    pairs = num_heads * num_requests * query_len * (context_len - (query_len - 1) / 2)
+    absorbed = pairs * (2 * kv_lora_rank + rope_dim) + num_requests * query_len * weights
+    expanded = pairs * (nope_dim + rope_dim + v_head_dim) + num_requests * context_len * weights
+    work = f"prefill of {query_len}" if query_len > 1 else f"decode, {num_requests} x {context_len}"
     return Case(f"MLA V2-Lite, {work}", (weights + latents) * DTYPE.itemsize, 2 * min(absorbed, expanded), calls)
 
 
-def latent_core(context: int) -> Case:
+def latent_core(context_len: int) -> Case:
     """One request's absorbed attention alone, without the projections. Published MLA decode kernels measure this."""
-    heads = 16
-    rank = 512
-    width = 576
+    num_heads = 16
+    kv_lora_rank = 512
+    latent_dim = 576
 
     def calls(kernels: Kernels) -> list[Call]:
-        plan = kernels.attention_plan(heads, 1, PAGE_SIZE, None)
-        plan.update(paged_batch(1, 1, context))
-        out = noise(1, heads, rank)
-        q = noise(1, heads, width)
-        caches = rotation(context // PAGE_SIZE, PAGE_SIZE, 1, width)
-        return [partial(kernels.attention, out, q, cache, cache[..., :rank], plan, 0.07) for cache in caches]
+        plan = kernels.attention_plan(num_heads, 1, PAGE_SIZE, None)
+        plan.update(paged_batch(1, 1, context_len))
+        out = noise(1, num_heads, kv_lora_rank)
+        q = noise(1, num_heads, latent_dim)
+        caches = rotation(context_len // PAGE_SIZE, PAGE_SIZE, 1, latent_dim)
+        return [partial(kernels.attention, out, q, cache, cache[..., :kv_lora_rank], plan, 0.07) for cache in caches]
 
-    name = f"MLA V2-Lite, decode without projections, 1 x {context}"
-    return Case(name, context * width * DTYPE.itemsize, 2 * heads * context * (width + rank), calls)
+    name = f"MLA V2-Lite, decode without projections, 1 x {context_len}"
+    return Case(
+        name,
+        context_len * latent_dim * DTYPE.itemsize,
+        2 * num_heads * context_len * (latent_dim + kv_lora_rank),
+        calls,
+    )
 
 
-def row_ops(tokens: int, hidden: int, width: int) -> Iterator[Case]:
-    size = tokens * hidden * DTYPE.itemsize
+def row_ops(num_tokens: int, hidden_size: int, head_dim: int) -> Iterator[Case]:
+    """The ops that are bound by memory at any size."""
+    size = num_tokens * hidden_size * DTYPE.itemsize
 
     def norm(kernels: Kernels) -> list[Call]:
-        weight = noise(hidden)
-        return [partial(kernels.rms_norm, x, x, weight, 1e-5, residual) for x, residual in rotation(2, tokens, hidden)]
+        weight = noise(hidden_size)
+        return [
+            partial(kernels.rms_norm, x, x, weight, 1e-5, residual)
+            for x, residual in rotation(2, num_tokens, hidden_size)
+        ]
 
     def activation(kernels: Kernels) -> list[Call]:
-        return [partial(kernels.gated_silu, out, gate, up) for out, gate, up in rotation(3, tokens, hidden)]
+        return [partial(kernels.gated_silu, out, gate, up) for out, gate, up in rotation(3, num_tokens, hidden_size)]
 
     def rope(kernels: Kernels) -> list[Call]:
-        angles = torch.empty(tokens, 2, width // 2)
-        kernels.rope_angles(angles, torch.arange(tokens), torch.rand(width // 2), 1.0)
-        return [partial(kernels.rope, x, angles) for x in rotation(tokens, hidden // width, width)]
+        cos_sin = torch.empty(num_tokens, 2, head_dim // 2)
+        kernels.rope_angles(cos_sin, torch.arange(num_tokens), torch.rand(head_dim // 2), 1.0)
+        return [partial(kernels.rope, x, cos_sin) for x in rotation(num_tokens, hidden_size // head_dim, head_dim)]
 
     def write(kernels: Kernels) -> list[Call]:
-        heads = hidden // width
-        plan = kernels.attention_plan(heads, heads, PAGE_SIZE, None)
-        plan.update(paged_batch(1, tokens, tokens))
-        pairs = rotation(2, tokens, heads, width)
+        num_heads = hidden_size // head_dim
+        plan = kernels.attention_plan(num_heads, num_heads, PAGE_SIZE, None)
+        plan.update(paged_batch(1, num_tokens, num_tokens))
+        pairs = rotation(2, num_tokens, num_heads, head_dim)
         return [partial(kernels.write_cache, cache.unflatten(0, (-1, PAGE_SIZE)), rows, plan) for cache, rows in pairs]
 
     # Bytes are those read, as the limit's are. A written line is read first.
@@ -184,21 +220,22 @@ def row_ops(tokens: int, hidden: int, width: int) -> Iterator[Case]:
         ("RoPE", 1, rope),
         ("cache write", 2, write),
     ):
-        yield Case(f"{name}, {tokens} x {hidden}", tensors * size, 0, calls)
+        yield Case(f"{name}, {num_tokens} x {hidden_size}", tensors * size, 0, calls)
 
 
 def cases() -> Iterator[Case]:
-    for outputs, inputs in ((2560, 960), (14336, 4096)):
-        for tokens in (1, 4, 16, 512):
-            yield linear(outputs, inputs, tokens)
-    for heads in ((15, 5, 64), (32, 8, 128)):
-        for requests, queries, context in ((16, 1, 512), (1, 1, 8192), (1, 2048, 2048)):
-            yield attention(*heads, requests, queries, context)
+    """Every case, in the order of the table."""
+    for out_features, in_features in ((2560, 960), (14336, 4096)):
+        for num_tokens in (1, 4, 16, 512):
+            yield linear(out_features, in_features, num_tokens)
+    for head_shape in ((15, 5, 64), (32, 8, 128)):
+        for num_requests, query_len, context_len in ((16, 1, 512), (1, 1, 8192), (1, 2048, 2048)):
+            yield attention(*head_shape, num_requests, query_len, context_len)
     for experts in (("Granite", 32, 8, 1024, 512), ("V2-Lite", 64, 6, 2048, 1408)):
-        for tokens in (1, 16, 512):
-            yield moe(*experts, tokens)
-    for requests, context in ((1, 1024), (16, 1024), (1, 16384), (16, 16384)):
-        yield mla(requests, 1, context)
+        for num_tokens in (1, 16, 512):
+            yield moe(*experts, num_tokens)
+    for num_requests, context_len in ((1, 1024), (16, 1024), (1, 16384), (16, 16384)):
+        yield mla(num_requests, 1, context_len)
     yield from map(latent_core, (1024, 16384))
     yield mla(1, 2048, 2048)
     yield from row_ops(512, 4096, 128)

@@ -1,3 +1,5 @@
+"""The chart of whole-model speeds in the README."""
+
 from collections.abc import Mapping
 from pathlib import Path
 

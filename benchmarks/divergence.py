@@ -28,6 +28,7 @@ def log_probabilities(folder: Path, chunks: list[list[int]], dtype: torch.dtype,
 
 
 def main() -> None:
+    """Prints the table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default=next(iter(MODELS)))
     parser.add_argument("--llama-cpp", type=Path, required=True, help="its source folder, built in build/")

@@ -18,6 +18,8 @@ _LONGEST = 1024
 
 
 class Engine(ABC):
+    """A host, and the timing of the workload on it."""
+
     def __init__(self, encode: Callable[[str], list[int]]) -> None:
         self._text = cycle(encode(TEXT))
 
@@ -50,6 +52,8 @@ class Engine(ABC):
 
 
 class Vllm(Engine):
+    """vLLM, stepped through its engine."""
+
     def __init__(self, model: str, dtype: str) -> None:
         import torch
         from vllm import LLM
@@ -77,6 +81,8 @@ class Vllm(Engine):
 
 
 class Sglang(Engine):
+    """SGLang's offline engine."""
+
     def __init__(self, model: str, dtype: str) -> None:
         import sglang
 
@@ -96,6 +102,7 @@ class Sglang(Engine):
 
 
 def main() -> None:
+    """Answers each line with the rates of one round, as JSON."""
     # Hosts log to standard output, which here carries the results.
     results = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())

@@ -21,6 +21,7 @@ _SECONDS_PER_TRIAL = 0.1
 
 
 def seconds_per_run(run: Callable[[], object]) -> float:
+    """The mean over one trial."""
     runs = 0
     start = time.perf_counter()
     while (elapsed := time.perf_counter() - start) < _SECONDS_PER_TRIAL:
@@ -38,12 +39,14 @@ def time_beside_limits(case: Case, kernels: Kernels, threads: int) -> tuple[floa
 
 
 def time_reference(case: Case) -> float:
+    """Seconds for one call of the plain torch op."""
     calls = case.calls(ReferenceKernels())[:2]
     return min(seconds_per_run(run_all(calls)) for _ in range(2)) / len(calls)
 
 
 @torch.inference_mode()
 def main() -> None:
+    """Prints the table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="run the cases whose name matches this pattern")
     only = parser.parse_args().only

@@ -45,6 +45,7 @@ def measure(folder: Path, layout: Layout) -> tuple[float, float, float]:
 
 
 def main() -> None:
+    """Prints the table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     folder = locate(parser.parse_args().model)

@@ -13,6 +13,8 @@ from benchmarks.workload import BATCH, CONTEXT_TOKENS, DECODE_TOKENS, PREFILL_TO
 
 @dataclass(frozen=True)
 class LlamaCpp:
+    """A build of llama.cpp."""
+
     source: Path
     """Its source folder, with the programs in build/bin."""
     threads: int

@@ -8,6 +8,7 @@ from atom_core.checkpoint.files import locate
 
 
 def measure(model: str) -> str:
+    """The result, as a sentence."""
     folder = locate(model)
     size = 0
     for path in folder.glob("*.safetensors"):

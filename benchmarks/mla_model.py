@@ -43,6 +43,7 @@ _CONFIG = {
 
 
 def save(folder: Path) -> None:
+    """Writes the checkpoint, with a tokenizer."""
     from transformers import AutoTokenizer
 
     torch.manual_seed(0)

@@ -39,6 +39,7 @@ _VLLM_CPU = "vLLM's CPU back end"
 
 
 def checkpoint(name: str) -> Path:
+    """The folder of one of the benchmark's models, downloaded or made on first use."""
     if name != "MLA":
         return Path(snapshot_download(MODELS[name], allow_patterns=["*.json", "*.txt", "*.safetensors"]))
     if not (FILES / name / "model.safetensors").exists():
@@ -70,6 +71,7 @@ def limit(folder: Path, limits: Limits) -> Rates:
 
 @contextmanager
 def host_process(host: str, python: Path, model: Path, **variables: str) -> Iterator[Callable[[bool], Rates]]:
+    """Starts a host in a process of its own, and gives a function that measures one round on it."""
     command = [str(python), "-m", "benchmarks.engine", host, str(model), "bfloat16"]
     with (
         tempfile.TemporaryFile("w+") as log,
@@ -127,6 +129,7 @@ def measure_all(name: str, folder: Path, threads: int, arguments: argparse.Names
 
 
 def print_row(label: str, values: Iterator[float] | Rates, digits: int = 1) -> None:
+    """One row of a Markdown table. NaN is left blank."""
     print(
         f"| {label} | {' | '.join('' if math.isnan(value) else f'{value:.{digits}f}' for value in values)} |",
         flush=True,
@@ -134,6 +137,7 @@ def print_row(label: str, values: Iterator[float] | Rates, digits: int = 1) -> N
 
 
 def main() -> None:
+    """Prints a table for each model."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=[*MODELS, "MLA"], default=[*MODELS, "MLA"])
     parser.add_argument("--rounds", type=int, default=3)

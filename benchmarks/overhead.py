@@ -13,6 +13,7 @@ from benchmarks.engine import Vllm
 
 
 def main() -> None:
+    """Prints the median step."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     # In one process, which can time the kernels, and which also counts the work of the front process.

@@ -26,6 +26,8 @@ from atom_core.standalone.pages import Chunk, PagePool
 
 @dataclass(frozen=True)
 class Layout:
+    """How many ranks lie along each axis."""
+
     dp: int = 1
     pp: int = 1
     pcp: int = 1
@@ -44,6 +46,7 @@ class Layout:
     def groups(self) -> Groups:
         """Every rank must call this."""
         grid = torch.arange(self.ranks).view(self.dp, self.pp, self.pcp, self.tp)
+        dp, pp, pcp, tp = range(grid.ndim)
 
         def along(*axes: int) -> Group:
             moved = grid.movedim(axes, tuple(range(-len(axes), 0)))
@@ -54,7 +57,15 @@ class Layout:
             assert isinstance(handle, distributed.ProcessGroup)
             return Group(handle.rank(), handle.size(), handle)
 
-        return Groups(along(3), along(1), along(0), along(2), along(0, 2, 3), self.ep, exchange=self.exchange)
+        return Groups(
+            tp=along(tp),
+            pp=along(pp),
+            dp=along(dp),
+            pcp=along(pcp),
+            ep=along(dp, pcp, tp),
+            expert_shards=self.ep,
+            exchange=self.exchange,
+        )
 
 
 def on_ranks(count: int, work: Callable[[], Any]) -> list[Any]:
@@ -109,10 +120,10 @@ class Rank:
         self._pool.plan(replace(batch, slots=torch.cat([padded(each.slots, -1) for _, each in described])))
         step = replace(step, token_ids=padded(step.token_ids), positions=padded(step.positions))
         if not self.groups.is_first_stage:
-            stream = torch.empty(longest, self.model.hidden_size, dtype=self.model.context.dtype)
+            residual = torch.empty(longest, self.model.hidden_size, dtype=self.model.context.dtype)
             with pp.sending(0):
-                distributed.recv(stream, group=pp.handle, group_src=pp.rank - 1)
-            step = replace(step, embeddings=stream)
+                distributed.recv(residual, group=pp.handle, group_src=pp.rank - 1)
+            step = replace(step, embeddings=residual)
         hidden: Tensor = self.model(step)
         if not self.groups.is_last_stage:
             with pp.sending(hidden.nbytes):
@@ -129,5 +140,5 @@ class Rank:
 
 
 def _share(chunk: Chunk, pcp: Group) -> Chunk:
-    own = pcp.uneven_share(len(chunk.token_ids))
-    return Chunk(chunk.token_ids[own.start : own.stop], chunk.start + own.start, chunk.pages)
+    local = pcp.uneven_share(len(chunk.token_ids))
+    return Chunk(chunk.token_ids[local.start : local.stop], chunk.start + local.start, chunk.pages)

@@ -39,6 +39,7 @@ def measure(folder: Path, requests: int, tokens: int) -> tuple[float, float, flo
 
 
 def main() -> None:
+    """Prints the table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a dense one, with tied embeddings"

@@ -18,12 +18,14 @@ import psutil
 
 from benchmarks.workload import TEXT
 
-_MOST_GROWTH = 1.02
+_MAX_GROWTH = 1.02
 _COMPARED = 16
 
 
 @dataclass
 class Record:
+    """What all the clients have seen."""
+
     latencies: list[float] = field(default_factory=list)
     answers: list[tuple[str, int, str]] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
@@ -32,12 +34,14 @@ class Record:
 
 
 async def complete(client: openai.AsyncOpenAI, prompt: str, tokens: int) -> tuple[str, int]:
+    """The greedy text, and its number of tokens."""
     response = await client.completions.create(model="model", prompt=prompt, max_tokens=tokens, temperature=0)
     assert response.usage
     return response.choices[0].text, response.usage.completion_tokens
 
 
 async def visit(client: openai.AsyncOpenAI, chance: random.Random, until: float, record: Record) -> None:
+    """One client, which sends requests until the deadline and now and then hangs up."""
     while (start := time.monotonic()) < until:
         shared = chance.randrange(4) * 1000
         own = chance.randrange(len(TEXT) - 1000)
@@ -61,12 +65,14 @@ async def visit(client: openai.AsyncOpenAI, chance: random.Random, until: float,
 
 
 def private_bytes(server: psutil.Process) -> int:
+    """Of the server and its children, without mapped files."""
     return sum(
         usage.rss - usage.shared for usage in (p.memory_info() for p in [server, *server.children(recursive=True)])
     )
 
 
 async def soak(arguments: argparse.Namespace) -> bool:
+    """Prints the figures, and says whether the server passed."""
     root = f"http://127.0.0.1:{arguments.port}"
     server = psutil.Process(arguments.pid)
     record = Record()
@@ -100,10 +106,11 @@ async def soak(arguments: argparse.Namespace) -> bool:
         *record.failures[:3],
         sep="\n",
     )
-    return not record.failures and preempted > 0 and end < warm * _MOST_GROWTH and same == len(sample)
+    return not record.failures and preempted > 0 and end < warm * _MAX_GROWTH and same == len(sample)
 
 
 def main() -> None:
+    """Exits with 1 if the server failed."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--pid", type=int, required=True, help="the server's, to watch its memory")

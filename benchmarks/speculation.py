@@ -58,6 +58,7 @@ def decode_rate(llm: Any, text: str) -> float:
 
 
 def main() -> None:
+    """Prints both tables."""
     from vllm import LLM
 
     argparse.ArgumentParser(description=__doc__).parse_args()

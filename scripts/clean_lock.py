@@ -5,6 +5,7 @@ import sys
 
 
 def clean(lock: str) -> str:
+    """The lock, without any index or download address."""
     lock = re.sub(r'registry = "[^"]*"', 'registry = "default"', lock)
     lock = re.sub(r"^sdist = .*\n", "", lock, flags=re.MULTILINE)
     lock = re.sub(r"^wheels = \[\n(?: .*\n)*\]\n", "", lock, flags=re.MULTILINE)

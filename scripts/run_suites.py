@@ -11,7 +11,9 @@ _BYTES_PER_LANE = 9 << 30
 
 
 def main(commands: list[str]) -> int:
-    cpus, memory = sorted(os.sched_getaffinity(0)), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    """Prints each command's output as it ends. The exit status is 1 if any failed."""
+    cpus = sorted(os.sched_getaffinity(0))
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     lanes = max(1, min(len(commands), len(cpus), memory // _BYTES_PER_LANE))
     free: queue.SimpleQueue[list[int]] = queue.SimpleQueue()
     for lane in range(lanes):

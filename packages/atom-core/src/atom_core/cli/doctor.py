@@ -31,6 +31,7 @@ Problem = tuple[str, str]
 
 
 def examine() -> dict[str, Any]:
+    """The report on this machine."""
     problems: list[Problem] = []
     try:
         isas = native.runnable_isas()
@@ -140,6 +141,7 @@ def _aiter() -> Iterator[Problem]:
 
 
 def describe(report: dict[str, Any]) -> str:
+    """The report, as text."""
     available = text.size(report["available_bytes"])
     total = text.size(report["memory_bytes"])
     lines = {

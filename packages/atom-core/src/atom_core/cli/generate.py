@@ -1,3 +1,5 @@
+"""A greedy answer to one prompt."""
+
 import torch
 from transformers import AutoTokenizer, TextStreamer
 
@@ -8,6 +10,7 @@ from atom_core.standalone.runner import Runner
 
 
 def stream(name: str, prompt: str, max_tokens: int, dtype: str | None, raw: bool) -> None:
+    """Prints the answer as it comes."""
     text.progress(f"Loading {name}")
     runner = Runner(name, getattr(torch, dtype) if dtype else None)
     folder = locate(name, weights=False, tokenizer=True)

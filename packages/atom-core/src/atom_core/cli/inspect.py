@@ -1,3 +1,5 @@
+"""What a checkpoint is and what it needs, from its headers alone."""
+
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -19,6 +21,7 @@ _MAX_RANKS = 64
 
 
 def examine(name: str) -> dict[str, Any]:
+    """The report. Raises CheckpointError if the model would not load."""
     folder = locate(name, weights=False)
     config = Config.read(folder)
     row = registry.find(config.architectures)
@@ -78,6 +81,7 @@ def _bytes_by_module(model: CausalLM, tensors: Mapping[str, StoredTensor]) -> Co
 
 
 def describe(report: dict[str, Any]) -> str:
+    """The report, as text."""
     stored = ", ".join(f"{text.size(size)} of {dtype}" for dtype, size in report["bytes_by_dtype"].items())
     summary = {
         "Loads": f"yes, as {report['architecture']} in {' and '.join(report['hosts'])}",

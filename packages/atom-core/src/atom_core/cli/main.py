@@ -1,3 +1,5 @@
+"""The subcommands and their options."""
+
 import json
 import sys
 from collections.abc import Callable

@@ -1,3 +1,5 @@
+"""The registry, as a table."""
+
 from typing import Any
 
 from atom_core import registry
@@ -5,6 +7,7 @@ from atom_core.cli import text
 
 
 def rows() -> list[dict[str, Any]]:
+    """One for each architecture."""
     return [
         {
             "architecture": row.name,
@@ -16,5 +19,6 @@ def rows() -> list[dict[str, Any]]:
 
 
 def describe(report: list[dict[str, Any]]) -> str:
+    """The report, as text."""
     cells = ((row["architecture"], ", ".join(row["capabilities"]), ", ".join(row["hosts"])) for row in report)
     return text.table(("Architecture", "Capabilities", "Hosts"), cells)

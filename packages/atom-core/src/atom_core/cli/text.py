@@ -1,13 +1,17 @@
+"""Formatting that the subcommands share."""
+
 from collections.abc import Iterable, Mapping, Sequence
 
 import click
 
 
 def progress(message: str) -> None:
+    """On standard error, so that the report can be piped."""
     click.echo(f"{message}...", err=True)
 
 
 def size(count: float) -> str:
+    """A number of bytes, in binary units."""
     for unit in ("bytes", "KiB", "MiB", "GiB"):
         if count < 1024:
             return f"{count:.4g} {unit}"
@@ -16,6 +20,7 @@ def size(count: float) -> str:
 
 
 def fields(values: Mapping[str, object]) -> str:
+    """Aligned lines of a name and a value."""
     width = max(map(len, values)) + 1
     return "\n".join(f"{name + ':':{width}} {value}" for name, value in values.items())
 

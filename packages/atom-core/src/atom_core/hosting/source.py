@@ -24,6 +24,8 @@ _SCREENED = "atom_screened"
 
 @dataclass(frozen=True)
 class Source:
+    """Where a model comes from, and the checks on it that every adapter makes."""
+
     model: str
     """A folder or a hub name."""
     revision: str | None = None

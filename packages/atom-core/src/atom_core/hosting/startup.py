@@ -16,6 +16,7 @@ def claim_threads() -> None:
 
 
 def bytes_per_token(model: CausalLM) -> int:
+    """Over all the model's paged caches, on this rank."""
     return sum(spec.bytes_per_token for spec in model.cache_specs.values())
 
 
@@ -39,6 +40,7 @@ def cache_bytes(
 
 
 def announce_model(logger: logging.Logger, name: str, model: CausalLM) -> None:
+    """Logs what is served, and on which kernels."""
     logger.info("ATOM is serving %s as %s.%s", name, type(model).__module__, type(model).__name__)
     logger.info("ATOM kernels: %s, in %s", model.context.kernels.describe(), model.context.dtype)
     if quantize := Settings.from_environment().quantize:
@@ -46,4 +48,5 @@ def announce_model(logger: logging.Logger, name: str, model: CausalLM) -> None:
 
 
 def announce_cache(logger: logging.Logger, size: int, pages: int, page_size: int) -> None:
+    """Logs the cache's size."""
     logger.info("ATOM cache: %.2f GiB, in %d pages of %d tokens", size / GIB, pages, page_size)
