@@ -220,7 +220,7 @@ def delta_net(kernels, trial):
     trial.assert_contained(convolve, x[token], later & (ages < len(taps)))
     trial.assert_contained(recur, queries[token], ages == 0)
     trial.assert_contained(recur, trial.choice([keys, values])[token], later)
-    trial.assert_contained(recur, trial.choice([gates.betas, gates.steps])[token], later, math.nan)
+    trial.assert_contained(recur, trial.choice([gates.betas, gates.time_steps])[token], later, math.nan)
 
 
 def _one_token(trial):

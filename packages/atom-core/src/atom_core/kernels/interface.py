@@ -1,5 +1,8 @@
 """The ops. Each writes into tensors that the caller owns, whose innermost stride is 1, and sums in float32.
 
+A paged cache is [pages, page_size, num_kv_heads, head_dim], and what it holds for one token is a row. A compressed
+cache has fewer rows in a page than the page has tokens: each row stands for a block of consecutive tokens.
+
 A NaN or an infinity in a cache or an input reaches the tokens that see it, whose results are then not finite, and
 no others. No op turns a NaN into a number.
 """
@@ -18,7 +21,7 @@ from atom_core.runtime.step import CachePlan
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 UNRANKED = -2
-"""Fills the selection of a token whose index scores are not all finite. Attention then gives that token NaN."""
+"""Fills the `topk_indices` of a token whose index scores are not all finite. Attention then gives that token NaN."""
 
 
 class Capacity(NamedTuple):
@@ -30,8 +33,10 @@ class Capacity(NamedTuple):
 
 
 class LatentShape(NamedTuple):
-    """A latent is `rank` channels, from which each head makes `nope` channels of a key and a value, then `rope`
-    channels that end every head's key."""
+    """MLA's sizes on this rank. A row of its cache is `kv_lora_rank` channels, then `qk_rope_head_dim`.
+
+    From the first part each head makes a value and the start of a key. The second part ends every head's key.
+    """
 
     num_heads: int
     kv_lora_rank: int
@@ -41,29 +46,34 @@ class LatentShape(NamedTuple):
 
 
 class Cached(NamedTuple):
-    """A cache of one head, and its plan. With fewer rows in a page than tokens, each row stands for a run of them."""
+    """A cache of one head, which may be compressed, and its plan."""
 
     rows: Tensor
+    """[pages, rows in a page, 1, head_dim]"""
     plan: CachePlan
 
 
 class DeltaGates(NamedTuple):
-    """A head writes with sigmoid(beta), and decays by exp(-exp(log_rate) * softplus(step + step_bias))."""
+    """A head writes with sigmoid(beta), and decays by exp(-exp(a_log) * softplus(time_step + dt_bias))."""
 
     betas: Tensor
-    """[tokens, key heads, group], as are the steps."""
-    steps: Tensor
-    log_rates: Tensor
-    step_bias: Tensor
+    """[num_tokens, num_k_heads, group_size], as is `time_steps`."""
+    time_steps: Tensor
+    a_log: Tensor
+    """[num_v_heads], as is `dt_bias`."""
+    dt_bias: Tensor
 
 
 class HyperConnectionWeights(NamedTuple):
+    """What turns the logits of `hc_pre` into coefficients."""
+
     base: Tensor
+    """A bias for each logit."""
     scales: Tensor
+    """One for each kind of logit: pre, and if there are any, post and residual."""
     norm_epsilon: float
     epsilon: float
     sinkhorn_iters: int
-    """Of Sinkhorn's balancing."""
 
 
 class Kernels(ABC):
@@ -72,9 +82,11 @@ class Kernels(ABC):
     name: ClassVar[str]
 
     def describe(self) -> str:
+        """The name, with any version or instruction set, for the log."""
         return self.name
 
     def uses(self, backend: str) -> bool:
+        """Whether some op may run on the back end of this name."""
         return backend == self.name
 
     def takes(self, op: str, *arguments: Any) -> bool:
@@ -89,7 +101,10 @@ class Kernels(ABC):
         """Called once for each matrix that a model keeps."""
 
     def record(self, ops: Callable[[], object]) -> Callable[[], None] | None:
-        """Run `ops`. If possible, return a function that repeats it on the same buffers and plans, without Python."""
+        """Run `ops`. If possible, return a function that repeats it on the same buffers and plans.
+
+        The only Python that such a replay runs is what went through `call`.
+        """
         ops()
         return None
 
@@ -98,17 +113,18 @@ class Kernels(ABC):
         action()
 
     @abstractmethod
-    def embed(self, out: Tensor, table: Tensor, ids: Tensor) -> None:
-        """out[i] = table[ids[i]]"""
+    def embed(self, out: Tensor, table: Tensor, token_ids: Tensor) -> None:
+        """out [num_tokens, hidden_size] = table[token_ids]"""
 
     @abstractmethod
     def linear(self, out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> None:
-        """The products of x [tokens, inputs] with each matrix, side by side."""
+        """The products of x [num_tokens, in_features] with each matrix, side by side in out [num_tokens, their sum]."""
 
     @abstractmethod
     def quantize(self, values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
-        """Round `weight` to OFFSET_INT4 or OFFSET_INT8, in whole groups of GROUP columns. A scale may be negative.
+        """Round weight [out_features, in_features] to OFFSET_INT4 or OFFSET_INT8, in whole groups of GROUP columns.
 
+        `values` is [out_features, bytes] and `scales` is [out_features, groups]. A scale may be negative.
         A group that is not finite gets a scale that is not finite.
         """
 
@@ -122,32 +138,35 @@ class Kernels(ABC):
         residual: Tensor | None = None,
         x_scale: float = 1.0,
     ) -> None:
-        """Normalize x, [tokens, width] or [tokens, heads, width]; `out` may be x.
+        """Normalize x, [num_tokens, dim] or [num_tokens, num_heads, dim], and scale by weight [dim]. `out` may be x.
 
         With a residual, x times `x_scale` is first added to it in place, and the sum is what is normalized.
         """
 
     @abstractmethod
     def rope_angles(self, out: Tensor, positions: Tensor, frequencies: Tensor, scale: float) -> None:
-        """out [tokens, 2, pairs] = scale times the cosines, then the sines, of position times frequency."""
+        """out [num_tokens, 2, num_pairs] = scale times the cosines, then the sines, of position times frequency."""
 
     @abstractmethod
-    def rope(self, x: Tensor, angles: Tensor, interleaved: bool = False) -> None:
-        """Rotate x [tokens, heads, width] in place: channel i with i + pairs, or if interleaved 2i with 2i + 1."""
+    def rope(self, x: Tensor, cos_sin: Tensor, interleaved: bool = False) -> None:
+        """Rotate x [num_tokens, num_heads, head_dim] in place, by `cos_sin` from `rope_angles`.
+
+        Channel i pairs with i + num_pairs, or if interleaved 2i with 2i + 1. Channels after the pairs are left alone.
+        """
 
     @abstractmethod
     def gated_silu(self, out: Tensor, gate: Tensor, up: Tensor, limit: float = math.inf) -> None:
-        """out = silu(gate) * up, in the shapes of `rms_norm`, after capping gate, and up's size, at `limit`."""
+        """out = silu(min(gate, limit)) * clamp(up, -limit, limit), in the shapes of `rms_norm`."""
 
     @abstractmethod
-    def attention_plan(self, query_heads: int, kv_heads: int, page_size: int, window: int | None) -> CachePlan:
-        """The plan that `write_cache` and `attention` take."""
+    def attention_plan(self, num_heads: int, num_kv_heads: int, page_size: int, window: int | None) -> CachePlan:
+        """The plan that `write_cache` and `attention` take. A `window` counts the token itself."""
 
     @abstractmethod
     def write_cache(self, cache: Tensor, rows: Tensor, plan: CachePlan) -> None:
-        """Store rows [tokens, heads, width] at their slots of cache [pages, page_size, heads, width].
+        """Store rows [num_tokens, num_kv_heads, head_dim] at their slots of a paged cache.
 
-        A cache with fewer rows in a page takes only the last token of each run.
+        A compressed cache takes only the last token of each block.
         """
 
     @abstractmethod
@@ -161,18 +180,19 @@ class Kernels(ABC):
         scale: float,
         sinks: Tensor | None = None,
     ) -> None:
-        """Causal attention of queries [tokens, heads, width] over caches that already hold this step's tokens.
+        """Causal attention over paged caches that already hold this step's tokens.
 
-        Padding tokens get zeros. `sinks` [heads] are scores that join the softmax and bring no value.
+        `queries` and `out` are [num_tokens, num_heads, head_dim]. Padding tokens get zeros.
+        `sinks` [num_heads] are scores that join the softmax and bring no value.
         """
 
     @abstractmethod
     def full_attention(self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> None:
-        """Every query sees every key. All are [tokens, heads, width], with as many KV heads or fewer."""
+        """Every query [num_tokens, num_heads, head_dim] sees every key [num_keys, num_kv_heads, head_dim]."""
 
     @abstractmethod
-    def latent_plan(self, shape: LatentShape, page_size: int, selects: int = 0) -> CachePlan:
-        """The plan that `write_cache` and `latent_attention` take. `selects` is the width of a selection, if any."""
+    def latent_plan(self, shape: LatentShape, page_size: int, index_topk: int = 0) -> CachePlan:
+        """The plan that `write_cache` and `latent_attention` take. `index_topk` is 0 unless attention is sparse."""
 
     @abstractmethod
     def latent_attention(
@@ -180,20 +200,28 @@ class Kernels(ABC):
         out: Tensor,
         queries: Tensor,
         cache: Tensor,
-        up: Matrix,
+        kv_b_proj: Matrix,
         plan: CachePlan,
         scale: float,
-        selected: Tensor | None = None,
+        topk_indices: Tensor | None = None,
     ) -> None:
-        """MLA: `attention` over the keys and values that `up` [heads * (nope + value), rank] makes from the cache.
+        """MLA (DeepSeek-V2): `attention` over the keys and values that `kv_b_proj` makes from the cache.
 
-        With `selected`, from `indexer_topk`, a token reads only those rows.
+        out: [num_tokens, num_heads, v_head_dim]
+        queries: [num_tokens, num_heads, qk_nope_head_dim + qk_rope_head_dim]
+        cache: [pages, page_size, 1, kv_lora_rank + qk_rope_head_dim]
+        kv_b_proj: [num_heads * (qk_nope_head_dim + v_head_dim), kv_lora_rank]
+
+        With `topk_indices`, from `indexer_topk`, a token reads only those rows.
         """
 
     @abstractmethod
-    def route(self, ids: Tensor, weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
-        """Choose each token's experts, best first: ids (int32) and weights (float32) are [tokens, chosen].
+    def route(
+        self, topk_ids: Tensor, topk_weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing
+    ) -> None:
+        """Choose each token's experts, best first, from logits [num_tokens, num_experts] and bias [num_experts].
 
+        `topk_ids` (int32) and `topk_weights` (float32) are [num_tokens, top_k].
         If any of a token's logits, or of the bias, is not finite, its weights are NaN. Its ids are valid and distinct.
         """
 
@@ -201,7 +229,7 @@ class Kernels(ABC):
     def expert_table(
         self, experts: Sequence[Expert], expert_map: Tensor, activation: Activation | None = None
     ) -> ExpertTable:
-        """Made once per layer. `expert_map` gives each id's place in `experts`, or -1 if it is elsewhere.
+        """Made once per layer. `expert_map` [num_experts] gives each id's index in `experts`, or -1 if it is not local.
 
         With the `activation` that `moe` will get, a back end may copy the weights into a form of its own.
         """
@@ -211,27 +239,31 @@ class Kernels(ABC):
         self,
         out: Tensor,
         x: Tensor,
-        ids: Tensor,
-        weights: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
         experts: ExpertTable,
         activation: Activation,
         shared: Tensor | None = None,
     ) -> None:
-        """out = `shared`, the shared experts' output, plus the weighted sum of each token's local experts."""
+        """out = `shared`, the shared experts' output, plus the weighted sum of each token's local experts.
+
+        `out`, `x` and `shared` are [num_tokens, hidden_size]. `topk_ids` and `topk_weights` come from `route`.
+        """
 
     @abstractmethod
     def layer_norm(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> None:
-        """In the shapes of `rms_norm`."""
+        """In the shapes of `rms_norm`, with bias [dim]."""
 
     @abstractmethod
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
-        """x *= sigmoid(gate), in the shapes of `rms_norm`. The gate may have a width of 1."""
+        """x *= sigmoid(gate), in the shapes of `rms_norm`. The gate's last dimension may be 1."""
 
     @abstractmethod
-    def indexer_topk(self, selected: Tensor, queries: Tensor, weights: Tensor, keys: Cached) -> None:
-        """The indexer: each token's best rows in rising order, then -1. `selected` is int32 [tokens, most].
+    def indexer_topk(self, topk_indices: Tensor, queries: Tensor, head_weights: Tensor, keys: Cached) -> None:
+        """DeepSeek-V3.2's indexer. int32 topk_indices [num_tokens, index_topk] get the best rows in order, then -1.
 
-        A row scores the sum, by weights [tokens, heads], of its rectified products with queries [tokens, heads, width].
+        A row's score is the ReLU of its products with queries [num_tokens, num_heads, head_dim], summed by
+        head_weights [num_tokens, num_heads]. Rows are numbered within their request, and listed by rising number.
         A token that must choose among rows whose scores are not all finite gets UNRANKED throughout.
         """
 
@@ -242,28 +274,33 @@ class Kernels(ABC):
         queries: Tensor,
         recent: Cached,
         window: int,
-        older: Cached | None,
-        selected: Tensor | None,
+        compressed: Cached | None,
+        topk_indices: Tensor | None,
         scale: float,
         sinks: Tensor | None,
     ) -> None:
-        """Attention to the last `window` rows of `recent`, and to the `selected` rows of `older`, or else all of them.
+        """DeepSeek-V4's attention. Every head has the same keys, which are also the values.
 
-        Every head has the same keys, which are also the values.
+        `queries` and `out` are [num_tokens, num_heads, head_dim]. One softmax covers the last `window` rows of
+        `recent`, and the rows of `compressed`: those in `topk_indices`, or else one for each complete block.
         """
 
     @abstractmethod
     def compress_tokens(self, out: Tensor, values: Cached, gates: Tensor, bias: Tensor) -> None:
-        """Where a token ends a run of `len(bias)`, its values weighted by a softmax of gates + bias. Else zeros.
+        """Pool each block of `ratio` tokens: its values, weighted for each channel by a softmax of gates + bias.
 
-        If they are twice as wide as `out`, it pools the last half of this run with the first half of the run before.
+        out [num_tokens, head_dim] gets that where a token ends a block, and zeros elsewhere. `gates` is a cache like
+        `values`, and `bias` is [ratio, head_dim]. If these three are twice as wide as `out`, blocks overlap:
+        the last half of this block's channels is pooled with the first half of those of the block before.
         """
 
     @abstractmethod
-    def causal_conv(self, x: Tensor, taps: Tensor, history: Tensor, runs: Tensor) -> None:
-        """x [tokens, heads, width] becomes the SiLU of its convolution over time with taps [count, heads, width].
+    def causal_conv(self, x: Tensor, filters: Tensor, conv_state: Tensor, segments: Tensor) -> None:
+        """x [num_tokens, num_heads, head_dim] becomes the SiLU of its convolution over time.
 
-        `history` is float32 [slots, count - 1, heads, width], and `runs` is a StatePlan's table.
+        filters: [kernel_size, num_heads, head_dim]
+        conv_state: float32 [slots, kernel_size - 1, num_heads, head_dim], each request's last inputs
+        segments: a StatePlan's table, whose columns SegmentColumn names
         """
 
     @abstractmethod
@@ -274,23 +311,31 @@ class Kernels(ABC):
         keys: Tensor,
         values: Tensor,
         gates: DeltaGates,
-        memory: Tensor,
-        runs: Tensor,
+        recurrent_state: Tensor,
+        segments: Tensor,
     ) -> None:
-        """The gated delta rule. Values are [tokens, key heads, group, width], and out [tokens, value heads, width].
+        """The gated delta rule (Yang et al., 2024), which first scales queries and keys to unit length.
 
-        `memory` is float32 [slots, value heads, key width, value width]. Padding tokens are not written.
+        out: [num_tokens, num_v_heads, v_head_dim]. Padding tokens are not written.
+        queries, keys: [num_tokens, num_k_heads, k_head_dim]
+        values: [num_tokens, num_k_heads, group_size, v_head_dim]
+        recurrent_state: float32 [slots, num_v_heads, k_head_dim, v_head_dim]
         """
 
     @abstractmethod
     def hc_pre(
-        self, out: Tensor, mixing: Tensor | None, streams: Tensor, logits: Tensor, weights: HyperConnectionWeights
+        self, out: Tensor, mixing: Tensor | None, residual: Tensor, logits: Tensor, weights: HyperConnectionWeights
     ) -> None:
-        """Hyper-connections: blend streams [tokens, n, width] into one, and fill `mixing` for `hc_post`.
+        """Hyper-connections (Xie et al., 2025): blend the residual's copies into one, and fill `mixing` for `hc_post`.
 
-        `logits` are a projection of the streams before their norm: n of them, or with `mixing` n * (n + 2).
+        `residual` is [num_tokens, hc_mult, hidden_size], and `out` is [num_tokens, hidden_size].
+        `logits` are a projection of the residual before its norm. Each token has hc_mult for the blend, and with
+        `mixing` another hc_mult for the update and hc_mult * hc_mult for the pairs of copies.
         """
 
     @abstractmethod
-    def hc_post(self, streams: Tensor, update: Tensor, mixing: Tensor) -> None:
-        """Each stream becomes a blend of the update and all streams, by its column of mixing [tokens, (n + 1) * n]."""
+    def hc_post(self, residual: Tensor, update: Tensor, mixing: Tensor) -> None:
+        """In place, each copy of the residual becomes a blend of update [num_tokens, hidden_size] and all the copies.
+
+        A token's `mixing` is [1 + hc_mult, hc_mult], flattened: a row for each source and a column for each result.
+        """

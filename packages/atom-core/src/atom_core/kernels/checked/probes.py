@@ -52,7 +52,9 @@ class Probe:
         if isinstance(value, Cached):
             return Cached(self._noise(name, self._pages(_plan(value)), value.rows), self._planned(_plan(value)))
         if isinstance(value, DeltaGates):
-            return value._replace(betas=self._like("betas", value.betas), steps=self._like("steps", value.steps))
+            return value._replace(
+                betas=self._like("betas", value.betas), time_steps=self._like("steps", value.time_steps)
+            )
         if not isinstance(value, Tensor) or name in _WEIGHTS:
             return value
         special: Callable[[Tensor], Tensor] | None = {

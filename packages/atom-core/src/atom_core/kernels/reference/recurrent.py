@@ -32,7 +32,7 @@ def delta_rule(
     queries = unit(queries.float()) * keys.shape[-1] ** -0.5
     keys = unit(keys.float())
     betas = gates.betas.float().flatten(1).sigmoid()
-    decays = (-gates.log_rates.float().exp() * softplus(gates.steps.float().flatten(1) + gates.step_bias)).exp()
+    decays = (-gates.a_log.float().exp() * softplus(gates.time_steps.float().flatten(1) + gates.dt_bias)).exp()
     for tokens, state, target in _each(runs, memory):
         for t in range(tokens.start, tokens.stop):
             state = state * decays[t, :, None, None]

@@ -151,6 +151,6 @@ def delta_rule(
     depth = keys.shape[2]
     columns = 32
     grid = min(tokens, blocks(2 * launch.target.units, heads)), heads, blocks(width, columns)
-    views = map(view, (out, queries, keys, values, gates.betas, gates.steps))
-    work = gates.log_rates, gates.step_bias, view(memory), runs, min(tokens, len(runs)), depth**-0.5
+    views = map(view, (out, queries, keys, values, gates.betas, gates.time_steps))
+    work = gates.a_log, gates.dt_bias, view(memory), runs, min(tokens, len(runs)), depth**-0.5
     launch(_recur, grid, *views, *work, values.shape[2], depth, width, padded(depth), columns)
