@@ -130,7 +130,7 @@ def describe(report: dict[str, Any]) -> str:
         lines.append(
             f"Both ran on weights rounded by ATOM_QUANTIZE={cost['kind']}. That quantization error moves the logits by "
             f"{cost['median_error']:.1%} at the median token and {cost['largest_error']:.1%} at most, "
-            f"and {cost['same_top_token']:.0%} of the top tokens stay the same."
+            f"and {cost['same_top_token']:.0%} of the top tokens of this random prompt stay the same."
         )
     return "\n".join(lines)
 
