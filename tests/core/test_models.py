@@ -220,6 +220,16 @@ def test_two_images_of_different_sizes(tiny, name):
     assert Runner(tiny(name)).model.tower is None
 
 
+def test_experts_chosen_by_token_id_when_embeddings_are_given(tiny):
+    model = Runner(tiny("deepseek-v4")).model
+    pool = PagePool(model, pages=12, page_size=8)
+    pool.run([Chunk(prompt(len(TOKENS), seed=1), 0, PAGES)])
+    step, batch = pool.describe([Chunk(TOKENS, 0, PAGES)])
+    pool.plan(batch)
+    hidden = model(replace(step, embeddings=model.embed(step.token_ids)))
+    assert_logits(model.logits(hidden), reference.logits(tiny("deepseek-v4"), TOKENS))
+
+
 def test_deepseek_v4_as_released(tmp_path):
     """Its own names and config, FP8 blocks with scales that are powers of two, and FP4 experts stored as int8."""
     kinds = {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}}

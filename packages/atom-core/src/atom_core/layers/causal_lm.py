@@ -110,9 +110,8 @@ class CausalLM(Family):
             raise ValueError(f"A step of {num_tokens} tokens has positions of shape {list(step.positions.shape)}.")
         positions = buffers.positions(num_tokens, *self.position_axes)
         (positions.T if self.position_axes else positions).copy_(step.positions)
-        if step.embeddings is None:
-            buffers.token_ids(num_tokens).copy_(step.token_ids)
-        else:
+        buffers.token_ids(num_tokens).copy_(step.token_ids)  # even beside embeddings, since a router may go by them
+        if step.embeddings is not None:
             buffers.residual(num_tokens, self.hidden_size).copy_(step.embeddings.view(num_tokens, self.hidden_size))
         if step.prior_hidden is not None:
             buffers.prior_hidden(*step.prior_hidden.shape).copy_(step.prior_hidden)
