@@ -18,6 +18,8 @@ _LONGEST = 1024
 
 
 class Engine(ABC):
+    """A host, and the timing of the workload on it."""
+
     def __init__(self, encode: Callable[[str], list[int]]) -> None:
         self._text = cycle(encode(TEXT))
 
@@ -41,7 +43,8 @@ class Engine(ABC):
 
     def _run(self, requests: int, prompt_tokens: int, new_tokens: int) -> list[tuple[float, list[int]]]:
         prompts = [list(islice(self._text, prompt_tokens)) for _ in range(requests)]
-        lengths, progress = {}, []
+        lengths = {}
+        progress = []
         for request, length in self.stream(prompts, new_tokens):
             lengths[request] = length
             progress.append((time.perf_counter(), list(lengths.values())))
@@ -49,6 +52,8 @@ class Engine(ABC):
 
 
 class Vllm(Engine):
+    """vLLM, stepped through its engine."""
+
     def __init__(self, model: str, dtype: str) -> None:
         import torch
         from vllm import LLM
@@ -62,7 +67,8 @@ class Vllm(Engine):
             enforce_eager=not torch.cuda.is_available(),
         )
         super().__init__(llm.get_tokenizer().encode)
-        self._engine, self._ids = llm.llm_engine, map(str, count())
+        self._engine = llm.llm_engine
+        self._ids = map(str, count())
 
     def stream(self, prompts: list[list[int]], new_tokens: int) -> Iterator[tuple[object, int]]:
         from vllm import SamplingParams
@@ -75,6 +81,8 @@ class Vllm(Engine):
 
 
 class Sglang(Engine):
+    """SGLang's offline engine."""
+
     def __init__(self, model: str, dtype: str) -> None:
         import sglang
 
@@ -94,6 +102,7 @@ class Sglang(Engine):
 
 
 def main() -> None:
+    """Answers each line with the rates of one round, as JSON."""
     # Hosts log to standard output, which here carries the results.
     results = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())

@@ -24,7 +24,8 @@ _LAYOUTS = (
     Layout(dp=4, ep=4),
     Layout(pp=2, tp=2),
 )
-_STEPS, _UNTIMED = 10, 3
+_STEPS = 10
+_UNTIMED = 3
 
 
 def measure(folder: Path, layout: Layout) -> tuple[float, float, float]:
@@ -44,6 +45,7 @@ def measure(folder: Path, layout: Layout) -> tuple[float, float, float]:
 
 
 def main() -> None:
+    """Prints the table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     folder = locate(parser.parse_args().model)

@@ -18,12 +18,14 @@ import psutil
 
 from benchmarks.workload import TEXT
 
-_MOST_GROWTH = 1.02
+_MAX_GROWTH = 1.02
 _COMPARED = 16
 
 
 @dataclass
 class Record:
+    """What all the clients have seen."""
+
     latencies: list[float] = field(default_factory=list)
     answers: list[tuple[str, int, str]] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
@@ -32,18 +34,19 @@ class Record:
 
 
 async def complete(client: openai.AsyncOpenAI, prompt: str, tokens: int) -> tuple[str, int]:
+    """The greedy text, and its number of tokens."""
     response = await client.completions.create(model="model", prompt=prompt, max_tokens=tokens, temperature=0)
     assert response.usage
     return response.choices[0].text, response.usage.completion_tokens
 
 
 async def visit(client: openai.AsyncOpenAI, chance: random.Random, until: float, record: Record) -> None:
+    """One client, which sends requests until the deadline and now and then hangs up."""
     while (start := time.monotonic()) < until:
-        shared, own = chance.randrange(4) * 1000, chance.randrange(len(TEXT) - 1000)
-        prompt, tokens = (
-            TEXT[shared : shared + 300] + TEXT[own : own + chance.choice([10, 60, 300])],
-            chance.choice([4, 24, 96]),
-        )
+        shared = chance.randrange(4) * 1000
+        own = chance.randrange(len(TEXT) - 1000)
+        prompt = TEXT[shared : shared + 300] + TEXT[own : own + chance.choice([10, 60, 300])]
+        tokens = chance.choice([4, 24, 96])
         try:
             if chance.random() < 0.1:
                 async with await client.completions.create(
@@ -62,21 +65,27 @@ async def visit(client: openai.AsyncOpenAI, chance: random.Random, until: float,
 
 
 def private_bytes(server: psutil.Process) -> int:
+    """Of the server and its children, without mapped files."""
     return sum(
         usage.rss - usage.shared for usage in (p.memory_info() for p in [server, *server.children(recursive=True)])
     )
 
 
 async def soak(arguments: argparse.Namespace) -> bool:
-    root, server, record = f"http://127.0.0.1:{arguments.port}", psutil.Process(arguments.pid), Record()
-    client, start = openai.AsyncOpenAI(base_url=f"{root}/v1", api_key="none", max_retries=0), time.monotonic()
+    """Prints the figures, and says whether the server passed."""
+    root = f"http://127.0.0.1:{arguments.port}"
+    server = psutil.Process(arguments.pid)
+    record = Record()
+    client = openai.AsyncOpenAI(base_url=f"{root}/v1", api_key="none", max_retries=0)
+    start = time.monotonic()
     visits = asyncio.gather(
         *(visit(client, random.Random(i), start + arguments.seconds, record) for i in range(arguments.clients))
     )
     await asyncio.sleep(arguments.seconds / 3)
     warm = private_bytes(server)
     await visits
-    seconds, end = time.monotonic() - start, private_bytes(server)
+    seconds = time.monotonic() - start
+    end = private_bytes(server)
 
     sample = random.Random(0).sample(record.answers, min(_COMPARED, len(record.answers)))
     same = sum([(await complete(client, prompt, tokens))[0] == text for prompt, tokens, text in sample])
@@ -85,7 +94,8 @@ async def soak(arguments: argparse.Namespace) -> bool:
         httpx.get(f"{root}/metrics", follow_redirects=True).text,
         re.M,
     )
-    preempted, percentiles = sum(map(float, counts)), statistics.quantiles(record.latencies, n=100)
+    preempted = sum(map(float, counts))
+    percentiles = statistics.quantiles(record.latencies, n=100)
     print(
         f"{len(record.answers)} answered, {record.dropped} dropped, {len(record.failures)} failed, "
         f"{preempted:.0f} preempted. "
@@ -96,10 +106,11 @@ async def soak(arguments: argparse.Namespace) -> bool:
         *record.failures[:3],
         sep="\n",
     )
-    return not record.failures and preempted > 0 and end < warm * _MOST_GROWTH and same == len(sample)
+    return not record.failures and preempted > 0 and end < warm * _MAX_GROWTH and same == len(sample)
 
 
 def main() -> None:
+    """Exits with 1 if the server failed."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--pid", type=int, required=True, help="the server's, to watch its memory")

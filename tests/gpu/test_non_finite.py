@@ -10,7 +10,7 @@ from tests.core.poisoning import CASES, Trial
 _QUICK = {
     "attention": (3, 4),
     "sparse_latent_attention": (0,),
-    "pool_runs": (8,),
+    "compress_tokens": (8,),
     "stored_nans": (0,),
     "experts": (0,),
     "row_ops": (0,),
