@@ -3,26 +3,62 @@
 import math
 from collections.abc import Callable
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
 
+NumberFormat = Literal["plain", "signed", "unsigned", "e4m3", "e2m1"]
+"""How a code is read: as a float of the tensor's own dtype, as an integer, or as a small float."""
+
+
+class EncodingSpec(NamedTuple):
+    """What one stored code means. Four-bit codes come two to a byte, the low nibble first."""
+
+    number_format: NumberFormat
+    bits: int | None
+    """Of one code. None if the tensor's dtype decides."""
+    offset: int = 0
+    """How far an unsigned code lies above its value."""
+
+
 class Encoding(IntEnum):
-    """Four-bit values come two to a byte, the low nibble first."""
+    """How a matrix stores its weights. ENCODINGS describes each, and the C++ kernels use the same numbers."""
 
     PLAIN = 0
-    FP8 = 1  # E4M3, with its NaN and no infinity
+    FP8 = 1
     INT8 = 2
-    OFFSET_INT8 = 3  # unsigned, 128 above the value
-    OFFSET_INT4 = 4  # unsigned, 8 above the value
-    FP4 = 5  # E2M1
+    OFFSET_INT8 = 3
+    OFFSET_INT4 = 4
+    FP4 = 5
 
     @property
     def values_per_byte(self) -> int:
-        return 2 if self in (Encoding.OFFSET_INT4, Encoding.FP4) else 1
+        """Or, if plain, per element of the tensor."""
+        bits = encoding_spec(self).bits
+        return 1 if bits is None else 8 // bits
 
 
+ENCODINGS: dict[Encoding, EncodingSpec] = {
+    Encoding.PLAIN: EncodingSpec("plain", bits=None),
+    Encoding.FP8: EncodingSpec("e4m3", bits=8),  # with its NaN, and no infinity
+    Encoding.INT8: EncodingSpec("signed", bits=8),
+    Encoding.OFFSET_INT8: EncodingSpec("unsigned", bits=8, offset=128),
+    Encoding.OFFSET_INT4: EncodingSpec("unsigned", bits=4, offset=8),
+    Encoding.FP4: EncodingSpec("e2m1", bits=4),
+}
+"""The one table of weight encodings. A back end decodes from it, and refuses an entry that it does not know."""
+
+
+def encoding_spec(encoding: Encoding) -> EncodingSpec:
+    """The encoding's entry in ENCODINGS."""
+    if encoding not in ENCODINGS:
+        raise ValueError(f"{encoding!r} is not a known weight encoding.")
+    return ENCODINGS[encoding]
+
+
+E8M0_BIAS = 127
+"""A scale that is stored as a byte stands for 2 ** (byte - E8M0_BIAS)."""
 BLOCK_UNIT = 16
 """A block of scales is a multiple of this many columns wide, unless it spans the row."""
 GROUP = 32
@@ -30,17 +66,21 @@ GROUP = 32
 
 
 class Matrix(NamedTuple):
-    """Unless it is plain, a weight is `(value - zero) * scale`, with one zero and one scale for each block."""
+    """The weights and bias of a linear map, as views of what was loaded.
+
+    Unless it is plain, a weight is `(value - zero) * scale`, with one zero and one scale for each block.
+    """
 
     weight: Tensor
-    """[outputs, inputs] floats if plain, and otherwise [outputs, bytes]."""
+    """[out_features, in_features] floats if plain, and otherwise [out_features, bytes]."""
     bias: Tensor | None = None
     scales: Tensor | None = None
-    """[row blocks, column blocks], counts rounded up: floats, or bytes that stand for 2 ** (byte - 127)."""
+    """[row blocks, column blocks], counts rounded up: floats, or E8M0 bytes."""
     zeros: Tensor | None = None
     """int8, in the shape of the scales."""
     encoding: Encoding = Encoding.PLAIN
     columns: int = 0
+    """in_features, unless it is plain."""
     block_rows: int = 1
     block_columns: int = 0
     first_row: int = 0
@@ -51,7 +91,8 @@ class Matrix(NamedTuple):
         if step != 1 and self.block_rows != 1:
             return self._with_scales_per_row().rows(start, stop, step)
         first_block, first_row = divmod(start + self.first_row, self.block_rows)
-        blocks = slice(first_block, -(-(stop + self.first_row) // self.block_rows), step)
+        end_block = math.ceil((stop + self.first_row) / self.block_rows)
+        blocks = slice(first_block, end_block, step)
         return self._replace(
             weight=self.weight[start:stop:step],
             bias=None if self.bias is None else self.bias[start:stop:step].contiguous(),
@@ -70,18 +111,18 @@ class Matrix(NamedTuple):
             return Matrix(self.weight[:, start:stop], bias)
         width = self.block_columns
         per_byte = self.encoding.values_per_byte
-        within_one = start // width == (stop - 1) // width
+        within_one_block = start // width == (stop - 1) // width
         # A cut inside a block leaves narrower blocks, several to one stored scale.
-        narrower = width if within_one else math.gcd(width, start)
+        narrower = width if within_one_block else math.gcd(width, start)
 
         def cut(blocks: Tensor | None) -> Tensor | None:
             if blocks is None:
                 return None
             spread = blocks if narrower == width else blocks.repeat_interleave(width // narrower, dim=1)
-            return spread[:, start // narrower : -(-stop // narrower)]
+            return spread[:, start // narrower : math.ceil(stop / narrower)]
 
         return self._replace(
-            weight=self.weight[:, start // per_byte : -(-stop // per_byte)],
+            weight=self.weight[:, start // per_byte : math.ceil(stop / per_byte)],
             bias=bias,
             scales=cut(self.scales),
             zeros=cut(self.zeros),
@@ -90,6 +131,7 @@ class Matrix(NamedTuple):
         )
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
+        """The same matrix, with `change` applied to each of its tensors."""
         fields: list[Any] = [change(field) if isinstance(field, Tensor) else field for field in self]
         return Matrix(*fields)
 

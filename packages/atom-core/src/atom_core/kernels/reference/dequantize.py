@@ -1,37 +1,68 @@
+"""What the bytes of a Matrix mean, for each entry of ENCODINGS."""
+
+from typing import assert_never
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from atom_core.kernels.matrix import Encoding, Matrix
+from atom_core.kernels.matrix import E8M0_BIAS, Encoding, EncodingSpec, Matrix, encoding_spec
 
-_FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+_E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 def product(x: Tensor, matrix: Matrix) -> Tensor:
-    return functional.linear(x.float(), dequantize(matrix), None if matrix.bias is None else matrix.bias.float())
+    """x [num_tokens, in_features] times the matrix, plus its bias, in float32."""
+    bias = None if matrix.bias is None else matrix.bias.float()
+    return functional.linear(x.float(), dequantize(matrix), bias)
 
 
 def dequantize(matrix: Matrix) -> Tensor:
+    """The weights, as float32 [out_features, in_features]."""
+    values = _decode(matrix.weight, encoding_spec(matrix.encoding))
     if matrix.encoding is Encoding.PLAIN:
-        return matrix.weight.float()
+        return values
     assert matrix.scales is not None
     device = matrix.weight.device
-    rows = (torch.arange(len(matrix.weight), device=device) + matrix.first_row) // matrix.block_rows
-    blocks = rows[:, None], torch.arange(matrix.columns, device=device) // matrix.block_columns
-    scales = torch.exp2(matrix.scales.float() - 127) if matrix.scales.dtype == torch.uint8 else matrix.scales.float()
-    values = _values(matrix.weight, matrix.encoding)[:, : matrix.columns]
-    return (values if matrix.zeros is None else values - matrix.zeros[blocks]) * scales[blocks]
+    scale_rows = (torch.arange(len(matrix.weight), device=device)[:, None] + matrix.first_row) // matrix.block_rows
+    scale_columns = torch.arange(matrix.columns, device=device) // matrix.block_columns
+    values = values[:, : matrix.columns]
+    if matrix.zeros is not None:
+        values = values - matrix.zeros[scale_rows, scale_columns]
+    return values * float_scales(matrix.scales)[scale_rows, scale_columns]
 
 
-def _values(stored: Tensor, encoding: Encoding) -> Tensor:
-    if encoding is Encoding.FP8:
-        return stored.view(torch.float8_e4m3fn).float()
-    if encoding is Encoding.INT8:
-        return stored.view(torch.int8).float()
-    if encoding is Encoding.OFFSET_INT8:
-        return stored.float() - 128
-    nibbles = torch.stack([stored & 15, stored >> 4], dim=-1).flatten(1).long()
-    if encoding is Encoding.OFFSET_INT4:
-        return nibbles.float() - 8
-    magnitudes = torch.tensor(_FP4_MAGNITUDES, device=stored.device)
-    return torch.cat([magnitudes, -magnitudes])[nibbles]
+def float_scales(scales: Tensor) -> Tensor:
+    """A matrix's scales in float32, whether they are stored as floats or as E8M0 bytes."""
+    return torch.exp2(scales.float() - E8M0_BIAS) if scales.dtype == torch.uint8 else scales.float()
+
+
+def _decode(stored: Tensor, spec: EncodingSpec) -> Tensor:
+    """The value of each code in float32, before any zero or scale."""
+    match spec.number_format:
+        case "plain":
+            return stored.float()
+        case "signed":
+            if spec.bits != 8:
+                raise ValueError(f"The reference cannot read signed codes of {spec.bits} bits.")
+            return stored.view(torch.int8).float()
+        case "unsigned":
+            return _unpack(stored, spec).float() - spec.offset
+        case "e4m3":
+            return _unpack(stored, spec).view(torch.float8_e4m3fn).float()
+        case "e2m1":
+            magnitudes = torch.tensor(_E2M1_MAGNITUDES, device=stored.device)
+            return torch.cat([magnitudes, -magnitudes])[_unpack(stored, spec).long()]
+        case _:
+            assert_never(spec.number_format)
+
+
+def _unpack(stored: Tensor, spec: EncodingSpec) -> Tensor:
+    """One code to a byte."""
+    match spec.bits:
+        case 8:
+            return stored
+        case 4:
+            return torch.stack([stored & 15, stored >> 4], dim=-1).flatten(1)
+        case _:
+            raise ValueError(f"The reference cannot unpack codes of {spec.bits} bits.")
