@@ -196,7 +196,8 @@ def count_hash_layers(folder):
 def random_model(name, **changes):
     family, options = TINY[name]
     torch.manual_seed(0)
-    values, auto = {**_COMMON, **json.loads(json.dumps(options)), **changes}, transformers.AutoModelForCausalLM
+    values = {**_COMMON, **json.loads(json.dumps(options)), **changes}
+    auto = transformers.AutoModelForCausalLM
     if family in _VISION:
         values = {
             "text_config": values | {"vocab_size": VOCABULARY + 4},

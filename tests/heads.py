@@ -20,7 +20,9 @@ class WithHead(nn.Module):
 
     def __init__(self, name):
         super().__init__()
-        self.name, self.lanes, options = name, name == "deepseek-v4", checkpoints.TINY[name][1]
+        self.name = name
+        self.lanes = name == "deepseek-v4"
+        options = checkpoints.TINY[name][1]
         last = _LAST | ({"layer_types": "sliding_attention"} if self.lanes else {})
         longer = {key: [*options[key], kind] for key, kind in last.items() if key in options}
         self.whole = checkpoints.random_model(name, num_hidden_layers=_LAYERS + 1, **longer)
@@ -31,7 +33,8 @@ class WithHead(nn.Module):
 
     def _run(self, ids, replacement=None):
         """The last layer's input and output, and the final hidden states."""
-        decoder, seen = self.whole.get_decoder(), []
+        decoder = self.whole.get_decoder()
+        seen = []
         layer = decoder.layers[-1]
         with (
             layer.register_forward_pre_hook(
@@ -56,10 +59,8 @@ class WithHead(nn.Module):
 
     def learn_to_count(self, head_learns_below=CYCLE):
         """Each token is followed by the next, modulo CYCLE."""
-        optimizer, ids = (
-            torch.optim.Adam(self.parameters(), 5e-3),
-            (torch.arange(4)[:, None] * 6 + torch.arange(40)) % CYCLE,
-        )
+        optimizer = torch.optim.Adam(self.parameters(), 5e-3)
+        ids = (torch.arange(4)[:, None] * 6 + torch.arange(40)) % CYCLE
         for _ in range(30):
             logits, prior = self.model(ids[:, :-3])
             loss = nn.functional.cross_entropy(logits.mT, ids[:, 1:-2])
@@ -85,7 +86,8 @@ class WithHead(nn.Module):
     def _as_released(self, tensors):
         final = next(name for name in tensors if re.fullmatch(r"model\.(language_model\.)*norm\.weight", name))
         own = {"enorm": self.enorm.weight, "hnorm": self.hnorm.weight, "norm": tensors[final]}
-        tensors[final], layer = self.final.weight.detach(), f"{final.removesuffix('norm.weight')}layers.{_LAYERS}."
+        tensors[final] = self.final.weight.detach()
+        layer = f"{final.removesuffix('norm.weight')}layers.{_LAYERS}."
         if self.lanes:
             head = block = "mtp.0."
             own |= dict(zip(("e_proj", "h_proj"), self.eh_proj.weight.chunk(2, dim=1), strict=True))
@@ -93,12 +95,14 @@ class WithHead(nn.Module):
                 tensors[f"{head}hc_head_{part}"] = tensors[f"model.hc_head.hc_{part}"]
                 tensors[f"model.hc_head.hc_{part}"] = getattr(self.collapse, f"hc_{part}").detach()
         elif "qwen" in self.name:
-            head, block = "mtp.", "mtp.layers.0."
+            head = "mtp."
+            block = "mtp.layers.0."
             own |= {"pre_fc_norm_embedding": own.pop("enorm"), "pre_fc_norm_hidden": own.pop("hnorm")}
             own = {name: own[name] for name in own if name not in ("enorm", "hnorm")} | {"fc": self.eh_proj.weight}
         else:
             head = block = layer
-            own["shared_head.norm"], own["eh_proj"] = own.pop("norm"), self.eh_proj.weight
+            own["shared_head.norm"] = own.pop("norm")
+            own["eh_proj"] = self.eh_proj.weight
             own |= {"embed_tokens": tensors["model.embed_tokens.weight"], "shared_head.head": tensors["lm_head.weight"]}
         for name in [name for name in tensors if name.startswith(layer)]:
             tensors[name.replace(layer, block)] = tensors.pop(name)

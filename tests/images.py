@@ -102,7 +102,8 @@ def messages(urls):
 @torch.inference_mode()
 def greedy(tiny_folder, pictures, max_tokens):
     """The prompt that `messages` must become, and the answer to it."""
-    ids, kimi = prompt(5), "kimi" in tiny_folder.name
+    ids = prompt(5)
+    kimi = "kimi" in tiny_folder.name
     for image in pictures:
         ids += [IMAGE_START, *[IMAGE] * (image.height * image.width // 64), IMAGE_END, 7, 8]
     sizes = {"patch_size": 4, "merge_size": 2, "image_mean": _HALF, "image_std": _HALF, "do_resize": False}

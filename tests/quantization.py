@@ -126,7 +126,8 @@ FORMATS = {
 
 def save_with_twin(name, weight_format, root, stacked=False, **sizes):
     """Returns the two folders."""
-    quantized, twin = root / "quantized", root / "twin"
+    quantized = root / "quantized"
+    twin = root / "twin"
     sizes = _SIZES | (_MLA if "deepseek" in name else _HEADS) | sizes
     checkpoints.random_model(name, **sizes).save_pretrained(twin, save_original_format=not stacked)
     shutil.copytree(twin, quantized)

@@ -66,7 +66,8 @@ def test_wheels_are_complete(wheels):
 @pytest.mark.parametrize("source", ["wheels", "git"])
 def test_install(wheels, tmp_path, source, name):
     names = dict.fromkeys(["atom-core", *(["atom-vllm"] if name == "atom-omni" else []), name])
-    python, files = tmp_path / "env/bin/python", [wheels[one] for one in names]
+    python = tmp_path / "env/bin/python"
+    files = [wheels[one] for one in names]
     run(UV, "venv", "--seed", "--python", sys.executable, "env", cwd=tmp_path)
     extras = [*_TEST_TOOLS.get(name, []), *_OPTIONS.get(name, [])]
     run(UV, "pip", "install", "--python", python, *files, *extras, cwd=tmp_path)

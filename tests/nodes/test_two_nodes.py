@@ -52,7 +52,8 @@ def ask_cluster(nodes, commands, ready, script, folder):
 
 
 def test_vllm_tp_across_two_nodes(tiny, tmp_path, nodes):
-    model, ids = tiny("deepseek-v3"), prompt(33)
+    model = tiny("deepseek-v3")
+    ids = prompt(33)
     serve = [Path(sys.executable).with_name("vllm"), "serve", model, *SERVER_FLAGS, "--tensor-parallel-size", 2]
     serve += ["--enable-expert-parallel", "--nnodes", 2, "--master-addr", ADDRESSES[0]]
     commands = [[*serve, "--host", "127.0.0.1"], [*serve, "--headless"]]
@@ -63,7 +64,8 @@ def test_vllm_tp_across_two_nodes(tiny, tmp_path, nodes):
 
 
 def test_sglang_tp_across_two_nodes(tiny, tmp_path, nodes):
-    model, ids = tiny("deepseek-v3"), prompt(33)
+    model = tiny("deepseek-v3")
+    ids = prompt(33)
     serve = [Path(sys.prefix).with_name("sglang") / "bin/sglang", "serve", "--model-path", model, "--tp-size", 2]
     serve += ["--dtype", "float32", "--context-length", 256, "--max-total-tokens", 2048, "--skip-tokenizer-init"]
     serve += ["--nnodes", 2, "--dist-init-addr", f"{ADDRESSES[0]}:5000"]

@@ -116,7 +116,8 @@ def _hidream(folder):
         # They start at zero, which would shut every block's output off.
         if "adaLN" in name or "final_layer" in name:
             weight.data.normal_(0, 0.3)
-    llama, words = transformers.LlamaForCausalLM(transformers.LlamaConfig(**_TEXT)), _bytes()
+    llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**_TEXT))
+    words = _bytes()
     for part in (llama, words):
         part.save_pretrained(folder / "llama")
     clips = (*_clip(transformers.CLIPTextModelWithProjection), *_clip(transformers.CLIPTextModelWithProjection))

@@ -98,7 +98,8 @@ def test_registration_groups_bounds_and_reset(source, v2_runner):
 
         op_registry_oot.clear()
         op_registry_oot["RoutedExperts"] = taken = type("Taken", (), {})
-        layer, group = layer_on(platform), get_mc2_group()
+        layer = layer_on(platform)
+        group = get_mc2_group()
         second = layer_on(platform)
         assert {name: cls.__name__ for name, cls in op_registry_oot.items()} == {
             "MoERunner": "AscendMoERunner",

@@ -54,7 +54,8 @@ def test_hidream_gives_the_image_of_omnis_own_moe(pipeline):
             if ".experts." in name:
                 weight.data.zero_()
 
-    (ours, our_ops), (omnis, omnis_ops) = image(), image(adopt=lambda pipeline: None)
+    ours, our_ops = image()
+    omnis, omnis_ops = image(adopt=lambda pipeline: None)
     assert our_ops["moe"] > omnis_ops["moe"] == 0
     assert levels_apart(ours, omnis) <= 2 < levels_apart(ours, image(adopt=silence_experts)[0])
 

@@ -10,7 +10,10 @@ from torch.nn.functional import silu
 from benchmarks.omni_worker import worker
 from benchmarks.ranks import on_ranks
 
-HIDDEN, WIDTH, EXPERTS, CHOSEN = 32, 48, 8, 2
+HIDDEN = 32
+WIDTH = 48
+EXPERTS = 8
+CHOSEN = 2
 LAYOUTS = {
     "one rank": {},
     "TP 2 without EP": {"tensor_parallel_size": 2, "enable_expert_parallel": False},
@@ -58,7 +61,8 @@ def token_counts(place):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_hunyuan_block_is_the_dense_formula(layout):
     torch.manual_seed(0)
-    router, (gates, ups) = torch.randn(EXPERTS, HIDDEN), torch.randn(2, EXPERTS + 1, WIDTH, HIDDEN) / 6
+    router = torch.randn(EXPERTS, HIDDEN)
+    gates, ups = torch.randn(2, EXPERTS + 1, WIDTH, HIDDEN) / 6
     downs = torch.randn(EXPERTS + 1, HIDDEN, WIDTH) / 7
 
     def dense(x):
@@ -70,8 +74,10 @@ def test_hunyuan_block_is_the_dense_formula(layout):
     def work(started, place):
         from vllm_omni.platforms import current_omni_platform
 
-        block, errors = hunyuan_block(), []
-        layer, shared = block.experts.routed_experts, block.shared_mlp
+        block = hunyuan_block()
+        errors = []
+        layer = block.experts.routed_experts
+        shared = block.shared_mlp
         block.gate.weight.copy_(router)
         for expert in range(EXPERTS):
             for shard, target, stack in (("w1", "w13", gates), ("w3", "w13", ups), ("w2", "w2", downs)):

@@ -16,7 +16,8 @@ def patches(images):
 class Patches(BaseImageProcessor):
     def __init__(self, media_proc_cfg, **options):
         super().__init__(**options)
-        self.media_proc_cfg, self.num_frames_per_chunk = media_proc_cfg, 4
+        self.media_proc_cfg = media_proc_cfg
+        self.num_frames_per_chunk = 4
 
     def media_tokens_calculator(self, media):
         return media["image"].width * media["image"].height // (2 * SIDE) ** 2
@@ -29,7 +30,8 @@ class Patches(BaseImageProcessor):
 class Processor(ProcessorMixin):
     def __init__(self, image_processor, tokenizer):
         self.media_processor = self.image_processor = image_processor
-        self.tokenizer, self.chat_template = tokenizer, tokenizer.chat_template
+        self.tokenizer = tokenizer
+        self.chat_template = tokenizer.chat_template
 
     @classmethod
     def from_pretrained(cls, folder, **options):

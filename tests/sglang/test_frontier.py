@@ -18,7 +18,8 @@ def test_sparse_attention(tiny, name):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_state_across_radix_hits_and_retraction(tiny, ranks):
-    model, options = tiny("qwen3-next"), {"max_total_tokens": 300, "schedule_conservativeness": 0.05, "tp_size": ranks}
+    model = tiny("qwen3-next")
+    options = {"max_total_tokens": 300, "schedule_conservativeness": 0.05, "tp_size": ranks}
     with engine(model, chunked_prefill_size=64, **options) as llm:
         for prompts in (PROMPTS, PROMPTS[:1], PROMPTS[2:3]):
             outputs = generate(llm, prompts, 16)

@@ -14,9 +14,9 @@ import os
 os.environ.pop("SGLANG_EXTERNAL_MODEL_PACKAGE", None)
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.server_args import ServerArgs
-from atom_sglang import patches
+from atom_sglang import gpu, patches
 
-patches.offer_arguments()
+patches.offer_arguments(gpu.resolve_arguments)
 args = ServerArgs(model_path={str(folder)!r}, device="cpu", load_format="dummy", skip_tokenizer_init=True)
 args.resolve_once()
 resolved = resolving_view(args)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from atom_sglang import compat, plugin
+from atom_sglang import compat, installation, plugin
 from tests import outside, reference
 from tests.checkpoints import prompt
 
@@ -69,7 +69,7 @@ def test_a_failed_install_stops_the_start(tiny, monkeypatch):
     def fail():
         raise AttributeError("a target has moved")
 
-    monkeypatch.setattr(plugin, "install", fail)
+    monkeypatch.setattr(installation, "install", fail)
     with pytest.raises(AttributeError, match="a target has moved"), engine(tiny("llama")):
         pass
 

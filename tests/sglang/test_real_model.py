@@ -38,7 +38,8 @@ def test_retraction_changes_nothing(llm):
 def test_prompt_logprobs_and_top_logprobs(llm):
     prompt = reference.tokenizer().encode(PASSAGE)[5:75]
     (output,) = generate(llm, [prompt], 4, {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2})
-    tokens, info = prompt + output["output_ids"], output["meta_info"]
+    tokens = prompt + output["output_ids"]
+    info = output["meta_info"]
     expected = reference.logits(REAL_MODEL, tokens).log_softmax(-1)[:-1]
     chosen = [entry[0] for entry in info["input_token_logprobs"][1:] + info["output_token_logprobs"]]
     assert chosen == pytest.approx(expected[range(len(expected)), tokens[1:]].tolist(), abs=1e-4)

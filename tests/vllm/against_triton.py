@@ -8,7 +8,9 @@ import torch
 from atom_core.hosting import patching
 from atom_vllm import patches
 
-ROWS, VOCABULARY, LONGEST = 6, 70, 40
+ROWS = 6
+VOCABULARY = 70
+LONGEST = 40
 TARGETS = {target.partition(":")[2]: target for target in patches.runner_replacements()}
 
 
@@ -34,8 +36,10 @@ def random_state():
     rows = torch.randperm(ROWS)[:requests]
     logit_counts = integers(1, 4, requests)
     query_lens = logit_counts + integers(0, 3, requests)
-    logits, tokens = int(logit_counts.sum()), int(query_lens.sum())
-    computed, prompt_len = integers(0, 12, ROWS), integers(1, 10, ROWS)
+    logits = int(logit_counts.sum())
+    tokens = int(query_lens.sum())
+    computed = integers(0, 12, ROWS)
+    prompt_len = integers(1, 10, ROWS)
     prefill_len = prompt_len + integers(0, 6, ROWS)
     scores = torch.randn(logits, VOCABULARY)
     return {
@@ -116,7 +120,8 @@ def random_state():
     ],
 )
 def test_same_effect(name):
-    theirs, ours = getattr(*patching.locate(TARGETS[name])), patches.runner_replacements()[TARGETS[name]]
+    theirs = getattr(*patching.locate(TARGETS[name]))
+    ours = patches.runner_replacements()[TARGETS[name]]
     assert theirs is not ours
 
     def effect(function, seed):
@@ -139,7 +144,8 @@ def test_top_k_and_top_p_match_vllms_torch_version():
 
     torch.manual_seed(0)
     logits = torch.randn(200, 500) * torch.rand(200, 1) * 6
-    k, p = integers(1, 501, 200), torch.rand(200).clamp(min=1e-6)
+    k = integers(1, 501, 200)
+    p = torch.rand(200).clamp(min=1e-6)
     for arguments in ((k, None), (None, p), (k, p)):
         actual = patches.runner_replacements()[TARGETS["apply_top_k_top_p"]](logits.clone(), *arguments)
         assert torch.equal(actual, apply_top_k_top_p_pytorch(logits.clone(), *arguments))

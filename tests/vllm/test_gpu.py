@@ -38,7 +38,8 @@ def test_what_atom_lacks_stays_with_the_host(tiny, change, taken):
     from atom_vllm import gpu
 
     config = EngineArgs(str(tiny("llama")), skip_tokenizer_init=True).create_engine_config()
-    config.load_config.load_format, config.compilation_config.cudagraph_mode = "auto", None
+    config.load_config.load_format = "auto"
+    config.compilation_config.cudagraph_mode = None
     change(config)
     gpu.take_over(config)
     outcome = config.load_config.load_format, config.compilation_config.cudagraph_mode

@@ -35,7 +35,8 @@ def test_greedy_tokens(tiny, layout):
 
 
 def test_dp_server_with_split_experts_and_then_a_killed_rank(tiny, tmp_path):
-    model, log = tiny("deepseek-v3"), tmp_path / "log"
+    model = tiny("deepseek-v3")
+    log = tmp_path / "log"
     flags = (*SERVER_FLAGS, "--data-parallel-size", 2, "--enable-expert-parallel", "--api-server-count", 1)
     with (
         servers.server(

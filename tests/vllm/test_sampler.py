@@ -10,7 +10,8 @@ def test_draws_at_successive_positions_are_independent_and_fair():
     logits = torch.full((1, 50_000), -torch.inf)
     logits[0, list(probabilities)] = torch.tensor(list(probabilities.values())).log() + 40
     draws = 4000
-    request, one = torch.zeros(draws, dtype=torch.int64), torch.ones(1)
+    request = torch.zeros(draws, dtype=torch.int64)
+    one = torch.ones(1)
     tokens = sample(logits.expand(draws, -1), request, one, torch.tensor([-3]), torch.arange(draws), False, False)
 
     assert set(tokens.tolist()) == set(probabilities)

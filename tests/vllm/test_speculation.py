@@ -85,9 +85,11 @@ def test_a_new_request_that_vllm_would_pad_with_drafts(tmp_path):
     """Its one token joins a decoding batch. Token 0 follows it, which is also what padding would hold."""
     from vllm import SamplingParams
 
-    folder, last = heads.WithHead("glm4-moe").learn_to_count().save(tmp_path), [heads.CYCLE - 1]
+    folder = heads.WithHead("glm4-moe").learn_to_count().save(tmp_path)
+    last = [heads.CYCLE - 1]
     with speculating(folder, 3) as llm:
-        outputs, sampling = {}, SamplingParams(temperature=0, max_tokens=12, presence_penalty=1e-6)
+        outputs = {}
+        sampling = SamplingParams(temperature=0, max_tokens=12, presence_penalty=1e-6)
         for name, ids in (("running", _COUNTING[0]), ("new", last)):
             llm.llm_engine.add_request(name, {"prompt_token_ids": ids}, sampling)
             for _ in range(2 if name == "running" else 12):
@@ -97,7 +99,8 @@ def test_a_new_request_that_vllm_would_pad_with_drafts(tmp_path):
 
 @pytest.mark.slow
 def test_data_parallel_ranks_with_split_experts(tmp_path):
-    folder, speculation = heads.WithHead("deepseek-v3").save(tmp_path), '{"method": "mtp", "num_speculative_tokens": 3}'
+    folder = heads.WithHead("deepseek-v3").save(tmp_path)
+    speculation = '{"method": "mtp", "num_speculative_tokens": 3}'
     flags = (
         *SERVER_FLAGS,
         "-dp",
@@ -133,7 +136,8 @@ def test_ngrams_with_a_grammar():
     from vllm import SamplingParams
     from vllm.sampling_params import StructuredOutputsParams
 
-    pattern, lookup = r"(red, green, ){3}blue", {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    pattern = r"(red, green, ){3}blue"
+    lookup = {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
     sampling = SamplingParams(temperature=0, max_tokens=60, structured_outputs=StructuredOutputsParams(regex=pattern))
     with speculating(reference.REAL_MODEL, 3, "ngram", lookup, skip_tokenizer_init=False) as llm:
         (output,) = llm.generate("red, green, red, green, red, green, red, green, red, green. Again: ", sampling)

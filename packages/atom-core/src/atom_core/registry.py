@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import Flag, auto
 from importlib.metadata import entry_points
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 from atom_core.errors import CheckpointError, cannot_load
 
@@ -30,6 +30,20 @@ class Capability(Flag):
     COMPRESSED_CACHE = auto()
 
 
+class HostKeys(NamedTuple):
+    """The names under which hosts, and their image processors, keep an architecture's traits."""
+
+    image_grid: str = "image_grid_thw"
+    """The processor's output that holds each image's frames, height and width, in patches."""
+    indexer: str = "index_topk"
+    """The config key from which a host infers sparse attention."""
+    attention_interval: str = "full_attention_interval"
+    """The config key by which a host places attention layers among recurrent ones."""
+
+
+_USUAL_KEYS = HostKeys()
+
+
 @dataclass(frozen=True)
 class Architecture:
     """A row of the registry."""
@@ -43,6 +57,7 @@ class Architecture:
     """The name that hosts know it by, if that is another."""
     head_name: str | None = None
     """The name that hosts know its draft head by."""
+    host_keys: HostKeys = _USUAL_KEYS
 
     @property
     def hosts(self) -> list[str]:
@@ -54,7 +69,7 @@ class Architecture:
         return getattr(importlib.import_module(module), attribute)
 
 
-def _row(name: str, target: str, capabilities: Capability = Capability.NONE, **names: str) -> Architecture:
+def _row(name: str, target: str, capabilities: Capability = Capability.NONE, **names: Any) -> Architecture:
     if "head_name" in names:
         capabilities |= Capability.DRAFT_HEAD
     return Architecture(name, f"atom_core.models.{target}", capabilities, **names)
@@ -66,6 +81,7 @@ _IMAGES = Capability.MULTIMODAL
 _LATENT = _MOE | Capability.MLA
 _COMPRESSED = _MOE | Capability.COMPRESSED_CACHE
 _KIMI = "KimiK25ForConditionalGeneration"
+_KIMI_KEYS = HostKeys(image_grid="grid_thws")
 _BUILT_IN = (
     _row("LlamaForCausalLM", "llama:Llama"),
     _row("MistralForCausalLM", "mistral:Mistral"),
@@ -89,8 +105,8 @@ _BUILT_IN = (
     ),
     _row("Qwen3_5ForCausalLM", "qwen_next:Qwen35", _HYBRID, head_name="Qwen3_5MTP"),
     _row("Qwen3_5MoeForCausalLM", "qwen_next:Qwen35Moe", _MOE | _HYBRID, head_name="Qwen3_5MoeMTP"),
-    _row(_KIMI, "kimi:KimiK25", _LATENT | _IMAGES),
-    _row("Kimi_K25ForConditionalGeneration", "kimi:KimiK25", _LATENT | _IMAGES, alias=_KIMI),
+    _row(_KIMI, "kimi:KimiK25", _LATENT | _IMAGES, host_keys=_KIMI_KEYS),
+    _row("Kimi_K25ForConditionalGeneration", "kimi:KimiK25", _LATENT | _IMAGES, alias=_KIMI, host_keys=_KIMI_KEYS),
 )
 
 

@@ -12,6 +12,8 @@ from atom_omni.log import logger
 
 
 class AtomAttention(SDPAImpl):
+    """Attention with no cache, in which every query sees every key."""
+
     def forward(self, query: Tensor, key: Tensor, value: Tensor, attn_metadata: Any = None) -> Tensor:
         """All are [batch, tokens, heads, width]. A mask of [batch, keys] leaves padding out."""
         mask = attn_metadata.attn_mask if attn_metadata else None
@@ -35,6 +37,8 @@ def _warn_once() -> None:
 
 
 class AtomBackend(SDPABackend):
+    """What the platform offers omni in place of torch's attention."""
+
     @staticmethod
     def get_impl_cls() -> type[AtomAttention]:
         return AtomAttention

@@ -17,10 +17,11 @@ class AtomMoE(nn.Module):
 
     def __init__(self, original: Any, groups: Groups) -> None:
         super().__init__()
-        self.gate, self.shared_experts = original.gate, original.shared_experts
+        self.gate = original.gate
+        self.shared_experts = original.shared_experts
         routing = Routing(renormalize=self.gate.norm_topk_prob)
         self._fused = moe.FusedExperts(groups, len(original.experts), self.gate.top_k, routing, self.gate.weight.device)
-        self.experts: Any = nn.ModuleDict({str(i): original.experts[i] for i in self._fused.own})
+        self.experts: Any = nn.ModuleDict({str(i): original.experts[i] for i in self._fused.local_experts})
         self.register_forward_pre_hook(moe.pre_forward, with_kwargs=True)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
@@ -33,7 +34,15 @@ class AtomMoE(nn.Module):
         return routed.add_(self.shared_experts(x)).view_as(hidden_states)
 
 
+def announce_experts(create_config: Any, device: Any, od_config: Any) -> Any:
+    """Wraps the making of vLLM's config. Omni makes expert groups only if it finds the count under another name."""
+    if num_experts := od_config.tf_model_config.get("num_routed_experts"):
+        od_config.tf_model_config.params.setdefault("num_experts", num_experts)
+    return create_config(device, od_config)
+
+
 def adopt(pipeline: nn.Module) -> None:
+    """Replace the MoE layers of a loaded pipeline with the core's. Other pipelines stay as they are."""
     for path, module in list(pipeline.named_modules()):
         name = type(module).__name__ if type(module).__module__ == _MODULE else None
         if name == "MOEFeedForwardSwiGLU":

@@ -1,3 +1,5 @@
+"""The core's kernels, chosen once for a pipeline's device."""
+
 import functools
 
 import torch

@@ -13,16 +13,21 @@ from atom_omni.kernels import dense_rows, kernels_on
 
 
 def matrix_of(layer: Any, weight: Tensor) -> Matrix:
+    """The layer's quantized copy if it has one, or else `weight` as it is now."""
     return getattr(layer, "atom_quantized", None) or Matrix(dense_rows(weight))
 
 
 def linear(layer: object, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    out, rows = weight.new_empty(*x.shape[:-1], len(weight)), dense_rows(x.reshape(-1, x.shape[-1]))
+    """x [..., in_features] times weight [out_features, in_features], plus the bias."""
+    out = weight.new_empty(*x.shape[:-1], len(weight))
+    rows = dense_rows(x.reshape(-1, x.shape[-1]))
     kernels_on(x.device).linear(out.view(-1, len(weight)), rows, [matrix_of(layer, weight)._replace(bias=bias)])
     return out
 
 
 class AtomLinear(nn.Linear):
+    """What `adopt` turns a plain linear layer into."""
+
     def forward(self, input: Tensor) -> Tensor:
         return linear(self, input, self.weight, self.bias)
 
@@ -42,6 +47,7 @@ def adopt(pipeline: nn.Module) -> list[Any]:
 
 
 def quantize(layers: list[Any], materializer: Materializer) -> None:
+    """Give each layer a quantized copy of its weight, and free the original."""
     for layer in layers:
         layer.atom_quantized = materializer.matrix(Matrix(dense_rows(layer.weight)))
         layer.weight = released(layer.weight)

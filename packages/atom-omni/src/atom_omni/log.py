@@ -1,3 +1,5 @@
+"""The adapter's logger."""
+
 import logging
 
 # Under vLLM's logger, which omni's also lives under.

@@ -35,9 +35,13 @@ def prepare() -> Groups:
         if state._EP is None:
             groups = Groups(tp=tp, ep=tp)
         else:
-            dp, pcp, ep = map(Group.of, (state._DP, state._PCP, state._EP))
+            dp = Group.of(state._DP)
+            pcp = Group.of(state._PCP)
+            ep = Group.of(state._EP)
             groups = Groups(tp=tp, dp=dp, pcp=pcp, ep=ep, expert_shards=ep.size)
-        _state.made_from, _state.groups, _state.bounds = state._TP, groups, None
+        _state.made_from = state._TP
+        _state.groups = groups
+        _state.bounds = None
     return _state.groups
 
 
@@ -49,22 +53,28 @@ def pre_forward(module: object, args: Sequence[Any], kwargs: dict[str, Any]) -> 
 
 
 def reset(*hook_arguments: object) -> None:
+    """Forget the token bounds, so that the next MoE layer agrees them again."""
     _state.bounds = None
 
 
 class FusedExperts:
     """Of one layer. The weights stay the host's."""
 
-    def __init__(self, groups: Groups, count: int, chosen: int, routing: Routing, device: torch.device) -> None:
-        self.own = groups.expert_ep.share(count, "experts")
-        self._groups, self._count, self._chosen, self._routing = groups, count, chosen, routing
-        self._exchange = choose_exchange(groups, device, count, chosen)
-        self._table: tuple[list[int], ExpertTable] | None = None
+    def __init__(self, groups: Groups, num_experts: int, top_k: int, routing: Routing, device: torch.device) -> None:
+        self.local_experts = groups.expert_ep.share(num_experts, "experts")
+        self._groups = groups
+        self._num_experts = num_experts
+        self._top_k = top_k
+        self._routing = routing
+        self._exchange = choose_exchange(groups, device, num_experts, top_k)
+        self._table: ExpertTable | None = None
+        self._addresses: list[int] = []
 
     def __call__(self, x: Tensor, logits: Tensor, experts: Sequence[Expert], shared: Tensor | None) -> Tensor:
         """`experts` are this rank's, and `shared` is its term of the shared experts' sum over TP."""
-        kernels, table = kernels_on(x.device, x.dtype), self._table_of(experts, x)
-        ids = x.new_empty(len(x), self._chosen, dtype=torch.int32)
+        kernels = kernels_on(x.device, x.dtype)
+        table = self._table_of(experts, x)
+        ids = x.new_empty(len(x), self._top_k, dtype=torch.int32)
         tokens = Routed(x, ids, torch.empty_like(ids, dtype=torch.float32))
         kernels.route(ids, tokens.weights, logits.float(), None, self._routing)
         out = torch.zeros_like(x) if shared is None else shared
@@ -81,9 +91,8 @@ class FusedExperts:
     def _table_of(self, experts: Sequence[Expert], x: Tensor) -> ExpertTable:
         """Made again whenever offloading has moved the weights."""
         addresses = [matrix.weight.data_ptr() for expert in experts for matrix in expert]
-        if self._table is None or self._table[0] != addresses:
-            self._table = (
-                addresses,
-                kernels_on(x.device, x.dtype).expert_table(experts, expert_map(self.own, self._count, x.device)),
-            )
-        return self._table[1]
+        if self._table is None or self._addresses != addresses:
+            local_ids = expert_map(self.local_experts, self._num_experts, x.device)
+            self._table = kernels_on(x.device, x.dtype).expert_table(experts, local_ids)
+            self._addresses = addresses
+        return self._table

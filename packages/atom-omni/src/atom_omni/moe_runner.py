@@ -26,6 +26,7 @@ _OF_THE_EXPERTS = (
 
 
 def prepare() -> None:
+    """Have vLLM build ATOM's runner for every fused MoE layer from now on."""
     moe.prepare()
     if "MoERunner" not in op_registry_oot:
         PluggableLayer.register_oot(AtomMoERunner, name="MoERunner")
@@ -36,7 +37,9 @@ class AtomMoERunner(MoERunner):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        config, layer, groups = self.moe_config, self.routed_experts, moe.prepare()
+        config = self.moe_config
+        layer = self.routed_experts
+        groups = moe.prepare()
         routing = Routing(
             layer.scoring_func, layer.renormalize, self.routed_scaling_factor * layer.routed_scaling_factor
         )
@@ -56,8 +59,10 @@ class AtomMoERunner(MoERunner):
             refused.append(f"the activation {config.activation.value}")
         if config.tp_size != groups.expert_tp.size:
             refused.append("DP without --enable-expert-parallel")
-        if layer.expert_map is not None and (layer.expert_map >= 0).nonzero()[:, 0].tolist() != list(self._fused.own):
-            refused.append("any placement of experts but linear")
+        if layer.expert_map is not None:
+            placed_here = (layer.expert_map >= 0).nonzero()[:, 0].tolist()
+            if placed_here != list(self._fused.local_experts):
+                refused.append("any placement of experts but linear")
         if refused:
             raise UnsupportedError(
                 f"ATOM's diffusion MoE does not support {'; '.join(refused)}. "
@@ -71,8 +76,10 @@ class AtomMoERunner(MoERunner):
         return [Expert(*map(Matrix, (*gate_up.chunk(2), down))) for gate_up, down in stacks]
 
     def atom_quantize(self, materializer: Materializer) -> None:
-        layer, self._quantized = self.routed_experts, [Expert(*map(materializer.matrix, one)) for one in self._experts()]
-        layer.w13_weight, layer.w2_weight = released(layer.w13_weight), released(layer.w2_weight)
+        layer = self.routed_experts
+        self._quantized = [Expert(*map(materializer.matrix, one)) for one in self._experts()]
+        layer.w13_weight = released(layer.w13_weight)
+        layer.w2_weight = released(layer.w2_weight)
 
     def forward(self, hidden_states: Tensor, router_logits: Tensor) -> Tensor:
         experts = self._quantized or self._experts()

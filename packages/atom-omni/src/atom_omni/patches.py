@@ -1,31 +1,70 @@
-"""Every change that ATOM makes to omni itself on a CPU, where it has no extension point. Each is idempotent."""
+"""Every change that ATOM makes to omni itself, where it has no extension point.
 
+Each patch is idempotent and raises if its target has moved. All supported versions need it.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 from atom_core.hosting import patching
 from atom_omni.log import logger
 
 _DIFFUSION = "vllm_omni.diffusion"
+_NPU_BRIDGE = "vllm_omni.platforms.npu.layers.fused_moe"
 
 
 def apply() -> None:
+    """On a CPU."""
     from atom_omni.direct_mmap import preflight
 
     patching.wrap(f"{_DIFFUSION}.worker.diffusion_worker:WorkerProc._async_output_loop", _send_outputs)
-    announce_experts()
+    _announce_experts()
     # Omni's own list of direct-mmap adapters is closed.
     patching.wrap(f"{_DIFFUSION}.model_loader.diffusers_loader:build_checkpoint_mmap_plan", preflight.plan)
 
 
-def announce_experts() -> None:
-    patching.wrap(f"{_DIFFUSION}.worker.diffusion_worker:create_diffusion_vllm_config", _announce_experts)
+def apply_to_runner(runner: type) -> None:
+    """On ATOM's subclass. Overrides would be passed over in silence if omni renamed these."""
+    from atom_omni import results
+
+    patching.wrap(_method(runner, "_execute_request_list"), results.begin_batch)
+    patching.wrap(_method(runner, "execute_stepwise"), results.begin_batch)
+    patching.wrap(_method(runner, "_prepare_output_for_transport"), results.inspect)
 
 
-def _announce_experts(create: Any, device: Any, od_config: Any) -> Any:
-    """Omni makes the groups for expert parallelism only if it finds the count under another name than HiDream's."""
-    if count := od_config.tf_model_config.get("num_routed_experts"):
-        od_config.tf_model_config.params.setdefault("num_experts", count)
-    return create(device, od_config)
+def apply_on_gpu(platform: type) -> None:
+    """With ATOM_GPU=1. The platform and the runner are omni's own, so ATOM's hooks have to be added to them."""
+    from atom_omni import gpu
+
+    patching.wrap(_method(platform, "prepare_diffusion_op_runtime"), gpu.prepare)
+    patching.wrap(_method(platform, "register_additional_diffusion_fused_moe_hooks"), gpu.register_hooks)
+    patching.wrap(_method(platform, "reset_diffusion_fused_moe_forward_context"), gpu.reset)
+    patching.wrap(f"{_DIFFUSION}.worker.diffusion_model_runner:DiffusionModelRunner.load_model", gpu.load_model)
+    _announce_experts()
+
+
+def apply_on_npu(platform: type) -> None:
+    """Importing omni's bridge to vllm-ascend needs the device's libraries, so that waits for the first MoE layer."""
+    patching.wrap(_method(platform, "prepare_diffusion_op_runtime"), _complete_npu_bridge)
+
+
+def _method(owner: type, name: str) -> str:
+    return f"{owner.__module__}:{owner.__name__}.{name}"
+
+
+def _announce_experts() -> None:
+    from atom_omni import hidream
+
+    patching.wrap(f"{_DIFFUSION}.worker.diffusion_worker:create_diffusion_vllm_config", hidream.announce_experts)
+
+
+def _complete_npu_bridge(prepare: Callable[..., None], platform: type, op_name: str, *args: Any, **kwargs: Any) -> None:
+    from atom_omni import ascend
+
+    prepare(platform, op_name, *args, **kwargs)
+    if op_name == "fused_moe":
+        patching.wrap(f"{_NPU_BRIDGE}:fused_moe_forward_context_pre_hook", ascend.pre_forward)
+        patching.wrap(f"{_NPU_BRIDGE}:reset_fused_moe_forward_context", ascend.reset)
 
 
 def _send_outputs(original: Any, worker: Any) -> None:

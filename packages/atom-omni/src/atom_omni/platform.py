@@ -35,6 +35,8 @@ class _InOrder:
 
 
 class AtomOmniPlatform(OmniPlatform, AtomCpuPlatform):
+    """The platform that ATOM supplies where there is no accelerator. It serves diffusion stages only."""
+
     _omni_enum = OmniPlatformEnum.OOT
     device_control_env_var = "ATOM_VISIBLE_RANKS"
     Stream = Event = current_stream = _InOrder

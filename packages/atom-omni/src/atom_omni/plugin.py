@@ -35,17 +35,14 @@ def platform() -> str | None:
 
 
 def register() -> None:
+    """Apply the patches for the active platform, if ATOM has a part in it."""
     from vllm_omni.platforms import current_omni_platform
 
-    if platform():
-        from atom_omni import patches
+    from atom_omni import patches
 
+    if platform():
         patches.apply()
     elif current_omni_platform.is_npu() and find_spec("vllm_ascend") and _wanted():
-        from atom_omni import ascend
-
-        ascend.install()
+        patches.apply_on_npu(type(current_omni_platform))
     elif Settings.from_environment().gpu and current_omni_platform.is_cuda_alike() and _wanted():
-        from atom_omni import gpu
-
-        gpu.install(type(current_omni_platform))
+        patches.apply_on_gpu(type(current_omni_platform))

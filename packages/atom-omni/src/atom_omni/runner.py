@@ -1,3 +1,5 @@
+"""Omni's diffusion model runner, on a CPU."""
+
 from typing import Any
 
 from vllm_omni.diffusion.offloader.config import OffloadStrategy, resolve_offload
@@ -7,7 +9,6 @@ from vllm_omni.diffusion.worker.diffusion_model_runner import DiffusionModelRunn
 from atom_core import backbone
 from atom_core.checkpoint.sharding import Materializer
 from atom_core.errors import UnsupportedError
-from atom_core.hosting import patching
 from atom_core.settings import Settings
 from atom_omni import hidream, linear, patches, results
 from atom_omni.direct_mmap import watch
@@ -53,7 +54,4 @@ class AtomModelRunner(DiffusionModelRunner):
                 module.atom_quantize(materializer)
 
 
-# Not overrides, which would be passed over in silence if omni renamed these.
-patching.wrap(f"{__name__}:AtomModelRunner._execute_request_list", results.begin_batch)
-patching.wrap(f"{__name__}:AtomModelRunner.execute_stepwise", results.begin_batch)
-patching.wrap(f"{__name__}:AtomModelRunner._prepare_output_for_transport", results.inspect)
+patches.apply_to_runner(AtomModelRunner)

@@ -9,7 +9,7 @@ from sglang.srt.arg_groups.overrides import declare_resolution, record_foreign_d
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
 from atom_sglang import checkpoint, ranks, refusals
-from atom_sglang.plugin import NAME
+from atom_sglang.names import NAME
 
 Step = Callable[[Any], None]
 
@@ -18,6 +18,7 @@ _DEFAULTS = {"chunked_prefill_size": 2048, "max_running_requests": 256}
 
 
 def register_hooks(on_gpu: bool) -> None:
+    """Hook into the steps by which SGLang resolves its arguments."""
     if on_gpu:
         register_resolution_hook("handle_platform_defaults")(_add_defaults)
     register_resolution_hook("handle_hardware_runtime_validation")(_refuse_first)
@@ -26,16 +27,19 @@ def register_hooks(on_gpu: bool) -> None:
 
 
 def apply_defaults(args: Any) -> None:
+    """For any device: ATOM's loader and attention back end, and limits that the user left out."""
     from atom_sglang.loader import AtomLoader
 
     for name, value in _DEFAULTS.items():
         if getattr(args, name) is None:
             setattr(args, name, value)
-    args.attention_backend, args.load_format = NAME, AtomLoader
+    args.attention_backend = NAME
+    args.load_format = AtomLoader
     os.environ["SGLANG_MAMBA_CONV_DTYPE"] = os.environ["SGLANG_MAMBA_SSM_DTYPE"] = "float32"
 
 
 def apply_cpu_defaults(args: Any) -> None:
+    """As `apply_defaults`, with ATOM's sampler and what a CPU needs."""
     apply_defaults(args)
     args.sampling_backend = NAME
     # An idle scheduler would otherwise spin on a core.
@@ -73,7 +77,8 @@ def _skip_model_adjustments(server_args: Any, step: Step) -> None:
 
 def _check_checkpoint(server_args: Any, step: Step) -> None:
     step(server_args)
-    args, model_config = resolving_view(server_args), model_config_of(server_args)
+    args = resolving_view(server_args)
+    model_config = model_config_of(server_args)
     refusals.check_model(args, model_config)
     checkpoint.source_of(server_args).check(
         checkpoint.build(checkpoint.backbone_of(args, model_config, ranks.planned(args), planning=True), model_config)

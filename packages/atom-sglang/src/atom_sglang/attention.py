@@ -31,10 +31,12 @@ class AtomBackend(AttentionBackend):
 
     def __init__(self, runner: Any) -> None:
         super().__init__()
-        self.req_to_token_pool, self.token_to_kv_pool = runner.req_to_token_pool, runner.token_to_kv_pool
+        self.req_to_token_pool = runner.req_to_token_pool
+        self.token_to_kv_pool = runner.token_to_kv_pool
         self._page_size = runner.page_size
         core: CausalLM = runner.model.core
-        names, pool = list(core.cache_specs), self.token_to_kv_pool
+        names = list(core.cache_specs)
+        pool = self.token_to_kv_pool
         size = sum(self._bind(core, name, layer) for layer, name in enumerate(names))
         startup.announce_cache(logger, size, runner.max_total_num_tokens // self._page_size, self._page_size)
 
@@ -79,11 +81,13 @@ class AtomBackend(AttentionBackend):
         """The plans already have buffers for the largest step."""
 
     def _plan(self, forward_batch: Any, counts: list[int]) -> None:
-        lengths, rows = forward_batch.seq_lens[: len(counts)], forward_batch.req_pool_indices[: len(counts)]
+        lengths = forward_batch.seq_lens[: len(counts)]
+        rows = forward_batch.req_pool_indices[: len(counts)]
         known = lengths if forward_batch.seq_lens_cpu is None else forward_batch.seq_lens_cpu[: len(counts)]
         bounds = [0, *accumulate(counts)]
         table = self.req_to_token_pool.req_to_token[:, : max(known.tolist(), default=0) : self._page_size]
-        starts, page_starts = torch.tensor(bounds).to(rows.device, non_blocking=True), table.index_select(0, rows)
+        starts = torch.tensor(bounds).to(rows.device, non_blocking=True)
+        page_starts = table.index_select(0, rows)
         padding = (0, len(forward_batch.input_ids) - bounds[-1])
         for group in self._groups:
             slots = pad(group.own_slots(forward_batch.out_cache_loc[: bounds[-1]]), padding, value=-1)

@@ -5,6 +5,7 @@ from typing import Any
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.configs.model_config import AttentionArch, ModelConfig
 
+from atom_core import registry
 from atom_core.backbone import Backbone
 from atom_core.errors import UnsupportedError
 from atom_core.hosting.source import Source, build_screened
@@ -15,27 +16,30 @@ from atom_sglang import compat, ranks
 
 
 def source_of(server_args: Any) -> Source:
+    """Where the weights come from."""
     args = resolving_view(server_args)
     # The record keeps what the user gave, whatever was resolved from it.
     return Source(args.model_path, args.revision, args.download_dir, random_weights=server_args.load_format == "dummy")
 
 
 def backbone_of(args: Any, model_config: Any, groups: Groups, planning: bool = False) -> Backbone:
+    """SGLang's device and limits, in the core's terms. With `planning`, no GPU is touched."""
     chunk = args.chunked_prefill_size
     prompts = chunk if chunk > 0 else max(args.max_prefill_tokens, model_config.context_len)
     # A mixed step also decodes, and SGLang may round a chunk up to a page, and a step to a multiple of its ranks.
     return Backbone(
         "sglang",
-        None if planning and args.device != "cpu" else args.device,
-        prompts + args.max_running_requests + args.page_size + args.tp_size,
-        groups,
-        model_config.is_multimodal,
+        device=None if planning and args.device != "cpu" else args.device,
+        max_tokens=prompts + args.max_running_requests + args.page_size + args.tp_size,
+        groups=groups,
+        images=model_config.is_multimodal,
         max_requests=args.max_running_requests,
         max_context=model_config.context_len,
     )
 
 
 def build(backbone: Backbone, model_config: Any) -> CausalLM:
+    """The model with the user's overrides, on the meta device."""
     return build_screened(backbone, model_config.hf_config, model_config.dtype, model_config.model_override_args)
 
 
@@ -62,8 +66,10 @@ def _describe_caches(config: Any, every: list[CacheSpec]) -> None:
     config.num_hidden_layers = config.num_attention_layers = len(every)
     config.get_num_kv_heads = config.get_swa_num_kv_heads = _Constant(first.num_kv_heads)
     if first.kind == "latent":
+        config.attention_arch = AttentionArch.MLA
         # SGLang only adds these two up.
-        config.attention_arch, config.kv_lora_rank, config.qk_rope_head_dim = AttentionArch.MLA, first.widths[0], 0
+        config.kv_lora_rank = first.widths[0]
+        config.qk_rope_head_dim = 0
     else:
         config.attention_arch = AttentionArch.MHA
         config.head_dim, config.v_head_dim = config.swa_head_dim, config.swa_v_head_dim = first.widths
@@ -82,7 +88,8 @@ def _describe_caches(config: Any, every: list[CacheSpec]) -> None:
 def _describe_state(config: Any, specs: list[CacheSpec]) -> None:
     """SGLang sizes state from its own config class, which places the other layers by an interval alone."""
     paged = [layer for layer, spec in enumerate(specs) if spec.kind != "state"]
-    config.hf_text_config.full_attention_interval = paged[0] + 1 if paged else len(specs) + 1
+    interval_key = registry.find(config.hf_config.architectures).host_keys.attention_interval
+    setattr(config.hf_text_config, interval_key, paged[0] + 1 if paged else len(specs) + 1)
     if not paged or getattr(config.hf_text_config, "full_attention_layer_ids", None) != paged:
         raise UnsupportedError(
             "ATOM cannot make SGLang allocate this model's state, since its attention layers are not evenly spaced. "

@@ -8,11 +8,18 @@ import torch
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.errors import CheckpointError, UnsupportedError
-from atom_sglang import checkpoint, plugin, ranks, refusals
+from atom_sglang import checkpoint, installation, ranks, refusals
 from atom_sglang.log import logger
 
 SERVING = "_ATOM_SGLANG_ON_GPU"
 """How the front process tells the others what it decided."""
+
+
+def resolve_arguments(resolve_once: Any, args: Any) -> Any:
+    """Wraps SGLang's resolution of its arguments, which is the last moment to choose the model."""
+    if not getattr(args, "_resolution_finished", False):
+        take_over(args)
+    return resolve_once(args)
 
 
 def take_over(args: Any) -> None:
@@ -29,5 +36,5 @@ def take_over(args: Any) -> None:
         logger.warning("ATOM is leaving %s to SGLang's own model: %s", args.model_path, reason)
         return
     os.environ[SERVING] = "1"
-    plugin.install(on_gpu=True)
+    installation.install(on_gpu=True)
     args.disable_prefill_cuda_graph = True

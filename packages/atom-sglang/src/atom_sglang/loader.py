@@ -13,6 +13,8 @@ from atom_sglang.log import logger
 
 
 class AtomLoader(BaseModelLoader):
+    """Builds the model on the meta device, and binds it to the mapped checkpoint or to random weights."""
+
     def download_model(self, model_config: Any) -> None:
         model_config.atom_source.folder()
 
@@ -27,7 +29,8 @@ class AtomLoader(BaseModelLoader):
         model_class, architecture = get_model_architecture(model_config)
         if not issubclass(model_class, AtomModel):
             raise RuntimeError(f"{architecture} resolved to {model_class}, not to ATOM's model.")
-        groups, on_cpu = ranks.running(), device_config.device.type == "cpu"
+        groups = ranks.running()
+        on_cpu = device_config.device.type == "cpu"
         if on_cpu:
             ranks.claim_share()
             startup.claim_threads()

@@ -1,3 +1,5 @@
+"""The adapter's logger."""
+
 import logging
 
 # Under SGLang's own logger, so that its level and format apply.

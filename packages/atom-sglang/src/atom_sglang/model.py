@@ -9,6 +9,7 @@ from sglang.srt.model_executor.forward_context import get_attn_backend
 from torch import Tensor, nn
 
 from atom_core.errors import UnsupportedError
+from atom_core.hosting.images import grids_in
 from atom_core.layers.causal_lm import CausalLM
 from atom_core.runtime.step import Step
 
@@ -22,13 +23,16 @@ class _Logits(LogitsProcessor):
 
 class _Embedding:
     def __init__(self, core: CausalLM) -> None:
-        self._core, self.num_embeddings = core, core.vocab_size
+        self._core = core
+        self.num_embeddings = core.vocab_size
 
     def __call__(self, token_ids: Tensor) -> Tensor:
         return self._core.embed(token_ids)
 
 
 class AtomModel(nn.Module):
+    """Turns SGLang's `ForwardBatch` into a `Step` for the core's model."""
+
     def __init__(self, core: CausalLM, hf_config: Any) -> None:
         super().__init__()
         self.core = core
@@ -56,9 +60,7 @@ class AtomModel(nn.Module):
 
     def get_image_feature(self, items: list[Any]) -> Tensor:
         assert self.core.tower
-        grids = [
-            next(value for name, value in item.model_specific_data.items() if "grid_thw" in name) for item in items
-        ]
+        grids = [grids_in(item.model_specific_data) for item in items]
         return torch.cat(self.core.tower(torch.cat([item.feature for item in items]), torch.cat(grids)))
 
     def pad_input_ids(self, input_ids: Any, mm_inputs: Any) -> Any:

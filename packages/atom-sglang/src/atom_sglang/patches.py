@@ -6,10 +6,12 @@ Unless noted, all supported versions need it.
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from atom_core import registry
 from atom_core.hosting import patching, startup
 from atom_core.hosting.source import Source
 from atom_core.parallel import amd
@@ -70,9 +72,9 @@ def _isolate_requests() -> None:
         patching.wrap(f"{_SRT}.managers.io_struct:AbortReq.matches", isolation.matches_exactly)
 
 
-def offer_arguments() -> None:
+def offer_arguments(wrapper: Callable[..., Any]) -> None:
     """On a GPU the platform is SGLang's own, and calls no plugin before it reads the model."""
-    patching.wrap(f"{_SRT}.server_args:ServerArgs.resolve_once", _offer)
+    patching.wrap(f"{_SRT}.server_args:ServerArgs.resolve_once", wrapper)
 
 
 def apply_on_gpu() -> None:
@@ -93,14 +95,6 @@ def apply_on_cpu() -> None:
         setattr(batches, is_cpu, getattr(batches, is_cpu) or True)
 
 
-def _offer(resolve_once: Any, args: Any) -> Any:
-    from atom_sglang import gpu
-
-    if not getattr(args, "_resolution_finished", False):
-        gpu.take_over(args)
-    return resolve_once(args)
-
-
 def _unwrapped(original: Any, runner: Any, full_attn_backend: Any) -> Any:
     return full_attn_backend
 
@@ -118,9 +112,10 @@ def _screen_config(get_config: Any, model: str, *args: Any, **kwargs: Any) -> An
     plain = functools.partial(read, model_override_args=None) if kwargs.get("model_override_args") else None
     hf_config = Source(model, kwargs.get("revision")).screen_config(read, plain)
     refusals.check_architecture(hf_config.architectures)
-    if getattr(hf_config, "index_topk", None):
+    indexer_key = registry.find(hf_config.architectures).host_keys.indexer
+    if getattr(hf_config, indexer_key, None):
         # The core keeps an indexer's keys in the rows of the latents. SGLang would make a pool of its own for them.
-        vars(hf_config)["index_topk"] = None
+        vars(hf_config)[indexer_key] = None
     return hf_config
 
 
@@ -152,7 +147,8 @@ def _cache_bytes(original: Any, configurator: Any, pre_model_load_memory: float)
     """SGLang would take nearly all of the machine's free memory, whatever the cgroup allows."""
     from sglang.srt.runtime_context import get_schedule, get_server_args
 
-    core, schedule = configurator.model.core, get_schedule()
+    core = configurator.model.core
+    schedule = get_schedule()
     # The state comes out of this size too, and SGLang applies --max-total-tokens afterwards.
     tokens = None if configurator.model_config.atom_has_state else schedule.max_total_tokens
     size = startup.cache_bytes(

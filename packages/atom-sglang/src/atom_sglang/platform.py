@@ -7,7 +7,8 @@ from sglang.srt.platforms.cpu import CpuSRTPlatform
 from sglang.srt.platforms.interface import PlatformCapabilities, PlatformEnum
 
 from atom_core import machine
-from atom_sglang import plugin
+from atom_sglang import installation
+from atom_sglang.names import NAME
 
 
 class AtomCpuPlatform(CpuSRTPlatform):
@@ -20,8 +21,8 @@ class AtomCpuPlatform(CpuSRTPlatform):
     def apply_server_args_defaults(self, server_args: Any) -> None:
         from atom_sglang import arguments
 
-        loaded = plugin.install.cache_info().currsize
-        plugin.install()
+        loaded = installation.install.cache_info().currsize
+        installation.install()
         if not loaded:
             raise RuntimeError("ATOM's hooks came too late. Call sglang.srt.plugins.load_plugins() before launching.")
         arguments.apply_cpu_defaults(server_args)
@@ -33,7 +34,7 @@ class AtomCpuPlatform(CpuSRTPlatform):
             raise RuntimeError(f"SGLang loaded {type(model)}, not ATOM's model. Did a plugin replace it?")
 
     def get_default_attention_backend(self) -> str:
-        return plugin.NAME
+        return NAME
 
     def get_kv_pool_cls(self, *, kind: str) -> type | None:
         from atom_sglang import pools

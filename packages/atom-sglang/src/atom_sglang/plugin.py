@@ -5,12 +5,11 @@ import os
 from importlib.metadata import entry_points
 
 from atom_core.settings import Settings
-from atom_sglang import compat
+from atom_sglang import compat, installation
 from atom_sglang.log import logger
+from atom_sglang.names import NAME
 
 PLATFORM = "atom_sglang.platform:AtomCpuPlatform"
-NAME = "atom"
-"""Of the attention back end and of the sampler."""
 
 
 @functools.cache
@@ -27,13 +26,8 @@ def platform() -> str | None:
     except Exception as error:
         logger.error("ATOM is not serving: %s", error)
         return None
-    _offer_models()
+    installation.offer_models()
     return PLATFORM
-
-
-def _offer_models() -> None:
-    """Read once, when SGLang's registry is imported. It also spares importing SGLang's own models."""
-    os.environ["SGLANG_EXTERNAL_MODEL_PACKAGE"] = "atom_sglang.models"
 
 
 def _wanted_on_gpu() -> bool:
@@ -48,35 +42,14 @@ def register() -> None:
     from sglang.srt.platforms import current_platform
 
     if f"{type(current_platform).__module__}:{type(current_platform).__name__}" == PLATFORM:
-        install()
+        installation.install()
     elif _wanted_on_gpu():
         from atom_sglang import gpu, patches
 
         compat.check_version()
-        patches.offer_arguments()
+        patches.offer_arguments(gpu.resolve_arguments)
         if gpu.SERVING in os.environ:
-            install(on_gpu=True)
-
-
-@functools.cache
-def install(on_gpu: bool = False) -> None:
-    from sglang.srt.configs.model_config import register_model_config_factory
-    from sglang.srt.layers.attention.attention_registry import register_attention_backend
-    from sglang.srt.layers.sampler import register_sampler_backend
-    from sglang.srt.server_args import ServerArgs, add_attention_backend_choices
-
-    from atom_sglang import arguments, checkpoint, patches
-    from atom_sglang.attention import AtomBackend
-    from atom_sglang.sampler import AtomSampler
-
-    _offer_models()
-    patches.apply()
-    (patches.apply_on_gpu if on_gpu else patches.apply_on_cpu)()
-    register_model_config_factory(ServerArgs, checkpoint.model_config)
-    add_attention_backend_choices([NAME])
-    register_attention_backend(NAME)(AtomBackend)
-    register_sampler_backend(NAME, AtomSampler)
-    arguments.register_hooks(on_gpu)
+            installation.install(on_gpu=True)
 
 
 def _other_platform() -> str | None:

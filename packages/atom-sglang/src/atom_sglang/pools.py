@@ -6,18 +6,22 @@ from torch import Tensor
 
 
 def _layers(pool: MHATokenToKVPool | MLATokenToKVPool, heads: int, width: int) -> list[Tensor]:
-    """[slots, heads, width] for each layer. With heads outside slots, a thread reads one run of memory."""
+    """[slots, heads, width] for each layer. With heads outside slots, a thread reads one contiguous range."""
     shape = (heads, pool.size + pool.page_size, width)
     return [torch.empty(shape, dtype=pool.store_dtype).transpose(0, 1) for _ in range(pool.layer_num)]
 
 
 class KeyValuePool(MHATokenToKVPool):
+    """The keys and values of ordinary attention."""
+
     def _create_buffers_normal(self) -> None:
         self.k_buffer = _layers(self, self.head_num, self.head_dim)
         self.v_buffer = _layers(self, self.head_num, self.v_head_dim)
 
 
 class LatentPool(MLATokenToKVPool):
+    """MLA's latents, with an indexer's keys in the same rows."""
+
     def _create_buffers(self) -> None:
         self.kv_buffer = _layers(self, 1, self.kv_cache_dim)
 

@@ -11,6 +11,7 @@ from atom_sglang import compat
 
 
 def planned(args: Any) -> Groups:
+    """The first rank's place in the layout, before any process group exists."""
     dp = compat.attention_dp_size(args)
     if args.tp_size % dp:
         raise UnsupportedError(
@@ -21,12 +22,14 @@ def planned(args: Any) -> Groups:
 
 
 def claim_share() -> None:
+    """Take this rank's share of the cores and memory, among all ranks on the machine."""
     parallel = get_parallel()
     here = parallel.tp_size // parallel.nnodes
     machine.claim_share(parallel.tp_rank % here, here)
 
 
 def running() -> Groups:
+    """This scheduler's process groups."""
     parallel = get_parallel()
     return Groups(
         tp=Group.of(parallel.attn_tp_group),

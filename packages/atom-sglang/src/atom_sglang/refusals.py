@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from atom_core import registry
 from atom_core.errors import UnsupportedError
 from atom_sglang import compat
-from atom_sglang.plugin import NAME
+from atom_sglang.names import NAME
 
 
 class Feature(NamedTuple):

@@ -11,6 +11,8 @@ from atom_sglang import compat
 
 
 class AtomSampler(Sampler):
+    """Replaces only the draw. SGLang still applies penalties and temperature, and reports logprobs."""
+
     def _sample_from_probs(
         self, probs: Tensor, sampling_info: Any, positions: Tensor, simple_sampling_case: bool
     ) -> tuple[Tensor, None]:

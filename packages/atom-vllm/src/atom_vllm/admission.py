@@ -13,6 +13,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
+from atom_core.hosting.images import grids_in
 from atom_vllm import checkpoint, compat
 from atom_vllm.refusals import MERGE_LORA, SEND_TOKENS
 
@@ -190,19 +191,19 @@ def _check_image(image: Any, prompt_length: int, geometry: checkpoint.ImageGeome
 def _fits_tower(image: Any, prompt_length: int, geometry: checkpoint.ImageGeometry) -> bool:
     tensors = image.data.get_data()
     pixels = tensors.get("pixel_values")
-    grid = next((value for name, value in tensors.items() if "grid_thw" in name), None)
+    grid = grids_in(tensors)
     if not (torch.is_tensor(pixels) and torch.is_tensor(grid) and grid.shape == (3,) and not grid.is_floating_point()):
         return False
     frames, height, width = grid.tolist()
-    down, across = geometry.merge
+    merge_height, merge_width = geometry.merge
     place = image.mm_position
     return bool(
         frames == 1
         and min(height, width) > 0
-        and height % down == width % across == 0
+        and height % merge_height == width % merge_width == 0
         and pixels.shape[:1] == (height * width,)
         and math.prod(pixels.shape[1:]) == geometry.patch_values
-        and place.get_num_embeds() == height * width // (down * across)
+        and place.get_num_embeds() == height * width // (merge_height * merge_width)
         and 0 <= place.offset <= prompt_length - place.length
     )
 

@@ -71,11 +71,15 @@ def _without_drafts(vllm_config: Any) -> Any:
 
 
 class StateLayer(MambaBase):
+    """Stands for one recurrent layer's state, so that vLLM allocates it. It computes nothing."""
+
     mamba_type = MambaAttentionBackendEnum.GDN_ATTN
     builder: "PlanBuilder"
 
     def __init__(self, model: CausalLM, name: str) -> None:
-        self.model, self.name, self.spec = model, name, model.cache_specs[name]
+        self.model = model
+        self.name = name
+        self.spec = model.cache_specs[name]
 
     def get_attn_backend(self) -> type["AtomBackend"]:
         return StateBackend
@@ -114,15 +118,18 @@ class PlanBuilder(AttentionMetadataBuilder):
         """Of the next step alone. vLLM's metadata does not say which requests have drafts."""
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> CachePlan:
-        step, has_drafts, self.has_drafts = common_attn_metadata, self.has_drafts, None
+        step = common_attn_metadata
         self.batch = PagedBatch(
-            step.query_start_loc, step.seq_lens, step.block_table_tensor, step.slot_mapping, has_drafts
+            step.query_start_loc, step.seq_lens, step.block_table_tensor, step.slot_mapping, self.has_drafts
         )
+        self.has_drafts = None
         self.plan.update(self.batch)
         return self.plan
 
 
 class AtomBackend(AttentionBackend):
+    """Tells vLLM the layouts of the paged caches, and how to plan a step."""
+
     @staticmethod
     def get_name() -> str:
         return "ATOM"
@@ -133,7 +140,7 @@ class AtomBackend(AttentionBackend):
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        """The kernels take any. With heads outside tokens, a thread reads one run of memory."""
+        """The kernels take any. With heads outside tokens, a thread reads one contiguous range."""
         return KVCacheLayout.LBHNC, KVCacheLayout.LBNHC
 
     @classmethod
@@ -146,6 +153,8 @@ class AtomBackend(AttentionBackend):
 
 
 class StateBackend(AtomBackend):
+    """The same for recurrent state."""
+
     @staticmethod
     def get_name() -> str:
         return "ATOM_STATE"

@@ -11,7 +11,8 @@ from atom_core.layers.causal_lm import CausalLM
 from atom_core.parallel.groups import Groups
 from atom_vllm import ranks
 
-MAPPED, RANDOM = "atom", "atom_dummy"
+MAPPED = "atom"
+RANDOM = "atom_dummy"
 _TABLE_PADDING = 128
 _IMAGE_GEOMETRY = "atom_image_geometry"
 _LOAD_FORMATS = {"auto": MAPPED, "hf": MAPPED, "safetensors": MAPPED, "dummy": RANDOM, MAPPED: MAPPED, RANDOM: RANDOM}
@@ -52,31 +53,37 @@ def image_geometry(vllm_config: Any) -> ImageGeometry | None:
 
 
 def planned(vllm_config: Any) -> CausalLM:
+    """The model as the front process sees it: with no weights, no process groups and no GPU."""
     backbone = backbone_of(vllm_config, ranks.planned(vllm_config))
     return build(backbone if backbone.device == "cpu" else replace(backbone, device=None), vllm_config)
 
 
 def check_head(model_config: Any) -> None:
+    """Raise unless the config declares an MTP head that ATOM can draft with."""
     _build(Backbone("vllm", images=False, speculation="head"), model_config)
 
 
 def backbone_of(vllm_config: Any, groups: Groups) -> Backbone:
+    """vLLM's device and limits, in the core's terms."""
     media = vllm_config.model_config.multimodal_config
     images = media is not None and all(media.get_limit_per_prompt(kind) for kind in ("image", "vision_chunk"))
+    speculation = vllm_config.speculative_config
+    # A page table is padded past the longest request.
+    padding = _TABLE_PADDING * (vllm_config.cache_config.block_size or 1)
     return Backbone(
         "vllm",
-        vllm_config.device_config.device_type,
-        vllm_config.scheduler_config.max_num_batched_tokens,
-        groups,
-        images,
-        vllm_config.speculative_config and ("head" if vllm_config.speculative_config.method == "mtp" else "host"),
-        vllm_config.scheduler_config.max_num_seqs,
-        # A page table is padded past the longest request.
-        vllm_config.model_config.max_model_len + _TABLE_PADDING * (vllm_config.cache_config.block_size or 1),
+        device=vllm_config.device_config.device_type,
+        max_tokens=vllm_config.scheduler_config.max_num_batched_tokens,
+        groups=groups,
+        images=images,
+        speculation=speculation and ("head" if speculation.method == "mtp" else "host"),
+        max_requests=vllm_config.scheduler_config.max_num_seqs,
+        max_context=vllm_config.model_config.max_model_len + padding,
     )
 
 
 def build(backbone: Backbone, vllm_config: Any) -> CausalLM:
+    """The model with the user's overrides, on the meta device."""
     return _build(backbone, vllm_config.model_config)
 
 
@@ -88,6 +95,7 @@ def _build(backbone: Backbone, model_config: Any) -> CausalLM:
 
 
 def source_of(model_config: Any, load_config: Any) -> Source:
+    """Where the weights come from."""
     random_weights = load_config.load_format == RANDOM
     return Source(
         model_config.model, model_config.revision, load_config.download_dir, model_config.hf_token, random_weights

@@ -29,6 +29,7 @@ def _installed() -> tuple[int, ...]:
 
 
 def check_version() -> None:
+    """Raise unless the installed vLLM is a supported one."""
     if not _OLDEST <= Version(version("vllm")).release[:2] <= _NEWEST:
         raise RuntimeError(
             f"atom-vllm supports vLLM 0.{_OLDEST[1]}.0 to 0.{_NEWEST[1]}.x, but {version('vllm')} is installed. "
@@ -55,10 +56,8 @@ def describe_cache(spec: "CacheSpec", block_size: int, page_bytes: int | None) -
         "tokens_per_state": spec.tokens_per_row,
         "page_size_padded": page_bytes,
     }
-    window, latent = (
-        {"sliding_window": spec.window} if spec.window else {},
-        spec.kind == "latent" and not page_bytes and not spec.window,
-    )
+    window = {"sliding_window": spec.window} if spec.window else {}
+    latent = spec.kind == "latent" and not page_bytes and not spec.window
     if _installed() < (0, 35):
         kv_spec = specs.SlidingWindowSpec if window else specs.FullAttentionSpec
         return (specs.MLAAttentionSpec if latent else kv_spec)(**shape, **window)

@@ -11,7 +11,8 @@ from atom_vllm.log import logger
 
 def take_over(vllm_config: Any) -> None:
     """What ATOM does not implement stays with vLLM's own model."""
-    model_config, load_config = vllm_config.model_config, vllm_config.load_config
+    model_config = vllm_config.model_config
+    load_config = vllm_config.load_config
     if model_config is None:
         return
     chosen_format = load_config.load_format

@@ -13,12 +13,14 @@ from atom_core.standalone.pages import rehearse
 from atom_vllm import model as models
 from atom_vllm import patches
 from atom_vllm.checkpoint import MAPPED, RANDOM, source_of
+from atom_vllm.class_names import model_class_name
 from atom_vllm.log import logger
 from atom_vllm.model import AtomModel
-from atom_vllm.plugin import model_class_name
 
 
 class AtomLoader(BaseModelLoader):
+    """Builds the model on the meta device, and binds it to the mapped checkpoint or to random weights."""
+
     def download_model(self, model_config: Any) -> None:
         source_of(model_config, self.load_config).folder()
 

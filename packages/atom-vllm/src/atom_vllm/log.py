@@ -1,3 +1,5 @@
+"""The adapter's logger, and messages that are fit for a client."""
+
 import logging
 import re
 
@@ -6,12 +8,14 @@ logger = logging.getLogger("vllm.atom")
 
 
 def forward_core_logs() -> None:
+    """Show the core's messages as vLLM shows its own."""
     core = logging.getLogger("atom_core")
     if core.handlers:
         return
     host = logging.getLogger("vllm")
     core.setLevel(host.getEffectiveLevel())
-    core.handlers, core.propagate = list(host.handlers), host.propagate
+    core.handlers = list(host.handlers)
+    core.propagate = host.propagate
 
 
 def shorten_paths(message: str) -> str:

@@ -4,7 +4,6 @@ vLLM caches what it learns from these classes on disk until this file changes, s
 """
 
 import importlib
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,22 +15,24 @@ from vllm.model_executor.models.registry import _VLLM_MODELS
 from vllm.sequence import IntermediateTensors
 
 from atom_core import backbone, registry
+from atom_core.hosting.images import grids_in
 from atom_core.layers.vision import token_positions
 from atom_core.runtime.step import Step
 from atom_vllm import checkpoint, ranks
 from atom_vllm.attention import CacheLayer, StateLayer
 
-_STREAM = "residual"
+_RESIDUAL = "residual"
 
 
 class AtomModel(nn.Module):
+    """Turns vLLM's forward context into a `Step` for the core's model."""
+
     supports_pp = True
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__()
-        self.core = checkpoint.build(
-            backbone.select(checkpoint.backbone_of(vllm_config, ranks.running(vllm_config))), vllm_config
-        )
+        selected = backbone.select(checkpoint.backbone_of(vllm_config, ranks.running(vllm_config)))
+        self.core = checkpoint.build(selected, vllm_config)
         self.caches = {
             name: (StateLayer if spec.kind == "state" else CacheLayer)(self.core, name)
             for name, spec in self.core.cache_specs.items()
@@ -43,7 +44,7 @@ class AtomModel(nn.Module):
 
     def make_empty_intermediate_tensors(self, batch_size: int, dtype: torch.dtype, device: torch.device) -> Any:
         return IntermediateTensors(
-            {_STREAM: torch.zeros(batch_size, self.core.hidden_size, dtype=dtype, device=device)}
+            {_RESIDUAL: torch.zeros(batch_size, self.core.hidden_size, dtype=dtype, device=device)}
         )
 
     def forward(
@@ -54,7 +55,7 @@ class AtomModel(nn.Module):
         inputs_embeds: Tensor | None = None,
     ) -> Any:
         context = get_forward_context()
-        embeddings = inputs_embeds if intermediate_tensors is None else intermediate_tensors[_STREAM]
+        embeddings = inputs_embeds if intermediate_tensors is None else intermediate_tensors[_RESIDUAL]
         across_dp = context.dp_metadata and context.dp_metadata.num_tokens_across_dp_cpu.tolist()
         # Given embeddings, vLLM leaves the ids out, and the core only counts them.
         ids = torch.atleast_2d(positions)[0] if input_ids is None else input_ids
@@ -64,7 +65,7 @@ class AtomModel(nn.Module):
             hidden = self.core.context.buffers.residual(len(ids), self.core.hidden_size).zero_()
         else:
             hidden = self.core(self.step)
-        return hidden if self.core.context.groups.is_last_stage else IntermediateTensors({_STREAM: hidden})
+        return hidden if self.core.context.groups.is_last_stage else IntermediateTensors({_RESIDUAL: hidden})
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         """A row with any value that is not finite becomes all NaN, so that no mask can hide it from `failures`."""
@@ -73,6 +74,8 @@ class AtomModel(nn.Module):
 
 
 class HybridModel(AtomModel):
+    """A model with recurrent layers, whose state vLLM sizes before it builds the model."""
+
     is_hybrid = True
 
     @classmethod
@@ -93,18 +96,22 @@ class HybridModel(AtomModel):
 
 
 class VisionModel(AtomModel, SupportsMultiModal):
+    """A model that takes images."""
+
     supports_mrope = True
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        self._image_merge = getattr(vllm_config.model_config.hf_config.vision_config, "spatial_merge_size", 1)
+        # Not from the tower, which only the first stage has. Multi-axis positions merge squares of patches.
+        geometry = checkpoint.image_geometry(vllm_config)
+        self._merge_size = max(geometry.merge) if geometry else 1
 
     def get_language_model(self) -> Any:
         return self
 
     def embed_multimodal(self, pixel_values: Tensor, **inputs: Tensor) -> list[Tensor]:
         assert self.core.tower
-        embeddings: list[Tensor] = self.core.tower(pixel_values, _grids(inputs))
+        embeddings: list[Tensor] = self.core.tower(pixel_values, grids_in(inputs))
         return embeddings
 
     def embed_input_ids(
@@ -117,13 +124,9 @@ class VisionModel(AtomModel, SupportsMultiModal):
         return embeddings
 
     def get_mrope_input_positions(self, input_tokens: list[int], mm_features: list[Any]) -> tuple[Tensor, int]:
-        images = [(one.mm_position.offset, _grids(one.data).data.tolist()) for one in mm_features]
-        positions = token_positions(len(input_tokens), images, self._image_merge)
+        images = [(image.mm_position.offset, grids_in(image.data).data.tolist()) for image in mm_features]
+        positions = token_positions(len(input_tokens), images, self._merge_size)
         return positions, int(positions.max()) + 1 - len(input_tokens)
-
-
-def _grids(inputs: Mapping[str, Any]) -> Any:
-    return next(value for name, value in inputs.items() if "grid_thw" in name)
 
 
 def __getattr__(name: str) -> type:

@@ -41,7 +41,6 @@ def apply_on_gpu(platform: type) -> None:
     """With ATOM_GPU=1, in every process."""
     from atom_core.parallel import amd
 
-    importlib.import_module("atom_vllm.loader")
     patching.wrap("vllm.config.model:get_config", _note_config)
     # The platform is vLLM's own, so ATOM's hook into the config has to be added to it.
     patching.wrap(f"{platform.__module__}:{platform.__name__}.apply_config_platform_defaults", _offer_config)
@@ -117,25 +116,27 @@ def _screen_config(
     get_config: Any, model: str, trust_remote_code: bool, revision: str | None = None, *args: Any, **kwargs: Any
 ) -> Any:
     """The core must see config.json before vLLM does, and no platform hook runs that early."""
-    source, *readers = _readers(get_config, model, trust_remote_code, revision, *args, **kwargs)
-    return source.screen_config(*readers)
+    source, read, read_plain = _readers(get_config, model, trust_remote_code, revision, *args, **kwargs)
+    return source.screen_config(read, read_plain)
 
 
 def _note_config(
     get_config: Any, model: str, trust_remote_code: bool, revision: str | None = None, *args: Any, **kwargs: Any
 ) -> Any:
-    source, *readers = _readers(get_config, model, trust_remote_code, revision, *args, **kwargs)
-    return source.note_config(*readers)
+    source, read, read_plain = _readers(get_config, model, trust_remote_code, revision, *args, **kwargs)
+    return source.note_config(read, read_plain)
 
 
 def _readers(
     get_config: Any, model: str, trust_remote_code: bool, revision: str | None = None, *args: Any, **kwargs: Any
-) -> tuple[Any, ...]:
+) -> tuple[Any, Any, Any]:
+    """The checkpoint, a function that reads its config, and one that reads it without overrides if there are any."""
     from atom_core.hosting.source import Source
 
     read = functools.partial(get_config, model, trust_remote_code, revision, *args, **kwargs)
-    plain = {name: None for name in ("hf_overrides_kw", "hf_overrides_fn") if kwargs.get(name)}
-    return Source(model, revision, token=kwargs.get("token")), read, functools.partial(read, **plain) if plain else None
+    no_overrides = {name: None for name in ("hf_overrides_kw", "hf_overrides_fn") if kwargs.get(name)}
+    read_plain = functools.partial(read, **no_overrides) if no_overrides else None
+    return Source(model, revision, token=kwargs.get("token")), read, read_plain
 
 
 def _offer_config(apply_defaults: Any, platform: type, vllm_config: Any) -> None:
@@ -186,13 +187,13 @@ def _verify(original: Any, target_logits: Any, *args: Any, **kwargs: Any) -> Any
     given = _signature(original).bind(target_logits, *args, **kwargs).arguments
     sampled, counts = drafts.verify(
         target_logits,
-        fed=given["draft_sampled"],
-        bounds=given["cu_num_logits"],
+        input_ids=given["draft_sampled"],
+        cu_num_logits=given["cu_num_logits"],
         positions=given["pos"],
         rows=given["idx_mapping"],
         temperatures=given["temperature"],
         seeds=given["seed"],
-        most_drafts=given["num_speculative_steps"],
+        max_drafts=given["num_speculative_steps"],
     )
     failures.note_choice(target_logits[given["cu_num_logits"][:-1]], sampled[:, 0])
     return sampled, counts
@@ -282,7 +283,8 @@ def runner_replacements() -> dict[str, Any]:
 def _replace(target: str, replacement: Any) -> None:
     owner, name = patching.locate(target)
     original = getattr(owner, name)
-    theirs, ours = _parameters(original), _parameters(replacement)
+    theirs = _parameters(original)
+    ours = _parameters(replacement)
     # Newer versions append parameters, so an older one has a prefix of ours.
     if theirs != ours[: len(theirs)]:
         raise RuntimeError(

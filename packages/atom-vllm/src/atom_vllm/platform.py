@@ -9,6 +9,8 @@ from atom_core import machine
 
 
 class AtomCpuPlatform(Platform):
+    """The platform that ATOM supplies where there is no accelerator."""
+
     # Not PlatformEnum.CPU, which makes vLLM call compiled ops that its stock wheel lacks.
     _enum = PlatformEnum.OOT
     device_name = "cpu"

@@ -1,12 +1,14 @@
 """The entry points. Programs that merely look at vLLM's plugins call these too, so they import and select little."""
 
 import functools
+import importlib
 import sys
 from importlib.metadata import entry_points
 
 from atom_core import registry
 from atom_core.settings import Settings
 from atom_vllm import compat
+from atom_vllm.class_names import model_class_name
 from atom_vllm.log import forward_core_logs, logger
 
 PLATFORM = "atom_vllm.platform.AtomCpuPlatform"
@@ -40,6 +42,7 @@ def register() -> None:
 
         compat.check_version()
         forward_core_logs()
+        importlib.import_module("atom_vllm.loader")  # which registers it
         patches.apply_on_gpu(type(current_platform))
         return
     if active != PLATFORM:
@@ -64,12 +67,6 @@ def register() -> None:
 def _wanted_on_gpu() -> bool:
     settings = Settings.from_environment()
     return settings.gpu and not settings.disable_vllm_plugin
-
-
-def model_class_name(row: registry.Architecture) -> str:
-    if registry.Capability.MULTIMODAL in row.capabilities:
-        return row.name
-    return "HybridModel" if registry.Capability.HYBRID in row.capabilities else "AtomModel"
 
 
 def _explain_absence(active: str, has_platform: bool) -> None:

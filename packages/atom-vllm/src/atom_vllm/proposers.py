@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +26,8 @@ class Drafts:
         self._latest = DraftTokenIds(input_batch.req_ids, drafts)
 
     def get_draft_tokens(self) -> Any:
-        latest, self._latest = self._latest, None
+        latest = self._latest
+        self._latest = None
         return latest
 
     def begin_step(self, scheduler_output: Any) -> None:
@@ -36,11 +37,28 @@ class Drafts:
         """The scheduler ignores a finished request's."""
 
 
+class Verified(NamedTuple):
+    """A step whose tokens have been sampled, and whose drafts have been judged."""
+
+    batch: Any
+    """vLLM's InputBatch."""
+    hidden: Tensor
+    """[num_tokens, hidden_size]"""
+    generating: NDArray[Any]
+    """The indices of the requests that got a token, and so want drafts."""
+    num_rejected: NDArray[Any]
+    """[num_requests]"""
+
+
 class Proposer(BaseSpeculator):
-    supports_mm_inputs, draft_logits = False, None
+    """What vLLM's runner calls after each step, for the next step's drafts."""
+
+    supports_mm_inputs = False
+    draft_logits = None
 
     def __init__(self, runner: Any) -> None:
-        self.runner, self.count = runner, runner.num_speculative_steps
+        self.runner = runner
+        self.num_drafts = runner.num_speculative_steps
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
         """Nothing is captured."""
@@ -61,35 +79,37 @@ class Proposer(BaseSpeculator):
         dummy_run: bool = False,
         **also_unused: Any,
     ) -> Tensor:
-        """[requests, count], padded with -1."""
+        """[num_requests, num_drafts], padded with -1."""
         model: AtomModel = self.runner.model
         model.core.commit_accepted(attn_metadata, num_rejected)
-        drafts = np.full((input_batch.num_reqs, self.count), -1)
+        drafts = np.full((input_batch.num_reqs, self.num_drafts), -1)
         generating = np.flatnonzero(num_sampled.numpy() * (not dummy_run))
-        self.fill(drafts, generating, input_batch, last_hidden_states, num_rejected.numpy())
+        self.fill(drafts, Verified(input_batch, last_hidden_states, generating, num_rejected.numpy()))
         return torch.from_numpy(drafts)
 
     @abstractmethod
-    def fill(
-        self, drafts: NDArray[Any], generating: NDArray[Any], batch: Any, hidden: Tensor, rejected: NDArray[Any]
-    ) -> None: ...
+    def fill(self, drafts: NDArray[Any], verified: Verified) -> None:
+        """Write the generating requests' rows of `drafts`."""
 
 
 class NgramProposer(Proposer):
-    def fill(
-        self, drafts: NDArray[Any], generating: NDArray[Any], batch: Any, hidden: Tensor, rejected: NDArray[Any]
-    ) -> None:
-        config, states = self.runner.speculative_config, self.runner.req_states
-        histories, lengths = states.all_token_ids.gpu.numpy(), states.total_len.gpu.numpy()
-        for request, row in zip(generating, batch.idx_mapping_np[generating], strict=True):
+    """Prompt lookup: it guesses that a request goes on as it did after the same few tokens before."""
+
+    def fill(self, drafts: NDArray[Any], verified: Verified) -> None:
+        config = self.runner.speculative_config
+        histories = self.runner.req_states.all_token_ids.gpu.numpy()
+        lengths = self.runner.req_states.total_len.gpu.numpy()
+        for request in verified.generating:
+            row = verified.batch.idx_mapping_np[request]
             found = continuation(histories[row, : lengths[row]], config.prompt_lookup_min, config.prompt_lookup_max)
             if len(found):
-                drafts[request] = np.resize(found[: self.count], self.count)  # a short one repeats itself
+                drafts[request] = np.resize(found[: self.num_drafts], self.num_drafts)  # a short one repeats itself
 
 
 def continuation(history: NDArray[Any], shortest: int, longest: int) -> NDArray[Any]:
     """What followed the latest earlier copy of the longest ending that has one."""
-    ends, found = np.arange(len(history) - 1), history[:0]
+    ends = np.arange(len(history) - 1)
+    found = history[:0]
     for back in range(min(longest, len(history))):
         ends = ends[(ends >= back) & (history[ends - back] == history[-1 - back])]
         if not len(ends):
@@ -100,40 +120,56 @@ def continuation(history: NDArray[Any], shortest: int, longest: int) -> NDArray[
 
 
 class HeadProposer(Proposer):
-    def fill(
-        self, drafts: NDArray[Any], generating: NDArray[Any], batch: Any, hidden: Tensor, rejected: NDArray[Any]
-    ) -> None:
-        model: AtomModel = self.runner.model
-        core, step, states = model.core, model.step, self.runner.req_states
-        rows, ends = batch.idx_mapping_np, batch.query_start_loc_np[1 : batch.num_reqs + 1]
-        lasts = (ends - 1 - rejected)[generating]
+    """Drafts greedily with the model's MTP head, in one pass for each draft."""
+
+    def fill(self, drafts: NDArray[Any], verified: Verified) -> None:
+        core = self.runner.model.core
+        step: Step = self.runner.model.step
+        batch = verified.batch
+        requests = verified.generating
+        query_ends = batch.query_start_loc_np[1 : batch.num_reqs + 1]
+        last_tokens = (query_ends - 1 - verified.num_rejected)[requests]
 
         # The head reads the whole step, one token on, so that its cache keeps up with the model's.
-        following = np.roll(batch.input_ids.numpy()[: len(hidden)], -1).clip(min=0)
-        following[ends - 1] = states.next_prefill_tokens.numpy().reshape(-1, states.max_num_reqs)[0, rows].clip(min=0)
-        following[lasts] = states.last_sampled_tokens.numpy()[rows[generating], 0]
-        hidden = core(replace(step, token_ids=torch.from_numpy(following), embeddings=None, prior_hidden=core.hidden_for_draft(hidden)))
+        next_ids = self._next_ids(verified, query_ends, last_tokens)
+        prior = core.hidden_for_draft(verified.hidden)
+        hidden = core(replace(step, token_ids=next_ids, embeddings=None, prior_hidden=prior))
 
-        positions, lengths = step.positions[..., lasts], (batch.seq_lens.numpy()[: len(rows)] - rejected)[generating]
-        room = self._room(rows[generating])
-        for done in range(self.count):
-            if len(generating):
-                drafts[generating, done] = core.logits(hidden[lasts]).numpy().argmax(1)
-            going = lengths + done < room
+        positions = step.positions[..., last_tokens]
+        lengths = (batch.seq_lens.numpy()[: len(batch.idx_mapping_np)] - verified.num_rejected)[requests]
+        capacities = self._capacities(batch.idx_mapping_np[requests])
+        for index in range(self.num_drafts):
+            if len(requests):
+                drafts[requests, index] = core.logits(hidden[last_tokens]).numpy().argmax(1)
+            has_room = lengths + index < capacities
             # Under DP every rank takes every pass, even with no tokens.
-            if done + 1 == self.count or not (going.any() or core.context.groups.dp.size > 1):
+            if index + 1 == self.num_drafts or not (has_room.any() or core.context.groups.dp.size > 1):
                 break
-            prior, positions = core.hidden_for_draft(hidden)[lasts[going]], positions[..., going] + 1
-            generating, lengths, room, lasts = generating[going], lengths[going], room[going], np.arange(going.sum())
-            self._plan(generating, lengths + done + 1)
-            hidden = core(Step(torch.from_numpy(drafts[generating, done]), positions, step.plans, prior_hidden=prior))
+            prior = core.hidden_for_draft(hidden)[last_tokens[has_room]]
+            positions = positions[..., has_room] + 1
+            requests = requests[has_room]
+            lengths = lengths[has_room]
+            capacities = capacities[has_room]
+            last_tokens = np.arange(len(requests))  # each later pass has one token for each request
+            self._plan(requests, lengths + index + 1)
+            hidden = core(Step(torch.from_numpy(drafts[requests, index]), positions, step.plans, prior_hidden=prior))
+
+    def _next_ids(self, verified: Verified, query_ends: NDArray[Any], last_tokens: NDArray[Any]) -> Tensor:
+        """For each token of the step, the one after it: from the step, the rest of the prompt, or the sampler."""
+        states = self.runner.req_states
+        rows = verified.batch.idx_mapping_np
+        next_ids = np.roll(verified.batch.input_ids.numpy()[: len(verified.hidden)], -1).clip(min=0)
+        next_in_prompt = states.next_prefill_tokens.numpy().reshape(-1, states.max_num_reqs)[0]
+        next_ids[query_ends - 1] = next_in_prompt[rows].clip(min=0)
+        next_ids[last_tokens] = states.last_sampled_tokens.numpy()[rows[verified.generating], 0]
+        return torch.from_numpy(next_ids)
 
     @property
     def _builder(self) -> Any:
         (name,) = self.runner.model.core.draft_caches
         return self.runner.model.caches[name].builder
 
-    def _room(self, rows: NDArray[Any]) -> NDArray[Any]:
+    def _capacities(self, rows: NDArray[Any]) -> NDArray[Any]:
         """How many tokens each request has pages for."""
         pages: NDArray[Any] = self.runner.block_tables.num_blocks.np[self._group, rows]
         tokens: NDArray[Any] = pages * self._builder.page_size
@@ -141,12 +177,15 @@ class HeadProposer(Proposer):
 
     @property
     def _group(self) -> int:
-        groups, (name,) = self.runner.kv_cache_config.kv_cache_groups, self.runner.model.core.draft_caches
+        groups = self.runner.kv_cache_config.kv_cache_groups
+        (name,) = self.runner.model.core.draft_caches
         return next(i for i, group in enumerate(groups) if name in group.layer_names)
 
     def _plan(self, requests: NDArray[Any], lengths: NDArray[Any]) -> None:
-        builder, each = self._builder, np.arange(len(requests))
-        table = builder.batch.page_table.numpy()[requests]
+        """Plans a pass of the head with one token, the last of `lengths`, for each of `requests`."""
+        builder = self._builder
+        page_table = builder.batch.page_table.numpy()[requests]
         page, offset = np.divmod(lengths - 1, builder.page_size)
-        slots = table[each, page].astype(np.int64) * builder.page_size + offset
-        builder.plan.update(PagedBatch(*map(torch.from_numpy, (np.arange(len(each) + 1), lengths, table, slots))))
+        slots = page_table[np.arange(len(requests)), page].astype(np.int64) * builder.page_size + offset
+        query_starts = np.arange(len(requests) + 1)
+        builder.plan.update(PagedBatch(*map(torch.from_numpy, (query_starts, lengths, page_table, slots))))

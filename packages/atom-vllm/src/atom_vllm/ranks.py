@@ -12,34 +12,42 @@ _ENGINES_HERE = "atom_engines_here"
 
 
 def planned(vllm_config: Any) -> Groups:
+    """The first rank's place in the layout, before any process group exists. Raises if the stages do not fit."""
     parallel = vllm_config.parallel_config
     # For a dense model vLLM later makes each DP engine believe that it is the only one.
     vllm_config.additional_config.setdefault(_ENGINES_HERE, max(1, parallel.data_parallel_size_local))
-    tp, dp, pcp = parallel.tensor_parallel_size, parallel.data_parallel_size, parallel.prefill_context_parallel_size
+    tp = parallel.tensor_parallel_size
+    dp = parallel.data_parallel_size
+    pcp = parallel.prefill_context_parallel_size
     stages = _stage_layers(vllm_config)
     Groups(pp=Group(0, len(stages)), stage_layers=stages).local_layers(sum(stages))
     return Groups.planned(tp=tp, dp=dp, pcp=pcp, expert_shards=tp * dp * pcp if parallel.enable_expert_parallel else 1)
 
 
 def running(vllm_config: Any) -> Groups:
-    tp, pp, dp, pcp = (Group.of(getattr(parallel_state, f"get_{axis}_group")()) for axis in ("tp", "pp", "dp", "pcp"))
+    """This worker's process groups."""
+    tp = Group.of(parallel_state.get_tp_group())
+    pp = Group.of(parallel_state.get_pp_group())
+    dp = Group.of(parallel_state.get_dp_group())
+    pcp = Group.of(parallel_state.get_pcp_group())
     if vllm_config.model_config.is_moe:
         ep = Group.of(parallel_state.get_ep_group())
     else:
         ep = tp if dp.size * pcp.size == 1 else Group(0, dp.size * pcp.size * tp.size)
     shards = ep.size if vllm_config.parallel_config.enable_expert_parallel else 1
-    return Groups(tp, pp, dp, pcp, ep, shards, _stage_layers(vllm_config) if pp.size > 1 else None)
+    stage_layers = _stage_layers(vllm_config) if pp.size > 1 else None
+    return Groups(tp=tp, pp=pp, dp=dp, pcp=pcp, ep=ep, expert_shards=shards, stage_layers=stage_layers)
 
 
 def claim_share(parallel: Any, additional_config: dict[str, Any], rank: int) -> None:
-    per_engine, engines = parallel.local_world_size, additional_config[_ENGINES_HERE]
+    """Take this rank's share of the cores and memory, among all ranks on the machine."""
+    per_engine = parallel.local_world_size
+    engines = additional_config[_ENGINES_HERE]
     engine = (parallel.data_parallel_rank_local or 0) % engines
     machine.claim_share(engine * per_engine + rank % per_engine, engines * per_engine)
 
 
 def _stage_layers(vllm_config: Any) -> list[int]:
-    layers, stages = (
-        vllm_config.model_config.get_total_num_hidden_layers(),
-        vllm_config.parallel_config.pipeline_parallel_size,
-    )
+    layers = vllm_config.model_config.get_total_num_hidden_layers()
+    stages = vllm_config.parallel_config.pipeline_parallel_size
     return [len(range(*get_pp_indices(layers, stage, stages))) for stage in range(stages)]

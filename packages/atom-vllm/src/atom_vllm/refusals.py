@@ -126,7 +126,9 @@ def check_speculation(options: Mapping[str, Any]) -> None:
             "Leave that out of --speculative-config."
         )
     if (options.get("num_speculative_tokens") or 0) >= MAX_VERIFIED_TOKENS:
-        raise UnsupportedError(f"ATOM supports a num_speculative_tokens of at most {MAX_VERIFIED_TOKENS - 1}. Use fewer.")
+        raise UnsupportedError(
+            f"ATOM supports a num_speculative_tokens of at most {MAX_VERIFIED_TOKENS - 1}. Use fewer."
+        )
 
 
 def restrict_media(multimodal_config: Any) -> None:

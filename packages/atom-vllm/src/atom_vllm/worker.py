@@ -28,6 +28,8 @@ from atom_vllm.proposers import Drafts, HeadProposer, NgramProposer
 
 
 class AtomRunner(GPUModelRunner):
+    """vLLM's V2 model runner, with ATOM's proposers."""
+
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
         super().__init__(vllm_config, device)
         if self.speculative_config:
@@ -48,6 +50,8 @@ class AtomRunner(GPUModelRunner):
 
 
 class AtomWorker(Worker):
+    """Starts a rank on the CPU, and sizes its cache from the machine's memory."""
+
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         ranks.claim_share(self.parallel_config, self.vllm_config.additional_config, self.rank)
@@ -74,7 +78,8 @@ class AtomWorker(Worker):
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         startup.claim_threads()
-        drafts, state_page = self.vllm_config.num_speculative_tokens, self.cache_config.mamba_block_size
+        drafts = self.vllm_config.num_speculative_tokens
+        state_page = self.cache_config.mamba_block_size
         if state_page and drafts >= state_page:
             raise UnsupportedError(
                 f"ATOM needs a block of recurrent state to outlast {drafts} draft tokens. "

@@ -10,6 +10,8 @@ ENTRY_POINT_GROUP = "atom.direct_mmap"
 
 @dataclass(frozen=True)
 class Policy:
+    """How one tensor gets from the file to the model."""
+
     bypass_loader: bool = False
     """Whether the tensor's own weight loader may be left out."""
     transform: Callable[[Tensor], Tensor] | None = None
@@ -18,6 +20,8 @@ class Policy:
 
 @dataclass(frozen=True)
 class Adapter:
+    """Vouches for the tensors of one class of transformer."""
+
     module: str
     """The class, as "module:Class", that a pipeline must contain. It is not imported."""
     policy: Callable[[nn.Module, str, Tensor], Policy | None]

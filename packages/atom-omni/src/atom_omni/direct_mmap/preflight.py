@@ -63,7 +63,8 @@ def _bind(
     transformers: Sequence[tuple[str, nn.Module]],
     stored: dict[str, StoredTensor],
 ) -> dict[str, Any]:
-    claims, bindings = Claims(stored, WeightFormat()), {}
+    claims = Claims(stored, WeightFormat())
+    bindings = {}
     nested = getattr(get_offload_plan(pipeline), "offload_submodules", {})
     for path, transformer in transformers:
         stacks = [*getattr(transformer, "_layerwise_offload_blocks_attrs", ()), *map(".".join, nested.items())]

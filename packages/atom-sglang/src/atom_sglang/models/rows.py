@@ -1,3 +1,5 @@
+"""A model class for each row of the registry."""
+
 from atom_core import registry
 from atom_sglang.model import AtomModel
 

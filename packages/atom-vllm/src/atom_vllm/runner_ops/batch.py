@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def spans(idx_mapping: Tensor, boundaries: Tensor) -> Iterator[tuple[int, int, int]]:
-    """Each request's state row, with the start and end of its run. Any boundaries past the requests are padding."""
+    """Each request's state row, with the start and end of its tokens. Any boundaries past the requests are padding."""
     bounds = boundaries.tolist()
     return zip(idx_mapping.tolist(), bounds, bounds[1:], strict=False)
 
@@ -23,8 +23,12 @@ def prepare_prefill_inputs(
     prefill_len: Tensor,
     num_computed_tokens: Tensor,
 ) -> None:
-    inputs, lookahead, history = input_ids.numpy(), next_prefill_tokens.numpy(), all_token_ids.numpy()
-    lengths, computed = prefill_len.numpy(), num_computed_tokens.numpy()
+    """Copies each prompt's next chunk into the step, and notes the tokens that follow it."""
+    inputs = input_ids.numpy()
+    lookahead = next_prefill_tokens.numpy()
+    history = all_token_ids.numpy()
+    lengths = prefill_len.numpy()
+    computed = num_computed_tokens.numpy()
     for row, start, end in spans(idx_mapping, query_start_loc):
         if computed[row] >= lengths[row]:
             continue
@@ -38,8 +42,10 @@ def prepare_prefill_inputs(
 def prepare_pos_seq_lens(
     idx_mapping: Tensor, query_start_loc: Tensor, num_computed_tokens: Tensor, pos: Tensor, seq_lens: Tensor
 ) -> None:
+    """Each token's position, and each request's length at the end of the step."""
     computed = num_computed_tokens.numpy()[idx_mapping.numpy()]
-    starts, lengths = query_start_loc.numpy()[: len(computed) + 1], seq_lens.numpy()
+    starts = query_start_loc.numpy()[: len(computed) + 1]
+    lengths = seq_lens.numpy()
     counts = starts[1:] - starts[:-1]
     lengths[: len(computed)] = computed + counts
     lengths[len(computed) :] = 0
@@ -50,7 +56,8 @@ def prepare_axis_positions_by_count(
     self: Any, idx_mapping: Tensor, query_start_loc: Tensor, prefill_lens: Tensor, num_computed_tokens: Tensor
 ) -> None:
     """For older versions, which pass no positions."""
-    plain, lengths = torch.empty_like(self.positions[0]), torch.empty_like(idx_mapping)
+    plain = torch.empty_like(self.positions[0])
+    lengths = torch.empty_like(idx_mapping)
     prepare_pos_seq_lens(idx_mapping, query_start_loc, num_computed_tokens, plain, lengths)
     prepare_axis_positions(self, idx_mapping, query_start_loc, prefill_lens, plain)
 
@@ -59,10 +66,8 @@ def prepare_axis_positions(
     self: Any, idx_mapping: Tensor, query_start_loc: Tensor, prefill_lens: Tensor, input_positions: Tensor
 ) -> None:
     """Multi-axis positions: a prompt's come from a table, and later ones are plain ones, shifted."""
-    positions, table = (
-        self.positions.numpy(),
-        self.prefill_positions.gpu.numpy().reshape(-1, self.num_dims, self.max_model_len),
-    )
+    positions = self.positions.numpy()
+    table = self.prefill_positions.gpu.numpy().reshape(-1, self.num_dims, self.max_model_len)
     for row, start, end in spans(idx_mapping, query_start_loc):
         own = input_positions.numpy()[start:end]
         in_prompt = len(own) and own[0] < prefill_lens[row]
@@ -82,11 +87,16 @@ def combine_sampled_and_draft_tokens(
     num_new_sampled_tokens: int = 1,
 ) -> Tensor:
     """Feeds generated tokens back in, and returns the index of each token whose logits are wanted."""
-    inputs, sampled, drafts = input_ids.numpy(), last_sampled_tokens.numpy(), draft_tokens.numpy()
-    ends, lengths, prefilled = query_start_loc.tolist()[1:], seq_lens.tolist(), prefill_len.numpy()
+    inputs = input_ids.numpy()
+    sampled = last_sampled_tokens.numpy()
+    drafts = draft_tokens.numpy()
+    ends = query_start_loc.tolist()[1:]
+    lengths = seq_lens.tolist()
+    prefilled = prefill_len.numpy()
     wanted: list[int] = []
     for i, (row, first_logit, end_logit) in enumerate(spans(idx_mapping, cu_num_logits)):
-        count, end = end_logit - first_logit, ends[i]
+        count = end_logit - first_logit
+        end = ends[i]
         wanted += range(end - count, end)
         if lengths[i] <= prefilled[row]:
             continue
@@ -101,13 +111,16 @@ def get_num_sampled_and_rejected(
     num_sampled: Tensor, seq_lens: Tensor, cu_num_logits: Tensor, idx_mapping: Tensor, prefill_len: Tensor
 ) -> tuple[Tensor, Tensor]:
     """A request that is still in its prompt neither samples nor rejects."""
-    rows, sampled, bounds = idx_mapping.numpy(), num_sampled.numpy(), cu_num_logits.numpy()
+    rows = idx_mapping.numpy()
+    sampled = num_sampled.numpy()
+    bounds = cu_num_logits.numpy()
     generating = seq_lens.numpy()[: len(rows)] >= prefill_len.numpy()[rows]
     sampled *= generating
     return num_sampled, torch.from_numpy((bounds[1:] - bounds[:-1] - sampled) * generating)
 
 
 def post_update_num_computed_tokens(idx_mapping: Tensor, num_computed_tokens: Tensor, query_start_loc: Tensor) -> None:
+    """Advances each request by its tokens in the step, where nothing was sampled."""
     num_computed_tokens.numpy()[idx_mapping.numpy()] += np.diff(query_start_loc.numpy()[: len(idx_mapping) + 1])
 
 
@@ -125,9 +138,11 @@ def post_update(
     draft_tokens: Tensor | None = None,
     draft_tokens_out: Tensor | None = None,
 ) -> None:
-    computed, last, history, lengths = (
-        t.numpy() for t in (num_computed_tokens, last_sampled_tokens, all_token_ids, total_len)
-    )
+    """Appends the new tokens to each request's history, and advances it by the tokens that were not rejected."""
+    computed = num_computed_tokens.numpy()
+    last = last_sampled_tokens.numpy()
+    history = all_token_ids.numpy()
+    lengths = total_len.numpy()
     counts = None if output_bin_counts is None else output_bin_counts.numpy()
     starts = None if query_start_loc is None else query_start_loc.tolist()
     requests = zip(

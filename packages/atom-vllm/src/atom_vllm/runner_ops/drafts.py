@@ -27,33 +27,39 @@ def gather_draft_sampled(
     prefill_len: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """The token and the position behind each row of logits. Drafts after a prompt's last token are padding."""
-    wanted, places = logits_indices.numpy(), expanded_local_pos.numpy()
-    tokens, at = input_ids.numpy()[wanted], positions.numpy()[wanted]
-    tokens[(places > 0) & (at - places < prefill_len.numpy()[expanded_idx_mapping.numpy()])] = -1
-    return torch.from_numpy(tokens), torch.from_numpy(at)
+    wanted = logits_indices.numpy()
+    places = expanded_local_pos.numpy()
+    tokens = input_ids.numpy()[wanted]
+    token_positions = positions.numpy()[wanted]
+    tokens[(places > 0) & (token_positions - places < prefill_len.numpy()[expanded_idx_mapping.numpy()])] = -1
+    return torch.from_numpy(tokens), torch.from_numpy(token_positions)
 
 
 def verify(
     logits: Tensor,
-    fed: Tensor,
-    bounds: Tensor,
+    input_ids: Tensor,
+    cu_num_logits: Tensor,
     positions: Tensor,
     rows: Tensor,
     temperatures: Tensor,
     seeds: Tensor,
-    most_drafts: int,
+    max_drafts: int,
 ) -> tuple[Tensor, Tensor]:
     """Each request's new tokens, and their count.
 
     Every token is drawn just as it would be without drafts, and a draft stands if it equals the draw. For greedy drafts
     that accepts as often as rejection sampling does.
     """
-    scores, tokens, at = logits.numpy(), fed.tolist(), positions.tolist()
-    sampled, counts = np.full((len(rows), most_drafts + 1), -1), np.zeros(len(rows), np.int32)
-    for request, (row, first, end) in enumerate(spans(rows, bounds)):
-        greedy, seed = temperatures.numpy()[row] == 0, int(seeds.numpy()[row])
+    scores = logits.numpy()
+    tokens = input_ids.tolist()
+    token_positions = positions.tolist()
+    sampled = np.full((len(rows), max_drafts + 1), -1)
+    counts = np.zeros(len(rows), np.int32)
+    for request, (row, first, end) in enumerate(spans(rows, cu_num_logits)):
+        greedy = temperatures.numpy()[row] == 0
+        seed = int(seeds.numpy()[row])
         for i in range(first, end):
-            token = scores[i].argmax() if greedy else sampling.draw(scores[i], seed, at[i])
+            token = scores[i].argmax() if greedy else sampling.draw(scores[i], seed, token_positions[i])
             # The request may stop before this row. If it does not, the row comes first in its next step, and fails it.
             if i > first and not np.isfinite(scores[i, token]):
                 break
@@ -72,5 +78,6 @@ def flatten_sampled(
     cu_num_logits_ptr: Tensor,
     num_warps: int = 0,
 ) -> None:
+    """Puts each request's new tokens at its rows of logits."""
     for tokens, count, first in zip(sampled_ptr, num_sampled_ptr.tolist(), cu_num_logits_ptr.tolist(), strict=False):
         flat_sampled_ptr[first : first + count] = tokens[:count]

@@ -38,7 +38,9 @@ def apply_grammar(
     MASK_STRIDE: int,
     BLOCK_SIZE: int = 0,
 ) -> None:
-    logits, bounds = logits_ptr.numpy(), cu_num_logits_ptr.tolist()
+    """Bans the tokens whose bit is clear in a row's mask."""
+    logits = logits_ptr.numpy()
+    bounds = cu_num_logits_ptr.tolist()
     for allowed, place in zip(bitmask_ptr.numpy(), logits_indices_ptr.tolist(), strict=True):
         request, position = divmod(place, MASK_STRIDE)
         if bounds[request] + position < bounds[request + 1]:
@@ -114,10 +116,11 @@ def apply_penalties(
     prompt_bin_mask: Tensor,
     output_bin_counts: Tensor,
 ) -> None:
+    """The repetition penalty counts the prompt too. The frequency and presence penalties count only the output."""
     for index, scores, request in rows_of(logits, expanded_idx_mapping):
-        repetition, frequency, presence = (
-            t.numpy()[request] for t in (repetition_penalty, frequency_penalty, presence_penalty)
-        )
+        repetition = repetition_penalty.numpy()[request]
+        frequency = frequency_penalty.numpy()[request]
+        presence = presence_penalty.numpy()[request]
         if (repetition, frequency, presence) == (1, 0, 0):
             continue
         counts = output_bin_counts.numpy()[request]
@@ -171,10 +174,9 @@ def apply_thinking_budget(
     reasoning_end_token_ids: Tensor,
 ) -> None:
     """Once reasoning has used its budget, forces the closing marker, one token a step."""
-    opening, natural_end, closing = (
-        marker.numpy()
-        for marker in (reasoning_start_token_ids, natural_reasoning_end_token_ids, reasoning_end_token_ids)
-    )
+    opening = reasoning_start_token_ids.numpy()
+    natural_end = natural_reasoning_end_token_ids.numpy()
+    closing = reasoning_end_token_ids.numpy()
     for index, scores, request in rows_of(logits, expanded_idx_mapping):
         if (budget := thinking_token_budget.numpy()[request]) < 0:
             continue

@@ -8,6 +8,7 @@ from atom_vllm.runner_ops.batch import spans
 
 
 def compute_token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
+    """The logprobs of `token_ids` [rows, count], in float32."""
     # Row by row, so that a long prompt's logits are never copied whole.
     rows = [row.log_softmax(-1, dtype=torch.float32)[ids] for row, ids in zip(logits, token_ids, strict=True)]
     return torch.stack(rows) if rows else logits.new_empty(token_ids.shape, dtype=torch.float32)
@@ -16,6 +17,7 @@ def compute_token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
 def rank_tokens(
     output_ptr: Tensor, logits_ptr: Tensor, logits_stride: int, token_ids_ptr: Tensor, vocab_size: int, BLOCK_SIZE: int
 ) -> None:
+    """Each token's rank in its row, from 1."""
     rows = zip(logits_ptr.numpy(), token_ids_ptr.tolist(), strict=True)
     output_ptr.numpy()[:] = [np.count_nonzero(scores >= scores[token]) for scores, token in rows]
 
@@ -58,4 +60,5 @@ def next_prompt_tokens(
 
 
 def count_nans(logits: Tensor) -> Tensor:
+    """For each row."""
     return logits.isnan().sum(-1, dtype=torch.int32)

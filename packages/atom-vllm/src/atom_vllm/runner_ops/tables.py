@@ -15,6 +15,7 @@ def write_now(self: Any, index: int, start: int, x: Collection[float]) -> None:
 
 
 def write_element_now(self: Any, index: int, x: float) -> None:
+    """As `write_now`, for a row of one value."""
     write_now(self, index, 0, [x])
 
 
@@ -45,6 +46,7 @@ def compute_slot_mappings(
     num_tokens_padded: int,
     out: Tensor | None = None,
 ) -> Tensor:
+    """[cache groups, tokens]: where each token's row of the cache is. Padding gets -1."""
     starts = query_start_loc.numpy()[: len(idx_mapping) + 1]
     rows = idx_mapping.numpy().repeat(starts[1:] - starts[:-1])
     mappings: Tensor = (self.slot_mappings if out is None else out)[:, :num_tokens_padded]

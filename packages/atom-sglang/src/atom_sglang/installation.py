@@ -1,0 +1,33 @@
+"""Puts ATOM's parts into SGLang's registries, and applies the patches. Importing this imports none of them."""
+
+import functools
+import os
+
+from atom_sglang.names import NAME
+
+
+def offer_models() -> None:
+    """Read once, when SGLang's registry is imported. It also spares importing SGLang's own models."""
+    os.environ["SGLANG_EXTERNAL_MODEL_PACKAGE"] = "atom_sglang.models"
+
+
+@functools.cache
+def install(on_gpu: bool = False) -> None:
+    """Once in each process in which ATOM serves."""
+    from sglang.srt.configs.model_config import register_model_config_factory
+    from sglang.srt.layers.attention.attention_registry import register_attention_backend
+    from sglang.srt.layers.sampler import register_sampler_backend
+    from sglang.srt.server_args import ServerArgs, add_attention_backend_choices
+
+    from atom_sglang import arguments, checkpoint, patches
+    from atom_sglang.attention import AtomBackend
+    from atom_sglang.sampler import AtomSampler
+
+    offer_models()
+    patches.apply()
+    (patches.apply_on_gpu if on_gpu else patches.apply_on_cpu)()
+    register_model_config_factory(ServerArgs, checkpoint.model_config)
+    add_attention_backend_choices([NAME])
+    register_attention_backend(NAME)(AtomBackend)
+    register_sampler_backend(NAME, AtomSampler)
+    arguments.register_hooks(on_gpu)

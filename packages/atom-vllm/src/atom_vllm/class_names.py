@@ -1,0 +1,10 @@
+"""Which class of `model` serves an architecture. It is apart so that naming one imports none of vLLM's models."""
+
+from atom_core import registry
+
+
+def model_class_name(row: registry.Architecture) -> str:
+    """A model that takes images has a class of its own, for its processor. The others share two."""
+    if registry.Capability.MULTIMODAL in row.capabilities:
+        return row.name
+    return "HybridModel" if registry.Capability.HYBRID in row.capabilities else "AtomModel"
