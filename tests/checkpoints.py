@@ -257,6 +257,31 @@ def _truncate(folder):
     path.write_bytes(path.read_bytes()[:-100])
 
 
+def _as_peft_adapter(folder):
+    """The files of a LoRA adapter, and none of its base model's."""
+    for path in list(folder.iterdir()):
+        path.unlink()
+    options = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": 2, "lora_alpha": 4, "target_modules": ["up_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(options | {"base_model_name_or_path": "./base"}))
+    stem = f"base_model.model.{_UP.removesuffix('.weight')}"
+    factors = {f"{stem}.lora_A.weight": torch.ones(2, 72), f"{stem}.lora_B.weight": torch.ones(100, 2)}
+    save_file(factors, folder / "adapter_model.safetensors")
+
+
+def bloat_config(folder):
+    """Makes config.json 199 MB of valid JSON, in items that take gigabytes once they are parsed."""
+    path = folder / "config.json"
+    path.write_bytes(path.read_bytes().rstrip()[:-1] + b', "padding": [' + b"{}," * 66_333_000 + b"{}]}")
+
+
+def drop_tower(folder):
+    def drop(tensors):
+        for key in [key for key in tensors if any(part in key for part in ("visual", "vision", "mm_projector"))]:
+            del tensors[key]
+
+    edit_tensors(folder, drop)
+
+
 _UP = "model.layers.1.mlp.up_proj.weight"
 # Each fault, and what its error must say.
 FAULTS = {
@@ -280,6 +305,11 @@ FAULTS = {
         lambda f: edit_config(f, architectures=["GemmaForCausalLM"], model_type="gemma"),
         "does not support the architecture GemmaForCausalLM",
     ),
+    "encoder": (
+        lambda f: edit_config(f, architectures=["BertModel"], model_type="bert"),
+        "BertModel. It runs only decoders",
+    ),
+    "PEFT adapter": (_as_peft_adapter, "holds a PEFT adapter, which ATOM would not apply. Merge it"),
     "weight format": (
         lambda f: edit_config(f, quantization_config={"quant_method": "awq", "bits": 4}),
         "does not support the weight format awq",

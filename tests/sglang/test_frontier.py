@@ -6,7 +6,6 @@ from atom_core.errors import UnsupportedError
 from tests import checkpoints, images, reference
 from tests.sglang.engines import engine, generate, tokens_of
 from tests.sglang.test_models import PROMPTS, assert_like_transformers
-from tests.sglang.test_plugin import run_python
 
 
 @pytest.mark.parametrize("name", ["deepseek-v32", "glm-dsa"])
@@ -100,13 +99,3 @@ def test_compressed_caches_are_refused_by_name(tiny):
         engine(tiny("deepseek-v4")),
     ):
         pass
-
-
-@pytest.mark.every_version
-@pytest.mark.parametrize("name", ["qwen3.5", pytest.param("qwen3.5-moe", marks=pytest.mark.slow)])
-def test_a_hybrid_that_was_saved_again_without_its_tower(tiny, tmp_path, name):
-    # In a process of its own, since SGLang registers its config classes with transformers.
-    load = f"transformers.AutoModelForCausalLM.from_pretrained({str(tiny(name))!r})"
-    run_python(f"import transformers; {load}.save_pretrained({str(tmp_path)!r})")
-    with engine(tmp_path) as llm:
-        assert tokens_of(generate(llm, PROMPTS, 8)) == reference.greedy(tiny(name), PROMPTS, 8)

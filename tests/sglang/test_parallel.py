@@ -3,7 +3,7 @@ import pytest
 from tests import reference
 from tests.reference import REAL_MOE
 from tests.sglang.engines import engine, generate, tokens_of
-from tests.sglang.test_models import PROMPTS
+from tests.sglang.test_models import PROMPTS, assert_like_transformers
 
 
 @pytest.mark.parametrize(
@@ -23,6 +23,11 @@ def test_greedy_tokens(tiny, layout):
     rows = reference.logits(tiny("deepseek-v3"), PROMPTS[1] + tokens).log_softmax(-1)[len(PROMPTS[1]) - 1 : -1]
     reported = [entry[0] for entry in drawn["meta_info"]["output_token_logprobs"]]
     assert reported == pytest.approx(rows[range(12), tokens].tolist(), abs=1e-4)
+
+
+def test_windows_at_tp_2(tiny):
+    with engine(tiny("gpt-oss"), chunked_prefill_size=64, tp_size=2) as llm:
+        assert_like_transformers(llm, tiny("gpt-oss"), PROMPTS, 16)
 
 
 def test_real_moe_at_tp_2():

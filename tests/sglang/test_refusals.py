@@ -1,6 +1,7 @@
 """Errors reach the caller of Engine(...), from the front process, before any other starts."""
 
 import re
+import time
 
 import psutil
 import pytest
@@ -23,6 +24,17 @@ def test_broken_checkpoint_gets_the_cores_words(tiny, tmp_path, fault):
     with pytest.raises(CheckpointError, match=re.escape(str(standalone.value))), engine(folder):
         pass
     assert set(psutil.Process().children()) <= before
+
+
+@pytest.mark.every_version
+def test_a_huge_config_is_refused_before_sglang_parses_it(tiny, tmp_path):
+    with pytest.raises(UnsupportedError), engine(tiny("llama"), kv_cache_dtype="fp8_e4m3"):  # pays for the imports
+        pass
+    checkpoints.bloat_config(folder := checkpoints.copy(tiny("llama"), tmp_path))
+    started = time.process_time()
+    with pytest.raises(CheckpointError, match=r"config\.json has \d+ bytes, and ATOM reads at most"), engine(folder):
+        pass
+    assert time.process_time() - started < 2
 
 
 @pytest.mark.parametrize(

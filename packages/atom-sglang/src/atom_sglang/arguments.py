@@ -8,6 +8,7 @@ from sglang.srt.arg_groups.model_override_base import model_config_of, resolving
 from sglang.srt.arg_groups.overrides import declare_resolution, record_foreign_defaults
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
+from atom_core.errors import NoTowerError
 from atom_sglang import checkpoint, ranks, refusals
 from atom_sglang.names import NAME
 
@@ -80,6 +81,8 @@ def _check_checkpoint(server_args: Any, step: Step) -> None:
     args = resolving_view(server_args)
     model_config = model_config_of(server_args)
     refusals.check_model(args, model_config)
-    checkpoint.source_of(server_args).check(
-        checkpoint.build(checkpoint.backbone_of(args, model_config, ranks.planned(args), planning=True), model_config)
-    )
+    backbone = checkpoint.backbone_of(args, model_config, ranks.planned(args), planning=True)
+    try:
+        checkpoint.source_of(server_args).check(checkpoint.build(backbone, model_config))
+    except NoTowerError as error:
+        raise NoTowerError(f"{error} In SGLang, that is --language-model-only.") from None

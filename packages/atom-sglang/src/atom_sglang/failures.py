@@ -76,9 +76,9 @@ def before_sampling(
     """Judges what penalties, grammars, biases and custom processors have left."""
     logits = logits_output.next_token_logits
     sampling_info = compat.apply_custom_processors(sampler, logits, sampling_info)
-    peak = logits.amax(dim=-1)
-    logits_output.atom_faults.note(_Fault.ALL_BANNED, peak < _BANNED_BELOW, logits)
-    logits_output.atom_faults.note(_Fault.OVERFLOW, peak.isnan() | (peak > _OVERFLOW_ABOVE), logits)
+    row_max = logits.amax(dim=-1)
+    logits_output.atom_faults.note(_Fault.ALL_BANNED, row_max < _BANNED_BELOW, logits)
+    logits_output.atom_faults.note(_Fault.OVERFLOW, row_max.isnan() | (row_max > _OVERFLOW_ABOVE), logits)
     return original(sampler, logits_output, sampling_info, *args, **kwargs)
 
 

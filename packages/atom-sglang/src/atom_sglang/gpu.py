@@ -29,7 +29,8 @@ def take_over(args: Any) -> None:
         source = checkpoint.source_of(args)
         config = Config.read(source.folder(weights=False))
         refusals.check_architecture(config.architectures)
-        source.check(Backbone("sglang", None, groups=ranks.planned(args)).build(config, torch.bfloat16))
+        backbone = Backbone("sglang", None, groups=ranks.planned(args), images=not args.language_model_only)
+        source.check(backbone.build(config, torch.bfloat16))
     except (CheckpointError, UnsupportedError) as reason:
         if SERVING in os.environ:  # an earlier engine of this process has patched SGLang
             raise

@@ -28,7 +28,9 @@ class AtomLoader(BaseModelLoader):
 
         model_class, architecture = get_model_architecture(model_config)
         if not issubclass(model_class, AtomModel):
-            raise RuntimeError(f"{architecture} resolved to {model_class}, not to ATOM's model.")
+            raise RuntimeError(
+                f"{architecture} resolved to {model_class}, not to ATOM's model. Remove the plugin that replaced it."
+            )
         groups = ranks.running()
         on_cpu = device_config.device.type == "cpu"
         if on_cpu:

@@ -34,9 +34,16 @@ def apply() -> None:
     # It would put SGLang's own kernels for recurrent layers in front of the back end.
     setup = f"{_SRT}.model_executor.model_runner_components.attention_backend_setup"
     patching.wrap(f"{setup}:attn_backend_wrapper", _unwrapped)
+    _allow_text_alone()
     _check_requests()
     _fail_bad_rows()
     _isolate_requests()
+
+
+def _allow_text_alone() -> None:
+    """SGLang keeps --language-model-only for a list of its own models. Each of ATOM's runs without its tower."""
+    arguments, name = patching.locate(f"{_SRT}.server_args:ServerArgs.LANGUAGE_MODEL_ONLY_ARCHITECTURES")
+    setattr(arguments, name, tuple(sorted({*getattr(arguments, name), *registry.architectures()})))
 
 
 def _check_requests() -> None:

@@ -31,7 +31,7 @@ class AtomCpuPlatform(CpuSRTPlatform):
         from atom_sglang.model import AtomModel
 
         if not isinstance(model, AtomModel):
-            raise RuntimeError(f"SGLang loaded {type(model)}, not ATOM's model. Did a plugin replace it?")
+            raise RuntimeError(f"SGLang loaded {type(model)}, not ATOM's model. Remove the plugin that replaced it.")
 
     def get_default_attention_backend(self) -> str:
         return NAME

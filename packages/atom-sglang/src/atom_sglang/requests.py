@@ -65,6 +65,8 @@ async def generate(original: Any, manager: Any, obj: Any, *args: Any, **kwargs: 
     """Wraps the way in of every route and of `Engine`, before SGLang splits a request into its prompts."""
     try:
         _check_request(obj, manager.model_config.vocab_size)
+        if manager.mm_processor is None and _is_set(obj.image_data):
+            raise RequestError("ATOM is serving this model without images. Send only text, or serve a model that sees.")
         async with contextlib.aclosing(original(manager, obj, *args, **kwargs)) as outputs:
             async for output in outputs:
                 yield output
@@ -147,8 +149,6 @@ def _check_images(images: Any) -> None:
 
 def _check_image_marks(images: Sequence[Any], prompt: Sequence[int], processor: Any) -> None:
     """SGLang would answer without the images that have no place in the prompt."""
-    if processor is None:
-        raise RequestError("ATOM is serving this model without images. Send only text, or serve a model that sees.")
     marks = sum(token == processor.mm_tokens.image_token_id for token, _ in itertools.groupby(prompt))
     if marks < len(images):
         raise RequestError(

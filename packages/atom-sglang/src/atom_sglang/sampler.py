@@ -21,16 +21,16 @@ class AtomSampler(Sampler):
             # Every rank's generator has the same seed, so they agree on these.
             seeds = torch.randint(2**62, (len(probs),))
         tokens = []
-        options = (sampling_info.top_ks, sampling_info.top_ps, sampling_info.min_ps, seeds, positions)
-        for scores, (top_k, top_p, min_p, seed, position) in zip(
-            probs.log().numpy(), zip(*(option.tolist() for option in options), strict=False), strict=True
-        ):
-            if top_k == 1:  # which is how SGLang says greedy
+        top_ks = sampling_info.top_ks.tolist()
+        top_ps = sampling_info.top_ps.tolist()
+        min_ps = sampling_info.min_ps.tolist()
+        for row, scores in enumerate(probs.log().numpy()):
+            if top_ks[row] == 1:  # which is how SGLang says greedy
                 tokens.append(int(scores.argmax()))
                 continue
             # Unlike vLLM, SGLang measures top_p against the whole distribution, so that cut comes first.
-            sampling.keep_top_p(scores, top_p)
-            sampling.keep_top_k(scores, top_k)
-            sampling.keep_min_p(scores, min_p)
-            tokens.append(sampling.draw(scores, seed, position))
+            sampling.keep_top_p(scores, top_ps[row])
+            sampling.keep_top_k(scores, top_ks[row])
+            sampling.keep_min_p(scores, min_ps[row])
+            tokens.append(sampling.draw(scores, int(seeds[row]), int(positions[row])))
         return torch.tensor(tokens, dtype=torch.int32), None

@@ -1,0 +1,38 @@
+"""Checkpoints in the forms that transformers and trainers save them in."""
+
+import pytest
+
+from atom_core import CheckpointError
+from tests import checkpoints, images, reference
+from tests.sglang.engines import engine, generate, tokens_of
+from tests.sglang.test_models import PROMPTS
+from tests.sglang.test_plugin import run_python
+
+
+@pytest.mark.every_version
+@pytest.mark.parametrize("name", ["qwen3.5", pytest.param("qwen3.5-moe", marks=pytest.mark.slow)])
+def test_a_hybrid_that_was_saved_again_without_its_tower(tiny, tmp_path, name):
+    # In a process of its own, since SGLang registers its config classes with transformers.
+    load = f"transformers.AutoModelForCausalLM.from_pretrained({str(tiny(name))!r})"
+    run_python(f"import transformers; {load}.save_pretrained({str(tmp_path)!r})")
+    with engine(tmp_path) as llm:
+        assert tokens_of(generate(llm, PROMPTS, 8)) == reference.greedy(tiny(name), PROMPTS, 8)
+
+
+def test_a_base_model_in_shards_with_no_index(tiny, tmp_path):
+    checkpoints.random_model("llama-tied-biased").base_model.save_pretrained(tmp_path, max_shard_size="100KB")
+    (tmp_path / "model.safetensors.index.json").unlink()
+    with engine(tmp_path) as llm:
+        assert tokens_of(generate(llm, PROMPTS, 8)) == reference.greedy(tiny("llama-tied-biased"), PROMPTS, 8)
+
+
+@pytest.mark.every_version
+@pytest.mark.parametrize("name", ["qwen3.5", pytest.param("kimi-k2.5", marks=pytest.mark.slow)])
+def test_the_advice_for_a_lost_tower_works(tiny, tmp_path, name):
+    checkpoints.drop_tower(folder := checkpoints.copy(tiny(name), tmp_path))
+    with pytest.raises(CheckpointError, match=r"ATOM .*--language-model-only"), engine(folder):
+        pass
+    with engine(folder, language_model_only=True) as llm:
+        with pytest.raises(ValueError, match="ATOM is serving this model without images"):
+            llm.generate(input_ids=PROMPTS[1], image_data=images.url(images.PICTURES[0]))
+        assert tokens_of(generate(llm, PROMPTS, 8)) == reference.greedy(tiny(name), PROMPTS, 8)
