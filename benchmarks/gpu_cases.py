@@ -1,7 +1,9 @@
 """With the CPU's cases, these launch every Triton kernel at a released model's shapes."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -11,123 +13,209 @@ from atom_core.kernels.moe import Activation, Expert, Routing
 from benchmarks.cases import DTYPE, PAGE_SIZE, Call, Case, attention, cases, noise, paged_batch, rotation
 from benchmarks.frontier_cases import frontier_cases
 
+
+class _Format(NamedTuple):
+    encoding: Encoding
+    block_rows: int
+    block_columns: int
+    scale_dtype: torch.dtype
+
+
 _FORMATS = {
-    "FP8": (Encoding.FP8, 128, 128, torch.float32),
-    "MXFP4": (Encoding.FP4, 1, 32, torch.uint8),
-    "INT4": (Encoding.OFFSET_INT4, 1, 32, torch.bfloat16),
-    "INT8": (Encoding.OFFSET_INT8, 1, 32, torch.float16),
+    "FP8": _Format(Encoding.FP8, block_rows=128, block_columns=128, scale_dtype=torch.float32),
+    "MXFP4": _Format(Encoding.FP4, block_rows=1, block_columns=32, scale_dtype=torch.uint8),
+    "INT4": _Format(Encoding.OFFSET_INT4, block_rows=1, block_columns=32, scale_dtype=torch.bfloat16),
+    "INT8": _Format(Encoding.OFFSET_INT8, block_rows=1, block_columns=32, scale_dtype=torch.float16),
 }
-_GPT_OSS = Activation(1.702, 7.0, 1.0)
+_GPT_OSS_ACTIVATION = Activation(alpha=1.702, limit=7.0, up_offset=1.0)
+_DEEPSEEK_V3_ROUTING = Routing("sigmoid", scale=2.5, num_groups=8, topk_groups=4, best_per_group=2)
+_DEEPSEEK_V3_MLA = LatentShape(
+    num_heads=128, kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128
+)
+_LOCAL_EXPERTS = 32
 
 
-def _quantized(kind: str, rows: int, columns: int, bias: bool = False) -> Matrix:
-    encoding, down, across, dtype = _FORMATS[kind]
-    values = torch.randint(0x70, (rows, columns // encoding.values_per_byte), dtype=torch.uint8)
-    scales = torch.full((-(-rows // down), -(-columns // across)), 120 if dtype == torch.uint8 else 1e-3, dtype=dtype)
-    return Matrix(values, noise(rows) if bias else None, scales, None, encoding, columns, down, across)
+def _quantized(format_name: str, rows: int, columns: int, bias: bool = False) -> Matrix:
+    stored = _FORMATS[format_name]
+    num_blocks = (math.ceil(rows / stored.block_rows), math.ceil(columns / stored.block_columns))
+    scale = 120 if stored.scale_dtype == torch.uint8 else 1e-3
+    return Matrix(
+        weight=torch.randint(0x70, (rows, columns // stored.encoding.values_per_byte), dtype=torch.uint8),
+        bias=noise(rows) if bias else None,
+        scales=torch.full(num_blocks, scale, dtype=stored.scale_dtype),
+        encoding=stored.encoding,
+        columns=columns,
+        block_rows=stored.block_rows,
+        block_columns=stored.block_columns,
+    )
 
 
-def _product(kind: str, tokens: int, rows: int = 18432, columns: int = 7168) -> Case:
+def _product(format_name: str, num_tokens: int, rows: int = 18432, columns: int = 7168) -> Case:
     def calls(kernels: Kernels) -> list[Call]:
-        out = noise(tokens, rows)
-        x = noise(tokens, columns)
-        return [partial(kernels.linear, out, x, [_quantized(kind, rows, columns)]) for _ in range(6)]
+        out = noise(num_tokens, rows)
+        x = noise(num_tokens, columns)
+        return [partial(kernels.linear, out, x, [_quantized(format_name, rows, columns)]) for _ in range(6)]
 
-    size = rows * columns // _FORMATS[kind][0].values_per_byte
-    return Case(f"linear {rows} x {columns}, {kind}, batch {tokens}", size, 2 * tokens * rows * columns, calls)
+    return Case(
+        name=f"linear {rows} x {columns}, {format_name}, batch {num_tokens}",
+        bytes=rows * columns // _FORMATS[format_name].encoding.values_per_byte,
+        flops=2 * num_tokens * rows * columns,
+        calls=calls,
+    )
 
 
-def _experts(kind: str, routing: Routing, count: int, chosen: int, hidden: int, width: int, tokens: int) -> Case:
-    """One rank's 32 experts, all of which are chosen."""
-    biased = kind == "MXFP4"
+def _experts(
+    format_name: str,
+    routing: Routing,
+    num_tokens: int,
+    num_experts: int,
+    top_k: int,
+    hidden_size: int,
+    intermediate_size: int,
+) -> Case:
+    """One rank's experts, all of which are chosen."""
+    is_gpt_oss = format_name == "MXFP4"
+
+    def expert() -> Expert:
+        return Expert(
+            gate=_quantized(format_name, intermediate_size, hidden_size, bias=is_gpt_oss),
+            up=_quantized(format_name, intermediate_size, hidden_size, bias=is_gpt_oss),
+            down=_quantized(format_name, hidden_size, intermediate_size, bias=is_gpt_oss),
+        )
 
     def calls(kernels: Kernels) -> list[Call]:
-        sides = (width, hidden), (width, hidden), (hidden, width)
-        experts = [Expert(*(_quantized(kind, *side, biased) for side in sides)) for _ in range(32)]
-        activation = _GPT_OSS if biased else Activation()
-        out, x = noise(2, tokens, hidden)
-        table = kernels.expert_table(experts, torch.arange(32), activation)
-        ids = torch.empty(tokens, chosen, dtype=torch.int32)
-        weights = torch.empty(tokens, chosen)
-        even = (torch.arange(tokens * chosen, dtype=torch.int32) % 32).view(tokens, chosen)
-        logits = torch.randn(tokens, count)
-        bias = None if routing.scoring == "softmax" else torch.zeros(count)
+        experts = [expert() for _ in range(_LOCAL_EXPERTS)]
+        activation = _GPT_OSS_ACTIVATION if is_gpt_oss else Activation()
+        out, x = noise(2, num_tokens, hidden_size)
+        table = kernels.expert_table(experts, torch.arange(_LOCAL_EXPERTS), activation)
+        topk_ids = torch.empty(num_tokens, top_k, dtype=torch.int32)
+        topk_weights = torch.empty(num_tokens, top_k)
+        balanced_ids = (torch.arange(num_tokens * top_k, dtype=torch.int32) % _LOCAL_EXPERTS).view(num_tokens, top_k)
+        logits = torch.randn(num_tokens, num_experts)
+        bias = None if routing.scoring == "softmax" else torch.zeros(num_experts)
 
         def layer() -> None:
-            kernels.route(ids, weights, logits, bias, routing)
-            kernels.moe(out, x, even, weights, table, activation, x)
+            kernels.route(topk_ids, topk_weights, logits, bias, routing)
+            kernels.moe(out, x, balanced_ids, topk_weights, table, activation, shared=x)
 
         return [layer]
 
-    size = 3 * hidden * width
+    weights_per_expert = 3 * hidden_size * intermediate_size
     return Case(
-        f"MoE {width} x {hidden}, {kind}, batch {tokens}",
-        32 * size / _FORMATS[kind][0].values_per_byte,
-        2 * tokens * chosen * size,
-        calls,
+        name=f"MoE {intermediate_size} x {hidden_size}, {format_name}, batch {num_tokens}",
+        bytes=_LOCAL_EXPERTS * weights_per_expert / _FORMATS[format_name].encoding.values_per_byte,
+        flops=2 * num_tokens * top_k * weights_per_expert,
+        calls=calls,
     )
 
 
-def _latent(requests: int, queries: int, context: int) -> Case:
-    def calls(kernels: Kernels) -> list[Call]:
-        plan = kernels.latent_plan(LatentShape(128, 512, 128, 64, 128), PAGE_SIZE)
-        up = _quantized("FP8", 128 * 256, 512)
-        plan.update(paged_batch(requests, queries, context))
-        out = noise(requests * queries, 128, 128)
-        q = noise(requests * queries, 128, 192)
-        caches = rotation(requests * context // PAGE_SIZE, PAGE_SIZE, 1, 576)[:8]
-        return [partial(kernels.latent_attention, out, q, cache, up, plan, 0.07) for cache in caches]
+def _latent(num_requests: int, query_len: int, context_len: int) -> Case:
+    shape = _DEEPSEEK_V3_MLA
+    cache_dim = shape.kv_lora_rank + shape.qk_rope_head_dim
+    num_tokens = num_requests * query_len
 
-    pairs = 128 * requests * queries * (context - (queries - 1) / 2)
+    def calls(kernels: Kernels) -> list[Call]:
+        plan = kernels.latent_plan(shape, PAGE_SIZE)
+        kv_b_proj = _quantized("FP8", shape.num_heads * (shape.qk_nope_head_dim + shape.v_head_dim), shape.kv_lora_rank)
+        plan.update(paged_batch(num_requests, query_len, context_len))
+        out = noise(num_tokens, shape.num_heads, shape.v_head_dim)
+        queries = noise(num_tokens, shape.num_heads, shape.qk_nope_head_dim + shape.qk_rope_head_dim)
+        caches = rotation(num_requests * context_len // PAGE_SIZE, PAGE_SIZE, 1, cache_dim)[:8]
+        return [partial(kernels.latent_attention, out, queries, cache, kv_b_proj, plan, 0.07) for cache in caches]
+
+    num_scores = shape.num_heads * num_tokens * (context_len - (query_len - 1) / 2)
     return Case(
-        f"MLA V3, FP8, {requests} x {queries} after {context}",
-        requests * context * 576 * DTYPE.itemsize,
-        2 * 1088 * pairs,
-        calls,
+        name=f"MLA V3, FP8, {num_requests} x {query_len} after {context_len}",
+        bytes=num_requests * context_len * cache_dim * DTYPE.itemsize,
+        flops=2 * (cache_dim + shape.kv_lora_rank) * num_scores,
+        calls=calls,
     )
 
 
-def _windowed(requests: int, queries: int) -> Case:
+def _windowed(num_requests: int, query_len: int) -> Case:
+    """GPT-OSS's."""
+
     def calls(kernels: Kernels) -> list[Call]:
-        plan = kernels.attention_plan(64, 8, PAGE_SIZE, 128)
-        plan.update(paged_batch(requests, queries, 1024))
-        out, q = noise(2, requests * queries, 64, 64)
-        keys, values = noise(2, requests * 16, PAGE_SIZE, 8, 64)
-        return [partial(kernels.attention, out, q, keys, values, plan, 0.125, noise(64))]
+        plan = kernels.attention_plan(num_heads=64, num_kv_heads=8, page_size=PAGE_SIZE, window=128)
+        plan.update(paged_batch(num_requests, query_len, 1024))
+        out, queries = noise(2, num_requests * query_len, 64, 64)
+        keys, values = noise(2, num_requests * 16, PAGE_SIZE, 8, 64)
+        return [partial(kernels.attention, out, queries, keys, values, plan, scale=0.125, sinks=noise(64))]
 
-    name = f"attention with a window and sinks, {requests} x {queries}"
-    return Case(name, requests * (127 + queries) * 2048, 4 * requests * queries * 128 * 4096, calls)
+    return Case(
+        name=f"attention with a window and sinks, {num_requests} x {query_len}",
+        bytes=num_requests * (127 + query_len) * 2048,
+        flops=4 * num_requests * query_len * 128 * 4096,
+        calls=calls,
+    )
 
 
-def _others(tokens: int = 64) -> Iterator[Case]:
+def _one_call(name: str, make_call: Callable[[Kernels], Call], bytes: float = 0, flops: float = 0) -> Case:
+    return Case(name, bytes, flops, calls=lambda kernels: [make_call(kernels)])
+
+
+def _others(num_tokens: int = 64) -> Iterator[Case]:
     """DeepSeek-V4's, Qwen3-Next's and a vision tower's."""
 
-    def cache(kernels: Kernels, width: int, ratio: int = 1) -> Cached:
-        plan = kernels.attention_plan(1, 1, PAGE_SIZE, None)
-        plan.update(paged_batch(tokens, 1, 4096))
-        return Cached(noise(tokens * 4096 // PAGE_SIZE, PAGE_SIZE // ratio, 1, width), plan)
+    def cache(kernels: Kernels, head_dim: int, tokens_per_row: int = 1) -> Cached:
+        plan = kernels.attention_plan(num_heads=1, num_kv_heads=1, page_size=PAGE_SIZE, window=None)
+        plan.update(paged_batch(num_tokens, 1, 4096))
+        return Cached(noise(num_tokens * 4096 // PAGE_SIZE, PAGE_SIZE // tokens_per_row, 1, head_dim), plan)
 
-    def shared(kernels: Kernels) -> Call:
-        selected = torch.arange(0, 1024, 2, dtype=torch.int32).repeat(tokens, 1)
-        sources = (cache(kernels, 512), 128, cache(kernels, 512, 4), selected)
-        out, q = noise(2, tokens, 64, 512)
-        return partial(kernels.shared_key_attention, out, q, *sources, 0.04, noise(64))
-
-    def pooling(ratio: int, width: int, kernels: Kernels) -> Call:
-        values = cache(kernels, width)
-        return partial(kernels.compress_tokens, noise(tokens, 512), values, values.rows, noise(ratio, width))
-
-    def read(kernels: Kernels) -> Call:
-        weights = HyperConnectionWeights(torch.zeros(24), torch.ones(3), 1e-6, 1e-6, 20)
-        scores = torch.randn(tokens, 24)
+    def shared_keys(kernels: Kernels) -> Call:
+        out, queries = noise(2, num_tokens, 64, 512)
         return partial(
-            kernels.hc_pre, noise(tokens, 4096), torch.empty(tokens, 20), noise(tokens, 4, 4096), scores, weights
+            kernels.shared_key_attention,
+            out,
+            queries,
+            recent=cache(kernels, 512),
+            window=128,
+            compressed=cache(kernels, 512, tokens_per_row=4),
+            topk_indices=torch.arange(0, 1024, 2, dtype=torch.int32).repeat(num_tokens, 1),
+            scale=0.04,
+            sinks=noise(64),
         )
 
+    def pooling(kernels: Kernels, ratio: int, cache_dim: int) -> Call:
+        values = cache(kernels, cache_dim)
+        out = noise(num_tokens, 512)
+        return partial(kernels.compress_tokens, out, values, gates=values.rows, bias=noise(ratio, cache_dim))
+
+    def hc_pre(kernels: Kernels) -> Call:
+        weights = HyperConnectionWeights(
+            base=torch.zeros(24), scales=torch.ones(3), norm_epsilon=1e-6, epsilon=1e-6, sinkhorn_iters=20
+        )
+        return partial(
+            kernels.hc_pre,
+            out=noise(num_tokens, 4096),
+            mixing=torch.empty(num_tokens, 20),
+            residual=noise(num_tokens, 4, 4096),
+            logits=torch.randn(num_tokens, 24),
+            weights=weights,
+        )
+
+    def hc_post(kernels: Kernels) -> Call:
+        residual = noise(num_tokens, 4, 4096)
+        return partial(kernels.hc_post, residual, update=noise(num_tokens, 4096), mixing=torch.rand(num_tokens, 20) / 5)
+
     def convolution(kernels: Kernels) -> Call:
-        runs = torch.tensor([[i, 1, i, i] for i in range(tokens)])
-        history = torch.zeros(tokens, 3, 16, 256)
-        return partial(kernels.causal_conv, noise(tokens, 16, 256), noise(4, 16, 256), history, runs)
+        return partial(
+            kernels.causal_conv,
+            x=noise(num_tokens, 16, 256),
+            filters=noise(4, 16, 256),
+            conv_state=torch.zeros(num_tokens, 3, 16, 256),
+            segments=torch.tensor([[request, 1, request, request] for request in range(num_tokens)]),
+        )
+
+    def output_gate(kernels: Kernels) -> Call:
+        x, gate = noise(2, num_tokens, 16, 256)
+        return partial(kernels.sigmoid_gate, x, gate)
+
+    def rms_norm(kernels: Kernels) -> Call:
+        return partial(kernels.rms_norm, noise(num_tokens, 7168), noise(num_tokens, 7168), noise(7168), 1e-6)
+
+    def layer_norm(kernels: Kernels) -> Call:
+        return partial(kernels.layer_norm, noise(4096, 1152), noise(4096, 1152), noise(1152), noise(1152), 1e-6)
 
     def tower(kernels: Kernels) -> Call:
         out, queries, keys, values = noise(4, 4096, 16, 72)
@@ -136,52 +224,34 @@ def _others(tokens: int = 64) -> Iterator[Case]:
     def logits(kernels: Kernels) -> Call:
         return partial(kernels.linear, torch.empty(16, 129280), noise(16, 7168), [Matrix(noise(129280, 7168))])
 
-    ops: dict[str, tuple[float, float, Callable[[Kernels], Call]]] = {
-        "attention to shared keys": (tokens * 640 * 1024, tokens * 640 * 64 * 2048, shared),
-        "pooling runs of 4": (tokens * 8 * 2048, 0, partial(pooling, 4, 1024)),
-        "pooling runs of 128": (tokens * 128 * 2048, 0, partial(pooling, 128, 512)),
-        "reading streams": (tokens * 32768, 0, read),
-        "updating streams": (
-            tokens * 40960,
-            0,
-            lambda k: partial(k.hc_post, noise(tokens, 4, 4096), noise(tokens, 4096), torch.rand(tokens, 20) / 5),
-        ),
-        "convolution": (tokens * 57344, 0, convolution),
-        "output gate": (tokens * 16384, 0, lambda k: partial(k.sigmoid_gate, *noise(2, tokens, 16, 256))),
-        "norm of 7168": (
-            tokens * 14336,
-            0,
-            lambda k: partial(k.rms_norm, noise(tokens, 7168), noise(tokens, 7168), noise(7168), 1e-6),
-        ),
-        "layer norm": (
-            4096 * 2304,
-            0,
-            lambda k: partial(k.layer_norm, noise(4096, 1152), noise(4096, 1152), noise(1152), noise(1152), 1e-6),
-        ),
-        "attention in a tower": (
-            0,
-            4 * 4096**2 * 1152,
-            tower,
-        ),
-        "logits, batch 16": (129280 * 14336, 32 * 129280 * 7168, logits),
-    }
-    for name, (size, flops, call) in ops.items():
-        yield Case(name, size, flops, partial(_alone, call))
-
-
-def _alone(call: Callable[[Kernels], Call], kernels: Kernels) -> list[Call]:
-    return [call(kernels)]
+    num_keys = num_tokens * 640
+    yield _one_call("attention to shared keys", shared_keys, bytes=num_keys * 1024, flops=num_keys * 64 * 2048)
+    yield _one_call("pooling blocks of 4", partial(pooling, ratio=4, cache_dim=1024), bytes=num_tokens * 8 * 2048)
+    yield _one_call("pooling blocks of 128", partial(pooling, ratio=128, cache_dim=512), bytes=num_tokens * 128 * 2048)
+    yield _one_call("hyper-connections, pre", hc_pre, bytes=num_tokens * 32768)
+    yield _one_call("hyper-connections, post", hc_post, bytes=num_tokens * 40960)
+    yield _one_call("convolution", convolution, bytes=num_tokens * 57344)
+    yield _one_call("output gate", output_gate, bytes=num_tokens * 16384)
+    yield _one_call("norm of 7168", rms_norm, bytes=num_tokens * 14336)
+    yield _one_call("layer norm", layer_norm, bytes=4096 * 2304)
+    yield _one_call("attention in a tower", tower, flops=4 * 4096**2 * 1152)
+    yield _one_call("logits, batch 16", logits, bytes=129280 * 14336, flops=32 * 129280 * 7168)
 
 
 def gpu_cases() -> Iterator[Case]:
+    """Every case that `benchmarks.gpu_kernels` times, and that the tests compile."""
     yield from (case for case in cases() if "without projections" not in case.name)
     yield from frontier_cases()
-    yield from (_product(kind, tokens) for kind in _FORMATS for tokens in (1, 512))
-    for tokens in (8, 512):
-        yield _experts("FP8", Routing("sigmoid", True, 2.5, 8, 4, 2), 256, 8, 7168, 2048, tokens)
-        yield _experts("INT4", Routing("sqrtsoftplus"), 384, 8, 7168, 2048, tokens)
-        yield _experts("MXFP4", Routing(), 32, 4, 2880, 2880, tokens)
-    for requests, queries in ((64, 1), (1, 1024)):
-        yield from (_latent(requests, queries, 4096), _windowed(requests, queries))
-        yield attention(16, 2, 256, requests, queries, 4096)
+    yield from (_product(format_name, num_tokens) for format_name in _FORMATS for num_tokens in (1, 512))
+    for num_tokens in (8, 512):
+        wide_experts = partial(_experts, num_tokens=num_tokens, top_k=8, hidden_size=7168, intermediate_size=2048)
+        yield wide_experts("FP8", _DEEPSEEK_V3_ROUTING, num_experts=256)
+        yield wide_experts("INT4", Routing("sqrtsoftplus"), num_experts=384)
+        yield _experts(
+            "MXFP4", Routing(), num_tokens, num_experts=32, top_k=4, hidden_size=2880, intermediate_size=2880
+        )
+    for num_requests, query_len in ((64, 1), (1, 1024)):
+        yield _latent(num_requests, query_len, context_len=4096)
+        yield _windowed(num_requests, query_len)
+        yield attention(16, 2, 256, num_requests, query_len, 4096)
     yield from _others()

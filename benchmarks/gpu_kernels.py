@@ -20,6 +20,7 @@ def seconds(run: Callable[[], object]) -> float:
 
 
 def measure_limits() -> Limits:
+    """The bandwidth of a large sum, and the arithmetic of a large product, both in torch."""
     large = torch.ones(1 << 29, dtype=torch.float32)
     square = torch.randn(8192, 8192, dtype=DTYPE)
     return Limits(large.nbytes / seconds(large.sum), 2 * len(square) ** 3 / seconds(lambda: square @ square))
@@ -27,6 +28,7 @@ def measure_limits() -> Limits:
 
 @torch.inference_mode()
 def main() -> None:
+    """Print a table with a row for each case."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="run the cases whose name matches this pattern")
     only = parser.parse_args().only
@@ -40,9 +42,9 @@ def main() -> None:
         print("| Kernel | Time, µs | Share of limit |\n|---|--:|---|")
         for case in cases:
             calls = case.calls(kernels)
-            each = seconds(run_all(calls)) / len(calls)
+            per_call = seconds(run_all(calls)) / len(calls)
             fastest, bound = limits.fastest(case.bytes, case.flops)
-            print(f"| {case.name} | {each * 1e6:.1f} | {fastest / each:.0%} of {bound} |", flush=True)
+            print(f"| {case.name} | {per_call * 1e6:.1f} | {fastest / per_call:.0%} of {bound} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from benchmarks.workload import COLUMNS, Rates
 
 
 def main() -> None:
+    """Print a table for each model, with the best of four measurements in each cell."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=[*MODELS, "MLA"], help="these, or folders")
     parser.add_argument("--sglang", type=Path, help="the Python of an environment with atom-sglang")
@@ -17,9 +18,12 @@ def main() -> None:
         folder = Path(name) if Path(name).is_dir() else checkpoint(name)
         print(f"\n| {name} | {' | '.join(COLUMNS)} |\n|---|--:|--:|--:|")
         for host, python in (("vllm", Path(sys.executable)), ("sglang", arguments.sglang)):
-            for label, ours in ((f"ATOM in {host}", "1"), (f"{host}'s own model", "0")) if python else ():
-                with host_process(host, python, folder, ATOM_GPU=ours) as measure:
-                    print_row(label, Rates(*map(max, *(measure(False) for _ in range(4)))))
+            if python is None:
+                continue
+            for label, atom_gpu in ((f"ATOM in {host}", "1"), (f"{host}'s own model", "0")):
+                with host_process(host, python, folder, ATOM_GPU=atom_gpu) as measure:
+                    measurements = [measure(False) for _ in range(4)]
+                    print_row(label, Rates(*map(max, *measurements)))
 
 
 if __name__ == "__main__":

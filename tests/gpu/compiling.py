@@ -31,7 +31,7 @@ class Compiler(Launcher):
     def launch(self, kernel, grid, arguments, options):
         backend = make_backend(self.gpu)
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-        bound, specialization, others = bind(*arguments, **options)
+        bound, specialization, others = bind(**arguments, **options)
         if (key := repr((kernel, specialization, options))) in self.done:
             return
         self.done.add(key)

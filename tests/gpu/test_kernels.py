@@ -72,15 +72,15 @@ def test_row_ops(compare, dtype, most):
         )
         weight = strided(shape[2])
         bias = strided(shape[2], dtype=dtype)
-        angles = strided(shape[0], 2, shape[2] // 3)
+        cos_sin = strided(shape[0], 2, shape[2] // 3)
         kernels.rms_norm(added, x, weight, 1e-2, residual, 0.7)
         kernels.rms_norm(normed[:, 0], normed[:, 0], bias, 1e-5)
         kernels.layer_norm(layered, x, weight, bias, 1e-2)
         kernels.sigmoid_gate(gated, x)
         kernels.sigmoid_gate(opened, x[..., :1])
         kernels.gated_silu(capped, x, capped, 0.5)
-        kernels.rope(turned, angles, interleaved=True)
-        kernels.rope(x, angles)
+        kernels.rope(turned, cos_sin, interleaved=True)
+        kernels.rope(x, cos_sin)
         return x, residual, added, normed, layered, gated, opened, capped, turned
 
     compare(case, dtype)
@@ -129,18 +129,20 @@ def test_full_attention(compare, dtype):
 
 
 @steps
-@pytest.mark.parametrize(("selects", "stored"), [(0, Encoding.FP8), (70, None)])
-def test_latent_attention(compare, dtype, requests, selects, stored):
+@pytest.mark.parametrize(("index_topk", "stored"), [(0, Encoding.FP8), (70, None)])
+def test_latent_attention(compare, dtype, requests, index_topk, stored):
     def case(kernels, draw):
         shape = heads, rank, nope, rope, value = LatentShape(
             draw(1, 18), draw(30, 70), draw(8, 40), draw(2, 20), draw(8, 30)
         )
-        plan = kernels.latent_plan(shape, 5, selects)
+        plan = kernels.latent_plan(shape, 5, index_topk)
         tokens, cache = cached(kernels, requests, plan, 5, 1, rank + rope, dtype)
         up = random_matrix(heads * (nope + value), rank, stored or dtype)
         out = strided(tokens, heads, value, dtype=dtype)
-        selected = selection(requests, selects) if selects else None
-        kernels.latent_attention(out, strided(tokens, heads, nope + rope, dtype=dtype), cache, up, plan, 0.1, selected)
+        topk_indices = selection(requests, index_topk) if index_topk else None
+        kernels.latent_attention(
+            out, strided(tokens, heads, nope + rope, dtype=dtype), cache, up, plan, 0.1, topk_indices
+        )
         return [out]
 
     compare(case, dtype, 6)
@@ -155,31 +157,31 @@ def test_indexer_topk(compare, dtype, requests, most, ratio):
         width = draw(1, 20)
         plan = kernels.attention_plan(1, 1, 64, None)
         tokens, keys = cached(kernels, requests, plan, 64, 1, width, dtype, ratio=ratio)
-        selected = torch.zeros(tokens, most, dtype=torch.int32)
+        topk_indices = torch.zeros(tokens, most, dtype=torch.int32)
         queries = strided(tokens, heads, width, dtype=dtype).round_()
         weights = strided(tokens, heads).round_()
-        kernels.indexer_topk(selected, queries, weights, Cached(keys.round_(), plan))
-        return [selected]
+        kernels.indexer_topk(topk_indices, queries, weights, Cached(keys.round_(), plan))
+        return [topk_indices]
 
     compare(case)
 
 
-@pytest.mark.parametrize(("ratio", "selects"), [(0, 0), (8, 0), (4, 6)])
-def test_shared_keys_and_pooling(compare, dtype, ratio, selects):
+@pytest.mark.parametrize(("ratio", "index_topk"), [(0, 0), (8, 0), (4, 6)])
+def test_shared_keys_and_pooling(compare, dtype, ratio, index_topk):
     def case(kernels, draw):
         heads = draw(1, 20)
         width = draw(8, 40)
-        runs = 1 + bool(selects)
+        pooled_blocks = 1 + bool(index_topk)
         near, far = (kernels.attention_plan(1, 1, size, window) for size, window in ((3, 11), (16, None)))
-        tokens, recent, gates = cached(kernels, PREFILL, near, 3, 1, runs * width, dtype, 11, count=2)
-        older = Cached(cached(kernels, PREFILL, far, 16, 1, width, dtype, ratio=ratio)[1], far) if ratio else None
+        tokens, recent, gates = cached(kernels, PREFILL, near, 3, 1, pooled_blocks * width, dtype, 11, count=2)
+        compressed = Cached(cached(kernels, PREFILL, far, 16, 1, width, dtype, ratio=ratio)[1], far) if ratio else None
         out, queries = (strided(tokens, heads, width, dtype=dtype) for _ in range(2))
-        selected = selection(PREFILL, selects, ratio) if selects else None
+        topk_indices = selection(PREFILL, index_topk, ratio) if index_topk else None
         kernels.shared_key_attention(
-            out, queries, Cached(recent[..., :width], near), 9, older, selected, 0.2, strided(heads)
+            out, queries, Cached(recent[..., :width], near), 9, compressed, topk_indices, 0.2, strided(heads)
         )
         pooled = strided(tokens, width, dtype=dtype)
-        kernels.compress_tokens(pooled, Cached(recent, near), gates, strided(ratio or 3, runs * width))
+        kernels.compress_tokens(pooled, Cached(recent, near), gates, strided(ratio or 3, pooled_blocks * width))
         return out, pooled
 
     compare(case, dtype, 3)
@@ -243,41 +245,47 @@ def test_delta_net(compare, dtype, lengths):
     """A new request in a slot full of NaN, one that goes on in place, one that moves, and one that keeps no state."""
 
     def case(kernels, draw):
-        depth = draw(4, 40)
+        k_head_dim = draw(4, 40)
         width = draw(4, 40)
-        taps = draw(2, 5)
+        kernel_size = draw(2, 5)
         tokens = sum(lengths)
         slots = [(-1, 0), (1, 1), (2, 3), (2, -1)]
-        runs = torch.tensor([[sum(lengths[:i]), length, *slots[i]] for i, length in enumerate(lengths)] + [[0] * 4])
-        history = strided(4, taps - 1, 2, width)
-        memory = strided(4, 4, depth, width)
-        history[0] = memory[0] = torch.nan
+        segments = torch.tensor([[sum(lengths[:i]), length, *slots[i]] for i, length in enumerate(lengths)] + [[0] * 4])
+        conv_state = strided(4, kernel_size - 1, 2, width)
+        recurrent_state = strided(4, 4, k_head_dim, width)
+        conv_state[0] = recurrent_state[0] = torch.nan
         x = strided(tokens, 2, width, dtype=dtype)
         out = strided(tokens, 4, width, dtype=dtype)
-        kernels.causal_conv(x, strided(taps, 2, width, dtype=dtype), history, runs)
-        queries, keys = (strided(tokens, 2, depth, dtype=dtype) for _ in range(2))
+        kernels.causal_conv(x, strided(kernel_size, 2, width, dtype=dtype), conv_state, segments)
+        queries, keys = (strided(tokens, 2, k_head_dim, dtype=dtype) for _ in range(2))
         gates = DeltaGates(*(strided(tokens, 2, 2, dtype=dtype) for _ in range(2)), strided(4) - 2, strided(4))
-        kernels.delta_rule(out, queries, keys, strided(tokens, 2, 2, width, dtype=dtype), gates, memory, runs)
-        return x, history, out, memory
+        kernels.delta_rule(
+            out, queries, keys, strided(tokens, 2, 2, width, dtype=dtype), gates, recurrent_state, segments
+        )
+        return x, conv_state, out, recurrent_state
 
     compare(case, dtype)
 
 
-@pytest.mark.parametrize("lanes", [3, 4])
-def test_hyper_connections(compare, dtype, lanes):
+@pytest.mark.parametrize("hc_mult", [3, 4])
+def test_hyper_connections(compare, dtype, hc_mult):
     def case(kernels, draw):
         width = draw(8, 1500)
-        count = lanes * (lanes + 2)
-        streams = strided(3, lanes, width, dtype=dtype)
-        mixing = strided(3, lanes * (lanes + 1))
+        count = hc_mult * (hc_mult + 2)
+        residual = strided(3, hc_mult, width, dtype=dtype)
+        mixing = strided(3, hc_mult * (hc_mult + 1))
         out, last, update = (strided(3, width, dtype=dtype) for _ in range(3))
         kernels.hc_pre(
-            out, mixing, streams, strided(3, count), HyperConnectionWeights(strided(count), strided(3), 1e-3, 1e-4, 5)
+            out, mixing, residual, strided(3, count), HyperConnectionWeights(strided(count), strided(3), 1e-3, 1e-4, 5)
         )
         kernels.hc_pre(
-            last, None, streams, strided(3, lanes), HyperConnectionWeights(strided(lanes), strided(1), 1e-3, 1e-4, 5)
+            last,
+            None,
+            residual,
+            strided(3, hc_mult),
+            HyperConnectionWeights(strided(hc_mult), strided(1), 1e-3, 1e-4, 5),
         )
-        kernels.hc_post(streams, update, mixing)
-        return out, last, mixing, streams
+        kernels.hc_post(residual, update, mixing)
+        return out, last, mixing, residual
 
     compare(case, dtype)

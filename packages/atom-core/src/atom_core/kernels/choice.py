@@ -16,6 +16,7 @@ _SMALLEST = Capacity()
 
 
 def choose_kernels(device: torch.device, dtype: torch.dtype, capacity: Capacity = _SMALLEST) -> Kernels:
+    """The fastest back end for the device, or the one that ATOM_KERNELS forces. Only an unforced one falls back."""
     if dtype not in FLOAT_DTYPES:
         raise ValueError(f"ATOM does not support the dtype {dtype}. Use float32, bfloat16 or float16.")
     settings = Settings.from_environment()
@@ -33,6 +34,7 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, capacity: Capacity 
 
 
 def _for_gpu(device: torch.device, dtype: torch.dtype, capacity: Capacity, forced: str | None) -> Kernels:
+    """AITER on AMD, and then Triton, behind the self-check."""
     try:
         from atom_core.kernels.aiter.backend import AiterKernels
         from atom_core.kernels.checked.backend import CheckedKernels

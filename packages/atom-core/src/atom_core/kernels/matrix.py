@@ -7,7 +7,6 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-
 NumberFormat = Literal["plain", "signed", "unsigned", "e4m3", "e2m1"]
 """How a code is read: as a float of the tensor's own dtype, as an integer, or as a small float."""
 

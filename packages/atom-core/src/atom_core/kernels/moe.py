@@ -36,6 +36,8 @@ class Activation:
 
 
 class Expert(NamedTuple):
+    """A gated MLP: down(activation(gate(x), up(x)))."""
+
     gate: Matrix
     up: Matrix
     down: Matrix

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from atom_core.kernels.interface import Kernels
 
-_MOST_SHAPES = 64
+_MAX_SHAPES = 64
 
 
 @dataclass(frozen=True)
@@ -18,34 +18,37 @@ class _Recording:
 
 
 class Replays:
+    """A recording for each of the latest shapes of step, or None for one that has come only once."""
+
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
-        self._seen: OrderedDict[Hashable, _Recording | None] = OrderedDict()
-        self._possible = True
+        self._recordings: OrderedDict[Hashable, _Recording | None] = OrderedDict()
+        self._can_record = True
 
     def run(self, shape: Hashable, ops: Callable[[], Tensor]) -> Tensor:
         """The result of `ops`. Calls with an equal `shape` must run the same ops on the same buffers."""
-        if not self._possible:
+        if not self._can_record:
             return ops()
-        if shape not in self._seen:
+        if shape not in self._recordings:
             # Most prompt lengths never come again, so recording waits for the second time.
-            self._seen[shape] = None
-            if len(self._seen) > _MOST_SHAPES:
-                self._seen.popitem(last=False)
+            self._recordings[shape] = None
+            if len(self._recordings) > _MAX_SHAPES:
+                self._recordings.popitem(last=False)
             return ops()
 
-        self._seen.move_to_end(shape)
-        if recording := self._seen[shape]:
+        self._recordings.move_to_end(shape)
+        if recording := self._recordings[shape]:
             recording.replay()
             return recording.output
 
         outputs: list[Tensor] = []
         replay = self._kernels.record(lambda: outputs.append(ops()))
         if replay is None:
-            self._possible = False
+            self._can_record = False
         else:
-            self._seen[shape] = _Recording(replay, outputs[0])
+            self._recordings[shape] = _Recording(replay, outputs[0])
         return outputs[0]
 
     def clear(self) -> None:
-        self._seen.clear()
+        """Forget every recording, as is needed when a buffer that they use has moved."""
+        self._recordings.clear()

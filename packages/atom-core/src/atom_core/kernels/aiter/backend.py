@@ -1,5 +1,7 @@
+"""The ops on AITER. Each may be called only with arguments that pass its rule in shapes.py."""
+
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, assert_never
 
 import torch
 from torch import Tensor
@@ -8,18 +10,25 @@ from atom_core import machine
 from atom_core.errors import UnavailableError
 from atom_core.kernels.aiter import library, shapes
 from atom_core.kernels.aiter.plans import PagedPlan, PersistentLatentPlan
-from atom_core.kernels.aiter.weights import AiterExperts, is_block_fp8, native_fp8
+from atom_core.kernels.aiter.weights import AiterExperts, Fp8Weight, WeightForm, native_fp8, weight_form
 from atom_core.kernels.interface import LatentShape
 from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
 from atom_core.kernels.reference.moe import is_routable
-from atom_core.kernels.triton.backend import TritonKernels
-from atom_core.kernels.triton.common import blocks
+from atom_core.kernels.triton.backend import TritonKernels, split_by_matrix
+from atom_core.kernels.triton.common import cdiv
 from atom_core.kernels.triton.plan import TritonPlan
 from atom_core.runtime.step import CachePlan
 
-_PARTITION = 256
-_VARLEN_PAGE = 128
+_PARTITION_SIZE = 256
+"""AITER's paged decode splits a context into partitions of this many keys."""
+_VARLEN_PAGE_UNIT = 128
+"""Its FlashAttention takes page sizes that are a multiple of this."""
+
+
+def _weight_key(matrix: Matrix) -> tuple[int, int]:
+    """Tells a matrix from others, and from a view of its first rows."""
+    return matrix.weight.data_ptr(), len(matrix.weight)
 
 
 class AiterKernels(TritonKernels):
@@ -29,41 +38,46 @@ class AiterKernels(TritonKernels):
 
     def __init__(self, triton: TritonKernels, dtype: torch.dtype) -> None:
         super().__init__(triton.launch.device, triton.capacity, triton.launch)
-        if dtype not in shapes.HALVES:
+        if dtype not in shapes.DTYPES:
             raise UnavailableError(f"AITER does not take {dtype}")
         self._aiter = library.load(self.launch.target.name)
         self._dtype = dtype
-        self._fp8: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
-        self._one = torch.ones(1, device=self.launch.device)
+        self._fp8_weights: dict[tuple[int, int], Fp8Weight] = {}
+        self._unit_scale = torch.ones(1, device=self.launch.device)
 
     def describe(self) -> str:
         return f"aiter {machine.version_of('amd-aiter')}"
 
     def takes(self, op: str, *arguments: Any) -> bool:
         if op == "expert_table":
-            return shapes.experts(arguments[0], arguments[2], self._dtype)
+            experts, _, activation = arguments
+            return shapes.expert_table(experts, activation, self._dtype)
         return op in shapes.RULES and shapes.RULES[op](*arguments)
 
     def rounds_inputs(self, matrices: Sequence[Matrix]) -> bool:
         return any(matrix.encoding is Encoding.FP8 for matrix in matrices)
 
     def prepare(self, matrix: Matrix) -> None:
-        if is_block_fp8(matrix):
-            self._fp8[matrix.weight.data_ptr(), len(matrix.weight)] = native_fp8(self._aiter, matrix)
+        if weight_form(matrix) is WeightForm.BLOCK_FP8:
+            self._fp8_weights[_weight_key(matrix)] = native_fp8(self._aiter, matrix)
 
     def linear(self, out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> None:
         aiter = self._aiter
         x = x.contiguous()
         if self.rounds_inputs(matrices):
-            rounded, x_scales = aiter.get_hip_quant(aiter.QuantType.per_1x128)(
-                x, quant_dtype=aiter.dtypes.fp8, transpose_scale=False
-            )
-        for part, matrix in zip(out.split_with_sizes([len(one.weight) for one in matrices], 1), matrices, strict=True):
-            if matrix.encoding is Encoding.FP8:
-                weight, scales = self._fp8[matrix.weight.data_ptr(), len(matrix.weight)]
-                part.copy_(aiter.gemm_a8w8_blockscale(rounded, weight, x_scales, scales, dtype=out.dtype))
-            else:
-                part.copy_(aiter.tuned_gemm.tgemm.mm(x, matrix.weight, bias=matrix.bias, otype=out.dtype))
+            quantize = aiter.get_hip_quant(aiter.QuantType.per_1x128)
+            x_fp8, x_scales = quantize(x, quant_dtype=aiter.dtypes.fp8, transpose_scale=False)
+        for part, matrix in split_by_matrix(out, matrices):
+            match form := weight_form(matrix):
+                case WeightForm.BLOCK_FP8:
+                    fp8 = self._fp8_weights[_weight_key(matrix)]
+                    part.copy_(aiter.gemm_a8w8_blockscale(x_fp8, fp8.values, x_scales, fp8.scales, dtype=out.dtype))
+                case WeightForm.PLAIN:
+                    part.copy_(aiter.tuned_gemm.tgemm.mm(x, matrix.weight, bias=matrix.bias, otype=out.dtype))
+                case None:
+                    raise ValueError(f"AITER does not take this matrix of {matrix.encoding.name}.")
+                case _:
+                    assert_never(form)
 
     def rms_norm(
         self,
@@ -79,16 +93,19 @@ class AiterKernels(TritonKernels):
         else:
             self._aiter.rmsnorm2d_fwd_with_add(out, x.contiguous(), residual, residual, weight, epsilon)
 
-    def rope(self, x: Tensor, angles: Tensor, interleaved: bool = False) -> None:
-        """The step's angles stand for AITER's table, with one row for each token."""
-        cosines, sines = angles.transpose(0, 1).to(x.dtype, memory_format=torch.contiguous_format)[:, :, None, None]
-        rotating = x[None, ..., : 2 * angles.shape[-1]]
-        rows = torch.arange(len(x), device=x.device)[None]
-        self._aiter.rope_cached_positions_fwd_inplace(rotating, cosines, sines, rows, int(interleaved), True, False)
+    def rope(self, x: Tensor, cos_sin: Tensor, interleaved: bool = False) -> None:
+        """`cos_sin` stands for AITER's table, with one row for each token."""
+        table = cos_sin.transpose(0, 1).to(x.dtype, memory_format=torch.contiguous_format)
+        cos, sin = table[:, :, None, None]
+        rotary = x[None, ..., : 2 * cos_sin.shape[-1]]
+        table_rows = torch.arange(len(x), device=x.device)[None]
+        self._aiter.rope_cached_positions_fwd_inplace(
+            rotary, cos, sin, table_rows, rotate_style=int(interleaved), reuse_freqs_front_part=True, nope_first=False
+        )
 
-    def attention_plan(self, query_heads: int, kv_heads: int, page_size: int, window: int | None) -> CachePlan:
-        kind = TritonPlan if window or query_heads == 1 else PagedPlan
-        return kind(self.launch, self.capacity, query_heads, kv_heads, page_size, window)
+    def attention_plan(self, num_heads: int, num_kv_heads: int, page_size: int, window: int | None) -> CachePlan:
+        plan_class = TritonPlan if window or num_heads == 1 else PagedPlan
+        return plan_class(self.launch, self.capacity, num_heads, num_kv_heads, page_size, window)
 
     def attention(
         self,
@@ -101,103 +118,169 @@ class AiterKernels(TritonKernels):
         sinks: Tensor | None = None,
     ) -> None:
         assert isinstance(plan, PagedPlan)
-        aiter = self._aiter
-        tokens, heads, width = out.shape
-        queries = queries.contiguous()
-        if plan.use().decoding:
-            longest = plan.token_tables.shape[1] * plan.page_size
-            size = tokens * heads * blocks(longest, _PARTITION) * (width * out.itemsize + 8)
-            workspace = self.launch.scratch("partitions", size, dtype=torch.uint8)
-            requests = plan.token_tables[:tokens], plan.counting[: tokens + 1], plan.lengths[:tokens], longest
-            options = None, "auto", "NHD", 0.0, self._one, self._one
-            aiter.paged_attention_v1(out, workspace, queries, keys, values, scale, *requests, *options)
-        else:
-            starts = plan.query_starts
-            table = plan.request_tables
-            longest = plan.request_tables.shape[1] * plan.page_size
-            if plan.page_size % _VARLEN_PAGE == 0:
-                named = {"softmax_scale": scale, "causal": True, "block_table": table, "out": out}
-                aiter.flash_attn_varlen_func(queries, keys, values, starts, plan.key_starts, tokens, longest, **named)
-            else:
-                mixed = aiter.ops.triton.attention.unified_attention.unified_attention
-                sizes = starts, tokens, plan.context_lens, longest
-                mixed(queries, keys, values, out, *sizes, scale, True, (-1, -1), table, 0, None, None, None)
-        out.masked_fill_(plan.is_padding[:tokens], 0)
+        plan.note_use()
+        attend = self._decode if plan.is_decode else self._prefill
+        attend(out, queries.contiguous(), keys, values, plan, scale)
+        out.masked_fill_(plan.is_padding[: len(out)], 0)
+
+    def _decode(
+        self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, plan: PagedPlan, scale: float
+    ) -> None:
+        num_tokens, num_heads, head_dim = out.shape
+        max_context = plan.decode_page_table.shape[1] * plan.page_size
+        num_partitions = num_tokens * num_heads * cdiv(max_context, _PARTITION_SIZE)
+        partition_bytes = head_dim * out.itemsize + 8  # a partial result, and its maximum and sum in float32
+        self._aiter.paged_attention_v1(
+            out=out,
+            workspace_buffer=self.launch.scratch("partitions", num_partitions * partition_bytes, dtype=torch.uint8),
+            query=queries,
+            key_cache=keys,
+            value_cache=values,
+            scale=scale,
+            block_tables=plan.decode_page_table[:num_tokens],
+            cu_query_lens=plan.decode_query_starts[: num_tokens + 1],
+            context_lens=plan.decode_context_lens[:num_tokens],
+            max_context_len=max_context,
+            alibi_slopes=None,
+            kv_cache_dtype="auto",
+            kv_cache_layout="NHD",
+            logits_soft_cap=0.0,
+            k_scale=self._unit_scale,
+            v_scale=self._unit_scale,
+        )
+
+    def _prefill(
+        self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, plan: PagedPlan, scale: float
+    ) -> None:
+        max_context = plan.prefill_page_table.shape[1] * plan.page_size
+        if plan.page_size % _VARLEN_PAGE_UNIT == 0:
+            self._aiter.flash_attn_varlen_func(
+                queries,
+                keys,
+                values,
+                cu_seqlens_q=plan.query_starts,
+                cu_seqlens_k=plan.key_starts,
+                max_seqlen_q=len(out),
+                max_seqlen_k=max_context,
+                softmax_scale=scale,
+                causal=True,
+                block_table=plan.prefill_page_table,
+                out=out,
+            )
+            return
+        self._aiter.ops.triton.attention.unified_attention.unified_attention(
+            queries,
+            keys,
+            values,
+            out,
+            cu_seqlens_q=plan.query_starts,
+            max_seqlen_q=len(out),
+            seqused_k=plan.context_lens,
+            max_seqlen_k=max_context,
+            softmax_scale=scale,
+            causal=True,
+            window_size=(-1, -1),
+            block_table=plan.prefill_page_table,
+            softcap=0,
+            q_descale=None,
+            k_descale=None,
+            v_descale=None,
+        )
 
     def full_attention(self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> None:
-        counts = len(queries), len(keys)
-        starts = (torch.arange(2, dtype=torch.int32, device=out.device) * count for count in counts)
-        out.copy_(self._aiter.flash_attn_varlen_func(queries, keys, values, *starts, *counts, softmax_scale=scale))
-
-    def latent_plan(self, shape: LatentShape, page_size: int, selects: int = 0) -> CachePlan:
-        if (
-            selects
-            or (shape.kv_lora_rank, shape.qk_rope_head_dim, self._dtype) != (512, 64, torch.bfloat16)
-            or shape.num_heads not in range(16, 129, 16)
-        ):
-            return super().latent_plan(shape, page_size, selects)
-        return PersistentLatentPlan(
-            self._aiter, self._dtype, self.launch, self.capacity, shape.num_heads, 1, page_size, None, True
+        zero_and_one = torch.arange(2, dtype=torch.int32, device=out.device)
+        attended = self._aiter.flash_attn_varlen_func(
+            queries,
+            keys,
+            values,
+            cu_seqlens_q=zero_and_one * len(queries),
+            cu_seqlens_k=zero_and_one * len(keys),
+            max_seqlen_q=len(queries),
+            max_seqlen_k=len(keys),
+            softmax_scale=scale,
         )
+        out.copy_(attended)
+
+    def latent_plan(self, shape: LatentShape, page_size: int, index_topk: int = 0) -> CachePlan:
+        if not shapes.persistent_mla(shape, index_topk, self._dtype):
+            return super().latent_plan(shape, page_size, index_topk)
+        return PersistentLatentPlan(self._aiter, self._dtype, self.launch, self.capacity, shape.num_heads, page_size)
 
     def _attend_to_latents(
-        self, out: Tensor, queries: Tensor, cache: Tensor, plan: TritonPlan, scale: float, selected: Tensor | None
+        self, out: Tensor, queries: Tensor, cache: Tensor, plan: TritonPlan, scale: float, topk_indices: Tensor | None
     ) -> None:
         assert isinstance(plan, PersistentLatentPlan)
-        if not plan.decoding:
-            super()._attend_to_latents(out, queries, cache, plan, scale, selected)
+        if not plan.is_decode:
+            super()._attend_to_latents(out, queries, cache, plan, scale, topk_indices)
             return
-        tokens = len(out)
-        rows = cache.view(-1, 1, *cache.shape[2:])
-        requests = plan.counting[: tokens + 1], plan.key_starts[: tokens + 1], plan.key_slots, plan.ones[:tokens]
+        num_tokens = len(out)
         self._aiter.mla.mla_decode_fwd(
-            queries, rows, out, *requests, 1, page_size=1, nhead_kv=1, sm_scale=scale, **plan.metadata
+            q=queries,
+            kv_buffer=cache.view(-1, 1, *cache.shape[2:]),
+            o=out,
+            qo_indptr=plan.decode_query_starts[: num_tokens + 1],
+            kv_indptr=plan.key_starts[: num_tokens + 1],
+            kv_indices=plan.key_slots,
+            kv_last_page_lens=plan.last_page_lens[:num_tokens],
+            max_seqlen_q=1,
+            page_size=1,
+            nhead_kv=1,
+            sm_scale=scale,
+            **plan.metadata,
         )
-        out.masked_fill_(plan.is_padding[:tokens], 0)
+        out.masked_fill_(plan.is_padding[:num_tokens], 0)
 
-    def route(self, ids: Tensor, weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
+    def route(
+        self, topk_ids: Tensor, topk_weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing
+    ) -> None:
         # AITER does not say which ids a NaN gives, so it never gets one.
         routable = is_routable(logits, bias)
         logits = logits.float().where(routable, 0)
-        grouping = routing.num_groups, routing.topk_groups, routing.renormalize
+        options = {
+            "num_expert_group": routing.num_groups,
+            "topk_group": routing.topk_groups,
+            "need_renorm": routing.renormalize,
+            "routed_scaling_factor": routing.scale,
+        }
         if bias is not None:
             bias = bias.float().nan_to_num(0, 0, 0)  # AITER reads it as if it had the type of the logits
-            self._aiter.biased_grouped_topk(logits, bias, weights, ids, *grouping, routing.scale)
+            self._aiter.biased_grouped_topk(logits, bias, topk_weights, topk_ids, **options)
         elif routing.num_groups > 1 or routing.scale != 1:
-            self._aiter.grouped_topk(logits, weights, ids, *grouping, True, routing.scale)
+            self._aiter.grouped_topk(logits, topk_weights, topk_ids, is_softmax=True, **options)
         else:
-            places = self.launch.scratch("places", *ids.shape, dtype=torch.int32)
-            self._aiter.topk_softmax(weights, ids, places, logits, routing.renormalize)
-        weights.masked_fill_(~routable, torch.nan)
+            token_expert_indices = self.launch.scratch("token expert indices", *topk_ids.shape, dtype=torch.int32)
+            self._aiter.topk_softmax(topk_weights, topk_ids, token_expert_indices, logits, routing.renormalize)
+        topk_weights.masked_fill_(~routable, torch.nan)
 
     def expert_table(
         self, experts: Sequence[Expert], expert_map: Tensor, activation: Activation | None = None
     ) -> ExpertTable:
-        for matrix in (matrix for expert in experts for matrix in expert):
-            self._fp8.pop((matrix.weight.data_ptr(), len(matrix.weight)), None)
+        for expert in experts:
+            for matrix in expert:
+                self._fp8_weights.pop(_weight_key(matrix), None)  # so that the stacks are the only copy
         return AiterExperts(self._aiter, experts, expert_map)
 
     def moe(
         self,
         out: Tensor,
         x: Tensor,
-        ids: Tensor,
-        weights: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
         experts: ExpertTable,
         activation: Activation,
         shared: Tensor | None = None,
     ) -> None:
         assert isinstance(experts, AiterExperts)
-        mixed = self._aiter.fused_moe.fused_moe(
+        routed = self._aiter.fused_moe.fused_moe(
             x.contiguous(),
             experts.gate_up,
             experts.down,
-            weights.contiguous(),
-            ids.contiguous(),
+            topk_weights.contiguous(),
+            topk_ids.contiguous(),
             expert_mask=experts.mask,
             activation=self._aiter.ActivationType.Silu,
             quant_type=experts.quantization,
             w1_scale=experts.gate_up_scales,
             w2_scale=experts.down_scales,
         )
-        out.copy_(mixed if shared is None else mixed + shared)
+        out.copy_(routed if shared is None else routed + shared)

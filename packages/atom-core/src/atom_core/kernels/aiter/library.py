@@ -11,6 +11,7 @@ _MODULES = ("fused_moe", "mla", "tuned_gemm", "ops.shuffle", "ops.triton.attenti
 
 
 def load(target: str) -> Any:
+    """The `aiter` module, with the submodules that ATOM calls. Raises UnavailableError with the reason."""
     if target not in TARGETS:
         raise UnavailableError(f"AITER runs on {' and '.join(TARGETS)}, not on {target}")
     if machine.version_of("amd-aiter") is None:

@@ -5,109 +5,132 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from torch.nn.functional import pad
 
-from atom_core.kernels.triton.common import at, view
-from atom_core.kernels.triton.plan import FEW_TOKENS, TritonPlan
+from atom_core.kernels.interface import Capacity
+from atom_core.kernels.triton.launching import Launcher
+from atom_core.kernels.triton.plan import FEW_TOKENS, BatchView, TritonPlan
+from atom_core.kernels.triton.views import row_ptr
 from atom_core.runtime.step import PagedBatch
 
-_MOST_SPLITS = 16
-_METADATA = "work_meta_data work_indptr work_info_set reduce_indptr reduce_final_map reduce_partial_map"
+_MAX_SPLITS = 16
+_MLA_METADATA = (
+    "work_meta_data",  # which holds the addresses of the next two
+    "work_indptr",
+    "work_info_set",
+    "reduce_indptr",
+    "reduce_final_map",
+    "reduce_partial_map",
+)
+"""AITER's names for its buffers, in the order that it gives their shapes."""
 
 
 class _DecodePlan(TritonPlan):
-    def _allocate(self, tokens: int, requests: int, pages: int) -> None:
-        super()._allocate(tokens, requests, pages)
-        self.most_decoding = max(requests, FEW_TOKENS)
+    """What both plans need to pass each token of decode as a request."""
+
+    def _allocate(self, max_tokens: int, max_requests: int, max_pages: int) -> None:
+        super()._allocate(max_tokens, max_requests, max_pages)
+        self.max_decode_tokens = max(max_requests, FEW_TOKENS)
         with torch.inference_mode(False), self.launch.device:
-            self.counting = torch.arange(self.most_decoding + 1, dtype=torch.int32)
-            self.lengths = torch.ones(self.most_decoding, dtype=torch.int32)
+            self.decode_query_starts = torch.arange(self.max_decode_tokens + 1, dtype=torch.int32)
+            self.decode_context_lens = torch.ones(self.max_decode_tokens, dtype=torch.int32)
             """Padding reads one row of page 0, since AITER divides by the sum over no rows."""
-            self.is_padding = torch.zeros(len(self.slots), 1, 1, dtype=torch.bool)
+            self.is_padding = torch.zeros(max_tokens, 1, 1, dtype=torch.bool)
 
     def update(self, batch: PagedBatch) -> None:
         super().update(batch)
-        positions = self.positions[: self.tokens]
-        self.is_padding[: self.tokens, 0, 0] = positions < 0
-        if self.decoding:
-            self.lengths[: self.tokens] = positions.clamp(min=0) + 1
+        positions = self.positions[: self.num_tokens]
+        self.is_padding[: self.num_tokens, 0, 0] = positions < 0
+        if self.is_decode:
+            self.decode_context_lens[: self.num_tokens] = positions.clamp(min=0) + 1
 
 
 class PagedPlan(_DecodePlan):
-    def _allocate(self, tokens: int, requests: int, pages: int) -> None:
-        super()._allocate(tokens, requests, pages)
+    """For AITER's paged attention: a page table by token in decode, and the batch in int32 in prefill."""
+
+    def _allocate(self, max_tokens: int, max_requests: int, max_pages: int) -> None:
+        super()._allocate(max_tokens, max_requests, max_pages)
         with torch.inference_mode(False), self.launch.device:
-            self.token_tables = torch.zeros(self.most_decoding, pages, dtype=torch.int32)
+            self.decode_page_table = torch.zeros(self.max_decode_tokens, max_pages, dtype=torch.int32)
 
     def update(self, batch: PagedBatch) -> None:
         super().update(batch)
-        if self.decoding:
-            own = self.table[self.requests[: self.tokens]].clamp(min=0)
-            self.token_tables[: self.tokens] = own.masked_fill(self.is_padding[: self.tokens, 0], 0)
+        num_tokens = self.num_tokens
+        if self.is_decode:
+            pages = self.page_table[self.request_ids[:num_tokens]].clamp(min=0)
+            self.decode_page_table[:num_tokens] = pages.masked_fill(self.is_padding[:num_tokens, 0], 0)
         else:  # which is never captured
             self.query_starts = batch.query_starts.int()
             self.context_lens = batch.context_lens.int()
-            self.key_starts = torch.nn.functional.pad(self.context_lens.cumsum(0), (1, 0)).int()
-            self.request_tables = batch.page_table.clamp(min=0).int()
+            self.key_starts = pad(self.context_lens.cumsum(0), (1, 0)).int()
+            self.prefill_page_table = batch.page_table.clamp(min=0).int()
 
 
 @triton.jit
 def _list_slots(
-    slots: tl.tensor,
-    starts: tl.tensor,
-    positions: tl.tensor,
-    requests: tl.tensor,
-    tables: tl.tuple,
-    PAGE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    key_slots: tl.tensor, key_starts: tl.tensor, batch: BatchView, PAGE_SIZE: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    """Grid: (tokens,). Lists the slots of a token's context from its `key_starts` on. Padding gets slot 0."""
     token = tl.program_id(0)
-    start = tl.load(starts + token)
-    seen = tl.load(positions + token) + 1
-    table = at(tables, tl.load(requests + token))
-    for first in range(0, tl.maximum(seen, 1), BLOCK):
-        row = first + tl.arange(0, BLOCK)
-        slot = tl.load(table + row // PAGE, row < seen, other=0) * PAGE + row % PAGE
-        tl.store(slots + start + row, slot, row < tl.maximum(seen, 1))
+    key_start = tl.load(key_starts + token)
+    context_len = tl.load(batch.positions + token) + 1
+    pages = row_ptr(batch.page_table, tl.load(batch.request_ids + token))
+    num_listed = tl.maximum(context_len, 1)
+    for block_start in range(0, num_listed, BLOCK):
+        row = block_start + tl.arange(0, BLOCK)
+        page = tl.load(pages + row // PAGE_SIZE, row < context_len, other=0)
+        tl.store(key_slots + key_start + row, page * PAGE_SIZE + row % PAGE_SIZE, row < num_listed)
 
 
 class PersistentLatentPlan(_DecodePlan):
     """AITER's persistent MLA takes pages of one token, so the plan lists every slot."""
 
-    def __init__(self, aiter: Any, dtype: torch.dtype, *arguments: Any) -> None:
+    def __init__(
+        self, aiter: Any, dtype: torch.dtype, launch: Launcher, capacity: Capacity, num_heads: int, page_size: int
+    ) -> None:
         self._aiter = aiter
         self._dtype = dtype
-        super().__init__(*arguments)
+        super().__init__(launch, capacity, num_heads, num_kv_heads=1, page_size=page_size, window=None, latent=True)
 
-    def _allocate(self, tokens: int, requests: int, pages: int) -> None:
-        super()._allocate(tokens, requests, pages)
-        most = self.most_decoding
-        dtype = self._dtype
-        kinds = self._aiter.get_mla_metadata_info_v1(most, 1, self.heads, dtype, dtype, is_sparse=False, fast_mode=True)
+    def _allocate(self, max_tokens: int, max_requests: int, max_pages: int) -> None:
+        super()._allocate(max_tokens, max_requests, max_pages)
+        max_batch = self.max_decode_tokens
+        max_query_len = 1
+        shapes_and_dtypes = self._aiter.get_mla_metadata_info_v1(
+            max_batch, max_query_len, self.num_heads, self._dtype, self._dtype, is_sparse=False, fast_mode=True
+        )
         with torch.inference_mode(False), self.launch.device:
-            # The first holds the addresses of the next two.
             self.metadata = {
-                name: torch.empty(shape, dtype=kind)
-                for name, (shape, kind) in zip(_METADATA.split(), kinds, strict=True)
+                name: torch.empty(shape, dtype=dtype)
+                for name, (shape, dtype) in zip(_MLA_METADATA, shapes_and_dtypes, strict=True)
             }
-            self.key_starts = torch.zeros(most + 1, dtype=torch.int32)
-            self.ones = torch.ones(most, dtype=torch.int32)
-            self.key_slots = torch.zeros(most * pages * self.page_size, dtype=torch.int32)
+            self.key_starts = torch.zeros(max_batch + 1, dtype=torch.int32)
+            self.last_page_lens = torch.ones(max_batch, dtype=torch.int32)
+            self.key_slots = torch.zeros(max_batch * max_pages * self.page_size, dtype=torch.int32)
 
     def update(self, batch: PagedBatch) -> None:
         super().update(batch)
-        if not (tokens := self.tokens) or not self.decoding:
+        num_tokens = self.num_tokens
+        if not num_tokens or not self.is_decode:
             return
-        self.key_starts[1 : tokens + 1] = self.lengths[:tokens].cumsum(0)
-        places = self.positions, self.requests, view(self.table)
-        self.launch(_list_slots, (tokens,), self.key_slots, self.key_starts, *places, self.page_size, 1024)
+        self.key_starts[1 : num_tokens + 1] = self.decode_context_lens[:num_tokens].cumsum(0)
+        self.launch(
+            _list_slots,
+            grid=(num_tokens,),
+            key_slots=self.key_slots,
+            key_starts=self.key_starts,
+            batch=self.batch_view(),
+            PAGE_SIZE=self.page_size,
+            BLOCK=1024,
+        )
         buffers = dict(self.metadata)
         self._aiter.get_mla_metadata_v1(
-            self.counting[: tokens + 1],
-            self.key_starts[: tokens + 1],
-            self.ones[:tokens],
-            self.heads,
-            1,
-            True,
+            self.decode_query_starts[: num_tokens + 1],
+            self.key_starts[: num_tokens + 1],
+            self.last_page_lens[:num_tokens],
+            self.num_heads,
+            1,  # num_heads_k
+            True,  # is_causal
             buffers.pop("work_meta_data"),
             **buffers,  # by name, since this function takes two of them in another order than the others do
             page_size=1,
@@ -115,7 +138,7 @@ class PersistentLatentPlan(_DecodePlan):
             max_seqlen_qo=1,
             uni_seqlen_qo=1,
             fast_mode=True,
-            max_split_per_batch=_MOST_SPLITS,
+            max_split_per_batch=_MAX_SPLITS,
             dtype_q=self._dtype,
             dtype_kv=self._dtype,
         )

@@ -6,62 +6,93 @@ import torch
 from torch import Tensor
 
 from atom_core.kernels.aiter.plans import PersistentLatentPlan
-from atom_core.kernels.aiter.weights import BLOCK, is_block_fp8
+from atom_core.kernels.aiter.weights import FP8_BLOCK, WeightForm, weight_form
+from atom_core.kernels.interface import LatentShape
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, Routing
 from atom_core.kernels.triton.plan import TritonPlan
 
-HALVES = (torch.bfloat16, torch.float16)
+DTYPES = (torch.bfloat16, torch.float16)
 
 
 def rms_norm(out: Tensor, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None, x_scale: float) -> bool:
+    """Rows without heads, of one dtype with the weight."""
     return x.ndim == 2 and x.shape[1] <= 8192 and x.shape[1] % 8 == 0 and weight.dtype == x.dtype and x_scale == 1
 
 
-def rope(x: Tensor, angles: Tensor, interleaved: bool) -> bool:
-    return angles.shape[-1] % 8 == 0
+def rope(x: Tensor, cos_sin: Tensor, interleaved: bool) -> bool:
+    """Pairs in multiples of 8."""
+    return cos_sin.shape[-1] % 8 == 0
 
 
 def linear(out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> bool:
-    def is_plain(matrix: Matrix) -> bool:
-        return all(part is None or part.dtype == x.dtype for part in (matrix.weight, matrix.bias))
+    """Weights in the dtype of the activations, or in FP8 blocks."""
 
-    return out.dtype == x.dtype and all(is_plain(matrix) or is_block_fp8(matrix) for matrix in matrices)
+    def takes(matrix: Matrix) -> bool:
+        form = weight_form(matrix)
+        if form is WeightForm.PLAIN:
+            return all(tensor is None or tensor.dtype == x.dtype for tensor in (matrix.weight, matrix.bias))
+        return form is WeightForm.BLOCK_FP8
+
+    return out.dtype == x.dtype and all(map(takes, matrices))
 
 
 def attention(
     out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, plan: TritonPlan, scale: float, sinks: Tensor | None
 ) -> bool:
-    alike = keys.shape == values.shape and keys.stride() == values.stride()
-    shaped = keys.shape[1] in (16, 32, 64, 128) and keys.shape[3] in (64, 128) and out.shape[1] <= 16 * keys.shape[2]
-    return alike and shaped and sinks is None and not plan.window
+    """The common page sizes and head sizes, with no window and no sinks."""
+    _, page_size, num_kv_heads, head_dim = keys.shape
+    num_heads = out.shape[1]
+    same_layout = keys.shape == values.shape and keys.stride() == values.stride()
+    has_kernel = page_size in (16, 32, 64, 128) and head_dim in (64, 128) and num_heads <= 16 * num_kv_heads
+    return same_layout and has_kernel and sinks is None and not plan.window
 
 
 def full_attention(out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> bool:
-    return keys.shape == values.shape and keys.shape[2] <= 256 and keys.shape[2] % 8 == 0
+    """Keys and values of one size."""
+    head_dim = keys.shape[2]
+    return keys.shape == values.shape and head_dim <= 256 and head_dim % 8 == 0
+
+
+def persistent_mla(shape: LatentShape, index_topk: int, dtype: torch.dtype) -> bool:
+    """Whether a plan is for AITER's MLA: dense attention at DeepSeek-V3's sizes, in bfloat16."""
+    has_kernel = shape.kv_lora_rank == 512 and shape.qk_rope_head_dim == 64 and shape.num_heads in range(16, 129, 16)
+    return has_kernel and dtype == torch.bfloat16 and not index_topk
 
 
 def latent_attention(
-    out: Tensor, queries: Tensor, cache: Tensor, up: Matrix, plan: TritonPlan, scale: float, selected: Tensor | None
+    out: Tensor,
+    queries: Tensor,
+    cache: Tensor,
+    kv_b_proj: Matrix,
+    plan: TritonPlan,
+    scale: float,
+    topk_indices: Tensor | None,
 ) -> bool:
+    """A plan that passed `persistent_mla`, and a cache that can be viewed as pages of one token."""
     return isinstance(plan, PersistentLatentPlan) and cache.is_contiguous()
 
 
-def route(ids: Tensor, weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing) -> bool:
+def route(topk_ids: Tensor, topk_weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing) -> bool:
+    """A softmax without a bias, or DeepSeek-V3's sigmoid with one."""
     if routing.preset or routing.num_groups not in (1, 2, 4, 8):
         return False
     if routing.scoring == "softmax":
         return bias is None and routing.best_per_group == 1
-    return (
-        routing.scoring == "sigmoid" and bias is not None and (routing.best_per_group == 2 or routing.num_groups == 1)
+    ranks_groups_as_aiter = routing.best_per_group == 2 or routing.num_groups == 1
+    return routing.scoring == "sigmoid" and bias is not None and ranks_groups_as_aiter
+
+
+def expert_table(experts: Sequence[Expert], activation: Activation | None, dtype: torch.dtype) -> bool:
+    """Plain SwiGLU experts without biases, all in `dtype` or all in FP8 blocks."""
+    matrices = [matrix for expert in experts for matrix in expert]
+    all_plain = all(
+        weight_form(matrix) is WeightForm.PLAIN and matrix.weight.dtype == dtype and matrix.bias is None
+        for matrix in matrices
     )
-
-
-def experts(every: Sequence[Expert], activation: Activation | None, dtype: torch.dtype) -> bool:
-    matrices = [matrix for expert in every for matrix in expert]
-    plain = all(matrix.weight.dtype == dtype and matrix.bias is None for matrix in matrices)
-    whole_blocks = all(len(matrix.weight) % BLOCK == 0 for matrix in matrices)
-    return bool(every) and activation == Activation() and whole_blocks and (plain or all(map(is_block_fp8, matrices)))
+    all_fp8 = all(weight_form(matrix) is WeightForm.BLOCK_FP8 for matrix in matrices)
+    whole_blocks = all(len(matrix.weight) % FP8_BLOCK == 0 for matrix in matrices)
+    return bool(experts) and activation == Activation() and whole_blocks and (all_plain or all_fp8)
 
 
 RULES: dict[str, Callable[..., bool]] = {

@@ -1,52 +1,84 @@
 """Weights in the form that AITER takes, made once."""
 
 from collections.abc import Sequence
-from typing import Any
+from enum import Enum, auto
+from typing import Any, NamedTuple, assert_never
 
 import torch
 from torch import Tensor
 
-from atom_core.kernels.matrix import Encoding, Matrix
+from atom_core.kernels.matrix import Matrix, encoding_spec
 from atom_core.kernels.moe import Expert, ExpertTable
+from atom_core.kernels.reference.dequantize import float_scales
 
-BLOCK = 128
-
-
-def is_block_fp8(matrix: Matrix) -> bool:
-    sides = matrix.block_rows, matrix.block_columns, matrix.first_row, matrix.columns % BLOCK, len(matrix.weight) % 16
-    return matrix.encoding is Encoding.FP8 and sides == (BLOCK, BLOCK, 0, 0, 0) and matrix.bias is None
+FP8_BLOCK = 128
+"""Both sides of a block of scales."""
 
 
-def native_fp8(aiter: Any, matrix: Matrix) -> tuple[Tensor, Tensor]:
-    """Values and float32 scales. The bytes still mean the same to every other back end."""
+class WeightForm(Enum):
+    """The kinds of weight that AITER multiplies by."""
+
+    PLAIN = auto()
+    BLOCK_FP8 = auto()
+
+
+def weight_form(matrix: Matrix) -> WeightForm | None:
+    """How AITER takes the matrix, or None if it leaves it to Triton."""
+    number_format = encoding_spec(matrix.encoding).number_format
+    match number_format:
+        case "plain":
+            return WeightForm.PLAIN
+        case "e4m3":
+            square_blocks = matrix.block_rows == matrix.block_columns == FP8_BLOCK
+            aligned = matrix.first_row == 0 and matrix.columns % FP8_BLOCK == 0 and len(matrix.weight) % 16 == 0
+            return WeightForm.BLOCK_FP8 if square_blocks and aligned and matrix.bias is None else None
+        case "signed" | "unsigned" | "e2m1":
+            return None
+        case _:
+            assert_never(number_format)
+
+
+class Fp8Weight(NamedTuple):
+    """A matrix in the device's own FP8."""
+
+    values: Tensor
+    scales: Tensor
+    """float32"""
+
+
+def native_fp8(aiter: Any, matrix: Matrix) -> Fp8Weight:
+    """The matrix for AITER's FP8 products. Its bytes may change, but still mean the same to every other back end."""
     assert matrix.scales is not None
-    scales = (matrix.scales.float() - 127).exp2() if matrix.scales.dtype == torch.uint8 else matrix.scales.float()
+    scales = float_scales(matrix.scales)
     if aiter.dtypes.fp8 == torch.float8_e4m3fnuz:
         # There the same bits are worth half, and those of a negative zero are NaN.
         matrix.weight.masked_fill_(matrix.weight == 0x80, 0)
         # The bits of the checkpoint's NaN are a number there, so the scales carry it.
-        scales = (scales * 2).masked_fill((matrix.weight & 0x7F == 0x7F).any(), torch.nan)
-    return matrix.weight.contiguous().view(aiter.dtypes.fp8), scales.contiguous()
+        has_nan = (matrix.weight & 0x7F == 0x7F).any()
+        scales = (scales * 2).masked_fill(has_nan, torch.nan)
+    return Fp8Weight(matrix.weight.contiguous().view(aiter.dtypes.fp8), scales.contiguous())
 
 
 class AiterExperts(ExpertTable):
-    """Two shuffled stacks, which replace the separate matrices."""
+    """Two shuffled stacks, [num_local_experts, out_features, in_features], which replace the separate matrices."""
 
     def __init__(self, aiter: Any, experts: Sequence[Expert], expert_map: Tensor) -> None:
-        quantized = experts[0].down.encoding is Encoding.FP8
+        is_fp8 = weight_form(experts[0].down) is WeightForm.BLOCK_FP8
+
+        def by_expert(tensors: list[Tensor]) -> Tensor:
+            stacked: Tensor = torch.cat(tensors).unflatten(0, (len(experts), -1))
+            return stacked
 
         def stack(matrices: list[Matrix]) -> tuple[Tensor, Tensor | None]:
-            scales = None
-            if quantized:
-                scales = torch.cat([native_fp8(aiter, matrix)[1] for matrix in matrices]).unflatten(
-                    0, (len(experts), -1)
-                )
-            values = torch.cat([matrix.weight for matrix in matrices]).unflatten(0, (len(experts), -1))
-            values = values.view(aiter.dtypes.fp8) if quantized else values
+            # Scales come first, since `native_fp8` may change the weights' bytes.
+            scales = by_expert([native_fp8(aiter, matrix).scales for matrix in matrices]) if is_fp8 else None
+            values = by_expert([matrix.weight for matrix in matrices])
+            if is_fp8:
+                values = values.view(aiter.dtypes.fp8)
             return aiter.ops.shuffle.shuffle_weight(values, layout=(16, 16)), scales
 
-        self.gate_up, self.gate_up_scales = stack([part for expert in experts for part in expert[:2]])
+        self.gate_up, self.gate_up_scales = stack([matrix for expert in experts for matrix in (expert.gate, expert.up)])
         self.down, self.down_scales = stack([expert.down for expert in experts])
-        self.quantization = aiter.QuantType.per_1x128 if quantized else aiter.QuantType.No
+        self.quantization = aiter.QuantType.per_1x128 if is_fp8 else aiter.QuantType.No
         # Ones and zeros. AITER would read a map's -1 as an address.
         self.mask = (expert_map >= 0).int()

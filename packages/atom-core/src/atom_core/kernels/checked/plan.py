@@ -1,3 +1,5 @@
+"""One plan for whichever back end an op turns out to run on."""
+
 from collections.abc import Callable
 
 from atom_core.kernels.interface import Kernels
@@ -9,6 +11,7 @@ class SharedPlan(CachePlan):
     """The best back end's plan, which the others on the device also take, and the reference's once that is needed."""
 
     def __init__(self, best: Kernels, op: str, arguments: tuple[object, ...], page_size: int) -> None:
+        """`op` names the method of a back end that makes the plan from `arguments`."""
         self._best = best
         self.op = op
         self.arguments = arguments
@@ -25,6 +28,7 @@ class SharedPlan(CachePlan):
         return maker
 
     def twin(self) -> "SharedPlan":
+        """A plan like this one with buffers of its own, so that a probe leaves the real step alone."""
         return SharedPlan(self._best, self.op, self.arguments, self.page_size)
 
     def update(self, batch: PagedBatch) -> None:
@@ -33,6 +37,7 @@ class SharedPlan(CachePlan):
             plan.update(batch)
 
     def of(self, backend: Kernels) -> CachePlan:
+        """The plan that this back end takes, for the current step."""
         if not isinstance(backend, ReferenceKernels):
             return self._on_device
         if self._reference is None:

@@ -1,111 +1,158 @@
-"""Small steps of random tokens, with a real call's weights and shapes."""
+"""Small steps of random tokens, with a real call's weights and shapes.
 
-from collections.abc import Callable, Mapping
+An argument's role is told from its name in the interface, so a new op with a table or a state needs a rule here.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from atom_core.kernels.checked.plan import SharedPlan
 from atom_core.kernels.interface import Cached, DeltaGates
+from atom_core.runtime.state import NO_SLOT, SegmentColumn
 from atom_core.runtime.step import PagedBatch
 
-# New and earlier tokens of each request. Some end a run of 128, and some have enough keys to be split.
-STEPS = ([(1, 0), (1, 255), (1, 300)], [(21, 0), (1, 70), (19, 245)])
-_WEIGHTS = ("weight", "bias", "sinks", "taps")
+
+class ProbeRequest(NamedTuple):
+    """A request's tokens in the step, and before it."""
+
+    num_new: int
+    num_cached: int
+
+
+ProbeStep = Sequence[ProbeRequest]
+
+# Decode, then prefill. Some requests end a block of 128 tokens, and some have enough keys to be split.
+STEPS: tuple[ProbeStep, ...] = (
+    (ProbeRequest(1, 0), ProbeRequest(1, 255), ProbeRequest(1, 300)),
+    (ProbeRequest(21, 0), ProbeRequest(1, 70), ProbeRequest(19, 245)),
+)
+_WEIGHTS = ("weight", "bias", "sinks", "filters")
+_STATES = ("conv_state", "recurrent_state")
+# One request is new, one goes on in place, and one moves.
+_READ_SLOTS = (NO_SLOT, 1, 2)
+_WRITE_SLOTS = (0, 1, 3)
+_NUM_STATE_SLOTS = 4
 
 
 class Probe:
-    """Two probes of the same call and step hold the same values."""
+    """A call's `arguments`, made anew for a step. Two probes of the same call and step hold the same values."""
 
-    def __init__(self, arguments: Mapping[str, Any], step: list[tuple[int, int]], experts: int = 0) -> None:
+    def __init__(self, arguments: Mapping[str, Any], step: ProbeStep, num_experts: int = 0) -> None:
         self._given = arguments
-        self._experts = experts
+        self._num_experts = num_experts
         self._device = next(value.device for value in arguments.values() if isinstance(value, Tensor))
         self._random = torch.Generator().manual_seed(0)
-        self._made: dict[str, Tensor] = {}
-        compressed = arguments.get("older") or arguments.get("keys")
-        selected = arguments.get("selected")
-        self._ratio = _plan(compressed).page_size // compressed.rows.shape[1] if isinstance(compressed, Cached) else 1
-        surplus = 0 if selected is None else selected.shape[1] * self._ratio
-        self._step = [(new, old and old + surplus) for new, old in step]
-        self._positions = [position for new, old in self._step for position in range(old, old + new)]
+        self._tensors: dict[str, Tensor] = {}
+
+        cached = arguments.get("compressed") or arguments.get("keys")
+        self._tokens_per_row = _plan_of(cached).page_size // cached.rows.shape[1] if isinstance(cached, Cached) else 1
+        # A request with a context gets more rows than the indexer keeps, so that there is a choice.
+        topk_indices = arguments.get("topk_indices")
+        surplus = 0 if topk_indices is None else topk_indices.shape[1] * self._tokens_per_row
+        self._step = [ProbeRequest(num_new, num_cached + surplus if num_cached else 0) for num_new, num_cached in step]
+        self._positions = [request.num_cached + index for request in self._step for index in range(request.num_new)]
+        self._query_starts = [0, *accumulate(request.num_new for request in self._step)]
         self.arguments = [self._like(name, value) for name, value in arguments.items()]
 
     def results(self) -> list[Tensor]:
-        """All that the op may have written. Choices are spread out, since their order is free."""
-        made = dict(self._made)
-        if "ids" in made and "logits" in made:
-            ids = made.pop("ids").long()
-            spread = torch.zeros_like(made["logits"], dtype=torch.float32)
-            made["weights"] = spread.scatter_add(1, ids.clamp(0, spread.shape[1] - 1), made["weights"])
-        if (selected := made.pop("selected", None)) is not None and "out" not in made:
-            # In a coarse type, for its tolerance: rounding may tip a close choice.
-            spread = torch.zeros(len(selected), max(self._positions) + 2, dtype=torch.bfloat16, device=self._device)
-            made["selected"] = spread.scatter(1, (selected.long() + 1).clamp(0, spread.shape[1] - 1), 1)
-        return [tensor for tensor in made.values() if tensor.is_floating_point()]
+        """All that the op may have written. Choices are scattered into dense rows, since their order is free."""
+        tensors = dict(self._tensors)
+        is_route = "topk_ids" in tensors and "logits" in tensors
+        if is_route:
+            dense = torch.zeros_like(tensors["logits"], dtype=torch.float32)
+            columns = tensors["topk_ids"].long().clamp(0, dense.shape[1] - 1)
+            tensors["topk_weights"] = dense.scatter_add(1, columns, tensors["topk_weights"])
+        is_indexer = "topk_indices" in tensors and "out" not in tensors
+        if is_indexer:
+            topk_indices = tensors.pop("topk_indices")
+            # In a coarse type, for its tolerance: rounding may tip a close choice. Column 0 takes the -1s.
+            dense = torch.zeros(len(topk_indices), max(self._positions) + 2, dtype=torch.bfloat16, device=self._device)
+            columns = (topk_indices.long() + 1).clamp(0, dense.shape[1] - 1)
+            tensors["topk_indices"] = dense.scatter(1, columns, 1)
+        return [tensor for tensor in tensors.values() if tensor.is_floating_point()]
 
     def _like(self, name: str, value: Any) -> Any:
+        """What stands for one argument of the real call."""
         if isinstance(value, SharedPlan):
             return self._planned(value)
         if isinstance(value, Cached):
-            return Cached(self._noise(name, self._pages(_plan(value)), value.rows), self._planned(_plan(value)))
+            plan = _plan_of(value)
+            return Cached(self._noise(name, self._num_pages(plan), value.rows), self._planned(plan))
         if isinstance(value, DeltaGates):
-            return value._replace(
-                betas=self._like("betas", value.betas), time_steps=self._like("steps", value.time_steps)
-            )
+            betas = self._like("betas", value.betas)
+            time_steps = self._like("time_steps", value.time_steps)
+            return value._replace(betas=betas, time_steps=time_steps)
         if not isinstance(value, Tensor) or name in _WEIGHTS:
             return value
-        special: Callable[[Tensor], Tensor] | None = {
-            "ids": self._ids,
-            "selected": self._selected,
-            "runs": self._runs,
-        }.get(name)
-        if special:
-            self._made[name] = special(value).to(self._device, value.dtype)
-            return self._made[name]
-        plan = self._given.get("plan") or getattr(self._given.get("values"), "plan", None)
-        return self._noise(name, self._pages(plan) if plan and value.ndim == 4 else len(self._positions), value)
 
-    def _noise(self, name: str, count: int, like: Tensor) -> Tensor:
-        count = 4 if name in ("history", "memory") else count
-        self._made[name] = torch.randn(count, *like.shape[1:], generator=self._random).to(self._device, like.dtype)
-        return self._made[name]
+        tables: dict[str, Callable[[Tensor], Tensor]] = {
+            "topk_ids": self._topk_ids,
+            "topk_indices": self._topk_indices,
+            "segments": self._segments,
+        }
+        if name in tables:
+            self._tensors[name] = tables[name](value).to(self._device, value.dtype)
+            return self._tensors[name]
+        if name in _STATES:
+            return self._noise(name, _NUM_STATE_SLOTS, value)
+        cache_plan = self._given.get("plan") or getattr(self._given.get("values"), "plan", None)
+        if cache_plan and value.ndim == 4:
+            return self._noise(name, self._num_pages(cache_plan), value)
+        return self._noise(name, len(self._positions), value)
 
-    def _pages(self, plan: SharedPlan) -> int:
-        return len(self._step) * (max(self._positions) // plan.page_size + 1)
+    def _noise(self, name: str, length: int, like: Tensor) -> Tensor:
+        noise = torch.randn(length, *like.shape[1:], generator=self._random)
+        self._tensors[name] = noise.to(self._device, like.dtype)
+        return self._tensors[name]
+
+    def _num_pages(self, plan: SharedPlan) -> int:
+        pages_per_request = max(self._positions) // plan.page_size + 1
+        return len(self._step) * pages_per_request
 
     def _planned(self, plan: SharedPlan) -> SharedPlan:
-        size = plan.page_size
-        twin = plan.twin()
-        table = torch.arange(self._pages(plan)).flip(0).view(-1, len(self._step)).T.contiguous()
-        counts = torch.tensor([new for new, _ in self._step])
+        """A twin of the plan, updated for this step. No request's pages are consecutive."""
+        page_size = plan.page_size
+        page_table = torch.arange(self._num_pages(plan)).flip(0).view(-1, len(self._step)).T.contiguous()
+        query_starts = torch.tensor(self._query_starts)
+        context_lens = torch.tensor([request.num_cached + request.num_new for request in self._step])
+        request_ids = torch.repeat_interleave(query_starts.diff())
         positions = torch.tensor(self._positions)
-        slots = table[torch.repeat_interleave(counts), positions // size] * size + positions % size
-        starts = torch.tensor([0, *accumulate(counts.tolist())])
-        lengths = torch.tensor(list(map(sum, self._step)))
-        twin.update(PagedBatch(*(part.to(self._device) for part in (starts, lengths, table, slots))))
+        slots = page_table[request_ids, positions // page_size] * page_size + positions % page_size
+        batch = PagedBatch(
+            query_starts=query_starts.to(self._device),
+            context_lens=context_lens.to(self._device),
+            page_table=page_table.to(self._device),
+            slots=slots.to(self._device),
+        )
+        twin = plan.twin()
+        twin.update(batch)
         return twin
 
-    def _ids(self, like: Tensor) -> Tensor:
-        experts = self._experts or self._given["logits"].shape[1]
-        return torch.rand(len(self._positions), experts, generator=self._random).topk(like.shape[1]).indices
+    def _topk_ids(self, like: Tensor) -> Tensor:
+        num_experts = self._num_experts or self._given["logits"].shape[1]
+        return torch.rand(len(self._positions), num_experts, generator=self._random).topk(like.shape[1]).indices
 
-    def _selected(self, like: Tensor) -> Tensor:
-        selected = torch.full((len(self._positions), like.shape[1]), -1)
-        for row, position in zip(selected, self._positions, strict=True):
-            chosen = torch.randperm((position + 1) // self._ratio, generator=self._random)[: len(row)]
+    def _topk_indices(self, like: Tensor) -> Tensor:
+        topk_indices = torch.full((len(self._positions), like.shape[1]), -1)
+        for row, position in zip(topk_indices, self._positions, strict=True):
+            chosen = torch.randperm((position + 1) // self._tokens_per_row, generator=self._random)[: len(row)]
             row[: len(chosen)] = chosen.sort().values
-        return selected
+        return topk_indices
 
-    def _runs(self, like: Tensor) -> Tensor:
-        """One request is new, one goes on in place, and one moves."""
-        counts = [new for new, _ in self._step]
-        slots = [(-1, 0), (1, 1), (2, 3)]
-        return torch.tensor([[sum(counts[:i]), counts[i], *slots[i]] for i in range(3)])
+    def _segments(self, like: Tensor) -> Tensor:
+        query_starts = torch.tensor(self._query_starts)
+        segments = torch.empty(len(self._step), len(SegmentColumn), dtype=torch.int64)
+        segments[:, SegmentColumn.FIRST_TOKEN] = query_starts[:-1]
+        segments[:, SegmentColumn.NUM_TOKENS] = query_starts.diff()
+        segments[:, SegmentColumn.READ_SLOT] = torch.tensor(_READ_SLOTS)
+        segments[:, SegmentColumn.WRITE_SLOT] = torch.tensor(_WRITE_SLOTS)
+        return segments
 
 
-def _plan(cached: Cached) -> SharedPlan:
+def _plan_of(cached: Cached) -> SharedPlan:
     assert isinstance(cached.plan, SharedPlan)
     return cached.plan

@@ -14,6 +14,8 @@ from atom_core.kernels.interface import Kernels
 
 
 class Verdicts:
+    """Errors by kernel and shapes, in a file for this device, these versions and this source of the kernels."""
+
     def __init__(self, device: torch.device, backends: Sequence[Kernels]) -> None:
         hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         versions = torch.__version__, torch.version.cuda, torch.version.hip, *(one.describe() for one in backends)
@@ -25,9 +27,11 @@ class Verdicts:
         self._errors = self._read()
 
     def get(self, key: str) -> float | None:
+        """The error as a multiple of the tolerance, or None if it was never measured."""
         return self._errors.get(key)
 
     def put(self, key: str, error: float) -> None:
+        """Keep the error, beside any that other processes have written since."""
         self._errors = self._read() | self._errors | {key: error}
         # Where nothing can be written, the next start checks again. Ranks may write at once, so the file is replaced.
         with contextlib.suppress(OSError):

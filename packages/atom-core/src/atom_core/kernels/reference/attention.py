@@ -1,5 +1,8 @@
+"""Attention with all its scores in memory, and a plan that holds Python lists."""
+
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,74 +12,107 @@ from atom_core.runtime.step import CachePlan, PagedBatch
 
 @dataclass(frozen=True)
 class Request:
-    tokens: slice
-    rows: tuple[Tensor, Tensor]
-    """The page and the offset of each cached token that some query sees."""
-    visible: Tensor
-    """[queries, rows]"""
+    """One request's tokens in the step, and the cached tokens that any of them sees."""
 
-    def attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, sinks: Tensor | None = None
-    ) -> Tensor:
-        return attend(queries, keys, values, self.visible, scale, sinks)
+    tokens: slice
+    pages: Tensor
+    """[num_keys], as is `rows_in_page`."""
+    rows_in_page: Tensor
+    visible: Tensor
+    """[num_queries, num_keys]"""
+
+    def read(self, cache: Tensor) -> Tensor:
+        """[num_keys, num_kv_heads, head_dim]"""
+        return cache[self.pages, self.rows_in_page]
+
+
+class Token(NamedTuple):
+    """A token of the step that is not padding."""
+
+    position: int
+    pages: Tensor
+    """Its request's row of the page table."""
 
 
 def nan_unless_finite(scores: Tensor) -> Tensor:
-    """A softmax or a rectifier would turn minus infinity into a plausible 0."""
+    """Turn each infinity into NaN. A softmax or a ReLU would turn minus infinity into a plausible 0."""
     return scores.where(scores.isfinite(), torch.nan)
 
 
 def attend(
     queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float, sinks: Tensor | None = None
 ) -> Tensor:
-    grouped = queries.float().unflatten(1, (keys.shape[1], -1))
-    scores = nan_unless_finite(torch.einsum("qhgd,khd->hgqk", grouped, keys.float()) * scale)
-    # A hidden key has weight 0, but 0 times NaN is NaN. So a value that is not finite moves into its score.
-    finite = values.isfinite()
-    scores = scores.where(finite.all(-1).T[:, None, None], torch.nan).masked_fill(~visible, -torch.inf)
+    """Grouped-query attention under the mask `visible` [num_queries, num_keys], in float32.
+
+    `queries` and the result are [num_queries, num_heads, dim]. `keys` and `values` are [num_keys, num_kv_heads, dim].
+    """
+    num_keys, num_kv_heads, _ = keys.shape
+    grouped_queries = queries.float().unflatten(1, (num_kv_heads, -1))
+    group_size = grouped_queries.shape[2]
+    scores = nan_unless_finite(torch.einsum("qhgd,khd->hgqk", grouped_queries, keys.float()) * scale)
+
+    # A masked key has a prob of 0, but 0 times NaN is NaN. So a value that is not finite moves into its score.
+    channel_is_finite = values.isfinite()
+    value_is_finite = channel_is_finite.all(-1).T[:, None, None]
+    scores = scores.where(value_is_finite, torch.nan)
+    values = values.float().where(channel_is_finite, 0)
+
+    scores = scores.masked_fill(~visible, -torch.inf)
     if sinks is not None:
-        scores = torch.cat(
-            [scores, sinks.float().view(*scores.shape[:2], 1, 1).expand(-1, -1, len(queries), 1)], dim=-1
-        )
-    weights = scores.softmax(-1)[..., : len(keys)]
-    return torch.einsum("hgqk,khd->qhgd", weights, values.float().where(finite, 0)).flatten(1, 2)
+        sink_scores = sinks.float().view(num_kv_heads, group_size, 1, 1).expand(-1, -1, len(queries), 1)
+        scores = torch.cat([scores, sink_scores], dim=-1)
+    probs = scores.softmax(-1)[..., :num_keys]
+    return torch.einsum("hgqk,khd->qhgd", probs, values).flatten(1, 2)
 
 
 class ReferencePlan(CachePlan):
+    """The step by request, for dense attention, and by token, for the sparse ops. Updating it reads the device."""
+
     def __init__(self, page_size: int, window: int | None) -> None:
         self._page_size = page_size
         self._window = window
         self._slots = torch.empty(0, dtype=torch.int64)
         self.requests: list[Request] = []
-        self.places: list[tuple[int, Tensor]] = []
-        """Of each real token: its position, and its request's pages."""
+        self.tokens: list[Token] = []
 
     def update(self, batch: PagedBatch) -> None:
         self._slots = batch.slots.clone()
         self.requests = []
-        self.places = []
+        self.tokens = []
         spans = pairwise(batch.query_starts.tolist())
-        for (first, end), context, pages in zip(spans, batch.context_lens.tolist(), batch.page_table, strict=True):
-            if end == first:
+        for (start, end), context_len, pages in zip(spans, batch.context_lens.tolist(), batch.page_table, strict=True):
+            if end == start:
                 continue
-            self.places += [(position, pages.clone()) for position in range(context - (end - first), context)]
-            window = self._window or context
-            queries = torch.arange(context - (end - first), context, device=pages.device)
-            keys = torch.arange(max(0, int(queries[0]) - window + 1), context, device=pages.device)
-            age = queries[:, None] - keys
-            rows = (pages[keys // self._page_size], keys % self._page_size)
-            self.requests.append(Request(slice(first, end), rows, (age >= 0) & (age < window)))
+            first_position = context_len - (end - start)
+            self.tokens += [Token(position, pages.clone()) for position in range(first_position, context_len)]
+
+            window = self._window or context_len
+            query_positions = torch.arange(first_position, context_len, device=pages.device)
+            key_positions = torch.arange(max(0, first_position - window + 1), context_len, device=pages.device)
+            distance = query_positions[:, None] - key_positions
+            request = Request(
+                tokens=slice(start, end),
+                pages=pages[key_positions // self._page_size],
+                rows_in_page=key_positions % self._page_size,
+                visible=(distance >= 0) & (distance < window),
+            )
+            self.requests.append(request)
 
     def write(self, cache: Tensor, rows: Tensor) -> None:
-        ratio = self._page_size // cache.shape[1]
-        real = (self._slots >= 0) & ((self._slots + 1) % ratio == 0)
-        cache[self._slots[real] // self._page_size, self._slots[real] % self._page_size // ratio] = rows[real]
+        """`Kernels.write_cache`."""
+        tokens_per_row = self._page_size // cache.shape[1]
+        is_written = (self._slots >= 0) & ((self._slots + 1) % tokens_per_row == 0)
+        slots = self._slots[is_written]
+        cache[slots // self._page_size, slots % self._page_size // tokens_per_row] = rows[is_written]
 
-    def visible(self, cache: Tensor, token: int) -> Tensor:
-        """The numbers of the rows that a token may read."""
-        return torch.arange((self.places[token][0] + 1) * cache.shape[1] // self._page_size, device=cache.device)
+    def visible_rows(self, cache: Tensor, token: int) -> Tensor:
+        """The numbers, within its request, of the rows that a token may read."""
+        context_len = self.tokens[token].position + 1
+        return torch.arange(context_len * cache.shape[1] // self._page_size, device=cache.device)
 
     def read(self, cache: Tensor, token: int, rows: Tensor) -> Tensor:
-        """[rows, width] in float32, from a cache of one head. Negative rows are left out."""
+        """[rows, head_dim] in float32, from a cache of one head. Negative rows are left out."""
+        page_rows = cache.shape[1]
         rows = rows[rows >= 0].long()
-        return cache[self.places[token][1][rows // cache.shape[1]], rows % cache.shape[1], 0].float()
+        pages = self.tokens[token].pages[rows // page_rows]
+        return cache[pages, rows % page_rows, 0].float()

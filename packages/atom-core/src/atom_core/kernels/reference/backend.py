@@ -1,3 +1,5 @@
+"""The ops in plain torch. The short ones are here, and the others in a module for each family."""
+
 import math
 from collections.abc import Sequence
 
@@ -8,8 +10,7 @@ from torch.nn import functional
 from atom_core.kernels.interface import Cached, DeltaGates, HyperConnectionWeights, Kernels, LatentShape
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
-from atom_core.kernels.reference import moe, recurrent, sparse
-from atom_core.kernels.reference import streams as hyper
+from atom_core.kernels.reference import hyper_connections, moe, recurrent, sparse
 from atom_core.kernels.reference.attention import ReferencePlan, attend
 from atom_core.kernels.reference.dequantize import product
 from atom_core.kernels.reference.quantize import quantize
@@ -17,10 +18,12 @@ from atom_core.runtime.step import CachePlan
 
 
 class ReferenceKernels(Kernels):
+    """Takes any device, dtype and shape, and is slow. Every other back end is tested against it."""
+
     name = "reference"
 
-    def embed(self, out: Tensor, table: Tensor, ids: Tensor) -> None:
-        out.copy_(functional.embedding(ids, table))
+    def embed(self, out: Tensor, table: Tensor, token_ids: Tensor) -> None:
+        out.copy_(functional.embedding(token_ids, table))
 
     def linear(self, out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> None:
         out.copy_(torch.cat([product(x, matrix) for matrix in matrices], dim=-1))
@@ -47,19 +50,19 @@ class ReferenceKernels(Kernels):
         angles = torch.outer(positions.float(), frequencies.float())
         out.copy_(torch.stack([angles.cos(), angles.sin()], dim=1) * scale)
 
-    def rope(self, x: Tensor, angles: Tensor, interleaved: bool = False) -> None:
-        cosines, sines = angles.float().split(1, dim=1)
-        rotating = x[..., : 2 * angles.shape[-1]]
-        first, second = (rotating[..., ::2], rotating[..., 1::2]) if interleaved else rotating.chunk(2, dim=-1)
-        real = first * cosines - second * sines
-        imaginary = second * cosines + first * sines
-        first.copy_(real)
-        second.copy_(imaginary)
+    def rope(self, x: Tensor, cos_sin: Tensor, interleaved: bool = False) -> None:
+        cos, sin = cos_sin.float().split(1, dim=1)
+        rotary = x[..., : 2 * cos_sin.shape[-1]]
+        x1, x2 = (rotary[..., ::2], rotary[..., 1::2]) if interleaved else rotary.chunk(2, dim=-1)
+        rotated1 = x1 * cos - x2 * sin
+        rotated2 = x2 * cos + x1 * sin
+        x1.copy_(rotated1)
+        x2.copy_(rotated2)
 
     def gated_silu(self, out: Tensor, gate: Tensor, up: Tensor, limit: float = math.inf) -> None:
         out.copy_(functional.silu(gate.float().clamp(max=limit)) * up.float().clamp(-limit, limit))
 
-    def attention_plan(self, query_heads: int, kv_heads: int, page_size: int, window: int | None) -> CachePlan:
+    def attention_plan(self, num_heads: int, num_kv_heads: int, page_size: int, window: int | None) -> CachePlan:
         return ReferencePlan(page_size, window)
 
     def write_cache(self, cache: Tensor, rows: Tensor, plan: CachePlan) -> None:
@@ -79,14 +82,15 @@ class ReferenceKernels(Kernels):
         assert isinstance(plan, ReferencePlan)
         out.zero_()
         for request in plan.requests:
-            attended = request.attend(queries[request.tokens], keys[request.rows], values[request.rows], scale, sinks)
+            own_queries = queries[request.tokens]
+            attended = attend(own_queries, request.read(keys), request.read(values), request.visible, scale, sinks)
             out[request.tokens] = attended.to(out.dtype)
 
     def full_attention(self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> None:
         visible = torch.ones(len(queries), len(keys), dtype=torch.bool, device=out.device)
         out.copy_(attend(queries, keys, values, visible, scale))
 
-    def latent_plan(self, shape: LatentShape, page_size: int, selects: int = 0) -> CachePlan:
+    def latent_plan(self, shape: LatentShape, page_size: int, index_topk: int = 0) -> CachePlan:
         return ReferencePlan(page_size, None)
 
     def latent_attention(
@@ -94,34 +98,39 @@ class ReferenceKernels(Kernels):
         out: Tensor,
         queries: Tensor,
         cache: Tensor,
-        up: Matrix,
+        kv_b_proj: Matrix,
         plan: CachePlan,
         scale: float,
-        selected: Tensor | None = None,
+        topk_indices: Tensor | None = None,
     ) -> None:
         assert isinstance(plan, ReferencePlan)
-        heads, value = out.shape[1:]
-        nope = len(up.weight) // heads - value
-        rank = cache.shape[-1] - (queries.shape[-1] - nope)
+        _, num_heads, v_head_dim = out.shape
+        nope_dim = len(kv_b_proj.weight) // num_heads - v_head_dim
+        rope_dim = queries.shape[-1] - nope_dim
+        kv_lora_rank = cache.shape[-1] - rope_dim
         out.zero_()
 
-        def attend_to(latents: Tensor, tokens: slice, visible: Tensor) -> None:
-            expanded = product(latents[:, :rank], up).unflatten(1, (heads, nope + value))
-            keys = torch.cat([expanded[..., :nope], latents[:, None, rank:].expand(-1, heads, -1)], dim=-1)
-            out[tokens] = attend(queries[tokens], keys, expanded[..., nope:], visible, scale)
+        def attend_to(rows: Tensor, tokens: slice, visible: Tensor) -> None:
+            """Nothing is absorbed: each row of the cache becomes a key and a value for each head."""
+            expanded = product(rows[:, :kv_lora_rank], kv_b_proj).unflatten(1, (num_heads, nope_dim + v_head_dim))
+            key_rope = rows[:, None, kv_lora_rank:].expand(-1, num_heads, -1)
+            keys = torch.cat([expanded[..., :nope_dim], key_rope], dim=-1)
+            values = expanded[..., nope_dim:]
+            out[tokens] = attend(queries[tokens], keys, values, visible, scale)
 
-        if selected is None:
+        if topk_indices is None:
             for request in plan.requests:
-                attend_to(cache[request.rows][:, 0].float(), request.tokens, request.visible)
+                attend_to(request.read(cache)[:, 0].float(), request.tokens, request.visible)
             return
-        for token in range(len(plan.places)):
-            latents = plan.read(cache, token, selected[token])
-            attend_to(latents, slice(token, token + 1), latents.new_ones(1, len(latents), dtype=torch.bool))
-        sparse.spoil_unranked(out, selected)
+        for token in range(len(plan.tokens)):
+            rows = plan.read(cache, token, topk_indices[token])
+            attend_to(rows, slice(token, token + 1), visible=rows.new_ones(1, len(rows), dtype=torch.bool))
+        sparse.fill_unranked_with_nan(out, topk_indices)
 
-    def route(self, ids: Tensor, weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
-        for out, result in zip((ids, weights), moe.route(logits, bias, routing, ids), strict=True):
-            out.copy_(result)
+    def route(
+        self, topk_ids: Tensor, topk_weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing
+    ) -> None:
+        moe.route(topk_ids, topk_weights, logits, bias, routing)
 
     def expert_table(
         self, experts: Sequence[Expert], expert_map: Tensor, activation: Activation | None = None
@@ -132,14 +141,14 @@ class ReferenceKernels(Kernels):
         self,
         out: Tensor,
         x: Tensor,
-        ids: Tensor,
-        weights: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
         experts: ExpertTable,
         activation: Activation,
         shared: Tensor | None = None,
     ) -> None:
         assert isinstance(experts, moe.ReferenceExperts)
-        total = experts.weighted_sum(x, ids, weights, activation)
+        total = experts.weighted_sum(x, topk_ids, topk_weights, activation)
         out.copy_(total if shared is None else total + shared)
 
     def layer_norm(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> None:
@@ -148,8 +157,8 @@ class ReferenceKernels(Kernels):
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
         x.copy_(x * gate.float().sigmoid())
 
-    def indexer_topk(self, selected: Tensor, queries: Tensor, weights: Tensor, keys: Cached) -> None:
-        sparse.indexer_topk(selected, queries, weights, keys)
+    def indexer_topk(self, topk_indices: Tensor, queries: Tensor, head_weights: Tensor, keys: Cached) -> None:
+        sparse.indexer_topk(topk_indices, queries, head_weights, keys)
 
     def shared_key_attention(
         self,
@@ -157,18 +166,18 @@ class ReferenceKernels(Kernels):
         queries: Tensor,
         recent: Cached,
         window: int,
-        older: Cached | None,
-        selected: Tensor | None,
+        compressed: Cached | None,
+        topk_indices: Tensor | None,
         scale: float,
         sinks: Tensor | None,
     ) -> None:
-        sparse.shared_key_attention(out, queries, recent, window, older, selected, scale, sinks)
+        sparse.shared_key_attention(out, queries, recent, window, compressed, topk_indices, scale, sinks)
 
     def compress_tokens(self, out: Tensor, values: Cached, gates: Tensor, bias: Tensor) -> None:
         sparse.compress_tokens(out, values, gates, bias)
 
-    def causal_conv(self, x: Tensor, taps: Tensor, history: Tensor, runs: Tensor) -> None:
-        recurrent.causal_conv(x, taps, history, runs)
+    def causal_conv(self, x: Tensor, filters: Tensor, conv_state: Tensor, segments: Tensor) -> None:
+        recurrent.causal_conv(x, filters, conv_state, segments)
 
     def delta_rule(
         self,
@@ -177,15 +186,15 @@ class ReferenceKernels(Kernels):
         keys: Tensor,
         values: Tensor,
         gates: DeltaGates,
-        memory: Tensor,
-        runs: Tensor,
+        recurrent_state: Tensor,
+        segments: Tensor,
     ) -> None:
-        recurrent.delta_rule(out, queries, keys, values, gates, memory, runs)
+        recurrent.delta_rule(out, queries, keys, values, gates, recurrent_state, segments)
 
     def hc_pre(
-        self, out: Tensor, mixing: Tensor | None, streams: Tensor, logits: Tensor, weights: HyperConnectionWeights
+        self, out: Tensor, mixing: Tensor | None, residual: Tensor, logits: Tensor, weights: HyperConnectionWeights
     ) -> None:
-        hyper.hc_pre(out, mixing, streams, logits, weights)
+        hyper_connections.hc_pre(out, mixing, residual, logits, weights)
 
-    def hc_post(self, streams: Tensor, update: Tensor, mixing: Tensor) -> None:
-        hyper.hc_post(streams, update, mixing)
+    def hc_post(self, residual: Tensor, update: Tensor, mixing: Tensor) -> None:
+        hyper_connections.hc_post(residual, update, mixing)

@@ -1,3 +1,5 @@
+"""The MoE router, and experts that run one after another."""
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -5,53 +7,68 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
+from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing, Scoring
 from atom_core.kernels.reference.dequantize import product
 
-_SCORES: dict[str, Callable[[Tensor], Tensor]] = {
-    "softmax": lambda x: x.softmax(-1),
+_SCORINGS: dict[Scoring, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda logits: logits.softmax(-1),
     "sigmoid": torch.sigmoid,
-    "sqrtsoftplus": lambda x: softplus(x).sqrt(),
+    "sqrtsoftplus": lambda logits: softplus(logits).sqrt(),
 }
 
 
-def route(logits: Tensor, bias: Tensor | None, routing: Routing, given: Tensor) -> tuple[Tensor, Tensor]:
-    scores = _SCORES[routing.scoring](logits.float())
-    ranks = (scores if bias is None else scores + bias.float()).unflatten(1, (routing.num_groups, -1))
-    merits = ranks.topk(min(routing.best_per_group, ranks.shape[-1])).values.sum(-1)
-    kept = torch.zeros_like(merits, dtype=torch.bool).scatter(1, _best(merits, routing.topk_groups), True)
-    allowed = ranks.masked_fill(~kept[..., None], -torch.inf).flatten(1)
-    ids = given.long() if routing.preset else _best(allowed, given.shape[1])
+def route(topk_ids: Tensor, topk_weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
+    """`Kernels.route`."""
+    scores = _SCORINGS[routing.scoring](logits.float())
+    if routing.preset:
+        ids = topk_ids.long()
+    else:
+        choice_scores = scores if bias is None else scores + bias.float()
+        ids = _top_indices(_keep_best_groups(choice_scores, routing), topk_ids.shape[1])
     weights = scores.gather(1, ids)
     if routing.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-    return ids, (weights * routing.scale).where(is_routable(logits, bias), torch.nan)
+    weights = (weights * routing.scale).where(is_routable(logits, bias), torch.nan)
+    topk_ids.copy_(ids)
+    topk_weights.copy_(weights)
 
 
 def is_routable(logits: Tensor, bias: Tensor | None) -> Tensor:
-    """[tokens, 1]: whether all that decides a token's experts is finite."""
+    """[num_tokens, 1]: whether all that decides a token's experts is finite."""
     finite = logits.isfinite().all(-1, keepdim=True)
     return finite if bias is None else finite & bias.isfinite().all()
 
 
-def _best(ranks: Tensor, count: int) -> Tensor:
+def _keep_best_groups(choice_scores: Tensor, routing: Routing) -> Tensor:
+    """choice_scores [num_tokens, num_experts], with minus infinity outside each token's best groups."""
+    grouped: Tensor = choice_scores.unflatten(1, (routing.num_groups, -1))
+    group_scores = grouped.topk(min(routing.best_per_group, grouped.shape[-1])).values.sum(-1)
+    best_groups = _top_indices(group_scores, routing.topk_groups)
+    is_kept = torch.zeros_like(group_scores, dtype=torch.bool).scatter(1, best_groups, True)
+    return grouped.masked_fill(~is_kept[..., None], -torch.inf).flatten(1)
+
+
+def _top_indices(scores: Tensor, count: int) -> Tensor:
     """Ties go to the lower index."""
-    return ranks.argsort(dim=-1, descending=True, stable=True)[:, :count]
+    return scores.argsort(dim=-1, descending=True, stable=True)[:, :count]
 
 
 @dataclass(frozen=True)
 class ReferenceExperts(ExpertTable):
+    """The experts as they were given."""
+
     experts: Sequence[Expert]
     expert_map: Tensor
 
-    def weighted_sum(self, x: Tensor, ids: Tensor, weights: Tensor, activation: Activation) -> Tensor:
+    def weighted_sum(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, activation: Activation) -> Tensor:
+        """Of each token's local experts, as float32 [num_tokens, hidden_size]."""
         total = torch.zeros_like(x, dtype=torch.float32)
-        local = self.expert_map[ids]
-        for index in local[local >= 0].unique().tolist():
-            expert = self.experts[index]
-            tokens, choices = torch.where(local == index)
+        local_ids = self.expert_map[topk_ids]
+        for local_id in local_ids[local_ids >= 0].unique().tolist():
+            expert = self.experts[local_id]
+            tokens, choices = torch.where(local_ids == local_id)
             gate = product(x[tokens], expert.gate).clamp(max=activation.limit)
             up = product(x[tokens], expert.up).clamp(-activation.limit, activation.limit)
             activated = gate * torch.sigmoid(activation.alpha * gate) * (up + activation.up_offset)
-            total.index_add_(0, tokens, product(activated, expert.down) * weights[tokens, choices, None])
+            total.index_add_(0, tokens, product(activated, expert.down) * topk_weights[tokens, choices, None])
         return total

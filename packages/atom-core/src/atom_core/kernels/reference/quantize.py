@@ -1,3 +1,5 @@
+"""Rounds weights to integers in groups, with a search for each group's scale."""
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -6,26 +8,29 @@ from atom_core.kernels.matrix import GROUP
 
 
 def quantize(values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
-    """Tries nine scales that put a group's peak near the lowest level, refits each, and keeps the closest.
+    """`Kernels.quantize`. Tries nine scales that put a group's largest weight near the lowest level.
 
-    In 4 bits, large weights count for more. A plain least-squares fit would move a model further than no fit at all.
+    Each is refitted by least squares, and the closest is kept. In 4 bits, large weights count for more in the fit: a
+    plain one would move a model further than no fit at all.
     """
-    half = 1 << bits - 1
+    offset = 1 << (bits - 1)
     groups = functional.pad(weight.float(), (0, -weight.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
-    peaks = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
-
+    largest = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))  # with its sign
     importance = groups.square() + 8 * groups.square().mean(-1, keepdim=True) if bits == 4 else 1
 
-    def levels(scale: Tensor) -> Tensor:
-        return torch.round((groups / scale).masked_fill(scale == 0, 0).clamp(-half, half - 1))
+    def levels_for(scale: Tensor) -> Tensor:
+        return torch.round((groups / scale).masked_fill(scale == 0, 0).clamp(-offset, offset - 1))
 
-    fits = []
-    for step in range(-4, 5):
-        level = levels(peaks / -(half + step / 4))
-        along = (importance * groups * level).sum(-1)
-        scale = along / (importance * level.square()).sum(-1).clamp(min=1e-30)
-        fits.append(torch.stack([scale, scale * along]))
-    candidates, gains = torch.stack(fits, dim=-1)
-    scales.copy_(candidates.gather(-1, gains.argmax(-1, keepdim=True))[..., 0])
-    codes = (levels(scales.float()[..., None]) + half).flatten(1)
+    candidates = []
+    gains = []  # how much of the squared error each removes
+    for quarters in range(-4, 5):
+        levels = levels_for(largest / -(offset + quarters / 4))
+        correlation = (importance * groups * levels).sum(-1)
+        scale = correlation / (importance * levels.square()).sum(-1).clamp(min=1e-30)
+        candidates.append(scale)
+        gains.append(scale * correlation)
+    best = torch.stack(gains, dim=-1).argmax(-1, keepdim=True)
+    scales.copy_(torch.stack(candidates, dim=-1).gather(-1, best)[..., 0])
+
+    codes = (levels_for(scales.float()[..., None]) + offset).flatten(1)
     values.copy_(codes if bits == 8 else codes[:, ::2] + 16 * codes[:, 1::2])

@@ -1,43 +1,75 @@
+"""The gated delta net (Yang et al., 2024): its short convolution, and its recurrence, token by token."""
+
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
 from atom_core.kernels.interface import DeltaGates
+from atom_core.runtime.state import SegmentColumn
 
 
-def _each(runs: Tensor, state: Tensor) -> Iterator[tuple[slice, Tensor, int]]:
-    for first, tokens, source, target in runs.tolist():
-        if tokens:
-            yield slice(first, first + tokens), state[source] if source >= 0 else torch.zeros_like(state[0]), target
+class _Segment(NamedTuple):
+    tokens: slice
+    initial_state: Tensor
+    write_slot: int
 
 
-def causal_conv(x: Tensor, taps: Tensor, history: Tensor, runs: Tensor) -> None:
-    for tokens, before, target in _each(runs, history):
-        inputs = torch.cat([before, x[tokens].float()])
-        x[tokens] = silu((inputs.unfold(0, len(taps), 1) * taps.movedim(0, -1)).sum(-1))
-        if target >= 0:
-            history[target] = inputs[len(inputs) - len(before) :]
+def _nonempty_segments(segments: Tensor, states: Tensor) -> Iterator[_Segment]:
+    for row in segments.tolist():
+        first_token = row[SegmentColumn.FIRST_TOKEN]
+        num_tokens = row[SegmentColumn.NUM_TOKENS]
+        read_slot = row[SegmentColumn.READ_SLOT]
+        if num_tokens:
+            yield _Segment(
+                tokens=slice(first_token, first_token + num_tokens),
+                initial_state=states[read_slot] if read_slot >= 0 else torch.zeros_like(states[0]),
+                write_slot=row[SegmentColumn.WRITE_SLOT],
+            )
+
+
+def causal_conv(x: Tensor, filters: Tensor, conv_state: Tensor, segments: Tensor) -> None:
+    """`Kernels.causal_conv`."""
+    for segment in _nonempty_segments(segments, conv_state):
+        inputs = torch.cat([segment.initial_state, x[segment.tokens].float()])
+        windows = inputs.unfold(0, len(filters), 1)  # [num_tokens, num_heads, head_dim, kernel_size]
+        x[segment.tokens] = silu((windows * filters.movedim(0, -1)).sum(-1))
+        if segment.write_slot >= 0:
+            conv_state[segment.write_slot] = inputs[len(inputs) - len(segment.initial_state) :]
 
 
 def delta_rule(
-    out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, gates: DeltaGates, memory: Tensor, runs: Tensor
+    out: Tensor,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    gates: DeltaGates,
+    recurrent_state: Tensor,
+    segments: Tensor,
 ) -> None:
-    def unit(x: Tensor) -> Tensor:
-        return (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()).repeat_interleave(values.shape[2], dim=1)[
-            ..., None
-        ]
+    """`Kernels.delta_rule`."""
+    group_size = values.shape[2]
+    k_head_dim = keys.shape[-1]
 
-    queries = unit(queries.float()) * keys.shape[-1] ** -0.5
-    keys = unit(keys.float())
+    def normalized(x: Tensor) -> Tensor:
+        """At unit length, as [num_tokens, num_v_heads, k_head_dim, 1]."""
+        unit = x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+        return unit.repeat_interleave(group_size, dim=1)[..., None]
+
+    queries = normalized(queries.float()) * k_head_dim**-0.5
+    keys = normalized(keys.float())
     betas = gates.betas.float().flatten(1).sigmoid()
-    decays = (-gates.a_log.float().exp() * softplus(gates.time_steps.float().flatten(1) + gates.dt_bias)).exp()
-    for tokens, state, target in _each(runs, memory):
-        for t in range(tokens.start, tokens.stop):
-            state = state * decays[t, :, None, None]
-            delta = (values[t].flatten(0, 1) - (state * keys[t]).sum(1)) * betas[t, :, None]
-            state = state + keys[t] * delta[:, None]
-            out[t] = (state * queries[t]).sum(1)
-        if target >= 0:
-            memory[target] = state
+    time_steps = softplus(gates.time_steps.float().flatten(1) + gates.dt_bias)
+    decays = (-gates.a_log.float().exp() * time_steps).exp()
+    for segment in _nonempty_segments(segments, recurrent_state):
+        state = segment.initial_state
+        for token in range(segment.tokens.start, segment.tokens.stop):
+            state = state * decays[token, :, None, None]
+            recalled = (state * keys[token]).sum(1)
+            delta = (values[token].flatten(0, 1) - recalled) * betas[token, :, None]
+            state = state + keys[token] * delta[:, None]
+            out[token] = (state * queries[token]).sum(1)
+        if segment.write_slot >= 0:
+            recurrent_state[segment.write_slot] = state

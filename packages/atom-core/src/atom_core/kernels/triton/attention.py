@@ -1,6 +1,10 @@
-"""Attention through an online softmax. One persistent kernel serves paged, latent, sparse and unmasked attention."""
+"""FlashAttention (Dao et al., 2022) over work items. One kernel serves paged, latent, sparse and unmasked attention.
 
-from typing import Any
+plan.py cuts a step into the items, and online_softmax.py explains acc, row_max and row_sum. In prefill `_attend`
+writes the result. In decode it writes a partial result for each item, and `_merge` combines those of a token.
+"""
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -9,211 +13,240 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from atom_core.kernels.triton.common import (
+    MIN_DOT_SIZE,
+    NEG_INF,
     UNRANKED,
-    at,
-    at2,
-    blocks,
-    cached_row,
+    cdiv,
     dot,
     is_finite,
-    load,
+    load_float,
     nan_unless_finite,
-    padded,
-    store,
-    view,
+    next_power_of_2,
 )
 from atom_core.kernels.triton.launching import Launcher
-from atom_core.kernels.triton.plan import Heads, TritonPlan
+from atom_core.kernels.triton.online_softmax import (
+    load_channels,
+    online_softmax_start,
+    online_softmax_step,
+    online_softmax_store,
+    softmax_terms,
+)
+from atom_core.kernels.triton.plan import BatchView, ItemColumn, QueryTile, TritonPlan, item_table
+from atom_core.kernels.triton.targets import TileKind
+from atom_core.kernels.triton.views import (
+    CacheView,
+    HeadView,
+    RowView,
+    cache_ptr,
+    head_ptr,
+    optional_view,
+    row_ptr,
+    view,
+)
 
-_NEVER = tl.constexpr(float("-inf"))
+_ITEM_COLUMNS = tl.constexpr(len(ItemColumn))
+_FIRST_TOKEN = tl.constexpr(ItemColumn.FIRST_TOKEN.value)
+_NUM_TOKENS = tl.constexpr(ItemColumn.NUM_TOKENS.value)
+_KEY_START = tl.constexpr(ItemColumn.KEY_START.value)
+_KEY_END = tl.constexpr(ItemColumn.KEY_END.value)
 
 
-@triton.jit
-def _channels(rows: tl.tensor, real: tl.tensor, FIRST: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr) -> Any:
-    channel = tl.arange(0, PADDED)[None, :]
-    return tl.load(rows[:, None] + FIRST + channel, real[:, None] & (channel < WIDTH), other=0.0)
+class HeadDims(NamedTuple):
+    """A head's channels, and the sides of the tiles that hold them.
 
+    A wide query or key is read as a main part and a tail, since padding it to a power of two could double the work.
+    In MLA the main part is the latent, and the tail is the rotary channels.
+    """
 
-@triton.jit
-def _begin(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> Any:
-    return tl.zeros((ROWS, WIDTH), tl.float32), tl.full((ROWS,), _NEVER, tl.float32), tl.zeros((ROWS,), tl.float32)
-
-
-@triton.jit
-def _take(total: tl.tensor, peak: tl.tensor, mass: tl.tensor, scores: tl.tensor, values: tl.tensor) -> Any:
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    shift = tl.where(new_peak == _NEVER, 0.0, new_peak)
-    weights = tl.exp(scores - shift[:, None])
-    fade = tl.exp(peak - shift)
-    return dot(weights, values, total * fade[:, None], values.dtype), new_peak, mass * fade + tl.sum(weights, 1)
-
-
-@triton.jit
-def _finish(
-    rows: tl.tensor,
-    real: tl.tensor,
-    total: tl.tensor,
-    peak: tl.tensor,
-    mass: tl.tensor,
-    sinks: tl.tensor,
-    head: tl.tensor,
-    WIDTH: tl.constexpr,
-) -> None:
-    if sinks is not None:
-        mass += tl.exp(load(sinks + head, real) - peak)
-    channel = tl.arange(0, total.shape[1])[None, :]
-    result = total * tl.where(mass == 0, 0.0, 1 / mass)[:, None]
-    store(rows[:, None] + channel, result, real[:, None] & (channel < WIDTH))
+    main: int
+    tail: int
+    v: int
+    block_main: int
+    block_tail: int
+    block_v: int
 
 
 @triton.jit
 def _attend(
-    out: tl.tuple,
-    logs: tl.tuple,
-    queries: tl.tuple,
-    keys: tl.tuple,
-    values: tl.tuple,
-    sinks: tl.tensor,
-    selected: tl.tuple,
+    out: HeadView,
+    lse: RowView | None,
+    queries: HeadView,
+    keys: CacheView,
+    values: CacheView | None,
+    sinks: tl.tensor | None,
+    topk_indices: RowView | None,
     scale: tl.tensor,
     items: tl.tensor,
-    item_count: tl.tensor,
-    places: tl.tuple,
-    PAGE: tl.constexpr,
+    num_items: tl.tensor,
+    batch: BatchView | None,
+    PAGE_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
-    GROUP: tl.constexpr,
-    WIDTHS: tl.constexpr,
-    PADDED: tl.constexpr,
-    TOKENS: tl.constexpr,
-    HEADS: tl.constexpr,
-    KEYS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    DIMS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    """WIDTHS are of a key's two parts and of a value. With no `values`, they are the first part.
+    """Grid: (workers, KV heads times blocks of the GROUP_SIZE query heads of each). Workers take the items in turn.
 
-    With `logs`, each item writes a row of its own to be merged. With no `places`, every query sees every key.
+    A tile's rows are BLOCK_TOKENS tokens times BLOCK_HEADS query heads, which all read the same KV head.
+    DIMS is a HeadDims, and a WINDOW of 0 means none. What is None selects the variant:
 
-    A hidden key has weight 0, but 0 times NaN is NaN. So where tokens share a tile and its result is not finite, a
+    lse: if given, `out` and `lse` have a row for each item, and get its partial result and its log-sum-exp.
+    values: if None, a value is the main part of its key, as in MLA.
+    topk_indices: if given, an item has one token, and its key range counts entries of that token's list.
+    batch: if None, all the keys are in page 0, and every query sees them all.
+
+    A masked key has a prob of 0, but 0 times NaN is NaN. So where tokens share a tile and its result is not finite, a
     second pass starts over, and moves each value that is not finite into its score, which the mask does hide.
     """
-    PASSES: tl.constexpr = 2 if TOKENS > 1 and places is not None else 1
-    BLOCKS: tl.constexpr = (GROUP + HEADS - 1) // HEADS
-    kv_head = tl.program_id(1) // BLOCKS
-    lane = tl.arange(0, TOKENS * HEADS)
-    in_group = tl.program_id(1) % BLOCKS * HEADS + lane % HEADS
-    head = kv_head * GROUP + in_group
-    for item in range(tl.program_id(0), tl.load(item_count), tl.num_programs(0)):
-        first = tl.load(items + 4 * item)
-        start = tl.load(items + 4 * item + 2)
-        end = tl.load(items + 4 * item + 3)
-        token = first + lane // HEADS
-        real = (lane // HEADS < tl.load(items + 4 * item + 1)) & (in_group < GROUP)
-        query = _channels(at2(queries, token, head), real, 0, WIDTHS[0], PADDED[0])
-        if WIDTHS[1]:
-            query_tail = _channels(at2(queries, token, head), real, WIDTHS[0], WIDTHS[1], PADDED[1])
-        if places is not None:
-            position = tl.load(places[0] + token, real, other=-1)
-            table = at(places[2], tl.load(places[1] + first))
-        total, peak, mass = _begin(TOKENS * HEADS, PADDED[2])
-        for second_pass in tl.static_range(PASSES):
+    NUM_PASSES: tl.constexpr = 2 if BLOCK_TOKENS > 1 and batch is not None else 1
+    NUM_ROWS: tl.constexpr = BLOCK_TOKENS * BLOCK_HEADS
+    BLOCKS_PER_GROUP: tl.constexpr = (GROUP_SIZE + BLOCK_HEADS - 1) // BLOCK_HEADS
+    kv_head = tl.program_id(1) // BLOCKS_PER_GROUP
+    tile_row = tl.arange(0, NUM_ROWS)
+    head_in_group = tl.program_id(1) % BLOCKS_PER_GROUP * BLOCK_HEADS + tile_row % BLOCK_HEADS
+    head = kv_head * GROUP_SIZE + head_in_group
+
+    for item in range(tl.program_id(0), tl.load(num_items), tl.num_programs(0)):
+        entry = items + _ITEM_COLUMNS * item
+        first_token = tl.load(entry + _FIRST_TOKEN)
+        key_start = tl.load(entry + _KEY_START)
+        key_end = tl.load(entry + _KEY_END)
+        token_in_item = tile_row // BLOCK_HEADS
+        token = first_token + token_in_item
+        row_mask = (token_in_item < tl.load(entry + _NUM_TOKENS)) & (head_in_group < GROUP_SIZE)
+
+        query_rows = head_ptr(queries, token, head)
+        query = load_channels(query_rows, row_mask, 0, DIMS.main, DIMS.block_main)
+        if DIMS.tail:
+            query_tail = load_channels(query_rows, row_mask, DIMS.main, DIMS.tail, DIMS.block_tail)
+        if batch is not None:
+            position = tl.load(batch.positions + token, row_mask, other=-1)
+            pages = row_ptr(batch.page_table, tl.load(batch.request_ids + first_token))
+
+        acc, row_max, row_sum = online_softmax_start(NUM_ROWS, DIMS.block_v)
+        for second_pass in tl.static_range(NUM_PASSES):
             if second_pass:
-                settled = tl.min(is_finite(total).to(tl.int32)) > 0
-                total = tl.where(settled, total, 0.0)
-                peak = tl.where(settled, peak, _NEVER)
-                mass = tl.where(settled, mass, 0.0)
-                end = tl.where(settled, start, end)
+                # Keep a finite result, and leave the loop below no keys. Otherwise start over.
+                all_finite = tl.min(is_finite(acc).to(tl.int32)) > 0
+                acc = tl.where(all_finite, acc, 0.0)
+                row_max = tl.where(all_finite, row_max, NEG_INF)
+                row_sum = tl.where(all_finite, row_sum, 0.0)
+                key_end = tl.where(all_finite, key_start, key_end)
             # Fetching ahead in the second pass would spill registers.
-            for done in tl.range(start, end, KEYS, num_stages=1 if second_pass else None):
-                row = done + tl.arange(0, KEYS)
-                held = row < end
-                if selected is not None:
-                    row = tl.load(at(selected, first) + row, held, other=-1)
-                    held = row >= 0
-                visible = held[None, :]
-                if places is None:
-                    page = row * 0
-                    offset = row
+            for block_start in tl.range(key_start, key_end, BLOCK_KEYS, num_stages=1 if second_pass else None):
+                # Which keys these are, where they lie, and which rows may see them.
+                key_index = block_start + tl.arange(0, BLOCK_KEYS)
+                key_mask = key_index < key_end
+                if topk_indices is not None:
+                    key_index = tl.load(row_ptr(topk_indices, first_token) + key_index, key_mask, other=-1)
+                    key_mask = key_index >= 0
+                visible = key_mask[None, :]
+                if batch is None:
+                    page = key_index * 0
+                    row_in_page = key_index
                 else:
-                    page = tl.load(table + row // PAGE, held, other=0)
-                    offset = row % PAGE
-                    if TOKENS > 1:
-                        age = position[:, None] - row[None, :]
-                        visible = visible & (age >= 0) & ((age < WINDOW) | (WINDOW == 0))
-                rows = at2(keys, page, offset) + kv_head.to(tl.int64) * keys[3]
-                key = _channels(rows, held, 0, WIDTHS[0], PADDED[0])
-                scores = dot(query, tl.trans(key), tl.zeros((TOKENS * HEADS, KEYS), tl.float32), key.dtype)
-                if WIDTHS[1]:
-                    scores = dot(
-                        query_tail, tl.trans(_channels(rows, held, WIDTHS[0], WIDTHS[1], PADDED[1])), scores, key.dtype
-                    )
+                    page = tl.load(pages + key_index // PAGE_SIZE, key_mask, other=0)
+                    row_in_page = key_index % PAGE_SIZE
+                    if BLOCK_TOKENS > 1:  # a lone token sees its whole key range
+                        distance = position[:, None] - key_index[None, :]
+                        visible = visible & (distance >= 0) & ((distance < WINDOW) | (WINDOW == 0))
+
+                key_rows = cache_ptr(keys, page, row_in_page) + kv_head.to(tl.int64) * keys.head_stride
+                key = load_channels(key_rows, key_mask, 0, DIMS.main, DIMS.block_main)
+                scores = dot(query, tl.trans(key), tl.zeros((NUM_ROWS, BLOCK_KEYS), tl.float32), key.dtype)
+                if DIMS.tail:
+                    key_tail = load_channels(key_rows, key_mask, DIMS.main, DIMS.tail, DIMS.block_tail)
+                    scores = dot(query_tail, tl.trans(key_tail), scores, key.dtype)
                 if values is None:
                     value = key
                 else:
-                    value = _channels(
-                        at2(values, page, offset) + kv_head.to(tl.int64) * values[3], held, 0, WIDTHS[2], PADDED[2]
-                    )
+                    value_rows = cache_ptr(values, page, row_in_page) + kv_head.to(tl.int64) * values.head_stride
+                    value = load_channels(value_rows, key_mask, 0, DIMS.v, DIMS.block_v)
+
                 scores = nan_unless_finite(scores * scale)
                 if second_pass:
-                    finite = is_finite(value)
-                    scores = tl.where(tl.min(finite.to(tl.int32), 1)[None, :] > 0, scores, float("nan"))
-                    value = tl.where(finite, value, tl.zeros_like(value))
-                scores = tl.where(visible, scores, _NEVER)
-                if selected is not None:
-                    scores = tl.where(row[None, :] == UNRANKED, float("nan"), scores)
-                total, peak, mass = _take(total, peak, mass, scores, value)
-        if logs is None:
-            _finish(at2(out, token, head), real, total, peak, mass, sinks, head, WIDTHS[2])
+                    channel_is_finite = is_finite(value)
+                    value_is_finite = tl.min(channel_is_finite.to(tl.int32), axis=1)[None, :] > 0
+                    scores = tl.where(value_is_finite, scores, float("nan"))
+                    value = tl.where(channel_is_finite, value, tl.zeros_like(value))
+                scores = tl.where(visible, scores, NEG_INF)
+                if topk_indices is not None:
+                    scores = tl.where(key_index[None, :] == UNRANKED, float("nan"), scores)
+                acc, row_max, row_sum = online_softmax_step(acc, row_max, row_sum, scores, value)
+
+        if lse is None:
+            online_softmax_store(head_ptr(out, token, head), row_mask, acc, row_max, row_sum, sinks, head, DIMS.v)
         else:
-            _finish(at2(out, token * 0 + item, head), real, total, peak, mass, None, head, WIDTHS[2])
-            tl.store(at(logs, token * 0 + item) + head, peak + tl.log(mass), real)
+            item_of_row = token * 0 + item
+            # The sinks wait for the merge, so that they count once.
+            online_softmax_store(head_ptr(out, item_of_row, head), row_mask, acc, row_max, row_sum, None, head, DIMS.v)
+            tl.store(row_ptr(lse, item_of_row) + head, row_max + tl.log(row_sum), row_mask)
 
 
 @triton.jit
 def _merge(
-    out: tl.tuple,
-    pieces: tl.tuple,
-    logs: tl.tuple,
-    sinks: tl.tensor,
-    first_items: tl.tensor,
-    COUNT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
-    HEADS: tl.constexpr,
-    ITEMS: tl.constexpr,
+    out: HeadView,
+    partials: HeadView,
+    lse: RowView,
+    sinks: tl.tensor | None,
+    item_starts: tl.tensor,
+    NUM_HEADS: tl.constexpr,
+    V_DIM: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_ITEMS: tl.constexpr,
 ) -> None:
+    """Grid: (tokens, blocks of heads). A softmax over a token's items, with `lse` for scores and `partials` for values.
+
+    `partials` is [num_items, NUM_HEADS, V_DIM], and `lse` is [num_items, NUM_HEADS].
+    """
     token = tl.program_id(0)
-    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
-    channel = tl.arange(0, PADDED)[None, None, :]
-    end = tl.load(first_items + token + 1)
-    total, peak, mass = _begin(HEADS, PADDED)
-    for first in range(tl.load(first_items + token), end, ITEMS):
-        item = (first + tl.arange(0, ITEMS))[None, :]
-        real = (item < end) & (head < COUNT)[:, None]
-        log = tl.load(at(logs, item) + head[:, None], real, other=_NEVER)
-        new_peak = tl.maximum(peak, tl.max(log, 1))
-        shift = tl.where(new_peak == _NEVER, 0.0, new_peak)
-        weights = tl.exp(log - shift[:, None])
-        fade = tl.exp(peak - shift)
-        piece = load(at2(pieces, item, head[:, None])[:, :, None] + channel, real[:, :, None] & (channel < WIDTH))
-        total = total * fade[:, None] + tl.sum(piece * weights[:, :, None], 1)
-        peak = new_peak
-        mass = mass * fade + tl.sum(weights, 1)
-    _finish(at2(out, token, head), head < COUNT, total, peak, mass, sinks, head, WIDTH)
+    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    channel = tl.arange(0, BLOCK_V)[None, None, :]
+    item_end = tl.load(item_starts + token + 1)
+    acc, row_max, row_sum = online_softmax_start(BLOCK_HEADS, BLOCK_V)
+    for first_item in range(tl.load(item_starts + token), item_end, BLOCK_ITEMS):
+        item = (first_item + tl.arange(0, BLOCK_ITEMS))[None, :]
+        mask = (item < item_end) & (head < NUM_HEADS)[:, None]
+        scores = tl.load(row_ptr(lse, item) + head[:, None], mask, other=NEG_INF)
+        row_max, probs, rescale = softmax_terms(row_max, scores)
+        partial_ptrs = head_ptr(partials, item, head[:, None])[:, :, None] + channel
+        partial = load_float(partial_ptrs, mask[:, :, None] & (channel < V_DIM))
+        acc = acc * rescale[:, None] + tl.sum(partial * probs[:, :, None], axis=1)
+        row_sum = row_sum * rescale + tl.sum(probs, axis=1)
+    online_softmax_store(head_ptr(out, token, head), head < NUM_HEADS, acc, row_max, row_sum, sinks, head, V_DIM)
 
 
-def _sizes(key_width: int, value_width: int, shared: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """A wide key is read in two parts, since padding it to a power of two could double the work."""
-    main = value_width if shared else key_width if key_width <= 128 else 1 << key_width.bit_length() - 1
-    widths = main, key_width - main, value_width
-    return widths, tuple(padded(width, 16) for width in widths)
+def _head_dims(k_dim: int, v_dim: int, values_in_keys: bool) -> HeadDims:
+    if values_in_keys:
+        main = v_dim
+    elif k_dim <= 128:
+        main = k_dim
+    else:
+        main = 1 << (k_dim.bit_length() - 1)  # the greatest power of two that fits
+    tail = k_dim - main
+    return HeadDims(
+        main=main,
+        tail=tail,
+        v=v_dim,
+        block_main=next_power_of_2(main, MIN_DOT_SIZE),
+        block_tail=next_power_of_2(tail, MIN_DOT_SIZE),
+        block_v=next_power_of_2(v_dim, MIN_DOT_SIZE),
+    )
 
 
-def _tile_kind(widest: int, heads: Heads) -> str:
+def _tile_kind(dims: HeadDims, query_tile: QueryTile) -> TileKind:
+    widest = max(dims.block_main, dims.block_tail, dims.block_v)
     if widest > 256:
-        return "latent"
-    return "wide prefill" if widest > 128 else "decode" if heads.tokens * heads.heads <= 16 else "prefill"
+        return TileKind.LATENT
+    if widest > 128:
+        return TileKind.WIDE_HEADS
+    return TileKind.DECODE if query_tile.num_tokens * query_tile.num_heads <= 16 else TileKind.PREFILL
 
 
-def paged(
+def paged_attention(
     launch: Launcher,
     out: Tensor,
     queries: Tensor,
@@ -222,164 +255,112 @@ def paged(
     plan: TritonPlan,
     scale: float,
     sinks: Tensor | None = None,
-    selected: Tensor | None = None,
+    topk_indices: Tensor | None = None,
 ) -> None:
-    """Without `values`, they are the keys' first channels."""
-    tokens, heads, width = out.shape
-    kv_heads = keys.shape[2]
-    if not tokens:
+    """`Kernels.attention`. Without `values` they are the keys' first channels, which makes it absorbed MLA."""
+    num_tokens, num_heads, v_dim = out.shape
+    _, _, num_kv_heads, k_dim = keys.shape
+    if not num_tokens:
         return
-    shape = plan.in_decode if plan.decoding else plan.in_prefill
-    widths, padding = _sizes(keys.shape[3], width, values is None)
-    tile = launch.tile(_tile_kind(max(padding), shape), keys.dtype)
-    target = view(out)
-    logs = None
-    if plan.decoding:
-        target = view(launch.scratch("pieces", plan.most_items, heads, width))
-        logs = view(launch.scratch("logs", plan.most_items, heads))
-    grid = (
-        min(plan.workers, plan.most_items) if plan.decoding else plan.most_items,
-        kv_heads * blocks(heads // kv_heads, shape.num_heads),
+    group_size = num_heads // num_kv_heads
+    query_tile = plan.query_tile
+    dims = _head_dims(k_dim, v_dim, values_in_keys=values is None)
+    tile = launch.tile(_tile_kind(dims, query_tile), keys.dtype)
+    if plan.is_decode:
+        num_workers = min(plan.num_workers, plan.max_items)
+        results = launch.scratch("partials", plan.max_items, num_heads, v_dim)
+        lse = launch.scratch("lse", plan.max_items, num_heads)
+    else:
+        num_workers = plan.max_items
+        results = out
+        lse = None
+
+    launch(
+        _attend,
+        grid=(num_workers, num_kv_heads * cdiv(group_size, query_tile.num_heads)),
+        tile=tile,
+        out=view(HeadView, results),
+        lse=optional_view(RowView, lse),
+        queries=view(HeadView, queries),
+        keys=view(CacheView, keys),
+        values=optional_view(CacheView, values),
+        sinks=sinks,
+        topk_indices=optional_view(RowView, topk_indices),
+        scale=float(scale),
+        items=plan.items,
+        num_items=plan.num_items,
+        batch=plan.batch_view(),
+        PAGE_SIZE=plan.page_size,
+        WINDOW=plan.window,
+        GROUP_SIZE=group_size,
+        DIMS=dims,
+        BLOCK_TOKENS=query_tile.num_tokens,
+        BLOCK_HEADS=query_tile.num_heads,
+        BLOCK_KEYS=tile.block_n,
     )
-    sources = view(queries), view(keys), None if values is None else view(values), sinks
-    work = plan.items, plan.item_count, (plan.positions, plan.requests, view(plan.table))
-    sizes = plan.page_size, plan.window, heads // kv_heads, widths, padding, *shape, tile.columns
-    chosen = None if selected is None else view(selected)
-    launch(_attend, grid, target, logs, *sources, chosen, float(scale), *work, *sizes, tile=tile)
-    if plan.decoding:
-        each = max(1, 512 // padding[2])
+    if lse is not None:
+        block_heads = max(1, 512 // dims.block_v)
         launch(
             _merge,
-            (tokens, blocks(heads, each)),
-            view(out),
-            target,
-            logs,
-            sinks,
-            plan.first_items,
-            heads,
-            width,
-            padding[2],
-            each,
-            8,
+            grid=(num_tokens, cdiv(num_heads, block_heads)),
+            out=view(HeadView, out),
+            partials=view(HeadView, results),
+            lse=view(RowView, lse),
+            sinks=sinks,
+            item_starts=plan.item_starts,
+            NUM_HEADS=num_heads,
+            V_DIM=v_dim,
+            BLOCK_V=dims.block_v,
+            BLOCK_HEADS=block_heads,
+            BLOCK_ITEMS=8,
         )
 
 
-def unmasked(launch: Launcher, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> None:
-    if extra := -out.shape[2] % 16:  # rows of another width could not be read as vectors
-        wider = out.new_empty(*out.shape[:2], out.shape[2] + extra)
-        unmasked(launch, wider, pad(queries, (0, extra)), pad(keys, (0, extra)), pad(values, (0, extra)), scale)
-        out.copy_(wider[..., :-extra])
+def _as_one_page(rows: Tensor) -> CacheView:
+    return CacheView(rows, page_stride=0, row_stride=rows.stride(0), head_stride=rows.stride(1))
+
+
+def full_attention(launch: Launcher, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> None:
+    """`Kernels.full_attention`. It has no plan: an item is a tile of tokens, with all the keys."""
+    num_tokens, num_heads, v_dim = out.shape
+    num_keys, num_kv_heads, k_dim = keys.shape
+    if padding := -v_dim % 16:  # rows of another width could not be read as vectors
+        wide_out = out.new_empty(num_tokens, num_heads, v_dim + padding)
+        queries, keys, values = (pad(tensor, (0, padding)) for tensor in (queries, keys, values))
+        full_attention(launch, wide_out, queries, keys, values, scale)
+        out.copy_(wide_out[..., :v_dim])
         return
-    tokens, heads, width = out.shape
-    kv_heads = keys.shape[1]
-    shape = Heads(launch.target.tiles["prefill"].rows, 1)
-    first = torch.arange(0, tokens, shape.tokens, dtype=torch.int32, device=out.device)
-    items = torch.stack([first, (tokens - first).clamp(max=shape.tokens), first * 0, first * 0 + len(keys)], dim=1)
-    widths, padding = _sizes(keys.shape[2], width, False)
-    tile = launch.tile(_tile_kind(max(padding), shape), keys.dtype)
-    sources = view(queries), (keys, 0, *keys.stride()[:2]), (values, 0, *values.stride()[:2]), None, None, float(scale)
-    sizes = 0, 0, heads // kv_heads, widths, padding, *shape, tile.columns
-    work = items, first.new_full((1,), len(items)), None
-    launch(_attend, (len(items), heads), view(out), None, *sources, *work, *sizes, tile=tile)
 
-
-@triton.jit
-def _read_shared(
-    total: tl.tensor,
-    peak: tl.tensor,
-    mass: tl.tensor,
-    query: tl.tensor,
-    scale: tl.tensor,
-    cache: tl.tuple,
-    table: tl.tensor,
-    chosen: tl.tensor,
-    start: tl.tensor,
-    end: tl.tensor,
-    PAGE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    KEYS: tl.constexpr,
-) -> Any:
-    for done in range(start, end, KEYS):
-        row = done + tl.arange(0, KEYS)
-        held = row < end
-        if chosen is not None:
-            row = tl.load(chosen + row, held, other=-1)
-            held = row >= 0
-        key = _channels(cached_row(cache, table, row, held, PAGE), held, 0, WIDTH, query.shape[1])
-        scores = dot(query, tl.trans(key), tl.zeros((query.shape[0], KEYS), tl.float32), key.dtype)
-        scores = tl.where(held[None, :], nan_unless_finite(scores * scale), _NEVER)
-        if chosen is not None:
-            scores = tl.where(row[None, :] == UNRANKED, float("nan"), scores)
-        total, peak, mass = _take(total, peak, mass, scores, key)
-    return total, peak, mass
-
-
-@triton.jit
-def _attend_shared(
-    out: tl.tuple,
-    queries: tl.tuple,
-    sinks: tl.tensor,
-    selected: tl.tuple,
-    scale: tl.tensor,
-    positions: tl.tensor,
-    requests: tl.tensor,
-    recent: tl.tuple,
-    recent_table: tl.tuple,
-    older: tl.tuple,
-    older_table: tl.tuple,
-    WINDOW: tl.constexpr,
-    PAGE: tl.constexpr,
-    OLDER_PAGE: tl.constexpr,
-    RATIO: tl.constexpr,
-    SELECTS: tl.constexpr,
-    COUNT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
-    HEADS: tl.constexpr,
-    KEYS: tl.constexpr,
-) -> None:
-    token = tl.program_id(0)
-    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
-    seen = tl.load(positions + token) + 1
-    request = tl.load(requests + token)
-    query = _channels(at2(queries, token, head), head < COUNT, 0, WIDTH, PADDED)
-    total, peak, mass = _begin(HEADS, PADDED)
-    start = tl.maximum(seen - WINDOW, 0)
-    table = at(recent_table, request)
-    total, peak, mass = _read_shared(
-        total, peak, mass, query, scale, recent, table, None, start, seen, PAGE, WIDTH, KEYS
+    query_tile = QueryTile(num_tokens=launch.target.tiles[TileKind.PREFILL].block_m, num_heads=1)
+    first_token = torch.arange(0, num_tokens, query_tile.num_tokens, dtype=torch.int32, device=out.device)
+    items = item_table(
+        first_token=first_token,
+        num_tokens=(num_tokens - first_token).clamp(max=query_tile.num_tokens),
+        key_start=torch.zeros_like(first_token),
+        key_end=torch.full_like(first_token, num_keys),
     )
-    if older is not None:
-        table = at(older_table, request)
-        end = tl.minimum(seen // RATIO, SELECTS)
-        if selected is None:
-            total, peak, mass = _read_shared(
-                total, peak, mass, query, scale, older, table, None, 0, end, OLDER_PAGE, WIDTH, KEYS
-            )
-        else:
-            total, peak, mass = _read_shared(
-                total, peak, mass, query, scale, older, table, at(selected, token), 0, end, OLDER_PAGE, WIDTH, KEYS
-            )
-    _finish(at2(out, token, head), head < COUNT, total, peak, mass, sinks, head, WIDTH)
-
-
-def shared_keys(
-    launch: Launcher,
-    out: Tensor,
-    queries: Tensor,
-    recent: tuple[Tensor, TritonPlan],
-    window: int,
-    older: tuple[Tensor, TritonPlan] | None,
-    selected: Tensor | None,
-    scale: float,
-    sinks: Tensor | None,
-) -> None:
-    tokens, heads, width = out.shape
-    rows, plan = recent
-    tile = launch.tile("latent", out.dtype)
-    others = (view(older[0]), view(older[1].table)) if older else (None, None)
-    pages = (older[0].shape[1], older[1].page_size // older[0].shape[1]) if older else (1, 1)
-    chosen, selects = (None, 2**30) if selected is None else (view(selected), selected.shape[1])
-    sources = sinks, chosen, float(scale), plan.positions, plan.requests, view(rows), view(plan.table), *others
-    sizes = window, plan.page_size, *pages, selects, heads, width, padded(width, 16), tile.rows, tile.columns
-    launch(_attend_shared, (tokens, blocks(heads, tile.rows)), view(out), view(queries), *sources, *sizes, tile=tile)
+    dims = _head_dims(k_dim, v_dim, values_in_keys=False)
+    tile = launch.tile(_tile_kind(dims, query_tile), keys.dtype)
+    launch(
+        _attend,
+        grid=(len(items), num_heads),
+        tile=tile,
+        out=view(HeadView, out),
+        lse=None,
+        queries=view(HeadView, queries),
+        keys=_as_one_page(keys),
+        values=_as_one_page(values),
+        sinks=None,
+        topk_indices=None,
+        scale=float(scale),
+        items=items,
+        num_items=items.new_full((1,), len(items)),
+        batch=None,
+        PAGE_SIZE=0,
+        WINDOW=0,
+        GROUP_SIZE=num_heads // num_kv_heads,
+        DIMS=dims,
+        BLOCK_TOKENS=query_tile.num_tokens,
+        BLOCK_HEADS=query_tile.num_heads,
+        BLOCK_KEYS=tile.block_n,
+    )

@@ -1,5 +1,7 @@
+"""The ops on Triton. Each method hands its arguments to the module that has its kernels."""
+
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 import triton
@@ -9,14 +11,25 @@ from atom_core.kernels.interface import Cached, Capacity, DeltaGates, HyperConne
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
 from atom_core.kernels.reference.backend import ReferenceKernels
-from atom_core.kernels.triton import attention, matmul, moe, recurrent, rowwise, sparse
-from atom_core.kernels.triton import streams as hyper
+from atom_core.kernels.triton import (
+    attention,
+    compressor,
+    hyper_connections,
+    indexer,
+    matmul,
+    moe,
+    recurrent,
+    rowwise,
+)
 from atom_core.kernels.triton.launching import Launcher, target_of
-from atom_core.kernels.triton.plan import TritonPlan
+from atom_core.kernels.triton.plan import PlannedCache, TritonPlan
 from atom_core.kernels.triton.routing import route
+from atom_core.kernels.triton.shared_key_attention import shared_key_attention
 from atom_core.runtime.step import CachePlan
 
 _TORCH = ReferenceKernels()
+_QUANTIZE_ROWS = 1024
+"""At a time, since torch makes several float32 copies of them."""
 
 
 class TritonKernels(Kernels):
@@ -31,15 +44,16 @@ class TritonKernels(Kernels):
     def describe(self) -> str:
         return f"triton {triton.__version__} ({self.launch.target.name})"
 
-    def embed(self, out: Tensor, table: Tensor, ids: Tensor) -> None:
-        _TORCH.embed(out, table, ids)
+    def embed(self, out: Tensor, table: Tensor, token_ids: Tensor) -> None:
+        _TORCH.embed(out, table, token_ids)
 
     def linear(self, out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> None:
-        for part, matrix in zip(out.split_with_sizes([len(one.weight) for one in matrices], 1), matrices, strict=True):
+        for part, matrix in split_by_matrix(out, matrices):
             self._product(part, x, matrix)
 
     def _product(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
-        if any(part is not None and part.dtype != x.dtype for part in (out, matrix.weight, matrix.bias)):
+        torch_takes_it = all(tensor is None or tensor.dtype == x.dtype for tensor in (out, matrix.weight, matrix.bias))
+        if not torch_takes_it:
             matmul.product(self.launch, out[:, None], x[:, None], matrix)
         elif matrix.bias is None:
             torch.mm(x, matrix.weight.T, out=out)
@@ -47,8 +61,9 @@ class TritonKernels(Kernels):
             torch.addmm(matrix.bias, x, matrix.weight.T, out=out)
 
     def quantize(self, values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
-        for part in zip(*(whole.split(1024) for whole in (values, scales, weight)), strict=True):
-            _TORCH.quantize(part[0], part[1], part[2], bits)
+        for first_row in range(0, len(weight), _QUANTIZE_ROWS):
+            rows = slice(first_row, first_row + _QUANTIZE_ROWS)
+            _TORCH.quantize(values[rows], scales[rows], weight[rows], bits)
 
     def rms_norm(
         self,
@@ -59,7 +74,7 @@ class TritonKernels(Kernels):
         residual: Tensor | None = None,
         x_scale: float = 1.0,
     ) -> None:
-        rowwise.norm(self.launch, out, x, weight, None, epsilon, residual, x_scale)
+        rowwise.norm(self.launch, out, x, weight, bias=None, epsilon=epsilon, residual=residual, x_scale=x_scale)
 
     def layer_norm(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> None:
         rowwise.norm(self.launch, out, x, weight, bias, epsilon)
@@ -67,8 +82,8 @@ class TritonKernels(Kernels):
     def rope_angles(self, out: Tensor, positions: Tensor, frequencies: Tensor, scale: float) -> None:
         _TORCH.rope_angles(out, positions, frequencies, scale)
 
-    def rope(self, x: Tensor, angles: Tensor, interleaved: bool = False) -> None:
-        rowwise.rope(self.launch, x, angles, interleaved)
+    def rope(self, x: Tensor, cos_sin: Tensor, interleaved: bool = False) -> None:
+        rowwise.rope(self.launch, x, cos_sin, interleaved)
 
     def gated_silu(self, out: Tensor, gate: Tensor, up: Tensor, limit: float = math.inf) -> None:
         rowwise.gated_silu(self.launch, out, gate, up, limit)
@@ -76,15 +91,24 @@ class TritonKernels(Kernels):
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
         rowwise.sigmoid_gate(self.launch, x, gate)
 
-    def attention_plan(self, query_heads: int, kv_heads: int, page_size: int, window: int | None) -> CachePlan:
-        return TritonPlan(self.launch, self.capacity, query_heads, kv_heads, page_size, window)
+    def attention_plan(self, num_heads: int, num_kv_heads: int, page_size: int, window: int | None) -> CachePlan:
+        return TritonPlan(self.launch, self.capacity, num_heads, num_kv_heads, page_size, window)
 
-    def latent_plan(self, shape: LatentShape, page_size: int, selects: int = 0) -> CachePlan:
-        return TritonPlan(self.launch, self.capacity, shape.num_heads, 1, page_size, None, True, selects)
+    def latent_plan(self, shape: LatentShape, page_size: int, index_topk: int = 0) -> CachePlan:
+        return TritonPlan(
+            self.launch,
+            self.capacity,
+            shape.num_heads,
+            num_kv_heads=1,
+            page_size=page_size,
+            window=None,
+            latent=True,
+            index_topk=index_topk,
+        )
 
     def write_cache(self, cache: Tensor, rows: Tensor, plan: CachePlan) -> None:
-        own = _own(plan, rows)
-        rowwise.write_cache(self.launch, cache, rows, own.slots, own.page_size)
+        plan = _use_plan(plan, len(rows))
+        rowwise.write_cache(self.launch, cache, rows, plan.slots, plan.page_size)
 
     def attention(
         self,
@@ -96,40 +120,48 @@ class TritonKernels(Kernels):
         scale: float,
         sinks: Tensor | None = None,
     ) -> None:
-        attention.paged(self.launch, out, queries, keys, values, _own(plan, out), scale, sinks)
+        attention.paged_attention(self.launch, out, queries, keys, values, _use_plan(plan, len(out)), scale, sinks)
 
     def full_attention(self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> None:
-        attention.unmasked(self.launch, out, queries, keys, values, scale)
+        attention.full_attention(self.launch, out, queries, keys, values, scale)
 
     def latent_attention(
         self,
         out: Tensor,
         queries: Tensor,
         cache: Tensor,
-        up: Matrix,
+        kv_b_proj: Matrix,
         plan: CachePlan,
         scale: float,
-        selected: Tensor | None = None,
+        topk_indices: Tensor | None = None,
     ) -> None:
-        """Always absorbed, so that no workspace grows with the context."""
-        tokens, heads, value = out.shape
-        width = cache.shape[-1]
-        nope = len(up.weight) // heads - value
-        rank = width - (queries.shape[-1] - nope)
-        absorbed = self.launch.scratch("absorbed", tokens, heads, width, dtype=cache.dtype)
-        attended = self.launch.scratch("attended", tokens, heads, rank, dtype=cache.dtype)
-        matmul.absorb(self.launch, absorbed[..., :rank], queries[..., :nope], up)
-        absorbed[..., rank:] = queries[..., nope:]
-        self._attend_to_latents(attended, absorbed, cache, _own(plan, out), scale, selected)
-        matmul.product(self.launch, out, attended, up)
+        """Always absorbed, so that no workspace grows with the context.
+
+        Queries move into the space of the latents and attend to them there. Values are made from the result.
+        """
+        num_tokens, num_heads, v_head_dim = out.shape
+        cache_dim = cache.shape[-1]
+        nope_dim = len(kv_b_proj.weight) // num_heads - v_head_dim
+        rope_dim = queries.shape[-1] - nope_dim
+        kv_lora_rank = cache_dim - rope_dim
+        absorbed = self.launch.scratch("absorbed", num_tokens, num_heads, cache_dim, dtype=cache.dtype)
+        attended = self.launch.scratch("attended", num_tokens, num_heads, kv_lora_rank, dtype=cache.dtype)
+        matmul.absorb(self.launch, absorbed[..., :kv_lora_rank], queries[..., :nope_dim], kv_b_proj)
+        absorbed[..., kv_lora_rank:] = queries[..., nope_dim:]
+        self._attend_to_latents(attended, absorbed, cache, _use_plan(plan, num_tokens), scale, topk_indices)
+        matmul.product(self.launch, out, attended, kv_b_proj)
 
     def _attend_to_latents(
-        self, out: Tensor, queries: Tensor, cache: Tensor, plan: TritonPlan, scale: float, selected: Tensor | None
+        self, out: Tensor, queries: Tensor, cache: Tensor, plan: TritonPlan, scale: float, topk_indices: Tensor | None
     ) -> None:
-        attention.paged(self.launch, out, queries, cache, None, plan, scale, selected=selected)
+        attention.paged_attention(
+            self.launch, out, queries, keys=cache, values=None, plan=plan, scale=scale, topk_indices=topk_indices
+        )
 
-    def route(self, ids: Tensor, weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
-        route(self.launch, ids, weights, logits, bias, routing)
+    def route(
+        self, topk_ids: Tensor, topk_weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing
+    ) -> None:
+        route(self.launch, topk_ids, topk_weights, logits, bias, routing)
 
     def expert_table(
         self, experts: Sequence[Expert], expert_map: Tensor, activation: Activation | None = None
@@ -140,17 +172,17 @@ class TritonKernels(Kernels):
         self,
         out: Tensor,
         x: Tensor,
-        ids: Tensor,
-        weights: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
         experts: ExpertTable,
         activation: Activation,
         shared: Tensor | None = None,
     ) -> None:
         assert isinstance(experts, moe.TritonExperts)
-        moe.moe(self.launch, out, x, ids, weights, experts, activation, shared)
+        moe.moe(self.launch, out, x, topk_ids, topk_weights, experts, activation, shared)
 
-    def indexer_topk(self, selected: Tensor, queries: Tensor, weights: Tensor, keys: Cached) -> None:
-        sparse.indexer_topk(self.launch, selected, queries, weights, keys.rows, _own(keys.plan, queries))
+    def indexer_topk(self, topk_indices: Tensor, queries: Tensor, head_weights: Tensor, keys: Cached) -> None:
+        indexer.indexer_topk(self.launch, topk_indices, queries, head_weights, _use_cache(keys, len(queries)))
 
     def shared_key_attention(
         self,
@@ -158,20 +190,28 @@ class TritonKernels(Kernels):
         queries: Tensor,
         recent: Cached,
         window: int,
-        older: Cached | None,
-        selected: Tensor | None,
+        compressed: Cached | None,
+        topk_indices: Tensor | None,
         scale: float,
         sinks: Tensor | None,
     ) -> None:
-        near = (recent.rows, _own(recent.plan, out))
-        far = (older.rows, _own(older.plan, out)) if older else None
-        attention.shared_keys(self.launch, out, queries, near, window, far, selected, scale, sinks)
+        shared_key_attention(
+            self.launch,
+            out,
+            queries,
+            recent=_use_cache(recent, len(out)),
+            window=window,
+            compressed=_use_cache(compressed, len(out)) if compressed else None,
+            topk_indices=topk_indices,
+            scale=scale,
+            sinks=sinks,
+        )
 
     def compress_tokens(self, out: Tensor, values: Cached, gates: Tensor, bias: Tensor) -> None:
-        sparse.compress_tokens(self.launch, out, values.rows, gates, bias, _own(values.plan, out))
+        compressor.compress_tokens(self.launch, out, _use_cache(values, len(out)), gates, bias)
 
-    def causal_conv(self, x: Tensor, taps: Tensor, history: Tensor, runs: Tensor) -> None:
-        recurrent.causal_conv(self.launch, x, taps, history, runs)
+    def causal_conv(self, x: Tensor, filters: Tensor, conv_state: Tensor, segments: Tensor) -> None:
+        recurrent.causal_conv(self.launch, x, filters, conv_state, segments)
 
     def delta_rule(
         self,
@@ -180,23 +220,35 @@ class TritonKernels(Kernels):
         keys: Tensor,
         values: Tensor,
         gates: DeltaGates,
-        memory: Tensor,
-        runs: Tensor,
+        recurrent_state: Tensor,
+        segments: Tensor,
     ) -> None:
-        recurrent.delta_rule(self.launch, out, queries, keys, values, gates, memory, runs)
+        recurrent.delta_rule(self.launch, out, queries, keys, values, gates, recurrent_state, segments)
 
     def hc_pre(
-        self, out: Tensor, mixing: Tensor | None, streams: Tensor, logits: Tensor, weights: HyperConnectionWeights
+        self, out: Tensor, mixing: Tensor | None, residual: Tensor, logits: Tensor, weights: HyperConnectionWeights
     ) -> None:
-        hyper.read(self.launch, out, mixing, streams, logits, weights)
+        hyper_connections.hc_pre(self.launch, out, mixing, residual, logits, weights)
 
-    def hc_post(self, streams: Tensor, update: Tensor, mixing: Tensor) -> None:
-        hyper.update(self.launch, streams, update, mixing)
+    def hc_post(self, residual: Tensor, update: Tensor, mixing: Tensor) -> None:
+        hyper_connections.hc_post(self.launch, residual, update, mixing)
 
 
-def _own(plan: CachePlan, tokens: Tensor) -> TritonPlan:
+def split_by_matrix(out: Tensor, matrices: Sequence[Matrix]) -> Iterator[tuple[Tensor, Matrix]]:
+    """Each matrix of `linear`, after its columns of `out`."""
+    parts = out.split_with_sizes([len(matrix.weight) for matrix in matrices], dim=1)
+    return zip(parts, matrices, strict=True)
+
+
+def _use_plan(plan: CachePlan, num_tokens: int) -> TritonPlan:
+    """The plan, once it is known to be Triton's and to be for this step."""
     if not isinstance(plan, TritonPlan):
         raise ValueError(f"This {type(plan).__name__} was made by another back end.")
-    if plan.tokens != len(tokens):
-        raise ValueError(f"The plan is for {plan.tokens} tokens, but the op got {len(tokens)}.")
-    return plan.use()
+    if plan.num_tokens != num_tokens:
+        raise ValueError(f"The plan is for {plan.num_tokens} tokens, but the op got {num_tokens}.")
+    plan.note_use()
+    return plan
+
+
+def _use_cache(cached: Cached, num_tokens: int) -> PlannedCache:
+    return PlannedCache(cached.rows, _use_plan(cached.plan, num_tokens))

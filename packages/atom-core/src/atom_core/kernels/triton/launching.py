@@ -1,6 +1,7 @@
 """Where kernels run, and the scratch memory that they share."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,51 +9,56 @@ import torch
 from torch import Tensor
 
 from atom_core.errors import UnavailableError
-from atom_core.kernels.triton.common import INTERPRETED, padded
-from atom_core.kernels.triton.targets import TARGETS, Target, Tile
+from atom_core.kernels.triton.common import INTERPRETED, MIN_DOT_SIZE, next_power_of_2
+from atom_core.kernels.triton.targets import TARGETS, Target, Tile, TileKind
 
 
 def target_of(device: torch.device) -> Target:
-    """A device that is not listed borrows the settings of its maker's oldest."""
+    """The device's settings. One that is not listed borrows those of its maker's oldest."""
     if bool(INTERPRETED) != (device.type == "cpu"):
         raise UnavailableError("the Triton kernels run on a GPU, or on a CPU with TRITON_INTERPRET=1")
     if INTERPRETED:
         return TARGETS["interpreter"]
     gpu = torch.cuda.get_device_properties(device)
     name = gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
-    known = TARGETS.get(name, TARGETS["gfx942" if torch.version.hip else "sm_90"])
-    return replace(known, name=name, units=gpu.multi_processor_count)
+    oldest = TARGETS["gfx942" if torch.version.hip else "sm_90"]
+    return replace(TARGETS.get(name, oldest), name=name, num_sms=gpu.multi_processor_count)
 
 
 class Launcher:
+    """Every launch goes through here, so that a test can trace it, or compile it for a device that is absent."""
+
     def __init__(self, device: torch.device, target: Target) -> None:
         self.device = device
         self.target = target
         self._scratch: dict[str, list[Tensor]] = {}
 
     def __call__(
-        self, kernel: Any, grid: tuple[int, ...], *arguments: object, tile: Tile | None = None, warps: int = 4
+        self, kernel: Any, grid: tuple[int, ...], *, tile: Tile | None = None, num_warps: int = 4, **arguments: object
     ) -> None:
+        """Launch `kernel`, unless the grid is empty. A `tile` sets the counts of warps and stages."""
         if math.prod(grid):
-            options = {"num_warps": tile.warps, "num_stages": tile.stages} if tile else {"num_warps": warps}
+            options = {"num_warps": tile.num_warps, "num_stages": tile.num_stages} if tile else {"num_warps": num_warps}
             self.launch(kernel, grid, arguments, options)
 
     def launch(
-        self, kernel: Any, grid: tuple[int, ...], arguments: tuple[object, ...], options: dict[str, int]
+        self, kernel: Any, grid: tuple[int, ...], arguments: Mapping[str, object], options: Mapping[str, int]
     ) -> None:
-        kernel[grid](*arguments, **options)
+        """The launch itself."""
+        kernel[grid](**arguments, **options)
 
-    def tile(self, kind: str, dtype: torch.dtype) -> Tile:
+    def tile(self, kind: TileKind, dtype: torch.dtype) -> Tile:
+        """The target's tiles are for 16 bits. Those for float32 are smaller, to fit the same memory."""
         tile = self.target.tiles[kind]
         if dtype.itemsize == 2:
             return tile
-        return tile._replace(columns=max(16, tile.columns // 2), depth=tile.depth // 2, stages=1)
+        return tile._replace(block_n=max(MIN_DOT_SIZE, tile.block_n // 2), block_k=tile.block_k // 2, num_stages=1)
 
     def scratch(self, role: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Valid until the next op. An outgrown buffer is never freed, since a captured graph may still use it."""
-        size = math.prod(shape) * dtype.itemsize
-        made = self._scratch.setdefault(role, [])
-        if not made or len(made[-1]) < size:
+        num_bytes = math.prod(shape) * dtype.itemsize
+        buffers = self._scratch.setdefault(role, [])
+        if not buffers or len(buffers[-1]) < num_bytes:
             with torch.inference_mode(False):
-                made.append(torch.empty(padded(size, 256), dtype=torch.uint8, device=self.device))
-        return made[-1][:size].view(dtype).view(shape)
+                buffers.append(torch.empty(next_power_of_2(num_bytes, 256), dtype=torch.uint8, device=self.device))
+        return buffers[-1][:num_bytes].view(dtype).view(shape)

@@ -1,183 +1,154 @@
-"""Products with weights as they are stored. Tiles are decoded by integer arithmetic, which every target has."""
+"""Products with weights as they are stored. M counts tokens, N a matrix's rows, and K its columns."""
 
-import math
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from atom_core.kernels.matrix import Encoding, Matrix
-from atom_core.kernels.triton.common import at2, blocks, dot, load, padded, store, view
+from atom_core.kernels.matrix import Matrix
+from atom_core.kernels.triton.common import MIN_DOT_SIZE, cdiv, dot, next_power_of_2, store_float
 from atom_core.kernels.triton.launching import Launcher
+from atom_core.kernels.triton.targets import Tile, TileKind
+from atom_core.kernels.triton.views import HeadView, head_ptr, view
+from atom_core.kernels.triton.weights import (
+    MatrixView,
+    dot_dtype,
+    load_bias_tile,
+    load_weight_tile,
+    matrix_view,
+    triton_dtype,
+    weight_layout,
+)
 
-FEW_TOKENS = 32
-_PLAIN, _FP8, _INT8, _OFFSET_INT8, _OFFSET_INT4, _FP4 = (tl.constexpr(int(encoding)) for encoding in Encoding)
-
-
-def parts(matrix: Matrix) -> tuple[Any, ...]:
-    """The weight stands in for any part that is absent."""
-    weight = matrix.weight
-    scales, zeros, bias = (weight if part is None else part for part in (matrix.scales, matrix.zeros, matrix.bias))
-    return *view(weight), *view(scales), *view(zeros), bias, matrix.first_row
-
-
-def form(matrix: Matrix, depth: int) -> tuple[int, ...]:
-    """What is compiled in: encoding, columns, a block's sides, a tile's columns to one scale, zeros, bias."""
-    columns = matrix.columns or matrix.weight.shape[1]
-    across = matrix.block_columns or columns
-    span = depth if across >= columns else math.gcd(across, depth)
-    flags = matrix.zeros is not None, matrix.bias is not None
-    return int(matrix.encoding), columns, matrix.block_rows, across, span, *flags
+_FEW_TOKENS = 32
 
 
-def factor_dtype(x: Tensor, matrix: Matrix) -> torch.dtype:
-    """Plain weights are never rounded, and quantized ones take the type of the activations."""
-    return x.dtype if matrix.weight.dtype in (x.dtype, torch.uint8) else torch.float32
-
-
-def triton_dtype(dtype: torch.dtype) -> Any:
-    return getattr(tl, str(dtype).removeprefix("torch."))
+def block_k_for(tile: Tile, in_features: int) -> int:
+    """The tile's `block_k`, or less for a narrow matrix."""
+    return min(tile.block_k, next_power_of_2(in_features, 32))
 
 
 @triton.jit
-def _from_half(bits: tl.tensor) -> Any:
-    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+def load_input_tile(
+    tokens: tl.tensor, token_mask: tl.tensor, first_column: tl.tensor, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    """Activations [BLOCK_K, tokens], from pointers [1, tokens] to each token's first.
+
+    They are transposed since weights are the left factor of a product. The right one wastes less on a few tokens.
+    """
+    column = (first_column + tl.arange(0, BLOCK_K))[:, None]
+    return tl.load(tokens + column, token_mask & (column < LAYOUT.in_features), other=0.0)
 
 
-@triton.jit
-def _decode(rows: tl.tensor, real: tl.tensor, first: tl.tensor, FORM: tl.constexpr, DEPTH: tl.constexpr) -> Any:
-    if FORM[0] >= _OFFSET_INT4:
-        byte = (first // 2 + tl.arange(0, DEPTH // 2))[None, :]
-        both = tl.load(rows + byte, real & (byte < (FORM[1] + 1) // 2), other=0).to(tl.int32)
-        code = tl.interleave(both & 15, both >> 4)
-    else:
-        byte = (first + tl.arange(0, DEPTH))[None, :]
-        code = tl.load(rows + byte, real & (byte < FORM[1]), other=0).to(tl.int32)
-    if FORM[0] == _FP8:
-        magnitude = code & 127
-        nan_bit = (magnitude + 1) & 128  # only NaN's code carries, and so fills float16's wider exponent
-        value = _from_half((code & 128) << 8 | (nan_bit | magnitude) << 7) * 256.0
-    elif FORM[0] == _FP4:
-        value = _from_half((code & 8) << 12 | (code & 7) << 9) * 16384.0
-    elif FORM[0] == _INT8:
-        value = ((code ^ 128) - 128).to(tl.float32)
-    else:
-        value = (code - (128 if FORM[0] == _OFFSET_INT8 else 8)).to(tl.float32)
-    return value
-
-
-@triton.jit
-def weight_tile(
-    matrix: tl.tuple, row: tl.tensor, real: tl.tensor, first: tl.tensor, FORM: tl.constexpr, DEPTH: tl.constexpr
-) -> Any:
-    """[rows, DEPTH], from column `first`. `row` and `real` are columns."""
-    rows = matrix[0] + row.to(tl.int64) * matrix[1]
-    if FORM[0] == _PLAIN:
-        column = (first + tl.arange(0, DEPTH))[None, :]
-        tile = tl.load(rows + column, real & (column < FORM[1]), other=0.0)
-    else:
-        SPAN: tl.constexpr = FORM[4]
-        column = (first + tl.arange(0, DEPTH // SPAN) * SPAN)[None, :]
-        down = (row + matrix[7]) // FORM[2]
-        across = column // FORM[3]
-        mask = real & (column < FORM[1])
-        if matrix[2].dtype.element_ty == tl.uint8:
-            scale = tl.exp2(tl.load(matrix[2] + down * matrix[3] + across, mask, other=0).to(tl.float32) - 127)
-        else:
-            scale = load(matrix[2] + down * matrix[3] + across, mask)
-        value = tl.reshape(_decode(rows, real, first, FORM, DEPTH), (row.shape[0], DEPTH // SPAN, SPAN))
-        if FORM[5]:
-            value -= tl.load(matrix[4] + down * matrix[5] + across, mask, other=0).to(tl.float32)[:, :, None]
-        tile = tl.reshape(value * scale[:, :, None], (row.shape[0], DEPTH))
-    return tile
-
-
-@triton.jit
-def bias_tile(matrix: tl.tuple, row: tl.tensor, real: tl.tensor, FORM: tl.constexpr, TOKENS: tl.constexpr) -> Any:
-    total = tl.zeros((row.shape[0], TOKENS), tl.float32)
-    if FORM[6]:
-        total += load(matrix[6] + row, real)
-    return total
-
-
-@triton.jit
-def input_tile(tokens: tl.tensor, real: tl.tensor, first: tl.tensor, FORM: tl.constexpr, DEPTH: tl.constexpr) -> Any:
-    """[DEPTH, tokens]. Weights come first in every product, where the side of 16 or more tokens is not wasted."""
-    column = (first + tl.arange(0, DEPTH))[:, None]
-    return tl.load(tokens + column, real & (column < FORM[1]), other=0.0)
-
-
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["num_tokens"])
 def _product(
-    out: tl.tuple,
-    x: tl.tuple,
-    matrix: tl.tuple,
-    tokens: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    HEAD_ROWS: tl.constexpr,
-    FORM: tl.constexpr,
-    DTYPE: tl.constexpr,
-    TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    out: HeadView,
+    x: HeadView,
+    matrix: MatrixView,
+    num_tokens: tl.tensor,
+    OUT_FEATURES: tl.constexpr,
+    ROWS_PER_HEAD: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    DOT_DTYPE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[None, :]
-    output = (tl.program_id(1) * ROWS + tl.arange(0, ROWS))[:, None]
+    """Grid: (blocks of tokens, blocks of output features, heads). The accumulator is [BLOCK_N, BLOCK_M]."""
+    token = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M))[None, :]
+    feature = (tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N))[:, None]
     head = tl.program_id(2)
-    row = (head + 1) * HEAD_ROWS - OUTPUTS + output
-    total = bias_tile(matrix, row, output < OUTPUTS, FORM, TOKENS)
-    for first in range(0, FORM[1], DEPTH):
-        weights = weight_tile(matrix, row, output < OUTPUTS, first, FORM, DEPTH)
-        total = dot(weights, input_tile(at2(x, token, head), token < tokens, first, FORM, DEPTH), total, DTYPE)
-    store(at2(out, token, head) + output, total, (token < tokens) & (output < OUTPUTS))
+    row = (head + 1) * ROWS_PER_HEAD - OUT_FEATURES + feature
+    row_mask = feature < OUT_FEATURES
+    token_mask = token < num_tokens
+
+    acc = load_bias_tile(matrix, row, row_mask, LAYOUT, BLOCK_M)
+    for first_column in range(0, LAYOUT.in_features, BLOCK_K):
+        weights = load_weight_tile(matrix, row, row_mask, first_column, LAYOUT, BLOCK_K)
+        inputs = load_input_tile(head_ptr(x, token, head), token_mask, first_column, LAYOUT, BLOCK_K)
+        acc = dot(weights, inputs, acc, DOT_DTYPE)
+    store_float(head_ptr(out, token, head) + feature, acc, token_mask & row_mask)
 
 
 def product(launch: Launcher, out: Tensor, x: Tensor, matrix: Matrix) -> None:
-    """Both are [tokens, heads, width]. Each head has an equal run of the rows, and takes the last of them."""
-    tokens, heads, outputs = out.shape
-    dtype = factor_dtype(x, matrix)
-    tile = launch.tile("product of few" if tokens <= FEW_TOKENS else "product", dtype)
-    depth = min(tile.depth, padded(x.shape[-1], 32))
-    grid = blocks(tokens, tile.rows), blocks(outputs, tile.columns), heads
-    sizes = outputs, len(matrix.weight) // heads, form(matrix, depth), triton_dtype(dtype), tile.rows, tile.columns
-    launch(_product, grid, view(out), view(x), parts(matrix), tokens, *sizes, depth, tile=tile)
+    """out [num_tokens, num_heads, out_features] = x [num_tokens, num_heads, in_features] times each head's matrix.
 
-
-@triton.jit(do_not_specialize=["tokens"])
-def _absorb(
-    out: tl.tuple,
-    x: tl.tuple,
-    matrix: tl.tuple,
-    tokens: tl.tensor,
-    INPUTS: tl.constexpr,
-    HEAD_ROWS: tl.constexpr,
-    FORM: tl.constexpr,
-    DTYPE: tl.constexpr,
-    TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None]
-    first = tl.program_id(1) * DEPTH
-    head = tl.program_id(2)
-    channel = tl.arange(0, ROWS)
-    weights = weight_tile(
-        matrix, (head * HEAD_ROWS + channel)[:, None], (channel < INPUTS)[:, None], first, FORM, DEPTH
+    The heads share the matrix's rows equally, and each takes the last `out_features` of its share: in MLA's
+    `kv_b_proj`, those that make values. A linear layer is the case of one head.
+    """
+    num_tokens, num_heads, out_features = out.shape
+    dtype = dot_dtype(x, matrix)
+    tile = launch.tile(TileKind.MATMUL_FEW_TOKENS if num_tokens <= _FEW_TOKENS else TileKind.MATMUL, dtype)
+    block_k = block_k_for(tile, x.shape[-1])
+    launch(
+        _product,
+        grid=(cdiv(num_tokens, tile.block_m), cdiv(out_features, tile.block_n), num_heads),
+        tile=tile,
+        out=view(HeadView, out),
+        x=view(HeadView, x),
+        matrix=matrix_view(matrix),
+        num_tokens=num_tokens,
+        OUT_FEATURES=out_features,
+        ROWS_PER_HEAD=len(matrix.weight) // num_heads,
+        LAYOUT=weight_layout(matrix, block_k),
+        DOT_DTYPE=triton_dtype(dtype),
+        BLOCK_M=tile.block_m,
+        BLOCK_N=tile.block_n,
+        BLOCK_K=block_k,
     )
-    inputs = tl.load(at2(x, token, head) + channel[None, :], (token < tokens) & (channel < INPUTS)[None, :], other=0.0)
-    column = (first + tl.arange(0, DEPTH))[None, :]
-    total = dot(inputs, weights, tl.zeros((TOKENS, DEPTH), tl.float32), DTYPE)
-    store(at2(out, token, head) + column, total, (token < tokens) & (column < FORM[1]))
 
 
-def absorb(launch: Launcher, out: Tensor, x: Tensor, matrix: Matrix) -> None:
-    """As `product`, but with the transpose of each head's first rows."""
-    tokens, heads, inputs = x.shape
-    depth = 64
-    each = 16 if tokens <= FEW_TOKENS else 64
-    dtype = triton_dtype(factor_dtype(x, matrix))
-    sizes = inputs, len(matrix.weight) // heads, form(matrix, depth), dtype, each, padded(inputs, 16), depth
-    grid = blocks(tokens, each), blocks(out.shape[-1], depth), heads
-    launch(_absorb, grid, view(out), view(x), parts(matrix), tokens, *sizes)
+@triton.jit(do_not_specialize=["num_tokens"])
+def _absorb(
+    out: HeadView,
+    queries: HeadView,
+    matrix: MatrixView,
+    num_tokens: tl.tensor,
+    NOPE_DIM: tl.constexpr,
+    ROWS_PER_HEAD: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    DOT_DTYPE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """Grid: (blocks of tokens, blocks of the matrix's columns, heads). BLOCK_N covers NOPE_DIM, so there is no loop."""
+    token = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
+    first_column = tl.program_id(1) * BLOCK_K
+    head = tl.program_id(2)
+    channel = tl.arange(0, BLOCK_N)
+    row = (head * ROWS_PER_HEAD + channel)[:, None]
+    channel_mask = channel < NOPE_DIM
+    weights = load_weight_tile(matrix, row, channel_mask[:, None], first_column, LAYOUT, BLOCK_K)
+
+    query_ptrs = head_ptr(queries, token, head) + channel[None, :]
+    token_mask = token < num_tokens
+    query = tl.load(query_ptrs, token_mask & channel_mask[None, :], other=0.0)
+    column = (first_column + tl.arange(0, BLOCK_K))[None, :]
+    acc = dot(query, weights, tl.zeros((BLOCK_M, BLOCK_K), tl.float32), DOT_DTYPE)
+    store_float(head_ptr(out, token, head) + column, acc, token_mask & (column < LAYOUT.in_features))
+
+
+def absorb(launch: Launcher, out: Tensor, queries: Tensor, kv_b_proj: Matrix) -> None:
+    """MLA's weight absorption (DeepSeek-V2): move queries into the space of the cached latents.
+
+    out [num_tokens, num_heads, kv_lora_rank] = queries [num_tokens, num_heads, qk_nope_head_dim] times the transpose
+    of the map that makes each head's keys, which is the first rows of its share of `kv_b_proj`.
+    """
+    num_tokens, num_heads, nope_dim = queries.shape
+    block_m = 16 if num_tokens <= _FEW_TOKENS else 64
+    block_k = 64
+    launch(
+        _absorb,
+        grid=(cdiv(num_tokens, block_m), cdiv(out.shape[-1], block_k), num_heads),
+        out=view(HeadView, out),
+        queries=view(HeadView, queries),
+        matrix=matrix_view(kv_b_proj),
+        num_tokens=num_tokens,
+        NOPE_DIM=nope_dim,
+        ROWS_PER_HEAD=len(kv_b_proj.weight) // num_heads,
+        LAYOUT=weight_layout(kv_b_proj, block_k),
+        DOT_DTYPE=triton_dtype(dot_dtype(queries, kv_b_proj)),
+        BLOCK_M=block_m,
+        BLOCK_N=next_power_of_2(nope_dim, MIN_DOT_SIZE),
+        BLOCK_K=block_k,
+    )

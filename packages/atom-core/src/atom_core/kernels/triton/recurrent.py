@@ -1,140 +1,246 @@
-"""The gated delta net. A program keeps a strip of one head's memory in registers while a run of tokens goes by."""
+"""The gated delta net (Yang et al., 2024): its short convolution, and its recurrence.
 
-from typing import Any
+The grid of both kernels is (workers, heads, blocks of channels). Workers take the segments in turn, up to the first
+empty one. Prefill too goes token by token, where the paper computes it in chunks.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from atom_core.kernels.interface import DeltaGates
-from atom_core.kernels.triton.common import at2, blocks, load, padded, softplus, store, view
+from atom_core.kernels.triton.common import cdiv, load_float, next_power_of_2, softplus, store_float
 from atom_core.kernels.triton.launching import Launcher
+from atom_core.kernels.triton.views import HeadView, head_ptr, view
+from atom_core.runtime.state import SegmentColumn
+
+_SEGMENT_COLUMNS = tl.constexpr(len(SegmentColumn))
+_FIRST_TOKEN = tl.constexpr(SegmentColumn.FIRST_TOKEN.value)
+_NUM_TOKENS = tl.constexpr(SegmentColumn.NUM_TOKENS.value)
+_READ_SLOT = tl.constexpr(SegmentColumn.READ_SLOT.value)
+_WRITE_SLOT = tl.constexpr(SegmentColumn.WRITE_SLOT.value)
+
+
+class _Segment(NamedTuple):
+    """A row of the table of segments. A negative slot means none."""
+
+    first_token: tl.tensor
+    num_tokens: tl.tensor
+    read_slot: tl.tensor
+    write_slot: tl.tensor
+
+
+class _FilterView(NamedTuple):
+    """[kernel_size, num_heads, head_dim]"""
+
+    ptr: tl.tensor
+    tap_stride: int
+    head_stride: int
+
+
+class _ConvStateView(NamedTuple):
+    """[slots, kernel_size - 1, num_heads, head_dim]"""
+
+    ptr: tl.tensor
+    slot_stride: int
+    row_stride: int
+    head_stride: int
+
+
+class _GroupedView(NamedTuple):
+    """[num_tokens, num_k_heads, group_size, v_head_dim]"""
+
+    ptr: tl.tensor
+    token_stride: int
+    head_stride: int
+    member_stride: int
+
+
+class _RecurrentStateView(NamedTuple):
+    """[slots, num_v_heads, k_head_dim, v_head_dim]"""
+
+    ptr: tl.tensor
+    slot_stride: int
+    head_stride: int
+    k_stride: int
 
 
 @triton.jit
-def _run(runs: tl.tensor, index: tl.tensor, most: tl.tensor) -> Any:
-    entry = runs + 4 * index
-    real = index < most
-    count = tl.load(entry + 1, real, other=0).to(tl.int32)
-    return tl.load(entry, real, other=0), count, tl.load(entry + 2, real, other=0), tl.load(entry + 3, real, other=0)
-
-
-@triton.jit
-def _input(
-    x: tl.tuple,
-    history: tl.tuple,
-    first: tl.tensor,
-    source: tl.tensor,
-    time: tl.tensor,
-    head: tl.tensor,
-    column: tl.tensor,
-    mask: tl.tensor,
-    TAPS: tl.constexpr,
-) -> Any:
-    """Before the run's first token, that is the history."""
-    earlier = at2(history, source, time + TAPS - 1) + head * history[3] + column
-    return load(at2(x, first + time, head) + column, mask & (time >= 0)) + load(
-        earlier, mask & (time < 0) & (source >= 0)
+def _load_segment(segments: tl.tensor, index: tl.tensor, max_segments: tl.tensor) -> _Segment:
+    """Past the table's end, an empty one."""
+    entry = segments + _SEGMENT_COLUMNS * index
+    in_table = index < max_segments
+    num_tokens = tl.load(entry + _NUM_TOKENS, in_table, other=0).to(tl.int32)
+    return _Segment(
+        first_token=tl.load(entry + _FIRST_TOKEN, in_table, other=0),
+        num_tokens=num_tokens,
+        read_slot=tl.load(entry + _READ_SLOT, in_table, other=0),
+        write_slot=tl.load(entry + _WRITE_SLOT, in_table, other=0),
     )
 
 
-@triton.jit(do_not_specialize=["most"])
-def _convolve(
-    x: tl.tuple,
-    taps: tl.tuple,
-    history: tl.tuple,
-    runs: tl.tensor,
-    most: tl.tensor,
-    TAPS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    KEPT: tl.constexpr,
-    TOKENS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    index = tl.program_id(0)
-    head = tl.program_id(1)
-    column = (tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    kept = tl.arange(0, KEPT)[:, None]
-    first, count, source, target = _run(runs, index, most)
-    while count > 0:
-        keeping = (kept < TAPS - 1) & (column < WIDTH)
-        last = _input(x, history, first, source, count - (TAPS - 1) + kept, head, column, keeping, TAPS)
-        # From the end, since it works in place and each token reads those before it.
-        for done in range(0, count, TOKENS):
-            time = (count - done - TOKENS + tl.arange(0, TOKENS))[:, None]
-            mask = (time >= 0) & (column < WIDTH)
-            total = tl.zeros((TOKENS, COLUMNS), tl.float32)
-            for tap in tl.static_range(TAPS):
-                weight = load(taps[0] + tap * taps[1] + head * taps[2] + column, column < WIDTH)
-                total += weight * _input(x, history, first, source, time + tap - (TAPS - 1), head, column, mask, TAPS)
-            tl.debug_barrier()
-            store(at2(x, first + time, head) + column, total * tl.sigmoid(total), mask)
-        tl.store(at2(history, target, kept) + head * history[3] + column, last, keeping & (target >= 0))
-        index += tl.num_programs(0)
-        first, count, source, target = _run(runs, index, most)
-
-
-def causal_conv(launch: Launcher, x: Tensor, taps: Tensor, history: Tensor, runs: Tensor) -> None:
-    tokens, heads, width = x.shape
-    most = min(len(x), len(runs))
-    columns = min(padded(width), 64)
-    grid = min(tokens, blocks(launch.target.units, heads)), heads, blocks(width, columns)
-    sizes = len(taps), width, padded(len(taps) - 1), 16, columns
-    launch(_convolve, grid, view(x), view(taps.contiguous()), view(history), runs, most, *sizes)
+@triton.jit
+def _conv_state_ptr(state: _ConvStateView, slot: tl.tensor, row: tl.tensor, head: tl.tensor) -> tl.tensor:
+    slot_start = state.ptr + slot.to(tl.int64) * state.slot_stride
+    return slot_start + row.to(tl.int64) * state.row_stride + head * state.head_stride
 
 
 @triton.jit
-def _unit(rows: tl.tuple, token: tl.tensor, head: tl.tensor, DEPTH: tl.constexpr, PADDED: tl.constexpr) -> Any:
-    channel = tl.arange(0, PADDED)
-    row = load(at2(rows, token, head) + channel, channel < DEPTH)
-    return (row * tl.rsqrt(tl.sum(row * row) + 1e-6))[:, None]
+def _load_conv_inputs(
+    x: HeadView,
+    conv_state: _ConvStateView,
+    segment: _Segment,
+    time: tl.tensor,
+    head: tl.tensor,
+    channel: tl.tensor,
+    mask: tl.tensor,
+    KERNEL_SIZE: tl.constexpr,
+) -> tl.tensor:
+    """`time` counts from the segment's first token. Earlier inputs come from the state, or else are zero."""
+    state_ptrs = _conv_state_ptr(conv_state, segment.read_slot, time + KERNEL_SIZE - 1, head) + channel
+    from_step = load_float(head_ptr(x, segment.first_token + time, head) + channel, mask & (time >= 0))
+    from_state = load_float(state_ptrs, mask & (time < 0) & (segment.read_slot >= 0))
+    return from_step + from_state
 
 
-@triton.jit(do_not_specialize=["most"])
-def _recur(
-    out: tl.tuple,
-    queries: tl.tuple,
-    keys: tl.tuple,
-    values: tl.tuple,
-    betas: tl.tuple,
-    steps: tl.tuple,
-    log_rates: tl.tensor,
-    step_bias: tl.tensor,
-    memory: tl.tuple,
-    runs: tl.tensor,
-    most: tl.tensor,
-    scale: tl.tensor,
-    GROUP: tl.constexpr,
-    DEPTH: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
-    COLUMNS: tl.constexpr,
+@triton.jit(do_not_specialize=["max_segments"])
+def _convolve(
+    x: HeadView,
+    filters: _FilterView,
+    conv_state: _ConvStateView,
+    segments: tl.tensor,
+    max_segments: tl.tensor,
+    KERNEL_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_STATE: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
 ) -> None:
+    """A depthwise causal convolution and its SiLU, in place. The segment's last inputs become its new state."""
     index = tl.program_id(0)
     head = tl.program_id(1)
-    column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
-    key_head = head // GROUP
-    member = head % GROUP
-    channel = tl.arange(0, PADDED)[:, None]
-    strip = channel * memory[3] + column[None, :]
-    mask = (channel < DEPTH) & (column < WIDTH)[None, :]
-    rate = tl.exp(tl.load(log_rates + head).to(tl.float32))
-    bias = tl.load(step_bias + head).to(tl.float32)
-    first, count, source, target = _run(runs, index, most)
-    while count > 0:
-        state = load(at2(memory, source, head) + strip, mask & (source >= 0))
-        for time in range(count):
-            token = first + time
-            state *= tl.exp(-rate * softplus(tl.load(at2(steps, token, key_head) + member).to(tl.float32) + bias))
-            beta = tl.sigmoid(tl.load(at2(betas, token, key_head) + member).to(tl.float32))
-            key = _unit(keys, token, key_head, DEPTH, PADDED)
-            value = load(at2(values, token, key_head) + member * values[3] + column, column < WIDTH)
-            state += key * ((value - tl.sum(state * key, 0)) * beta)[None, :]
-            answer = tl.sum(state * _unit(queries, token, key_head, DEPTH, PADDED), 0) * scale
-            store(at2(out, token, head) + column, answer, column < WIDTH)
-        tl.store(at2(memory, target, head) + strip, state, mask & (target >= 0))
+    channel = (tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM))[None, :]
+    state_row = tl.arange(0, BLOCK_STATE)[:, None]
+    segment = _load_segment(segments, index, max_segments)
+    while segment.num_tokens > 0:
+        # Read now, before the results replace the inputs.
+        state_mask = (state_row < KERNEL_SIZE - 1) & (channel < HEAD_DIM)
+        state_time = segment.num_tokens - (KERNEL_SIZE - 1) + state_row
+        new_state = _load_conv_inputs(x, conv_state, segment, state_time, head, channel, state_mask, KERNEL_SIZE)
+
+        # From the end, since each token reads those before it.
+        for num_done in range(0, segment.num_tokens, BLOCK_TOKENS):
+            time = (segment.num_tokens - num_done - BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS))[:, None]
+            mask = (time >= 0) & (channel < HEAD_DIM)
+            acc = tl.zeros((BLOCK_TOKENS, BLOCK_DIM), tl.float32)
+            for tap in tl.static_range(KERNEL_SIZE):
+                weight_ptrs = filters.ptr + tap * filters.tap_stride + head * filters.head_stride + channel
+                weight = load_float(weight_ptrs, channel < HEAD_DIM)
+                tap_time = time + tap - (KERNEL_SIZE - 1)
+                acc += weight * _load_conv_inputs(x, conv_state, segment, tap_time, head, channel, mask, KERNEL_SIZE)
+            tl.debug_barrier()  # every thread has read its inputs
+            store_float(head_ptr(x, segment.first_token + time, head) + channel, acc * tl.sigmoid(acc), mask)
+
+        state_ptrs = _conv_state_ptr(conv_state, segment.write_slot, state_row, head) + channel
+        tl.store(state_ptrs, new_state, state_mask & (segment.write_slot >= 0))
         index += tl.num_programs(0)
-        first, count, source, target = _run(runs, index, most)
+        segment = _load_segment(segments, index, max_segments)
+
+
+def causal_conv(launch: Launcher, x: Tensor, filters: Tensor, conv_state: Tensor, segments: Tensor) -> None:
+    """`Kernels.causal_conv`."""
+    num_tokens, num_heads, head_dim = x.shape
+    kernel_size = len(filters)
+    num_workers = min(num_tokens, cdiv(launch.target.num_sms, num_heads))
+    block_dim = min(next_power_of_2(head_dim), 64)
+    launch(
+        _convolve,
+        grid=(num_workers, num_heads, cdiv(head_dim, block_dim)),
+        x=view(HeadView, x),
+        filters=view(_FilterView, filters.contiguous()),
+        conv_state=view(_ConvStateView, conv_state),
+        segments=segments,
+        max_segments=min(num_tokens, len(segments)),
+        KERNEL_SIZE=kernel_size,
+        HEAD_DIM=head_dim,
+        BLOCK_STATE=next_power_of_2(kernel_size - 1),
+        BLOCK_TOKENS=16,
+        BLOCK_DIM=block_dim,
+    )
+
+
+@triton.jit
+def _load_normalized(
+    tensor: HeadView, token: tl.tensor, head: tl.tensor, K_DIM: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    """A query or a key at unit length, as [BLOCK_K, 1]."""
+    channel = tl.arange(0, BLOCK_K)
+    vector = load_float(head_ptr(tensor, token, head) + channel, channel < K_DIM)
+    return (vector * tl.rsqrt(tl.sum(vector * vector) + 1e-6))[:, None]
+
+
+@triton.jit
+def _recurrent_state_ptr(state: _RecurrentStateView, slot: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return state.ptr + slot.to(tl.int64) * state.slot_stride + head.to(tl.int64) * state.head_stride
+
+
+@triton.jit(do_not_specialize=["max_segments"])
+def _recur(
+    out: HeadView,
+    queries: HeadView,
+    keys: HeadView,
+    values: _GroupedView,
+    betas: HeadView,
+    time_steps: HeadView,
+    a_log: tl.tensor,
+    dt_bias: tl.tensor,
+    recurrent_state: _RecurrentStateView,
+    segments: tl.tensor,
+    max_segments: tl.tensor,
+    scale: tl.tensor,
+    GROUP_SIZE: tl.constexpr,
+    K_DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+) -> None:
+    """The gated delta rule. A program keeps [K_DIM, BLOCK_V] of one value head's state in registers for a segment."""
+    index = tl.program_id(0)
+    head = tl.program_id(1)
+    v_channel = tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
+    k_head = head // GROUP_SIZE
+    member = head % GROUP_SIZE
+    k_channel = tl.arange(0, BLOCK_K)[:, None]
+    state_offsets = k_channel * recurrent_state.k_stride + v_channel[None, :]
+    state_mask = (k_channel < K_DIM) & (v_channel < V_DIM)[None, :]
+    decay_rate = tl.exp(tl.load(a_log + head).to(tl.float32))
+    time_step_bias = tl.load(dt_bias + head).to(tl.float32)
+
+    segment = _load_segment(segments, index, max_segments)
+    while segment.num_tokens > 0:
+        read_ptrs = _recurrent_state_ptr(recurrent_state, segment.read_slot, head) + state_offsets
+        state = load_float(read_ptrs, state_mask & (segment.read_slot >= 0))
+        for time in range(segment.num_tokens):
+            token = segment.first_token + time
+            time_step = tl.load(head_ptr(time_steps, token, k_head) + member).to(tl.float32)
+            state *= tl.exp(-decay_rate * softplus(time_step + time_step_bias))
+
+            beta = tl.sigmoid(tl.load(head_ptr(betas, token, k_head) + member).to(tl.float32))
+            key = _load_normalized(keys, token, k_head, K_DIM, BLOCK_K)
+            value_ptrs = head_ptr(values, token, k_head) + member * values.member_stride + v_channel
+            value = load_float(value_ptrs, v_channel < V_DIM)
+            delta = (value - tl.sum(state * key, axis=0)) * beta
+            state += key * delta[None, :]
+
+            query = _load_normalized(queries, token, k_head, K_DIM, BLOCK_K)
+            result = tl.sum(state * query, axis=0) * scale
+            store_float(head_ptr(out, token, head) + v_channel, result, v_channel < V_DIM)
+        write_ptrs = _recurrent_state_ptr(recurrent_state, segment.write_slot, head) + state_offsets
+        tl.store(write_ptrs, state, state_mask & (segment.write_slot >= 0))
+        index += tl.num_programs(0)
+        segment = _load_segment(segments, index, max_segments)
 
 
 def delta_rule(
@@ -144,13 +250,32 @@ def delta_rule(
     keys: Tensor,
     values: Tensor,
     gates: DeltaGates,
-    memory: Tensor,
-    runs: Tensor,
+    recurrent_state: Tensor,
+    segments: Tensor,
 ) -> None:
-    tokens, heads, width = out.shape
-    depth = keys.shape[2]
-    columns = 32
-    grid = min(tokens, blocks(2 * launch.target.units, heads)), heads, blocks(width, columns)
-    views = map(view, (out, queries, keys, values, gates.betas, gates.time_steps))
-    work = gates.a_log, gates.dt_bias, view(memory), runs, min(tokens, len(runs)), depth**-0.5
-    launch(_recur, grid, *views, *work, values.shape[2], depth, width, padded(depth), columns)
+    """`Kernels.delta_rule`."""
+    num_tokens, num_v_heads, v_head_dim = out.shape
+    k_head_dim = keys.shape[2]
+    num_workers = min(num_tokens, cdiv(2 * launch.target.num_sms, num_v_heads))
+    block_v = 32
+    launch(
+        _recur,
+        grid=(num_workers, num_v_heads, cdiv(v_head_dim, block_v)),
+        out=view(HeadView, out),
+        queries=view(HeadView, queries),
+        keys=view(HeadView, keys),
+        values=view(_GroupedView, values),
+        betas=view(HeadView, gates.betas),
+        time_steps=view(HeadView, gates.time_steps),
+        a_log=gates.a_log,
+        dt_bias=gates.dt_bias,
+        recurrent_state=view(_RecurrentStateView, recurrent_state),
+        segments=segments,
+        max_segments=min(num_tokens, len(segments)),
+        scale=k_head_dim**-0.5,
+        GROUP_SIZE=values.shape[2],
+        K_DIM=k_head_dim,
+        V_DIM=v_head_dim,
+        BLOCK_K=next_power_of_2(k_head_dim),
+        BLOCK_V=block_v,
+    )

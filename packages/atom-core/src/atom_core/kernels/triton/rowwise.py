@@ -1,63 +1,91 @@
-"""Ops on each row of [tokens, heads, width]: norms, gates, RoPE and cache writes."""
+"""Ops on each row of [num_tokens, num_heads, dim]: norms, gates, RoPE and cache writes.
 
-from typing import Any
+A row is one head of one token. Every kernel's grid is (blocks of rows, blocks of channels).
+"""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from atom_core.kernels.triton.common import at, at2, at_least, at_most, blocks, load, padded, store, view
+from atom_core.kernels.triton.common import at_least, at_most, cdiv, load_float, next_power_of_2, store_float
 from atom_core.kernels.triton.launching import Launcher
+from atom_core.kernels.triton.views import CacheView, HeadView, RowView, cache_ptr, head_ptr, row_ptr, view
 
-_ELEMENTS = 2048
-
-
-def _headed(x: Tensor) -> tuple[Any, ...]:
-    return view(x if x.ndim == 3 else x[:, None])
+_TILE_ELEMENTS = 2048
 
 
-def _over_rows(launch: Launcher, kernel: Any, x: Tensor, width: int, *arguments: object, whole: bool = False) -> None:
-    columns = padded(width) if whole else min(padded(width), _ELEMENTS)
-    heads = x.shape[1] if x.ndim == 3 else 1
-    rows = max(1, _ELEMENTS // columns)
-    grid = blocks(len(x) * heads, rows), blocks(width, columns)
-    launch(kernel, grid, *arguments, len(x) * heads, heads, width, rows, columns, warps=8 if columns > _ELEMENTS else 4)
+class RowTiling(NamedTuple):
+    """How the rows are cut into tiles. It is compiled into each kernel, as its TILING."""
+
+    num_heads: int
+    dim: int
+    block_rows: int
+    block_dim: int
+
+
+def _head_view(x: Tensor) -> HeadView:
+    """[num_tokens, dim] counts as one head."""
+    return view(HeadView, x if x.ndim == 3 else x[:, None])
+
+
+def _over_rows(
+    launch: Launcher, kernel: Any, like: Tensor, dim: int, whole_rows: bool = False, **arguments: Any
+) -> None:
+    """Launch over `dim` channels of the rows of `like`. The kernel also gets `num_rows` and TILING."""
+    num_heads = like.shape[1] if like.ndim == 3 else 1
+    num_rows = len(like) * num_heads
+    block_dim = next_power_of_2(dim) if whole_rows else min(next_power_of_2(dim), _TILE_ELEMENTS)
+    block_rows = max(1, _TILE_ELEMENTS // block_dim)
+    launch(
+        kernel,
+        grid=(cdiv(num_rows, block_rows), cdiv(dim, block_dim)),
+        num_warps=8 if block_dim > _TILE_ELEMENTS else 4,
+        num_rows=num_rows,
+        TILING=RowTiling(num_heads=num_heads, dim=dim, block_rows=block_rows, block_dim=block_dim),
+        **arguments,
+    )
 
 
 @triton.jit
-def _tile(count: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Any:
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
-    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    return row // HEADS, row % HEADS, column, (row < count) & (column < WIDTH)
+def _this_tile(num_rows: tl.tensor, TILING: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """token and head [block_rows, 1], channel [1, block_dim], and their mask."""
+    row = (tl.program_id(0) * TILING.block_rows + tl.arange(0, TILING.block_rows))[:, None]
+    channel = (tl.program_id(1) * TILING.block_dim + tl.arange(0, TILING.block_dim))[None, :]
+    token = row // TILING.num_heads
+    head = row % TILING.num_heads
+    mask = (row < num_rows) & (channel < TILING.dim)
+    return token, head, channel, mask
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["num_rows"])
 def _norm(
-    out: tl.tuple,
-    x: tl.tuple,
-    residual: tl.tuple,
+    out: HeadView,
+    x: HeadView,
+    residual: HeadView | None,
     weight: tl.tensor,
-    bias: tl.tensor,
+    bias: tl.tensor | None,
     epsilon: tl.tensor,
     x_scale: tl.tensor,
-    count: tl.tensor,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    num_rows: tl.tensor,
+    TILING: tl.constexpr,
 ) -> None:
-    token, head, column, mask = _tile(count, HEADS, WIDTH, ROWS, COLUMNS)
-    value = load(at2(x, token, head) + column, mask)
+    """An RMS norm, or with a bias a layer norm. A tile holds whole rows."""
+    token, head, channel, mask = _this_tile(num_rows, TILING)
+    value = load_float(head_ptr(x, token, head) + channel, mask)
     if residual is not None:
-        value = value * x_scale + load(at2(residual, token, head) + column, mask)
-        store(at2(residual, token, head) + column, value, mask)
+        value = value * x_scale + load_float(head_ptr(residual, token, head) + channel, mask)
+        store_float(head_ptr(residual, token, head) + channel, value, mask)
     if bias is not None:
-        value = tl.where(mask, value - tl.sum(value, 1, keep_dims=True) / WIDTH, 0.0)
-    value *= tl.rsqrt(tl.sum(value * value, 1, keep_dims=True) / WIDTH + epsilon)
-    value *= load(weight + column, column < WIDTH)
+        mean = tl.sum(value, axis=1, keep_dims=True) / TILING.dim
+        value = tl.where(mask, value - mean, 0.0)
+    mean_square = tl.sum(value * value, axis=1, keep_dims=True) / TILING.dim
+    value *= tl.rsqrt(mean_square + epsilon)
+    value *= load_float(weight + channel, channel < TILING.dim)
     if bias is not None:
-        value += load(bias + column, column < WIDTH)
-    store(at2(out, token, head) + column, value, mask)
+        value += load_float(bias + channel, channel < TILING.dim)
+    store_float(head_ptr(out, token, head) + channel, value, mask)
 
 
 def norm(
@@ -70,100 +98,142 @@ def norm(
     residual: Tensor | None = None,
     x_scale: float = 1.0,
 ) -> None:
-    """With a bias it is a layer norm."""
-    views = _headed(out), _headed(x), None if residual is None else _headed(residual)
-    _over_rows(launch, _norm, x, x.shape[-1], *views, weight, bias, float(epsilon), float(x_scale), whole=True)
+    """`Kernels.rms_norm`, or with a bias `Kernels.layer_norm`."""
+    _over_rows(
+        launch,
+        _norm,
+        like=x,
+        dim=x.shape[-1],
+        whole_rows=True,
+        out=_head_view(out),
+        x=_head_view(x),
+        residual=None if residual is None else _head_view(residual),
+        weight=weight,
+        bias=bias,
+        epsilon=float(epsilon),
+        x_scale=float(x_scale),
+    )
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["num_rows"])
 def _gated_silu(
-    out: tl.tuple,
-    gate: tl.tuple,
-    up: tl.tuple,
-    limit: tl.tensor,
-    count: tl.tensor,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    out: HeadView, gate: HeadView, up: HeadView, limit: tl.tensor, num_rows: tl.tensor, TILING: tl.constexpr
 ) -> None:
-    token, head, column, mask = _tile(count, HEADS, WIDTH, ROWS, COLUMNS)
-    opening = at_most(load(at2(gate, token, head) + column, mask), limit)
-    value = at_least(at_most(load(at2(up, token, head) + column, mask), limit), -limit)
-    store(at2(out, token, head) + column, opening * tl.sigmoid(opening) * value, mask)
+    """SwiGLU, with both factors capped at `limit`."""
+    token, head, channel, mask = _this_tile(num_rows, TILING)
+    gate_value = load_float(head_ptr(gate, token, head) + channel, mask)
+    gate_value = at_most(gate_value, limit)
+    up_value = load_float(head_ptr(up, token, head) + channel, mask)
+    up_value = at_least(at_most(up_value, limit), -limit)
+    store_float(head_ptr(out, token, head) + channel, gate_value * tl.sigmoid(gate_value) * up_value, mask)
 
 
 def gated_silu(launch: Launcher, out: Tensor, gate: Tensor, up: Tensor, limit: float) -> None:
-    _over_rows(launch, _gated_silu, out, out.shape[-1], *map(_headed, (out, gate, up)), float(limit))
+    """`Kernels.gated_silu`."""
+    _over_rows(
+        launch,
+        _gated_silu,
+        like=out,
+        dim=out.shape[-1],
+        out=_head_view(out),
+        gate=_head_view(gate),
+        up=_head_view(up),
+        limit=float(limit),
+    )
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["num_rows"])
 def _sigmoid_gate(
-    x: tl.tuple,
-    gate: tl.tuple,
-    STEP: tl.constexpr,
-    count: tl.tensor,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    x: HeadView, gate: HeadView, num_rows: tl.tensor, GATE_STRIDE: tl.constexpr, TILING: tl.constexpr
 ) -> None:
-    token, head, column, mask = _tile(count, HEADS, WIDTH, ROWS, COLUMNS)
-    place = at2(x, token, head) + column
-    store(place, load(place, mask) * tl.sigmoid(load(at2(gate, token, head) + column * STEP, mask)), mask)
+    """GATE_STRIDE is 0 where one gate serves a whole row, and otherwise 1."""
+    token, head, channel, mask = _this_tile(num_rows, TILING)
+    x_ptrs = head_ptr(x, token, head) + channel
+    value = load_float(x_ptrs, mask)
+    gate_value = load_float(head_ptr(gate, token, head) + channel * GATE_STRIDE, mask)
+    store_float(x_ptrs, value * tl.sigmoid(gate_value), mask)
 
 
 def sigmoid_gate(launch: Launcher, x: Tensor, gate: Tensor) -> None:
-    _over_rows(launch, _sigmoid_gate, x, x.shape[-1], _headed(x), _headed(gate), int(gate.shape[-1] > 1))
+    """`Kernels.sigmoid_gate`."""
+    _over_rows(
+        launch,
+        _sigmoid_gate,
+        like=x,
+        dim=x.shape[-1],
+        x=_head_view(x),
+        gate=_head_view(gate),
+        GATE_STRIDE=int(gate.shape[-1] > 1),
+    )
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["num_rows"])
 def _rope(
-    x: tl.tuple,
-    angles: tl.tuple,
+    x: HeadView,
+    cosines: RowView,
+    sine_offset: tl.tensor,
+    num_rows: tl.tensor,
     INTERLEAVED: tl.constexpr,
-    count: tl.tensor,
-    HEADS: tl.constexpr,
-    PAIRS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> None:
-    token, head, pair, mask = _tile(count, HEADS, PAIRS, ROWS, COLUMNS)
-    cosine = load(at(angles, token) + pair, mask)
-    sine = load(at(angles, token) + angles[2] + pair, mask)
-    first = at2(x, token, head) + (2 * pair if INTERLEAVED else pair)
-    second = first + (1 if INTERLEAVED else PAIRS)
-    real = load(first, mask)
-    imaginary = load(second, mask)
-    store(first, real * cosine - imaginary * sine, mask)
-    store(second, imaginary * cosine + real * sine, mask)
+    """The tile's channels count pairs. A token's sines lie `sine_offset` after its cosines."""
+    token, head, pair, mask = _this_tile(num_rows, TILING)
+    cos = load_float(row_ptr(cosines, token) + pair, mask)
+    sin = load_float(row_ptr(cosines, token) + sine_offset + pair, mask)
+    x1_ptrs = head_ptr(x, token, head) + (2 * pair if INTERLEAVED else pair)
+    x2_ptrs = x1_ptrs + (1 if INTERLEAVED else TILING.dim)
+    x1 = load_float(x1_ptrs, mask)
+    x2 = load_float(x2_ptrs, mask)
+    store_float(x1_ptrs, x1 * cos - x2 * sin, mask)
+    store_float(x2_ptrs, x2 * cos + x1 * sin, mask)
 
 
-def rope(launch: Launcher, x: Tensor, angles: Tensor, interleaved: bool) -> None:
-    _over_rows(launch, _rope, x, angles.shape[-1], view(x), view(angles), interleaved)
+def rope(launch: Launcher, x: Tensor, cos_sin: Tensor, interleaved: bool) -> None:
+    """`Kernels.rope`."""
+    _over_rows(
+        launch,
+        _rope,
+        like=x,
+        dim=cos_sin.shape[-1],
+        x=view(HeadView, x),
+        cosines=view(RowView, cos_sin[:, 0]),
+        sine_offset=cos_sin.stride(1),
+        INTERLEAVED=interleaved,
+    )
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["num_rows"])
 def _write_cache(
-    cache: tl.tuple,
-    rows: tl.tuple,
+    cache: CacheView,
+    rows: HeadView,
     slots: tl.tensor,
-    capacity: tl.tensor,
-    PAGE: tl.constexpr,
-    RATIO: tl.constexpr,
-    count: tl.tensor,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    num_slots: tl.tensor,
+    num_rows: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+    TOKENS_PER_ROW: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> None:
-    token, head, column, mask = _tile(count, HEADS, WIDTH, ROWS, COLUMNS)
-    slot = tl.load(slots + token, token * HEADS < count, other=-1)
-    mask &= (slot >= 0) & (slot < capacity) & ((slot + 1) % RATIO == 0)
-    place = at2(cache, slot // PAGE, slot % PAGE // RATIO) + head.to(tl.int64) * cache[3] + column
-    store(place, load(at2(rows, token, head) + column, mask), mask)
+    """Skips a slot that is outside the cache, and in a compressed cache one that does not end a block."""
+    token, head, channel, mask = _this_tile(num_rows, TILING)
+    slot = tl.load(slots + token, token * TILING.num_heads < num_rows, other=-1)
+    mask &= (slot >= 0) & (slot < num_slots) & ((slot + 1) % TOKENS_PER_ROW == 0)
+    page = slot // PAGE_SIZE
+    row_in_page = slot % PAGE_SIZE // TOKENS_PER_ROW
+    cache_ptrs = cache_ptr(cache, page, row_in_page) + head.to(tl.int64) * cache.head_stride + channel
+    store_float(cache_ptrs, load_float(head_ptr(rows, token, head) + channel, mask), mask)
 
 
 def write_cache(launch: Launcher, cache: Tensor, rows: Tensor, slots: Tensor, page_size: int) -> None:
-    sizes = len(cache) * page_size, page_size, page_size // cache.shape[1]
-    _over_rows(launch, _write_cache, rows, rows.shape[-1], view(cache), view(rows), slots, *sizes)
+    """`Kernels.write_cache`."""
+    _over_rows(
+        launch,
+        _write_cache,
+        like=rows,
+        dim=rows.shape[-1],
+        cache=view(CacheView, cache),
+        rows=view(HeadView, rows),
+        slots=slots,
+        num_slots=len(cache) * page_size,
+        PAGE_SIZE=page_size,
+        TOKENS_PER_ROW=page_size // cache.shape[1],
+    )

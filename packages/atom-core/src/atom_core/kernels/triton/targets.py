@@ -2,55 +2,76 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 
+class TileKind(Enum):
+    """The kinds of launch that have settings of their own."""
+
+    MATMUL_FEW_TOKENS = auto()
+    MATMUL = auto()
+    MOE_FEW_TOKENS = auto()
+    MOE = auto()
+    DECODE = auto()
+    PREFILL = auto()
+    WIDE_HEADS = auto()
+    """Attention whose heads have 129 to 256 channels."""
+    LATENT = auto()
+    """Attention whose heads are wider still, as MLA's latents are."""
+    INDEXER = auto()
+
+
 class Tile(NamedTuple):
-    rows: int
+    """What one program works on at a time. A size that a kernel has no use for is 0."""
+
+    block_m: int
     """Tokens, or for attention tokens times heads."""
-    columns: int
-    """Outputs, or keys."""
-    depth: int
-    """Inputs in one turn of a product's loop."""
-    warps: int
-    stages: int
+    block_n: int
+    """Output features, or keys."""
+    block_k: int
+    """Input features in one turn of a product's loop."""
+    num_warps: int
+    num_stages: int
 
 
 @dataclass(frozen=True)
 class Target:
+    """A kind of GPU."""
+
     name: str
-    units: int
-    """Multiprocessors, or compute units."""
+    num_sms: int
+    """Multiprocessors, or AMD's compute units."""
     shared_bytes: int
-    tiles: Mapping[str, Tile]
+    tiles: Mapping[TileKind, Tile]
 
 
 _NVIDIA = {
-    "product of few": Tile(16, 32, 256, 4, 3),
-    "product": Tile(64, 128, 64, 8, 3),
-    "experts of few": Tile(16, 32, 128, 4, 3),
-    "experts": Tile(64, 64, 64, 8, 3),
-    "decode": Tile(16, 64, 0, 4, 2),
-    "prefill": Tile(64, 64, 0, 4, 2),
-    "wide prefill": Tile(64, 32, 0, 8, 2),
-    "latent": Tile(16, 32, 0, 8, 2),
-    "indexer": Tile(0, 64, 0, 4, 2),
+    TileKind.MATMUL_FEW_TOKENS: Tile(block_m=16, block_n=32, block_k=256, num_warps=4, num_stages=3),
+    TileKind.MATMUL: Tile(block_m=64, block_n=128, block_k=64, num_warps=8, num_stages=3),
+    TileKind.MOE_FEW_TOKENS: Tile(block_m=16, block_n=32, block_k=128, num_warps=4, num_stages=3),
+    TileKind.MOE: Tile(block_m=64, block_n=64, block_k=64, num_warps=8, num_stages=3),
+    TileKind.DECODE: Tile(block_m=16, block_n=64, block_k=0, num_warps=4, num_stages=2),
+    TileKind.PREFILL: Tile(block_m=64, block_n=64, block_k=0, num_warps=4, num_stages=2),
+    TileKind.WIDE_HEADS: Tile(block_m=64, block_n=32, block_k=0, num_warps=8, num_stages=2),
+    TileKind.LATENT: Tile(block_m=16, block_n=32, block_k=0, num_warps=8, num_stages=2),
+    TileKind.INDEXER: Tile(block_m=0, block_n=64, block_k=0, num_warps=4, num_stages=2),
 }
 # A wave has 64 lanes, and gfx942 has a quarter of the shared memory.
 _AMD = _NVIDIA | {
-    "product of few": Tile(16, 32, 256, 4, 2),
-    "product": Tile(64, 128, 64, 4, 2),
-    "experts of few": Tile(16, 32, 128, 4, 2),
-    "experts": Tile(64, 64, 64, 4, 2),
-    "wide prefill": Tile(64, 32, 0, 4, 1),
-    "latent": Tile(16, 32, 0, 4, 1),
+    TileKind.MATMUL_FEW_TOKENS: Tile(block_m=16, block_n=32, block_k=256, num_warps=4, num_stages=2),
+    TileKind.MATMUL: Tile(block_m=64, block_n=128, block_k=64, num_warps=4, num_stages=2),
+    TileKind.MOE_FEW_TOKENS: Tile(block_m=16, block_n=32, block_k=128, num_warps=4, num_stages=2),
+    TileKind.MOE: Tile(block_m=64, block_n=64, block_k=64, num_warps=4, num_stages=2),
+    TileKind.WIDE_HEADS: Tile(block_m=64, block_n=32, block_k=0, num_warps=4, num_stages=1),
+    TileKind.LATENT: Tile(block_m=16, block_n=32, block_k=0, num_warps=4, num_stages=1),
 }
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_90", 132, 227 << 10, _NVIDIA),
-        Target("gfx942", 304, 64 << 10, _AMD),
-        Target("gfx950", 256, 160 << 10, _AMD),
-        Target("interpreter", 3, 0, _NVIDIA),
+        Target("sm_90", num_sms=132, shared_bytes=227 << 10, tiles=_NVIDIA),
+        Target("gfx942", num_sms=304, shared_bytes=64 << 10, tiles=_AMD),
+        Target("gfx950", num_sms=256, shared_bytes=160 << 10, tiles=_AMD),
+        Target("interpreter", num_sms=3, shared_bytes=0, tiles=_NVIDIA),
     )
 }

@@ -1,0 +1,86 @@
+"""Each back end decodes every entry of the table of weight encodings, and refuses what it does not know."""
+
+import pytest
+import torch
+
+from atom_core.kernels.aiter.weights import WeightForm, weight_form
+from atom_core.kernels.interface import Capacity
+from atom_core.kernels.matrix import ENCODINGS, Encoding, EncodingSpec, Matrix
+from atom_core.kernels.triton.backend import TritonKernels
+from tests.core.tensors import REFERENCE
+
+_UNKNOWN = len(Encoding)
+_BYTES = [0x00, 0x38, 0xC1, 0x97]
+# What those bytes stand for, worked out from each format's definition.
+_VALUES = {
+    Encoding.FP8: [0, 1, -2.25, -15 / 256],
+    Encoding.INT8: [0, 56, -63, -105],
+    Encoding.OFFSET_INT8: [-128, -72, 65, 23],
+    Encoding.OFFSET_INT4: [-8, -8, 0, -5, -7, 4, -1, 1],
+    Encoding.FP4: [0, 0, 0, 1.5, 0.5, -2, 6, -0.5],
+}
+
+
+@pytest.fixture(params=["reference", "triton"])
+def kernels(request, device):
+    return REFERENCE if request.param == "reference" else TritonKernels(device, Capacity())
+
+
+def one_row(encoding, columns):
+    codes = torch.tensor([_BYTES], dtype=torch.uint8)
+    return Matrix(codes, scales=torch.ones(1, 1), encoding=encoding, columns=columns, block_columns=columns)
+
+
+def weights_of(kernels, matrix, device):
+    """Read through a product with the identity."""
+    out = torch.empty(matrix.columns, 1, device=device)
+    kernels.linear(out, torch.eye(matrix.columns, device=device), [matrix.map(lambda tensor: tensor.to(device))])
+    return out[:, 0].tolist()
+
+
+def test_the_table_has_every_encoding():
+    assert list(ENCODINGS) == list(Encoding)
+
+
+@pytest.mark.parametrize("encoding", [one for one in Encoding if one is not Encoding.PLAIN], ids=lambda one: one.name)
+def test_each_encoding_is_decoded(kernels, device, encoding):
+    matrix = one_row(encoding, len(_BYTES) * encoding.values_per_byte)
+    assert weights_of(kernels, matrix, device) == _VALUES[encoding]
+
+
+def test_an_encoding_outside_the_table_is_refused(kernels, device):
+    with pytest.raises(ValueError, match="not a known weight encoding"):
+        weights_of(kernels, one_row(_UNKNOWN, 4), device)
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        (EncodingSpec("e5m2", bits=8), "e5m2|cannot decode this number format"),
+        (EncodingSpec("unsigned", bits=2, offset=2), "cannot unpack codes"),
+        (EncodingSpec("signed", bits=4), "cannot read signed codes"),
+    ],
+    ids=["e5m2", "uint2", "int4"],
+)
+def test_a_new_entry_is_refused_until_it_is_implemented(kernels, device, monkeypatch, spec, message):
+    monkeypatch.setitem(ENCODINGS, _UNKNOWN, spec)
+    with pytest.raises(Exception, match=message):  # Triton's compiler and its interpreter raise different classes
+        weights_of(kernels, one_row(_UNKNOWN, 4), device)
+
+
+def in_square_blocks(encoding):
+    codes = torch.zeros(128, 128, dtype=torch.uint8)
+    return Matrix(codes, scales=torch.ones(1, 1), encoding=encoding, columns=128, block_rows=128, block_columns=128)
+
+
+def test_aiter_takes_plain_and_fp8_and_leaves_the_rest_to_triton():
+    forms = {encoding: weight_form(in_square_blocks(encoding)) for encoding in Encoding}
+    assert forms == dict.fromkeys(Encoding) | {Encoding.PLAIN: WeightForm.PLAIN, Encoding.FP8: WeightForm.BLOCK_FP8}
+
+
+def test_aiter_refuses_an_unknown_encoding(monkeypatch):
+    with pytest.raises(ValueError, match="not a known weight encoding"):
+        weight_form(in_square_blocks(_UNKNOWN))
+    monkeypatch.setitem(ENCODINGS, _UNKNOWN, EncodingSpec("e5m2", bits=8))
+    with pytest.raises(AssertionError, match="e5m2"):
+        weight_form(in_square_blocks(_UNKNOWN))
