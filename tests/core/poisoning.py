@@ -108,7 +108,13 @@ def attention(kernels, trial):
 
 def _latent_step(kernels, trial, selects):
     """The step, its cache, and a function that attends. A prompt expands a wide latent, and absorbs a narrow one."""
-    shape = LatentShape(heads=trial.choice([1, 3]), rank=trial.choice([8, 96]), nope=16, rope=8, value=16)
+    shape = LatentShape(
+        num_heads=trial.choice([1, 3]),
+        kv_lora_rank=trial.choice([8, 96]),
+        qk_nope_head_dim=16,
+        qk_rope_head_dim=8,
+        v_head_dim=16,
+    )
     step = PagedRows(trial, trial.requests(), kernels.latent_plan(shape, 16, selects), 16)
     cache = step.cache(1, shape.kv_lora_rank + shape.qk_rope_head_dim)
     queries = trial.floats(step.tokens, shape.num_heads, shape.qk_nope_head_dim + shape.qk_rope_head_dim)
@@ -300,7 +306,7 @@ def row_ops(kernels, trial):
     x, other = trial.floats(2, tokens, 2, width)
     weight = strided(width)
     logits = strided(tokens, 8)
-    stream_weights = HyperConnectionWeights(strided(8), strided(3), 1e-3, 1e-3, rounds=2)
+    stream_weights = HyperConnectionWeights(strided(8), strided(3), 1e-3, 1e-3, sinkhorn_iters=2)
 
     def mix_streams(out):
         mixing = strided(tokens, 6)

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests import reference
+from atom_core.hosting.source import Source
+from tests import checkpoints, reference
 from tests.checkpoints import prompt
 from tests.vllm.test_plugin import run_python
 
@@ -23,24 +24,28 @@ with engine({str(tiny("gpt-oss"))!r}, skip_tokenizer_init=True, max_num_batched_
 
 
 @pytest.mark.parametrize(
-    ("change", "taken"),
+    ("model_impl", "stored", "taken"),
     [
-        (lambda config: None, True),
-        (lambda config: setattr(config.model_config, "model_impl", "transformers"), False),
-        (lambda config: setattr(config.model_config.hf_config, "architectures", ["GemmaForCausalLM"]), False),
-        (lambda config: setattr(config.model_config.hf_config, "quantization_config", {"quant_method": "awq"}), False),
+        ("auto", {}, True),
+        ("transformers", {}, False),
+        ("auto", {"architectures": ["GemmaForCausalLM"]}, False),
+        ("auto", {"quantization_config": {"quant_method": "awq"}}, False),
     ],
 )
-def test_what_atom_lacks_stays_with_the_host(tiny, change, taken):
+def test_what_atom_lacks_stays_with_the_host(tiny, tmp_path, model_impl, stored, taken):
     from vllm import EngineArgs
     from vllm.config import CUDAGraphMode
 
     from atom_vllm import gpu
 
-    config = EngineArgs(str(tiny("llama")), skip_tokenizer_init=True).create_engine_config()
+    folder = checkpoints.copy(tiny("llama"), tmp_path)
+    config = EngineArgs(str(folder), skip_tokenizer_init=True).create_engine_config()
     config.load_config.load_format = "auto"
     config.compilation_config.cudagraph_mode = None
-    change(config)
+    config.model_config.model_impl = model_impl
+    # ATOM's CPU platform would have refused these above, so the file changes now and is read again as on a GPU.
+    checkpoints.edit_config(folder, **stored)
+    Source(str(folder)).note_config(lambda: config.model_config.hf_config)
     gpu.take_over(config)
     outcome = config.load_config.load_format, config.compilation_config.cudagraph_mode
     assert outcome == (("atom", CUDAGraphMode.FULL_DECODE_ONLY) if taken else ("auto", None))

@@ -1,6 +1,7 @@
 """Errors reach the caller of LLM(...), from the front process, before any engine starts."""
 
 import re
+import time
 
 import pytest
 
@@ -10,7 +11,7 @@ from tests import checkpoints
 from tests.checkpoints import FAULTS
 
 
-@pytest.mark.parametrize("fault", [fault for fault in FAULTS if fault != "invalid JSON"])
+@pytest.mark.parametrize("fault", FAULTS)
 def test_broken_checkpoint_gets_the_cores_words(tiny, tmp_path, fault):
     from vllm import LLM
 
@@ -53,13 +54,15 @@ def test_unsupported_feature_is_named(tiny, options, message):
         LLM(str(tiny("llama")), skip_tokenizer_init=True, **options)
 
 
-def test_what_vllm_itself_may_refuse_first_is_named_too(tiny, tmp_path):
-    from vllm import LLM
+def test_a_huge_config_is_refused_before_vllm_parses_it(tiny, tmp_path):
+    from vllm import LLM, EngineArgs
 
-    folder = checkpoints.copy(tiny("llama"), tmp_path)
-    FAULTS["invalid JSON"][0](folder)
-    with pytest.raises((CheckpointError, OSError), match=r"config\.json.*valid JSON"):
+    EngineArgs(str(tiny("llama")), skip_tokenizer_init=True).create_engine_config()  # pays for the imports
+    checkpoints.bloat_config(folder := checkpoints.copy(tiny("llama"), tmp_path))
+    started = time.process_time()
+    with pytest.raises(CheckpointError, match=r"config\.json has \d+ bytes, and ATOM reads at most"):
         LLM(str(folder), skip_tokenizer_init=True)
+    assert time.process_time() - started < 2
 
 
 def test_a_refused_option_that_vllm_drops_is_an_error(tiny, monkeypatch):

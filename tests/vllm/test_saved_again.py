@@ -33,12 +33,8 @@ def test_a_base_model_in_shards_with_no_index(tiny, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3.5", "kimi-k2.5"])
 def test_the_advice_for_a_lost_tower_works(tiny, tmp_path, name):
-    def drop_tower(tensors):
-        for key in [key for key in tensors if any(part in key for part in ("visual", "vision", "mm_projector"))]:
-            del tensors[key]
-
     folder = checkpoints.copy(tiny(name), tmp_path)
-    checkpoints.edit_tensors(folder, drop_tower)
+    checkpoints.drop_tower(folder)
     with pytest.raises(CheckpointError, match="--language-model-only"):
         assert_serves(folder, tiny(name))
     assert_serves(folder, tiny(name), language_model_only=True)

@@ -147,9 +147,12 @@ def _offer_config(apply_defaults: Any, platform: type, vllm_config: Any) -> None
 
 
 def _screen_arguments(create: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
+    from atom_core.hosting.source import Source
     from atom_vllm import refusals
 
     refusals.check_arguments(arguments)
+    # vLLM's search for a draft model parses config.json, whatever its size, before `get_config` is called.
+    Source(arguments.model, arguments.revision, token=arguments.hf_token).stored_config()
     return create(arguments, *args, **kwargs)
 
 

@@ -43,7 +43,7 @@ class Source:
         is moved out of the host's sight: it would look for GPU kernels, and refuse float32 activations.
         If the user gave overrides, `read_plain` reads without them.
         """
-        stored = self._stored_config()
+        stored = self.stored_config()
         try:
             hf_config = read()
         except Exception:
@@ -66,7 +66,7 @@ class Source:
         """As `screen_config`, but it judges and hides nothing, so that the host's own model can still serve."""
         hf_config = read()
         with contextlib.suppress(CheckpointError, UnsupportedError):
-            stored = self._stored_config()
+            stored = self.stored_config()
             _marked(hf_config, stored, _values(stored, hf_config, read_plain))
         return hf_config
 
@@ -81,7 +81,8 @@ class Source:
         else:
             plan_load(model, self.folder()).bind(model.context.device)
 
-    def _stored_config(self) -> Config | None:
+    def stored_config(self) -> Config | None:
+        """config.json, if there is one. It raises for an adapter's folder, or a file that is too large to parse."""
         folder = self.folder(weights=False)
         refuse_adapter(folder)
         return Config.read(folder) if (folder / CONFIG).exists() else None

@@ -26,12 +26,13 @@ class Grouping(NamedTuple):
 @triton.jit
 def _keep_best_groups(choice_scores: tl.tensor, expert: tl.tensor, GROUPING: tl.constexpr) -> tl.tensor:
     """choice_scores [tokens, experts], with minus infinity outside each token's best groups."""
+    BEST_PER_GROUP: tl.constexpr = GROUPING.best_per_group  # Triton 3.7's static_range takes no field of a tuple
     group_of_expert = expert // GROUPING.group_size
     group_scores = tl.full(choice_scores.shape, NEG_INF, tl.float32)  # each expert holds that of its group
     for group in range(GROUPING.num_groups):
         remaining = tl.where(group_of_expert == group, choice_scores, NEG_INF)
         group_score = 0.0
-        for _ in tl.static_range(GROUPING.best_per_group):
+        for _ in tl.static_range(BEST_PER_GROUP):
             best_score, best_expert = tl.max(remaining, axis=1, return_indices=True, keep_dims=True)
             remaining = tl.where(expert == best_expert, NEG_INF, remaining)
             group_score = group_score + best_score
