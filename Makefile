@@ -102,7 +102,7 @@ lint: env-vllm
 	$(MAIN)/ruff check
 	$(MAIN)/ruff format --check
 	$(MAIN)/python scripts/lint_assignments.py packages benchmarks scripts tests
-	$(MAIN)/clang-format --dry-run --Werror packages/atom-core/csrc/*.h packages/atom-core/csrc/*.cpp benchmarks/*.cpp
+	$(MAIN)/clang-format --dry-run --Werror packages/atom-core/csrc/*/* packages/atom-core/src/atom_core/kernels/cpu/atom.h benchmarks/*.cpp
 	$(MAIN)/mypy
 	PYTHONPATH=packages/atom-omni/src:packages/atom-sglang/src $(MAIN)/lint-imports
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "simd.h"
+#include "vectors/lanes.h"
 
 using namespace atom;
 

@@ -2,14 +2,16 @@ cmake_minimum_required(VERSION 3.18)
 project(atom_cpu LANGUAGES CXX)
 
 find_package(OpenMP REQUIRED)
-file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)
 
 # Each instruction set is a whole library, and Python loads one of them. Within a single library the
 # linker could hand an AVX-512 copy of an inline function to the portable path.
 function(add_kernels isa)
   add_library(atom_${isa} MODULE ${sources})
+  target_include_directories(atom_${isa} PRIVATE csrc src/atom_core/kernels/cpu)
+  target_precompile_headers(atom_${isa} PRIVATE <algorithm> <cmath> <span> <vector> csrc/runtime/boundary.h csrc/vectors/vec.h)
   target_compile_features(atom_${isa} PRIVATE cxx_std_20)
-  target_compile_options(atom_${isa} PRIVATE -O3 -ffp-contract=fast -fno-math-errno -Wall -Wextra ${ARGN})
+  target_compile_options(atom_${isa} PRIVATE -O3 -ffp-contract=fast -fno-math-errno -Wall -Wextra -Werror=switch ${ARGN})
   target_link_libraries(atom_${isa} PRIVATE OpenMP::OpenMP_CXX)
   target_link_options(atom_${isa} PRIVATE -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/csrc/exports.map)
   if(ATOM_SANITIZE)

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from atom_core.kernels.cpu import native
 from atom_core.kernels.cpu.torch_watch import TorchWatch
 from atom_core.kernels.interface import Cached, DeltaGates, HyperConnectionWeights, Kernels, LatentShape
 from atom_core.kernels.matrix import Matrix
-from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing, Scoring
+from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
 from atom_core.machine import usable_cores
 from atom_core.runtime.step import CachePlan, PagedBatch
 
@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class CpuPlan(CachePlan):
+    """How a step's attention is divided among threads."""
+
     handle: native.Handle
 
     def update(self, batch: PagedBatch) -> None:
@@ -32,11 +34,13 @@ class CpuPlan(CachePlan):
 
 
 class CpuLatentPlan(CpuPlan):
-    pass
+    """Also says which form of MLA each request takes."""
 
 
 @dataclass(eq=False)
 class CpuExperts(ExpertTable):
+    """Views of the experts' matrices, checked once."""
+
     handle: native.Handle
 
 
@@ -74,11 +78,12 @@ class CpuKernels(Kernels):
             )
             return None
         actions: list[Callable[[], object]] = []
-        for is_native, run in itertools.groupby(recorded, lambda item: isinstance(item, native.Handle)):
-            items: list[Any] = list(run)
-            actions += (
-                [functools.partial(self._library.run, native.Program(items), self.threads)] if is_native else items
-            )
+        for is_native, group in itertools.groupby(recorded, lambda item: isinstance(item, native.Handle)):
+            items: list[Any] = list(group)
+            if is_native:
+                actions.append(functools.partial(self._library.run, native.Program(items), self.threads))
+            else:
+                actions.extend(items)
 
         def replay() -> None:
             for action in actions:
@@ -98,11 +103,11 @@ class CpuKernels(Kernels):
         if recorded is not None:
             recorded.append(action)
 
-    def embed(self, out: Tensor, table: Tensor, ids: Tensor) -> None:
-        self._run("embed", out, table, ids)
+    def embed(self, out: Tensor, table: Tensor, token_ids: Tensor) -> None:
+        self._run("embed", out, table, token_ids)
 
     def linear(self, out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> None:
-        self._run("linear", out, x, list(matrices))
+        self._run("linear", out, x, list(matrices), len(matrices))
 
     def quantize(self, values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
         self._run("quantize", values, scales, weight, bits)
@@ -116,21 +121,19 @@ class CpuKernels(Kernels):
         residual: Tensor | None = None,
         x_scale: float = 1.0,
     ) -> None:
-        self._run(
-            "rms_norm", _with_heads(out), _with_heads(x), weight, float(epsilon), _with_heads(residual), float(x_scale)
-        )
+        self._run("rms_norm", _with_heads(out), _with_heads(x), weight, epsilon, _with_heads(residual), x_scale)
 
     def rope_angles(self, out: Tensor, positions: Tensor, frequencies: Tensor, scale: float) -> None:
-        self._run("rope_angles", out, positions, frequencies, float(scale))
+        self._run("rope_angles", out, positions, frequencies, scale)
 
-    def rope(self, x: Tensor, angles: Tensor, interleaved: bool = False) -> None:
-        self._run("rope", x, angles, interleaved)
+    def rope(self, x: Tensor, cos_sin: Tensor, interleaved: bool = False) -> None:
+        self._run("rope", x, cos_sin, interleaved)
 
     def gated_silu(self, out: Tensor, gate: Tensor, up: Tensor, limit: float = math.inf) -> None:
-        self._run("gated_silu", *map(_with_heads, (out, gate, up)), float(limit))
+        self._run("gated_silu", _with_heads(out), _with_heads(gate), _with_heads(up), limit)
 
-    def attention_plan(self, query_heads: int, kv_heads: int, page_size: int, window: int | None) -> CachePlan:
-        handle = self._library.create("attention_plan", query_heads, kv_heads, page_size, window or 0, self.threads)
+    def attention_plan(self, num_heads: int, num_kv_heads: int, page_size: int, window: int | None) -> CachePlan:
+        handle = self._library.create("attention_plan", num_heads, num_kv_heads, page_size, window or 0, self.threads)
         return CpuPlan(handle)
 
     def write_cache(self, cache: Tensor, rows: Tensor, plan: CachePlan) -> None:
@@ -146,67 +149,57 @@ class CpuKernels(Kernels):
         scale: float,
         sinks: Tensor | None = None,
     ) -> None:
-        self._run("attention", out, queries, keys, values, self._handle(plan, CpuPlan), float(scale), sinks)
+        self._run("attention", out, queries, keys, values, self._handle(plan, CpuPlan), scale, sinks)
 
     def full_attention(self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> None:
-        self._run("full_attention", out, queries, keys[None], values[None], float(scale))
+        self._run("full_attention", out, queries, keys[None], values[None], scale)
 
-    def latent_plan(self, shape: LatentShape, page_size: int, selects: int = 0) -> CachePlan:
-        return CpuLatentPlan(self._library.create("latent_plan", *shape, page_size, selects, self.threads))
+    def latent_plan(self, shape: LatentShape, page_size: int, index_topk: int = 0) -> CachePlan:
+        return CpuLatentPlan(self._library.create("latent_plan", shape, page_size, index_topk, self.threads))
 
     def latent_attention(
         self,
         out: Tensor,
         queries: Tensor,
         cache: Tensor,
-        up: Matrix,
+        kv_b_proj: Matrix,
         plan: CachePlan,
         scale: float,
-        selected: Tensor | None = None,
+        topk_indices: Tensor | None = None,
     ) -> None:
-        self._run(
-            "latent_attention", out, queries, cache, [up], self._handle(plan, CpuLatentPlan), float(scale), selected
-        )
+        handle = self._handle(plan, CpuLatentPlan)
+        self._run("latent_attention", out, queries, cache, kv_b_proj, handle, scale, topk_indices)
 
-    def route(self, ids: Tensor, weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
-        options = (
-            routing.num_groups,
-            routing.topk_groups,
-            routing.best_per_group,
-            routing.renormalize,
-            routing.preset,
-            float(routing.scale),
-        )
-        self._run("route", ids, weights, logits, bias, get_args(Scoring).index(routing.scoring), *options)
+    def route(
+        self, topk_ids: Tensor, topk_weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing
+    ) -> None:
+        self._run("route", topk_ids, topk_weights, logits, bias, routing)
 
     def expert_table(
         self, experts: Sequence[Expert], expert_map: Tensor, activation: Activation | None = None
     ) -> ExpertTable:
-        return CpuExperts(
-            self._library.create("expert_table", [part for expert in experts for part in expert], expert_map)
-        )
+        return CpuExperts(self._library.create("expert_table", list(experts), len(experts), expert_map))
 
     def moe(
         self,
         out: Tensor,
         x: Tensor,
-        ids: Tensor,
-        weights: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
         experts: ExpertTable,
         activation: Activation,
         shared: Tensor | None = None,
     ) -> None:
-        options = (float(activation.alpha), float(activation.limit), float(activation.up_offset))
-        self._run("moe", out, x, ids, weights, self._handle(experts, CpuExperts), *options, shared)
+        self._run("moe", out, x, topk_ids, topk_weights, self._handle(experts, CpuExperts), activation, shared)
 
     def layer_norm(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> None:
-        self._run("layer_norm", _with_heads(out), _with_heads(x), weight, bias, float(epsilon))
+        self._run("layer_norm", _with_heads(out), _with_heads(x), weight, bias, epsilon)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
         self._run("sigmoid_gate", _with_heads(x), _with_heads(gate))
 
-    def indexer_topk(self, selected: Tensor, queries: Tensor, weights: Tensor, keys: Cached) -> None:
-        self._run("indexer_topk", selected, queries, weights, *self._cached(keys))
+    def indexer_topk(self, topk_indices: Tensor, queries: Tensor, head_weights: Tensor, keys: Cached) -> None:
+        self._run("indexer_topk", topk_indices, queries, head_weights, keys.rows, self._plan_of(keys))
 
     def shared_key_attention(
         self,
@@ -214,22 +207,30 @@ class CpuKernels(Kernels):
         queries: Tensor,
         recent: Cached,
         window: int,
-        older: Cached | None,
-        selected: Tensor | None,
+        compressed: Cached | None,
+        topk_indices: Tensor | None,
         scale: float,
         sinks: Tensor | None,
     ) -> None:
-        others = self._cached(older) if older else (None, 0)
         self._run(
-            "shared_key_attention", out, queries, *self._cached(recent), window, *others, selected, float(scale), sinks
+            "shared_key_attention",
+            out,
+            queries,
+            recent.rows,
+            self._plan_of(recent),
+            window,
+            compressed.rows if compressed else None,
+            self._plan_of(compressed) if compressed else None,
+            topk_indices,
+            scale,
+            sinks,
         )
 
     def compress_tokens(self, out: Tensor, values: Cached, gates: Tensor, bias: Tensor) -> None:
-        rows, plan = self._cached(values)
-        self._run("compress_tokens", out, rows, gates, plan, bias)
+        self._run("compress_tokens", out, values.rows, self._plan_of(values), gates, bias)
 
-    def causal_conv(self, x: Tensor, taps: Tensor, history: Tensor, runs: Tensor) -> None:
-        self._run("causal_conv", x, taps, history, runs)
+    def causal_conv(self, x: Tensor, filters: Tensor, conv_state: Tensor, segments: Tensor) -> None:
+        self._run("causal_conv", x, filters, conv_state, segments)
 
     def delta_rule(
         self,
@@ -238,24 +239,24 @@ class CpuKernels(Kernels):
         keys: Tensor,
         values: Tensor,
         gates: DeltaGates,
-        memory: Tensor,
-        runs: Tensor,
+        recurrent_state: Tensor,
+        segments: Tensor,
     ) -> None:
-        self._run("delta_rule", out, queries, keys, values, *gates, memory, runs)
+        self._run("delta_rule", out, queries, keys, values, gates, recurrent_state, segments)
 
     def hc_pre(
-        self, out: Tensor, mixing: Tensor | None, streams: Tensor, logits: Tensor, weights: HyperConnectionWeights
+        self, out: Tensor, mixing: Tensor | None, residual: Tensor, logits: Tensor, weights: HyperConnectionWeights
     ) -> None:
-        self._run("hc_pre", out, mixing, streams, logits, *weights)
+        self._run("hc_pre", out, mixing, residual, logits, weights)
 
-    def hc_post(self, streams: Tensor, update: Tensor, mixing: Tensor) -> None:
-        self._run("hc_post", streams, update, mixing)
+    def hc_post(self, residual: Tensor, update: Tensor, mixing: Tensor) -> None:
+        self._run("hc_post", residual, update, mixing)
 
-    def _cached(self, cached: Cached) -> tuple[Tensor, native.Handle]:
-        return cached.rows, self._handle(cached.plan, CpuPlan, CpuLatentPlan)
+    def _plan_of(self, cached: Cached) -> native.Handle:
+        return self._handle(cached.plan, CpuPlan, CpuLatentPlan)
 
     def _handle(self, holder: object, *kinds: type) -> native.Handle:
-        """C++ cannot check what a pointer points to, so this does."""
+        """C++ cannot tell an object of another build from its own, so this does."""
         if (
             isinstance(holder, CpuPlan | CpuExperts)
             and type(holder) in kinds
@@ -264,7 +265,7 @@ class CpuKernels(Kernels):
             return holder.handle
         raise ValueError(f"This {type(holder).__name__} was made for another op, or by another back end.")
 
-    def _run(self, name: str, *arguments: native.Argument) -> None:
+    def _run(self, name: str, *arguments: object) -> None:
         op = self._library.create(name, *arguments)
         self._library.run(native.Program([op]), self.threads)
         if self._recorded is not None:

@@ -1,3 +1,5 @@
+"""Finds out whether a step can be replayed."""
+
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,0 +1,113 @@
+// MLA's absorbed form. A head's score is q . (W_k latent), which is also (q W_k) . latent, so every head attends to the
+// cached latents themselves, as in MQA. W_v is applied to the result.
+#include "attention/latent.h"
+#include "attention/paged.h"
+#include "attention/sparse.h"
+#include "products/transposed.h"
+
+namespace atom {
+namespace {
+
+constexpr int64_t kTokensPerItem = 128;
+
+// Some of the plan's absorbed tokens, taken through all three steps.
+class AbsorbedPass : LatentAttention {
+ public:
+  AbsorbedPass(const LatentAttention& mla, const int64_t* tokens, int64_t num_tokens, Scratch& scratch)
+      : LatentAttention(mla),
+        tokens_(tokens),
+        num_tokens_(num_tokens),
+        stride_(padded_stride(cache.width())),
+        latents_(scratch.floats(shape.num_heads * num_tokens * stride_)) {}
+
+  void run(Team& team) const {
+    for_each_head(team, &AbsorbedPass::absorb_queries);
+    attend(team);
+    for_each_head(team, &AbsorbedPass::project_values);
+  }
+
+ private:
+  using Step = void (AbsorbedPass::*)(int64_t head, int64_t first, int64_t count) const;
+
+  void for_each_head(Team& team, Step step) const {
+    const int64_t items_per_head = ceil_div(num_tokens_, kTokensPerItem);
+    team.for_each(shape.num_heads * items_per_head, [&](int64_t item) {
+      const int64_t first = item % items_per_head * kTokensPerItem;
+      (this->*step)(item / items_per_head, first, std::min(kTokensPerItem, num_tokens_ - first));
+    });
+  }
+
+  // A head's query in the latent space, and later its result there.
+  float* latent(int64_t i, int64_t head) const { return latents_ + (head * num_tokens_ + i) * stride_; }
+
+  void absorb_queries(int64_t head, int64_t first, int64_t count) const {
+    const int64_t query_stride = padded_stride(queries.width());
+    Scratch scratch;
+    float* wide = scratch.floats(count * query_stride);
+    for (int64_t i = 0; i < count; i++)
+      widen(queries.dtype, queries.at(tokens_[first + i], head), queries.width(), wide + i * query_stride);
+    multiply_transposed({.matrix = kv_b_proj,
+                         .first_row = first_key_row(head),
+                         .num_rows = shape.qk_nope_head_dim,
+                         .num_tokens = count,
+                         .x = wide,
+                         .x_stride = query_stride,
+                         .out = latent(first, head),
+                         .out_stride = stride_});
+    for (int64_t i = 0; i < count; i++) {
+      const float* rope_part = wide + i * query_stride + shape.qk_nope_head_dim;
+      std::copy_n(rope_part, shape.qk_rope_head_dim, latent(first + i, head) + shape.kv_lora_rank);
+    }
+  }
+
+  void attend(Team& team) const {
+    const Tensor latent_queries = AtomTensor{.data = reinterpret_cast<char*>(latents_),
+                                             .dtype = ATOM_FLOAT32,
+                                             .item_size = sizeof(float),
+                                             .rank = 3,
+                                             .shape = {num_tokens_, shape.num_heads, cache.width()},
+                                             .stride = {stride_, num_tokens_ * stride_, 1}};
+    const Tensor results = latent_queries.first_channels(shape.kv_lora_rank);
+    if (topk_indices) {
+      const SparseAttention sparse{
+          .indexed = CachedRows("cache", cache, plan, kAny), .topk_indices = topk_indices, .scale = scale};
+      return sparse.run(team, results, latent_queries, num_tokens_, tokens_);
+    }
+    const PagedAttention paged{.out = results,
+                               .queries = latent_queries,
+                               .keys = cache,
+                               .values = cache.first_channels(shape.kv_lora_rank),
+                               .sinks = {},
+                               .plan = plan,
+                               .scale = scale};
+    paged.run(team);
+  }
+
+  void project_values(int64_t head, int64_t first, int64_t count) const {
+    const Microkernel& kernel = choose_microkernel(kv_b_proj, ATOM_FLOAT32, count);
+    Scratch scratch;
+    const Activations x(kernel.format, count, shape.kv_lora_rank, scratch);
+    x.pack_all(ATOM_FLOAT32, [&](int64_t i) { return latent(first + i, head); });
+    project(kernel, x, first_value_row(head), shape.v_head_dim, out.dtype,
+            [&](int64_t i, int64_t channel) { return out.at(tokens_[first + i], head, channel); });
+  }
+
+  const int64_t* tokens_;
+  int64_t num_tokens_;
+  int64_t stride_;
+  float* latents_;  // [num_heads][num_tokens][stride]
+};
+
+}  // namespace
+
+void LatentAttention::run_absorbed(Team& team) const {
+  const int64_t num_tokens = plan.absorbed_tokens.size();
+  // A sparse plan absorbs whole prompts, which would not fit at once.
+  const int64_t tokens_per_pass = topk_indices ? kTokensPerItem : num_tokens;
+  for (int64_t first = 0; first < num_tokens; first += tokens_per_pass) {
+    Scratch scratch;
+    AbsorbedPass(*this, &plan.absorbed_tokens[first], std::min(tokens_per_pass, num_tokens - first), scratch).run(team);
+  }
+}
+
+}  // namespace atom

@@ -1,0 +1,216 @@
+#include "attention/paged.h"
+
+#include "attention/online_softmax.h"
+
+namespace atom {
+namespace {
+
+using Piece = AttentionPlan::Piece;
+
+// One call's work on the pieces of its plan.
+class PieceRunner : PagedAttention {
+ public:
+  PieceRunner(const PagedAttention& attention, Scratch& scratch)
+      : PagedAttention(attention),
+        head_dim_(keys.width()),
+        v_head_dim_(values.width()),
+        values_in_keys_(values.data == keys.data && v_head_dim_ <= head_dim_ &&
+                        std::equal(keys.stride, keys.stride + 3, values.stride)),
+        partials_(scratch.floats(plan.num_kv_heads * plan.num_partial_rows * RowResult::size(v_head_dim_))) {}
+
+  void attend(const Piece& piece, int64_t kv_head) const {
+    const int64_t num_rows = piece.num_tokens * plan.group_size;
+    Scratch scratch;
+    OnlineSoftmax softmax({.num_rows = num_rows,
+                           .group_size = plan.group_size,
+                           .position = piece.position,
+                           .window = plan.window,
+                           .head_dim = head_dim_,
+                           .v_head_dim = v_head_dim_},
+                          scratch);
+    for (int64_t row = 0; row < num_rows; row++)
+      widen(queries.dtype, row_of(queries, piece.first_token, kv_head, row), head_dim_, softmax.query(row));
+    softmax.start(scale);
+
+    const bool reads_in_place = softmax.has_few_rows() && head_dim_ % kLanes == 0 && v_head_dim_ % kLanes == 0;
+    for (int64_t first_key = piece.key_begin; first_key < piece.key_end; first_key += kBlockKeys) {
+      StoredBlock block;
+      find_block(piece, kv_head, first_key, block);
+      Lookahead next;
+      look_ahead(piece, kv_head, first_key + block.num_keys, next);
+      if (reads_in_place) softmax.add_block(block, keys.dtype, next);
+      else add_widened(softmax, block, next);
+    }
+    softmax.finish();
+
+    if (piece.partial_row != AttentionPlan::kNotSplit) {
+      std::copy_n(softmax.results(), num_rows * RowResult::size(v_head_dim_), partial(kv_head, piece.partial_row));
+      return;
+    }
+    for (int64_t row = 0; row < num_rows; row++) write_row(softmax.result(row), piece.first_token, kv_head, row);
+  }
+
+  void merge(const AttentionPlan::Merge& splits, int64_t kv_head) const {
+    const int64_t num_rows = splits.num_tokens * plan.group_size;
+    for (int64_t row = 0; row < num_rows; row++) {
+      const RowResult merged(partial(kv_head, splits.partial_row + row), v_head_dim_);
+      for (int64_t split = 1; split < splits.num_splits; split++)
+        merged.merge({partial(kv_head, splits.partial_row + split * num_rows + row), v_head_dim_});
+      write_row(merged, splits.first_token, kv_head, row);
+    }
+  }
+
+ private:
+  void find_block(const Piece& piece, int64_t kv_head, int64_t first_key, StoredBlock& block) const {
+    block.first_key = first_key;
+    block.num_keys = std::min(kBlockKeys, piece.key_end - first_key);
+    plan.for_each_key(piece, first_key, block.num_keys, [&](int64_t i, int64_t page, int64_t offset) {
+      block.keys[i] = keys.at(page, offset, kv_head);
+      block.values[i] = values.at(page, offset, kv_head);
+    });
+  }
+
+  void look_ahead(const Piece& piece, int64_t kv_head, int64_t first_key, Lookahead& next) const {
+    const int64_t num_keys = std::min(kBlockKeys, piece.key_end - first_key);
+    plan.for_each_key(piece, first_key, num_keys, [&](int64_t, int64_t page, int64_t offset) {
+      next.add(keys.at(page, offset, kv_head), head_dim_ * keys.item_size);
+      if (!values_in_keys_) next.add(values.at(page, offset, kv_head), v_head_dim_ * values.item_size);
+    });
+  }
+
+  void add_widened(OnlineSoftmax& softmax, const StoredBlock& block, Lookahead& next) const {
+    const int64_t key_stride = padded_stride(head_dim_);
+    const int64_t value_stride = values_in_keys_ ? key_stride : padded_stride(v_head_dim_);
+    Scratch scratch;
+    float* wide_keys = scratch.floats(kBlockKeys * key_stride);
+    float* wide_values = values_in_keys_ ? wide_keys : scratch.floats(kBlockKeys * value_stride);
+    with_float_type(keys.dtype, [&]<class T>(T) {
+      for (int64_t i = 0; i < block.num_keys; i++) {
+        widen(reinterpret_cast<const T*>(block.keys[i]), head_dim_, wide_keys + i * key_stride);
+        if (!values_in_keys_)
+          widen(reinterpret_cast<const T*>(block.values[i]), v_head_dim_, wide_values + i * value_stride);
+      }
+    });
+    softmax.add_block({.keys = wide_keys,
+                       .values = wide_values,
+                       .key_stride = key_stride,
+                       .value_stride = value_stride,
+                       .first_key = block.first_key,
+                       .num_keys = block.num_keys},
+                      next);
+  }
+
+  int64_t head_of(int64_t kv_head, int64_t row) const { return kv_head * plan.group_size + row % plan.group_size; }
+
+  char* row_of(const Tensor& tensor, int64_t first_token, int64_t kv_head, int64_t row) const {
+    return tensor.at(first_token + row / plan.group_size, head_of(kv_head, row));
+  }
+
+  float* partial(int64_t kv_head, int64_t row) const {
+    return partials_ + (kv_head * plan.num_partial_rows + row) * RowResult::size(v_head_dim_);
+  }
+
+  void write_row(const RowResult& result, int64_t first_token, int64_t kv_head, int64_t row) const {
+    result.write_normalized(out.dtype, row_of(out, first_token, kv_head, row), sinks, head_of(kv_head, row));
+  }
+
+  int64_t head_dim_, v_head_dim_;
+  bool values_in_keys_;
+  float* partials_;  // the results of split pieces
+};
+
+class Attention final : public Op {
+ public:
+  Attention(const Tensor& out, const Tensor& queries, const Tensor& keys, const Tensor& values, AtomObject* plan,
+            float scale, const Tensor& sinks)
+      : attention_{.out = out,
+                   .queries = queries,
+                   .keys = keys,
+                   .values = values,
+                   .sinks = sinks,
+                   .plan = object_as<AttentionPlan>(plan),
+                   .scale = scale} {
+    attention_.check();
+  }
+
+  void run(Team& team) const override {
+    attention_.plan.check_fits(attention_.queries.shape[0], attention_.keys);
+    attention_.run(team);
+    clear_padding(attention_.out, attention_.plan);
+  }
+
+ private:
+  PagedAttention attention_;
+};
+
+// Attention with no mask. The keys are one page, and the queries stand after the last of them.
+class FullAttention final : public Op {
+ public:
+  FullAttention(const Tensor& out, const Tensor& queries, const Tensor& keys, const Tensor& values, float scale)
+      : plan_(queries.shape[1], keys.shape[2], /*page_size=*/keys.shape[1], /*window=*/0, /*num_threads=*/1),
+        attention_{
+            .out = out, .queries = queries, .keys = keys, .values = values, .sinks = {}, .plan = plan_, .scale = scale} {
+    constexpr int64_t kPieceRows = 256;
+    attention_.check();
+    require(keys.shape[0] == 1, "keys must be one sequence");
+    const int64_t num_tokens = queries.shape[0];
+    const int64_t num_keys = keys.shape[1];
+    const int64_t tokens_per_piece = ceil_div(kPieceRows, plan_.group_size);
+    plan_.pages = {0};
+    for (int64_t first = 0; first < num_tokens; first += tokens_per_piece)
+      plan_.pieces.push_back({.first_token = first,
+                              .num_tokens = std::min(tokens_per_piece, num_tokens - first),
+                              .position = num_keys,
+                              .key_begin = 0,
+                              .key_end = num_keys,
+                              .page_origin = 0});
+  }
+
+  void run(Team& team) const override { attention_.run(team); }
+
+ private:
+  AttentionPlan plan_;
+  PagedAttention attention_;
+};
+
+}  // namespace
+
+void PagedAttention::check() const {
+  keys.expect_floats("keys", {kAny, plan.page_size, plan.num_kv_heads, kAny});
+  values.expect_floats("values", {keys.shape[0], plan.page_size, plan.num_kv_heads, kAny});
+  require(keys.dtype == values.dtype, "keys and values must have the same dtype");
+  queries.expect_floats("queries", {kAny, plan.num_kv_heads * plan.group_size, keys.width()});
+  out.expect_floats("out", {queries.shape[0], queries.shape[1], values.width()});
+  if (sinks) sinks.expect_floats("sinks", {queries.shape[1]});
+}
+
+void PagedAttention::run(Team& team) const {
+  Scratch scratch;
+  const PieceRunner runner(*this, scratch);
+  const int64_t num_pieces = plan.pieces.size();
+  team.for_each(num_pieces * plan.num_kv_heads,
+                [&](int64_t item) { runner.attend(plan.pieces[item % num_pieces], item / num_pieces); });
+
+  const int64_t num_merges = plan.merges.size();
+  if (num_merges == 0) return;
+  const int64_t floats_per_merge = plan.num_partial_rows / num_merges * values.width();
+  team.for_rows(num_merges * plan.num_kv_heads, floats_per_merge, [&](int64_t first, int64_t end) {
+    for (int64_t i = first; i < end; i++) runner.merge(plan.merges[i % num_merges], i / num_merges);
+  });
+}
+
+void clear_padding(const Tensor& out, const AttentionPlan& plan) {
+  for (int64_t token = plan.num_real_tokens; token < out.shape[0]; token++)
+    for (int64_t head = 0; head < out.shape[1]; head++) std::memset(out.at(token, head), 0, out.width() * out.item_size);
+}
+
+}  // namespace atom
+
+AtomObject* atom_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, AtomObject* plan,
+                           float scale, AtomTensor sinks) {
+  return atom::create<atom::Attention>(out, queries, keys, values, plan, scale, sinks);
+}
+
+AtomObject* atom_full_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, float scale) {
+  return atom::create<atom::FullAttention>(out, queries, keys, values, scale);
+}

@@ -1,0 +1,67 @@
+// Gates: SwiGLU's silu(gate) * up, and sigmoid(gate) * x.
+#include "runtime/op.h"
+#include "vectors/math.h"
+
+namespace atom {
+namespace {
+
+enum class GateKind { silu, sigmoid };
+
+// Tensors are [num_tokens, num_heads, dim]. A sigmoid gate may have one value for a whole head.
+class Gate final : public Op {
+ public:
+  Gate(const Tensor& out, const Tensor& gate, const Tensor& up, GateKind kind, float limit)
+      : out_(out), gate_(gate), up_(up), kind_(kind), limit_(limit) {
+    up.expect_floats("up", {kAny, kAny, kAny});
+    const bool one_per_head = kind == GateKind::sigmoid && gate.shape[2] == 1;
+    gate.expect_floats("gate", {up.shape[0], up.shape[1], one_per_head ? 1 : up.width()});
+    out.expect_floats("out", {up.shape[0], up.shape[1], up.width()});
+  }
+
+  void run(Team& team) const override {
+    const int64_t num_heads = up_.shape[1];
+    const int64_t chunks_per_head = ceil_div(up_.width(), kChunk);
+    const int64_t num_chunks = up_.shape[0] * num_heads * chunks_per_head;
+    team.for_rows(num_chunks, std::min(kChunk, up_.width()), [&](int64_t first, int64_t end) {
+      for (int64_t chunk = first; chunk < end; chunk++) {
+        const int64_t row = chunk / chunks_per_head;
+        run_chunk(row / num_heads, row % num_heads, chunk % chunks_per_head * kChunk);
+      }
+    });
+  }
+
+ private:
+  static constexpr int64_t kChunk = 1024;  // channels at a time
+
+  void run_chunk(int64_t token, int64_t head, int64_t channel) const {
+    const int64_t count = std::min(kChunk, up_.width() - channel);
+    alignas(kCacheLine) float gates[kChunk];
+    alignas(kCacheLine) float ups[kChunk];
+    if (gate_.width() == 1) std::fill_n(gates, round_up(count, kLanes), gate_.number(token, head));
+    else widen(gate_.dtype, gate_.at(token, head, channel), count, gates);
+    widen(up_.dtype, up_.at(token, head, channel), count, ups);
+
+    const Vec limit = splat(limit_);
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const Vec gate = min(limit, load(gates + i));
+      const Vec up = max(-limit, min(limit, load(ups + i)));
+      store(ups + i, (kind_ == GateKind::silu ? gate * sigmoid(gate) : sigmoid(gate)) * up);
+    }
+    narrow(ups, count, out_.dtype, out_.at(token, head, channel));
+  }
+
+  Tensor out_, gate_, up_;
+  GateKind kind_;
+  float limit_;
+};
+
+}  // namespace
+}  // namespace atom
+
+AtomObject* atom_gated_silu(AtomTensor out, AtomTensor gate, AtomTensor up, float limit) {
+  return atom::create<atom::Gate>(out, gate, up, atom::GateKind::silu, limit);
+}
+
+AtomObject* atom_sigmoid_gate(AtomTensor x, AtomTensor gate) {
+  return atom::create<atom::Gate>(x, gate, x, atom::GateKind::sigmoid, /*limit=*/atom::kInfinity);
+}

@@ -1,0 +1,76 @@
+#include "products/activations.h"
+
+namespace atom {
+namespace {
+
+int64_t token_bytes_of(Format format, int64_t num_columns) {
+  const int64_t words = format == Format::bf16_panels ? num_columns / 2 : num_columns;
+  return padded_stride(words) * sizeof(float);
+}
+
+void split_evens_from_odds(float* row, int64_t count) {
+  for (int64_t k = 0; k < count; k += 2 * kLanes) {
+    const Vec low = load(row + k);
+    const Vec high = load(row + k + kLanes);
+    store(row + k, shuffle<kEvens>(low, high));
+    store(row + k + kLanes, shuffle<kOdds>(low, high));
+  }
+}
+
+// Writes `count` elements of each of kLanes rows as one lane of a panel.
+template <class T>
+void transpose_into_lanes(const void* const* rows, int64_t count, float* lanes) {
+  for (int64_t k = 0; k < count; k += kLanes) {
+    Vec square[kLanes];
+    ATOM_UNROLL for (int i = 0; i < kLanes; i++) {
+      const T* from = static_cast<const T*>(rows[i]) + k;
+      square[i] = k + kLanes <= count ? load(from) : load_first(from, count - k);
+    }
+    transpose(square);
+    ATOM_UNROLL for (int i = 0; i < kLanes; i++)
+      store(lanes + (k + i) * kPanel, square[i]);
+  }
+}
+
+}  // namespace
+
+Activations::Activations(Format format, int64_t num_tokens, int64_t num_columns, Scratch& scratch)
+    : format_(format),
+      num_tokens_(num_tokens),
+      num_columns_(num_columns),
+      token_bytes_(token_bytes_of(format, num_columns)),
+      data_(scratch.take<char>((is_in_panels(format) ? round_up(num_tokens, kPanel) : num_tokens) * token_bytes_)) {}
+
+Activations Activations::slice(int64_t first, int64_t count) const {
+  Activations view = *this;
+  view.data_ += first * token_bytes_;
+  view.num_tokens_ = std::min(count, num_tokens_ - first);
+  return view;
+}
+
+Activations Activations::gather(std::span<const int32_t> tokens) const {
+  Activations view = *this;
+  view.gathered_ = tokens.data();
+  view.num_tokens_ = tokens.size();
+  return view;
+}
+
+void Activations::pack_row(int64_t token, Columns columns, DType dtype, const void* source) const {
+  float* to = row(token) + columns.first;
+  widen(dtype, static_cast<const char*>(source), columns.count, to);
+  if (format_ == Format::split_rows) split_evens_from_odds(to, columns.count);
+}
+
+void Activations::pack_lanes(int64_t first_token, Columns columns, DType dtype, const void* const* sources) const {
+  const int64_t first_lane = first_token % kPanel;
+  const int64_t panel_start = first_token - first_lane;
+  if (format_ == Format::bf16_panels) {
+    // Pairs are moved as if they were floats, whose bits a transpose leaves alone.
+    return transpose_into_lanes<f32>(sources, columns.count / 2, panel(panel_start, columns.first / 2) + first_lane);
+  }
+  with_float_type(dtype, [&]<class T>(T) {
+    transpose_into_lanes<T>(sources, columns.count, panel(panel_start, columns.first) + first_lane);
+  });
+}
+
+}  // namespace atom

@@ -1,0 +1,126 @@
+// Microkernels for a few tokens, which are bound by memory: dot products with the rows of weights where they lie.
+#include "products/microkernels.h"
+#include "products/spread_rows.h"
+
+namespace atom {
+namespace {
+
+// A reader gives the weights that meet columns `k + i` on of the activations, where `k` starts a cache line of weights.
+template <class T>
+struct InOrder {
+  using Stored = T;
+  static ATOM_INLINE Vec load_weights(const T* row, int64_t k, int64_t i) { return load(row + k + i); }
+};
+
+// For Format::split_rows. One shift or mask widens a vector of bfloat16, where keeping their order takes two steps.
+struct EvensThenOdds {
+  using Stored = bf16;
+  static ATOM_INLINE Vec load_weights(const bf16* row, int64_t k, int64_t i) {
+    const Bits pairs = read<Bits>(row + k);
+    return Vec(i == 0 ? pairs << 16 : pairs & 0xffff0000);
+  }
+};
+
+// More tokens than fit one tile take several passes over its rows. Each pass prefetches its part of the next rows.
+struct Prefetch {
+  int64_t offset;  // from each row, in bytes
+  int64_t step;    // for each cache line that is read
+};
+
+template <class Reader, int inputs, int rows>
+__attribute__((noinline)) void dot_tile(const Product& product, const SpreadRows<rows>& spread, int64_t tile,
+                                        int64_t first_token, Prefetch ahead) {
+  using T = typename Reader::Stored;
+  constexpr int64_t kPerLine = kCacheLine / sizeof(T);
+  const int64_t num_columns = product.matrix.columns;
+  const T* weights[rows];
+  ATOM_UNROLL for (int r = 0; r < rows; r++)
+    weights[r] = reinterpret_cast<const T*>(product.matrix.weight.at(spread.row(tile, r)));
+  const float* x[inputs];
+  ATOM_UNROLL for (int i = 0; i < inputs; i++)
+    x[i] = product.x.row(first_token + i);
+
+  DotTile<inputs, rows> sums;
+  int64_t k = 0;
+  for (; k + kPerLine <= num_columns; k += kPerLine, ahead.offset += ahead.step) {
+    // With one input the loads already run ahead by themselves.
+    if constexpr (inputs > 1) {
+      ATOM_UNROLL for (int r = 0; r < rows; r++)
+        prefetch_to_l1(weights[r], ahead.offset);
+    }
+    ATOM_UNROLL for (int64_t i = 0; i < kPerLine; i += kLanes)
+      sums.add([&](int token) { return load(x[token] + k + i); },
+               [&](int r) { return Reader::load_weights(weights[r], k, i); });
+  }
+  for (; k < num_columns; k += kLanes) {
+    Vec tails[rows];
+    for (int r = 0; r < rows; r++) tails[r] = load_first(weights[r] + k, std::min(kLanes, num_columns - k));
+    sums.add([&](int token) { return load(x[token] + k); }, [&](int r) { return tails[r]; });
+  }
+  spread.add_to_output(sums, tile, first_token);
+}
+
+template <class Reader, int rows>
+void dot_block(const Product& product) {
+  const int64_t num_tokens = product.x.num_tokens();
+  const int64_t tokens_per_pass = even_part(num_tokens, kDotInputs);
+  const int64_t step = ceil_div(kCacheLine, ceil_div(num_tokens, tokens_per_pass));
+  const int64_t lines_per_row = product.matrix.bytes_of(product.matrix.columns) / kCacheLine;
+  const SpreadRows<rows> spread(product);
+  for (int64_t tile = 0; tile < spread.num_tiles(); tile++) {
+    Prefetch ahead{.offset = spread.bytes_to_next(tile), .step = step};
+    for (int64_t token = 0; token < num_tokens; token += tokens_per_pass) {
+      with_count<kDotInputs>(std::min(tokens_per_pass, num_tokens - token),
+                             [&](auto inputs) { dot_tile<Reader, inputs>(product, spread, tile, token, ahead); });
+      ahead.offset += step * lines_per_row;
+    }
+  }
+}
+
+}  // namespace
+
+void dot_plain_rows(const Product& product) {
+  constexpr int64_t kRegistersForWidening = 2;
+  const int64_t inputs = even_part(product.x.num_tokens(), kDotInputs);
+  const bool whole_tile_fits = inputs * (kDotRows + 1) + kRegistersForWidening <= kRegisters;
+  with_float_type(product.matrix.weight.dtype, [&]<class T>(T) {
+    if (kRegisters == 32 || whole_tile_fits) dot_block<InOrder<T>, kDotRows>(product);
+    else dot_block<InOrder<T>, kDotRows - 1>(product);
+  });
+}
+
+void dot_split_rows(const Product& product) {
+  if constexpr (kLanes == 16) dot_block<EvensThenOdds, kDotRows>(product);
+  else fail("split rows need vectors of a cache line, and got a block of ", product.num_rows, " rows");
+}
+
+// Quantized rows are decoded into L1 a chunk at a time, once for all tokens.
+void dot_dequantized_rows(const Product& product) {
+  constexpr int64_t kChunk = 1024;
+  constexpr int64_t kStride = padded_stride(kChunk);
+  const Matrix& matrix = product.matrix;
+  const Activations& x = product.x;
+  Scratch scratch;
+  float* weights = scratch.floats(kDotRows * kStride);
+  const SpreadRows<kDotRows> spread(product);
+  for (int64_t tile = 0; tile < spread.num_tiles(); tile++)
+    for (int64_t k = 0; k < matrix.columns; k += kChunk) {
+      const int64_t depth = std::min(kChunk, matrix.columns - k);
+      for (int r = 0; r < kDotRows; r++) {
+        const int64_t row = spread.row(tile, r);
+        for (int64_t byte = 0; byte < matrix.bytes_of(depth); byte += kCacheLine)
+          prefetch_to_l1(matrix.at(row, k), matrix.row_bytes() + byte);
+        matrix.dequantize_row(row, k, depth, weights + r * kStride);
+      }
+      for (int64_t first_token = 0; first_token < x.num_tokens(); first_token += kDotInputs)
+        with_count<kDotInputs>(x.num_tokens() - first_token, [&](auto inputs) {
+          DotTile<inputs> sums;
+          for (int64_t i = 0; i < depth; i += kLanes)
+            sums.add([&](int token) { return load(x.row(first_token + token) + k + i); },
+                     [&](int r) { return load(weights + r * kStride + i); });
+          spread.add_to_output(sums, tile, first_token);
+        });
+    }
+}
+
+}  // namespace atom

@@ -1,0 +1,47 @@
+// Activations times a weight matrix. Dense layers, experts and MLA all multiply in these three steps:
+//
+//   1. choose_microkernel looks at the matrix, the dtype and the number of tokens.
+//   2. The activations are packed, once, in that microkernel's format.
+//   3. Threads each multiply a block of the matrix's rows by the activations, into a Tile of float32.
+#pragma once
+
+#include "products/activations.h"
+#include "products/matrix.h"
+
+namespace atom {
+
+// Results of [tokens][rows of a block]. Both are padded to whole vectors.
+class Tile {
+ public:
+  Tile(int64_t num_tokens, int64_t num_rows, Scratch& scratch)
+      : stride_(round_up(num_rows, kLanes)), data_(scratch.floats(round_up(num_tokens, kLanes) * stride_)) {}
+
+  float* row(int64_t token) const { return data_ + token * stride_; }
+  int64_t stride() const { return stride_; }
+
+ private:
+  int64_t stride_;
+  float* data_;
+};
+
+// out.row(token)[r] = x[token] . matrix[first_row + r], for r below num_rows.
+struct Product {
+  const Matrix& matrix;
+  int64_t first_row, num_rows;
+  const Activations& x;
+  Tile out;
+};
+
+struct Microkernel {
+  bool (*takes)(const Matrix& matrix, DType x_dtype, int64_t num_tokens);
+  Format format;
+  int64_t block_rows;  // the size of block that suits it, in whole vectors. It takes any.
+  void (*multiply)(const Product& product);
+};
+
+const Microkernel& choose_microkernel(const Matrix& matrix, DType x_dtype, int64_t num_tokens);
+
+// Also adds the matrix's bias.
+void multiply(const Microkernel& kernel, const Product& product);
+
+}  // namespace atom

@@ -1,0 +1,32 @@
+// A weight matrix with one row for each output, as kernels/matrix.py describes it.
+#pragma once
+
+#include "runtime/tensor.h"
+
+namespace atom {
+
+struct Matrix {
+  Matrix(const AtomMatrix& stored);
+
+  // Raises unless the tensors fit each other and this shape.
+  void check(const char* name, int64_t expected_rows, int64_t expected_columns) const;
+
+  int64_t rows() const { return weight.shape[0]; }
+  int64_t row_bytes() const { return weight.stride[0] * weight.item_size; }
+  int64_t bytes_of(int64_t num_columns) const { return (num_columns * bits + 7) / 8; }
+  const char* at(int64_t row, int64_t column = 0) const { return weight.at(row) + bytes_of(column); }
+  // The row of `scales` and `zeros` that a row of weights uses.
+  int64_t scale_row(int64_t row) const { return (row + first_row) / block_rows; }
+
+  // `count` weights as float32, padded with zeros to whole vectors. `column` must start a vector.
+  void dequantize_row(int64_t row, int64_t column, int64_t count, float* to) const;
+
+  Tensor weight, bias, scales, zeros;
+  AtomEncoding encoding;
+  int64_t bits;  // of one weight
+  int64_t columns;
+  int64_t block_rows, block_columns;  // that share a scale
+  int64_t first_row;                  // how far into its block the first row lies
+};
+
+}  // namespace atom

@@ -1,0 +1,99 @@
+#include "runtime/crew.h"
+
+#include "runtime/boundary.h"
+
+namespace atom {
+
+Crew::Crew(int64_t num_threads) : cursors_(num_threads), neighbourhoods_(ceil_div(num_threads, kNeighbours)) {}
+
+void Crew::run_phase(int64_t count, Job job) {
+  if (count <= 1 || cursors_.size() == 1) {
+    for (int64_t item = 0; item < count; item++) job.run(job.body, item);
+    return;
+  }
+  require(count <= UINT32_MAX, "a phase cannot have ", count, " items");
+  const Phase phase{.number = phase_.load().number + 1, .count = uint32_t(count)};
+  job_ = job;
+  items_announced_ += count;
+  phase_ = phase;
+  announced_.notify();
+
+  work(0, phase);
+  progressed_.wait([&] { return items_done() == items_announced_; });
+  if (failed_) std::rethrow_exception(failure_);
+}
+
+void Crew::dismiss() {
+  phase_ = Phase{.number = kDismissed, .count = 0};
+  announced_.notify();
+}
+
+void Crew::help(int64_t thread) {
+  Phase phase{};
+  while (true) {
+    const uint32_t finished = phase.number;
+    announced_.wait([&] {
+      phase = phase_;
+      return phase.number != finished;
+    });
+    if (phase.number == kDismissed) return;
+    work(thread, phase);
+  }
+}
+
+void Crew::work(int64_t thread, Phase phase) {
+  const int64_t num_neighbourhoods = neighbourhoods_.size();
+  const int64_t home = thread / kNeighbours;
+  for (int64_t distance = 0; distance < num_neighbourhoods; distance++) {
+    const int64_t index = (home + distance) % num_neighbourhoods;
+    Neighbourhood& visited = neighbourhoods_[index];
+    if (distance > 0 && visited.drained_phase.load(std::memory_order_relaxed) == phase.number) continue;
+
+    const int64_t first_owner = index * kNeighbours;
+    const int64_t num_owners = std::min<int64_t>(kNeighbours, cursors_.size() - first_owner);
+    int64_t done = 0;
+    for (int64_t i = 0; i < num_owners; i++) done += drain_share(first_owner + (thread + i) % num_owners, phase);
+    if (num_neighbourhoods > 1) visited.drained_phase.store(phase.number, std::memory_order_relaxed);
+    if (done > 0) {
+      neighbourhoods_[home].items_done += done;
+      progressed_.notify();
+    }
+  }
+}
+
+// Runs what is left of one thread's share, and returns how many items that was.
+int64_t Crew::drain_share(int64_t owner, Phase phase) {
+  const int64_t first = ceil_div(phase.count * owner, cursors_.size());
+  const int64_t size = ceil_div(phase.count * (owner + 1), cursors_.size()) - first;
+  if (size == 0) return 0;
+  std::atomic<Claimed>& cursor = cursors_[owner].claimed;
+  int64_t done = 0;
+  for (Claimed seen = cursor.load(std::memory_order_relaxed); seen.phase <= phase.number;) {
+    const uint32_t index = seen.phase == phase.number ? seen.count : 0;
+    if (index == size) break;
+    const Claimed next{.phase = phase.number, .count = index + 1};
+    if (!cursor.compare_exchange_weak(seen, next, std::memory_order_relaxed)) continue;
+    run_item(first + index);
+    done++;
+    seen = next;
+  }
+  return done;
+}
+
+// After a failure the remaining items only count as done.
+void Crew::run_item(int64_t item) noexcept {
+  if (failed_.load(std::memory_order_relaxed)) return;
+  try {
+    job_.run(job_.body, item);
+  } catch (...) {
+    if (!failed_.exchange(true)) failure_ = std::current_exception();
+  }
+}
+
+int64_t Crew::items_done() const {
+  int64_t total = 0;
+  for (const Neighbourhood& neighbourhood : neighbourhoods_) total += neighbourhood.items_done;
+  return total;
+}
+
+}  // namespace atom

@@ -1,0 +1,102 @@
+// Work across the lanes of a vector: shuffles, sums and transposes.
+#pragma once
+
+#include "vectors/vec.h"
+
+namespace atom {
+
+// Lane i of the result is lane `source(i)` of a and b laid end to end.
+template <auto source>
+ATOM_INLINE Vec shuffle(Vec a, Vec b) {
+  return [&]<int... i>(std::integer_sequence<int, i...>) __attribute__((always_inline)) {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, source(i)...);
+#else
+    return __builtin_shuffle(a, b, Ints{source(i)...});
+#endif
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
+inline constexpr auto kEvens = [](int i) { return 2 * i; };
+inline constexpr auto kOdds = [](int i) { return 2 * i + 1; };
+
+// 0, 1, 2 and so on.
+ATOM_INLINE Vec lane_numbers() {
+  Vec numbers;
+  ATOM_UNROLL for (int i = 0; i < kLanes; i++)
+    numbers[i] = i;
+  return numbers;
+}
+
+// The sum of the vector's quarters.
+ATOM_INLINE Quad sum_to_quad(Vec x) {
+  struct Quads {
+    Quad at[kLanes / 4];
+  };
+  const Quads quads = std::bit_cast<Quads>(x);
+  Quad total = quads.at[0];
+  ATOM_UNROLL for (int i = 1; i < kLanes / 4; i++)
+    total += quads.at[i];
+  return total;
+}
+
+ATOM_INLINE float sum(Vec x) {
+  const Quad quad = sum_to_quad(x);
+  return (quad[0] + quad[2]) + (quad[1] + quad[3]);
+}
+
+// Reads `count` floats, rounded up to whole vectors.
+ATOM_INLINE bool all_finite(const float* from, int64_t count) {
+  Vec zeros{};
+  for (int64_t i = 0; i < count; i += kLanes) zeros += load(from + i) * 0.0f;
+  return sum(zeros) == 0.0f;
+}
+
+// The sums of four vectors, for much less than four calls of sum.
+ATOM_INLINE Quad sums(Vec a, Vec b, Vec c, Vec d) {
+  constexpr auto evens = [](int i) { return i / 4 * 4 + i % 2 * 2 + (i & 2 ? int(kLanes) : 0); };
+  constexpr auto odds = [](int i) { return i / 4 * 4 + i % 2 * 2 + 1 + (i & 2 ? int(kLanes) : 0); };
+  const Vec ab = shuffle<evens>(a, b) + shuffle<odds>(a, b);
+  const Vec cd = shuffle<evens>(c, d) + shuffle<odds>(c, d);
+  return sum_to_quad(shuffle<evens>(ab, cd) + shuffle<odds>(ab, cd));
+}
+
+ATOM_INLINE float max_lane(Vec x) {
+  float best = x[0];
+  ATOM_UNROLL for (int i = 1; i < kLanes; i++)
+    best = x[i] > best ? x[i] : best;
+  return best;
+}
+
+// One stage swaps one bit of the row number with that bit of the lane number.
+template <int bit = 1>
+ATOM_INLINE void transpose(Vec (&rows)[kLanes]) {
+  if constexpr (bit < kLanes) {
+    constexpr auto low = [](int i) { return i & bit ? int(kLanes) + i - bit : i; };
+    constexpr auto high = [](int i) { return i & bit ? int(kLanes) + i : i + bit; };
+    ATOM_UNROLL for (int r = 0; r < kLanes; r++) {
+      if (r & bit) continue;
+      const Vec a = rows[r];
+      const Vec b = rows[r + bit];
+      rows[r] = shuffle<low>(a, b);
+      rows[r + bit] = shuffle<high>(a, b);
+    }
+    transpose<2 * bit>(rows);
+  }
+}
+
+// Both sides must have room for `rows` and `columns` rounded up to whole vectors.
+inline void transpose(const float* from, int64_t from_stride, int64_t rows, int64_t columns, float* to,
+                      int64_t to_stride) {
+  for (int64_t r = 0; r < rows; r += kLanes)
+    for (int64_t c = 0; c < columns; c += kLanes) {
+      Vec square[kLanes];
+      ATOM_UNROLL for (int i = 0; i < kLanes; i++)
+        square[i] = load(from + (r + i) * from_stride + c);
+      transpose(square);
+      ATOM_UNROLL for (int i = 0; i < kLanes; i++)
+        store(to + (c + i) * to_stride + r, square[i]);
+    }
+}
+
+}  // namespace atom

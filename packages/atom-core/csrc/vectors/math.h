@@ -1,0 +1,34 @@
+// Elementwise functions of a vector.
+#pragma once
+
+#include <cmath>
+
+#include "vectors/vec.h"
+
+namespace atom {
+
+// Adding this to a float of up to 22 bits rounds it to an integer, which then fills the low bits of the mantissa.
+constexpr float kRounder = 0x1.8p23f;
+
+// Within 2 ulp. Gives 0 below -87, so that no subnormal slows what follows, and saturates above 88.
+ATOM_INLINE Vec exp(Vec x) {
+  constexpr float kLog2E = 0x1.715476p0f;
+  constexpr float kLn2High = 0x1.62e4p-1f;
+  constexpr float kLn2Low = 0x1.7f7d1cp-20f;
+  const Vec clamped = x > 88.0f ? splat(88.0f) : x;
+  const Vec shifted = clamped * kLog2E + kRounder;
+  const Vec exponent = shifted - kRounder;
+  const Vec remainder = clamped - exponent * kLn2High - exponent * kLn2Low;
+  Vec series = splat(1.0f / 5040);
+  ATOM_UNROLL for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+    series = series * remainder + term;
+  const Vec power_of_two = Vec((Bits(shifted) << 23) + 0x3f800000);
+  return x < -87.0f ? Vec{} : series * power_of_two;
+}
+
+ATOM_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
+
+inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+inline float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
+
+}  // namespace atom

@@ -1,0 +1,158 @@
+// The C boundary of the CPU kernels, declared once: csrc/ is compiled against this file, and native.py reads it with
+// cffi, which takes no preprocessor lines. kernels/interface.py says what each op computes.
+
+typedef enum {
+  ATOM_ABSENT,  // an optional tensor that was not given
+  ATOM_FLOAT32,
+  ATOM_BFLOAT16,
+  ATOM_FLOAT16,
+  ATOM_INT32,
+  ATOM_INT64,
+  ATOM_UINT8,
+  ATOM_INT8,
+} AtomDType;
+
+// A view of the caller's memory. Strides count items.
+typedef struct {
+  char* data;
+  AtomDType dtype;
+  int64_t item_size;
+  int64_t rank;
+  int64_t shape[4];
+  int64_t stride[4];
+} AtomTensor;
+
+// The encodings and the fields of kernels/matrix.py.
+typedef enum {
+  ATOM_ENCODING_PLAIN,
+  ATOM_ENCODING_FP8,
+  ATOM_ENCODING_INT8,
+  ATOM_ENCODING_OFFSET_INT8,
+  ATOM_ENCODING_OFFSET_INT4,
+  ATOM_ENCODING_FP4,
+} AtomEncoding;
+
+typedef struct {
+  AtomTensor weight;
+  AtomTensor bias;
+  AtomTensor scales;
+  AtomTensor zeros;
+  AtomEncoding encoding;
+  int64_t columns;
+  int64_t block_rows;
+  int64_t block_columns;
+  int64_t first_row;
+} AtomMatrix;
+
+// The records of kernels/moe.py.
+typedef enum { ATOM_SCORING_SOFTMAX, ATOM_SCORING_SIGMOID, ATOM_SCORING_SQRTSOFTPLUS } AtomScoring;
+
+typedef struct {
+  AtomScoring scoring;
+  bool renormalize;
+  double scale;
+  int64_t num_groups;
+  int64_t topk_groups;
+  int64_t best_per_group;
+  bool preset;
+} AtomRouting;
+
+typedef struct {
+  float alpha;
+  float limit;
+  float up_offset;
+} AtomActivation;
+
+typedef struct {
+  AtomMatrix gate;
+  AtomMatrix up;
+  AtomMatrix down;
+} AtomExpert;
+
+// The records of kernels/interface.py.
+typedef struct {
+  int64_t num_heads;
+  int64_t kv_lora_rank;
+  int64_t qk_nope_head_dim;
+  int64_t qk_rope_head_dim;
+  int64_t v_head_dim;
+} AtomLatentShape;
+
+typedef struct {
+  AtomTensor betas;
+  AtomTensor time_steps;
+  AtomTensor a_log;
+  AtomTensor dt_bias;
+} AtomDeltaGates;
+
+typedef struct {
+  AtomTensor base;
+  AtomTensor scales;
+  float norm_epsilon;
+  float epsilon;
+  int64_t sinkhorn_iters;
+} AtomHyperConnectionWeights;
+
+// An op, a plan or a table of experts. It points to its arguments, which must outlive it.
+typedef struct AtomObject AtomObject;
+void atom_release(AtomObject* object);
+
+// A function that fails returns null or false, and leaves the cause for these.
+const char* atom_error(void);
+bool atom_error_is_memory(void);
+
+// Whether this CPU runs the build of that name. Ask the portable build, before loading another.
+bool atom_cpu_runs(const char* isa);
+
+// Runs ops in order, inside one parallel region.
+bool atom_run(AtomObject** ops, int64_t num_ops, int64_t num_threads);
+void atom_stop_threads(void);
+
+// Plans, and a layer's experts. A window or an index_topk of 0 means none.
+AtomObject* atom_attention_plan(int64_t num_heads, int64_t num_kv_heads, int64_t page_size, int64_t window,
+                                int64_t num_threads);
+AtomObject* atom_latent_plan(AtomLatentShape shape, int64_t page_size, int64_t index_topk, int64_t num_threads);
+bool atom_update_plan(AtomObject* plan, AtomTensor query_starts, AtomTensor context_lens, AtomTensor page_table,
+                      AtomTensor slots);
+AtomObject* atom_expert_table(const AtomExpert* experts, int64_t num_experts, AtomTensor expert_map);
+
+// Ops. Each checks its shapes here, and computes in atom_run.
+AtomObject* atom_embed(AtomTensor out, AtomTensor table, AtomTensor token_ids);
+AtomObject* atom_linear(AtomTensor out, AtomTensor x, const AtomMatrix* matrices, int64_t num_matrices);
+AtomObject* atom_quantize(AtomTensor values, AtomTensor scales, AtomTensor weight, int64_t bits);
+AtomObject* atom_rms_norm(AtomTensor out, AtomTensor x, AtomTensor weight, float epsilon, AtomTensor residual,
+                          float x_scale);
+AtomObject* atom_layer_norm(AtomTensor out, AtomTensor x, AtomTensor weight, AtomTensor bias, float epsilon);
+AtomObject* atom_rope_angles(AtomTensor out, AtomTensor positions, AtomTensor frequencies, float scale);
+AtomObject* atom_rope(AtomTensor x, AtomTensor cos_sin, bool interleaved);
+AtomObject* atom_gated_silu(AtomTensor out, AtomTensor gate, AtomTensor up, float limit);
+AtomObject* atom_sigmoid_gate(AtomTensor x, AtomTensor gate);
+AtomObject* atom_write_cache(AtomTensor cache, AtomTensor rows, AtomObject* plan);
+AtomObject* atom_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, AtomObject* plan,
+                           float scale, AtomTensor sinks);
+AtomObject* atom_full_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, float scale);
+AtomObject* atom_latent_attention(AtomTensor out, AtomTensor queries, AtomTensor cache, AtomMatrix kv_b_proj,
+                                  AtomObject* plan, float scale, AtomTensor topk_indices);
+AtomObject* atom_indexer_topk(AtomTensor topk_indices, AtomTensor queries, AtomTensor head_weights, AtomTensor keys,
+                              AtomObject* plan);
+AtomObject* atom_shared_key_attention(AtomTensor out, AtomTensor queries, AtomTensor recent, AtomObject* recent_plan,
+                                      int64_t window, AtomTensor compressed, AtomObject* compressed_plan,
+                                      AtomTensor topk_indices, float scale, AtomTensor sinks);
+AtomObject* atom_compress_tokens(AtomTensor out, AtomTensor values, AtomObject* plan, AtomTensor gates,
+                                 AtomTensor bias);
+AtomObject* atom_route(AtomTensor topk_ids, AtomTensor topk_weights, AtomTensor logits, AtomTensor bias,
+                       AtomRouting routing);
+AtomObject* atom_moe(AtomTensor out, AtomTensor x, AtomTensor topk_ids, AtomTensor topk_weights, AtomObject* experts,
+                     AtomActivation activation, AtomTensor shared);
+AtomObject* atom_causal_conv(AtomTensor x, AtomTensor filters, AtomTensor conv_state, AtomTensor segments);
+AtomObject* atom_delta_rule(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values,
+                            AtomDeltaGates gates, AtomTensor recurrent_state, AtomTensor segments);
+AtomObject* atom_hc_pre(AtomTensor out, AtomTensor mixing, AtomTensor residual, AtomTensor logits,
+                        AtomHyperConnectionWeights weights);
+AtomObject* atom_hc_post(AtomTensor residual, AtomTensor update, AtomTensor mixing);
+
+// While a mapping is guarded, a read past the end of its file gives zeros in place of SIGBUS.
+typedef struct AtomMappingGuard AtomMappingGuard;
+AtomMappingGuard* atom_guard_mapping(uintptr_t address, size_t bytes);
+void atom_unguard_mapping(AtomMappingGuard* guard);
+bool atom_mapping_has_faulted(const AtomMappingGuard* guard);
