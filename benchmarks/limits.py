@@ -1,3 +1,5 @@
+"""The machine's two limits, memory bandwidth and float32 arithmetic, from the probes in limits.cpp."""
+
 import ctypes
 import functools
 import os
@@ -24,6 +26,8 @@ def _probes() -> ctypes.CDLL:
 
 @dataclass(frozen=True)
 class Limits:
+    """What the threads together can do."""
+
     bytes_per_second: float
     flops_per_second: float
 

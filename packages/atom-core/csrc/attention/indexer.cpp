@@ -49,7 +49,9 @@ class IndexerTopk final : public Op {
   static constexpr int64_t kRowsPerItem = 960;
 
   int64_t index_topk() const { return topk_indices_.width(); }
-  int64_t num_visible(int64_t token) const { return token < keys_.plan->num_real_tokens ? keys_.num_visible(token) : 0; }
+  int64_t num_visible(int64_t token) const {
+    return token < keys_.plan->num_real_tokens ? keys_.num_visible(token) : 0;
+  }
 
   // Each lane is a head.
   void score(int64_t token, int64_t begin, int64_t end, float* scores) const {

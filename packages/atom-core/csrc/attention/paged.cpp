@@ -148,8 +148,13 @@ class FullAttention final : public Op {
  public:
   FullAttention(const Tensor& out, const Tensor& queries, const Tensor& keys, const Tensor& values, float scale)
       : plan_(queries.shape[1], keys.shape[2], /*page_size=*/keys.shape[1], /*window=*/0, /*num_threads=*/1),
-        attention_{
-            .out = out, .queries = queries, .keys = keys, .values = values, .sinks = {}, .plan = plan_, .scale = scale} {
+        attention_{.out = out,
+                   .queries = queries,
+                   .keys = keys,
+                   .values = values,
+                   .sinks = {},
+                   .plan = plan_,
+                   .scale = scale} {
     constexpr int64_t kPieceRows = 256;
     attention_.check();
     require(keys.shape[0] == 1, "keys must be one sequence");
@@ -201,7 +206,8 @@ void PagedAttention::run(Team& team) const {
 
 void clear_padding(const Tensor& out, const AttentionPlan& plan) {
   for (int64_t token = plan.num_real_tokens; token < out.shape[0]; token++)
-    for (int64_t head = 0; head < out.shape[1]; head++) std::memset(out.at(token, head), 0, out.width() * out.item_size);
+    for (int64_t head = 0; head < out.shape[1]; head++)
+      std::memset(out.at(token, head), 0, out.width() * out.item_size);
 }
 
 }  // namespace atom

@@ -23,10 +23,10 @@ struct Projection {
   const Microkernel& kernel;
   Activations x;
 
-  Tile multiply_block(int64_t first_row, int64_t num_rows, Scratch& scratch) const {
-    const Tile tile(x.num_tokens(), num_rows, scratch);
-    multiply(kernel, {.matrix = matrix, .first_row = first_row, .num_rows = num_rows, .x = x, .out = tile});
-    return tile;
+  Results multiply_block(int64_t first_row, int64_t num_rows, Scratch& scratch) const {
+    const Results results(x.num_tokens(), num_rows, scratch);
+    multiply(kernel, {.matrix = matrix, .first_row = first_row, .num_rows = num_rows, .x = x, .out = results});
+    return results;
   }
 };
 
@@ -144,8 +144,8 @@ class Pass : MoeArguments {
 
   void activate(int64_t batch, int64_t first_row, int64_t num_rows) const {
     Scratch scratch;
-    const Tile gates = gates_[batch].multiply_block(first_row, num_rows, scratch);
-    const Tile ups = ups_[batch].multiply_block(first_row, num_rows, scratch);
+    const Results gates = gates_[batch].multiply_block(first_row, num_rows, scratch);
+    const Results ups = ups_[batch].multiply_block(first_row, num_rows, scratch);
     const Activations& intermediate = downs_[batch].x;
     const Vec limit = splat(activation.limit);
     for (int64_t token = 0; token < intermediate.num_tokens(); token++)
@@ -161,11 +161,11 @@ class Pass : MoeArguments {
 
   void project_down(int64_t batch, int64_t first_row, int64_t num_rows) const {
     Scratch scratch;
-    const Tile tile = downs_[batch].multiply_block(first_row, num_rows, scratch);
+    const Results results = downs_[batch].multiply_block(first_row, num_rows, scratch);
     const int64_t first_slot = pairs_.batches()[batch].first_slot;
     for (int64_t token = 0; token < downs_[batch].x.num_tokens(); token++) {
       float* to = result(first_slot + token) + first_row;
-      for (int64_t r = 0; r < num_rows; r += kLanes) store(to + r, load(tile.row(token) + r));
+      for (int64_t r = 0; r < num_rows; r += kLanes) store(to + r, load(results.row(token) + r));
     }
   }
 

@@ -39,7 +39,8 @@ class CausalConv final : public Op {
     // Inputs are counted from the oldest in the state.
     auto input = [&](int64_t i) { return ring + i % kernel_size * padded; };
 
-    for (int64_t i = 0; i < kernel_size; i++) widen(filters_.dtype, filters_.at(i, head), head_dim, filters + i * padded);
+    for (int64_t i = 0; i < kernel_size; i++)
+      widen(filters_.dtype, filters_.at(i, head), head_dim, filters + i * padded);
     std::fill_n(ring, kernel_size * padded, 0.0f);
     if (segment.read_slot != kNoSlot)
       for (int64_t i = 0; i < history; i++)

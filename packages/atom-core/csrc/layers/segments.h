@@ -44,8 +44,9 @@ class Segments {
   enum Column { kFirstToken, kNumTokens, kReadSlot, kWriteSlot, kNumColumns };
 
   void check(const Segment& segment) const {
-    require(segment.first_token >= 0 && segment.num_tokens > 0 && segment.num_tokens <= num_tokens_ - segment.first_token,
-            "a segment leaves the step's ", num_tokens_, " tokens");
+    require(
+        segment.first_token >= 0 && segment.num_tokens > 0 && segment.num_tokens <= num_tokens_ - segment.first_token,
+        "a segment leaves the step's ", num_tokens_, " tokens");
     require(segment.write_slot != kNoSlot || segment.num_tokens <= kMaxVerifiedTokens,
             "a segment that keeps no state has over ", kMaxVerifiedTokens, " tokens");
     const auto [lowest, highest] = std::minmax(segment.read_slot, segment.write_slot);

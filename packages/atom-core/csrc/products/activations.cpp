@@ -43,7 +43,8 @@ Activations::Activations(Format format, int64_t num_tokens, int64_t num_columns,
 
 Activations Activations::slice(int64_t first, int64_t count) const {
   Activations view = *this;
-  view.data_ += first * token_bytes_;
+  if (gathered_) view.gathered_ += first;
+  else view.data_ += first * token_bytes_;
   view.num_tokens_ = std::min(count, num_tokens_ - first);
   return view;
 }

@@ -107,19 +107,19 @@ ATOM_INLINE float scale_at(DType dtype, const char* scale) {
 template <class Decoder, bool has_zeros>
 void decode_row(const Matrix& matrix, int64_t row, int64_t column, int64_t count, float* to) {
   constexpr int64_t kBytesPerVector = kLanes * Decoder::kBits / 8;
-  const int64_t block_columns = matrix.block_columns;
+  const int64_t columns_per_scale = matrix.columns_per_scale;
   const DType scale_type = matrix.scales.dtype;
   const int64_t scale_step = matrix.scales.stride[1] * matrix.scales.item_size;
   const int64_t zero_step = matrix.zeros.stride[1];
-  const char* scales = matrix.scales.at(matrix.scale_row(row), column / block_columns);
-  const char* zeros = has_zeros ? matrix.zeros.at(matrix.scale_row(row), column / block_columns) : nullptr;
+  const char* scales = matrix.scales.at(matrix.scale_row(row), column / columns_per_scale);
+  const char* zeros = has_zeros ? matrix.zeros.at(matrix.scale_row(row), column / columns_per_scale) : nullptr;
   const char* codes = matrix.at(row, column);
 
   int64_t i = 0;
   for (int64_t block = 0; i < count; block++) {
     const float scale = scale_at(scale_type, scales + block * scale_step) * Decoder::kGain;
     const float zero = has_zeros ? read<int8_t>(zeros + block * zero_step) : 0;
-    const int64_t end = std::min(count, (block + 1) * block_columns - column % block_columns);
+    const int64_t end = std::min(count, (block + 1) * columns_per_scale - column % columns_per_scale);
     if constexpr (requires { Decoder::decode_pair(codes); })
       for (; i + 2 * kLanes <= end; i += 2 * kLanes, codes += 2 * kBytesPerVector) {
         const auto [first, second] = Decoder::decode_pair(codes);

@@ -5,7 +5,7 @@
 namespace atom {
 namespace {
 
-// A reader gives the weights that meet columns `k + i` on of the activations, where `k` starts a cache line of weights.
+// A reader loads the weights for columns k + i onward, where k starts a cache line.
 template <class T>
 struct InOrder {
   using Stored = T;

@@ -2,7 +2,7 @@
 //
 // A lane holds a 32-bit word of several consecutive weights, its fields. Masking field j of every lane gives a vector
 // of weights that lie a word apart, too large by 2^(bits * j). So the activations are put in that order and shrunk by
-// that factor, once, and a weight then costs a mask, a conversion and a multiply-add.
+// that factor, once for each block of rows, and a weight then costs a mask, a conversion and a multiply-add.
 #include "products/microkernels.h"
 #include "products/spread_rows.h"
 
@@ -121,9 +121,10 @@ class WordDot {
 
 }  // namespace
 
+// A span must hold whole groups, whose offset is all that is taken out, and the last span must fit the row.
 bool dot_words_takes(const Matrix& matrix) {
   const bool is_offset = matrix.encoding == ATOM_ENCODING_OFFSET_INT4 || matrix.encoding == ATOM_ENCODING_OFFSET_INT8;
-  return is_offset && !matrix.zeros && matrix.scales.dtype != ATOM_UINT8 && matrix.block_columns == kGroup &&
+  return is_offset && !matrix.zeros && matrix.scales.dtype != ATOM_UINT8 && matrix.columns_per_scale == kGroup &&
          matrix.columns % kGroup == 0 && matrix.columns >= WordDot<4>::kSpan;
 }
 

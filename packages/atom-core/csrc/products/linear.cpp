@@ -34,25 +34,28 @@ class Linear final : public Op {
 
  private:
   // One matrix's share of a pass.
-  struct Part {
+  struct Projection {
     const Matrix& matrix;
     const Microkernel& kernel;
     Activations x;
     int64_t first_output;
-    int64_t first_block;  // counted over all the parts
+    int64_t first_block;  // counted over all the projections
   };
 
   void run_pass(Team& team, int64_t first_token, int64_t num_tokens) const {
     Scratch scratch;
-    std::vector<Part> parts;
-    parts.reserve(matrices_.size());
+    std::vector<Projection> projections;
+    projections.reserve(matrices_.size());
     int64_t num_outputs = 0;
     int64_t num_blocks = 0;
     for (const Matrix& matrix : matrices_) {
       const Microkernel& kernel = choose_microkernel(matrix, x_.dtype, num_tokens);
-      const auto alike = std::ranges::find(parts, kernel.format, [](const Part& part) { return part.x.format(); });
-      const Activations x = alike != parts.end() ? alike->x : pack(team, kernel, first_token, num_tokens, scratch);
-      parts.push_back({.matrix = matrix, .kernel = kernel, .x = x, .first_output = num_outputs, .first_block = num_blocks});
+      const auto alike = std::ranges::find(projections, kernel.format,
+                                           [](const Projection& projection) { return projection.x.format(); });
+      const Activations x =
+          alike != projections.end() ? alike->x : pack(team, kernel, first_token, num_tokens, scratch);
+      projections.push_back(
+          {.matrix = matrix, .kernel = kernel, .x = x, .first_output = num_outputs, .first_block = num_blocks});
       num_outputs += matrix.rows();
       num_blocks += ceil_div(matrix.rows(), kernel.block_rows);
     }
@@ -64,8 +67,10 @@ class Linear final : public Op {
     team.for_each(num_blocks * ceil_div(num_tokens, tokens_per_slice), [&](int64_t item) {
       const int64_t block = item % num_blocks;
       const int64_t offset = item / num_blocks * tokens_per_slice;
-      const Part& part = *std::prev(std::ranges::upper_bound(parts, block, {}, &Part::first_block));
-      run_block(part, block - part.first_block, part.x.slice(offset, tokens_per_slice), first_token + offset);
+      const Projection& projection =
+          *std::prev(std::ranges::upper_bound(projections, block, {}, &Projection::first_block));
+      run_block(projection, block - projection.first_block, projection.x.slice(offset, tokens_per_slice),
+                first_token + offset);
     });
   }
 
@@ -79,14 +84,16 @@ class Linear final : public Op {
     return x;
   }
 
-  void run_block(const Part& part, int64_t block, const Activations& x, int64_t first_token) const {
-    const int64_t first_row = block * part.kernel.block_rows;
-    const int64_t num_rows = std::min(part.kernel.block_rows, part.matrix.rows() - first_row);
+  void run_block(const Projection& projection, int64_t block, const Activations& x, int64_t first_token) const {
+    const int64_t first_row = block * projection.kernel.block_rows;
+    const int64_t num_rows = std::min(projection.kernel.block_rows, projection.matrix.rows() - first_row);
     Scratch scratch;
-    const Tile tile(x.num_tokens(), num_rows, scratch);
-    multiply(part.kernel, {.matrix = part.matrix, .first_row = first_row, .num_rows = num_rows, .x = x, .out = tile});
+    const Results results(x.num_tokens(), num_rows, scratch);
+    multiply(projection.kernel,
+             {.matrix = projection.matrix, .first_row = first_row, .num_rows = num_rows, .x = x, .out = results});
     for (int64_t token = 0; token < x.num_tokens(); token++)
-      narrow(tile.row(token), num_rows, out_.dtype, out_.at(first_token + token, part.first_output + first_row));
+      narrow(results.row(token), num_rows, out_.dtype,
+             out_.at(first_token + token, projection.first_output + first_row));
   }
 
   Tensor out_, x_;

@@ -13,10 +13,11 @@ bool is_bf16(const Matrix& matrix) { return matrix.weight.dtype == ATOM_BFLOAT16
 
 // The first that takes a product gets it.
 constexpr Microkernel kMicrokernels[] = {
-    {.takes = [](const Matrix& matrix, DType x_dtype, int64_t num_tokens) {
-       return kHasBf16Dot && is_bf16(matrix) && x_dtype == ATOM_BFLOAT16 && matrix.columns % 2 == 0 &&
-              num_tokens > kPanel;
-     },
+    {.takes =
+         [](const Matrix& matrix, DType x_dtype, int64_t num_tokens) {
+           return kHasBf16Dot && is_bf16(matrix) && x_dtype == ATOM_BFLOAT16 && matrix.columns % 2 == 0 &&
+                  num_tokens > kPanel;
+         },
      .format = Format::bf16_panels,
      .block_rows = 48,
      .multiply = multiply_bf16_panels},
@@ -24,9 +25,8 @@ constexpr Microkernel kMicrokernels[] = {
      .format = Format::panels,
      .block_rows = 48,
      .multiply = multiply_panels},
-    {.takes = [](const Matrix& matrix, DType, int64_t) {
-       return kLanes == 16 && is_bf16(matrix) && matrix.columns % (2 * kLanes) == 0;
-     },
+    {.takes = [](const Matrix& matrix, DType,
+                 int64_t) { return kLanes == 16 && is_bf16(matrix) && matrix.columns % (2 * kLanes) == 0; },
      .format = Format::split_rows,
      .block_rows = 48,
      .multiply = dot_split_rows},
@@ -34,9 +34,8 @@ constexpr Microkernel kMicrokernels[] = {
      .format = Format::rows,
      .block_rows = 48,
      .multiply = dot_plain_rows},
-    {.takes = [](const Matrix& matrix, DType, int64_t num_tokens) {
-       return num_tokens <= kMaxWordTokens && dot_words_takes(matrix);
-     },
+    {.takes = [](const Matrix& matrix, DType,
+                 int64_t num_tokens) { return num_tokens <= kMaxWordTokens && dot_words_takes(matrix); },
      .format = Format::rows,
      .block_rows = 48,
      .multiply = dot_words},

@@ -2,7 +2,7 @@
 //
 //   1. choose_microkernel looks at the matrix, the dtype and the number of tokens.
 //   2. The activations are packed, once, in that microkernel's format.
-//   3. Threads each multiply a block of the matrix's rows by the activations, into a Tile of float32.
+//   3. Threads each multiply a block of the matrix's rows by the activations, into Results of float32.
 #pragma once
 
 #include "products/activations.h"
@@ -10,10 +10,10 @@
 
 namespace atom {
 
-// Results of [tokens][rows of a block]. Both are padded to whole vectors.
-class Tile {
+// [tokens][rows of a block]. Both are padded to whole vectors.
+class Results {
  public:
-  Tile(int64_t num_tokens, int64_t num_rows, Scratch& scratch)
+  Results(int64_t num_tokens, int64_t num_rows, Scratch& scratch)
       : stride_(round_up(num_rows, kLanes)), data_(scratch.floats(round_up(num_tokens, kLanes) * stride_)) {}
 
   float* row(int64_t token) const { return data_ + token * stride_; }
@@ -29,7 +29,7 @@ struct Product {
   const Matrix& matrix;
   int64_t first_row, num_rows;
   const Activations& x;
-  Tile out;
+  Results out;
 };
 
 struct Microkernel {

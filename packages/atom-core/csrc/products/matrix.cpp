@@ -30,9 +30,9 @@ Matrix::Matrix(const AtomMatrix& stored)
       encoding(stored.encoding),
       bits(bits_of(stored)),
       columns(encoding == ATOM_ENCODING_PLAIN ? weight.shape[1] : stored.columns),
-      block_rows(stored.block_rows),
-      block_columns(stored.block_columns),
-      first_row(stored.first_row) {}
+      rows_per_scale(stored.block_rows),
+      columns_per_scale(stored.block_columns),
+      scale_row_offset(stored.first_row) {}
 
 void Matrix::check(const char* name, int64_t expected_rows, int64_t expected_columns) const {
   require(expected_columns > 0, name, " needs at least one column");
@@ -44,10 +44,10 @@ void Matrix::check(const char* name, int64_t expected_rows, int64_t expected_col
   weight.expect_shape(name, {expected_rows, kAny});
   require(weight.width() >= bytes_of(columns) && (weight.width() == 1 || weight.stride[1] == 1), name,
           " needs rows of ", bytes_of(columns), " consecutive bytes");
-  require(block_rows > 0 && first_row >= 0 && block_columns > 0 &&
-              (block_columns % kBlockUnit == 0 || block_columns >= columns),
+  require(rows_per_scale > 0 && scale_row_offset >= 0 && columns_per_scale > 0 &&
+              (columns_per_scale % kBlockUnit == 0 || columns_per_scale >= columns),
           "a block of scales must be a multiple of ", kBlockUnit, " columns wide, or span the row");
-  const Shape blocks{ceil_div(rows() + first_row, block_rows), ceil_div(columns, block_columns)};
+  const Shape blocks{ceil_div(rows() + scale_row_offset, rows_per_scale), ceil_div(columns, columns_per_scale)};
   if (scales.dtype == ATOM_UINT8) scales.expect_shape("scales", blocks);
   else scales.expect_floats("scales", blocks);
   if (!zeros) return;

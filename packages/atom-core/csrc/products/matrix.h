@@ -16,7 +16,7 @@ struct Matrix {
   int64_t bytes_of(int64_t num_columns) const { return (num_columns * bits + 7) / 8; }
   const char* at(int64_t row, int64_t column = 0) const { return weight.at(row) + bytes_of(column); }
   // The row of `scales` and `zeros` that a row of weights uses.
-  int64_t scale_row(int64_t row) const { return (row + first_row) / block_rows; }
+  int64_t scale_row(int64_t row) const { return (row + scale_row_offset) / rows_per_scale; }
 
   // `count` weights as float32, padded with zeros to whole vectors. `column` must start a vector.
   void dequantize_row(int64_t row, int64_t column, int64_t count, float* to) const;
@@ -25,8 +25,8 @@ struct Matrix {
   AtomEncoding encoding;
   int64_t bits;  // of one weight
   int64_t columns;
-  int64_t block_rows, block_columns;  // that share a scale
-  int64_t first_row;                  // how far into its block the first row lies
+  int64_t rows_per_scale, columns_per_scale;
+  int64_t scale_row_offset;  // how far into its block of one scale the first row lies
 };
 
 }  // namespace atom

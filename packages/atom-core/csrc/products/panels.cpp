@@ -8,9 +8,9 @@
 namespace atom {
 namespace {
 
-constexpr int64_t kChunk = 256;                      // words of a row at a time: a panel of them fits L1
-constexpr int64_t kChunkStride = kChunk + 16;        // keeps a tile's rows out of each other's cache sets
-constexpr int64_t kResidentBytes = 192 * 1024;       // activations that stay in L2 while the weights pass
+constexpr int64_t kChunk = 256;                 // words of a row at a time: a panel of them fits L1
+constexpr int64_t kChunkStride = kChunk + 16;   // keeps a tile's rows out of each other's cache sets
+constexpr int64_t kResidentBytes = 192 * 1024;  // activations that stay in L2 while the weights pass
 constexpr int64_t kWordsBetweenPrefetches = 32;
 
 // Weights to ask for while a tile computes: `num_rows` rows, each `step` bytes further for every burst of words.

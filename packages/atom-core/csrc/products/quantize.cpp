@@ -100,7 +100,8 @@ class Quantize final : public Op {
       // The codes are chosen for the scales as stored.
       narrow(scales, num_groups, scales_.dtype, scales_.at(row));
       widen(scales_.dtype, scales_.at(row), num_groups, scales);
-      for (int64_t group = 0; group < num_groups; group += kLanes) store(scales + group, inverse_or_zero(load(scales + group)));
+      for (int64_t group = 0; group < num_groups; group += kLanes)
+        store(scales + group, inverse_or_zero(load(scales + group)));
       for (int64_t k = 0; k < num_groups * kGroup; k += 2 * kLanes)
         Rounding<bits>::write_codes(weights + k, splat(scales[k / kGroup]), values_.at(row, k * bits / 8));
     }

@@ -13,7 +13,8 @@ template <int rows_per_tile>
 class SpreadRows {
  public:
   // Clears the product's output, to which the tiles add.
-  explicit SpreadRows(const Product& product) : product_(product), num_tiles_(ceil_div(product.num_rows, rows_per_tile)) {
+  explicit SpreadRows(const Product& product)
+      : product_(product), num_tiles_(ceil_div(product.num_rows, rows_per_tile)) {
     std::fill_n(product.out.row(0), product.x.num_tokens() * product.out.stride(), 0.0f);
   }
 

@@ -77,7 +77,8 @@ Scratch::Scratch() : stack_(Stack::of_this_thread()), used_before_(stack_.used) 
 Scratch::~Scratch() {
   while (!stack_.overflows.empty() && stack_.overflows.back().offset >= used_before_) stack_.overflows.pop_back();
   if (used_before_ < stack_.capacity) {
-    ASAN_POISON_MEMORY_REGION(stack_.memory.get() + used_before_, std::min(stack_.used, stack_.capacity) - used_before_);
+    ASAN_POISON_MEMORY_REGION(stack_.memory.get() + used_before_,
+                              std::min(stack_.used, stack_.capacity) - used_before_);
   }
   stack_.used = used_before_;
 }

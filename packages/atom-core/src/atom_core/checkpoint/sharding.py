@@ -48,7 +48,7 @@ class Materializer:
         return self._done[key].tensor
 
     @contextlib.contextmanager
-    def untied(self) -> Iterator[None]:
+    def not_retaining(self) -> Iterator[None]:
         """Tensors made inside this are not held on to, so a back end that replaces them frees their memory."""
         earlier = self._done
         self._done = {}
@@ -56,7 +56,7 @@ class Materializer:
         self._done = earlier
 
     def matrix(self, shard: Matrix, min_bits: int = 4) -> Matrix:
-        """Quantized if the user asks for that, unless it already is, or it needs more than 8 bits."""
+        """Quantized if the user asks for that, to at least `min_bits`. With 16 it stays as stored."""
         if self._quantize_bits and shard.encoding is Encoding.PLAIN and min_bits <= 8:
             return self._quantize(shard, max(self._quantize_bits, min_bits))
         matrix = shard.map(self.tensor)

@@ -117,8 +117,9 @@ class Matrix(NamedTuple):
         def cut(blocks: Tensor | None) -> Tensor | None:
             if blocks is None:
                 return None
-            spread = blocks if narrower == width else blocks.repeat_interleave(width // narrower, dim=1)
-            return spread[:, start // narrower : math.ceil(stop / narrower)]
+            if narrower == width:
+                return blocks[:, start // width : math.ceil(stop / width)]
+            return blocks[:, [column // width for column in range(start, stop, narrower)]]
 
         return self._replace(
             weight=self.weight[:, start // per_byte : math.ceil(stop / per_byte)],

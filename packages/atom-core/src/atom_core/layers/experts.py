@@ -44,7 +44,7 @@ class Experts(SelfLoading):
 
     def shard(self, materializer: Materializer) -> None:
         experts = self._stored or self._declared_experts()
-        with materializer.untied():
+        with materializer.not_retaining():
             shards = [self._shard_expert(experts[index], materializer) for index in self.local_experts]
         local_index_by_id = expert_map(self.local_experts, self.num_experts, self.context.device)
         self.table = self.context.kernels.expert_table(shards, local_index_by_id, self.activation)

@@ -11,7 +11,7 @@ from torch import Tensor, distributed
 
 from atom_core.errors import UnsupportedError
 
-# MXFP4's. Quantized rows can be cut at any multiple of half of it.
+# The usual group of quantized weights. Rows can be cut at any multiple of half of it.
 _CHANNEL_BLOCK = 32
 
 
@@ -51,7 +51,7 @@ class Group:
         return self.uneven_share(count)
 
     def channel_share(self, count: int, things: str) -> range:
-        """As `share`, but where equal parts would cut through a quantized block, the first ranks take a little more."""
+        """As `share`, but where equal parts are no multiple of 16, each rank takes whole groups of 32."""
         blocks, leftover = divmod(count, _CHANNEL_BLOCK)
         if leftover or blocks < self.size or count % (self.size * _CHANNEL_BLOCK // 2) == 0:
             return self.share(count, things)

@@ -1,3 +1,5 @@
+"""The CPU back end: each op is a call into the C++ of csrc/."""
+
 import functools
 import itertools
 import logging

@@ -265,7 +265,7 @@ def paged_attention(
     group_size = num_heads // num_kv_heads
     query_tile = plan.query_tile
     dims = _head_dims(k_dim, v_dim, values_in_keys=values is None)
-    tile = launch.tile(_tile_kind(dims, query_tile), keys.dtype)
+    tile = launch.tile(_tile_kind(dims, query_tile), keys.dtype)  # for keys, warps and stages: the plan cut the rows
     if plan.is_decode:
         num_workers = min(plan.num_workers, plan.max_items)
         results = launch.scratch("partials", plan.max_items, num_heads, v_dim)

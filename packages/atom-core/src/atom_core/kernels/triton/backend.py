@@ -140,6 +140,9 @@ class TritonKernels(Kernels):
         Queries move into the space of the latents and attend to them there. Values are made from the result.
         """
         num_tokens, num_heads, v_head_dim = out.shape
+        triton_plan = _use_plan(plan, num_tokens)
+        if (topk_indices is not None) != bool(triton_plan.index_topk):
+            raise ValueError("topk_indices and a sparse plan go together.")
         cache_dim = cache.shape[-1]
         nope_dim = len(kv_b_proj.weight) // num_heads - v_head_dim
         rope_dim = queries.shape[-1] - nope_dim
@@ -148,7 +151,7 @@ class TritonKernels(Kernels):
         attended = self.launch.scratch("attended", num_tokens, num_heads, kv_lora_rank, dtype=cache.dtype)
         matmul.absorb(self.launch, absorbed[..., :kv_lora_rank], queries[..., :nope_dim], kv_b_proj)
         absorbed[..., kv_lora_rank:] = queries[..., nope_dim:]
-        self._attend_to_latents(attended, absorbed, cache, _use_plan(plan, num_tokens), scale, topk_indices)
+        self._attend_to_latents(attended, absorbed, cache, triton_plan, scale, topk_indices)
         matmul.product(self.launch, out, attended, kv_b_proj)
 
     def _attend_to_latents(

@@ -99,6 +99,8 @@ class TritonPlan(CachePlan):
         """How many items of decode run at once, at two programs for each multiprocessor."""
 
         self.is_decode = True
+        """Whether an item is one token and a share of its keys, as for any step of few tokens. Otherwise it is a tile
+        of tokens and all their keys, so a request that decodes beside a prompt does not have its keys split."""
         self.num_tokens = 0
         self.max_items = 0
         """A bound that follows from the step's shapes. The true count, `num_items`, stays on the device."""
