@@ -1,4 +1,6 @@
+import functools
 import os
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -9,30 +11,52 @@ import torch
 from atom_core.kernels.cpu import native
 from atom_core.kernels.cpu.backend import CpuKernels
 
-
-def build(folder, isa, option):
-    cmake = Path(sys.executable).with_name("cmake")
-    source = Path(__file__).parents[2] / "packages/atom-core"
-    plain = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
-    subprocess.run([cmake, "-S", source, "-B", folder, f"-D{option}=ON"], check=True, env=plain)
-    subprocess.run([cmake, "--build", folder, "--parallel", "2", "--target", f"atom_{isa}"], check=True, env=plain)
-    return native.Library(folder / f"libatom_{isa}.so")
+ON_ARM = platform.machine() == "aarch64"
+# Builds of one vector width differ only in their products.
+WIDTHS = ["portable"] if ON_ARM else ["avx512bf16", "avx2", "portable"]
+VARIANTS = ["i8mm", "dotprod"] if ON_ARM else ["amx", "avx512vnni", "avx512", "avxvnni"]
+EMULATED = ["amx", "avx512bf16"]
+SANITIZE = "libasan" in os.environ.get("LD_PRELOAD", "")
 
 
-@pytest.fixture(scope="session", params=["avx512bf16", "avx512", "avx2", "portable"])
-def cpu(request, tmp_path_factory):
-    """Each build, with a thread count that divides nothing evenly.
+@pytest.fixture(scope="session")
+def build_of(tmp_path_factory):
+    """build_of(isa) is that build, with a thread count that divides nothing evenly.
 
-    Where the CPU lacks the widest, its logic is checked in instructions that any CPU runs.
+    Where the CPU lacks the widest, their logic is checked in instructions that any CPU runs.
     """
-    isa = request.param
-    sanitize = "libasan" in os.environ.get("LD_PRELOAD", "")
-    runs = isa in native.runnable_isas()
-    if not runs and (sanitize or isa != "avx512bf16"):
-        pytest.skip(f"this CPU does not run {isa}")
-    kernels = CpuKernels(torch.device("cpu"), isa if runs else "portable", threads=3)
-    if sanitize:
-        kernels._library = build(tmp_path_factory.mktemp(isa), isa, "ATOM_SANITIZE")
-    elif not runs:
-        kernels._library = build(tmp_path_factory.mktemp(isa), "avx512", "ATOM_EMULATE_AVX512")
-    return kernels
+    root = tmp_path_factory.mktemp("builds")
+
+    def compile_library(isa, emulate):
+        cmake = Path(sys.executable).with_name("cmake")
+        source = Path(__file__).parents[2] / "packages/atom-core"
+        folder = root / ("emulated" if emulate else "real")
+        plain = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+        options = [f"-DATOM_EMULATE={emulate}", f"-DATOM_SANITIZE={SANITIZE}"]
+        subprocess.run([cmake, "-S", source, "-B", folder, *options], check=True, env=plain)
+        subprocess.run([cmake, "--build", folder, "--parallel", "2", "--target", f"atom_{isa}"], check=True, env=plain)
+        return native.Library(folder / f"libatom_{isa}.so")
+
+    @functools.cache
+    def build(isa):
+        runs = isa in native.runnable_isas()
+        if not runs and isa not in EMULATED:
+            pytest.skip(f"this CPU does not run {isa}")
+        kernels = CpuKernels(torch.device("cpu"), isa if runs else "portable", threads=3)
+        if SANITIZE or not runs:
+            kernels._library = compile_library(isa, emulate=not runs)
+        return kernels
+
+    return build
+
+
+@pytest.fixture(scope="session", params=WIDTHS)
+def cpu(request, build_of):
+    """A build of each vector width."""
+    return build_of(request.param)
+
+
+@pytest.fixture(scope="session", params=WIDTHS + VARIANTS)
+def every_cpu(request, build_of):
+    """Every build, for tests of the products."""
+    return build_of(request.param)

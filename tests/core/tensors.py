@@ -19,7 +19,7 @@ def _one_of(*choices):
     return choices[int(torch.randint(len(choices), ()))]
 
 
-def random_matrix(rows, columns, stored, bias=False):
+def random_matrix(rows, columns, stored, bias=False, block_widths=(16, 32, 48, 128)):
     """Its products have a size of about 1. A quantized one starts inside a block of scales, and ends inside others."""
     biases = strided(rows, dtype=_one_of(*FLOAT_DTYPES)) if bias else None
     if not isinstance(stored, Encoding):
@@ -29,7 +29,7 @@ def random_matrix(rows, columns, stored, bias=False):
     codes = torch.randint(256, (rows + 2, (-(-columns // 2) if four_bits else columns) + 3), dtype=torch.uint8)[:, 1:-2]
     if stored is Encoding.FP8:
         codes[codes & 0x7F == 0x7F] = 0  # NaN
-    block = _one_of(1, 5, 128), _one_of(16, 32, 48, 128, columns)
+    block = _one_of(1, 5, 128), _one_of(*block_widths, columns)
     grid = -(-(rows + 2) // block[0]), -(-columns // block[1])
     scales = (torch.rand(grid) + 0.5) * columns**-0.5 / (6 if four_bits else 100)
     scales = (scales.log2() + 127).to(torch.uint8) if stored is Encoding.FP4 else scales.to(_one_of(*FLOAT_DTYPES))

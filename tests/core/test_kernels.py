@@ -22,12 +22,12 @@ from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches,
 @example(tokens=1100, inputs=300, outputs=[50, 7], stored=torch.bfloat16, dtype=torch.float32, bias=True, seed=0)
 @example(tokens=130, inputs=1030, outputs=[200], stored=torch.float16, dtype=torch.bfloat16, bias=False, seed=0)
 @example(tokens=5, inputs=2100, outputs=[9], stored=Encoding.OFFSET_INT4, dtype=torch.float32, bias=False, seed=0)
-def test_linear(cpu, tokens, inputs, outputs, stored, dtype, bias, seed):
+def test_linear(every_cpu, tokens, inputs, outputs, stored, dtype, bias, seed):
     torch.manual_seed(seed)
     x = strided(tokens, inputs, dtype=dtype)
     matrices = [random_matrix(rows, inputs, stored, bias) for rows in outputs]
     actual, expected = (strided(tokens, sum(outputs), dtype=dtype) for _ in range(2))
-    cpu.linear(actual, x, matrices)
+    every_cpu.linear(actual, x, matrices)
     REFERENCE.linear(expected, x, matrices)
     assert_matches(actual, expected)
     assert_margins_intact(actual)

@@ -63,13 +63,13 @@ def test_products_with_groups_of_32(cpu, tokens, rows, groups, bits, scale_dtype
     st.sampled_from([16, 48]) | st.integers(1, 300),
     seeds,
 )
-def test_products_of_bfloat16_in_pairs(cpu, tokens, rows, pairs, seed):
+def test_products_of_bfloat16_in_pairs(every_cpu, tokens, rows, pairs, seed):
     torch.manual_seed(seed)
     x = torch.randn(tokens, 2 * pairs).bfloat16()
     weight = (torch.randn(rows, 2 * pairs) / pairs**0.5).bfloat16()
     actual = strided(tokens, rows)
     expected = strided(tokens, rows)
-    for kernels, out in ((cpu, actual), (REFERENCE, expected)):
+    for kernels, out in ((every_cpu, actual), (REFERENCE, expected)):
         kernels.linear(out, x, [Matrix(weight, weight[:, 0].contiguous())])
     assert_matches(actual, expected)
 

@@ -84,7 +84,7 @@ class AbsorbedPass : LatentAttention {
   }
 
   void project_values(int64_t head, int64_t first, int64_t count) const {
-    const Microkernel& kernel = choose_microkernel(kv_b_proj, ATOM_FLOAT32, count);
+    const Microkernel& kernel = choose_microkernel({.matrix = kv_b_proj, .x_dtype = ATOM_FLOAT32, .num_tokens = count});
     Scratch scratch;
     const Activations x(kernel.format, count, shape.kv_lora_rank, scratch);
     x.pack_all(ATOM_FLOAT32, [&](int64_t i) { return latent(first + i, head); });

@@ -53,7 +53,8 @@ class ExpandedHead : LatentAttention {
     const char* latents[kChunkKeys];
     plan.for_each_key(piece_, first_key, num_keys,
                       [&](int64_t i, int64_t page, int64_t offset) { latents[i] = cache.at(page, offset); });
-    const Microkernel& kernel = choose_microkernel(kv_b_proj, cache.dtype, num_keys);
+    const Microkernel& kernel =
+        choose_microkernel({.matrix = kv_b_proj, .x_dtype = cache.dtype, .num_tokens = num_keys});
     Scratch scratch;
     const Activations x(kernel.format, num_keys, shape.kv_lora_rank, scratch);
     x.pack_all(cache.dtype, [&](int64_t i) { return latents[i]; });

@@ -15,6 +15,7 @@ struct MoeArguments {
   Tensor out, x, topk_ids, topk_weights, shared;
   const ExpertTable& table;
   AtomActivation activation;
+  bool rounds_intermediate;  // to the dtype of x, where that is faster
 };
 
 // A matrix, and what it multiplies.
@@ -69,7 +70,9 @@ class Pass : MoeArguments {
   void plan_down(Scratch& scratch) {
     downs_.reserve(pairs_.batches().size());
     for (const Batch& batch : pairs_.batches()) {
-      const Microkernel& kernel = choose_microkernel(batch.expert.down, ATOM_FLOAT32, batch.tokens.size());
+      const Microkernel& kernel = choose_microkernel({.matrix = batch.expert.down,
+                                                      .x_dtype = rounds_intermediate ? x.dtype : ATOM_FLOAT32,
+                                                      .num_tokens = std::ssize(batch.tokens)});
       const Activations intermediate(kernel.format, batch.tokens.size(), table.intermediate_size, scratch);
       downs_.push_back({.matrix = batch.expert.down, .kernel = kernel, .x = intermediate});
     }
@@ -86,7 +89,8 @@ class Pass : MoeArguments {
 
   // A token is packed into rows once for all its experts. Panels mix tokens, so each batch has its own.
   Projection plan_projection(const Matrix& matrix, const Batch& batch, Scratch& scratch) {
-    const Microkernel& kernel = choose_microkernel(matrix, x.dtype, batch.tokens.size());
+    const Microkernel& kernel =
+        choose_microkernel({.matrix = matrix, .x_dtype = x.dtype, .num_tokens = std::ssize(batch.tokens)});
     const bool is_shared = !is_in_panels(kernel.format);
     const int32_t* tokens = is_shared ? nullptr : batch.tokens.data();
     auto input = std::ranges::find_if(
@@ -147,16 +151,19 @@ class Pass : MoeArguments {
     const Results gates = gates_[batch].multiply_block(first_row, num_rows, scratch);
     const Results ups = ups_[batch].multiply_block(first_row, num_rows, scratch);
     const Activations& intermediate = downs_[batch].x;
+    const DType dtype = is_bf16(intermediate.format()) ? ATOM_BFLOAT16 : ATOM_FLOAT32;
     const Vec limit = splat(activation.limit);
     for (int64_t token = 0; token < intermediate.num_tokens(); token++)
       for (int64_t r = 0; r < num_rows; r += kLanes) {
         const Vec gate = min(limit, load(gates.row(token) + r));
         const Vec up = max(-limit, min(limit, load(ups.row(token) + r)));
-        store(ups.row(token) + r, gate * sigmoid(gate * activation.alpha) * (up + activation.up_offset));
+        const Vec activated = gate * sigmoid(gate * activation.alpha) * (up + activation.up_offset);
+        if (dtype == ATOM_BFLOAT16) store(reinterpret_cast<bf16*>(ups.row(token)) + r, activated);
+        else store(ups.row(token) + r, activated);
       }
     const Columns columns{.first = first_row, .count = num_rows};
     for (int64_t part = 0; part < intermediate.num_parts(); part++)
-      intermediate.pack(part, columns, ATOM_FLOAT32, [&](int64_t token) { return ups.row(token); });
+      intermediate.pack(part, columns, dtype, [&](int64_t token) { return ups.row(token); });
   }
 
   void project_down(int64_t batch, int64_t first_row, int64_t num_rows) const {
@@ -199,14 +206,15 @@ class Pass : MoeArguments {
 class Moe final : public Op, MoeArguments {
  public:
   Moe(const Tensor& out, const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, AtomObject* experts,
-      const AtomActivation& activation, const Tensor& shared)
+      const AtomActivation& activation, const Tensor& shared, bool rounds_intermediate)
       : MoeArguments{.out = out,
                      .x = x,
                      .topk_ids = topk_ids,
                      .topk_weights = topk_weights,
                      .shared = shared,
                      .table = object_as<ExpertTable>(experts),
-                     .activation = activation} {
+                     .activation = activation,
+                     .rounds_intermediate = rounds_intermediate} {
     x.expect_floats("x", {kAny, table.experts.empty() ? kAny : table.hidden_size});
     out.expect_floats("out", {x.shape[0], x.width()});
     if (shared) shared.expect_floats("shared", {x.shape[0], x.width()});
@@ -241,6 +249,6 @@ class Moe final : public Op, MoeArguments {
 }  // namespace atom
 
 AtomObject* atom_moe(AtomTensor out, AtomTensor x, AtomTensor topk_ids, AtomTensor topk_weights, AtomObject* experts,
-                     AtomActivation activation, AtomTensor shared) {
-  return atom::create<atom::Moe>(out, x, topk_ids, topk_weights, experts, activation, shared);
+                     AtomActivation activation, AtomTensor shared, bool rounds_intermediate) {
+  return atom::create<atom::Moe>(out, x, topk_ids, topk_weights, experts, activation, shared, rounds_intermediate);
 }

@@ -4,7 +4,12 @@ namespace atom {
 namespace {
 
 int64_t token_bytes_of(Format format, int64_t num_columns) {
-  const int64_t words = format == Format::bf16_panels ? num_columns / 2 : num_columns;
+  if (is_rounded(format)) {
+    const int64_t num_groups = ceil_div(num_columns, kGroup) * (format == Format::rounded_twice ? 2 : 1);
+    // An odd number of lines spreads the tokens over the cache's sets.
+    return (ceil_div(num_groups * sizeof(RoundedGroup), kCacheLine) | 1) * kCacheLine;
+  }
+  const int64_t words = is_bf16(format) ? num_columns / 2 : num_columns;
   return padded_stride(words) * sizeof(float);
 }
 
@@ -57,6 +62,15 @@ Activations Activations::gather(std::span<const int32_t> tokens) const {
 }
 
 void Activations::pack_row(int64_t token, Columns columns, DType dtype, const void* source) const {
+  if (is_rounded(format_)) {
+    RoundedGroup* groups = row<RoundedGroup>(token) + columns.first / kGroup;
+    RoundedGroup* residuals = format_ == Format::rounded_twice ? groups + ceil_div(num_columns_, kGroup) : nullptr;
+    return round_groups(dtype, static_cast<const char*>(source), columns.count, groups, residuals);
+  }
+  if (format_ == Format::bf16_rows) {
+    std::memcpy(row<bf16>(token) + columns.first, source, columns.count * sizeof(bf16));
+    return;
+  }
   float* to = row(token) + columns.first;
   widen(dtype, static_cast<const char*>(source), columns.count, to);
   if (format_ == Format::split_rows) split_evens_from_odds(to, columns.count);

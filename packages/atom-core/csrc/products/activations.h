@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <span>
 
+#include "products/rounding.h"
 #include "runtime/scratch.h"
 #include "runtime/tensor.h"
 #include "vectors/tiles.h"
@@ -14,13 +15,22 @@ enum class Format {
   // For a few tokens, which take dot products with the weights as those pass by.
   rows,        // float32
   split_rows,  // float32, where each two vectors hold first their even columns and then their odd ones
+  bf16_rows,   // bfloat16
+  // For repacked matrices, at any number of tokens.
+  rounded,        // a RoundedGroup for each kGroup columns
+  rounded_twice,  // those, and then as many for what they left over
   // For many tokens, in panels of [columns][kPanel tokens]. One weight then meets a vector of tokens.
   panels,       // float32
   bf16_panels,  // each 32-bit word is two consecutive columns of bfloat16
 };
 
+constexpr bool is_rounded(Format format) { return format == Format::rounded || format == Format::rounded_twice; }
+constexpr bool is_bf16(Format format) { return format == Format::bf16_rows || format == Format::bf16_panels; }
+
 // Columns that are packed apart from the others must start at a multiple of this.
-constexpr int64_t column_unit(Format format) { return format == Format::split_rows ? 2 * kLanes : kLanes; }
+constexpr int64_t column_unit(Format format) {
+  return is_rounded(format) ? kGroup : format == Format::split_rows || is_bf16(format) ? 2 * kLanes : kLanes;
+}
 
 constexpr bool is_in_panels(Format format) { return format == Format::panels || format == Format::bf16_panels; }
 
@@ -58,7 +68,7 @@ class Activations {
   int64_t tokens_per_part() const { return is_in_panels(format_) ? kLanes : 1; }
   int64_t num_parts() const { return ceil_div(num_tokens_, tokens_per_part()); }
 
-  // `source(token)` is the address of the first of `columns`, stored as `dtype`.
+  // `source(token)` is the address of the first of `columns`, stored as `dtype`. A format of bfloat16 takes only that.
   template <class Source>
   void pack(int64_t part, Columns columns, DType dtype, Source&& source) const {
     if (!is_in_panels(format_)) return pack_row(part, columns, dtype, source(part));

@@ -8,19 +8,8 @@
 namespace atom {
 namespace {
 
-using SignedBytes = int8_t __attribute__((vector_size(kLanes)));
 using PairBytes = int8_t __attribute__((vector_size(2 * kLanes)));
 using PairBits = uint16_t __attribute__((vector_size(4 * kLanes)));
-
-ATOM_INLINE Ints signed_bytes(const char* from) {
-#if defined(__AVX512F__)
-  return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, read<__m128i>(from)));
-#elif defined(__AVX2__)
-  return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));
-#else
-  return __builtin_convertvector(read<SignedBytes>(from), Ints);
-#endif
-}
 
 // One nibble per lane, the low one of each byte first. Bits above the nibble are left in place.
 ATOM_INLINE Bits nibbles(const char* from) {

@@ -5,19 +5,38 @@
 namespace atom {
 namespace {
 
-// A reader loads the weights for columns k + i onward, where k starts a cache line.
+// A reader adds to a tile the products of the cache line of weights that starts at column k.
 template <class T>
 struct InOrder {
   using Stored = T;
-  static ATOM_INLINE Vec load_weights(const T* row, int64_t k, int64_t i) { return load(row + k + i); }
+
+  template <class Tile>
+  static ATOM_INLINE void add_line(Tile& sums, const float* const* x, const T* const* rows, int64_t k) {
+    ATOM_UNROLL for (size_t i = 0; i < kCacheLine / sizeof(T); i += kLanes)
+      sums.add([&](int token) { return load(x[token] + k + i); }, [&](int r) { return load(rows[r] + k + i); });
+  }
 };
 
 // For Format::split_rows. One shift or mask widens a vector of bfloat16, where keeping their order takes two steps.
 struct EvensThenOdds {
   using Stored = bf16;
-  static ATOM_INLINE Vec load_weights(const bf16* row, int64_t k, int64_t i) {
-    const Bits pairs = read<Bits>(row + k);
-    return Vec(i == 0 ? pairs << 16 : pairs & 0xffff0000);
+
+  template <class Tile>
+  static ATOM_INLINE void add_line(Tile& sums, const float* const* x, const bf16* const* rows, int64_t k) {
+    sums.add([&](int token) { return load(x[token] + k); }, [&](int r) { return Vec(read<Bits>(rows[r] + k) << 16); });
+    sums.add([&](int token) { return load(x[token] + k + kLanes); },
+             [&](int r) { return Vec(read<Bits>(rows[r] + k) & 0xffff0000); });
+  }
+};
+
+// For Format::bf16_rows.
+struct InPairs {
+  using Stored = bf16;
+
+  template <class Tile>
+  static ATOM_INLINE void add_line(Tile& sums, const float* const* x, const bf16* const* rows, int64_t k) {
+    sums.add([&](int token) { return load(x[token] + k / 2); }, [&](int r) { return read<Vec>(rows[r] + k); },
+             [](Vec sum, Vec a, Vec b) { return add_bf16_dot(sum, Bits(a), Bits(b)); });
   }
 };
 
@@ -48,10 +67,9 @@ __attribute__((noinline)) void dot_tile(const Product& product, const SpreadRows
       ATOM_UNROLL for (int r = 0; r < rows; r++)
         prefetch_to_l1(weights[r], ahead.offset);
     }
-    ATOM_UNROLL for (int64_t i = 0; i < kPerLine; i += kLanes)
-      sums.add([&](int token) { return load(x[token] + k + i); },
-               [&](int r) { return Reader::load_weights(weights[r], k, i); });
+    Reader::add_line(sums, x, weights, k);
   }
+  // Only Format::rows may end inside a line.
   for (; k < num_columns; k += kLanes) {
     Vec tails[rows];
     for (int r = 0; r < rows; r++) tails[r] = load_first(weights[r] + k, std::min(kLanes, num_columns - k));
@@ -92,6 +110,11 @@ void dot_plain_rows(const Product& product) {
 void dot_split_rows(const Product& product) {
   if constexpr (kLanes == 16) dot_block<EvensThenOdds, kDotRows>(product);
   else fail("split rows need vectors of a cache line, and got a block of ", product.num_rows, " rows");
+}
+
+void dot_bf16_rows(const Product& product) {
+  if constexpr (kHasBf16Dot) dot_block<InPairs, kDotRows>(product);
+  else fail("this build has no bfloat16 products, and got a block of ", product.num_rows, " rows");
 }
 
 // Quantized rows are decoded into L1 a chunk at a time, once for all tokens.

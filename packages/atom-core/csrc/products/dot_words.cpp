@@ -9,7 +9,6 @@
 namespace atom {
 namespace {
 
-constexpr int64_t kGroup = 32;
 constexpr int64_t kChunk = 4096;  // columns whose reordered activations stay in L1
 
 template <int bits>

@@ -49,7 +49,8 @@ class Linear final : public Op {
     int64_t num_outputs = 0;
     int64_t num_blocks = 0;
     for (const Matrix& matrix : matrices_) {
-      const Microkernel& kernel = choose_microkernel(matrix, x_.dtype, num_tokens);
+      const Microkernel& kernel = choose_microkernel(
+          {.matrix = matrix, .x_dtype = x_.dtype, .num_tokens = num_tokens, .for_logits = out_.dtype == ATOM_FLOAT32});
       const auto alike = std::ranges::find(projections, kernel.format,
                                            [](const Projection& projection) { return projection.x.format(); });
       const Activations x =

@@ -1,48 +1,72 @@
 #include "products/matmul.h"
 
 #include "products/microkernels.h"
+#include "vectors/amx.h"
 
 namespace atom {
 namespace {
 
 // Up to here dot products are faster than panels, most of whose lanes would be empty.
 constexpr int64_t kMaxDotTokens = kLanes == 4 ? 3 : kLanes == 8 ? 12 : 24;
+constexpr int64_t kMaxBf16DotTokens = 24;
 constexpr int64_t kMaxWordTokens = 3;
 
 bool is_bf16(const Matrix& matrix) { return matrix.weight.dtype == ATOM_BFLOAT16; }
 
+bool takes_rounded_twice(const Request& request) { return request.matrix.packed && request.for_logits; }
+bool takes_rounded(const Request& request) { return bool(request.matrix.packed); }
+
+// Intel's cores run the bfloat16 dot product no faster than the two multiply-adds that it stands for.
+bool bf16_dot_pays() {
+#if defined(__AVX512BF16__)
+  return !__builtin_cpu_is("intel");
+#else
+  return kHasBf16Dot;
+#endif
+}
+
+bool is_in_pairs(const Request& request) {
+  return is_bf16(request.matrix) && request.x_dtype == ATOM_BFLOAT16 && request.matrix.columns % 2 == 0;
+}
+
+bool takes_amx_panels(const Request& request) {
+  return kHasAmx && is_in_pairs(request) && request.num_tokens > kDotInputs;
+}
+
+bool takes_bf16_panels(const Request& request) {
+  return bf16_dot_pays() && is_in_pairs(request) && request.num_tokens > kMaxBf16DotTokens;
+}
+
+bool takes_bf16_rows(const Request& request) {
+  return bf16_dot_pays() && is_in_pairs(request) && request.matrix.columns % (2 * kLanes) == 0;
+}
+
+bool takes_panels(const Request& request) { return request.num_tokens > kMaxDotTokens; }
+
+bool takes_split_rows(const Request& request) {
+  return kLanes == 16 && is_bf16(request.matrix) && request.matrix.columns % (2 * kLanes) == 0;
+}
+
+bool takes_plain_rows(const Request& request) { return request.matrix.encoding == ATOM_ENCODING_PLAIN; }
+
+bool takes_words(const Request& request) {
+  return request.num_tokens <= kMaxWordTokens && dot_words_takes(request.matrix);
+}
+
+bool takes_any(const Request&) { return true; }
+
 // The first that takes a product gets it.
 constexpr Microkernel kMicrokernels[] = {
-    {.takes =
-         [](const Matrix& matrix, DType x_dtype, int64_t num_tokens) {
-           return kHasBf16Dot && is_bf16(matrix) && x_dtype == ATOM_BFLOAT16 && matrix.columns % 2 == 0 &&
-                  num_tokens > kPanel;
-         },
-     .format = Format::bf16_panels,
-     .block_rows = 48,
-     .multiply = multiply_bf16_panels},
-    {.takes = [](const Matrix&, DType, int64_t num_tokens) { return num_tokens > kMaxDotTokens; },
-     .format = Format::panels,
-     .block_rows = 48,
-     .multiply = multiply_panels},
-    {.takes = [](const Matrix& matrix, DType,
-                 int64_t) { return kLanes == 16 && is_bf16(matrix) && matrix.columns % (2 * kLanes) == 0; },
-     .format = Format::split_rows,
-     .block_rows = 48,
-     .multiply = dot_split_rows},
-    {.takes = [](const Matrix& matrix, DType, int64_t) { return matrix.encoding == ATOM_ENCODING_PLAIN; },
-     .format = Format::rows,
-     .block_rows = 48,
-     .multiply = dot_plain_rows},
-    {.takes = [](const Matrix& matrix, DType,
-                 int64_t num_tokens) { return num_tokens <= kMaxWordTokens && dot_words_takes(matrix); },
-     .format = Format::rows,
-     .block_rows = 48,
-     .multiply = dot_words},
-    {.takes = [](const Matrix&, DType, int64_t) { return true; },
-     .format = Format::rows,
-     .block_rows = 48,
-     .multiply = dot_dequantized_rows},
+    {.takes = takes_rounded_twice, .format = Format::rounded_twice, .block_rows = 64, .multiply = multiply_strips},
+    {.takes = takes_rounded, .format = Format::rounded, .block_rows = 64, .multiply = multiply_strips},
+    {.takes = takes_amx_panels, .format = Format::bf16_panels, .block_rows = 64, .multiply = multiply_amx_panels},
+    {.takes = takes_bf16_panels, .format = Format::bf16_panels, .block_rows = 48, .multiply = multiply_bf16_panels},
+    {.takes = takes_bf16_rows, .format = Format::bf16_rows, .block_rows = 48, .multiply = dot_bf16_rows},
+    {.takes = takes_panels, .format = Format::panels, .block_rows = 48, .multiply = multiply_panels},
+    {.takes = takes_split_rows, .format = Format::split_rows, .block_rows = 48, .multiply = dot_split_rows},
+    {.takes = takes_plain_rows, .format = Format::rows, .block_rows = 48, .multiply = dot_plain_rows},
+    {.takes = takes_words, .format = Format::rows, .block_rows = 48, .multiply = dot_words},
+    {.takes = takes_any, .format = Format::rows, .block_rows = 48, .multiply = dot_dequantized_rows},
 };
 
 void add_bias(const Product& product) {
@@ -58,9 +82,9 @@ void add_bias(const Product& product) {
 
 }  // namespace
 
-const Microkernel& choose_microkernel(const Matrix& matrix, DType x_dtype, int64_t num_tokens) {
+const Microkernel& choose_microkernel(const Request& request) {
   for (const Microkernel& kernel : kMicrokernels)
-    if (kernel.takes(matrix, x_dtype, num_tokens)) return kernel;
+    if (kernel.takes(request)) return kernel;
   fail("no microkernel takes this matrix");
 }
 

@@ -32,14 +32,22 @@ struct Product {
   Results out;
 };
 
+// What a microkernel is chosen for.
+struct Request {
+  const Matrix& matrix;
+  DType x_dtype;
+  int64_t num_tokens;
+  bool for_logits = false;  // no later layer evens out their errors, so activations keep more than 8 bits
+};
+
 struct Microkernel {
-  bool (*takes)(const Matrix& matrix, DType x_dtype, int64_t num_tokens);
+  bool (*takes)(const Request& request);
   Format format;
   int64_t block_rows;  // the size of block that suits it, in whole vectors. It takes any.
   void (*multiply)(const Product& product);
 };
 
-const Microkernel& choose_microkernel(const Matrix& matrix, DType x_dtype, int64_t num_tokens);
+const Microkernel& choose_microkernel(const Request& request);
 
 // Also adds the matrix's bias.
 void multiply(const Microkernel& kernel, const Product& product);

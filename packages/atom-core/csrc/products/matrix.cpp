@@ -1,5 +1,7 @@
 #include "products/matrix.h"
 
+#include "products/strips.h"
+
 namespace atom {
 namespace {
 
@@ -27,6 +29,7 @@ Matrix::Matrix(const AtomMatrix& stored)
       bias(stored.bias),
       scales(stored.scales),
       zeros(stored.zeros),
+      packed(stored.packed),
       encoding(stored.encoding),
       bits(bits_of(stored)),
       columns(encoding == ATOM_ENCODING_PLAIN ? weight.shape[1] : stored.columns),
@@ -35,6 +38,20 @@ Matrix::Matrix(const AtomMatrix& stored)
       scale_row_offset(stored.first_row) {}
 
 void Matrix::check(const char* name, int64_t expected_rows, int64_t expected_columns) const {
+  if (!packed) return check_rows(name, expected_rows, expected_columns);
+  if (bias) bias.expect_floats("bias", {rows()});
+  weight.expect_shape(name, {expected_rows, kAny});
+  require(columns == expected_columns, name, " has ", columns, " columns, expected ", expected_columns);
+  require(Strips::suit(*this), name, " was repacked by another build");
+  Strips(*this).check();
+}
+
+void Matrix::check_packed_size(int64_t bytes) const {
+  packed.expect_shape("packed", {bytes});
+  require(packed.dtype == ATOM_UINT8 && packed.stride[0] == 1, "packed must be consecutive bytes");
+}
+
+void Matrix::check_rows(const char* name, int64_t expected_rows, int64_t expected_columns) const {
   require(expected_columns > 0, name, " needs at least one column");
   if (bias) bias.expect_floats("bias", {rows()});
   if (encoding == ATOM_ENCODING_PLAIN) return weight.expect_floats(name, {expected_rows, expected_columns});

@@ -10,6 +10,9 @@ struct Matrix {
 
   // Raises unless the tensors fit each other and this shape.
   void check(const char* name, int64_t expected_rows, int64_t expected_columns) const;
+  // The same for the rows as stored, which a repacked matrix may have given up.
+  void check_rows(const char* name, int64_t expected_rows, int64_t expected_columns) const;
+  void check_packed_size(int64_t bytes) const;
 
   int64_t rows() const { return weight.shape[0]; }
   int64_t row_bytes() const { return weight.stride[0] * weight.item_size; }
@@ -22,6 +25,7 @@ struct Matrix {
   void dequantize_row(int64_t row, int64_t column, int64_t count, float* to) const;
 
   Tensor weight, bias, scales, zeros;
+  Tensor packed;  // the same weights in Strips, if it was repacked
   AtomEncoding encoding;
   int64_t bits;  // of one weight
   int64_t columns;

@@ -1,12 +1,11 @@
 // Rounds weights to integers with one scale for each 32. kernels/reference/quantize.py defines it.
+#include "products/rounding.h"
 #include "runtime/op.h"
 #include "vectors/lanes.h"
 #include "vectors/math.h"
 
 namespace atom {
 namespace {
-
-constexpr int64_t kGroup = 32;
 
 ATOM_INLINE Vec inverse_or_zero(Vec x) { return x == 0.0f ? Vec{} : 1.0f / x; }
 

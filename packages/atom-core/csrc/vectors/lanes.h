@@ -68,6 +68,16 @@ ATOM_INLINE float max_lane(Vec x) {
   return best;
 }
 
+template <int distance = kLanes / 2>
+ATOM_INLINE int32_t max_lane(Ints x) {
+  if constexpr (distance == 0) {
+    return x[0];
+  } else {
+    constexpr auto partner = [](int i) { return i ^ distance; };
+    return max_lane<distance / 2>(max(x, Ints(shuffle<partner>(Vec(x), Vec(x)))));
+  }
+}
+
 // One stage swaps one bit of the row number with that bit of the lane number.
 template <int bit = 1>
 ATOM_INLINE void transpose(Vec (&rows)[kLanes]) {

@@ -98,13 +98,18 @@ struct DotTile {
   // One vector `input(i)` of each input against the matching vector `row(r)` of each row.
   template <class Input, class Row>
   ATOM_INLINE void add(Input&& input, Row&& row) {
+    add(input, row, [](Vec sum, Vec a, Vec b) { return sum + a * b; });
+  }
+
+  template <class Input, class Row, class MultiplyAdd>
+  ATOM_INLINE void add(Input&& input, Row&& row, MultiplyAdd&& multiply_add) {
     Vec x[inputs];
     ATOM_UNROLL for (int i = 0; i < inputs; i++)
       x[i] = input(i);
     ATOM_UNROLL for (int r = 0; r < rows; r++) {
       const Vec values = row(r);
       ATOM_UNROLL for (int i = 0; i < inputs; i++)
-        acc[i][r] += values * x[i];
+        acc[i][r] = multiply_add(acc[i][r], values, x[i]);
     }
   }
 

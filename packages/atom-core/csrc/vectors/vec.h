@@ -9,6 +9,8 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define ATOM_INLINE inline __attribute__((always_inline))
@@ -17,7 +19,7 @@
 
 namespace atom {
 
-#if defined(__AVX512F__) || defined(ATOM_EMULATE_AVX512)
+#if defined(__AVX512F__) || defined(ATOM_EMULATE)
 constexpr int64_t kLanes = 16;
 constexpr int64_t kRegisters = 32;
 #elif defined(__AVX2__)
@@ -30,7 +32,7 @@ constexpr int64_t kRegisters = 32;
 constexpr int64_t kLanes = 4;
 constexpr int64_t kRegisters = 16;
 #endif
-#if defined(__AVX512BF16__) || defined(ATOM_EMULATE_AVX512)
+#if defined(__AVX512BF16__) || defined(ATOM_EMULATE)
 constexpr bool kHasBf16Dot = true;
 #else
 constexpr bool kHasBf16Dot = false;
@@ -78,8 +80,23 @@ ATOM_INLINE Vec splat(float x) { return x - Vec{}; }
 // Both give b when either is NaN.
 ATOM_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 ATOM_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+ATOM_INLINE Ints max(Ints a, Ints b) { return a > b ? a : b; }
 // For scores: a softmax or a rectifier would turn minus infinity into a plausible 0.
 ATOM_INLINE Vec nan_unless_finite(Vec x) { return x * 0.0f + x; }
+
+// a * b + c with one rounding, for where that matters. Elsewhere the compiler fuses as it likes.
+ATOM_INLINE Vec fused_multiply_add(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  for (int i = 0; i < kLanes; i++) c[i] = double(a[i]) * b[i] + c[i];
+  return c;
+#endif
+}
 
 // Each lane of a and b holds two bfloat16. Adds both of their products.
 ATOM_INLINE Vec add_bf16_dot(Vec sums, Bits a, Bits b) {
@@ -118,6 +135,8 @@ ATOM_INLINE Vec load(const f16* from) {
   return _mm512_maskz_cvtph_ps(0xffff, read<__m256i>(from));
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(read<__m128i>(from));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(read<float16x4_t>(from));
 #else
   const Bits half = zero_extend(from);
   const Bits magnitude = half & 0x7fff;
@@ -143,6 +162,8 @@ ATOM_INLINE void store(f16* to, Vec x) {
   write(to, _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__AVX2__)
   write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__aarch64__)
+  write(to, vcvt_f16_f32(x));
 #else
   const Bits magnitude = Bits(x) & 0x7fffffff;
   const Bits normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
@@ -151,6 +172,18 @@ ATOM_INLINE void store(f16* to, Vec x) {
   const Bits too_large = x == x ? Bits{} + 0x7c00 : Bits{} + 0x7e00;
   const Bits half = magnitude < 0x38800000 ? subnormal : magnitude < 0x47800000 ? normal : too_large;
   write(to, __builtin_convertvector(half | (Bits(x) >> 16 & 0x8000), HalfBits));
+#endif
+}
+
+// kLanes bytes, with their signs.
+ATOM_INLINE Ints signed_bytes(const char* from) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, read<__m128i>(from)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));
+#else
+  using LaneBytes = int8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(read<LaneBytes>(from), Ints);
 #endif
 }
 

@@ -3,6 +3,9 @@
 import os
 from dataclasses import dataclass
 
+CPU_ISAS = ("amx", "avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx2", "i8mm", "dotprod", "portable")
+"""The builds of the CPU kernels, best first."""
+
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
 
@@ -15,6 +18,7 @@ class Settings:
     cpu_isa: str | None = None
     threads: int | None = None
     quantize: str | None = None
+    exact_activations: bool = False
     huge_pages: bool = False
     gpu: bool = False
     disable_vllm_plugin: bool = False
@@ -25,9 +29,10 @@ class Settings:
     def from_environment(cls) -> "Settings":
         return cls(
             kernels=_choice("ATOM_KERNELS", ("aiter", "triton", "cpu", "reference")),
-            cpu_isa=_choice("ATOM_CPU_ISA", ("avx512bf16", "avx512", "avx2", "portable")),
+            cpu_isa=_choice("ATOM_CPU_ISA", CPU_ISAS),
             threads=_count("ATOM_THREADS"),
             quantize=_choice("ATOM_QUANTIZE", ("int8", "int4")),
+            exact_activations=_flag("ATOM_EXACT_ACTIVATIONS"),
             huge_pages=_flag("ATOM_HUGE_PAGES"),
             gpu=_flag("ATOM_GPU"),
             disable_vllm_plugin=_flag("ATOM_DISABLE_VLLM_PLUGIN"),

@@ -19,17 +19,33 @@ class MappedFiles:
     def __init__(self, watch: FileWatch | None = None) -> None:
         self._watch = watch
         self._maps: dict[Path, mmap.mmap] = {}
+        self._by_address: dict[int, mmap.mmap] = {}
 
     def view(self, stored: StoredTensor) -> torch.Tensor:
         if stored.file not in self._maps:
-            self._maps[stored.file] = _map(stored.file)
-            if self._watch:
-                self._watch.guard(stored.file, self._maps[stored.file])
+            self._add(stored.file)
         mapped = self._maps[stored.file]
         if stored.offset + stored.bytes > len(mapped):
             raise cannot_load(f"{stored.file} was truncated while it was loading", "Load it again once it is whole.")
         count = stored.bytes // stored.dtype.itemsize
         return torch.frombuffer(mapped, dtype=stored.dtype, count=count, offset=stored.offset).view(stored.shape)
+
+    def release(self, view: torch.Tensor) -> None:
+        """Gives back the pages under a view, if it is one of these files. They are read again should it be used."""
+        if not view.numel():
+            return
+        last = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+        for address, mapped in self._by_address.items():
+            offset = view.data_ptr() - address
+            if 0 <= offset < len(mapped):
+                into_page = offset % mmap.PAGESIZE
+                mapped.madvise(mmap.MADV_DONTNEED, offset - into_page, into_page + (last + 1) * view.itemsize)
+
+    def _add(self, path: Path) -> None:
+        mapped = self._maps[path] = _map(path)
+        self._by_address[torch.frombuffer(mapped, dtype=torch.uint8).data_ptr()] = mapped
+        if self._watch:
+            self._watch.guard(path, mapped)
 
 
 def _map(path: Path) -> mmap.mmap:

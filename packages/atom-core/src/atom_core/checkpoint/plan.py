@@ -89,7 +89,7 @@ class LoadPlan:
         files = MappedFiles(watch)
         for binder in self.binders:
             binder(lambda name: files.view(self.tensors[name]))
-        _shard(self.model, lambda shard: shard.to(device))
+        _shard(self.model, Materializer(lambda shard: shard.to(device), self.model.kernels, files.release))
         watch.check()
         if device.type == "cpu" and not Settings.from_environment().huge_pages:
             self.model.files = watch
@@ -133,14 +133,14 @@ def plan_load(model: Loadable, folder: Path, stored: Mapping[str, StoredTensor] 
 def bind_random(model: Loadable, device: torch.device, dtype: torch.dtype) -> None:
     """Seeded, unquantized stand-ins for the weights, to measure a model without its checkpoint."""
     generator = torch.Generator(device).manual_seed(0)
-    _shard(
-        model,
-        lambda shard: torch.empty(shard.shape, dtype=dtype, device=device).uniform_(-0.03, 0.03, generator=generator),
-    )
+
+    def draw(shard: Tensor) -> Tensor:
+        return torch.empty(shard.shape, dtype=dtype, device=device).uniform_(-0.03, 0.03, generator=generator)
+
+    _shard(model, Materializer(draw, model.kernels))
 
 
-def _shard(model: Loadable, materialize: Callable[[Tensor], Tensor]) -> None:
-    materializer = Materializer(materialize, model.kernels)
+def _shard(model: Loadable, materializer: Materializer) -> None:
     shard_model(model, materializer)
     model.weight_bytes = materializer.bytes
 

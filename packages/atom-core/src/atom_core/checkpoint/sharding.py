@@ -1,7 +1,7 @@
 """The last part of loading. Weights are by now whole views of the files, and each module takes its rank's shard."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -24,13 +24,20 @@ class Materializer:
     """Turns shards into the tensors that a model computes from, and counts their bytes.
 
     `materialize` puts a shard on the model's device, which on a CPU leaves it in its file. A tied weight is done once.
+    `release` is told of each shard that was read to make something else, and is no longer needed.
     """
 
-    def __init__(self, materialize: Callable[[Tensor], Tensor], kernels: Kernels) -> None:
+    def __init__(
+        self,
+        materialize: Callable[[Tensor], Tensor],
+        kernels: Kernels,
+        release: Callable[[Tensor], None] = lambda shard: None,
+    ) -> None:
         settings = Settings.from_environment()
         self.bytes = 0
         self._materialize = materialize
         self._kernels = kernels
+        self._release = release
         self._huge_pages = settings.huge_pages
         self._quantize_bits = int(settings.quantize.removeprefix("int")) if settings.quantize else None
         self._arena = Arena()
@@ -42,7 +49,7 @@ class Materializer:
         if key not in self._done:
             tensor = self._materialize(shard.detach())
             if self._huge_pages:
-                tensor = self._empty(tensor, tensor.shape, tensor.dtype).copy_(tensor)
+                tensor = self._in_huge_pages(tensor)
             self._done[key] = _Materialized(storage, tensor)
             self.bytes += shard.nbytes
         return self._done[key].tensor
@@ -55,39 +62,58 @@ class Materializer:
         yield
         self._done = earlier
 
-    def matrix(self, shard: Matrix, min_bits: int = 4) -> Matrix:
-        """Quantized if the user asks for that, to at least `min_bits`. With 16 it stays as stored."""
+    def matrix(self, shard: Matrix, min_bits: int = 4, keep_rows: bool = False) -> Matrix:
+        """Quantized if the user asks for that, to at least `min_bits`, and in the layout that the kernels want.
+
+        With 16 bits it is not quantized. With `keep_rows` its rows stay beside any repacked copy.
+        """
+        bias = None if shard.bias is None else self.tensor(shard.bias)
+        matrix = shard._replace(bias=None)
+        keep = self.tensor
         if self._quantize_bits and shard.encoding is Encoding.PLAIN and min_bits <= 8:
-            return self._quantize(shard, max(self._quantize_bits, min_bits))
-        matrix = shard.map(self.tensor)
+            matrix = self._quantize(shard.weight, max(self._quantize_bits, min_bits))
+            keep = self._keep_quantized
+        packed = self._repack(matrix)
+        matrix = matrix.map(keep) if packed is None or keep_rows else matrix.without_rows()
+        matrix = matrix._replace(bias=bias, packed=packed)
         self._kernels.prepare(matrix)
         return matrix
 
-    def _quantize(self, shard: Matrix, bits: int) -> Matrix:
-        weight = self._materialize(shard.weight.detach())
+    def _quantize(self, shard: Tensor, bits: int) -> Matrix:
+        weight = self._materialize(shard.detach())
         out_features, in_features = weight.shape
         num_groups = -(-in_features // GROUP)
-        scales = self._empty(weight, (out_features, num_groups), torch.float16)
-        values = self._empty(weight, (out_features, num_groups * GROUP * bits // 8), torch.uint8)
-        self.bytes += scales.nbytes + values.nbytes
+        scales = weight.new_empty((out_features, num_groups), dtype=torch.float16)
+        values = weight.new_empty((out_features, num_groups * GROUP * bits // 8), dtype=torch.uint8)
         if not weight.is_meta:
             self._kernels.quantize(values, scales, weight, bits)
+            self._release(shard)
             if not scales.isfinite().all():
                 raise CheckpointError(
                     "ATOM_QUANTIZE cannot take this model: it has weights too large for float16 scales, or not finite. "
                     "Unset ATOM_QUANTIZE."
                 )
-        return Matrix(
-            weight=values,
-            bias=None if shard.bias is None else self.tensor(shard.bias),
-            scales=scales,
-            encoding=Encoding.OFFSET_INT4 if bits == 4 else Encoding.OFFSET_INT8,
-            columns=in_features,
-            block_columns=GROUP,
-        )
+        encoding = Encoding.OFFSET_INT4 if bits == 4 else Encoding.OFFSET_INT8
+        return Matrix(weight=values, scales=scales, encoding=encoding, columns=in_features, block_columns=GROUP)
 
-    def _empty(self, beside: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return self._arena.empty(shape, dtype) if beside.is_cpu else beside.new_empty(shape, dtype=dtype)
+    def _keep_quantized(self, tensor: Tensor) -> Tensor:
+        self.bytes += tensor.nbytes
+        return self._in_huge_pages(tensor)
+
+    def _repack(self, matrix: Matrix) -> Tensor | None:
+        size = self._kernels.packed_size(matrix)
+        if not size:
+            return None
+        packed = self._arena.empty((size,), torch.uint8)
+        self._kernels.repack(matrix._replace(packed=packed))
+        self.bytes += size
+        for tensor in (matrix.weight, matrix.scales, matrix.zeros):
+            if tensor is not None:
+                self._release(tensor)
+        return packed
+
+    def _in_huge_pages(self, tensor: Tensor) -> Tensor:
+        return self._arena.empty(tensor.shape, tensor.dtype).copy_(tensor) if tensor.is_cpu else tensor
 
 
 class ShardedModule(nn.Module):

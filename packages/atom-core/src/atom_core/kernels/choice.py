@@ -5,6 +5,7 @@ import logging
 import torch
 
 from atom_core.errors import UnavailableError
+from atom_core.kernels.cpu import native, self_check
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.interface import FLOAT_DTYPES, Capacity, Kernels
 from atom_core.kernels.reference.backend import ReferenceKernels
@@ -25,12 +26,24 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, capacity: Capacity 
     try:
         if settings.kernels in ("aiter", "triton") or (device.type == "cuda" and not settings.kernels):
             return _for_gpu(device, dtype, capacity, settings.kernels)
-        return CpuKernels(device, isa=settings.cpu_isa, threads=settings.threads)
+        return _for_cpu(device, dtype, settings)
     except UnavailableError as reason:
         if settings.kernels or settings.cpu_isa:
             raise
         logger.warning("ATOM is falling back to its slow reference kernels: %s", reason)
         return ReferenceKernels()
+
+
+def _for_cpu(device: torch.device, dtype: torch.dtype, settings: Settings) -> Kernels:
+    """The best build that passes its self-check."""
+    is_exact = dtype == torch.float32 or settings.exact_activations
+    for isa in [settings.cpu_isa] if settings.cpu_isa else native.runnable_isas():
+        kernels = CpuKernels(device, isa, settings.threads, rounds_activations=not is_exact)
+        fault = self_check.fault_of_build(isa)
+        if fault is None:
+            return kernels
+        logger.warning("ATOM is leaving out its %s kernels, which failed their self-check: %s.", isa, fault)
+    raise UnavailableError(f"the {isa} build failed its self-check: {fault}")
 
 
 def _for_gpu(device: torch.device, dtype: torch.dtype, capacity: Capacity, forced: str | None) -> Kernels:

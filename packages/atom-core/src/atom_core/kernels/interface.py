@@ -97,6 +97,14 @@ class Kernels(ABC):
         """Whether a product with these rounds its other factor to FP8."""
         return False
 
+    def packed_size(self, matrix: Matrix) -> int:
+        """The bytes of this matrix in the back end's own layout, or 0 if it computes from the rows as they are."""
+        return 0
+
+    def repack(self, matrix: Matrix) -> None:
+        """Fill `matrix.packed`, which has the size that `packed_size` asked for."""
+        raise NotImplementedError
+
     def prepare(self, matrix: Matrix) -> None:  # noqa: B027
         """Called once for each matrix that a model keeps."""
 

@@ -84,9 +84,12 @@ class Matrix(NamedTuple):
     block_columns: int = 0
     first_row: int = 0
     """How far into its block the first row lies."""
+    packed: Tensor | None = None
+    """Bytes that only the back end which wrote them can read: the weights, scales and zeros in its own layout."""
 
     def rows(self, start: int, stop: int, step: int = 1) -> "Matrix":
         """A view of some outputs."""
+        self._require_unpacked()
         if step != 1 and self.block_rows != 1:
             return self._with_scales_per_row().rows(start, stop, step)
         first_block, first_row = divmod(start + self.first_row, self.block_rows)
@@ -105,6 +108,7 @@ class Matrix(NamedTuple):
 
         If quantized, `start` is even, and a multiple of BLOCK_UNIT unless one scale spans the row.
         """
+        self._require_unpacked()
         bias = None if start else self.bias
         if self.encoding is Encoding.PLAIN:
             return Matrix(self.weight[:, start:stop], bias)
@@ -134,6 +138,19 @@ class Matrix(NamedTuple):
         """The same matrix, with `change` applied to each of its tensors."""
         fields: list[Any] = [change(field) if isinstance(field, Tensor) else field for field in self]
         return Matrix(*fields)
+
+    def without_rows(self) -> "Matrix":
+        """A repacked matrix that holds nothing twice. What it gives up keeps its dtype and its number of rows."""
+
+        def emptied(tensor: Tensor | None) -> Tensor | None:
+            return None if tensor is None else tensor.new_empty(len(tensor), 0)
+
+        weight = self.weight.new_empty(len(self.weight), 0)
+        return self._replace(weight=weight, scales=emptied(self.scales), zeros=emptied(self.zeros))
+
+    def _require_unpacked(self) -> None:
+        if self.packed is not None:
+            raise ValueError("A repacked matrix cannot be cut. Cut it first.")
 
     def _with_scales_per_row(self) -> "Matrix":
         def spread(blocks: Tensor | None) -> Tensor | None:

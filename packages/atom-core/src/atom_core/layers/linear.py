@@ -17,7 +17,7 @@ class Linear(SelfLoading):
     """A weight of [out_features, in_features], declared whole. It is computed by `project`.
 
     A rank keeps its `rows` (column parallel, in Megatron's terms) or its `columns`, whose products are partial sums.
-    Quantizing on load leaves it at least `min_bits`.
+    Quantizing on load leaves it at least `min_bits`. An op that reads it transposed needs it to `keep_rows`.
     """
 
     matrix: Matrix
@@ -32,12 +32,14 @@ class Linear(SelfLoading):
         rows: range | None = None,
         columns: range | None = None,
         min_bits: int = 4,
+        keep_rows: bool = False,
     ) -> None:
         super().__init__()
         self.rows = range(out_features) if rows is None else rows
         self.columns = range(in_features) if columns is None else columns
         self.local_out_features = len(self.rows)
         self.min_bits = min_bits
+        self.keep_rows = keep_rows
         self.weight = declare_weight(out_features, in_features)
         self.bias = declare_weight(out_features) if bias else None
         self._quantized: Matrix | None = None
@@ -70,7 +72,7 @@ class Linear(SelfLoading):
     def _shard_rows(self, materializer: Materializer, rows: range) -> Matrix:
         whole = self._quantized or Matrix(self.weight, self.bias)
         shard = whole.rows(rows.start, rows.stop).inputs(self.columns.start, self.columns.stop)
-        return materializer.matrix(shard, self.min_bits)
+        return materializer.matrix(shard, self.min_bits, self.keep_rows)
 
 
 class MergedLinear(Linear):

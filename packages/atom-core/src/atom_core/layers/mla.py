@@ -102,7 +102,9 @@ class LatentAttention(nn.Module):
             self.q_proj = Linear(hidden_size, num_heads * qk_head_dim, rows=q_channels)
         self.kv_a_proj_with_mqa = Linear(hidden_size, shape.kv_lora_rank + shape.qk_rope_head_dim, bias)
         self.kv_a_layernorm = RMSNorm(context, shape.kv_lora_rank, _INNER_EPSILON)
-        self.kv_b_proj = Linear(shape.kv_lora_rank, num_heads * kv_head_dim, rows=channels(local_heads, kv_head_dim))
+        self.kv_b_proj = Linear(
+            shape.kv_lora_rank, num_heads * kv_head_dim, rows=channels(local_heads, kv_head_dim), keep_rows=True
+        )
         v_channels = channels(local_heads, shape.v_head_dim)
         self.o_proj = Linear(num_heads * shape.v_head_dim, hidden_size, bias, columns=v_channels)
         self.indexer = indexer

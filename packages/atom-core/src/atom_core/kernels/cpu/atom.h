@@ -42,6 +42,7 @@ typedef struct {
   int64_t block_rows;
   int64_t block_columns;
   int64_t first_row;
+  AtomTensor packed;
 } AtomMatrix;
 
 // The records of kernels/moe.py.
@@ -116,10 +117,14 @@ bool atom_update_plan(AtomObject* plan, AtomTensor query_starts, AtomTensor cont
                       AtomTensor slots);
 AtomObject* atom_expert_table(const AtomExpert* experts, int64_t num_experts, AtomTensor expert_map);
 
+// The size of a matrix once it is repacked, or 0 if this build computes from its rows.
+bool atom_packed_size(AtomMatrix matrix, int64_t* bytes);
+
 // Ops. Each checks its shapes here, and computes in atom_run.
 AtomObject* atom_embed(AtomTensor out, AtomTensor table, AtomTensor token_ids);
 AtomObject* atom_linear(AtomTensor out, AtomTensor x, const AtomMatrix* matrices, int64_t num_matrices);
 AtomObject* atom_quantize(AtomTensor values, AtomTensor scales, AtomTensor weight, int64_t bits);
+AtomObject* atom_repack(AtomMatrix matrix);  // writes matrix.packed
 AtomObject* atom_rms_norm(AtomTensor out, AtomTensor x, AtomTensor weight, float epsilon, AtomTensor residual,
                           float x_scale);
 AtomObject* atom_layer_norm(AtomTensor out, AtomTensor x, AtomTensor weight, AtomTensor bias, float epsilon);
@@ -143,7 +148,7 @@ AtomObject* atom_compress_tokens(AtomTensor out, AtomTensor values, AtomObject* 
 AtomObject* atom_route(AtomTensor topk_ids, AtomTensor topk_weights, AtomTensor logits, AtomTensor bias,
                        AtomRouting routing);
 AtomObject* atom_moe(AtomTensor out, AtomTensor x, AtomTensor topk_ids, AtomTensor topk_weights, AtomObject* experts,
-                     AtomActivation activation, AtomTensor shared);
+                     AtomActivation activation, AtomTensor shared, bool rounds_intermediate);
 AtomObject* atom_causal_conv(AtomTensor x, AtomTensor filters, AtomTensor conv_state, AtomTensor segments);
 AtomObject* atom_delta_rule(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values,
                             AtomDeltaGates gates, AtomTensor recurrent_state, AtomTensor segments);

@@ -47,11 +47,17 @@ class CpuExperts(ExpertTable):
 
 
 class CpuKernels(Kernels):
-    """Takes every shape and float dtype. The thread count is its own, since hosts lower torch's while serving."""
+    """Takes every shape and float dtype. The thread count is its own, since hosts lower torch's while serving.
+
+    If it `rounds_activations`, it repacks integer and FP4 matrices, and multiplies those in 8 bits. It may then also
+    round to bfloat16 between the two halves of an expert, as a dense layer does.
+    """
 
     name = "cpu"
 
-    def __init__(self, device: torch.device, isa: str | None = None, threads: int | None = None) -> None:
+    def __init__(
+        self, device: torch.device, isa: str | None = None, threads: int | None = None, rounds_activations: bool = False
+    ) -> None:
         if device.type != "cpu":
             raise UnavailableError(f"the CPU kernels do not run on {device}")
         runnable = native.runnable_isas()
@@ -59,12 +65,19 @@ class CpuKernels(Kernels):
         if self.isa not in runnable:
             raise UnavailableError(f"this CPU does not run {isa}, only {' and '.join(runnable)}")
         self.threads = threads or usable_cores()
+        self.rounds_activations = rounds_activations
         self._library = native.library(self.isa)
         self._recorded: list[native.Handle | Callable[[], object]] | None = None
         self._watch = TorchWatch()  # type: ignore[no-untyped-call]
 
     def describe(self) -> str:
         return f"{self.name} ({self.isa}, {self.threads} threads)"
+
+    def packed_size(self, matrix: Matrix) -> int:
+        return self._library.packed_size(matrix) if self.rounds_activations and matrix.weight.is_cpu else 0
+
+    def repack(self, matrix: Matrix) -> None:
+        self._run("repack", matrix)
 
     def record(self, ops: Callable[[], object]) -> Callable[[], None] | None:
         recorded = self._recorded = []
@@ -192,7 +205,8 @@ class CpuKernels(Kernels):
         activation: Activation,
         shared: Tensor | None = None,
     ) -> None:
-        self._run("moe", out, x, topk_ids, topk_weights, self._handle(experts, CpuExperts), activation, shared)
+        table = self._handle(experts, CpuExperts)
+        self._run("moe", out, x, topk_ids, topk_weights, table, activation, shared, self.rounds_activations)
 
     def layer_norm(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> None:
         self._run("layer_norm", _with_heads(out), _with_heads(x), weight, bias, epsilon)

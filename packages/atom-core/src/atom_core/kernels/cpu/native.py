@@ -14,9 +14,7 @@ import cffi
 import torch
 
 from atom_core.errors import UnavailableError
-
-ISAS = ("avx512bf16", "avx512", "avx2", "portable")
-"""The builds, best first."""
+from atom_core.settings import CPU_ISAS
 
 _DTYPE_NAMES = {
     torch.float32: "ATOM_FLOAT32",
@@ -86,6 +84,11 @@ class Library:
         """An op, a plan or a table."""
         return Handle(self, self.call(name, *arguments), arguments)
 
+    def packed_size(self, matrix: object) -> int:
+        size = _ffi().new("int64_t*")
+        self.call("packed_size", matrix, size)
+        return int(size[0])
+
     def run(self, program: Program, threads: int) -> None:
         if not self.functions.atom_run(program.pointers, len(program.ops), threads):
             raise self._error()
@@ -106,7 +109,7 @@ class Library:
                 return self.constant(f"ATOM_{c_type.cname.removeprefix('Atom')}_{member}".upper())
             case "pointer" if c_type.item.cname == "AtomObject":
                 return _ffi().NULL if value is None else value.pointer
-            case "pointer":
+            case "pointer" if c_type.item.kind == "struct":
                 return [self._convert(item, c_type.item) for item in value]
             case _:
                 return value
@@ -147,7 +150,7 @@ class MappingGuard:
 
 @functools.cache
 def library(isa: str) -> Library:
-    """The build for one of ISAS."""
+    """The build for one of CPU_ISAS."""
     # An editable install has two folders for this package: the sources and the built files.
     for folder in importlib.import_module(__package__).__path__:
         if (path := Path(folder, f"libatom_{isa}.so")).is_file():
@@ -157,4 +160,4 @@ def library(isa: str) -> Library:
 
 def runnable_isas() -> list[str]:
     """The instruction sets of this CPU, best first."""
-    return [isa for isa in ISAS if library("portable").functions.atom_cpu_runs(isa.encode())]
+    return [isa for isa in CPU_ISAS if library("portable").functions.atom_cpu_runs(isa.encode())]

@@ -1,0 +1,66 @@
+"""A build that has never run on its own hardware proves its products against the portable ones before it is used."""
+
+import functools
+import itertools
+
+import torch
+from torch import Tensor
+
+from atom_core.kernels.cpu.backend import CpuKernels
+from atom_core.kernels.matrix import GROUP, Encoding, Matrix
+
+UNPROVEN_ISAS = ("amx", "avxvnni", "i8mm", "dotprod")
+
+_CPU = torch.device("cpu")
+# Ragged, and large enough for several tiles, blocks and chunks.
+_ROWS = 90
+_COLUMNS = 19 * GROUP
+_TOKEN_COUNTS = (1, 5, 9, 50)
+_ENCODINGS = (Encoding.PLAIN, Encoding.OFFSET_INT8, Encoding.OFFSET_INT4, Encoding.FP4)
+
+
+@functools.cache
+def fault_of_build(isa: str) -> str | None:
+    """What an unproven build gets wrong, if anything."""
+    if isa not in UNPROVEN_ISAS:
+        return None
+    return first_fault(CpuKernels(_CPU, isa, threads=1, rounds_activations=True))
+
+
+def first_fault(kernels: CpuKernels) -> str | None:
+    """The first product on which these kernels differ from the portable ones."""
+    portable = CpuKernels(_CPU, "portable", threads=1)
+    generator = torch.Generator(_CPU).manual_seed(0)
+    for encoding, num_tokens in itertools.product(_ENCODINGS, _TOKEN_COUNTS):
+        x = _activations(num_tokens, generator)
+        matrix = _matrix(encoding, generator)
+        expected = _product(portable, x, matrix)
+        error = (_product(kernels, x, matrix) - expected).abs().max()
+        if not error <= 1e-5 * expected.abs().max():
+            return f"its product of {num_tokens} tokens with {encoding.name} weights is wrong"
+    return None
+
+
+def _activations(num_tokens: int, generator: torch.Generator) -> Tensor:
+    """Rounding them to 8 bits changes nothing."""
+    x = torch.randint(-127, 128, (num_tokens, _COLUMNS), generator=generator, device=_CPU)
+    x[:, ::GROUP] = 127
+    return x.bfloat16()
+
+
+def _matrix(encoding: Encoding, generator: torch.Generator) -> Matrix:
+    if encoding is Encoding.PLAIN:
+        return Matrix(torch.randn(_ROWS, _COLUMNS, generator=generator, device=_CPU, dtype=torch.bfloat16))
+    shape = (_ROWS, _COLUMNS // encoding.values_per_byte)
+    codes = torch.randint(256, shape, generator=generator, device=_CPU, dtype=torch.uint8)
+    scales = torch.rand(_ROWS, _COLUMNS // GROUP, generator=generator, device=_CPU, dtype=torch.float16)
+    return Matrix(codes, scales=scales, encoding=encoding, columns=_COLUMNS, block_columns=GROUP)
+
+
+def _product(kernels: CpuKernels, x: Tensor, matrix: Matrix) -> Tensor:
+    if size := kernels.packed_size(matrix):
+        matrix = matrix._replace(packed=x.new_empty(size, dtype=torch.uint8))
+        kernels.repack(matrix)
+    out = x.new_empty(len(x), _ROWS, dtype=torch.float32)
+    kernels.linear(out, x, [matrix])
+    return out
