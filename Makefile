@@ -22,7 +22,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve serve-vllm serve-sglang test test-all test-core test-vllm test-vllm-oldest test-sglang test-omni
 .PHONY: serve-sglang-oldest test-sglang-oldest test-newest
-.PHONY: test-sanitized test-nodes test-install gpu-offline gpu-test gpu-bench lint bench-models bench-diffusion lock-filter
+.PHONY: test-sanitized test-arm test-nodes test-install gpu-offline gpu-test gpu-bench lint bench-models bench-diffusion lock-filter
 .NOTPARALLEL:
 
 serve: serve-$(HOST)
@@ -76,7 +76,10 @@ test-omni: env-omni
 test-sanitized: env-vllm
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-		$(MAIN)/pytest tests/core --capture=sys -k 'avx2 or avx512 or portable' $(ARGS)
+		$(MAIN)/pytest tests/core --capture=sys -k 'amx or avx or portable' $(ARGS)
+
+test-arm: env-vllm
+	scripts/test_arm.sh $(ARGS)
 
 test-nodes: env-vllm env-sglang
 	$(MAIN)/pytest tests/nodes $(ARGS)

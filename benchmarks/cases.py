@@ -1,8 +1,10 @@
 """The kernel benchmark's cases, at the shapes of SmolLM2-360M, Llama-3.1-8B, Granite 1B-A400M and DeepSeek-V2-Lite."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,20 +49,37 @@ def rotation(*shape: int) -> Tensor:
     return noise(-(-_ROTATION_BYTES // (torch.Size(shape).numel() * DTYPE.itemsize)), *shape)
 
 
-def linear(out_features: int, in_features: int, num_tokens: int) -> Case:
-    """One plain matrix."""
+class Weights(NamedTuple):
+    """How the weights of a case are stored."""
+
+    name: str
+    bytes_each: float
+    matrices: Callable[[Kernels, int, int, int], list[Matrix]]
+    """So many of them, of so many rows and columns."""
+
+    def copies(self, num_weights: int) -> int:
+        """How many sets of this size make a rotation."""
+        return math.ceil(_ROTATION_BYTES / (num_weights * self.bytes_each))
+
+    def label(self, name: str) -> str:
+        return f"{name}, {self.name}" if self.name else name
+
+
+PLAIN = Weights("", DTYPE.itemsize, lambda _, *shape: [Matrix(weight) for weight in noise(*shape)])
+
+
+def linear(out_features: int, in_features: int, num_tokens: int, weights: Weights = PLAIN) -> Case:
+    """One matrix."""
+    size = out_features * in_features
 
     def calls(kernels: Kernels) -> list[Call]:
         out = noise(num_tokens, out_features)
         x = noise(num_tokens, in_features)
-        return [partial(kernels.linear, out, x, [Matrix(weight)]) for weight in rotation(out_features, in_features)]
+        matrices = weights.matrices(kernels, weights.copies(size), out_features, in_features)
+        return [partial(kernels.linear, out, x, [matrix]) for matrix in matrices]
 
-    return Case(
-        f"linear {out_features} x {in_features}, batch {num_tokens}",
-        2 * out_features * in_features,
-        2 * out_features * in_features * num_tokens,
-        calls,
-    )
+    name = weights.label(f"linear {out_features} x {in_features}")
+    return Case(f"{name}, batch {num_tokens}", size * weights.bytes_each, 2 * size * num_tokens, calls)
 
 
 def paged_batch(num_requests: int, query_len: int, context_len: int) -> PagedBatch:
@@ -101,25 +120,30 @@ def attention(
     )
 
 
-def moe(name: str, num_experts: int, top_k: int, hidden_size: int, intermediate_size: int, num_tokens: int) -> Case:
+def moe(
+    name: str,
+    num_experts: int,
+    top_k: int,
+    hidden_size: int,
+    intermediate_size: int,
+    num_tokens: int,
+    weights: Weights = PLAIN,
+) -> Case:
     """Routing and experts together. Only the experts that some token chose count as read."""
     size = 3 * hidden_size * intermediate_size
-    layers = -(-_ROTATION_BYTES // (num_experts * size * DTYPE.itemsize))
+    layers = weights.copies(num_experts * size)
     # Enough different routings to read the whole rotation, even one token at a time.
     steps = layers * -(-num_experts // (num_tokens * top_k))
     logits = torch.randn(steps, num_tokens, num_experts, generator=torch.Generator().manual_seed(0))
     touched = sum(len(step.topk(top_k).indices.unique()) for step in logits) / steps
 
     def calls(kernels: Kernels) -> list[Call]:
+        inward = weights.matrices(kernels, 2 * layers * num_experts, intermediate_size, hidden_size)
+        downs = weights.matrices(kernels, layers * num_experts, hidden_size, intermediate_size)
+        experts = list(map(Expert, inward[::2], inward[1::2], downs))
         tables = [
-            kernels.expert_table(
-                [
-                    Expert(Matrix(gate), Matrix(up), Matrix(down.view(hidden_size, intermediate_size)))
-                    for gate, up, down in layer
-                ],
-                torch.arange(num_experts),
-            )
-            for layer in rotation(num_experts, 3, intermediate_size, hidden_size)
+            kernels.expert_table(experts[first : first + num_experts], torch.arange(num_experts))
+            for first in range(0, len(experts), num_experts)
         ]
         out, x = noise(2, num_tokens, hidden_size)
         topk_ids = torch.empty(num_tokens, top_k, dtype=torch.int32)
@@ -132,7 +156,10 @@ def moe(name: str, num_experts: int, top_k: int, hidden_size: int, intermediate_
         return [partial(layer, scores, tables[step % layers]) for step, scores in enumerate(logits.to(x.device))]
 
     return Case(
-        f"MoE {name}, batch {num_tokens}", touched * size * DTYPE.itemsize, 2 * num_tokens * top_k * size, calls
+        f"MoE {weights.label(name)}, batch {num_tokens}",
+        touched * size * weights.bytes_each,
+        2 * num_tokens * top_k * size,
+        calls,
     )
 
 

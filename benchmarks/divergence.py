@@ -16,13 +16,13 @@ from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.models import FILES, MODELS, checkpoint
 from benchmarks.workload import TEXT
 
-_CHUNKS = 4
-_LENGTH = 256
+_CHUNKS = 16
+_LENGTH = 512
 
 
-def log_probabilities(folder: Path, chunks: list[list[int]], dtype: torch.dtype, quantize: str) -> torch.Tensor:
+def log_probabilities(folder: Path, chunks: list[list[int]], dtype: torch.dtype, **variables: str) -> torch.Tensor:
     """For the second half of each chunk, which is what llama-perplexity scores."""
-    with mock.patch.dict(os.environ, ATOM_QUANTIZE=quantize):
+    with mock.patch.dict(os.environ, variables):
         runner = Runner(folder, dtype)
     return torch.cat([runner.logits(chunk)[_LENGTH // 2 : -1].log_softmax(-1) for chunk in chunks])
 
@@ -40,7 +40,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         text = Path(scratch, "text")
         base = Path(scratch, "base")
-        text.write_text(TEXT[:20_000])
+        text.write_text(TEXT[:100_000])
 
         def perplexity(kind: str, *options: object) -> str:
             gguf = peer.convert(folder, kind, FILES / arguments.model)
@@ -54,11 +54,12 @@ def main() -> None:
         # After a tag of 8 bytes and three counts, the file lists the tokens that were scored.
         chunks = np.fromfile(base, np.int32, _CHUNKS * _LENGTH, offset=20).reshape(_CHUNKS, -1).tolist()
 
-    exact = log_probabilities(folder, chunks, torch.float32, "")
-    for dtype in (torch.bfloat16, torch.float32):
-        for kind in ("int8", "int4"):
-            divergence = (exact.exp() * (exact - log_probabilities(folder, chunks, dtype, kind))).sum(-1).mean()
-            print(f"| ATOM, {kind}, in {str(dtype).removeprefix('torch.')} | {divergence:.5f} |", flush=True)
+    exact = log_probabilities(folder, chunks, torch.float32, ATOM_QUANTIZE="")
+    for kind in ("int8", "int4"):
+        for label, variables in (("", {}), (", exact activations", {"ATOM_EXACT_ACTIVATIONS": "1"})):
+            moved = log_probabilities(folder, chunks, torch.bfloat16, ATOM_QUANTIZE=kind, **variables)
+            print(f"| ATOM, {kind}{label} | {(exact.exp() * (exact - moved)).sum(-1).mean():.5f} |", flush=True)
+    print(f"\nOn {len(exact)} tokens.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Each CPU kernel in bfloat16, against the limit of the machine that binds it and beside its torch reference."""
+"""Each CPU kernel, against the limit of the machine that binds it and beside its torch reference."""
 
 import argparse
 import re
@@ -14,6 +14,7 @@ from atom_core.machine import usable_cores
 from atom_core.settings import Settings
 from benchmarks.cases import DTYPE, Case, cases, run_all
 from benchmarks.frontier_cases import frontier_cases
+from benchmarks.integer_cases import integer_cases
 from benchmarks.limits import Limits
 
 _TRIALS = 9
@@ -56,7 +57,7 @@ def main() -> None:
     kernels = choose_kernels(torch.device("cpu"), DTYPE)
     print(f"Kernels: {kernels.describe()}\n")
     print("| Kernel | Time, µs | GB/s | GFLOPS | Share of limit | Times torch |\n|---|--:|--:|--:|---|--:|")
-    for case in (*cases(), *frontier_cases()):
+    for case in (*cases(), *integer_cases(), *frontier_cases()):
         if not re.search(only, case.name):
             continue
         seconds, limits = time_beside_limits(case, kernels, threads)

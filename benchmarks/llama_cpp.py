@@ -1,14 +1,14 @@
-"""llama.cpp as a peer, through its own converter and benchmark programs."""
+"""llama.cpp and its fork ik_llama.cpp as peers, through their own benchmark programs."""
 
 import json
-import math
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from benchmarks.workload import BATCH, CONTEXT_TOKENS, DECODE_TOKENS, PREFILL_TOKENS, Rates
+
+_BATCH_RATE_COLUMN = 8  # of the table that llama-batched-bench prints
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,10 @@ class LlamaCpp:
     """Its source folder, with the programs in build/bin."""
     threads: int
 
+    name = "llama.cpp"
+
     def run(self, program: str, *arguments: object) -> str:
+        """What the program prints."""
         start = (
             [sys.executable, self.source / program]
             if program.endswith(".py")
@@ -28,7 +31,7 @@ class LlamaCpp:
         done = subprocess.run([*map(str, start), *map(str, arguments)], capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(f"{program} failed:\n{done.stderr[-2000:]}")
-        return done.stdout
+        return done.stdout + "\n" + done.stderr
 
     def convert(self, checkpoint: Path, kind: str, folder: Path) -> Path:
         """A GGUF file of this kind in `folder`, made unless it is there."""
@@ -45,17 +48,30 @@ class LlamaCpp:
             unfinished.rename(gguf)
         return gguf
 
-    def measure(self, gguf: Path, decode_only: bool) -> Rates:
-        def result(program: str, *arguments: object) -> Any:
-            lines = self.run(program, "-m", gguf, "-t", self.threads, *arguments).splitlines()
-            return next(json.loads(line) for line in lines if line.startswith("{"))
+    def measure(self, gguf: Path) -> Rates:
+        """One round of the workload."""
+        (prefill,) = self._single_rates(gguf, "-p", PREFILL_TOKENS, "-n", 0)
+        (decode,) = self._single_rates(gguf, "-p", 0, "-n", DECODE_TOKENS, "-d", CONTEXT_TOKENS)
+        return Rates(prefill, decode, self._batch_rate(gguf))
 
-        def single(*arguments: object) -> float:
-            return float(result("llama-bench", "-r", 1, "-o", "jsonl", *arguments)["avg_ts"])
+    def _single_rates(self, gguf: Path, *options: object) -> list[float]:
+        printed = self.run("llama-bench", "-m", gguf, "-t", self.threads, "-r", 1, "-o", "json", *options)
+        results, _ = json.JSONDecoder().raw_decode(printed, printed.index("["))
+        return [result["avg_ts"] for result in results]
 
-        decode = single("-p", 0, "-n", DECODE_TOKENS, "-d", CONTEXT_TOKENS)
-        if decode_only:
-            return Rates(math.nan, decode, math.nan)
+    def _batch_rate(self, gguf: Path, *options: object) -> float:
         sizes = ("-c", 2 * BATCH * CONTEXT_TOKENS, "-npp", CONTEXT_TOKENS, "-ntg", DECODE_TOKENS, "-npl", BATCH)
-        batch = result("llama-batched-bench", *sizes, "--output-format", "jsonl")["speed_tg"]
-        return Rates(single("-p", PREFILL_TOKENS, "-n", 0), decode, batch)
+        printed = self.run("llama-batched-bench", "-m", gguf, "-t", self.threads, *sizes, *options)
+        row = next(line for line in printed.replace(" ", "").splitlines() if line.startswith(f"|{CONTEXT_TOKENS}|"))
+        return float(row.split("|")[_BATCH_RATE_COLUMN])
+
+
+class IkLlamaCpp(LlamaCpp):
+    """A build of ik_llama.cpp, which is at its best when it repacks the weights on load."""
+
+    name = "ik_llama.cpp"
+
+    def measure(self, gguf: Path) -> Rates:
+        sizes = ("-p", PREFILL_TOKENS, "-n", 0, "-gp", f"{CONTEXT_TOKENS},{DECODE_TOKENS}")
+        prefill, decode = self._single_rates(gguf, *sizes, "-rtr", 1)
+        return Rates(prefill, decode, self._batch_rate(gguf, "-rtr"))

@@ -1,4 +1,4 @@
-"""Whole models through each host, beside the machine's limits and the peers. They take turns, against noise."""
+"""Whole models through each host, in 4, 8 and 16 bits, beside the peers."""
 
 import argparse
 import json
@@ -7,10 +7,11 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from huggingface_hub import snapshot_download
@@ -20,22 +21,33 @@ from atom_core.checkpoint.config import Config
 from atom_core.layers.moe import MoE
 from atom_core.machine import usable_cores
 from atom_core.settings import Settings
-from benchmarks import chart, loading, mla_model
+from benchmarks import chart, mla_model
 from benchmarks.limits import Limits
-from benchmarks.llama_cpp import LlamaCpp
-from benchmarks.workload import BATCH, COLUMNS, Rates
+from benchmarks.llama_cpp import IkLlamaCpp, LlamaCpp
+from benchmarks.workload import COLUMNS, Rates, Rounds
 
 MODELS = {
     "SmolLM2-360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "SmolLM2-1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "Granite 1B": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
-Host = tuple[str, Path | None, dict[str, str]]
 FILES = Path("build/benchmarks")
+_BITS = {"int4": 4.5, "int8": 8.5, "bfloat16": 16}
+"""Of a weight, with its share of a scale."""
+_PEER_FORMATS = {"int4": ["Q4_0"], "int8": ["Q8_0"]}
+_HALVES = ("F16", "BF16")
 _OURS = "ATOM in vLLM"
 _SGLANG = "ATOM in SGLang"
-_HUGE = "ATOM, huge pages"
-_BEST_PEER = "llama.cpp, better format"
+_BEST_PEER = "The better of llama.cpp and ik_llama.cpp"
 _VLLM_CPU = "vLLM's CPU back end"
+
+
+class Host(NamedTuple):
+    """A host, and the environment that it runs in."""
+
+    name: str
+    python: Path
+    variables: dict[str, str]
 
 
 def checkpoint(name: str) -> Path:
@@ -47,26 +59,19 @@ def checkpoint(name: str) -> Path:
     return FILES / name
 
 
-def limit(folder: Path, limits: Limits) -> Rates:
-    """From the weights alone, in 16 bits, with experts chosen evenly."""
+def bytes_per_token(folder: Path, precision: str) -> float:
+    """The weights that single decode must read."""
     model = Backbone().build(Config.read(folder), torch.bfloat16)
-    head = model.lm_head.weight.numel()
     layers = model.model.layers
-    mixtures = [
-        (sum(p.numel() for p in m.experts.parameters()), m.top_k / m.experts.num_experts)
-        for m in layers.modules()
-        if isinstance(m, MoE)
-    ]
-
-    def touched(tokens: int) -> float:
-        return sum(p.numel() for p in layers.parameters()) - sum(
-            size * (1 - share) ** tokens for size, share in mixtures
-        )
-
-    def decode(tokens: int) -> float:
-        return tokens / limits.fastest(2 * (touched(tokens) + head), 2 * tokens * (touched(1) + head))[0]
-
-    return Rates(limits.flops_per_second / 2 / touched(1), decode(1), decode(BATCH))
+    idle = sum(
+        sum(weight.numel() for weight in mixture.experts.parameters())
+        * (1 - mixture.top_k / mixture.experts.num_experts)
+        for mixture in layers.modules()
+        if isinstance(mixture, MoE)
+    )
+    active = sum(weight.numel() for weight in layers.parameters()) - idle
+    head_bits = max(_BITS[precision], _BITS["int8"])
+    return float(active * _BITS[precision] + model.lm_head.weight.numel() * head_bits) / 8
 
 
 @contextmanager
@@ -94,38 +99,46 @@ def host_process(host: str, python: Path, model: Path, **variables: str) -> Iter
             process.communicate()
 
 
-def measure_all(name: str, folder: Path, threads: int, arguments: argparse.Namespace) -> dict[str, Rates]:
-    """In groups, since all the programs at once would crowd the weights out of memory."""
-    here = Path(sys.executable)
-    peer = arguments.llama_cpp and LlamaCpp(arguments.llama_cpp, threads)
+def alternate(programs: Mapping[str, Callable[[], Rates]], rounds: int) -> dict[str, Rounds]:
+    """The programs take turns, so that a noisy minute slows them all."""
+    results = [[measure() for measure in programs.values()] for _ in range(rounds)]
+    return {label: Rounds(own) for label, *own in zip(programs, *results, strict=True)}
 
-    def in_turns(hosts: dict[str, Host], formats: tuple[str, ...], rounds: int, decode_only: bool) -> dict[str, Rates]:
-        with ExitStack() as stack:
-            programs = {
-                label: stack.enter_context(host_process(host, python, folder, **variables))
-                for label, (host, python, variables) in hosts.items()
-                if python
-            }
-            for warm_up in programs.values():
-                warm_up(True)
-            for kind in formats if peer else ():
-                programs[f"llama.cpp, {kind}"] = partial(peer.measure, peer.convert(folder, kind, FILES / name))
-            results = [[measure(decode_only) for measure in programs.values()] for _ in range(rounds)]
-        # A neighbour can only slow a round down, so the best is the least noisy.
-        return {label: Rates(*map(max, zip(*own, strict=True))) for label, *own in zip(programs, *results, strict=True)}
 
-    ours: dict[str, Host] = {
-        _OURS: ("vllm", here, {}),
-        _HUGE: ("vllm", here, {"ATOM_HUGE_PAGES": "1"}),
-        _SGLANG: ("sglang", arguments.sglang, {}),
+def measure_precision(name: str, precision: str, threads: int, arguments: argparse.Namespace) -> dict[str, Rounds]:
+    """Every program that was asked for, on one model in one precision."""
+    folder = checkpoint(name)
+    quantize = {"ATOM_QUANTIZE": "" if precision == "bfloat16" else precision}
+    hosts = {_OURS: Host("vllm", Path(sys.executable), quantize)}
+    if arguments.sglang:
+        hosts[_SGLANG] = Host("sglang", arguments.sglang, quantize)
+    if arguments.vllm_cpu and precision == "bfloat16":
+        unbound = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)}
+        hosts[_VLLM_CPU] = Host("vllm", arguments.vllm_cpu, unbound)
+
+    size = bytes_per_token(folder, precision)
+    programs: dict[str, Callable[[], Rates]] = {
+        "The memory's limit": lambda: Rates(math.nan, Limits.trial(threads).bytes_per_second / size, math.nan)
     }
-    rates = in_turns(ours, ("F16", "BF16"), arguments.rounds, False)
-    unbound = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)}
-    rates |= in_turns({_VLLM_CPU: ("vllm", arguments.vllm_cpu, unbound)}, (), 1, False)
-    if arguments.quantized:
-        small: dict[str, Host] = {f"ATOM, {kind}": ("vllm", here, {"ATOM_QUANTIZE": kind}) for kind in ("int8", "int4")}
-        rates |= in_turns(small, ("Q8_0", "Q4_0"), arguments.rounds, True)
-    return rates
+    with ExitStack() as stack:
+        for label, host in hosts.items():
+            measure = stack.enter_context(host_process(host.name, host.python, folder, **host.variables))
+            measure(True)  # to warm up
+            programs[label] = partial(measure, False)
+        if arguments.llama_cpp:
+            peers = [LlamaCpp(arguments.llama_cpp, threads)]
+            if arguments.ik_llama_cpp:
+                peers.append(IkLlamaCpp(arguments.ik_llama_cpp, threads))
+            for kind in _PEER_FORMATS.get(precision, arguments.peer_halves):
+                gguf = peers[0].convert(folder, kind, FILES / name)
+                programs |= {f"{peer.name}, {kind}": partial(peer.measure, gguf) for peer in peers}
+        return alternate(programs, arguments.rounds)
+
+
+def better_peer(results: Mapping[str, Rounds]) -> Rates | None:
+    """The best median of each column, among llama.cpp and its fork."""
+    peers = [rounds.median for label, rounds in results.items() if LlamaCpp.name in label]
+    return Rates(*map(max, zip(*peers, strict=True))) if peers else None
 
 
 def print_row(label: str, values: Iterator[float] | Rates, digits: int = 1) -> None:
@@ -136,34 +149,42 @@ def print_row(label: str, values: Iterator[float] | Rates, digits: int = 1) -> N
     )
 
 
-def main() -> None:
-    """Prints a table for each model."""
+def parse_arguments() -> argparse.Namespace:
+    """The command line."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=[*MODELS, "MLA"], default=[*MODELS, "MLA"])
+    parser.add_argument("--models", nargs="+", choices=[*MODELS, "MLA"], default=["SmolLM2-1.7B", "Granite 1B", "MLA"])
+    parser.add_argument("--precisions", nargs="+", choices=_BITS, default=list(_BITS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--quantized", action="store_true", help="also decode in 8 and 4 bits")
     parser.add_argument("--llama-cpp", type=Path, help="its source folder, built in build/")
+    parser.add_argument("--ik-llama-cpp", type=Path, help="the same. It reads the files that llama.cpp converts")
+    parser.add_argument("--peer-halves", nargs="+", choices=_HALVES, default=_HALVES, help="the peers' 16-bit formats")
     parser.add_argument("--sglang", type=Path, help="the Python of an environment with atom-sglang")
     parser.add_argument("--vllm-cpu", type=Path, help="the Python of an environment with vLLM's own CPU build")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw")
     arguments = parser.parse_args()
+    if arguments.ik_llama_cpp and not arguments.llama_cpp:
+        parser.error("--ik-llama-cpp needs --llama-cpp")
+    return arguments
 
+
+def main() -> None:
+    """Prints a table for each model."""
+    arguments = parse_arguments()
     threads = Settings.from_environment().threads or usable_cores()
+    print(f"{threads} threads. Limits: {Limits.best(Limits.trial(threads) for _ in range(7))}.")
     charted = {}
-    limits = Limits.best(Limits.trial(threads) for _ in range(7))
-    print(f"{threads} threads. Limits: {limits}.")
     for name in arguments.models:
-        folder = checkpoint(name)
-        print(f"\n{loading.measure(str(folder))}\n\n| {name} | {' | '.join(COLUMNS)} |\n|---|--:|--:|--:|")
-        rates = {"Limit": limit(folder, limits), **measure_all(name, folder, threads, arguments)}
-        for label, row in rates.items():
-            print_row(label, row)
-        if arguments.llama_cpp:
-            rates[_BEST_PEER] = Rates(*map(max, rates["llama.cpp, F16"], rates["llama.cpp, BF16"]))
-        for ours, other in ((_OURS, _BEST_PEER), (_HUGE, _BEST_PEER), (_OURS, "Limit"), (_SGLANG, _OURS)):
-            if ours in rates and other in rates:
-                print_row(f"{ours} / {other}", (a / b for a, b in zip(rates[ours], rates[other], strict=True)), 2)
-        charted[name] = {label: rates[label] for label in (_OURS, _SGLANG, _BEST_PEER, _VLLM_CPU) if label in rates}
+        print(f"\n| {name} | {' | '.join(COLUMNS)} |\n|---|--:|--:|--:|")
+        for precision in arguments.precisions:
+            results = measure_precision(name, precision, threads, arguments)
+            for label, rounds in results.items():
+                weights = "" if LlamaCpp.name in label else f", {precision}"
+                print(f"| {label}{weights} | {' | '.join(rounds.cells())} |", flush=True)
+            bars = charted[f"{name}, {precision}"] = {_OURS: results[_OURS].median}
+            if peer := better_peer(results):
+                bars[_BEST_PEER] = peer
+                ratios = (ours / theirs for ours, theirs in zip(bars[_OURS], peer, strict=True))
+                print_row(f"**{_OURS} over the better peer**", ratios, 2)
     if arguments.chart:
         chart.draw(charted, arguments.chart)
 

@@ -69,7 +69,7 @@ def main() -> None:
         plain, drafted = map(max, *([decode_rate(llm, text) for llm in engines] for _ in range(_ROUNDS)))
         lines.append(f"| {name} | {plain:.1f} | {drafted:.1f} | {drafted / plain:.2f} |")
     lines.append(f"\n| Model | One token, ms | {_VERIFIED} tokens | Ratio |\n|---|--:|--:|--:|")
-    for name in (*MODELS, "MLA"):
+    for name in ("SmolLM2-360M", "Granite 1B", "MLA"):
         one, several = step_seconds(checkpoint(name))
         lines.append(f"| {name} | {one * 1e3:.1f} | {several * 1e3:.1f} | {several / one:.2f} |")
     print(*lines, sep="\n")

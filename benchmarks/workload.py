@@ -1,13 +1,16 @@
 """What every program is asked to do, and its result."""
 
+import math
+from collections.abc import Sequence
 from pydoc_data.topics import topics
+from statistics import median
 from typing import NamedTuple
 
 TEXT = " ".join(" ".join(topics.values()).split())[:200_000]
 """Python's own manual: real text that every machine has."""
 PREFILL_TOKENS = 512
 CONTEXT_TOKENS = 128
-DECODE_TOKENS = 48
+DECODE_TOKENS = 32
 BATCH = 16
 COLUMNS = (f"Prefill {PREFILL_TOKENS}", "Single decode", f"Batch {BATCH}")
 
@@ -18,3 +21,18 @@ class Rates(NamedTuple):
     prefill: float
     decode: float
     batch: float
+
+
+class Rounds:
+    """One program's results."""
+
+    def __init__(self, rounds: Sequence[Rates]) -> None:
+        self._columns = list(zip(*rounds, strict=True))
+        self.median = Rates(*map(median, self._columns))
+
+    def cells(self) -> list[str]:
+        """Each median, and half the range of its rounds."""
+        return [
+            "" if math.isnan(middle) else f"{middle:.1f} ± {(max(column) - min(column)) / 2 / middle:.0%}"
+            for middle, column in zip(self.median, self._columns, strict=True)
+        ]

@@ -10,7 +10,7 @@ import torch
 
 from atom_core.errors import UnavailableError
 from atom_core.kernels import choice
-from atom_core.kernels.cpu import native
+from atom_core.kernels.cpu import native, self_check
 from atom_core.kernels.matrix import Matrix
 from atom_core.runtime.step import PagedBatch
 from tests.core.tensors import REFERENCE
@@ -101,6 +101,18 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused(monkeypatch):
     monkeypatch.setenv("ATOM_CPU_ISA", "avx2")
     with pytest.raises(UnavailableError, match="does not run avx2"):
         choice.choose_kernels(torch.device("cpu"), torch.float32)
+
+
+def test_a_build_that_fails_its_self_check_is_left_out_or_refused(monkeypatch, caplog):
+    best, *others = native.runnable_isas()
+    if not others:
+        pytest.skip("this CPU runs one build")
+    monkeypatch.setattr(self_check, "fault_of_build", {best: "it adds wrongly"}.get)
+    assert choice.choose_kernels(torch.device("cpu"), torch.bfloat16).isa == others[0]
+    assert f"leaving out its {best} kernels, which failed their self-check: it adds wrongly" in caplog.text
+    monkeypatch.setenv("ATOM_CPU_ISA", best)
+    with pytest.raises(UnavailableError, match="it adds wrongly"):
+        choice.choose_kernels(torch.device("cpu"), torch.bfloat16)
 
 
 def test_one_openmp_runtime_that_survives_a_fork():

@@ -29,7 +29,7 @@ ATOM_INLINE void round_group(GroupValues& values, RoundedGroup& group) {
   const float inverse = 1 / scale;
   Vec level_sums{};
   ATOM_UNROLL for (int v = 0; v < kVectorsPerGroup; v++) {
-    const Vec shifted = values[v] * inverse + kRounder;
+    const Vec shifted = fused_multiply_add(values[v], splat(inverse), splat(kRounder));
     const Vec levels = shifted - kRounder;
     store_low_bytes(group.levels + v * kLanes, Ints(shifted));
     level_sums += levels;

@@ -12,6 +12,12 @@
 
 namespace {
 
+// Some compilers cannot ask about it by name.
+bool has_avx_vnni() {
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & 1 << 4;
+}
+
 // Also asks Linux for the tile registers, without which their first use ends the process.
 bool may_use_amx() {
   constexpr unsigned kBf16TileAndInt8 = 1 << 22 | 1 << 24 | 1 << 25;
@@ -35,7 +41,7 @@ bool atom_cpu_runs(const char* name) {
   const bool avx512vnni = avx512 && __builtin_cpu_supports("avx512vnni");
   const bool avx512bf16 = avx512vnni && __builtin_cpu_supports("avx512bf16");
   if (isa == "avx2") return avx2;
-  if (isa == "avxvnni") return avx2 && __builtin_cpu_supports("avxvnni");
+  if (isa == "avxvnni") return avx2 && has_avx_vnni();
   if (isa == "avx512") return avx512;
   if (isa == "avx512vnni") return avx512vnni;
   if (isa == "avx512bf16") return avx512bf16;

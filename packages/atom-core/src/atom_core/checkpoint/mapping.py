@@ -20,6 +20,7 @@ class MappedFiles:
         self._watch = watch
         self._maps: dict[Path, mmap.mmap] = {}
         self._by_address: dict[int, mmap.mmap] = {}
+        self._has_released = False
 
     def view(self, stored: StoredTensor) -> torch.Tensor:
         if stored.file not in self._maps:
@@ -34,12 +35,19 @@ class MappedFiles:
         """Gives back the pages under a view, if it is one of these files. They are read again should it be used."""
         if not view.numel():
             return
+        self._has_released = True
         last = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
         for address, mapped in self._by_address.items():
             offset = view.data_ptr() - address
             if 0 <= offset < len(mapped):
                 into_page = offset % mmap.PAGESIZE
                 mapped.madvise(mmap.MADV_DONTNEED, offset - into_page, into_page + (last + 1) * view.itemsize)
+
+    def finish(self) -> None:
+        """Reading one tensor maps its neighbours' pages too, so this releases once more."""
+        if self._has_released:
+            for mapped in self._maps.values():
+                mapped.madvise(mmap.MADV_DONTNEED)
 
     def _add(self, path: Path) -> None:
         mapped = self._maps[path] = _map(path)

@@ -41,6 +41,7 @@ class Materializer:
         self._huge_pages = settings.huge_pages
         self._quantize_bits = int(settings.quantize.removeprefix("int")) if settings.quantize else None
         self._arena = Arena()
+        self._staging = Arena()  # for one quantized matrix at a time, on its way to the other
         self._done: dict[Hashable, _Materialized] = {}
 
     def tensor(self, shard: Tensor) -> Tensor:
@@ -83,8 +84,10 @@ class Materializer:
         weight = self._materialize(shard.detach())
         out_features, in_features = weight.shape
         num_groups = -(-in_features // GROUP)
-        scales = weight.new_empty((out_features, num_groups), dtype=torch.float16)
-        values = weight.new_empty((out_features, num_groups * GROUP * bits // 8), dtype=torch.uint8)
+        self._staging.rewind()
+        empty = self._staging.empty if weight.is_cpu else weight.new_empty
+        scales = empty((out_features, num_groups), dtype=torch.float16)
+        values = empty((out_features, num_groups * GROUP * bits // 8), dtype=torch.uint8)
         if not weight.is_meta:
             self._kernels.quantize(values, scales, weight, bits)
             self._release(shard)

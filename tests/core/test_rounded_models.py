@@ -1,0 +1,73 @@
+"""Whole models whose quantized weights are repacked, and whose activations are rounded to 8 bits."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from atom_core import Runner
+from atom_core.kernels.cpu import native
+from tests import checkpoints, reference
+from tests.core.test_half_precision import without_choices
+from tests.core.test_models import TOKENS, in_chunks
+from tests.core.test_non_finite import FAMILIES
+from tests.quantization import FORMATS, save_with_twin
+
+pytestmark = pytest.mark.skipif(native.runnable_isas() == ["portable"], reason="this CPU has no integer products")
+
+# Each rounding moves its values by half a percent. A misread layout moves the logits by all of their length.
+LARGEST_MEDIAN_ERROR = 0.05
+
+
+def median_error(logits, exact):
+    return float(((logits - exact).norm(dim=1) / exact.norm(dim=1)).median())
+
+
+def assert_near(runner, exact):
+    assert median_error(runner.logits(TOKENS), exact) < LARGEST_MEDIAN_ERROR
+    assert median_error(in_chunks(runner.model, 1), exact) < LARGEST_MEDIAN_ERROR
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_stays_near_its_exact_self(tmp_path, monkeypatch, name):
+    checkpoints.random_model(name, **without_choices(name)).save_pretrained(tmp_path)
+    monkeypatch.setenv("ATOM_QUANTIZE", "int4")
+    assert_near(Runner(tmp_path, torch.float16), Runner(tmp_path, torch.float32).logits(TOKENS))
+
+
+@pytest.mark.parametrize("weight_format", [name for name in FORMATS if "fp8" not in name and name != "mxfp4"])
+def test_every_format_stays_near_its_twin(tmp_path, weight_format):
+    quantized, twin = save_with_twin("deepseek-v3", weight_format, tmp_path, **without_choices("deepseek-v3"))
+    assert_near(Runner(quantized, torch.float16), reference.logits(twin, TOKENS))
+
+
+def test_the_setting_keeps_activations_exact(tiny, monkeypatch):
+    monkeypatch.setenv("ATOM_QUANTIZE", "int8")
+    exact = Runner(tiny("llama"), torch.float32).logits(TOKENS)
+    rounded = median_error(Runner(tiny("llama"), torch.float16).logits(TOKENS), exact)
+    monkeypatch.setenv("ATOM_EXACT_ACTIVATIONS", "1")
+    assert median_error(Runner(tiny("llama"), torch.float16).logits(TOKENS), exact) < rounded / 4
+
+
+@pytest.mark.parametrize("on_load", [False, True], ids=["stored", "on load"])
+def test_repacked_weights_are_resident_once(tmp_path, monkeypatch, on_load):
+    sizes = {"hidden_size": 1024, "moe_intermediate_size": 2048}
+    quantized, twin = save_with_twin("deepseek-v3", "quark mxfp4", tmp_path, **sizes)
+    monkeypatch.setenv("ATOM_QUANTIZE", "int4" if on_load else "")
+    script = f"""
+import psutil, torch
+from atom_core import Runner
+
+def run():
+    runner = Runner({str(twin if on_load else quantized)!r}, torch.bfloat16)
+    runner.generate([list(range(40))], 3)
+    return runner
+
+first = run()  # so that the code itself is resident
+before = psutil.Process().memory_info().rss
+second = run()
+print(psutil.Process().memory_info().rss - before, second.model.weight_bytes)
+"""
+    resident, stored = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
+    assert 0.8 * stored < resident < 1.15 * stored
