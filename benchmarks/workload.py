@@ -9,7 +9,7 @@ from typing import NamedTuple
 TEXT = " ".join(" ".join(topics.values()).split())[:200_000]
 """Python's own manual: real text that every machine has."""
 PREFILL_TOKENS = 512
-CONTEXT_TOKENS = 128
+CONTEXT_TOKENS = 64
 DECODE_TOKENS = 32
 BATCH = 16
 COLUMNS = (f"Prefill {PREFILL_TOKENS}", "Single decode", f"Batch {BATCH}")

@@ -20,6 +20,8 @@ class Lookahead {
       for (int64_t byte = 0; byte < rows_[next_].bytes; byte += kCacheLine) prefetch_to_l2(rows_[next_].start, byte);
   }
 
+  void prefetch_rest() { prefetch(num_rows_); }
+
  private:
   struct Row {
     const char* start;

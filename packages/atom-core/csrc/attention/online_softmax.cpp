@@ -138,7 +138,7 @@ void OnlineSoftmax::add_to_rows(const StoredBlock& block, Lookahead& next, int64
       tile.each([&](int r, int v) { tile.acc[r][v] *= rescale[r]; });
       auto add_values = [&](auto sees) __attribute__((always_inline)) {
         for (int64_t key = 0; key < block.num_keys; key++) {
-          if (key % 2) next.prefetch(1);
+          next.prefetch(1);
           const T* values = reinterpret_cast<const T*>(block.values[key]) + channel;
           tile.each([&](int r, int v) {
             if (sees(r, key)) tile.acc[r][v] += splat(scores_[r * kBlockKeys + key]) * load(values + v * kLanes);

@@ -18,7 +18,11 @@ class PieceRunner : PagedAttention {
                         std::equal(keys.stride, keys.stride + 3, values.stride)),
         partials_(scratch.floats(plan.num_kv_heads * plan.num_partial_rows * RowResult::size(v_head_dim_))) {}
 
-  void attend(const Piece& piece, int64_t kv_head) const {
+  int64_t num_items() const { return plan.pieces.size() * plan.num_kv_heads; }
+
+  void attend(int64_t item) const {
+    const Piece& piece = piece_of(item);
+    const int64_t kv_head = kv_head_of(item);
     const int64_t num_rows = piece.num_tokens * plan.group_size;
     Scratch scratch;
     OnlineSoftmax softmax({.num_rows = num_rows,
@@ -37,9 +41,12 @@ class PieceRunner : PagedAttention {
       StoredBlock block;
       find_block(piece, kv_head, first_key, block);
       Lookahead next;
-      look_ahead(piece, kv_head, first_key + block.num_keys, next);
+      // The next item is usually this thread's too.
+      if (first_key + kBlockKeys < piece.key_end) look_ahead(item, first_key + kBlockKeys, next);
+      else if (item + 1 < num_items()) look_ahead(item + 1, piece_of(item + 1).key_begin, next);
       if (reads_in_place) softmax.add_block(block, keys.dtype, next);
       else add_widened(softmax, block, next);
+      next.prefetch_rest();
     }
     softmax.finish();
 
@@ -61,6 +68,9 @@ class PieceRunner : PagedAttention {
   }
 
  private:
+  const Piece& piece_of(int64_t item) const { return plan.pieces[item % plan.pieces.size()]; }
+  int64_t kv_head_of(int64_t item) const { return item / plan.pieces.size(); }
+
   void find_block(const Piece& piece, int64_t kv_head, int64_t first_key, StoredBlock& block) const {
     block.first_key = first_key;
     block.num_keys = std::min(kBlockKeys, piece.key_end - first_key);
@@ -70,7 +80,9 @@ class PieceRunner : PagedAttention {
     });
   }
 
-  void look_ahead(const Piece& piece, int64_t kv_head, int64_t first_key, Lookahead& next) const {
+  void look_ahead(int64_t item, int64_t first_key, Lookahead& next) const {
+    const Piece& piece = piece_of(item);
+    const int64_t kv_head = kv_head_of(item);
     const int64_t num_keys = std::min(kBlockKeys, piece.key_end - first_key);
     plan.for_each_key(piece, first_key, num_keys, [&](int64_t, int64_t page, int64_t offset) {
       next.add(keys.at(page, offset, kv_head), head_dim_ * keys.item_size);
@@ -192,9 +204,7 @@ void PagedAttention::check() const {
 void PagedAttention::run(Team& team) const {
   Scratch scratch;
   const PieceRunner runner(*this, scratch);
-  const int64_t num_pieces = plan.pieces.size();
-  team.for_each(num_pieces * plan.num_kv_heads,
-                [&](int64_t item) { runner.attend(plan.pieces[item % num_pieces], item / num_pieces); });
+  team.for_each(runner.num_items(), [&](int64_t item) { runner.attend(item); });
 
   const int64_t num_merges = plan.merges.size();
   if (num_merges == 0) return;

@@ -24,9 +24,11 @@ struct Projection {
   const Microkernel& kernel;
   Activations x;
 
-  Results multiply_block(int64_t first_row, int64_t num_rows, Scratch& scratch) const {
+  Results multiply_block(int64_t first_row, int64_t num_rows, Upcoming upcoming, Scratch& scratch) const {
     const Results results(x.num_tokens(), num_rows, scratch);
-    multiply(kernel, {.matrix = matrix, .first_row = first_row, .num_rows = num_rows, .x = x, .out = results});
+    multiply(
+        kernel,
+        {.matrix = matrix, .first_row = first_row, .num_rows = num_rows, .x = x, .out = results, .upcoming = upcoming});
     return results;
   }
 };
@@ -146,10 +148,17 @@ class Pass : MoeArguments {
     });
   }
 
+  // After an expert's last row comes the next expert's first.
+  static Upcoming block_at(const std::vector<Projection>& projections, int64_t batch, int64_t row) {
+    if (row < projections[batch].matrix.rows()) return {.matrix = &projections[batch].matrix, .first_row = row};
+    return {.matrix = batch + 1 < std::ssize(projections) ? &projections[batch + 1].matrix : nullptr};
+  }
+
   void activate(int64_t batch, int64_t first_row, int64_t num_rows) const {
     Scratch scratch;
-    const Results gates = gates_[batch].multiply_block(first_row, num_rows, scratch);
-    const Results ups = ups_[batch].multiply_block(first_row, num_rows, scratch);
+    const Results gates = gates_[batch].multiply_block(first_row, num_rows, {&ups_[batch].matrix, first_row}, scratch);
+    const Results ups =
+        ups_[batch].multiply_block(first_row, num_rows, block_at(gates_, batch, first_row + num_rows), scratch);
     const Activations& intermediate = downs_[batch].x;
     const DType dtype = is_bf16(intermediate.format()) ? ATOM_BFLOAT16 : ATOM_FLOAT32;
     const Vec limit = splat(activation.limit);
@@ -168,7 +177,8 @@ class Pass : MoeArguments {
 
   void project_down(int64_t batch, int64_t first_row, int64_t num_rows) const {
     Scratch scratch;
-    const Results results = downs_[batch].multiply_block(first_row, num_rows, scratch);
+    const Results results =
+        downs_[batch].multiply_block(first_row, num_rows, block_at(downs_, batch, first_row + num_rows), scratch);
     const int64_t first_slot = pairs_.batches()[batch].first_slot;
     for (int64_t token = 0; token < downs_[batch].x.num_tokens(); token++) {
       float* to = result(first_slot + token) + first_row;

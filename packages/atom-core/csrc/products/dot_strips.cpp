@@ -9,19 +9,8 @@
 namespace atom {
 namespace {
 
-int64_t knob(const char* name, int64_t fallback) {
-  const char* v = getenv(name);
-  return v ? atol(v) : fallback;
-}
-const int64_t kAhead = knob("K_AHEAD", 1024);
-const int64_t kDecodeFrom = knob("K_DEC", 13);
-const int64_t kResident = knob("K_RES", 200) * 1024;
-
-// A tile for many tokens, and a wider one for the few that memory bounds.
-constexpr int kTileInputs = kRegisters == 32 ? 6 : 4;
-constexpr int kTileStrips = 2;
-constexpr int kWideInputs = kRegisters == 32 ? 3 : 1;
-constexpr int kWideStrips = 4;
+constexpr int64_t kResidentBytes = 192 * 1024;  // activations that stay in L2 while the weights pass
+constexpr int kZeroStrips = 8;                  // that take their zero points together
 
 // Bytes are powers of two, as MX formats store them.
 ATOM_INLINE Vec load_scales(DType dtype, const char* from) {
@@ -31,7 +20,7 @@ ATOM_INLINE Vec load_scales(DType dtype, const char* from) {
   return scales;
 }
 
-template <class Codes, int inputs, int strips, bool streams>
+template <class Codes, int inputs, int strips>
 __attribute__((noinline)) void add_tile(const Chunk& chunk, const RoundedInput* x, ChunkPrefetch ahead) {
   ByteTile<Codes, inputs, strips> tile;
   const RoundedGroup* groups[inputs];
@@ -41,16 +30,8 @@ __attribute__((noinline)) void add_tile(const Chunk& chunk, const RoundedInput* 
   const float* scales = chunk.scales;
   const int64_t strip_bytes = chunk.strip_bytes;
   const int64_t num_groups = chunk.num_groups;
-  const int64_t distance = kAhead;
   for (int64_t g = 0; g < num_groups; g++, codes += Codes::kGroupBytes, scales += strips * kLanes) {
-    if constexpr (streams) {
-      ATOM_UNROLL for (int64_t line = 0; line < Codes::kGroupBytes; line += kCacheLine) {
-        ATOM_UNROLL for (int s = 0; s < strips; s++)
-          prefetch_to_l1(codes, s * strip_bytes + distance + line);
-      }
-    } else {
-      ahead.issue(strips);
-    }
+    ahead.issue(strips);
     tile.add([&](int i) -> const RoundedGroup& { return groups[i][g]; }, [&](int s) { return codes + s * strip_bytes; },
              scales);
   }
@@ -60,27 +41,33 @@ __attribute__((noinline)) void add_tile(const Chunk& chunk, const RoundedInput* 
   });
 }
 
-// The two ways in which many inputs pass a chunk.
+// The tiles in which inputs pass a chunk. From kDecodeFrom inputs on, nibbles are first made into bytes.
+template <int inputs, int strips, int decode_from = 0>
 struct VectorTiles {
-  static constexpr int64_t kInputs = kTileInputs;
-  static bool want_bytes(int64_t num_inputs) { return num_inputs >= kDecodeFrom; }
+  static constexpr int kInputs = inputs;
+  static constexpr int kStrips = strips;
+  static constexpr int kDecodeFrom = decode_from;
 
   template <class Reader, int width>
-  void add(const Chunk& chunk, std::span<const RoundedInput> inputs, ChunkPrefetch ahead) {
-    with_count<kInputs>(inputs.size(),
-                        [&](auto count) { add_tile<Reader, count, width, false>(chunk, inputs.data(), ahead); });
+  void add(const Chunk& chunk, std::span<const RoundedInput> x, ChunkPrefetch ahead) {
+    with_count<inputs>(x.size(), [&](auto count) { add_tile<Reader, count, width>(chunk, x.data(), ahead); });
   }
 };
 
 struct AmxTiles : AmxByteTile {
-  static constexpr int64_t kInputs = kAmxRows;
-  static bool want_bytes(int64_t) { return true; }
+  static constexpr int kInputs = kAmxRows;
+  static constexpr int kStrips = 2;
+  static constexpr int kDecodeFrom = 1;
 
   template <class Reader, int width>
-  void add(const Chunk& chunk, std::span<const RoundedInput> inputs, ChunkPrefetch ahead) {
-    AmxByteTile::add(chunk, width, inputs, ahead);
+  void add(const Chunk& chunk, std::span<const RoundedInput> x, ChunkPrefetch ahead) {
+    AmxByteTile::add(chunk, width, x, ahead);
   }
 };
+
+// Where memory is the bound, more strips at once keep more reads in flight.
+using WideTiles = VectorTiles<kRegisters == 32 ? 3 : 1, 4>;
+using TallTiles = VectorTiles<kRegisters == 32 ? 6 : 4, 2, /*decode_from=*/kRegisters + 1>;
 
 template <class Codes>
 class StripProduct {
@@ -88,14 +75,17 @@ class StripProduct {
   StripProduct(const Product& product, Scratch& scratch)
       : matrix_(product.matrix),
         strips_(product.matrix),
+        upcoming_(product.upcoming),
         first_strip_(product.first_row / kLanes),
         num_strips_(ceil_div(product.num_rows, kLanes)),
-        inputs_(list_inputs(product, scratch)) {}
+        inputs_(list_inputs(product, scratch)),
+        inputs_are_resident_(product.x.bytes() <= kResidentBytes) {}
 
   void run() const {
-    if (std::ssize(inputs_) <= kWideInputs) stream<kWideStrips, kWideInputs>();
-    else if (std::ssize(inputs_) <= kTileInputs) stream<kTileStrips, kTileInputs>();
-    else sweep<std::conditional_t<kHasAmx, AmxTiles, VectorTiles>>();
+    const int64_t num_inputs = inputs_.size();
+    if (num_inputs <= WideTiles::kInputs) sweep<WideTiles>();
+    else if (num_inputs <= TallTiles::kInputs) sweep<TallTiles>();
+    else sweep<std::conditional_t<kHasAmx, AmxTiles, TallTiles>>();
     if (matrix_.zeros) subtract_zeros();
   }
 
@@ -111,11 +101,18 @@ class StripProduct {
     return {inputs, size_t(count)};
   }
 
+  // Where a chunk starts.
+  struct Place {
+    int64_t strip, group;
+  };
+
   // Also widens its scales into `scales`.
-  Chunk chunk_at(int64_t strip, int64_t width, int64_t first_group, int64_t num_groups, float* scales) const {
+  ATOM_INLINE Chunk chunk_at(Place place, int64_t width, float* scales) const {
+    const auto [strip, first_group] = place;
+    const int64_t num_groups = std::min(kChunkGroups, strips_.num_groups() - first_group);
     const DType dtype = matrix_.scales.dtype;
     const int64_t groups_per_block = strips_.groups_per_block();
-    const int64_t block_bytes = kLanes * matrix_.scales.item_size;
+    const int64_t block_bytes = strips_.block_bytes();
     const int64_t strip_bytes = strips_.strip_bytes();
     const char* stored = strips_.scales(first_strip_ + strip, first_group / groups_per_block);
     int64_t in_block = first_group % groups_per_block;
@@ -135,55 +132,48 @@ class StripProduct {
             .first_output = strip * kLanes};
   }
 
-  // One tile holds all the inputs, and each strip is read once from end to end.
-  template <int width, int max_inputs>
-  void stream() const {
-    Scratch scratch;
-    float* scales = scratch.floats(strips_.num_groups() * width * kLanes);
-    with_count<max_inputs>(inputs_.size(), [&](auto inputs) {
-      int64_t strip = 0;
-      for (; strip + width <= num_strips_; strip += width)
-        add_tile<Codes, inputs, width, true>(chunk_at(strip, width, 0, strips_.num_groups(), scales), inputs_.data(),
-                                             {});
-      for (; strip < num_strips_; strip++)
-        add_tile<Codes, inputs, 1, true>(chunk_at(strip, 1, 0, strips_.num_groups(), scales), inputs_.data(), {});
-    });
-  }
-
   // A chunk of weights stays in L1 while all the inputs pass.
   template <class Tiles>
   void sweep() const {
     Tiles tiles;
     Scratch scratch;
-    float* scales = scratch.floats(kChunkGroups * kTileStrips * kLanes);
-    char* decoded = scratch.take<char>(kChunkGroups * kTileStrips * Int8Codes::kGroupBytes);
-    const int64_t num_groups = strips_.num_groups();
-    for (int64_t group = 0; group < num_groups; group += kChunkGroups)
-      for (int64_t strip = 0; strip < num_strips_; strip += kTileStrips) {
-        int64_t next_strip = strip + kTileStrips;
-        int64_t next_group = group;
-        if (next_strip >= num_strips_) {
-          next_group = group + kChunkGroups < num_groups ? group + kChunkGroups : 0;
-          next_strip = next_group ? 0 : num_strips_;
-        }
-        prefetch_scales(next_strip, next_group);
-        const char* next = strips_.codes(first_strip_ + next_strip, next_group);
-        with_count<kTileStrips>(num_strips_ - strip, [&](auto width) {
-          const Chunk chunk = chunk_at(strip, width, group, std::min(kChunkGroups, num_groups - group), scales);
-          if constexpr (Codes::kGroupBytes < Int8Codes::kGroupBytes)
-            if (Tiles::want_bytes(inputs_.size()))
-              return pass_inputs<Decoded<Codes>, width>(tiles, decode(chunk, width, decoded), next);
-          pass_inputs<Codes, width>(tiles, chunk, next);
-        });
-      }
+    float* scales = scratch.floats(kChunkGroups * Tiles::kStrips * kLanes);
+    char* decoded = scratch.take<char>(kChunkGroups * Tiles::kStrips * Int8Codes::kGroupBytes);
+    for (Place place{}, next; place.strip < num_strips_; place = next) {
+      next = after(place, Tiles::kStrips);
+      const ChunkPrefetch ahead = prefetch_of(next);
+      with_count<Tiles::kStrips>(num_strips_ - place.strip, [&](auto width) {
+        const Chunk chunk = chunk_at(place, width, scales);
+        if constexpr (Tiles::kDecodeFrom > 0 && Codes::kGroupBytes < Int8Codes::kGroupBytes)
+          if (std::ssize(inputs_) >= Tiles::kDecodeFrom)
+            return pass_inputs<Decoded<Codes>, width>(tiles, decode(chunk, width, decoded), ahead);
+        pass_inputs<Codes, width>(tiles, chunk, ahead);
+      });
+    }
   }
 
-  void prefetch_scales(int64_t strip, int64_t first_group) const {
-    const int64_t first_block = first_group / strips_.groups_per_block();
-    const int64_t bytes = ceil_div(kChunkGroups, strips_.groups_per_block()) * kLanes * matrix_.scales.item_size;
-    for (int64_t s = 0; s < kTileStrips; s++)
-      for (int64_t line = 0; line < bytes; line += kCacheLine)
-        prefetch_to_l2(strips_.scales(first_strip_ + strip + s, first_block), line);
+  // Inputs that stay in L2 can be read again for each strip, and the weights then pass in order. Larger ones are read
+  // once for the whole block.
+  Place after(Place place, int64_t width) const {
+    const Place right{.strip = place.strip, .group = place.group + kChunkGroups};
+    const Place below{.strip = place.strip + width, .group = place.group};
+    if (!inputs_are_resident_ && below.strip < num_strips_) return below;
+    if (right.group >= strips_.num_groups()) return {.strip = std::min(below.strip, num_strips_), .group = 0};
+    return inputs_are_resident_ ? right : Place{.strip = 0, .group = right.group};
+  }
+
+  static ChunkPrefetch prefetch_of(const Strips& strips, Place place) {
+    return {.codes = strips.codes(place.strip, place.group),
+            .scales = strips.scales(place.strip, place.group / strips.groups_per_block()),
+            .strip_bytes = strips.strip_bytes(),
+            .lines = 0,
+            .scale_bytes = ceil_div(strips.block_bytes(), strips.groups_per_block())};
+  }
+
+  ChunkPrefetch prefetch_of(Place next) const {
+    if (next.strip == num_strips_ && upcoming_.matrix && upcoming_.matrix->packed)
+      return prefetch_of(Strips(*upcoming_.matrix), {.strip = upcoming_.first_row / kLanes, .group = 0});
+    return prefetch_of(strips_, {.strip = first_strip_ + next.strip, .group = next.group});
   }
 
   static Chunk decode(Chunk chunk, int64_t width, char* to) {
@@ -197,57 +187,54 @@ class StripProduct {
     return chunk;
   }
 
-  // The tiles share out the prefetching of the `next` chunk.
+  // The tiles share out the prefetching of the next chunk.
   template <class Reader, int width, class Tiles>
-  void pass_inputs(Tiles& tiles, const Chunk& chunk, const char* next) const {
+  void pass_inputs(Tiles& tiles, const Chunk& chunk, ChunkPrefetch ahead) const {
     const int64_t num_inputs = inputs_.size();
     const int64_t per_tile = even_part(num_inputs, Tiles::kInputs);
     int64_t lines_left = Codes::kGroupBytes / kCacheLine;
     const int64_t lines_per_tile = ceil_div(lines_left, ceil_div(num_inputs, per_tile));
     for (int64_t first = 0; first < num_inputs; first += per_tile) {
-      const ChunkPrefetch ahead{
-          .start = next, .strip_bytes = strips_.strip_bytes(), .lines = std::min(lines_per_tile, lines_left)};
+      ahead.lines = std::min(lines_per_tile, lines_left);
       tiles.template add<Reader, width>(chunk, inputs_.subspan(first, std::min(per_tile, num_inputs - first)), ahead);
-      next += ahead.lines * chunk.num_groups * kCacheLine;
+      ahead.scale_bytes = 0;
+      ahead.codes += ahead.lines * chunk.num_groups * kCacheLine;
       lines_left -= ahead.lines;
     }
   }
 
   void subtract_zeros() const {
     const int64_t num_blocks = strips_.num_blocks();
-    const int64_t width = round_up(num_strips_, kWideStrips) * kLanes;
+    const int64_t width = num_strips_ * kLanes;
     Scratch scratch;
     float* zeros = scratch.floats(num_blocks * width);  // times minus their scales
-    std::fill_n(zeros, num_blocks * width, 0.0f);
     for (int64_t s = 0; s < num_strips_; s++)
       for (int64_t block = 0; block < num_blocks; block++) {
         const Vec scales = load_scales(matrix_.scales.dtype, strips_.scales(first_strip_ + s, block));
         store(zeros + block * width + s * kLanes,
               to_floats(signed_bytes(strips_.zeros(first_strip_ + s, block))) * -scales);
       }
-    float* block_sums = scratch.floats(num_blocks);
-    for (const RoundedInput& input : inputs_) {
-      for (int64_t block = 0, g = 0; block < num_blocks; block++) {
-        float sum = 0;
-        for (const int64_t end = std::min(g + strips_.groups_per_block(), strips_.num_groups()); g < end; g++)
-          sum += input.groups[g].sum;
-        block_sums[block] = sum;
-      }
-      for (int64_t strip = 0; strip < num_strips_; strip += kWideStrips)
-        with_count<kWideStrips>(num_strips_ - strip, [&](auto vectors) {
+    for (const RoundedInput& input : inputs_)
+      for (int64_t strip = 0; strip < num_strips_; strip += kZeroStrips)
+        with_count<kZeroStrips>(num_strips_ - strip, [&](auto vectors) {
           OuterTile<1, vectors> tile;
           tile.load_from(input.out + strip * kLanes, 0);
-          tile.add({.data = block_sums, .row_stride = 0}, {.data = zeros + strip * kLanes, .stride = width},
-                   num_blocks);
+          for (int64_t block = 0, g = 0; block < num_blocks; block++) {
+            float sum = 0;
+            for (const int64_t end = std::min(g + strips_.groups_per_block(), strips_.num_groups()); g < end; g++)
+              sum += input.groups[g].sum;
+            tile.each([&](int, int v) { tile.acc[0][v] += sum * load(zeros + block * width + (strip + v) * kLanes); });
+          }
           tile.store_to(input.out + strip * kLanes, 0);
         });
-    }
   }
 
   const Matrix& matrix_;
   Strips strips_;
+  Upcoming upcoming_;
   int64_t first_strip_, num_strips_;
   std::span<const RoundedInput> inputs_;
+  bool inputs_are_resident_;
 };
 
 }  // namespace

@@ -24,12 +24,20 @@ class Results {
   float* data_;
 };
 
+// The block that a thread will probably take next, so that it can be prefetched. Without a matrix: the rows that
+// follow.
+struct Upcoming {
+  const Matrix* matrix = nullptr;
+  int64_t first_row = 0;
+};
+
 // out.row(token)[r] = x[token] . matrix[first_row + r], for r below num_rows.
 struct Product {
   const Matrix& matrix;
   int64_t first_row, num_rows;
   const Activations& x;
   Results out;
+  Upcoming upcoming = {};
 };
 
 // What a microkernel is chosen for.

@@ -17,6 +17,20 @@ struct Rounding {
     return min(max(weights * inverse_scale, splat(-kOffset)), splat(kOffset - 1)) + kRounder - kRounder;
   }
 
+  struct Trial {
+    Vec inverse_scale;
+    Vec correlation{};
+    Vec level_squares{};
+
+    ATOM_INLINE void add(Vec weight, Vec importance) {
+      const Vec level = levels(weight, inverse_scale);
+      const Vec weighted = importance * level;
+      correlation += weight * weighted;
+      level_squares += level * weighted;
+    }
+  };
+  static constexpr int kTrialsTogether = 3;  // so that their sums do not wait for each other
+
   // `groups` is [kGroup][kLanes]: each lane is a group, so that nothing is summed across lanes. Tries scales that put
   // the largest weight near the lowest level, refits each by least squares, and keeps the one that explains the most.
   static Vec best_scales(const float* groups) {
@@ -29,21 +43,22 @@ struct Rounding {
     }
     Vec best{};
     Vec best_gain{};
-    for (int step = -4; step <= 4; step++) {
-      const Vec inverse_scale = inverse_or_zero(largest) * -(kOffset + step / 4.0f);
-      Vec correlation{};
-      Vec level_squares{};
+    for (int first_step = -4; first_step <= 4; first_step += kTrialsTogether) {
+      Trial trials[kTrialsTogether];
+      ATOM_UNROLL for (int t = 0; t < kTrialsTogether; t++)
+        trials[t].inverse_scale = inverse_or_zero(largest) * -(kOffset + (first_step + t) / 4.0f);
       for (int64_t i = 0; i < kGroup; i++) {
         const Vec weight = load(groups + i * kLanes);
-        const Vec level = levels(weight, inverse_scale);
-        const Vec weighted = bits == 4 ? (weight * weight + 8 * mean_square) * level : level;
-        correlation += weight * weighted;
-        level_squares += level * weighted;
+        const Vec importance = bits == 4 ? weight * weight + 8 * mean_square : splat(1.0f);
+        ATOM_UNROLL for (Trial& trial : trials)
+          trial.add(weight, importance);
       }
-      const Vec scale = correlation * inverse_or_zero(level_squares);
-      const Vec gain = scale * correlation;
-      best = gain > best_gain ? scale : best;
-      best_gain = max(gain, best_gain);
+      ATOM_UNROLL for (const Trial& trial : trials) {
+        const Vec scale = trial.correlation * inverse_or_zero(trial.level_squares);
+        const Vec gain = scale * trial.correlation;
+        best = gain > best_gain ? scale : best;
+        best_gain = max(gain, best_gain);
+      }
     }
     // No guess wins in a group that holds a NaN or an infinity, and a scale of 0 would pass it off as zeros.
     return mean_square < kInfinity ? best : splat(kNaN);
@@ -93,6 +108,8 @@ class Quantize final : public Op {
     for (int64_t row = first; row < end; row++) {
       widen(weight_.dtype, weight_.at(row), weight_.width(), weights);
       for (int64_t group = 0; group < num_groups; group += kLanes) {
+        for (int64_t byte = 0; byte < kLanes * kGroup * weight_.item_size; byte += kCacheLine)
+          prefetch_to_l2(weight_.at(row), (weight_.stride[0] + group * kGroup) * weight_.item_size + byte);
         transpose(weights + group * kGroup, kGroup, kLanes, kGroup, transposed, kLanes);
         store(scales + group, Rounding<bits>::best_scales(transposed));
       }

@@ -32,18 +32,18 @@ ATOM_INLINE Bits recode(AtomEncoding encoding, Bits words) {
   fail("only integers and FP4 are repacked");
 }
 
-// Writes a row of `from` for each lane, as [columns][kLanes].
+// Writes a row of `from` for each lane, with each column's lanes together.
 template <class T>
-void interleave_rows(const Tensor& from, const int64_t* rows, char* to) {
+void interleave_rows(const Tensor& from, const int64_t* rows, char* to, int64_t column_bytes) {
   for (int64_t lane = 0; lane < kLanes; lane++)
     for (int64_t column = 0; column < from.width(); column++)
-      write(to + (column * kLanes + lane) * sizeof(T), read<T>(from.at(rows[lane], column)));
+      write(to + column * column_bytes + lane * sizeof(T), read<T>(from.at(rows[lane], column)));
 }
 
-void interleave_rows(const Tensor& from, const int64_t* rows, char* to) {
-  if (from.item_size == 1) interleave_rows<uint8_t>(from, rows, to);
-  else if (from.item_size == 2) interleave_rows<uint16_t>(from, rows, to);
-  else interleave_rows<uint32_t>(from, rows, to);
+void interleave_rows(const Tensor& from, const int64_t* rows, char* to, int64_t column_bytes) {
+  if (from.item_size == 1) interleave_rows<uint8_t>(from, rows, to, column_bytes);
+  else if (from.item_size == 2) interleave_rows<uint16_t>(from, rows, to, column_bytes);
+  else interleave_rows<uint32_t>(from, rows, to, column_bytes);
 }
 
 class Repack final : public Op {
@@ -79,7 +79,8 @@ Strips::Strips(const Matrix& matrix)
       num_groups_(ceil_div(matrix.columns, kGroup)),
       num_blocks_(ceil_div(matrix.columns, matrix.columns_per_scale)),
       groups_per_block_(ceil_div(matrix.columns_per_scale, kGroup)),
-      codes_offset_(round_up(num_blocks_ * kLanes * (matrix.scales.item_size + (matrix.zeros ? 1 : 0)), kCacheLine)),
+      block_bytes_(kLanes * (matrix.scales.item_size + (matrix.zeros ? 1 : 0))),
+      codes_offset_(round_up(num_blocks_ * block_bytes_, kCacheLine)),
       strip_bytes_(codes_offset_ + num_groups_ * group_bytes()) {}
 
 // Tells apart the layouts that have one size.
@@ -101,8 +102,8 @@ void Strips::pack(int64_t strip) const {
     rows[lane] = std::min(strip * kLanes + lane, matrix_.rows() - 1);
     scale_rows[lane] = matrix_.scale_row(rows[lane]);
   }
-  interleave_rows(matrix_.scales, scale_rows, scales(strip));
-  if (matrix_.zeros) interleave_rows(matrix_.zeros, scale_rows, zeros(strip));
+  interleave_rows(matrix_.scales, scale_rows, scales(strip), block_bytes_);
+  if (matrix_.zeros) interleave_rows(matrix_.zeros, scale_rows, zeros(strip), block_bytes_);
   pack_codes(strip, rows);
 }
 

@@ -1,8 +1,7 @@
 // The layout into which integer matrices are repacked. A strip is kLanes rows, one to each lane of its vectors:
 //
-//   scales  [blocks of columns][kLanes], in the dtype that they came in
-//   zeros   [blocks of columns][kLanes], if there are any
-//   codes   [groups][vectors][kLanes][4 bytes]
+//   for each block of columns: [kLanes] scales, in the dtype that they came in, and [kLanes] zeros if there are any
+//   then the codes: [groups][vectors][kLanes][4 bytes]
 //
 // In 8 bits a vector holds one quad of each row. In 4 bits it holds two: the first in its low nibbles.
 #pragma once
@@ -34,10 +33,13 @@ class Strips {
   int64_t num_blocks() const { return num_blocks_; }
   int64_t groups_per_block() const { return groups_per_block_; }
 
-  char* scales(int64_t strip, int64_t block = 0) const {
-    return start(strip) + block * kLanes * matrix_.scales.item_size;
+  // Of one block's scales and zeros.
+  int64_t block_bytes() const { return block_bytes_; }
+
+  char* scales(int64_t strip, int64_t block = 0) const { return start(strip) + block * block_bytes_; }
+  char* zeros(int64_t strip, int64_t block = 0) const {
+    return scales(strip, block) + kLanes * matrix_.scales.item_size;
   }
-  char* zeros(int64_t strip, int64_t block = 0) const { return scales(strip, num_blocks_) + block * kLanes; }
   char* codes(int64_t strip, int64_t group = 0) const { return start(strip) + codes_offset_ + group * group_bytes(); }
 
  private:
@@ -49,7 +51,7 @@ class Strips {
 
   const Matrix& matrix_;
   int64_t num_groups_, num_blocks_, groups_per_block_;
-  int64_t codes_offset_, strip_bytes_;
+  int64_t block_bytes_, codes_offset_, strip_bytes_;
 };
 
 }  // namespace atom

@@ -28,16 +28,21 @@ ATOM_INLINE Vec lane_numbers() {
   return numbers;
 }
 
+// Combines lanes that lie `distance` apart, then half as far, and so on down to `nearest`.
+template <int nearest = 1, int distance = kLanes / 2, class V, class Combine>
+ATOM_INLINE V fold(V x, Combine combine) {
+  if constexpr (distance < nearest) {
+    return x;
+  } else {
+    constexpr auto partner = [](int i) { return i ^ distance; };
+    return fold<nearest, distance / 2>(combine(x, V(shuffle<partner>(Vec(x), Vec(x)))), combine);
+  }
+}
+
 // The sum of the vector's quarters.
 ATOM_INLINE Quad sum_to_quad(Vec x) {
-  struct Quads {
-    Quad at[kLanes / 4];
-  };
-  const Quads quads = std::bit_cast<Quads>(x);
-  Quad total = quads.at[0];
-  ATOM_UNROLL for (int i = 1; i < kLanes / 4; i++)
-    total += quads.at[i];
-  return total;
+  const Vec folded = fold<4>(x, [](Vec a, Vec b) { return a + b; });
+  return read<Quad>(&folded);
 }
 
 ATOM_INLINE float sum(Vec x) {
@@ -61,21 +66,10 @@ ATOM_INLINE Quad sums(Vec a, Vec b, Vec c, Vec d) {
   return sum_to_quad(shuffle<evens>(ab, cd) + shuffle<odds>(ab, cd));
 }
 
-ATOM_INLINE float max_lane(Vec x) {
-  float best = x[0];
-  ATOM_UNROLL for (int i = 1; i < kLanes; i++)
-    best = x[i] > best ? x[i] : best;
-  return best;
-}
-
-template <int distance = kLanes / 2>
-ATOM_INLINE int32_t max_lane(Ints x) {
-  if constexpr (distance == 0) {
-    return x[0];
-  } else {
-    constexpr auto partner = [](int i) { return i ^ distance; };
-    return max_lane<distance / 2>(max(x, Ints(shuffle<partner>(Vec(x), Vec(x)))));
-  }
+// Of Vec or Ints. A NaN may be passed over.
+template <class V>
+ATOM_INLINE auto max_lane(V x) {
+  return fold(x, [](V a, V b) { return max(a, b); })[0];
 }
 
 // One stage swaps one bit of the row number with that bit of the lane number.

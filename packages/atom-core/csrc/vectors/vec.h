@@ -77,9 +77,17 @@ ATOM_INLINE void write(void* to, T value) {
 }
 
 ATOM_INLINE Vec splat(float x) { return x - Vec{}; }
-// Both give b when either is NaN.
+// Both give b when either is NaN. Left to itself, GCC makes a comparison and a blend of each.
+#if defined(__AVX512F__)
+ATOM_INLINE Vec min(Vec a, Vec b) { return _mm512_maskz_min_ps(0xffff, a, b); }
+ATOM_INLINE Vec max(Vec a, Vec b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+#elif defined(__AVX2__)
+ATOM_INLINE Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+ATOM_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+#else
 ATOM_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 ATOM_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+#endif
 ATOM_INLINE Ints max(Ints a, Ints b) { return a > b ? a : b; }
 // For scores: a softmax or a rectifier would turn minus infinity into a plausible 0.
 ATOM_INLINE Vec nan_unless_finite(Vec x) { return x * 0.0f + x; }
@@ -223,6 +231,7 @@ ATOM_INLINE void store_first(T* to, Vec x, int64_t count) {
 }
 
 // A prefetch never faults, so the address may lie past the end of the data.
+// A function that does nothing else must be ATOM_INLINE, or GCC drops its calls.
 ATOM_INLINE void prefetch_to_l1(const void* base, int64_t bytes = 0) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0, 3);
 }

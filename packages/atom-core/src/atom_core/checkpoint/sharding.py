@@ -99,9 +99,9 @@ class Materializer:
         encoding = Encoding.OFFSET_INT4 if bits == 4 else Encoding.OFFSET_INT8
         return Matrix(weight=values, scales=scales, encoding=encoding, columns=in_features, block_columns=GROUP)
 
-    def _keep_quantized(self, tensor: Tensor) -> Tensor:
-        self.bytes += tensor.nbytes
-        return self._in_huge_pages(tensor)
+    def _keep_quantized(self, shard: Tensor) -> Tensor:
+        self.bytes += shard.nbytes
+        return self._in_huge_pages(shard)
 
     def _repack(self, matrix: Matrix) -> Tensor | None:
         size = self._kernels.packed_size(matrix)
