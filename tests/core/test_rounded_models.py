@@ -6,7 +6,8 @@ import sys
 import pytest
 import torch
 
-from atom_core import Runner
+from atom_core import Runner, machine
+from atom_core.hosting import startup
 from atom_core.kernels.cpu import native
 from tests import checkpoints, reference
 from tests.core.test_half_precision import without_choices
@@ -48,6 +49,21 @@ def test_the_setting_keeps_activations_exact(tiny, monkeypatch):
     rounded = median_error(Runner(tiny("llama"), torch.float16).logits(TOKENS), exact)
     monkeypatch.setenv("ATOM_EXACT_ACTIVATIONS", "1")
     assert median_error(Runner(tiny("llama"), torch.float16).logits(TOKENS), exact) < rounded / 4
+
+
+@pytest.mark.parametrize("variable", ["ATOM_QUANTIZE=int8", "ATOM_HUGE_PAGES=1"])
+def test_copies_of_weights_are_not_set_aside_again_when_the_cache_is_sized(tiny, monkeypatch, variable):
+    """The system has already taken them from what is available, which it has not done for mapped ones."""
+
+    def cache_bytes(model):
+        memory = machine.Memory(total=10 * model.weight_bytes, available=int(0.9 * model.weight_bytes))
+        monkeypatch.setattr(machine, "usable_memory", lambda: memory)
+        return startup.cache_bytes(model, longest=16, requests=1, page_size=16, exact=None, fraction=None)
+
+    with pytest.raises(MemoryError, match="No memory is left"):
+        cache_bytes(Runner(tiny("llama"), torch.bfloat16).model)
+    monkeypatch.setenv(*variable.split("="))
+    assert cache_bytes(Runner(tiny("llama"), torch.bfloat16).model) > 0
 
 
 @pytest.mark.parametrize("on_load", [False, True], ids=["stored", "on load"])

@@ -11,7 +11,7 @@ from atom_core.kernels.interface import Kernels
 
 @functools.cache
 def kernels_on(device: torch.device, dtype: torch.dtype = torch.float32) -> Kernels:
-    """A pipeline mixes dtypes, and each back end takes them all. `dtype` is the one that a GPU's MoE is checked in."""
+    """A pipeline mixes dtypes, and each back end takes them all. `dtype` is that of the MoE's activations."""
     return choose_kernels(device, dtype)
 
 

@@ -31,23 +31,30 @@ class MappedFiles:
         count = stored.bytes // stored.dtype.itemsize
         return torch.frombuffer(mapped, dtype=stored.dtype, count=count, offset=stored.offset).view(stored.shape)
 
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """Whether it is a view of one of these files."""
+        return self._start_of_file(tensor) is not None
+
     def release(self, view: torch.Tensor) -> None:
         """Gives back the pages under a view, if it is one of these files. They are read again should it be used."""
-        if not view.numel():
+        start = self._start_of_file(view)
+        if start is None or not view.numel():
             return
-        self._has_released = True
         last = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
-        for address, mapped in self._by_address.items():
-            offset = view.data_ptr() - address
-            if 0 <= offset < len(mapped):
-                into_page = offset % mmap.PAGESIZE
-                mapped.madvise(mmap.MADV_DONTNEED, offset - into_page, into_page + (last + 1) * view.itemsize)
+        offset = view.data_ptr() - start
+        into_page = offset % mmap.PAGESIZE
+        self._by_address[start].madvise(mmap.MADV_DONTNEED, offset - into_page, into_page + (last + 1) * view.itemsize)
+        self._has_released = True
 
     def finish(self) -> None:
         """Reading one tensor maps its neighbours' pages too, so this releases once more."""
         if self._has_released:
             for mapped in self._maps.values():
                 mapped.madvise(mmap.MADV_DONTNEED)
+
+    def _start_of_file(self, tensor: torch.Tensor) -> int | None:
+        address = tensor.data_ptr()
+        return next((start for start, mapped in self._by_address.items() if 0 <= address - start < len(mapped)), None)
 
     def _add(self, path: Path) -> None:
         mapped = self._maps[path] = _map(path)

@@ -42,6 +42,8 @@ class Loadable(nn.Module):
     weight_format = WeightFormat()
     weight_bytes = 0
     """This rank's, known once the weights are bound."""
+    mapped_weight_bytes = 0
+    """The part of those that is not copied out of the files."""
     files = FileWatch([])
     """The checkpoint's files, for as long as the weights are views of them."""
 
@@ -89,7 +91,7 @@ class LoadPlan:
         files = MappedFiles(watch)
         for binder in self.binders:
             binder(lambda name: files.view(self.tensors[name]))
-        _shard(self.model, Materializer(lambda shard: shard.to(device), self.model.kernels, files.release))
+        _shard(self.model, Materializer(lambda shard: shard.to(device), self.model.kernels, files))
         files.finish()
         watch.check()
         if device.type == "cpu" and not Settings.from_environment().huge_pages:
@@ -144,6 +146,7 @@ def bind_random(model: Loadable, device: torch.device, dtype: torch.dtype) -> No
 def _shard(model: Loadable, materializer: Materializer) -> None:
     shard_model(model, materializer)
     model.weight_bytes = materializer.bytes
+    model.mapped_weight_bytes = materializer.mapped_bytes
 
 
 def replace_parts(name: str, renames: Mapping[str, str]) -> str:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from atom_core.checkpoint.arena import Arena
+from atom_core.checkpoint.mapping import MappedFiles
 from atom_core.errors import CheckpointError
 from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import GROUP, Encoding, Matrix
@@ -24,20 +25,21 @@ class Materializer:
     """Turns shards into the tensors that a model computes from, and counts their bytes.
 
     `materialize` puts a shard on the model's device, which on a CPU leaves it in its file. A tied weight is done once.
-    `release` is told of each shard that was read to make something else, and is no longer needed.
+    A shard that was only read to make something else gives its pages back to the `files`.
     """
 
     def __init__(
         self,
         materialize: Callable[[Tensor], Tensor],
         kernels: Kernels,
-        release: Callable[[Tensor], None] = lambda shard: None,
+        files: MappedFiles | None = None,
     ) -> None:
         settings = Settings.from_environment()
         self.bytes = 0
+        self.mapped_bytes = 0  # the part of those that stays in the files
         self._materialize = materialize
         self._kernels = kernels
-        self._release = release
+        self._files = files or MappedFiles()
         self._huge_pages = settings.huge_pages
         self._quantize_bits = int(settings.quantize.removeprefix("int")) if settings.quantize else None
         self._arena = Arena()
@@ -53,6 +55,8 @@ class Materializer:
                 tensor = self._in_huge_pages(tensor)
             self._done[key] = _Materialized(storage, tensor)
             self.bytes += shard.nbytes
+            if self._files.holds(tensor):
+                self.mapped_bytes += shard.nbytes
         return self._done[key].tensor
 
     @contextlib.contextmanager
@@ -90,7 +94,7 @@ class Materializer:
         values = empty((out_features, num_groups * GROUP * bits // 8), dtype=torch.uint8)
         if not weight.is_meta:
             self._kernels.quantize(values, scales, weight, bits)
-            self._release(shard)
+            self._files.release(shard)
             if not scales.isfinite().all():
                 raise CheckpointError(
                     "ATOM_QUANTIZE cannot take this model: it has weights too large for float16 scales, or not finite. "
@@ -112,7 +116,7 @@ class Materializer:
         self.bytes += size
         for tensor in (matrix.weight, matrix.scales, matrix.zeros):
             if tensor is not None:
-                self._release(tensor)
+                self._files.release(tensor)
         return packed
 
     def _in_huge_pages(self, tensor: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ def cache_bytes(
     one_request += 3 * sum(spec.row_bytes for spec in model.cache_specs.values() if spec.kind == "state")
     return cache_budget(
         machine.usable_memory(),
-        weights=model.weight_bytes,
+        weights=model.mapped_weight_bytes,
         private=machine.private_memory(),
         one_request=one_request,
         all_requests=one_request * requests,

@@ -20,15 +20,15 @@ def cache_budget(
 ) -> int:
     """All sizes are bytes.
 
-    `private` is what the process already holds besides its weights. `one_request` and `all_requests` are the cache
-    for one, and for the most concurrent, requests of full length. The user may have asked for an `exact` size, or
-    for the whole process to take a `fraction` of the memory.
+    `weights` are those in mapped files, and `private` is all else that the process holds, its copies of weights too.
+    `one_request` and `all_requests` are the cache for one, and for the most concurrent, requests of full length.
+    The user may have asked for an `exact` size, or for the whole process to take a `fraction` of the memory.
     """
     # Mapped weights count as available, but evicting them would put the disk in every step.
     room = memory.available - weights
     situation = (
         f"this process may use {memory.total / GIB:.2f} GiB, of which {memory.available / GIB:.2f} GiB is available, "
-        f"and the weights take {weights / GIB:.2f} GiB"
+        f"and the mapped weights take {weights / GIB:.2f} GiB of that"
     )
     if exact is not None:
         size = exact
