@@ -159,7 +159,7 @@ def test_ngram_lookup(history, shortest, extra):
     ("name", "options", "error", "message"),
     [
         ("llama", {}, CheckpointError, "LlamaForCausalLM has no MTP head"),
-        ("deepseek-v3", {}, CheckpointError, r"Missing tensors: mtp\.3\."),
+        ("deepseek-v3", {}, CheckpointError, "it stores no MTP head"),
         ("llama", {"method": "eagle"}, UnsupportedError, "the method eagle"),
         ("llama", {"lookup": {"draft_sample_method": "probabilistic"}}, UnsupportedError, "draft_sample_method"),
     ],
