@@ -61,8 +61,9 @@ def test_inspect_leaves_out_a_tp_size_that_the_format_cannot_take(tmp_path):
 
 
 def test_inspect_of_a_hub_name():
-    (one_rank, three) = run("inspect", reference.REAL_MODEL, "--json")["per_rank"]
-    assert (one_rank["cache_bytes_per_token"], three["tp"]) == (30 * 3 * 64 * 2 * 2, 3)
+    layouts = run("inspect", reference.REAL_MODEL, "--json")["per_rank"]
+    assert [layout["tp"] for layout in layouts] == [1, 3, 9]
+    assert layouts[0]["cache_bytes_per_token"] == 30 * 3 * 64 * 2 * 2
 
 
 def sparse_deepseek(folder, layers):
