@@ -63,6 +63,7 @@ class Vllm(Engine):
             dtype=dtype,
             enable_prefix_caching=False,
             max_model_len=_LONGEST,
+            max_num_batched_tokens=BATCH * CONTEXT_TOKENS,  # so that a batch's requests start to decode together
             kv_cache_memory_bytes=1 << 30,
             enforce_eager=not torch.cuda.is_available(),
         )
@@ -91,6 +92,7 @@ class Sglang(Engine):
             dtype=dtype,
             disable_radix_cache=True,
             context_length=_LONGEST,
+            chunked_prefill_size=BATCH * CONTEXT_TOKENS,
             max_total_tokens=BATCH * _LONGEST,
         )
         super().__init__(self._engine.tokenizer_manager.tokenizer.encode)

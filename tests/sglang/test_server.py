@@ -1,6 +1,7 @@
 """A real `sglang serve`, with no flag or variable of ATOM's, and the openai client."""
 
 import json
+import re
 import sys
 import time
 import urllib.request
@@ -10,6 +11,7 @@ from pathlib import Path
 import openai
 import pytest
 
+from benchmarks import fairness
 from tests import checkpoints, servers
 from tests.reference import REAL_MODEL
 
@@ -25,6 +27,15 @@ def client(log):
     rendezvous = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{log.with_name('rendezvous')}"}
     with servers.server("sglang", *flags, log=log, ready="ready to roll", **rendezvous) as client:
         yield client
+
+
+def test_a_prompt_beside_a_stream_goes_in_small_chunks(client, log):
+    """The first test of this server, which has therefore timed no prompt yet."""
+    before = len(log.read_text())
+    fairness.race(client, REAL_MODEL, length=400)
+    chunks = [int(size) for size in re.findall(r"#new-token: (\d+)", log.read_text()[before:])]
+    assert 64 in chunks
+    assert max(chunks) <= 4 * 64
 
 
 class TestClient(servers.ClientTests):

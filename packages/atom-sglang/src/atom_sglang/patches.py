@@ -16,7 +16,7 @@ from atom_core.hosting import patching, startup
 from atom_core.hosting.source import Source
 from atom_core.parallel import amd
 from atom_core.runtime.budget import GIB
-from atom_sglang import compat, controls, failures, isolation, refusals, requests
+from atom_sglang import compat, controls, failures, isolation, pacing, refusals, requests
 
 _SRT = "sglang.srt"
 _FRONT = f"{_SRT}.managers.tokenizer_manager:TokenizerManager"
@@ -94,6 +94,9 @@ def apply_on_cpu() -> None:
     patching.wrap(f"{_SRT}.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes", _cache_bytes)
     # It pads heads and widths until they divide. The core refuses such a layout instead.
     patching.wrap(f"{_SRT}.model_executor.model_runner:adjust_config_with_unaligned_cpu_tp", _unchanged)
+    patching.wrap(f"{_SCHEDULER}.init_chunked_prefill", pacing.attach)
+    patching.wrap(f"{_SCHEDULER}.get_new_batch_prefill", pacing.choose_prompts)
+    patching.wrap(f"{_SCHEDULER}.run_batch", pacing.time_step)
     if compat.before_1_0():
         patching.wrap(f"{_FRONT}._send_one_request", _vary_seeds)
         patching.wrap(f"{_SRT}.sampling.sampling_batch_info:SamplingBatchInfo.from_schedule_batch", _with_seeds)

@@ -22,7 +22,7 @@ _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 @functools.cache
 def apply_to_config() -> None:
     """On a CPU, in every process."""
-    from atom_vllm import admission
+    from atom_vllm import admission, pacing
 
     _pass_triton_check("vllm.config.vllm")  # 0.30 to 0.33
     patching.wrap("vllm.config.model:get_config", _screen_config)
@@ -34,6 +34,9 @@ def apply_to_config() -> None:
     patching.wrap("vllm.renderers.base:BaseRenderer._process_multimodal", admission.read_media)
     patching.wrap("vllm.multimodal.media.connector:MediaConnector._load_data_url", admission.read_media)
     patching.wrap(f"{_SCHEDULER}.__init__", _never_pad_with_drafts)
+    patching.wrap(f"{_SCHEDULER}.__init__", pacing.attach)
+    patching.wrap(f"{_SCHEDULER}.schedule", pacing.schedule)
+    patching.wrap(f"{_SCHEDULER}.update_from_output", pacing.time_step)
     _apply_to_engine()
 
 
@@ -148,9 +151,10 @@ def _offer_config(apply_defaults: Any, platform: type, vllm_config: Any) -> None
 
 def _screen_arguments(create: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
     from atom_core.hosting.source import Source
-    from atom_vllm import refusals
+    from atom_vllm import pacing, refusals
 
     refusals.check_arguments(arguments)
+    pacing.note_arguments(arguments)
     # vLLM's search for a draft model parses config.json, whatever its size, before `get_config` is called.
     Source(arguments.model, arguments.revision, token=arguments.hf_token).stored_config()
     return create(arguments, *args, **kwargs)
