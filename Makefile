@@ -22,6 +22,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve serve-vllm serve-sglang test test-all test-core test-vllm test-vllm-oldest test-sglang test-omni
 .PHONY: serve-sglang-oldest test-sglang-oldest test-newest
+.PHONY: test-threads test-races
 .PHONY: test-sanitized test-arm test-nodes test-install gpu-offline gpu-test gpu-bench lint bench-models bench-diffusion lock-filter
 .NOTPARALLEL:
 
@@ -46,7 +47,7 @@ test: env-vllm env-vllm-oldest env-sglang env-sglang-oldest env-omni
 		"$(MAIN)/pytest tests/gpu $(QUICK)"
 
 test-all: test-core test-vllm test-vllm-oldest test-sglang test-sglang-oldest test-omni
-test-all: gpu-offline test-sanitized test-install
+test-all: gpu-offline test-sanitized test-threads test-races test-install
 
 # The adapters' quick suites on each host's newest release, outside the lock. One test borrows the locked vLLM.
 test-newest: newest-vllm newest-sglang newest-omni env-vllm
@@ -78,6 +79,16 @@ test-sanitized: env-vllm
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		$(MAIN)/pytest tests/core --capture=sys -k 'amx or avx or portable' $(ARGS)
 
+KERNEL_TESTS := $(addprefix tests/core/test_,kernels.py attention.py moe.py frontier_kernels.py rounded_products.py)
+test-threads: env-vllm
+	for threads in 1 2 16 67; do $(MAIN)/pytest $(KERNEL_TESTS) --threads $$threads $(ARGS) || exit; done
+
+# The same on a build with ThreadSanitizer, which needs GCC and addresses that are not randomized.
+test-races: env-vllm
+	setarch -R env LD_PRELOAD="$$(c++ -print-file-name=libtsan.so) $$(c++ -print-file-name=libstdc++.so)" \
+		TSAN_OPTIONS=halt_on_error=1 OMP_NUM_THREADS=1 ATOM_CPU_ISA=portable \
+		$(MAIN)/pytest $(KERNEL_TESTS) tests/core/test_threads.py --capture=sys -k 'portable or any_count' $(ARGS)
+
 test-arm: env-vllm
 	scripts/test_arm.sh $(ARGS)
 
@@ -105,7 +116,7 @@ lint: env-vllm
 	$(MAIN)/ruff check
 	$(MAIN)/ruff format --check
 	$(MAIN)/python scripts/lint_assignments.py packages benchmarks scripts tests
-	$(MAIN)/clang-format --dry-run --Werror packages/atom-core/csrc/*/* packages/atom-core/src/atom_core/kernels/cpu/atom.h benchmarks/*.cpp
+	$(MAIN)/clang-format --dry-run --Werror packages/atom-core/csrc/*/* packages/atom-core/src/atom_core/kernels/cpu/atom.h
 	$(MAIN)/mypy
 	PYTHONPATH=packages/atom-omni/src:packages/atom-sglang/src $(MAIN)/lint-imports
 

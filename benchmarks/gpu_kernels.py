@@ -7,11 +7,11 @@ from collections.abc import Callable
 import torch
 from triton.testing import do_bench_cudagraph
 
+from atom_core.kernels.cpu.limits import Limits
 from atom_core.kernels.interface import Capacity
 from atom_core.kernels.triton.backend import TritonKernels
 from benchmarks.cases import DTYPE, run_all
 from benchmarks.gpu_cases import gpu_cases
-from benchmarks.limits import Limits
 
 
 def seconds(run: Callable[[], object]) -> float:

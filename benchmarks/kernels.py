@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 from atom_core.kernels.choice import choose_kernels
+from atom_core.kernels.cpu.limits import Limits
 from atom_core.kernels.interface import Kernels
 from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.machine import usable_cores
@@ -15,7 +16,6 @@ from atom_core.settings import Settings
 from benchmarks.cases import DTYPE, Case, cases, run_all
 from benchmarks.frontier_cases import frontier_cases
 from benchmarks.integer_cases import integer_cases
-from benchmarks.limits import Limits
 
 _TRIALS = 9
 _SECONDS_PER_TRIAL = 0.1

@@ -28,7 +28,9 @@ class LlamaCpp:
             if program.endswith(".py")
             else [self.source / "build/bin" / program]
         )
-        done = subprocess.run([*map(str, start), *map(str, arguments)], capture_output=True, text=True)
+        command = [str(word.absolute() if isinstance(word, Path) else word) for word in (*start, *arguments)]
+        # ik_llama.cpp leaves a log wherever it runs.
+        done = subprocess.run(command, capture_output=True, text=True, cwd=self.source)
         if done.returncode:
             raise RuntimeError(f"{program} failed:\n{done.stderr[-2000:]}")
         return done.stdout + "\n" + done.stderr

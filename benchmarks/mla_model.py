@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 
-_CONFIG = {
+CONFIG = {
     "architectures": ["DeepseekV2ForCausalLM"],
     "model_type": "deepseek_v2",
     "torch_dtype": "bfloat16",
@@ -55,7 +55,7 @@ def save(folder: Path) -> None:
         start = int(torch.randint(len(pool) - shape.numel(), ()))
         return pool[start : start + shape.numel()].view(shape).clone()
 
-    for name, declared in Backbone().build(Config(_CONFIG), torch.bfloat16).named_parameters():
+    for name, declared in Backbone().build(Config(CONFIG), torch.bfloat16).named_parameters():
         module, _, stack = name.rpartition(".")
         if declared.ndim == 3:
             for i, expert in enumerate(declared):
@@ -66,5 +66,5 @@ def save(folder: Path) -> None:
     # Large embeddings keep tokens distinct, so that they choose different experts, as real ones do.
     tensors["model.embed_tokens.weight"] *= 50
     AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-360M-Instruct").save_pretrained(folder)
-    (folder / "config.json").write_text(json.dumps(_CONFIG))
+    (folder / "config.json").write_text(json.dumps(CONFIG))
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

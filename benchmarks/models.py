@@ -18,11 +18,11 @@ from huggingface_hub import snapshot_download
 
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
+from atom_core.kernels.cpu.limits import Limits
 from atom_core.layers.moe import MoE
 from atom_core.machine import usable_cores
 from atom_core.settings import Settings
 from benchmarks import chart, mla_model
-from benchmarks.limits import Limits
 from benchmarks.llama_cpp import IkLlamaCpp, LlamaCpp
 from benchmarks.workload import COLUMNS, Rates, Rounds
 

@@ -19,6 +19,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--threads", type=int, default=3, help="for the tests of the CPU kernels")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_unconfigure():
     """An engine that failed to start can block the exit on its open sockets, where no test's timeout applies."""

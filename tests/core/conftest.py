@@ -16,12 +16,13 @@ ON_ARM = platform.machine() == "aarch64"
 WIDTHS = ["portable"] if ON_ARM else ["avx512bf16", "avx2", "portable"]
 VARIANTS = ["i8mm", "dotprod"] if ON_ARM else ["amx", "avx512vnni", "avx512", "avxvnni"]
 EMULATED = ["amx", "avx512bf16"]
-SANITIZE = "libasan" in os.environ.get("LD_PRELOAD", "")
+_SANITIZERS = {"libasan": "address,undefined", "libtsan": "thread"}
+SANITIZE = next((kinds for runtime, kinds in _SANITIZERS.items() if runtime in os.environ.get("LD_PRELOAD", "")), "")
 
 
 @pytest.fixture(scope="session")
-def build_of(tmp_path_factory):
-    """build_of(isa) is that build, with a thread count that divides nothing evenly.
+def build_of(tmp_path_factory, pytestconfig):
+    """build_of(isa) is that build, by default with a thread count that divides nothing evenly.
 
     Where the CPU lacks the widest, their logic is checked in instructions that any CPU runs.
     """
@@ -42,7 +43,8 @@ def build_of(tmp_path_factory):
         runs = isa in native.runnable_isas()
         if not runs and isa not in EMULATED:
             pytest.skip(f"this CPU does not run {isa}")
-        kernels = CpuKernels(torch.device("cpu"), isa if runs else "portable", threads=3)
+        kernels = CpuKernels(torch.device("cpu"), isa if runs else "portable", pytestconfig.getoption("threads"))
+        kernels.max_running = kernels.threads
         if SANITIZE or not runs:
             kernels._library = compile_library(isa, emulate=not runs)
         return kernels

@@ -83,6 +83,47 @@ def test_embed(cpu, ids, width, stored, dtype, wide_ids):
     assert_margins_intact(actual)
 
 
+@given(ids=st.lists(st.integers(0, 19), max_size=9), first_id=st.integers(0, 11), dtype=dtypes)
+def test_embed_shard(cpu, ids, first_id, dtype):
+    table = strided(9, 40, dtype=dtype)
+    actual, expected = (strided(len(ids), 40, dtype=dtype) for _ in range(2))
+    cpu.embed_shard(actual, table, torch.tensor(ids, dtype=torch.int64), first_id, 20)
+    REFERENCE.embed_shard(expected, table, torch.tensor(ids, dtype=torch.int64), first_id, 20)
+    assert torch.equal(actual, expected)
+
+
+@given(
+    rows=st.lists(st.integers(0, 9), min_size=1, max_size=2),
+    width=st.integers(1, 300),
+    dtype=dtypes,
+    adds=st.booleans(),
+    seed=seeds,
+)
+def test_scale(cpu, rows, width, dtype, adds, seed):
+    def run(kernels):
+        torch.manual_seed(seed)
+        out, x = (strided(*rows, width, dtype=dtype) for _ in range(2))
+        kernels.scale(out, x, -0.5, out if adds else None)
+        return out
+
+    actual = run(cpu)
+    assert_matches(actual, run(REFERENCE))
+    assert_margins_intact(actual)
+
+
+@given(tokens=st.integers(0, 9), pairs=st.integers(1, 40), offset=st.integers(-127, 0), seed=seeds)
+def test_rope_angles_along_several_axes(cpu, tokens, pairs, offset, seed):
+    def run(kernels):
+        torch.manual_seed(seed)
+        out = strided(tokens, 2, pairs)
+        kernels.rope_angles(
+            out, torch.randint(900, (tokens, 3)), torch.rand(pairs), 0.9, torch.randint(3, (pairs,)), offset
+        )
+        return out
+
+    assert_matches(run(cpu), run(REFERENCE))
+
+
 @given(
     rows=st.lists(st.integers(0, 9), min_size=1, max_size=2),
     width=st.integers(1, 300),

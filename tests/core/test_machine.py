@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from atom_core import machine
+from atom_core import Runner, machine
 from atom_core.machine import Memory
 from atom_core.runtime.budget import GIB, cache_budget
 
@@ -100,3 +100,20 @@ def test_ranks_divide_cores_and_keep_to_a_node(tmp_path, monkeypatch, ranks, exp
         (folder / "topology").mkdir()
         (folder / "topology/thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}")
     assert [machine.cpus_of_rank(rank, ranks, tmp_path) for rank in range(ranks)] == expected
+
+
+@pytest.mark.parametrize(("ranks", "cpus", "expected"), [(2, {0, 2}, True), (2, {0, 1}, False), (1, {0, 2}, False)])
+def test_ranks_that_keep_to_a_node_are_told_apart(tmp_path, monkeypatch, ranks, cpus, expected):
+    monkeypatch.setattr(machine.os, "sched_getaffinity", lambda _: cpus)
+    monkeypatch.setattr(machine, "_ranks_here", ranks)
+    for cpu in range(4):
+        (tmp_path / f"sys/devices/system/cpu/cpu{cpu}/node{cpu % 2}").mkdir(parents=True)
+    assert machine.ranks_divide_nodes(tmp_path) is expected
+
+
+def test_a_rank_on_its_own_node_copies_its_weights(tiny, monkeypatch):
+    mapped = Runner(tiny("llama"))
+    monkeypatch.setattr(machine, "ranks_divide_nodes", lambda: True)
+    copied = Runner(tiny("llama"))
+    assert mapped.model.mapped_weight_bytes > copied.model.mapped_weight_bytes == 0
+    assert copied.logits([1, 2, 3]).equal(mapped.logits([1, 2, 3]))

@@ -7,7 +7,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from atom_core.kernels.moe import Activation, Expert, Routing
+from atom_core.kernels.moe import Activation, Expert, Mlp, MlpWorkspace, Routing
 from tests.core.strategies import dtypes, seeds, storages
 from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, random_matrix, strided
 
@@ -79,6 +79,36 @@ def test_experts(cpu, tokens, hidden, width, local, chosen, gpt_oss, shared, sto
         return out
 
     actual = run(cpu)
+    assert_matches(actual, run(REFERENCE))
+    assert_margins_intact(actual)
+
+
+@given(
+    tokens=st.integers(0, 4) | st.integers(0, 70),
+    hidden=st.integers(1, 150),
+    width=st.integers(1, 210),
+    num_routed=st.integers(0, 3),
+    limit=st.sampled_from([0.8, math.inf]),
+    stored=storages,
+    seed=seeds,
+)
+@example(tokens=700, hidden=50, width=70, num_routed=0, limit=math.inf, stored=torch.bfloat16, seed=0)
+@example(tokens=700, hidden=50, width=70, num_routed=2, limit=math.inf, stored=torch.bfloat16, seed=0)
+def test_a_dense_mlp_alone_and_beside_experts(every_cpu, tokens, hidden, width, num_routed, limit, stored, seed):
+    def run(kernels):
+        torch.manual_seed(seed)
+        mlp = Mlp(*random_experts(1, hidden, width, stored, bias=True), limit)
+        x, out = (strided(tokens, hidden) for _ in range(2))
+        workspace = MlpWorkspace(torch.empty(tokens, 2 * width), torch.empty(tokens, hidden))
+        if num_routed:
+            table = kernels.expert_table(random_experts(num_routed, hidden, 24, stored), torch.arange(num_routed))
+            ids = torch.randint(num_routed, (tokens, 2), dtype=torch.int32)
+            kernels.moe_with_shared(out, x, ids, torch.rand(tokens, 2) / 2, table, Activation(), mlp, workspace)
+        else:
+            kernels.gated_mlp(out, x, mlp, workspace.gate_up)
+        return out
+
+    actual = run(every_cpu)
     assert_matches(actual, run(REFERENCE))
     assert_margins_intact(actual)
 

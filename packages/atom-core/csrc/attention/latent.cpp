@@ -5,7 +5,7 @@
 namespace atom {
 namespace {
 
-class LatentAttentionOp final : public Op {
+class LatentAttentionOp final : public FusingOp {
  public:
   LatentAttentionOp(const Tensor& out, const Tensor& queries, const Tensor& cache, const Matrix& kv_b_proj,
                     AtomObject* plan, float scale, const Tensor& topk_indices)

@@ -27,9 +27,9 @@ struct LatentAttention {
   void project(const Microkernel& kernel, const Activations& x, int64_t first_row, int64_t num_rows, DType dtype,
                Destination&& destination) const {
     Scratch scratch;
-    const Results results(x.num_tokens(), kernel.block_rows, scratch);
-    for (int64_t channel = 0; channel < num_rows; channel += kernel.block_rows) {
-      const int64_t count = std::min(kernel.block_rows, num_rows - channel);
+    const Results results(x.num_tokens(), kernel.block_rows.best, scratch);
+    for (int64_t channel = 0; channel < num_rows; channel += kernel.block_rows.best) {
+      const int64_t count = std::min(kernel.block_rows.best, num_rows - channel);
       multiply(kernel,
                {.matrix = kv_b_proj, .first_row = first_row + channel, .num_rows = count, .x = x, .out = results});
       for (int64_t token = 0; token < x.num_tokens(); token++)

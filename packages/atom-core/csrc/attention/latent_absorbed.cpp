@@ -9,6 +9,7 @@ namespace atom {
 namespace {
 
 constexpr int64_t kTokensPerItem = 128;
+constexpr int64_t kChannelUnit = 32;  // whole strips, and whole cache lines of weights
 
 // Some of the plan's absorbed tokens, taken through all three steps.
 class AbsorbedPass : LatentAttention {
@@ -21,26 +22,34 @@ class AbsorbedPass : LatentAttention {
         latents_(scratch.floats(shape.num_heads * num_tokens * stride_)) {}
 
   void run(Team& team) const {
-    for_each_head(team, &AbsorbedPass::absorb_queries);
-    attend(team);
-    for_each_head(team, &AbsorbedPass::project_values);
+    for_each_head(team, shape.kv_lora_rank, &AbsorbedPass::absorb_queries);
+    Scratch scratch;
+    attend(team, scratch);
+    for_each_head(team, shape.v_head_dim, &AbsorbedPass::project_values);
   }
 
  private:
-  using Step = void (AbsorbedPass::*)(int64_t head, int64_t first, int64_t count) const;
+  using Step = void (AbsorbedPass::*)(int64_t head, int64_t first, int64_t count, Columns channels) const;
 
-  void for_each_head(Team& team, Step step) const {
-    const int64_t items_per_head = ceil_div(num_tokens_, kTokensPerItem);
-    team.for_each(shape.num_heads * items_per_head, [&](int64_t item) {
-      const int64_t first = item % items_per_head * kTokensPerItem;
-      (this->*step)(item / items_per_head, first, std::min(kTokensPerItem, num_tokens_ - first));
+  // A team that outnumbers the heads also divides each head's `width` output channels.
+  void for_each_head(Team& team, int64_t width, Step step) const {
+    const int64_t num_slices = ceil_div(num_tokens_, kTokensPerItem);
+    const int64_t parts_wanted = ceil_div(team.size(), shape.num_heads * num_slices);
+    const int64_t channels_per_item = round_up(ceil_div(width, parts_wanted), kChannelUnit);
+    const int64_t num_parts = ceil_div(width, channels_per_item);
+    team.for_each(shape.num_heads * num_slices * num_parts, [&](int64_t item) {
+      const int64_t head = item / num_parts / num_slices;
+      const int64_t first = item / num_parts % num_slices * kTokensPerItem;
+      const int64_t channel = item % num_parts * channels_per_item;
+      const Columns channels{.first = channel, .count = std::min(channels_per_item, width - channel)};
+      (this->*step)(head, first, std::min(kTokensPerItem, num_tokens_ - first), channels);
     });
   }
 
   // A head's query in the latent space, and later its result there.
   float* latent(int64_t i, int64_t head) const { return latents_ + (head * num_tokens_ + i) * stride_; }
 
-  void absorb_queries(int64_t head, int64_t first, int64_t count) const {
+  void absorb_queries(int64_t head, int64_t first, int64_t count, Columns channels) const {
     const int64_t query_stride = padded_stride(queries.width());
     Scratch scratch;
     float* wide = scratch.floats(count * query_stride);
@@ -49,18 +58,20 @@ class AbsorbedPass : LatentAttention {
     multiply_transposed({.matrix = kv_b_proj,
                          .first_row = first_key_row(head),
                          .num_rows = shape.qk_nope_head_dim,
+                         .columns = channels,
                          .num_tokens = count,
                          .x = wide,
                          .x_stride = query_stride,
-                         .out = latent(first, head),
+                         .out = latent(first, head) + channels.first,
                          .out_stride = stride_});
+    if (channels.first + channels.count < shape.kv_lora_rank) return;
     for (int64_t i = 0; i < count; i++) {
       const float* rope_part = wide + i * query_stride + shape.qk_nope_head_dim;
       std::copy_n(rope_part, shape.qk_rope_head_dim, latent(first + i, head) + shape.kv_lora_rank);
     }
   }
 
-  void attend(Team& team) const {
+  void attend(Team& team, Scratch& scratch) const {
     const Tensor latent_queries = AtomTensor{.data = reinterpret_cast<char*>(latents_),
                                              .dtype = ATOM_FLOAT32,
                                              .item_size = sizeof(float),
@@ -80,16 +91,16 @@ class AbsorbedPass : LatentAttention {
                                .sinks = {},
                                .plan = plan,
                                .scale = scale};
-    paged.run(team);
+    paged.start(team, scratch);
   }
 
-  void project_values(int64_t head, int64_t first, int64_t count) const {
+  void project_values(int64_t head, int64_t first, int64_t count, Columns channels) const {
     const Microkernel& kernel = choose_microkernel({.matrix = kv_b_proj, .x_dtype = ATOM_FLOAT32, .num_tokens = count});
     Scratch scratch;
     const Activations x(kernel.format, count, shape.kv_lora_rank, scratch);
     x.pack_all(ATOM_FLOAT32, [&](int64_t i) { return latent(first + i, head); });
-    project(kernel, x, first_value_row(head), shape.v_head_dim, out.dtype,
-            [&](int64_t i, int64_t channel) { return out.at(tokens_[first + i], head, channel); });
+    project(kernel, x, first_value_row(head) + channels.first, channels.count, out.dtype,
+            [&](int64_t i, int64_t channel) { return out.at(tokens_[first + i], head, channels.first + channel); });
   }
 
   const int64_t* tokens_;

@@ -57,9 +57,15 @@ class PieceRunner : PagedAttention {
     for (int64_t row = 0; row < num_rows; row++) write_row(softmax.result(row), piece.first_token, kv_head, row);
   }
 
-  void merge(const AttentionPlan::Merge& splits, int64_t kv_head) const {
+  // Merging goes by head, since a single request with one KV head may be all that there is.
+  int64_t num_merged_heads() const { return plan.merges.size() * plan.num_kv_heads * plan.group_size; }
+
+  void merge(int64_t index) const {
+    const int64_t num_heads = plan.num_kv_heads * plan.group_size;
+    const AttentionPlan::Merge& splits = plan.merges[index / num_heads];
+    const int64_t kv_head = index % num_heads / plan.group_size;
     const int64_t num_rows = splits.num_tokens * plan.group_size;
-    for (int64_t row = 0; row < num_rows; row++) {
+    for (int64_t row = index % plan.group_size; row < num_rows; row += plan.group_size) {
       const RowResult merged(partial(kv_head, splits.partial_row + row), v_head_dim_);
       for (int64_t split = 1; split < splits.num_splits; split++)
         merged.merge({partial(kv_head, splits.partial_row + split * num_rows + row), v_head_dim_});
@@ -131,7 +137,7 @@ class PieceRunner : PagedAttention {
   float* partials_;  // the results of split pieces
 };
 
-class Attention final : public Op {
+class Attention final : public FusingOp {
  public:
   Attention(const Tensor& out, const Tensor& queries, const Tensor& keys, const Tensor& values, AtomObject* plan,
             float scale, const Tensor& sinks)
@@ -203,15 +209,20 @@ void PagedAttention::check() const {
 
 void PagedAttention::run(Team& team) const {
   Scratch scratch;
+  start(team, scratch);
+  team.finish_deferred();
+}
+
+void PagedAttention::start(Team& team, Scratch& scratch) const {
   const PieceRunner runner(*this, scratch);
   team.for_each(runner.num_items(), [&](int64_t item) { runner.attend(item); });
-
-  const int64_t num_merges = plan.merges.size();
-  if (num_merges == 0) return;
-  const int64_t floats_per_merge = plan.num_partial_rows / num_merges * values.width();
-  team.for_rows(num_merges * plan.num_kv_heads, floats_per_merge, [&](int64_t first, int64_t end) {
-    for (int64_t i = first; i < end; i++) runner.merge(plan.merges[i % num_merges], i / num_merges);
-  });
+  if (plan.merges.empty()) return;
+  const int64_t num_partial_floats = plan.num_kv_heads * plan.num_partial_rows * values.width();
+  team.defer({.num_rows = runner.num_merged_heads(),
+              .row_size = num_partial_floats / runner.num_merged_heads(),
+              .body = [runner](int64_t first, int64_t end) {
+                for (int64_t index = first; index < end; index++) runner.merge(index);
+              }});
 }
 
 void clear_padding(const Tensor& out, const AttentionPlan& plan) {

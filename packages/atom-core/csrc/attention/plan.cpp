@@ -6,7 +6,7 @@ namespace atom {
 namespace {
 
 constexpr int64_t kPieceRows = 96;  // query rows that share widened keys
-constexpr int64_t kMinKeysPerSplit = 128;
+constexpr int64_t kMinKeysPerSplit = 32;
 constexpr int64_t kPiecesPerThread = 4;
 constexpr int64_t kCostWorthAPiece = 16 * 1024;  // keys times query rows
 

@@ -5,7 +5,7 @@
 namespace atom {
 namespace {
 
-class WriteCache final : public Op {
+class WriteCache final : public FusingOp {
  public:
   WriteCache(const Tensor& cache, const Tensor& rows, AtomObject* plan)
       : cache_(cache), rows_(rows), plan_(object_as<AttentionPlan>(plan)), ratio_(compress_ratio(cache, plan_)) {
@@ -16,9 +16,12 @@ class WriteCache final : public Op {
 
   void run(Team& team) const override {
     plan_.check_fits(rows_.shape[0], cache_);
-    team.for_rows(rows_.shape[0], rows_.shape[1] * rows_.width(), [&](int64_t first, int64_t end) {
-      for (int64_t token = first; token < end; token++) write_token(token);
-    });
+    team.defer({.num_rows = rows_.shape[0],
+                .row_size = rows_.shape[1] * rows_.width(),
+                .tensors = {&rows_},
+                .body = [this](int64_t first, int64_t end) {
+                  for (int64_t token = first; token < end; token++) write_token(token);
+                }});
   }
 
  private:

@@ -29,7 +29,7 @@ void softmax(float* logits, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes) store(logits + i, load(logits + i) / sum(row_sum));
 }
 
-class Route final : public Op {
+class Route final : public FusingOp {
  public:
   Route(const Tensor& topk_ids, const Tensor& topk_weights, const Tensor& logits, const Tensor& bias,
         const AtomRouting& routing)
@@ -49,8 +49,10 @@ class Route final : public Op {
 
   void run(Team& team) const override {
     constexpr int64_t kCostOfAComparison = 4;  // scalar, against one element of a vector loop
-    team.for_rows(logits_.shape[0], num_experts() * top_k() * kCostOfAComparison,
-                  [&](int64_t first, int64_t end) { route_tokens(first, end); });
+    team.defer({.num_rows = logits_.shape[0],
+                .row_size = num_experts() * top_k() * kCostOfAComparison,
+                .tensors = {&topk_ids_, &topk_weights_, &logits_},
+                .body = [this](int64_t first, int64_t end) { route_tokens(first, end); }});
   }
 
  private:

@@ -2,18 +2,19 @@
 
 namespace atom {
 
+void Expert::check(int64_t hidden_size, int64_t intermediate_size) const {
+  gate.check("gate", intermediate_size, hidden_size);
+  up.check("up", intermediate_size, hidden_size);
+  down.check("down", hidden_size, intermediate_size);
+}
+
 ExpertTable::ExpertTable(const AtomExpert* stored, int64_t num_experts, const Tensor& expert_map) {
-  for (int64_t i = 0; i < num_experts; i++)
-    experts.push_back({.gate = stored[i].gate, .up = stored[i].up, .down = stored[i].down});
+  for (int64_t i = 0; i < num_experts; i++) experts.emplace_back(stored[i]);
   if (num_experts > 0) {
     intermediate_size = experts[0].gate.rows();
     hidden_size = experts[0].down.rows();
   }
-  for (const Expert& expert : experts) {
-    expert.gate.check("gate", intermediate_size, hidden_size);
-    expert.up.check("up", intermediate_size, hidden_size);
-    expert.down.check("down", hidden_size, intermediate_size);
-  }
+  for (const Expert& expert : experts) expert.check(hidden_size, intermediate_size);
   expert_map.expect_integers("expert_map", {kAny});
   for (int64_t id = 0; id < expert_map.shape[0]; id++) {
     const int64_t index = expert_map.integer(id);

@@ -8,6 +8,10 @@
 namespace atom {
 
 struct Expert {
+  explicit Expert(const AtomExpert& stored) : gate(stored.gate), up(stored.up), down(stored.down) {}
+
+  void check(int64_t hidden_size, int64_t intermediate_size) const;
+
   Matrix gate, up, down;
 };
 

@@ -8,7 +8,7 @@ namespace {
 enum class GateKind { silu, sigmoid };
 
 // Tensors are [num_tokens, num_heads, dim]. A sigmoid gate may have one value for a whole head.
-class Gate final : public Op {
+class Gate final : public FusingOp {
  public:
   Gate(const Tensor& out, const Tensor& gate, const Tensor& up, GateKind kind, float limit)
       : out_(out), gate_(gate), up_(up), kind_(kind), limit_(limit) {
@@ -19,15 +19,15 @@ class Gate final : public Op {
   }
 
   void run(Team& team) const override {
-    const int64_t num_heads = up_.shape[1];
-    const int64_t chunks_per_head = ceil_div(up_.width(), kChunk);
-    const int64_t num_chunks = up_.shape[0] * num_heads * chunks_per_head;
-    team.for_rows(num_chunks, std::min(kChunk, up_.width()), [&](int64_t first, int64_t end) {
-      for (int64_t chunk = first; chunk < end; chunk++) {
-        const int64_t row = chunk / chunks_per_head;
-        run_chunk(row / num_heads, row % num_heads, chunk % chunks_per_head * kChunk);
-      }
-    });
+    team.defer({.num_rows = up_.shape[0],
+                .row_size = up_.shape[1] * up_.width(),
+                .tensors = {&out_, &gate_, &up_},
+                .body = [this](int64_t first, int64_t end) {
+                  for (int64_t token = first; token < end; token++)
+                    for (int64_t head = 0; head < up_.shape[1]; head++)
+                      for (int64_t channel = 0; channel < up_.width(); channel += kChunk)
+                        run_chunk(token, head, channel);
+                }});
   }
 
  private:

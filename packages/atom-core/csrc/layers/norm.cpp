@@ -8,7 +8,7 @@ namespace atom {
 namespace {
 
 // Tensors are [num_tokens, num_heads, dim], and a plain norm has one head. With a bias it is a LayerNorm.
-class Norm final : public Op {
+class Norm final : public FusingOp {
  public:
   Norm(const Tensor& out, const Tensor& x, const Tensor& weight, const Tensor& bias, float epsilon,
        const Tensor& residual, float x_scale)
@@ -21,7 +21,11 @@ class Norm final : public Op {
   }
 
   void run(Team& team) const override {
-    team.for_rows(x_.shape[0] * x_.shape[1], x_.width(), [&](int64_t first, int64_t end) { run_rows(first, end); });
+    const int64_t num_heads = x_.shape[1];
+    team.defer({.num_rows = x_.shape[0],
+                .row_size = num_heads * x_.width(),
+                .tensors = {&out_, &x_, &residual_},
+                .body = [=, this](int64_t first, int64_t end) { run_rows(first * num_heads, end * num_heads); }});
   }
 
  private:

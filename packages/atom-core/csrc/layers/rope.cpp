@@ -7,40 +7,57 @@
 namespace atom {
 namespace {
 
-class RopeAngles final : public Op {
+class RopeAngles final : public FusingOp {
  public:
-  RopeAngles(const Tensor& out, const Tensor& positions, const Tensor& frequencies, float scale)
-      : out_(out), positions_(positions), frequencies_(frequencies), scale_(scale) {
-    positions.expect_integers("positions", {kAny});
+  RopeAngles(const Tensor& out, const Tensor& positions, const Tensor& frequencies, float scale, const Tensor& axes,
+             int64_t offset)
+      : out_(out), positions_(positions), frequencies_(frequencies), scale_(scale), offset_(offset) {
     frequencies.expect_floats("frequencies", {kAny});
+    axes_.resize(frequencies.width());
+    if (axes) {
+      positions.expect_integers("positions", {kAny, kAny});
+      axes.expect_integers("axes", {frequencies.width()});
+      for (int64_t i = 0; i < frequencies.width(); i++) {
+        axes_[i] = axes.integer(i);
+        require(axes_[i] >= 0 && axes_[i] < positions.width(), "positions have no axis ", axes_[i]);
+      }
+    } else {
+      positions.expect_integers("positions", {kAny});
+    }
     out.expect_floats("out", {positions.shape[0], 2, frequencies.width()});
   }
 
   void run(Team& team) const override {
     constexpr int64_t kCostOfAnAngle = 32;  // scalar trigonometry, against one element of a vector loop
-    const int64_t num_pairs = frequencies_.width();
-    team.for_rows(positions_.shape[0], num_pairs * kCostOfAnAngle, [&](int64_t first, int64_t end) {
-      Scratch scratch;
-      float* frequencies = scratch.floats(num_pairs);
-      float* cosines = scratch.floats(num_pairs);
-      float* sines = scratch.floats(num_pairs);
-      widen(frequencies_.dtype, frequencies_.data, num_pairs, frequencies);
-      for (int64_t token = first; token < end; token++) {
-        const float position = positions_.integer(token);
-        for (int64_t i = 0; i < num_pairs; i++) {
-          const float angle = position * frequencies[i];
-          cosines[i] = std::cos(angle) * scale_;
-          sines[i] = std::sin(angle) * scale_;
-        }
-        narrow(cosines, num_pairs, out_.dtype, out_.at(token, 0));
-        narrow(sines, num_pairs, out_.dtype, out_.at(token, 1));
-      }
-    });
+    team.defer({.num_rows = positions_.shape[0],
+                .row_size = frequencies_.width() * kCostOfAnAngle,
+                .tensors = {&out_, &positions_},
+                .body = [this](int64_t first, int64_t end) { run_tokens(first, end); }});
   }
 
  private:
+  void run_tokens(int64_t first, int64_t end) const {
+    const int64_t num_pairs = frequencies_.width();
+    Scratch scratch;
+    float* frequencies = scratch.floats(num_pairs);
+    float* cosines = scratch.floats(num_pairs);
+    float* sines = scratch.floats(num_pairs);
+    widen(frequencies_.dtype, frequencies_.data, num_pairs, frequencies);
+    for (int64_t token = first; token < end; token++) {
+      for (int64_t i = 0; i < num_pairs; i++) {
+        const float angle = float(positions_.integer(token, axes_[i]) + offset_) * frequencies[i];
+        cosines[i] = std::cos(angle) * scale_;
+        sines[i] = std::sin(angle) * scale_;
+      }
+      narrow(cosines, num_pairs, out_.dtype, out_.at(token, 0));
+      narrow(sines, num_pairs, out_.dtype, out_.at(token, 1));
+    }
+  }
+
   Tensor out_, positions_, frequencies_;
+  std::vector<int64_t> axes_;
   float scale_;
+  int64_t offset_;
 };
 
 struct Complex {
@@ -58,7 +75,7 @@ struct Rotation {
   }
 };
 
-class Rope final : public Op {
+class Rope final : public FusingOp {
  public:
   Rope(const Tensor& x, const Tensor& cos_sin, bool interleaved) : x_(x), cos_sin_(cos_sin), interleaved_(interleaved) {
     x.expect_floats("x", {kAny, kAny, kAny});
@@ -67,24 +84,28 @@ class Rope final : public Op {
   }
 
   void run(Team& team) const override {
-    const int64_t num_heads = x_.shape[1];
-    team.for_rows(x_.shape[0], num_heads * 2 * num_pairs(), [&](int64_t first, int64_t end) {
-      Scratch scratch;
-      const Rotation rotation{.cosines = scratch.floats(num_pairs()), .sines = scratch.floats(num_pairs())};
-      float* channels = scratch.floats(2 * round_up(num_pairs(), kLanes));
-      for (int64_t token = first; token < end; token++) {
-        widen(cos_sin_.dtype, cos_sin_.at(token, 0), num_pairs(), rotation.cosines);
-        widen(cos_sin_.dtype, cos_sin_.at(token, 1), num_pairs(), rotation.sines);
-        for (int64_t head = 0; head < num_heads; head++) {
-          if (interleaved_) rotate_neighbours(x_.at(token, head), rotation, channels);
-          else rotate_halves(x_.at(token, head), rotation, channels);
-        }
-      }
-    });
+    team.defer({.num_rows = x_.shape[0],
+                .row_size = x_.shape[1] * 2 * num_pairs(),
+                .tensors = {&x_, &cos_sin_},
+                .body = [this](int64_t first, int64_t end) { run_tokens(first, end); }});
   }
 
  private:
   int64_t num_pairs() const { return cos_sin_.width(); }
+
+  void run_tokens(int64_t first, int64_t end) const {
+    Scratch scratch;
+    const Rotation rotation{.cosines = scratch.floats(num_pairs()), .sines = scratch.floats(num_pairs())};
+    float* channels = scratch.floats(2 * round_up(num_pairs(), kLanes));
+    for (int64_t token = first; token < end; token++) {
+      widen(cos_sin_.dtype, cos_sin_.at(token, 0), num_pairs(), rotation.cosines);
+      widen(cos_sin_.dtype, cos_sin_.at(token, 1), num_pairs(), rotation.sines);
+      for (int64_t head = 0; head < x_.shape[1]; head++) {
+        if (interleaved_) rotate_neighbours(x_.at(token, head), rotation, channels);
+        else rotate_halves(x_.at(token, head), rotation, channels);
+      }
+    }
+  }
 
   void rotate_halves(char* head, Rotation rotation, float* channels) const {
     const int64_t half = num_pairs();
@@ -124,8 +145,9 @@ class Rope final : public Op {
 }  // namespace
 }  // namespace atom
 
-AtomObject* atom_rope_angles(AtomTensor out, AtomTensor positions, AtomTensor frequencies, float scale) {
-  return atom::create<atom::RopeAngles>(out, positions, frequencies, scale);
+AtomObject* atom_rope_angles(AtomTensor out, AtomTensor positions, AtomTensor frequencies, float scale, AtomTensor axes,
+                             int64_t offset) {
+  return atom::create<atom::RopeAngles>(out, positions, frequencies, scale, axes, offset);
 }
 
 AtomObject* atom_rope(AtomTensor x, AtomTensor cos_sin, bool interleaved) {

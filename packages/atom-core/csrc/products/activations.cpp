@@ -61,6 +61,17 @@ Activations Activations::gather(std::span<const int32_t> tokens) const {
   return view;
 }
 
+RowWork Activations::packing_of(const Tensor& x) const {
+  return {.num_rows = num_tokens_,
+          .row_size = num_columns_,
+          .row_unit = tokens_per_part(),
+          .tensors = {&x},
+          .body = [this, &x](int64_t first, int64_t end) {
+            for (int64_t part = first / tokens_per_part(); part * tokens_per_part() < end; part++)
+              pack(part, x.dtype, [&](int64_t token) { return x.at(token); });
+          }};
+}
+
 void Activations::pack_row(int64_t token, Columns columns, DType dtype, const void* source) const {
   if (is_rounded(format_)) {
     RoundedGroup* groups = row<RoundedGroup>(token) + columns.first / kGroup;

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "products/rounding.h"
+#include "runtime/prologue.h"
 #include "runtime/scratch.h"
 #include "runtime/tensor.h"
 #include "vectors/tiles.h"
@@ -86,6 +87,9 @@ class Activations {
   void pack_all(DType dtype, Source&& source) const {
     for (int64_t part = 0; part < num_parts(); part++) pack(part, dtype, source);
   }
+
+  // Packing all of `x`, as work to defer. Both must outlive that.
+  RowWork packing_of(const Tensor& x) const;
 
  private:
   void pack_row(int64_t token, Columns columns, DType dtype, const void* source) const;

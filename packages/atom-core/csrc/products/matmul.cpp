@@ -55,18 +55,23 @@ bool takes_words(const Request& request) {
 
 bool takes_any(const Request&) { return true; }
 
+constexpr BlockRows kStrips{.best = 64, .unit = kLanes};
+constexpr BlockRows kAmx{.best = 64, .unit = 2 * kAmxRows};
+constexpr BlockRows kOuter{.best = 48, .unit = kOuterRows};
+constexpr BlockRows kDots{.best = 48, .unit = 2 * kDotRows};
+
 // The first that takes a product gets it.
 constexpr Microkernel kMicrokernels[] = {
-    {.takes = takes_rounded_twice, .format = Format::rounded_twice, .block_rows = 64, .multiply = multiply_strips},
-    {.takes = takes_rounded, .format = Format::rounded, .block_rows = 64, .multiply = multiply_strips},
-    {.takes = takes_amx_panels, .format = Format::bf16_panels, .block_rows = 64, .multiply = multiply_amx_panels},
-    {.takes = takes_bf16_panels, .format = Format::bf16_panels, .block_rows = 48, .multiply = multiply_bf16_panels},
-    {.takes = takes_bf16_rows, .format = Format::bf16_rows, .block_rows = 48, .multiply = dot_bf16_rows},
-    {.takes = takes_panels, .format = Format::panels, .block_rows = 48, .multiply = multiply_panels},
-    {.takes = takes_split_rows, .format = Format::split_rows, .block_rows = 48, .multiply = dot_split_rows},
-    {.takes = takes_plain_rows, .format = Format::rows, .block_rows = 48, .multiply = dot_plain_rows},
-    {.takes = takes_words, .format = Format::rows, .block_rows = 48, .multiply = dot_words},
-    {.takes = takes_any, .format = Format::rows, .block_rows = 48, .multiply = dot_dequantized_rows},
+    {.takes = takes_rounded_twice, .format = Format::rounded_twice, .block_rows = kStrips, .multiply = multiply_strips},
+    {.takes = takes_rounded, .format = Format::rounded, .block_rows = kStrips, .multiply = multiply_strips},
+    {.takes = takes_amx_panels, .format = Format::bf16_panels, .block_rows = kAmx, .multiply = multiply_amx_panels},
+    {.takes = takes_bf16_panels, .format = Format::bf16_panels, .block_rows = kOuter, .multiply = multiply_bf16_panels},
+    {.takes = takes_bf16_rows, .format = Format::bf16_rows, .block_rows = kDots, .multiply = dot_bf16_rows},
+    {.takes = takes_panels, .format = Format::panels, .block_rows = kOuter, .multiply = multiply_panels},
+    {.takes = takes_split_rows, .format = Format::split_rows, .block_rows = kDots, .multiply = dot_split_rows},
+    {.takes = takes_plain_rows, .format = Format::rows, .block_rows = kDots, .multiply = dot_plain_rows},
+    {.takes = takes_words, .format = Format::rows, .block_rows = kDots, .multiply = dot_words},
+    {.takes = takes_any, .format = Format::rows, .block_rows = kDots, .multiply = dot_dequantized_rows},
 };
 
 void add_bias(const Product& product) {

@@ -48,10 +48,15 @@ struct Request {
   bool for_logits = false;  // no later layer evens out their errors, so activations keep more than 8 bits
 };
 
+// The blocks that suit a microkernel: `best` rows, or for a large team fewer, in multiples of `unit`.
+struct BlockRows {
+  int64_t best, unit;
+};
+
 struct Microkernel {
   bool (*takes)(const Request& request);
   Format format;
-  int64_t block_rows;  // the size of block that suits it, in whole vectors. It takes any.
+  BlockRows block_rows;
   void (*multiply)(const Product& product);
 };
 

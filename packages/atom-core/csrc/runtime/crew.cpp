@@ -6,15 +6,22 @@ namespace atom {
 
 Crew::Crew(int64_t num_threads) : cursors_(num_threads), neighbourhoods_(ceil_div(num_threads, kNeighbours)) {}
 
-void Crew::run_phase(int64_t count, Job job) {
-  if (count <= 1 || cursors_.size() == 1) {
-    for (int64_t item = 0; item < count; item++) job.run(job.body, item);
+void Crew::run_phase(Job prologue, Job items) {
+  if (cursors_.size() == 1 || (items.count == 1 && prologue.count <= 1)) {
+    for (const Job& job : {prologue, items})
+      for (int64_t index = 0; index < job.count; index++) job.run(index);
     return;
   }
-  require(count <= UINT32_MAX, "a phase cannot have ", count, " items");
-  const Phase phase{.number = phase_.load().number + 1, .count = uint32_t(count)};
-  job_ = job;
-  items_announced_ += count;
+  require(items.count <= UINT32_MAX, "a phase cannot have ", items.count, " items");
+  const Phase phase{.number = phase_.load().number + 1, .count = uint32_t(items.count)};
+  prologue_ = prologue;
+  items_ = items;
+  if (prologue.count > 0) {
+    parts_claimed_.store(0, std::memory_order_relaxed);
+    parts_done_.store(0, std::memory_order_relaxed);
+    prologue_is_done_.store(false, std::memory_order_relaxed);
+  }
+  items_announced_ += items.count;
   phase_ = phase;
   announced_.notify();
 
@@ -73,18 +80,33 @@ int64_t Crew::drain_share(int64_t owner, Phase phase) {
     if (index == size) break;
     const Claimed next{.phase = phase.number, .count = index + 1};
     if (!cursor.compare_exchange_weak(seen, next, std::memory_order_relaxed)) continue;
-    run_item(first + index);
+    finish_prologue();
+    run(items_, first + index);
     done++;
     seen = next;
   }
   return done;
 }
 
-// After a failure the remaining items only count as done.
-void Crew::run_item(int64_t item) noexcept {
+void Crew::finish_prologue() {
+  if (prologue_is_done_) return;
+  while (parts_claimed_.load(std::memory_order_relaxed) < prologue_.count) {
+    const int64_t part = parts_claimed_.fetch_add(1, std::memory_order_relaxed);
+    if (part >= prologue_.count) break;
+    run(prologue_, part);
+    if (++parts_done_ == prologue_.count) {
+      prologue_is_done_ = true;
+      prologue_finished_.notify();
+    }
+  }
+  prologue_finished_.wait([&] { return prologue_is_done_.load(); });
+}
+
+// After a failure what remains only counts as done.
+void Crew::run(const Job& job, int64_t index) noexcept {
   if (failed_.load(std::memory_order_relaxed)) return;
   try {
-    job_.run(job_.body, item);
+    job.run(index);
   } catch (...) {
     if (!failed_.exchange(true)) failure_ = std::current_exception();
   }

@@ -12,6 +12,12 @@ namespace atom {
 // the next, so `run` checks those before it writes anything. Only the team's leader calls it.
 struct Op : AtomObject {
   virtual void run(Team& team) const = 0;
+  virtual bool takes_prologue() const { return false; }
+};
+
+// An op that may start while earlier work is deferred, because it touches its tensors only through the team.
+struct FusingOp : Op {
+  bool takes_prologue() const final { return true; }
 };
 
 }  // namespace atom

@@ -54,6 +54,7 @@ struct Scratch::Stack {
   int64_t most_used = 0;
   std::vector<Overflow> overflows;
 
+  template <class Purpose>
   static Stack& of_this_thread() {
     thread_local Stack stack;
     return stack;
@@ -70,7 +71,10 @@ struct Scratch::Stack {
   }
 };
 
-Scratch::Scratch() : stack_(Stack::of_this_thread()), used_before_(stack_.used) {
+Scratch::Scratch() : Scratch(Stack::of_this_thread<Scratch>()) {}
+Scratch::Scratch(PastTheOp) : Scratch(Stack::of_this_thread<PastTheOp>()) {}
+
+Scratch::Scratch(Stack& stack) : stack_(stack), used_before_(stack.used) {
   if (stack_.used == 0 && stack_.most_used > stack_.capacity) stack_.grow();
 }
 

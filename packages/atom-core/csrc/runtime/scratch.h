@@ -9,7 +9,12 @@ namespace atom {
 // An op's own Scratch outlasts its phases, so the whole team may use that one's memory.
 class Scratch {
  public:
+  // For work that an op defers. This comes from a second stack, so it may outlive what was made before it.
+  static constexpr struct PastTheOp {
+  } kPastTheOp{};
+
   Scratch();
+  explicit Scratch(PastTheOp);
   ~Scratch();
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;
@@ -24,6 +29,7 @@ class Scratch {
 
  private:
   struct Stack;
+  explicit Scratch(Stack& stack);
   void* bytes(int64_t count);
 
   Stack& stack_;

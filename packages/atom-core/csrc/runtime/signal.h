@@ -20,13 +20,29 @@ inline void relax() {
 }
 
 // Most waits are over within microseconds, so a waiter spins first, and only then sleeps. It never yields, which beside
-// a busy process would give away a whole time slice.
+// a busy process would give away a whole time slice. Returns false when it is time to sleep.
+template <class Ready>
+bool spin_until(Ready ready) {
+  using Clock = std::chrono::steady_clock;
+  constexpr auto kSpinTime = std::chrono::microseconds(300);
+  constexpr int kSpinsPerClockReading = 64;
+  if (ready()) return true;
+  const Clock::time_point deadline = Clock::now() + kSpinTime;
+  do {
+    for (int i = 0; i < kSpinsPerClockReading; i++) {
+      if (ready()) return true;
+      relax();
+    }
+  } while (Clock::now() < deadline);
+  return false;
+}
+
 class alignas(kCacheLine) Signal {
  public:
   // `ready` must read sequentially consistent atomics, which are written before `notify`.
   template <class Ready>
   void wait(Ready ready) {
-    if (spin(ready)) return;
+    if (spin_until(ready)) return;
     std::unique_lock lock(mutex_);
     sleepers_++;
     wakeup_.wait(lock, ready);
@@ -42,23 +58,6 @@ class alignas(kCacheLine) Signal {
   }
 
  private:
-  using Clock = std::chrono::steady_clock;
-  static constexpr auto kSpinTime = std::chrono::microseconds(300);
-  static constexpr int kSpinsPerClockReading = 64;
-
-  template <class Ready>
-  static bool spin(Ready ready) {
-    if (ready()) return true;
-    const Clock::time_point deadline = Clock::now() + kSpinTime;
-    do {
-      for (int i = 0; i < kSpinsPerClockReading; i++) {
-        if (ready()) return true;
-        relax();
-      }
-    } while (Clock::now() < deadline);
-    return false;
-  }
-
   std::atomic<int> sleepers_ = 0;
   std::mutex mutex_;
   std::condition_variable wakeup_;

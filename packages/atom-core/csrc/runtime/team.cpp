@@ -1,47 +1,51 @@
-// Runs a list of ops on OpenMP's threads. They are torch's too, so that two pools never fight for the cores.
 #include "runtime/team.h"
 
-#include <omp.h>
-
-#include <span>
-
-#include "runtime/crew.h"
 #include "runtime/op.h"
+#include "vectors/vec.h"
 
 namespace atom {
 namespace {
 
-std::exception_ptr lead(Crew& crew, int64_t num_threads, std::span<AtomObject*> ops) noexcept {
-  std::exception_ptr failure;
-  try {
-    Team team(crew, num_threads);
-    for (AtomObject* op : ops) object_as<Op>(op).run(team);
-  } catch (...) {
-    failure = std::current_exception();
-  }
-  crew.dismiss();
-  return failure;
-}
-
-void run_ops(std::span<AtomObject*> ops, int64_t num_threads) {
-  require(num_threads > 0, "ops need at least one thread");
-  Crew crew(num_threads);
-  std::exception_ptr failure;
-#pragma omp parallel num_threads(num_threads)
-  if (omp_get_thread_num() == 0) failure = lead(crew, num_threads, ops);
-  else crew.help(omp_get_thread_num());
-  if (failure) std::rethrow_exception(failure);
+// A step's weights push everything else out of the caches, and the whole team waits while its leader misses.
+void prefetch_first_ops(std::span<AtomObject*> ops) {
+  constexpr size_t kOpsAhead = 4;
+  constexpr int64_t kUsualBytesOfAnOp = 768;
+  for (const AtomObject* op : ops.first(std::min(kOpsAhead, ops.size())))
+    for (int64_t offset = 0; offset < kUsualBytesOfAnOp; offset += kCacheLine) prefetch_to_l2(op, offset);
 }
 
 }  // namespace
 
-void Team::run_phase(int64_t count, Job job) { crew_.run_phase(count, job); }
-
-}  // namespace atom
-
-bool atom_run(AtomObject** ops, int64_t num_ops, int64_t num_threads) {
-  return atom::succeeds([&] { atom::run_ops({ops, size_t(num_ops)}, num_threads); });
+void Team::run_ops(std::span<AtomObject*> ops) {
+  for (size_t index = 0; index < ops.size(); index++) {
+    prefetch_first_ops(ops.subspan(index));
+    const Op& op = object_as<Op>(ops[index]);
+    if (!op.takes_prologue()) finish_deferred();
+    op.run(*this);
+  }
+  finish_deferred();
 }
 
-// OpenMP's workers do not survive a fork, and a child that still counted on them would wait for ever.
-void atom_stop_threads() { omp_pause_resource_all(omp_pause_soft); }
+void Team::defer(RowWork work) {
+  if (work.num_rows == 0) return;
+  if (!deferred_.can_fuse(work)) finish_deferred();
+  deferred_.add(std::move(work));
+}
+
+void Team::finish_deferred() { run_phase({}); }
+
+void Team::run_phase(Job items) {
+  const int64_t num_parts = deferred_.num_parts(size_);
+  const auto run_part = [&](int64_t part) { deferred_.run_part(part, num_parts); };
+  const Job prologue = Job::of(num_parts, run_part);
+  // Only threads that hold an item do a prologue, and a phase may have too few.
+  if (2 * items.count >= std::min(num_parts, size_)) {
+    if (items.count > 0) executor_.run_phase(prologue, items);
+  } else {
+    executor_.run_phase({}, prologue);
+    if (items.count > 0) executor_.run_phase({}, items);
+  }
+  deferred_.clear();
+}
+
+}  // namespace atom

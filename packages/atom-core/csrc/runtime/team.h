@@ -2,37 +2,31 @@
 #pragma once
 
 #include <algorithm>
-#include <cstdint>
+#include <span>
 
-#include "vectors/vec.h"
+#include "runtime/executor.h"
+#include "runtime/prologue.h"
 
 namespace atom {
-
-class Crew;
-
-// A phase's loop body, with its type erased.
-struct Job {
-  const void* body;
-  void (*run)(const void* body, int64_t item);
-};
 
 // The leader's handle on the team.
 class Team {
  public:
-  Team(Crew& crew, int64_t size) : crew_(crew), size_(size) {}
+  Team(Executor& executor, int64_t size) : executor_(executor), size_(size) {}
+
+  void run_ops(std::span<AtomObject*> ops);
 
   // The threads to divide work for. Results may depend on this, but never on which thread takes which item.
   int64_t size() const { return size_; }
 
-  // One phase: runs body(item) for each item below count, and returns when all are done. Rethrows an item's failure.
+  // One phase: any deferred work, and then body(item) for each item below count. Returns when all are done.
   // A thread takes consecutive items where it can, which keeps its prefetches useful.
   template <class Body>
   void for_each(int64_t count, const Body& body) {
-    run_phase(count, {&body, [](const void* erased, int64_t item) { (*static_cast<const Body*>(erased))(item); }});
+    run_phase(Job::of(count, body));
   }
 
-  // Runs body(first, end) over ranges of rows, each of about `row_size` cheap elements.
-  // Work that costs less than a phase would stays with the leader.
+  // A phase that runs body(first, end) over ranges of rows, each of about `row_size` cheap elements.
   template <class Body>
   void for_rows(int64_t num_rows, int64_t row_size, const Body& body) {
     const int64_t worthwhile = std::max<int64_t>(1, num_rows * row_size / kElementsWorthAnItem);
@@ -40,14 +34,20 @@ class Team {
     for_each(count, [&](int64_t item) { body(num_rows * item / count, num_rows * (item + 1) / count); });
   }
 
+  // Leaves light work to the prologue of the next phase. Whatever it refers to must last until then.
+  void defer(RowWork work);
+  // Makes a phase of the deferred work, for a leader that needs its results.
+  void finish_deferred();
+
  private:
   static constexpr int64_t kElementsWorthAnItem = 8192;
   static constexpr int64_t kItemsPerThread = 4;
 
-  void run_phase(int64_t count, Job job);
+  void run_phase(Job items);
 
-  Crew& crew_;
+  Executor& executor_;
   int64_t size_;
+  Prologue deferred_;
 };
 
 }  // namespace atom

@@ -1,6 +1,7 @@
 // A view of a caller's tensor, the checks made on it at the boundary, and its rows as float32.
 #pragma once
 
+#include <algorithm>
 #include <initializer_list>
 
 #include "runtime/boundary.h"
@@ -28,6 +29,14 @@ struct Tensor : AtomTensor {
     return view;
   }
 
+  // A view of up to `count` indices of the first dimension.
+  Tensor rows(int64_t first, int64_t count) const {
+    Tensor view = *this;
+    view.data = at(first);
+    view.shape[0] = std::min(count, shape[0] - first);
+    return view;
+  }
+
   char* at(int64_t i, int64_t j = 0, int64_t k = 0) const {
     return data + (i * stride[0] + j * stride[1] + k * stride[2]) * item_size;
   }
@@ -43,6 +52,8 @@ struct Tensor : AtomTensor {
   void expect_floats(const char* name, Shape sizes) const;
   void expect_integers(const char* name, Shape sizes) const;
 };
+
+constexpr int64_t float_size(DType dtype) { return dtype == ATOM_FLOAT32 ? 4 : 2; }
 
 // Calls `body` with a value of the element type.
 template <class Body>

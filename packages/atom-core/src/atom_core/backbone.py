@@ -49,7 +49,7 @@ class Backbone:
         from atom_core.kernels.interface import Capacity
         from atom_core.kernels.reference.backend import ReferenceKernels
         from atom_core.layers.context import Context
-        from atom_core.parallel import amd
+        from atom_core.parallel import amd, shared_memory
         from atom_core.parallel.groups import Groups
 
         row = registry.find(config.architectures)
@@ -61,6 +61,8 @@ class Backbone:
         kernels = choose_kernels(device, dtype, capacity) if self.device else ReferenceKernels()
         if kernels.uses("aiter"):
             groups = amd.with_aiter(groups, device)
+        if self.device and device.type == "cpu":
+            groups = shared_memory.with_channel(groups, kernels.channel_bytes(groups.tp.size))
         images = self.images and registry.Capability.MULTIMODAL in row.capabilities
         context = Context(kernels, device, dtype, self.max_tokens, groups, images, self.speculation)
         model: CausalLM = row.load()(config, context)

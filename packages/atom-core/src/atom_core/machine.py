@@ -48,12 +48,24 @@ def cpus_of_rank(rank: int, ranks: int, root: Path = _ROOT) -> set[int]:
     """Whole NUMA nodes, or whole cores of one node. Linux then places the memory that a rank writes on its node."""
     by_node: dict[str, list[set[int]]] = {}
     for core in _cores(root):
-        node = next((root / _CPUS / f"cpu{min(core)}").glob("node*"), None)
-        by_node.setdefault(node.name if node else "", []).append(core)
+        by_node.setdefault(_node_of(min(core), root), []).append(core)
     nodes = _share_of(list(by_node.values()), rank, ranks)
     neighbours = [other for other in range(ranks) if _share_of(list(by_node.values()), other, ranks) == nodes]
     cores = [core for node in nodes for core in node]
     return set().union(*_share_of(cores, neighbours.index(rank), len(neighbours)))
+
+
+def ranks_divide_nodes(root: Path = _ROOT) -> bool:
+    """Whether this process is one of several ranks, and keeps to only some of the machine's NUMA nodes."""
+    if _ranks_here == 1:
+        return False
+    every_node = {node.name for node in (root / _CPUS).glob("cpu*/node*")}
+    return bool(every_node - {_node_of(cpu, root) for cpu in os.sched_getaffinity(0)})
+
+
+def _node_of(cpu: int, root: Path) -> str:
+    node = next((root / _CPUS / f"cpu{cpu}").glob("node*"), None)
+    return node.name if node else ""
 
 
 def _share_of(things: list[_T], rank: int, ranks: int) -> list[_T]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from atom_core import machine
 from atom_core.checkpoint.arena import Arena
 from atom_core.checkpoint.mapping import MappedFiles
 from atom_core.errors import CheckpointError
@@ -40,7 +41,8 @@ class Materializer:
         self._materialize = materialize
         self._kernels = kernels
         self._files = files or MappedFiles()
-        self._huge_pages = settings.huge_pages
+        # A file's pages lie on the node of whoever read them first. A copy lies on the node that makes it.
+        self._copies_weights = settings.huge_pages or machine.ranks_divide_nodes()
         self._quantize_bits = int(settings.quantize.removeprefix("int")) if settings.quantize else None
         self._arena = Arena()
         self._staging = Arena()  # for one quantized matrix at a time, on its way to the other
@@ -51,7 +53,7 @@ class Materializer:
         key = (id(storage), shard.storage_offset(), shard.shape, shard.stride())
         if key not in self._done:
             tensor = self._materialize(shard.detach())
-            if self._huge_pages:
+            if self._copies_weights:
                 tensor = self._in_huge_pages(tensor)
             self._done[key] = _Materialized(storage, tensor)
             self.bytes += shard.nbytes

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from atom_core.kernels.matrix import Matrix
-from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
+from atom_core.kernels.moe import Activation, Expert, ExpertTable, Mlp, MlpWorkspace, Routing
+from atom_core.runtime.channel import Channel
 from atom_core.runtime.step import CachePlan
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -120,9 +121,60 @@ class Kernels(ABC):
         """Run Python between two ops, such as a collective. A replay runs it again at the same place."""
         action()
 
+    def channel_bytes(self, num_ranks: int) -> int:
+        """The size of a `Channel` for the next two ops, or 0 if the back end lacks them."""
+        return 0
+
+    def all_reduce(self, x: Tensor, channel: Channel) -> None:
+        """x [rows, width] becomes the sum of every rank's, with the same bits on all of them."""
+        raise NotImplementedError
+
+    def all_gather(self, out: Tensor, x: Tensor, channel: Channel) -> None:
+        """out [num_ranks, rows, width] gets every rank's x."""
+        raise NotImplementedError
+
+    # The next four are made of other ops, unless a back end has them whole.
+
+    def embed_shard(self, out: Tensor, table: Tensor, token_ids: Tensor, first_id: int, vocab_size: int) -> None:
+        """As `embed`, from a table that starts at `first_id`. The vocabulary's other ids get zeros."""
+        elsewhere = (token_ids < first_id) | (token_ids >= first_id + len(table))
+        # An id outside the vocabulary stays outside each part of it, so that `embed` refuses it.
+        valid = (token_ids >= 0) & (token_ids < vocab_size)
+        self.embed(out, table, (token_ids - first_id).masked_fill(elsewhere, 0).where(valid, token_ids))
+        out.masked_fill_(elsewhere[:, None], 0)
+
+    def scale(self, out: Tensor, x: Tensor, factor: float = 1.0, addend: Tensor | None = None) -> None:
+        """out = x * factor + addend, in the shapes of `rms_norm`. `out` may be either of them."""
+        if addend is None:
+            torch.mul(x, factor, out=out)
+        else:
+            torch.add(addend, x, alpha=factor, out=out)
+
+    def gated_mlp(self, out: Tensor, x: Tensor, mlp: Mlp, gate_up: Tensor) -> None:
+        """out [num_tokens, hidden_size] = mlp(x). `gate_up` is as in `MlpWorkspace`."""
+        self.linear(gate_up, x, [mlp.matrices.gate, mlp.matrices.up])
+        gate, up = gate_up.chunk(2, dim=-1)
+        self.gated_silu(gate, gate, up, mlp.limit)
+        self.linear(out, gate, [mlp.matrices.down])
+
+    def moe_with_shared(
+        self,
+        out: Tensor,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        experts: ExpertTable,
+        activation: Activation,
+        shared: Mlp,
+        workspace: MlpWorkspace,
+    ) -> None:
+        """`moe`, which also computes the shared experts."""
+        self.gated_mlp(workspace.out, x, shared, workspace.gate_up)
+        self.moe(out, x, topk_ids, topk_weights, experts, activation, workspace.out)
+
     @abstractmethod
     def embed(self, out: Tensor, table: Tensor, token_ids: Tensor) -> None:
-        """out [num_tokens, hidden_size] = table[token_ids]"""
+        """out [num_tokens, hidden_size] = table[token_ids]. Both are floats, or both int32."""
 
     @abstractmethod
     def linear(self, out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> None:
@@ -152,8 +204,20 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def rope_angles(self, out: Tensor, positions: Tensor, frequencies: Tensor, scale: float) -> None:
-        """out [num_tokens, 2, num_pairs] = scale times the cosines, then the sines, of position times frequency."""
+    def rope_angles(
+        self,
+        out: Tensor,
+        positions: Tensor,
+        frequencies: Tensor,
+        scale: float,
+        axes: Tensor | None = None,
+        offset: int = 0,
+    ) -> None:
+        """out [num_tokens, 2, num_pairs] = scale times the cosines, then the sines, of position times frequency.
+
+        With `axes` [num_pairs], positions are [num_tokens, num_axes], and each pair takes that of its own axis.
+        `offset` is first added to every position.
+        """
 
     @abstractmethod
     def rope(self, x: Tensor, cos_sin: Tensor, interleaved: bool = False) -> None:

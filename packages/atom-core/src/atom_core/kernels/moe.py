@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from torch import Tensor
+
 from atom_core.kernels.matrix import Matrix
 
 Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
@@ -41,6 +43,26 @@ class Expert(NamedTuple):
     gate: Matrix
     up: Matrix
     down: Matrix
+
+
+class Mlp(NamedTuple):
+    """A dense SwiGLU, which every token goes through. `limit` is that of `Activation`."""
+
+    matrices: Expert
+    limit: float = math.inf
+
+    @property
+    def activation(self) -> Activation:
+        return Activation(limit=self.limit)
+
+
+class MlpWorkspace(NamedTuple):
+    """Memory that a back end may use, if it runs an `Mlp` as separate ops."""
+
+    gate_up: Tensor
+    """[num_tokens, 2 * intermediate_size]"""
+    out: Tensor
+    """[num_tokens, hidden_size]"""
 
 
 class ExpertTable:

@@ -58,7 +58,6 @@ class Buffers:
         self.index_queries = self.new()
         self.index_weights = self.new(torch.float32)
         self.topk_indices = self.new(torch.int32)
-        self.block_starts = self.new(torch.int64)
         self.compressed = self.new()
         self.low_rank_out = self.new()
 

@@ -125,7 +125,7 @@ class CausalLM(Family):
         if step.embeddings is None:
             self.model.embed_tokens(residual, buffers.token_ids(num_tokens))
         if self._multipliers.embeddings != 1 and self.context.groups.is_first_stage:
-            self.kernels.call(lambda: residual.mul_(self._multipliers.embeddings))
+            self.kernels.scale(residual, residual, self._multipliers.embeddings)
         if step.prior_hidden is None:
             hidden: Tensor = self.model(residual, positions, step)
             return hidden

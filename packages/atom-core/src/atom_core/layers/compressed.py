@@ -41,12 +41,10 @@ class CompressedRope(nn.Module):
     def forward(self, positions: Tensor) -> Rotations:
         rope = self.rope
         kernels = rope.context.kernels
-        block_starts = rope.context.buffers.block_starts(len(positions))
-        kernels.call(lambda: torch.sub(positions, self.ratio - 1, out=block_starts))
         rotations = Rotations(*self._buffer(len(positions), 3, 2, len(rope.frequencies)).unbind(1))
         kernels.rope_angles(rotations.at_token, positions, rope.frequencies, rope.scale)
         kernels.rope_angles(rotations.inverse, positions, self._inverse_frequencies, rope.scale)
-        kernels.rope_angles(rotations.at_block_start, block_starts, rope.frequencies, rope.scale)
+        kernels.rope_angles(rotations.at_block_start, positions, rope.frequencies, rope.scale, offset=1 - self.ratio)
         return rotations
 
 

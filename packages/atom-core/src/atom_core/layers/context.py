@@ -36,8 +36,11 @@ class Context:
 
     def sum_over_tp(self, partial: Tensor) -> Tensor:
         """All-reduces in place."""
-        if self.groups.tp.size > 1:
-            self.kernels.call(lambda: self.groups.tp.all_reduce(partial))
+        tp = self.groups.tp
+        if tp.channel:
+            self.kernels.all_reduce(partial, tp.channel)
+        elif tp.size > 1:
+            self.kernels.call(lambda: tp.all_reduce(partial))
         return partial
 
 

@@ -66,7 +66,7 @@ class Decoder(nn.Module):
             update = layer(residual, update, cos_sin, step)
         if not self.context.groups.is_last_stage:
             assert update is not None
-            self.context.kernels.call(lambda: residual.add_(update, alpha=self.update_scale))
+            self.context.kernels.scale(residual, update, self.update_scale, addend=residual)
             return residual
         hidden: Tensor = self.norm(residual, update)
         return hidden

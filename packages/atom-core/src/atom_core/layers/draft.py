@@ -71,7 +71,7 @@ class HyperDraftHead(HyperLayer):
         self.hnorm.in_place(prior_hidden)
         context.kernels.linear(residual.flatten(0, 1), prior_hidden.flatten(0, 1), [self.h_proj.matrix])
         from_token = project(context, context.buffers.update, self.enorm(embeddings), self.e_proj)
-        context.kernels.call(lambda: residual.add_(from_token[:, None]))
+        context.kernels.scale(residual, from_token[:, None].expand_as(residual), addend=residual)
         cos_sin_by_ratio = {0: self.rope(positions)}
         self(residual, cos_sin_by_ratio, step)
         hidden: Tensor = self.norm(self.hc_head.pre(residual))

@@ -30,15 +30,8 @@ class Embedding(ShardedModule):
         if len(self.rows) == self.vocab_size:
             self.context.kernels.embed(out, self.weight, token_ids)
         else:
-            self.context.kernels.call(lambda: self._across_ranks(out, token_ids))
-
-    def _across_ranks(self, out: Tensor, token_ids: Tensor) -> None:
-        elsewhere = (token_ids < self.rows.start) | (token_ids >= self.rows.stop)
-        # An id outside the vocabulary stays outside each rank's part of it, so that the kernel refuses it.
-        valid = (token_ids >= 0) & (token_ids < self.vocab_size)
-        local_ids = (token_ids - self.rows.start).masked_fill(elsewhere, 0).where(valid, token_ids)
-        self.context.kernels.embed(out, self.weight, local_ids)
-        self.context.groups.tp.all_reduce(out.masked_fill_(elsewhere[:, None], 0))
+            self.context.kernels.embed_shard(out, self.weight, token_ids, self.rows.start, self.vocab_size)
+            self.context.sum_over_tp(out)
 
 
 class LMHead(Linear):
@@ -68,5 +61,8 @@ class LMHead(Linear):
         if tp.size == 1:
             return local_logits
         by_rank = local_logits.new_empty(tp.size, *local_logits.shape)
-        tp.all_gather(by_rank.flatten(0, 1), local_logits)
+        if tp.channel:
+            self.context.kernels.all_gather(by_rank, local_logits, tp.channel)
+        else:
+            tp.all_gather(by_rank.flatten(0, 1), local_logits)
         return by_rank.transpose(0, 1).flatten(1)[:, : self.vocab_size].contiguous()

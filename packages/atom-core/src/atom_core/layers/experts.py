@@ -17,6 +17,7 @@ class Experts(SelfLoading):
 
     table: ExpertTable
     """What the `moe` op takes, once the weights are bound."""
+    weight_bytes: int
 
     def __init__(self, context: Context, layout: ExpertLayout, activation: Activation) -> None:
         super().__init__()
@@ -44,8 +45,10 @@ class Experts(SelfLoading):
 
     def shard(self, materializer: Materializer) -> None:
         experts = self._stored or self._declared_experts()
+        bytes_before = materializer.bytes
         with materializer.not_retaining():
             shards = [self._shard_expert(experts[index], materializer) for index in self.local_experts]
+        self.weight_bytes = materializer.bytes - bytes_before
         local_index_by_id = expert_map(self.local_experts, self.num_experts, self.context.device)
         self.table = self.context.kernels.expert_table(shards, local_index_by_id, self.activation)
         del self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias, self._stored

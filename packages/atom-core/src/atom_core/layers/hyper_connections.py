@@ -100,7 +100,7 @@ class HyperDecoder(Decoder):
 
     def forward(self, embeddings: Tensor, positions: Tensor, step: Step) -> Tensor:
         residual = self._residual(*embeddings.shape)
-        self.context.kernels.call(lambda: residual.copy_(embeddings[:, None]))
+        self.context.kernels.scale(residual, embeddings[:, None].expand_as(residual))
         cos_sin_by_ratio = {ratio: rope(positions) for ratio, rope in self.ropes.items()}
         for layer in self.layers.values():
             layer(residual, cos_sin_by_ratio, step)

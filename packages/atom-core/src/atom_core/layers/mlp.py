@@ -5,8 +5,9 @@ import math
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
+from atom_core.kernels.moe import Expert, Mlp, MlpWorkspace
 from atom_core.layers.context import Context
-from atom_core.layers.linear import Linear, project
+from atom_core.layers.linear import Linear
 
 
 def require_silu(config: Config) -> None:
@@ -36,7 +37,14 @@ class GatedMLP(nn.Module):
 
     def partial(self, x: Tensor) -> Tensor:
         """This rank's term of the output."""
-        context = self.context
-        gate, up = project(context, context.buffers.gate_up, x, self.gate_proj, self.up_proj).chunk(2, dim=-1)
-        context.kernels.gated_silu(gate, gate, up, self.limit)
-        return project(context, context.buffers.update, gate, self.down_proj)
+        workspace = self.workspace(x)
+        self.context.kernels.gated_mlp(workspace.out, x, self.weights, workspace.gate_up)
+        return workspace.out
+
+    @property
+    def weights(self) -> Mlp:
+        return Mlp(Expert(self.gate_proj.matrix, self.up_proj.matrix, self.down_proj.matrix), self.limit)
+
+    def workspace(self, x: Tensor) -> MlpWorkspace:
+        buffers = self.context.buffers
+        return MlpWorkspace(buffers.gate_up(len(x), 2 * self.gate_proj.local_out_features), buffers.update(*x.shape))

@@ -40,7 +40,7 @@ class HashRouter(SelfLoading):
 
     def forward(self, topk_ids: Tensor) -> None:
         token_ids = self.context.buffers.token_ids(len(topk_ids))
-        self.context.kernels.call(lambda: torch.index_select(self.ids, 0, token_ids, out=topk_ids))
+        self.context.kernels.embed(topk_ids, self.ids, token_ids)
 
 
 class MoE(nn.Module):
@@ -90,13 +90,26 @@ class MoE(nn.Module):
             self.shared_experts = GatedMLP(config, context, shared_intermediate_size, bias, activation.limit)
 
     def forward(self, x: Tensor) -> Tensor:
+        kernels = self.context.kernels
         tokens = self._route(x)
-        shared_out = self._shared_experts(x)
+        shared = self.shared_experts
         out = self.context.buffers.moe_out(*x.shape)
-        if self.exchange is None:
-            self._local_experts(out, tokens, shared_out)
+        if self.exchange:
+            shared_out = self._shared_experts(x)
+            kernels.call(lambda: self._experts_across_ranks(out, tokens, shared_out))
+        elif shared and not self.shared_expert_gate:
+            kernels.moe_with_shared(
+                out,
+                x,
+                tokens.ids,
+                tokens.weights,
+                self.experts.table,
+                self.activation,
+                shared.weights,
+                shared.workspace(x),
+            )
         else:
-            self.context.kernels.call(lambda: self._experts_across_ranks(out, tokens, shared_out))
+            self._local_experts(out, tokens, self._shared_experts(x))
         return self.context.sum_over_tp(out)
 
     def _route(self, x: Tensor) -> Routed:

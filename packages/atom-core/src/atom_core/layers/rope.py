@@ -69,9 +69,7 @@ class MultiAxisRope(Rope):
     def forward(self, positions: Tensor) -> Tensor:
         """`positions` are [tokens, 3]."""
         cos_sin = self.context.buffers.cos_sin(len(positions), 2, len(self.frequencies))
-        self.context.kernels.call(
-            lambda: cos_sin.copy_(cos_sin_of(positions[:, self.axes] * self.frequencies) * self.scale)
-        )
+        self.context.kernels.rope_angles(cos_sin, positions, self.frequencies, self.scale, self.axes)
         return cos_sin
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,17 +11,29 @@ import torch
 from torch import Tensor, distributed
 
 from atom_core.errors import UnsupportedError
+from atom_core.runtime.channel import Channel
 
 # The usual group of quantized weights. Rows can be cut at any multiple of half of it.
 _CHANNEL_BLOCK = 32
 
 
-@dataclass
 class Traffic:
     """What one rank has sent, by the least that each collective needs, and how long it was inside them."""
 
-    bytes: float = 0
-    seconds: float = 0
+    def __init__(self) -> None:
+        self.counters = array("d", [0, 0])  # so that the kernels can add to them
+
+    @property
+    def bytes(self) -> float:
+        return self.counters[0]
+
+    @property
+    def seconds(self) -> float:
+        return self.counters[1]
+
+    def add(self, size: float, seconds: float) -> None:
+        self.counters[0] += size
+        self.counters[1] += seconds
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +48,8 @@ class Group:
     traffic: Traffic = field(default_factory=Traffic)
     faster_sum: Callable[[Tensor], Tensor | None] | None = None
     """An all-reduce that returns its result, or None for a tensor that it declines. All ranks decline alike."""
+    channel: Channel | None = None
+    """For the kernels' own collectives, if all ranks share memory."""
 
     @classmethod
     def of(cls, coordinator: Any) -> "Group":
@@ -104,8 +119,7 @@ class Group:
             raise RuntimeError("This group only plans a layout. It has no ranks to talk to.")
         start = time.perf_counter()
         yield
-        self.traffic.bytes += size
-        self.traffic.seconds += time.perf_counter() - start
+        self.traffic.add(size, time.perf_counter() - start)
 
 
 @dataclass(frozen=True)

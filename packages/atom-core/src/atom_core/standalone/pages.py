@@ -66,6 +66,10 @@ class PagePool:
         self._plans = model.new_plans([name for name in specs if name not in states], page_size)
         self._plans |= model.new_plans(states, ONE_PAGE)
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensors in self._caches.values() for tensor in tensors]
+
     def bind(self) -> None:
         for name, tensors in self._caches.items():
             self._model.bind_cache(name, *tensors)

@@ -70,6 +70,20 @@ typedef struct {
   AtomMatrix down;
 } AtomExpert;
 
+typedef struct {
+  AtomExpert matrices;
+  AtomActivation activation;
+} AtomMlp;
+
+// The record of runtime/channel.py.
+typedef struct {
+  AtomTensor memory;
+  int descriptor;
+  int64_t rank;
+  int64_t num_ranks;
+  double* traffic;
+} AtomChannel;
+
 // The records of kernels/interface.py.
 typedef struct {
   int64_t num_heads;
@@ -99,15 +113,40 @@ typedef struct AtomObject AtomObject;
 void atom_release(AtomObject* object);
 
 // A function that fails returns null or false, and leaves the cause for these.
+typedef enum { ATOM_ERROR_ARGUMENT, ATOM_ERROR_MEMORY, ATOM_ERROR_RUNTIME } AtomErrorKind;
 const char* atom_error(void);
-bool atom_error_is_memory(void);
+AtomErrorKind atom_error_kind(void);
 
 // Whether this CPU runs the build of that name. Ask the portable build, before loading another.
 bool atom_cpu_runs(const char* isa);
 
 // Runs ops in order, inside one parallel region.
-bool atom_run(AtomObject** ops, int64_t num_ops, int64_t num_threads);
+// The work is divided for `team_size`, which alone bears on the results.
+bool atom_run(AtomObject** ops, int64_t num_ops, int64_t team_size, int64_t num_threads);
 void atom_stop_threads(void);
+
+// Runs ops on one thread, divided as for `num_threads`. Each phase is timed as the leader's work before it, the parts
+// of its prologue, and its items. The timings last until the thread's next trace.
+typedef enum { ATOM_PIECE_LEADER, ATOM_PIECE_PROLOGUE, ATOM_PIECE_ITEM } AtomPiece;
+
+typedef struct {
+  AtomPiece piece;
+  double seconds;
+} AtomTiming;
+
+typedef struct {
+  const AtomTiming* timings;
+  int64_t count;
+} AtomTrace;
+
+bool atom_trace(AtomObject** ops, int64_t num_ops, int64_t num_threads, AtomTrace* trace);
+
+// One trial of each of the machine's limits: bytes read, and float32 operations, in a second.
+double atom_read_rate(AtomTensor memory, int64_t num_threads);
+double atom_arithmetic_rate(int64_t num_threads);
+
+// The size of a channel's memory, which must start as zeros.
+int64_t atom_channel_bytes(int64_t num_ranks);
 
 // Plans, and a layer's experts. A window or an index_topk of 0 means none.
 AtomObject* atom_attention_plan(int64_t num_heads, int64_t num_kv_heads, int64_t page_size, int64_t window,
@@ -121,14 +160,17 @@ AtomObject* atom_expert_table(const AtomExpert* experts, int64_t num_experts, At
 bool atom_packed_size(AtomMatrix matrix, int64_t* bytes);
 
 // Ops. Each checks its shapes here, and computes in atom_run.
-AtomObject* atom_embed(AtomTensor out, AtomTensor table, AtomTensor token_ids);
+AtomObject* atom_embed(AtomTensor out, AtomTensor table, AtomTensor token_ids, int64_t first_id, int64_t vocab_size);
+AtomObject* atom_scale(AtomTensor out, AtomTensor x, float factor, AtomTensor addend);
+AtomObject* atom_gated_mlp(AtomTensor out, AtomTensor x, AtomMlp mlp);
 AtomObject* atom_linear(AtomTensor out, AtomTensor x, const AtomMatrix* matrices, int64_t num_matrices);
 AtomObject* atom_quantize(AtomTensor values, AtomTensor scales, AtomTensor weight, int64_t bits);
 AtomObject* atom_repack(AtomMatrix matrix);  // writes matrix.packed
 AtomObject* atom_rms_norm(AtomTensor out, AtomTensor x, AtomTensor weight, float epsilon, AtomTensor residual,
                           float x_scale);
 AtomObject* atom_layer_norm(AtomTensor out, AtomTensor x, AtomTensor weight, AtomTensor bias, float epsilon);
-AtomObject* atom_rope_angles(AtomTensor out, AtomTensor positions, AtomTensor frequencies, float scale);
+AtomObject* atom_rope_angles(AtomTensor out, AtomTensor positions, AtomTensor frequencies, float scale, AtomTensor axes,
+                             int64_t offset);
 AtomObject* atom_rope(AtomTensor x, AtomTensor cos_sin, bool interleaved);
 AtomObject* atom_gated_silu(AtomTensor out, AtomTensor gate, AtomTensor up, float limit);
 AtomObject* atom_sigmoid_gate(AtomTensor x, AtomTensor gate);
@@ -148,13 +190,15 @@ AtomObject* atom_compress_tokens(AtomTensor out, AtomTensor values, AtomObject* 
 AtomObject* atom_route(AtomTensor topk_ids, AtomTensor topk_weights, AtomTensor logits, AtomTensor bias,
                        AtomRouting routing);
 AtomObject* atom_moe(AtomTensor out, AtomTensor x, AtomTensor topk_ids, AtomTensor topk_weights, AtomObject* experts,
-                     AtomActivation activation, AtomTensor shared, bool rounds_intermediate);
+                     AtomActivation activation, AtomTensor shared, const AtomMlp* shared_mlp, bool rounds_intermediate);
 AtomObject* atom_causal_conv(AtomTensor x, AtomTensor filters, AtomTensor conv_state, AtomTensor segments);
 AtomObject* atom_delta_rule(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values,
                             AtomDeltaGates gates, AtomTensor recurrent_state, AtomTensor segments);
 AtomObject* atom_hc_pre(AtomTensor out, AtomTensor mixing, AtomTensor residual, AtomTensor logits,
                         AtomHyperConnectionWeights weights);
 AtomObject* atom_hc_post(AtomTensor residual, AtomTensor update, AtomTensor mixing);
+AtomObject* atom_all_reduce(AtomTensor x, AtomChannel channel);
+AtomObject* atom_all_gather(AtomTensor out, AtomTensor x, AtomChannel channel);
 
 // While a mapping is guarded, a read past the end of its file gives zeros in place of SIGBUS.
 typedef struct AtomMappingGuard AtomMappingGuard;

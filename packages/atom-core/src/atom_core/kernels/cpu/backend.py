@@ -1,10 +1,12 @@
 """The CPU back end: each op is a call into the C++ of csrc/."""
 
+import contextlib
 import functools
 import itertools
 import logging
 import math
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +18,9 @@ from atom_core.kernels.cpu import native
 from atom_core.kernels.cpu.torch_watch import TorchWatch
 from atom_core.kernels.interface import Cached, DeltaGates, HyperConnectionWeights, Kernels, LatentShape
 from atom_core.kernels.matrix import Matrix
-from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
+from atom_core.kernels.moe import Activation, Expert, ExpertTable, Mlp, MlpWorkspace, Routing
 from atom_core.machine import usable_cores
+from atom_core.runtime.channel import Channel
 from atom_core.runtime.step import CachePlan, PagedBatch
 
 logger = logging.getLogger(__name__)
@@ -65,9 +68,12 @@ class CpuKernels(Kernels):
         if self.isa not in runnable:
             raise UnavailableError(f"this CPU does not run {isa}, only {' and '.join(runnable)}")
         self.threads = threads or usable_cores()
+        # More threads than CPUs would only take turns. The work is still divided for all, so results do not change.
+        self.max_running = len(os.sched_getaffinity(0))
         self.rounds_activations = rounds_activations
         self._library = native.library(self.isa)
         self._recorded: list[native.Handle | Callable[[], object]] | None = None
+        self._traced: list[native.Phase] | None = None
         self._watch = TorchWatch()  # type: ignore[no-untyped-call]
 
     def describe(self) -> str:
@@ -96,7 +102,7 @@ class CpuKernels(Kernels):
         for is_native, group in itertools.groupby(recorded, lambda item: isinstance(item, native.Handle)):
             items: list[Any] = list(group)
             if is_native:
-                actions.append(functools.partial(self._library.run, native.Program(items), self.threads))
+                actions.append(functools.partial(self._execute, native.Program(items)))
             else:
                 actions.extend(items)
 
@@ -118,8 +124,35 @@ class CpuKernels(Kernels):
         if recorded is not None:
             recorded.append(action)
 
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[list[native.Phase]]:
+        """Inside this, ops run on one thread, still divided as for all. Gives the list of their phases."""
+        self._traced = []
+        try:
+            yield self._traced
+        finally:
+            self._traced = None
+
+    def channel_bytes(self, num_ranks: int) -> int:
+        return int(self._library.call("channel_bytes", num_ranks))
+
+    def all_reduce(self, x: Tensor, channel: Channel) -> None:
+        self._run("all_reduce", x, channel)
+
+    def all_gather(self, out: Tensor, x: Tensor, channel: Channel) -> None:
+        self._run("all_gather", out, x, channel)
+
     def embed(self, out: Tensor, table: Tensor, token_ids: Tensor) -> None:
-        self._run("embed", out, table, token_ids)
+        self.embed_shard(out, table, token_ids, 0, len(table))
+
+    def embed_shard(self, out: Tensor, table: Tensor, token_ids: Tensor, first_id: int, vocab_size: int) -> None:
+        self._run("embed", out, table, token_ids, first_id, vocab_size)
+
+    def scale(self, out: Tensor, x: Tensor, factor: float = 1.0, addend: Tensor | None = None) -> None:
+        self._run("scale", _with_heads(out), _with_heads(x), factor, _with_heads(addend))
+
+    def gated_mlp(self, out: Tensor, x: Tensor, mlp: Mlp, gate_up: Tensor) -> None:
+        self._run("gated_mlp", out, x, mlp)
 
     def linear(self, out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> None:
         self._run("linear", out, x, list(matrices), len(matrices))
@@ -138,8 +171,16 @@ class CpuKernels(Kernels):
     ) -> None:
         self._run("rms_norm", _with_heads(out), _with_heads(x), weight, epsilon, _with_heads(residual), x_scale)
 
-    def rope_angles(self, out: Tensor, positions: Tensor, frequencies: Tensor, scale: float) -> None:
-        self._run("rope_angles", out, positions, frequencies, scale)
+    def rope_angles(
+        self,
+        out: Tensor,
+        positions: Tensor,
+        frequencies: Tensor,
+        scale: float,
+        axes: Tensor | None = None,
+        offset: int = 0,
+    ) -> None:
+        self._run("rope_angles", out, positions, frequencies, scale, axes, offset)
 
     def rope(self, x: Tensor, cos_sin: Tensor, interleaved: bool = False) -> None:
         self._run("rope", x, cos_sin, interleaved)
@@ -206,7 +247,21 @@ class CpuKernels(Kernels):
         shared: Tensor | None = None,
     ) -> None:
         table = self._handle(experts, CpuExperts)
-        self._run("moe", out, x, topk_ids, topk_weights, table, activation, shared, self.rounds_activations)
+        self._run("moe", out, x, topk_ids, topk_weights, table, activation, shared, None, self.rounds_activations)
+
+    def moe_with_shared(
+        self,
+        out: Tensor,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        experts: ExpertTable,
+        activation: Activation,
+        shared: Mlp,
+        workspace: MlpWorkspace,
+    ) -> None:
+        table = self._handle(experts, CpuExperts)
+        self._run("moe", out, x, topk_ids, topk_weights, table, activation, None, [shared], self.rounds_activations)
 
     def layer_norm(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> None:
         self._run("layer_norm", _with_heads(out), _with_heads(x), weight, bias, epsilon)
@@ -283,9 +338,15 @@ class CpuKernels(Kernels):
 
     def _run(self, name: str, *arguments: object) -> None:
         op = self._library.create(name, *arguments)
-        self._library.run(native.Program([op]), self.threads)
+        self._execute(native.Program([op]))
         if self._recorded is not None:
             self._recorded.append(op)
+
+    def _execute(self, program: native.Program) -> None:
+        if self._traced is None:
+            self._library.run(program, self.threads, min(self.threads, self.max_running))
+        else:
+            self._traced += self._library.trace(program, self.threads)
 
 
 def _with_heads(x: Tensor | None) -> Tensor | None:

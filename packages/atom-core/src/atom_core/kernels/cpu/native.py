@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cffi
 
@@ -26,6 +26,7 @@ _DTYPE_NAMES = {
     torch.int8: "ATOM_INT8",
 }
 _MAX_RANK = 4
+_ERRORS = {"ATOM_ERROR_ARGUMENT": ValueError, "ATOM_ERROR_MEMORY": MemoryError, "ATOM_ERROR_RUNTIME": RuntimeError}
 
 
 @functools.cache
@@ -50,6 +51,15 @@ class Program:
     def __init__(self, ops: Sequence[Handle]) -> None:
         self.ops = ops
         self.pointers = _ffi().new("AtomObject*[]", [op.pointer for op in ops])
+
+
+class Phase(NamedTuple):
+    """The seconds that each piece of a phase took on one thread."""
+
+    leader: float
+    """What the leader did alone, since the phase before."""
+    prologue: list[float]
+    items: list[float]
 
 
 class Library:
@@ -89,12 +99,27 @@ class Library:
         self.call("packed_size", matrix, size)
         return int(size[0])
 
-    def run(self, program: Program, threads: int) -> None:
-        if not self.functions.atom_run(program.pointers, len(program.ops), threads):
+    def run(self, program: Program, team_size: int, threads: int) -> None:
+        if not self.functions.atom_run(program.pointers, len(program.ops), team_size, threads):
             raise self._error()
 
+    def trace(self, program: Program, threads: int) -> list[Phase]:
+        """Runs on one thread, with the work divided as for `threads`."""
+        trace = _ffi().new("AtomTrace*")
+        if not self.functions.atom_trace(program.pointers, len(program.ops), threads, trace):
+            raise self._error()
+        phases: list[Phase] = []
+        for timing in trace.timings[0 : trace.count] if trace.count else ():
+            if timing.piece == self.functions.ATOM_PIECE_LEADER:
+                phases.append(Phase(timing.seconds, [], []))
+            elif timing.piece == self.functions.ATOM_PIECE_PROLOGUE:
+                phases[-1].prologue.append(timing.seconds)
+            else:
+                phases[-1].items.append(timing.seconds)
+        return phases
+
     def _error(self, prefix: str = "") -> Exception:
-        kind = MemoryError if self.functions.atom_error_is_memory() else ValueError
+        kind = _ERRORS[_ffi().string(_ffi().cast("AtomErrorKind", self.functions.atom_error_kind()))]
         return kind(prefix + _ffi().string(self.functions.atom_error()).decode())
 
     def _convert(self, value: Any, c_type: Any) -> Any:
@@ -107,8 +132,12 @@ class Library:
             case "enum":
                 member = value if isinstance(value, str) else value.name
                 return self.constant(f"ATOM_{c_type.cname.removeprefix('Atom')}_{member}".upper())
+            case "pointer" if value is None:
+                return _ffi().NULL
             case "pointer" if c_type.item.cname == "AtomObject":
-                return _ffi().NULL if value is None else value.pointer
+                return value.pointer
+            case "pointer" if c_type.item.cname == "double":
+                return _ffi().from_buffer("double[]", value)
             case "pointer" if c_type.item.kind == "struct":
                 return [self._convert(item, c_type.item) for item in value]
             case _:

@@ -46,8 +46,17 @@ class ReferenceKernels(Kernels):
             residual.copy_(x)
         out.copy_(x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * weight)
 
-    def rope_angles(self, out: Tensor, positions: Tensor, frequencies: Tensor, scale: float) -> None:
-        angles = torch.outer(positions.float(), frequencies.float())
+    def rope_angles(
+        self,
+        out: Tensor,
+        positions: Tensor,
+        frequencies: Tensor,
+        scale: float,
+        axes: Tensor | None = None,
+        offset: int = 0,
+    ) -> None:
+        by_pair = positions[:, None] if axes is None else positions[:, axes]
+        angles = (by_pair + offset if offset else by_pair).float() * frequencies.float()
         out.copy_(torch.stack([angles.cos(), angles.sin()], dim=1) * scale)
 
     def rope(self, x: Tensor, cos_sin: Tensor, interleaved: bool = False) -> None:

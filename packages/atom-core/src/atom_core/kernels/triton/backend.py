@@ -79,8 +79,16 @@ class TritonKernels(Kernels):
     def layer_norm(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> None:
         rowwise.norm(self.launch, out, x, weight, bias, epsilon)
 
-    def rope_angles(self, out: Tensor, positions: Tensor, frequencies: Tensor, scale: float) -> None:
-        _TORCH.rope_angles(out, positions, frequencies, scale)
+    def rope_angles(
+        self,
+        out: Tensor,
+        positions: Tensor,
+        frequencies: Tensor,
+        scale: float,
+        axes: Tensor | None = None,
+        offset: int = 0,
+    ) -> None:
+        _TORCH.rope_angles(out, positions, frequencies, scale, axes, offset)
 
     def rope(self, x: Tensor, cos_sin: Tensor, interleaved: bool = False) -> None:
         rowwise.rope(self.launch, x, cos_sin, interleaved)

@@ -1,27 +1,20 @@
-"""The machine's two limits, memory bandwidth and float32 arithmetic, from the probes in limits.cpp."""
+"""The machine's two limits, memory bandwidth and float32 arithmetic, from the probes of csrc/runtime/limits.cpp."""
 
-import ctypes
 import functools
-import os
-import subprocess
-import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
-_HERE = Path(__file__).parent
+import torch
+
+from atom_core.kernels.cpu import native
+from atom_core.machine import usable_memory
+
+_PROBED_BYTES = 1 << 30  # far more than any cache
 
 
 @functools.cache
-def _probes() -> ctypes.CDLL:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "limits.so")
-        flags = ["-std=c++20", "-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
-        headers = f"-I{_HERE.parent / 'packages/atom-core/csrc'}"
-        subprocess.run([os.environ.get("CXX", "c++"), *flags, headers, _HERE / "limits.cpp", "-o", path], check=True)
-        library = ctypes.CDLL(str(path))
-    library.bytes_per_second.restype = library.flops_per_second.restype = ctypes.c_double
-    return library
+def _probed_memory() -> torch.Tensor:
+    return torch.ones(min(_PROBED_BYTES, usable_memory().available // 2), dtype=torch.uint8)
 
 
 @dataclass(frozen=True)
@@ -33,7 +26,8 @@ class Limits:
 
     @classmethod
     def trial(cls, threads: int) -> "Limits":
-        return cls(_probes().bytes_per_second(threads), _probes().flops_per_second(threads))
+        library = native.library(native.runnable_isas()[0])
+        return cls(library.call("read_rate", _probed_memory(), threads), library.call("arithmetic_rate", threads))
 
     @classmethod
     def best(cls, trials: Iterable["Limits"]) -> "Limits":
