@@ -11,6 +11,7 @@ from click.testing import CliRunner
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import plan_load
+from atom_core.cli import bench
 from atom_core.cli.main import atom
 from atom_core.parallel.groups import Groups
 from tests import checkpoints, quantization, reference
@@ -122,6 +123,15 @@ def test_generate():
         run("generate", reference.REAL_MODEL, "Ein café, 你好", "--raw", "--max-tokens", 9, "--dtype", "float32")
         == words.decode(expected) + "\n"
     )
+
+
+def test_bench(tiny):
+    report = run("bench", tiny("deepseek-v3"), "--threads", 3, "--threads", 1, "--tokens", 40, "--json")
+    assert [row["threads"] for row in report["rows"]] == [1, 3]
+    for row in report["rows"]:
+        assert all(0 < value < math.inf for value in row.values())
+        assert row["decode"] < row["decode_limit"]
+    assert "| Prefill 40 | Its limit |" in bench.describe(report)
 
 
 def test_mistakes_get_one_message(tiny, tmp_path, monkeypatch):

@@ -12,6 +12,9 @@ from atom_core.errors import CheckpointError, UnavailableError, UnsupportedError
 # Errors whose message is enough, with no traceback.
 _EXPLAINED = (CheckpointError, UnavailableError, UnsupportedError, FloatingPointError, MemoryError, OSError, ValueError)
 _json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+_dtype = click.option(
+    "--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="By default the checkpoint's."
+)
 
 
 class _Commands(click.Group):
@@ -79,10 +82,23 @@ def verify(model: str, tokens: int, as_json: bool) -> None:
 @click.argument("model")
 @click.argument("prompt")
 @click.option("--max-tokens", default=256, type=click.IntRange(1), show_default=True, help="The most to generate.")
-@click.option("--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="By default the checkpoint's.")
+@_dtype
 @click.option("--raw", is_flag=True, help="Continue PROMPT as it is, without the model's chat template.")
 def generate(model: str, prompt: str, max_tokens: int, dtype: str | None, raw: bool) -> None:
     """Stream MODEL's greedy answer to PROMPT."""
     from atom_core.cli import generate
 
     generate.stream(model, prompt, max_tokens, dtype, raw)
+
+
+@atom.command()
+@click.argument("model")
+@click.option("--threads", multiple=True, type=click.IntRange(1, 1024), help="A count to try. May be repeated.")
+@click.option("--tokens", default=512, type=click.IntRange(1, 2048), show_default=True, help="Length of the prompt.")
+@_dtype
+@_json
+def bench(model: str, threads: tuple[int, ...], tokens: int, dtype: str | None, as_json: bool) -> None:
+    """Time MODEL's prefill and decode, beside this machine's limits."""
+    from atom_core.cli import bench
+
+    _show(bench.measure(model, threads, tokens, dtype), as_json, bench.describe)
