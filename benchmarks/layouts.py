@@ -1,4 +1,4 @@
-"""What each layout costs a rank: weights, bytes sent, and time in collectives."""
+"""What each layout costs a rank: weights, bytes sent, time in collectives, and speed."""
 
 import argparse
 import functools
@@ -28,7 +28,7 @@ _STEPS = 10
 _UNTIMED = 3
 
 
-def measure(folder: Path, layout: Layout) -> tuple[float, float, float]:
+def measure(folder: Path, layout: Layout) -> tuple[float, float, float, float]:
     """Decode steps of one batch, which DP ranks divide."""
     groups = layout.groups()
     rank = Rank(folder, groups, torch.bfloat16, BATCH, 16)
@@ -41,7 +41,7 @@ def measure(folder: Path, layout: Layout) -> tuple[float, float, float]:
             rank.model.logits(hidden)
         readings.append((time.perf_counter(), sum(t.bytes for t in traffic), sum(t.seconds for t in traffic)))
     seconds, sent, waiting = (end - start for start, end in zip(readings[_UNTIMED - 1], readings[-1], strict=True))
-    return rank.model.weight_bytes, sent / (_STEPS * BATCH), waiting / seconds
+    return rank.model.weight_bytes, sent / (_STEPS * BATCH), waiting / seconds, _STEPS * BATCH / seconds
 
 
 def main() -> None:
@@ -49,10 +49,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     folder = locate(parser.parse_args().model)
-    print("| Layout | Weights per rank, MB | Sent per token and rank, kB | Time in collectives |\n|---|--:|--:|--:|")
+    print("| Layout | Weights per rank, MB | Sent per token and rank, kB | Time in collectives | Tokens/s |")
+    print("|---|--:|--:|--:|--:|")
     for layout in _LAYOUTS:
-        weights, sent, share = torch.tensor(on_ranks(layout.ranks, functools.partial(measure, folder, layout))).T
-        print(f"| {layout} | {weights.max() / 1e6:.0f} | {sent.mean() / 1e3:.1f} | {share.mean():.0%} |", flush=True)
+        by_rank = on_ranks(layout.ranks, functools.partial(measure, folder, layout))
+        weights, sent, share, rate = torch.tensor(by_rank).T
+        cells = f"{weights.max() / 1e6:.0f} | {sent.mean() / 1e3:.1f} | {share.mean():.0%} | {rate.min():.1f}"
+        print(f"| {layout} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":
