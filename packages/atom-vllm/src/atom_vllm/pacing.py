@@ -50,7 +50,7 @@ def schedule(original: Callable[..., Any], scheduler: Any, *args: Any, **kwargs:
 
 def time_step(update: Callable[..., Any], scheduler: Any, scheduler_output: Any, model_runner_output: Any) -> Any:
     """Wraps the scheduler's update, which ends a step."""
-    if scheduler.atom_pacer is not None:
+    if hasattr(scheduler_output, "atom_start"):
         seconds = time.perf_counter() - scheduler_output.atom_start
         scheduler.atom_pacer.observe(scheduler_output.atom_prompt_tokens, seconds)
     return update(scheduler, scheduler_output, model_runner_output)
