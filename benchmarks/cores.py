@@ -176,7 +176,7 @@ def random_model(shape: Shape, quantize: str, num_layers: int = _LAYERS) -> Caus
     for weight in model.parameters():
         if weight.ndim == 1:
             weight.fill_(1)  # norms, so that routers tell tokens apart
-    model.model.embed_tokens.weight *= 50
+    model.model.embed_tokens.weight.mul_(50)
     return model
 
 

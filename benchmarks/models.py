@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from huggingface_hub import snapshot_download
 
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.files import locate
 from atom_core.kernels.cpu.limits import Limits
 from atom_core.layers.moe import MoE
 from atom_core.machine import usable_cores
@@ -53,7 +53,7 @@ class Host(NamedTuple):
 def checkpoint(name: str) -> Path:
     """The folder of one of the benchmark's models, downloaded or made on first use."""
     if name != "MLA":
-        return Path(snapshot_download(MODELS[name], allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+        return locate(MODELS[name], tokenizer=True)
     if not (FILES / name / "model.safetensors").exists():
         mla_model.save(FILES / name)
     return FILES / name

@@ -79,14 +79,28 @@ def locate(
 
 
 @functools.cache
+def _commit(repository: str, revision: str | None, cache_dir: str | None, token: str | bool | None) -> str | None:
+    """The commit that config.json comes from. A branch can move between downloads, and some mirrors list only this."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        config = hf_hub_download(repository, CONFIG, revision=revision, cache_dir=cache_dir, token=token)
+    except EntryNotFoundError:
+        return revision  # its other files tell what it is instead
+    return Path(config).parent.name
+
+
+@functools.cache
 def _download(
     repository: str, revision: str | None, cache_dir: str | None, token: str | bool | None, *names: str
 ) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
+        commit = _commit(repository, revision, cache_dir, token)
         return Path(
-            snapshot_download(repository, revision=revision, cache_dir=cache_dir, token=token, allow_patterns=[*names])
+            snapshot_download(repository, revision=commit, cache_dir=cache_dir, token=token, allow_patterns=[*names])
         )
     except Exception as error:
         raise cannot_load(
