@@ -1,10 +1,7 @@
 // What a tile of the integer products is given.
 #pragma once
 
-#include <span>
-
 #include "products/rounding.h"
-#include "vectors/amx.h"
 
 namespace atom {
 
@@ -41,18 +38,6 @@ struct ChunkPrefetch {
     ATOM_UNROLL for (int64_t s = 0; s < num_strips; s++)
       prefetch_to_l2(first, s * strip_bytes);
   }
-};
-
-// Multiplies chunks of bytes by up to kAmxRows inputs on AMX.
-class AmxByteTile {
- public:
-  void add(const Chunk& chunk, int64_t num_strips, std::span<const RoundedInput> inputs, ChunkPrefetch ahead);
-
- private:
-  template <int parity>
-  void multiply_group(const void* levels, const char* codes, int32_t* sums);
-
-  AmxRegisters amx_{/*a=*/{.row_bytes = kGroup}, /*b=*/{.rows = kQuadsPerGroup}};
 };
 
 }  // namespace atom

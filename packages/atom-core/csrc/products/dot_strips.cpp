@@ -2,6 +2,8 @@
 //
 // A lane is a row, so nothing is summed across lanes. The sums of each group are scaled into float32. Zero points are a
 // small product of their own, of each block's zero and the sum of its activations.
+#include <span>
+
 #include "products/byte_tiles.h"
 #include "products/chunk.h"
 #include "products/microkernels.h"
@@ -47,22 +49,6 @@ struct VectorTiles {
   static constexpr int kInputs = inputs;
   static constexpr int kStrips = strips;
   static constexpr int kDecodeFrom = decode_from;
-
-  template <class Reader, int width>
-  void add(const Chunk& chunk, std::span<const RoundedInput> x, ChunkPrefetch ahead) {
-    with_count<inputs>(x.size(), [&](auto count) { add_tile<Reader, count, width>(chunk, x.data(), ahead); });
-  }
-};
-
-struct AmxTiles : AmxByteTile {
-  static constexpr int kInputs = kAmxRows;
-  static constexpr int kStrips = 2;
-  static constexpr int kDecodeFrom = 1;
-
-  template <class Reader, int width>
-  void add(const Chunk& chunk, std::span<const RoundedInput> x, ChunkPrefetch ahead) {
-    AmxByteTile::add(chunk, width, x, ahead);
-  }
 };
 
 // Where memory is the bound, more strips at once keep more reads in flight.
@@ -82,10 +68,8 @@ class StripProduct {
         inputs_are_resident_(product.x.bytes() <= kResidentBytes) {}
 
   void run() const {
-    const int64_t num_inputs = inputs_.size();
-    if (num_inputs <= WideTiles::kInputs) sweep<WideTiles>();
-    else if (num_inputs <= TallTiles::kInputs) sweep<TallTiles>();
-    else sweep<std::conditional_t<kHasAmx, AmxTiles, TallTiles>>();
+    if (std::ssize(inputs_) <= WideTiles::kInputs) sweep<WideTiles>();
+    else sweep<TallTiles>();
     if (matrix_.zeros) subtract_zeros();
   }
 
@@ -135,7 +119,6 @@ class StripProduct {
   // A chunk of weights stays in L1 while all the inputs pass.
   template <class Tiles>
   void sweep() const {
-    Tiles tiles;
     Scratch scratch;
     float* scales = scratch.floats(kChunkGroups * Tiles::kStrips * kLanes);
     char* decoded = scratch.take<char>(kChunkGroups * Tiles::kStrips * Int8Codes::kGroupBytes);
@@ -146,8 +129,8 @@ class StripProduct {
         const Chunk chunk = chunk_at(place, width, scales);
         if constexpr (Tiles::kDecodeFrom > 0 && Codes::kGroupBytes < Int8Codes::kGroupBytes)
           if (std::ssize(inputs_) >= Tiles::kDecodeFrom)
-            return pass_inputs<Decoded<Codes>, width>(tiles, decode(chunk, width, decoded), ahead);
-        pass_inputs<Codes, width>(tiles, chunk, ahead);
+            return pass_inputs<Tiles, Decoded<Codes>, width>(decode(chunk, width, decoded), ahead);
+        pass_inputs<Tiles, Codes, width>(chunk, ahead);
       });
     }
   }
@@ -188,15 +171,16 @@ class StripProduct {
   }
 
   // The tiles share out the prefetching of the next chunk.
-  template <class Reader, int width, class Tiles>
-  void pass_inputs(Tiles& tiles, const Chunk& chunk, ChunkPrefetch ahead) const {
+  template <class Tiles, class Reader, int width>
+  void pass_inputs(const Chunk& chunk, ChunkPrefetch ahead) const {
     const int64_t num_inputs = inputs_.size();
     const int64_t per_tile = even_part(num_inputs, Tiles::kInputs);
     int64_t lines_left = Codes::kGroupBytes / kCacheLine;
     const int64_t lines_per_tile = ceil_div(lines_left, ceil_div(num_inputs, per_tile));
     for (int64_t first = 0; first < num_inputs; first += per_tile) {
       ahead.lines = std::min(lines_per_tile, lines_left);
-      tiles.template add<Reader, width>(chunk, inputs_.subspan(first, std::min(per_tile, num_inputs - first)), ahead);
+      with_count<Tiles::kInputs>(std::min(per_tile, num_inputs - first),
+                                 [&](auto count) { add_tile<Reader, count, width>(chunk, &inputs_[first], ahead); });
       ahead.scale_bytes = 0;
       ahead.codes += ahead.lines * chunk.num_groups * kCacheLine;
       lines_left -= ahead.lines;

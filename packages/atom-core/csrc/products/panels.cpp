@@ -91,7 +91,7 @@ struct AmxTile {
     each([&]<int c, int rows, int tokens> { amx.store<c>(sums_at(rows, tokens), kPanelBytes); });
   }
 
-  AmxRegisters amx{AmxShape{}, AmxShape{}};
+  AmxRegisters amx;
 };
 
 template <class Tile>

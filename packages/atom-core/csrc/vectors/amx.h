@@ -1,7 +1,7 @@
 // Intel's AMX: eight registers, each a tile of up to 16 rows of 64 bytes, and products of whole tiles.
 //
 // The instructions are in assembly, because GCC's intrinsics do not tell the compiler which memory they touch.
-// Tests on a CPU without them build the emulation below, which follows Intel's reference and checks the shapes.
+// Tests on a CPU without them build the emulation below, which follows Intel's reference.
 #pragma once
 
 #include "runtime/boundary.h"
@@ -18,11 +18,6 @@ constexpr bool kHasAmx = false;
 constexpr int64_t kAmxRows = 16;
 constexpr int64_t kAmxRowBytes = 64;
 
-struct AmxShape {
-  uint8_t rows = kAmxRows;
-  uint16_t row_bytes = kAmxRowBytes;
-};
-
 // The tile registers of this thread, for as long as it lives. Products are C += A B, with these roles.
 class AmxRegisters {
  public:
@@ -30,12 +25,9 @@ class AmxRegisters {
   static constexpr int kA = 4;  // two
   static constexpr int kB = 6;  // two
 
-  AmxRegisters(AmxShape a, AmxShape b) {
-    for (int tile = 0; tile < kNumTiles; tile++) {
-      const AmxShape shape = tile < kA ? AmxShape{} : tile < kB ? a : b;
-      config_.rows[tile] = shape.rows;
-      config_.row_bytes[tile] = shape.row_bytes;
-    }
+  AmxRegisters() {
+    std::fill_n(config_.rows, kNumTiles, kAmxRows);
+    std::fill_n(config_.row_bytes, kNumTiles, kAmxRowBytes);
     configure();
   }
   AmxRegisters(const AmxRegisters&) = delete;
@@ -78,26 +70,8 @@ class AmxRegisters {
   ATOM_INLINE void add_bf16() {
     asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(c), "i"(a), "i"(b));
   }
-  // Each word of A is four signed bytes, of B four unsigned ones, and of C an int32.
-  template <int c, int a, int b>
-  ATOM_INLINE void add_bytes() {
-    asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(c), "i"(a), "i"(b));
-  }
 #else
   void configure() {}
-
-  // Calls `add(row of C, word of A in every lane, row of B)`.
-  template <class Add>
-  void multiply(int c, int a, int b, Add add) {
-    require(config_.rows[c] == config_.rows[a] && config_.row_bytes[a] == 4 * config_.rows[b] &&
-                config_.row_bytes[b] == config_.row_bytes[c],
-            "the tiles of a product do not fit each other");
-    for (int row = 0; row < config_.rows[c]; row++)
-      for (int k = 0; k < config_.rows[b]; k++) {
-        const Bits word = Bits{} + read<uint32_t>(tiles_[a][row] + 4 * k);
-        write(tiles_[c][row], add(read<Bits>(tiles_[c][row]), word, read<Bits>(tiles_[b][k])));
-      }
-  }
 
   char tiles_[kNumTiles][kAmxRows][kAmxRowBytes] = {};
 
@@ -118,15 +92,11 @@ class AmxRegisters {
   }
   template <int c, int a, int b>
   void add_bf16() {
-    multiply(c, a, b, [](Bits sums, Bits left, Bits right) { return add_bf16_dot(Vec(sums), left, right); });
-  }
-  template <int c, int a, int b>
-  void add_bytes() {
-    multiply(c, a, b, [](Bits sums, Bits with_signs, Bits without) {
-      for (int shift = 0; shift < 32; shift += 8)
-        sums += Bits((Ints(with_signs << (24 - shift)) >> 24) * Ints(without >> shift & 0xff));
-      return sums;
-    });
+    for (int row = 0; row < config_.rows[c]; row++)
+      for (int k = 0; k < config_.rows[b]; k++) {
+        const Bits word = Bits{} + read<uint32_t>(tiles_[a][row] + 4 * k);
+        write(tiles_[c][row], add_bf16_dot(read<Vec>(tiles_[c][row]), word, read<Bits>(tiles_[b][k])));
+      }
   }
 #endif
 };

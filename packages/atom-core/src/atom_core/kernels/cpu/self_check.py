@@ -1,4 +1,4 @@
-"""A build that has never run on its own hardware proves its products against the portable ones before it is used."""
+"""A build whose hardware the tests seldom or never see proves its products against the portable ones before use."""
 
 import functools
 import itertools
@@ -9,7 +9,7 @@ from torch import Tensor
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.matrix import GROUP, Encoding, Matrix
 
-UNPROVEN_ISAS = ("amx", "avxvnni", "i8mm", "dotprod")
+UNPROVEN_ISAS = ("amx", "i8mm", "dotprod")
 
 _CPU = torch.device("cpu")
 # Ragged, and large enough for several tiles, blocks and chunks.
