@@ -131,7 +131,7 @@ def test_bench(tiny):
     for row in report["rows"]:
         assert all(0 < value < math.inf for value in row.values())
         assert row["decode"] < row["decode_limit"]
-    assert "| Prefill 40 | Its limit |" in bench.describe(report)
+    assert "| Prefill 40 | Its limit |" in " ".join(bench.describe(report).split())
 
 
 def test_mistakes_get_one_message(tiny, tmp_path, monkeypatch):

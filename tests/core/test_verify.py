@@ -134,7 +134,7 @@ def test_a_nan_in_the_checkpoint_is_blamed_on_it(tiny, tmp_path):
 
 
 def test_a_nan_in_atom_alone_is_a_difference(tiny, monkeypatch):
-    monkeypatch.setattr(CpuKernels, "gated_silu", lambda self, out, *inputs: out.fill_(math.nan))
+    monkeypatch.setattr(CpuKernels, "gated_mlp", lambda self, out, *inputs: out.fill_(math.nan))
     assert "first at layer 0: only ATOM gives NaN" in run("verify", tiny("llama"), status=1)
 
 
