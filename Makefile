@@ -36,14 +36,15 @@ serve-vllm: env-vllm
 
 # Every suite without its slow tests, the longest first.
 QUICK := -m 'not slow' $(ARGS)
+EVERY_VERSION := -m 'every_version and not slow' $(ARGS)
 test: env-vllm env-vllm-oldest env-sglang env-sglang-oldest env-omni
 	@$(PYTHON) scripts/run_suites.py \
 		"$(MAIN)/pytest tests/vllm $(QUICK)" \
 		"$(SGLANG)/pytest tests/sglang $(QUICK)" \
-		"$(OLDEST)/pytest tests/vllm $(QUICK) --ignore-glob '*/test_real_moe.py' --ignore-glob '*/test_gpu.py'" \
 		"$(MAIN)/pytest tests/core $(QUICK)" \
+		"$(OLDEST)/pytest tests/vllm $(EVERY_VERSION)" \
 		"$(OMNI)/pytest tests/omni $(QUICK)" \
-		"$(SGLANG_OLDEST)/pytest tests/sglang -m 'every_version and not slow' $(ARGS)" \
+		"$(SGLANG_OLDEST)/pytest tests/sglang $(EVERY_VERSION)" \
 		"$(MAIN)/pytest tests/gpu $(QUICK)"
 
 test-all: test-core test-vllm test-vllm-oldest test-sglang test-sglang-oldest test-omni

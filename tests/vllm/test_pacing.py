@@ -8,6 +8,8 @@ from tests import reference
 from tests.checkpoints import prompt
 from tests.vllm.engines import engine
 
+pytestmark = pytest.mark.every_version
+
 
 def steps_of_a_prompt(llm, folder, kind_of_other):
     """How many steps a prompt takes while another request decodes. That one gets a token in each."""

@@ -9,6 +9,8 @@ import pytest
 from atom_vllm import compat, plugin
 from tests import outside
 
+pytestmark = pytest.mark.every_version
+
 
 def run_python(script, **variables):
     subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | variables)

@@ -11,6 +11,8 @@ from tests import reference
 from tests.reference import PASSAGE, REAL_MODEL
 from tests.vllm.engines import engine, generate, metric, tokens_of
 
+pytestmark = pytest.mark.every_version
+
 PROMPT = reference.tokenizer().encode("My favourite animal is the")
 
 

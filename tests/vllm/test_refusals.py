@@ -10,6 +10,8 @@ from atom_core.errors import UnsupportedError
 from tests import checkpoints
 from tests.checkpoints import FAULTS
 
+pytestmark = pytest.mark.every_version
+
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_broken_checkpoint_gets_the_cores_words(tiny, tmp_path, fault):

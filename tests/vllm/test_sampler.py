@@ -1,8 +1,11 @@
 """The draw at a real vocabulary's size, which spans many buckets."""
 
+import pytest
 import torch
 
 from atom_vllm.runner_ops.sampling import sample
+
+pytestmark = pytest.mark.every_version
 
 
 def test_draws_at_successive_positions_are_independent_and_fair():

@@ -9,6 +9,8 @@ from tests import checkpoints, outside, quantization, reference
 from tests.checkpoints import prompt
 from tests.vllm.engines import engine, generate, tokens_of
 
+pytestmark = pytest.mark.every_version
+
 PROMPTS = [prompt(length, seed=length) for length in (1, 9, 70, 33)]
 
 
