@@ -131,6 +131,8 @@ def test_bench(tiny):
     for row in report["rows"]:
         assert all(0 < value < math.inf for value in row.values())
         assert row["decode"] < row["decode_limit"]
+        # No core comes near these, but a probe that the compiler has removed does.
+        assert max(row["bytes_per_second"], row["flops_per_second"]) < row["threads"] * 1e12
     assert "| Prefill 40 | Its limit |" in " ".join(bench.describe(report).split())
 
 

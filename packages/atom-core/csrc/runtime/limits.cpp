@@ -1,19 +1,22 @@
 // One trial of each of this machine's limits: bytes read from memory, and float32 operations, per second.
 #include <omp.h>
 
+#include <atomic>
+
 #include "runtime/tensor.h"
 #include "vectors/lanes.h"
 
 namespace atom {
 namespace {
 
+// So that the work stays. GCC drops a parallel loop that writes only locals, even volatile ones.
+volatile std::atomic<float> kept_result;
+
 template <class Work>
 double seconds_on(int64_t num_threads, Work work) {
   const double start = omp_get_wtime();
 #pragma omp parallel for num_threads(num_threads)
-  for (int64_t thread = 0; thread < num_threads; thread++) {
-    [[maybe_unused]] volatile float kept = sum(work(thread));
-  }
+  for (int64_t thread = 0; thread < num_threads; thread++) kept_result = sum(work(thread));
   return omp_get_wtime() - start;
 }
 
