@@ -62,8 +62,8 @@ __attribute__((noinline)) void dot_tile(const Product& product, const SpreadRows
   DotTile<inputs, rows> sums;
   int64_t k = 0;
   for (; k + kPerLine <= num_columns; k += kPerLine, ahead.offset += ahead.step) {
-    // With one input the loads already run ahead by themselves.
-    if constexpr (inputs > 1) {
+    // With one input Intel's cores run ahead by themselves. AMD's, which read in pairs, gain a quarter on short rows.
+    if constexpr (inputs > 1 || std::is_same_v<Reader, InPairs>) {
       ATOM_UNROLL for (int r = 0; r < rows; r++)
         prefetch_to_l1(weights[r], ahead.offset);
     }
