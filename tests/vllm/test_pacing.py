@@ -32,7 +32,15 @@ def steps_of_a_prompt(llm, folder, kind_of_other):
     return count
 
 
-@pytest.mark.parametrize(("options", "is_cut"), [({}, True), ({"max_num_batched_tokens": 256}, False)])
+@pytest.mark.parametrize(
+    ("options", "is_cut"),
+    [
+        ({}, True),
+        ({"max_num_batched_tokens": 256}, False),
+        pytest.param({"max_num_scheduled_tokens": 256}, False, marks=pytest.mark.slow),
+        pytest.param({"long_prefill_token_threshold": 200}, False, marks=pytest.mark.slow),
+    ],
+)
 def test_a_prompt_is_cut_for_a_stream_unless_the_user_sized_the_steps(tiny, options, is_cut):
     with engine(tiny("mistral"), skip_tokenizer_init=True, **options) as llm:
         assert (steps_of_a_prompt(llm, tiny("mistral"), RequestOutputKind.DELTA) > 1) == is_cut

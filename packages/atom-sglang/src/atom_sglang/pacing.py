@@ -15,8 +15,10 @@ def attach(initialize: Callable[..., None], scheduler: Any) -> None:
 
     initialize(scheduler)
     # The record keeps what the user gave.
-    is_wanted = get_server_args().chunked_prefill_size is None and scheduler.chunked_prefill_size
-    scheduler.atom_pacer = Pacer() if is_wanted else None
+    given = get_server_args()
+    is_wanted = given.chunked_prefill_size is None and scheduler.chunked_prefill_size
+    # The delayer needs all DP ranks to consider prompts in the same steps, and each would pace for its own streams.
+    scheduler.atom_pacer = Pacer() if is_wanted and not given.enable_prefill_delayer else None
     scheduler.atom_usual_interval = scheduler.prefill_decode_interval
 
 
@@ -27,7 +29,10 @@ def choose_prompts(original: Callable[..., Any], scheduler: Any, running_batch: 
     most = scheduler.chunked_prefill_size
     scheduler.prefill_decode_interval = scheduler.atom_usual_interval
     if _has_a_stream_to_hold_up(scheduler, running_batch):
-        paced = scheduler.atom_pacer.prompt_tokens(len(running_batch.reqs), multiple_of=scheduler.page_size)
+        num_decoding = len(running_batch.reqs)
+        paced = scheduler.atom_pacer.prompt_tokens(num_decoding, multiple_of=scheduler.page_size)
+        if scheduler.is_mixed_chunk:
+            paced += num_decoding  # which SGLang takes out of the chunk
         scheduler.chunked_prefill_size = min(most, paced)
         # Otherwise SGLang decodes only once no prompt is left.
         scheduler.prefill_decode_interval = scheduler.atom_usual_interval or 1

@@ -14,7 +14,12 @@ _PACED = "atom_paced"
 
 def note_arguments(arguments: Any) -> None:
     """Before vLLM fills in its own default, after which nothing tells that from the user's choice."""
-    if arguments.max_num_batched_tokens is None:
+    sizes = (
+        arguments.max_num_batched_tokens,
+        arguments.max_num_scheduled_tokens,
+        arguments.long_prefill_token_threshold,
+    )
+    if not any(sizes):
         arguments.additional_config = arguments.additional_config | {_PACED: True}
 
 
