@@ -5,6 +5,7 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
+from statistics import median
 from typing import NamedTuple
 
 from openai import OpenAI
@@ -51,14 +52,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--port", type=int, default=8000, help="on 127.0.0.1")
     parser.add_argument("--tokens", type=int, default=6000)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     client = OpenAI(base_url=f"http://127.0.0.1:{arguments.port}/v1", api_key="none", max_retries=0)
     model = client.models.list().data[0].id
     prefill_seconds(client, model, 16)  # to warm up
-    beside = race(client, model, arguments.tokens)
-    alone = prefill_seconds(client, model, arguments.tokens)
+    races = []
+    alone = []
+    for _ in range(arguments.rounds):
+        races.append(race(client, model, arguments.tokens))
+        alone.append(prefill_seconds(client, model, arguments.tokens))
+    beside = median(each.prompt_seconds for each in races)
+    longest_wait = max(gap for each in races for gap in each.gaps)
     print("| Prompt alone, s | Beside a stream, s | The stream's longest wait, s |\n|--:|--:|--:|")
-    print(f"| {alone:.1f} | {beside.prompt_seconds:.1f} | {max(beside.gaps):.2f} |")
+    print(f"| {median(alone):.1f} | {beside:.1f} | {longest_wait:.2f} |")
 
 
 if __name__ == "__main__":

@@ -45,15 +45,20 @@ def measure(folder: Path, layout: Layout) -> tuple[float, float, float, float]:
 
 
 def main() -> None:
-    """Prints the table."""
+    """Prints the table. The layouts take turns, and each figure is a median."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-    folder = locate(parser.parse_args().model)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    folder = locate(arguments.model)
+    rounds = [
+        [on_ranks(layout.ranks, functools.partial(measure, folder, layout)) for layout in _LAYOUTS]
+        for _ in range(arguments.rounds)
+    ]
     print("| Layout | Weights per rank, MB | Sent per token and rank, kB | Time in collectives | Tokens/s |")
     print("|---|--:|--:|--:|--:|")
-    for layout in _LAYOUTS:
-        by_rank = on_ranks(layout.ranks, functools.partial(measure, folder, layout))
-        weights, sent, share, rate = torch.tensor(by_rank).T
+    for layout, *results in zip(_LAYOUTS, *rounds, strict=True):
+        weights, sent, share, rate = torch.tensor(results).median(dim=0).values.T
         cells = f"{weights.max() / 1e6:.0f} | {sent.mean() / 1e3:.1f} | {share.mean():.0%} | {rate.min():.1f}"
         print(f"| {layout} | {cells} |", flush=True)
 
