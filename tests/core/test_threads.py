@@ -8,6 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from atom_core import Runner
+from atom_core.kernels.choice import choose_kernels
+from atom_core.kernels.cpu import native
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.standalone.pages import Chunk, PagePool, page_size_for
 from benchmarks import cores
@@ -32,8 +34,12 @@ def prefill_and_decode(model):
 @pytest.mark.parametrize("name", ["llama", "deepseek-v3"])
 def test_any_count_of_threads_is_right_and_repeats_its_bits(tiny, monkeypatch, build_of, name, threads):
     monkeypatch.setenv("ATOM_THREADS", str(threads))
-    model = Runner(tiny(name), torch.float32).model
-    model.kernels._library = build_of(model.kernels.isa)._library  # the sanitized one, if there is one
+    # The sanitized library, if there is one, must also make the tables of experts as they load.
+    library = build_of(choose_kernels(torch.device("cpu"), torch.float32).isa)._library
+    with monkeypatch.context() as loading:
+        loading.setattr(native, "library", lambda isa: library)
+        model = Runner(tiny(name), torch.float32).model
+    assert model.kernels._library is library
     model.kernels.max_running = threads
     first = prefill_and_decode(model)
     torch.testing.assert_close(first, reference.logits(tiny(name), _TOKENS), atol=1e-4, rtol=0)
