@@ -44,9 +44,7 @@ class LlamaCpp:
             if kind == "plain":
                 self.run("convert_hf_to_gguf.py", checkpoint, "--outtype", "bf16", "--outfile", unfinished)
             else:
-                # llama.cpp tells an MLA model with no query rank by its count of layers, unless the file says so.
-                rank = "--override-kv", "deepseek2.attention.q_lora_rank=int:0"
-                self.run("llama-quantize", *rank, self.convert(checkpoint, "plain", folder), unfinished, kind)
+                self.run("llama-quantize", self.convert(checkpoint, "plain", folder), unfinished, kind)
             unfinished.rename(gguf)
         return gguf
 

@@ -40,6 +40,8 @@ CONFIG = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+# The peers take a model with no query rank only if it has all 27 layers. This rank keeps the number of weights.
+_SAVED_CONFIG = CONFIG | {"q_lora_rank": 1280}
 
 
 def save(folder: Path) -> None:
@@ -55,7 +57,7 @@ def save(folder: Path) -> None:
         start = int(torch.randint(len(pool) - shape.numel(), ()))
         return pool[start : start + shape.numel()].view(shape).clone()
 
-    for name, declared in Backbone().build(Config(CONFIG), torch.bfloat16).named_parameters():
+    for name, declared in Backbone().build(Config(_SAVED_CONFIG), torch.bfloat16).named_parameters():
         module, _, stack = name.rpartition(".")
         if declared.ndim == 3:
             for i, expert in enumerate(declared):
@@ -66,5 +68,5 @@ def save(folder: Path) -> None:
     # Large embeddings keep tokens distinct, so that they choose different experts, as real ones do.
     tensors["model.embed_tokens.weight"] *= 50
     AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-360M-Instruct").save_pretrained(folder)
-    (folder / "config.json").write_text(json.dumps(CONFIG))
+    (folder / "config.json").write_text(json.dumps(_SAVED_CONFIG))
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
