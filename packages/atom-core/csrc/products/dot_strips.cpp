@@ -5,7 +5,6 @@
 #include <span>
 
 #include "products/byte_tiles.h"
-#include "products/chunk.h"
 #include "products/microkernels.h"
 
 namespace atom {
@@ -13,13 +12,48 @@ namespace {
 
 constexpr int64_t kResidentBytes = 192 * 1024;  // activations that stay in L2 while the weights pass
 constexpr int kZeroStrips = 8;                  // that take their zero points together
+constexpr int64_t kChunkGroups = 16;            // at most, so that a chunk fits L1
 
-// Bytes are powers of two, as MX formats store them.
-ATOM_INLINE Vec load_scales(DType dtype, const char* from) {
-  if (dtype == ATOM_UINT8) return Vec(max((signed_bytes(from) & 0xff) << 23, Ints{} + (1 << 22)));
-  Vec scales;
-  with_float_type(dtype, [&]<class T>(T) { scales = load(reinterpret_cast<const T*>(from)); });
-  return scales;
+// A row of rounded activations, and where its results are added. A token that was rounded twice has two.
+struct RoundedInput {
+  const RoundedGroup* groups;
+  float* out;
+};
+
+// Some groups of a few strips.
+struct Chunk {
+  const char* codes;
+  int64_t strip_bytes;
+  const float* scales;  // [groups][strips][kLanes]
+  int64_t first_group, num_groups;
+  int64_t first_output;
+};
+
+// For each group that a tile takes, it asks for a little more of each strip of the next chunk: `lines` lines of codes,
+// and `scale_bytes` of scales. Asked for all at once, they would stall the core.
+struct ChunkPrefetch {
+  const char *codes, *scales;
+  int64_t strip_bytes, lines, scale_bytes;
+
+  ATOM_INLINE void issue(int64_t num_strips) {
+    for (int64_t line = 0; line < lines; line++, codes += kCacheLine) issue_for_each(codes, num_strips);
+    if (scale_bytes) issue_for_each(scales, num_strips);
+    scales += scale_bytes;
+  }
+
+  ATOM_INLINE void issue_for_each(const char* first, int64_t num_strips) const {
+    ATOM_UNROLL for (int64_t s = 0; s < num_strips; s++)
+      prefetch_to_l2(first, s * strip_bytes);
+  }
+};
+
+// Calls `body` with a function that loads a vector of scales. Bytes are powers of two, as MX formats store them.
+template <class Body>
+ATOM_INLINE void with_scale_loader(DType dtype, Body&& body) {
+  if (dtype == ATOM_UINT8)
+    return body([](const char* from) { return Vec(max((signed_bytes(from) & 0xff) << 23, Ints{} + (1 << 22))); });
+  with_float_type(dtype,
+                  [&]<class T>(T) { body([](const char* from) { return load(reinterpret_cast<const T*>(from)); }); });
 }
 
 template <class Codes, int inputs, int strips>
@@ -39,7 +73,7 @@ __attribute__((noinline)) void add_tile(const Chunk& chunk, const RoundedInput* 
   }
   tile.each([&](int i, int s) {
     float* out = x[i].out + chunk.first_output + s * kLanes;
-    store(out, load(out) + tile.totals[i][s]);
+    store(out, load(out) + tile.totals[i][s] * Codes::kGain);
   });
 }
 
@@ -90,26 +124,34 @@ class StripProduct {
     int64_t strip, group;
   };
 
-  // Also widens its scales into `scales`.
-  ATOM_INLINE Chunk chunk_at(Place place, int64_t width, float* scales) const {
-    const auto [strip, first_group] = place;
-    const int64_t num_groups = std::min(kChunkGroups, strips_.num_groups() - first_group);
-    const DType dtype = matrix_.scales.dtype;
+  template <int width>
+  ATOM_INLINE void widen_scales(Place place, int64_t num_groups, float* to) const {
     const int64_t groups_per_block = strips_.groups_per_block();
     const int64_t block_bytes = strips_.block_bytes();
     const int64_t strip_bytes = strips_.strip_bytes();
-    const char* stored = strips_.scales(first_strip_ + strip, first_group / groups_per_block);
-    int64_t in_block = first_group % groups_per_block;
-    for (int64_t g = 0; g < num_groups; g++) {
-      for (int64_t s = 0; s < width; s++)
-        store(scales + (g * width + s) * kLanes, load_scales(dtype, stored + s * strip_bytes) * Codes::kGain);
-      if (++in_block == groups_per_block) {
-        in_block = 0;
-        stored += block_bytes;
+    const int64_t block = strips_.block_of(place.group);
+    const char* stored = strips_.scales(first_strip_ + place.strip, block);
+    int64_t left_in_block = (block + 1) * groups_per_block - place.group;
+    with_scale_loader(matrix_.scales.dtype, [&](auto load_scales) {
+      for (int64_t g = 0; g < num_groups; g++, to += width * kLanes) {
+        ATOM_UNROLL for (int s = 0; s < width; s++)
+          store(to + s * kLanes, load_scales(stored + s * strip_bytes));
+        if (--left_in_block == 0) {
+          left_in_block = groups_per_block;
+          stored += block_bytes;
+        }
       }
-    }
+    });
+  }
+
+  // Also widens its scales into `scales`.
+  template <int width>
+  ATOM_INLINE Chunk chunk_at(Place place, float* scales) const {
+    const auto [strip, first_group] = place;
+    const int64_t num_groups = std::min(kChunkGroups, strips_.num_groups() - first_group);
+    widen_scales<width>(place, num_groups, scales);
     return {.codes = strips_.codes(first_strip_ + strip, first_group),
-            .strip_bytes = strip_bytes,
+            .strip_bytes = strips_.strip_bytes(),
             .scales = scales,
             .first_group = first_group,
             .num_groups = num_groups,
@@ -126,7 +168,7 @@ class StripProduct {
       next = after(place, Tiles::kStrips);
       const ChunkPrefetch ahead = prefetch_of(next);
       with_count<Tiles::kStrips>(num_strips_ - place.strip, [&](auto width) {
-        const Chunk chunk = chunk_at(place, width, scales);
+        const Chunk chunk = chunk_at<width>(place, scales);
         if constexpr (Tiles::kDecodeFrom > 0 && Codes::kGroupBytes < Int8Codes::kGroupBytes)
           if (std::ssize(inputs_) >= Tiles::kDecodeFrom)
             return pass_inputs<Tiles, Decoded<Codes>, width>(decode(chunk, width, decoded), ahead);
@@ -147,7 +189,7 @@ class StripProduct {
 
   static ChunkPrefetch prefetch_of(const Strips& strips, Place place) {
     return {.codes = strips.codes(place.strip, place.group),
-            .scales = strips.scales(place.strip, place.group / strips.groups_per_block()),
+            .scales = strips.scales(place.strip, strips.block_of(place.group)),
             .strip_bytes = strips.strip_bytes(),
             .lines = 0,
             .scale_bytes = ceil_div(strips.block_bytes(), strips.groups_per_block())};
@@ -192,12 +234,14 @@ class StripProduct {
     const int64_t width = num_strips_ * kLanes;
     Scratch scratch;
     float* zeros = scratch.floats(num_blocks * width);  // times minus their scales
-    for (int64_t s = 0; s < num_strips_; s++)
-      for (int64_t block = 0; block < num_blocks; block++) {
-        const Vec scales = load_scales(matrix_.scales.dtype, strips_.scales(first_strip_ + s, block));
-        store(zeros + block * width + s * kLanes,
-              to_floats(signed_bytes(strips_.zeros(first_strip_ + s, block))) * -scales);
-      }
+    with_scale_loader(matrix_.scales.dtype, [&](auto load_scales) {
+      for (int64_t s = 0; s < num_strips_; s++)
+        for (int64_t block = 0; block < num_blocks; block++) {
+          const Vec scales = load_scales(strips_.scales(first_strip_ + s, block));
+          store(zeros + block * width + s * kLanes,
+                to_floats(signed_bytes(strips_.zeros(first_strip_ + s, block))) * -scales);
+        }
+    });
     for (const RoundedInput& input : inputs_)
       for (int64_t strip = 0; strip < num_strips_; strip += kZeroStrips)
         with_count<kZeroStrips>(num_strips_ - strip, [&](auto vectors) {

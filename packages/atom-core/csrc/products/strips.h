@@ -32,6 +32,7 @@ class Strips {
   int64_t num_groups() const { return num_groups_; }
   int64_t num_blocks() const { return num_blocks_; }
   int64_t groups_per_block() const { return groups_per_block_; }
+  int64_t block_of(int64_t group) const { return groups_per_block_ == 1 ? group : group / groups_per_block_; }
 
   // Of one block's scales and zeros.
   int64_t block_bytes() const { return block_bytes_; }
