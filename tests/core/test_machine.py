@@ -55,6 +55,16 @@ def test_two_threads_of_a_core_count_once(tmp_path):
     assert machine.usable_cores(lay_out(tmp_path, siblings)) == 4
 
 
+@pytest.mark.parametrize(
+    ("value", "cpus", "warns"), [("close", {0}, True), ("false", {0}, False), ("close", set(range(8)), False)]
+)
+def test_a_binding_that_hides_cores_is_named(tiny, monkeypatch, caplog, value, cpus, warns):
+    monkeypatch.setenv("OMP_PROC_BIND", value)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: cpus)
+    Runner(tiny("llama"))
+    assert ("OMP_PROC_BIND leaves ATOM only one core" in caplog.text) is warns
+
+
 def budget(**options):
     sizes = {"weights": 4, "private": 1, "one_request": 1, "all_requests": 100} | options
     arguments = {name: value if name == "fraction" else value * GIB for name, value in sizes.items()}

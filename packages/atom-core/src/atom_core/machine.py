@@ -94,6 +94,13 @@ def usable_cores(root: Path = _ROOT) -> int:
     return max(1, cores)
 
 
+def openmp_binding() -> str | None:
+    """The variable under which OpenMP has bound this thread to one core, as torch loaded. That hides the others."""
+    if os.environ.get("OMP_PROC_BIND", "").lower() == "false" or len(_cores(_ROOT)) > 1:
+        return None
+    return next((name for name in ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY") if os.environ.get(name)), None)
+
+
 def usable_memory(root: Path = _ROOT) -> Memory:
     """This rank's share of the machine's memory, or of the lowest limit among its cgroups."""
     machine = psutil.virtual_memory()

@@ -4,6 +4,7 @@ import logging
 
 import torch
 
+from atom_core import machine
 from atom_core.errors import UnavailableError
 from atom_core.kernels.cpu import native, self_check
 from atom_core.kernels.cpu.backend import CpuKernels
@@ -36,6 +37,8 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, capacity: Capacity 
 
 def _for_cpu(device: torch.device, dtype: torch.dtype, settings: Settings) -> Kernels:
     """The best build that passes its self-check."""
+    if variable := machine.openmp_binding():
+        logger.warning("%s leaves ATOM only one core. Unset it, and choose cores with taskset or numactl.", variable)
     is_exact = dtype == torch.float32 or settings.exact_activations
     for isa in [settings.cpu_isa] if settings.cpu_isa else native.runnable_isas():
         kernels = CpuKernels(device, isa, settings.threads, rounds_activations=not is_exact)
