@@ -80,7 +80,7 @@ test-sanitized: env-vllm
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		$(MAIN)/pytest tests/core --capture=sys -k 'amx or avx or portable' $(ARGS)
 
-KERNEL_TESTS := $(addprefix tests/core/test_,kernels.py attention.py moe.py frontier_kernels.py rounded_products.py)
+KERNEL_TESTS := $(addprefix tests/core/test_,kernels.py attention.py moe.py frontier_kernels.py rounded_products.py block_terms.py)
 test-threads: env-vllm
 	for threads in 1 2 16 67; do $(MAIN)/pytest $(KERNEL_TESTS) --threads $$threads $(ARGS) || exit; done
 

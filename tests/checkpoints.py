@@ -30,6 +30,12 @@ def _rope(kind, **parameters):
 
 _YARN = {"factor": 8.0, "original_max_position_embeddings": 64}
 _EXPERTS = {"num_experts_per_tok": 3, "num_local_experts": 8}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.15,
+    "logits_scaling": 1.7,
+}
 _GROUPED = {
     "num_experts_per_tok": 3,
     "n_routed_experts": 12,
@@ -146,16 +152,9 @@ TINY = {
         "Qwen3Moe",
         {**_QWEN_MOE, "num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
     ),
-    "granite-moe": (
-        "GraniteMoe",
-        {
-            **_EXPERTS,
-            "embedding_multiplier": 3.0,
-            "residual_multiplier": 0.4,
-            "attention_multiplier": 0.15,
-            "logits_scaling": 1.7,
-        },
-    ),
+    "qwen2-moe": ("Qwen2Moe", _SHARED),
+    "granite": ("Granite", _MULTIPLIERS),
+    "granite-moe": ("GraniteMoe", {**_EXPERTS, **_MULTIPLIERS}),
     "gpt-oss": ("GptOss", {**_GPT_OSS, **_rope("yarn", truncate=False, **_YARN)}),
     "glm4-moe": ("Glm4Moe", {**_GROUPED, "head_dim": 16, "attention_bias": True, "use_qk_norm": True}),
     "minimax-m2": ("MiniMaxM2", {**_EXPERTS, "head_dim": 16, "partial_rotary_factor": 0.5}),
@@ -311,7 +310,7 @@ FAULTS = {
     ),
     "PEFT adapter": (_as_peft_adapter, "holds a PEFT adapter, which ATOM would not apply. Merge it"),
     "weight format": (
-        lambda f: edit_config(f, quantization_config={"quant_method": "awq", "bits": 4}),
+        lambda f: edit_config(f, quantization_config={"quant_method": "awq", "bits": 3}),
         "does not support the weight format awq",
     ),
     "rope type": (

@@ -30,6 +30,13 @@ def pytest_unconfigure():
     faulthandler.dump_traceback_later(120, exit=True, file=sys.__stderr__)
 
 
+@pytest.fixture
+def own_cache(tmp_path_factory, monkeypatch):
+    """Keeps the folders that stand for a test's GGUF files out of the user's cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setattr("atom_core.machine.cache_folder", lambda: folder)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """tiny(name) is the folder of a checkpoint from tests.checkpoints. Copy it before changing it."""

@@ -1,6 +1,7 @@
 """Tiny checkpoints in each weight format, each with a twin that holds the same weights in float32.
 
-compressed-tensors writes and reads back its own layouts, and transformers decodes GPT-OSS's.
+compressed-tensors writes and reads back its own layouts, and transformers decodes GPT-OSS's. The others are
+written here.
 """
 
 import re
@@ -74,7 +75,10 @@ def _compressed_tensors(layout, **arguments):
             448 if (arguments["type"], arguments["num_bits"]) == ("float", 8) else 2 ** (arguments["num_bits"] - 1)
         )
         state["weight_scale"] = 2.0 ** torch.randint(-2, 1, state["weight_scale"].shape) / 2 ** largest.bit_length()
-        if layout != "mxfp4-pack-quantized":
+        if layout == "nvfp4-pack-quantized":
+            state["weight_scale"] = 2.0 ** torch.randint(3, 6, state["weight_scale"].shape) * 1.25
+            state["weight_global_scale"] = 2.0 ** torch.randint(8, 11, (1,))  # it decodes in bfloat16
+        elif layout != "mxfp4-pack-quantized":
             state["weight_scale"] *= 1 + torch.rand_like(state["weight_scale"])
         state["weight_zero_point"] = torch.zeros_like(state["weight_zero_point"])
         if not arguments.get("symmetric", True):
@@ -87,6 +91,62 @@ def _compressed_tensors(layout, **arguments):
     groups = {"group_0": {"targets": ["Linear"], "weights": arguments}}
     ignore = ["lm_head", r"re:.*mlp\.gate$"]
     return quantize, {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups, "ignore": ignore}
+
+
+def _reordered(quantize, config):
+    """compressed-tensors no longer writes these, so its columns are shuffled here."""
+
+    def shuffle(weight):
+        from compressed_tensors.compressors.pack_quantized import pack_to_int32, unpack_from_int32
+
+        stored, twin = quantize(weight)
+        order = torch.randperm(weight.shape[1])
+        codes = unpack_from_int32(stored["_packed"], 4, weight.shape)[:, order]
+        return stored | {"_packed": pack_to_int32(codes, 4), "_g_idx": (order // 32).int()}, twin[:, order]
+
+    config["config_groups"]["group_0"]["weights"] = config["config_groups"]["group_0"]["weights"] | {
+        "actorder": "group"
+    }
+    return shuffle, config
+
+
+def _modelopt_nvfp4(weight):
+    blocks, scales, twin = random_mxfp4(1, *weight.shape)
+    levels = twin[0].T / (scales[0] - 127.0).exp2().repeat_interleave(32, dim=1)
+    fine = (torch.rand(len(weight), weight.shape[1] // 16) * 300 + 100).to(torch.float8_e4m3fn)
+    factor = (torch.rand(()) + 1) / 12000
+    twin = levels * fine.float().repeat_interleave(16, dim=1) * factor
+    return {"": blocks[0].flatten(1), "_scale": fine, "_scale_2": factor, ".input_scale": torch.ones(())}, twin
+
+
+def _words(codes, bits, places=range(8)):
+    """Packs the last axis. `places` says which of a word's codes each of its fields holds."""
+    fields = codes.unflatten(-1, (-1, 32 // bits))[..., list(places)[: 32 // bits]]
+    return (fields << torch.arange(0, 32, bits)).sum(-1).int()
+
+
+def _inputs_first(method, bits, group_size, symmetric=False, **keys):
+    """AWQ or GPTQ."""
+
+    def quantize(weight):
+        rows, columns = weight.shape
+        groups = torch.randperm(columns) if keys.get("desc_act") else torch.arange(columns)
+        groups //= columns if group_size == -1 else group_size
+        grid = (int(groups.max()) + 1, rows)
+        codes = torch.randint(2**bits, (columns, rows))
+        zeros = 2 ** (bits - 1) + torch.randint(-2, 3, grid) * (not symmetric)
+        if not symmetric:
+            zeros[0, :2] = torch.tensor([0, 2**bits - 1])
+        scales = ((torch.rand(grid) + 0.5) / 2 ** (bits + 2)).half()
+        twin = ((codes - zeros[groups]) * scales[groups].float()).T
+        if method == "awq":
+            places = [0, 2, 4, 6, 1, 3, 5, 7]
+            return {".qweight": _words(codes, 4, places), ".qzeros": _words(zeros, 4, places), ".scales": scales}, twin
+        less = keys.get("checkpoint_format") != "gptq_v2"
+        stored = {".qweight": _words(codes.T, bits).T, ".qzeros": _words(zeros - int(less), bits), ".scales": scales}
+        return stored | {".g_idx": groups.int()}, twin
+
+    return quantize, {"quant_method": method, "bits": bits, "group_size": group_size, "sym": symmetric, **keys}
 
 
 def _quark(quantize, **weight):
@@ -114,6 +174,22 @@ FORMATS = {
     "compressed int4 channel": _compressed_tensors("pack-quantized", strategy="channel", **_INT4),
     "compressed int4 asymmetric": _compressed_tensors("pack-quantized", symmetric=False, **_GROUPS, **_INT4),
     "compressed mxfp4": _compressed_tensors("mxfp4-pack-quantized", type="float", num_bits=4, **_GROUPS),
+    "compressed int4 reordered": _reordered(
+        *_compressed_tensors("pack-quantized", symmetric=False, **_GROUPS, **_INT4)
+    ),
+    "compressed nvfp4": _compressed_tensors(
+        "nvfp4-pack-quantized", type="float", num_bits=4, strategy="tensor_group", group_size=16
+    ),
+    "modelopt nvfp4": (_modelopt_nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
+    "modelopt fp8": (
+        _fp8_format((None, None), "_scale", squeeze=True),
+        {"quant_method": "modelopt", "quant_algo": "FP8"},
+    ),
+    "fbgemm fp8": (_fp8_format((1, None), "_scale"), {"quant_method": "fbgemm_fp8"}),
+    "awq": _inputs_first("awq", 4, 32, version="GEMM"),
+    "gptq symmetric": _inputs_first("gptq", 4, 128, symmetric=True),
+    "gptq reordered": _inputs_first("gptq", 4, 64, desc_act=True),
+    "gptq v2 in 8 bits by channel": _inputs_first("gptq", 8, -1, checkpoint_format="gptq_v2"),
     "quark fp8 tensor": _quark(
         _fp8_format((None, None), "_scale", squeeze=True), dtype="fp8_e4m3", qscheme="per_tensor"
     ),
@@ -124,7 +200,11 @@ FORMATS = {
 }
 
 
-def save_with_twin(name, weight_format, root, stacked=False, **sizes):
+def _stored_name(weight_name, suffix):
+    return (weight_name.removesuffix(".weight") if suffix.startswith(".") else weight_name) + suffix
+
+
+def save_with_twin(name, weight_format, root, stacked=False, embeddings=False, **sizes):
     """Returns the two folders."""
     quantized = root / "quantized"
     twin = root / "twin"
@@ -135,9 +215,9 @@ def save_with_twin(name, weight_format, root, stacked=False, **sizes):
     twins = {}
 
     def quantize_all(tensors):
-        for key in [key for key in tensors if _MATRIX.fullmatch(key)]:
+        for key in [key for key in tensors if _MATRIX.fullmatch(key) or (embeddings and "embed_tokens" in key)]:
             stored, twins[key] = quantize(_vary(tensors.pop(key)))
-            tensors.update({key + suffix: tensor.contiguous() for suffix, tensor in stored.items()})
+            tensors.update({_stored_name(key, suffix): tensor.contiguous() for suffix, tensor in stored.items()})
 
     checkpoints.edit_tensors(quantized, quantize_all)
     checkpoints.edit_config(quantized, quantization_config=config)

@@ -1,3 +1,4 @@
+import copy
 import functools
 import os
 import platform
@@ -10,6 +11,8 @@ import torch
 
 from atom_core.kernels.cpu import native
 from atom_core.kernels.cpu.backend import CpuKernels
+from atom_core.kernels.matrix import Encoding
+from tests.core.tensors import random_matrix
 
 ON_ARM = platform.machine() == "aarch64"
 # Builds of one vector width differ only in their products.
@@ -62,3 +65,13 @@ def cpu(request, build_of):
 def every_cpu(request, build_of):
     """Every build, for tests of the products."""
     return build_of(request.param)
+
+
+@pytest.fixture(scope="session")
+def rounding(every_cpu):
+    """Each build that has integer products, set to use them."""
+    kernels = copy.copy(every_cpu)
+    kernels.rounds_activations = True
+    if not kernels.packed_size(random_matrix(1, 32, Encoding.INT8, block_widths=[32])):
+        pytest.skip("this build has no integer products")
+    return kernels

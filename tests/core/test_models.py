@@ -128,10 +128,6 @@ def test_bad_prompts(tiny, prompts, error, message):
 def test_released_config_builds_or_is_refused_by_name(path):
     values = json.loads(path.read_text())
     name = values["architectures"][0]
-    if "NVFP4" in path.stem:
-        with pytest.raises(CheckpointError, match="weight format modelopt"):
-            Backbone().build(Config(values), torch.bfloat16)
-        return
     ours = Backbone().build(Config(values), torch.bfloat16)
     their_class = getattr(transformers, name.replace("KimiK25", "Kimi_K25"))
     with torch.device("meta"):

@@ -17,19 +17,9 @@ from tests.core import batches
 from tests.core.strategies import dtypes, seeds
 from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, random_matrix, strided
 
-INTEGERS = [Encoding.INT8, Encoding.OFFSET_INT8, Encoding.OFFSET_INT4]
-ENCODINGS = [*INTEGERS, Encoding.FP4]
+ENCODINGS = [encoding for encoding in Encoding if encoding not in (Encoding.PLAIN, Encoding.FP8)]
 encodings = st.sampled_from(ENCODINGS)
 token_counts = st.integers(0, 7) | st.integers(0, 50)
-
-
-@pytest.fixture(scope="session")
-def rounding(every_cpu):
-    kernels = copy.copy(every_cpu)
-    kernels.rounds_activations = True
-    if not kernels.packed_size(whole_groups(1, GROUP, Encoding.INT8)):
-        pytest.skip("this build has no integer products")
-    return kernels
 
 
 def whole_groups(rows, columns, encoding, bias=False):

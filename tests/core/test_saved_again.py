@@ -115,9 +115,9 @@ def test_a_side_file_that_quantizes_only_the_cache(tiny, tmp_path):
     assert_same(folder, reference.load(tiny("llama")))
 
 
-def test_a_quantized_embedding_is_refused_as_that(tmp_path):
+def test_a_quantized_norm_is_refused_as_that(tmp_path):
     folder, _ = quantization.save_with_twin("qwen3-moe", "compressed int4", tmp_path)
-    name = "model.embed_tokens.weight"
+    name = "model.norm.weight"
     edit_tensors(folder, lambda tensors: tensors.update({f"{name}_packed": tensors.pop(name).int()}))
     with pytest.raises(CheckpointError, match=f"{name} is quantized"):
         Runner(folder)

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from atom_core import Runner
-from atom_core.checkpoint.matrices import StoredMatrix
+from atom_core.checkpoint.lazy import LazyMatrix
 from atom_core.cli import twin_weights
 from atom_core.kernels.cpu.backend import CpuKernels
 from tests import checkpoints, reference
@@ -85,12 +85,13 @@ def test_activations_are_not_rounded(tmp_path, weight_format):
 @pytest.mark.parametrize("weight_format", ["fp8 blocks", "compressed int4", "quark mxfp4"])
 def test_a_misread_format_is_caught(tmp_path, monkeypatch, weight_format):
     quantized, _ = save_with_twin("llama", weight_format, tmp_path)
-    bind = StoredMatrix.bind
+    inputs = LazyMatrix.inputs
 
-    def with_scales_reversed(self, fetch):
-        return [matrix._replace(scales=matrix.scales.flip(1)) for matrix in bind(self, fetch)]
+    def with_scales_reversed(self, columns):
+        matrix = inputs(self, columns)
+        return matrix if matrix.scales is None else matrix._replace(scales=matrix.scales.flip(1))
 
-    monkeypatch.setattr(StoredMatrix, "bind", with_scales_reversed)
+    monkeypatch.setattr(LazyMatrix, "inputs", with_scales_reversed)
     assert run("verify", quantized, "--json", status=1)["first_difference"] == "layer 0"
 
 

@@ -13,14 +13,18 @@ from hypothesis import strategies as st
 from atom_core import CheckpointError, Runner
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.formats import read_weight_format
+from atom_core.backbone import Backbone
 from atom_core.cli import verify
+from atom_core.errors import UnsupportedError
+from atom_core.hosting.source import Source
 from tests import checkpoints, reference
 from tests.checkpoints import edit_config, edit_tensors
 from tests.core.test_checkpoint import json_values
 from tests.core.test_models import TOKENS, assert_logits, in_chunks
 from tests.quantization import FORMATS, save_with_twin
 
-EXPERT = "model.layers.1.mlp.experts.2.up_proj.weight"
+MODULE = "model.layers.1.mlp.experts.2.up_proj"
+EXPERT = f"{MODULE}.weight"
 
 
 def assert_matches_twin(quantized, twin):
@@ -47,6 +51,10 @@ def test_dense_layers_experts_and_mla(tmp_path, weight_format):
         ("granite-moe", "fp8 channel", {}),
         ("minimax-m2", "fp8 blocks", {}),
         ("llama-tied-biased", "compressed int4 asymmetric", {}),
+        ("llama-tied-biased", "compressed int4", {"embeddings": True}),
+        ("llama", "compressed int8 packed", {"embeddings": True}),
+        ("llama-tied-biased", "gptq reordered", {}),
+        ("mixtral", "awq", {}),
     ],
     ids=str,
 )
@@ -94,6 +102,46 @@ def test_broken_quantized_tensor(tmp_path, change, message):
         Runner(quantized)
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t.pop(f"{MODULE}.g_idx"), f"Missing tensors: {MODULE}.g_idx"),
+        (lambda t: t.pop(f"{MODULE}.qzeros"), f"Missing tensors: {MODULE}.qzeros"),
+        (lambda t: t[f"{MODULE}.g_idx"].add_(1), "outside the 3"),
+        (
+            lambda t: t.update({f"{MODULE}.qweight": t[f"{MODULE}.qweight"][1:]}),
+            "has shape [23, 96], expected [24, 96]",
+        ),
+    ],
+    ids=["no order", "no zeros", "a group too many", "misshapen"],
+)
+def test_broken_gptq_tensor(tmp_path, change, message):
+    quantized, _ = save_with_twin("qwen3-moe", "gptq reordered", tmp_path)
+    edit_tensors(quantized, change)
+    with pytest.raises(CheckpointError, match=re.escape(message)):
+        Runner(quantized)
+
+
+def test_gptq_as_older_tools_wrote_it(tmp_path):
+    """Declared in a file of its own, and with a bias of zeros for every layer."""
+    quantized, twin = save_with_twin("llama", "gptq reordered", tmp_path)
+    edit_config(quantized, ["quantization_config"])
+    (quantized / "quantize_config.json").write_text('{"bits": 4, "group_size": 64, "desc_act": true}')
+
+    def add_biases(tensors):
+        scales = {name: tensor for name, tensor in tensors.items() if name.endswith(".scales")}
+        tensors.update({name.replace("scales", "bias"): tensor[0] * 0 for name, tensor in scales.items()})
+
+    edit_tensors(quantized, add_biases)
+    assert_matches_twin(quantized, twin)
+
+
+def test_what_only_a_cpu_runs_is_refused_for_a_gpu(tmp_path):
+    quantized, _ = save_with_twin("llama", "modelopt nvfp4", tmp_path)
+    with pytest.raises(UnsupportedError, match="NVFP4 only on a CPU"):
+        Source(str(quantized)).check(Backbone().build(Config.read(quantized), torch.float32), on_gpu=True)
+
+
 def test_a_plain_tensor_needs_no_place_in_the_ignore_list(tmp_path):
     quantized, twin = save_with_twin("qwen3-moe", "fp8 blocks", tmp_path)
     plain = {}
@@ -128,11 +176,15 @@ def _changed(weight_format, path, value):
 @pytest.mark.parametrize(
     ("weight_format", "path", "value", "name"),
     [
-        ("fp8 blocks", "quant_method", "gptq", "gptq"),
+        ("fp8 blocks", "quant_method", "bitsandbytes", "bitsandbytes"),
+        ("gptq symmetric", "bits", 3, "gptq.* 3 bits"),
+        ("gptq symmetric", "checkpoint_format", "marlin", "marlin"),
+        ("gptq symmetric", "group_size", 24, "groups of 24"),
+        ("awq", "version", "gemv", "awq gemv"),
+        ("modelopt nvfp4", "quant_algo", "NVFP4_AWQ", "modelopt NVFP4_AWQ"),
         ("fp8 blocks", "fmt", "e5m2", "fp8 e5m2"),
         ("compressed mxfp4", "format", "nvfp4-pack-quantized", "nvfp4"),
         ("compressed int4", "config_groups.group_0.weights.num_bits", 3, "int3"),
-        ("compressed int4", "config_groups.group_0.weights.actorder", "group", "actorder"),
         ("compressed int4", "config_groups.group_0.weights.group_size", 24, "groups of 24"),
         ("compressed int4", "sparsity_config", {"format": "sparse-24-bitmask"}, "sparse-24-bitmask"),
         ("compressed int4", "transform_config", {"config_groups": {}}, "transforms"),
@@ -153,7 +205,18 @@ def _paths(section, prefix=""):
             yield from _paths(value, f"{prefix}{key}.")
 
 
-@pytest.mark.parametrize("weight_format", ["fp8 blocks", "compressed fp8 blocks", "compressed int4", "quark mxfp4"])
+@pytest.mark.parametrize(
+    "weight_format",
+    [
+        "fp8 blocks",
+        "compressed fp8 blocks",
+        "compressed int4",
+        "quark mxfp4",
+        "awq",
+        "gptq reordered",
+        "modelopt nvfp4",
+    ],
+)
 @given(data=st.data(), value=json_values)
 def test_a_damaged_format_is_read_or_refused(weight_format, data, value):
     path = data.draw(st.sampled_from(list(_paths(FORMATS[weight_format][1]))))

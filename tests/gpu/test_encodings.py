@@ -18,6 +18,11 @@ _VALUES = {
     Encoding.OFFSET_INT8: [-128, -72, 65, 23],
     Encoding.OFFSET_INT4: [-8, -8, 0, -5, -7, 4, -1, 1],
     Encoding.FP4: [0, 0, 0, 1.5, 0.5, -2, 6, -0.5],
+    Encoding.UINT4: [0, 0, 8, 3, 1, 12, 7, 9],
+    Encoding.UINT5: [0, 24, 1, 23],
+    Encoding.OFFSET_INT5: [-16, 8, -15, 7],
+    Encoding.OFFSET_INT6: [-32, 24, -31, -9],
+    Encoding.NONLINEAR4: [-127, -127, 1, -65, -104, 53, -10, 13],
 }
 
 
@@ -66,6 +71,13 @@ def test_a_new_entry_is_refused_until_it_is_implemented(kernels, device, monkeyp
     monkeypatch.setitem(ENCODINGS, _UNKNOWN, spec)
     with pytest.raises(Exception, match=message):  # Triton's compiler and its interpreter raise different classes
         weights_of(kernels, one_row(_UNKNOWN, 4), device)
+
+
+def test_triton_refuses_terms_that_it_would_leave_out(device):
+    with pytest.raises(ValueError, match="does not take a matrix with mins"):
+        weights_of(
+            TritonKernels(device, Capacity()), one_row(Encoding.UINT4, 8)._replace(mins=torch.ones(1, 1)), device
+        )
 
 
 def in_square_blocks(encoding):

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from atom_core.errors import UnsupportedError
-from tests import checkpoints, outside, quantization, reference
+from tests import checkpoints, gguf_files, outside, quantization, reference
 from tests.checkpoints import prompt
 from tests.reference import REAL_MOE
 from tests.sglang.engines import engine, generate, tokens_of
@@ -45,6 +45,18 @@ def test_quantized_weights_load_with_no_switch(tmp_path, name, weight_format):
     quantized, twin = quantization.save_with_twin(name, weight_format, tmp_path)
     with engine(quantized) as llm:
         assert tokens_of(generate(llm, PROMPTS, 10)) == reference.greedy(twin, PROMPTS, 10)
+
+
+@pytest.mark.every_version
+@pytest.mark.usefixtures("own_cache")
+def test_a_gguf_file_serves_text_alone(tmp_path):
+    file, twin = gguf_files.save_with_twin("granite-moe", gguf_files.TYPES[:-1], tmp_path)
+    text = "<|im_start|>the lighthouse 12<|im_end|><|im_start|>"
+    (expected,) = reference.greedy(twin, [gguf_files.tokenizer().encode(text).ids], 10)
+    with engine(file, skip_tokenizer_init=False) as llm:
+        output = llm.generate(text, {"temperature": 0, "max_new_tokens": 10, "ignore_eos": True})
+        assert llm.tokenizer_manager.served_model_name == str(file)
+    assert output["output_ids"] == expected
 
 
 def test_an_architecture_from_another_package(tiny, tmp_path):

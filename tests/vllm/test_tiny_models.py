@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from tests import checkpoints, outside, quantization, reference
+from tests import checkpoints, gguf_files, outside, quantization, reference
 from tests.checkpoints import prompt
 from tests.vllm.engines import engine, generate, tokens_of
 
@@ -29,6 +29,22 @@ def test_quantized_weights_load_with_no_switch(tmp_path, name, weight_format):
     quantized, twin = quantization.save_with_twin(name, weight_format, tmp_path)
     with engine(quantized, skip_tokenizer_init=True) as llm:
         assert tokens_of(generate(llm, PROMPTS, temperature=0, max_tokens=10)) == reference.greedy(twin, PROMPTS, 10)
+
+
+@pytest.mark.usefixtures("own_cache")
+def test_a_gguf_file_chats_alone(tmp_path):
+    from vllm import SamplingParams
+
+    file, twin = gguf_files.save_with_twin("granite-moe", gguf_files.TYPES[:-1], tmp_path)
+    words = gguf_files.tokenizer()
+    ids = words.encode("<|im_start|>the lighthouse 12<|im_end|><|im_start|>").ids
+    (expected,) = reference.greedy(twin, [ids], 10)
+    with engine(file) as llm:
+        sampling = SamplingParams(temperature=0, max_tokens=10, ignore_eos=True)
+        (output,) = llm.chat([{"role": "user", "content": "the lighthouse 12"}], sampling)
+        assert llm.llm_engine.model_config.served_model_name == str(file)
+    assert output.prompt_token_ids == ids
+    assert tokens_of([output]) == [expected]
 
 
 def test_an_architecture_from_another_package(tiny, tmp_path):

@@ -21,7 +21,7 @@ class LatentAttentionOp final : public FusingOp {
     queries.expect_floats("queries", {kAny, shape.num_heads, shape.qk_nope_head_dim + shape.qk_rope_head_dim});
     out.expect_floats("out", {queries.shape[0], shape.num_heads, shape.v_head_dim});
     cache.expect_floats("cache", {kAny, mla_.plan.page_size, 1, shape.kv_lora_rank + shape.qk_rope_head_dim});
-    require(!kv_b_proj.bias, "kv_b_proj takes no bias");
+    require(!kv_b_proj.bias && !kv_b_proj.order, "kv_b_proj takes no bias and no order");
     // The absorbed form reads the rows, repacked or not. Strips serve only if no strip spans two heads.
     kv_b_proj.check_rows("kv_b_proj", mla_.first_key_row(shape.num_heads), shape.kv_lora_rank);
     kv_b_proj.check("kv_b_proj", kAny, shape.kv_lora_rank);

@@ -45,6 +45,7 @@ class MlpPass {
     for (size_t i = 0; i < batches_.size(); i++) extents[i] = gate_extent(i);
     const Blocks gate_blocks(extents, team.size());
     team.for_each(gate_blocks.count(), [&](int64_t item) { activate(gate_blocks, item); });
+    defer_reordering(team);
 
     for (size_t i = 0; i < batches_.size(); i++) extents[i] = down_extent(i);
     const Blocks down_blocks(extents, team.size());
@@ -66,27 +67,33 @@ class MlpPass {
     gates_.reserve(batches_.size());
     ups_.reserve(batches_.size());
     downs_.reserve(batches_.size());
+    intermediates_.reserve(batches_.size());
     for (const MlpBatch& batch : batches_) {
       gates_.push_back(plan_projection(batch.mlp.gate, batch, scratch));
       ups_.push_back(plan_projection(batch.mlp.up, batch, scratch));
       const Microkernel& kernel = choose_microkernel({.matrix = batch.mlp.down,
                                                       .x_dtype = batch.rounds_intermediate ? x_.dtype : ATOM_FLOAT32,
                                                       .num_tokens = size_of(batch)});
-      const Activations intermediate(kernel.format, size_of(batch), batch.mlp.down.columns, scratch);
-      downs_.push_back({.matrix = batch.mlp.down, .kernel = kernel, .x = intermediate});
+      const Matrix& down = batch.mlp.down;
+      const Activations packed(kernel.format, size_of(batch), down, scratch);
+      downs_.push_back({.matrix = down, .kernel = kernel, .x = packed});
+      intermediates_.push_back(down.order ? Activations(Format::rows, size_of(batch), down.num_inputs, scratch)
+                                          : packed);
     }
   }
 
-  // A token is packed into rows once for all its experts. Panels mix tokens, so each list of them has its own.
+  // A token is packed into rows once for all its experts. Panels mix tokens, and an order is one matrix's, so
+  // those are packed for each list of tokens.
   Projection plan_projection(const Matrix& matrix, const MlpBatch& batch, Scratch& scratch) {
     const Microkernel& kernel =
         choose_microkernel({.matrix = matrix, .x_dtype = x_.dtype, .num_tokens = size_of(batch)});
     const bool is_listed = !batch.tokens.empty();
-    const int32_t* tokens = is_listed && is_in_panels(kernel.format) ? batch.tokens.data() : nullptr;
-    auto input = std::ranges::find_if(
-        inputs_, [&](const Input& input) { return input.packed.format() == kernel.format && input.tokens == tokens; });
+    const int32_t* tokens = is_listed && (is_in_panels(kernel.format) || matrix.order) ? batch.tokens.data() : nullptr;
+    auto input = std::ranges::find_if(inputs_, [&](const Input& input) {
+      return input.packed.suit(kernel.format, matrix) && input.tokens == tokens;
+    });
     if (input == inputs_.end()) {
-      const Activations packed(kernel.format, tokens ? size_of(batch) : x_.shape[0], x_.width(), scratch);
+      const Activations packed(kernel.format, tokens ? size_of(batch) : x_.shape[0], matrix, scratch);
       input = inputs_.insert(input, {.packed = packed, .tokens = tokens});
     }
     const bool gathers = is_listed && !tokens;
@@ -112,11 +119,24 @@ class MlpPass {
     }
   }
 
+  // A down projection with an order of its own needs whole rows, which no block of the first phase has.
+  void defer_reordering(Team& team) const {
+    if (std::ranges::none_of(downs_, [](const Projection& down) { return bool(down.matrix.order); })) return;
+    team.defer({.num_rows = std::ssize(downs_),
+                .row_size = downs_[0].x.num_tokens() * downs_[0].x.num_columns(),
+                .body = [this](int64_t first, int64_t end) {
+                  for (int64_t batch = first; batch < end; batch++)
+                    if (downs_[batch].matrix.order)
+                      downs_[batch].x.pack_all(ATOM_FLOAT32,
+                                               [&](int64_t token) { return intermediates_[batch].row(token); });
+                }});
+  }
+
   // A block of the gate's rows becomes columns of the down projection's input, so its size must suit both.
   Extent gate_extent(int64_t batch) const {
     const Projection& gate = gates_[batch];
     const int64_t shared_unit = std::lcm(gate.kernel.block_rows.unit, ups_[batch].kernel.block_rows.unit);
-    const int64_t unit = std::lcm(shared_unit, column_unit(downs_[batch].x.format()));
+    const int64_t unit = std::lcm(shared_unit, column_unit(intermediates_[batch].format()));
     return {.num_rows = gate.matrix.rows(),
             .num_tokens = gate.x.num_tokens(),
             .block_rows = {.best = round_up(gate.kernel.block_rows.best, unit), .unit = unit}};
@@ -134,7 +154,7 @@ class MlpPass {
     const Results gates =
         gates_[block.product].multiply_block(block, {&up_projection.matrix, block.first_row}, scratch);
     const Results ups = up_projection.multiply_block(block, block_after(item, blocks, gates_), scratch);
-    const Activations intermediate = downs_[block.product].x.slice(block.first_token, block.num_tokens);
+    const Activations intermediate = intermediates_[block.product].slice(block.first_token, block.num_tokens);
     const DType dtype = is_bf16(intermediate.format()) ? ATOM_BFLOAT16 : ATOM_FLOAT32;
     const AtomActivation activation = batches_[block.product].activation;
     const Vec limit = splat(activation.limit);
@@ -171,6 +191,8 @@ class MlpPass {
   std::vector<Input> inputs_;
   std::vector<Part> parts_;
   std::vector<Projection> gates_, ups_, downs_;  // one of each for every batch
+  std::vector<Activations>
+      intermediates_;  // where the activation goes: usually straight into the down projection's input
 };
 
 }  // namespace

@@ -46,6 +46,11 @@ Activations::Activations(Format format, int64_t num_tokens, int64_t num_columns,
       token_bytes_(token_bytes_of(format, num_columns)),
       data_(scratch.take<char>((is_in_panels(format) ? round_up(num_tokens, kPanel) : num_tokens) * token_bytes_)) {}
 
+Activations::Activations(Format format, int64_t num_tokens, const Matrix& matrix, Scratch& scratch)
+    : Activations(format, num_tokens, matrix.columns, scratch) {
+  order_ = matrix.order.data;
+}
+
 Activations Activations::slice(int64_t first, int64_t count) const {
   Activations view = *this;
   if (gathered_) view.gathered_ += first;
@@ -70,6 +75,27 @@ RowWork Activations::packing_of(const Tensor& x) const {
             for (int64_t part = first / tokens_per_part(); part * tokens_per_part() < end; part++)
               pack(part, x.dtype, [&](int64_t token) { return x.at(token); });
           }};
+}
+
+void Activations::pack_in_order(int64_t part, DType dtype, const void* const* sources) const {
+  Scratch scratch;
+  const void* rows[kLanes];
+  with_float_type(dtype, [&]<class T>(T) {
+    for (int64_t i = 0; i < tokens_per_part(); i++) {
+      T* row = scratch.take<T>(num_columns_);
+      for (int64_t column = 0; column < num_columns_; column++) {
+        const int32_t input = read<int32_t>(order_ + column * sizeof(int32_t));
+        row[column] = input < 0 ? T{} : read<T>(static_cast<const T*>(sources[i]) + input);
+      }
+      rows[i] = row;
+    }
+  });
+  pack_rows(part, {.first = 0, .count = num_columns_}, dtype, rows);
+}
+
+void Activations::pack_rows(int64_t part, Columns columns, DType dtype, const void* const* sources) const {
+  if (is_in_panels(format_)) pack_lanes(part * kLanes, columns, dtype, sources);
+  else pack_row(part, columns, dtype, sources[0]);
 }
 
 void Activations::pack_row(int64_t token, Columns columns, DType dtype, const void* source) const {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <span>
 
+#include "products/matrix.h"
 #include "products/rounding.h"
 #include "runtime/prologue.h"
 #include "runtime/scratch.h"
@@ -43,6 +44,10 @@ struct Columns {
 class Activations {
  public:
   Activations(Format format, int64_t num_tokens, int64_t num_columns, Scratch& scratch);
+  // In the order of this matrix's columns. If that is not the inputs' own, only whole rows can be packed.
+  Activations(Format format, int64_t num_tokens, const Matrix& matrix, Scratch& scratch);
+
+  bool suit(Format format, const Matrix& matrix) const { return format == format_ && matrix.order.data == order_; }
 
   Format format() const { return format_; }
   int64_t num_tokens() const { return num_tokens_; }
@@ -72,10 +77,11 @@ class Activations {
   // `source(token)` is the address of the first of `columns`, stored as `dtype`. A format of bfloat16 takes only that.
   template <class Source>
   void pack(int64_t part, Columns columns, DType dtype, Source&& source) const {
-    if (!is_in_panels(format_)) return pack_row(part, columns, dtype, source(part));
     const void* rows[kLanes];
-    for (int64_t i = 0; i < kLanes; i++) rows[i] = source(std::min(part * kLanes + i, num_tokens_ - 1));
-    pack_lanes(part * kLanes, columns, dtype, rows);
+    const int64_t count = tokens_per_part();
+    for (int64_t i = 0; i < count; i++) rows[i] = source(std::min(part * count + i, num_tokens_ - 1));
+    if (order_) pack_in_order(part, dtype, rows);
+    else pack_rows(part, columns, dtype, rows);
   }
 
   template <class Source>
@@ -92,6 +98,8 @@ class Activations {
   RowWork packing_of(const Tensor& x) const;
 
  private:
+  void pack_in_order(int64_t part, DType dtype, const void* const* sources) const;
+  void pack_rows(int64_t part, Columns columns, DType dtype, const void* const* sources) const;
   void pack_row(int64_t token, Columns columns, DType dtype, const void* source) const;
   void pack_lanes(int64_t first_token, Columns columns, DType dtype, const void* const* sources) const;
 
@@ -99,6 +107,7 @@ class Activations {
   int64_t num_tokens_, num_columns_;
   int64_t token_bytes_;
   char* data_;
+  const char* order_ = nullptr;
   const int32_t* gathered_ = nullptr;
 };
 

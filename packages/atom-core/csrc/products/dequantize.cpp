@@ -58,10 +58,26 @@ struct OffsetInt8 : Int8 {
   static ATOM_INLINE Vec decode(const char* from) { return __builtin_convertvector(signed_bytes(from) ^ -128, Vec); }
 };
 
+template <int bits>
+struct NarrowInt : Int8 {
+  static ATOM_INLINE Vec decode(const char* from) {
+    return to_floats((signed_bytes(from) & ((1 << bits) - 1)) - (1 << (bits - 1)));
+  }
+};
+
 struct OffsetInt4 {
   static constexpr int kBits = 4;
   static constexpr float kGain = 1;
   static ATOM_INLINE Vec decode(const char* from) { return __builtin_convertvector(Ints(nibbles(from) & 15) - 8, Vec); }
+};
+
+struct Nonlinear4 : OffsetInt4 {
+  static ATOM_INLINE Vec decode(const char* from) {
+    const Bits codes = nibbles(from) & 15;
+    Vec levels;
+    for (int lane = 0; lane < kLanes; lane++) levels[lane] = kNonlinearLevels[codes[lane]];
+    return levels;
+  }
 };
 
 struct Fp4 {
@@ -84,6 +100,8 @@ ATOM_INLINE float scale_at(DType dtype, const char* scale) {
   switch (dtype) {
     case ATOM_UINT8:
       return std::bit_cast<float>(std::max<uint32_t>(read<uint8_t>(scale) << 23, 1 << 22));
+    case ATOM_INT8:
+      return read<int8_t>(scale);
     case ATOM_BFLOAT16:
       return std::bit_cast<float>(uint32_t(read<uint16_t>(scale)) << 16);
     case ATOM_FLOAT16:
@@ -93,34 +111,52 @@ ATOM_INLINE float scale_at(DType dtype, const char* scale) {
   }
 }
 
-template <class Decoder, bool has_zeros>
+// A block's weights are (decoded - zero) * scale - min.
+struct BlockTerms {
+  float scale, zero = 0, min = 0;
+};
+
+ATOM_INLINE BlockTerms with_other_terms(const Matrix& matrix, int64_t scale_row, int64_t block, float scale) {
+  const auto at = [&](const Tensor& tensor, int64_t index) {
+    return scale_at(tensor.dtype, tensor.at(scale_row, index));
+  };
+  BlockTerms terms{.scale = scale, .zero = -float(matrix.centre)};
+  if (matrix.zeros) terms.zero += at(matrix.zeros, block);
+  if (matrix.mins) terms.min = at(matrix.mins, block);
+  if (!matrix.super_scales) return terms;
+  const int64_t super = block * matrix.columns_per_scale / matrix.columns_per_super;
+  terms.scale *= at(matrix.super_scales, super);
+  if (matrix.mins) terms.min *= at(matrix.super_mins, super);
+  return terms;
+}
+
+template <class Decoder, bool has_only_scales>
 void decode_row(const Matrix& matrix, int64_t row, int64_t column, int64_t count, float* to) {
   constexpr int64_t kBytesPerVector = kLanes * Decoder::kBits / 8;
   const int64_t columns_per_scale = matrix.columns_per_scale;
   const DType scale_type = matrix.scales.dtype;
   const int64_t scale_step = matrix.scales.stride[1] * matrix.scales.item_size;
-  const int64_t zero_step = matrix.zeros.stride[1];
-  const char* scales = matrix.scales.at(matrix.scale_row(row), column / columns_per_scale);
-  const char* zeros = has_zeros ? matrix.zeros.at(matrix.scale_row(row), column / columns_per_scale) : nullptr;
+  const int64_t scale_row = matrix.scale_row(row);
+  const char* scales = matrix.scales.at(scale_row);
   const char* codes = matrix.at(row, column);
 
   int64_t i = 0;
-  for (int64_t block = 0; i < count; block++) {
+  for (int64_t block = column / columns_per_scale; i < count; block++) {
     const float scale = scale_at(scale_type, scales + block * scale_step) * Decoder::kGain;
-    const float zero = has_zeros ? read<int8_t>(zeros + block * zero_step) : 0;
-    const int64_t end = std::min(count, (block + 1) * columns_per_scale - column % columns_per_scale);
+    const BlockTerms terms = has_only_scales ? BlockTerms{scale} : with_other_terms(matrix, scale_row, block, scale);
+    const auto weights = [&](Vec decoded) { return (decoded - terms.zero) * terms.scale - terms.min; };
+    const int64_t end = std::min(count, (block + 1) * columns_per_scale - column);
     if constexpr (requires { Decoder::decode_pair(codes); })
       for (; i + 2 * kLanes <= end; i += 2 * kLanes, codes += 2 * kBytesPerVector) {
         const auto [first, second] = Decoder::decode_pair(codes);
-        store(to + i, (first - zero) * scale);
-        store(to + i + kLanes, (second - zero) * scale);
+        store(to + i, weights(first));
+        store(to + i + kLanes, weights(second));
       }
-    for (; i + kLanes <= end; i += kLanes, codes += kBytesPerVector)
-      store(to + i, (Decoder::decode(codes) - zero) * scale);
+    for (; i + kLanes <= end; i += kLanes, codes += kBytesPerVector) store(to + i, weights(Decoder::decode(codes)));
     if (i < end) {
       char padded[kBytesPerVector] = {};
       std::memcpy(padded, codes, matrix.bytes_of(end - i));
-      store(to + i, lane_numbers() < float(end - i) ? (Decoder::decode(padded) - zero) * scale : Vec{});
+      store(to + i, lane_numbers() < float(end - i) ? weights(Decoder::decode(padded)) : Vec{});
       return;
     }
   }
@@ -128,7 +164,7 @@ void decode_row(const Matrix& matrix, int64_t row, int64_t column, int64_t count
 
 template <class Decoder>
 void decode_row(const Matrix& matrix, int64_t row, int64_t column, int64_t count, float* to) {
-  if (matrix.zeros) decode_row<Decoder, true>(matrix, row, column, count, to);
+  if (matrix.is_symmetric() && !matrix.super_scales) decode_row<Decoder, true>(matrix, row, column, count, to);
   else decode_row<Decoder, false>(matrix, row, column, count, to);
 }
 
@@ -144,7 +180,15 @@ void Matrix::dequantize_row(int64_t row, int64_t column, int64_t count, float* t
       return decode_row<Int8>(*this, row, column, count, to);
     case ATOM_ENCODING_OFFSET_INT8:
       return decode_row<OffsetInt8>(*this, row, column, count, to);
+    case ATOM_ENCODING_OFFSET_INT6:
+      return decode_row<NarrowInt<6>>(*this, row, column, count, to);
+    case ATOM_ENCODING_OFFSET_INT5:
+    case ATOM_ENCODING_UINT5:
+      return decode_row<NarrowInt<5>>(*this, row, column, count, to);
+    case ATOM_ENCODING_NONLINEAR4:
+      return decode_row<Nonlinear4>(*this, row, column, count, to);
     case ATOM_ENCODING_OFFSET_INT4:
+    case ATOM_ENCODING_UINT4:
       return decode_row<OffsetInt4>(*this, row, column, count, to);
     case ATOM_ENCODING_FP4:
       return decode_row<Fp4>(*this, row, column, count, to);

@@ -1,17 +1,18 @@
 // The microkernel for repacked matrices: integer dot products with activations that were rounded to 8 bits.
 //
-// A lane is a row, so nothing is summed across lanes. The sums of each group are scaled into float32. Zero points are a
-// small product of their own, of each block's zero and the sum of its activations.
+// A lane is a row, so nothing is summed across lanes. The sums of each group are scaled into float32. Zero points and
+// mins are a small product of their own, of each block's offset and the sum of its activations.
 #include <span>
 
 #include "products/byte_tiles.h"
 #include "products/microkernels.h"
+#include "products/strip_scales.h"
 
 namespace atom {
 namespace {
 
 constexpr int64_t kResidentBytes = 192 * 1024;  // activations that stay in L2 while the weights pass
-constexpr int kZeroStrips = 8;                  // that take their zero points together
+constexpr int kOffsetStrips = 8;                // that take their offsets together
 constexpr int64_t kChunkGroups = 16;            // at most, so that a chunk fits L1
 
 // A row of rounded activations, and where its results are added. A token that was rounded twice has two.
@@ -24,7 +25,8 @@ struct RoundedInput {
 struct Chunk {
   const char* codes;
   int64_t strip_bytes;
-  const float* scales;  // [groups][strips][kLanes]
+  const float* scales;  // [spans][strips][kLanes]
+  float gain;
   int64_t first_group, num_groups;
   int64_t first_output;
 };
@@ -47,18 +49,9 @@ struct ChunkPrefetch {
   }
 };
 
-// Calls `body` with a function that loads a vector of scales. Bytes are powers of two, as MX formats store them.
-template <class Body>
-ATOM_INLINE void with_scale_loader(DType dtype, Body&& body) {
-  if (dtype == ATOM_UINT8)
-    return body([](const char* from) { return Vec(max((signed_bytes(from) & 0xff) << 23, Ints{} + (1 << 22))); });
-  with_float_type(dtype,
-                  [&]<class T>(T) { body([](const char* from) { return load(reinterpret_cast<const T*>(from)); }); });
-}
-
-template <class Codes, int inputs, int strips>
+template <class Codes, int spans, int inputs, int strips>
 __attribute__((noinline)) void add_tile(const Chunk& chunk, const RoundedInput* x, ChunkPrefetch ahead) {
-  ByteTile<Codes, inputs, strips> tile;
+  ByteTile<Codes, spans, inputs, strips> tile;
   const RoundedGroup* groups[inputs];
   ATOM_UNROLL for (int i = 0; i < inputs; i++)
     groups[i] = x[i].groups + chunk.first_group;
@@ -66,18 +59,18 @@ __attribute__((noinline)) void add_tile(const Chunk& chunk, const RoundedInput* 
   const float* scales = chunk.scales;
   const int64_t strip_bytes = chunk.strip_bytes;
   const int64_t num_groups = chunk.num_groups;
-  for (int64_t g = 0; g < num_groups; g++, codes += Codes::kGroupBytes, scales += strips * kLanes) {
+  for (int64_t g = 0; g < num_groups; g++, codes += Codes::kBits * kVectorBytes, scales += spans * strips * kLanes) {
     ahead.issue(strips);
     tile.add([&](int i) -> const RoundedGroup& { return groups[i][g]; }, [&](int s) { return codes + s * strip_bytes; },
              scales);
   }
   tile.each([&](int i, int s) {
     float* out = x[i].out + chunk.first_output + s * kLanes;
-    store(out, load(out) + tile.totals[i][s] * Codes::kGain);
+    store(out, load(out) + tile.totals[i][s] * chunk.gain);
   });
 }
 
-// The tiles in which inputs pass a chunk. From kDecodeFrom inputs on, nibbles are first made into bytes.
+// The tiles in which inputs pass a chunk. From kDecodeFrom inputs on, codes are first made into bytes.
 template <int inputs, int strips, int decode_from = 0>
 struct VectorTiles {
   static constexpr int kInputs = inputs;
@@ -89,8 +82,11 @@ struct VectorTiles {
 using WideTiles = VectorTiles<kRegisters == 32 ? 3 : 1, 4>;
 using TallTiles = VectorTiles<kRegisters == 32 ? 6 : 4, 2, /*decode_from=*/kRegisters + 1>;
 
-template <class Codes>
+template <class Codes, int spans>
 class StripProduct {
+  static constexpr int64_t kGroupBytes = Codes::kBits * kVectorBytes;
+  static constexpr int64_t kSpan = kGroup / spans;
+
  public:
   StripProduct(const Product& product, Scratch& scratch)
       : matrix_(product.matrix),
@@ -104,7 +100,7 @@ class StripProduct {
   void run() const {
     if (std::ssize(inputs_) <= WideTiles::kInputs) sweep<WideTiles>();
     else sweep<TallTiles>();
-    if (matrix_.zeros) subtract_zeros();
+    if (!matrix_.is_symmetric()) add_offsets();
   }
 
  private:
@@ -124,35 +120,21 @@ class StripProduct {
     int64_t strip, group;
   };
 
-  template <int width>
-  ATOM_INLINE void widen_scales(Place place, int64_t num_groups, float* to) const {
-    const int64_t groups_per_block = strips_.groups_per_block();
-    const int64_t block_bytes = strips_.block_bytes();
-    const int64_t strip_bytes = strips_.strip_bytes();
-    const int64_t block = strips_.block_of(place.group);
-    const char* stored = strips_.scales(first_strip_ + place.strip, block);
-    int64_t left_in_block = (block + 1) * groups_per_block - place.group;
-    with_scale_loader(matrix_.scales.dtype, [&](auto load_scales) {
-      for (int64_t g = 0; g < num_groups; g++, to += width * kLanes) {
-        ATOM_UNROLL for (int s = 0; s < width; s++)
-          store(to + s * kLanes, load_scales(stored + s * strip_bytes));
-        if (--left_in_block == 0) {
-          left_in_block = groups_per_block;
-          stored += block_bytes;
-        }
-      }
-    });
-  }
-
   // Also widens its scales into `scales`.
   template <int width>
   ATOM_INLINE Chunk chunk_at(Place place, float* scales) const {
     const auto [strip, first_group] = place;
     const int64_t num_groups = std::min(kChunkGroups, strips_.num_groups() - first_group);
-    widen_scales<width>(place, num_groups, scales);
+    // The last group may end before its second span, and the blocks with it.
+    const int64_t num_spans = std::min(spans * num_groups, ceil_div(matrix_.columns, kSpan) - spans * first_group);
+    if (num_spans < spans * num_groups) std::fill_n(scales + num_spans * width * kLanes, width * kLanes, 0.0f);
+    widen_field<width>(strips_.scales(), strips_.super_scales(), first_strip_ + strip,
+                       {.first = spans * first_group, .count = num_spans, .columns = kSpan},
+                       {.data = scales, .stride = width * kLanes});
     return {.codes = strips_.codes(first_strip_ + strip, first_group),
             .strip_bytes = strips_.strip_bytes(),
             .scales = scales,
+            .gain = Codes::kGain,
             .first_group = first_group,
             .num_groups = num_groups,
             .first_output = strip * kLanes};
@@ -162,16 +144,16 @@ class StripProduct {
   template <class Tiles>
   void sweep() const {
     Scratch scratch;
-    float* scales = scratch.floats(kChunkGroups * Tiles::kStrips * kLanes);
-    char* decoded = scratch.take<char>(kChunkGroups * Tiles::kStrips * Int8Codes::kGroupBytes);
+    float* scales = scratch.floats(kChunkGroups * spans * Tiles::kStrips * kLanes);
+    char* decoded = scratch.take<char>(kChunkGroups * Tiles::kStrips * kQuadsPerGroup * kVectorBytes);
     for (Place place{}, next; place.strip < num_strips_; place = next) {
       next = after(place, Tiles::kStrips);
-      const ChunkPrefetch ahead = prefetch_of(next);
+      const ChunkPrefetch ahead = prefetch_of(next, Tiles::kStrips);
       with_count<Tiles::kStrips>(num_strips_ - place.strip, [&](auto width) {
         const Chunk chunk = chunk_at<width>(place, scales);
-        if constexpr (Tiles::kDecodeFrom > 0 && Codes::kGroupBytes < Int8Codes::kGroupBytes)
+        if constexpr (Tiles::kDecodeFrom > 0 && Codes::kBits < 8)
           if (std::ssize(inputs_) >= Tiles::kDecodeFrom)
-            return pass_inputs<Tiles, Decoded<Codes>, width>(decode(chunk, width, decoded), ahead);
+            return pass_inputs<Tiles, ByteCodes<typename Codes::Sums>, width>(decode(chunk, width, decoded), ahead);
         pass_inputs<Tiles, Codes, width>(chunk, ahead);
       });
     }
@@ -187,27 +169,32 @@ class StripProduct {
     return inputs_are_resident_ ? right : Place{.strip = 0, .group = right.group};
   }
 
-  static ChunkPrefetch prefetch_of(const Strips& strips, Place place) {
+  // The few scales of super-blocks are asked for at once.
+  static ChunkPrefetch prefetch_of(const Strips& strips, Place place, int64_t width) {
+    const int64_t column = place.group * kGroup;
+    if (const StripField supers = strips.super_scales())
+      for (int64_t s = 0; s < width; s++) prefetch_to_l2(supers.at(place.strip + s, column / supers.columns));
+    const StripField scales = strips.scales();
     return {.codes = strips.codes(place.strip, place.group),
-            .scales = strips.scales(place.strip, strips.block_of(place.group)),
+            .scales = scales.at(place.strip, column / scales.columns),
             .strip_bytes = strips.strip_bytes(),
             .lines = 0,
-            .scale_bytes = ceil_div(strips.block_bytes(), strips.groups_per_block())};
+            .scale_bytes = ceil_div(scales.block_bytes * kGroup, scales.columns)};
   }
 
-  ChunkPrefetch prefetch_of(Place next) const {
+  ChunkPrefetch prefetch_of(Place next, int64_t width) const {
     if (next.strip == num_strips_ && upcoming_.matrix && upcoming_.matrix->packed)
-      return prefetch_of(Strips(*upcoming_.matrix), {.strip = upcoming_.first_row / kLanes, .group = 0});
-    return prefetch_of(strips_, {.strip = first_strip_ + next.strip, .group = next.group});
+      return prefetch_of(Strips(*upcoming_.matrix), {.strip = upcoming_.first_row / kLanes, .group = 0}, width);
+    return prefetch_of(strips_, {.strip = first_strip_ + next.strip, .group = next.group}, width);
   }
 
   static Chunk decode(Chunk chunk, int64_t width, char* to) {
     const char* from = std::exchange(chunk.codes, to);
-    const int64_t from_stride = std::exchange(chunk.strip_bytes, chunk.num_groups * Int8Codes::kGroupBytes);
+    const int64_t from_stride = std::exchange(chunk.strip_bytes, chunk.num_groups * kQuadsPerGroup * kVectorBytes);
     for (int64_t s = 0; s < width; s++)
       for (int64_t g = 0; g < chunk.num_groups; g++) {
         ATOM_UNROLL for (int q = 0; q < kQuadsPerGroup; q++, to += kVectorBytes)
-          write(to, Codes::quad(from + s * from_stride + g * Codes::kGroupBytes, q));
+          write(to, Codes::quad(from + s * from_stride + g * kGroupBytes, q));
       }
     return chunk;
   }
@@ -217,44 +204,50 @@ class StripProduct {
   void pass_inputs(const Chunk& chunk, ChunkPrefetch ahead) const {
     const int64_t num_inputs = inputs_.size();
     const int64_t per_tile = even_part(num_inputs, Tiles::kInputs);
-    int64_t lines_left = Codes::kGroupBytes / kCacheLine;
+    int64_t lines_left = ceil_div(kGroupBytes, kCacheLine);
     const int64_t lines_per_tile = ceil_div(lines_left, ceil_div(num_inputs, per_tile));
     for (int64_t first = 0; first < num_inputs; first += per_tile) {
       ahead.lines = std::min(lines_per_tile, lines_left);
-      with_count<Tiles::kInputs>(std::min(per_tile, num_inputs - first),
-                                 [&](auto count) { add_tile<Reader, count, width>(chunk, &inputs_[first], ahead); });
+      with_count<Tiles::kInputs>(std::min(per_tile, num_inputs - first), [&](auto count) {
+        add_tile<Reader, spans, count, width>(chunk, &inputs_[first], ahead);
+      });
       ahead.scale_bytes = 0;
       ahead.codes += ahead.lines * chunk.num_groups * kCacheLine;
       lines_left -= ahead.lines;
     }
   }
 
-  void subtract_zeros() const {
+  void add_offsets() const {
     const int64_t num_blocks = strips_.num_blocks();
+    const int64_t groups_per_block = ceil_div(matrix_.columns_per_scale, kGroup);
     const int64_t width = num_strips_ * kLanes;
     Scratch scratch;
-    float* zeros = scratch.floats(num_blocks * width);  // times minus their scales
-    with_scale_loader(matrix_.scales.dtype, [&](auto load_scales) {
-      for (int64_t s = 0; s < num_strips_; s++)
-        for (int64_t block = 0; block < num_blocks; block++) {
-          const Vec scales = load_scales(strips_.scales(first_strip_ + s, block));
-          store(zeros + block * width + s * kLanes,
-                to_floats(signed_bytes(strips_.zeros(first_strip_ + s, block))) * -scales);
-        }
-    });
-    for (const RoundedInput& input : inputs_)
-      for (int64_t strip = 0; strip < num_strips_; strip += kZeroStrips)
-        with_count<kZeroStrips>(num_strips_ - strip, [&](auto vectors) {
+    float* offsets = scratch.floats(num_blocks * width);
+    float* sums = scratch.floats(num_blocks);
+    for (int64_t s = 0; s < num_strips_; s++)
+      widen_offsets(matrix_, first_strip_ + s, {.data = offsets + s * kLanes, .stride = width});
+    for (const RoundedInput& input : inputs_) {
+      Scalars block_sums{.data = &input.groups->sum, .row_stride = 0, .step = sizeof(RoundedGroup) / sizeof(float)};
+      if (groups_per_block > 1) {
+        sum_blocks(input.groups, groups_per_block, sums);
+        block_sums = {.data = sums, .row_stride = 0};
+      }
+      for (int64_t strip = 0; strip < num_strips_; strip += kOffsetStrips)
+        with_count<kOffsetStrips>(num_strips_ - strip, [&](auto vectors) {
           OuterTile<1, vectors> tile;
           tile.load_from(input.out + strip * kLanes, 0);
-          for (int64_t block = 0, g = 0; block < num_blocks; block++) {
-            float sum = 0;
-            for (const int64_t end = std::min(g + strips_.groups_per_block(), strips_.num_groups()); g < end; g++)
-              sum += input.groups[g].sum;
-            tile.each([&](int, int v) { tile.acc[0][v] += sum * load(zeros + block * width + (strip + v) * kLanes); });
-          }
+          tile.add(block_sums, {.data = offsets + strip * kLanes, .stride = width}, num_blocks);
           tile.store_to(input.out + strip * kLanes, 0);
         });
+    }
+  }
+
+  void sum_blocks(const RoundedGroup* groups, int64_t groups_per_block, float* sums) const {
+    for (int64_t g = 0; g < strips_.num_groups();) {
+      float sum = 0;
+      for (const int64_t end = std::min(g + groups_per_block, strips_.num_groups()); g < end; g++) sum += groups[g].sum;
+      *sums++ = sum;
+    }
   }
 
   const Matrix& matrix_;
@@ -271,9 +264,13 @@ void multiply_strips(const Product& product) {
   if constexpr (kByteDot != ByteDot::none) {
     std::fill_n(product.out.row(0), product.x.num_tokens() * product.out.stride(), 0.0f);
     Scratch scratch;
-    if (product.matrix.bits == 8) StripProduct<Int8Codes>(product, scratch).run();
-    else if (product.matrix.encoding == ATOM_ENCODING_FP4) StripProduct<Fp4Codes>(product, scratch).run();
-    else StripProduct<Int4Codes>(product, scratch).run();
+    with_codes(product.matrix.encoding, [&]<class Codes>(Codes) {
+      // Six bits always come in half groups, so they need no tiles for whole ones.
+      if constexpr (Codes::kBits == 6) StripProduct<Codes, 2>(product, scratch).run();
+      else if (std::is_same_v<Codes, Fp4Codes> && Strips::has_half_groups(product.matrix))
+        StripProduct<Fp4Codes, 2>(product, scratch).run();
+      else StripProduct<Codes, 1>(product, scratch).run();
+    });
   }
 }
 

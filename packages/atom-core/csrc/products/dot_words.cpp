@@ -123,7 +123,8 @@ class WordDot {
 // A span must hold whole groups, whose offset is all that is taken out, and the last span must fit the row.
 bool dot_words_takes(const Matrix& matrix) {
   const bool is_offset = matrix.encoding == ATOM_ENCODING_OFFSET_INT4 || matrix.encoding == ATOM_ENCODING_OFFSET_INT8;
-  return is_offset && !matrix.zeros && matrix.scales.dtype != ATOM_UINT8 && matrix.columns_per_scale == kGroup &&
+  const bool has_float_scales = matrix.scales.item_size > 1 && !matrix.super_scales;
+  return is_offset && matrix.is_symmetric() && has_float_scales && matrix.columns_per_scale == kGroup &&
          matrix.columns % kGroup == 0 && matrix.columns >= WordDot<4>::kSpan;
 }
 

@@ -50,10 +50,10 @@ class Linear final : public FusingOp {
     for (const Matrix& matrix : matrices_) {
       const Microkernel& kernel = choose_microkernel(
           {.matrix = matrix, .x_dtype = x.dtype, .num_tokens = num_tokens, .for_logits = out.dtype == ATOM_FLOAT32});
-      const auto alike = std::ranges::find(projections, kernel.format,
-                                           [](const Projection& projection) { return projection.x.format(); });
+      const auto alike = std::ranges::find_if(
+          projections, [&](const Projection& projection) { return projection.x.suit(kernel.format, matrix); });
       const bool is_new = alike == projections.end();
-      const Activations packed = is_new ? Activations(kernel.format, num_tokens, x.width(), scratch) : alike->x;
+      const Activations packed = is_new ? Activations(kernel.format, num_tokens, matrix, scratch) : alike->x;
       projections.push_back({.matrix = matrix, .kernel = kernel, .x = packed, .first_output = num_outputs});
       if (is_new) team.defer(projections.back().x.packing_of(x));
       extents.push_back({.num_rows = matrix.rows(), .num_tokens = num_tokens, .block_rows = kernel.block_rows});

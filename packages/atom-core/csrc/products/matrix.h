@@ -1,6 +1,7 @@
 // A weight matrix with one row for each output, as kernels/matrix.py describes it.
 #pragma once
 
+#include "products/encodings.h"
 #include "runtime/tensor.h"
 
 namespace atom {
@@ -23,14 +24,27 @@ struct Matrix {
 
   // `count` weights as float32, padded with zeros to whole vectors. `column` must start a vector.
   void dequantize_row(int64_t row, int64_t column, int64_t count, float* to) const;
+  // The same for a whole row, which a repacked matrix can give too.
+  void dequantize_whole_row(int64_t row, float* to) const;
 
-  Tensor weight, bias, scales, zeros;
+  // Whether a weight is its code's distance from the middle one, times one scale.
+  bool is_symmetric() const { return !zeros && !mins && centre == 0; }
+
+  Tensor weight, bias, scales, zeros, mins;
+  Tensor super_scales, super_mins;
+  Tensor order;   // the input that each column meets, or -1. Without it they are in order.
   Tensor packed;  // the same weights in Strips, if it was repacked
   AtomEncoding encoding;
-  int64_t bits;  // of one weight
-  int64_t columns;
-  int64_t rows_per_scale, columns_per_scale;
+  int64_t bits;  // of one weight in a row
+  int64_t code_bits, centre;
+  int64_t num_inputs;
+  int64_t columns;  // as stored, which with an order includes its padding
+  int64_t rows_per_scale, columns_per_scale, columns_per_super;
   int64_t scale_row_offset;  // how far into its block of one scale the first row lies
+
+ private:
+  void check_inputs(const char* name, int64_t expected) const;
+  void check_scales() const;
 };
 
 }  // namespace atom

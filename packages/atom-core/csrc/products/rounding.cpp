@@ -27,15 +27,16 @@ ATOM_INLINE float scale_of(const GroupValues& values) {
 ATOM_INLINE void round_group(GroupValues& values, RoundedGroup& group) {
   const float scale = scale_of(values);
   const float inverse = 1 / scale;
-  Vec level_sums{};
+  Vec half_sums[2] = {};
   ATOM_UNROLL for (int v = 0; v < kVectorsPerGroup; v++) {
     const Vec shifted = fused_multiply_add(values[v], splat(inverse), splat(kRounder));
     const Vec levels = shifted - kRounder;
     store_low_bytes(group.levels + v * kLanes, Ints(shifted));
-    level_sums += levels;
+    half_sums[2 * v / kVectorsPerGroup] += levels;
     values[v] -= levels * scale;
   }
-  const float level_sum = sum(level_sums);
+  const float level_sum = sum(half_sums[0] + half_sums[1]);
+  group.half_start = std::bit_cast<int32_t>(kRounder - kWeightOffset * sum(half_sums[0]));
   group.start = std::bit_cast<int32_t>(kRounder - kWeightOffset * level_sum);
   group.scale = scale;
   group.shift = -kRounder * scale;

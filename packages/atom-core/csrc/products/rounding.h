@@ -22,6 +22,7 @@ struct RoundedGroup {
   float scale;            // NaN, if the group holds anything that is not finite
   float shift;            // -kRounder * scale
   float sum;              // of the rounded values, for zero points
+  int32_t half_start;     // as `start`, for the first half of the levels
 };
 
 // Rounds `count` elements. The last group is padded with zeros.

@@ -1,6 +1,9 @@
 #include "products/strips.h"
 
+#include "products/codes.h"
+#include "products/strip_scales.h"
 #include "runtime/op.h"
+#include "runtime/scratch.h"
 #include "vectors/lanes.h"
 
 namespace atom {
@@ -12,24 +15,22 @@ ATOM_INLINE Bits spread_nibbles(Bits words) {
   return (pairs | pairs << 4) & 0x0f0f0f0f;
 }
 
-ATOM_INLINE Bits interleave_quads(Bits words) { return spread_nibbles(words) | spread_nibbles(words >> 16) << 4; }
-
-// Stored codes in the form that the decoders of byte_tiles.h expect. Flipping its top bit moves a code's offset.
-ATOM_INLINE Bits recode(AtomEncoding encoding, Bits words) {
-  switch (encoding) {
-    case ATOM_ENCODING_INT8:
-      return kByteOffset ? words ^ 0x80808080 : words;
-    case ATOM_ENCODING_OFFSET_INT8:
-      return kByteOffset ? words : words ^ 0x80808080;
-    case ATOM_ENCODING_OFFSET_INT4:
-      return interleave_quads(kWeightOffset ? words : words ^ 0x88888888);
-    case ATOM_ENCODING_FP4:
-      return interleave_quads(words);
-    case ATOM_ENCODING_PLAIN:
-    case ATOM_ENCODING_FP8:
-      break;
+// One group, from the words of its rows.
+template <class Codes>
+void pack_group(const Matrix& matrix, const Bits* words, char* to) {
+  if constexpr (Codes::kBits == 8) {
+    // Flipping its top bit moves a code's offset.
+    const bool is_offset = matrix.encoding == ATOM_ENCODING_OFFSET_INT8;
+    const uint32_t signs = is_offset == bool(kByteOffset) ? 0 : 0x80808080;
+    for (int q = 0; q < kQuadsPerGroup; q++) write(to + q * kVectorBytes, words[q] ^ signs);
+  } else if constexpr (Codes::kBits == 4) {
+    Bits quads[kQuadsPerGroup];
+    ATOM_UNROLL for (int q = 0; q < kQuadsPerGroup; q++)
+      quads[q] = spread_nibbles(words[q / 2] >> q % 2 * 16);
+    Codes::pack(quads, to);
+  } else {
+    Codes::pack(words, to);
   }
-  fail("only integers and FP4 are repacked");
 }
 
 // Writes a row of `from` for each lane, with each column's lanes together.
@@ -40,16 +41,16 @@ void interleave_rows(const Tensor& from, const int64_t* rows, char* to, int64_t 
       write(to + column * column_bytes + lane * sizeof(T), read<T>(from.at(rows[lane], column)));
 }
 
-void interleave_rows(const Tensor& from, const int64_t* rows, char* to, int64_t column_bytes) {
-  if (from.item_size == 1) interleave_rows<uint8_t>(from, rows, to, column_bytes);
-  else if (from.item_size == 2) interleave_rows<uint16_t>(from, rows, to, column_bytes);
-  else interleave_rows<uint32_t>(from, rows, to, column_bytes);
+void interleave_rows(const Tensor& from, const int64_t* rows, const StripField& field, int64_t strip) {
+  if (from.item_size == 1) interleave_rows<uint8_t>(from, rows, field.at(strip), field.block_bytes);
+  if (from.item_size == 2) interleave_rows<uint16_t>(from, rows, field.at(strip), field.block_bytes);
+  if (from.item_size == 4) interleave_rows<uint32_t>(from, rows, field.at(strip), field.block_bytes);
 }
 
 class Repack final : public Op {
  public:
   explicit Repack(const AtomMatrix& matrix) : matrix_(matrix) {
-    matrix_.check_rows("weight", kAny, matrix_.columns);
+    matrix_.check_rows("weight", kAny, matrix_.num_inputs);
     require(Strips::suit(matrix_), "this build has no integer kernel for this matrix");
     matrix_.check_packed_size(Strips(matrix_).total_bytes());
   }
@@ -67,10 +68,16 @@ class Repack final : public Op {
 
 }  // namespace
 
+bool Strips::has_half_groups(const Matrix& matrix) {
+  return matrix.columns_per_scale % kGroup != 0 && matrix.columns_per_scale < matrix.columns;
+}
+
 bool Strips::suit(const Matrix& matrix) {
   const bool fits_bytes = matrix.encoding != ATOM_ENCODING_PLAIN && matrix.encoding != ATOM_ENCODING_FP8;
-  const bool has_whole_groups = matrix.columns_per_scale % kGroup == 0 || matrix.columns_per_scale >= matrix.columns;
-  return kByteDot != ByteDot::none && fits_bytes && has_whole_groups && matrix.columns_per_scale > 0 &&
+  const bool may_halve = matrix.encoding == ATOM_ENCODING_FP4 || matrix.encoding == ATOM_ENCODING_OFFSET_INT6;
+  const bool takes_blocks = !has_half_groups(matrix) || (may_halve && matrix.is_symmetric());
+  const bool has_supers = !matrix.super_scales || matrix.columns_per_super > 0;
+  return kByteDot != ByteDot::none && fits_bytes && takes_blocks && has_supers && matrix.columns_per_scale > 0 &&
          matrix.rows() > 0;
 }
 
@@ -78,9 +85,10 @@ Strips::Strips(const Matrix& matrix)
     : matrix_(matrix),
       num_groups_(ceil_div(matrix.columns, kGroup)),
       num_blocks_(ceil_div(matrix.columns, matrix.columns_per_scale)),
-      groups_per_block_(ceil_div(matrix.columns_per_scale, kGroup)),
-      block_bytes_(kLanes * (matrix.scales.item_size + (matrix.zeros ? 1 : 0))),
-      codes_offset_(round_up(num_blocks_ * block_bytes_, kCacheLine)),
+      super_bytes_(bytes_of(matrix.super_scales) + bytes_of(matrix.super_mins)),
+      block_bytes_(bytes_of(matrix.scales) + bytes_of(matrix.mins) + bytes_of(matrix.zeros)),
+      blocks_offset_(matrix.super_scales ? ceil_div(matrix.columns, matrix.columns_per_super) * super_bytes_ : 0),
+      codes_offset_(round_up(blocks_offset_ + num_blocks_ * block_bytes_, kCacheLine)),
       strip_bytes_(codes_offset_ + num_groups_ * group_bytes()) {}
 
 // Tells apart the layouts that have one size.
@@ -102,15 +110,24 @@ void Strips::pack(int64_t strip) const {
     rows[lane] = std::min(strip * kLanes + lane, matrix_.rows() - 1);
     scale_rows[lane] = matrix_.scale_row(rows[lane]);
   }
-  interleave_rows(matrix_.scales, scale_rows, scales(strip), block_bytes_);
-  if (matrix_.zeros) interleave_rows(matrix_.zeros, scale_rows, zeros(strip), block_bytes_);
-  pack_codes(strip, rows);
+  interleave_rows(matrix_.super_scales, scale_rows, super_scales(), strip);
+  interleave_rows(matrix_.super_mins, scale_rows, super_mins(), strip);
+  interleave_rows(matrix_.scales, scale_rows, scales(), strip);
+  interleave_rows(matrix_.mins, scale_rows, mins(), strip);
+  interleave_rows(matrix_.zeros, scale_rows, zeros(), strip);
+
+  Scratch scratch;
+  Bits* words = scratch.take<Bits>(num_groups_ * matrix_.bits);
+  transpose_codes(rows, words);
+  with_codes(matrix_.encoding, [&]<class Codes>(Codes) {
+    for (int64_t g = 0; g < num_groups_; g++) pack_group<Codes>(matrix_, words + g * matrix_.bits, codes(strip, g));
+  });
 }
 
-// A transpose of 32-bit words. Padding columns may hold any code, since they meet activations of zero.
-void Strips::pack_codes(int64_t strip, const int64_t* rows) const {
+// Puts each row's 32-bit words into a lane. Padding columns may hold any code, since they meet activations of zero.
+void Strips::transpose_codes(const int64_t* rows, Bits* to) const {
   const int64_t row_bytes = matrix_.bytes_of(matrix_.columns);
-  const int64_t num_words = num_groups_ * group_bytes() / kVectorBytes;
+  const int64_t num_words = num_groups_ * matrix_.bits;
   for (int64_t word = 0; word < num_words; word += kLanes) {
     const int64_t first_byte = std::min(4 * word, row_bytes);
     Vec square[kLanes] = {};
@@ -120,9 +137,31 @@ void Strips::pack_codes(int64_t strip, const int64_t* rows) const {
       else std::memcpy(&square[lane], from, row_bytes - first_byte);
     }
     transpose(square);
-    for (int64_t i = 0; i < std::min(kLanes, num_words - word); i++)
-      write(codes(strip) + (word + i) * kVectorBytes, recode(matrix_.encoding, Bits(square[i])));
+    for (int64_t i = 0; i < std::min(kLanes, num_words - word); i++) to[word + i] = Bits(square[i]);
   }
+}
+
+void Strips::dequantize_row(int64_t row, float* to) const {
+  const int64_t strip = row / kLanes;
+  const int64_t lane = row % kLanes;
+  Scratch scratch;
+  const SpanVectors steps{.data = scratch.floats(num_blocks_ * kLanes), .stride = kLanes};
+  const SpanVectors offsets{.data = scratch.floats(num_blocks_ * kLanes), .stride = kLanes};
+  const Spans blocks{.first = 0, .count = num_blocks_, .columns = matrix_.columns_per_scale};
+  widen_field<1>(scales(), super_scales(), strip, blocks, steps);
+  widen_offsets(matrix_, strip, offsets);
+  with_codes(matrix_.encoding, [&]<class Codes>(Codes) {
+    constexpr int kOffset = Codes::Sums::kOffset;
+    for (int64_t column = 0; column < matrix_.columns; column += 4) {
+      const uint32_t quad = Codes::quad(codes(strip, column / kGroup), column % kGroup / 4)[lane];
+      const int64_t place = column / blocks.columns * kLanes + lane;
+      for (int i = 0; i < 4; i++) {
+        const uint8_t byte = quad >> 8 * i;
+        const int level = kOffset ? byte - kOffset : int8_t(byte);
+        to[column + i] = level * Codes::kGain * steps.data[place] + offsets.data[place];
+      }
+    }
+  });
 }
 
 }  // namespace atom

@@ -75,6 +75,13 @@ ATOM_INLINE Ints sum_halves(Ints halves) {
   return Ints(_mm256_madd_epi16(__m256i(halves), _mm256_set1_epi16(1)));
 #endif
 }
+
+// For unsigned weights below 128.
+ATOM_INLINE Ints add_narrow_dot(Ints sums, Bits weights, Bits inputs) {
+  sums += sum_halves(add_nibble_pairs(Ints{}, weights, inputs));
+  asm("" : "+v"(sums));
+  return sums;
+}
 #endif
 
 // Each byte of `indices` is below 16, and `table` repeats its first 16 bytes.

@@ -32,6 +32,11 @@ def version_of(distribution: str) -> str | None:
         return None
 
 
+def cache_folder() -> Path:
+    """Where ATOM keeps what it can make again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "atom")
+
+
 def claim_share(rank: int, ranks: int) -> None:
     """Become one of `ranks` processes that divide this machine's cores and memory."""
     global _ranks_here

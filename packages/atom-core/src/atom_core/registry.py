@@ -87,6 +87,8 @@ _BUILT_IN = (
     _row("MistralForCausalLM", "mistral:Mistral"),
     _row("Qwen2ForCausalLM", "qwen:Qwen2"),
     _row("Qwen3ForCausalLM", "qwen:Qwen3"),
+    _row("GraniteForCausalLM", "granite:Granite"),
+    _row("Qwen2MoeForCausalLM", "qwen:Qwen2Moe", _MOE),
     _row("Qwen3MoeForCausalLM", "qwen:Qwen3Moe", _MOE),
     _row("MixtralForCausalLM", "mixtral:Mixtral", _MOE),
     _row("GraniteMoeForCausalLM", "granite:GraniteMoe", _MOE),

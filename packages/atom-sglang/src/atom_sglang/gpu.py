@@ -30,7 +30,7 @@ def take_over(args: Any) -> None:
         config = Config.read(source.folder(weights=False))
         refusals.check_architecture(config.architectures)
         backbone = Backbone("sglang", None, groups=ranks.planned(args), images=not args.language_model_only)
-        source.check(backbone.build(config, torch.bfloat16))
+        source.check(backbone.build(config, torch.bfloat16), on_gpu=True)
     except (CheckpointError, UnsupportedError) as reason:
         if SERVING in os.environ:  # an earlier engine of this process has patched SGLang
             raise

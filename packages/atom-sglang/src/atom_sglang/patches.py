@@ -16,7 +16,7 @@ from atom_core.hosting import patching, startup
 from atom_core.hosting.source import Source
 from atom_core.parallel import amd
 from atom_core.runtime.budget import GIB
-from atom_sglang import compat, controls, failures, isolation, pacing, refusals, requests
+from atom_sglang import compat, controls, failures, gguf, isolation, pacing, refusals, requests
 
 _SRT = "sglang.srt"
 _FRONT = f"{_SRT}.managers.tokenizer_manager:TokenizerManager"
@@ -80,7 +80,7 @@ def _isolate_requests() -> None:
 
 
 def offer_arguments(wrapper: Callable[..., Any]) -> None:
-    """On a GPU the platform is SGLang's own, and calls no plugin before it reads the model."""
+    """SGLang calls no plugin before it first looks at the model."""
     patching.wrap(f"{_SRT}.server_args:ServerArgs.resolve_once", wrapper)
 
 
@@ -91,6 +91,7 @@ def apply_on_gpu() -> None:
 
 def apply_on_cpu() -> None:
     """The patches for ATOM's platform."""
+    offer_arguments(gguf.substitute_folder)
     patching.wrap(f"{_SRT}.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes", _cache_bytes)
     # It pads heads and widths until they divide. The core refuses such a layout instead.
     patching.wrap(f"{_SRT}.model_executor.model_runner:adjust_config_with_unaligned_cpu_tp", _unchanged)

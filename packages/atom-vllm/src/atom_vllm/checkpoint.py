@@ -32,8 +32,9 @@ def take_over(vllm_config: Any) -> None:
         raise UnsupportedError(f"ATOM does not support --load-format {load_config.load_format}. Use auto or dummy.")
     load_config.load_format = _LOAD_FORMATS[load_config.load_format]
     core = planned(vllm_config)
+    on_gpu = vllm_config.device_config.device_type != "cpu"
     try:
-        source_of(vllm_config.model_config, load_config).check(core)
+        source_of(vllm_config.model_config, load_config).check(core, on_gpu)
     except NoTowerError as error:
         raise NoTowerError(f"{error} In vLLM, that is --language-model-only.") from None
     if core.tower:

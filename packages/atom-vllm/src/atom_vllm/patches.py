@@ -22,11 +22,13 @@ _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 @functools.cache
 def apply_to_config() -> None:
     """On a CPU, in every process."""
-    from atom_vllm import admission, pacing
+    from atom_vllm import admission, gguf, pacing
 
     _pass_triton_check("vllm.config.vllm")  # 0.30 to 0.33
     patching.wrap("vllm.config.model:get_config", _screen_config)
     patching.wrap("vllm.engine.arg_utils:EngineArgs.create_engine_config", _screen_arguments)
+    for method in ("create_engine_config", "create_model_config"):
+        patching.wrap(f"vllm.engine.arg_utils:EngineArgs.{method}", gguf.substitute_folder)
     patching.wrap("vllm.engine.arg_utils:EngineArgs.create_speculative_config", _screen_speculation)
     patching.wrap("vllm.exceptions:VLLMValidationError.__init__", admission.reword)
     patching.wrap(f"{_INPUTS}.assign_request_id", admission.admit_parser_options)

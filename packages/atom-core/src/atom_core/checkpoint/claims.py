@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from atom_core.checkpoint.formats import WeightFormat
-from atom_core.checkpoint.safetensors import StoredTensor
+from atom_core.checkpoint.safetensors import BlockTensor, StoredTensor
 from atom_core.errors import CheckpointError, cannot_load
 
 Shape = tuple[int, ...]
@@ -26,6 +26,8 @@ class Claims:
         self.taken: set[str] = set()
         self.shard_checks: dict[str, Callable[[int], None]] = {}
         """By module: raises unless its format lets each rank take that many inputs."""
+        self.cpu_only: str | None = None
+        """What the checkpoint has that the GPU kernels do not take, if anything."""
         self._problems: dict[str, list[str]] = {}
 
     def take(self, name: str, dtypes: Collection[torch.dtype], shape: Shape, *, loose: bool = False) -> None:
@@ -35,7 +37,9 @@ class Claims:
             self.report("Missing tensors", name)
             return
         self.taken.add(name)
-        if tensor.dtype not in dtypes:
+        if isinstance(tensor, BlockTensor):
+            self.report("Tensors of the wrong type", f"{tensor.name} is {tensor.kind}, expected floats")
+        elif tensor.dtype not in dtypes:
             expected = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
             self.report("Tensors of the wrong type", f"{tensor.name} is {tensor.dtype}, expected {expected}")
         elif not (same_but_for_ones(tensor.shape, shape) if loose else tensor.shape == shape):

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from atom_core.checkpoint import files, limits
-from atom_core.checkpoint.files import CONFIG, INDEX, SINGLE_FILE
 from atom_core.checkpoint.json_files import read_json
+from atom_core.checkpoint.names import CONFIG, INDEX, SINGLE_FILE
 from atom_core.errors import CheckpointError, cannot_load
 
 FORMAT_KEYS = ("quantization_config", "compression_config", "quantization")
@@ -112,6 +112,12 @@ class Config:
             return _is_short_list(value) and all(type(item) is int and 0 <= item < 2**31 for item in value)
 
         return list(self._get(key, default, accepts, f"a list of at most {limits.LAYERS} whole numbers"))
+
+    def numbers(self, key: str, count: int) -> list[float]:
+        def accepts(value: Any) -> bool:
+            return isinstance(value, list) and len(value) == count and all(_is_number(one) and one > 0 for one in value)
+
+        return list(self._get(key, None, accepts, f"a list of {count} positive numbers"))
 
     def per_layer(self, key: str, layer: int, choices: Sequence[str], default: str) -> str:
         if not self.has(key):

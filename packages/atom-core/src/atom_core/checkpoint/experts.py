@@ -2,13 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from atom_core.checkpoint.claims import Claims, Fetch, Shape
-from atom_core.checkpoint.matrices import StoredMatrix, claim_matrix, stored_name
-from atom_core.kernels.matrix import Matrix
-from atom_core.kernels.moe import Expert
+from atom_core.checkpoint.lazy import LazyMatrix
+from atom_core.checkpoint.matrices import claim_matrix, stored_name
+from atom_core.checkpoint.stored import StoredMatrix
 
-BindExperts = Callable[[Fetch], list[Expert]]
+
+class LazyExpert(NamedTuple):
+    """An expert's projections, before they are sharded."""
+
+    gate: LazyMatrix
+    up: LazyMatrix
+    down: LazyMatrix
+
+
+BindExperts = Callable[[Fetch], list[LazyExpert]]
 
 
 @dataclass(frozen=True)
@@ -29,15 +39,15 @@ class ExpertLayout:
     def down_shape(self) -> Shape:
         return self.hidden_size, self.intermediate_size
 
-    def split(self, gate_ups: Sequence[Matrix], downs: Sequence[Matrix]) -> list[Expert]:
+    def split(self, gate_ups: Sequence[LazyMatrix], downs: Sequence[LazyMatrix]) -> list[LazyExpert]:
         """Experts, as views of their fused projections."""
         return [self._split_one(gate_up, down) for gate_up, down in zip(gate_ups, downs, strict=True)]
 
-    def _split_one(self, gate_up: Matrix, down: Matrix) -> Expert:
+    def _split_one(self, gate_up: LazyMatrix, down: LazyMatrix) -> LazyExpert:
         half = self.intermediate_size
         if self.gpt_oss:
-            return Expert(gate=gate_up.rows(0, 2 * half, step=2), up=gate_up.rows(1, 2 * half, step=2), down=down)
-        return Expert(gate=gate_up.rows(0, half), up=gate_up.rows(half, 2 * half), down=down)
+            return LazyExpert(gate=gate_up.rows(0, 2 * half, step=2), up=gate_up.rows(1, 2 * half, step=2), down=down)
+        return LazyExpert(gate=gate_up.rows(0, half), up=gate_up.rows(half, 2 * half), down=down)
 
 
 def claim_experts(claims: Claims, path: str, layout: ExpertLayout) -> BindExperts:
@@ -86,8 +96,8 @@ def _claim_each(claims: Claims, path: str, layout: ExpertLayout) -> BindExperts:
     ]
     *_, first_down = stored[0]
     claims.shard_checks[path] = first_down.check_shard
-    return lambda fetch: [Expert(*_bind_each(projections, fetch)) for projections in stored]
+    return lambda fetch: [LazyExpert(*_bind_each(projections, fetch)) for projections in stored]
 
 
-def _bind_each(stored: Sequence[StoredMatrix], fetch: Fetch) -> list[Matrix]:
+def _bind_each(stored: Sequence[StoredMatrix], fetch: Fetch) -> list[LazyMatrix]:
     return [matrix for one in stored for matrix in one.bind(fetch)]

@@ -7,13 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from atom_core.checkpoint import limits
-from atom_core.checkpoint.json_files import read_json, too_large
+from atom_core.checkpoint.json_files import opened, read_json, too_large
+from atom_core.checkpoint.names import CONFIG, GENERATION_CONFIG, GGUF_LINK, INDEX, SINGLE_FILE
 from atom_core.errors import CheckpointError, cannot_load
 
-CONFIG = "config.json"
-GENERATION_CONFIG = "generation_config.json"
-SINGLE_FILE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
 FORMAT_FILES = {
     "hf_quant_config.json": "modelopt",
     "quantize_config.json": "gptq",
@@ -33,10 +30,10 @@ _TOKENIZER = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template*",
+    "*processor_config.json",
 )
 _NUMBERED_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{1,6})-of-(?P<count>\d{1,6})\.safetensors")
 _DOWNLOAD_AGAIN = "If a download was interrupted, run it again."
-_NOT_GGUF = "ATOM does not read GGUF. Use the original safetensors, with ATOM_QUANTIZE=int4 to make them small."
 _NOT_MISTRAL = (
     "ATOM does not read Mistral's own format (params.json and consolidated.safetensors). "
     f"Download the model in transformers' format, which has {CONFIG} and model*.safetensors."
@@ -56,13 +53,20 @@ def locate(
     weights: bool = True,
     tokenizer: bool = False,
 ) -> Path:
-    """The folder `model`, or else the download of the hub repository of that name."""
+    """The folder `model`, one that stands for that GGUF file, or else the download of that hub repository."""
     path = Path(model).expanduser()
     if os.path.isdir(path):
         return path
+    if is_gguf(path):
+        from atom_core.checkpoint.gguf.folder import folder_for
+
+        return folder_for(path, tokenizer)
     if os.path.exists(path):
-        remedy = _NOT_GGUF if path.suffix == ".gguf" else f"Give the folder that holds {CONFIG} and the weights."
-        raise cannot_load(f"{path} is a file", remedy)
+        raise cannot_load(f"{path} is a file", f"Give the folder that holds {CONFIG} and the weights, or a GGUF file.")
+    if path.suffix == ".gguf":
+        raise cannot_load(
+            f"there is no file {path}", "Check the path. A GGUF file on the hub must be downloaded first."
+        )
     if str(model).startswith(("/", ".", "~")):
         raise cannot_load(f"{path} is not a folder", "Check the path.")
 
@@ -76,6 +80,21 @@ def locate(
     if weight_map := read_index(folder):
         return download(*sorted(set(weight_map.values())))
     return download(SINGLE_FILE, "model*-of-*.safetensors")
+
+
+def is_gguf(model: str | Path) -> bool:
+    """Whether this is a file that says so in its name or, as Ollama's blobs do, in its first bytes."""
+    path = Path(model).expanduser()
+    if not os.path.isfile(path):
+        return False
+    with opened(path) as (file, _):
+        return path.suffix == ".gguf" or file.read(4) == b"GGUF"
+
+
+def gguf_of(folder: Path) -> Path | None:
+    """The GGUF file that a folder stands for, if it does."""
+    link = folder / GGUF_LINK
+    return link.readlink() if link.is_symlink() else None
 
 
 @functools.cache
@@ -120,8 +139,8 @@ def refuse_adapter(folder: Path) -> None:
 
 def no_config(folder: Path) -> CheckpointError:
     """The refusal of a folder without config.json, with advice for what it holds instead."""
-    if any(folder.glob("*.gguf")):
-        remedy = _NOT_GGUF
+    if gguf := min(folder.glob("*.gguf"), default=None):
+        remedy = _give_file(gguf)
     elif (folder / _MISTRAL_CONFIG).exists():
         remedy = _NOT_MISTRAL
     else:
@@ -180,6 +199,10 @@ def _unindexed_files(folder: Path) -> list[str]:
     return sorted(files)
 
 
+def _give_file(gguf: Path) -> str:
+    return f"For GGUF, give the file itself, such as {gguf}."
+
+
 def _advice(folder: Path) -> str:
     present = {path.suffix: path.name for path in folder.iterdir() if path.exists() and path.stem != "training_args"}
     if any(folder.glob("consolidated*")):
@@ -188,5 +211,5 @@ def _advice(folder: Path) -> str:
         if suffix in present:
             return f"{present[suffix]} {_PICKLE}"
     if ".gguf" in present:
-        return _NOT_GGUF
-    return f"ATOM reads only safetensors weights. {_DOWNLOAD_AGAIN}"
+        return _give_file(folder / present[".gguf"])
+    return f"ATOM reads only safetensors and GGUF weights. {_DOWNLOAD_AGAIN}"

@@ -6,7 +6,7 @@ Only weights are quantized here. Activations and caches keep the model's dtype, 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import regex
 import torch
@@ -16,6 +16,8 @@ from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.json_files import too_large
 from atom_core.errors import CheckpointError
 from atom_core.kernels.matrix import BLOCK_UNIT, Encoding
+
+_UNQUANTIZED = "unquantized"
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,10 @@ class Scheme:
     zeros: bool = False
     container: torch.dtype | None = None
     """The type that its bytes are stored as, if not the usual one."""
+    global_scale: bool = False
+    """Whether the scales are E4M3, under one float for the whole matrix."""
+    reordered: bool = False
+    """Whether a tensor says which group each input belongs to."""
 
     @property
     def stored_dtype(self) -> torch.dtype:
@@ -53,6 +59,29 @@ _STORAGE = {
     Encoding.FP4: _Storage(torch.uint8, values_per_item=2),
 }
 _MXFP4 = Scheme(Encoding.FP4, block_columns=32)
+_NVFP4 = Scheme(Encoding.FP4, block_columns=16, global_scale=True)
+_FP8_BY_TENSOR = Scheme(Encoding.FP8, block_rows=None)
+_FP8_BY_CHANNEL = Scheme(Encoding.FP8)
+_MODELOPT_SCHEMES = {
+    "FP8": _FP8_BY_TENSOR,
+    "FP8_PER_CHANNEL_PER_TOKEN": _FP8_BY_CHANNEL,
+    "FP8_PB_WO": Scheme(Encoding.FP8, 128, 128),
+    "NVFP4": _NVFP4,
+    "W4A16_NVFP4": _NVFP4,
+}
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How GPTQ or AWQ has packed its matrices. A module's own tensors may show other bits or another group size."""
+
+    method: Literal["gptq", "awq"]
+    bits: int
+    group_size: int | None
+    """None spans the row."""
+    symmetric: bool = False
+    reordered: bool = False
+    zeros_less_one: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,7 +90,12 @@ class WeightFormat:
 
     schemes: Sequence[Scheme] = ()
     ignores: Callable[[str], bool] = lambda module: False
-    name: str = "unquantized"
+    name: str = _UNQUANTIZED
+    packing: Packing | None = None
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.name != _UNQUANTIZED
 
 
 def read_weight_format(config: Config) -> WeightFormat:
@@ -70,12 +104,10 @@ def read_weight_format(config: Config) -> WeightFormat:
     if not section.values:
         return WeightFormat()
     method = section.text("quant_method", "of this quantization_config")
-    # ModelOpt names no method in its older exports, and nests its settings in hf_quant_config.json.
+    # ModelOpt's older exports name no method, and hf_quant_config.json nests its settings.
     modelopt = section.section("quantization") if section.has("quantization") else section
     if "quant_algo" in modelopt.values and method not in _READERS:
-        if not modelopt.has("quant_algo"):  # only its cache is quantized
-            return WeightFormat()
-        raise _unsupported(f"modelopt {modelopt.text('quant_algo')}")
+        return _modelopt(modelopt)
     if method not in _READERS:
         raise _unsupported(method)
     weight_format = _READERS[method](section)
@@ -87,9 +119,9 @@ def read_weight_format(config: Config) -> WeightFormat:
 
 def _unsupported(name: str) -> CheckpointError:
     return CheckpointError(
-        f"ATOM does not support the weight format {name}. It reads unquantized weights, FP8, MXFP4, "
-        "compressed-tensors' INT4 and INT8, and Quark's FP8 and MXFP4. "
-        "Use the model in one of those, or its unquantized checkpoint with ATOM_QUANTIZE=int4 or int8."
+        f"ATOM does not support the weight format {name}. It reads unquantized weights, GGUF, AWQ, GPTQ, FP8, MXFP4, "
+        "NVFP4, and compressed-tensors' INT4 and INT8. "
+        "Use the model in one of those, or make one from its unquantized checkpoint with `atom quantize`."
     )
 
 
@@ -127,7 +159,7 @@ def _fp8(section: Config) -> WeightFormat:
     if section.has("weight_block_size"):
         schemes = [Scheme(Encoding.FP8, *_block(section, "weight_block_size"))]
     else:
-        schemes = [Scheme(Encoding.FP8, block_rows=None), Scheme(Encoding.FP8)]
+        schemes = [_FP8_BY_TENSOR, _FP8_BY_CHANNEL]
     # DeepSeek-V4 stores its experts in FP4, and not every copy of its config says so.
     schemes += [_MXFP4, Scheme(Encoding.FP4, block_columns=32, container=torch.int8)]
     return WeightFormat(schemes, _transformers_ignore_list(section))
@@ -135,6 +167,71 @@ def _fp8(section: Config) -> WeightFormat:
 
 def _mxfp4(section: Config) -> WeightFormat:
     return WeightFormat([_MXFP4], _transformers_ignore_list(section))
+
+
+def _fbgemm_fp8(section: Config) -> WeightFormat:
+    return WeightFormat([_FP8_BY_CHANNEL], _transformers_ignore_list(section))
+
+
+def _modelopt(section: Config) -> WeightFormat:
+    if not section.has("quant_algo"):  # only its cache is quantized
+        return WeightFormat()
+    layers = [section]
+    if section.text("quant_algo") == "MIXED_PRECISION":
+        by_name = section.section("quantized_layers")
+        layers = [by_name.section(name) for name in by_name.values]
+    algorithms = sorted({layer.text("quant_algo") for layer in layers})
+    for algorithm in algorithms:
+        if algorithm not in _MODELOPT_SCHEMES:
+            raise _unsupported(f"modelopt {algorithm}")
+    return WeightFormat([_MODELOPT_SCHEMES[algorithm] for algorithm in algorithms], name="modelopt")
+
+
+def _group_size(section: Config, key: str, method: str) -> int | None:
+    if section.values.get(key) == -1:
+        return None
+    if section.integer(key, 128) % BLOCK_UNIT:
+        raise _unsupported(f"{method} with groups of {section.integer(key)}")
+    return section.integer(key, 128)
+
+
+def _awq(section: Config) -> WeightFormat:
+    """AutoAWQ's own file, transformers and GPTQModel spell its keys in three ways."""
+    bits = section.integer(section.first_of("w_bit", "bits"))
+    layouts = {section.text(key, "gemm").lower() for key in ("version", "format", "checkpoint_format")}
+    if section.text("backend", "") == "llm-awq":
+        layouts.add("llm-awq")
+    if bits != 4 or layouts != {"gemm"}:
+        raise _unsupported(f"awq {' '.join(layouts - {'gemm'}) or 'gemm'} in {bits} bits")
+    group_size = _group_size(section, section.first_of("q_group_size", "group_size"), "awq")
+    return WeightFormat(packing=Packing("awq", bits, group_size, symmetric=not section.flag("zero_point", True)))
+
+
+def _gptq(section: Config) -> WeightFormat:
+    bits = section.integer("bits")
+    layout = section.text(section.first_of("checkpoint_format", "format"), "gptq").lower()
+    if section.flag("is_marlin_format", False):
+        layout = "marlin"
+    if bits not in (4, 8) or layout not in ("gptq", "gptq_v2"):
+        raise _unsupported(f"gptq ({layout}) in {bits} bits")
+    for key in ("rotation", "adapter"):
+        if section.values.get(key):
+            raise _unsupported(f"gptq with {key}")
+    group_size = _group_size(section, "group_size", "gptq")
+    packing = Packing(
+        "gptq",
+        bits,
+        group_size,
+        symmetric=section.flag("sym", True),
+        reordered=section.flag("desc_act", False) and group_size is not None,
+        zeros_less_one=layout == "gptq",
+    )
+    return WeightFormat(packing=packing)
+
+
+def _gguf(section: Config) -> WeightFormat:
+    """Each of its tensors names its own type."""
+    return WeightFormat()
 
 
 def _compressed_tensors(section: Config) -> WeightFormat:
@@ -170,8 +267,7 @@ def _compressed_scheme(weights: Config, layout: str) -> Scheme:
     group = weights.values.get("group_size")
     strategy = weights.text("strategy", "tensor" if group is None else "channel" if group == -1 else "group")
     symmetric = weights.flag("symmetric", True)
-    if weights.values.get("actorder") in ("group", "dynamic", True):
-        raise _unsupported("compressed-tensors with reordered groups (actorder)")
+    reordered = weights.values.get("actorder") in ("group", "dynamic", True)
     match layout, kind, bits:
         case "float-quantized" | "naive-quantized", "float", 8 if symmetric:
             encoding = Encoding.FP8
@@ -181,13 +277,17 @@ def _compressed_scheme(weights: Config, layout: str) -> Scheme:
             encoding = Encoding.OFFSET_INT4 if bits == 4 else Encoding.OFFSET_INT8
         case "mxfp4-pack-quantized", "float", 4 if symmetric:
             return _MXFP4
+        case "nvfp4-pack-quantized", "float", 4 if symmetric and group == _NVFP4.block_columns:
+            return _NVFP4
         case _:
             raise _unsupported(f"compressed-tensors {layout} ({kind}{bits})")
     match strategy:
         case "tensor" | "channel":
             return Scheme(encoding, None if strategy == "tensor" else 1, zeros=not symmetric)
         case "group":
-            return Scheme(encoding, block_columns=weights.integer("group_size"), zeros=not symmetric)
+            return Scheme(
+                encoding, block_columns=weights.integer("group_size"), zeros=not symmetric, reordered=reordered
+            )
         case "block":
             return Scheme(encoding, *_block(weights, "block_structure"), zeros=not symmetric)
     raise _unsupported(f"compressed-tensors {layout} by {strategy}")
@@ -216,9 +316,9 @@ def _quark_scheme(layer: Config) -> Scheme:
     weight = layer.section("weight")
     match weight.text("dtype"), weight.text("qscheme", ""):
         case "fp8_e4m3", "per_tensor":
-            return Scheme(Encoding.FP8, block_rows=None)
+            return _FP8_BY_TENSOR
         case "fp8_e4m3", "per_channel" if weight.values.get("ch_axis") in (0, None):
-            return Scheme(Encoding.FP8)
+            return _FP8_BY_CHANNEL
         case "fp8_e4m3", "per_block":
             return Scheme(Encoding.FP8, *_block(weight, "block_size"))
         case "fp4", "per_group" if (weight.integer("group_size"), weight.text("scale_format", "")) == (32, "e8m0"):
@@ -226,4 +326,13 @@ def _quark_scheme(layer: Config) -> Scheme:
     raise _unsupported(f"quark {weight.text('dtype')} {weight.text('qscheme', '')}")
 
 
-_READERS = {"fp8": _fp8, "mxfp4": _mxfp4, "compressed-tensors": _compressed_tensors, "quark": _quark}
+_READERS = {
+    "awq": _awq,
+    "compressed-tensors": _compressed_tensors,
+    "fbgemm_fp8": _fbgemm_fp8,
+    "fp8": _fp8,
+    "gguf": _gguf,
+    "gptq": _gptq,
+    "mxfp4": _mxfp4,
+    "quark": _quark,
+}

@@ -9,6 +9,10 @@ TENSORS = 320_000
 """Kimi-K2 has 69,120 expert matrices, and a format stores up to four tensors for each."""
 JSON_ITEMS = TENSORS + 80_000
 JSON_DEPTH = 32
+GGUF_ENTRIES = 20_000
+"""Tensors and keys. Its experts are stacks, so a model has a few thousand."""
+GGUF_ITEMS = 1_500_000
+"""In the lists of its metadata: a token, its type and its score, and the merges."""
 SHARDS = 10_000
 AXES = 8
 PATTERN_CHARACTERS = 64_000

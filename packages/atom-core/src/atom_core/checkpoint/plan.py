@@ -16,13 +16,14 @@ import torch
 from torch import Tensor, nn
 
 from atom_core.checkpoint.claims import Claims, Fetch
+from atom_core.checkpoint.files import gguf_of
 from atom_core.checkpoint.formats import WeightFormat
 from atom_core.checkpoint.mapping import MappedFiles
 from atom_core.checkpoint.matrices import is_quantized
 from atom_core.checkpoint.safetensors import StoredTensor, read_headers
 from atom_core.checkpoint.sharding import Materializer, ShardedModule, shard_model
 from atom_core.checkpoint.watch import FileWatch
-from atom_core.errors import CheckpointError, cannot_load
+from atom_core.errors import CheckpointError, UnsupportedError, cannot_load
 from atom_core.kernels.interface import FLOAT_DTYPES, Kernels
 from atom_core.settings import Settings
 
@@ -77,6 +78,13 @@ class LoadPlan:
     shard_checks: Mapping[str, Callable[[int], None]]
     files: Collection[Path]
     """Those of other pipeline stages too, so that the last one can name the cause of what it is handed."""
+    cpu_only: str | None
+    """What the checkpoint has that the GPU kernels do not take, if anything."""
+
+    def check_for_gpu(self) -> None:
+        """Raise unless the GPU kernels take these weights."""
+        if self.cpu_only:
+            raise UnsupportedError(f"ATOM runs {self.cpu_only} only on a CPU. Unset ATOM_GPU and ATOM_KERNELS.")
 
     def check_shards(self, rank: Loadable) -> None:
         """Raise unless the weight format can be cut for this rank of the same model."""
@@ -87,6 +95,8 @@ class LoadPlan:
 
     def bind(self, device: torch.device) -> None:
         """On a CPU tensors are used in place. Other devices get a copy of the rank's part, one tensor at a time."""
+        if self.model.kernels.uses("triton"):
+            self.check_for_gpu()
         watch = FileWatch(self.files)
         files = MappedFiles(watch)
         for binder in self.binders:
@@ -98,9 +108,18 @@ class LoadPlan:
             self.model.files = watch
 
 
+def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """Every tensor of a checkpoint, from its headers."""
+    if file := gguf_of(folder):
+        from atom_core.checkpoint.gguf.tensors import read_tensors
+
+        return read_tensors(file)
+    return read_headers(folder)
+
+
 def plan_load(model: Loadable, folder: Path, stored: Mapping[str, StoredTensor] | None = None) -> LoadPlan:
     """Reads headers only. Raises CheckpointError for whatever is missing, misshapen or left over."""
-    claims = Claims(_renamed(stored or read_headers(folder), model), model.weight_format)
+    claims = Claims(_renamed(stored or stored_tensors(folder), model), model.weight_format)
     _require_parts(model, claims)
     self_loading = ((path, module) for path, module in model.named_modules() if isinstance(module, SelfLoading))
     own_binders = {path: binder for path, module in self_loading if (binder := module.claim(claims, path))}
@@ -111,9 +130,9 @@ def plan_load(model: Loadable, folder: Path, stored: Mapping[str, StoredTensor] 
         # A tied parameter may be stored under any of its names.
         present = [name for name in names if name in claims.stored] or names[:1]
         for name in present:
-            if model.weight_format.schemes and is_quantized(claims, name):
+            if model.weight_format.is_quantized and is_quantized(claims, name):
                 raise cannot_load(
-                    f"{name} is quantized, and ATOM reads embeddings, norms and vision towers only unquantized",
+                    f"{name} is quantized, and ATOM reads norms and vision towers only unquantized",
                     "Quantize the model again with that module left out, or use its unquantized checkpoint.",
                 )
             claims.take(name, FLOAT_DTYPES, tuple(model.get_parameter(name).shape))
@@ -128,7 +147,7 @@ def plan_load(model: Loadable, folder: Path, stored: Mapping[str, StoredTensor] 
         raise claims.error()
     taken = {name: claims.stored[name] for name in claims.taken}
     files = {tensor.file for tensor in claims.stored.values()}
-    plan = LoadPlan(model, taken, binders, claims.shard_checks, files)
+    plan = LoadPlan(model, taken, binders, claims.shard_checks, files, claims.cpu_only)
     plan.check_shards(model)
     return plan
 

@@ -15,8 +15,9 @@ from typing import Any
 import torch
 
 from atom_core.checkpoint import limits
-from atom_core.checkpoint.files import SINGLE_FILE, locate, read_index, refuse_adapter, weight_files
+from atom_core.checkpoint.files import locate, read_index, refuse_adapter, weight_files
 from atom_core.checkpoint.json_files import opened, parse_json, too_large
+from atom_core.checkpoint.names import SINGLE_FILE
 from atom_core.errors import CheckpointError, cannot_load
 
 _LENGTH_BYTES = 8
@@ -53,6 +54,14 @@ class StoredTensor:
     @property
     def bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(slots=True)
+class BlockTensor(StoredTensor):
+    """A quantized tensor of a GGUF file, as rows of bytes."""
+
+    kind: str
+    columns: int
 
 
 def read_headers(folder: Path, single_file: str = SINGLE_FILE) -> dict[str, StoredTensor]:

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 
 from atom_core import machine
 from atom_core.checkpoint.arena import Arena
+from atom_core.checkpoint.lazy import LazyMatrix
 from atom_core.checkpoint.mapping import MappedFiles
 from atom_core.errors import CheckpointError
 from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import GROUP, Encoding, Matrix
+from atom_core.kernels.reference.dequantize import dequantize
 from atom_core.settings import Settings
 
 
@@ -69,6 +71,24 @@ class Materializer:
         yield
         self._done = earlier
 
+    def read(self, stored: LazyMatrix, columns: range, min_bits: int = 4, keep_rows: bool = False) -> Matrix:
+        """As `matrix`, for these inputs of a stored one."""
+        shard = stored.inputs(columns)
+        if not stored.sources:
+            return self.matrix(shard, min_bits, keep_rows)
+        if keep_rows and shard.order is not None:  # no op reads such rows transposed
+            shard = Matrix(dequantize(shard), shard.bias)
+        with self.not_retaining():
+            matrix = self.matrix(shard.map(self._alone), min_bits, keep_rows)
+        for source in stored.sources:
+            self._files.release(source)
+        return matrix
+
+    def _alone(self, tensor: Tensor) -> Tensor:
+        """A view of a converted tensor would keep all of it alive."""
+        is_part = not self._files.holds(tensor) and tensor.nbytes < tensor.untyped_storage().nbytes()
+        return tensor.clone(memory_format=torch.contiguous_format) if is_part else tensor
+
     def matrix(self, shard: Matrix, min_bits: int = 4, keep_rows: bool = False) -> Matrix:
         """Quantized if the user asks for that, to at least `min_bits`, and in the layout that the kernels want.
 
@@ -116,9 +136,8 @@ class Materializer:
         packed = self._arena.empty((size,), torch.uint8)
         self._kernels.repack(matrix._replace(packed=packed))
         self.bytes += size
-        for tensor in (matrix.weight, matrix.scales, matrix.zeros):
-            if tensor is not None:
-                self._files.release(tensor)
+        for tensor in matrix.tensors:
+            self._files.release(tensor)
         return packed
 
     def _in_huge_pages(self, tensor: Tensor) -> Tensor:

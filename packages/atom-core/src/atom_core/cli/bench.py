@@ -109,9 +109,11 @@ def _token_cost(model: CausalLM, config: Config) -> _TokenCost:
             idle = 1 - mixture.top_k / mixture.experts.num_experts
             size -= idle * mixture.experts.weight_bytes
             num_weights -= idle * sum(stack.numel() for stack in declared.get_submodule(f"{path}.experts").parameters())
-    embeddings = model.model.embed_tokens.weight
-    if embeddings.data_ptr() != model.lm_head.matrix.weight.data_ptr():
-        size -= embeddings.nbytes
+    embedding = model.model.embed_tokens
+    head = model.lm_head.matrix
+    is_shared = embedding.quantized is head if embedding.quantized else embedding.weight.is_set_to(head.weight)
+    if not is_shared:
+        size -= embedding.weight_bytes
     return _TokenCost(bytes=size, flops=2 * num_weights)
 
 

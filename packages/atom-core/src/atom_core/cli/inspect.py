@@ -8,13 +8,15 @@ from typing import Any
 from atom_core import registry
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
-from atom_core.checkpoint.files import locate
-from atom_core.checkpoint.plan import plan_load
-from atom_core.checkpoint.safetensors import StoredTensor, headers_without_weights
+from atom_core.checkpoint.files import gguf_of, locate
+from atom_core.checkpoint.plan import plan_load, stored_tensors
+from atom_core.checkpoint.safetensors import BlockTensor, StoredTensor, headers_without_weights
 from atom_core.cli import text
+from atom_core.cli.rounded import HEAD, bits_by_tensor, owner_of, rounded_bytes
 from atom_core.errors import NoTowerError, UnsupportedError
 from atom_core.layers.causal_lm import CausalLM
 from atom_core.parallel.groups import Groups
+from atom_core.settings import Settings
 from atom_core.standalone.runner import declared_dtype
 
 _MAX_RANKS = 64
@@ -29,14 +31,15 @@ def examine(name: str) -> dict[str, Any]:
     layouts = []
     backbone = Backbone(device=None)
     model = backbone.build(config, dtype)
-    stored = headers_without_weights(name)
+    stored = stored_tensors(folder) if gguf_of(folder) else headers_without_weights(name)
     try:
         plan = plan_load(model, folder, stored)
     except NoTowerError:
         backbone = replace(backbone, images=False)
         model = backbone.build(config, dtype)
         plan = plan_load(model, folder, stored)
-    owned = _bytes_by_module(model, plan.tensors)
+    quantize = Settings.from_environment().quantize
+    owned = _bytes_by_module(model, plan.tensors, quantize)
     for ranks in range(1, _MAX_RANKS + 1):
         try:
             rank = replace(backbone, groups=Groups.planned(tp=ranks)).build(config, dtype)
@@ -55,12 +58,14 @@ def examine(name: str) -> dict[str, Any]:
         )
     by_dtype: Counter[str] = Counter()
     for tensor in stored.values():
-        by_dtype[str(tensor.dtype).removeprefix("torch.")] += tensor.bytes
+        kind = tensor.kind if isinstance(tensor, BlockTensor) else str(tensor.dtype).removeprefix("torch.")
+        by_dtype[kind] += tensor.bytes
     return {
         "loads": True,
         "architecture": row.name,
         "hosts": row.hosts,
         "format": model.weight_format.name,
+        "quantize": quantize,
         "dtype": str(dtype).removeprefix("torch."),
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
         "tensors": len(stored),
@@ -70,22 +75,26 @@ def examine(name: str) -> dict[str, Any]:
     }
 
 
-def _bytes_by_module(model: CausalLM, tensors: Mapping[str, StoredTensor]) -> Counter[str]:
+def _bytes_by_module(model: CausalLM, tensors: Mapping[str, StoredTensor], quantize: str | None) -> Counter[str]:
+    sizes = {name: tensor.bytes for name, tensor in tensors.items()}
+    if quantize:
+        for name, bits in bits_by_tensor(model, tensors, int(quantize.removeprefix("int"))).items():
+            shape = (model.vocab_size, model.hidden_size) if name == HEAD else tensors[name].shape
+            sizes[name] = rounded_bytes(shape, bits)
     modules = dict(model.named_modules())
     owned = Counter[str]()
-    for path, tensor in tensors.items():
-        while path not in modules:
-            path = path.rpartition(".")[0]
-        owned[path] += tensor.bytes
+    for name, size in sizes.items():
+        owned[owner_of(name, modules)] += size
     return owned
 
 
 def describe(report: dict[str, Any]) -> str:
     """The report, as text."""
     stored = ", ".join(f"{text.size(size)} of {dtype}" for dtype, size in report["bytes_by_dtype"].items())
+    rounding = f", rounded to {report['quantize']} on load" if report["quantize"] else ""
     summary = {
         "Loads": f"yes, as {report['architecture']} in {' and '.join(report['hosts'])}",
-        "Format": f"{report['format']}, run in {report['dtype']}",
+        "Format": f"{report['format']}{rounding}, run in {report['dtype']}",
         "Parameters": f"{report['parameters']:,}",
         "Stored": f"{stored}, in {report['tensors']:,} tensors ({report['skipped_tensors']:,} skipped)",
     }

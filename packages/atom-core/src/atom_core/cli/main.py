@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -34,7 +35,10 @@ def _show(report: Any, as_json: bool, describe: Callable[[Any], str]) -> None:
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="atom-core", message="atom %(version)s")
 def atom() -> None:
-    """Look at this machine and at checkpoints, and try models without a host. MODEL is a folder or a hub name."""
+    """Look at this machine and at checkpoints, and try models without a host.
+
+    MODEL is a folder, a GGUF file or a hub name.
+    """
 
 
 @atom.command()
@@ -102,3 +106,15 @@ def bench(model: str, threads: tuple[int, ...], tokens: int, dtype: str | None, 
     from atom_core.cli import bench
 
     _show(bench.measure(model, threads, tokens, dtype), as_json, bench.describe)
+
+
+@atom.command()
+@click.argument("model")
+@click.argument("out", type=click.Path(path_type=Path))
+@click.option("--bits", required=True, type=click.Choice([4, 8]), help="Of each weight.")
+@_json
+def quantize(model: str, out: Path, bits: int, as_json: bool) -> None:
+    """Write MODEL to the new folder OUT, as a compressed-tensors checkpoint."""
+    from atom_core.cli import quantize
+
+    _show(quantize.write(model, out, bits), as_json, quantize.describe)

@@ -7,7 +7,9 @@ import torch
 import transformers
 
 from atom_core import machine
-from atom_core.cli import text, twin_weights
+from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.files import gguf_of
+from atom_core.cli import text, twin_gguf, twin_weights
 from atom_core.cli.twin_rounding import Rounding
 
 _FORMAT_KEYS = ("quantization_config", "compression_config", "quantization")
@@ -16,7 +18,7 @@ _FORMAT_KEYS = ("quantization_config", "compression_config", "quantization")
 def load_twin(folder: Path, rounding: Rounding | None = None) -> Any:
     """transformers reads a plain checkpoint by itself. It gets any other as dequantized tensors."""
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    declared = _take_weight_format(config)
+    declared = _take_weight_format(config) or dict(Config.read(folder).format_section.values)
     sees = getattr(config, "vision_config", None) is not None
     auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     with torch.device("meta"):
@@ -26,7 +28,12 @@ def load_twin(folder: Path, rounding: Rounding | None = None) -> Any:
 
     options = {"config": config, "dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
     if from_tensors:
-        tensors = twin_weights.dequantize_all(twin_weights.read_tensors(folder), declared)
+        if gguf := gguf_of(folder):
+            if rounding:
+                raise ValueError("a GGUF file is compared only without ATOM_QUANTIZE")
+            tensors = twin_gguf.read_tensors(gguf, outline)
+        else:
+            tensors = twin_weights.dequantize_all(twin_weights.read_tensors(folder), declared)
         if rounding:
             rounding.round_stored(tensors)
         twin_weights.stack_fused_experts(tensors, inputs_first=config.model_type == "gpt_oss")
@@ -34,6 +41,8 @@ def load_twin(folder: Path, rounding: Rounding | None = None) -> Any:
     else:
         model, loading = type(outline).from_pretrained(folder, use_safetensors=True, **options)
     _require_weights(model, loading["missing_keys"])
+    if factors := getattr(config, "gguf_rope_factors", None):
+        model.get_decoder().rotary_emb.inv_freq /= torch.tensor(factors)
     if rounding:
         rounding.round_head(model.get_output_embeddings())
     return model.eval()

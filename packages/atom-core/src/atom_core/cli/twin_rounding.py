@@ -9,12 +9,11 @@ from torch.nn.functional import pad
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import plan_load
+from atom_core.cli.rounded import HEAD, bits_by_tensor
 from atom_core.cli.twin_weights import unpack
-from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.kernels.matrix import GROUP
 from atom_core.layers.context import Context
 from atom_core.layers.experts import Experts
-from atom_core.layers.linear import Linear
 
 _SMALLEST_SCALE = 2.0**-24  # of float16
 
@@ -24,24 +23,14 @@ class Rounding:
 
     def __init__(self, folder: Path, context: Context, bits: int) -> None:
         self._context = context
-        self._bits: dict[str, int] = {}
-        self._inputs_first: set[str] = set()
         model = Backbone(device=None, images=False).build(Config.read(folder), torch.float32)
         tensors = plan_load(model, folder).tensors
-        plain = {name: tensor.name for name, tensor in tensors.items() if tensor.dtype in FLOAT_DTYPES}
+        rounded = bits_by_tensor(model, tensors, bits)
         # The head may be tied to the embeddings, which stay as they are. So it is rounded once it is loaded.
-        head = plain.pop("lm_head.weight", None)
-        head_is_plain = head is not None or not any(name.startswith("lm_head.") for name in tensors)
-        self._head_bits = max(bits, model.lm_head.min_bits) if head_is_plain else None
-        for path, module in model.named_modules():
-            if isinstance(module, Linear) and module.min_bits <= 8 and f"{path}.weight" in plain:
-                self._bits[plain[f"{path}.weight"]] = max(bits, module.min_bits)
-            elif isinstance(module, Experts):
-                own = (name for name in plain if name.startswith(f"{path}."))
-                for name in (name for name in own if name.endswith((".weight", "_proj"))):
-                    self._bits[plain[name]] = bits
-                    if module.layout.gpt_oss and name.endswith("_proj"):
-                        self._inputs_first.add(plain[name])
+        self._head_bits = rounded.pop(HEAD, None)
+        self._bits = {tensors[name].name: own_bits for name, own_bits in rounded.items()}
+        is_gpt_oss = any(isinstance(module, Experts) and module.layout.gpt_oss for module in model.modules())
+        self._inputs_first = {tensors[name].name for name in rounded if is_gpt_oss and name.endswith("_proj")}
 
     def round_stored(self, tensors: dict[str, Tensor]) -> None:
         """All but the head, under the checkpoint's names."""

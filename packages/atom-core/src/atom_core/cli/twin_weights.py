@@ -18,6 +18,9 @@ from transformers.modeling_utils import load_state_dict
 _POWERS_OF_TWO = (torch.uint8, torch.float8_e8m0fnu)
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _MX_GROUP = 32
+_NVFP4_GROUP = 16
+_AWQ_OUTPUTS = (0, 2, 4, 6, 1, 3, 5, 7)  # of the nibbles of a word
+_UNUSED_SCALE = re.compile(r"\.(input|input_global|output|[qkv])_scale(_ub)?$")
 _FUSED_EXPERT = re.compile(r"(?P<layer>.*\.experts)\.(?P<expert>\d+)\.(?P<part>\w+_proj)\.(?P<kind>weight|bias)")
 
 
@@ -36,7 +39,10 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
 
 def dequantize_all(stored: Mapping[str, Tensor], declared: Mapping[str, Any]) -> dict[str, Tensor]:
     """`declared` is the `quantization_config`. The scales of activations and caches are left out."""
-    tensors = {name: tensor for name, tensor in stored.items() if not re.search(r"\.(input|output|[qkv])_scale$", name)}
+    tensors = {name: tensor for name, tensor in stored.items() if not _UNUSED_SCALE.search(name)}
+    for name in stored:
+        if name.endswith(".qweight"):
+            _replace_words(tensors, name.removesuffix("qweight"), declared)
     for name, values in stored.items():
         stem = name.removesuffix("_packed").removesuffix("_blocks")
         scale_names = (f"{stem}_scale", f"{stem}_scale_inv", f"{stem}_scales", stem.removesuffix("weight") + "scale")
@@ -47,7 +53,14 @@ def dequantize_all(stored: Mapping[str, Tensor], declared: Mapping[str, Any]) ->
         scales = tensors.pop(scale_name)
         zeros = tensors.pop(f"{stem}_zero_point", None)
         shape = tensors.pop(f"{stem}_shape", None)
-        if name.endswith("_blocks"):  # GPT-OSS, which keeps its experts with their inputs first when they are plain
+        if f"{stem}_g_idx" in tensors:
+            groups = tensors.pop(f"{stem}_g_idx").long()
+            zeros = None if zeros is None else zeros[:, groups]
+            tensors[stem] = _dequantize(values, scales[:, groups], zeros, shape, {**declared, "group_size": 1})
+        elif scales.dtype == torch.float8_e4m3fn:
+            factor = tensors.pop(f"{stem}_scale_2", 1) / tensors.pop(f"{stem}_global_scale", 1)
+            tensors[stem] = _fp4_levels(values) * scales.float().repeat_interleave(_NVFP4_GROUP, dim=-1) * factor
+        elif name.endswith("_blocks"):  # GPT-OSS, which keeps its experts with their inputs first when they are plain
             tensors[stem] = _dequantize(values.flatten(-2), scales, zeros, shape, declared).mT.contiguous()
         else:
             tensors[stem] = _dequantize(values, scales, zeros, shape, declared)
@@ -74,6 +87,30 @@ def unpack(words: Tensor, bits: int) -> Tensor:
     return torch.stack(fields, dim=-1).flatten(-2)
 
 
+def _fp4_levels(values: Tensor) -> Tensor:
+    table = torch.tensor([*_E2M1, *(-magnitude for magnitude in _E2M1)])
+    return table[unpack(values.view(torch.uint8), 4).int()]
+
+
+def _replace_words(tensors: dict[str, Tensor], prefix: str, declared: Mapping[str, Any]) -> None:
+    """One layer of GPTQ or AWQ."""
+    words, zero_words, scales = (tensors.pop(prefix + part) for part in ("qweight", "qzeros", "scales"))
+    bits = 32 * zero_words.shape[1] // scales.shape[1]
+    if declared["quant_method"] == "awq":
+        places = torch.tensor(_AWQ_OUTPUTS).argsort()
+        levels, zeros = (unpack(one, bits).unflatten(1, (-1, 8))[..., places].flatten(1) for one in (words, zero_words))
+    else:
+        if declared.get("checkpoint_format", declared.get("format")) != "gptq_v2":
+            zero_words = zero_words + sum(1 << shift for shift in range(0, 32, bits))
+        levels = unpack(words.T, bits).T
+        zeros = unpack(zero_words, bits)
+    group_size = declared.get("group_size", declared.get("q_group_size", 128))
+    if math.ceil(len(levels) / group_size) != len(scales):
+        group_size = len(levels) // len(scales)
+    groups = tensors.pop(f"{prefix}g_idx", torch.arange(len(levels)) // group_size).long()
+    tensors[f"{prefix}weight"] = ((levels - zeros[groups]) * scales.float()[groups]).T.contiguous()
+
+
 def _dequantize(
     values: Tensor, scales: Tensor, zeros: Tensor | None, shape: Tensor | None, declared: Mapping[str, Any]
 ) -> Tensor:
@@ -85,8 +122,7 @@ def _dequantize(
         if zeros is not None and zeros.dtype == torch.int32:  # packed too, but down the outputs
             zeros = unpack(zeros.mT, bits).mT[..., : scales.shape[-2], :] - 2.0 ** (bits - 1)
     elif not values.is_floating_point() and scales.dtype in _POWERS_OF_TWO:
-        table = torch.tensor([*_E2M1, *(-magnitude for magnitude in _E2M1)])
-        levels = table[unpack(values.view(torch.uint8), 4).int()]
+        levels = _fp4_levels(values)
         block_sizes = [(1, _MX_GROUP)]
     else:
         levels = values.float()

@@ -13,7 +13,8 @@ from atom_core import registry
 from atom_core.backbone import Backbone
 from atom_core.checkpoint import formats
 from atom_core.checkpoint.config import FORMAT_KEYS, Config
-from atom_core.checkpoint.files import CONFIG, locate, refuse_adapter
+from atom_core.checkpoint.files import locate, refuse_adapter
+from atom_core.checkpoint.names import CONFIG
 from atom_core.checkpoint.plan import bind_random, plan_load
 from atom_core.errors import CheckpointError, UnsupportedError, cannot_load
 from atom_core.hosting import overrides
@@ -70,10 +71,13 @@ class Source:
             _marked(hf_config, stored, _values(stored, hf_config, read_plain))
         return hf_config
 
-    def check(self, model: CausalLM) -> None:
+    def check(self, model: CausalLM, on_gpu: bool = False) -> None:
         """Try the load plan. Call this in the host's front process, where an error still reaches the caller."""
-        if not self.random_weights:
-            plan_load(model, self.folder())
+        if self.random_weights:
+            return
+        plan = plan_load(model, self.folder())
+        if on_gpu:
+            plan.check_for_gpu()
 
     def load(self, model: CausalLM) -> None:
         if self.random_weights:

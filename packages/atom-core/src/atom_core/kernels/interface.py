@@ -133,6 +133,10 @@ class Kernels(ABC):
         """out [num_ranks, rows, width] gets every rank's x."""
         raise NotImplementedError
 
+    def embed_quantized(self, out: Tensor, table: Matrix, token_ids: Tensor, first_id: int, vocab_size: int) -> None:
+        """As `embed_shard`, from the rows of a quantized matrix. Only the CPU kernels and the reference have it."""
+        raise NotImplementedError
+
     # The next four are made of other ops, unless a back end has them whole.
 
     def embed_shard(self, out: Tensor, table: Tensor, token_ids: Tensor, first_id: int, vocab_size: int) -> None:

@@ -1,14 +1,16 @@
 """A linear map, in the bytes that its checkpoint stores."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-NumberFormat = Literal["plain", "signed", "unsigned", "e4m3", "e2m1"]
-"""How a code is read: as a float of the tensor's own dtype, as an integer, or as a small float."""
+NumberFormat = Literal["plain", "signed", "unsigned", "e4m3", "e2m1", "nonlinear"]
+"""How a code is read: as a float of the tensor's own dtype, an integer, a small float, or an index of levels."""
+NONLINEAR_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+"""Those of GGUF's IQ4_NL."""
 
 
 class EncodingSpec(NamedTuple):
@@ -19,6 +21,8 @@ class EncodingSpec(NamedTuple):
     """Of one code. None if the tensor's dtype decides."""
     offset: int = 0
     """How far an unsigned code lies above its value."""
+    mask: int = 0xFF
+    """The bits of an unsigned code that count. A back end that repacks may leave out the others."""
 
 
 class Encoding(IntEnum):
@@ -30,6 +34,11 @@ class Encoding(IntEnum):
     OFFSET_INT8 = 3
     OFFSET_INT4 = 4
     FP4 = 5
+    UINT4 = 6
+    UINT5 = 7
+    OFFSET_INT5 = 8
+    OFFSET_INT6 = 9
+    NONLINEAR4 = 10
 
     @property
     def values_per_byte(self) -> int:
@@ -45,6 +54,11 @@ ENCODINGS: dict[Encoding, EncodingSpec] = {
     Encoding.OFFSET_INT8: EncodingSpec("unsigned", bits=8, offset=128),
     Encoding.OFFSET_INT4: EncodingSpec("unsigned", bits=4, offset=8),
     Encoding.FP4: EncodingSpec("e2m1", bits=4),
+    Encoding.UINT4: EncodingSpec("unsigned", bits=4),
+    Encoding.UINT5: EncodingSpec("unsigned", bits=8, mask=0x1F),
+    Encoding.OFFSET_INT5: EncodingSpec("unsigned", bits=8, offset=16, mask=0x1F),
+    Encoding.OFFSET_INT6: EncodingSpec("unsigned", bits=8, offset=32, mask=0x3F),
+    Encoding.NONLINEAR4: EncodingSpec("nonlinear", bits=4),
 }
 """The one table of weight encodings. A back end decodes from it, and refuses an entry that it does not know."""
 
@@ -63,18 +77,21 @@ BLOCK_UNIT = 16
 GROUP = 32
 """How many weights share a scale when ATOM itself quantizes them."""
 
+_PER_BLOCK = ("scales", "zeros", "mins")
+_PER_SUPER = ("super_scales", "super_mins")
+
 
 class Matrix(NamedTuple):
     """The weights and bias of a linear map, as views of what was loaded.
 
-    Unless it is plain, a weight is `(value - zero) * scale`, with one zero and one scale for each block.
+    Unless it is plain, a weight is `(value - zero) * scale - min`, with one of each for every block.
     """
 
     weight: Tensor
     """[out_features, in_features] floats if plain, and otherwise [out_features, bytes]."""
     bias: Tensor | None = None
     scales: Tensor | None = None
-    """[row blocks, column blocks], counts rounded up: floats, or E8M0 bytes."""
+    """[row blocks, column blocks], counts rounded up: floats, E8M0 bytes, or int8."""
     zeros: Tensor | None = None
     """int8, in the shape of the scales."""
     encoding: Encoding = Encoding.PLAIN
@@ -86,6 +103,24 @@ class Matrix(NamedTuple):
     """How far into its block the first row lies."""
     packed: Tensor | None = None
     """Bytes that only the back end which wrote them can read: the weights, scales and zeros in its own layout."""
+    mins: Tensor | None = None
+    """In the shape and the dtype of the scales."""
+    super_scales: Tensor | None = None
+    """Floats that multiply the scales, one for each `super_columns` of a row of them."""
+    super_mins: Tensor | None = None
+    """The same for the mins."""
+    super_columns: int = 0
+    order: Tensor | None = None
+    """int32: the input that each stored column meets, or -1 for padding. Blocks then count stored columns."""
+
+    @property
+    def has_only_scales_and_zeros(self) -> bool:
+        """Only the CPU kernels and the reference take any other."""
+        return self.mins is None and self.super_scales is None and self.order is None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [field for field in self if isinstance(field, Tensor)]
 
     def rows(self, start: int, stop: int, step: int = 1) -> "Matrix":
         """A view of some outputs."""
@@ -95,11 +130,9 @@ class Matrix(NamedTuple):
         first_block, first_row = divmod(start + self.first_row, self.block_rows)
         end_block = math.ceil((stop + self.first_row) / self.block_rows)
         blocks = slice(first_block, end_block, step)
-        return self._replace(
+        return self._map_blocks(_PER_BLOCK + _PER_SUPER, lambda terms: terms[blocks])._replace(
             weight=self.weight[start:stop:step],
             bias=None if self.bias is None else self.bias[start:stop:step].contiguous(),
-            scales=None if self.scales is None else self.scales[blocks],
-            zeros=None if self.zeros is None else self.zeros[blocks],
             first_row=first_row,
         )
 
@@ -112,26 +145,17 @@ class Matrix(NamedTuple):
         bias = None if start else self.bias
         if self.encoding is Encoding.PLAIN:
             return Matrix(self.weight[:, start:stop], bias)
-        width = self.block_columns
+        if self.order is not None:
+            raise ValueError("A matrix with an order cannot be cut by its inputs. Cut it first.")
         per_byte = self.encoding.values_per_byte
-        within_one_block = start // width == (stop - 1) // width
-        # A cut inside a block leaves narrower blocks, several to one stored scale.
-        narrower = width if within_one_block else math.gcd(width, start)
-
-        def cut(blocks: Tensor | None) -> Tensor | None:
-            if blocks is None:
-                return None
-            if narrower == width:
-                return blocks[:, start // width : math.ceil(stop / width)]
-            return blocks[:, [column // width for column in range(start, stop, narrower)]]
-
-        return self._replace(
+        matrix, block_columns = self._cut_blocks(_PER_BLOCK, self.block_columns, start, stop)
+        matrix, super_columns = matrix._cut_blocks(_PER_SUPER, self.super_columns or self.columns, start, stop)
+        return matrix._replace(
             weight=self.weight[:, start // per_byte : math.ceil(stop / per_byte)],
             bias=bias,
-            scales=cut(self.scales),
-            zeros=cut(self.zeros),
             columns=stop - start,
-            block_columns=narrower,
+            block_columns=block_columns,
+            super_columns=self.super_columns and super_columns,
         )
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
@@ -141,21 +165,28 @@ class Matrix(NamedTuple):
 
     def without_rows(self) -> "Matrix":
         """A repacked matrix that holds nothing twice. What it gives up keeps its dtype and its number of rows."""
+        return self._map_blocks(("weight", *_PER_BLOCK, *_PER_SUPER), lambda tensor: tensor.new_empty(len(tensor), 0))
 
-        def emptied(tensor: Tensor | None) -> Tensor | None:
-            return None if tensor is None else tensor.new_empty(len(tensor), 0)
+    def _map_blocks(self, names: Sequence[str], change: Callable[[Tensor], Tensor]) -> "Matrix":
+        tensors = {name: getattr(self, name) for name in names}
+        changed: dict[str, Any] = {name: change(tensor) for name, tensor in tensors.items() if tensor is not None}
+        return self._replace(**changed)
 
-        weight = self.weight.new_empty(len(self.weight), 0)
-        return self._replace(weight=weight, scales=emptied(self.scales), zeros=emptied(self.zeros))
+    def _cut_blocks(self, names: Sequence[str], width: int, start: int, stop: int) -> tuple["Matrix", int]:
+        """Also gives the blocks' new width: a cut inside one leaves narrower ones, several to one stored scale."""
+        within_one_block = start // width == (stop - 1) // width
+        if within_one_block or start % width == 0:
+            return self._map_blocks(names, lambda terms: terms[:, start // width : math.ceil(stop / width)]), width
+        narrower = math.gcd(width, start)
+        kept = [column // width for column in range(start, stop, narrower)]
+        return self._map_blocks(names, lambda terms: terms[:, kept]), narrower
 
     def _require_unpacked(self) -> None:
         if self.packed is not None:
             raise ValueError("A repacked matrix cannot be cut. Cut it first.")
 
     def _with_scales_per_row(self) -> "Matrix":
-        def spread(blocks: Tensor | None) -> Tensor | None:
-            if blocks is None:
-                return None
-            return blocks.repeat_interleave(self.block_rows, dim=0)[self.first_row :][: len(self.weight)]
+        def spread(terms: Tensor) -> Tensor:
+            return terms.repeat_interleave(self.block_rows, dim=0)[self.first_row :][: len(self.weight)]
 
-        return self._replace(scales=spread(self.scales), zeros=spread(self.zeros), block_rows=1, first_row=0)
+        return self._map_blocks(_PER_BLOCK + _PER_SUPER, spread)._replace(block_rows=1, first_row=0)

@@ -72,6 +72,7 @@ class Attention(ShardedModule):
         self.local_kv_heads = _local_kv_heads(context.groups.tp, num_kv_heads)
         self.qk_norm = qk_norm
         self.gated = gated
+        self.interleaved = config.flag("gguf_interleaved_rope", False)
         self.scale = scale or head_dim**-0.5
 
         q_channels = channels(self.local_heads, head_dim)
@@ -111,10 +112,10 @@ class Attention(ShardedModule):
             self.q_norm.in_place(queries.flatten(1) if self.qk_norm == "whole" else queries)
             self.k_norm.in_place(keys.flatten(1) if self.qk_norm == "whole" else keys)
         if self.gated:
-            kernels.rope(queries, cos_sin)
-            kernels.rope(keys, cos_sin)
+            kernels.rope(queries, cos_sin, self.interleaved)
+            kernels.rope(keys, cos_sin, self.interleaved)
         else:  # they lie side by side, so one op rotates both
-            kernels.rope(qkv[:, :-num_kv_heads], cos_sin)
+            kernels.rope(qkv[:, :-num_kv_heads], cos_sin, self.interleaved)
 
         plan = self.cache.write(step, keys, values)
         key_cache, value_cache = self.cache.tensors

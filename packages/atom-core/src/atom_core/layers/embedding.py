@@ -3,13 +3,20 @@
 import torch
 from torch import Tensor
 
-from atom_core.checkpoint.sharding import Materializer, ShardedModule, shard_parameter
+from atom_core.checkpoint.claims import Claims, Fetch
+from atom_core.checkpoint.lazy import LazyMatrix
+from atom_core.checkpoint.matrices import claim_matrix, is_quantized, stored_name
+from atom_core.checkpoint.plan import Binder, SelfLoading
+from atom_core.checkpoint.sharding import Materializer, shard_parameter
 from atom_core.errors import UnsupportedError
+from atom_core.kernels.matrix import Matrix
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.linear import Linear
 
+_TABLE = "model.embed_tokens.weight"
 
-class Embedding(ShardedModule):
+
+class Embedding(SelfLoading):
     """A table of [vocab_size, hidden_size]. Under TP a rank looks up its own ids, and the ranks add their results."""
 
     def __init__(self, context: Context, vocab_size: int, hidden_size: int) -> None:
@@ -17,20 +24,47 @@ class Embedding(ShardedModule):
         self.context = context
         self.vocab_size = vocab_size
         self.rows = context.groups.tp.uneven_share(vocab_size)
+        self.columns = range(hidden_size)
         self.weight = declare_weight(vocab_size, hidden_size)
+        self._stored: LazyMatrix | None = None
+        self.quantized: Matrix | None = None
+        """This rank's rows of a quantized table, in place of `weight`."""
+        self.weight_bytes = 0
 
     @property
     def local_fraction(self) -> float:
         return len(self.rows) / self.vocab_size
 
+    def claim(self, claims: Claims, path: str) -> Binder | None:
+        if not is_quantized(claims, f"{path}.weight"):
+            return None
+        stored = claim_matrix(claims, f"{path}.weight", tuple(self.weight.shape), bias=None)
+        claims.cpu_only = claims.cpu_only or "quantized embeddings"
+
+        def bind(fetch: Fetch) -> None:
+            (self._stored,) = stored.bind(fetch)
+
+        return bind
+
     def shard(self, materializer: Materializer) -> None:
-        shard_parameter(self, "weight", materializer, self.rows)
+        bytes_before = materializer.bytes
+        if self._stored:
+            self.quantized = materializer.read(self._stored.rows(self.rows.start, self.rows.stop), self.columns)
+            del self.weight
+        else:
+            shard_parameter(self, "weight", materializer, self.rows)
+        self.weight_bytes = materializer.bytes - bytes_before
 
     def forward(self, out: Tensor, token_ids: Tensor) -> None:
-        if len(self.rows) == self.vocab_size:
-            self.context.kernels.embed(out, self.weight, token_ids)
+        kernels = self.context.kernels
+        is_whole = len(self.rows) == self.vocab_size
+        if self.quantized:
+            kernels.embed_quantized(out, self.quantized, token_ids, self.rows.start, self.vocab_size)
+        elif is_whole:
+            kernels.embed(out, self.weight, token_ids)
         else:
-            self.context.kernels.embed_shard(out, self.weight, token_ids, self.rows.start, self.vocab_size)
+            kernels.embed_shard(out, self.weight, token_ids, self.rows.start, self.vocab_size)
+        if not is_whole:
             self.context.sum_over_tp(out)
 
 
@@ -47,6 +81,32 @@ class LMHead(Linear):
         super().__init__(hidden_size, vocab_size, rows=rows, min_bits=8)
         self.context = context
         self.vocab_size = vocab_size
+        self._tied_to: list[Embedding] = []  # in a list, or it would become a part of this module
+        self._takes_table = False
+
+    def tie(self, embedding: Embedding) -> None:
+        """Makes the embeddings this layer's weight, unless the checkpoint has another for it."""
+        self.weight = embedding.weight
+        self._tied_to = [embedding]
+
+    def claim(self, claims: Claims, path: str) -> Binder | None:
+        if not self._tied_to or stored_name(claims, f"{path}.weight") or not is_quantized(claims, _TABLE):
+            return super().claim(claims, path)
+
+        def bind(fetch: Fetch) -> None:
+            self._takes_table = True
+
+        return bind
+
+    def shard(self, materializer: Materializer) -> None:
+        """The embeddings come earlier in the model, so they are sharded by now."""
+        if not self._takes_table:
+            super().shard(materializer)
+            return
+        (embedding,) = self._tied_to
+        assert embedding.quantized
+        self.matrix = embedding.quantized
+        del self.weight
 
     def local_logits(self, hidden: Tensor) -> Tensor:
         """This rank's columns in float32, padded to the same number on every rank."""

@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from atom_core.checkpoint.claims import Claims, Fetch
-from atom_core.checkpoint.experts import ExpertLayout, claim_experts
+from atom_core.checkpoint.experts import ExpertLayout, LazyExpert, claim_experts
+from atom_core.checkpoint.lazy import LazyMatrix
 from atom_core.checkpoint.plan import Binder, SelfLoading
 from atom_core.checkpoint.sharding import Materializer
 from atom_core.kernels.matrix import Matrix
@@ -33,7 +34,7 @@ class Experts(SelfLoading):
         self.down_proj = declare_weight(num_experts, *layout.down_shape)
         self.gate_up_proj_bias = declare_weight(num_experts, 2 * layout.intermediate_size) if layout.gpt_oss else None
         self.down_proj_bias = declare_weight(num_experts, layout.hidden_size) if layout.gpt_oss else None
-        self._stored: list[Expert] | None = None
+        self._stored: list[LazyExpert] | None = None
 
     def claim(self, claims: Claims, path: str) -> Binder:
         bind_experts = claim_experts(claims, path, self.layout)
@@ -53,21 +54,22 @@ class Experts(SelfLoading):
         self.table = self.context.kernels.expert_table(shards, local_index_by_id, self.activation)
         del self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias, self._stored
 
-    def _shard_expert(self, expert: Expert, materializer: Materializer) -> Expert:
+    def _shard_expert(self, expert: LazyExpert, materializer: Materializer) -> Expert:
         start = self.columns.start
         stop = self.columns.stop
+        hidden = range(self.layout.hidden_size)
         return Expert(
-            gate=materializer.matrix(expert.gate.rows(start, stop)),
-            up=materializer.matrix(expert.up.rows(start, stop)),
-            down=materializer.matrix(expert.down.inputs(start, stop)),
+            gate=materializer.read(expert.gate.rows(start, stop), hidden),
+            up=materializer.read(expert.up.rows(start, stop), hidden),
+            down=materializer.read(expert.down, self.columns),
         )
 
-    def _declared_experts(self) -> list[Expert]:
+    def _declared_experts(self) -> list[LazyExpert]:
         """With no checkpoint, for random weights."""
         gate_ups = _unstack(self.gate_up_proj, self.gate_up_proj_bias)
         downs = _unstack(self.down_proj, self.down_proj_bias)
         return self.layout.split(gate_ups, downs)
 
 
-def _unstack(weights: Tensor, biases: Tensor | None) -> list[Matrix]:
-    return [Matrix(weights[i], None if biases is None else biases[i]) for i in range(len(weights))]
+def _unstack(weights: Tensor, biases: Tensor | None) -> list[LazyMatrix]:
+    return [LazyMatrix.of(Matrix(weights[i], None if biases is None else biases[i])) for i in range(len(weights))]

@@ -119,7 +119,7 @@ class Family(Loadable):
         if not groups.is_first_stage:
             self.model.embed_tokens = Embedding(self.context, self.vocab_size, self.hidden_size)
             self.model.embed_tokens.rows = self.lm_head.rows
-        self.lm_head.weight = self.model.embed_tokens.weight
+        self.lm_head.tie(self.model.embed_tokens)
 
     def _build_mtp(self, config: Config) -> nn.ModuleDict:
         context = self.context

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from atom_core.checkpoint.claims import Claims, Fetch
+from atom_core.checkpoint.lazy import LazyMatrix
 from atom_core.checkpoint.matrices import claim_matrix, is_quantized
 from atom_core.checkpoint.plan import Binder, SelfLoading
 from atom_core.checkpoint.sharding import Materializer
@@ -42,7 +43,7 @@ class Linear(SelfLoading):
         self.keep_rows = keep_rows
         self.weight = declare_weight(out_features, in_features)
         self.bias = declare_weight(out_features) if bias else None
-        self._quantized: Matrix | None = None
+        self._quantized: LazyMatrix | None = None
 
     @property
     def matrices(self) -> list[Matrix]:
@@ -70,9 +71,8 @@ class Linear(SelfLoading):
         del self.weight, self.bias, self._quantized
 
     def _shard_rows(self, materializer: Materializer, rows: range) -> Matrix:
-        whole = self._quantized or Matrix(self.weight, self.bias)
-        shard = whole.rows(rows.start, rows.stop).inputs(self.columns.start, self.columns.stop)
-        return materializer.matrix(shard, self.min_bits, self.keep_rows)
+        whole = self._quantized or LazyMatrix.of(Matrix(self.weight, self.bias))
+        return materializer.read(whole.rows(rows.start, rows.stop), self.columns, self.min_bits, self.keep_rows)
 
 
 class MergedLinear(Linear):

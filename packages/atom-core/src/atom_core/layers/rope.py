@@ -44,6 +44,8 @@ class Rope(nn.Module):
             raise config.invalid("head_dim", f"RoPE cannot pair up {rotary_dim} channels")
         exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32, device=context.device) / rotary_dim
         unscaled = 1.0 / parameters.number("rope_theta") ** exponents
+        if config.has("gguf_rope_factors"):
+            unscaled /= unscaled.new_tensor(config.numbers("gguf_rope_factors", len(unscaled)))
         self.frequencies, self.scale = _SCALINGS[kind](unscaled, parameters)
         if not self.frequencies.isfinite().all():
             raise parameters.invalid("factor", "that makes the frequencies overflow")

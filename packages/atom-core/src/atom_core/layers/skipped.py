@@ -6,6 +6,7 @@ NEVER_USED = (
     r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)",
     # The scales of activations and caches, which ATOM never quantizes.
     r".*\.([qkv]|kv|prob|(\w+_)?(input|output|activation))_(scale|zero_point)",
+    r".*\.input_(global_scale|scale_ub)",
 )
 TOWER = r"tower\..*"
 DRAFT_HEADS = r"(model\.)?mtp\..*"

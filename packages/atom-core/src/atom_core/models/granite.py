@@ -1,4 +1,4 @@
-"""IBM's Granite 3 MoE."""
+"""IBM's Granite 3, dense and with experts."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -14,17 +14,8 @@ from atom_core.layers.moe import MoE
 from atom_core.models.llama import Llama
 
 
-class GraniteMoe(Llama):
-    """Llama with experts, and with constant multipliers on embeddings, updates, scores and logits."""
-
-    defaults: ClassVar[Mapping[str, Any]] = {**Llama.defaults, "num_experts_per_tok": 2}
-    renames: ClassVar[Mapping[str, str]] = {
-        ".block_sparse_moe.": ".mlp.",
-        ".input_linear.weight": ".experts.gate_up_proj",
-        ".output_linear.weight": ".experts.down_proj",
-        ".router.layer.": ".gate.",
-        ".router.": ".gate.",
-    }
+class Granite(Llama):
+    """Llama with constant multipliers on embeddings, updates, scores and logits."""
 
     def multipliers(self, config: Config) -> Multipliers:
         return Multipliers(
@@ -37,6 +28,19 @@ class GraniteMoe(Llama):
         bias = config.flag("attention_bias", False)
         scale = config.number("attention_multiplier", 1.0)
         return Attention(config, context, qkv_bias=bias, output_bias=bias, scale=scale)
+
+
+class GraniteMoe(Granite):
+    """Granite with experts, weighted by a softmax over the chosen ones."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {**Llama.defaults, "num_experts_per_tok": 2}
+    renames: ClassVar[Mapping[str, str]] = {
+        ".block_sparse_moe.": ".mlp.",
+        ".input_linear.weight": ".experts.gate_up_proj",
+        ".output_linear.weight": ".experts.down_proj",
+        ".router.layer.": ".gate.",
+        ".router.": ".gate.",
+    }
 
     def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:
         return MoE(config, context, Routing(), config.integer("intermediate_size"))

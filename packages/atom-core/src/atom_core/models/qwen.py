@@ -1,6 +1,6 @@
-"""Qwen2 and Qwen3, with the MoE of Qwen3."""
+"""Qwen2 and Qwen3, and their mixtures."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import nn
@@ -33,6 +33,26 @@ class Qwen2(Llama):
         return layer_window(config, layer, slides_by_default=layer >= config.integer("max_window_layers", minimum=0))
 
 
+class Qwen2Moe(Qwen2):
+    """Qwen2 with experts, and a shared one behind a gate. Qwen1.5-MoE is one."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {**Qwen2.defaults, "num_key_value_heads": 16, "num_experts_per_tok": 4}
+    fixed: ClassVar[Mapping[str, Sequence[Any]]] = {"use_sliding_window": [False], "qkv_bias": [True]}
+    renames: ClassVar[Mapping[str, str]] = {".shared_expert.": ".shared_experts."}
+
+    def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:
+        if _is_dense(config, layer):
+            return super().mlp(config, context, layer)
+        return MoE(
+            config,
+            context,
+            Routing(renormalize=config.flag("norm_topk_prob", False)),
+            config.integer("moe_intermediate_size"),
+            shared_intermediate_size=config.integer("shared_expert_intermediate_size"),
+            shared_gate=True,
+        )
+
+
 class Qwen3(Qwen2):
     """Qwen2 with a norm on each head of queries and keys, in place of the biases."""
 
@@ -54,7 +74,11 @@ class Qwen3Moe(Qwen3):
         return layer_window(config, layer, slides_by_default=True) if config.flag("use_sliding_window", False) else None
 
     def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:
-        if layer in config.integers("mlp_only_layers", []) or (layer + 1) % config.integer("decoder_sparse_step", 1):
+        if _is_dense(config, layer):
             return super().mlp(config, context, layer)
         routing = Routing(renormalize=config.flag("norm_topk_prob", False))
         return MoE(config, context, routing, config.integer("moe_intermediate_size"))
+
+
+def _is_dense(config: Config, layer: int) -> bool:
+    return layer in config.integers("mlp_only_layers", []) or (layer + 1) % config.integer("decoder_sparse_step", 1) > 0

@@ -14,8 +14,9 @@ from torch import Tensor
 from atom_core import machine
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
-from atom_core.checkpoint.files import CONFIG, GENERATION_CONFIG, locate
+from atom_core.checkpoint.files import locate
 from atom_core.checkpoint.json_files import read_json
+from atom_core.checkpoint.names import CONFIG, GENERATION_CONFIG
 from atom_core.checkpoint.plan import plan_load
 from atom_core.errors import cannot_load
 from atom_core.settings import Settings
@@ -27,8 +28,9 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 
 
 class Runner:
-    """Runs a checkpoint, from a folder or a hub name, with no host. Threads and live streams take turns.
+    """Runs a checkpoint, from a folder, a GGUF file or a hub name, with no host.
 
+    Threads and live streams take turns.
     `dtype` is that of the activations and the cache, by default the checkpoint's. Weights keep their stored type.
     Logits that are not finite raise FloatingPointError, and a weight file that changes in use CheckpointError.
     """

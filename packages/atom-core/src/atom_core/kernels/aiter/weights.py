@@ -32,7 +32,7 @@ def weight_form(matrix: Matrix) -> WeightForm | None:
             square_blocks = matrix.block_rows == matrix.block_columns == FP8_BLOCK
             aligned = matrix.first_row == 0 and matrix.columns % FP8_BLOCK == 0 and len(matrix.weight) % 16 == 0
             return WeightForm.BLOCK_FP8 if square_blocks and aligned and matrix.bias is None else None
-        case "signed" | "unsigned" | "e2m1":
+        case "signed" | "unsigned" | "e2m1" | "nonlinear":
             return None
         case _:
             assert_never(number_format)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from atom_core import machine
 from atom_core.kernels.interface import Kernels
 
 
@@ -22,8 +23,7 @@ class Verdicts:
         digest = hashlib.sha256(repr((hardware, versions)).encode())
         for source in sorted(Path(__file__).parents[1].rglob("*.py")):
             digest.update(source.read_bytes())
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "atom")
-        self._path = folder / f"self-check-{digest.hexdigest()[:16]}.json"
+        self._path = machine.cache_folder() / f"self-check-{digest.hexdigest()[:16]}.json"
         self._errors = self._read()
 
     def get(self, key: str) -> float | None:

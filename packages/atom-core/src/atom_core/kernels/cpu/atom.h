@@ -30,6 +30,11 @@ typedef enum {
   ATOM_ENCODING_OFFSET_INT8,
   ATOM_ENCODING_OFFSET_INT4,
   ATOM_ENCODING_FP4,
+  ATOM_ENCODING_UINT4,
+  ATOM_ENCODING_UINT5,
+  ATOM_ENCODING_OFFSET_INT5,
+  ATOM_ENCODING_OFFSET_INT6,
+  ATOM_ENCODING_NONLINEAR4,
 } AtomEncoding;
 
 typedef struct {
@@ -43,6 +48,11 @@ typedef struct {
   int64_t block_columns;
   int64_t first_row;
   AtomTensor packed;
+  AtomTensor mins;
+  AtomTensor super_scales;
+  AtomTensor super_mins;
+  int64_t super_columns;
+  AtomTensor order;
 } AtomMatrix;
 
 // The records of kernels/moe.py.
@@ -161,6 +171,8 @@ bool atom_packed_size(AtomMatrix matrix, int64_t* bytes);
 
 // Ops. Each checks its shapes here, and computes in atom_run.
 AtomObject* atom_embed(AtomTensor out, AtomTensor table, AtomTensor token_ids, int64_t first_id, int64_t vocab_size);
+AtomObject* atom_embed_quantized(AtomTensor out, AtomMatrix table, AtomTensor token_ids, int64_t first_id,
+                                 int64_t vocab_size);
 AtomObject* atom_scale(AtomTensor out, AtomTensor x, float factor, AtomTensor addend);
 AtomObject* atom_gated_mlp(AtomTensor out, AtomTensor x, AtomMlp mlp);
 AtomObject* atom_linear(AtomTensor out, AtomTensor x, const AtomMatrix* matrices, int64_t num_matrices);

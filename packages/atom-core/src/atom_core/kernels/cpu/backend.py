@@ -148,6 +148,9 @@ class CpuKernels(Kernels):
     def embed_shard(self, out: Tensor, table: Tensor, token_ids: Tensor, first_id: int, vocab_size: int) -> None:
         self._run("embed", out, table, token_ids, first_id, vocab_size)
 
+    def embed_quantized(self, out: Tensor, table: Matrix, token_ids: Tensor, first_id: int, vocab_size: int) -> None:
+        self._run("embed_quantized", out, table, token_ids, first_id, vocab_size)
+
     def scale(self, out: Tensor, x: Tensor, factor: float = 1.0, addend: Tensor | None = None) -> None:
         self._run("scale", _with_heads(out), _with_heads(x), factor, _with_heads(addend))
 

@@ -16,7 +16,14 @@ _CPU = torch.device("cpu")
 _ROWS = 90
 _COLUMNS = 19 * GROUP
 _TOKEN_COUNTS = (1, 5, 9, 50)
-_ENCODINGS = (Encoding.PLAIN, Encoding.OFFSET_INT8, Encoding.OFFSET_INT4, Encoding.FP4)
+_ENCODINGS = (
+    Encoding.PLAIN,
+    Encoding.OFFSET_INT8,
+    Encoding.OFFSET_INT6,
+    Encoding.OFFSET_INT5,
+    Encoding.OFFSET_INT4,
+    Encoding.FP4,
+)
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
 from atom_core.kernels.reference import hyper_connections, moe, recurrent, sparse
 from atom_core.kernels.reference.attention import ReferencePlan, attend
-from atom_core.kernels.reference.dequantize import product
+from atom_core.kernels.reference.dequantize import dequantize, product
 from atom_core.kernels.reference.quantize import quantize
 from atom_core.runtime.step import CachePlan
 
@@ -24,6 +24,9 @@ class ReferenceKernels(Kernels):
 
     def embed(self, out: Tensor, table: Tensor, token_ids: Tensor) -> None:
         out.copy_(functional.embedding(token_ids, table))
+
+    def embed_quantized(self, out: Tensor, table: Matrix, token_ids: Tensor, first_id: int, vocab_size: int) -> None:
+        self.embed_shard(out, dequantize(table), token_ids, first_id, vocab_size)
 
     def linear(self, out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> None:
         out.copy_(torch.cat([product(x, matrix) for matrix in matrices], dim=-1))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from atom_core.kernels.matrix import E8M0_BIAS, Encoding, EncodingSpec, Matrix, encoding_spec
+from atom_core.kernels.matrix import E8M0_BIAS, NONLINEAR_LEVELS, Encoding, EncodingSpec, Matrix, encoding_spec
 
 _E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
@@ -24,16 +24,27 @@ def dequantize(matrix: Matrix) -> Tensor:
         return values
     assert matrix.scales is not None
     device = matrix.weight.device
+    columns = torch.arange(matrix.columns if matrix.order is None else len(matrix.order), device=device)
     scale_rows = (torch.arange(len(matrix.weight), device=device)[:, None] + matrix.first_row) // matrix.block_rows
-    scale_columns = torch.arange(matrix.columns, device=device) // matrix.block_columns
-    values = values[:, : matrix.columns]
+
+    def per_weight(terms: Tensor, supers: Tensor | None = None) -> Tensor:
+        spread = float_scales(terms)[scale_rows, columns // matrix.block_columns]
+        return spread if supers is None else spread * supers.float()[scale_rows, columns // matrix.super_columns]
+
+    values = values[:, : len(columns)]
     if matrix.zeros is not None:
-        values = values - matrix.zeros[scale_rows, scale_columns]
-    return values * float_scales(matrix.scales)[scale_rows, scale_columns]
+        values = values - per_weight(matrix.zeros)
+    weights = values * per_weight(matrix.scales, matrix.super_scales)
+    if matrix.mins is not None:
+        weights -= per_weight(matrix.mins, matrix.super_mins)
+    if matrix.order is None:
+        return weights
+    is_used = matrix.order >= 0
+    return weights.new_zeros(len(weights), matrix.columns).index_add_(1, matrix.order[is_used], weights[:, is_used])
 
 
 def float_scales(scales: Tensor) -> Tensor:
-    """A matrix's scales in float32, whether they are stored as floats or as E8M0 bytes."""
+    """A matrix's scales in float32, whether they are stored as numbers or as E8M0 bytes."""
     return torch.exp2(scales.float() - E8M0_BIAS) if scales.dtype == torch.uint8 else scales.float()
 
 
@@ -47,12 +58,14 @@ def _decode(stored: Tensor, spec: EncodingSpec) -> Tensor:
                 raise ValueError(f"The reference cannot read signed codes of {spec.bits} bits.")
             return stored.view(torch.int8).float()
         case "unsigned":
-            return _unpack(stored, spec).float() - spec.offset
+            return (_unpack(stored, spec) & spec.mask).float() - spec.offset
         case "e4m3":
             return _unpack(stored, spec).view(torch.float8_e4m3fn).float()
         case "e2m1":
             magnitudes = torch.tensor(_E2M1_MAGNITUDES, device=stored.device)
             return torch.cat([magnitudes, -magnitudes])[_unpack(stored, spec).long()]
+        case "nonlinear":
+            return torch.tensor(NONLINEAR_LEVELS, device=stored.device).float()[_unpack(stored, spec).long()]
         case _:
             assert_never(spec.number_format)
 

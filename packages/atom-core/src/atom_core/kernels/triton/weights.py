@@ -8,11 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from atom_core.kernels.matrix import E8M0_BIAS, Matrix, NumberFormat, encoding_spec
+from atom_core.kernels.matrix import E8M0_BIAS, NONLINEAR_LEVELS, Matrix, NumberFormat, encoding_spec
 from atom_core.kernels.triton.common import load_float
 from atom_core.kernels.triton.views import RowView, row_ptr, view
 
 _E8M0_BIAS = tl.constexpr(E8M0_BIAS)
+_NONLINEAR_LEVELS = tl.constexpr(NONLINEAR_LEVELS)
 
 
 class MatrixView(NamedTuple):
@@ -31,6 +32,7 @@ class WeightLayout(NamedTuple):
     number_format: NumberFormat
     bits: int | None
     offset: int
+    mask: int
     in_features: int
     block_rows: int
     block_columns: int
@@ -54,12 +56,15 @@ def matrix_view(matrix: Matrix) -> MatrixView:
 def weight_layout(matrix: Matrix, block_k: int) -> WeightLayout:
     """The matrix's layout, for tiles of `block_k` columns."""
     spec = encoding_spec(matrix.encoding)
+    if not matrix.has_only_scales_and_zeros:
+        raise ValueError("Triton does not take a matrix with mins, super-blocks or an order.")
     in_features = matrix.columns or matrix.weight.shape[1]
     block_columns = matrix.block_columns or in_features
     return WeightLayout(
         number_format=spec.number_format,
         bits=spec.bits,
         offset=spec.offset,
+        mask=spec.mask,
         in_features=in_features,
         block_rows=matrix.block_rows,
         block_columns=block_columns,
@@ -113,12 +118,16 @@ def _decode(codes: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
         values = _from_float16_bits((codes & 128) << 8 | (nan_bit | magnitude) << 7) * 256.0
     elif LAYOUT.number_format == "e2m1":
         values = _from_float16_bits((codes & 8) << 12 | (codes & 7) << 9) * 16384.0
+    elif LAYOUT.number_format == "nonlinear":
+        values = tl.zeros(codes.shape, tl.float32)
+        for code in tl.static_range(16):
+            values = tl.where(codes == code, _NONLINEAR_LEVELS[code], values)
     elif LAYOUT.number_format == "signed":
         tl.static_assert(LAYOUT.bits == 8, "Triton cannot read signed codes of this many bits.")
         values = ((codes ^ 128) - 128).to(tl.float32)
     else:
         tl.static_assert(LAYOUT.number_format == "unsigned", "Triton cannot decode this number format.")
-        values = (codes - LAYOUT.offset).to(tl.float32)
+        values = ((codes & LAYOUT.mask) - LAYOUT.offset).to(tl.float32)
     return values
 
 

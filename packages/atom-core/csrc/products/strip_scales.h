@@ -1,0 +1,61 @@
+// Widens the scales, mins and zeros of a few strips into float32.
+#pragma once
+
+#include "products/strips.h"
+
+namespace atom {
+
+// Consecutive ranges of columns, none of which reaches across two blocks.
+struct Spans {
+  int64_t first, count;
+  int64_t columns;  // of each
+};
+
+// A vector for each of some strips, side by side, and a row of those for each span.
+struct SpanVectors {
+  float* data;
+  int64_t stride;
+};
+
+// Calls `body` with a function that loads a vector. Unsigned bytes are powers of two, as MX formats store them.
+template <class Body>
+ATOM_INLINE void with_loader(DType dtype, Body&& body) {
+  if (dtype == ATOM_UINT8)
+    return body([](const char* from) { return Vec(max((signed_bytes(from) & 0xff) << 23, Ints{} + (1 << 22))); });
+  if (dtype == ATOM_INT8) return body([](const char* from) { return to_floats(signed_bytes(from)); });
+  with_float_type(dtype,
+                  [&]<class T>(T) { body([](const char* from) { return load(reinterpret_cast<const T*>(from)); }); });
+}
+
+// Calls `update` with each vector of `to`, and the field's values for that strip and span.
+template <int width, class Update>
+ATOM_INLINE void apply_field(const StripField field, int64_t strip, const Spans spans, SpanVectors to,
+                             Update&& update) {
+  const int64_t spans_per_block = ceil_div(field.columns, spans.columns);
+  const int64_t block = spans_per_block == 1 ? spans.first : spans.first / spans_per_block;
+  const char* stored = field.at(strip, block);
+  int64_t left_in_block = (block + 1) * spans_per_block - spans.first;
+  with_loader(field.dtype, [&](auto load_values) {
+    for (int64_t span = 0; span < spans.count; span++, to.data += to.stride) {
+      ATOM_UNROLL for (int s = 0; s < width; s++)
+        update(to.data + s * kLanes, load_values(stored + s * field.strip_bytes));
+      if (--left_in_block == 0) {
+        left_in_block = spans_per_block;
+        stored += field.block_bytes;
+      }
+    }
+  });
+}
+
+// A field of the blocks, times that of their super-blocks if there are any.
+template <int width>
+void widen_field(const StripField& blocks, const StripField& supers, int64_t strip, Spans spans, SpanVectors to) {
+  apply_field<width>(blocks, strip, spans, to, [](float* out, Vec values) { store(out, values); });
+  if (supers)
+    apply_field<width>(supers, strip, spans, to, [](float* out, Vec values) { store(out, load(out) * values); });
+}
+
+// The weight that the middle code stands for, in each block of one strip.
+void widen_offsets(const Matrix& matrix, int64_t strip, SpanVectors to);
+
+}  // namespace atom

@@ -1,0 +1,44 @@
+"""Activation order: a quantizer has put the inputs into groups by their importance, wherever they lie."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from atom_core.errors import cannot_load
+from atom_core.kernels.matrix import GROUP, Matrix
+
+
+def sort_by_group(matrix: Matrix, group_ids: Tensor, columns: range) -> Matrix:
+    """Some inputs of the matrix, with each group's side by side. A group that they hold only part of is padded."""
+    assert matrix.scales is not None
+    if torch.equal(group_ids.long(), torch.arange(matrix.columns) // matrix.block_columns):
+        return matrix.inputs(columns.start, columns.stop)
+    num_groups = matrix.scales.shape[1]
+    if group_ids.min() < 0 or group_ids.max() >= num_groups:
+        raise cannot_load(f"a g_idx names a group outside the {num_groups} that its matrix has scales for")
+
+    groups, inputs = group_ids[columns.start : columns.stop].long().sort(stable=True)
+    sizes = groups.bincount(minlength=num_groups)
+    block_columns = GROUP if (sizes % matrix.block_columns).any() else matrix.block_columns
+    padding = -sizes % block_columns
+    places = torch.arange(len(inputs)) + (padding.cumsum(0) - padding)[groups]
+    order = torch.full((int((sizes + padding).sum()),), -1).index_copy_(0, places, inputs)
+    blocks = torch.repeat_interleave((sizes + padding) // block_columns)
+    return matrix._replace(
+        weight=_gather_codes(matrix, order.clamp(min=0) + columns.start),
+        bias=None if columns.start else matrix.bias,
+        scales=matrix.scales[:, blocks],
+        zeros=None if matrix.zeros is None else matrix.zeros[:, blocks],
+        columns=len(columns),
+        block_columns=block_columns,
+        order=order.int(),
+    )
+
+
+def _gather_codes(matrix: Matrix, columns: Tensor) -> Tensor:
+    if matrix.encoding.values_per_byte == 1:
+        return matrix.weight[:, columns]
+    pairs = functional.pad(columns, (0, len(columns) % 2)).view(-1, 2)
+    low, high = (matrix.weight[:, half // 2] >> (half % 2 * 4).to(torch.uint8) for half in pairs.T)
+    packed: Tensor = low & 15 | high << 4
+    return packed

@@ -1,0 +1,207 @@
+"""Matrices that are stored row by row, with their scales in tensors beside them. Most formats are."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from atom_core.checkpoint.claims import Claims, Fetch, Shape, same_but_for_ones
+from atom_core.checkpoint.formats import Scheme
+from atom_core.checkpoint.lazy import LazyMatrix
+from atom_core.checkpoint.stored import StoredMatrix
+from atom_core.kernels.interface import FLOAT_DTYPES
+from atom_core.kernels.matrix import BLOCK_UNIT, Encoding, Matrix
+
+# What each format appends to the name that the unquantized weight would have.
+_VALUES = ("", "_packed", "_blocks")
+_SCALES = ("_scale", "_scale_inv", "_scales")
+_ZEROS = "_zero_point"
+_SHAPE = "_shape"
+_GROUP_IDS = "_g_idx"
+_GLOBAL_FACTOR = "_scale_2"
+_GLOBAL_DIVISOR = "_global_scale"
+_POWER_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
+
+
+@dataclass(frozen=True)
+class _Plain(StoredMatrix):
+    transposed: bool
+
+    @property
+    def column_unit(self) -> int:
+        return 1
+
+    def bind(self, fetch: Fetch) -> list[LazyMatrix]:
+        values = fetch(self.values)
+        weights = (values.mT.contiguous() if self.transposed else values).view(-1, *self.shape[-2:])
+        biases = fetch(self.bias).view(len(weights), -1) if self.bias else [None] * len(weights)
+        return [LazyMatrix.of(Matrix(weight, bias)) for weight, bias in zip(weights, biases, strict=True)]
+
+
+@dataclass(frozen=True)
+class _Quantized(StoredMatrix):
+    scheme: Scheme
+    scales: str
+    zeros: str | None
+    group_ids: str | None
+    global_scale: str | None
+
+    @property
+    def column_unit(self) -> int:
+        spans_row = (self.scheme.block_columns or self.shape[-1]) >= self.shape[-1]
+        return self.scheme.encoding.values_per_byte if spans_row else BLOCK_UNIT
+
+    def bind(self, fetch: Fetch) -> list[LazyMatrix]:
+        views = self._views(fetch)
+        if self.global_scale:
+            stored = fetch(self.global_scale).float().view(len(views))
+            factors = 1 / stored if self.global_scale.endswith(_GLOBAL_DIVISOR) else stored
+            return [
+                LazyMatrix(functools.partial(_with_global_scale, view, factor), sources=view.tensors)
+                for view, factor in zip(views, factors, strict=True)
+            ]
+        if self.group_ids:
+            (view,) = views
+            return [LazyMatrix(lambda: view, sources=view.tensors, group_ids=fetch(self.group_ids))]
+        return [LazyMatrix.of(view) for view in views]
+
+    def _views(self, fetch: Fetch) -> list[Matrix]:
+        """Only packed zero points are copied."""
+        rows, columns = self.shape[-2:]
+        count = self.shape[0] if len(self.shape) == 3 else 1
+        biases = fetch(self.bias).view(count, rows) if self.bias else [None] * count
+        grid = (count, *_blocks(self.shape, self.scheme)[-2:])
+        packed = fetch(self.values).view(count, rows, -1).view(torch.uint8)
+        scales = _as_bytes(fetch(self.scales).view(grid))
+        zeros = _zeros(fetch(self.zeros), self.scheme, grid) if self.zeros else [None] * count
+        return [
+            Matrix(
+                weight=packed[i],
+                bias=biases[i],
+                scales=scales[i],
+                zeros=zeros[i],
+                encoding=self.scheme.encoding,
+                columns=columns,
+                block_rows=self.scheme.block_rows or rows,
+                block_columns=self.scheme.block_columns or columns,
+            )
+            for i in range(count)
+        ]
+
+
+def value_names(stem: str) -> list[str]:
+    """What a matrix's values may be called."""
+    return [stem + suffix for suffix in _VALUES]
+
+
+def claim(claims: Claims, stem: str, values: str, shape: Shape, bias: str | None, transposed: bool) -> StoredMatrix:
+    """Takes a matrix's tensors, under the scheme of the checkpoint's format that they fit best."""
+    stored = claims.stored.get(values)
+    schemes = [scheme for scheme in claims.weight_format.schemes if stored and scheme.stored_dtype == stored.dtype]
+    if transposed:
+        # Only MXFP4 has a known orientation there, and a square matrix would not show a wrong guess.
+        schemes = [scheme for scheme in schemes if values.endswith("_blocks")]
+    if stored is None or not schemes:
+        claims.take(values, FLOAT_DTYPES, (*shape[:-2], shape[-1], shape[-2]) if transposed else shape)
+        return _Plain(shape, values, bias, transposed)
+
+    if claims.weight_format.ignores(stored.name.rpartition(".")[0]):
+        claims.report("Quantized, though quantization_config leaves them out", stored.name)
+    scales = _first_stored(claims, stem, *_SCALES)
+
+    def misfits(scheme: Scheme) -> tuple[bool, ...]:
+        """A format may allow several schemes. The nearest to what is stored is the one to check against."""
+        scales_fit = scales in claims.stored and same_but_for_ones(claims.stored[scales].shape, _blocks(shape, scheme))
+        return (
+            stored.shape != _packed(values, shape, scheme),
+            not scales_fit,
+            scheme.zeros != (stem + _ZEROS in claims.stored),
+            scheme.reordered != (stem + _GROUP_IDS in claims.stored),
+        )
+
+    scheme = min(schemes, key=misfits)
+    claims.take(values, [scheme.stored_dtype], _packed(values, shape, scheme))
+    claims.take(scales, _scale_dtypes(scheme), _blocks(shape, scheme), loose=True)
+    if stem + _SHAPE in claims.stored:
+        claims.take(stem + _SHAPE, (torch.int64, torch.int32), (len(shape),))
+    return _Quantized(
+        shape,
+        values,
+        bias,
+        scheme,
+        scales,
+        zeros=_claim_zeros(claims, stem + _ZEROS, _blocks(shape, scheme), scheme) if scheme.zeros else None,
+        group_ids=_claim_group_ids(claims, stem + _GROUP_IDS, shape, scheme),
+        global_scale=_claim_global_scale(claims, stem, shape) if scheme.global_scale else None,
+    )
+
+
+def _first_stored(claims: Claims, stem: str, *suffixes: str) -> str:
+    return next((stem + suffix for suffix in suffixes if stem + suffix in claims.stored), stem + suffixes[0])
+
+
+def _scale_dtypes(scheme: Scheme) -> tuple[torch.dtype, ...]:
+    if scheme.global_scale:
+        return (torch.float8_e4m3fn,)
+    return {Encoding.FP4: _POWER_DTYPES, Encoding.FP8: FLOAT_DTYPES + _POWER_DTYPES}.get(scheme.encoding, FLOAT_DTYPES)
+
+
+def _claim_group_ids(claims: Claims, name: str, shape: Shape, scheme: Scheme) -> str | None:
+    if not scheme.reordered:
+        return None
+    if len(shape) != 2:
+        claims.report("Stacks of experts with reordered groups", name)
+    claims.take(name, (torch.int32, torch.int64), shape[-1:])
+    claims.cpu_only = "reordered groups"
+    return name
+
+
+def _claim_global_scale(claims: Claims, stem: str, shape: Shape) -> str:
+    name = _first_stored(claims, stem, _GLOBAL_FACTOR, _GLOBAL_DIVISOR)
+    claims.take(name, FLOAT_DTYPES, shape[:-2], loose=True)
+    claims.cpu_only = "NVFP4"
+    return name
+
+
+def _with_global_scale(matrix: Matrix, factor: Tensor) -> Matrix:
+    """bfloat16 holds each E4M3 scale exactly."""
+    assert matrix.scales is not None
+    factors = factor.repeat(len(matrix.weight), 1)
+    return matrix._replace(scales=matrix.scales.bfloat16(), super_scales=factors, super_columns=matrix.columns)
+
+
+def _blocks(shape: Shape, scheme: Scheme) -> Shape:
+    """The shape of the scales."""
+    *count, rows, columns = shape
+    return (*count, -(-rows // (scheme.block_rows or rows)), -(-columns // (scheme.block_columns or columns)))
+
+
+def _packed(name: str, shape: Shape, scheme: Scheme) -> Shape:
+    """The shape of the stored values."""
+    if name.endswith("_blocks"):
+        return (*_blocks(shape, scheme), (scheme.block_columns or shape[-1]) // scheme.values_per_item)
+    return (*shape[:-1], -(-shape[-1] // scheme.values_per_item))
+
+
+def _as_bytes(scales: Tensor) -> Tensor:
+    return scales.view(torch.uint8) if scales.dtype in _POWER_DTYPES else scales
+
+
+def _claim_zeros(claims: Claims, name: str, blocks: Shape, scheme: Scheme) -> str:
+    if name in claims.stored and claims.stored[name].dtype == scheme.stored_dtype == torch.int32:
+        claims.take(name, [torch.int32], (*blocks[:-2], -(-blocks[-2] // scheme.values_per_item), blocks[-1]))
+    else:
+        claims.take(name, [torch.int8], blocks, loose=True)
+    return name
+
+
+def _zeros(stored: Tensor, scheme: Scheme, grid: Shape) -> Tensor:
+    if stored.dtype == torch.int8:
+        return stored.view(grid)
+    # Packed like the values, but down the rows.
+    bits = 32 // scheme.values_per_item
+    count, rows, columns = grid
+    shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=stored.device)[:, None]
+    unsigned: Tensor = stored.view(count, -1, 1, columns) >> shifts & (2**bits - 1)
+    return (unsigned.flatten(1, 2)[:, :rows] - (1 << bits - 1)).to(torch.int8)

@@ -1,0 +1,79 @@
+"""`atom quantize` writes what transformers reads, and never leaves a part of it."""
+
+import pytest
+import torch
+import transformers
+
+from atom_core import Runner
+from atom_core.cli import quantize
+from tests import checkpoints
+from tests.core.test_cli import run
+from tests.core.test_models import TOKENS, assert_logits
+
+SIZES = {"hidden_size": 96, "intermediate_size": 128}
+
+
+def save(name, folder, **changes):
+    checkpoints.random_model(name, **SIZES | changes).save_pretrained(folder / "source")
+    return folder / "source"
+
+
+@pytest.mark.parametrize(
+    ("name", "bits", "changes"),
+    [
+        ("llama-tied-biased", 4, {}),
+        ("qwen2", 8, {"intermediate_size": 100}),
+        ("qwen3-moe", 4, {"moe_intermediate_size": 64}),
+        ("mixtral", 8, {}),
+        ("granite-moe", 4, {}),
+        ("deepseek-v3", 4, {"moe_intermediate_size": 64, "kv_lora_rank": 64}),
+    ],
+    ids=str,
+)
+def test_transformers_loads_it_and_agrees(tmp_path, monkeypatch, name, bits, changes):
+    monkeypatch.setattr(quantize, "_SHARD_BYTES", 100_000)
+    source = save(name, tmp_path, **changes)
+    (source / "tokenizer.json").write_text("{}")
+    report = run("quantize", source, tmp_path / "out", "--bits", bits, "--json")
+    assert report["bytes_after"] < report["bytes_before"]
+    assert (tmp_path / "out/tokenizer.json").exists()
+
+    theirs, loading = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(loading.values())
+    with torch.no_grad():
+        assert_logits(Runner(tmp_path / "out").logits(TOKENS), theirs(torch.tensor([TOKENS])).logits[0])
+
+
+def test_it_rounds_as_quantizing_on_load_does(tmp_path, monkeypatch):
+    checkpoints.random_model("llama", **SIZES).half().save_pretrained(tmp_path / "source")
+    run("quantize", tmp_path / "source", tmp_path / "out", "--bits", 4)
+    monkeypatch.setenv("ATOM_QUANTIZE", "int4")  # which is left the output layer
+    assert Runner(tmp_path / "out").logits(TOKENS).equal(Runner(tmp_path / "source").logits(TOKENS))
+
+
+def test_it_overwrites_nothing_and_quantizes_nothing_twice(tmp_path):
+    source = save("llama", tmp_path)
+    before = {path: path.read_bytes() for path in source.iterdir()}
+    assert "overwrites nothing" in run("quantize", source, source, "--bits", 4, status=1)
+    assert before == {path: path.read_bytes() for path in source.iterdir()}
+    run("quantize", source, tmp_path / "out", "--bits", 8)
+    assert "stored as compressed-tensors" in run(
+        "quantize", tmp_path / "out", tmp_path / "again", "--bits", 4, status=1
+    )
+
+
+def test_a_failure_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(quantize, "_SHARD_BYTES", 1000)
+    source = save("llama", tmp_path)
+    name = "model.layers.1.self_attn.v_proj.weight"
+    checkpoints.edit_tensors(source, lambda tensors: tensors[name][0].fill_(torch.nan))
+    assert name in run("quantize", source, tmp_path / "out", "--bits", 4, status=1)
+    assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.parametrize("name", ["llama-tied-biased", "granite-moe", "deepseek-v3"])
+def test_inspect_honours_quantizing_on_load(tiny, monkeypatch, name):
+    monkeypatch.setenv("ATOM_QUANTIZE", "int4")
+    report = run("inspect", tiny(name), "--json")
+    assert report["quantize"] == "int4"
+    assert report["per_rank"][0]["weight_bytes"] == Runner(tiny(name), torch.float32).model.weight_bytes
