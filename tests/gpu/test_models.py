@@ -8,9 +8,12 @@ from torch.utils._pytree import tree_leaves
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import plan_load
+from atom_core.kernels.interface import Capacity
+from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.standalone.pages import Chunk, PagePool
-from tests import checkpoints, quantization, reference
+from tests import checkpoints, fp8_cache, quantization, reference
+from tests.core.test_fp8_cache import assert_rounds_as_torch
 
 _FAMILIES = {family: name for name, (family, _) in checkpoints.TINY.items()}.values()
 _QUICK = ("gpt-oss", "glm-dsa")
@@ -33,8 +36,8 @@ def on_triton(monkeypatch):
     monkeypatch.setenv("ATOM_KERNELS", "triton")
 
 
-def load(folder, device, dtype=torch.float32, page_size=8, groups=None):
-    backbone = Backbone(device=device.type, max_tokens=64, groups=groups, images=False, max_requests=4, max_context=128)
+def load(folder, device, dtype=torch.float32, page_size=8, groups=None, fp8=False):
+    backbone = Backbone(device=device.type, max_tokens=64, groups=groups, images=False, max_requests=4, max_context=128, fp8_cache=fp8)
     model = backbone.build(Config.read(folder), dtype)
     plan_load(model, folder).bind(device)
     return model, PagePool(model, 12, page_size)
@@ -63,6 +66,18 @@ def test_quantized_weights(tmp_path, device, weight_format):
     quantized, twin = quantization.save_with_twin("deepseek-v3", weight_format, tmp_path)
     ids = checkpoints.prompt(6)
     torch.testing.assert_close(logits(*load(quantized, device), ids), reference.logits(twin, ids), atol=1e-4, rtol=0)
+
+
+def test_rounding_to_fp8(device):
+    assert_rounds_as_torch(TritonKernels(device, Capacity(512, 1, 1024)), device)
+
+
+@pytest.mark.parametrize("name", ["llama", pytest.param("deepseek-v3", marks=pytest.mark.slow)])
+def test_an_8_bit_cache(tmp_path, device, name):
+    folder = fp8_cache.save_with_scales(name, tmp_path)
+    ids = checkpoints.prompt(20)
+    actual = logits(*load(folder, device, fp8=True), ids)
+    fp8_cache.assert_rounded_alike(actual, fp8_cache.logits(folder, ids), reference.logits(folder, ids))
 
 
 class Trace(TorchFunctionMode):

@@ -3,9 +3,10 @@
 import math
 
 import pytest
+import torch
 
 from atom_core.errors import UnsupportedError
-from tests import checkpoints, gguf_files, outside, quantization, reference
+from tests import checkpoints, fp8_cache, gguf_files, outside, quantization, reference
 from tests.checkpoints import prompt
 from tests.reference import REAL_MOE
 from tests.sglang.engines import engine, generate, tokens_of
@@ -57,6 +58,16 @@ def test_a_gguf_file_serves_text_alone(tmp_path):
         output = llm.generate(text, {"temperature": 0, "max_new_tokens": 10, "ignore_eos": True})
         assert llm.tokenizer_manager.served_model_name == str(file)
     assert output["output_ids"] == expected
+
+
+@pytest.mark.every_version
+@pytest.mark.parametrize("name", ["gpt-oss", "deepseek-v3", pytest.param("qwen3-next", marks=pytest.mark.slow)])
+def test_an_8_bit_cache(tmp_path, name):
+    folder = fp8_cache.save_with_scales(name, tmp_path)
+    with engine(folder, kv_cache_dtype="fp8_e4m3", chunked_prefill_size=64) as llm:
+        (output,) = generate(llm, [PROMPTS[2]], 1, {"return_logprob": True, "logprob_start_len": 0})
+    actual = [entry[0] for entry in output["meta_info"]["input_token_logprobs"][1:]]
+    fp8_cache.assert_prompt_logprobs(torch.tensor(actual), folder, PROMPTS[2])
 
 
 def test_an_architecture_from_another_package(tiny, tmp_path):

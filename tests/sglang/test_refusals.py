@@ -28,7 +28,7 @@ def test_broken_checkpoint_gets_the_cores_words(tiny, tmp_path, fault):
 
 @pytest.mark.every_version
 def test_a_huge_config_is_refused_before_sglang_parses_it(tiny, tmp_path):
-    with pytest.raises(UnsupportedError), engine(tiny("llama"), kv_cache_dtype="fp8_e4m3"):  # pays for the imports
+    with pytest.raises(UnsupportedError), engine(tiny("llama"), kv_cache_dtype="fp8_e5m2"):  # pays for the imports
         pass
     checkpoints.bloat_config(folder := checkpoints.copy(tiny("llama"), tmp_path))
     started = time.process_time()
@@ -40,7 +40,7 @@ def test_a_huge_config_is_refused_before_sglang_parses_it(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"kv_cache_dtype": "fp8_e4m3"}, "cache dtype fp8_e4m3"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "cache dtype fp8_e5m2"),
         ({"quantization": "fp8"}, "--quantization"),
         ({"load_format": "gguf"}, "--load-format gguf"),
         ({"speculative_algorithm": "EAGLE"}, "speculative decoding"),

@@ -28,7 +28,7 @@ def test_broken_checkpoint_gets_the_cores_words(tiny, tmp_path, fault):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"kv_cache_dtype": "fp8"}, "cache dtype fp8"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "cache dtype fp8_e5m2"),
         ({"quantization": "fp8"}, "--quantization fp8"),
         ({"load_format": "tensorizer"}, "--load-format tensorizer"),
         ({"tensor_parallel_size": 3}, "2 KV heads do not divide among 3 ranks"),

@@ -4,8 +4,9 @@ import json
 import math
 
 import pytest
+import torch
 
-from tests import checkpoints, gguf_files, outside, quantization, reference
+from tests import checkpoints, fp8_cache, gguf_files, outside, quantization, reference
 from tests.checkpoints import prompt
 from tests.vllm.engines import engine, generate, tokens_of
 
@@ -45,6 +46,16 @@ def test_a_gguf_file_chats_alone(tmp_path):
         assert llm.llm_engine.model_config.served_model_name == str(file)
     assert output.prompt_token_ids == ids
     assert tokens_of([output]) == [expected]
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "deepseek-v3", pytest.param("qwen3-next", marks=pytest.mark.slow)])
+def test_an_8_bit_cache(tmp_path, name):
+    folder = fp8_cache.save_with_scales(name, tmp_path)
+    ids = PROMPTS[2]
+    with engine(folder, skip_tokenizer_init=True, kv_cache_dtype="fp8", max_num_batched_tokens=32, max_num_seqs=8) as llm:
+        (output,) = generate(llm, [ids], max_tokens=1, prompt_logprobs=0)
+    actual = [row[token].logprob for row, token in zip(output.prompt_logprobs[1:], ids[1:], strict=True)]
+    fp8_cache.assert_prompt_logprobs(torch.tensor(actual), folder, ids)
 
 
 def test_an_architecture_from_another_package(tiny, tmp_path):

@@ -53,11 +53,18 @@ class ExpandedHead : LatentAttention {
     const char* latents[kChunkKeys];
     plan.for_each_key(piece_, first_key, num_keys,
                       [&](int64_t i, int64_t page, int64_t offset) { latents[i] = cache.at(page, offset); });
-    const Microkernel& kernel =
-        choose_microkernel({.matrix = kv_b_proj, .x_dtype = cache.dtype, .num_tokens = num_keys});
     Scratch scratch;
+    // Products take no FP8.
+    const DType dtype = cache.dtype == ATOM_FLOAT8 ? ATOM_FLOAT32 : cache.dtype;
+    if (dtype != cache.dtype)
+      for (const char*& latent : std::span(latents, num_keys)) {
+        float* wide = scratch.floats(cache.width());
+        widen(cache.dtype, latent, cache.width(), wide);
+        latent = reinterpret_cast<const char*>(wide);
+      }
+    const Microkernel& kernel = choose_microkernel({.matrix = kv_b_proj, .x_dtype = dtype, .num_tokens = num_keys});
     const Activations x(kernel.format, num_keys, shape.kv_lora_rank, scratch);
-    x.pack_all(cache.dtype, [&](int64_t i) { return latents[i]; });
+    x.pack_all(dtype, [&](int64_t i) { return latents[i]; });
 
     auto into = [](float* rows, int64_t stride) {
       return [=](int64_t i, int64_t channel) { return reinterpret_cast<char*>(rows + i * stride + channel); };
@@ -66,8 +73,8 @@ class ExpandedHead : LatentAttention {
     project(kernel, x, first_value_row(head_), shape.v_head_dim, ATOM_FLOAT32, into(values_, value_stride_));
     for (int64_t i = 0; i < num_keys; i++) {
       float* key = keys_ + i * key_stride_;
-      const char* rope_part = latents[i] + shape.kv_lora_rank * cache.item_size;
-      widen(cache.dtype, rope_part, shape.qk_rope_head_dim, key + shape.qk_nope_head_dim);
+      const char* rope_part = latents[i] + shape.kv_lora_rank * float_size(dtype);
+      widen(dtype, rope_part, shape.qk_rope_head_dim, key + shape.qk_nope_head_dim);
       store(key + queries.width(), Vec{});
       if (shape.v_head_dim % kLanes) store(values_ + i * value_stride_ + shape.v_head_dim, Vec{});
     }

@@ -257,7 +257,7 @@ void OnlineSoftmax::add_block(StoredBlock& block, DType dtype, Lookahead& next) 
   // The last tile reads a few keys too many, whose scores are masked.
   std::fill(block.keys + block.num_keys, block.keys + round_up(block.num_keys, kDotRows), block.keys[0]);
   const int64_t together = even_part(shape_.num_rows, kMaxRowsTogether);
-  with_float_type(dtype, [&]<class T>(T) {
+  with_cache_type(dtype, [&]<class T>(T) {
     for (int64_t row = 0; row < shape_.num_rows; row += together)
       with_count<kMaxRowsTogether>(std::min(together, shape_.num_rows - row),
                                    [&](auto rows) { add_to_rows<rows, T>(block, next, row); });

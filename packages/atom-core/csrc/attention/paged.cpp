@@ -102,7 +102,7 @@ class PieceRunner : PagedAttention {
     Scratch scratch;
     float* wide_keys = scratch.floats(kBlockKeys * key_stride);
     float* wide_values = values_in_keys_ ? wide_keys : scratch.floats(kBlockKeys * value_stride);
-    with_float_type(keys.dtype, [&]<class T>(T) {
+    with_cache_type(keys.dtype, [&]<class T>(T) {
       for (int64_t i = 0; i < block.num_keys; i++) {
         widen(reinterpret_cast<const T*>(block.keys[i]), head_dim_, wide_keys + i * key_stride);
         if (!values_in_keys_)
@@ -199,8 +199,8 @@ class FullAttention final : public Op {
 }  // namespace
 
 void PagedAttention::check() const {
-  keys.expect_floats("keys", {kAny, plan.page_size, plan.num_kv_heads, kAny});
-  values.expect_floats("values", {keys.shape[0], plan.page_size, plan.num_kv_heads, kAny});
+  keys.expect_cache("keys", {kAny, plan.page_size, plan.num_kv_heads, kAny});
+  values.expect_cache("values", {keys.shape[0], plan.page_size, plan.num_kv_heads, kAny});
   require(keys.dtype == values.dtype, "keys and values must have the same dtype");
   queries.expect_floats("queries", {kAny, plan.num_kv_heads * plan.group_size, keys.width()});
   out.expect_floats("out", {queries.shape[0], queries.shape[1], values.width()});

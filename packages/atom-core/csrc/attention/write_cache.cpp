@@ -9,9 +9,9 @@ class WriteCache final : public FusingOp {
  public:
   WriteCache(const Tensor& cache, const Tensor& rows, AtomObject* plan)
       : cache_(cache), rows_(rows), plan_(object_as<AttentionPlan>(plan)), ratio_(compress_ratio(cache, plan_)) {
-    cache.expect_floats("cache", {kAny, kAny, kAny, kAny});
+    cache.expect_cache("cache", {kAny, kAny, kAny, kAny});
     rows.expect_floats("rows", {kAny, cache.shape[2], cache.width()});
-    require(rows.dtype == cache.dtype, "rows must have the dtype of the cache");
+    require(rows.dtype == cache.dtype || cache.dtype == ATOM_FLOAT8, "rows must have the dtype of the cache");
   }
 
   void run(Team& team) const override {
@@ -32,7 +32,18 @@ class WriteCache final : public FusingOp {
     const int64_t page = slot / plan_.page_size;
     const int64_t row = slot % plan_.page_size / ratio_;
     for (int64_t head = 0; head < rows_.shape[1]; head++)
-      std::memcpy(cache_.at(page, row, head), rows_.at(token, head), rows_.width() * rows_.item_size);
+      copy_row(rows_.at(token, head), cache_.at(page, row, head));
+  }
+
+  void copy_row(const char* from, char* to) const {
+    if (rows_.dtype == cache_.dtype) {
+      std::memcpy(to, from, rows_.width() * rows_.item_size);
+      return;
+    }
+    Scratch scratch;
+    float* wide = scratch.floats(rows_.width());
+    widen(rows_.dtype, from, rows_.width(), wide);
+    narrow(wide, rows_.width(), cache_.dtype, to);
   }
 
   Tensor cache_, rows_;

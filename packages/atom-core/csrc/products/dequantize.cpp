@@ -22,7 +22,7 @@ ATOM_INLINE Bits nibbles(const char* from) {
 // A decoder turns kBits bits per lane into values, which times kGain are the stored numbers.
 struct Fp8 {
   static constexpr int kBits = 8;
-  static constexpr float kGain = 256;
+  static constexpr float kGain = kE4m3Gain;
 
   // Twice a vector's codes fill one register as float16, so a pair costs little more than one.
   static ATOM_INLINE std::array<Vec, 2> decode_pair(const char* from) {
@@ -33,10 +33,7 @@ struct Fp8 {
 #else
     const PairBits codes = __builtin_convertvector(read<PairBytes>(from), PairBits);
 #endif
-    // Shifted into float16's fields, where only the exponent's bias is different. The exponent's top bit then holds a
-    // copy of the sign. Only NaN's code carries into that bit, and so ends with it set.
-    const PairBits shifted = codes << 7;
-    const PairBits bits = shifted ^ ((shifted + 0x80) & 0x4000);
+    const PairBits bits = e4m3_as_f16(codes);
     const f16* halves = reinterpret_cast<const f16*>(&bits);
     return {load(halves), load(halves + kLanes)};
   }

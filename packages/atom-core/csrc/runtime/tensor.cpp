@@ -13,7 +13,12 @@ void Tensor::expect_shape(const char* name, Shape sizes) const {
 }
 
 void Tensor::expect_floats(const char* name, Shape sizes) const {
-  require(dtype == ATOM_FLOAT32 || dtype == ATOM_BFLOAT16 || dtype == ATOM_FLOAT16, name,
+  require(dtype != ATOM_FLOAT8, name, " must be float32, bfloat16 or float16");
+  expect_cache(name, sizes);
+}
+
+void Tensor::expect_cache(const char* name, Shape sizes) const {
+  require(dtype == ATOM_FLOAT32 || dtype == ATOM_BFLOAT16 || dtype == ATOM_FLOAT16 || dtype == ATOM_FLOAT8, name,
           " must be float32, bfloat16 or float16");
   expect_shape(name, sizes);
   require(width() <= 1 || stride[rank - 1] == 1, name, " has innermost stride ", stride[rank - 1], ", expected 1");
@@ -31,11 +36,11 @@ float Tensor::number(int64_t i, int64_t j, int64_t k) const {
 }
 
 void widen(DType dtype, const char* from, int64_t count, float* to) {
-  with_float_type(dtype, [&]<class T>(T) { widen(reinterpret_cast<const T*>(from), count, to); });
+  with_cache_type(dtype, [&]<class T>(T) { widen(reinterpret_cast<const T*>(from), count, to); });
 }
 
 void narrow(const float* from, int64_t count, DType dtype, char* to) {
-  with_float_type(dtype, [&]<class T>(T) {
+  with_cache_type(dtype, [&]<class T>(T) {
     T* typed = reinterpret_cast<T*>(to);
     int64_t i = 0;
     for (; i + kLanes <= count; i += kLanes) store(typed + i, load(from + i));

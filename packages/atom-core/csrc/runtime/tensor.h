@@ -50,6 +50,8 @@ struct Tensor : AtomTensor {
   void expect_shape(const char* name, Shape sizes) const;
   // Also requires an innermost stride of 1.
   void expect_floats(const char* name, Shape sizes) const;
+  // The same, but it may also be FP8.
+  void expect_cache(const char* name, Shape sizes) const;
   void expect_integers(const char* name, Shape sizes) const;
 };
 
@@ -61,6 +63,12 @@ ATOM_INLINE void with_float_type(DType dtype, Body&& body) {
   if (dtype == ATOM_BFLOAT16) body(bf16{});
   else if (dtype == ATOM_FLOAT16) body(f16{});
   else body(f32{});
+}
+
+template <class Body>
+ATOM_INLINE void with_cache_type(DType dtype, Body&& body) {
+  if (dtype == ATOM_FLOAT8) body(e4m3{});
+  else with_float_type(dtype, body);
 }
 
 // Converts `count` elements to float32, and pads `to` with zeros to whole vectors.

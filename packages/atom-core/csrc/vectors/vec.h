@@ -48,6 +48,9 @@ using HalfBits = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Quad = float __attribute__((vector_size(16)));
 
 // Byte arrays, because a tensor in a checkpoint may start at any address.
+struct e4m3 {
+  char bytes[1];
+};
 struct bf16 {
   char bytes[2];
 };
@@ -208,6 +211,40 @@ ATOM_INLINE void store_low_bytes(void* to, Ints x) {
   using LaneBytes = int8_t __attribute__((vector_size(kLanes)));
   write(to, __builtin_convertvector(x, LaneBytes));
 #endif
+}
+
+// E4M3 codes, sign-extended to 16 bits, as the float16 of a 256th of their values. Shifted into float16's fields, the
+// exponent's top bit holds a copy of the sign. Only NaN's code carries into that bit, and so ends with it set.
+constexpr float kE4m3Gain = 256;
+
+template <class Halves>
+ATOM_INLINE Halves e4m3_as_f16(Halves codes) {
+  const Halves shifted = codes << 7;
+  return shifted ^ ((shifted + 0x80) & 0x4000);
+}
+
+ATOM_INLINE Vec load(const e4m3* from) {
+#if defined(__AVX512F__)
+  const HalfBits codes = HalfBits(_mm256_cvtepi8_epi16(read<__m128i>(from)));
+#elif defined(__AVX2__)
+  const HalfBits codes = HalfBits(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(read<int64_t>(from))));
+#else
+  using LaneBytes = int8_t __attribute__((vector_size(kLanes)));
+  const HalfBits codes = __builtin_convertvector(read<LaneBytes>(from), HalfBits);
+#endif
+  const HalfBits halves = e4m3_as_f16(codes);
+  return load(reinterpret_cast<const f16*>(&halves)) * kE4m3Gain;
+}
+
+// What is too large becomes 448, and what is not finite NaN.
+ATOM_INLINE void store(e4m3* to, Vec x) {
+  const Vec magnitude = Vec(Bits(x) & 0x7fffffff);
+  const Bits bits = Bits(magnitude < 448.0f ? magnitude : splat(448.0f));
+  const Bits normal = (bits - (120u << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
+  // Floats near 2^14 are 2^-9 apart, as the subnormals are.
+  const Bits subnormal = Bits(Vec(bits) + 0x1p14f) - Bits(splat(0x1p14f));
+  const Bits finite = (magnitude < 0x1p-6f ? subnormal : normal) | (Bits(x) >> 24 & 0x80);
+  store_low_bytes(to, Ints(magnitude < kInfinity ? finite : Bits{} + 0x7f));
 }
 
 // The first `count` elements, then zeros. Reads nothing past them.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, get_args
 
 from atom_core import registry
-from atom_core.errors import NO_HEAD_REMEDY, cannot_load
+from atom_core.errors import NO_HEAD_REMEDY, UnsupportedError, cannot_load
 
 if TYPE_CHECKING:
     import torch
@@ -36,6 +36,7 @@ class Backbone:
     max_requests: int = 1
     max_context: int = 1
     """A host that captures graphs must give both."""
+    fp8_cache: bool = False
 
     def __post_init__(self) -> None:
         if self.host not in get_args(Host):
@@ -51,6 +52,7 @@ class Backbone:
         from atom_core.layers.context import Context
         from atom_core.parallel import amd, shared_memory
         from atom_core.parallel.groups import Groups
+        from atom_core.runtime.cache import FP8
 
         row = registry.find(config.architectures)
         if self.speculation == "head" and registry.Capability.DRAFT_HEAD not in row.capabilities:
@@ -64,8 +66,13 @@ class Backbone:
         if self.device and device.type == "cpu":
             groups = shared_memory.with_channel(groups, kernels.channel_bytes(groups.tp.size))
         images = self.images and registry.Capability.MULTIMODAL in row.capabilities
-        context = Context(kernels, device, dtype, self.max_tokens, groups, images, self.speculation)
+        cache_dtype = FP8 if self.fp8_cache else dtype
+        context = Context(kernels, device, dtype, self.max_tokens, groups, images, self.speculation, cache_dtype)
         model: CausalLM = row.load()(config, context)
+        if self.fp8_cache and any(spec.dtype != FP8 for spec in model.cache_specs.values() if spec.kind != "state"):
+            raise UnsupportedError(
+                f"ATOM has no 8-bit cache for the sparse attention of {row.name}. Leave out --kv-cache-dtype."
+            )
         return model.eval()
 
 

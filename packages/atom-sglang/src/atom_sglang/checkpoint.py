@@ -11,7 +11,7 @@ from atom_core.errors import UnsupportedError
 from atom_core.hosting.source import Source, build_screened
 from atom_core.layers.causal_lm import CausalLM
 from atom_core.parallel.groups import Groups
-from atom_core.runtime.cache import CacheSpec
+from atom_core.runtime.cache import FP8_CACHE_NAMES, CacheSpec
 from atom_sglang import compat, ranks
 
 
@@ -35,6 +35,7 @@ def backbone_of(args: Any, model_config: Any, groups: Groups, planning: bool = F
         images=model_config.is_multimodal,
         max_requests=args.max_running_requests,
         max_context=model_config.context_len,
+        fp8_cache=args.kv_cache_dtype in FP8_CACHE_NAMES,
     )
 
 

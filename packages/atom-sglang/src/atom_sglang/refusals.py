@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from atom_core import registry
 from atom_core.errors import UnsupportedError
+from atom_core.runtime.cache import FP8_CACHE_NAMES
 from atom_sglang import compat
 from atom_sglang.names import NAME
 
@@ -211,8 +212,8 @@ def check_model(args: Any, model_config: Any) -> None:
             "Give that, or --disable-radix-cache."
         )
     dtype = str(model_config.dtype).removeprefix("torch.")
-    if _CACHE_DTYPES.get(args.kv_cache_dtype, args.kv_cache_dtype) not in ("auto", dtype):
+    if _CACHE_DTYPES.get(args.kv_cache_dtype, args.kv_cache_dtype) not in ("auto", dtype, *FP8_CACHE_NAMES):
         raise UnsupportedError(
             f"ATOM does not support the cache dtype {args.kv_cache_dtype} for a {dtype} model. "
-            "Leave out --kv-cache-dtype."
+            "Leave out --kv-cache-dtype, or give fp8_e4m3."
         )

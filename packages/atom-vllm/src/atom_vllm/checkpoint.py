@@ -9,6 +9,7 @@ from atom_core.errors import NoTowerError, UnsupportedError
 from atom_core.hosting.source import Source, build_screened
 from atom_core.layers.causal_lm import CausalLM
 from atom_core.parallel.groups import Groups
+from atom_core.runtime.cache import FP8_CACHE_NAMES
 from atom_vllm import ranks
 
 MAPPED = "atom"
@@ -80,6 +81,7 @@ def backbone_of(vllm_config: Any, groups: Groups) -> Backbone:
         speculation=speculation and ("head" if speculation.method == "mtp" else "host"),
         max_requests=vllm_config.scheduler_config.max_num_seqs,
         max_context=vllm_config.model_config.max_model_len + padding,
+        fp8_cache=vllm_config.cache_config.cache_dtype in FP8_CACHE_NAMES,
     )
 
 

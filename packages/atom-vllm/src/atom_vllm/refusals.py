@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from vllm.config.multimodal import VideoDummyOptions
 
 from atom_core.errors import UnsupportedError
+from atom_core.runtime.cache import FP8_CACHE_NAMES
 from atom_core.runtime.state import MAX_VERIFIED_TOKENS
 from atom_vllm import compat
 
@@ -98,8 +99,8 @@ def check(vllm_config: Any) -> None:
             "To quantize while loading, set ATOM_QUANTIZE."
         )
     dtype = str(model.dtype).removeprefix("torch.")
-    if (cache_dtype := vllm_config.cache_config.cache_dtype) not in ("auto", dtype):
-        refused.append(f"the cache dtype {cache_dtype} for a {dtype} model. Use --kv-cache-dtype auto.")
+    if (cache_dtype := vllm_config.cache_config.cache_dtype) not in ("auto", dtype, *FP8_CACHE_NAMES):
+        refused.append(f"the cache dtype {cache_dtype} for a {dtype} model. Use --kv-cache-dtype auto or fp8.")
     if compat.option(vllm_config, "use_v2_model_runner") is False:
         refused.append("vLLM's V1 model runner. Unset VLLM_USE_V2_MODEL_RUNNER, or drop the feature that needs it.")
     _refuse(refused)

@@ -1,6 +1,6 @@
 """Reads `quantization_config`: which ways of storing weights a checkpoint may use.
 
-Only weights are quantized here. Activations and caches keep the model's dtype, whatever the config says of them.
+Only weights are quantized here. What the config says of activations and caches is not used.
 """
 
 from collections.abc import Callable, Sequence

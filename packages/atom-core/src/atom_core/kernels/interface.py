@@ -242,7 +242,8 @@ class Kernels(ABC):
     def write_cache(self, cache: Tensor, rows: Tensor, plan: CachePlan) -> None:
         """Store rows [num_tokens, num_kv_heads, head_dim] at their slots of a paged cache.
 
-        A compressed cache takes only the last token of each block.
+        A compressed cache takes only the last token of each block. An FP8 cache, which only `attention` and dense
+        `latent_attention` read, takes the nearest value up to 448, and NaN for what is not finite.
         """
 
     @abstractmethod

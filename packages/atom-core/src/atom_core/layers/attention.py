@@ -89,7 +89,7 @@ class Attention(ShardedModule):
             self.q_norm = ShardedRMSNorm(context, num_heads * head_dim, config.number("rms_norm_eps"), q_channels)
             self.k_norm = ShardedRMSNorm(context, num_kv_heads * head_dim, config.number("rms_norm_eps"), kv_channels)
         self.sinks = declare_weight(num_heads) if sinks else None
-        spec = CacheSpec("kv", len(self.local_kv_heads), (head_dim, head_dim), context.dtype, window)
+        spec = CacheSpec("kv", len(self.local_kv_heads), (head_dim, head_dim), context.cache_dtype, window)
         self.cache = PagedCache(context, len(self.local_heads), spec)
 
     def shard(self, materializer: Materializer) -> None:
@@ -120,7 +120,8 @@ class Attention(ShardedModule):
         plan = self.cache.write(step, keys, values)
         key_cache, value_cache = self.cache.tensors
         out = context.buffers.attention_out(*queries.shape)
-        kernels.attention(out, queries, key_cache, value_cache, plan, self.scale, self.sinks)
+        kernels.attention(out, queries, key_cache, value_cache, plan, self.scale * self.cache.scales[0], self.sinks)
+        self.cache.rescale_output(out)
         if gates is not None:
             kernels.sigmoid_gate(out, gates)
         return context.sum_over_tp(project(context, context.buffers.update, out.flatten(1), self.o_proj))

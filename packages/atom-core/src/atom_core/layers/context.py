@@ -27,6 +27,8 @@ class Context:
     images: bool
     """Whether the model has its vision tower."""
     speculation: Speculation
+    cache_dtype: torch.dtype
+    """Of keys, values and dense latents: `dtype`, or FP8."""
     buffers: Buffers = field(init=False)
     bounds: TokenBounds | None = field(default=None, init=False)
     """Set for the length of one forward pass, in a model that exchanges tokens."""

@@ -23,7 +23,8 @@ class LatentCache(PagedCache):
 
     def __init__(self, context: Context, shape: LatentShape, index_topk: int, index_head_dim: int) -> None:
         width = shape.kv_lora_rank + shape.qk_rope_head_dim + index_head_dim
-        spec = CacheSpec("latent", num_kv_heads=1, widths=(width,), dtype=context.dtype)
+        dtype = context.dtype if index_topk else context.cache_dtype
+        spec = CacheSpec("latent", num_kv_heads=1, widths=(width,), dtype=dtype)
         super().__init__(context, shape.num_heads, spec)
         self.shape = shape
         self.index_topk = index_topk
@@ -136,7 +137,9 @@ class LatentAttention(nn.Module):
         if self.indexer:
             self.indexer(topk_indices, x, q_latent, cos_sin, Cached(index_keys, plan))
         out = context.buffers.attention_out(len(x), shape.num_heads, shape.v_head_dim)
-        context.kernels.latent_attention(out, queries, latents, self.kv_b_proj.matrix, plan, self.scale, topk_indices)
+        scale = self.scale * self.cache.scales[0]
+        context.kernels.latent_attention(out, queries, latents, self.kv_b_proj.matrix, plan, scale, topk_indices)
+        self.cache.rescale_output(out)
         return context.sum_over_tp(project(context, context.buffers.update, out.flatten(1), self.o_proj))
 
     def _queries(self, q_latent: Tensor) -> Tensor:

@@ -5,13 +5,17 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from atom_core.checkpoint.cache_scales import claim_cache_scale, read_cache_scale
+from atom_core.checkpoint.claims import Claims, Fetch
+from atom_core.checkpoint.plan import Binder, SelfLoading
+from atom_core.checkpoint.sharding import Materializer
 from atom_core.errors import UnsupportedError
 from atom_core.layers.buffers import Buffer
 from atom_core.layers.context import Context
 from atom_core.parallel.groups import Group
-from atom_core.runtime.cache import CacheSpec
+from atom_core.runtime.cache import FP8, CacheSpec
 from atom_core.runtime.state import StatePlan
 from atom_core.runtime.step import CachePlan, PagedBatch, Step
 
@@ -36,8 +40,11 @@ class ContextParallelPlan(CachePlan):
         self.read_plan.update(replace(batch, slots=batch.slots[local_tokens.start : local_tokens.stop]))
 
 
-class PagedCache(nn.Module):
-    """Declares a cache by its spec, and holds the host's tensors of [pages, page_size, num_kv_heads, width]."""
+class PagedCache(SelfLoading):
+    """Declares a cache by its spec, and holds the host's tensors of [pages, page_size, num_kv_heads, width].
+
+    Each holds its rows divided by one of `scales`, which are 1 unless the cache is FP8 and the checkpoint has them.
+    """
 
     def __init__(self, context: Context, query_heads: int, spec: CacheSpec) -> None:
         super().__init__()
@@ -46,6 +53,20 @@ class PagedCache(nn.Module):
         self.spec = spec
         self.name = ""  # its path in the model, which sets it
         self.tensors: tuple[Tensor, ...] = ()
+        self.scales = [1.0] * len(spec.widths)
+
+    def claim(self, claims: Claims, path: str) -> Binder | None:
+        if self.spec.dtype != FP8:
+            return None
+        names = [claim_cache_scale(claims, path.rpartition(".")[0], part) for part in "kv"[: len(self.scales)]]
+
+        def bind(fetch: Fetch) -> None:
+            self.scales = [read_cache_scale(fetch, name) for name in names]
+
+        return bind
+
+    def shard(self, materializer: Materializer) -> None:
+        """It has no weights."""
 
     @property
     def plan_kind(self) -> Hashable:
@@ -57,21 +78,34 @@ class PagedCache(nn.Module):
         return self.context.kernels.attention_plan(self.query_heads, spec.num_kv_heads, page_size, spec.window)
 
     def bind(self, *tensors: Tensor) -> None:
+        if self.spec.dtype == FP8:  # which a host may hold as bytes, or as its device's own kind of FP8
+            tensors = tuple(tensor.view(FP8) if tensor.itemsize == 1 else tensor for tensor in tensors)
         given = [(tuple(tensor.shape[2:]), tensor.dtype) for tensor in tensors]
         if given != [((self.spec.num_kv_heads, width), self.spec.dtype) for width in self.spec.widths]:
             raise ValueError(f"{self.name} needs {self.spec}, but got rows of {given}.")
         self.tensors = tensors
 
     def write(self, step: Step, *rows: Tensor) -> CachePlan:
-        """Stores this step's rows, in the cache's first channels, and returns the plan for reading them back."""
+        """Stores this step's rows, in the cache's first channels, and returns the plan for reading them back.
+
+        It may change `rows`.
+        """
         if not self.tensors:
             raise RuntimeError(f"No cache is bound to {self.name}.")
+        for new_rows, scale in zip(rows, self.scales, strict=True):
+            if scale != 1:
+                self.context.kernels.scale(new_rows, new_rows, 1 / scale)
         plan = step.plans[self.name]
         if not isinstance(plan, ContextParallelPlan):
             self._store(rows, plan)
             return plan
         self._store(tuple(map(self._gather, rows, self.context.buffers.gathered_for_cache)), plan.write_plan)
         return plan.read_plan
+
+    def rescale_output(self, out: Tensor) -> None:
+        """Makes up for the scale of the values that attention has summed into `out`."""
+        if self.scales[-1] != 1:
+            self.context.kernels.scale(out, out, self.scales[-1])
 
     def _store(self, rows: tuple[Tensor, ...], plan: CachePlan) -> None:
         for cache, new_rows in zip(self.tensors, rows, strict=True):

@@ -4,7 +4,7 @@ from atom_core.parallel.groups import Groups
 
 NEVER_USED = (
     r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)",
-    # The scales of activations and caches, which ATOM never quantizes.
+    # The scales of activations, and those of a cache that is not FP8.
     r".*\.([qkv]|kv|prob|(\w+_)?(input|output|activation))_(scale|zero_point)",
     r".*\.input_(global_scale|scale_ub)",
 )

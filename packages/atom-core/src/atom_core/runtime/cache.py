@@ -5,6 +5,11 @@ from typing import Literal
 
 import torch
 
+FP8 = torch.float8_e4m3fn
+"""The dtype of an 8-bit cache."""
+FP8_CACHE_NAMES = ("fp8", "fp8_e4m3")
+"""What hosts call it."""
+
 
 @dataclass(frozen=True)
 class CacheSpec:

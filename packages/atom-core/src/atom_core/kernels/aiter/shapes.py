@@ -45,7 +45,7 @@ def attention(
     num_heads = out.shape[1]
     same_layout = keys.shape == values.shape and keys.stride() == values.stride()
     has_kernel = page_size in (16, 32, 64, 128) and head_dim in (64, 128) and num_heads <= 16 * num_kv_heads
-    return same_layout and has_kernel and sinks is None and not plan.window
+    return same_layout and has_kernel and keys.dtype == queries.dtype and sinks is None and not plan.window
 
 
 def full_attention(out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> bool:
@@ -70,7 +70,7 @@ def latent_attention(
     topk_indices: Tensor | None,
 ) -> bool:
     """A plan that passed `persistent_mla`, and a cache that can be viewed as pages of one token."""
-    return isinstance(plan, PersistentLatentPlan) and cache.is_contiguous()
+    return isinstance(plan, PersistentLatentPlan) and cache.is_contiguous() and cache.dtype == queries.dtype
 
 
 def route(topk_ids: Tensor, topk_weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing) -> bool:

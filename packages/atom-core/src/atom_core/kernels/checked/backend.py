@@ -19,6 +19,7 @@ from atom_core.kernels.interface import Cached, Kernels, LatentShape
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable
 from atom_core.kernels.reference.backend import ReferenceKernels
+from atom_core.runtime.cache import FP8
 from atom_core.runtime.step import CachePlan
 
 logger = logging.getLogger(__name__)
@@ -186,7 +187,7 @@ def _run_probe(op: str, arguments: Mapping[str, Any], backend: Kernels, step: Pr
 
 def _error_in_tolerances(actual: list[Tensor], expected: list[Tensor], min_tolerance: float) -> float:
     """The greatest relative error of any result, as a multiple of the tolerance. A NaN counts as infinite."""
-    tolerance = max(min_tolerance, *(_TOLERANCES[tensor.dtype] for tensor in expected))
+    tolerance = max(min_tolerance, *(_TOLERANCES[tensor.dtype] for tensor in expected if tensor.dtype != FP8))
     errors = []
     for result, reference in zip(actual, expected, strict=True):
         length = reference.float().square().sum().sqrt().clamp(min=1e-30)

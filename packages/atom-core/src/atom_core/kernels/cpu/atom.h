@@ -10,6 +10,7 @@ typedef enum {
   ATOM_INT64,
   ATOM_UINT8,
   ATOM_INT8,
+  ATOM_FLOAT8,  // E4M3, only for caches
 } AtomDType;
 
 // A view of the caller's memory. Strides count items.

@@ -24,6 +24,7 @@ _DTYPE_NAMES = {
     torch.int64: "ATOM_INT64",
     torch.uint8: "ATOM_UINT8",
     torch.int8: "ATOM_INT8",
+    torch.float8_e4m3fn: "ATOM_FLOAT8",
 }
 _MAX_RANK = 4
 _ERRORS = {"ATOM_ERROR_ARGUMENT": ValueError, "ATOM_ERROR_MEMORY": MemoryError, "ATOM_ERROR_RUNTIME": RuntimeError}

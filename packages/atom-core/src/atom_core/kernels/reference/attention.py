@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from atom_core.runtime.cache import FP8
 from atom_core.runtime.step import CachePlan, PagedBatch
 
 
@@ -22,8 +23,8 @@ class Request:
     """[num_queries, num_keys]"""
 
     def read(self, cache: Tensor) -> Tensor:
-        """[num_keys, num_kv_heads, head_dim]"""
-        return cache[self.pages, self.rows_in_page]
+        """[num_keys, num_kv_heads, head_dim] in float32."""
+        return cache[self.pages, self.rows_in_page].float()
 
 
 class Token(NamedTuple):
@@ -103,6 +104,9 @@ class ReferencePlan(CachePlan):
         tokens_per_row = self._page_size // cache.shape[1]
         is_written = (self._slots >= 0) & ((self._slots + 1) % tokens_per_row == 0)
         slots = self._slots[is_written]
+        if cache.dtype == FP8:
+            largest = torch.finfo(FP8).max
+            rows = nan_unless_finite(rows.float()).clamp(-largest, largest).to(FP8)
         cache[slots // self._page_size, slots % self._page_size // tokens_per_row] = rows[is_written]
 
     def visible_rows(self, cache: Tensor, token: int) -> Tensor:

@@ -32,6 +32,7 @@ from atom_core.kernels.triton.online_softmax import (
     softmax_terms,
 )
 from atom_core.kernels.triton.plan import BatchView, ItemColumn, QueryTile, TritonPlan, item_table
+from atom_core.kernels.triton.small_floats import as_codes, decode_e4m3
 from atom_core.kernels.triton.targets import TileKind
 from atom_core.kernels.triton.views import (
     CacheView,
@@ -64,6 +65,14 @@ class HeadDims(NamedTuple):
     block_main: int
     block_tail: int
     block_v: int
+
+
+@triton.jit
+def _widened(cached: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Bytes of FP8 become `dtype`, which holds each of them exactly."""
+    if cached.dtype == tl.uint8:
+        cached = decode_e4m3(cached.to(tl.int32)).to(dtype)
+    return cached
 
 
 @triton.jit
@@ -154,16 +163,16 @@ def _attend(
                         visible = visible & (distance >= 0) & ((distance < WINDOW) | (WINDOW == 0))
 
                 key_rows = cache_ptr(keys, page, row_in_page) + kv_head.to(tl.int64) * keys.head_stride
-                key = load_channels(key_rows, key_mask, 0, DIMS.main, DIMS.block_main)
+                key = _widened(load_channels(key_rows, key_mask, 0, DIMS.main, DIMS.block_main), query.dtype)
                 scores = dot(query, tl.trans(key), tl.zeros((NUM_ROWS, BLOCK_KEYS), tl.float32), key.dtype)
                 if DIMS.tail:
-                    key_tail = load_channels(key_rows, key_mask, DIMS.main, DIMS.tail, DIMS.block_tail)
+                    key_tail = _widened(load_channels(key_rows, key_mask, DIMS.main, DIMS.tail, DIMS.block_tail), query.dtype)
                     scores = dot(query_tail, tl.trans(key_tail), scores, key.dtype)
                 if values is None:
                     value = key
                 else:
                     value_rows = cache_ptr(values, page, row_in_page) + kv_head.to(tl.int64) * values.head_stride
-                    value = load_channels(value_rows, key_mask, 0, DIMS.v, DIMS.block_v)
+                    value = _widened(load_channels(value_rows, key_mask, 0, DIMS.v, DIMS.block_v), query.dtype)
 
                 scores = nan_unless_finite(scores * scale)
                 if second_pass:
@@ -246,6 +255,11 @@ def _tile_kind(dims: HeadDims, query_tile: QueryTile) -> TileKind:
     return TileKind.DECODE if query_tile.num_tokens * query_tile.num_heads <= 16 else TileKind.PREFILL
 
 
+def compute_dtype(cache: Tensor, queries: Tensor) -> torch.dtype:
+    """What attention multiplies in."""
+    return queries.dtype if cache.itemsize == 1 else cache.dtype
+
+
 def paged_attention(
     launch: Launcher,
     out: Tensor,
@@ -265,7 +279,8 @@ def paged_attention(
     group_size = num_heads // num_kv_heads
     query_tile = plan.query_tile
     dims = _head_dims(k_dim, v_dim, values_in_keys=values is None)
-    tile = launch.tile(_tile_kind(dims, query_tile), keys.dtype)  # for keys, warps and stages: the plan cut the rows
+    dtype = compute_dtype(keys, queries)
+    tile = launch.tile(_tile_kind(dims, query_tile), dtype)  # for keys, warps and stages: the plan cut the rows
     if plan.is_decode:
         num_workers = min(plan.num_workers, plan.max_items)
         results = launch.scratch("partials", plan.max_items, num_heads, v_dim)
@@ -282,8 +297,8 @@ def paged_attention(
         out=view(HeadView, results),
         lse=optional_view(RowView, lse),
         queries=view(HeadView, queries),
-        keys=view(CacheView, keys),
-        values=optional_view(CacheView, values),
+        keys=view(CacheView, as_codes(keys)),
+        values=None if values is None else view(CacheView, as_codes(values)),
         sinks=sinks,
         topk_indices=optional_view(RowView, topk_indices),
         scale=float(scale),

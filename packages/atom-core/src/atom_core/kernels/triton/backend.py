@@ -155,8 +155,9 @@ class TritonKernels(Kernels):
         nope_dim = len(kv_b_proj.weight) // num_heads - v_head_dim
         rope_dim = queries.shape[-1] - nope_dim
         kv_lora_rank = cache_dim - rope_dim
-        absorbed = self.launch.scratch("absorbed", num_tokens, num_heads, cache_dim, dtype=cache.dtype)
-        attended = self.launch.scratch("attended", num_tokens, num_heads, kv_lora_rank, dtype=cache.dtype)
+        dtype = attention.compute_dtype(cache, queries)
+        absorbed = self.launch.scratch("absorbed", num_tokens, num_heads, cache_dim, dtype=dtype)
+        attended = self.launch.scratch("attended", num_tokens, num_heads, kv_lora_rank, dtype=dtype)
         matmul.absorb(self.launch, absorbed[..., :kv_lora_rank], queries[..., :nope_dim], kv_b_proj)
         absorbed[..., kv_lora_rank:] = queries[..., nope_dim:]
         self._attend_to_latents(attended, absorbed, cache, triton_plan, scale, topk_indices)

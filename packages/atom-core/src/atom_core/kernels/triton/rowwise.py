@@ -11,6 +11,7 @@ from torch import Tensor
 
 from atom_core.kernels.triton.common import at_least, at_most, cdiv, load_float, next_power_of_2, store_float
 from atom_core.kernels.triton.launching import Launcher
+from atom_core.kernels.triton.small_floats import as_codes, encode_e4m3
 from atom_core.kernels.triton.views import CacheView, HeadView, RowView, cache_ptr, head_ptr, row_ptr, view
 
 _TILE_ELEMENTS = 2048
@@ -220,7 +221,11 @@ def _write_cache(
     page = slot // PAGE_SIZE
     row_in_page = slot % PAGE_SIZE // TOKENS_PER_ROW
     cache_ptrs = cache_ptr(cache, page, row_in_page) + head.to(tl.int64) * cache.head_stride + channel
-    store_float(cache_ptrs, load_float(head_ptr(rows, token, head) + channel, mask), mask)
+    values = load_float(head_ptr(rows, token, head) + channel, mask)
+    if cache_ptrs.dtype.element_ty == tl.uint8:
+        tl.store(cache_ptrs, encode_e4m3(values), mask)
+    else:
+        store_float(cache_ptrs, values, mask)
 
 
 def write_cache(launch: Launcher, cache: Tensor, rows: Tensor, slots: Tensor, page_size: int) -> None:
@@ -230,7 +235,7 @@ def write_cache(launch: Launcher, cache: Tensor, rows: Tensor, slots: Tensor, pa
         _write_cache,
         like=rows,
         dim=rows.shape[-1],
-        cache=view(CacheView, cache),
+        cache=view(CacheView, as_codes(cache)),
         rows=view(HeadView, rows),
         slots=slots,
         num_slots=len(cache) * page_size,

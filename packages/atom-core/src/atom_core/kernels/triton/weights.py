@@ -10,6 +10,7 @@ from torch import Tensor
 
 from atom_core.kernels.matrix import E8M0_BIAS, NONLINEAR_LEVELS, Matrix, NumberFormat, encoding_spec
 from atom_core.kernels.triton.common import load_float
+from atom_core.kernels.triton.small_floats import decode_e2m1, decode_e4m3
 from atom_core.kernels.triton.views import RowView, row_ptr, view
 
 _E8M0_BIAS = tl.constexpr(E8M0_BIAS)
@@ -101,23 +102,12 @@ def _load_codes(
 
 
 @triton.jit
-def _from_float16_bits(bits: tl.tensor) -> tl.tensor:
-    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-
-
-@triton.jit
 def _decode(codes: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
-    """The value of each code in float32, before any zero or scale.
-
-    A small float's fields move to their places in a float16. A power of two then makes up for float16's exponent
-    bias of 15, where E4M3 has 7 and E2M1 has 1.
-    """
+    """The value of each code in float32, before any zero or scale."""
     if LAYOUT.number_format == "e4m3":
-        magnitude = codes & 127
-        nan_bit = (magnitude + 1) & 128  # only NaN's code carries, and so fills float16's wider exponent
-        values = _from_float16_bits((codes & 128) << 8 | (nan_bit | magnitude) << 7) * 256.0
+        values = decode_e4m3(codes)
     elif LAYOUT.number_format == "e2m1":
-        values = _from_float16_bits((codes & 8) << 12 | (codes & 7) << 9) * 16384.0
+        values = decode_e2m1(codes)
     elif LAYOUT.number_format == "nonlinear":
         values = tl.zeros(codes.shape, tl.float32)
         for code in tl.static_range(16):
