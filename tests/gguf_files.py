@@ -77,7 +77,7 @@ def random_blocks(kind, *shape, size=0.06):
 
     def with_scales(factor):
         for place, half in zip(_HALVES.get(kind, [0]), (halves * factor).half().T, strict=False):
-            blocks[:, place : place + 2] = half.contiguous().view(torch.uint8).view(-1, 2)
+            blocks[:, place : place + 2] = torch.tensor(half.numpy().copy().view("uint8")).view(-1, 2)
         return blocks.view(*shape[:-1], -1).numpy()
 
     return with_scales(size / float(gguf.dequantize(with_scales(1), Type[kind]).std()))
@@ -204,7 +204,9 @@ def contents(name, kinds, **changes):
     if "moe_intermediate_size" in options:
         sizes["moe_intermediate_size"] = 64
     if architecture == "deepseek2":
-        sizes |= {"num_key_value_heads": 4, "kv_lora_rank": 64, "qk_nope_head_dim": 32}
+        sizes |= {"num_key_value_heads": 4, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "mlp_bias": False}
+        if rope := options.get("rope_parameters"):  # a file holds only one of the two gains
+            sizes["rope_parameters"] = rope | {"mscale": rope["mscale_all_dim"]}
     model = checkpoints.random_model(name, **sizes | changes)
     tensors = {}
     for index, (stored_name, view, shape) in enumerate(_views(model, architecture)):

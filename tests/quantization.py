@@ -14,7 +14,7 @@ from tests import checkpoints
 # Wide enough for several blocks, and for 128 x 128 blocks to leave partial ones on both sides.
 _SIZES = {"hidden_size": 192, "intermediate_size": 160, "moe_intermediate_size": 96}
 _HEADS = {"head_dim": 32}
-_MLA = {"q_lora_rank": 64, "kv_lora_rank": 160, "qk_nope_head_dim": 24, "v_head_dim": 32}
+_MLA = {"q_lora_rank": 64, "kv_lora_rank": 160, "qk_nope_head_dim": 24, "qk_rope_head_dim": 16, "v_head_dim": 32}
 _MATRIX = re.compile(r"model\.layers\..*(_proj|_mqa|\.w\d|_linear)(\.weight)?")
 
 

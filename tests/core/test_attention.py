@@ -8,7 +8,15 @@ from tests.core import batches
 from tests.core.strategies import dtypes, page_sizes, ragged_requests, seeds, storages
 from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, random_matrix, strided
 
-_PLAIN = {"kv_heads": 1, "widths": (64, 64), "page_size": 16, "padding": 0, "dtype": torch.float32, "fp8": False, "seed": 1}
+_PLAIN = {
+    "kv_heads": 1,
+    "widths": (64, 64),
+    "page_size": 16,
+    "padding": 0,
+    "dtype": torch.float32,
+    "fp8": False,
+    "seed": 1,
+}
 
 
 @given(
@@ -35,7 +43,9 @@ def test_paged_attention(cpu, requests, kv_heads, group, widths, page_size, wind
         tokens = len(batch.slots)
         plan = kernels.attention_plan(kv_heads * group, kv_heads, page_size, window)
         plan.update(batch)
-        caches = [batches.sparse_cache(pages, page_size, kv_heads, width, FP8 if fp8 else dtype, filled) for width in widths]
+        caches = [
+            batches.sparse_cache(pages, page_size, kv_heads, width, FP8 if fp8 else dtype, filled) for width in widths
+        ]
         for cache in caches:
             kernels.write_cache(cache, strided(tokens, *cache.shape[2:], dtype=dtype), plan)
         queries, out = (strided(tokens, kv_heads * group, width, dtype=dtype) for width in widths)

@@ -208,6 +208,7 @@ def test_sentencepiece_joins_the_best_neighbours_first(small, tmp_path):
     ids = ours.encode("abc abé")
     assert [tokens[index] for index in ids] == ["<s>", "▁a", "bc", "▁ab", "<0xC3>", "<0xA9>"]
     assert ours.decode(ids, skip_special_tokens=True) == "abc abé"
+    assert ours.tokenize(" a</s>a") == ["▁", "▁a", "</s>", "▁a"]
 
 
 def test_the_template_and_the_stops_come_from_the_file(sound):

@@ -37,7 +37,9 @@ def on_triton(monkeypatch):
 
 
 def load(folder, device, dtype=torch.float32, page_size=8, groups=None, fp8=False):
-    backbone = Backbone(device=device.type, max_tokens=64, groups=groups, images=False, max_requests=4, max_context=128, fp8_cache=fp8)
+    backbone = Backbone(
+        device=device.type, max_tokens=64, groups=groups, images=False, max_requests=4, max_context=128, fp8_cache=fp8
+    )
     model = backbone.build(Config.read(folder), dtype)
     plan_load(model, folder).bind(device)
     return model, PagePool(model, 12, page_size)

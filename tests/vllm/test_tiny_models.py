@@ -52,7 +52,9 @@ def test_a_gguf_file_chats_alone(tmp_path):
 def test_an_8_bit_cache(tmp_path, name):
     folder = fp8_cache.save_with_scales(name, tmp_path)
     ids = PROMPTS[2]
-    with engine(folder, skip_tokenizer_init=True, kv_cache_dtype="fp8", max_num_batched_tokens=32, max_num_seqs=8) as llm:
+    with engine(
+        folder, skip_tokenizer_init=True, kv_cache_dtype="fp8", max_num_batched_tokens=32, max_num_seqs=8
+    ) as llm:
         (output,) = generate(llm, [ids], max_tokens=1, prompt_logprobs=0)
     actual = [row[token].logprob for row, token in zip(output.prompt_logprobs[1:], ids[1:], strict=True)]
     fp8_cache.assert_prompt_logprobs(torch.tensor(actual), folder, ids)

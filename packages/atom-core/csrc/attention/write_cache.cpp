@@ -31,8 +31,7 @@ class WriteCache final : public FusingOp {
     if (slot < 0 || !ends_a_block) return;
     const int64_t page = slot / plan_.page_size;
     const int64_t row = slot % plan_.page_size / ratio_;
-    for (int64_t head = 0; head < rows_.shape[1]; head++)
-      copy_row(rows_.at(token, head), cache_.at(page, row, head));
+    for (int64_t head = 0; head < rows_.shape[1]; head++) copy_row(rows_.at(token, head), cache_.at(page, row, head));
   }
 
   void copy_row(const char* from, char* to) const {

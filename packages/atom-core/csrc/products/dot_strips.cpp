@@ -128,9 +128,9 @@ class StripProduct {
     // The last group may end before its second span, and the blocks with it.
     const int64_t num_spans = std::min(spans * num_groups, ceil_div(matrix_.columns, kSpan) - spans * first_group);
     if (num_spans < spans * num_groups) std::fill_n(scales + num_spans * width * kLanes, width * kLanes, 0.0f);
-    widen_field<width>(strips_.scales(), strips_.super_scales(), first_strip_ + strip,
-                       {.first = spans * first_group, .count = num_spans, .columns = kSpan},
-                       {.data = scales, .stride = width * kLanes});
+    widen_scales<width>(strips_, first_strip_ + strip,
+                        {.first = spans * first_group, .count = num_spans, .columns = kSpan},
+                        {.data = scales, .stride = width * kLanes});
     return {.codes = strips_.codes(first_strip_ + strip, first_group),
             .strip_bytes = strips_.strip_bytes(),
             .scales = scales,
@@ -224,8 +224,7 @@ class StripProduct {
     Scratch scratch;
     float* offsets = scratch.floats(num_blocks * width);
     float* sums = scratch.floats(num_blocks);
-    for (int64_t s = 0; s < num_strips_; s++)
-      widen_offsets(matrix_, first_strip_ + s, {.data = offsets + s * kLanes, .stride = width});
+    widen_offsets(strips_, first_strip_, num_strips_, {.data = offsets, .stride = width});
     for (const RoundedInput& input : inputs_) {
       Scalars block_sums{.data = &input.groups->sum, .row_stride = 0, .step = sizeof(RoundedGroup) / sizeof(float)};
       if (groups_per_block > 1) {

@@ -1,25 +1,38 @@
 #include "products/strip_scales.h"
 
-#include "runtime/scratch.h"
-
 namespace atom {
+namespace {
 
-void widen_offsets(const Matrix& matrix, int64_t strip, SpanVectors to) {
-  const Strips strips(matrix);
-  const Spans blocks{.first = 0, .count = strips.num_blocks(), .columns = matrix.columns_per_scale};
-  const float centre = matrix.centre;
-  widen_field<1>(strips.scales(), strips.super_scales(), strip, blocks, to);
-  if (matrix.zeros) {
-    apply_field<1>(strips.zeros(), strip, blocks, to,
-                   [&](float* out, Vec zeros) { store(out, load(out) * (centre - zeros)); });
-  }
-  Scratch scratch;
-  float* mins = scratch.floats(blocks.count * kLanes);
-  if (matrix.mins) widen_field<1>(strips.mins(), strips.super_mins(), strip, blocks, {.data = mins, .stride = kLanes});
-  else std::fill_n(mins, blocks.count * kLanes, 0.0f);
-  const float steps = matrix.zeros ? 1 : centre;
-  for (int64_t block = 0; block < blocks.count; block++, to.data += to.stride)
-    store(to.data, load(to.data) * steps - load(mins + block * kLanes));
+ATOM_INLINE Vec super_factors(const StripField& supers, int64_t strip, int64_t index) {
+  Vec factors = splat(1.0f);
+  if (supers) with_loader(supers.dtype, [&](auto load_values) { factors = load_values(supers.at(strip, index)); });
+  return factors;
+}
+
+}  // namespace
+
+void widen_offsets(const Strips& strips, int64_t first_strip, int64_t num_strips, SpanVectors to) {
+  const StripField scales = strips.scales();
+  const StripField mins = strips.mins();
+  const StripField zeros = strips.zeros();
+  const StripField super_scales = strips.super_scales();
+  const StripField super_mins = strips.super_mins();
+  const int64_t num_blocks = strips.num_blocks();
+  const int64_t blocks_per_super = super_scales ? ceil_div(super_scales.columns, scales.columns) : num_blocks;
+  const Vec centre = splat(strips.centre());
+  with_loader(scales.dtype, [&](auto load_values) {
+    for (int64_t strip = first_strip; strip < first_strip + num_strips; strip++, to.data += kLanes)
+      for (int64_t block = 0, super = 0; block < num_blocks; super++) {
+        const Vec scale_factors = super_factors(super_scales, strip, super);
+        const Vec min_factors = super_factors(super_mins, strip, super);
+        for (const int64_t end = std::min(num_blocks, block + blocks_per_super); block < end; block++) {
+          const Vec steps = zeros ? centre - to_floats(signed_bytes(zeros.at(strip, block))) : centre;
+          Vec offsets = load_values(scales.at(strip, block)) * scale_factors * steps;
+          if (mins) offsets -= load_values(mins.at(strip, block)) * min_factors;
+          store(to.data + block * to.stride, offsets);
+        }
+      }
+  });
 }
 
 }  // namespace atom

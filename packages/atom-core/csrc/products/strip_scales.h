@@ -47,15 +47,15 @@ ATOM_INLINE void apply_field(const StripField field, int64_t strip, const Spans 
   });
 }
 
-// A field of the blocks, times that of their super-blocks if there are any.
+// The scales of the blocks, times those of their super-blocks if there are any.
 template <int width>
-void widen_field(const StripField& blocks, const StripField& supers, int64_t strip, Spans spans, SpanVectors to) {
-  apply_field<width>(blocks, strip, spans, to, [](float* out, Vec values) { store(out, values); });
-  if (supers)
+void widen_scales(const Strips& strips, int64_t strip, Spans spans, SpanVectors to) {
+  apply_field<width>(strips.scales(), strip, spans, to, [](float* out, Vec values) { store(out, values); });
+  if (const StripField supers = strips.super_scales())
     apply_field<width>(supers, strip, spans, to, [](float* out, Vec values) { store(out, load(out) * values); });
 }
 
-// The weight that the middle code stands for, in each block of one strip.
-void widen_offsets(const Matrix& matrix, int64_t strip, SpanVectors to);
+// The weight that the middle code stands for, in each block.
+void widen_offsets(const Strips& strips, int64_t first_strip, int64_t num_strips, SpanVectors to);
 
 }  // namespace atom

@@ -148,8 +148,8 @@ void Strips::dequantize_row(int64_t row, float* to) const {
   const SpanVectors steps{.data = scratch.floats(num_blocks_ * kLanes), .stride = kLanes};
   const SpanVectors offsets{.data = scratch.floats(num_blocks_ * kLanes), .stride = kLanes};
   const Spans blocks{.first = 0, .count = num_blocks_, .columns = matrix_.columns_per_scale};
-  widen_field<1>(scales(), super_scales(), strip, blocks, steps);
-  widen_offsets(matrix_, strip, offsets);
+  widen_scales<1>(*this, strip, blocks, steps);
+  widen_offsets(*this, strip, /*num_strips=*/1, offsets);
   with_codes(matrix_.encoding, [&]<class Codes>(Codes) {
     constexpr int kOffset = Codes::Sums::kOffset;
     for (int64_t column = 0; column < matrix_.columns; column += 4) {

@@ -46,6 +46,7 @@ class Strips {
   int64_t strip_bytes() const { return strip_bytes_; }
   int64_t group_bytes() const { return matrix_.code_bits * kVectorBytes; }
   int64_t num_groups() const { return num_groups_; }
+  int64_t centre() const { return matrix_.centre; }
   int64_t num_blocks() const { return num_blocks_; }
 
   StripField super_scales() const { return of_supers(matrix_.super_scales, 0); }

@@ -1,6 +1,7 @@
 """The cores and the memory that this process may really use. In a container that is less than the machine has."""
 
 import contextlib
+import ctypes
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -128,6 +129,11 @@ def private_memory() -> int:
     """This process's resident bytes, without the pages of mapped files."""
     usage = psutil.Process().memory_info()
     return int(usage.rss - usage.shared)
+
+
+def trim_heap() -> None:
+    """Gives freed memory back. glibc does not use the holes that torch's aligned tensors leave for their equals."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:

@@ -46,7 +46,7 @@ class MappedFiles:
         self._by_address[start].madvise(mmap.MADV_DONTNEED, offset - into_page, into_page + (last + 1) * view.itemsize)
         self._has_released = True
 
-    def finish(self) -> None:
+    def release_neighbours(self) -> None:
         """Reading one tensor maps its neighbours' pages too, so this releases once more."""
         if self._has_released:
             for mapped in self._maps.values():

@@ -102,7 +102,7 @@ class LoadPlan:
         for binder in self.binders:
             binder(lambda name: files.view(self.tensors[name]))
         _shard(self.model, Materializer(lambda shard: shard.to(device), self.model.kernels, files))
-        files.finish()
+        files.release_neighbours()
         watch.check()
         if device.type == "cpu" and not Settings.from_environment().huge_pages:
             self.model.files = watch

@@ -17,6 +17,8 @@ from atom_core.kernels.matrix import GROUP, Encoding, Matrix
 from atom_core.kernels.reference.dequantize import dequantize
 from atom_core.settings import Settings
 
+_BYTES_BETWEEN_TRIMS = 8 << 20
+
 
 class _Materialized(NamedTuple):
     source: torch.UntypedStorage
@@ -40,6 +42,7 @@ class Materializer:
         settings = Settings.from_environment()
         self.bytes = 0
         self.mapped_bytes = 0  # the part of those that stays in the files
+        self._bytes_at_trim = 0
         self._materialize = materialize
         self._kernels = kernels
         self._files = files or MappedFiles()
@@ -82,6 +85,10 @@ class Materializer:
             matrix = self.matrix(shard.map(self._alone), min_bits, keep_rows)
         for source in stored.sources:
             self._files.release(source)
+        if self.bytes - self._bytes_at_trim > _BYTES_BETWEEN_TRIMS:
+            self._bytes_at_trim = self.bytes
+            machine.trim_heap()
+            self._files.release_neighbours()
         return matrix
 
     def _alone(self, tensor: Tensor) -> Tensor:

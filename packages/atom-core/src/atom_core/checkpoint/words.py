@@ -91,7 +91,7 @@ def claim(claims: Claims, stem: str, shape: Shape, bias: str | None) -> StoredMa
     values = value_name(stem)
     rows, columns = shape
     is_awq = packing.method == "awq"
-    stored_bits = {(columns // 8, rows): 4, (columns // 4, rows): 8}
+    stored_bits: dict[Shape, int] = {(columns // 8, rows): 4, (columns // 4, rows): 8}
     bits = 4 if is_awq else stored_bits.get(claims.stored[values].shape, packing.bits)
     per_word = 32 // bits
     group_size = _group_size(claims, f"{module}.scales", columns, packing.group_size or columns)

@@ -157,7 +157,7 @@ def _save_in_shards(folder: Path, groups: Iterable[dict[str, Tensor]]) -> None:
     if len(shards) == 1:
         (folder / "0").rename(folder / SINGLE_FILE)
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for index, names in enumerate(shards):
         file = f"model-{index + 1:05}-of-{len(shards):05}.safetensors"
         (folder / str(index)).rename(folder / file)

@@ -187,7 +187,8 @@ class Vocabulary:
         tokenizer = Tokenizer(models.BPE(self._ids, merges, unk_token=unk_token, fuse_unk=True, byte_fallback=True))
 
         adds_space = self._header.get("tokenizer.ggml.add_space_prefix", bool, True)
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, "first" if adds_space else "never", split=False)
+        prefix = [normalizers.Prepend(_SPACE)] if adds_space else []
+        tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
         steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(adds_space))])
         return tokenizer

@@ -166,7 +166,9 @@ def _attend(
                 key = _widened(load_channels(key_rows, key_mask, 0, DIMS.main, DIMS.block_main), query.dtype)
                 scores = dot(query, tl.trans(key), tl.zeros((NUM_ROWS, BLOCK_KEYS), tl.float32), key.dtype)
                 if DIMS.tail:
-                    key_tail = _widened(load_channels(key_rows, key_mask, DIMS.main, DIMS.tail, DIMS.block_tail), query.dtype)
+                    key_tail = _widened(
+                        load_channels(key_rows, key_mask, DIMS.main, DIMS.tail, DIMS.block_tail), query.dtype
+                    )
                     scores = dot(query_tail, tl.trans(key_tail), scores, key.dtype)
                 if values is None:
                     value = key
