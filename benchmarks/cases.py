@@ -12,6 +12,7 @@ from torch import Tensor
 from atom_core.kernels.interface import Kernels, LatentShape
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
+from atom_core.runtime.cache import FP8
 from atom_core.runtime.step import PagedBatch
 
 DTYPE = torch.bfloat16
@@ -93,7 +94,13 @@ def paged_batch(num_requests: int, query_len: int, context_len: int) -> PagedBat
 
 
 def attention(
-    num_heads: int, num_kv_heads: int, head_dim: int, num_requests: int, query_len: int, context_len: int
+    num_heads: int,
+    num_kv_heads: int,
+    head_dim: int,
+    num_requests: int,
+    query_len: int,
+    context_len: int,
+    cache_dtype: torch.dtype = DTYPE,
 ) -> Case:
     """GQA over a paged cache."""
 
@@ -102,9 +109,8 @@ def attention(
         plan.update(paged_batch(num_requests, query_len, context_len))
         out, q = noise(2, num_requests * query_len, num_heads, head_dim)
         # Heads outside tokens, as ATOM asks of vLLM. Prefill has only just written its cache, so it needs no rotation.
-        caches = rotation(num_requests * context_len // PAGE_SIZE, num_kv_heads, PAGE_SIZE, 2 * head_dim).transpose(
-            2, 3
-        )
+        shape = (num_requests * context_len // PAGE_SIZE, num_kv_heads, PAGE_SIZE, 2 * head_dim)
+        caches = rotation(*shape).to(cache_dtype).transpose(2, 3)
         return [
             partial(kernels.attention, out, q, cache[..., :head_dim], cache[..., head_dim:], plan, head_dim**-0.5)
             for cache in caches[: 4 if query_len > 1 else None]
@@ -113,8 +119,8 @@ def attention(
     pairs = num_requests * query_len * (context_len - (query_len - 1) / 2)
     work = f"prefill of {query_len}" if query_len > 1 else f"decode, {num_requests} x {context_len}"
     return Case(
-        f"attention {num_heads}/{num_kv_heads} x {head_dim}, {work}",
-        4 * num_requests * context_len * num_kv_heads * head_dim,
+        f"attention {num_heads}/{num_kv_heads} x {head_dim}, {work}" + (", 8-bit cache" if cache_dtype == FP8 else ""),
+        2 * cache_dtype.itemsize * num_requests * context_len * num_kv_heads * head_dim,
         4 * pairs * num_heads * head_dim,
         calls,
     )
@@ -258,6 +264,8 @@ def cases() -> Iterator[Case]:
     for head_shape in ((15, 5, 64), (32, 8, 128)):
         for num_requests, query_len, context_len in ((16, 1, 512), (1, 1, 8192), (1, 2048, 2048)):
             yield attention(*head_shape, num_requests, query_len, context_len)
+    for cache_dtype in (DTYPE, FP8):
+        yield attention(32, 32, 64, 1, 1, 8192, cache_dtype)
     for experts in (("Granite", 32, 8, 1024, 512), ("V2-Lite", 64, 6, 2048, 1408)):
         for num_tokens in (1, 16, 512):
             yield moe(*experts, num_tokens)

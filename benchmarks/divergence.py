@@ -10,21 +10,34 @@ from unittest import mock
 import numpy as np
 import torch
 
-from atom_core import Runner
+from atom_core.backbone import Backbone
+from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.files import locate
+from atom_core.checkpoint.plan import plan_load
 from atom_core.machine import usable_cores
+from atom_core.standalone.pages import Chunk, PagePool
+from atom_core.standalone.runner import declared_dtype
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.models import FILES, MODELS, checkpoint
 from benchmarks.workload import TEXT
 
-_CHUNKS = 16
 _LENGTH = 512
+_GGUF_KINDS = ("Q8_0", "Q4_K_M", "Q4_0")
 
 
-def log_probabilities(folder: Path, chunks: list[list[int]], dtype: torch.dtype, **variables: str) -> torch.Tensor:
+@torch.inference_mode()
+def log_probabilities(
+    source: Path, chunks: list[list[int]], dtype: torch.dtype | None = None, fp8_cache: bool = False, **variables: str
+) -> torch.Tensor:
     """For the second half of each chunk, which is what llama-perplexity scores."""
-    with mock.patch.dict(os.environ, variables):
-        runner = Runner(folder, dtype)
-    return torch.cat([runner.logits(chunk)[_LENGTH // 2 : -1].log_softmax(-1) for chunk in chunks])
+    folder = locate(source)
+    config = Config.read(folder)
+    with mock.patch.dict(os.environ, {"ATOM_QUANTIZE": ""} | variables):
+        model = Backbone(fp8_cache=fp8_cache).build(config, dtype or declared_dtype(config))
+        plan_load(model, folder).bind(model.context.device)
+    pool = PagePool(model, pages=1, page_size=_LENGTH)
+    halves = (pool.run([Chunk(chunk, 0, [0])])[0][_LENGTH // 2 : -1] for chunk in chunks)
+    return torch.cat([model.logits(hidden).log_softmax(-1) for hidden in halves])
 
 
 def main() -> None:
@@ -32,9 +45,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default=next(iter(MODELS)))
     parser.add_argument("--llama-cpp", type=Path, required=True, help="its source folder, built in build/")
+    parser.add_argument("--chunks", type=int, default=16, help=f"of {_LENGTH} tokens")
     arguments = parser.parse_args()
     folder = checkpoint(arguments.model)
     peer = LlamaCpp(arguments.llama_cpp, usable_cores())
+    files = {kind: peer.convert(folder, kind, FILES / arguments.model) for kind in ("F32", *_GGUF_KINDS)}
 
     print("| Weights | Mean KL divergence |\n|---|--:|")
     with tempfile.TemporaryDirectory() as scratch:
@@ -43,22 +58,28 @@ def main() -> None:
         text.write_text(TEXT[:100_000])
 
         def perplexity(kind: str, *options: object) -> str:
-            gguf = peer.convert(folder, kind, FILES / arguments.model)
-            sizes = ("-c", _LENGTH, "--chunks", _CHUNKS)
-            return peer.run("llama-perplexity", "-m", gguf, *sizes, "--kl-divergence-base", base, *options)
+            sizes = ("-c", _LENGTH, "--chunks", arguments.chunks)
+            return peer.run("llama-perplexity", "-m", files[kind], *sizes, "--kl-divergence-base", base, *options)
 
         perplexity("F32", "-f", text)
-        for kind in ("Q8_0", "Q4_0"):
+        for kind in _GGUF_KINDS:
             (mean,) = re.findall(r"Mean\s+KLD:\s+(\S+)", perplexity(kind, "--kl-divergence"))
             print(f"| llama.cpp, {kind} | {float(mean):.5f} |", flush=True)
         # After a tag of 8 bytes and three counts, the file lists the tokens that were scored.
-        chunks = np.fromfile(base, np.int32, _CHUNKS * _LENGTH, offset=20).reshape(_CHUNKS, -1).tolist()
+        chunks = np.fromfile(base, np.int32, arguments.chunks * _LENGTH, offset=20).reshape(-1, _LENGTH).tolist()
 
-    exact = log_probabilities(folder, chunks, torch.float32, ATOM_QUANTIZE="")
+    exact = log_probabilities(folder, chunks, torch.float32)
+
+    def report(label: str, moved: torch.Tensor) -> None:
+        print(f"| ATOM, {label} | {(exact.exp() * (exact - moved)).sum(-1).mean():.5f} |", flush=True)
+
+    for kind in _GGUF_KINDS:
+        report(kind, log_probabilities(files[kind], chunks))
     for kind in ("int8", "int4"):
-        for label, variables in (("", {}), (", exact activations", {"ATOM_EXACT_ACTIVATIONS": "1"})):
-            moved = log_probabilities(folder, chunks, torch.bfloat16, ATOM_QUANTIZE=kind, **variables)
-            print(f"| ATOM, {kind}{label} | {(exact.exp() * (exact - moved)).sum(-1).mean():.5f} |", flush=True)
+        report(kind, log_probabilities(folder, chunks, ATOM_QUANTIZE=kind))
+        unrounded = log_probabilities(folder, chunks, ATOM_QUANTIZE=kind, ATOM_EXACT_ACTIVATIONS="1")
+        report(f"{kind}, exact activations", unrounded)
+    report("bfloat16, with an 8-bit cache", log_probabilities(folder, chunks, fp8_cache=True))
     print(f"\nOn {len(exact)} tokens.")
 
 

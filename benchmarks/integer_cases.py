@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
+from atom_core.checkpoint.gguf.blocks import to_matrix
 from atom_core.checkpoint.sharding import Materializer
 from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import Encoding, Matrix
@@ -38,11 +40,28 @@ class Integers(NamedTuple):
         return [materializer.matrix(stored.map(torch.clone)) for _ in range(count)]
 
 
+def gguf_weights(kind: str) -> Weights:
+    """One of GGUF's types, with random codes and scales."""
+    block_columns, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
+
+    def matrices(kernels: Kernels, count: int, rows: int, columns: int) -> list[Matrix]:
+        materializer = Materializer(torch.clone, kernels)
+        # These bytes make every float16 a small, normal number.
+        stored = torch.randint(4, 16, (rows, columns // block_columns * block_bytes), dtype=torch.uint8)
+        matrix = to_matrix(kind, stored, columns)
+        return [materializer.matrix(matrix.map(torch.clone)) for _ in range(count)]
+
+    return Weights(kind, block_bytes / block_columns, matrices)
+
+
 def integer_cases() -> Iterator[Case]:
     """Every case, in the order of the table."""
     for integers in (Integers(8), Integers(4), Integers(4, 128, has_zeros=True)):
         for num_tokens in (1, 16, 512):
             yield linear(8192, 2048, num_tokens, integers.weights)
+    for kind in ("Q4_K", "Q6_K"):
+        for num_tokens in (1, 16, 512):
+            yield linear(8192, 2048, num_tokens, gguf_weights(kind))
     for integers in (Integers(8), Integers(4)):
         for num_tokens in (1, 16, 512):
             yield moe("Granite", 32, 8, 1024, 512, num_tokens, integers.weights)

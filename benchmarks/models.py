@@ -34,7 +34,10 @@ MODELS = {
 FILES = Path("build/benchmarks")
 _BITS = {"int4": 4.5, "int8": 8.5, "bfloat16": 16}
 """Of a weight, with its share of a scale."""
-_PEER_FORMATS = {"int4": ["Q4_0"], "int8": ["Q8_0"]}
+_GGUF_BITS = {"Q4_K_M": 4.85, "Q4_0": 4.5, "Q8_0": 8.5}
+"""About the same, of the files that ATOM and its peers all read."""
+_Q6_K_BITS = 6.56
+_PEER_FORMATS = {"int4": ["Q4_0"], "int8": ["Q8_0"]} | {kind: [kind] for kind in _GGUF_BITS}
 _HALVES = ("F16", "BF16")
 _OURS = "ATOM in vLLM"
 _SGLANG = "ATOM in SGLang"
@@ -70,14 +73,15 @@ def bytes_per_token(folder: Path, precision: str) -> float:
         if isinstance(mixture, MoE)
     )
     active = sum(weight.numel() for weight in layers.parameters()) - idle
-    head_bits = max(_BITS[precision], _BITS["int8"])
-    return float(active * _BITS[precision] + model.lm_head.weight.numel() * head_bits) / 8
+    bits = (_BITS | _GGUF_BITS)[precision]
+    head_bits = max(bits, _Q6_K_BITS if precision in _GGUF_BITS else _BITS["int8"])
+    return float(active * bits + model.lm_head.weight.numel() * head_bits) / 8
 
 
 @contextmanager
 def host_process(host: str, python: Path, model: Path, **variables: str) -> Iterator[Callable[[bool], Rates]]:
     """Starts a host in a process of its own, and gives a function that measures one round on it."""
-    command = [str(python), "-m", "benchmarks.engine", host, str(model), "bfloat16"]
+    command = [str(python), "-m", "benchmarks.engine", host, str(model), "auto" if model.is_file() else "bfloat16"]
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(
@@ -108,7 +112,10 @@ def alternate(programs: Mapping[str, Callable[[], Rates]], rounds: int) -> dict[
 def measure_precision(name: str, precision: str, threads: int, arguments: argparse.Namespace) -> dict[str, Rounds]:
     """Every program that was asked for, on one model in one precision."""
     folder = checkpoint(name)
-    quantize = {"ATOM_QUANTIZE": "" if precision == "bfloat16" else precision}
+    served = folder
+    if precision in _GGUF_BITS:
+        served = LlamaCpp(arguments.llama_cpp, threads).convert(folder, precision, FILES / name)
+    quantize = {"ATOM_QUANTIZE": precision if precision in ("int4", "int8") else ""}
     hosts = {_OURS: Host("vllm", Path(sys.executable), quantize)}
     if arguments.sglang:
         hosts[_SGLANG] = Host("sglang", arguments.sglang, quantize)
@@ -122,7 +129,7 @@ def measure_precision(name: str, precision: str, threads: int, arguments: argpar
     }
     with ExitStack() as stack:
         for label, host in hosts.items():
-            measure = stack.enter_context(host_process(host.name, host.python, folder, **host.variables))
+            measure = stack.enter_context(host_process(host.name, host.python, served, **host.variables))
             measure(True)  # to warm up
             programs[label] = partial(measure, False)
         if arguments.llama_cpp:
@@ -153,7 +160,7 @@ def parse_arguments() -> argparse.Namespace:
     """The command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=[*MODELS, "MLA"], default=["SmolLM2-1.7B", "Granite 1B", "MLA"])
-    parser.add_argument("--precisions", nargs="+", choices=_BITS, default=list(_BITS))
+    parser.add_argument("--precisions", nargs="+", choices=_BITS | _GGUF_BITS, default=list(_BITS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--llama-cpp", type=Path, help="its source folder, built in build/")
     parser.add_argument("--ik-llama-cpp", type=Path, help="the same. It reads the files that llama.cpp converts")
@@ -162,8 +169,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--vllm-cpu", type=Path, help="the Python of an environment with vLLM's own CPU build")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw")
     arguments = parser.parse_args()
-    if arguments.ik_llama_cpp and not arguments.llama_cpp:
-        parser.error("--ik-llama-cpp needs --llama-cpp")
+    if not arguments.llama_cpp and (arguments.ik_llama_cpp or _GGUF_BITS.keys() & arguments.precisions):
+        parser.error("--ik-llama-cpp and the GGUF precisions need --llama-cpp")
     return arguments
 
 
