@@ -88,6 +88,18 @@ def test_each_family_in_mixed_types(tmp_path, name):
     assert run("verify", file, "--json")["matches"]
 
 
+def test_keys_as_other_converters_write_them(tmp_path):
+    metadata, tensors, model = gguf_files.contents("granite", ["F16"])
+    of_granite_4 = {"attention.head_count_kv": [2, 2], "ssm.state_size": 8, "expert_shared_feed_forward_length": 256}
+    file = write(tmp_path / "granite.gguf", metadata | {f"granite.{k}": v for k, v in of_granite_4.items()}, tensors)
+    assert_logits(Runner(file, torch.float32).logits(TOKENS), model(torch.tensor([TOKENS])).logits[0].detach())
+
+    metadata, tensors, model = gguf_files.contents("qwen2-moe", ["F16"], num_experts_per_tok=4)
+    del metadata["qwen2moe.expert_feed_forward_length"]
+    file = write(tmp_path / "qwen.gguf", metadata, tensors)
+    assert_logits(Runner(file, torch.float32).logits(TOKENS), model(torch.tensor([TOKENS])).logits[0].detach())
+
+
 def test_ranks_cut_through_super_blocks(tmp_path):
     names = ["llama-tied-biased", "granite-moe", "deepseek-v2-lite"]
     files = [save_with_twin(name, ["Q4_K", "Q6_K", "Q5_K"], tmp_path / name)[0] for name in names]
@@ -133,6 +145,8 @@ def test_a_file_that_is_replaced_is_read_again(small, tmp_path):
         ({"llama.final_logit_softcapping": 30.0}, {}, "final_logit_softcapping = 30.0"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "longrope"),
         ({"llama.rope.dimension_count": 8}, {}, "dimension_count = 8"),
+        ({"llama.attention.head_count_kv": [2, 4]}, {}, r"head_count_kv = \[2, 4\]"),
+        ({"llama.rope.scaling.type": "yarn", "llama.rope.scaling.yarn_attn_factor": 0.9}, {}, "yarn_attn_factor"),
         ({"llama.attention.causal": False}, {}, "causal"),
         ({"llama.block_count": "two"}, {}, "block_count is not of the type int"),
         ({"llama.block_count": 2}, {}, "Missing tensors"),
@@ -209,6 +223,24 @@ def test_sentencepiece_joins_the_best_neighbours_first(small, tmp_path):
     assert [tokens[index] for index in ids] == ["<s>", "▁a", "bc", "▁ab", "<0xC3>", "<0xA9>"]
     assert ours.decode(ids, skip_special_tokens=True) == "abc abé"
     assert ours.tokenize(" a</s>a") == ["▁", "▁a", "</s>", "▁a"]
+
+
+def test_an_ordinary_token_that_pads_stays_ordinary(small, tmp_path):
+    original = gguf_files.tokenizer()
+    roles = {f"tokenizer.ggml.{role}_token_id": original.token_to_id("t") for role in ("padding", "unknown", "bos")}
+    ours = tokenizer_of(small, tmp_path, gguf_files.vocabulary_of(original) | roles)
+    assert ours.encode("the t") == original.encode("the t").ids
+    assert ours.decode(ours.encode("the t"), skip_special_tokens=True) == "the t"
+
+
+def test_qwen2_gets_its_own_splitting_and_no_new_token(tmp_path):
+    metadata, tensors, _ = gguf_files.contents("qwen2", ["F16"], num_hidden_layers=1)
+    with pytest.raises(CheckpointError, match="another model's tokenizer"):
+        locate(write(tmp_path / "model.gguf", metadata, tensors), tokenizer=True)
+    tokens = ["<end>", *metadata["tokenizer.ggml.tokens"][1:]]
+    own = {"tokenizer.ggml.pre": "qwen2", "tokenizer.ggml.tokens": tokens}
+    folder = locate(write(tmp_path / "model.gguf", metadata | own, tensors), tokenizer=True)
+    assert len(AutoTokenizer.from_pretrained(folder)) == len(tokens)
 
 
 def test_the_template_and_the_stops_come_from_the_file(sound):

@@ -1,5 +1,6 @@
-"""The config.json that a GGUF file's metadata stands for. Where they differ, it follows what llama.cpp computes."""
+"""The config.json that a GGUF file's metadata stands for."""
 
+import math
 import struct
 from collections.abc import Callable, Collection
 from typing import Any
@@ -29,6 +30,11 @@ class _Keys:
         return self._prefix + key in self.header.metadata
 
     def integer(self, key: str, default: int | None = None) -> int:
+        """A list with one for each layer will do, if they are all the same."""
+        stored = self.header.metadata.get(self._prefix + key)
+        if isinstance(stored, list) and stored and type(stored[0]) is int:
+            self.require(key, stored[:1] * len(stored))
+            return stored[0]
         return int(self._get(key, int, default))
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -108,8 +114,10 @@ def _rope(keys: _Keys) -> _Values:
             "beta_slow": keys.number("rope.scaling.yarn_beta_slow", 1.0),
             "truncate": keys.flag("rope.scaling.yarn_truncate", True),
         }
-        if keys.has("rope.scaling.yarn_attn_factor"):
-            parameters["attention_factor"] = keys.number("rope.scaling.yarn_attn_factor")
+        # The converter writes this from either of two keys, of which one replaces YaRN's gain and one multiplies it.
+        usual_gain = 1 + 0.1 * math.log(max(factor, 1))
+        if not math.isclose(keys.number("rope.scaling.yarn_attn_factor", usual_gain), usual_gain, rel_tol=1e-6):
+            keys.require("rope.scaling.yarn_attn_factor")
     return parameters
 
 
@@ -158,7 +166,9 @@ def _llama(keys: _Keys) -> _Values:
 
 def _granite(keys: _Keys) -> _Values:
     keys.require("rope.scaling.finetuned", True)  # here false means no RoPE at all
-    keys.require("expert_shared_feed_forward_length", 0)
+    # A dense Granite 4 has the keys of its hybrid relatives, and none of their tensors.
+    keys.ignore("expert_shared_feed_forward_length")
+    keys.ignore("ssm.conv_kernel", "ssm.state_size", "ssm.group_count", "ssm.inner_size", "ssm.time_step_rank")
     attention = _paired_channels(keys)
     if keys.integer("expert_count", 0):
         family = _model("GraniteMoe", "granitemoe") | _experts(keys, "num_local_experts")
@@ -185,8 +195,9 @@ def _qwen3(keys: _Keys) -> _Values:
 
 def _qwen_experts(keys: _Keys) -> _Values:
     layers = range(min(keys.integer("block_count"), limits.LAYERS))
+    in_older_files = keys.integer("feed_forward_length") // max(1, keys.integer("expert_used_count"))
     return _experts(keys, "num_experts") | {
-        "moe_intermediate_size": keys.integer("expert_feed_forward_length"),
+        "moe_intermediate_size": keys.integer("expert_feed_forward_length", in_older_files),
         "mlp_only_layers": [layer for layer in layers if f"blk.{layer}.ffn_up.weight" in keys.header.tensors],
     }
 

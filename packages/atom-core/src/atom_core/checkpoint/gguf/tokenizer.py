@@ -40,13 +40,14 @@ class _Splitting(NamedTuple):
 
 
 _LLAMA3 = _Splitting((_words(r"\p{N}{1,3}"),), prefers_whole_words=True, adds_bos=True)
+_QWEN = _Splitting((_words(r"\p{N}"),), composes=True)
 _TEKKEN_WORDS = _words(r"\p{N}", f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*", after_marks="/")
 _SPLITTINGS = {
     "gpt-2": _Splitting((_GPT2_WORDS,)),
     **dict.fromkeys(("smollm", "refact", "starcoder"), _Splitting((r"\p{N}", _GPT2_WORDS))),
     **dict.fromkeys(("llama3", "llama-v3", "llama-bpe", "falcon3"), _LLAMA3),
     **dict.fromkeys(("smaug-bpe", "dbrx"), _Splitting(_LLAMA3.patterns)),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting((_words(r"\p{N}"),), composes=True)),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN),
     **dict.fromkeys(("tekken", "pixtral"), _LLAMA3._replace(patterns=(_TEKKEN_WORDS,))),
     "deepseek-llm": _Splitting(
         (
@@ -96,7 +97,11 @@ class Vocabulary:
         header = self._header
         if len(self._ids) != len(self._tokens):
             raise cannot_load(f"{header.path} has the same token twice", _REMEDY)
-        match kind := header.get("tokenizer.ggml.model", str):
+        kind = header.get("tokenizer.ggml.model", str)
+        # For this architecture transformers puts its own splitting in place of any other.
+        if header.get("general.architecture", str) == "qwen2" and (kind != "gpt2" or self._splitting() is not _QWEN):
+            raise cannot_load(f"{header.path} is a Qwen2 with another model's tokenizer", _REMEDY)
+        match kind:
             case "gpt2":
                 splitting = self._splitting()
                 tokenizer = self._byte_level(splitting)
@@ -114,15 +119,18 @@ class Vocabulary:
 
     def tokenizer_config(self) -> dict[str, Any]:
         """For tokenizer_config.json."""
-        roles = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-        special = {key: self._tokens[index] for key, role in roles.items() if (index := self._id_of(role)) is not None}
         prefix = "tokenizer.chat_template"
         keys = (key for key in self._header.metadata if key == prefix or key.startswith(f"{prefix}."))
         templates = [
             {"name": key.removeprefix(prefix).lstrip(".") or "default", "template": self._header.get(key, str)}
             for key in keys
         ]
-        return special | {
+        is_in_a_template = any("bos_token" in template["template"] for template in templates)
+        return {
+            "bos_token": self._token_of("bos", even_if_ordinary=is_in_a_template),
+            "eos_token": self._token_of("eos", even_if_ordinary=True),
+            "unk_token": self._token_of("unknown"),
+            "pad_token": self._token_of("padding"),
             "tokenizer_class": "PreTrainedTokenizerFast",
             "clean_up_tokenization_spaces": False,
             "chat_template": templates[0]["template"] if len(templates) == 1 else templates or None,
@@ -131,6 +139,13 @@ class Vocabulary:
     def _id_of(self, role: str) -> int | None:
         index = self._header.get(f"tokenizer.ggml.{role}_token_id", int, -1)
         return index if 0 <= index < len(self._tokens) else None
+
+    def _token_of(self, role: str, even_if_ordinary: bool = False) -> str | None:
+        """transformers makes any token with a role special, and so would drop a "!" that a file pads with."""
+        index = self._id_of(role)
+        if index is None or (self._kinds[index] == TokenType.NORMAL and not even_if_ordinary):
+            return None
+        return self._tokens[index]
 
     def _added_tokens(self) -> list[AddedToken]:
         special = (TokenType.CONTROL, TokenType.UNKNOWN)
