@@ -232,7 +232,10 @@ def row_ops(num_tokens: int, hidden_size: int, head_dim: int) -> Iterator[Case]:
         ]
 
     def activation(kernels: Kernels) -> list[Call]:
-        return [partial(kernels.gated_silu, out, gate, up) for out, gate, up in rotation(3, num_tokens, hidden_size)]
+        return [
+            partial(kernels.gated_activation, out, gate, up, Activation())
+            for out, gate, up in rotation(3, num_tokens, hidden_size)
+        ]
 
     def rope(kernels: Kernels) -> list[Call]:
         cos_sin = torch.empty(num_tokens, 2, head_dim // 2)

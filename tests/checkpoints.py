@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -98,6 +99,33 @@ _VISION = {
     },
 }
 _VISION["Qwen3_5Moe"] = _VISION["Qwen3_5"]
+_SMALL_TOWER = {**_TOWER, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
+# Families whose tower ATOM leaves in the file.
+_UNSEEN = {
+    "Gemma3": {"vision_config": _SMALL_TOWER, "mm_tokens_per_image": 4, "tie_word_embeddings": False},
+    "Mistral3": {"vision_config": {**_SMALL_TOWER, "head_dim": 24}, "tie_word_embeddings": False},
+}
+_TWO_KINDS = {"sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 32}
+_GEMMA = {**_TWO_KINDS, "query_pre_attn_scalar": 20, "tie_word_embeddings": False}
+
+
+def _rope_by_kind(sliding_theta, **full):
+    sliding = {"rope_type": "default", "rope_theta": sliding_theta}
+    return {"rope_parameters": {"sliding_attention": sliding, "full_attention": {"rope_theta": 500.0, **full}}}
+
+
+_GEMMA3 = {**_GEMMA, **_rope_by_kind(40.0, rope_type="linear", factor=8.0)}
+_MINISTRAL3 = _rope("yarn", factor=32.0, original_max_position_embeddings=16, llama_4_scaling_beta=0.3)
+_LONGROPE = {
+    "original_max_position_embeddings": 256,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "rope_theta": 500.0,
+        "partial_rotary_factor": 0.5,
+        "short_factor": [1.0, 1.2, 1.7],
+        "long_factor": [1.1, 3.0, 9.0],
+    },
+}
 _V4 = {
     **_INDEXER,
     "index_topk": 6,
@@ -140,8 +168,23 @@ TINY = {
     "rope-yarn-equal-mscales": ("Llama", _rope("yarn", mscale=1.0, mscale_all_dim=1.0, **_YARN)),
     "rope-yarn-unequal-mscales": ("Llama", _rope("yarn", mscale=1.0, mscale_all_dim=0.707, **_YARN)),
     "rope-yarn-given-factor": ("Qwen2", _rope("yarn", attention_factor=1.4, **_YARN)),
+    "rope-dynamic": ("Llama", _rope("dynamic", factor=4.0)),
     "mistral": ("Mistral", {"sliding_window": 11}),
     "mistral-no-window": ("Mistral", {"sliding_window": None}),
+    "ministral": ("Ministral", _TWO_KINDS),
+    "ministral3": ("Ministral3", _MINISTRAL3),
+    "mistral3": ("Mistral3", {"model_type": "mistral", "sliding_window": None}),
+    "mistral3-of-ministral3": ("Mistral3", {"model_type": "ministral3", **_MINISTRAL3}),
+    "smollm3": ("SmolLM3", {"no_rope_layer_interval": 2, "tie_word_embeddings": False}),
+    "smollm3-windows": ("SmolLM3", {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 11}),
+    "phi3": ("Phi3", {"sliding_window": 11, "num_hidden_layers": 3}),
+    "phi3-longrope": ("Phi3", {**_LONGROPE, "tie_word_embeddings": True}),
+    "olmo2": ("Olmo2", {}),
+    "olmo3": ("Olmo3", {**_TWO_KINDS, **_rope_by_kind(500.0, rope_type="yarn", **_YARN)}),
+    "gemma2": ("Gemma2", {**_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": ("Gemma3Text", _GEMMA3),
+    "gemma3-tied": ("Gemma3Text", {**_GEMMA3, "tie_word_embeddings": True}),
+    "gemma3-beside-tower": ("Gemma3", _GEMMA3),
     "qwen2": ("Qwen2", {"sliding_window": 11, "use_sliding_window": False, "max_window_layers": 0}),
     "qwen2-mixed-windows": ("Qwen2", {"sliding_window": 11, "use_sliding_window": True, "max_window_layers": 1}),
     "qwen3": ("Qwen3", {"head_dim": 16}),
@@ -169,6 +212,7 @@ TINY = {
         "DeepseekV2",
         {**_MLA, "q_lora_rank": None, "n_shared_experts": 2, "routed_scaling_factor": 1.0},
     ),
+    "glm4-moe-lite": ("Glm4MoeLite", {**_MLA, "n_group": 1, "topk_group": 1}),
     "deepseek-v32": ("DeepseekV32", {**_mla_yarn(1.0), **_INDEXER}),
     "glm-dsa": ("GlmMoeDsa", {**_MLA, **_INDEXER, "indexer_types": ["full", "full", "shared"]}),
     "deepseek-v4": ("DeepseekV4", _V4),
@@ -179,6 +223,20 @@ TINY = {
 }
 HYBRIDS = [name for name, (_, options) in TINY.items() if "linear_num_key_heads" in options]
 SEEING = [name for name, (family, _) in TINY.items() if family in _VISION]
+# These need no other kind of cache, but hosts go by an architecture's name too.
+SLOW_IN_HOSTS = [
+    pytest.param(name, marks=pytest.mark.slow)
+    for name in (
+        "gemma3-beside-tower",
+        "mistral3-of-ministral3",
+        "glm4-moe-lite",
+        "gemma2",
+        "olmo3",
+        "smollm3",
+        "olmo2",
+        "ministral",
+    )
+]
 
 
 def save(name, folder):
@@ -204,16 +262,18 @@ def random_model(name, **changes):
             **_MARKS,
         }
         auto = transformers.AutoModelForImageTextToText
+    elif family in _UNSEEN:
+        values = {"text_config": values, **json.loads(json.dumps(_UNSEEN[family]))}
+        auto = transformers.AutoModelForImageTextToText
     model = auto.from_config(getattr(transformers, f"{family}Config")(**values))
     # The defaults (unit norms, zero biases, weights so small that attention is uniform) would hide most faults.
     for parameter_name, parameter in model.state_dict().items():
         if not parameter.is_floating_point():
             parameter.copy_(torch.rand(len(parameter), options["n_routed_experts"]).topk(parameter.shape[1]).indices)
         elif "norm" in parameter_name:
-            # The hybrids store most of their norms less 1.
-            parameter.uniform_(0.5, 1.5).sub_(
-                int(name in HYBRIDS and not re.search("linear_attn|visual", parameter_name))
-            )
+            # Gemma stores its norms less 1, and the hybrids most of theirs.
+            is_offset = "Gemma" in family or (name in HYBRIDS and not re.search("linear_attn|visual", parameter_name))
+            parameter.uniform_(0.5, 1.5).sub_(int(is_offset))
         else:
             parameter.normal_(0, 0.3 if parameter.ndim == 1 else 0.12)
     if family in _VISION:
@@ -314,8 +374,8 @@ FAULTS = {
         "does not support the weight format awq",
     ),
     "rope type": (
-        lambda f: edit_config(f, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}),
-        "rope_type is 'dynamic'",
+        lambda f: edit_config(f, rope_parameters={"rope_type": "proportional", "factor": 2.0, "rope_theta": 1e4}),
+        "rope_type is 'proportional'",
     ),
     "activation": (lambda f: edit_config(f, hidden_act="gelu"), "hidden_act is 'gelu'"),
     "invalid JSON": (lambda f: (f / "config.json").write_text('{"architectures": ['), "config.json is not valid JSON"),

@@ -93,10 +93,11 @@ def attention(kernels, trial):
     values = step.cache(kv_heads, width)
     queries = trial.floats(step.tokens, heads, width)
     sinks = trial.choice([None, strided(heads)])
+    soft_cap = trial.choice([0.0, 0.0, 3.0])
 
     def run():
         out = torch.empty_like(queries)
-        kernels.attention(out, queries, keys, values, step.plan, width**-0.5, sinks)
+        kernels.attention(out, queries, keys, values, step.plan, width**-0.5, sinks, soft_cap)
         return out
 
     for cache in (keys, values):
@@ -321,8 +322,8 @@ def row_ops(kernels, trial):
 
         trial.assert_contained(run, target[token], alone, math.nan)
 
-    check(lambda out: kernels.gated_silu(out, x, other, 0.5), x)
-    check(lambda out: kernels.gated_silu(out, x, other, 0.5), other)
+    check(lambda out: kernels.gated_activation(out, x, other, Activation(limit=0.5)), x)
+    check(lambda out: kernels.gated_activation(out, x, other, Activation(limit=0.5)), other)
     check(lambda out: kernels.sigmoid_gate(out, other), other)
     check(lambda out: kernels.rms_norm(out, other, weight, 1e-5), other)
     check(lambda out: kernels.layer_norm(out, other, weight, weight, 1e-5), other)

@@ -50,7 +50,8 @@ def test_paged_attention(cpu, requests, kv_heads, group, widths, page_size, wind
             kernels.write_cache(cache, strided(tokens, *cache.shape[2:], dtype=dtype), plan)
         queries, out = (strided(tokens, kv_heads * group, width, dtype=dtype) for width in widths)
         sinks = strided(kv_heads * group, dtype=dtype, scale=3) if seed % 2 else None
-        kernels.attention(out, queries, *caches, plan, 2 * widths[0] ** -0.5, sinks)
+        soft_cap = 3.0 if seed % 3 == 0 else 0.0
+        kernels.attention(out, queries, *caches, plan, 2 * widths[0] ** -0.5, sinks, soft_cap)
         return out, [cache.float() for cache in caches]
 
     actual, actual_caches = run(cpu)

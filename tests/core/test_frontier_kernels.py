@@ -1,12 +1,14 @@
 """The ops of sparse attention, compressors, hyper-connections and the delta net, against their references."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from atom_core.kernels.interface import Cached, DeltaGates, HyperConnectionWeights, LatentShape
-from atom_core.kernels.moe import Routing
+from atom_core.kernels.moe import GELU_TANH, Routing
 from tests.core import batches
 from tests.core.strategies import dtypes, seeds
 from tests.core.tensors import REFERENCE, assert_matches, random_matrix, strided
@@ -162,7 +164,7 @@ def test_layer_norm_and_gates(cpu, tokens, heads, width, dtype, seed):
         kernels.layer_norm(normed, x, strided(width), strided(width, dtype=dtype), 1e-2)
         kernels.sigmoid_gate(gated, x)
         kernels.sigmoid_gate(opened, x[..., :1])
-        kernels.gated_silu(capped, x, capped, 0.5)
+        kernels.gated_activation(capped, x, capped, replace(GELU_TANH, limit=0.5))
         return normed, gated, opened, capped
 
     assert_like_reference(cpu, seed, run)

@@ -5,7 +5,9 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from atom_core.kernels.interface import Growth
 from atom_core.kernels.matrix import Encoding, Matrix
+from atom_core.kernels.moe import GELU_TANH, SILU
 from tests.core.strategies import dtypes, seeds, storages
 from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, random_matrix, strided
 
@@ -158,7 +160,8 @@ def test_rope(cpu, positions, heads, pairs, unrotated, interleaved, dtype, seed)
         torch.manual_seed(seed)
         x = strided(len(positions), heads, 2 * pairs + unrotated, dtype=dtype)
         angles = strided(len(positions), 2, pairs)
-        kernels.rope_angles(angles, torch.tensor(positions, dtype=torch.int64), torch.rand(pairs), 1.25)
+        growth = Growth(rate=0.1, period=100) if seed % 2 else None
+        kernels.rope_angles(angles, torch.tensor(positions, dtype=torch.int64), torch.rand(pairs), 1.25, growth=growth)
         kernels.rope(x, angles, interleaved)
         return x, angles
 
@@ -167,12 +170,19 @@ def test_rope(cpu, positions, heads, pairs, unrotated, interleaved, dtype, seed)
         assert_margins_intact(actual)
 
 
-@given(tokens=st.integers(0, 9), width=st.integers(1, 2500), scale=st.sampled_from([1, 100]), dtype=dtypes, seed=seeds)
-def test_gated_silu(cpu, tokens, width, scale, dtype, seed):
+@given(
+    tokens=st.integers(0, 9),
+    width=st.integers(1, 2500),
+    scale=st.sampled_from([1, 100]),
+    activation=st.sampled_from([SILU, GELU_TANH]),
+    dtype=dtypes,
+    seed=seeds,
+)
+def test_gated_activation(cpu, tokens, width, scale, activation, dtype, seed):
     def run(kernels):
         torch.manual_seed(seed)
         gate = strided(tokens, width, dtype=dtype, scale=scale)
-        kernels.gated_silu(gate, gate, strided(tokens, width, dtype=dtype))
+        kernels.gated_activation(gate, gate, strided(tokens, width, dtype=dtype), activation)
         return gate
 
     actual = run(cpu)

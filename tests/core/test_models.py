@@ -15,6 +15,8 @@ from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import plan_load
 from atom_core.checkpoint.safetensors import read_headers
+from atom_core.errors import UnsupportedError
+from atom_core.hosting.source import Source
 from atom_core.layers.mlp import GatedMLP
 from atom_core.layers.vision import token_positions
 from atom_core.standalone.pages import Chunk, PagePool
@@ -69,7 +71,7 @@ def test_half_precision_errs_no_more_than_transformers(tiny, name, dtype):
     assert 0 < (Runner(tiny(name), dtype).logits(TOKENS) - exact).norm() <= theirs
 
 
-@pytest.mark.parametrize("name", [name for name in TINY if name.startswith("rope")])
+@pytest.mark.parametrize("name", [*(name for name in TINY if name.startswith("rope")), "phi3-longrope"])
 def test_older_spelling_of_rope(tiny, tmp_path, name):
     folder = checkpoints.copy(tiny(name), tmp_path)
     scaling = json.loads((folder / "config.json").read_text())["rope_parameters"]
@@ -79,6 +81,83 @@ def test_older_spelling_of_rope(tiny, tmp_path, name):
         folder, ["rope_parameters"], rope_theta=theta, rope_scaling=scaling if len(scaling) > 1 else None
     )
     assert_logits(Runner(folder).logits(TOKENS), reference.logits(tiny(name), TOKENS))
+
+
+@pytest.mark.parametrize(
+    ("name", "older"),
+    [
+        (
+            "gemma3",
+            {
+                "rope_theta": 500.0,
+                "rope_local_base_freq": 40.0,
+                "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+                "sliding_window_pattern": 2,
+                "layer_types": None,
+            },
+        ),
+        (
+            "olmo3",
+            {
+                "rope_theta": 500.0,
+                "rope_scaling": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64},
+            },
+        ),
+    ],
+)
+def test_older_spelling_of_a_rope_for_each_kind_of_layer(tiny, tmp_path, name, older):
+    folder = checkpoints.copy(tiny(name), tmp_path)
+    checkpoints.edit_config(folder, ["rope_parameters"], **older)
+    assert_logits(Runner(folder).logits(TOKENS), reference.logits(tiny(name), TOKENS))
+
+
+@pytest.mark.parametrize(("name", "original"), [("phi3-longrope", 256), ("rope-dynamic", 512)])
+def test_a_rope_that_depends_on_the_length(tiny, tmp_path, name, original):
+    folder = checkpoints.copy(tiny(name), tmp_path)  # since transformers' model remembers its longest sequence
+    ids = prompt(original + 90)
+    assert_logits(Runner(folder).logits(ids[:original]), reference.logits(folder, ids[:original]))
+    with pytest.raises(ValueError, match=f"serves {original} tokens.*context_length"):
+        Runner(folder).logits(ids[: original + 1])
+    assert_logits(Runner(folder, context_length=len(ids)).logits(ids), reference.logits(folder, ids))
+
+
+@pytest.mark.parametrize(("name", "derived"), [("gemma2", "layer_types"), ("smollm3", "no_rope_layers")])
+def test_a_list_of_layers_that_is_left_out(tiny, tmp_path, name, derived):
+    folder = checkpoints.copy(tiny(name), tmp_path)
+    checkpoints.edit_config(folder, [derived])
+    assert_logits(Runner(folder).logits(TOKENS), reference.logits(tiny(name), TOKENS))
+
+
+def test_gemma_scales_the_embeddings_that_it_looks_up_and_no_others(tiny):
+    model = Runner(tiny("gemma3")).model
+    pool = PagePool(model, pages=12, page_size=8)
+    step, batch = pool.describe([Chunk(TOKENS, 0, PAGES)])
+    pool.plan(batch)
+    embeddings = model.embed(step.token_ids)
+    torch.testing.assert_close(embeddings, reference.load(tiny("gemma3")).get_input_embeddings()(step.token_ids))
+    assert_logits(model.logits(model(replace(step, embeddings=embeddings))), reference.logits(tiny("gemma3"), TOKENS))
+
+
+@pytest.mark.parametrize("name", ["gemma3-beside-tower", "mistral3"])
+def test_on_a_gpu_the_host_keeps_a_model_whose_images_atom_would_lose(tiny, name):
+    model = Backbone().build(Config.read(tiny(name)), torch.float32)
+    source = Source(str(tiny(name)))
+    source.check(model)
+    with pytest.raises(UnsupportedError, match="without its images"):
+        source.check(model, on_gpu=True)
+
+
+def test_a_soft_cap_does_not_hide_an_infinite_logit(tiny, tmp_path):
+    folder = checkpoints.copy(tiny("gemma2"), tmp_path)
+    checkpoints.edit_tensors(folder, lambda tensors: tensors["lm_head.weight"][3, 0].fill_(torch.inf))
+    with pytest.raises(FloatingPointError, match="not finite"):
+        Runner(folder).logits(TOKENS)
+
+
+@pytest.mark.parametrize("weight_format", ["fp8 blocks", "compressed int4"])
+def test_merged_projections_that_are_quantized(tmp_path, weight_format):
+    quantized, twin = quantization.save_with_twin("phi3", weight_format, tmp_path)
+    assert_logits(Runner(quantized, torch.float32).logits(TOKENS), reference.logits(twin, TOKENS))
 
 
 def test_windows_without_layer_types(tiny, tmp_path):

@@ -1,13 +1,14 @@
 """Routing and fused experts against their torch references, on every instruction set."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from atom_core.kernels.moe import Activation, Expert, Mlp, MlpWorkspace, Routing
+from atom_core.kernels.moe import GELU_TANH, SILU, Activation, Expert, Mlp, MlpWorkspace, Routing
 from tests.core.strategies import dtypes, seeds, storages
 from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, random_matrix, strided
 
@@ -97,7 +98,9 @@ def test_experts(cpu, tokens, hidden, width, local, chosen, gpt_oss, shared, sto
 def test_a_dense_mlp_alone_and_beside_experts(every_cpu, tokens, hidden, width, num_routed, limit, stored, seed):
     def run(kernels):
         torch.manual_seed(seed)
-        mlp = Mlp(*random_experts(1, hidden, width, stored, bias=True), limit)
+        mlp = Mlp(
+            *random_experts(1, hidden, width, stored, bias=True), replace(GELU_TANH if seed % 2 else SILU, limit=limit)
+        )
         x, out = (strided(tokens, hidden) for _ in range(2))
         workspace = MlpWorkspace(torch.empty(tokens, 2 * width), torch.empty(tokens, hidden))
         if num_routed:

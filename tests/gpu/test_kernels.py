@@ -2,13 +2,14 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
 from atom_core.kernels.interface import FLOAT_DTYPES, Cached, Capacity, DeltaGates, HyperConnectionWeights, LatentShape
 from atom_core.kernels.matrix import Encoding
-from atom_core.kernels.moe import Activation, Expert, Routing
+from atom_core.kernels.moe import GELU_TANH, Activation, Expert, Routing
 from atom_core.kernels.triton.backend import TritonKernels
 from tests.core import batches
 from tests.core.tensors import REFERENCE, random_matrix, strided
@@ -78,7 +79,7 @@ def test_row_ops(compare, dtype, most):
         kernels.layer_norm(layered, x, weight, bias, 1e-2)
         kernels.sigmoid_gate(gated, x)
         kernels.sigmoid_gate(opened, x[..., :1])
-        kernels.gated_silu(capped, x, capped, 0.5)
+        kernels.gated_activation(capped, x, capped, replace(GELU_TANH, limit=0.5))
         kernels.rope(turned, cos_sin, interleaved=True)
         kernels.rope(x, cos_sin)
         return x, residual, added, normed, layered, gated, opened, capped, turned
@@ -110,7 +111,9 @@ def test_attention(compare, dtype, requests, group, page_size, window, most):
         plan = kernels.attention_plan(2 * group, 2, page_size, window)
         tokens, keys, values = cached(kernels, requests, plan, page_size, 2, width, dtype, window, count=2)
         out, queries = (strided(tokens, 2 * group, width, dtype=dtype) for _ in range(2))
-        kernels.attention(out, queries, keys, values, plan, width**-0.5, strided(2 * group) if window else None)
+        sinks = strided(2 * group) if window else None
+        soft_cap = 2.0 if group == 1 else 0.0
+        kernels.attention(out, queries, keys, values, plan, width**-0.5, sinks, soft_cap)
         return [out]
 
     compare(case, dtype, 3)

@@ -40,7 +40,7 @@ def served(tiny, device, monkeypatch, caplog):
     ("name", "op"),
     [
         *(("gpt-oss", op) for op in ("linear", "rms_norm", "rope", "write_cache", "attention", "moe", "route")),
-        *(("glm-dsa", op) for op in ("latent_attention", "indexer_topk", "layer_norm", "gated_silu")),
+        *(("glm-dsa", op) for op in ("latent_attention", "indexer_topk", "layer_norm", "gated_activation")),
         *(("deepseek-v4", op) for op in ("shared_key_attention", "compress_tokens", "hc_pre", "hc_post")),
         *(("qwen3-next", op) for op in ("causal_conv", "delta_rule", "sigmoid_gate")),
     ],

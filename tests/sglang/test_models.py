@@ -35,6 +35,22 @@ def test_tiny(tiny, name, page_size):
         assert_like_transformers(llm, tiny(name), PROMPTS, 30)
 
 
+@pytest.mark.parametrize("name", checkpoints.SLOW_IN_HOSTS)
+def test_more_families(tiny, name):
+    with engine(tiny(name), chunked_prefill_size=64) as llm:
+        assert_like_transformers(llm, tiny(name), PROMPTS, 30)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("asked", "served"), [(None, 256), (400, 400)])
+def test_longrope_keeps_to_its_original_context_unless_asked(tiny, asked, served):
+    ids = prompt(served - 20)
+    with engine(tiny("phi3-longrope"), context_length=asked) as llm:
+        assert llm.tokenizer_manager.model_config.context_len == served
+        outputs = generate(llm, [ids], 10)
+    assert tokens_of(outputs) == reference.greedy(tiny("phi3-longrope"), [ids], 10)
+
+
 def test_real_moe():
     with engine(REAL_MOE, chunked_prefill_size=96, page_size=16) as llm:
         assert_like_transformers(llm, REAL_MOE, reference.mixed_prompts(REAL_MOE)[-2:], 8)

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.every_version
 PROMPTS = [prompt(length, seed=length) for length in (1, 9, 70, 33)]
 
 
-@pytest.mark.parametrize("name", ["mistral", "gpt-oss", "deepseek-v3"])
+@pytest.mark.parametrize("name", ["mistral", "gpt-oss", "deepseek-v3", *checkpoints.SLOW_IN_HOSTS])
 def test_greedy_tokens(tiny, name):
     expected = reference.greedy(tiny(name), PROMPTS, 30)
     with engine(tiny(name), skip_tokenizer_init=True, block_size=16, max_num_batched_tokens=32, max_num_seqs=8) as llm:
@@ -58,6 +58,16 @@ def test_an_8_bit_cache(tmp_path, name):
         (output,) = generate(llm, [ids], max_tokens=1, prompt_logprobs=0)
     actual = [row[token].logprob for row, token in zip(output.prompt_logprobs[1:], ids[1:], strict=True)]
     fp8_cache.assert_prompt_logprobs(torch.tensor(actual), folder, ids)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("asked", "served"), [(None, 256), (400, 400)])
+def test_longrope_keeps_to_its_original_context_unless_asked(tiny, asked, served):
+    ids = prompt(served - 20)
+    with engine(tiny("phi3-longrope"), skip_tokenizer_init=True, max_model_len=asked) as llm:
+        assert llm.llm_engine.model_config.max_model_len == served
+        outputs = generate(llm, [ids], temperature=0, max_tokens=10)
+    assert tokens_of(outputs) == reference.greedy(tiny("phi3-longrope"), [ids], 10)
 
 
 def test_an_architecture_from_another_package(tiny, tmp_path):

@@ -54,7 +54,8 @@ OnlineSoftmax::OnlineSoftmax(const Shape& shape, Scratch& scratch)
 
 bool OnlineSoftmax::has_few_rows() const { return shape_.num_rows <= std::max(kDotInputs, kLanes / 2); }
 
-void OnlineSoftmax::start(float scale) {
+void OnlineSoftmax::start(float scale, float soft_cap) {
+  soft_cap_ = soft_cap;
   for (float* q = queries_; q < query(shape_.num_rows); q += kLanes) store(q, load(q) * scale);
   std::fill_n(row_max_, padded_rows_, kInitialMax);
   std::fill_n(row_sum_, padded_rows_, 0.0f);
@@ -81,8 +82,16 @@ ATOM_INLINE Vec OnlineSoftmax::distances(int64_t first_row, int64_t key) const {
   return load(token_of_row_ + first_row) + float(shape_.position - key);
 }
 
+ATOM_INLINE void OnlineSoftmax::cap(float* scores, int64_t count, int64_t stride) const {
+  if (soft_cap_ == 0) return;
+  const float inverse = 1 / soft_cap_;
+  for (int64_t i = 0; i < count; i++)
+    store(scores + i * stride, soft_cap_ * tanh(nan_unless_finite(load(scores + i * stride)) * inverse));
+}
+
 // Turns one row's scores into probabilities and updates its statistics. Returns the factor for its output so far.
 ATOM_INLINE Vec OnlineSoftmax::softmax_row(const StoredBlock& block, int64_t row, float* scores) {
+  cap(scores, ceil_div(block.num_keys, kLanes), kLanes);
   const float first_distance = float(shape_.position - block.first_key) + token_of_row_[row];
   Vec maxima = splat(row_max_[row]);
   for (int64_t key = 0; key < block.num_keys; key += kLanes) {
@@ -154,6 +163,7 @@ void OnlineSoftmax::add_to_rows(const StoredBlock& block, Lookahead& next, int64
 // softmax_row for a vector of rows, whose scores lie kPanel apart.
 ATOM_INLINE Vec OnlineSoftmax::softmax_lanes(int64_t first_row, int64_t first_key, int64_t num_keys, bool all_visible,
                                              float* scores) {
+  cap(scores, num_keys, kPanel);
   const Vec old_max = load(row_max_ + first_row);
   Vec new_max = old_max;
   Vec block_sum{};

@@ -51,9 +51,9 @@ class OnlineSoftmax {
 
   OnlineSoftmax(const Shape& shape, Scratch& scratch);
 
-  // Fill every row, padded with zeros to whole vectors, then call start.
+  // Fill every row, padded with zeros to whole vectors, then call start. A `soft_cap` of 0 means none.
   float* query(int64_t row) const { return queries_ + row * key_stride_; }
-  void start(float scale);
+  void start(float scale, float soft_cap = 0);
 
   // With few rows, widening a key would cost as much as using it.
   bool has_few_rows() const;
@@ -75,6 +75,9 @@ class OnlineSoftmax {
   // How far each of a vector of rows lies after a key.
   Vec distances(int64_t first_row, int64_t key) const;
 
+  // Applies the soft cap, if there is one, to `count` vectors of scores that lie `stride` apart.
+  void cap(float* scores, int64_t count, int64_t stride) const;
+
   // Few rows: scores are dot products, and each lane is a key or a channel.
   template <int rows, class T>
   void add_to_rows(const StoredBlock& block, Lookahead& next, int64_t first_row);
@@ -89,6 +92,7 @@ class OnlineSoftmax {
                           Vec rescale);
 
   Shape shape_;
+  float soft_cap_ = 0;
   int64_t padded_rows_, key_stride_, value_stride_, result_stride_;
   float* scores_;         // of one block: [rows][kBlockKeys] for few rows, or [kBlockKeys][kPanel]
   float* queries_;        // [rows][key_stride]

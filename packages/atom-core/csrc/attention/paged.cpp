@@ -34,7 +34,7 @@ class PieceRunner : PagedAttention {
                           scratch);
     for (int64_t row = 0; row < num_rows; row++)
       widen(queries.dtype, row_of(queries, piece.first_token, kv_head, row), head_dim_, softmax.query(row));
-    softmax.start(scale);
+    softmax.start(scale, soft_cap);
 
     const bool reads_in_place = softmax.has_few_rows() && head_dim_ % kLanes == 0 && v_head_dim_ % kLanes == 0;
     for (int64_t first_key = piece.key_begin; first_key < piece.key_end; first_key += kBlockKeys) {
@@ -140,14 +140,15 @@ class PieceRunner : PagedAttention {
 class Attention final : public FusingOp {
  public:
   Attention(const Tensor& out, const Tensor& queries, const Tensor& keys, const Tensor& values, AtomObject* plan,
-            float scale, const Tensor& sinks)
+            float scale, const Tensor& sinks, float soft_cap)
       : attention_{.out = out,
                    .queries = queries,
                    .keys = keys,
                    .values = values,
                    .sinks = sinks,
                    .plan = object_as<AttentionPlan>(plan),
-                   .scale = scale} {
+                   .scale = scale,
+                   .soft_cap = soft_cap} {
     attention_.check();
   }
 
@@ -234,8 +235,8 @@ void clear_padding(const Tensor& out, const AttentionPlan& plan) {
 }  // namespace atom
 
 AtomObject* atom_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, AtomObject* plan,
-                           float scale, AtomTensor sinks) {
-  return atom::create<atom::Attention>(out, queries, keys, values, plan, scale, sinks);
+                           float scale, AtomTensor sinks, float soft_cap) {
+  return atom::create<atom::Attention>(out, queries, keys, values, plan, scale, sinks, soft_cap);
 }
 
 AtomObject* atom_full_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, float scale) {

@@ -11,6 +11,7 @@ struct PagedAttention {
   Tensor out, queries, keys, values, sinks;
   const AttentionPlan& plan;
   float scale;
+  float soft_cap = 0;
 
   void check() const;
   void run(Team& team) const;

@@ -2,8 +2,8 @@
 
 #include <numeric>
 
+#include "layers/activation.h"
 #include "products/blocks.h"
-#include "vectors/math.h"
 
 namespace atom {
 namespace {
@@ -157,14 +157,11 @@ class MlpPass {
     const Activations intermediate = intermediates_[block.product].slice(block.first_token, block.num_tokens);
     const DType dtype = is_bf16(intermediate.format()) ? ATOM_BFLOAT16 : ATOM_FLOAT32;
     const AtomActivation activation = batches_[block.product].activation;
-    const Vec limit = splat(activation.limit);
     for (int64_t token = 0; token < block.num_tokens; token++)
       for (int64_t r = 0; r < block.num_rows; r += kLanes) {
-        const Vec gate = min(limit, load(gates.row(token) + r));
-        const Vec up = max(-limit, min(limit, load(ups.row(token) + r)));
-        const Vec activated = gate * sigmoid(gate * activation.alpha) * (up + activation.up_offset);
-        if (dtype == ATOM_BFLOAT16) store(reinterpret_cast<bf16*>(ups.row(token)) + r, activated);
-        else store(ups.row(token) + r, activated);
+        const Vec result = activated(load(gates.row(token) + r), load(ups.row(token) + r), activation);
+        if (dtype == ATOM_BFLOAT16) store(reinterpret_cast<bf16*>(ups.row(token)) + r, result);
+        else store(ups.row(token) + r, result);
       }
     const Columns columns{.first = block.first_row, .count = block.num_rows};
     for (int64_t part = 0; part < intermediate.num_parts(); part++)

@@ -1,19 +1,20 @@
-// Gates: SwiGLU's silu(gate) * up, and sigmoid(gate) * x.
+// Gates: a gated MLP's activation(gate, up), and sigmoid(gate) * x.
+#include "layers/activation.h"
+
+#include <optional>
+
 #include "runtime/op.h"
-#include "vectors/math.h"
 
 namespace atom {
 namespace {
 
-enum class GateKind { silu, sigmoid };
-
-// Tensors are [num_tokens, num_heads, dim]. A sigmoid gate may have one value for a whole head.
+// Tensors are [num_tokens, num_heads, dim]. With no activation the gate is a sigmoid, and may be one value a head.
 class Gate final : public FusingOp {
  public:
-  Gate(const Tensor& out, const Tensor& gate, const Tensor& up, GateKind kind, float limit)
-      : out_(out), gate_(gate), up_(up), kind_(kind), limit_(limit) {
+  Gate(const Tensor& out, const Tensor& gate, const Tensor& up, std::optional<AtomActivation> activation)
+      : out_(out), gate_(gate), up_(up), activation_(activation) {
     up.expect_floats("up", {kAny, kAny, kAny});
-    const bool one_per_head = kind == GateKind::sigmoid && gate.shape[2] == 1;
+    const bool one_per_head = !activation && gate.shape[2] == 1;
     gate.expect_floats("gate", {up.shape[0], up.shape[1], one_per_head ? 1 : up.width()});
     out.expect_floats("out", {up.shape[0], up.shape[1], up.width()});
   }
@@ -41,27 +42,25 @@ class Gate final : public FusingOp {
     else widen(gate_.dtype, gate_.at(token, head, channel), count, gates);
     widen(up_.dtype, up_.at(token, head, channel), count, ups);
 
-    const Vec limit = splat(limit_);
     for (int64_t i = 0; i < count; i += kLanes) {
-      const Vec gate = min(limit, load(gates + i));
-      const Vec up = max(-limit, min(limit, load(ups + i)));
-      store(ups + i, (kind_ == GateKind::silu ? gate * sigmoid(gate) : sigmoid(gate)) * up);
+      const Vec gate = load(gates + i);
+      const Vec up = load(ups + i);
+      store(ups + i, activation_ ? activated(gate, up, *activation_) : sigmoid(gate) * up);
     }
     narrow(ups, count, out_.dtype, out_.at(token, head, channel));
   }
 
   Tensor out_, gate_, up_;
-  GateKind kind_;
-  float limit_;
+  std::optional<AtomActivation> activation_;
 };
 
 }  // namespace
 }  // namespace atom
 
-AtomObject* atom_gated_silu(AtomTensor out, AtomTensor gate, AtomTensor up, float limit) {
-  return atom::create<atom::Gate>(out, gate, up, atom::GateKind::silu, limit);
+AtomObject* atom_gated_activation(AtomTensor out, AtomTensor gate, AtomTensor up, AtomActivation activation) {
+  return atom::create<atom::Gate>(out, gate, up, activation);
 }
 
 AtomObject* atom_sigmoid_gate(AtomTensor x, AtomTensor gate) {
-  return atom::create<atom::Gate>(x, gate, x, atom::GateKind::sigmoid, /*limit=*/atom::kInfinity);
+  return atom::create<atom::Gate>(x, gate, x, std::nullopt);
 }

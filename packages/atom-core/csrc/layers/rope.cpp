@@ -10,8 +10,10 @@ namespace {
 class RopeAngles final : public FusingOp {
  public:
   RopeAngles(const Tensor& out, const Tensor& positions, const Tensor& frequencies, float scale, const Tensor& axes,
-             int64_t offset)
-      : out_(out), positions_(positions), frequencies_(frequencies), scale_(scale), offset_(offset) {
+             int64_t offset, AtomGrowth growth)
+      : out_(out), positions_(positions), frequencies_(frequencies), scale_(scale), offset_(offset), growth_(growth) {
+    require(growth.period > 0, "the period of growth must be positive");
+    require(!axes || growth.rate == 0, "growth takes only one axis");
     frequencies.expect_floats("frequencies", {kAny});
     axes_.resize(frequencies.width());
     if (axes) {
@@ -44,20 +46,28 @@ class RopeAngles final : public FusingOp {
     float* sines = scratch.floats(num_pairs);
     widen(frequencies_.dtype, frequencies_.data, num_pairs, frequencies);
     for (int64_t token = first; token < end; token++) {
+      const float scale = scale_ * growth_of(token);
       for (int64_t i = 0; i < num_pairs; i++) {
         const float angle = float(positions_.integer(token, axes_[i]) + offset_) * frequencies[i];
-        cosines[i] = std::cos(angle) * scale_;
-        sines[i] = std::sin(angle) * scale_;
+        cosines[i] = std::cos(angle) * scale;
+        sines[i] = std::sin(angle) * scale;
       }
       narrow(cosines, num_pairs, out_.dtype, out_.at(token, 0));
       narrow(sines, num_pairs, out_.dtype, out_.at(token, 1));
     }
   }
 
+  float growth_of(int64_t token) const {
+    if (growth_.rate == 0) return 1;
+    const int64_t periods = (positions_.integer(token) + offset_) / growth_.period;
+    return 1 + growth_.rate * std::log1p(float(periods));
+  }
+
   Tensor out_, positions_, frequencies_;
   std::vector<int64_t> axes_;
   float scale_;
   int64_t offset_;
+  AtomGrowth growth_;
 };
 
 struct Complex {
@@ -146,8 +156,8 @@ class Rope final : public FusingOp {
 }  // namespace atom
 
 AtomObject* atom_rope_angles(AtomTensor out, AtomTensor positions, AtomTensor frequencies, float scale, AtomTensor axes,
-                             int64_t offset) {
-  return atom::create<atom::RopeAngles>(out, positions, frequencies, scale, axes, offset);
+                             int64_t offset, AtomGrowth growth) {
+  return atom::create<atom::RopeAngles>(out, positions, frequencies, scale, axes, offset, growth);
 }
 
 AtomObject* atom_rope(AtomTensor x, AtomTensor cos_sin, bool interleaved) {

@@ -28,6 +28,9 @@ ATOM_INLINE Vec exp(Vec x) {
 
 ATOM_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
 
+// Within 2e-7, which is not a relative bound near 0.
+ATOM_INLINE Vec tanh(Vec x) { return 2.0f * sigmoid(2.0f * x) - 1.0f; }
+
 inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 inline float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 

@@ -37,6 +37,8 @@ class Backbone:
     max_context: int = 1
     """A host that captures graphs must give both."""
     fp8_cache: bool = False
+    context_length: int = 0
+    """The longest request that the host admits, without any padding. Some types of RoPE depend on it."""
 
     def __post_init__(self) -> None:
         if self.host not in get_args(Host):
@@ -67,7 +69,9 @@ class Backbone:
             groups = shared_memory.with_channel(groups, kernels.channel_bytes(groups.tp.size))
         images = self.images and registry.Capability.MULTIMODAL in row.capabilities
         cache_dtype = FP8 if self.fp8_cache else dtype
-        context = Context(kernels, device, dtype, self.max_tokens, groups, images, self.speculation, cache_dtype)
+        context = Context(
+            kernels, device, dtype, self.max_tokens, groups, images, self.speculation, cache_dtype, self.context_length
+        )
         model: CausalLM = row.load()(config, context)
         if self.fp8_cache and any(spec.dtype != FP8 for spec in model.cache_specs.values() if spec.kind != "state"):
             raise UnsupportedError(

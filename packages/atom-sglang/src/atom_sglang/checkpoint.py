@@ -36,6 +36,7 @@ def backbone_of(args: Any, model_config: Any, groups: Groups, planning: bool = F
         max_requests=args.max_running_requests,
         max_context=model_config.context_len,
         fp8_cache=args.kv_cache_dtype in FP8_CACHE_NAMES,
+        context_length=model_config.context_len,
     )
 
 
@@ -50,7 +51,13 @@ def model_config(server_args: Any, **options: Any) -> Any:
     config = ModelConfig.from_server_args(resolving_view(server_args), **options)
     config.atom_source = source_of(server_args)
     backbone = Backbone("sglang", None, groups=ranks.planned(resolving_view(server_args)))
-    _describe_caches(config, list(build(backbone, config).cache_specs.values()))
+    model = build(backbone, config)
+    _describe_caches(config, list(model.cache_specs.values()))
+    if model.lacks_tower:
+        config.is_multimodal = config.is_image_understandable_model = False
+    if model.max_length and resolving_view(server_args).context_length is None:
+        # A longer context changes the RoPE of short requests too, so the user must ask for it.
+        config.context_len = min(config.context_len, model.max_length)
     return config
 
 

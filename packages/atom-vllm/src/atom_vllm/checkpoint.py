@@ -82,6 +82,7 @@ def backbone_of(vllm_config: Any, groups: Groups) -> Backbone:
         max_requests=vllm_config.scheduler_config.max_num_seqs,
         max_context=vllm_config.model_config.max_model_len + padding,
         fp8_cache=vllm_config.cache_config.cache_dtype in FP8_CACHE_NAMES,
+        context_length=vllm_config.model_config.max_model_len,
     )
 
 

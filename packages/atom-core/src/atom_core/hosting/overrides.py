@@ -26,7 +26,14 @@ _OF_EVERY_ROPE_TYPE = ("rope_theta", "partial_rotary_factor", "mrope_section", "
 _SYNONYMS = (("n_routed_experts", "num_experts", "num_local_experts"),)
 # transformers saves these lists, which then outrank the keys that it made them from.
 _DERIVED_FROM = {
-    "layer_types": ("use_sliding_window", "max_window_layers", "full_attention_interval", "compress_ratios"),
+    "layer_types": (
+        "use_sliding_window",
+        "max_window_layers",
+        "sliding_window_pattern",
+        "full_attention_interval",
+        "compress_ratios",
+    ),
+    "no_rope_layers": ("no_rope_layer_interval",),
     "indexer_types": ("index_topk_freq", "index_topk_pattern", "index_skip_topk_offset"),
     "mlp_layer_types": ("first_k_dense_replace", "moe_layer_freq", "num_hash_layers"),
 }

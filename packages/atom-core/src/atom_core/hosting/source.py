@@ -73,6 +73,8 @@ class Source:
 
     def check(self, model: CausalLM, on_gpu: bool = False) -> None:
         """Try the load plan. Call this in the host's front process, where an error still reaches the caller."""
+        if on_gpu and model.lacks_tower:
+            raise UnsupportedError("ATOM would serve this model without its images, so it does that only on a CPU.")
         if self.random_weights:
             return
         plan = plan_load(model, self.folder())

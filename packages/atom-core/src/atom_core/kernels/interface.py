@@ -7,7 +7,6 @@ A NaN or an infinity in a cache or an input reaches the tokens that see it, whos
 no others. No op turns a NaN into a number.
 """
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -44,6 +43,16 @@ class LatentShape(NamedTuple):
     qk_nope_head_dim: int
     qk_rope_head_dim: int
     v_head_dim: int
+
+
+class Growth(NamedTuple):
+    """Llama 4's factor for queries, which keeps attention sharp in a long context.
+
+    It is 1 + rate * log(1 + position // period).
+    """
+
+    rate: float
+    period: int
 
 
 class Cached(NamedTuple):
@@ -158,7 +167,7 @@ class Kernels(ABC):
         """out [num_tokens, hidden_size] = mlp(x). `gate_up` is as in `MlpWorkspace`."""
         self.linear(gate_up, x, [mlp.matrices.gate, mlp.matrices.up])
         gate, up = gate_up.chunk(2, dim=-1)
-        self.gated_silu(gate, gate, up, mlp.limit)
+        self.gated_activation(gate, gate, up, mlp.activation)
         self.linear(out, gate, [mlp.matrices.down])
 
     def moe_with_shared(
@@ -216,11 +225,12 @@ class Kernels(ABC):
         scale: float,
         axes: Tensor | None = None,
         offset: int = 0,
+        growth: Growth | None = None,
     ) -> None:
         """out [num_tokens, 2, num_pairs] = scale times the cosines, then the sines, of position times frequency.
 
         With `axes` [num_pairs], positions are [num_tokens, num_axes], and each pair takes that of its own axis.
-        `offset` is first added to every position.
+        `offset` is first added to every position. `growth` multiplies the scale, and takes only one axis.
         """
 
     @abstractmethod
@@ -231,8 +241,8 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def gated_silu(self, out: Tensor, gate: Tensor, up: Tensor, limit: float = math.inf) -> None:
-        """out = silu(min(gate, limit)) * clamp(up, -limit, limit), in the shapes of `rms_norm`."""
+    def gated_activation(self, out: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> None:
+        """out = activation(gate, up), in the shapes of `rms_norm`."""
 
     @abstractmethod
     def attention_plan(self, num_heads: int, num_kv_heads: int, page_size: int, window: int | None) -> CachePlan:
@@ -256,11 +266,13 @@ class Kernels(ABC):
         plan: CachePlan,
         scale: float,
         sinks: Tensor | None = None,
+        soft_cap: float = 0.0,
     ) -> None:
         """Causal attention over paged caches that already hold this step's tokens.
 
         `queries` and `out` are [num_tokens, num_heads, head_dim]. Padding tokens get zeros.
         `sinks` [num_heads] are scores that join the softmax and bring no value.
+        A `soft_cap` other than 0 turns each key's score into soft_cap * tanh(score / soft_cap).
         """
 
     @abstractmethod

@@ -30,11 +30,21 @@ class Routing:
 
 @dataclass(frozen=True)
 class Activation:
-    """`gate * sigmoid(alpha * gate) * (up + up_offset)`, after capping gate, and up's size, at `limit`."""
+    """`gate * sigmoid(alpha * gate + cubic * gate**3) * (up + up_offset)`. The default is SwiGLU.
+
+    The gate, and up's size, are first capped at `limit`.
+    """
 
     alpha: float = 1.0
     limit: float = math.inf
     up_offset: float = 0.0
+    cubic: float = 0.0
+
+
+SILU = Activation()
+# GELU's approximation by tanh (Hendrycks and Gimpel, 2016), since 1 + tanh(x) = 2 * sigmoid(2 * x).
+_GELU_ALPHA = 2 * math.sqrt(2 / math.pi)
+GELU_TANH = Activation(alpha=_GELU_ALPHA, cubic=0.044715 * _GELU_ALPHA)
 
 
 class Expert(NamedTuple):
@@ -46,14 +56,10 @@ class Expert(NamedTuple):
 
 
 class Mlp(NamedTuple):
-    """A dense SwiGLU, which every token goes through. `limit` is that of `Activation`."""
+    """A dense gated MLP, which every token goes through."""
 
     matrices: Expert
-    limit: float = math.inf
-
-    @property
-    def activation(self) -> Activation:
-        return Activation(limit=self.limit)
+    activation: Activation = SILU
 
 
 class MlpWorkspace(NamedTuple):

@@ -7,9 +7,10 @@ from torch import Tensor
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.sharding import Materializer, ShardedModule, shard_parameter
 from atom_core.layers.context import Context, declare_weight
-from atom_core.layers.linear import Linear, channels, project
+from atom_core.layers.linear import Linear, MergedLinear, channels, project, shifted
 from atom_core.layers.norm import RMSNorm, ShardedRMSNorm
 from atom_core.layers.paged import PagedCache
+from atom_core.layers.rope import CosSin, RopeNames
 from atom_core.parallel.groups import Group
 from atom_core.runtime.cache import CacheSpec
 from atom_core.runtime.step import Step
@@ -20,10 +21,15 @@ def head_dim_of(config: Config) -> int:
     return config.integer("head_dim", config.integer("hidden_size") // config.integer("num_attention_heads"))
 
 
-def layer_window(config: Config, layer: int, *, slides_by_default: bool) -> int | None:
-    """The window of one layer. Where the config has `layer_types`, they say which layers slide."""
+def layer_kind(config: Config, layer: int, *, slides_by_default: bool) -> str:
+    """Either "full_attention" or "sliding_attention". Where the config has `layer_types`, they decide."""
     default = "sliding_attention" if slides_by_default else "full_attention"
-    kind = config.per_layer("layer_types", layer, ("full_attention", "sliding_attention"), default)
+    return config.per_layer("layer_types", layer, ("full_attention", "sliding_attention"), default)
+
+
+def layer_window(config: Config, layer: int, *, slides_by_default: bool) -> int | None:
+    """The window of one layer, if it is of the sliding kind."""
+    kind = layer_kind(config, layer, slides_by_default=slides_by_default)
     if kind == "sliding_attention" and config.has("sliding_window"):
         return config.integer("sliding_window")
     return None
@@ -42,6 +48,8 @@ class Attention(ShardedModule):
 
     `qk_norm` normalizes queries and keys head by head, or over all heads at once. `sinks` adds a learned score to
     each head's softmax. If `gated`, `q_proj` follows each head's query with a sigmoid gate for that head's output.
+    If `merged`, the three projections are stored as one weight. `soft_cap` bounds the scores, unless it is 0.
+    `rope` tells whether to rotate, or in a model with a `RopeSet`, by which of its members.
     """
 
     def __init__(
@@ -55,7 +63,10 @@ class Attention(ShardedModule):
         window: int | None = None,
         sinks: bool = False,
         scale: float | None = None,
+        soft_cap: float = 0.0,
         gated: bool = False,
+        merged: bool = False,
+        rope: bool | RopeNames = True,
         norm: type[RMSNorm] = RMSNorm,
     ) -> None:
         super().__init__()
@@ -74,13 +85,25 @@ class Attention(ShardedModule):
         self.gated = gated
         self.interleaved = config.flag("gguf_interleaved_rope", False)
         self.scale = scale or head_dim**-0.5
+        self.soft_cap = soft_cap
+        self.rope = rope
 
         q_channels = channels(self.local_heads, head_dim)
         kv_channels = channels(self.local_kv_heads, head_dim)
         q_proj_dim = 2 * head_dim if gated else head_dim
-        self.q_proj = Linear(hidden_size, num_heads * q_proj_dim, qkv_bias, rows=channels(self.local_heads, q_proj_dim))
-        self.k_proj = Linear(hidden_size, num_kv_heads * head_dim, qkv_bias, rows=kv_channels)
-        self.v_proj = Linear(hidden_size, num_kv_heads * head_dim, qkv_bias, rows=kv_channels)
+        q_rows = channels(self.local_heads, q_proj_dim)
+        q_size = num_heads * q_proj_dim
+        kv_size = num_kv_heads * head_dim
+        self._inputs: tuple[Linear, ...]
+        if merged:
+            parts = [q_rows, shifted(kv_channels, q_size), shifted(kv_channels, q_size + kv_size)]
+            self.qkv_proj = MergedLinear(hidden_size, q_size + 2 * kv_size, parts, qkv_bias)
+            self._inputs = (self.qkv_proj,)
+        else:
+            self.q_proj = Linear(hidden_size, q_size, qkv_bias, rows=q_rows)
+            self.k_proj = Linear(hidden_size, kv_size, qkv_bias, rows=kv_channels)
+            self.v_proj = Linear(hidden_size, kv_size, qkv_bias, rows=kv_channels)
+            self._inputs = (self.q_proj, self.k_proj, self.v_proj)
         self.o_proj = Linear(num_heads * head_dim, hidden_size, output_bias, columns=q_channels)
         if qk_norm == "head":
             self.q_norm = norm(context, head_dim, config.number("rms_norm_eps"))
@@ -96,11 +119,11 @@ class Attention(ShardedModule):
         if self.sinks is not None:
             shard_parameter(self, "sinks", materializer, self.local_heads)
 
-    def forward(self, x: Tensor, cos_sin: Tensor, step: Step) -> Tensor:
+    def forward(self, x: Tensor, cos_sin: CosSin, step: Step) -> Tensor:
         context = self.context
         kernels = context.kernels
         num_kv_heads = len(self.local_kv_heads)
-        qkv = project(context, context.buffers.qkv, x, self.q_proj, self.k_proj, self.v_proj)
+        qkv = project(context, context.buffers.qkv, x, *self._inputs)
         qkv = qkv.unflatten(1, (-1, self.head_dim))
         queries, keys, values = qkv.tensor_split([-2 * num_kv_heads, -num_kv_heads], dim=1)
         gates = None
@@ -111,17 +134,27 @@ class Attention(ShardedModule):
         if self.qk_norm:
             self.q_norm.in_place(queries.flatten(1) if self.qk_norm == "whole" else queries)
             self.k_norm.in_place(keys.flatten(1) if self.qk_norm == "whole" else keys)
-        if self.gated:
-            kernels.rope(queries, cos_sin, self.interleaved)
-            kernels.rope(keys, cos_sin, self.interleaved)
-        else:  # they lie side by side, so one op rotates both
-            kernels.rope(qkv[:, :-num_kv_heads], cos_sin, self.interleaved)
+        if self.rope:
+            for_queries, for_keys = self._angles(cos_sin)
+            if self.gated or for_queries is not for_keys:
+                kernels.rope(queries, for_queries, self.interleaved)
+                kernels.rope(keys, for_keys, self.interleaved)
+            else:  # they lie side by side, so one op rotates both
+                kernels.rope(qkv[:, :-num_kv_heads], for_keys, self.interleaved)
 
         plan = self.cache.write(step, keys, values)
         key_cache, value_cache = self.cache.tensors
         out = context.buffers.attention_out(*queries.shape)
-        kernels.attention(out, queries, key_cache, value_cache, plan, self.scale * self.cache.scales[0], self.sinks)
+        scale = self.scale * self.cache.scales[0]
+        kernels.attention(out, queries, key_cache, value_cache, plan, scale, self.sinks, self.soft_cap)
         self.cache.rescale_output(out)
         if gates is not None:
             kernels.sigmoid_gate(out, gates)
         return context.sum_over_tp(project(context, context.buffers.update, out.flatten(1), self.o_proj))
+
+    def _angles(self, cos_sin: CosSin) -> tuple[Tensor, Tensor]:
+        """Those of the queries, and those of the keys."""
+        if isinstance(cos_sin, Tensor):
+            return cos_sin, cos_sin
+        assert isinstance(self.rope, RopeNames)
+        return cos_sin[self.rope.queries], cos_sin[self.rope.keys]

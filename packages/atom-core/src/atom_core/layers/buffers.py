@@ -47,7 +47,6 @@ class Buffers:
         self.update = self.new()
 
         # Attention.
-        self.cos_sin = self.new(torch.float32)
         self.qkv = self.new()
         self.queries = self.new()
         self.attention_out = self.new()

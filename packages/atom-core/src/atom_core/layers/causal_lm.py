@@ -12,6 +12,7 @@ from atom_core.layers.context import Context
 from atom_core.layers.draft import DraftHead, HyperDraftHead
 from atom_core.layers.family import Family
 from atom_core.layers.moe import MoE
+from atom_core.layers.rope import Rope
 from atom_core.runtime.cache import CacheSpec
 from atom_core.runtime.step import CachePlan, Step
 
@@ -24,6 +25,9 @@ class CausalLM(Family):
         self._caches = ModelCaches(self, context.groups.pcp)
         self._replays = Replays(context.kernels)
         self._exchanges_tokens = any(isinstance(module, MoE) and module.exchange for module in self.modules())
+        limits = (module.max_length for module in self.modules() if isinstance(module, Rope) and module.max_length)
+        self.max_length: int | None = min(limits, default=None)
+        """The longest sequence that its RoPE serves, if that depends on the backbone's `context_length`."""
 
     @property
     def cache_specs(self) -> dict[str, CacheSpec]:
@@ -78,13 +82,16 @@ class CausalLM(Family):
     def embed(self, token_ids: Tensor) -> Tensor:
         """For a host that puts images' embeddings among those of the text."""
         out = torch.empty(len(token_ids), self.hidden_size, dtype=self.context.dtype, device=self.context.device)
-        self.model.embed_tokens(out, token_ids)
+        self._look_up(out, token_ids)
         return out
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, vocab_size], always in float32: rounding them to 16 bits would make ties among the top tokens."""
         local_logits = self.lm_head.local_logits(hidden)
         self._spoil_if_files_changed(local_logits)
+        if cap := self._logit_cap:
+            # tanh would hide an overflow.
+            local_logits = (local_logits / cap).tanh_().mul_(cap).where(local_logits.isfinite(), torch.nan)
         logits = self.lm_head.gather(local_logits)
         return logits if self._multipliers.logits == 1 else logits.mul_(self._multipliers.logits)
 
@@ -101,6 +108,11 @@ class CausalLM(Family):
             "ATOM computed logits that are not finite, most likely because a weight is NaN or infinite. "
             "Run `atom verify` to find the layer, and download or export the checkpoint again."
         )
+
+    def _look_up(self, out: Tensor, token_ids: Tensor) -> None:
+        self.model.embed_tokens(out, token_ids)
+        if self._multipliers.table != 1:
+            self.kernels.scale(out, out, self._multipliers.table)
 
     def _copy_inputs(self, step: Step) -> None:
         """Into fixed buffers, so that a replay does not depend on where the host keeps them."""
@@ -123,7 +135,7 @@ class CausalLM(Family):
         positions = buffers.positions(num_tokens, *self.position_axes)
         residual = buffers.residual(num_tokens, self.hidden_size)
         if step.embeddings is None:
-            self.model.embed_tokens(residual, buffers.token_ids(num_tokens))
+            self._look_up(residual, buffers.token_ids(num_tokens))
         if self._multipliers.embeddings != 1 and self.context.groups.is_first_stage:
             self.kernels.scale(residual, residual, self._multipliers.embeddings)
         if step.prior_hidden is None:

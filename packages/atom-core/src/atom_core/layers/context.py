@@ -29,6 +29,8 @@ class Context:
     speculation: Speculation
     cache_dtype: torch.dtype
     """Of keys, values and dense latents: `dtype`, or FP8."""
+    context_length: int = 0
+    """The longest request that the host admits, or 0 to leave that to the model."""
     buffers: Buffers = field(init=False)
     bounds: TokenBounds | None = field(default=None, init=False)
     """Set for the length of one forward pass, in a model that exchanges tokens."""

@@ -1,4 +1,4 @@
-"""The stack of pre-norm layers."""
+"""The stack of layers, and the ways in which a layer places its norms."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from atom_core.checkpoint.config import Config
 from atom_core.layers.context import Context
 from atom_core.layers.embedding import Embedding
 from atom_core.layers.norm import RMSNorm
+from atom_core.layers.rope import CosSin
 from atom_core.runtime.step import Step
 
 
@@ -16,6 +17,8 @@ from atom_core.runtime.step import Step
 class Multipliers:
     """Constant factors in the forward pass, as models trained with muP have."""
 
+    table: float = 1.0
+    """Of the embeddings that are looked up, but not of those that a host gives."""
     embeddings: float = 1.0
     updates: float = 1.0
     """Of what attention and the MLP add to the residual."""
@@ -32,10 +35,52 @@ class DecoderLayer(nn.Module):
         self.post_attention_layernorm = new_norm()
         self.mlp = mlp
 
-    def forward(self, residual: Tensor, update: Tensor | None, cos_sin: Tensor, step: Step) -> Tensor:
+    def forward(self, residual: Tensor, update: Tensor | None, cos_sin: CosSin, step: Step) -> Tensor:
         """Takes and returns an update not yet added to the residual: the next norm adds it in the same pass."""
         attention_out = self.self_attn(self.input_layernorm(residual, update), cos_sin, step)
         mlp_out: Tensor = self.mlp(self.post_attention_layernorm(residual, attention_out))
+        return mlp_out
+
+
+class SandwichLayer(nn.Module):
+    """As `DecoderLayer`, with a second norm on each update, as Gemma 2 has."""
+
+    def __init__(self, new_norm: Callable[[], RMSNorm], attention: nn.Module, mlp: nn.Module) -> None:
+        super().__init__()
+        self.input_layernorm = new_norm()
+        self.self_attn = attention
+        self.post_attention_layernorm = new_norm()
+        self.pre_feedforward_layernorm = new_norm()
+        self.mlp = mlp
+        self.post_feedforward_layernorm = new_norm()
+
+    def forward(self, residual: Tensor, update: Tensor | None, cos_sin: CosSin, step: Step) -> Tensor:
+        attention_out = self.self_attn(self.input_layernorm(residual, update), cos_sin, step)
+        self.post_attention_layernorm.in_place(attention_out)
+        mlp_out: Tensor = self.mlp(self.pre_feedforward_layernorm(residual, attention_out))
+        self.post_feedforward_layernorm.in_place(mlp_out)
+        return mlp_out
+
+
+class PostNormLayer(nn.Module):
+    """As `DecoderLayer`, but attention and the MLP read the bare residual, and their updates are normalized."""
+
+    def __init__(self, new_norm: Callable[[], RMSNorm], attention: nn.Module, mlp: nn.Module) -> None:
+        super().__init__()
+        self.self_attn = attention
+        self.post_attention_layernorm = new_norm()
+        self.mlp = mlp
+        self.post_feedforward_layernorm = new_norm()
+        self._kernels = self.post_attention_layernorm.context.kernels
+
+    def forward(self, residual: Tensor, update: Tensor | None, cos_sin: CosSin, step: Step) -> Tensor:
+        if update is not None:
+            self._kernels.scale(residual, update, addend=residual)
+        attention_out = self.self_attn(residual, cos_sin, step)
+        self.post_attention_layernorm.in_place(attention_out)
+        self._kernels.scale(residual, attention_out, addend=residual)
+        mlp_out: Tensor = self.mlp(residual)
+        self.post_feedforward_layernorm.in_place(mlp_out)
         return mlp_out
 
 

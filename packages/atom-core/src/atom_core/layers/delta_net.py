@@ -8,6 +8,7 @@ from torch import Tensor
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.sharding import Materializer, ShardedModule, shard_parameter
 from atom_core.kernels.interface import DeltaGates
+from atom_core.kernels.moe import SILU
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.linear import Linear, MergedLinear, channels, project
 from atom_core.layers.norm import RMSNorm
@@ -112,7 +113,7 @@ class DeltaNet(ShardedModule):
         out = self._recur(projections, plan.segments)
         self.norm.in_place(out)
         by_key_head = out.view(projections.output_gates.shape)
-        context.kernels.gated_silu(by_key_head, projections.output_gates, by_key_head)
+        context.kernels.gated_activation(by_key_head, projections.output_gates, by_key_head, SILU)
         return context.sum_over_tp(project(context, context.buffers.update, out.flatten(1), self.out_proj))
 
     def commit_accepted(self, segments: Tensor) -> None:

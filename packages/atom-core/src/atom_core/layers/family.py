@@ -18,6 +18,17 @@ from atom_core.layers.vision import Tower
 
 # A decoder saved alone, as AutoModel does it.
 _BASE_MODEL_RENAMES = {f"^{part}.": f"model.{part}." for part in ("embed_tokens", "layers", "norm")}
+LLAVA_RENAMES = {
+    "^language_model.model.": "model.",
+    "^language_model.": "",
+    ".language_model.": ".",
+    **{
+        f"^{stem}{part}.": f"tower.{part}."
+        for stem in ("", "model.")
+        for part in ("vision_tower", "multi_modal_projector")
+    },
+}
+"""For a language model that is stored beside its tower as in LLaVA, under the released names or transformers' own."""
 # Keys that change the arithmetic in transformers or in a host's own model, and the values at which they do not.
 _NOT_IMPLEMENTED: Mapping[str, Sequence[Any]] = {
     "is_causal": [True],
@@ -41,13 +52,15 @@ class Family(Loadable):
     """Keys that the family does not read, and the only values that agree with what it computes."""
     position_axes: ClassVar[tuple[int, ...]] = ()
     """The shape of one token's position."""
+    lacks_tower: ClassVar[bool] = False
+    """Whether the architecture takes images, and ATOM has only its language model."""
     head_renames: ClassVar[Mapping[str, str]] = {}
     """More `renames`, for the draft head. It is called mtp.{}, where {} is the number of the model's own layers."""
 
     def __init__(self, whole: Config, context: Context) -> None:
         """`whole` is all of config.json, of which the language model's config may be a section."""
         super().__init__()
-        config = whole.language_model.with_defaults(self.defaults)
+        config = self.with_defaults(whole.language_model)
         whole.require(_NOT_IMPLEMENTED)
         config.require({**_NOT_IMPLEMENTED, **self.fixed})
         self.context = context
@@ -57,6 +70,7 @@ class Family(Loadable):
         self.hidden_size = config.integer("hidden_size")
         self.vocab_size = config.integer("vocab_size")
         self._multipliers = self.multipliers(config)
+        self._logit_cap = self.logit_cap(config)
         self._tied = whole.flag("tie_word_embeddings", config.flag("tie_word_embeddings", False))
 
         self.model = self.build_decoder(config, context)
@@ -66,6 +80,9 @@ class Family(Loadable):
         self.skipped = self._skipped(config)
         head_renames = self.head_renames.items() if self.mtp else ()
         self._head_renames = {old.format(self.num_layers): new.format(self.num_layers) for old, new in head_renames}
+
+    def with_defaults(self, config: Config) -> Config:
+        return config.with_defaults(self.defaults)
 
     def build_decoder(self, config: Config, context: Context) -> Decoder:
         raise NotImplementedError
@@ -78,6 +95,10 @@ class Family(Loadable):
 
     def multipliers(self, config: Config) -> Multipliers:
         return Multipliers()
+
+    def logit_cap(self, config: Config) -> float:
+        """Logits become cap * tanh(logits / cap), unless this is 0."""
+        return 0.0
 
     def draft_layers(self, config: Config) -> int:
         """How many multi-token-prediction layers the checkpoint may hold after the model's own."""

@@ -78,8 +78,8 @@ class Linear(SelfLoading):
 class MergedLinear(Linear):
     """Several projections stored as one weight, so that a rank keeps several ranges of its rows."""
 
-    def __init__(self, in_features: int, out_features: int, row_ranges: Sequence[range]) -> None:
-        super().__init__(in_features, out_features)
+    def __init__(self, in_features: int, out_features: int, row_ranges: Sequence[range], bias: bool = False) -> None:
+        super().__init__(in_features, out_features, bias)
         self.row_ranges = row_ranges
         self.local_out_features = sum(map(len, row_ranges))
 
@@ -95,6 +95,11 @@ class MergedLinear(Linear):
 def channels(heads: range, head_dim: int) -> range:
     """The channels that belong to these heads."""
     return range(heads.start * head_dim, heads.stop * head_dim)
+
+
+def shifted(rows: range, offset: int) -> range:
+    """The same rows of a projection that starts at `offset` in a merged weight."""
+    return range(offset + rows.start, offset + rows.stop)
 
 
 def project(context: Context, buffer: Buffer, x: Tensor, *linears: Linear) -> Tensor:

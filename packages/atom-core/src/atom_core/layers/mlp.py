@@ -1,35 +1,62 @@
 """The dense feed-forward layer."""
 
 import math
+from dataclasses import replace
 
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.kernels.moe import Expert, Mlp, MlpWorkspace
+from atom_core.kernels.moe import GELU_TANH, SILU, Activation, Expert, Mlp, MlpWorkspace
 from atom_core.layers.context import Context
-from atom_core.layers.linear import Linear
+from atom_core.layers.linear import Linear, MergedLinear, shifted
+
+_ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU_TANH, "gelu_new": GELU_TANH}
 
 
 def require_silu(config: Config) -> None:
     """Refuses any other activation."""
-    if config.text("hidden_act", "silu") not in ("silu", "swish"):
-        raise config.invalid("hidden_act", "ATOM supports only silu")
+    if _activation_of(config, "hidden_act") != SILU:
+        raise config.invalid("hidden_act", "ATOM supports only silu in experts")
+
+
+def _activation_of(config: Config, key: str) -> Activation:
+    name = config.text(key, "silu")
+    if name not in _ACTIVATIONS:
+        raise config.invalid(key, f"ATOM supports only {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
 
 
 class GatedMLP(nn.Module):
-    """SwiGLU (Shazeer, 2020): down(silu(gate(x)) * up(x)), on [tokens, hidden_size]. `limit` clamps gate and up."""
+    """SwiGLU or GeGLU (Shazeer, 2020): down(activation(gate(x)) * up(x)), on [tokens, hidden_size].
+
+    `limit` clamps gate and up. If `merged`, those two are stored as one weight.
+    """
 
     def __init__(
-        self, config: Config, context: Context, intermediate_size: int, bias: bool = False, limit: float = math.inf
+        self,
+        config: Config,
+        context: Context,
+        intermediate_size: int,
+        bias: bool = False,
+        limit: float = math.inf,
+        *,
+        activation_key: str = "hidden_act",
+        merged: bool = False,
     ) -> None:
         super().__init__()
-        require_silu(config)
         hidden_size = config.integer("hidden_size")
         local_channels = context.groups.tp.channel_share(intermediate_size, "MLP channels")
         self.context = context
-        self.limit = limit
-        self.gate_proj = Linear(hidden_size, intermediate_size, bias, rows=local_channels)
-        self.up_proj = Linear(hidden_size, intermediate_size, bias, rows=local_channels)
+        self.activation = replace(_activation_of(config, activation_key), limit=limit)
+        self._inputs: tuple[Linear, ...]
+        if merged:
+            halves = [local_channels, shifted(local_channels, intermediate_size)]
+            self.gate_up_proj = MergedLinear(hidden_size, 2 * intermediate_size, halves, bias)
+            self._inputs = (self.gate_up_proj,)
+        else:
+            self.gate_proj = Linear(hidden_size, intermediate_size, bias, rows=local_channels)
+            self.up_proj = Linear(hidden_size, intermediate_size, bias, rows=local_channels)
+            self._inputs = (self.gate_proj, self.up_proj)
         self.down_proj = Linear(intermediate_size, hidden_size, bias, columns=local_channels)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -43,8 +70,9 @@ class GatedMLP(nn.Module):
 
     @property
     def weights(self) -> Mlp:
-        return Mlp(Expert(self.gate_proj.matrix, self.up_proj.matrix, self.down_proj.matrix), self.limit)
+        gate, up = (matrix for linear in self._inputs for matrix in linear.matrices)
+        return Mlp(Expert(gate, up, self.down_proj.matrix), self.activation)
 
     def workspace(self, x: Tensor) -> MlpWorkspace:
         buffers = self.context.buffers
-        return MlpWorkspace(buffers.gate_up(len(x), 2 * self.gate_proj.local_out_features), buffers.update(*x.shape))
+        return MlpWorkspace(buffers.gate_up(len(x), 2 * len(self.down_proj.columns)), buffers.update(*x.shape))

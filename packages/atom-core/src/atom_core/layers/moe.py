@@ -8,15 +8,13 @@ from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.experts import ExpertLayout
 from atom_core.checkpoint.plan import Binder, SelfLoading
 from atom_core.checkpoint.sharding import Materializer
-from atom_core.kernels.moe import Activation, Routing
+from atom_core.kernels.moe import SILU, Activation, Routing
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.experts import Experts
 from atom_core.layers.linear import Linear, project
 from atom_core.layers.mlp import GatedMLP, require_silu
 from atom_core.parallel.choice import choose_exchange
 from atom_core.parallel.exchange import Routed
-
-_SILU = Activation()
 
 
 class HashRouter(SelfLoading):
@@ -60,7 +58,7 @@ class MoE(nn.Module):
         correction_bias: bool = False,
         shared_intermediate_size: int = 0,
         shared_gate: bool = False,
-        activation: Activation = _SILU,
+        activation: Activation = SILU,
         gpt_oss_layout: bool = False,
     ) -> None:
         super().__init__()

@@ -1,14 +1,18 @@
-"""Rotary position embeddings: the frequencies of each type, and the layer that turns positions into rotations."""
+"""Rotary position embeddings: their keys in a config, and the layers that turn positions into rotations."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
+from atom_core.kernels.interface import Growth
 from atom_core.layers.context import Context
+from atom_core.layers.rope_scaling import SCALINGS, yarn_gain
+
+CosSin = Tensor | Mapping[str, Tensor]
+"""What a `Rope` gives, or a `RopeSet`."""
 
 # Read by transformers or by a host's own RoPE, with the values at which they change nothing.
 _NOT_IMPLEMENTED: Mapping[str, Sequence[Any]] = {
@@ -24,16 +28,20 @@ class Rope(nn.Module):
     They are computed once a step for all layers. With no table there is no limit on the position.
     """
 
-    def __init__(self, config: Config, context: Context, head_dim: int, partial: bool = False) -> None:
+    def __init__(
+        self, config: Config, context: Context, head_dim: int, partial: bool = False, growth: Growth | None = None
+    ) -> None:
         """A `partial` family lets its config rotate only the leading channels of a head."""
         super().__init__()
         self.context = context
+        self.growth = growth
+        self._cos_sin = context.buffers.new(torch.float32)
         parameters = rope_parameters(config)
         parameters.require(_NOT_IMPLEMENTED)
         kind_key = parameters.first_of("rope_type", "type")
         kind = parameters.text(kind_key, "default")
-        if kind not in _SCALINGS:
-            raise parameters.invalid(kind_key, f"ATOM supports only the RoPE types {', '.join(_SCALINGS)}")
+        if kind not in SCALINGS:
+            raise parameters.invalid(kind_key, f"ATOM supports only the RoPE types {', '.join(SCALINGS)}")
         rotary_dim = _partial_rotary_dim(config, parameters, head_dim) if partial else head_dim
         if not partial and parameters.number("partial_rotary_factor", 1.0) != 1:
             raise parameters.invalid("partial_rotary_factor", "this architecture rotates whole heads")
@@ -46,13 +54,13 @@ class Rope(nn.Module):
         unscaled = 1.0 / parameters.number("rope_theta") ** exponents
         if config.has("gguf_rope_factors"):
             unscaled /= unscaled.new_tensor(config.numbers("gguf_rope_factors", len(unscaled)))
-        self.frequencies, self.scale = _SCALINGS[kind](unscaled, parameters)
+        self.frequencies, self.scale, self.max_length = SCALINGS[kind](unscaled, parameters, context.context_length)
         if not self.frequencies.isfinite().all():
             raise parameters.invalid("factor", "that makes the frequencies overflow")
 
     def forward(self, positions: Tensor) -> Tensor:
-        cos_sin = self.context.buffers.cos_sin(len(positions), 2, len(self.frequencies))
-        self.context.kernels.rope_angles(cos_sin, positions, self.frequencies, self.scale)
+        cos_sin = self._cos_sin(len(positions), 2, len(self.frequencies))
+        self.context.kernels.rope_angles(cos_sin, positions, self.frequencies, self.scale, growth=self.growth)
         return cos_sin
 
 
@@ -70,9 +78,56 @@ class MultiAxisRope(Rope):
 
     def forward(self, positions: Tensor) -> Tensor:
         """`positions` are [tokens, 3]."""
-        cos_sin = self.context.buffers.cos_sin(len(positions), 2, len(self.frequencies))
+        cos_sin = self._cos_sin(len(positions), 2, len(self.frequencies))
         self.context.kernels.rope_angles(cos_sin, positions, self.frequencies, self.scale, self.axes)
         return cos_sin
+
+
+class RopeSet(nn.ModuleDict):
+    """Several RoPEs of one model. It gives the cosines and sines of each, by name."""
+
+    def forward(self, positions: Tensor) -> dict[str, Tensor]:
+        return {name: rope(positions) for name, rope in self.items()}
+
+
+class RopeNames(NamedTuple):
+    """The members of a `RopeSet` that one layer takes."""
+
+    queries: str
+    keys: str
+
+
+def rope_by_layer_kind(
+    config: Config, context: Context, head_dim: int, sliding_theta_key: str | None = None
+) -> RopeSet:
+    """A RoPE for "full_attention" layers and one for "sliding_attention" ones.
+
+    Older configs describe only the first. The second is then unscaled, on the same base unless that has its own key.
+    """
+    parameters = config.section("rope_parameters")
+    if _is_by_layer_kind(parameters):
+        full = dict(parameters.section("full_attention").values)
+        sliding = dict(parameters.section("sliding_attention").values)
+    else:
+        full = dict(parameters.values)
+        sliding = {}
+    if "rope_theta" not in sliding:
+        shared = parameters if parameters.has("rope_theta") else config
+        sliding["rope_theta"] = config.number(sliding_theta_key) if sliding_theta_key else shared.number("rope_theta")
+    full_config = config.with_values({"rope_parameters": full})
+    sliding_config = config.with_values({"rope_parameters": sliding, "rope_scaling": None})
+    return RopeSet(
+        {
+            "full_attention": Rope(full_config, context, head_dim),
+            "sliding_attention": Rope(sliding_config, context, head_dim),
+        }
+    )
+
+
+def with_rope_values(config: Config, values: Mapping[str, Any]) -> Config:
+    """The config with these in its RoPE section, under whichever spelling it has."""
+    key = _section_key(config)
+    return config.with_values({key: {**config.section(key).values, **values}})
 
 
 def cos_sin_of(radians: Tensor) -> Tensor:
@@ -82,9 +137,9 @@ def cos_sin_of(radians: Tensor) -> Tensor:
 
 def rope_parameters(config: Config) -> Config:
     """One view of both spellings: `rope_parameters`, and `rope_scaling` with keys at the top level."""
-    section = config.section("rope_scaling" if config.section("rope_scaling").values else "rope_parameters")
-    if any(isinstance(value, dict) for value in section.values.values()):
-        raise config.invalid("rope_parameters", "ATOM does not support RoPE that differs by layer type")
+    section = config.section(_section_key(config))
+    if _is_by_layer_kind(section):
+        raise config.invalid(_section_key(config), "this architecture has one RoPE for all its layers")
     longest = config.values.get("max_position_embeddings")
     return section.with_defaults(
         {
@@ -102,7 +157,15 @@ def latent_softmax_gain(config: Config) -> float:
     mscale = parameters.number("mscale_all_dim", 0, allow_zero=True)
     if not mscale or parameters.text(parameters.first_of("rope_type", "type"), "default") == "default":
         return 1.0
-    return _yarn_gain(parameters.number("factor"), mscale) ** 2
+    return yarn_gain(parameters.number("factor"), mscale) ** 2
+
+
+def _section_key(config: Config) -> str:
+    return "rope_scaling" if config.section("rope_scaling").values else "rope_parameters"
+
+
+def _is_by_layer_kind(section: Config) -> bool:
+    return any(isinstance(value, dict) for value in section.values.values())
 
 
 def _partial_rotary_dim(config: Config, parameters: Config, head_dim: int) -> int:
@@ -114,59 +177,3 @@ def _partial_rotary_dim(config: Config, parameters: Config, head_dim: int) -> in
     if not 0 < channels <= head_dim:
         raise config.invalid(config.first_of("rotary_dim", "partial_rotary_factor"), f"a head has {head_dim} channels")
     return channels
-
-
-def _unscaled(frequencies: Tensor, parameters: Config) -> tuple[Tensor, float]:
-    return frequencies, 1.0
-
-
-def _linear(frequencies: Tensor, parameters: Config) -> tuple[Tensor, float]:
-    return frequencies / parameters.number("factor"), 1.0
-
-
-def _llama3(frequencies: Tensor, parameters: Config) -> tuple[Tensor, float]:
-    """Slows the channels that turn only a few times within the original context, and blends in between."""
-    turns = parameters.integer("original_max_position_embeddings") * frequencies / math.tau
-    few = parameters.number("low_freq_factor")
-    many = parameters.number("high_freq_factor")
-    kept = ((turns - few) / (many - few)).nan_to_num().clamp(0, 1)
-    return torch.lerp(frequencies / parameters.number("factor"), frequencies, kept), 1.0
-
-
-def _yarn(frequencies: Tensor, parameters: Config) -> tuple[Tensor, float]:
-    """YaRN (Peng et al., 2023). Like llama3, but blends by channel number, and also sharpens attention."""
-    original = parameters.integer("original_max_position_embeddings")
-    factor = parameters.number("factor", parameters.integer("max_position_embeddings") / original)
-    num_pairs = len(frequencies)
-
-    def channel_turning(turns: float) -> float:
-        return num_pairs * math.log(original / (turns * math.tau), parameters.number("rope_theta"))
-
-    first = channel_turning(parameters.number("beta_fast", 32))
-    last = channel_turning(parameters.number("beta_slow", 1))
-    if parameters.flag("truncate", True):
-        first = math.floor(first)
-        last = math.ceil(last)
-    first = max(first, 0)
-    last = min(last, 2 * num_pairs - 1)
-    slowed = ((torch.arange(num_pairs, device=frequencies.device) - first) / (last - first or 1e-3)).clamp(0, 1)
-
-    mscale = parameters.number("mscale", 0, allow_zero=True)
-    mscale_all_dim = parameters.number("mscale_all_dim", 0, allow_zero=True)
-    if mscale and mscale_all_dim:
-        scale = _yarn_gain(factor, mscale) / _yarn_gain(factor, mscale_all_dim)
-    else:
-        scale = _yarn_gain(factor, 1)
-    return torch.lerp(frequencies, frequencies / factor, slowed), parameters.number("attention_factor", scale)
-
-
-def _yarn_gain(factor: float, mscale: float) -> float:
-    return 1 + 0.1 * mscale * math.log(max(factor, 1))
-
-
-_SCALINGS: dict[str, Callable[[Tensor, Config], tuple[Tensor, float]]] = {
-    "default": _unscaled,
-    "linear": _linear,
-    "llama3": _llama3,
-    "yarn": _yarn,
-}

@@ -1,4 +1,4 @@
-"""GLM-4.5 and GLM-5."""
+"""GLM-4.5, GLM-4.7-Flash and GLM-5."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -9,7 +9,7 @@ from atom_core.checkpoint.config import Config
 from atom_core.layers.attention import Attention, head_dim_of
 from atom_core.layers.context import Context
 from atom_core.layers.rope import Rope
-from atom_core.models.deepseek import DeepseekMoe, DeepseekV32
+from atom_core.models.deepseek import DeepseekMoe, DeepseekV3, DeepseekV32
 
 
 class Glm4Moe(DeepseekMoe):
@@ -35,6 +35,22 @@ class Glm4Moe(DeepseekMoe):
         return Attention(
             config, context, qkv_bias=config.flag("attention_bias", False), qk_norm="head" if norm else None
         )
+
+
+class Glm4MoeLite(DeepseekV3):
+    """GLM-4.7-Flash: DeepSeek-V3 with one group of experts."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {
+        **DeepseekV3.defaults,
+        "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 202752,
+        "q_lora_rank": 768,
+        "first_k_dense_replace": 1,
+        "n_group": 1,
+        "topk_group": 1,
+        "num_experts_per_tok": 4,
+        "routed_scaling_factor": 1.8,
+    }
 
 
 class GlmMoeDsa(DeepseekV32):

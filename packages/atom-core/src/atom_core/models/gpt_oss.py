@@ -10,7 +10,6 @@ from atom_core.kernels.moe import Activation, Routing
 from atom_core.layers.attention import Attention, layer_window
 from atom_core.layers.context import Context
 from atom_core.layers.moe import MoE
-from atom_core.layers.rope import Rope
 from atom_core.models.llama import Llama
 
 _DEFAULT_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
@@ -30,7 +29,7 @@ class GptOss(Llama):
     }
     renames: ClassVar[Mapping[str, str]] = {".router.": ".gate."}
 
-    def rope(self, config: Config, context: Context) -> Rope:
+    def rope(self, config: Config, context: Context) -> nn.Module:
         if not config.has("rope_parameters") and not config.has("rope_scaling"):
             config = config.with_values({"rope_parameters": _DEFAULT_ROPE})
         return super().rope(config, context)

@@ -21,6 +21,7 @@ class Llama(CausalLM):
 
     defaults: ClassVar[Mapping[str, Any]] = {"rms_norm_eps": 1e-6, "max_position_embeddings": 2048}
     norm: ClassVar[type[RMSNorm]] = RMSNorm
+    layer: ClassVar[type[nn.Module]] = DecoderLayer
     head_kinds: ClassVar[Mapping[str, str]] = {}
     """What a draft head would be in each of the config's lists of layers, which stop short of it."""
 
@@ -28,7 +29,7 @@ class Llama(CausalLM):
         new_norm = self.norms(config, context)
 
         def new_layer(index: int) -> nn.Module:
-            return DecoderLayer(new_norm, self.attention(config, context, index), self.mlp(config, context, index))
+            return self.layer(new_norm, self.attention(config, context, index), self.mlp(config, context, index))
 
         return Decoder(config, context, self.rope(config, context), new_layer, new_norm())
 
@@ -44,7 +45,7 @@ class Llama(CausalLM):
         scale = self.multipliers(config).updates
         return lambda: self.norm(context, self.hidden_size, epsilon, scale)
 
-    def rope(self, config: Config, context: Context) -> Rope:
+    def rope(self, config: Config, context: Context) -> nn.Module:
         return Rope(config, context, head_dim_of(config))
 
     def attention(self, config: Config, context: Context, layer: int) -> nn.Module:

@@ -1,13 +1,16 @@
-"""Mistral (Jiang et al., 2023)."""
+"""Mistral (Jiang et al., 2023), Ministral, and the language model of Mistral 3."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.layers.attention import Attention, layer_window
+from atom_core.kernels.interface import Growth
+from atom_core.layers.attention import Attention, head_dim_of, layer_window
 from atom_core.layers.context import Context
+from atom_core.layers.family import LLAVA_RENAMES
+from atom_core.layers.rope import Rope, RopeNames, RopeSet, rope_parameters, with_rope_values
 from atom_core.models.llama import Llama
 
 
@@ -23,3 +26,51 @@ class Mistral(Llama):
 
     def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
         return Attention(config, context, window=layer_window(config, layer, slides_by_default=True))
+
+
+class Ministral3(Llama):
+    """Mistral whose queries grow with their position, beyond the original context."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 262144,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+    }
+
+    def rope(self, config: Config, context: Context) -> nn.Module:
+        parameters = rope_parameters(config)
+        rate = parameters.number("llama_4_scaling_beta", self.default_growth(config), allow_zero=True)
+        growth = Growth(rate, parameters.integer("original_max_position_embeddings"))
+        config = with_rope_values(config, {"llama_4_scaling_beta": 0})
+        head_dim = head_dim_of(config)
+        return RopeSet(
+            {"growing": Rope(config, context, head_dim, growth=growth), "plain": Rope(config, context, head_dim)}
+        )
+
+    def default_growth(self, config: Config) -> float | None:
+        """None makes the key a required one."""
+        return None
+
+    def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
+        window = layer_window(config, layer, slides_by_default=True)
+        return Attention(config, context, window=window, rope=RopeNames(queries="growing", keys="plain"))
+
+
+class Mistral3(Ministral3):
+    """Mistral or Ministral 3, stored beside a vision tower that is not loaded."""
+
+    fixed: ClassVar[Mapping[str, Sequence[Any]]] = {"model_type": ["mistral", "ministral3"]}
+    renames: ClassVar[Mapping[str, str]] = LLAVA_RENAMES
+    lacks_tower = True
+
+    def with_defaults(self, config: Config) -> Config:
+        family = Ministral3 if _is_ministral3(config) else Mistral
+        return config.with_defaults({**family.defaults, "tie_word_embeddings": True})
+
+    def default_growth(self, config: Config) -> float | None:
+        return None if _is_ministral3(config) else 0.0
+
+
+def _is_ministral3(config: Config) -> bool:
+    return config.text("model_type", "mistral") == "ministral3"

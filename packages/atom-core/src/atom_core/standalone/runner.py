@@ -32,15 +32,17 @@ class Runner:
 
     Threads and live streams take turns.
     `dtype` is that of the activations and the cache, by default the checkpoint's. Weights keep their stored type.
+    `context_length` matters only to dynamic RoPE and LongRoPE, which otherwise keep to their original context.
     Logits that are not finite raise FloatingPointError, and a weight file that changes in use CheckpointError.
     """
 
-    def __init__(self, model: str | Path, dtype: torch.dtype | None = None) -> None:
+    def __init__(self, model: str | Path, dtype: torch.dtype | None = None, *, context_length: int = 0) -> None:
         folder = locate(model, weights=False)
         config = Config.read(folder)
         device = "cuda" if Settings.from_environment().gpu and torch.cuda.is_available() else "cpu"
         # Never selected, so a Runner can share a process with any host.
-        self.model = Backbone(device=device, images=False).build(config, dtype or declared_dtype(config))
+        backbone = Backbone(device=device, images=False, context_length=context_length)
+        self.model = backbone.build(config, dtype or declared_dtype(config))
         plan_load(self.model, locate(model)).bind(self.model.context.device)
         self._stop_ids = _stop_ids(folder)
         self._lock = threading.Lock()
@@ -127,6 +129,11 @@ class Runner:
             yield from pool.run([Chunk(prompt[start : start + size], start, pages)])
 
     def _allocate(self, lengths: list[int]) -> tuple[PagePool, list[range]]:
+        if (limit := self.model.max_length) and max(lengths) > limit:
+            raise ValueError(
+                f"This model's RoPE serves {limit} tokens, and needs other frequencies for {max(lengths)}. "
+                "Ask for fewer tokens, or make the Runner with a larger context_length."
+            )
         size = page_size_for(self.model)
         bounds = [0, *accumulate(-(-length // size) for length in lengths)]
         needed = bounds[-1] * size * sum(spec.bytes_per_token for spec in self.model.cache_specs.values())

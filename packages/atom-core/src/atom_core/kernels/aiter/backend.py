@@ -116,6 +116,7 @@ class AiterKernels(TritonKernels):
         plan: CachePlan,
         scale: float,
         sinks: Tensor | None = None,
+        soft_cap: float = 0.0,
     ) -> None:
         assert isinstance(plan, PagedPlan)
         plan.note_use()

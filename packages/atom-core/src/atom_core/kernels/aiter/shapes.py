@@ -38,14 +38,22 @@ def linear(out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> bool:
 
 
 def attention(
-    out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, plan: TritonPlan, scale: float, sinks: Tensor | None
+    out: Tensor,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    plan: TritonPlan,
+    scale: float,
+    sinks: Tensor | None,
+    soft_cap: float,
 ) -> bool:
-    """The common page sizes and head sizes, with no window and no sinks."""
+    """The common page sizes and head sizes, with no window, sinks or soft cap."""
     _, page_size, num_kv_heads, head_dim = keys.shape
     num_heads = out.shape[1]
     same_layout = keys.shape == values.shape and keys.stride() == values.stride()
     has_kernel = page_size in (16, 32, 64, 128) and head_dim in (64, 128) and num_heads <= 16 * num_kv_heads
-    return same_layout and has_kernel and keys.dtype == queries.dtype and sinks is None and not plan.window
+    is_plain = sinks is None and not plan.window and not soft_cap
+    return same_layout and has_kernel and keys.dtype == queries.dtype and is_plain
 
 
 def full_attention(out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> bool:

@@ -73,6 +73,7 @@ typedef struct {
   float alpha;
   float limit;
   float up_offset;
+  float cubic;
 } AtomActivation;
 
 typedef struct {
@@ -96,6 +97,11 @@ typedef struct {
 } AtomChannel;
 
 // The records of kernels/interface.py.
+typedef struct {
+  float rate;
+  int64_t period;
+} AtomGrowth;
+
 typedef struct {
   int64_t num_heads;
   int64_t kv_lora_rank;
@@ -183,13 +189,13 @@ AtomObject* atom_rms_norm(AtomTensor out, AtomTensor x, AtomTensor weight, float
                           float x_scale);
 AtomObject* atom_layer_norm(AtomTensor out, AtomTensor x, AtomTensor weight, AtomTensor bias, float epsilon);
 AtomObject* atom_rope_angles(AtomTensor out, AtomTensor positions, AtomTensor frequencies, float scale, AtomTensor axes,
-                             int64_t offset);
+                             int64_t offset, AtomGrowth growth);
 AtomObject* atom_rope(AtomTensor x, AtomTensor cos_sin, bool interleaved);
-AtomObject* atom_gated_silu(AtomTensor out, AtomTensor gate, AtomTensor up, float limit);
+AtomObject* atom_gated_activation(AtomTensor out, AtomTensor gate, AtomTensor up, AtomActivation activation);
 AtomObject* atom_sigmoid_gate(AtomTensor x, AtomTensor gate);
 AtomObject* atom_write_cache(AtomTensor cache, AtomTensor rows, AtomObject* plan);
 AtomObject* atom_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, AtomObject* plan,
-                           float scale, AtomTensor sinks);
+                           float scale, AtomTensor sinks, float soft_cap);
 AtomObject* atom_full_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, float scale);
 AtomObject* atom_latent_attention(AtomTensor out, AtomTensor queries, AtomTensor cache, AtomMatrix kv_b_proj,
                                   AtomObject* plan, float scale, AtomTensor topk_indices);

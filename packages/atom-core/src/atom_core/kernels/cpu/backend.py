@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import logging
-import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from torch import Tensor
 from atom_core.errors import UnavailableError
 from atom_core.kernels.cpu import native
 from atom_core.kernels.cpu.torch_watch import TorchWatch
-from atom_core.kernels.interface import Cached, DeltaGates, HyperConnectionWeights, Kernels, LatentShape
+from atom_core.kernels.interface import Cached, DeltaGates, Growth, HyperConnectionWeights, Kernels, LatentShape
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Mlp, MlpWorkspace, Routing
 from atom_core.machine import usable_cores
@@ -24,6 +23,8 @@ from atom_core.runtime.channel import Channel
 from atom_core.runtime.step import CachePlan, PagedBatch
 
 logger = logging.getLogger(__name__)
+
+_NO_GROWTH = Growth(rate=0.0, period=1)
 
 
 @dataclass(eq=False)
@@ -182,14 +183,15 @@ class CpuKernels(Kernels):
         scale: float,
         axes: Tensor | None = None,
         offset: int = 0,
+        growth: Growth | None = None,
     ) -> None:
-        self._run("rope_angles", out, positions, frequencies, scale, axes, offset)
+        self._run("rope_angles", out, positions, frequencies, scale, axes, offset, growth or _NO_GROWTH)
 
     def rope(self, x: Tensor, cos_sin: Tensor, interleaved: bool = False) -> None:
         self._run("rope", x, cos_sin, interleaved)
 
-    def gated_silu(self, out: Tensor, gate: Tensor, up: Tensor, limit: float = math.inf) -> None:
-        self._run("gated_silu", _with_heads(out), _with_heads(gate), _with_heads(up), limit)
+    def gated_activation(self, out: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> None:
+        self._run("gated_activation", _with_heads(out), _with_heads(gate), _with_heads(up), activation)
 
     def attention_plan(self, num_heads: int, num_kv_heads: int, page_size: int, window: int | None) -> CachePlan:
         handle = self._library.create("attention_plan", num_heads, num_kv_heads, page_size, window or 0, self.threads)
@@ -207,8 +209,9 @@ class CpuKernels(Kernels):
         plan: CachePlan,
         scale: float,
         sinks: Tensor | None = None,
+        soft_cap: float = 0.0,
     ) -> None:
-        self._run("attention", out, queries, keys, values, self._handle(plan, CpuPlan), scale, sinks)
+        self._run("attention", out, queries, keys, values, self._handle(plan, CpuPlan), scale, sinks, soft_cap)
 
     def full_attention(self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> None:
         self._run("full_attention", out, queries, keys[None], values[None], scale)

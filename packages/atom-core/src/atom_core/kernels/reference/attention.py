@@ -41,7 +41,13 @@ def nan_unless_finite(scores: Tensor) -> Tensor:
 
 
 def attend(
-    queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float, sinks: Tensor | None = None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    visible: Tensor,
+    scale: float,
+    sinks: Tensor | None = None,
+    soft_cap: float = 0.0,
 ) -> Tensor:
     """Grouped-query attention under the mask `visible` [num_queries, num_keys], in float32.
 
@@ -51,6 +57,8 @@ def attend(
     grouped_queries = queries.float().unflatten(1, (num_kv_heads, -1))
     group_size = grouped_queries.shape[2]
     scores = nan_unless_finite(torch.einsum("qhgd,khd->hgqk", grouped_queries, keys.float()) * scale)
+    if soft_cap:
+        scores = soft_cap * (scores / soft_cap).tanh()
 
     # A masked key has a prob of 0, but 0 times NaN is NaN. So a value that is not finite moves into its score.
     channel_is_finite = values.isfinite()

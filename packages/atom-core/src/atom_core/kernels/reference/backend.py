@@ -1,13 +1,12 @@
 """The ops in plain torch. The short ones are here, and the others in a module for each family."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from atom_core.kernels.interface import Cached, DeltaGates, HyperConnectionWeights, Kernels, LatentShape
+from atom_core.kernels.interface import Cached, DeltaGates, Growth, HyperConnectionWeights, Kernels, LatentShape
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
 from atom_core.kernels.reference import hyper_connections, moe, recurrent, sparse
@@ -57,10 +56,16 @@ class ReferenceKernels(Kernels):
         scale: float,
         axes: Tensor | None = None,
         offset: int = 0,
+        growth: Growth | None = None,
     ) -> None:
         by_pair = positions[:, None] if axes is None else positions[:, axes]
-        angles = (by_pair + offset if offset else by_pair).float() * frequencies.float()
-        out.copy_(torch.stack([angles.cos(), angles.sin()], dim=1) * scale)
+        if offset:
+            by_pair = by_pair + offset
+        angles = by_pair.float() * frequencies.float()
+        cos_sin = torch.stack([angles.cos(), angles.sin()], dim=1) * scale
+        if growth:
+            cos_sin *= 1 + growth.rate * (by_pair[:, None] // growth.period).float().log1p()
+        out.copy_(cos_sin)
 
     def rope(self, x: Tensor, cos_sin: Tensor, interleaved: bool = False) -> None:
         cos, sin = cos_sin.float().split(1, dim=1)
@@ -71,8 +76,8 @@ class ReferenceKernels(Kernels):
         x1.copy_(rotated1)
         x2.copy_(rotated2)
 
-    def gated_silu(self, out: Tensor, gate: Tensor, up: Tensor, limit: float = math.inf) -> None:
-        out.copy_(functional.silu(gate.float().clamp(max=limit)) * up.float().clamp(-limit, limit))
+    def gated_activation(self, out: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> None:
+        out.copy_(moe.activate(gate.float(), up.float(), activation))
 
     def attention_plan(self, num_heads: int, num_kv_heads: int, page_size: int, window: int | None) -> CachePlan:
         return ReferencePlan(page_size, window)
@@ -90,12 +95,14 @@ class ReferenceKernels(Kernels):
         plan: CachePlan,
         scale: float,
         sinks: Tensor | None = None,
+        soft_cap: float = 0.0,
     ) -> None:
         assert isinstance(plan, ReferencePlan)
         out.zero_()
         for request in plan.requests:
             own_queries = queries[request.tokens]
-            attended = attend(own_queries, request.read(keys), request.read(values), request.visible, scale, sinks)
+            own_keys = request.read(keys)
+            attended = attend(own_queries, own_keys, request.read(values), request.visible, scale, sinks, soft_cap)
             out[request.tokens] = attended.to(out.dtype)
 
     def full_attention(self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> None:

@@ -17,6 +17,14 @@ _SCORINGS: dict[Scoring, Callable[[Tensor], Tensor]] = {
 }
 
 
+def activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    """`Activation`, in float32."""
+    gate = gate.clamp(max=activation.limit)
+    up = up.clamp(-activation.limit, activation.limit)
+    slope = activation.alpha + activation.cubic * gate * gate
+    return gate * torch.sigmoid(slope * gate) * (up + activation.up_offset)
+
+
 def route(topk_ids: Tensor, topk_weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:
     """`Kernels.route`."""
     scores = _SCORINGS[routing.scoring](logits.float())
@@ -67,8 +75,6 @@ class ReferenceExperts(ExpertTable):
         for local_id in local_ids[local_ids >= 0].unique().tolist():
             expert = self.experts[local_id]
             tokens, choices = torch.where(local_ids == local_id)
-            gate = product(x[tokens], expert.gate).clamp(max=activation.limit)
-            up = product(x[tokens], expert.up).clamp(-activation.limit, activation.limit)
-            activated = gate * torch.sigmoid(activation.alpha * gate) * (up + activation.up_offset)
+            activated = activate(product(x[tokens], expert.gate), product(x[tokens], expert.up), activation)
             total.index_add_(0, tokens, product(activated, expert.down) * topk_weights[tokens, choices, None])
         return total

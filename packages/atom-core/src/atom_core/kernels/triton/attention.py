@@ -85,6 +85,7 @@ def _attend(
     sinks: tl.tensor | None,
     topk_indices: RowView | None,
     scale: tl.tensor,
+    soft_cap: tl.tensor | None,
     items: tl.tensor,
     num_items: tl.tensor,
     batch: BatchView | None,
@@ -104,6 +105,7 @@ def _attend(
     lse: if given, `out` and `lse` have a row for each item, and get its partial result and its log-sum-exp.
     values: if None, a value is the main part of its key, as in MLA.
     topk_indices: if given, an item has one token, and its key range counts entries of that token's list.
+    soft_cap: if given, it bounds the scores through a tanh.
     batch: if None, all the keys are in page 0, and every query sees them all.
 
     A masked key has a prob of 0, but 0 times NaN is NaN. So where tokens share a tile and its result is not finite, a
@@ -177,6 +179,8 @@ def _attend(
                     value = _widened(load_channels(value_rows, key_mask, 0, DIMS.v, DIMS.block_v), query.dtype)
 
                 scores = nan_unless_finite(scores * scale)
+                if soft_cap is not None:
+                    scores = soft_cap * (2 * tl.sigmoid(2 * scores / soft_cap) - 1)
                 if second_pass:
                     channel_is_finite = is_finite(value)
                     value_is_finite = tl.min(channel_is_finite.to(tl.int32), axis=1)[None, :] > 0
@@ -272,6 +276,7 @@ def paged_attention(
     scale: float,
     sinks: Tensor | None = None,
     topk_indices: Tensor | None = None,
+    soft_cap: float = 0.0,
 ) -> None:
     """`Kernels.attention`. Without `values` they are the keys' first channels, which makes it absorbed MLA."""
     num_tokens, num_heads, v_dim = out.shape
@@ -304,6 +309,7 @@ def paged_attention(
         sinks=sinks,
         topk_indices=optional_view(RowView, topk_indices),
         scale=float(scale),
+        soft_cap=float(soft_cap) or None,
         items=plan.items,
         num_items=plan.num_items,
         batch=plan.batch_view(),
@@ -370,6 +376,7 @@ def full_attention(launch: Launcher, out: Tensor, queries: Tensor, keys: Tensor,
         sinks=None,
         topk_indices=None,
         scale=float(scale),
+        soft_cap=None,
         items=items,
         num_items=items.new_full((1,), len(items)),
         batch=None,

@@ -1,13 +1,20 @@
 """The ops on Triton. Each method hands its arguments to the module that has its kernels."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 import torch
 import triton
 from torch import Tensor
 
-from atom_core.kernels.interface import Cached, Capacity, DeltaGates, HyperConnectionWeights, Kernels, LatentShape
+from atom_core.kernels.interface import (
+    Cached,
+    Capacity,
+    DeltaGates,
+    Growth,
+    HyperConnectionWeights,
+    Kernels,
+    LatentShape,
+)
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
 from atom_core.kernels.reference.backend import ReferenceKernels
@@ -87,14 +94,15 @@ class TritonKernels(Kernels):
         scale: float,
         axes: Tensor | None = None,
         offset: int = 0,
+        growth: Growth | None = None,
     ) -> None:
-        _TORCH.rope_angles(out, positions, frequencies, scale, axes, offset)
+        _TORCH.rope_angles(out, positions, frequencies, scale, axes, offset, growth)
 
     def rope(self, x: Tensor, cos_sin: Tensor, interleaved: bool = False) -> None:
         rowwise.rope(self.launch, x, cos_sin, interleaved)
 
-    def gated_silu(self, out: Tensor, gate: Tensor, up: Tensor, limit: float = math.inf) -> None:
-        rowwise.gated_silu(self.launch, out, gate, up, limit)
+    def gated_activation(self, out: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> None:
+        rowwise.gated_activation(self.launch, out, gate, up, activation)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
         rowwise.sigmoid_gate(self.launch, x, gate)
@@ -127,8 +135,10 @@ class TritonKernels(Kernels):
         plan: CachePlan,
         scale: float,
         sinks: Tensor | None = None,
+        soft_cap: float = 0.0,
     ) -> None:
-        attention.paged_attention(self.launch, out, queries, keys, values, _use_plan(plan, len(out)), scale, sinks)
+        plan = _use_plan(plan, len(out))
+        attention.paged_attention(self.launch, out, queries, keys, values, plan, scale, sinks, soft_cap=soft_cap)
 
     def full_attention(self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> None:
         attention.full_attention(self.launch, out, queries, keys, values, scale)

@@ -15,7 +15,8 @@ from torch import Tensor
 from atom_core.errors import UnsupportedError
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable
-from atom_core.kernels.triton.common import at_least, at_most, cdiv, dot, load_float, next_power_of_2, store_float
+from atom_core.kernels.triton.activation import ActivationArguments, activate, arguments_of
+from atom_core.kernels.triton.common import cdiv, dot, load_float, next_power_of_2, store_float
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.kernels.triton.matmul import block_k_for, load_input_tile
 from atom_core.kernels.triton.targets import TileKind
@@ -55,14 +56,6 @@ _MATRICES_PER_EXPERT = tl.constexpr(len(Expert._fields))
 _GATE = tl.constexpr(Expert._fields.index("gate"))
 _UP = tl.constexpr(Expert._fields.index("up"))
 _DOWN = tl.constexpr(Expert._fields.index("down"))
-
-
-class _ActivationArguments(NamedTuple):
-    """An Activation, as a kernel's argument."""
-
-    alpha: float
-    limit: float
-    up_offset: float
 
 
 class _SortedPairs(NamedTuple):
@@ -183,7 +176,7 @@ def _multiply(
     out: RowView,
     x: RowView,
     template: MatrixView,
-    activation: _ActivationArguments | None,
+    activation: ActivationArguments | None,
     addresses: tl.tensor,
     sorted_pairs: _SortedPairs,
     num_pairs: tl.tensor,
@@ -223,10 +216,7 @@ def _multiply(
                 gate = dot(gate_weights, inputs, gate, DOT_DTYPE)
 
         if activation is not None:
-            gate = at_most(gate, activation.limit)
-            swish = gate * tl.sigmoid(activation.alpha * gate)
-            up = at_least(at_most(acc, activation.limit), -activation.limit)
-            acc = swish * (up + activation.up_offset)
+            acc = activate(gate, acc, activation)
         store_float(row_ptr(out, pair) + row, acc, pair_mask & row_mask)
 
 
@@ -287,7 +277,7 @@ def _grouped_product(
     x: Tensor,
     table: TritonExperts,
     sorted_pairs: _SortedPairs,
-    activation: _ActivationArguments | None,
+    activation: ActivationArguments | None,
     pairs_per_input: int,
 ) -> None:
     """Gate and up if there is an activation, and otherwise down. `pairs_per_input` pairs share each row of `x`."""
@@ -342,7 +332,7 @@ def moe(
         sorted_pairs = _sort_pairs(launch, topk_ids, table)
         intermediate_size = len(table.experts[0].up.weight)
         activated = launch.scratch("activated", num_pairs, intermediate_size, dtype=x.dtype)
-        gating = _ActivationArguments(float(activation.alpha), float(activation.limit), float(activation.up_offset))
+        gating = arguments_of(activation)
         _grouped_product(launch, activated, x, table, sorted_pairs, activation=gating, pairs_per_input=top_k)
         _grouped_product(launch, pair_results, activated, table, sorted_pairs, activation=None, pairs_per_input=1)
 

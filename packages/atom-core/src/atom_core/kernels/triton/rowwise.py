@@ -9,7 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from atom_core.kernels.triton.common import at_least, at_most, cdiv, load_float, next_power_of_2, store_float
+from atom_core.kernels.moe import Activation
+from atom_core.kernels.triton.activation import ActivationArguments, activate, arguments_of
+from atom_core.kernels.triton.common import cdiv, load_float, next_power_of_2, store_float
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.kernels.triton.small_floats import as_codes, encode_e4m3
 from atom_core.kernels.triton.views import CacheView, HeadView, RowView, cache_ptr, head_ptr, row_ptr, view
@@ -117,29 +119,32 @@ def norm(
 
 
 @triton.jit(do_not_specialize=["num_rows"])
-def _gated_silu(
-    out: HeadView, gate: HeadView, up: HeadView, limit: tl.tensor, num_rows: tl.tensor, TILING: tl.constexpr
+def _gated_activation(
+    out: HeadView,
+    gate: HeadView,
+    up: HeadView,
+    activation: ActivationArguments,
+    num_rows: tl.tensor,
+    TILING: tl.constexpr,
 ) -> None:
-    """SwiGLU, with both factors capped at `limit`."""
+    """Elementwise, so `out` may be either input."""
     token, head, channel, mask = _this_tile(num_rows, TILING)
     gate_value = load_float(head_ptr(gate, token, head) + channel, mask)
-    gate_value = at_most(gate_value, limit)
     up_value = load_float(head_ptr(up, token, head) + channel, mask)
-    up_value = at_least(at_most(up_value, limit), -limit)
-    store_float(head_ptr(out, token, head) + channel, gate_value * tl.sigmoid(gate_value) * up_value, mask)
+    store_float(head_ptr(out, token, head) + channel, activate(gate_value, up_value, activation), mask)
 
 
-def gated_silu(launch: Launcher, out: Tensor, gate: Tensor, up: Tensor, limit: float) -> None:
-    """`Kernels.gated_silu`."""
+def gated_activation(launch: Launcher, out: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> None:
+    """`Kernels.gated_activation`."""
     _over_rows(
         launch,
-        _gated_silu,
+        _gated_activation,
         like=out,
         dim=out.shape[-1],
         out=_head_view(out),
         gate=_head_view(gate),
         up=_head_view(up),
-        limit=float(limit),
+        activation=arguments_of(activation),
     )
 
 

@@ -1,0 +1,47 @@
+"""OLMo 2 (OLMo Team, 2025) and OLMo 3."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from torch import nn
+
+from atom_core.checkpoint.config import Config
+from atom_core.layers.attention import Attention, head_dim_of, layer_kind, layer_window
+from atom_core.layers.context import Context
+from atom_core.layers.decoder import PostNormLayer
+from atom_core.layers.rope import RopeNames, rope_by_layer_kind
+from atom_core.models.llama import Llama
+
+
+class Olmo2(Llama):
+    """Llama with its norms after attention and the MLP, and a norm over all heads of queries and of keys."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {**Llama.defaults, "rms_norm_eps": 1e-5}
+    layer = PostNormLayer
+
+    def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
+        bias = config.flag("attention_bias", False)
+        return Attention(config, context, qkv_bias=bias, output_bias=bias, qk_norm="whole")
+
+
+class Olmo3(Olmo2):
+    """OLMo 2 with a window in three layers of four. Only the fourth's RoPE is scaled."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {**Olmo2.defaults, "sliding_window": 4096, "rope_theta": 5e5}
+
+    def rope(self, config: Config, context: Context) -> nn.Module:
+        return rope_by_layer_kind(config, context, head_dim_of(config))
+
+    def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
+        bias = config.flag("attention_bias", False)
+        slides = (layer + 1) % 4 != 0
+        kind = layer_kind(config, layer, slides_by_default=slides)
+        return Attention(
+            config,
+            context,
+            qkv_bias=bias,
+            output_bias=bias,
+            qk_norm="whole",
+            window=layer_window(config, layer, slides_by_default=slides),
+            rope=RopeNames(kind, kind),
+        )

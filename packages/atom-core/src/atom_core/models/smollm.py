@@ -1,0 +1,41 @@
+"""Hugging Face's SmolLM3. The earlier SmolLMs are plain Llamas."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from torch import nn
+
+from atom_core.checkpoint.config import Config
+from atom_core.layers.attention import Attention, layer_window
+from atom_core.layers.context import Context
+from atom_core.models.llama import Llama
+
+
+class SmolLM3(Llama):
+    """Llama in which some layers have no RoPE. Those may have a window."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {
+        **Llama.defaults,
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 4,
+        "rope_theta": 2e6,
+        "tie_word_embeddings": True,
+    }
+
+    def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
+        bias = config.flag("attention_bias", False)
+        rotates = _rotates(config, layer)
+        window = None
+        if config.flag("use_sliding_window", False):
+            window = layer_window(config, layer, slides_by_default=not rotates)
+        return Attention(config, context, qkv_bias=bias, output_bias=bias, window=window, rope=rotates)
+
+
+def _rotates(config: Config, layer: int) -> bool:
+    if not config.has("no_rope_layers"):
+        return (layer + 1) % config.integer("no_rope_layer_interval", 4) != 0
+    # Despite its name, it holds 1 for a layer that has RoPE.
+    flags = config.integers("no_rope_layers")
+    if len(flags) <= layer:
+        raise config.invalid("no_rope_layers", "must have a 0 or a 1 for each layer")
+    return bool(flags[layer])
