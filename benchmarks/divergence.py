@@ -23,6 +23,9 @@ from benchmarks.workload import TEXT
 
 _LENGTH = 512
 _GGUF_KINDS = ("Q8_0", "Q4_K_M", "Q4_0")
+_ON_LOAD = ("int8", "int4")
+_FP8_CACHE = "fp8-cache"
+_KINDS = (*_GGUF_KINDS, *_ON_LOAD, _FP8_CACHE)
 
 
 @torch.inference_mode()
@@ -46,10 +49,12 @@ def main() -> None:
     parser.add_argument("--model", choices=MODELS, default=next(iter(MODELS)))
     parser.add_argument("--llama-cpp", type=Path, required=True, help="its source folder, built in build/")
     parser.add_argument("--chunks", type=int, default=16, help=f"of {_LENGTH} tokens")
+    parser.add_argument("--kinds", nargs="+", choices=_KINDS, default=_KINDS)
     arguments = parser.parse_args()
+    gguf_kinds = [kind for kind in arguments.kinds if kind in _GGUF_KINDS]
     folder = checkpoint(arguments.model)
     peer = LlamaCpp(arguments.llama_cpp, usable_cores())
-    files = {kind: peer.convert(folder, kind, FILES / arguments.model) for kind in ("F32", *_GGUF_KINDS)}
+    files = {kind: peer.convert(folder, kind, FILES / arguments.model) for kind in ("F32", *gguf_kinds)}
 
     print("| Weights | Mean KL divergence |\n|---|--:|")
     with tempfile.TemporaryDirectory() as scratch:
@@ -58,11 +63,11 @@ def main() -> None:
         text.write_text(TEXT[:100_000])
 
         def perplexity(kind: str, *options: object) -> str:
-            sizes = ("-c", _LENGTH, "--chunks", arguments.chunks)
+            sizes = ("-t", peer.threads, "-c", _LENGTH, "--chunks", arguments.chunks)
             return peer.run("llama-perplexity", "-m", files[kind], *sizes, "--kl-divergence-base", base, *options)
 
         perplexity("F32", "-f", text)
-        for kind in _GGUF_KINDS:
+        for kind in gguf_kinds:
             (mean,) = re.findall(r"Mean\s+KLD:\s+(\S+)", perplexity(kind, "--kl-divergence"))
             print(f"| llama.cpp, {kind} | {float(mean):.5f} |", flush=True)
         # After a tag of 8 bytes and three counts, the file lists the tokens that were scored.
@@ -73,13 +78,15 @@ def main() -> None:
     def report(label: str, moved: torch.Tensor) -> None:
         print(f"| ATOM, {label} | {(exact.exp() * (exact - moved)).sum(-1).mean():.5f} |", flush=True)
 
-    for kind in _GGUF_KINDS:
-        report(kind, log_probabilities(files[kind], chunks))
-    for kind in ("int8", "int4"):
-        report(kind, log_probabilities(folder, chunks, ATOM_QUANTIZE=kind))
-        unrounded = log_probabilities(folder, chunks, ATOM_QUANTIZE=kind, ATOM_EXACT_ACTIVATIONS="1")
-        report(f"{kind}, exact activations", unrounded)
-    report("bfloat16, with an 8-bit cache", log_probabilities(folder, chunks, fp8_cache=True))
+    for kind in arguments.kinds:
+        if kind in _GGUF_KINDS:
+            report(kind, log_probabilities(files[kind], chunks))
+        elif kind in _ON_LOAD:
+            report(kind, log_probabilities(folder, chunks, ATOM_QUANTIZE=kind))
+            unrounded = log_probabilities(folder, chunks, ATOM_QUANTIZE=kind, ATOM_EXACT_ACTIVATIONS="1")
+            report(f"{kind}, exact activations", unrounded)
+        else:
+            report("bfloat16, with an 8-bit cache", log_probabilities(folder, chunks, fp8_cache=True))
     print(f"\nOn {len(exact)} tokens.")
 
 
