@@ -10,7 +10,7 @@ from atom_core.checkpoint.sharding import Materializer, ShardedModule, shard_par
 from atom_core.kernels.interface import DeltaGates
 from atom_core.kernels.moe import SILU
 from atom_core.layers.context import Context, declare_weight
-from atom_core.layers.linear import Linear, MergedLinear, channels, project
+from atom_core.layers.linear import Linear, MergedLinear, channels, project, shifted
 from atom_core.layers.norm import RMSNorm
 from atom_core.layers.paged import StateCache
 from atom_core.runtime.state import StatePlan
@@ -77,7 +77,7 @@ class DeltaNet(ShardedModule):
         qkv_size = 2 * k_size + v_size
         k_channels = channels(local_k_heads, k_head_dim)
         v_channels = channels(self.local_v_heads, v_head_dim)
-        qkv_ranges = [k_channels, _shifted(k_channels, k_size), _shifted(v_channels, 2 * k_size)]
+        qkv_ranges = [k_channels, shifted(k_channels, k_size), shifted(v_channels, 2 * k_size)]
         if stored_by_head:
             qkvz_rows = channels(local_k_heads, 2 * k_head_dim + 2 * group_size * v_head_dim)
             self.in_proj_qkvz = Linear(hidden_size, qkv_size + v_size, rows=qkvz_rows)
@@ -156,7 +156,3 @@ class DeltaNet(ShardedModule):
         recurrent_state = recurrent_state.unflatten(1, (-1, self.k_head_dim, self.v_head_dim))
         kernels.delta_rule(out, projections.queries, projections.keys, values, gates, recurrent_state, segments)
         return out
-
-
-def _shifted(rows: range, offset: int) -> range:
-    return range(rows.start + offset, rows.stop + offset)

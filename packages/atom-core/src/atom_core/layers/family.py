@@ -18,10 +18,14 @@ from atom_core.layers.vision import Tower
 
 # A decoder saved alone, as AutoModel does it.
 _BASE_MODEL_RENAMES = {f"^{part}.": f"model.{part}." for part in ("embed_tokens", "layers", "norm")}
-LLAVA_RENAMES = {
+LANGUAGE_MODEL_RENAMES = {
     "^language_model.model.": "model.",
     "^language_model.": "",
     ".language_model.": ".",
+}
+"""For a language model that is stored as one part of a larger model."""
+LLAVA_RENAMES = {
+    **LANGUAGE_MODEL_RENAMES,
     **{
         f"^{stem}{part}.": f"tower.{part}."
         for stem in ("", "model.")

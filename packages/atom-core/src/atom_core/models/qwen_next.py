@@ -10,6 +10,7 @@ from atom_core.kernels.moe import Routing
 from atom_core.layers.attention import Attention, head_dim_of
 from atom_core.layers.context import Context
 from atom_core.layers.delta_net import DeltaNet
+from atom_core.layers.family import LANGUAGE_MODEL_RENAMES
 from atom_core.layers.moe import MoE
 from atom_core.layers.norm import OffsetRMSNorm
 from atom_core.layers.rope import MultiAxisRope, Rope
@@ -77,9 +78,7 @@ class Qwen35Moe(Qwen3Next):
 
     renames: ClassVar[Mapping[str, str]] = {
         **Qwen3Next.renames,
-        "^language_model.model.": "model.",
-        "^language_model.": "",
-        ".language_model.": ".",
+        **LANGUAGE_MODEL_RENAMES,
         "^visual.": "tower.",
         "^model.visual.": "tower.",
         ".patch_embed.proj.": ".patches.",
