@@ -53,14 +53,18 @@ class ByteTile {
 #if defined(__ARM_FEATURE_MATMUL_INT8)
     add_pairs_of_inputs(sums, x, codes, first_quad);
 #endif
-    ATOM_UNROLL for (int q = first_quad; q < first_quad + kQuadsPerSpan; q++) {
-      Bits weights[strips];
-      ATOM_UNROLL for (int s = 0; s < strips; s++)
-        weights[s] = Codes::quad(codes(s), q);
+    ATOM_UNROLL for (int q = first_quad; q < first_quad + kQuadsPerSpan; q += Sums::kQuads) {
+      Bits weights[strips][Sums::kQuads];
+      ATOM_UNROLL for (int s = 0; s < strips; s++) {
+        ATOM_UNROLL for (int j = 0; j < Sums::kQuads; j++)
+          weights[s][j] = Codes::quad(codes(s), q + j);
+      }
       ATOM_UNROLL for (int i = kPairedInputs; i < inputs; i++) {
-        const Bits quad = Bits{} + read<uint32_t>(x(i).levels + 4 * q);
+        Bits quads[Sums::kQuads];
+        ATOM_UNROLL for (int j = 0; j < Sums::kQuads; j++)
+          quads[j] = Bits{} + read<uint32_t>(x(i).levels + 4 * (q + j));
         ATOM_UNROLL for (int s = 0; s < strips; s++)
-          sums[i][s] = Sums::add(sums[i][s], weights[s], quad);
+          sums[i][s] = Sums::add(sums[i][s], weights[s], quads);
       }
     }
     each([&](int i, int s) {

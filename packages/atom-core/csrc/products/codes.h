@@ -10,11 +10,15 @@ namespace atom {
 
 constexpr int32_t kRounderBits = std::bit_cast<int32_t>(kRounder);
 
-// A way to sum takes bytes of weights that lie kOffset above their values. `start` is as in RoundedGroup.
+// A way to sum takes bytes of weights that lie kOffset above their values, kQuads at a time. `start` is as in
+// RoundedGroup.
 struct ByteSums {
   static constexpr int kOffset = kByteOffset;
+  static constexpr int kQuads = 1;
   static ATOM_INLINE Ints begin(Ints start) { return kByteOffset ? start : Ints{} + kRounderBits; }
-  static ATOM_INLINE Ints add(Ints sums, Bits weights, Bits inputs) { return add_byte_dot(sums, weights, inputs); }
+  static ATOM_INLINE Ints add(Ints sums, const Bits* weights, const Bits* inputs) {
+    return add_byte_dot(sums, *weights, *inputs);
+  }
   static ATOM_INLINE Ints finish(Ints sums, Ints) { return sums; }
 };
 
@@ -25,18 +29,24 @@ constexpr bool kCodesFillTops = false;
 template <int bits>
 struct NarrowSums {
   static constexpr int kOffset = 1 << (bits - 1);
+  static constexpr int kQuads = 2;  // whose products still fit 16 bits
   static ATOM_INLINE Ints begin(Ints start) {
     return (start - kRounderBits) * (kOffset / kWeightOffset) + kRounderBits;
   }
-  static ATOM_INLINE Ints add(Ints sums, Bits weights, Bits inputs) { return add_narrow_dot(sums, weights, inputs); }
+  static ATOM_INLINE Ints add(Ints sums, const Bits* weights, const Bits* inputs) {
+    return add_halves(sums, add_pairs(add_pairs(Ints{}, weights[0], inputs[0]), weights[1], inputs[1]));
+  }
   static ATOM_INLINE Ints finish(Ints sums, Ints) { return sums; }
 };
 
 template <>
 struct NarrowSums<4> {
   static constexpr int kOffset = kWeightOffset;
+  static constexpr int kQuads = 1;
   static ATOM_INLINE Ints begin(Ints) { return Ints{}; }
-  static ATOM_INLINE Ints add(Ints sums, Bits weights, Bits inputs) { return add_nibble_pairs(sums, weights, inputs); }
+  static ATOM_INLINE Ints add(Ints sums, const Bits* weights, const Bits* inputs) {
+    return add_pairs(sums, *weights, *inputs);
+  }
   static ATOM_INLINE Ints finish(Ints sums, Ints start) { return sum_halves(sums) + start; }
 };
 #else

@@ -14,8 +14,8 @@ constexpr int64_t kChunkStride = kChunk + 16;   // keeps a tile's rows out of ea
 constexpr int64_t kResidentBytes = 192 * 1024;  // activations that stay in L2 while the weights pass
 constexpr int64_t kWordsBetweenPrefetches = 32;
 
-// Weights to ask for while a tile computes: `num_rows` rows, each `step` bytes further for every burst of words.
-struct Prefetch {
+// Memory to ask for while a tile computes: `num_rows` rows, each `step` bytes further for every burst of words.
+struct Stream {
   const char* start;
   int64_t num_rows, row_bytes, step;
 
@@ -25,6 +25,24 @@ struct Prefetch {
     start += step;
   }
 };
+
+struct Prefetch {
+  Stream weights, panel;
+
+  ATOM_INLINE void issue() {
+    weights.issue();
+    panel.issue();
+  }
+};
+
+// The tiles that pass one panel each ask for a part of the next, unless all panels stay in L2.
+Stream part_of_panel(const float* panel, int64_t tile, int64_t num_tiles, bool is_resident) {
+  const int64_t step = round_up(ceil_div(kWordsBetweenPrefetches * kPanel * sizeof(float), num_tiles), kCacheLine);
+  return {.start = reinterpret_cast<const char*>(panel) + tile * step * (kChunk / kWordsBetweenPrefetches),
+          .num_rows = is_resident ? 0 : 1,
+          .row_bytes = 0,
+          .step = step};
+}
 
 // A tile adds `depth` words of its kRows rows, times `vectors` of a panel's tokens, to their sums.
 template <bool in_bf16>
@@ -104,7 +122,8 @@ void multiply_block(const Product& product) {
   const int64_t padded_rows = round_up(round_up(product.num_rows, Tile::kRows), kLanes);
   // Activations that fit L2 can be read again for every tile of rows, and the weights then pass in order.
   // Larger ones are read once for the whole block.
-  const int64_t rows_per_sweep = x.bytes() <= kResidentBytes ? Tile::kRows : padded_rows;
+  const bool is_resident = x.bytes() <= kResidentBytes;
+  const int64_t rows_per_sweep = is_resident ? Tile::kRows : padded_rows;
   Scratch scratch;
   float* weights = scratch.floats(rows_per_sweep * kChunkStride);
   float* sums = scratch.floats(round_up(x.num_tokens(), kPanel) * padded_rows);  // [panel][padded_rows][kPanel]
@@ -112,6 +131,7 @@ void multiply_block(const Product& product) {
   for (int64_t top = 0; top < product.num_rows; top += rows_per_sweep) {
     const int64_t first_row = product.first_row + top;
     const int64_t num_rows = std::min(rows_per_sweep, product.num_rows - top);
+    const int64_t num_tiles = ceil_div(num_rows, Tile::kRows);
     for (int64_t k = 0; k < num_words; k += kChunk) {
       const int64_t depth = std::min(kChunk, num_words - k);
       for (int64_t r = 0; r < num_rows; r++) {
@@ -124,11 +144,13 @@ void multiply_block(const Product& product) {
       const char* next_chunk =
           k + depth < num_words ? matrix.at(first_row, (k + depth) * kColumnsPerWord) : matrix.at(first_row + num_rows);
       for (int64_t token = 0; token < x.num_tokens(); token += kPanel) {
+        const float* next_panel = token + kPanel < x.num_tokens() ? x.panel(token + kPanel, k) : x.panel(0, k + depth);
         for (int64_t r = 0; r < num_rows; r += Tile::kRows) {
-          const Prefetch ahead{.start = next_chunk + r * matrix.row_bytes(),
-                               .num_rows = token == 0 ? Tile::kRows : 0,
-                               .row_bytes = matrix.row_bytes(),
-                               .step = matrix.bytes_of(kWordsBetweenPrefetches * kColumnsPerWord)};
+          const Prefetch ahead{.weights = {.start = next_chunk + r * matrix.row_bytes(),
+                                           .num_rows = token == 0 ? Tile::kRows : 0,
+                                           .row_bytes = matrix.row_bytes(),
+                                           .step = matrix.bytes_of(kWordsBetweenPrefetches * kColumnsPerWord)},
+                               .panel = part_of_panel(next_panel, r / Tile::kRows, num_tiles, is_resident)};
           float* tile_sums = sums + token * padded_rows + (top + r) * kPanel;
           with_count<2>(ceil_div(x.num_tokens() - token, kLanes), [&](auto vectors) {
             tile.template add<vectors>(weights + r * kChunkStride, x.panel(token, k), depth, /*is_first=*/k == 0,

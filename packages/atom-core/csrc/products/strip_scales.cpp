@@ -1,15 +1,6 @@
 #include "products/strip_scales.h"
 
 namespace atom {
-namespace {
-
-ATOM_INLINE Vec super_factors(const StripField& supers, int64_t strip, int64_t index) {
-  Vec factors = splat(1.0f);
-  if (supers) with_loader(supers.dtype, [&](auto load_values) { factors = load_values(supers.at(strip, index)); });
-  return factors;
-}
-
-}  // namespace
 
 void widen_offsets(const Strips& strips, int64_t first_strip, int64_t num_strips, SpanVectors to) {
   const StripField scales = strips.scales();

@@ -57,8 +57,8 @@ ATOM_INLINE Ints add_byte_dot(Ints sums, Bits weights, Bits inputs) {
 }
 
 #if defined(__AVX2__)
-// For unsigned weights below 16, where each half of a lane can sum eight pairs of products.
-ATOM_INLINE Ints add_nibble_pairs(Ints halves, Bits weights, Bits inputs) {
+// For unsigned weights. Each half of a lane can sum eight pairs of products if those are below 16, or two if below 64.
+ATOM_INLINE Ints add_pairs(Ints halves, Bits weights, Bits inputs) {
 #if defined(__AVX512BW__)
   Shorts sums = Shorts(halves) + Shorts(_mm512_maddubs_epi16(__m512i(weights), __m512i(inputs)));
 #else
@@ -76,9 +76,8 @@ ATOM_INLINE Ints sum_halves(Ints halves) {
 #endif
 }
 
-// For unsigned weights below 128.
-ATOM_INLINE Ints add_narrow_dot(Ints sums, Bits weights, Bits inputs) {
-  sums += sum_halves(add_nibble_pairs(Ints{}, weights, inputs));
+ATOM_INLINE Ints add_halves(Ints sums, Ints halves) {
+  sums += sum_halves(halves);
   asm("" : "+v"(sums));
   return sums;
 }
