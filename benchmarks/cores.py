@@ -18,7 +18,7 @@ from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import bind_random
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.cpu.native import Phase
-from atom_core.layers.causal_lm import CausalLM
+from atom_core.layers.language_model import LanguageModel
 from atom_core.machine import usable_cores
 from atom_core.runtime.step import Step
 from atom_core.standalone.pages import Chunk, PagePool
@@ -111,7 +111,7 @@ def least_of(traces: Sequence[list[Phase]]) -> list[Phase]:
 class Workload:
     """One step of a model of two layers, which stands for the same step at its full depth."""
 
-    def __init__(self, model: CausalLM, num_layers: int, requests: int, tokens: int) -> None:
+    def __init__(self, model: LanguageModel, num_layers: int, requests: int, tokens: int) -> None:
         assert isinstance(model.kernels, CpuKernels)
         self._model = model
         self._kernels = model.kernels
@@ -168,7 +168,7 @@ class Workload:
         return hidden[-len(self._chunks) :]
 
 
-def random_model(shape: Shape, quantize: str, num_layers: int = _LAYERS) -> CausalLM:
+def random_model(shape: Shape, quantize: str, num_layers: int = _LAYERS) -> LanguageModel:
     """A few layers of this shape, in bfloat16."""
     with mock.patch.dict(os.environ, ATOM_QUANTIZE=quantize):
         model = Backbone().build(Config(shape.config | {"num_hidden_layers": num_layers}), torch.bfloat16)

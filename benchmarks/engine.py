@@ -3,15 +3,14 @@
 It imports nothing of ATOM, so that the same code measures vLLM's own CPU back end.
 """
 
-import json
 import math
-import os
 import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from itertools import count, cycle, islice
 
+from benchmarks.processes import answerer
 from benchmarks.workload import BATCH, CONTEXT_TOKENS, DECODE_TOKENS, PREFILL_TOKENS, TEXT, Rates
 
 _LONGEST = 1024
@@ -54,7 +53,10 @@ class Engine(ABC):
 class Vllm(Engine):
     """vLLM, stepped through its engine."""
 
-    def __init__(self, model: str, dtype: str) -> None:
+    lora_request: object = None
+    """For the requests to come."""
+
+    def __init__(self, model: str, dtype: str, enable_lora: bool = False) -> None:
         import torch
         from vllm import LLM
 
@@ -66,6 +68,7 @@ class Vllm(Engine):
             max_num_batched_tokens=BATCH * CONTEXT_TOKENS,  # so that a batch's requests start to decode together
             kv_cache_memory_bytes=1 << 30,
             enforce_eager=not torch.cuda.is_available(),
+            enable_lora=enable_lora,
         )
         super().__init__(llm.get_tokenizer().encode)
         self._engine = llm.llm_engine
@@ -76,7 +79,7 @@ class Vllm(Engine):
 
         for prompt in prompts:
             sampling = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)
-            self._engine.add_request(next(self._ids), {"prompt_token_ids": prompt}, sampling)
+            self._engine.add_request(next(self._ids), {"prompt_token_ids": prompt}, sampling, lora_request=self.lora_request)
         while self._engine.has_unfinished_requests():
             yield from ((output.request_id, len(output.outputs[0].token_ids)) for output in self._engine.step())
 
@@ -105,13 +108,11 @@ class Sglang(Engine):
 
 def main() -> None:
     """Answers each line with the rates of one round, as JSON."""
-    # Hosts log to standard output, which here carries the results.
-    results = os.fdopen(os.dup(sys.stdout.fileno()), "w")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    answer = answerer()
     host, model, dtype = sys.argv[1:]
     engine = Vllm(model, dtype) if host == "vllm" else Sglang(model, dtype)
     for line in sys.stdin:
-        print(json.dumps(engine.round(line.strip() == "decode")), file=results, flush=True)
+        answer(engine.round(line.strip() == "decode"))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,9 @@
 """Whole models through each host, in 4, 8 and 16 bits, beside the peers."""
 
 import argparse
-import json
 import math
-import os
-import subprocess
 import sys
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -24,6 +20,7 @@ from atom_core.machine import usable_cores
 from atom_core.settings import Settings
 from benchmarks import chart, mla_model
 from benchmarks.llama_cpp import IkLlamaCpp, LlamaCpp
+from benchmarks.processes import answering
 from benchmarks.workload import COLUMNS, Rates, Rounds
 
 MODELS = {
@@ -37,7 +34,7 @@ _BITS = {"int4": 4.5, "int8": 8.5, "bfloat16": 16}
 _GGUF_BITS = {"Q4_K_M": 4.85, "Q4_0": 4.5, "Q8_0": 8.5}
 """About the same, of the files that ATOM and its peers all read."""
 _Q6_K_BITS = 6.56
-_PEER_FORMATS = {"int4": ["Q4_0"], "int8": ["Q8_0"]} | {kind: [kind] for kind in _GGUF_BITS}
+_PEER_FORMATS = {"int4": "Q4_0", "int8": "Q8_0"} | {kind: kind for kind in _GGUF_BITS}
 _HALVES = ("F16", "BF16")
 _OURS = "ATOM in vLLM"
 _SGLANG = "ATOM in SGLang"
@@ -81,26 +78,9 @@ def bytes_per_token(folder: Path, precision: str) -> float:
 @contextmanager
 def host_process(host: str, python: Path, model: Path, **variables: str) -> Iterator[Callable[[bool], Rates]]:
     """Starts a host in a process of its own, and gives a function that measures one round on it."""
-    command = [str(python), "-m", "benchmarks.engine", host, str(model), "auto" if model.is_file() else "bfloat16"]
-    with (
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True, env=os.environ | variables
-        ) as process,
-    ):
-
-        def measure(decode_only: bool) -> Rates:
-            assert process.stdout
-            print("decode" if decode_only else "all", file=process.stdin, flush=True)
-            if not (line := process.stdout.readline()):
-                log.seek(0)
-                raise RuntimeError(f"{host} failed:\n{log.read()[-4000:]}")
-            return Rates(*json.loads(line))
-
-        try:
-            yield measure
-        finally:
-            process.communicate()
+    dtype = "auto" if model.is_file() else "bfloat16"
+    with answering(python, "benchmarks.engine", host, model, dtype, **variables) as ask:
+        yield lambda decode_only: Rates(*ask("decode" if decode_only else "all"))
 
 
 def alternate(programs: Mapping[str, Callable[[], Rates]], rounds: int) -> dict[str, Rounds]:
@@ -109,12 +89,8 @@ def alternate(programs: Mapping[str, Callable[[], Rates]], rounds: int) -> dict[
     return {label: Rounds(own) for label, *own in zip(programs, *results, strict=True)}
 
 
-def measure_precision(name: str, precision: str, threads: int, arguments: argparse.Namespace) -> dict[str, Rounds]:
-    """Every program that was asked for, on one model in one precision."""
-    folder = checkpoint(name)
-    served = folder
-    if precision in _GGUF_BITS:
-        served = LlamaCpp(arguments.llama_cpp, threads).convert(folder, precision, FILES / name)
+def hosts_for(precision: str, threads: int, arguments: argparse.Namespace) -> dict[str, Host]:
+    """Those that were asked for, by their labels."""
     quantize = {"ATOM_QUANTIZE": precision if precision in ("int4", "int8") else ""}
     hosts = {_OURS: Host("vllm", Path(sys.executable), quantize)}
     if arguments.sglang:
@@ -122,21 +98,39 @@ def measure_precision(name: str, precision: str, threads: int, arguments: argpar
     if arguments.vllm_cpu and precision == "bfloat16":
         unbound = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)}
         hosts[_VLLM_CPU] = Host("vllm", arguments.vllm_cpu, unbound)
+    return {f"{label}, {precision}": host for label, host in hosts.items()}
 
-    size = bytes_per_token(folder, precision)
+
+def by_peer_format(precisions: Sequence[str]) -> list[list[str]]:
+    """Precisions that face the same files of the peers, and so share their rounds."""
+    groups: dict[str, list[str]] = {}
+    for precision in precisions:
+        groups.setdefault(_PEER_FORMATS.get(precision, precision), []).append(precision)
+    return list(groups.values())
+
+
+def measure_group(name: str, precisions: list[str], threads: int, arguments: argparse.Namespace) -> dict[str, Rounds]:
+    """Every program that was asked for, on one model in precisions of one size."""
+    folder = checkpoint(name)
+    first = precisions[0]
+    size = bytes_per_token(folder, first)
     programs: dict[str, Callable[[], Rates]] = {
-        "The memory's limit": lambda: Rates(math.nan, Limits.trial(threads).bytes_per_second / size, math.nan)
+        f"The memory's limit, {first}": lambda: Rates(math.nan, Limits.trial(threads).bytes_per_second / size, math.nan)
     }
     with ExitStack() as stack:
-        for label, host in hosts.items():
-            measure = stack.enter_context(host_process(host.name, host.python, served, **host.variables))
-            measure(True)  # to warm up
-            programs[label] = partial(measure, False)
+        for precision in precisions:
+            served = folder
+            if precision in _GGUF_BITS:
+                served = LlamaCpp(arguments.llama_cpp, threads).convert(folder, precision, FILES / name)
+            for label, host in hosts_for(precision, threads, arguments).items():
+                measure = stack.enter_context(host_process(host.name, host.python, served, **host.variables))
+                measure(True)  # to warm up
+                programs[label] = partial(measure, False)
         if arguments.llama_cpp:
             peers = [LlamaCpp(arguments.llama_cpp, threads)]
             if arguments.ik_llama_cpp:
                 peers.append(IkLlamaCpp(arguments.ik_llama_cpp, threads))
-            for kind in _PEER_FORMATS.get(precision, arguments.peer_halves):
+            for kind in [_PEER_FORMATS[first]] if first in _PEER_FORMATS else arguments.peer_halves:
                 gguf = peers[0].convert(folder, kind, FILES / name)
                 programs |= {f"{peer.name}, {kind}": partial(peer.measure, gguf) for peer in peers}
         return alternate(programs, arguments.rounds)
@@ -182,16 +176,16 @@ def main() -> None:
     charted = {}
     for name in arguments.models:
         print(f"\n| {name} | {' | '.join(COLUMNS)} |\n|---|--:|--:|--:|")
-        for precision in arguments.precisions:
-            results = measure_precision(name, precision, threads, arguments)
+        for precisions in by_peer_format(arguments.precisions):
+            results = measure_group(name, precisions, threads, arguments)
             for label, rounds in results.items():
-                weights = "" if LlamaCpp.name in label else f", {precision}"
-                print(f"| {label}{weights} | {' | '.join(rounds.cells())} |", flush=True)
-            bars = charted[f"{name}, {precision}"] = {_OURS: results[_OURS].median}
-            if peer := better_peer(results):
-                bars[_BEST_PEER] = peer
-                ratios = (ours / theirs for ours, theirs in zip(bars[_OURS], peer, strict=True))
-                print_row(f"**{_OURS} over the better peer**", ratios, 2)
+                print(f"| {label} | {' | '.join(rounds.cells())} |", flush=True)
+            for precision in precisions:
+                bars = charted[f"{name}, {precision}"] = {_OURS: results[f"{_OURS}, {precision}"].median}
+                if peer := better_peer(results):
+                    bars[_BEST_PEER] = peer
+                    ratios = (ours / theirs for ours, theirs in zip(bars[_OURS], peer, strict=True))
+                    print_row(f"**{_OURS}, {precision}, over the better peer**", ratios, 2)
     if arguments.chart:
         chart.draw(charted, arguments.chart)
 

@@ -19,7 +19,7 @@ from atom_core import machine
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import plan_load
-from atom_core.layers.causal_lm import CausalLM
+from atom_core.layers.language_model import LanguageModel
 from atom_core.parallel.groups import Group, Groups
 from atom_core.standalone.pages import Chunk, PagePool
 
@@ -101,7 +101,7 @@ class Rank:
 
     def __init__(self, folder: Path, groups: Groups, dtype: torch.dtype, pages: int, page_size: int) -> None:
         self.groups = groups
-        self.model: CausalLM = Backbone(groups=groups).build(Config.read(folder), dtype)
+        self.model: LanguageModel = Backbone(groups=groups).build(Config.read(folder), dtype)
         plan_load(self.model, folder).bind(self.model.context.device)
         self._pool = PagePool(self.model, pages, page_size)
 

@@ -31,8 +31,10 @@ class Rounds:
         self.median = Rates(*map(median, self._columns))
 
     def cells(self) -> list[str]:
-        """Each median, and half the range of its rounds."""
-        return [
-            "" if math.isnan(middle) else f"{middle:.1f} ± {(max(column) - min(column)) / 2 / middle:.0%}"
-            for middle, column in zip(self.median, self._columns, strict=True)
-        ]
+        return list(map(cell, self._columns))
+
+
+def cell(rounds: Sequence[float]) -> str:
+    """The median, and half the range of the rounds."""
+    middle = median(rounds)
+    return "" if math.isnan(middle) else f"{middle:.1f} ± {(max(rounds) - min(rounds)) / 2 / middle:.0%}"

@@ -365,8 +365,8 @@ FAULTS = {
         "does not support the architecture GemmaForCausalLM",
     ),
     "encoder": (
-        lambda f: edit_config(f, architectures=["BertModel"], model_type="bert"),
-        "BertModel. It runs only decoders",
+        lambda f: edit_config(f, architectures=["DistilBertModel"], model_type="distilbert"),
+        "does not support the architecture DistilBertModel",
     ),
     "PEFT adapter": (_as_peft_adapter, "holds a PEFT adapter, which ATOM would not apply. Merge it"),
     "weight format": (

@@ -14,3 +14,12 @@ ragged_requests = st.lists(
     max_size=4,
 )
 page_sizes = st.sampled_from([1, 3, 16, 64])
+json_values = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers(-3, 40)
+    | st.floats(-3, 40)
+    | st.sampled_from([float("nan"), 10**30, "", "yarn"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["type", "factor", "dtype"]), inner),
+    max_leaves=4,
+)

@@ -15,18 +15,10 @@ from atom_core.checkpoint.mapping import MappedFiles
 from atom_core.checkpoint.safetensors import read_header
 from tests import checkpoints
 from tests.checkpoints import FAULTS, edit_config, edit_tensors, prompt
+from tests.core.strategies import json_values
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
-json_values = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.integers(-3, 40)
-    | st.floats(-3, 40)
-    | st.sampled_from([float("nan"), 10**30, "", "yarn"]),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["type", "factor", "dtype"]), inner),
-    max_leaves=4,
-)
 
 
 @pytest.fixture

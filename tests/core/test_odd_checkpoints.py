@@ -109,7 +109,7 @@ def _header(entry):
         (_beside("quantize_config.json", {"bits": 3}), "weight format gptq"),
         (_beside("quant_config.json", {"w_bit": 3}), "weight format awq"),
         (lambda f: edit_config(f, quantization_config={"quant_algo": "W4A8_AWQ"}), "weight format modelopt W4A8_AWQ"),
-        (lambda f: edit_config(f, architectures=["BertModel"]), "BertModel. It runs only decoders"),
+        (lambda f: edit_config(f, architectures=["T5Model"]), "does not support the architecture T5Model"),
         (_dangling, "download"),
         (_pipe, "not a regular file"),
         (lambda f: (f / "config.json").write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),

@@ -47,8 +47,7 @@ def test_a_huge_config_is_refused_before_sglang_parses_it(tiny, tmp_path):
         ({"pp_size": 2}, "--pp-size 2"),
         ({"dp_size": 2}, "--dp-size"),
         ({"tp_size": 4}, "6 attention heads do not divide among 4 ranks"),
-        ({"is_embedding": True}, "pooling"),
-        ({"enable_lora": True}, "LoRA .*Merge the adapter"),
+        ({"enable_lora_overlap_loading": True}, "--enable-lora-overlap-loading"),
         ({"attention_backend": "triton"}, "--attention-backend triton"),
         ({"model_impl": "transformers"}, "--model-impl transformers"),
         ({"mamba_ssm_dtype": "bfloat16"}, "--mamba-ssm-dtype bfloat16. Leave it out, or give float32"),
@@ -83,7 +82,7 @@ def test_a_newer_option_that_atom_would_ignore_is_refused(tiny, name, value):
 @pytest.mark.every_version
 def test_a_refused_option_that_sglang_drops_stops_the_start(tiny, monkeypatch):
     # As if SGLang had renamed --enable-lora.
-    renamed = refusals.Feature("LoRA", refusals.MERGE_ADAPTER, ("enable_lora_as_it_was",))
+    renamed = refusals.Feature("LoRA", refusals.LEAVE_OUT, ("enable_lora_as_it_was",))
     monkeypatch.setattr(refusals, "_FEATURES", (renamed,))
     with pytest.raises(RuntimeError, match="ATOM cannot check enable_lora_as_it_was"), engine(tiny("llama")):
         pass

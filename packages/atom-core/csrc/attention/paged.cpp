@@ -162,41 +162,6 @@ class Attention final : public FusingOp {
   PagedAttention attention_;
 };
 
-// Attention with no mask. The keys are one page, and the queries stand after the last of them.
-class FullAttention final : public Op {
- public:
-  FullAttention(const Tensor& out, const Tensor& queries, const Tensor& keys, const Tensor& values, float scale)
-      : plan_(queries.shape[1], keys.shape[2], /*page_size=*/keys.shape[1], /*window=*/0, /*num_threads=*/1),
-        attention_{.out = out,
-                   .queries = queries,
-                   .keys = keys,
-                   .values = values,
-                   .sinks = {},
-                   .plan = plan_,
-                   .scale = scale} {
-    constexpr int64_t kPieceRows = 256;
-    attention_.check();
-    require(keys.shape[0] == 1, "keys must be one sequence");
-    const int64_t num_tokens = queries.shape[0];
-    const int64_t num_keys = keys.shape[1];
-    const int64_t tokens_per_piece = ceil_div(kPieceRows, plan_.group_size);
-    plan_.pages = {0};
-    for (int64_t first = 0; first < num_tokens; first += tokens_per_piece)
-      plan_.pieces.push_back({.first_token = first,
-                              .num_tokens = std::min(tokens_per_piece, num_tokens - first),
-                              .position = num_keys,
-                              .key_begin = 0,
-                              .key_end = num_keys,
-                              .page_origin = 0});
-  }
-
-  void run(Team& team) const override { attention_.run(team); }
-
- private:
-  AttentionPlan plan_;
-  PagedAttention attention_;
-};
-
 }  // namespace
 
 void PagedAttention::check() const {
@@ -237,8 +202,4 @@ void clear_padding(const Tensor& out, const AttentionPlan& plan) {
 AtomObject* atom_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, AtomObject* plan,
                            float scale, AtomTensor sinks, float soft_cap) {
   return atom::create<atom::Attention>(out, queries, keys, values, plan, scale, sinks, soft_cap);
-}
-
-AtomObject* atom_full_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, float scale) {
-  return atom::create<atom::FullAttention>(out, queries, keys, values, scale);
 }

@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     import torch
 
     from atom_core.checkpoint.config import Config
-    from atom_core.layers.causal_lm import CausalLM
-    from atom_core.layers.context import Speculation
+    from atom_core.layers.context import Speculation, Task
+    from atom_core.layers.language_model import LanguageModel
     from atom_core.parallel.groups import Groups
 
 Host = Literal["standalone", "vllm", "sglang", "omni"]
@@ -39,12 +39,14 @@ class Backbone:
     fp8_cache: bool = False
     context_length: int = 0
     """The longest request that the host admits, without any padding. Some types of RoPE depend on it."""
+    pools: bool = False
+    """Whether the host wants hidden states to pool, from a decoder that could also generate."""
 
     def __post_init__(self) -> None:
         if self.host not in get_args(Host):
             raise ValueError(f"Unknown backbone {self.host!r}. Use one of: {', '.join(get_args(Host))}.")
 
-    def build(self, config: "Config", dtype: "torch.dtype") -> "CausalLM":
+    def build(self, config: "Config", dtype: "torch.dtype") -> "LanguageModel":
         """The model with its weights on the meta device, ready for a load plan."""
         import torch
 
@@ -70,14 +72,30 @@ class Backbone:
         images = self.images and registry.Capability.MULTIMODAL in row.capabilities
         cache_dtype = FP8 if self.fp8_cache else dtype
         context = Context(
-            kernels, device, dtype, self.max_tokens, groups, images, self.speculation, cache_dtype, self.context_length
+            kernels,
+            device,
+            dtype,
+            self.max_tokens,
+            groups,
+            images,
+            self.speculation,
+            cache_dtype,
+            self.context_length,
+            self._task(row),
         )
-        model: CausalLM = row.load()(config, context)
+        model: LanguageModel = row.load()(config, context)
         if self.fp8_cache and any(spec.dtype != FP8 for spec in model.cache_specs.values() if spec.kind != "state"):
             raise UnsupportedError(
                 f"ATOM has no 8-bit cache for the sparse attention of {row.name}. Leave out --kv-cache-dtype."
             )
         return model.eval()
+
+    def _task(self, row: registry.Architecture) -> "Task":
+        if not (self.pools or row.only_pools):
+            return "generate"
+        if row.capabilities & (registry.Capability.HYBRID | registry.Capability.MULTIMODAL):
+            raise UnsupportedError(f"ATOM does not pool the hidden states of {row.name}. It only generates with that.")
+        return "classify" if registry.Capability.CLASSIFIER in row.capabilities else "embed"
 
 
 _selected: Backbone | None = None

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from atom_core.errors import CheckpointError, cannot_load
 
 ENTRY_POINT_GROUP = "atom.architectures"
-_GENERATIVE = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 # High, because most names share their ending.
 _LIKENESS = 0.9
 
@@ -28,6 +27,8 @@ class Capability(Flag):
     MULTIMODAL = auto()
     DRAFT_HEAD = auto()
     COMPRESSED_CACHE = auto()
+    ENCODER = auto()
+    CLASSIFIER = auto()
 
 
 class HostKeys(NamedTuple):
@@ -64,6 +65,11 @@ class Architecture:
         """Those that can allocate its caches."""
         return ["vllm"] if Capability.COMPRESSED_CACHE in self.capabilities else ["vllm", "sglang"]
 
+    @property
+    def only_pools(self) -> bool:
+        """Whether it has no output layer to generate with."""
+        return bool(self.capabilities & (Capability.ENCODER | Capability.CLASSIFIER))
+
     def load(self) -> Any:
         module, _, attribute = self.target.partition(":")
         return getattr(importlib.import_module(module), attribute)
@@ -80,6 +86,10 @@ _HYBRID = Capability.HYBRID
 _IMAGES = Capability.MULTIMODAL
 _LATENT = _MOE | Capability.MLA
 _COMPRESSED = _MOE | Capability.COMPRESSED_CACHE
+_ENCODER = Capability.ENCODER
+_CLASSIFIER = Capability.CLASSIFIER
+_BERT = "BertModel"
+_BERT_CLASSIFIER = "BertForSequenceClassification"
 _KIMI = "KimiK25ForConditionalGeneration"
 _KIMI_KEYS = HostKeys(image_grid="grid_thws")
 _BUILT_IN = (
@@ -120,6 +130,20 @@ _BUILT_IN = (
     _row("Qwen3_5MoeForCausalLM", "qwen_next:Qwen35Moe", _MOE | _HYBRID, head_name="Qwen3_5MoeMTP"),
     _row(_KIMI, "kimi:KimiK25", _LATENT | _IMAGES, host_keys=_KIMI_KEYS),
     _row("Kimi_K25ForConditionalGeneration", "kimi:KimiK25", _LATENT | _IMAGES, alias=_KIMI, host_keys=_KIMI_KEYS),
+    _row("LlamaForSequenceClassification", "llama:Llama", _CLASSIFIER),
+    _row("MistralForSequenceClassification", "mistral:Mistral", _CLASSIFIER),
+    _row("Qwen2ForSequenceClassification", "qwen:Qwen2", _CLASSIFIER),
+    _row("Qwen3ForSequenceClassification", "qwen:Qwen3", _CLASSIFIER),
+    _row("Gemma2ForSequenceClassification", "gemma:Gemma2", _CLASSIFIER),
+    _row(_BERT, "bert:Bert", _ENCODER),
+    _row("BertForMaskedLM", "bert:Bert", _ENCODER, alias=_BERT),
+    _row(_BERT_CLASSIFIER, "bert:Bert", _ENCODER | _CLASSIFIER),
+    _row("RobertaModel", "bert:Roberta", _ENCODER, alias=_BERT),
+    _row("RobertaForMaskedLM", "bert:Roberta", _ENCODER, alias=_BERT),
+    _row("RobertaForSequenceClassification", "bert:Roberta", _ENCODER | _CLASSIFIER, alias=_BERT_CLASSIFIER),
+    _row("XLMRobertaModel", "bert:Roberta", _ENCODER, alias=_BERT),
+    _row("XLMRobertaForMaskedLM", "bert:Roberta", _ENCODER, alias=_BERT),
+    _row("XLMRobertaForSequenceClassification", "bert:Roberta", _ENCODER | _CLASSIFIER, alias=_BERT_CLASSIFIER),
 )
 
 
@@ -153,8 +177,6 @@ def find(names: Sequence[str]) -> Architecture:
     message = f"ATOM does not support the architecture {', '.join(names):.200}."
     if nearest := difflib.get_close_matches(names[0][:200], rows, n=3, cutoff=_LIKENESS):
         message += f" The nearest supported are {', '.join(nearest)}."
-    elif not names[0].endswith(_GENERATIVE):
-        message += " It runs only decoders that generate text, and no embedding, reranking or classification models."
     raise CheckpointError(
         f"{message} Use a model whose architecture `atom models` lists, or serve this one without ATOM."
     )

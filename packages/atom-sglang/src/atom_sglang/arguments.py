@@ -64,7 +64,12 @@ def _refuse_first(server_args: Any, step: Step) -> None:
 def _skip_model_adjustments(server_args: Any, step: Step) -> None:
     """They pick and demand GPU kernels for SGLang's own models, none of which runs."""
     declare_resolution(server_args, NAME, uses_mamba_radix_cache=False)
-    if model_config_of(server_args).atom_has_state:
+    model_config = model_config_of(server_args)
+    if not model_config.is_generation:
+        declare_resolution(server_args, NAME, is_embedding=True)
+    if model_config.atom_needs_whole_inputs:
+        declare_resolution(server_args, NAME, disable_radix_cache=True, chunked_prefill_size=-1)
+    if model_config.atom_has_state:
         # The other strategy would need snapshots of the state from inside a step.
         radix = not resolving_view(server_args).disable_radix_cache
         declare_resolution(
@@ -82,7 +87,8 @@ def _check_checkpoint(server_args: Any, step: Step) -> None:
     model_config = model_config_of(server_args)
     refusals.check_model(args, model_config)
     backbone = checkpoint.backbone_of(args, model_config, ranks.planned(args), planning=True)
+    model = checkpoint.build(backbone, model_config)
     try:
-        checkpoint.source_of(server_args).check(checkpoint.build(backbone, model_config))
+        checkpoint.source_of(server_args).check(model)
     except NoTowerError as error:
         raise NoTowerError(f"{error} In SGLang, that is --language-model-only.") from None

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from atom_core.hosting import startup
-from atom_core.layers.causal_lm import CausalLM
+from atom_core.layers.language_model import LanguageModel
 from atom_core.runtime.state import ONE_PAGE
 from atom_core.runtime.step import CachePlan, PagedBatch
 from atom_sglang.log import logger
@@ -26,6 +26,14 @@ class _Group:
     """From the slots that SGLang hands to requests."""
 
 
+def query_lengths(forward_batch: Any) -> list[int]:
+    """Each request's tokens in the step. Under DP attention SGLang pads both the requests and the tokens."""
+    requests = len(forward_batch.seq_lens[: forward_batch._original_batch_size])
+    return (
+        list(forward_batch.extend_seq_lens_cpu[:requests]) if forward_batch.forward_mode.is_extend() else [1] * requests
+    )
+
+
 class AtomBackend(AttentionBackend):
     """Plans each step. The attention itself runs inside the core's model."""
 
@@ -34,11 +42,11 @@ class AtomBackend(AttentionBackend):
         self.req_to_token_pool = runner.req_to_token_pool
         self.token_to_kv_pool = runner.token_to_kv_pool
         self._page_size = runner.page_size
-        core: CausalLM = runner.model.core
+        core: LanguageModel = runner.model.core
         names = list(core.cache_specs)
         pool = self.token_to_kv_pool
-        size = sum(self._bind(core, name, layer) for layer, name in enumerate(names))
-        startup.announce_cache(logger, size, runner.max_total_num_tokens // self._page_size, self._page_size)
+        if size := sum(self._bind(core, name, layer) for layer, name in enumerate(names)):
+            startup.announce_cache(logger, size, runner.max_total_num_tokens // self._page_size, self._page_size)
 
         sliding = [names[layer] for layer in runner.model_config.swa_attention_layer_ids or ()]
         states = [name for name in names if core.cache_specs[name].kind == "state"]
@@ -52,7 +60,7 @@ class AtomBackend(AttentionBackend):
         self.plans |= state_plans
         self._state_plans = set(state_plans.values())
 
-    def _bind(self, core: CausalLM, name: str, layer: int) -> int:
+    def _bind(self, core: LanguageModel, name: str, layer: int) -> int:
         if core.cache_specs[name].kind == "state":
             requests = self.req_to_token_pool
             state = requests.mamba_pool.mamba2_layer_cache(requests.mamba_map[layer])
@@ -67,10 +75,7 @@ class AtomBackend(AttentionBackend):
         return sum(buffer.nbytes for buffer in buffers)
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
-        # Under DP attention SGLang pads both the requests and the tokens.
-        requests = len(forward_batch.seq_lens[: forward_batch._original_batch_size])
-        extends = forward_batch.forward_mode.is_extend()
-        self._plan(forward_batch, forward_batch.extend_seq_lens_cpu[:requests] if extends else [1] * requests)
+        self._plan(forward_batch, query_lengths(forward_batch))
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
         """The padded requests stay, with no tokens, so that a replay has the shapes of its capture."""

@@ -1,5 +1,6 @@
 """The checkpoint and the model that SGLang's arguments name."""
 
+from dataclasses import replace
 from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import resolving_view
@@ -7,12 +8,16 @@ from sglang.srt.configs.model_config import AttentionArch, ModelConfig
 
 from atom_core import registry
 from atom_core.backbone import Backbone
+from atom_core.checkpoint.pooling import read_pooling
 from atom_core.errors import UnsupportedError
 from atom_core.hosting.source import Source, build_screened
-from atom_core.layers.causal_lm import CausalLM
+from atom_core.layers.language_model import LanguageModel
 from atom_core.parallel.groups import Groups
 from atom_core.runtime.cache import FP8_CACHE_NAMES, CacheSpec
 from atom_sglang import compat, ranks
+
+# SGLang keeps this many tokens of the context from a prompt, even from one that it will not continue.
+_RESERVED_TOKENS = 6
 
 
 def source_of(server_args: Any) -> Source:
@@ -36,11 +41,12 @@ def backbone_of(args: Any, model_config: Any, groups: Groups, planning: bool = F
         max_requests=args.max_running_requests,
         max_context=model_config.context_len,
         fp8_cache=args.kv_cache_dtype in FP8_CACHE_NAMES,
-        context_length=model_config.context_len,
+        context_length=model_config.atom_longest_input if model_config.atom_pooling else model_config.context_len,
+        pools=model_config.atom_pooling is not None,
     )
 
 
-def build(backbone: Backbone, model_config: Any) -> CausalLM:
+def build(backbone: Backbone, model_config: Any) -> LanguageModel:
     """The model with the user's overrides, on the meta device."""
     return build_screened(backbone, model_config.hf_config, model_config.dtype, model_config.model_override_args)
 
@@ -50,15 +56,42 @@ def model_config(server_args: Any, **options: Any) -> Any:
     # A view is no ServerArgs, so it does not lead back here.
     config = ModelConfig.from_server_args(resolving_view(server_args), **options)
     config.atom_source = source_of(server_args)
-    backbone = Backbone("sglang", None, groups=ranks.planned(resolving_view(server_args)))
-    model = build(backbone, config)
-    _describe_caches(config, list(model.cache_specs.values()))
+    model = build(planning_backbone(resolving_view(server_args), config.atom_source), config)
+    _describe_caches(config, cache_specs(model))
     if model.lacks_tower:
         config.is_multimodal = config.is_image_understandable_model = False
-    if model.max_length and resolving_view(server_args).context_length is None:
+    config.is_generation = model.context.task == "generate"
+    config.atom_pooling = None
+    config.atom_needs_whole_inputs = False
+    if not config.is_generation:
+        _describe_pooling(config, model, resolving_view(server_args))
+    elif model.max_length and resolving_view(server_args).context_length is None:
         # A longer context changes the RoPE of short requests too, so the user must ask for it.
         config.context_len = min(config.context_len, model.max_length)
     return config
+
+
+def planning_backbone(args: Any, source: Source) -> Backbone:
+    """Enough to learn a model's caches and its task."""
+    pools = args.is_embedding or read_pooling(source.folder(weights=False)) is not None
+    return Backbone("sglang", None, groups=ranks.planned(args), pools=pools)
+
+
+def cache_specs(model: LanguageModel) -> list[CacheSpec]:
+    """SGLang schedules by the slots of a cache, so a model that has none gets one of two numbers a token."""
+    return list(model.cache_specs.values()) or [CacheSpec("kv", 1, (1, 1), model.context.dtype)]
+
+
+def _describe_pooling(config: Any, model: LanguageModel, args: Any) -> None:
+    if compat.attention_dp_size(args) > 1:
+        raise UnsupportedError("ATOM does not embed or classify under DP attention. Use --tp-size alone.")
+    pooling = config.atom_source.pooling(model)
+    config.atom_pooling = replace(pooling, normalize=pooling.normalize and not compat.forbids_normalizing(args))
+    config.atom_needs_whole_inputs = not model.is_causal or pooling.mode != "last"
+    # The user's --context-length outranks what the model was made for, but not the positions that it has.
+    limits = [config.context_len, model.max_length, None if args.context_length else pooling.max_length]
+    config.atom_longest_input = min(filter(None, limits))
+    config.context_len = config.atom_longest_input + _RESERVED_TOKENS
 
 
 def _describe_caches(config: Any, every: list[CacheSpec]) -> None:

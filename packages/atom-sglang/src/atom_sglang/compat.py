@@ -25,7 +25,6 @@ _ONLY_SINCE_1_0 = frozenset(
         "cuda_graph_persistence",
         "decision_layout",
         "dense_dwdp_size",
-        "disable_normalize_embedding",
         "enable_dsa_fp4_indexer",
         "enable_flashindexer",
         "enable_flashmla_prefill_token_packing",
@@ -77,6 +76,11 @@ def replicas(args: Any) -> int:
 def attention_dp_size(args: Any) -> int:
     """Before 1.0 this could also be given as --dp-size with --enable-dp-attention."""
     return int(max(args.attn_dp_size, args.dp_size // replicas(args)))
+
+
+def forbids_normalizing(args: Any) -> bool:
+    """Whether the user wants embeddings as they are pooled."""
+    return not before_1_0() and bool(args.disable_normalize_embedding)
 
 
 def forget_cache_layout(model_config: Any) -> None:

@@ -7,12 +7,14 @@ from typing import Any, NoReturn
 from pydantic import BaseModel
 
 from atom_core.errors import UnsupportedError
-from atom_sglang import compat, fields
+from atom_sglang import compat, errors, fields
 from atom_sglang.errors import RequestError
-from atom_sglang.refusals import MERGE_ADAPTER, USE_SGLANG_ALONE, Feature
+from atom_sglang.refusals import USE_SGLANG_ALONE, Feature
 
 _FEATURES = (
-    Feature("LoRA", MERGE_ADAPTER, ("load_lora_adapter", "load_lora_adapter_from_tensors", "unload_lora_adapter")),
+    Feature(
+        "LoRA adapters from tensors", "Save the adapter, and load its folder.", ("load_lora_adapter_from_tensors",)
+    ),
     Feature(
         "changing weights while serving",
         "Save the new checkpoint to another folder, and restart the server on it.",
@@ -83,7 +85,8 @@ def wrappers() -> dict[str, Callable[..., Any]]:
         for name in compat.present(*feature.names)
     }
     checked = {name: functools.partial(_check, model) for name, model in _CHECKED.items()}
-    return {**refused, **checked, "_execute_profile": _profile}
+    adapters = dict.fromkeys(("load_lora_adapter", "unload_lora_adapter"), _change_adapters)
+    return {**refused, **checked, **adapters, "_execute_profile": _profile}
 
 
 def refuse_saving(original: Any, updater: Any, params: Any) -> NoReturn:
@@ -98,6 +101,12 @@ def _refuse(message: str, original: Any, manager: Any, *args: Any, **kwargs: Any
 def _check(model: type[BaseModel], original: Any, manager: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
     for name, value in fields.parse(model, obj):
         setattr(obj, name, value)
+    return original(manager, obj, *args, **kwargs)
+
+
+def _change_adapters(original: Any, manager: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
+    errors.require_lora()
+    fields.parse(fields.AdapterChange, obj)
     return original(manager, obj, *args, **kwargs)
 
 

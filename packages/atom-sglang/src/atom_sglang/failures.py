@@ -62,6 +62,8 @@ class _Faults:
 def after_forward(original: Any, runner: Any, forward_batch: Any, *args: Any, **kwargs: Any) -> Any:
     """Judges the model's own logits, before a mask can hide a NaN. This lies outside any captured graph."""
     result = original(runner, forward_batch, *args, **kwargs)
+    if not runner.is_generation:
+        return result
     logits = result.logits_output.next_token_logits
     faults = _Faults(logits)
     finite = logits.amax(dim=-1).isfinite() & logits.amin(dim=-1).isfinite()
@@ -85,7 +87,8 @@ def before_sampling(
 def before_results(original: Any, scheduler: Any, batch: Any, result: Any) -> Any:
     """Marks the requests whose rows had a fault, just before SGLang gives them their tokens."""
     if batch.reqs:
-        for request, fault in _faulty_requests(batch, result):
+        find = _faulty_requests if scheduler.is_generation else _faulty_pooled_requests
+        for request, fault in find(batch, result):
             if not (request.finished() or request.is_retracted or request.discard_output_reason):
                 request.discard_output_reason = _reason(fault, scheduler)
                 request.skip_radix_cache_insert = True
@@ -120,6 +123,12 @@ def _faulty_requests(batch: Any, result: Any) -> Iterator[tuple[Any, int]]:
     for request, fault in zip(batch.reqs, output.atom_faults.read(), strict=True):
         if fault and not compat.prompt_continues(request, batch):
             yield request, fault
+
+
+def _faulty_pooled_requests(batch: Any, result: Any) -> Iterator[tuple[Any, int]]:
+    for request, pooled in zip(batch.reqs, result.embeddings, strict=True):
+        if not pooled.isfinite().all() and not compat.prompt_continues(request, batch):
+            yield request, _Fault.NOT_FINITE
 
 
 def prompt_logprobs(result: Any) -> tuple[Tensor, ...]:

@@ -134,10 +134,25 @@ class Session(BaseModel):
     share_history: bool | None = None
 
 
-class Prompt(BaseModel):
-    """The other fields that reach the scheduler, for one prompt of a request."""
+class Input(BaseModel):
+    """The fields that reach the scheduler with every kind of prompt."""
 
     rid: Annotated[Text, Field(min_length=1)]
+    priority: Int64 | None
+    received_time: Finite | None
+    routing_key: Text | None
+
+
+class PooledInput(Input):
+    """Those of one text to embed or classify."""
+
+    dimensions: PositiveCount | None
+    encoding_format: Text | None
+
+
+class Prompt(Input):
+    """Those of one prompt to continue."""
+
     return_logprob: bool | None
     logprob_start_len: Annotated[int, Field(ge=-1, lt=2**31)] | None
     top_logprobs_num: Count | None
@@ -146,14 +161,11 @@ class Prompt(BaseModel):
     stream: bool | None
     require_reasoning: bool | None
     max_thinking_tokens: Count | None
-    priority: Int64 | None
     routed_dp_rank: Count | None
-    received_time: Finite | None
     session_id: Text | None
     session_params: Annotated[Session, AfterValidator(lambda session: session.model_dump(exclude_unset=True))] | None
     extra_key: Text | None
     cache_salt: Text | None
-    routing_key: Text | None
     custom_logit_processor: Text | None
     custom_labels: dict[Text, Text] | None
 
@@ -198,6 +210,13 @@ class NewSession(BaseModel):
 
     session_id: Text | None
     timeout: Finite | None
+
+
+class AdapterChange(BaseModel):
+    """Of /load_lora_adapter and /unload_lora_adapter."""
+
+    lora_name: Text
+    lora_path: Annotated[Text, AfterValidator(_without_nul)] = ""
 
 
 class WeightVersion(BaseModel):

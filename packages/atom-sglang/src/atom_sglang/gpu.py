@@ -1,14 +1,14 @@
 """With ATOM_GPU=1: SGLang's own platform, pools and graph capture, around ATOM's model."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.errors import CheckpointError, UnsupportedError
-from atom_sglang import checkpoint, installation, ranks, refusals
+from atom_sglang import checkpoint, installation, refusals
 from atom_sglang.log import logger
 
 SERVING = "_ATOM_SGLANG_ON_GPU"
@@ -26,10 +26,12 @@ def take_over(args: Any) -> None:
     """Before SGLang resolves its arguments. What ATOM does not implement stays with SGLang's own model."""
     try:
         refusals.check(args)
+        if args.enable_lora or args.lora_paths:
+            raise UnsupportedError("On a GPU, ATOM does not support LoRA.")
         source = checkpoint.source_of(args)
         config = Config.read(source.folder(weights=False))
         refusals.check_architecture(config.architectures)
-        backbone = Backbone("sglang", None, groups=ranks.planned(args), images=not args.language_model_only)
+        backbone = replace(checkpoint.planning_backbone(args, source), images=not args.language_model_only)
         source.check(backbone.build(config, torch.bfloat16), on_gpu=True)
     except (CheckpointError, UnsupportedError) as reason:
         if SERVING in os.environ:  # an earlier engine of this process has patched SGLang

@@ -22,6 +22,14 @@ def admit(original: Any, scheduler: Any, recv_req: Any, *args: Any, **kwargs: An
         scheduler.ipc_channels.send_to_tokenizer.send_output(abort, recv_req)
 
 
+def admit_pooled(original: Any, scheduler: Any, recv_req: Any, *args: Any, **kwargs: Any) -> None:
+    """SGLang joins the token types of only those requests that have any, which would shift them onto other texts."""
+    length = len(recv_req.input_ids)
+    token_types = list(recv_req.token_type_ids or ())[:length]
+    recv_req.token_type_ids = token_types + [0] * (length - len(token_types))
+    admit(original, scheduler, recv_req, *args, **kwargs)
+
+
 def matches_exactly(original: Any, abort: Any, rid: str) -> bool:
     """SGLang matches ids by prefix, so a client that dropped the request "1" would also end "10"."""
     return bool(abort.abort_all or rid == abort.rid)
@@ -43,8 +51,8 @@ def abort_exactly(original: Any, scheduler: Any, recv_req: Any) -> Any:
 
 def drop_unread_logprobs(original: Any, processor: Any, batch: Any, result: Any) -> Any:
     """SGLang skips a retracted or finished request but not its prompt's logprobs, which the next one would get."""
-    output = result.logits_output
-    if output.input_token_logprobs is not None:
+    output = result.logits_output if processor.is_generation else None
+    if output is not None and output.input_token_logprobs is not None:
         if result.copy_done is not None:
             result.copy_done.synchronize()
         parts = zip(batch.reqs, failures.prompt_logprobs(result), strict=True)

@@ -45,6 +45,6 @@ class AtomLoader(BaseModelLoader):
         startup.announce_model(logger, model_config.model_path, core)
         if not on_cpu:
             rehearse(core)  # before SGLang gives the memory that is left to its pools
-        model: AtomModel = model_class(core, model_config.hf_text_config)
+        model: AtomModel = model_class(core, model_config.hf_text_config, model_config.atom_pooling)
         model.shared_experts_config = resolve_shared_experts_config(model_class, model_config.hf_config, None)
         return model.eval()

@@ -1,28 +1,36 @@
 """The one model that SGLang sees, whatever the architecture."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessor
+from sglang.srt.layers.pooler import EmbeddingPoolerOutput, get_cross_encoder_activation_function
 from sglang.srt.managers.mm_utils import MultiModalityDataPaddingPatternMultimodalTokens, prepare_mm_inputs
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from torch import Tensor, nn
+from torch.nn import functional
 
+from atom_core.checkpoint.pooling import Pooling
 from atom_core.errors import UnsupportedError
 from atom_core.hosting.images import grids_in
-from atom_core.layers.causal_lm import CausalLM
+from atom_core.layers.language_model import LanguageModel
+from atom_core.layers.pooling import pool
+from atom_core.runtime.adapter import AdapterRun
 from atom_core.runtime.step import Step
+from atom_sglang.attention import query_lengths
 
 
 class _Logits(LogitsProcessor):
     """SGLang chooses the rows and makes logprobs of them. The core computes them."""
 
-    def _get_logits(self, hidden_states: Tensor, lm_head: CausalLM, *args: Any, **kwargs: Any) -> Tensor:
+    def _get_logits(self, hidden_states: Tensor, lm_head: LanguageModel, *args: Any, **kwargs: Any) -> Tensor:
         return lm_head.logits(hidden_states)
 
 
 class _Embedding:
-    def __init__(self, core: CausalLM) -> None:
+    def __init__(self, core: LanguageModel) -> None:
         self._core = core
         self.num_embeddings = core.vocab_size
 
@@ -30,22 +38,54 @@ class _Embedding:
         return self._core.embed(token_ids)
 
 
+class _Pooler:
+    """SGLang's own takes a mean through one running sum, in which a NaN would reach every later request."""
+
+    def __init__(self, core: LanguageModel, hf_config: Any, pooling: Pooling) -> None:
+        self._core = core
+        self._pooling = pooling
+        self._score_activation = get_cross_encoder_activation_function(hf_config)
+
+    def __call__(self, hidden: Tensor, forward_batch: Any) -> Tensor | list[Tensor]:
+        pooled = pool(hidden, query_lengths(forward_batch), self._pooling.mode)
+        if self._core.classifier:
+            logits: Tensor = self._core.classifier(pooled)
+            # In the forms that SGLang's own decoders and cross-encoders give.
+            return logits if self._core.is_causal else self._score_activation(logits).squeeze(-1)
+        if forward_batch.dimensions is None:
+            return self._normalized(pooled)
+        return [self._normalized(row[:size]) for row, size in zip(pooled, forward_batch.dimensions, strict=True)]
+
+    def _normalized(self, embeddings: Tensor) -> Tensor:
+        return functional.normalize(embeddings, dim=-1) if self._pooling.normalize else embeddings
+
+
 class AtomModel(nn.Module):
     """Turns SGLang's `ForwardBatch` into a `Step` for the core's model."""
 
-    def __init__(self, core: CausalLM, hf_config: Any) -> None:
+    def __init__(self, core: LanguageModel, hf_config: Any, pooling: Pooling | None) -> None:
         super().__init__()
         self.core = core
         self.logits_processor = _Logits(hf_config, skip_all_gather=True)
+        self.pooler = pooling and _Pooler(core, hf_config, pooling)
+        self.adapter_runs: Sequence[AdapterRun] = ()
+        """Of the next step. The manager of adapters sets them."""
 
-    def forward(self, input_ids: Tensor, positions: Tensor, forward_batch: Any) -> Any:
+    def forward(self, input_ids: Tensor, positions: Tensor, forward_batch: Any, get_embedding: bool = False) -> Any:
         backend = get_attn_backend()
         if not len(input_ids):
             backend.init_forward_metadata(forward_batch)  # which SGLang skips on an idle rank
         if self.core.position_axes and forward_batch.mrope_positions is not None:
             positions = forward_batch.mrope_positions
         embeddings = self._with_images(input_ids, forward_batch) if self.core.tower else None
-        hidden = self.core(Step(input_ids, positions, backend.plans, embeddings, forward_batch.global_num_tokens_cpu))
+        across_dp = forward_batch.global_num_tokens_cpu
+        step = Step(input_ids, positions, backend.plans, embeddings, across_dp, adapters=self.adapter_runs)
+        if not self.core.is_causal:
+            sequence_ends = torch.tensor(query_lengths(forward_batch), dtype=torch.int64).cumsum(0)
+            step = replace(step, sequence_ends=sequence_ends, token_types=forward_batch.token_type_ids)
+        hidden = self.core(step)
+        if self.pooler:
+            return EmbeddingPoolerOutput(self.pooler(hidden, forward_batch))
         if forward_batch.capture_hidden_mode.need_capture():
             # The overlap scheduler reads them only after the next step, which overwrites the core's buffer.
             hidden = hidden.clone()

@@ -16,7 +16,7 @@ from atom_core.hosting import patching, startup
 from atom_core.hosting.source import Source
 from atom_core.parallel import amd
 from atom_core.runtime.budget import GIB
-from atom_sglang import compat, controls, failures, gguf, isolation, pacing, refusals, requests
+from atom_sglang import checkpoint, compat, controls, failures, gguf, isolation, lora, pacing, refusals, requests
 
 _SRT = "sglang.srt"
 _FRONT = f"{_SRT}.managers.tokenizer_manager:TokenizerManager"
@@ -71,6 +71,7 @@ def _fail_bad_rows() -> None:
 
 def _isolate_requests() -> None:
     patching.wrap(f"{_SCHEDULER}.handle_generate_request", isolation.admit)
+    patching.wrap(f"{_SCHEDULER}.handle_embedding_request", isolation.admit_pooled)
     if compat.before_1_0():
         patching.wrap(f"{_SCHEDULER}.abort_request", isolation.abort_exactly)
         results = f"{_SRT}.managers.scheduler_components.batch_result_processor:SchedulerBatchResultProcessor"
@@ -95,6 +96,7 @@ def apply_on_cpu() -> None:
     patching.wrap(f"{_SRT}.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes", _cache_bytes)
     # It pads heads and widths until they divide. The core refuses such a layout instead.
     patching.wrap(f"{_SRT}.model_executor.model_runner:adjust_config_with_unaligned_cpu_tp", _unchanged)
+    patching.wrap(f"{_SRT}.model_executor.model_runner:ModelRunner.init_lora_manager", lora.attach)
     patching.wrap(f"{_SCHEDULER}.init_chunked_prefill", pacing.attach)
     patching.wrap(f"{_SCHEDULER}.get_new_batch_prefill", pacing.choose_prompts)
     patching.wrap(f"{_SCHEDULER}.run_batch", pacing.time_step)
@@ -160,6 +162,9 @@ def _cache_bytes(original: Any, configurator: Any, pre_model_load_memory: float)
 
     core = configurator.model.core
     schedule = get_schedule()
+    if not core.is_causal:
+        (placeholder,) = checkpoint.cache_specs(core)
+        return (2 * core.context.max_tokens + schedule.page_size) * placeholder.bytes_per_token
     # The state comes out of this size too, and SGLang applies --max-total-tokens afterwards.
     tokens = None if configurator.model_config.atom_has_state else schedule.max_total_tokens
     size = startup.cache_bytes(

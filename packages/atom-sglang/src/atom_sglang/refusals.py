@@ -23,19 +23,17 @@ class Feature(NamedTuple):
 
 
 LEAVE_OUT = "Leave it out."
-MERGE_ADAPTER = "Merge the adapter into the model, and serve the result."
 USE_SGLANG_ALONE = "For that, run SGLang's own model with ATOM_DISABLE_SGLANG_PLUGIN=1."
 _USE_TP = "Divide the model with --tp-size, --attn-dp-size and --ep-size."
 
 # Refused when they are set at all.
 _FEATURES = (
-    Feature("LoRA", MERGE_ADAPTER, ("enable_lora", "lora_paths")),
+    Feature("loading adapters beside a step", LEAVE_OUT, ("enable_lora_overlap_loading",)),
     Feature(
         "speculative decoding in SGLang",
         "Leave it out, or serve with atom-vllm.",
         ("speculative_algorithm", "speculative_draft_model_path"),
     ),
-    Feature("pooling models", USE_SGLANG_ALONE, ("is_embedding", "disable_normalize_embedding")),
     Feature(
         "SGLang's quantization",
         "Leave it out: a quantized checkpoint needs no option, and ATOM_QUANTIZE quantizes on load.",

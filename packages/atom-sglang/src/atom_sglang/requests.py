@@ -8,16 +8,15 @@ from typing import Any
 
 from fastapi import HTTPException
 from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
-from sglang.srt.managers.io_struct import GenerateReqInput
+from sglang.srt.managers.io_struct import EmbeddingReqInput, GenerateReqInput
 
 from atom_sglang import compat, errors, fields
 from atom_sglang.errors import RequestError
 from atom_sglang.log import logger
-from atom_sglang.refusals import LEAVE_OUT, MERGE_ADAPTER, USE_SGLANG_ALONE, Feature, value_of
+from atom_sglang.refusals import LEAVE_OUT, USE_SGLANG_ALONE, Feature, value_of
 
 _WATERMARKING = Feature("watermarking", LEAVE_OUT, ("watermark",))
 _FEATURES = (
-    Feature("LoRA", MERGE_ADAPTER, ("lora_path", "lora_id")),
     Feature("embeddings as input", "Send text or token ids.", ("input_embeds", "positional_embed_overrides")),
     Feature("video or audio", "Send text and images.", ("video_data", "audio_data")),
     Feature("a client's hashes of images, which decide what others find in the cache", LEAVE_OUT, ("mm_hashes",)),
@@ -46,9 +45,12 @@ _FEATURES = (
             "num_items_assigned",
         ),
     ),
-    Feature("setting SGLang's internal fields", LEAVE_OUT, ("http_worker_ipc",)),
+    Feature("setting SGLang's internal fields", LEAVE_OUT, ("http_worker_ipc", "lora_id")),
 )
-_POOLING = Feature("pooling models", USE_SGLANG_ALONE, ())
+_OF_EMBEDDINGS = (
+    Feature("embeddings as input", "Send text or token ids.", ("embed_overrides", "embed_override_token_id")),
+    Feature("auxiliary outputs", LEAVE_OUT, ("return_pooled_hidden_states",)),
+)
 _BEAM_SEARCH = Feature("beam search", "Sample several answers with n.", ())
 # Each is a Python object in three processes, so many more would exhaust the memory.
 _MOST_LOGPROBS = 2**23
@@ -59,11 +61,15 @@ def check_tables() -> None:
     for feature in _FEATURES:
         for name in compat.present(*feature.names):
             value_of(GenerateReqInput, name)
+    for feature in _OF_EMBEDDINGS:
+        for name in feature.names:
+            value_of(EmbeddingReqInput, name)
 
 
 async def generate(original: Any, manager: Any, obj: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
     """Wraps the way in of every route and of `Engine`, before SGLang splits a request into its prompts."""
     try:
+        _check_kind(obj, manager.model_config)
         _check_request(obj, manager.model_config.vocab_size)
         if manager.mm_processor is None and _is_set(obj.image_data):
             raise RequestError("ATOM is serving this model without images. Send only text, or serve a model that sees.")
@@ -78,16 +84,28 @@ async def generate(original: Any, manager: Any, obj: Any, *args: Any, **kwargs: 
 def check_prompt(original: Any, manager: Any, obj: Any, input_ids: Any, *args: Any, **kwargs: Any) -> None:
     """Wraps SGLang's own checks of one tokenized prompt."""
     vocab_size = manager.model_config.vocab_size
-    vars(obj).update(fields.parse(fields.Prompt, obj, vocab_size))
+    is_pooled = isinstance(obj, EmbeddingReqInput)
+    vars(obj).update(fields.parse(fields.PooledInput if is_pooled else fields.Prompt, obj, vocab_size))
     if obj.rid.startswith(HEALTH_CHECK_RID_PREFIX) and obj.log_metrics:
         raise RequestError(f"ATOM keeps ids that start with {HEALTH_CHECK_RID_PREFIX} for SGLang. Choose another rid.")
+    if is_pooled:
+        _check_tokens(input_ids, vocab_size)
+        original(manager, obj, input_ids, *args, **kwargs)
+        # After SGLang's own check, which may have truncated it.
+        if len(input_ids) > (longest := manager.model_config.atom_longest_input):
+            raise RequestError(
+                f"ATOM takes {longest} tokens for this model, and got {len(input_ids)}. Shorten the input."
+            )
+        return
     if obj.contains_mm_input():
         _check_image_marks(obj.image_data, input_ids, manager.mm_processor)
     if manager.enable_metrics and (unknown := set(obj.custom_labels or ()) - set(manager.metrics_collector.labels)):
         raise RequestError(
             f"ATOM has no metric label {min(unknown)!r}. Add it to --tokenizer-metrics-allowed-custom-labels."
         )
-    _check_tokens(obj, input_ids, vocab_size)
+    # A session's history may stand in for the prompt. The scheduler checks that it does.
+    if input_ids or not (obj.session_params or {}).get("id"):
+        _check_tokens(input_ids, vocab_size)
     _check_logprobs(obj, len(input_ids), manager.model_config)
     original(manager, obj, input_ids, *args, **kwargs)
 
@@ -121,15 +139,25 @@ def _is_set(value: Any) -> bool:
     return value is not None and value is not False
 
 
+def _check_kind(request: Any, model_config: Any) -> None:
+    if model_config.is_generation and not isinstance(request, GenerateReqInput):
+        raise RequestError("ATOM does no pooling on a server that generates. Start it with --is-embedding.")
+    if not model_config.is_generation and not isinstance(request, EmbeddingReqInput):
+        raise RequestError("ATOM generates no text with a model that embeds or classifies. Ask for one of those.")
+
+
 def _check_request(request: Any, vocab_size: int) -> None:
-    if not isinstance(request, GenerateReqInput):
-        raise RequestError(_POOLING.refusal("a request for embeddings, classes or ranks"))
-    for feature in _FEATURES:
-        for name in compat.present(*feature.names):
-            if _is_set(value_of(request, name)):
+    kind = type(request)
+    for feature in (*_FEATURES, *_OF_EMBEDDINGS):
+        for name in (name for name in feature.names if hasattr(kind, name)):
+            if _is_set(getattr(request, name)):
                 raise RequestError(feature.refusal(name))
             # SGLang takes an empty list or False for a value in some places.
-            setattr(request, name, value_of(GenerateReqInput, name))
+            setattr(request, name, getattr(kind, name))
+    if _is_set(request.lora_path):
+        errors.require_lora()
+    else:
+        request.lora_path = None
     if request.text == []:
         raise RequestError("ATOM got an empty list of prompts. Send at least one.")
     _check_images(request.image_data)
@@ -167,11 +195,10 @@ def _checked_sampling(values: Any, vocab_size: int) -> dict[str, Any]:
     return {name: value for name, value in sampling if name in sampling.model_fields_set}
 
 
-def _check_tokens(request: Any, prompt: Sequence[int], vocab_size: int) -> None:
-    # A session's history may stand in for the prompt. The scheduler checks that it does.
-    if not prompt and not (request.session_params or {}).get("id"):
-        raise RequestError("ATOM cannot continue an empty prompt. Send at least one token.")
-    for token in (min(prompt), max(prompt)) if prompt else ():
+def _check_tokens(prompt: Sequence[int], vocab_size: int) -> None:
+    if not prompt:
+        raise RequestError("ATOM cannot take an empty prompt. Send at least one token.")
+    for token in (min(prompt), max(prompt)):
         if not 0 <= token < vocab_size:
             raise RequestError(f"ATOM's vocabulary for this model has no token {token}. Use 0 to {vocab_size - 1}.")
 

@@ -14,8 +14,8 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from atom_core.hosting.images import grids_in
-from atom_vllm import checkpoint, compat
-from atom_vllm.refusals import MERGE_LORA, SEND_TOKENS
+from atom_vllm import checkpoint, compat, lora
+from atom_vllm.refusals import SEND_TOKENS
 
 # The sizes of the model runner's tables. Of its 128 stop tokens, some are kept for the model's own.
 LONGEST_LISTS = {"logit_bias": 1024, "allowed_token_ids": 1024, "stop_token_ids": 112}
@@ -59,6 +59,10 @@ def admit(
     _check_prompt(request.prompt_token_ids, config.model_config.get_vocab_size())
     request.prompt_token_ids = list(map(int, request.prompt_token_ids))
     _check_transport(request)
+    if request.lora_request is not None:
+        lora.stamp(request, config)
+    if request.sampling_params is None:  # it embeds or classifies
+        return request
     _check_sampling(request.sampling_params, config)
     for image in request.mm_features or ():
         _check_image(image, len(request.prompt_token_ids), checkpoint.image_geometry(config))
@@ -96,10 +100,10 @@ def refuse_embeddings(original: Callable[..., Any], renderer: Any, prompt: Any) 
     raise _unsupported("prompt_embeds")
 
 
-def refuse_lora(validate: Callable[..., None], processor: Any, lora_request: Any) -> None:
+def check_lora(validate: Callable[..., None], processor: Any, lora_request: Any) -> None:
     """Wraps vLLM's check of a request's adapter."""
     if lora_request is not None and checkpoint.is_served(processor.vllm_config):
-        raise _refusal("lora_request", "does not support LoRA", MERGE_LORA)
+        lora.check(processor.vllm_config, lora_request.lora_path)
     validate(processor, lora_request)
 
 

@@ -11,7 +11,7 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, Atte
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
-from atom_core.layers.causal_lm import CausalLM
+from atom_core.layers.language_model import LanguageModel
 from atom_core.runtime.cache import CacheSpec
 from atom_core.runtime.step import CachePlan, PagedBatch
 from atom_vllm import compat
@@ -42,7 +42,7 @@ class CacheLayer(AttentionLayerBase):
     builder: "PlanBuilder"
     kv_cache = None  # so that vLLM's clearing of new pages passes it by
 
-    def __init__(self, model: CausalLM, name: str) -> None:
+    def __init__(self, model: LanguageModel, name: str) -> None:
         self.model = model
         self.name = name
         self.spec = model.cache_specs[name]
@@ -76,7 +76,7 @@ class StateLayer(MambaBase):
     mamba_type = MambaAttentionBackendEnum.GDN_ATTN
     builder: "PlanBuilder"
 
-    def __init__(self, model: CausalLM, name: str) -> None:
+    def __init__(self, model: LanguageModel, name: str) -> None:
         self.model = model
         self.name = name
         self.spec = model.cache_specs[name]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from atom_core.backbone import Backbone
 from atom_core.errors import NoTowerError, UnsupportedError
 from atom_core.hosting.source import Source, build_screened
-from atom_core.layers.causal_lm import CausalLM
+from atom_core.layers.language_model import LanguageModel
 from atom_core.parallel.groups import Groups
 from atom_core.runtime.cache import FP8_CACHE_NAMES
 from atom_vllm import ranks
@@ -38,9 +38,32 @@ def take_over(vllm_config: Any) -> None:
         source_of(vllm_config.model_config, load_config).check(core, on_gpu)
     except NoTowerError as error:
         raise NoTowerError(f"{error} In vLLM, that is --language-model-only.") from None
+    _check_task(vllm_config, core)
     if core.tower:
         shape = core.tower.shape
         vllm_config.additional_config[_IMAGE_GEOMETRY] = ImageGeometry(math.prod(shape.patch), shape.merge)._asdict()
+
+
+def _check_task(vllm_config: Any, core: LanguageModel) -> None:
+    model_config = vllm_config.model_config
+    task = core.context.task
+    asked = "generate" if model_config.runner_type == "generate" else model_config.convert_type
+    if asked not in ("none", task):
+        raise UnsupportedError(f"ATOM can only {task} with this checkpoint. Leave out --runner and --convert.")
+    if task == "generate":
+        return
+    scheduler = vllm_config.scheduler_config
+    cuts_inputs = scheduler.enable_chunked_prefill or scheduler.long_prefill_token_threshold
+    needs_whole_inputs = not core.is_causal or model_config.pooler_config.seq_pooling_type != "LAST"
+    if needs_whole_inputs and (cuts_inputs or vllm_config.cache_config.enable_prefix_caching):
+        raise UnsupportedError(
+            "ATOM needs each of this model's inputs whole in one step. Leave out --enable-chunked-prefill, "
+            "--long-prefill-token-threshold and --enable-prefix-caching."
+        )
+    if core.max_length and core.max_length < model_config.max_model_len:  # RoBERTa's table is longer than its inputs
+        if (model_config.original_max_model_len or 0) > 0:
+            raise UnsupportedError(f"ATOM has positions for only {core.max_length} tokens. Lower --max-model-len.")
+        model_config.max_model_len = core.max_length
 
 
 def is_served(vllm_config: Any) -> bool:
@@ -54,7 +77,7 @@ def image_geometry(vllm_config: Any) -> ImageGeometry | None:
     return ImageGeometry(**noted) if noted else None
 
 
-def planned(vllm_config: Any) -> CausalLM:
+def planned(vllm_config: Any) -> LanguageModel:
     """The model as the front process sees it: with no weights, no process groups and no GPU."""
     backbone = backbone_of(vllm_config, ranks.planned(vllm_config))
     return build(backbone if backbone.device == "cpu" else replace(backbone, device=None), vllm_config)
@@ -83,15 +106,16 @@ def backbone_of(vllm_config: Any, groups: Groups) -> Backbone:
         max_context=vllm_config.model_config.max_model_len + padding,
         fp8_cache=vllm_config.cache_config.cache_dtype in FP8_CACHE_NAMES,
         context_length=vllm_config.model_config.max_model_len,
+        pools=vllm_config.model_config.runner_type == "pooling",
     )
 
 
-def build(backbone: Backbone, vllm_config: Any) -> CausalLM:
+def build(backbone: Backbone, vllm_config: Any) -> LanguageModel:
     """The model with the user's overrides, on the meta device."""
     return _build(backbone, vllm_config.model_config)
 
 
-def _build(backbone: Backbone, model_config: Any) -> CausalLM:
+def _build(backbone: Backbone, model_config: Any) -> LanguageModel:
     overrides = model_config.hf_overrides
     if model_config.disable_sliding_window and not callable(overrides):
         overrides = {**overrides, "sliding_window": None}

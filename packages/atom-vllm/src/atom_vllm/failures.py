@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
+from vllm.outputs import PoolingRequestOutput
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import RequestStatus
@@ -27,6 +28,10 @@ OVERFLOWED = (
 BAD_GRAMMAR = (
     "ATOM cannot follow this request's grammar, which does not compile or leads to a dead end. "
     "Correct or simplify the schema, pattern or grammar."
+)
+NOT_FINITE_OUTPUT = (
+    "ATOM computed an embedding or a score that is not finite. Either an activation overflowed float16, which "
+    "--dtype bfloat16 avoids, or a weight is NaN or its file has changed, which `atom verify` finds."
 )
 
 # The score of each request's first new token in the step that is being sampled, in one or more pieces.
@@ -136,6 +141,11 @@ def raise_to_clients(
         for output in engine_core_outputs
         if output.finish_reason == FinishReason.ERROR and isinstance(output.stop_reason, str)
     ]
+    for output in engine_core_outputs:
+        state = processor.request_states.get(output.request_id)
+        if state and state.queue and output.pooling_output is not None and not output.pooling_output.isfinite().all():
+            # In the queue before the answer, it is what the client gets.
+            state.queue.put(GracefulHTTPError(NOT_FINITE_OUTPUT, HTTPStatus.INTERNAL_SERVER_ERROR))
     processed = process(processor, engine_core_outputs, *args, **kwargs)
     for state, cause in failed:
         if state is None or state.queue is None:
@@ -156,12 +166,7 @@ def raise_to_caller(run_engine: Callable[..., Any], llm: Any, *args: Any, **kwar
     outputs = run_engine(llm, *args, **kwargs)
     if not checkpoint.is_served(llm.llm_engine.vllm_config):
         return outputs
-    causes = {
-        index: sample.stop_reason or "vLLM has logged the cause."
-        for index, output in enumerate(outputs)
-        for sample in output.outputs
-        if sample.finish_reason == "error"
-    }
+    causes = {index: cause for index, output in enumerate(outputs) if (cause := _cause_of_failure(output))}
     if causes:
         first = min(causes)
         raise FailedRequestsError(
@@ -170,3 +175,10 @@ def raise_to_caller(run_engine: Callable[..., Any], llm: Any, *args: Any, **kwar
             outputs,
         )
     return outputs
+
+
+def _cause_of_failure(output: Any) -> str | None:
+    if isinstance(output, PoolingRequestOutput):
+        return None if output.outputs.data.isfinite().all() else NOT_FINITE_OUTPUT
+    failed = (sample for sample in output.outputs if sample.finish_reason == "error")
+    return next((sample.stop_reason or "vLLM has logged the cause." for sample in failed), None)

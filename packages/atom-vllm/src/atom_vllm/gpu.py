@@ -19,6 +19,8 @@ def take_over(vllm_config: Any) -> None:
     try:
         if vllm_config.speculative_config:
             raise UnsupportedError("On a GPU, ATOM does not support speculative decoding. Drop --speculative-config.")
+        if vllm_config.lora_config:
+            raise UnsupportedError("On a GPU, ATOM does not support LoRA. Drop --enable-lora.")
         refusals.check(vllm_config)
         checkpoint.take_over(vllm_config)
     except (CheckpointError, UnsupportedError) as reason:

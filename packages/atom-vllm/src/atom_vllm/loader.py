@@ -36,6 +36,8 @@ class AtomLoader(BaseModelLoader):
                 f"{architecture} resolved to {model_class}, not to ATOM's model. "
                 "Leave the plugin that replaced it out of VLLM_PLUGINS."
             )
+        if model_config.runner_type == "pooling":  # in place of what vLLM makes of a decoder
+            model_class = models.PoolingModel
         patches.apply_to_runner()
         model: AtomModel = model_class(vllm_config=vllm_config, prefix=prefix)
         self.load_weights(model, model_config)

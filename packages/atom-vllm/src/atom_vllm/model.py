@@ -4,19 +4,22 @@ vLLM caches what it learns from these classes on disk until this file changes, s
 """
 
 import importlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.config import set_current_vllm_config
 from vllm.exceptions import VLLMValidationError
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.models.interfaces import SupportsMultiModal
+from vllm.model_executor.models.interfaces import SupportsLoRA, SupportsMultiModal
 from vllm.model_executor.models.registry import _VLLM_MODELS
 from vllm.sequence import IntermediateTensors
 
 from atom_core import backbone, registry
 from atom_core.hosting.images import grids_in
 from atom_core.layers.vision import token_positions
+from atom_core.runtime.adapter import AdapterRun
 from atom_core.runtime.step import Step
 from atom_vllm import checkpoint, ranks
 from atom_vllm.attention import CacheLayer, StateLayer
@@ -24,10 +27,12 @@ from atom_vllm.attention import CacheLayer, StateLayer
 _RESIDUAL = "residual"
 
 
-class AtomModel(nn.Module):
+class AtomModel(nn.Module, SupportsLoRA):
     """Turns vLLM's forward context into a `Step` for the core's model."""
 
     supports_pp = True
+    adapter_runs: Sequence[AdapterRun] = ()
+    """Of the next step. The runner sets them."""
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__()
@@ -53,14 +58,25 @@ class AtomModel(nn.Module):
         positions: Tensor,
         intermediate_tensors: Any = None,
         inputs_embeds: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        sequence_ends: Tensor | None = None,
     ) -> Any:
         context = get_forward_context()
         embeddings = inputs_embeds if intermediate_tensors is None else intermediate_tensors[_RESIDUAL]
         across_dp = context.dp_metadata and context.dp_metadata.num_tokens_across_dp_cpu.tolist()
         # Given embeddings, vLLM leaves the ids out, and the core only counts them.
         ids = torch.atleast_2d(positions)[0] if input_ids is None else input_ids
-        self.step = Step(ids, positions, context.attn_metadata, embeddings, across_dp)
-        if context.attn_metadata is None:
+        self.step = Step(
+            ids,
+            positions,
+            context.attn_metadata,
+            embeddings,
+            across_dp,
+            sequence_ends=sequence_ends,
+            token_types=token_type_ids,
+            adapters=self.adapter_runs,
+        )
+        if context.attn_metadata is None and self.caches:
             # vLLM is measuring a GPU's memory before any cache exists. The loader's rehearsal has taken ATOM's.
             hidden = self.core.context.buffers.residual(len(ids), self.core.hidden_size).zero_()
         else:
@@ -71,6 +87,51 @@ class AtomModel(nn.Module):
         """A row with any value that is not finite becomes all NaN, so that no mask can hide it from `failures`."""
         logits = self.core.logits(hidden_states)
         return logits.add_(logits.sum(dim=1, keepdim=True).mul_(0))
+
+
+class PoolingModel(AtomModel):
+    """A model that embeds or classifies, through vLLM's own poolers."""
+
+    is_pooling_model = True
+
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        from vllm.model_executor.layers.pooler import DispatchPooler
+        from vllm.model_executor.layers.pooler.seqwise import pooler_for_classify
+
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        config = vllm_config.model_config.pooler_config
+        with set_current_vllm_config(vllm_config):
+            if self.core.context.task == "classify":
+                self.pooler = DispatchPooler({"classify": pooler_for_classify(config, classifier=self.core.classifier)})
+            else:
+                self.pooler = DispatchPooler.for_embedding(config)
+
+    def forward(self, input_ids: Tensor | None, positions: Tensor, *args: Any, **kwargs: Any) -> Any:
+        hidden = super().forward(input_ids, positions, *args, **kwargs)
+        # A pooler may keep views of them, and the next step overwrites the core's buffer.
+        return hidden.clone() if isinstance(hidden, Tensor) else hidden
+
+    @staticmethod
+    def get_model_state_cls() -> Any:
+        from atom_vllm.pooling import PoolingState
+
+        return PoolingState
+
+
+class EncoderModel(PoolingModel):
+    """One that attends in both directions."""
+
+    default_seq_pooling_type = "CLS"
+
+
+class Classifier(PoolingModel):
+    """A decoder with a score for each label, which also ranks pairs of texts."""
+
+    score_type = "cross-encoder"
+
+
+class EncoderClassifier(EncoderModel, Classifier):
+    """The same on an encoder."""
 
 
 class HybridModel(AtomModel):

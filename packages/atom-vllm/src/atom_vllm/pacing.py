@@ -29,7 +29,8 @@ def attach(initialize: Callable[..., None], scheduler: Any, *args: Any, **kwargs
     config = scheduler.scheduler_config
     can_cut_anywhere = config.enable_chunked_prefill and not config.disable_chunked_mm_input
     is_wanted = scheduler.vllm_config.additional_config.get(_PACED) and can_cut_anywhere
-    scheduler.atom_pacer = Pacer() if is_wanted else None
+    has_streams = scheduler.vllm_config.model_config.runner_type == "generate"
+    scheduler.atom_pacer = Pacer() if is_wanted and has_streams else None
 
 
 def schedule(original: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:

@@ -59,7 +59,7 @@ def _apply_to_engine() -> None:
 
     # The platform's own hook for requests is told neither the engine nor the finished request.
     patching.wrap(f"{_INPUTS}.process_inputs", admission.admit)
-    patching.wrap(f"{_INPUTS}._validate_lora", admission.refuse_lora)
+    patching.wrap(f"{_INPUTS}._validate_lora", admission.check_lora)
     patching.wrap(f"{_SCHEDULER}.update_from_output", failures.end_requests)
     patching.wrap("vllm.v1.engine.output_processor:OutputProcessor.process_outputs", failures.raise_to_clients)
     patching.wrap("vllm.entrypoints.llm:LLM._run_engine", failures.raise_to_caller)
@@ -69,7 +69,8 @@ def _apply_to_engine() -> None:
     for engine in ("vllm.v1.engine.llm_engine:LLMEngine", "vllm.v1.engine.async_llm:AsyncLLM"):
         patching.wrap(f"{engine}.sleep", controls.sleep)
         patching.wrap(f"{engine}.collective_rpc", controls.call_workers)
-        for method in ("add_lora", "remove_lora", "pin_lora"):
+        patching.wrap(f"{engine}.add_lora", controls.add_lora)
+        for method in ("remove_lora", "pin_lora"):
             patching.wrap(f"{engine}.{method}", controls.change_lora)
         if compat.has("release_kv_cache_memory"):
             patching.wrap(f"{engine}.release_kv_cache_memory", controls.release)

@@ -10,10 +10,8 @@ from atom_core.runtime.cache import FP8_CACHE_NAMES
 from atom_core.runtime.state import MAX_VERIFIED_TOKENS
 from atom_vllm import compat
 
-MERGE_LORA = "Merge the adapter into its base model with PEFT's merge_and_unload(), and serve the result."
 PAUSE = "To pause the engine, sleep at level 0. To get its memory back, stop it."
 SEND_TOKENS = "Send text or token ids."
-USE_POOLING_HOST = "Use vLLM's own model on a GPU, or sentence-transformers."
 _LEAVE_OUT = "Start without it."
 _MAPPED = "Start without it: the weights are mapped from their files."
 _CACHE_SIZE = "Size the cache with --kv-cache-memory-bytes."
@@ -39,7 +37,9 @@ def _switch(name: str, path: str, remedy: str = _LEAVE_OUT) -> _Feature:
 
 
 _FEATURES = (
-    _Feature("LoRA", ("enable_lora",), ("lora_config",), MERGE_LORA),
+    _Feature("leaving out parts of LoRA adapters", ("lora_target_modules",), ("lora_config.target_modules",)),
+    _switch("LoRA adapters for images", "lora_config.default_mm_loras"),
+    _switch("LoRA adapters for images", "lora_config.enable_tower_connector_lora"),
     _Feature("KV connectors", ("kv_transfer_config",), ("kv_transfer_config.kv_connector",)),
     _Feature("encoder cache connectors", ("ec_transfer_config",), ("ec_transfer_config.ec_connector",)),
     _Feature("micro-batches", ("enable_dbo", "ubatch_size"), ("parallel_config.use_ubatching",)),
@@ -72,8 +72,6 @@ def check_arguments(arguments: Any) -> None:
     refused = [one.refusal() for one in _FEATURES if any(compat.option(arguments, name) for name in one.arguments)]
     if arguments.decode_context_parallel_size > 1:
         refused.append(_NO_DECODE_CONTEXT)
-    if arguments.runner == "pooling":
-        refused.append(f"pooling models (--runner). {USE_POOLING_HOST}")
     _refuse(refused)
 
 
@@ -89,8 +87,8 @@ def check(vllm_config: Any) -> None:
             "--prefill-context-parallel-size for a model without MLA, which vLLM cannot split. "
             "Use --tensor-parallel-size."
         )
-    if model.runner_type != "generate":
-        refused.append(f"{model.runner_type} models (--runner, --convert). {USE_POOLING_HOST}")
+    if vllm_config.lora_config and parallel.prefill_context_parallel_size > 1:
+        refused.append("LoRA with --prefill-context-parallel-size. Use --tensor-parallel-size.")
     if model.model_impl not in ("auto", "vllm"):
         refused.append(f"--model-impl {model.model_impl}. {_LEAVE_OUT}")
     if model.quantization and not getattr(model.hf_config, "quantization_config", None):
@@ -101,6 +99,8 @@ def check(vllm_config: Any) -> None:
     dtype = str(model.dtype).removeprefix("torch.")
     if (cache_dtype := vllm_config.cache_config.cache_dtype) not in ("auto", dtype, *FP8_CACHE_NAMES):
         refused.append(f"the cache dtype {cache_dtype} for a {dtype} model. Use --kv-cache-dtype auto or fp8.")
+    if compat.option(vllm_config, "lora_config.lora_dtype") not in (None, "auto", dtype, model.dtype):
+        refused.append(f"another --lora-dtype than the model's. {_LEAVE_OUT}")
     if compat.option(vllm_config, "use_v2_model_runner") is False:
         refused.append("vLLM's V1 model runner. Unset VLLM_USE_V2_MODEL_RUNNER, or drop the feature that needs it.")
     _refuse(refused)

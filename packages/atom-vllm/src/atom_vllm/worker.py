@@ -20,15 +20,17 @@ from vllm.v1.worker.worker_base import CompilationTimes
 import atom_vllm.loader  # noqa: F401
 from atom_core.errors import UnsupportedError
 from atom_core.hosting import startup
-from atom_core.layers.causal_lm import CausalLM
+from atom_core.layers.language_model import LanguageModel
 from atom_core.runtime.budget import GIB
 from atom_vllm import compat, ranks
+from atom_vllm.adapters import AdapterManager, RequestAdapters
+from atom_vllm.attention import AtomBackend
 from atom_vllm.log import logger
 from atom_vllm.proposers import Drafts, HeadProposer, NgramProposer
 
 
 class AtomRunner(GPUModelRunner):
-    """vLLM's V2 model runner, with ATOM's proposers."""
+    """vLLM's V2 model runner, with ATOM's proposers and adapters."""
 
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
         super().__init__(vllm_config, device)
@@ -42,7 +44,22 @@ class AtomRunner(GPUModelRunner):
             has_drafts = torch.from_numpy(batch.num_draft_tokens_per_req > 0)
             for layer in self.model.caches.values():
                 layer.builder.has_drafts = has_drafts
+        if self.lora_config:
+            self.model.adapter_runs = self.lora_state.runs(batch)
         return batch
+
+    def load_lora_model(self, model: Any, vllm_config: Any, device: torch.device) -> Any:
+        self.lora_manager = AdapterManager(model.core, self.lora_config.max_cpu_loras)
+        self.lora_state = RequestAdapters(self.max_num_reqs, self.lora_manager)
+        return model
+
+    def maybe_dummy_run_with_lora(self, *args: Any, **kwargs: Any) -> contextlib.AbstractContextManager[None]:
+        """Adapters need no warming up."""
+        self.model.adapter_runs = ()
+        return contextlib.nullcontext()
+
+    def _set_active_loras(self, *args: Any, **kwargs: Any) -> None:
+        """`prepare_inputs` has named them."""
 
     def _init_kv_zero_meta(self) -> None:
         """vLLM clears each new page for kernels that read past a request's end. The core's never do."""
@@ -62,9 +79,13 @@ class AtomWorker(Worker):
         self.model_runner = AtomRunner(self.vllm_config, self.device)
 
     @property
-    def _core(self) -> CausalLM:
-        core: CausalLM = self.model_runner.get_model().core
+    def _core(self) -> LanguageModel:
+        core: LanguageModel = self.model_runner.get_model().core
         return core
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        """vLLM would look for a back end of its own if the model has no cache."""
+        return [layout.name for layout in AtomBackend.supported_kv_cache_layouts()]
 
     def determine_available_memory(self) -> int:
         return startup.cache_bytes(
@@ -86,20 +107,21 @@ class AtomWorker(Worker):
                 "Use a --block-size above that, or fewer drafts."
             )
         super().initialize_from_config(kv_cache_config)
-        size = max(tensor.size for tensor in kv_cache_config.kv_cache_tensors)
-        startup.announce_cache(logger, size, kv_cache_config.num_blocks, self.cache_config.block_size)
+        if size := max((tensor.size for tensor in kv_cache_config.kv_cache_tensors), default=0):
+            startup.announce_cache(logger, size, kv_cache_config.num_blocks, self.cache_config.block_size)
 
     def compile_or_warm_up_model(self) -> Any:
         """Nothing is compiled. One step pages the weights in, so that the first request does not wait for the disk."""
         _, hidden = self.model_runner._dummy_run(1)
-        if hidden is not None:
+        if hidden is not None and self._core.context.task == "generate":
             self.model_runner.get_model().compute_logits(hidden)
         set_random_seed(self.model_config.seed)
         freeze_gc_heap()
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
     def list_loras(self) -> set[int]:
-        return set()
+        numbers: set[int] = super().list_loras() if self.lora_config else set()
+        return numbers
 
     def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

@@ -20,11 +20,14 @@ _REMEDY = "Correct that key if it is a mistake, or use another checkpoint."
 class Config:
     """A key that is absent or null takes the caller's default. Without one, or with a wrong type, it is an error."""
 
-    def __init__(self, values: Mapping[str, Any], prefix: str = "", used_keys: set[str] | None = None) -> None:
+    def __init__(
+        self, values: Mapping[str, Any], prefix: str = "", used_keys: set[str] | None = None, *, file: str = CONFIG
+    ) -> None:
         self.values = values
         self.used_keys = set() if used_keys is None else used_keys
         """The keys that were asked for, here or in any config made from this one."""
         self._prefix = prefix
+        self._file = file
 
     @classmethod
     def read(cls, folder: Path) -> "Config":
@@ -64,7 +67,7 @@ class Config:
 
     def replaced(self, values: Mapping[str, Any]) -> "Config":
         """A config of these values alone, whose use counts as this one's."""
-        return Config(values, self._prefix, self.used_keys)
+        return Config(values, self._prefix, self.used_keys, file=self._file)
 
     def require(self, supported: Mapping[str, Sequence[Any]]) -> None:
         """Refuses each of these keys that is given any value but its listed ones."""
@@ -129,16 +132,17 @@ class Config:
 
     def section(self, key: str) -> "Config":
         values = self._get(key, {}, lambda value: isinstance(value, dict), "an object")
-        return Config(values, f"{self._prefix}{key}.", self.used_keys)
+        return Config(values, f"{self._prefix}{key}.", self.used_keys, file=self._file)
 
     def invalid(self, key: str, reason: str) -> CheckpointError:
-        return cannot_load(f"in {CONFIG}, {self._prefix}{key} is {self.values.get(key)!r:.200}, but {reason}", _REMEDY)
+        value = self.values.get(key)
+        return cannot_load(f"in {self._file}, {self._prefix}{key} is {value!r:.200}, but {reason}", _REMEDY)
 
     def _get(self, key: str, default: Any, accepts: Callable[[Any], bool], expected: str) -> Any:
         self.used_keys.add(key)
         if not self.has(key):
             if default is None:
-                raise cannot_load(f"{CONFIG} lacks {self._prefix}{key}", "Add it, or download the file again.")
+                raise cannot_load(f"{self._file} lacks {self._prefix}{key}", "Add it, or download the file again.")
             return default
         if not accepts(self.values[key]):
             raise self.invalid(key, f"must be {expected}")

@@ -8,7 +8,16 @@ from pathlib import Path
 
 from atom_core.checkpoint import limits
 from atom_core.checkpoint.json_files import opened, read_json, too_large
-from atom_core.checkpoint.names import CONFIG, GENERATION_CONFIG, GGUF_LINK, INDEX, SINGLE_FILE
+from atom_core.checkpoint.names import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    GENERATION_CONFIG,
+    GGUF_LINK,
+    INDEX,
+    MODULES,
+    SINGLE_FILE,
+)
 from atom_core.errors import CheckpointError, cannot_load
 
 FORMAT_FILES = {
@@ -20,7 +29,7 @@ FORMAT_FILES = {
 }
 """Files that declare a weight format beside config.json, and the format's name where they give none."""
 
-_ADAPTER_CONFIG = "adapter_config.json"
+_POOLING = (MODULES, f"[0-9]_*/{CONFIG}", "sentence_*_config.json")
 _MISTRAL_CONFIG = "params.json"
 _TOKENIZER = (
     "token*",
@@ -67,19 +76,31 @@ def locate(
         raise cannot_load(
             f"there is no file {path}", "Check the path. A GGUF file on the hub must be downloaded first."
         )
-    if str(model).startswith(("/", ".", "~")):
-        raise cannot_load(f"{path} is not a folder", "Check the path.")
+    _require_hub_name(model)
 
     download = functools.partial(_download, str(model), revision, cache_dir, token)
-    folder = download(CONFIG, GENERATION_CONFIG, INDEX, *FORMAT_FILES, *_TOKENIZER if tokenizer else ())
+    folder = download(CONFIG, GENERATION_CONFIG, INDEX, *FORMAT_FILES, *_POOLING, *_TOKENIZER if tokenizer else ())
     if not (folder / CONFIG).exists():
-        folder = download(_ADAPTER_CONFIG, _MISTRAL_CONFIG)
+        folder = download(ADAPTER_CONFIG, _MISTRAL_CONFIG)
     if not weights:
         return folder
     # By name, because many repositories hold the weights a second time in another form.
     if weight_map := read_index(folder):
         return download(*sorted(set(weight_map.values())))
     return download(SINGLE_FILE, "model*-of-*.safetensors")
+
+
+def locate_adapter(adapter: str) -> Path:
+    """The folder `adapter`, or else the download of that hub repository."""
+    if os.path.isdir(path := Path(adapter).expanduser()):
+        return path
+    _require_hub_name(adapter)
+    return _download(adapter, None, None, None, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+
+
+def _require_hub_name(name: str | Path) -> None:
+    if str(name).startswith(("/", ".", "~")):
+        raise cannot_load(f"{Path(name).expanduser()} is not a folder", "Check the path.")
 
 
 def is_gguf(model: str | Path) -> bool:
@@ -130,10 +151,11 @@ def _download(
 
 def refuse_adapter(folder: Path) -> None:
     """transformers would apply a PEFT adapter that it finds in the folder, so ATOM must not pass over one."""
-    if (folder / _ADAPTER_CONFIG).exists():
+    if (folder / ADAPTER_CONFIG).exists():
         raise cannot_load(
             f"{folder} holds a PEFT adapter, which ATOM would not apply",
-            "Merge it into its model with PEFT's merge_and_unload, and save that to a new folder with save_pretrained.",
+            "Merge it into its model with PEFT's merge_and_unload, and save that to a new folder with save_pretrained. "
+            "Or serve its base model, and give the adapter through the host's LoRA options.",
         )
 
 

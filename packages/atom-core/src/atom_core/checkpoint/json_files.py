@@ -40,10 +40,21 @@ def too_large(subject: str, count: int, things: str, limit: int) -> CheckpointEr
 
 def read_json(path: Path, max_bytes: int = limits.CONFIG_BYTES) -> dict[str, Any]:
     """The JSON object in a file."""
+    parsed: dict[str, Any] = _read(path, max_bytes, dict)
+    return parsed
+
+
+def read_json_list(path: Path) -> list[Any]:
+    """The JSON list in a file."""
+    parsed: list[Any] = _read(path, limits.CONFIG_BYTES, list)
+    return parsed
+
+
+def _read(path: Path, max_bytes: int, kind: type) -> Any:
     with opened(path) as (file, size):
         if size > max_bytes:
             raise too_large(str(path), size, "bytes", max_bytes)
-        parsed = parse_json(file.read(), str(path), limits.JSON_ITEMS, limits.JSON_ITEMS)
+        parsed = parse_json(file.read(), str(path), limits.JSON_ITEMS, limits.JSON_ITEMS, kind)
     level: list[Any] = [parsed]
     for _ in range(limits.JSON_DEPTH):
         inner = (item for one in level for item in (one.values() if isinstance(one, dict) else one))
@@ -53,8 +64,8 @@ def read_json(path: Path, max_bytes: int = limits.CONFIG_BYTES) -> dict[str, Any
     return parsed
 
 
-def parse_json(content: bytes, origin: str, max_items: int, max_containers: int) -> dict[str, Any]:
-    """The JSON object in `content`. Errors call it `origin`."""
+def parse_json(content: bytes, origin: str, max_items: int, max_containers: int, kind: type = dict) -> Any:
+    """The JSON object, or list, in `content`. Errors call it `origin`."""
     # Parsing costs by the item, which may be only two bytes long. Counting the punctuation is nearly free.
     if (items := content.count(b",")) > max_items:
         raise too_large(origin, items, "items", max_items)
@@ -64,6 +75,6 @@ def parse_json(content: bytes, origin: str, max_items: int, max_containers: int)
         parsed = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise cannot_load(f"{origin} is not valid JSON: {error}", "Correct it, or download it again.") from error
-    if not isinstance(parsed, dict):
-        raise cannot_load(f"{origin} must hold a JSON object")
+    if not isinstance(parsed, kind):
+        raise cannot_load(f"{origin} must hold a JSON {'object' if kind is dict else 'list'}")
     return parsed

@@ -16,7 +16,7 @@ from atom_core.cli import text
 from atom_core.errors import UnavailableError
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.cpu.limits import Limits
-from atom_core.layers.causal_lm import CausalLM
+from atom_core.layers.language_model import LanguageModel
 from atom_core.layers.moe import MoE
 from atom_core.standalone.pages import Chunk, PagePool, page_size_for
 from atom_core.standalone.runner import Runner
@@ -100,7 +100,7 @@ def describe(report: dict[str, Any]) -> str:
     )
 
 
-def _token_cost(model: CausalLM, config: Config) -> _TokenCost:
+def _token_cost(model: LanguageModel, config: Config) -> _TokenCost:
     declared = Backbone(device=None, images=False).build(config, model.context.dtype)
     num_weights: float = sum(weight.numel() for weight in declared.model.layers.parameters())
     size: float = model.weight_bytes
@@ -117,7 +117,7 @@ def _token_cost(model: CausalLM, config: Config) -> _TokenCost:
     return _TokenCost(bytes=size, flops=2 * num_weights)
 
 
-def _new_requests(model: CausalLM, count: int, length: int) -> tuple[PagePool, list[Chunk]]:
+def _new_requests(model: LanguageModel, count: int, length: int) -> tuple[PagePool, list[Chunk]]:
     """Requests of random tokens, which spread over a mixture's experts as text does."""
     page_size = page_size_for(model)
     pages = -(-length // page_size)
@@ -127,19 +127,19 @@ def _new_requests(model: CausalLM, count: int, length: int) -> tuple[PagePool, l
 
 
 @torch.inference_mode()
-def _step_seconds(model: CausalLM, pool: PagePool, requests: list[Chunk], tokens: slice) -> float:
+def _step_seconds(model: LanguageModel, pool: PagePool, requests: list[Chunk], tokens: slice) -> float:
     chunks = [Chunk(request.token_ids[tokens], tokens.start, request.pages) for request in requests]
     start = time.perf_counter()
     model.logits(torch.stack([hidden[-1] for hidden in pool.run(chunks)]))
     return time.perf_counter() - start
 
 
-def _prefill_rate(model: CausalLM, length: int) -> float:
+def _prefill_rate(model: LanguageModel, length: int) -> float:
     pool, requests = _new_requests(model, 1, length)
     return length / _step_seconds(model, pool, requests, slice(0, length))
 
 
-def _decode_rate(model: CausalLM, count: int) -> float:
+def _decode_rate(model: LanguageModel, count: int) -> float:
     length = _CONTEXT_TOKENS + _DECODE_STEPS
     pool, requests = _new_requests(model, count, length)
     _step_seconds(model, pool, requests, slice(0, _CONTEXT_TOKENS))

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from atom_core import registry
@@ -10,13 +10,15 @@ from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import gguf_of, locate
 from atom_core.checkpoint.plan import plan_load, stored_tensors
+from atom_core.checkpoint.pooling import read_pooling
 from atom_core.checkpoint.safetensors import BlockTensor, StoredTensor, headers_without_weights
 from atom_core.cli import text
 from atom_core.cli.rounded import HEAD, bits_by_tensor, owner_of, rounded_bytes
 from atom_core.errors import NoTowerError, UnsupportedError
-from atom_core.layers.causal_lm import CausalLM
+from atom_core.layers.language_model import LanguageModel
 from atom_core.parallel.groups import Groups
 from atom_core.settings import Settings
+from atom_core.standalone.pooled import is_for_pooling
 from atom_core.standalone.runner import declared_dtype
 
 _MAX_RANKS = 64
@@ -29,7 +31,7 @@ def examine(name: str) -> dict[str, Any]:
     row = registry.find(config.architectures)
     dtype = declared_dtype(config)
     layouts = []
-    backbone = Backbone(device=None)
+    backbone = Backbone(device=None, pools=is_for_pooling(folder))
     model = backbone.build(config, dtype)
     stored = stored_tensors(folder) if gguf_of(folder) else headers_without_weights(name)
     try:
@@ -64,6 +66,8 @@ def examine(name: str) -> dict[str, Any]:
         "loads": True,
         "architecture": row.name,
         "hosts": row.hosts,
+        "task": model.context.task,
+        "pooling": asdict(model.pooling(read_pooling(folder))) if model.context.task == "embed" else None,
         "format": model.weight_format.name,
         "quantize": quantize,
         "dtype": str(dtype).removeprefix("torch."),
@@ -75,7 +79,7 @@ def examine(name: str) -> dict[str, Any]:
     }
 
 
-def _bytes_by_module(model: CausalLM, tensors: Mapping[str, StoredTensor], quantize: str | None) -> Counter[str]:
+def _bytes_by_module(model: LanguageModel, tensors: Mapping[str, StoredTensor], quantize: str | None) -> Counter[str]:
     sizes = {name: tensor.bytes for name, tensor in tensors.items()}
     if quantize:
         for name, bits in bits_by_tensor(model, tensors, int(quantize.removeprefix("int"))).items():
@@ -88,12 +92,20 @@ def _bytes_by_module(model: CausalLM, tensors: Mapping[str, StoredTensor], quant
     return owned
 
 
+def _task(report: dict[str, Any]) -> str:
+    if not (pooling := report["pooling"]):
+        return str(report["task"])
+    states = "mean of the tokens" if pooling["mode"] == "mean" else f"{pooling['mode']} token"
+    return f"embed, by the {states}{', normalized' if pooling['normalize'] else ''}"
+
+
 def describe(report: dict[str, Any]) -> str:
     """The report, as text."""
     stored = ", ".join(f"{text.size(size)} of {dtype}" for dtype, size in report["bytes_by_dtype"].items())
     rounding = f", rounded to {report['quantize']} on load" if report["quantize"] else ""
     summary = {
         "Loads": f"yes, as {report['architecture']} in {' and '.join(report['hosts'])}",
+        "Task": _task(report),
         "Format": f"{report['format']}{rounding}, run in {report['dtype']}",
         "Parameters": f"{report['parameters']:,}",
         "Stored": f"{stored}, in {report['tensors']:,} tensors ({report['skipped_tensors']:,} skipped)",

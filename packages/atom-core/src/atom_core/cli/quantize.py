@@ -29,6 +29,7 @@ from atom_core.cli.rounded import HEAD, bits_by_tensor
 from atom_core.errors import CheckpointError, UnsupportedError
 from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import GROUP
+from atom_core.standalone.pooled import is_for_pooling
 from atom_core.standalone.runner import declared_dtype
 
 _SHARD_BYTES = 512 << 20  # one is held in memory
@@ -39,6 +40,10 @@ def write(name: str, out: Path, bits: int) -> dict[str, Any]:
     """The report. `out` appears whole, or not at all."""
     _require_absent(out)
     config = Config.read(locate(name, weights=False))
+    if is_for_pooling(locate(name, weights=False)):
+        raise UnsupportedError(
+            f"{name} embeds or classifies, and this writes only models that generate. Use ATOM_QUANTIZE."
+        )
     dtype = declared_dtype(config)
     model = Backbone(images=False).build(config, dtype)
     if model.weight_format.is_quantized:

@@ -6,18 +6,19 @@ from collections.abc import Mapping
 from atom_core.checkpoint.safetensors import StoredTensor
 from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.kernels.matrix import GROUP
-from atom_core.layers.causal_lm import CausalLM
 from atom_core.layers.experts import Experts
+from atom_core.layers.language_model import LanguageModel
 from atom_core.layers.linear import Linear
 
 HEAD = "lm_head.weight"
 _SCALE_BYTES = 2
 
 
-def bits_by_tensor(model: CausalLM, tensors: Mapping[str, StoredTensor], bits: int) -> dict[str, int]:
+def bits_by_tensor(model: LanguageModel, tensors: Mapping[str, StoredTensor], bits: int) -> dict[str, int]:
     """Both mappings go by the model's own names. A head that is tied to plain embeddings is listed too."""
     plain = {name for name, tensor in tensors.items() if tensor.dtype in FLOAT_DTYPES}
-    if "model.embed_tokens.weight" in plain and not any(name.startswith("lm_head.") for name in tensors):
+    is_tied = model.context.task == "generate" and not any(name.startswith("lm_head.") for name in tensors)
+    if is_tied and "model.embed_tokens.weight" in plain:
         plain.add(HEAD)
     modules = dict(model.named_modules())
     rounded = {}

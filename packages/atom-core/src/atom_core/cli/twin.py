@@ -11,16 +11,16 @@ from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import gguf_of
 from atom_core.cli import text, twin_gguf, twin_weights
 from atom_core.cli.twin_rounding import Rounding
+from atom_core.layers.context import Task
 
 _FORMAT_KEYS = ("quantization_config", "compression_config", "quantization")
 
 
-def load_twin(folder: Path, rounding: Rounding | None = None) -> Any:
+def load_twin(folder: Path, rounding: Rounding | None = None, task: Task = "generate") -> Any:
     """transformers reads a plain checkpoint by itself. It gets any other as dequantized tensors."""
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     declared = _take_weight_format(config) or dict(Config.read(folder).format_section.values)
-    sees = getattr(config, "vision_config", None) is not None
-    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    auto = _auto_class(config, task)
     with torch.device("meta"):
         outline = auto.from_config(config, trust_remote_code=False)
     from_tensors = bool(declared or rounding)
@@ -46,6 +46,13 @@ def load_twin(folder: Path, rounding: Rounding | None = None) -> Any:
     if rounding:
         rounding.round_head(model.get_output_embeddings())
     return model.eval()
+
+
+def _auto_class(config: Any, task: Task) -> Any:
+    if task != "generate":
+        return transformers.AutoModel if task == "embed" else transformers.AutoModelForSequenceClassification
+    sees = getattr(config, "vision_config", None) is not None
+    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
 
 
 def _take_weight_format(config: Any) -> dict[str, Any]:

@@ -23,7 +23,9 @@ class Rounding:
 
     def __init__(self, folder: Path, context: Context, bits: int) -> None:
         self._context = context
-        model = Backbone(device=None, images=False).build(Config.read(folder), torch.float32)
+        model = Backbone(device=None, images=False, pools=context.task != "generate").build(
+            Config.read(folder), torch.float32
+        )
         tensors = plan_load(model, folder).tensors
         rounded = bits_by_tensor(model, tensors, bits)
         # The head may be tied to the embeddings, which stay as they are. So it is rounded once it is loaded.
@@ -40,8 +42,8 @@ class Rounding:
             else:
                 tensors[name] = self._rounded(tensors[name], bits)
 
-    def round_head(self, head: nn.Linear) -> None:
-        if self._head_bits:
+    def round_head(self, head: nn.Linear | None) -> None:
+        if head and self._head_bits:
             head.weight = nn.Parameter(self._rounded(head.weight.detach(), self._head_bits), requires_grad=False)
 
     def _rounded(self, weight: Tensor, bits: int) -> Tensor:

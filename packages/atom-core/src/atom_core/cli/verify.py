@@ -13,7 +13,10 @@ from atom_core.cli import text
 from atom_core.cli.twin import load_twin
 from atom_core.cli.twin_rounding import Rounding
 from atom_core.errors import UnsupportedError
+from atom_core.layers.context import Task
+from atom_core.layers.encoder import Encoder
 from atom_core.settings import Settings
+from atom_core.standalone.pooled import PooledRunner, is_for_pooling
 from atom_core.standalone.runner import Runner
 
 TOLERANCE = 1e-3
@@ -21,28 +24,30 @@ TOLERANCE = 1e-3
 _LARGEST_ERROR = 1e9  # also stands for a value that is not finite, which JSON cannot hold
 
 Stages = dict[str, Tensor]
-"""[tokens, ...] for the embeddings, for the residual stream after each layer, and for the logits."""
+"""[tokens, ...] for the embeddings, for the residual stream after each layer, and for the output."""
 
 
 @torch.inference_mode()
 def compare(name: str, tokens: int) -> dict[str, Any]:
     """The report that `--json` prints."""
     text.progress("Running ATOM")
-    runner = Runner(name, torch.float32)
+    folder = locate(name, weights=False)
+    runner = (PooledRunner if is_for_pooling(folder) else Runner)(name, torch.float32)
     folder = locate(name)
     # Half of the vocabulary, since its end may hold an image's marks.
     ids = torch.randint(max(1, runner.model.vocab_size // 2), (tokens,), generator=torch.Generator().manual_seed(0))
     ours, cause = _through_atom(runner, ids)
 
     text.progress("Running transformers")
-    theirs = _through_transformers(folder, ids)
+    theirs = _through_transformers(folder, ids, runner)
     quantization = None
     if kind := Settings.from_environment().quantize:
         text.progress(f"Running transformers on weights rounded to {kind}")
-        exact_logits = theirs["logits"]
+        *_, exact_output = theirs.values()
         rounding = Rounding(folder, runner.model.context, bits=int(kind.removeprefix("int")))
-        theirs = _through_transformers(folder, ids, rounding)
-        quantization = {"kind": kind, **_cost_of_rounding(theirs["logits"], exact_logits)}
+        theirs = _through_transformers(folder, ids, runner, rounding)
+        *_, rounded_output = theirs.values()
+        quantization = {"kind": kind, **_cost_of_rounding(rounded_output, exact_output)}
 
     errors = {stage: float(_token_errors(ours[stage], theirs[stage]).max()) for stage in ours}
     first = next((stage for stage, error in errors.items() if error > TOLERANCE), None)
@@ -78,12 +83,13 @@ def _first_non_finite(stages: Stages) -> str | None:
     return next((stage for stage, values in stages.items() if not values.isfinite().all()), None)
 
 
-def _named(streams: list[Tensor], logits: Tensor) -> Stages:
+def _named(streams: list[Tensor], output: Tensor, task: Task) -> Stages:
     embeddings, *layers = streams
-    return {"embeddings": embeddings, **{f"layer {i}": stream for i, stream in enumerate(layers)}, "logits": logits}
+    output_name = "pooled embedding" if task == "embed" else "logits"
+    return {"embeddings": embeddings, **{f"layer {i}": stream for i, stream in enumerate(layers)}, output_name: output}
 
 
-def _through_atom(runner: Runner, ids: Tensor) -> tuple[Stages, str | None]:
+def _through_atom(runner: Runner | PooledRunner, ids: Tensor) -> tuple[Stages, str | None]:
     """Also ATOM's own account of why its logits are not finite, if they are not."""
     decoder = runner.model.model
     streams = []
@@ -96,29 +102,36 @@ def _through_atom(runner: Runner, ids: Tensor) -> tuple[Stages, str | None]:
     layers[0].register_forward_pre_hook(lambda layer, inputs: after(layer, inputs, None))
     for layer in layers:
         layer.register_forward_hook(after)
+    task = runner.model.context.task
     try:
-        logits = runner.logits(ids.tolist())
+        output = runner.logits(ids.tolist()) if isinstance(runner, Runner) else runner([ids.tolist()])
     except FloatingPointError as error:
-        return _named(streams, torch.full((len(ids), 1), math.nan)), str(error)
-    return _named(streams, logits), None
+        return _named(streams, torch.full((len(ids), 1), math.nan), task), str(error)
+    return _named(streams, output, task), None
 
 
-def _through_transformers(folder: Path, ids: Tensor, rounding: Rounding | None = None) -> Stages:
+def _through_transformers(
+    folder: Path, ids: Tensor, runner: Runner | PooledRunner, rounding: Rounding | None = None
+) -> Stages:
+    task = runner.model.context.task
     streams = []
     try:
-        model = load_twin(folder, rounding)
-        layers = model.get_decoder().layers
+        model = load_twin(folder, rounding, task)
+        is_encoder = isinstance(runner.model.model, Encoder)
+        layers = model.base_model.encoder.layer if is_encoder else model.get_decoder().layers
         layers[0].register_forward_pre_hook(lambda layer, inputs: streams.append(inputs[0][0]))
         for layer in layers:
             layer.register_forward_hook(
                 lambda layer, inputs, out: streams.append((out[0] if isinstance(out, tuple) else out)[0])
             )
-        logits = model(ids[None], use_cache=False).logits[0]
+        outputs = model(ids[None], use_cache=False)
     except Exception as error:
         raise UnsupportedError(
             f"ATOM runs this model, but transformers {transformers.__version__} cannot here: {error}"
         ) from error
-    return _named(streams, logits)
+    if isinstance(runner, PooledRunner) and task == "embed":
+        return _named(streams, runner.embeddings(outputs.last_hidden_state[0], [len(ids)]), task)
+    return _named(streams, outputs.logits[0] if task == "generate" else outputs.logits, task)
 
 
 def describe(report: dict[str, Any]) -> str:

@@ -49,6 +49,9 @@ _OF_THE_HOST = {
     "max_sequence_length",
     "model_max_length",
     "seq_length",
+    "is_matryoshka",
+    "matryoshka_dimensions",
+    "problem_type",
     "num_nextn_predict_layers",
     "mtp_num_hidden_layers",
 }

@@ -16,9 +16,10 @@ from atom_core.checkpoint.config import FORMAT_KEYS, Config
 from atom_core.checkpoint.files import locate, refuse_adapter
 from atom_core.checkpoint.names import CONFIG
 from atom_core.checkpoint.plan import bind_random, plan_load
+from atom_core.checkpoint.pooling import Pooling, read_pooling
 from atom_core.errors import CheckpointError, UnsupportedError, cannot_load
 from atom_core.hosting import overrides
-from atom_core.layers.causal_lm import CausalLM
+from atom_core.layers.language_model import LanguageModel
 
 _SCREENED = "atom_screened"
 
@@ -71,17 +72,24 @@ class Source:
             _marked(hf_config, stored, _values(stored, hf_config, read_plain))
         return hf_config
 
-    def check(self, model: CausalLM, on_gpu: bool = False) -> None:
+    def check(self, model: LanguageModel, on_gpu: bool = False) -> None:
         """Try the load plan. Call this in the host's front process, where an error still reaches the caller."""
         if on_gpu and model.lacks_tower:
             raise UnsupportedError("ATOM would serve this model without its images, so it does that only on a CPU.")
+        if model.context.task != "generate":
+            if on_gpu:
+                raise UnsupportedError("ATOM embeds and classifies only on a CPU.")
+            self.pooling(model)
         if self.random_weights:
             return
         plan = plan_load(model, self.folder())
         if on_gpu:
             plan.check_for_gpu()
 
-    def load(self, model: CausalLM) -> None:
+    def pooling(self, model: LanguageModel) -> Pooling:
+        return model.pooling(read_pooling(self.folder(weights=False)))
+
+    def load(self, model: LanguageModel) -> None:
         if self.random_weights:
             bind_random(model, model.context.device, model.context.dtype)
         else:
@@ -117,7 +125,7 @@ def _marked(hf_config: Any, stored: Config | None, values: dict[str, Any]) -> An
     return hf_config
 
 
-def build_screened(backbone: Backbone, hf_config: Any, dtype: torch.dtype, given: object = None) -> CausalLM:
+def build_screened(backbone: Backbone, hf_config: Any, dtype: torch.dtype, given: object = None) -> LanguageModel:
     """The model of a config that `Source` has screened. `given` are the user's overrides, in the host's own form."""
     if not hasattr(hf_config, _SCREENED):
         raise cannot_load(f"its {CONFIG} could not be read", "Run `atom inspect` on it for the cause.")

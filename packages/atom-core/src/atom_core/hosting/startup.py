@@ -5,7 +5,7 @@ import logging
 import torch
 
 from atom_core import machine
-from atom_core.layers.causal_lm import CausalLM
+from atom_core.layers.language_model import LanguageModel
 from atom_core.runtime.budget import GIB, cache_budget
 from atom_core.settings import Settings
 
@@ -15,13 +15,13 @@ def claim_threads() -> None:
     torch.set_num_threads(Settings.from_environment().threads or machine.usable_cores())
 
 
-def bytes_per_token(model: CausalLM) -> int:
+def bytes_per_token(model: LanguageModel) -> int:
     """Over all the model's paged caches, on this rank."""
     return sum(spec.bytes_per_token for spec in model.cache_specs.values())
 
 
 def cache_bytes(
-    model: CausalLM, *, longest: int, requests: int, page_size: int, exact: int | None, fraction: float | None
+    model: LanguageModel, *, longest: int, requests: int, page_size: int, exact: int | None, fraction: float | None
 ) -> int:
     """The size of the cache for up to `requests` of `longest` tokens. See `cache_budget`."""
     # One page more than its length, and the pool's own null page: a request must fit however it is aligned.
@@ -39,7 +39,7 @@ def cache_bytes(
     )
 
 
-def announce_model(logger: logging.Logger, name: str, model: CausalLM) -> None:
+def announce_model(logger: logging.Logger, name: str, model: LanguageModel) -> None:
     """Logs what is served, and on which kernels."""
     logger.info("ATOM is serving %s as %s.%s", name, type(model).__module__, type(model).__name__)
     logger.info("ATOM kernels: %s, in %s", model.context.kernels.describe(), model.context.dtype)

@@ -63,6 +63,18 @@ class Cached(NamedTuple):
     plan: CachePlan
 
 
+class LowRank(NamedTuple):
+    """One adapter's change to some of a product's outputs: `scale * x @ down.T @ up`."""
+
+    down: Tensor
+    """[rank, in_features]"""
+    up: Tensor
+    """[rank, the number of those outputs], in the same dtype."""
+    scale: float
+    adapter: int
+    first_output: int
+
+
 class DeltaGates(NamedTuple):
     """A head writes with sigmoid(beta), and decays by exp(-exp(a_log) * softplus(time_step + dt_bias))."""
 
@@ -142,8 +154,27 @@ class Kernels(ABC):
         """out [num_ranks, rows, width] gets every rank's x."""
         raise NotImplementedError
 
+    # Only the CPU kernels and the reference have the next four.
+
     def embed_quantized(self, out: Tensor, table: Matrix, token_ids: Tensor, first_id: int, vocab_size: int) -> None:
-        """As `embed_shard`, from the rows of a quantized matrix. Only the CPU kernels and the reference have it."""
+        """As `embed_shard`, from the rows of a quantized matrix."""
+        raise NotImplementedError
+
+    def add_low_rank(self, out: Tensor, x: Tensor, token_adapters: Tensor, updates: Sequence[LowRank]) -> None:
+        """After `linear`: adds to each token the updates of its own adapter, which token_adapters [num_tokens] names.
+
+        The updates of one adapter share no outputs.
+        """
+        raise NotImplementedError
+
+    def gelu(self, x: Tensor) -> None:
+        """In place, on [num_tokens, dim], in the exact form."""
+        raise NotImplementedError
+
+    def packed_attention(
+        self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, sequence_ends: Tensor, scale: float
+    ) -> None:
+        """`full_attention` within each of several sequences that lie end to end. Tokens after the last get zeros."""
         raise NotImplementedError
 
     # The next four are made of other ops, unless a back end has them whole.

@@ -43,6 +43,17 @@ def _local_kv_heads(tp: Group, num_kv_heads: int) -> range:
     return range(first, first + 1)
 
 
+def attend_both_ways(
+    context: Context, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scale: float
+) -> Tensor:
+    """Every token sees all of its own request, which must be whole in this step. There is no cache."""
+    assert step.sequence_ends is not None
+    out = context.buffers.attention_out(*queries.shape)
+    sequence_ends = context.buffers.sequence_ends(len(step.sequence_ends))
+    context.kernels.packed_attention(out, queries, keys, values, sequence_ends, scale)
+    return out
+
+
 class Attention(ShardedModule):
     """Causal GQA (Ainslie et al., 2023) with RoPE over a paged cache, from and to [tokens, hidden_size].
 
@@ -50,6 +61,7 @@ class Attention(ShardedModule):
     each head's softmax. If `gated`, `q_proj` follows each head's query with a sigmoid gate for that head's output.
     If `merged`, the three projections are stored as one weight. `soft_cap` bounds the scores, unless it is 0.
     `rope` tells whether to rotate, or in a model with a `RopeSet`, by which of its members.
+    A config with `is_causal` off gets attention in both directions, and no cache.
     """
 
     def __init__(
@@ -113,7 +125,10 @@ class Attention(ShardedModule):
             self.k_norm = ShardedRMSNorm(context, num_kv_heads * head_dim, config.number("rms_norm_eps"), kv_channels)
         self.sinks = declare_weight(num_heads) if sinks else None
         spec = CacheSpec("kv", len(self.local_kv_heads), (head_dim, head_dim), context.cache_dtype, window)
-        self.cache = PagedCache(context, len(self.local_heads), spec)
+        is_causal = config.flag("is_causal", True)
+        if not is_causal and (window or sinks or soft_cap):
+            raise config.invalid("is_causal", "ATOM has windows, sinks and soft caps only in causal attention")
+        self.cache = PagedCache(context, len(self.local_heads), spec) if is_causal else None
 
     def shard(self, materializer: Materializer) -> None:
         if self.sinks is not None:
@@ -142,15 +157,22 @@ class Attention(ShardedModule):
             else:  # they lie side by side, so one op rotates both
                 kernels.rope(qkv[:, :-num_kv_heads], for_keys, self.interleaved)
 
+        out = self._attend(queries, keys, values, step)
+        if gates is not None:
+            kernels.sigmoid_gate(out, gates)
+        return context.sum_over_tp(project(context, context.buffers.update, out.flatten(1), self.o_proj))
+
+    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
+        context = self.context
+        if self.cache is None:
+            return attend_both_ways(context, step, queries, keys, values, self.scale)
         plan = self.cache.write(step, keys, values)
         key_cache, value_cache = self.cache.tensors
         out = context.buffers.attention_out(*queries.shape)
         scale = self.scale * self.cache.scales[0]
-        kernels.attention(out, queries, key_cache, value_cache, plan, scale, self.sinks, self.soft_cap)
+        context.kernels.attention(out, queries, key_cache, value_cache, plan, scale, self.sinks, self.soft_cap)
         self.cache.rescale_output(out)
-        if gates is not None:
-            kernels.sigmoid_gate(out, gates)
-        return context.sum_over_tp(project(context, context.buffers.update, out.flatten(1), self.o_proj))
+        return out
 
     def _angles(self, cos_sin: CosSin) -> tuple[Tensor, Tensor]:
         """Those of the queries, and those of the keys."""

@@ -40,6 +40,9 @@ class Buffers:
         self.token_ids = self.new(torch.int64)
         self.positions = self.new(torch.int64)
         self.prior_hidden = self.new()
+        self.token_types = self.new(torch.int64)
+        self.token_adapters = self.new(torch.int64)
+        self.sequence_ends = self.new(torch.int64)
 
         # The residual, its norm, and what attention or an MLP is about to add to it.
         self.residual = self.new()

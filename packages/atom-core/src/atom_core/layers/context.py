@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from atom_core.kernels.interface import Kernels
 from atom_core.layers.buffers import Buffers
 from atom_core.parallel.groups import Groups, TokenBounds
+from atom_core.runtime.adapter import Adapter
 
+Task = Literal["generate", "embed", "classify"]
 Speculation = Literal["head", "host"] | None
 """Where draft tokens come from: the model's MTP head, the host, or nowhere."""
 
@@ -31,9 +33,12 @@ class Context:
     """Of keys, values and dense latents: `dtype`, or FP8."""
     context_length: int = 0
     """The longest request that the host admits, or 0 to leave that to the model."""
+    task: Task = "generate"
     buffers: Buffers = field(init=False)
     bounds: TokenBounds | None = field(default=None, init=False)
     """Set for the length of one forward pass, in a model that exchanges tokens."""
+    adapters: tuple[Adapter, ...] = field(default=(), init=False)
+    """Those of the current step. `buffers.token_adapters` has each token's index among them, or -1."""
 
     def __post_init__(self) -> None:
         self.buffers = Buffers(self.max_tokens, self.dtype, self.device)

@@ -8,16 +8,20 @@ from torch import nn
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.formats import read_weight_format
 from atom_core.checkpoint.plan import Loadable, replace_parts
+from atom_core.checkpoint.pooling import Mode
 from atom_core.errors import NO_HEAD_REMEDY, NO_TOWER, CheckpointError, NoTowerError, UnsupportedError, cannot_load
 from atom_core.layers import skipped
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Decoder, Multipliers
 from atom_core.layers.draft import DraftHead, HyperDraftHead
 from atom_core.layers.embedding import Embedding, LMHead
+from atom_core.layers.encoder import Encoder
+from atom_core.layers.pooling import Classifier
 from atom_core.layers.vision import Tower
 
 # A decoder saved alone, as AutoModel does it.
 _BASE_MODEL_RENAMES = {f"^{part}.": f"model.{part}." for part in ("embed_tokens", "layers", "norm")}
+_SCORE_RENAMES = {"^score.": "classifier.out_proj."}
 LANGUAGE_MODEL_RENAMES = {
     "^language_model.model.": "model.",
     "^language_model.": "",
@@ -35,7 +39,6 @@ LLAVA_RENAMES = {
 """For a language model that is stored beside its tower as in LLaVA, under the released names or transformers' own."""
 # Keys that change the arithmetic in transformers or in a host's own model, and the values at which they do not.
 _NOT_IMPLEMENTED: Mapping[str, Sequence[Any]] = {
-    "is_causal": [True],
     "logit_scale": [1.0],
     "llama_4_scaling": [{}],
     "rope_is_neox_style": [True],
@@ -48,7 +51,10 @@ _NOT_IMPLEMENTED: Mapping[str, Sequence[Any]] = {
 
 
 class Family(Loadable):
-    """Builds this rank's `model`, `lm_head`, `tower` and `mtp` through the methods that a family overrides."""
+    """Builds this rank's modules through the methods that a family overrides.
+
+    Beside `model` they are, by the task, an `lm_head` or a `classifier` or neither, and perhaps a `tower` and `mtp`.
+    """
 
     defaults: ClassVar[Mapping[str, Any]] = {}
     """The family's values for keys that its config.json may leave out."""
@@ -60,6 +66,8 @@ class Family(Loadable):
     """Whether the architecture takes images, and ATOM has only its language model."""
     head_renames: ClassVar[Mapping[str, str]] = {}
     """More `renames`, for the draft head. It is called mtp.{}, where {} is the number of the model's own layers."""
+    default_pooling: ClassVar[Mode] = "last"
+    """What a classifier reads, and what embeds where the checkpoint does not say."""
 
     def __init__(self, whole: Config, context: Context) -> None:
         """`whole` is all of config.json, of which the language model's config may be a section."""
@@ -67,6 +75,9 @@ class Family(Loadable):
         config = self.with_defaults(whole.language_model)
         whole.require(_NOT_IMPLEMENTED)
         config.require({**_NOT_IMPLEMENTED, **self.fixed})
+        if context.task == "generate":
+            for section in (whole, config):
+                section.require({"is_causal": [True]})
         self.context = context
         self.kernels = context.kernels
         self.weight_format = read_weight_format(whole)
@@ -78,7 +89,10 @@ class Family(Loadable):
         self._tied = whole.flag("tie_word_embeddings", config.flag("tie_word_embeddings", False))
 
         self.model = self.build_decoder(config, context)
-        self._build_lm_head()
+        if context.task == "generate":
+            self._build_lm_head()
+        classifies = context.task == "classify" and context.groups.is_last_stage
+        self.classifier = self.build_classifier(config, context) if classifies else None
         self.tower = self.build_tower(whole, context) if self._wants_tower else None
         self.mtp = self._build_mtp(config)
         self.skipped = self._skipped(config)
@@ -88,8 +102,11 @@ class Family(Loadable):
     def with_defaults(self, config: Config) -> Config:
         return config.with_defaults(self.defaults)
 
-    def build_decoder(self, config: Config, context: Context) -> Decoder:
+    def build_decoder(self, config: Config, context: Context) -> Decoder | Encoder:
         raise NotImplementedError
+
+    def build_classifier(self, config: Config, context: Context) -> Classifier:
+        return Classifier(config, context, has_dense=False)
 
     def build_tower(self, whole: Config, context: Context) -> Tower | None:
         return None
@@ -113,16 +130,17 @@ class Family(Loadable):
         return []
 
     def own_name(self, stored_name: str) -> str:
-        name = replace_parts(super().own_name(stored_name), _BASE_MODEL_RENAMES)
+        name = replace_parts(super().own_name(stored_name), _BASE_MODEL_RENAMES | _SCORE_RENAMES)
         return replace_parts(name, self._head_renames)
 
     def droppable_parts(self) -> Mapping[str, CheckpointError]:
         parts: dict[str, CheckpointError] = {}
-        if self.context.groups.is_last_stage and not self._tied:
+        if self.context.task == "generate" and self.context.groups.is_last_stage and not self._tied:
             parts["lm_head"] = cannot_load(
                 "it has no output layer, as when a base, embedding or classification model is saved. "
                 "Missing tensors: lm_head.weight",
-                "Use a checkpoint that was saved from AutoModelForCausalLM.",
+                "Use a checkpoint that was saved from AutoModelForCausalLM. "
+                "For embeddings, give vLLM --runner pooling, or SGLang --is-embedding.",
             )
         if self._wants_tower:
             parts["tower"] = NoTowerError(NO_TOWER)
@@ -162,6 +180,8 @@ class Family(Loadable):
         patterns.append(skipped.BESIDE_DRAFT_HEAD if self.mtp else skipped.DRAFT_HEADS)
         if "^model.layers.{}." in self.head_renames:  # the family stores its heads as further layers
             patterns += [skipped.layer(self.num_layers + head) for head in range(self.draft_layers(config))]
+        if self.context.task != "generate":
+            patterns.append(skipped.OUTPUT_LAYER)
         if self.tower is None:
             patterns.append(skipped.TOWER)
         return patterns

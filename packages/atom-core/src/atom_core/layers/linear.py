@@ -9,6 +9,7 @@ from atom_core.checkpoint.lazy import LazyMatrix
 from atom_core.checkpoint.matrices import claim_matrix, is_quantized
 from atom_core.checkpoint.plan import Binder, SelfLoading
 from atom_core.checkpoint.sharding import Materializer
+from atom_core.kernels.interface import LowRank
 from atom_core.kernels.matrix import Matrix
 from atom_core.layers.buffers import Buffer
 from atom_core.layers.context import Context, declare_weight
@@ -36,7 +37,10 @@ class Linear(SelfLoading):
         keep_rows: bool = False,
     ) -> None:
         super().__init__()
+        self.in_features = in_features
+        self.out_features = out_features
         self.rows = range(out_features) if rows is None else rows
+        self.row_ranges: Sequence[range] = [self.rows]
         self.columns = range(in_features) if columns is None else columns
         self.local_out_features = len(self.rows)
         self.min_bits = min_bits
@@ -106,4 +110,18 @@ def project(context: Context, buffer: Buffer, x: Tensor, *linears: Linear) -> Te
     """The outputs of all `linears` side by side in `buffer`, from one op. Their weights are never concatenated."""
     out = buffer(len(x), sum(linear.local_out_features for linear in linears))
     context.kernels.linear(out, x, [matrix for linear in linears for matrix in linear.matrices])
+    if updates := low_rank_updates(context, *linears):
+        context.kernels.add_low_rank(out, x, context.buffers.token_adapters(len(x)), updates)
     return out
+
+
+def low_rank_updates(context: Context, *linears: Linear) -> list[LowRank]:
+    """What the step's adapters add to the outputs of `project`."""
+    updates = []
+    for index, adapter in enumerate(context.adapters):
+        first_output = 0
+        for linear in linears:
+            if factors := adapter.factors.get(linear):
+                updates.append(LowRank(*factors, adapter=index, first_output=first_output))
+            first_output += linear.local_out_features
+    return updates

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from atom_core.checkpoint.config import Config
 from atom_core.kernels.moe import GELU_TANH, SILU, Activation, Expert, Mlp, MlpWorkspace
 from atom_core.layers.context import Context
-from atom_core.layers.linear import Linear, MergedLinear, shifted
+from atom_core.layers.linear import Linear, MergedLinear, low_rank_updates, project, shifted
 
 _ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU_TANH, "gelu_new": GELU_TANH}
 
@@ -64,9 +64,18 @@ class GatedMLP(nn.Module):
 
     def partial(self, x: Tensor) -> Tensor:
         """This rank's term of the output."""
+        if low_rank_updates(self.context, *self._inputs, self.down_proj):
+            return self._partial_with_adapters(x)
         workspace = self.workspace(x)
         self.context.kernels.gated_mlp(workspace.out, x, self.weights, workspace.gate_up)
         return workspace.out
+
+    def _partial_with_adapters(self, x: Tensor) -> Tensor:
+        """The fused op has no place for their updates."""
+        context = self.context
+        gate, up = project(context, context.buffers.gate_up, x, *self._inputs).chunk(2, dim=-1)
+        context.kernels.gated_activation(gate, gate, up, self.activation)
+        return project(context, context.buffers.update, gate, self.down_proj)
 
     @property
     def weights(self) -> Mlp:

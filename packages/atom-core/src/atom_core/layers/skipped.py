@@ -8,6 +8,7 @@ NEVER_USED = (
     r".*\.([qkv]|kv|prob|(\w+_)?(input|output|activation))_(scale|zero_point)",
     r".*\.input_(global_scale|scale_ub)",
 )
+OUTPUT_LAYER = r"lm_head\..*"
 TOWER = r"tower\..*"
 DRAFT_HEADS = r"(model\.)?mtp\..*"
 BESIDE_DRAFT_HEAD = r"model\.mtp\..*|mtp\.\d+\.(embed_tokens|emb|head|shared_head\.head|layers)\..*"
@@ -26,5 +27,5 @@ def of_other_stages(groups: Groups, num_layers: int) -> list[str]:
     if not groups.is_first_stage:
         patterns.append(r"model\.embed_tokens\..*")
     if not groups.is_last_stage:
-        patterns += [r"lm_head\..*", r"model\.norm\..*"]
+        patterns += [OUTPUT_LAYER, r"classifier\..*", r"model\.norm\..*"]
     return patterns

@@ -8,12 +8,12 @@ from torch import nn
 
 from atom_core.checkpoint.config import Config
 from atom_core.kernels.moe import Activation, Routing
-from atom_core.layers.causal_lm import CausalLM
 from atom_core.layers.compressed import CompressedAttention, CompressedRope
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Decoder
 from atom_core.layers.draft import HyperDraftHead
 from atom_core.layers.hyper_connections import HyperDecoder, HyperLayer
+from atom_core.layers.language_model import LanguageModel
 from atom_core.layers.moe import MoE
 from atom_core.layers.norm import RMSNorm
 from atom_core.layers.rope import Rope
@@ -22,7 +22,7 @@ _INDEXED = "compressed_sparse_attention"
 _RATIOS = {"sliding_attention": 0, _INDEXED: 4, "heavily_compressed_attention": 128}
 
 
-class DeepseekV4(CausalLM):
+class DeepseekV4(LanguageModel):
     """Hyper-connections, attention to compressed blocks, and experts that the first layers choose by token id."""
 
     defaults: ClassVar[Mapping[str, Any]] = {

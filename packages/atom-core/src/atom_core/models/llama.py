@@ -7,16 +7,16 @@ from torch import nn
 
 from atom_core.checkpoint.config import Config
 from atom_core.layers.attention import Attention, head_dim_of
-from atom_core.layers.causal_lm import CausalLM
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Decoder, DecoderLayer
 from atom_core.layers.draft import DraftHead
+from atom_core.layers.language_model import LanguageModel
 from atom_core.layers.mlp import GatedMLP
 from atom_core.layers.norm import RMSNorm
 from atom_core.layers.rope import Rope
 
 
-class Llama(CausalLM):
+class Llama(LanguageModel):
     """Pre-norm layers of GQA and SwiGLU. Relatives override `rope`, `attention` or `mlp`."""
 
     defaults: ClassVar[Mapping[str, Any]] = {"rms_norm_eps": 1e-6, "max_position_embeddings": 2048}

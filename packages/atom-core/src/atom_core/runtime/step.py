@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from atom_core.runtime.adapter import AdapterRun
+
 
 @dataclass(frozen=True)
 class PagedBatch:
@@ -49,3 +51,9 @@ class Step:
     """The token count of each DP rank, if the host knows them."""
     prior_hidden: Tensor | None = None
     """Runs the draft head: what `hidden_for_draft` gave at each position, whose next token is in `token_ids`."""
+    sequence_ends: Tensor | None = None
+    """[requests]: where each one's tokens end. A model that is not causal needs this, and whole requests."""
+    token_types: Tensor | None = None
+    """[tokens]: 1 in the second text of a pair, and otherwise 0. Only encoders read them."""
+    adapters: Sequence[AdapterRun] = ()
+    """In the order of the tokens. Those after the last run take the base model."""

@@ -9,7 +9,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from atom_core.layers.causal_lm import CausalLM
+from atom_core.layers.language_model import LanguageModel
+from atom_core.runtime.adapter import Adapter, AdapterRun
 from atom_core.runtime.state import ONE_PAGE
 from atom_core.runtime.step import PagedBatch, Step
 
@@ -23,15 +24,16 @@ class Chunk:
     """How many tokens before these are already in the request's pages."""
     pages: Sequence[int]
     has_drafts: bool = False
+    adapter: Adapter | None = None
 
 
-def page_size_for(model: CausalLM) -> int:
+def page_size_for(model: LanguageModel) -> int:
     """64 tokens, or more where a cache's rows each stand for a block of tokens."""
     return math.lcm(64, *(spec.tokens_per_row for spec in model.cache_specs.values()))
 
 
 @torch.inference_mode()
-def rehearse(model: CausalLM) -> None:
+def rehearse(model: LanguageModel) -> None:
     """The largest step and the smallest, on caches of their own. All buffers then exist, and kernels are chosen."""
     page_size = page_size_for(model)
     max_tokens = model.context.max_tokens
@@ -46,7 +48,7 @@ def rehearse(model: CausalLM) -> None:
 class PagePool:
     """Caches for one model, and their plans. A model computes on the pool that was made or bound last."""
 
-    def __init__(self, model: CausalLM, pages: int, page_size: int) -> None:
+    def __init__(self, model: LanguageModel, pages: int, page_size: int) -> None:
         self._model = model
         self._page_size = page_size
         specs = model.cache_specs
@@ -106,7 +108,14 @@ class PagePool:
             slots=self._tensor(slots),
             has_drafts=self._tensor(has_drafts).bool() if any(has_drafts) else None,
         )
-        return Step(self._tensor(token_ids), self._tensor(positions), self._plans), batch
+        step = Step(
+            self._tensor(token_ids),
+            self._tensor(positions),
+            self._plans,
+            sequence_ends=batch.query_starts[1:],
+            adapters=[AdapterRun(chunk.adapter, len(chunk.token_ids)) for chunk in chunks],
+        )
+        return step, batch
 
     def _tensor(self, values: Sequence[object]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self._model.context.device)

@@ -43,6 +43,10 @@ class Runner:
         # Never selected, so a Runner can share a process with any host.
         backbone = Backbone(device=device, images=False, context_length=context_length)
         self.model = backbone.build(config, dtype or declared_dtype(config))
+        if self.model.context.task != "generate":
+            raise cannot_load(
+                f"{config.architectures[0]} embeds or classifies, and generates no text", "Serve it in vLLM or SGLang."
+            )
         plan_load(self.model, locate(model)).bind(self.model.context.device)
         self._stop_ids = _stop_ids(folder)
         self._lock = threading.Lock()

@@ -103,6 +103,14 @@ typedef struct {
 } AtomGrowth;
 
 typedef struct {
+  AtomTensor down;
+  AtomTensor up;
+  float scale;
+  int64_t adapter;
+  int64_t first_output;
+} AtomLowRank;
+
+typedef struct {
   int64_t num_heads;
   int64_t kv_lora_rank;
   int64_t qk_nope_head_dim;
@@ -183,6 +191,8 @@ AtomObject* atom_embed_quantized(AtomTensor out, AtomMatrix table, AtomTensor to
 AtomObject* atom_scale(AtomTensor out, AtomTensor x, float factor, AtomTensor addend);
 AtomObject* atom_gated_mlp(AtomTensor out, AtomTensor x, AtomMlp mlp);
 AtomObject* atom_linear(AtomTensor out, AtomTensor x, const AtomMatrix* matrices, int64_t num_matrices);
+AtomObject* atom_add_low_rank(AtomTensor out, AtomTensor x, AtomTensor token_adapters, const AtomLowRank* updates,
+                              int64_t num_updates);
 AtomObject* atom_quantize(AtomTensor values, AtomTensor scales, AtomTensor weight, int64_t bits);
 AtomObject* atom_repack(AtomMatrix matrix);  // writes matrix.packed
 AtomObject* atom_rms_norm(AtomTensor out, AtomTensor x, AtomTensor weight, float epsilon, AtomTensor residual,
@@ -192,11 +202,14 @@ AtomObject* atom_rope_angles(AtomTensor out, AtomTensor positions, AtomTensor fr
                              int64_t offset, AtomGrowth growth);
 AtomObject* atom_rope(AtomTensor x, AtomTensor cos_sin, bool interleaved);
 AtomObject* atom_gated_activation(AtomTensor out, AtomTensor gate, AtomTensor up, AtomActivation activation);
+AtomObject* atom_gelu(AtomTensor x);
 AtomObject* atom_sigmoid_gate(AtomTensor x, AtomTensor gate);
 AtomObject* atom_write_cache(AtomTensor cache, AtomTensor rows, AtomObject* plan);
 AtomObject* atom_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, AtomObject* plan,
                            float scale, AtomTensor sinks, float soft_cap);
 AtomObject* atom_full_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, float scale);
+AtomObject* atom_packed_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values,
+                                  AtomTensor sequence_ends, float scale);
 AtomObject* atom_latent_attention(AtomTensor out, AtomTensor queries, AtomTensor cache, AtomMatrix kv_b_proj,
                                   AtomObject* plan, float scale, AtomTensor topk_indices);
 AtomObject* atom_indexer_topk(AtomTensor topk_indices, AtomTensor queries, AtomTensor head_weights, AtomTensor keys,

@@ -15,7 +15,15 @@ from torch import Tensor
 from atom_core.errors import UnavailableError
 from atom_core.kernels.cpu import native
 from atom_core.kernels.cpu.torch_watch import TorchWatch
-from atom_core.kernels.interface import Cached, DeltaGates, Growth, HyperConnectionWeights, Kernels, LatentShape
+from atom_core.kernels.interface import (
+    Cached,
+    DeltaGates,
+    Growth,
+    HyperConnectionWeights,
+    Kernels,
+    LatentShape,
+    LowRank,
+)
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Mlp, MlpWorkspace, Routing
 from atom_core.machine import usable_cores
@@ -161,6 +169,9 @@ class CpuKernels(Kernels):
     def linear(self, out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> None:
         self._run("linear", out, x, list(matrices), len(matrices))
 
+    def add_low_rank(self, out: Tensor, x: Tensor, token_adapters: Tensor, updates: Sequence[LowRank]) -> None:
+        self._run("add_low_rank", out, x, token_adapters, list(updates), len(updates))
+
     def quantize(self, values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
         self._run("quantize", values, scales, weight, bits)
 
@@ -193,6 +204,9 @@ class CpuKernels(Kernels):
     def gated_activation(self, out: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> None:
         self._run("gated_activation", _with_heads(out), _with_heads(gate), _with_heads(up), activation)
 
+    def gelu(self, x: Tensor) -> None:
+        self._run("gelu", x)
+
     def attention_plan(self, num_heads: int, num_kv_heads: int, page_size: int, window: int | None) -> CachePlan:
         handle = self._library.create("attention_plan", num_heads, num_kv_heads, page_size, window or 0, self.threads)
         return CpuPlan(handle)
@@ -215,6 +229,11 @@ class CpuKernels(Kernels):
 
     def full_attention(self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> None:
         self._run("full_attention", out, queries, keys[None], values[None], scale)
+
+    def packed_attention(
+        self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, sequence_ends: Tensor, scale: float
+    ) -> None:
+        self._run("packed_attention", out, queries, keys[None], values[None], sequence_ends, scale)
 
     def latent_plan(self, shape: LatentShape, page_size: int, index_topk: int = 0) -> CachePlan:
         return CpuLatentPlan(self._library.create("latent_plan", shape, page_size, index_topk, self.threads))

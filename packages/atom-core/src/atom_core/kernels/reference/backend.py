@@ -1,12 +1,21 @@
 """The ops in plain torch. The short ones are here, and the others in a module for each family."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from atom_core.kernels.interface import Cached, DeltaGates, Growth, HyperConnectionWeights, Kernels, LatentShape
+from atom_core.kernels.interface import (
+    Cached,
+    DeltaGates,
+    Growth,
+    HyperConnectionWeights,
+    Kernels,
+    LatentShape,
+    LowRank,
+)
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
 from atom_core.kernels.reference import hyper_connections, moe, recurrent, sparse
@@ -29,6 +38,13 @@ class ReferenceKernels(Kernels):
 
     def linear(self, out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> None:
         out.copy_(torch.cat([product(x, matrix) for matrix in matrices], dim=-1))
+
+    def add_low_rank(self, out: Tensor, x: Tensor, token_adapters: Tensor, updates: Sequence[LowRank]) -> None:
+        for update in updates:
+            tokens = token_adapters == update.adapter
+            outputs = out.narrow(1, update.first_output, update.up.shape[1])
+            change = x[tokens].float() @ update.down.float().T * update.scale @ update.up.float()
+            outputs[tokens] = (outputs[tokens] + change).to(out.dtype)
 
     def quantize(self, values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
         quantize(values, scales, weight, bits)
@@ -79,6 +95,9 @@ class ReferenceKernels(Kernels):
     def gated_activation(self, out: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> None:
         out.copy_(moe.activate(gate.float(), up.float(), activation))
 
+    def gelu(self, x: Tensor) -> None:
+        x.copy_(functional.gelu(x.float()))
+
     def attention_plan(self, num_heads: int, num_kv_heads: int, page_size: int, window: int | None) -> CachePlan:
         return ReferencePlan(page_size, window)
 
@@ -108,6 +127,14 @@ class ReferenceKernels(Kernels):
     def full_attention(self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> None:
         visible = torch.ones(len(queries), len(keys), dtype=torch.bool, device=out.device)
         out.copy_(attend(queries, keys, values, visible, scale))
+
+    def packed_attention(
+        self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, sequence_ends: Tensor, scale: float
+    ) -> None:
+        out.zero_()
+        for start, end in pairwise([0, *sequence_ends.tolist()]):
+            if start < end:
+                self.full_attention(out[start:end], queries[start:end], keys[start:end], values[start:end], scale)
 
     def latent_plan(self, shape: LatentShape, page_size: int, index_topk: int = 0) -> CachePlan:
         return ReferencePlan(page_size, None)

@@ -6,18 +6,23 @@ import torch
 from torch import Tensor
 
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.pooling import Pooling
+from atom_core.errors import UnsupportedError
 from atom_core.kernels.replay import Replays
 from atom_core.layers.caches import ModelCaches
 from atom_core.layers.context import Context
+from atom_core.layers.decoder import Decoder
 from atom_core.layers.draft import DraftHead, HyperDraftHead
+from atom_core.layers.encoder import Encoder
 from atom_core.layers.family import Family
 from atom_core.layers.moe import MoE
 from atom_core.layers.rope import Rope
+from atom_core.runtime.adapter import Adapter
 from atom_core.runtime.cache import CacheSpec
 from atom_core.runtime.step import CachePlan, Step
 
 
-class CausalLM(Family):
+class LanguageModel(Family):
     """Runs the modules that its family has built, one step at a time. docs/architecture.md has the order of calls."""
 
     def __init__(self, whole: Config, context: Context) -> None:
@@ -25,9 +30,18 @@ class CausalLM(Family):
         self._caches = ModelCaches(self, context.groups.pcp)
         self._replays = Replays(context.kernels)
         self._exchanges_tokens = any(isinstance(module, MoE) and module.exchange for module in self.modules())
-        limits = (module.max_length for module in self.modules() if isinstance(module, Rope) and module.max_length)
-        self.max_length: int | None = min(limits, default=None)
-        """The longest sequence that its RoPE serves, if that depends on the backbone's `context_length`."""
+        limited = (module for module in self.modules() if isinstance(module, Rope | Encoder))
+        self.max_length = min((module.max_length for module in limited if module.max_length), default=None)
+        """The longest sequence that its positions serve, if they end. A RoPE's depends on `context_length`."""
+        self.is_causal = bool(self._caches.by_name)
+        """If not, it has no caches, and a step must hold whole requests."""
+        self._check_direction(whole)
+
+    def pooling(self, stored: Pooling | None) -> Pooling:
+        """How this model pools, given what its sentence-transformers files say."""
+        if stored is None or self.context.task == "classify":
+            return Pooling(self.default_pooling)
+        return stored
 
     @property
     def cache_specs(self) -> dict[str, CacheSpec]:
@@ -57,20 +71,29 @@ class CausalLM(Family):
         groups = self.context.groups
         self._copy_inputs(step)
         plans = [step.plans[name] for name in self._caches.by_name]
-        replay_key = (num_tokens, step.embeddings is None, step.prior_hidden is None, *plans)
+        adapters = self._copy_adapters(step)
+        num_sequences = 0 if self.is_causal else self._copy_sequences(step)
+        replay_key = (num_tokens, num_sequences, step.embeddings is None, step.prior_hidden is None, adapters, *plans)
         if self._exchanges_tokens:
             self.context.bounds = groups.token_bounds(num_tokens, step.tokens_across_dp)
+        self.context.adapters = adapters
         try:
             hidden = self._replays.run(replay_key, lambda: self._compute(step))
         finally:
             self.context.bounds = None
-        if not groups.is_last_stage:
+            self.context.adapters = ()
+        if not groups.is_last_stage or self.context.task != "generate":
             self._spoil_if_files_changed(hidden)
         return hidden
 
     def hidden_for_draft(self, hidden: Tensor) -> Tensor:
         """What the draft head takes from the pass that has just returned `hidden`, be it the model's or its own."""
+        assert isinstance(self.model, Decoder)
         return self.model.hidden_for_draft(hidden)
+
+    def release_adapters(self) -> None:
+        """After a host has dropped an adapter, whose weights the recorded steps would keep alive."""
+        self._replays.clear()
 
     def commit_accepted(self, plans: Mapping[str, CachePlan], num_rejected: Tensor) -> None:
         """After a step that verified drafts: moves recurrent state past all but each request's last `num_rejected`.
@@ -99,15 +122,22 @@ class CausalLM(Family):
         """The cause and the remedy, for the error of a request whose logits are not finite."""
         if damage := self.files.damage():
             return damage
+        results = "logits" if self.context.task == "generate" else "results"
+        opening = f"ATOM computed {results} that are not finite, most likely because"
         if self.context.dtype == torch.float16:
-            return (
-                "ATOM computed logits that are not finite, most likely because an activation overflowed float16. "
-                "Run the model with the dtype bfloat16 or float32."
-            )
+            return f"{opening} an activation overflowed float16. Run the model with the dtype bfloat16 or float32."
         return (
-            "ATOM computed logits that are not finite, most likely because a weight is NaN or infinite. "
+            f"{opening} a weight is NaN or infinite. "
             "Run `atom verify` to find the layer, and download or export the checkpoint again."
         )
+
+    def _check_direction(self, whole: Config) -> None:
+        for config in (whole, whole.language_model):
+            if self.is_causal and not config.flag("is_causal", True):
+                raise config.invalid("is_causal", "ATOM has only causal attention for this architecture")
+        groups = self.context.groups
+        if not self.is_causal and (groups.pp.size * groups.pcp.size > 1 or self.kernels.uses("triton")):
+            raise UnsupportedError("ATOM attends in both directions only on its CPU kernels, and not under PP or PCP.")
 
     def _look_up(self, out: Tensor, token_ids: Tensor) -> None:
         self.model.embed_tokens(out, token_ids)
@@ -127,6 +157,31 @@ class CausalLM(Family):
             buffers.residual(num_tokens, self.hidden_size).copy_(step.embeddings.view(num_tokens, self.hidden_size))
         if step.prior_hidden is not None:
             buffers.prior_hidden(*step.prior_hidden.shape).copy_(step.prior_hidden)
+
+    def _copy_sequences(self, step: Step) -> int:
+        """Also returns how many there are."""
+        if step.sequence_ends is None:
+            raise ValueError("A model that is not causal needs each step's sequence_ends.")
+        buffers = self.context.buffers
+        buffers.sequence_ends(len(step.sequence_ends)).copy_(step.sequence_ends)
+        token_types = buffers.token_types(len(step.token_ids))
+        if step.token_types is None:
+            token_types.zero_()
+        else:
+            token_types.copy_(step.token_types)
+        return len(step.sequence_ends)
+
+    def _copy_adapters(self, step: Step) -> tuple[Adapter, ...]:
+        """Also returns them, in an order that does not depend on that of the requests."""
+        adapters = tuple(sorted({run.adapter for run in step.adapters if run.adapter}, key=id))
+        if adapters:
+            token_adapters = self.context.buffers.token_adapters(len(step.token_ids)).fill_(-1).numpy()
+            start = 0
+            for adapter, num_tokens in step.adapters:
+                if adapter:
+                    token_adapters[start : start + num_tokens] = adapters.index(adapter)
+                start += num_tokens
+        return adapters
 
     def _compute(self, step: Step) -> Tensor:
         """What is recorded and replayed. It takes only shapes and plans from `step`, and values from the buffers."""

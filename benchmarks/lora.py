@@ -1,0 +1,44 @@
+"""What an adapter of rank 16 on every projection costs SmolLM2-360M in vLLM, beside the base in the same engine."""
+
+import argparse
+import tempfile
+from functools import partial
+
+import peft
+import transformers
+
+from benchmarks.engine import Vllm
+from benchmarks.models import alternate, checkpoint, print_row
+from benchmarks.workload import COLUMNS, Rates
+
+
+def main() -> None:
+    """Prints the table."""
+    from vllm.lora.request import LoRARequest
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    rounds = parser.parse_args().rounds
+    base = checkpoint("SmolLM2-360M")
+    with tempfile.TemporaryDirectory() as folder:
+        config = peft.LoraConfig(r=16, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
+        peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(folder)
+        engine = Vllm(str(base), "bfloat16", enable_lora=True)
+
+        def measure(lora_request: object) -> Rates:
+            engine.lora_request = lora_request
+            return engine.round(decode_only=False)
+
+        programs = {"Base": partial(measure, None), "Adapter": partial(measure, LoRARequest("adapter", 1, folder))}
+        alternate(programs, 1)  # to warm up
+        results = alternate(programs, rounds)
+
+    print(f"| SmolLM2-360M-Instruct | {' | '.join(COLUMNS)} |\n|---|--:|--:|--:|")
+    for label, own in results.items():
+        print(f"| {label} | {' | '.join(own.cells())} |")
+    pairs = zip(results["Adapter"].median, results["Base"].median, strict=True)
+    print_row("**Ratio**", (adapted / plain for adapted, plain in pairs), 2)
+
+
+if __name__ == "__main__":
+    main()

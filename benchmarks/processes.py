@@ -1,0 +1,43 @@
+"""A program under test in a process, and an environment, of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+@contextmanager
+def answering(python: Path | str, module: str, *arguments: object, **variables: str) -> Iterator[Callable[[str], Any]]:
+    """Starts a module that `answerer` serves, and gives a function that sends it a line and returns its answer."""
+    command = [str(python), "-m", module, *map(str, arguments)]
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True, env=os.environ | variables
+        ) as process,
+    ):
+
+        def ask(question: str) -> Any:
+            assert process.stdout
+            print(question, file=process.stdin, flush=True)
+            if not (line := process.stdout.readline()):
+                log.seek(0)
+                raise RuntimeError(f"{' '.join(command)} failed:\n{log.read()[-4000:]}")
+            return json.loads(line)
+
+        try:
+            yield ask
+        finally:
+            process.communicate()
+
+
+def answerer() -> Callable[[object], None]:
+    """In that process, a function that sends an answer. Hosts log to standard output, so that goes to the log."""
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    return lambda answer: print(json.dumps(answer), file=answers, flush=True)

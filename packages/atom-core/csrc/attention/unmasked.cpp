@@ -1,0 +1,92 @@
+// Attention with no mask and no cache. The keys are one page, and the queries stand after the last that they see.
+#include "attention/paged.h"
+
+namespace atom {
+namespace {
+
+class UnmaskedAttention : public Op {
+ public:
+  UnmaskedAttention(const Tensor& out, const Tensor& queries, const Tensor& keys, const Tensor& values, float scale)
+      : plan_(queries.shape[1], keys.shape[2], /*page_size=*/keys.shape[1], /*window=*/0, /*num_threads=*/1),
+        attention_{.out = out,
+                   .queries = queries,
+                   .keys = keys,
+                   .values = values,
+                   .sinks = {},
+                   .plan = plan_,
+                   .scale = scale} {
+    attention_.check();
+    require(keys.shape[0] == 1, "keys must be one page");
+    plan_.pages = {0};
+  }
+
+ protected:
+  struct Range {
+    int64_t begin, end;
+  };
+
+  void let_see(Range queries, Range keys) const {
+    constexpr int64_t kPieceRows = 256;
+    const int64_t tokens_per_piece = ceil_div(kPieceRows, plan_.group_size);
+    for (int64_t first = queries.begin; first < queries.end; first += tokens_per_piece)
+      plan_.pieces.push_back({.first_token = first,
+                              .num_tokens = std::min(tokens_per_piece, queries.end - first),
+                              .position = keys.end,
+                              .key_begin = keys.begin,
+                              .key_end = keys.end,
+                              .page_origin = 0});
+  }
+
+  mutable AttentionPlan plan_;
+  PagedAttention attention_;
+};
+
+class FullAttention final : public UnmaskedAttention {
+ public:
+  FullAttention(const Tensor& out, const Tensor& queries, const Tensor& keys, const Tensor& values, float scale)
+      : UnmaskedAttention(out, queries, keys, values, scale) {
+    let_see({0, queries.shape[0]}, {0, keys.shape[1]});
+  }
+
+  void run(Team& team) const override { attention_.run(team); }
+};
+
+class PackedAttention final : public UnmaskedAttention {
+ public:
+  PackedAttention(const Tensor& out, const Tensor& queries, const Tensor& keys, const Tensor& values,
+                  const Tensor& sequence_ends, float scale)
+      : UnmaskedAttention(out, queries, keys, values, scale), ends_(sequence_ends) {
+    keys.expect_shape("keys", {1, queries.shape[0], kAny, kAny});
+    sequence_ends.expect_integers("sequence_ends", {kAny});
+  }
+
+  void run(Team& team) const override {
+    const int64_t num_tokens = attention_.queries.shape[0];
+    plan_.pieces.clear();
+    Range sequence{0, 0};
+    for (int64_t i = 0; i < ends_.shape[0]; i++) {
+      sequence = {sequence.end, ends_.integer(i)};
+      require(sequence.begin <= sequence.end && sequence.end <= num_tokens,
+              "sequence_ends must rise, and stay within the ", num_tokens, " tokens");
+      let_see(sequence, sequence);
+    }
+    plan_.num_real_tokens = sequence.end;
+    attention_.run(team);
+    clear_padding(attention_.out, plan_);
+  }
+
+ private:
+  Tensor ends_;
+};
+
+}  // namespace
+}  // namespace atom
+
+AtomObject* atom_full_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, float scale) {
+  return atom::create<atom::FullAttention>(out, queries, keys, values, scale);
+}
+
+AtomObject* atom_packed_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values,
+                                  AtomTensor sequence_ends, float scale) {
+  return atom::create<atom::PackedAttention>(out, queries, keys, values, sequence_ends, scale);
+}

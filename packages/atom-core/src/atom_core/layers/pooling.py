@@ -1,0 +1,44 @@
+"""What takes the place of the output layer in a model that embeds or classifies."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.pooling import Mode
+from atom_core.layers.context import Context
+from atom_core.layers.linear import Linear
+
+
+def pool(hidden: Tensor, lengths: Sequence[int], mode: Mode) -> Tensor:
+    """float32 [sequences, hidden_size], from the hidden states of sequences that lie end to end."""
+    sequences = hidden[: sum(lengths)].split_with_sizes(lengths)
+    if mode == "mean":
+        return torch.stack([states.mean(0, dtype=torch.float32) for states in sequences])
+    return torch.stack([states[0 if mode == "first" else -1] for states in sequences]).float()
+
+
+class Classifier(nn.Module):
+    """A logit for each label. An encoder's `has_dense` layer first, with a tanh, and a bias in both."""
+
+    def __init__(self, config: Config, context: Context, *, has_dense: bool) -> None:
+        super().__init__()
+        hidden_size = config.integer("hidden_size")
+        num_labels = len(config.section("id2label").values) or config.integer("num_labels", 2)
+        self.context = context
+        self.dense = Linear(hidden_size, hidden_size, bias=True, min_bits=16) if has_dense else None
+        self.out_proj = Linear(hidden_size, num_labels, bias=has_dense, min_bits=16)
+
+    def forward(self, pooled: Tensor) -> Tensor:
+        """float32 [sequences, labels]."""
+        if self.dense:
+            features = self._project(pooled, self.dense)
+            # tanh would hide an overflow.
+            pooled = features.tanh().where(features.isfinite(), torch.nan)
+        return self._project(pooled, self.out_proj)
+
+    def _project(self, x: Tensor, linear: Linear) -> Tensor:
+        out = torch.empty(len(x), linear.out_features, dtype=torch.float32, device=x.device)
+        self.context.kernels.linear(out, x, linear.matrices)
+        return out

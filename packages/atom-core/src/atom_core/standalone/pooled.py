@@ -1,0 +1,53 @@
+"""Embeddings and classes with no host, for tests, benchmarks and the `atom` command."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from atom_core import registry
+from atom_core.backbone import Backbone
+from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.files import locate
+from atom_core.checkpoint.plan import plan_load
+from atom_core.checkpoint.pooling import read_pooling
+from atom_core.layers.pooling import pool
+from atom_core.standalone.pages import Chunk, PagePool
+
+
+def is_for_pooling(folder: Path) -> bool:
+    """Whether a checkpoint says that it embeds or classifies, by its architecture or by its files."""
+    return registry.find(Config.read(folder).architectures).only_pools or read_pooling(folder) is not None
+
+
+class PooledRunner:
+    """Runs a checkpoint that embeds or classifies. All the inputs of a call go through in one step."""
+
+    def __init__(self, model: str | Path, dtype: torch.dtype, backbone: Backbone | None = None) -> None:
+        folder = locate(model)
+        self.model = replace(backbone or Backbone(), pools=True).build(Config.read(folder), dtype)
+        self.pooling = self.model.pooling(read_pooling(folder))
+        plan_load(self.model, folder).bind(self.model.context.device)
+
+    @torch.inference_mode()
+    def __call__(self, inputs: Sequence[Sequence[int]], token_types: Sequence[Sequence[int]] | None = None) -> Tensor:
+        """In float32, each input's embedding, or its logits if the model has a classifier."""
+        lengths = [len(token_ids) for token_ids in inputs]
+        pages = PagePool(self.model, len(inputs), page_size=max(lengths))
+        step, batch = pages.describe([Chunk(token_ids, 0, [page]) for page, token_ids in enumerate(inputs)])
+        pages.plan(batch)
+        if token_types:
+            step = replace(step, token_types=torch.cat([torch.tensor(types) for types in token_types]))
+        hidden = self.model(step)
+        if self.model.classifier:
+            logits: Tensor = self.model.classifier(pool(hidden, lengths, self.pooling.mode))
+            return logits
+        return self.embeddings(hidden, lengths)
+
+    def embeddings(self, hidden: Tensor, lengths: Sequence[int]) -> Tensor:
+        """From the hidden states of inputs that lie end to end."""
+        pooled = pool(hidden, lengths, self.pooling.mode)
+        return functional.normalize(pooled) if self.pooling.normalize else pooled

@@ -1,0 +1,84 @@
+"""LoRA through vLLM's own flags, calls and routes."""
+
+import shutil
+
+import httpx
+import pytest
+
+from tests import adapters, reference, servers
+from tests.checkpoints import prompt
+from tests.vllm.engines import SERVER_FLAGS, engine, tokens_of
+
+IDS = prompt(40)
+
+
+def generate(llm, lora_requests):
+    from vllm import SamplingParams
+
+    prompts = [{"prompt_token_ids": IDS}] * len(lora_requests)
+    sampling = SamplingParams(temperature=0, max_tokens=12)
+    return llm.generate(prompts, sampling, lora_request=lora_requests, use_tqdm=False)
+
+
+def greedy(*models):
+    return [reference.greedy(model, [IDS], 12)[0] for model in models]
+
+
+@pytest.mark.every_version
+def test_adapters(tiny, tmp_path):
+    from vllm.exceptions import VLLMValidationError
+    from vllm.lora.request import LoRARequest
+
+    base = tiny("llama")
+    first, second = (adapters.save(base, tmp_path / kind, kind) for kind in adapters.KINDS)
+    requests = [LoRARequest("first", 1, str(first.adapter)), None, LoRARequest("second", 2, str(second.adapter))]
+    expected = greedy(first.merged, base, second.merged)
+    assert len({tuple(tokens) for tokens in expected}) == 3
+    options = {"enable_lora": True, "max_loras": 2, "max_num_batched_tokens": 32, "max_num_seqs": 8}
+    with engine(base, skip_tokenizer_init=True, **options) as llm:
+        for _ in range(2):
+            assert tokens_of(outputs := generate(llm, requests)) == expected
+        assert all(output.num_cached_tokens for output in outputs)
+        assert llm.llm_engine.list_loras() == {1, 2}
+
+        # Other weights under the same name, number and path must not find the cache of the old ones.
+        shutil.copytree(second.adapter, first.adapter, dirs_exist_ok=True)
+        assert tokens_of(generate(llm, requests[:1])) == expected[2:]
+
+        # The loaded copy outlives its files. Once that is gone too, only its own request fails.
+        shutil.rmtree(second.adapter)
+        assert tokens_of(generate(llm, requests[2:])) == expected[2:]
+        assert llm.llm_engine.remove_lora(2)
+        with pytest.raises(RuntimeError, match="1 of 2 prompts failed"):
+            generate(llm, requests[1:])
+
+        dora = adapters.save(base, tmp_path / "dora", "plain", use_dora=True)
+        with pytest.raises(VLLMValidationError, match="use_dora"):
+            generate(llm, [LoRARequest("dora", 3, str(dora.adapter))])
+        assert tokens_of(generate(llm, [None])) == expected[1:2]
+
+
+@pytest.mark.slow
+def test_loading_and_unloading_on_a_server_under_tp(tiny, tmp_path):
+    import openai
+
+    base = tiny("llama")
+    first, second = (adapters.save(base, tmp_path / kind, kind) for kind in adapters.KINDS)
+    flags = (base, *SERVER_FLAGS, "-tp", 2, "--enable-lora", "--lora-modules", f"tuned={first.adapter}")
+    variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    with servers.server("vllm", *flags, log=tmp_path / "log", ready="startup complete", **variables) as client:
+
+        def complete(model):
+            options = {"temperature": 0, "max_tokens": 12, "extra_body": {"return_token_ids": True}}
+            return client.completions.create(model=model, prompt=IDS, **options).choices[0].token_ids
+
+        def post(route, **body):
+            return httpx.post(str(client.base_url.join(route)), json=body).status_code
+
+        assert [complete("tuned"), complete("model")] == greedy(first.merged, base)
+        assert post("unload_lora_adapter", lora_name="tuned") == 200
+        with pytest.raises(openai.NotFoundError):
+            complete("tuned")
+        assert post("load_lora_adapter", lora_name="tuned", lora_path=str(base)) == 400
+        assert post("load_lora_adapter", lora_name="tuned", lora_path=str(second.adapter)) == 200
+        assert [complete("tuned")] == greedy(second.merged)
