@@ -56,7 +56,7 @@ class Vllm(Engine):
     lora_request: object = None
     """For the requests to come."""
 
-    def __init__(self, model: str, dtype: str, enable_lora: bool = False) -> None:
+    def __init__(self, model: str, dtype: str, **options: object) -> None:
         import torch
         from vllm import LLM
 
@@ -68,7 +68,7 @@ class Vllm(Engine):
             max_num_batched_tokens=BATCH * CONTEXT_TOKENS,  # so that a batch's requests start to decode together
             kv_cache_memory_bytes=1 << 30,
             enforce_eager=not torch.cuda.is_available(),
-            enable_lora=enable_lora,
+            **options,
         )
         super().__init__(llm.get_tokenizer().encode)
         self._engine = llm.llm_engine
@@ -79,7 +79,9 @@ class Vllm(Engine):
 
         for prompt in prompts:
             sampling = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)
-            self._engine.add_request(next(self._ids), {"prompt_token_ids": prompt}, sampling, lora_request=self.lora_request)
+            self._engine.add_request(
+                next(self._ids), {"prompt_token_ids": prompt}, sampling, lora_request=self.lora_request
+            )
         while self._engine.has_unfinished_requests():
             yield from ((output.request_id, len(output.outputs[0].token_ids)) for output in self._engine.step())
 
@@ -109,8 +111,8 @@ class Sglang(Engine):
 def main() -> None:
     """Answers each line with the rates of one round, as JSON."""
     answer = answerer()
-    host, model, dtype = sys.argv[1:]
-    engine = Vllm(model, dtype) if host == "vllm" else Sglang(model, dtype)
+    host, model, dtype, *pairs = sys.argv[1:]
+    engine = Vllm(model, dtype, **dict(pair.split("=") for pair in pairs)) if host == "vllm" else Sglang(model, dtype)
     for line in sys.stdin:
         answer(engine.round(line.strip() == "decode"))
 

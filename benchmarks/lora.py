@@ -8,8 +8,8 @@ import peft
 import transformers
 
 from benchmarks.engine import Vllm
-from benchmarks.models import alternate, checkpoint, print_row
-from benchmarks.workload import COLUMNS, Rates
+from benchmarks.models import alternate, checkpoint, print_ratio
+from benchmarks.workload import Rates
 
 
 def main() -> None:
@@ -31,13 +31,7 @@ def main() -> None:
 
         programs = {"Base": partial(measure, None), "Adapter": partial(measure, LoRARequest("adapter", 1, folder))}
         alternate(programs, 1)  # to warm up
-        results = alternate(programs, rounds)
-
-    print(f"| SmolLM2-360M-Instruct | {' | '.join(COLUMNS)} |\n|---|--:|--:|--:|")
-    for label, own in results.items():
-        print(f"| {label} | {' | '.join(own.cells())} |")
-    pairs = zip(results["Adapter"].median, results["Base"].median, strict=True)
-    print_row("**Ratio**", (adapted / plain for adapted, plain in pairs), 2)
+        print_ratio("SmolLM2-360M-Instruct", alternate(programs, rounds))
 
 
 if __name__ == "__main__":

@@ -150,6 +150,15 @@ def print_row(label: str, values: Iterator[float] | Rates, digits: int = 1) -> N
     )
 
 
+def print_ratio(title: str, results: Mapping[str, Rounds]) -> None:
+    """A table of two programs, and of the second over the first."""
+    print(f"| {title} | {' | '.join(COLUMNS)} |\n|---|--:|--:|--:|")
+    for label, rounds in results.items():
+        print(f"| {label} | {' | '.join(rounds.cells())} |")
+    first, second = (rounds.median for rounds in results.values())
+    print_row("**Ratio**", (after / before for before, after in zip(first, second, strict=True)), 2)
+
+
 def parse_arguments() -> argparse.Namespace:
     """The command line."""
     parser = argparse.ArgumentParser(description=__doc__)

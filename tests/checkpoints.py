@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 VOCABULARY = 199
-_COMMON = {
+COMMON = {
     "vocab_size": VOCABULARY,
     "hidden_size": 72,
     "intermediate_size": 100,
@@ -221,6 +221,19 @@ TINY = {
     "qwen3.5-moe": ("Qwen3_5Moe", {**_SHARED, **_HYBRID, **_AXES}),
     "kimi-k2.5": ("Kimi_K25", _mla_yarn(1.0)),
 }
+# These have no row, and take the general path.
+GENERAL = {
+    "gpt2": ("GPT2", {"scale_attn_by_inverse_layer_idx": True}),
+    "gpt-neox": ("GPTNeoX", {"hidden_size": 96}),
+    "gemma": ("Gemma", {"head_dim": 16}),
+    "cohere2": ("Cohere2", {**_TWO_KINDS, "head_dim": 12, "logit_scale": 0.7}),
+    "starcoder2": ("Starcoder2", {"sliding_window": 11}),
+    "phi": ("Phi", {}),
+    "opt": ("OPT", {"ffn_dim": 100, "word_embed_proj_dim": 40}),
+    "glm4": ("Glm4", {"head_dim": 16}),
+    "olmoe": ("Olmoe", {"num_experts": 8, "num_experts_per_tok": 3}),
+    "ernie-moe": ("Ernie4_5_Moe", {"moe_num_experts": 8, "moe_k": 3, "moe_intermediate_size": 40}),
+}
 HYBRIDS = [name for name, (_, options) in TINY.items() if "linear_num_key_heads" in options]
 SEEING = [name for name, (family, _) in TINY.items() if family in _VISION]
 # These need no other kind of cache, but hosts go by an architecture's name too.
@@ -251,9 +264,9 @@ def count_hash_layers(folder):
 
 
 def random_model(name, **changes):
-    family, options = TINY[name]
+    family, options = (TINY | GENERAL)[name]
     torch.manual_seed(0)
-    values = {**_COMMON, **json.loads(json.dumps(options)), **changes}
+    values = {**COMMON, **json.loads(json.dumps(options)), **changes}
     auto = transformers.AutoModelForCausalLM
     if family in _VISION:
         values = {
@@ -270,7 +283,7 @@ def random_model(name, **changes):
     for parameter_name, parameter in model.state_dict().items():
         if not parameter.is_floating_point():
             parameter.copy_(torch.rand(len(parameter), options["n_routed_experts"]).topk(parameter.shape[1]).indices)
-        elif "norm" in parameter_name:
+        elif re.search(r"norm|\.ln_", parameter_name):
             # Gemma stores its norms less 1, and the hybrids most of theirs.
             is_offset = "Gemma" in family or (name in HYBRIDS and not re.search("linear_attn|visual", parameter_name))
             parameter.uniform_(0.5, 1.5).sub_(int(is_offset))
@@ -361,8 +374,8 @@ FAULTS = {
         "does not support the architecture NovelForCausalLM",
     ),
     "architecture that only the host has": (
-        lambda f: edit_config(f, architectures=["GemmaForCausalLM"], model_type="gemma"),
-        "does not support the architecture GemmaForCausalLM",
+        lambda f: edit_config(f, architectures=["InternLM2ForCausalLM"]),
+        "does not support the architecture InternLM2ForCausalLM",
     ),
     "encoder": (
         lambda f: edit_config(f, architectures=["DistilBertModel"], model_type="distilbert"),

@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REAL_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+REAL_GENERAL = "openai-community/gpt2"
 SAMPLINGS = [
     {},
     {"temperature": 0.5, "top_k": 12},

@@ -35,6 +35,22 @@ def test_tiny(tiny, name, page_size):
         assert_like_transformers(llm, tiny(name), PROMPTS, 30)
 
 
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        pytest.param("cohere2", {}, marks=pytest.mark.every_version),
+        pytest.param("olmoe", {}, marks=pytest.mark.slow),
+        pytest.param("llama", {"model_impl": "transformers"}, marks=pytest.mark.slow),
+        pytest.param(reference.REAL_GENERAL, {}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_general_path(tiny, model, options):
+    folder = model if "/" in model else tiny(model)
+    with engine(folder, chunked_prefill_size=64, **options) as llm:
+        assert llm.tokenizer_manager.model_config.atom_is_general
+        assert_like_transformers(llm, folder, PROMPTS, 20)
+
+
 @pytest.mark.parametrize("name", checkpoints.SLOW_IN_HOSTS)
 def test_more_families(tiny, name):
     with engine(tiny(name), chunked_prefill_size=64) as llm:

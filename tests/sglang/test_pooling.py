@@ -3,6 +3,7 @@
 import httpx
 import pytest
 import torch
+from fastapi import HTTPException
 
 from atom_sglang.errors import RequestError
 from tests import pooling, servers
@@ -27,7 +28,8 @@ def pooled(llm, inputs):
 )
 def test_tiny(tmp_path, name):
     expected = pooling.expected(name, pooling.save(name, tmp_path))
-    with engine(tmp_path, context_length=None, chunked_prefill_size=64) as llm:
+    needs_flag = pooling.TINY[name][0].endswith("ForCausalLM")
+    with engine(tmp_path, context_length=None, chunked_prefill_size=64, is_embedding=needs_flag) as llm:
         for _ in range(2):
             assert_close(pooled(llm, INPUTS), expected)
         for bad in ([2] * (129 if "roberta" in name else 131), [999]):
@@ -58,20 +60,25 @@ def test_an_embedding_that_is_not_finite_fails_alone(tmp_path):
     expected = pooling.expected("bert", pooling.save("bert", tmp_path), [[2, 3]])
     pooling.spoil_token(tmp_path, 4)
     with engine(tmp_path, context_length=None, tp_size=2) as llm:
-        with pytest.raises(RequestError, match="not finite"):
+        with pytest.raises(HTTPException, match="500: .*not finite"):
             pooled(llm, [[4]])
         assert_close(pooled(llm, [[2, 3]]), expected)
 
 
+def post(folder, checkpoint, route, **body):
+    flags = ("--model-path", checkpoint, "--dtype", "float32")
+    with servers.server("sglang", *flags, log=folder / "log", ready="ready to roll") as client:
+        return httpx.post(str(client.base_url.join(route)), json=body).raise_for_status().json()
+
+
 @pytest.mark.slow
-def test_the_routes_of_a_reranker(tmp_path):
-    flags = ("--model-path", pooling.RERANKER, "--dtype", "float32")
-    with servers.server("sglang", *flags, log=tmp_path / "log", ready="ready to roll") as client:
-
-        def post(route, **body):
-            return httpx.post(str(client.base_url.join(route)), json=body).raise_for_status().json()
-
-        ranked = post("rerank", query=pooling.QUERY, documents=pooling.TEXTS)
-        (classified,) = post("classify", model=pooling.RERANKER, input="Bread")["data"]
+def test_the_route_of_a_reranker(tmp_path):
+    ranked = post(tmp_path, pooling.RERANKER, "rerank", query=pooling.QUERY, documents=pooling.TEXTS)
     assert_close([one["score"] for one in ranked], pooling.real_scores().sort(descending=True).values)
-    assert classified["num_classes"] == 1
+
+
+@pytest.mark.slow
+def test_the_route_of_a_classifier(tmp_path):
+    expected = pooling.expected("bert-classifier", pooling.save("bert-classifier", tmp_path), INPUTS[2:3])
+    (classified,) = post(tmp_path, tmp_path, "classify", model="model", input=INPUTS[2])["data"]
+    assert_close([classified["probs"]], expected.softmax(-1))

@@ -34,7 +34,7 @@ def test_adapters(tiny, tmp_path):
     requests = [LoRARequest("first", 1, str(first.adapter)), None, LoRARequest("second", 2, str(second.adapter))]
     expected = greedy(first.merged, base, second.merged)
     assert len({tuple(tokens) for tokens in expected}) == 3
-    options = {"enable_lora": True, "max_loras": 2, "max_num_batched_tokens": 32, "max_num_seqs": 8}
+    options = {"enable_lora": True, "max_loras": 2, "block_size": 16, "max_num_batched_tokens": 32, "max_num_seqs": 8}
     with engine(base, skip_tokenizer_init=True, **options) as llm:
         for _ in range(2):
             assert tokens_of(outputs := generate(llm, requests)) == expected

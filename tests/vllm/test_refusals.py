@@ -44,7 +44,7 @@ def test_broken_checkpoint_gets_the_cores_words(tiny, tmp_path, fault):
         ({"enable_return_routed_experts": True}, "routed experts"),
         ({"decode_context_parallel_size": 2}, "--decode-context-parallel-size"),
         ({"convert": "classify"}, "can only embed"),
-        ({"model_impl": "transformers"}, "--model-impl transformers"),
+        ({"model_impl": "transformers", "tensor_parallel_size": 2}, "general path only on one rank"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

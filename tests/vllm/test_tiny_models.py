@@ -25,6 +25,25 @@ def test_greedy_tokens(tiny, name):
         assert outputs[2].num_cached_tokens > 0
 
 
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("cohere2", {}),
+        pytest.param("olmoe", {}, marks=pytest.mark.slow),
+        pytest.param("llama", {"model_impl": "transformers"}, marks=pytest.mark.slow),
+        pytest.param(reference.REAL_GENERAL, {}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_general_path(tiny, model, options):
+    folder = model if "/" in model else tiny(model)
+    with engine(folder, skip_tokenizer_init=True, max_num_batched_tokens=32, max_num_seqs=8, **options) as llm:
+        assert llm.apply_model(lambda loaded: loaded.core.is_general) == [True]
+        for _ in range(2):
+            assert tokens_of(generate(llm, PROMPTS, temperature=0, max_tokens=20)) == reference.greedy(
+                folder, PROMPTS, 20
+            )
+
+
 @pytest.mark.parametrize(("name", "weight_format"), [("deepseek-v3", "fp8 blocks"), ("gpt-oss", "mxfp4")])
 def test_quantized_weights_load_with_no_switch(tmp_path, name, weight_format):
     quantized, twin = quantization.save_with_twin(name, weight_format, tmp_path)

@@ -41,6 +41,8 @@ class Backbone:
     """The longest request that the host admits, without any padding. Some types of RoPE depend on it."""
     pools: bool = False
     """Whether the host wants hidden states to pool, from a decoder that could also generate."""
+    general: bool = False
+    """Takes the general path even for an architecture that has a row."""
 
     def __post_init__(self) -> None:
         if self.host not in get_args(Host):
@@ -50,6 +52,7 @@ class Backbone:
         """The model with its weights on the meta device, ready for a load plan."""
         import torch
 
+        from atom_core.checkpoint.transformers_classes import find_row
         from atom_core.kernels.choice import choose_kernels
         from atom_core.kernels.interface import Capacity
         from atom_core.kernels.reference.backend import ReferenceKernels
@@ -58,7 +61,7 @@ class Backbone:
         from atom_core.parallel.groups import Groups
         from atom_core.runtime.cache import FP8
 
-        row = registry.find(config.architectures)
+        row = registry.GENERAL if self.general else find_row(config)
         if self.speculation == "head" and registry.Capability.DRAFT_HEAD not in row.capabilities:
             raise cannot_load(f"{row.name} has no MTP head to draft with", NO_HEAD_REMEDY)
         device = torch.device(self.device or "cpu")

@@ -29,6 +29,7 @@ class Capability(Flag):
     COMPRESSED_CACHE = auto()
     ENCODER = auto()
     CLASSIFIER = auto()
+    GENERAL = auto()
 
 
 class HostKeys(NamedTuple):
@@ -92,6 +93,8 @@ _BERT = "BertModel"
 _BERT_CLASSIFIER = "BertForSequenceClassification"
 _KIMI = "KimiK25ForConditionalGeneration"
 _KIMI_KEYS = HostKeys(image_grid="grid_thws")
+GENERAL = _row("AnyOtherForCausalLM", "borrowed:Borrowed", Capability.GENERAL)
+"""Stands for every decoder that has no row, and that transformers defines."""
 _BUILT_IN = (
     _row("LlamaForCausalLM", "llama:Llama"),
     _row("MistralForCausalLM", "mistral:Mistral"),
@@ -144,6 +147,7 @@ _BUILT_IN = (
     _row("XLMRobertaModel", "bert:Roberta", _ENCODER, alias=_BERT),
     _row("XLMRobertaForMaskedLM", "bert:Roberta", _ENCODER, alias=_BERT),
     _row("XLMRobertaForSequenceClassification", "bert:Roberta", _ENCODER | _CLASSIFIER, alias=_BERT_CLASSIFIER),
+    GENERAL,
 )
 
 

@@ -8,7 +8,8 @@ from sglang.srt.configs.model_config import AttentionArch, ModelConfig
 
 from atom_core import registry
 from atom_core.backbone import Backbone
-from atom_core.checkpoint.pooling import read_pooling
+from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.pooling import declares_pooling
 from atom_core.errors import UnsupportedError
 from atom_core.hosting.source import Source, build_screened
 from atom_core.layers.language_model import LanguageModel
@@ -43,6 +44,7 @@ def backbone_of(args: Any, model_config: Any, groups: Groups, planning: bool = F
         fp8_cache=args.kv_cache_dtype in FP8_CACHE_NAMES,
         context_length=model_config.atom_longest_input if model_config.atom_pooling else model_config.context_len,
         pools=model_config.atom_pooling is not None,
+        general=model_config.atom_is_general,
     )
 
 
@@ -57,6 +59,8 @@ def model_config(server_args: Any, **options: Any) -> Any:
     config = ModelConfig.from_server_args(resolving_view(server_args), **options)
     config.atom_source = source_of(server_args)
     model = build(planning_backbone(resolving_view(server_args), config.atom_source), config)
+    config.atom_is_general = model.is_general
+    config.model_impl = "auto"  # "transformers" means the core's general path, and not SGLang's
     _describe_caches(config, cache_specs(model))
     if model.lacks_tower:
         config.is_multimodal = config.is_image_understandable_model = False
@@ -73,8 +77,14 @@ def model_config(server_args: Any, **options: Any) -> Any:
 
 def planning_backbone(args: Any, source: Source) -> Backbone:
     """Enough to learn a model's caches and its task."""
-    pools = args.is_embedding or read_pooling(source.folder(weights=False)) is not None
-    return Backbone("sglang", None, groups=ranks.planned(args), pools=pools)
+    # As in SGLang alone, a decoder that has its output layer generates unless the user says otherwise.
+    folder = source.folder(weights=False)
+    pools = args.is_embedding or (declares_pooling(folder) and _is_base_model(Config.read(folder)))
+    return Backbone("sglang", None, groups=ranks.planned(args), pools=pools, general=args.model_impl == "transformers")
+
+
+def _is_base_model(config: Config) -> bool:
+    return any(name.endswith("Model") for name in config.architectures)
 
 
 def cache_specs(model: LanguageModel) -> list[CacheSpec]:

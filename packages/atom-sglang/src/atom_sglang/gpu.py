@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.transformers_classes import find_row
 from atom_core.errors import CheckpointError, UnsupportedError
 from atom_sglang import checkpoint, installation, refusals
 from atom_sglang.log import logger
@@ -30,7 +31,7 @@ def take_over(args: Any) -> None:
             raise UnsupportedError("On a GPU, ATOM does not support LoRA.")
         source = checkpoint.source_of(args)
         config = Config.read(source.folder(weights=False))
-        refusals.check_architecture(config.architectures)
+        refusals.check_architecture([find_row(config).name])
         backbone = replace(checkpoint.planning_backbone(args, source), images=not args.language_model_only)
         source.check(backbone.build(config, torch.bfloat16), on_gpu=True)
     except (CheckpointError, UnsupportedError) as reason:

@@ -164,7 +164,7 @@ def _cache_bytes(original: Any, configurator: Any, pre_model_load_memory: float)
     schedule = get_schedule()
     if not core.is_causal:
         (placeholder,) = checkpoint.cache_specs(core)
-        return (2 * core.context.max_tokens + schedule.page_size) * placeholder.bytes_per_token
+        return int(2 * core.context.max_tokens + schedule.page_size) * placeholder.bytes_per_token
     # The state comes out of this size too, and SGLang applies --max-total-tokens afterwards.
     tokens = None if configurator.model_config.atom_has_state else schedule.max_total_tokens
     size = startup.cache_bytes(

@@ -142,7 +142,7 @@ _FEATURES = (
 _CHOICES: dict[str, tuple[object, ...]] = {
     "device": (None, "cpu", "cuda"),
     "load_format": ("auto", "safetensors", "dummy"),
-    "model_impl": ("auto", "sglang"),
+    "model_impl": ("auto", "sglang", "transformers"),
     "attention_backend": (None, NAME),
     "prefill_attention_backend": (None, NAME),
     "decode_attention_backend": (None, NAME),

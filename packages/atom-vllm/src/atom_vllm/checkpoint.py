@@ -14,6 +14,7 @@ from atom_vllm import ranks
 
 MAPPED = "atom"
 RANDOM = "atom_dummy"
+_GENERAL = "atom_general"
 _TABLE_PADDING = 128
 _IMAGE_GEOMETRY = "atom_image_geometry"
 _LOAD_FORMATS = {"auto": MAPPED, "hf": MAPPED, "safetensors": MAPPED, "dummy": RANDOM, MAPPED: MAPPED, RANDOM: RANDOM}
@@ -24,6 +25,13 @@ class ImageGeometry(NamedTuple):
 
     patch_values: int
     merge: tuple[int, int]
+
+
+def note_implementation(arguments: Any) -> None:
+    """--model-impl transformers means the core's general path, and so vLLM must not look for a model itself."""
+    if arguments.model_impl == "transformers":
+        arguments.model_impl = "auto"
+        arguments.additional_config = arguments.additional_config | {_GENERAL: True}
 
 
 def take_over(vllm_config: Any) -> None:
@@ -60,7 +68,7 @@ def _check_task(vllm_config: Any, core: LanguageModel) -> None:
             "ATOM needs each of this model's inputs whole in one step. Leave out --enable-chunked-prefill, "
             "--long-prefill-token-threshold and --enable-prefix-caching."
         )
-    if core.max_length and core.max_length < model_config.max_model_len:  # RoBERTa's table is longer than its inputs
+    if core.max_length and core.max_length < model_config.max_model_len:  # some positions may be reserved
         if (model_config.original_max_model_len or 0) > 0:
             raise UnsupportedError(f"ATOM has positions for only {core.max_length} tokens. Lower --max-model-len.")
         model_config.max_model_len = core.max_length
@@ -107,6 +115,7 @@ def backbone_of(vllm_config: Any, groups: Groups) -> Backbone:
         fp8_cache=vllm_config.cache_config.cache_dtype in FP8_CACHE_NAMES,
         context_length=vllm_config.model_config.max_model_len,
         pools=vllm_config.model_config.runner_type == "pooling",
+        general=_GENERAL in vllm_config.additional_config,
     )
 
 

@@ -62,7 +62,8 @@ def _apply_to_engine() -> None:
     patching.wrap(f"{_INPUTS}._validate_lora", admission.check_lora)
     patching.wrap(f"{_SCHEDULER}.update_from_output", failures.end_requests)
     patching.wrap("vllm.v1.engine.output_processor:OutputProcessor.process_outputs", failures.raise_to_clients)
-    patching.wrap("vllm.entrypoints.llm:LLM._run_engine", failures.raise_to_caller)
+    for loop in ("_run_engine", "_run_tiling_engine"):
+        patching.wrap(f"vllm.entrypoints.llm:LLM.{loop}", failures.raise_to_caller)
     patching.wrap("vllm.entrypoints.openai.models.serving:OpenAIServingModels.load_lora_adapter", controls.load_lora)
     for method in ("encode", "score"):
         patching.wrap(f"vllm.entrypoints.llm:LLM.{method}", controls.pool)
@@ -154,10 +155,11 @@ def _offer_config(apply_defaults: Any, platform: type, vllm_config: Any) -> None
 
 def _screen_arguments(create: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
     from atom_core.hosting.source import Source
-    from atom_vllm import pacing, refusals
+    from atom_vllm import checkpoint, pacing, refusals
 
     refusals.check_arguments(arguments)
     pacing.note_arguments(arguments)
+    checkpoint.note_implementation(arguments)
     # vLLM's search for a draft model parses config.json, whatever its size, before `get_config` is called.
     Source(arguments.model, arguments.revision, token=arguments.hf_token).stored_config()
     return create(arguments, *args, **kwargs)

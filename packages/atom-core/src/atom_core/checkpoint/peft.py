@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ from atom_core.kernels.interface import FLOAT_DTYPES
 MERGE = "Merge the adapter into its base model with PEFT's merge_and_unload, and serve the result."
 
 _FACTOR = regex.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<factor>[AB])(?:\.\w+)?\.weight")
+_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 _PATTERN_SECONDS = 1
 # Keys that change the arithmetic, and the values at which they do not.
 _PLAIN_LORA: Mapping[str, Sequence[Any]] = {
@@ -50,8 +52,7 @@ class StoredFactors(NamedTuple):
 
 def read_adapter(folder: Path) -> dict[str, StoredFactors]:
     """By the name of each layer in transformers' model."""
-    if not (folder / ADAPTER_CONFIG).exists():
-        raise cannot_load(f"{folder} has no {ADAPTER_CONFIG}", "Give the folder that PEFT's save_pretrained wrote.")
+    _require_files(folder)
     config = Config(read_json(folder / ADAPTER_CONFIG), file=ADAPTER_CONFIG)
     for key, plain in _PLAIN_LORA.items():
         if config.has(key) and config.values[key] not in plain:
@@ -62,24 +63,29 @@ def read_adapter(folder: Path) -> dict[str, StoredFactors]:
 def digest(folder: Path) -> str:
     """Names an adapter by the contents of its files."""
     digests = hashlib.sha256()
-    for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+    for name in _FILES:
         with opened(folder / name) as (file, _):
-            digests.update(hashlib.file_digest(file, "sha256").digest())  # type: ignore[arg-type]
+            digests.update(hashlib.file_digest(file, "sha256").digest())  # type: ignore[call-overload]
     return digests.hexdigest()
 
 
 def file_status(folder: Path) -> object:
     """A value that changes when the files do, and costs far less than their digest."""
+    _require_files(folder)
     try:
-        statuses = [path.stat() for path in folder.glob("adapter_*")]
+        statuses = [(folder / name).stat() for name in _FILES]
     except OSError as error:
         raise unreadable(folder, error) from error
     return {(status.st_ino, status.st_size, status.st_ctime_ns) for status in statuses}
 
 
+def _require_files(folder: Path) -> None:
+    for name in _FILES:
+        if not os.path.exists(folder / name):
+            raise cannot_load(f"{folder} has no {name}", "Give a folder that PEFT's save_pretrained wrote.")
+
+
 def _factors_by_module(folder: Path) -> dict[str, dict[str, StoredTensor]]:
-    if not (folder / ADAPTER_WEIGHTS).exists():
-        raise cannot_load(f"{folder} has no {ADAPTER_WEIGHTS}", "Load the adapter with PEFT, and save it again.")
     by_module: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
     for name, tensor in read_header(folder / ADAPTER_WEIGHTS).items():
         if not (parts := _FACTOR.fullmatch(name)):

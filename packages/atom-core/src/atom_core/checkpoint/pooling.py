@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.json_files import read_json, read_json_list
@@ -27,12 +27,17 @@ class Pooling:
     """The longest input that the model was made for."""
 
 
+def declares_pooling(folder: Path) -> bool:
+    """Whether the folder says that it is for embeddings, in a way that ATOM has or not."""
+    return "Pooling" in map(_kind, _read_modules(folder))
+
+
 def read_pooling(folder: Path) -> Pooling | None:
     """None if the folder does not say. Whatever would change the embedding, and ATOM lacks, is refused."""
-    if not (folder / MODULES).exists():
+    modules = _read_modules(folder)
+    if not modules:
         return None
-    modules = [_module(entry) for entry in read_json_list(folder / MODULES)]
-    kinds = [module.text("type").rpartition(".")[2] for module in modules]
+    kinds = list(map(_kind, modules))
     if kinds not in (["Transformer"], ["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
         raise _lacks(f"the modules {', '.join(kinds):.200}, and ATOM runs only Transformer, Pooling and Normalize")
     if path := modules[0].text("path", ""):
@@ -42,10 +47,15 @@ def read_pooling(folder: Path) -> Pooling | None:
     return Pooling(_read_mode(folder, modules[1]), "Normalize" in kinds, _read_max_length(folder))
 
 
-def _module(entry: Any) -> Config:
-    if not isinstance(entry, dict):
+def _read_modules(folder: Path) -> list[Config]:
+    entries = read_json_list(folder / MODULES) if (folder / MODULES).exists() else []
+    if not all(isinstance(entry, dict) for entry in entries):
         raise cannot_load(f"{MODULES} must list objects")
-    return Config(entry, file=MODULES)
+    return [Config(entry, file=MODULES) for entry in entries]
+
+
+def _kind(module: Config) -> str:
+    return module.text("type").rpartition(".")[2]
 
 
 def _read_mode(folder: Path, module: Config) -> Mode:

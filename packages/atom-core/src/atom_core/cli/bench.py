@@ -43,6 +43,8 @@ def measure(name: str, threads: Sequence[int], prompt_tokens: int, dtype: str | 
     kernels = model.kernels
     if not isinstance(kernels, CpuKernels):
         raise UnavailableError(f"`atom bench` times the CPU kernels, but this model runs on {kernels.describe()}.")
+    if model.is_general:
+        raise UnavailableError(f"`atom bench` cannot count the work of {name}, which takes the general path.")
     cost = _token_cost(model, Config.read(locate(name, weights=False)))
     counts = sorted(set(threads) or {max(1, kernels.threads >> halvings) for halvings in range(4)})
     _decode_rate(model, 1)  # reads the weights in from their files

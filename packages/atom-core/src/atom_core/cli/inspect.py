@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
-from atom_core import registry
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import gguf_of, locate
 from atom_core.checkpoint.plan import plan_load, stored_tensors
 from atom_core.checkpoint.pooling import read_pooling
 from atom_core.checkpoint.safetensors import BlockTensor, StoredTensor, headers_without_weights
+from atom_core.checkpoint.transformers_classes import find_row
 from atom_core.cli import text
 from atom_core.cli.rounded import HEAD, bits_by_tensor, owner_of, rounded_bytes
 from atom_core.errors import NoTowerError, UnsupportedError
@@ -28,7 +28,7 @@ def examine(name: str) -> dict[str, Any]:
     """The report. Raises CheckpointError if the model would not load."""
     folder = locate(name, weights=False)
     config = Config.read(folder)
-    row = registry.find(config.architectures)
+    row = find_row(config)
     dtype = declared_dtype(config)
     layouts = []
     backbone = Backbone(device=None, pools=is_for_pooling(folder))
@@ -64,14 +64,15 @@ def examine(name: str) -> dict[str, Any]:
         by_dtype[kind] += tensor.bytes
     return {
         "loads": True,
-        "architecture": row.name,
+        "architecture": config.architectures[0] if model.is_general else row.name,
+        "general": model.is_general,
         "hosts": row.hosts,
         "task": model.context.task,
         "pooling": asdict(model.pooling(read_pooling(folder))) if model.context.task == "embed" else None,
         "format": model.weight_format.name,
         "quantize": quantize,
         "dtype": str(dtype).removeprefix("torch."),
-        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "parameters": model.num_parameters,
         "tensors": len(stored),
         "skipped_tensors": len(stored) - len(plan.tensors),
         "bytes_by_dtype": dict(by_dtype.most_common()),
@@ -103,8 +104,9 @@ def describe(report: dict[str, Any]) -> str:
     """The report, as text."""
     stored = ", ".join(f"{text.size(size)} of {dtype}" for dtype, size in report["bytes_by_dtype"].items())
     rounding = f", rounded to {report['quantize']} on load" if report["quantize"] else ""
+    path = ", on the general path if it passes the checks as it loads" if report["general"] else ""
     summary = {
-        "Loads": f"yes, as {report['architecture']} in {' and '.join(report['hosts'])}",
+        "Loads": f"yes, as {report['architecture']} in {' and '.join(report['hosts'])}{path}",
         "Task": _task(report),
         "Format": f"{report['format']}{rounding}, run in {report['dtype']}",
         "Parameters": f"{report['parameters']:,}",

@@ -46,6 +46,8 @@ def write(name: str, out: Path, bits: int) -> dict[str, Any]:
         )
     dtype = declared_dtype(config)
     model = Backbone(images=False).build(config, dtype)
+    if model.is_general:
+        raise UnsupportedError(f"{name} takes the general path, which reads no quantized files. Use ATOM_QUANTIZE.")
     if model.weight_format.is_quantized:
         raise UnsupportedError(f"{name} is stored as {model.weight_format.name}. Give its unquantized checkpoint.")
     source = locate(name, tokenizer=True)

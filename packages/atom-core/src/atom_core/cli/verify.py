@@ -15,6 +15,7 @@ from atom_core.cli.twin_rounding import Rounding
 from atom_core.errors import UnsupportedError
 from atom_core.layers.context import Task
 from atom_core.layers.encoder import Encoder
+from atom_core.layers.language_model import LanguageModel
 from atom_core.settings import Settings
 from atom_core.standalone.pooled import PooledRunner, is_for_pooling
 from atom_core.standalone.runner import Runner
@@ -42,6 +43,8 @@ def compare(name: str, tokens: int) -> dict[str, Any]:
     theirs = _through_transformers(folder, ids, runner)
     quantization = None
     if kind := Settings.from_environment().quantize:
+        if runner.model.is_general:
+            raise UnsupportedError("On the general path, verify compares only without ATOM_QUANTIZE. Unset it.")
         text.progress(f"Running transformers on weights rounded to {kind}")
         *_, exact_output = theirs.values()
         rounding = Rounding(folder, runner.model.context, bits=int(kind.removeprefix("int")))
@@ -84,9 +87,8 @@ def _first_non_finite(stages: Stages) -> str | None:
 
 
 def _named(streams: list[Tensor], output: Tensor, task: Task) -> Stages:
-    embeddings, *layers = streams
-    output_name = "pooled embedding" if task == "embed" else "logits"
-    return {"embeddings": embeddings, **{f"layer {i}": stream for i, stream in enumerate(layers)}, output_name: output}
+    stages = {f"layer {i - 1}" if i else "embeddings": stream for i, stream in enumerate(streams)}
+    return stages | {"pooled embedding" if task == "embed" else "logits": output}
 
 
 def _through_atom(runner: Runner | PooledRunner, ids: Tensor) -> tuple[Stages, str | None]:
@@ -98,8 +100,9 @@ def _through_atom(runner: Runner | PooledRunner, ids: Tensor) -> tuple[Stages, s
         stream = inputs[0].clone() if update is None else inputs[0] + update * decoder.update_scale
         streams.append(stream.cpu())
 
-    layers = list(decoder.layers.values())
-    layers[0].register_forward_pre_hook(lambda layer, inputs: after(layer, inputs, None))
+    layers = [] if runner.model.is_general else list(decoder.layers.values())
+    for layer in layers[:1]:
+        layer.register_forward_pre_hook(lambda layer, inputs: after(layer, inputs, None))
     for layer in layers:
         layer.register_forward_hook(after)
     task = runner.model.context.task
@@ -117,9 +120,9 @@ def _through_transformers(
     streams = []
     try:
         model = load_twin(folder, rounding, task)
-        is_encoder = isinstance(runner.model.model, Encoder)
-        layers = model.base_model.encoder.layer if is_encoder else model.get_decoder().layers
-        layers[0].register_forward_pre_hook(lambda layer, inputs: streams.append(inputs[0][0]))
+        layers = _layers_of(model, runner.model)
+        for layer in layers[:1]:
+            layer.register_forward_pre_hook(lambda layer, inputs: streams.append(inputs[0][0]))
         for layer in layers:
             layer.register_forward_hook(
                 lambda layer, inputs, out: streams.append((out[0] if isinstance(out, tuple) else out)[0])
@@ -132,6 +135,13 @@ def _through_transformers(
     if isinstance(runner, PooledRunner) and task == "embed":
         return _named(streams, runner.embeddings(outputs.last_hidden_state[0], [len(ids)]), task)
     return _named(streams, outputs.logits[0] if task == "generate" else outputs.logits, task)
+
+
+def _layers_of(twin: Any, model: LanguageModel) -> Any:
+    """On the general path they are transformers' own, so only the output is compared."""
+    if model.is_general:
+        return []
+    return twin.base_model.encoder.layer if isinstance(model.model, Encoder) else twin.get_decoder().layers
 
 
 def describe(report: dict[str, Any]) -> str:

@@ -17,6 +17,7 @@ from atom_core.checkpoint.files import locate, refuse_adapter
 from atom_core.checkpoint.names import CONFIG
 from atom_core.checkpoint.plan import bind_random, plan_load
 from atom_core.checkpoint.pooling import Pooling, read_pooling
+from atom_core.checkpoint.transformers_classes import find_row
 from atom_core.errors import CheckpointError, UnsupportedError, cannot_load
 from atom_core.hosting import overrides
 from atom_core.layers.language_model import LanguageModel
@@ -74,6 +75,8 @@ class Source:
 
     def check(self, model: LanguageModel, on_gpu: bool = False) -> None:
         """Try the load plan. Call this in the host's front process, where an error still reaches the caller."""
+        if on_gpu and model.is_general:
+            raise UnsupportedError("ATOM takes the general path only on a CPU.")
         if on_gpu and model.lacks_tower:
             raise UnsupportedError("ATOM would serve this model without its images, so it does that only on a CPU.")
         if model.context.task != "generate":
@@ -113,7 +116,7 @@ def _values(stored: Config | None, hf_config: Any, read_plain: Callable[[], Any]
 
 
 def _judge(config: Config) -> registry.Architecture:
-    row = registry.find(config.architectures)
+    row = find_row(config)
     formats.read_weight_format(config)
     return row
 

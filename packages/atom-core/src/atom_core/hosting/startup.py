@@ -42,6 +42,8 @@ def cache_bytes(
 def announce_model(logger: logging.Logger, name: str, model: LanguageModel) -> None:
     """Logs what is served, and on which kernels."""
     logger.info("ATOM is serving %s as %s.%s", name, type(model).__module__, type(model).__name__)
+    if model.is_general:
+        logger.info("ATOM takes the general path: transformers' code runs this model, on ATOM's kernels and cache.")
     logger.info("ATOM kernels: %s, in %s", model.context.kernels.describe(), model.context.dtype)
     if quantize := Settings.from_environment().quantize:
         logger.info("ATOM quantized the weights to %s, and they now take %.2f GiB", quantize, model.weight_bytes / GIB)

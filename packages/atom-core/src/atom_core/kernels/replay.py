@@ -20,10 +20,10 @@ class _Recording:
 class Replays:
     """A recording for each of the latest shapes of step, or None for one that has come only once."""
 
-    def __init__(self, kernels: Kernels) -> None:
+    def __init__(self, kernels: Kernels, can_record: bool = True) -> None:
         self._kernels = kernels
         self._recordings: OrderedDict[Hashable, _Recording | None] = OrderedDict()
-        self._can_record = True
+        self._can_record = can_record
 
     def run(self, shape: Hashable, ops: Callable[[], Tensor]) -> Tensor:
         """The result of `ops`. Calls with an equal `shape` must run the same ops on the same buffers."""

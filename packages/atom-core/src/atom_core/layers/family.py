@@ -60,6 +60,9 @@ class Family(Loadable):
     """The family's values for keys that its config.json may leave out."""
     fixed: ClassVar[Mapping[str, Sequence[Any]]] = {}
     """Keys that the family does not read, and the only values that agree with what it computes."""
+    not_implemented: ClassVar[Mapping[str, Sequence[Any]]] = _NOT_IMPLEMENTED
+    is_general: ClassVar[bool] = False
+    """Whether transformers' code runs the model, on ATOM's kernels."""
     position_axes: ClassVar[tuple[int, ...]] = ()
     """The shape of one token's position."""
     lacks_tower: ClassVar[bool] = False
@@ -73,8 +76,8 @@ class Family(Loadable):
         """`whole` is all of config.json, of which the language model's config may be a section."""
         super().__init__()
         config = self.with_defaults(whole.language_model)
-        whole.require(_NOT_IMPLEMENTED)
-        config.require({**_NOT_IMPLEMENTED, **self.fixed})
+        whole.require(self.not_implemented)
+        config.require({**self.not_implemented, **self.fixed})
         if context.task == "generate":
             for section in (whole, config):
                 section.require({"is_causal": [True]})
@@ -98,6 +101,11 @@ class Family(Loadable):
         self.skipped = self._skipped(config)
         head_renames = self.head_renames.items() if self.mtp else ()
         self._head_renames = {old.format(self.num_layers): new.format(self.num_layers) for old, new in head_renames}
+
+    @property
+    def num_parameters(self) -> int:
+        """Of the whole model, until its weights are bound."""
+        return sum(parameter.numel() for parameter in self.parameters())
 
     def with_defaults(self, config: Config) -> Config:
         return config.with_defaults(self.defaults)

@@ -28,7 +28,7 @@ class LanguageModel(Family):
     def __init__(self, whole: Config, context: Context) -> None:
         super().__init__(whole, context)
         self._caches = ModelCaches(self, context.groups.pcp)
-        self._replays = Replays(context.kernels)
+        self._replays = Replays(context.kernels, can_record=not self.is_general)
         self._exchanges_tokens = any(isinstance(module, MoE) and module.exchange for module in self.modules())
         limited = (module for module in self.modules() if isinstance(module, Rope | Encoder))
         self.max_length = min((module.max_length for module in limited if module.max_length), default=None)

@@ -8,19 +8,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from atom_core import registry
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import locate
 from atom_core.checkpoint.plan import plan_load
-from atom_core.checkpoint.pooling import read_pooling
+from atom_core.checkpoint.pooling import declares_pooling, read_pooling
+from atom_core.checkpoint.transformers_classes import find_row
 from atom_core.layers.pooling import pool
 from atom_core.standalone.pages import Chunk, PagePool
 
 
 def is_for_pooling(folder: Path) -> bool:
     """Whether a checkpoint says that it embeds or classifies, by its architecture or by its files."""
-    return registry.find(Config.read(folder).architectures).only_pools or read_pooling(folder) is not None
+    return find_row(Config.read(folder)).only_pools or declares_pooling(folder)
 
 
 class PooledRunner:

@@ -135,8 +135,8 @@ class Runner:
     def _allocate(self, lengths: list[int]) -> tuple[PagePool, list[range]]:
         if (limit := self.model.max_length) and max(lengths) > limit:
             raise ValueError(
-                f"This model's RoPE serves {limit} tokens, and needs other frequencies for {max(lengths)}. "
-                "Ask for fewer tokens, or make the Runner with a larger context_length."
+                f"This model serves {limit} tokens, and not {max(lengths)}. "
+                "Ask for fewer tokens. If it has a RoPE, a larger context_length gives that other frequencies."
             )
         size = page_size_for(self.model)
         bounds = [0, *accumulate(-(-length // size) for length in lengths)]

@@ -1,0 +1,123 @@
+"""Puts ATOM's kernels under the linear layers, norms and experts of a model that transformers has loaded."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from atom_core.checkpoint.sharding import Materializer
+from atom_core.kernels.matrix import Matrix
+from atom_core.kernels.moe import SILU, Expert, Mlp
+from atom_core.layers.borrowed.replayed import Replayed
+from atom_core.layers.context import Context
+
+Forward = Callable[[Tensor], Tensor]
+
+# A layer with so few outputs is a router or a gate, whose rounding would cost much and save nothing.
+_MIN_QUANTIZED_OUTPUTS = 513
+
+
+def take_over(model: Any, context: Context, materializer: Materializer) -> None:
+    """Each module keeps its parameters, which other modules may read. Any that is not recognized stays torch's."""
+    from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+    from transformers.pytorch_utils import Conv1D
+
+    head = model.get_output_embeddings()
+    matrices = {}
+    for module in model.modules():
+        if type(module) in (nn.Linear, Conv1D):
+            weight = module.weight if type(module) is nn.Linear else module.weight.T.contiguous()
+            min_bits = 8 if module is head else 4 if len(weight) >= _MIN_QUANTIZED_OUTPUTS else 16
+            matrix = matrices[module] = materializer.matrix(Matrix(weight, module.bias), min_bits)
+            module.forward = _logits(context, matrix) if module is head else _linear(context, matrix)
+    for module in model.modules():
+        if _has_code_of(module, LlamaRMSNorm) and module.weight.ndim == 1:
+            module.forward = _rms_norm(context, module)
+        elif _has_code_of(module, LlamaMLP) and _is_silu(module.act_fn):
+            parts = (module.gate_proj, module.up_proj, module.down_proj)
+            if all(part in matrices for part in parts):
+                module.forward = _gated_mlp(context, Mlp(Expert(*(matrices[part] for part in parts))))
+        elif _are_plain_experts(module):
+            module.forward = _mixture(context, module, materializer)
+
+
+def _has_code_of(module: nn.Module, example: Any) -> bool:
+    """transformers gives each family its own copy of a layer, so only their code tells that two are the same."""
+    own, other = (inspect.unwrap(kind.forward).__code__ for kind in (type(module), example))
+    return (own.co_code, own.co_names, own.co_consts) == (other.co_code, other.co_names, other.co_consts)
+
+
+def _is_silu(activation: nn.Module) -> bool:
+    from transformers.activations import ACT2FN
+
+    return isinstance(activation, type(ACT2FN["silu"]) | nn.SiLU)
+
+
+def _by_row(context: Context, width: int, op: Callable[[Tensor, Tensor], None]) -> Forward:
+    """`op(out, x)` on the last axis of a tensor of any shape."""
+    replayed = Replayed(context, width)
+
+    def forward(x: Tensor) -> Tensor:
+        *leading, in_features = x.shape
+        return replayed(op, x.reshape(-1, in_features)).view(*leading, width)
+
+    return forward
+
+
+def _linear(context: Context, matrix: Matrix) -> Forward:
+    return _by_row(context, len(matrix.weight), lambda out, x: context.kernels.linear(out, x, [matrix]))
+
+
+def _rms_norm(context: Context, module: Any) -> Forward:
+    def normalize(out: Tensor, x: Tensor) -> None:
+        context.kernels.rms_norm(out, x, module.weight, module.variance_epsilon)
+
+    return _by_row(context, len(module.weight), normalize)
+
+
+def _gated_mlp(context: Context, mlp: Mlp) -> Forward:
+    def run(out: Tensor, x: Tensor) -> None:
+        context.kernels.gated_mlp(out, x, mlp, context.buffers.gate_up(len(x), 2 * len(mlp.matrices.gate.weight)))
+
+    return _by_row(context, len(mlp.matrices.down.weight), run)
+
+
+def _logits(context: Context, matrix: Matrix) -> Forward:
+    def forward(hidden: Tensor) -> Tensor:
+        logits = hidden.new_empty(*hidden.shape[:-1], len(matrix.weight), dtype=torch.float32)
+        context.kernels.linear(logits.flatten(0, -2), hidden.flatten(0, -2).contiguous(), [matrix])
+        # A model may go on to a soft cap, which would hide an overflow.
+        return logits.nan_to_num_(torch.nan, torch.nan, torch.nan)
+
+    return forward
+
+
+def _are_plain_experts(module: Any) -> bool:
+    """Whether this is transformers' stack of SwiGLU experts, in its usual layout."""
+    from transformers.integrations import moe
+
+    usual = {"has_gate": True, "is_concatenated": True, "has_bias": False, "is_transposed": False}
+    return (
+        all(getattr(module, name, None) is value for name, value in usual.items())
+        and not getattr(module, "has_post_expert_norm", False)
+        and type(module)._apply_gate is moe._default_apply_gate
+        and _is_silu(module.act_fn)
+    )
+
+
+def _mixture(context: Context, module: Any, materializer: Materializer) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    experts = [
+        Expert(*(materializer.matrix(Matrix(weight)) for weight in (*gate_up.chunk(2), down)))
+        for gate_up, down in zip(module.gate_up_proj, module.down_proj, strict=True)
+    ]
+    table = context.kernels.expert_table(experts, torch.arange(len(experts), dtype=torch.int32), SILU)
+
+    def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        x = hidden_states.contiguous()
+        out = torch.empty_like(x)
+        context.kernels.moe(out, x, top_k_index.int().contiguous(), top_k_weights.float().contiguous(), table, SILU)
+        return out
+
+    return forward

@@ -1,0 +1,111 @@
+"""Decoders that have no row, on the general path, against transformers."""
+
+import pytest
+import torch
+import transformers
+
+from atom_core import CheckpointError, Runner
+from atom_core.backbone import Backbone
+from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.plan import bind_random, plan_load
+from atom_core.errors import UnsupportedError
+from atom_core.parallel.groups import Groups
+from atom_core.standalone.pages import Chunk, PagePool
+from tests import checkpoints, reference
+from tests.checkpoints import GENERAL, prompt
+from tests.core.test_cli import run
+
+TOKENS = prompt(40)
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+@torch.inference_mode()
+def assert_like_transformers(model, folder):
+    """Whole; then beside another request, in chunks and token by token; then after a prefix hit."""
+    expected = reference.logits(folder, TOKENS)
+    other = prompt(40, seed=1)
+    pool = PagePool(model, 20, 8)
+    assert_close(model.logits(pool.run([Chunk(TOKENS, 0, range(5))])[0]), expected)
+    for start, end in [(0, 3), (3, 20), *((i, i + 1) for i in range(20, 24))]:
+        _, hidden = pool.run(
+            [Chunk(other[start:end], start, range(5, 10)), Chunk(TOKENS[start:end], start, range(10, 15))]
+        )
+        assert_close(model.logits(hidden), expected[start:end])
+    (hidden,) = pool.run([Chunk(TOKENS[16:], 16, [0, 1, 15, 16, 17])])
+    assert_close(model.logits(hidden), expected[16:])
+
+
+@pytest.mark.parametrize("name", GENERAL)
+def test_like_transformers(tiny, name):
+    model = Runner(tiny(name), torch.float32).model
+    assert type(model).__name__ == "Borrowed"
+    assert_like_transformers(model, tiny(name))
+
+
+@pytest.mark.parametrize("name", ["llama-tied-biased", "gemma2", "gpt-oss", "deepseek-v3"])
+def test_forced_on_a_family_that_has_a_row(tiny, name):
+    model = Backbone(general=True).build(Config.read(tiny(name)), torch.float32)
+    plan_load(model, tiny(name)).bind(model.context.device)
+    assert type(model).__name__ == "Borrowed"
+    assert_like_transformers(model, tiny(name))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "olmoe"])
+def test_no_product_is_left_to_torch(tiny, name):
+    runner = Runner(tiny(name), torch.bfloat16)
+    with torch.profiler.profile() as profile:
+        runner.logits(TOKENS)
+    products = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
+    # But for a mixture's routers, one in each layer.
+    assert len(products) == (2 if name == "olmoe" else 0)
+
+
+def test_the_commands_and_random_weights(tiny):
+    assert "general" in run("inspect", tiny("gpt2"))
+    assert run("inspect", tiny("gpt2"), "--json")["parameters"] == reference.load(tiny("gpt2")).num_parameters()
+    assert "ATOM matches transformers" in run("verify", tiny("gpt2"))
+    model = Backbone().build(Config.read(tiny("gpt2")), torch.float32)
+    bind_random(model, model.context.device, torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        ("Bloom", {}, "does not use transformers' attention interface"),
+        ("Mamba", {}, "does not use transformers' attention interface"),
+        ("Lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of the kind conv"),
+        ("Cohere", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
+    ],
+)
+def test_what_would_be_wrong_is_refused_by_name(tmp_path, family, options, message):
+    config = getattr(transformers, f"{family}Config")(**checkpoints.COMMON | options)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    with pytest.raises(CheckpointError, match=f"{family}ForCausalLM.*{message}"):
+        Runner(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_that_mixes_tokens_outside_attention_is_caught(tiny, monkeypatch, dtype):
+    mlp = transformers.models.gpt2.modeling_gpt2.GPT2MLP
+    forward = mlp.forward
+    monkeypatch.setattr(mlp, "forward", lambda self, x: forward(self, x.cumsum(1)))
+    with pytest.raises(CheckpointError, match="differs from transformers' own"):
+        Runner(tiny("gpt2"), dtype)
+
+
+@pytest.mark.parametrize("fault", ["missing tensor", "misshapen tensor", "extra layer"])
+def test_weights_that_do_not_fit_are_named(tiny, tmp_path, fault):
+    damage, message = checkpoints.FAULTS[fault]
+    damage(folder := checkpoints.copy(tiny("cohere2" if fault != "extra layer" else "gemma"), tmp_path))
+    with pytest.raises(CheckpointError, match=message.partition(" has shape")[0]):
+        Runner(folder)
+
+
+def test_limits(tiny):
+    with pytest.raises(UnsupportedError, match="only on one rank"):
+        Backbone(groups=Groups.planned(tp=2)).build(Config.read(tiny("gpt2")), torch.float32)
+    with pytest.raises(ValueError, match="512 tokens"):
+        Runner(tiny("gpt2")).logits([1] * 513)
