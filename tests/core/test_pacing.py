@@ -15,7 +15,7 @@ def test_steps_settle_near_a_second_while_attention_slows_them(tokens_per_second
         steps.append(seconds)
         context += tokens
     assert max(steps) < 1.5
-    assert min(steps[4:]) > 1
+    assert min(steps[4:]) > 1 - 2 * 16 / tokens_per_second  # the time of a panel, at most
 
 
 def test_short_prompts_do_not_shrink_the_chunk():
@@ -34,3 +34,12 @@ def test_a_prompt_always_gets_its_part_of_a_step():
     assert pacer.prompt_tokens(1) == 32
     assert pacer.prompt_tokens(200) == 200
     assert pacer.prompt_tokens(1, multiple_of=48) == 48
+
+
+@pytest.mark.parametrize("beside", [0, 1, 5, 20])
+def test_a_step_fills_its_last_panel(beside):
+    pacer = Pacer()
+    pacer.observe(250, 1.0)
+    tokens = pacer.prompt_tokens(beside, beside=beside)
+    assert (tokens + beside) % 16 == 0
+    assert 300 - 16 < tokens <= 300

@@ -43,7 +43,9 @@ def schedule(original: Callable[..., Any], scheduler: Any, *args: Any, **kwargs:
     if _has_a_stream_to_hold_up(scheduler):
         # To cache a recurrent state, vLLM ends chunks only between blocks.
         unit = scheduler.cache_config.block_size if scheduler.need_mamba_block_aligned_split else 1
-        paced = decode_tokens + scheduler.atom_pacer.prompt_tokens(len(decoding), multiple_of=unit)
+        paced = decode_tokens + scheduler.atom_pacer.prompt_tokens(
+            len(decoding), multiple_of=unit, beside=decode_tokens
+        )
         scheduler.max_num_scheduled_tokens = min(most, paced)
     try:
         output = original(scheduler, *args, **kwargs)

@@ -4,6 +4,7 @@ _STEP_SECONDS = 1.2
 _FIRST_TOKENS = 64
 _MIN_TOKENS = 32  # with fewer, a step only waits for its weights
 _MAX_GROWTH = 4
+_PANEL_TOKENS = 16  # the products take as long for one token of a panel as for all
 
 
 class Pacer:
@@ -12,9 +13,16 @@ class Pacer:
     def __init__(self) -> None:
         self._tokens = _FIRST_TOKENS
 
-    def prompt_tokens(self, num_decoding: int, multiple_of: int = 1) -> int:
-        """For the next step. A prompt gets at least half of it, since a large batch alone may use up the time."""
-        return -(-max(self._tokens, num_decoding) // multiple_of) * multiple_of
+    def prompt_tokens(self, num_decoding: int, multiple_of: int = 1, beside: int = 0) -> int:
+        """For the next step, which has `beside` other tokens.
+
+        A prompt gets at least half of it, since a large batch alone may use up the time.
+        """
+        least = max(_MIN_TOKENS, num_decoding)
+        tokens = max(self._tokens, least)
+        if (in_whole_panels := tokens - (tokens + beside) % _PANEL_TOKENS) >= least:
+            tokens = in_whole_panels
+        return -(-tokens // multiple_of) * multiple_of
 
     def observe(self, prompt_tokens: int, seconds: float) -> None:
         """Takes note of a finished step."""
