@@ -60,7 +60,7 @@ def test_an_embedding_that_is_not_finite_fails_alone(tmp_path):
     expected = pooling.expected("bert", pooling.save("bert", tmp_path), [[2, 3]])
     pooling.spoil_token(tmp_path, 4)
     with engine(tmp_path, context_length=None, tp_size=2) as llm:
-        with pytest.raises(HTTPException, match="500: .*not finite"):
+        with pytest.raises(HTTPException, match=r"500: .*not finite"):
             pooled(llm, [[4]])
         assert_close(pooled(llm, [[2, 3]]), expected)
 
