@@ -32,6 +32,10 @@ TINY = {
     "e5-mistral": ("MistralModel", {**_DECODER, "sliding_window": 20}, ("lasttoken", True)),
     "llama-mean": ("LlamaModel", _DECODER, ("mean", False)),
     "llama-classifier": ("LlamaForSequenceClassification", {**_DECODER, "num_labels": 3}, None),
+    "mistral-classifier": ("MistralForSequenceClassification", _DECODER, None),
+    "qwen2-classifier": ("Qwen2ForSequenceClassification", _DECODER, None),
+    "gemma2-classifier": ("Gemma2ForSequenceClassification", _DECODER, None),
+    "roberta-classifier": ("RobertaForSequenceClassification", _ROBERTA, None),
     "qwen3-classifier": ("Qwen3ForSequenceClassification", _DECODER, None),
 }
 # One holds RoBERTa's padding token, and the last fills RoBERTa's table of positions.

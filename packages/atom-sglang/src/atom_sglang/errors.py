@@ -43,4 +43,4 @@ def require_lora() -> None:
     from sglang.srt.runtime_context import get_lora
 
     if not get_lora().enable_lora:
-        raise RequestError("ATOM has no LoRA on a server that was started without it. Start it with --enable-lora.")
+        raise RequestError("ATOM does not support LoRA on a server that was started without it. Give --enable-lora.")

@@ -107,7 +107,7 @@ def _through_atom(runner: Runner | PooledRunner, ids: Tensor) -> tuple[Stages, s
         layer.register_forward_hook(after)
     task = runner.model.context.task
     try:
-        output = runner.logits(ids.tolist()) if isinstance(runner, Runner) else runner([ids.tolist()])
+        output = runner([ids.tolist()]) if isinstance(runner, PooledRunner) else runner.logits(ids.tolist())
     except FloatingPointError as error:
         return _named(streams, torch.full((len(ids), 1), math.nan), task), str(error)
     return _named(streams, output, task), None
