@@ -23,6 +23,12 @@ _SANITIZERS = {"libasan": "address,undefined", "libtsan": "thread"}
 SANITIZE = next((kinds for runtime, kinds in _SANITIZERS.items() if runtime in os.environ.get("LD_PRELOAD", "")), "")
 
 
+def _builds(isas):
+    """Compiling those that must be emulated takes minutes."""
+    emulated = set(EMULATED) - set(native.runnable_isas())
+    return [pytest.param(isa, marks=pytest.mark.slow if isa in emulated else ()) for isa in isas]
+
+
 @pytest.fixture(scope="session")
 def build_of(tmp_path_factory, pytestconfig):
     """build_of(isa) is that build, by default with a thread count that divides nothing evenly.
@@ -55,13 +61,13 @@ def build_of(tmp_path_factory, pytestconfig):
     return build
 
 
-@pytest.fixture(scope="session", params=WIDTHS)
+@pytest.fixture(scope="session", params=_builds(WIDTHS))
 def cpu(request, build_of):
     """A build of each vector width."""
     return build_of(request.param)
 
 
-@pytest.fixture(scope="session", params=WIDTHS + VARIANTS)
+@pytest.fixture(scope="session", params=_builds(WIDTHS + VARIANTS))
 def every_cpu(request, build_of):
     """Every build, for tests of the products."""
     return build_of(request.param)

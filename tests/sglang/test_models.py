@@ -67,6 +67,7 @@ def test_longrope_keeps_to_its_original_context_unless_asked(tiny, asked, served
     assert tokens_of(outputs) == reference.greedy(tiny("phi3-longrope"), [ids], 10)
 
 
+@pytest.mark.slow
 def test_real_moe():
     with engine(REAL_MOE, chunked_prefill_size=96, page_size=16) as llm:
         assert_like_transformers(llm, REAL_MOE, reference.mixed_prompts(REAL_MOE)[-2:], 8)

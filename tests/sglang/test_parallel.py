@@ -30,6 +30,7 @@ def test_windows_at_tp_2(tiny):
         assert_like_transformers(llm, tiny("gpt-oss"), PROMPTS, 16)
 
 
+@pytest.mark.slow
 def test_real_moe_at_tp_2():
     prompts = reference.mixed_prompts(REAL_MOE)[1:3]
     with engine(REAL_MOE, tp_size=2) as llm:

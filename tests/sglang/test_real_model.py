@@ -26,6 +26,7 @@ def test_greedy_tokens_and_logprobs_cold_and_after_a_radix_hit(llm):
     assert_like_transformers(llm, REAL_MODEL, reference.mixed_prompts(), 24)
 
 
+@pytest.mark.slow
 def test_retraction_changes_nothing(llm):
     words = reference.tokenizer().encode(PASSAGE)
     prompts = [words[start : start + 30] for start in range(0, 80, 10)]

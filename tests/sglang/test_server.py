@@ -58,6 +58,7 @@ def test_a_broken_checkpoint_gets_the_cores_words_and_leaves_no_process(tiny, tm
     assert message in (tmp_path / "log").read_text()
 
 
+@pytest.mark.slow
 def test_a_killed_rank_ends_the_requests_and_the_server(tiny, tmp_path):
     flags = ("--model-path", tiny("deepseek-v3"), "--skip-tokenizer-init", "--tp-size", 2, "--max-total-tokens", 8192)
     rendezvous = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{tmp_path / 'rendezvous'}"}

@@ -51,7 +51,9 @@ def assert_an_image_harms_no_other_request(llm, model):
         assert tokens_of(llm.chat(messages, greedy, use_tqdm=False)) == [images.greedy(model, [picture], 8)[1]]
 
 
-@pytest.mark.parametrize("name", checkpoints.SEEING)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "qwen3.5" else pytest.mark.slow) for name in checkpoints.SEEING]
+)
 def test_images(tiny, tmp_path, name):
     from vllm import SamplingParams
 

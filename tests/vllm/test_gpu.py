@@ -9,6 +9,7 @@ from tests.checkpoints import prompt
 from tests.vllm.test_plugin import run_python
 
 
+@pytest.mark.slow
 def test_an_engine_on_the_triton_kernels(tiny):
     prompts = [prompt(20), prompt(1)]
     expected = reference.greedy(tiny("gpt-oss"), prompts, 3)

@@ -14,7 +14,7 @@ PROMPTS = [prompt(length, seed=length) for length in (1, 9, 70, 33)]
 @pytest.mark.parametrize(
     "layout",
     [
-        {"tensor_parallel_size": 2},
+        pytest.param({"tensor_parallel_size": 2}, marks=pytest.mark.slow),
         {"tensor_parallel_size": 2, "enable_expert_parallel": True},
         {"pipeline_parallel_size": 2},
         {"prefill_context_parallel_size": 2},
@@ -34,6 +34,7 @@ def test_greedy_tokens(tiny, layout):
             assert tokens_of(generate(llm, PROMPTS, temperature=0, max_tokens=12)) == expected
 
 
+@pytest.mark.slow
 def test_dp_server_with_split_experts_and_then_a_killed_rank(tiny, tmp_path):
     model = tiny("deepseek-v3")
     log = tmp_path / "log"

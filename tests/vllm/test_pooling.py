@@ -10,7 +10,7 @@ from tests.pooling import INPUTS, assert_close
 from tests.vllm.engines import engine
 
 PROMPTS = [{"prompt_token_ids": ids} for ids in INPUTS]
-_QUICK = ("xlm-roberta", "gte-qwen2", "llama-classifier")
+_QUICK = ("xlm-roberta", "gte-qwen2")
 
 
 def pooled(llm, name):

@@ -1,3 +1,5 @@
+import pytest
+
 from tests import reference
 from tests.reference import REAL_MOE
 from tests.vllm.engines import engine, generate, tokens_of
@@ -10,6 +12,7 @@ def test_greedy_tokens_in_float32():
         assert tokens_of(generate(llm, prompts, temperature=0, max_tokens=12)) == expected
 
 
+@pytest.mark.slow
 def test_greedy_tokens_at_tp_2():
     prompts = reference.mixed_prompts(REAL_MOE)[1:3]
     with engine(REAL_MOE, tensor_parallel_size=2, kv_cache_memory_bytes=256 << 20) as llm:

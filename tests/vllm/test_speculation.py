@@ -116,6 +116,7 @@ def test_data_parallel_ranks_with_split_experts(tmp_path):
         assert [complete(client, ids, 12) for ids in PROMPTS] == reference.greedy(folder, PROMPTS, 12)
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path):
     folder = heads.WithHead("deepseek-v3").learn_to_count().save(tmp_path)
     with speculating(folder, 3, tensor_parallel_size=2) as llm:
