@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from tests import servers
+
 os.environ["VLLM_CACHE_ROOT"] = str(Path(sys.prefix, "vllm-cache"))
 
 
@@ -25,3 +27,9 @@ def pipeline(tmp_path_factory):
 def pytest_collection_modifyitems(items):
     """Ranks fork from this process, so they go before the tests that start a worker inside it."""
     items.sort(key=lambda item: item.path.name not in ("test_ascend.py", "test_moe.py"))
+
+
+@pytest.fixture(autouse=True)
+def rendezvous_port(monkeypatch):
+    """Omni would choose an ephemeral port long before it binds that, and any connection might take it meanwhile."""
+    monkeypatch.setenv("MASTER_PORT", str(servers.free_port()))
