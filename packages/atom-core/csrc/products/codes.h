@@ -31,7 +31,8 @@ struct NarrowSums {
   static constexpr int kOffset = 1 << (bits - 1);
   static constexpr int kQuads = 2;  // whose products still fit 16 bits
   static ATOM_INLINE Ints begin(Ints start) {
-    return (start - kRounderBits) * (kOffset / kWeightOffset) + kRounderBits;
+    // Unsigned, since the bits of a NaN would overflow.
+    return Ints((Bits(start) - kRounderBits) * (kOffset / kWeightOffset) + kRounderBits);
   }
   static ATOM_INLINE Ints add(Ints sums, const Bits* weights, const Bits* inputs) {
     return add_halves(sums, add_pairs(add_pairs(Ints{}, weights[0], inputs[0]), weights[1], inputs[1]));
