@@ -141,7 +141,7 @@ def _is_set(value: Any) -> bool:
 
 def _check_kind(request: Any, model_config: Any) -> None:
     if model_config.is_generation and not isinstance(request, GenerateReqInput):
-        raise RequestError("ATOM does no pooling on a server that generates. Start it with --is-embedding.")
+        raise RequestError("ATOM does not support pooling on a server that generates. Start it with --is-embedding.")
     if not model_config.is_generation and not isinstance(request, EmbeddingReqInput):
         raise RequestError("ATOM generates no text with a model that embeds or classifies. Ask for one of those.")
 
