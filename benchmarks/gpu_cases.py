@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import torch
 
-from atom_core.kernels.interface import Cached, HyperConnectionWeights, Kernels, LatentShape
+from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.moe import Activation, Expert, Routing
+from atom_core.kernels.records import Cached, HyperConnectionWeights, LatentShape
 from benchmarks.cases import DTYPE, PAGE_SIZE, Call, Case, attention, cases, noise, paged_batch, rotation
 from benchmarks.frontier_cases import frontier_cases
 

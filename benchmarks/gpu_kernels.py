@@ -8,7 +8,7 @@ import torch
 from triton.testing import do_bench_cudagraph
 
 from atom_core.kernels.cpu.limits import Limits
-from atom_core.kernels.interface import Capacity
+from atom_core.kernels.records import Capacity
 from atom_core.kernels.triton.backend import TritonKernels
 from benchmarks.cases import DTYPE, run_all
 from benchmarks.gpu_cases import gpu_cases

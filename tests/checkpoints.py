@@ -98,11 +98,40 @@ _VISION = {
         "tie_word_embeddings": False,
     },
 }
-_VISION["Qwen3_5Moe"] = _VISION["Qwen3_5"]
 _SMALL_TOWER = {**_TOWER, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
+_VISION["Qwen3_5Moe"] = _VISION["Qwen3_5"]
+_VISION["Qwen3VL"] = _VISION["Qwen3VLMoe"] = {
+    "vision_config": {**_VISION["Qwen3_5"]["vision_config"], "depth": 3, "deepstack_visual_indexes": [0, 2]}
+}
+# An image has more tokens than the window.
+GEMMA_IMAGE_TOKENS = 16
+_VISION["Gemma3"] = {
+    "vision_config": {**_SMALL_TOWER, "num_hidden_layers": 2, "image_size": 32, "vision_use_head": False},
+    "mm_tokens_per_image": GEMMA_IMAGE_TOKENS,
+    "tie_word_embeddings": False,
+}
+_GEMMA_MARKS = {"image_token_index": IMAGE, "boi_token_index": IMAGE_START, "eoi_token_index": IMAGE_END}
 # Families whose tower ATOM leaves in the file.
 _UNSEEN = {
-    "Gemma3": {"vision_config": _SMALL_TOWER, "mm_tokens_per_image": 4, "tie_word_embeddings": False},
+    "Gemma4": {
+        "vision_config": {
+            **_TOWER,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 2,
+            "position_embedding_size": 8,
+        },
+        "tie_word_embeddings": False,
+    },
+    "Llama4": {
+        "vision_config": {
+            **_SMALL_TOWER,
+            "projector_input_dim": 24,
+            "projector_output_dim": 24,
+            "vision_output_dim": 24,
+        }
+    },
+    "MiniMaxM3VL": {"vision_config": _SMALL_TOWER, "projector_hidden_size": 24},
     "Mistral3": {"vision_config": {**_SMALL_TOWER, "head_dim": 24}, "tie_word_embeddings": False},
 }
 _TWO_KINDS = {"sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 32}
@@ -151,6 +180,80 @@ _V4 = {
 }
 
 
+_VL = _rope("default", mrope_section=[6, 5, 5], mrope_interleaved=True) | {"num_hidden_layers": 4}
+_GEMMA4 = {
+    **_TWO_KINDS,
+    **_rope_by_kind(40.0, rope_type="proportional", partial_rotary_factor=0.25),
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "final_logit_softcapping": 3.0,
+    "tie_word_embeddings": False,
+}
+_GEMMA4_SMALL = {
+    **_GEMMA4,
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 12,
+    "vocab_size_per_layer_input": VOCABULARY,
+}
+_GEMMA4_MOE = {
+    **_GEMMA4,
+    "hidden_size_per_layer_input": 0,
+    "pad_token_id": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 40,
+}
+# Square stacks of experts, as in GPT-OSS.
+_LLAMA4 = {
+    **_rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **_YARN),
+    "num_hidden_layers": 3,
+    "no_rope_layers": [1, 0, 1],
+    "attention_chunk_size": 11,
+    "floor_scale": 7,
+    "attn_scale": 0.4,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 1,
+    "intermediate_size": 72,
+    "intermediate_size_mlp": 100,
+}
+_M3 = {
+    **_EXPERTS,
+    "num_hidden_layers": 3,
+    "head_dim": 16,
+    "rotary_dim": 8,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5},
+    "intermediate_size": 40,
+    "dense_intermediate_size": 100,
+    "shared_intermediate_size": 24,
+    "swiglu_limit": 1.5,
+    "mlp_layer_types": ["dense", "sparse", "sparse"],
+    "layer_types": ["full_attention", "minimax_m3_sparse", "minimax_m3_sparse"],
+    "index_n_heads": 2,
+    "index_head_dim": 12,
+    "index_block_size": 5,
+    "index_topk_blocks": 3,
+}
+KIMI_LINEAR = {
+    **_MLA,
+    "n_group": 1,
+    "topk_group": 1,
+    "num_local_experts": 12,
+    "linear_attn_config": {
+        "kda_layers": [1, 3],
+        "full_attn_layers": [2],
+        "num_heads": 4,
+        "head_dim": 12,
+        "short_conv_kernel_size": 4,
+    },
+}
+
+
 def _mla_yarn(all_channels):
     yarn = {"factor": 40.0, "original_max_position_embeddings": 64, "mscale": 1.0, "mscale_all_dim": all_channels}
     return {**_MLA, "max_position_embeddings": 2560, "rope_parameters": _rope("yarn", **yarn)["rope_parameters"]}
@@ -184,7 +287,16 @@ TINY = {
     "gemma2": ("Gemma2", {**_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3": ("Gemma3Text", _GEMMA3),
     "gemma3-tied": ("Gemma3Text", {**_GEMMA3, "tie_word_embeddings": True}),
-    "gemma3-beside-tower": ("Gemma3", _GEMMA3),
+    "gemma3-with-tower": ("Gemma3", _GEMMA3),
+    "gemma4": ("Gemma4Text", _GEMMA4_SMALL),
+    "gemma4-moe": ("Gemma4", _GEMMA4_MOE),
+    "llama4": ("Llama4Text", _LLAMA4),
+    "llama4-beside-tower": ("Llama4", {**_LLAMA4, "use_qk_norm": False, "interleave_moe_layer_step": 2}),
+    "qwen3-vl": ("Qwen3VL", _VL),
+    "qwen3-vl-moe": ("Qwen3VLMoe", {**_QWEN_MOE, **_VL}),
+    "minimax-m3": ("MiniMaxM3VLText", _M3),
+    "minimax-m3-beside-tower": ("MiniMaxM3VL", {**_M3, "index_local_blocks": 2}),
+    "kimi-linear": ("KimiLinear", KIMI_LINEAR),
     "qwen2": ("Qwen2", {"sliding_window": 11, "use_sliding_window": False, "max_window_layers": 0}),
     "qwen2-mixed-windows": ("Qwen2", {"sliding_window": 11, "use_sliding_window": True, "max_window_layers": 1}),
     "qwen3": ("Qwen3", {"head_dim": 16}),
@@ -234,13 +346,24 @@ GENERAL = {
     "olmoe": ("Olmoe", {"num_experts": 8, "num_experts_per_tok": 3}),
     "ernie-moe": ("Ernie4_5_Moe", {"moe_num_experts": 8, "moe_k": 3, "moe_intermediate_size": 40}),
 }
-HYBRIDS = [name for name, (_, options) in TINY.items() if "linear_num_key_heads" in options]
+HYBRIDS = [
+    name for name, (_, options) in TINY.items() if options.keys() & {"linear_num_key_heads", "linear_attn_config"}
+]
+# Those whose layers pass on more than the residual, and those with an op that the GPU kernels lack.
+ONE_STAGE = ["deepseek-v4", "gemma4"]
+CPU_ONLY = [name for name in TINY if name.startswith(("llama4", "minimax-m3", "kimi-linear"))]
 SEEING = [name for name, (family, _) in TINY.items() if family in _VISION]
 # These need no other kind of cache, but hosts go by an architecture's name too.
 SLOW_IN_HOSTS = [
     pytest.param(name, marks=pytest.mark.slow)
     for name in (
-        "gemma3-beside-tower",
+        "gemma3",
+        "gemma4",
+        "gemma4-moe",
+        "llama4",
+        "llama4-beside-tower",
+        "minimax-m3",
+        "minimax-m3-beside-tower",
         "mistral3-of-ministral3",
         "glm4-moe-lite",
         "gemma2",
@@ -253,6 +376,11 @@ SLOW_IN_HOSTS = [
 
 
 def save(name, folder):
+    if name == "kimi-k3":
+        from tests import kimi_k3
+
+        kimi_k3.save(folder)
+        return
     random_model(name).save_pretrained(folder)
 
 
@@ -261,6 +389,12 @@ def count_hash_layers(folder):
     if "hash_moe" in json.loads((folder / "config.json").read_text()).get("mlp_layer_types", ()):
         edit_config(folder, ["mlp_layer_types"], num_hash_layers=1)
     return folder
+
+
+def _is_stored_less_one(family, norm):
+    if family.startswith(("Qwen3Next", "Qwen3_5")):
+        return not re.search("linear_attn|visual", norm)
+    return family.startswith(("Gemma", "MiniMaxM3")) and not family.startswith("Gemma4") and "vision" not in norm
 
 
 def random_model(name, **changes):
@@ -272,7 +406,7 @@ def random_model(name, **changes):
         values = {
             "text_config": values | {"vocab_size": VOCABULARY + 4},
             **json.loads(json.dumps(_VISION[family])),
-            **_MARKS,
+            **(_GEMMA_MARKS if family == "Gemma3" else _MARKS),
         }
         auto = transformers.AutoModelForImageTextToText
     elif family in _UNSEEN:
@@ -283,10 +417,10 @@ def random_model(name, **changes):
     for parameter_name, parameter in model.state_dict().items():
         if not parameter.is_floating_point():
             parameter.copy_(torch.rand(len(parameter), options["n_routed_experts"]).topk(parameter.shape[1]).indices)
-        elif re.search(r"norm|\.ln_", parameter_name):
-            # Gemma stores its norms less 1, and the hybrids most of theirs.
-            is_offset = "Gemma" in family or (name in HYBRIDS and not re.search("linear_attn|visual", parameter_name))
-            parameter.uniform_(0.5, 1.5).sub_(int(is_offset))
+        elif re.search(r"norm|\.ln_|scalar|scale$", parameter_name):
+            parameter.uniform_(0.5, 1.5).sub_(int(_is_stored_less_one(family, parameter_name)))
+            if family.startswith("Gemma4") and "k_norm" in parameter_name:
+                parameter.mul_(0.2)  # it stands in for the scale of the scores
         else:
             parameter.normal_(0, 0.3 if parameter.ndim == 1 else 0.12)
     if family in _VISION:
@@ -348,7 +482,7 @@ def bloat_config(folder):
 
 def drop_tower(folder):
     def drop(tensors):
-        for key in [key for key in tensors if any(part in key for part in ("visual", "vision", "mm_projector"))]:
+        for key in [key for key in tensors if any(part in key for part in ("visual", "vision", "_projector"))]:
             del tensors[key]
 
     edit_tensors(folder, drop)
@@ -387,8 +521,8 @@ FAULTS = {
         "does not support the weight format awq",
     ),
     "rope type": (
-        lambda f: edit_config(f, rope_parameters={"rope_type": "proportional", "factor": 2.0, "rope_theta": 1e4}),
-        "rope_type is 'proportional'",
+        lambda f: edit_config(f, rope_parameters={"rope_type": "spiral", "factor": 2.0, "rope_theta": 1e4}),
+        "rope_type is 'spiral'",
     ),
     "activation": (lambda f: edit_config(f, hidden_act="gelu"), "hidden_act is 'gelu'"),
     "invalid JSON": (lambda f: (f / "config.json").write_text('{"architectures": ['), "config.json is not valid JSON"),

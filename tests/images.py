@@ -13,10 +13,13 @@ from PIL import Image
 from tokenizers import Tokenizer, models
 
 from tests import checkpoints, reference
-from tests.checkpoints import IMAGE, IMAGE_END, IMAGE_START, VOCABULARY, prompt
+from tests.checkpoints import GEMMA_IMAGE_TOKENS, IMAGE, IMAGE_END, IMAGE_START, VOCABULARY, prompt
 
 _QWEN_MARKS = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
 _KIMI_MARKS = ["<|media_pad|>", "<|video_pad|>", "<|media_begin|>", "<|media_end|>"]
+_GEMMA_MARKS = ["<image_soft_token>", "<unused>", "<start_of_image>", "<end_of_image>"]
+# Gemma puts a blank line on each side of an image, and vLLM looks for the tokens that those merge into.
+_BLANK_LINES = ["\n", "\n\n\n", "\n\n\n\n", "\n\n"]
 _HALF = [0.5] * 3
 
 
@@ -44,19 +47,30 @@ def save(tiny_folder, tmp_path):
     """A copy that hosts can prepare images for."""
     folder = checkpoints.copy(tiny_folder, tmp_path)
     kimi = "kimi" in tiny_folder.name
-    marks = _KIMI_MARKS if kimi else _QWEN_MARKS
+    gemma = "gemma" in tiny_folder.name
+    marks = _GEMMA_MARKS if gemma else _KIMI_MARKS if kimi else _QWEN_MARKS
     # As added tokens, which survive whatever class a host rebuilds the tokenizer with.
     vocabulary = [*map(_word, range(VOCABULARY)), *marks]
+    if gemma:
+        vocabulary[VOCABULARY - len(_BLANK_LINES) : VOCABULARY] = _BLANK_LINES
     words = Tokenizer(models.BPE({word: i for i, word in enumerate(vocabulary)}, []))
     words.add_tokens(vocabulary[:VOCABULARY])
-    image = f"{marks[2]}{marks[0]}{marks[3]}"
+    image = marks[2] if gemma else f"{marks[2]}{marks[0]}{marks[3]}"
     template = (
         "{% for message in messages %}{% for part in message['content'] %}"
         "{% if part['type'] == 'text' %}{{ part['text'] }}{% else %}" + image + "{% endif %}{% endfor %}{% endfor %}"
     )
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, additional_special_tokens=marks, chat_template=template
+    named_marks = {"image_token": marks[0], "boi_token": marks[2], "eoi_token": marks[3]}
+    special = (
+        {"extra_special_tokens": named_marks, "pad_token": marks[1]} if gemma else {"additional_special_tokens": marks}
     )
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template, **special)
+    if gemma:
+        parts = _gemma_crops(), tokenizer
+        transformers.Gemma3Processor(
+            *parts, chat_template=template, image_seq_length=GEMMA_IMAGE_TOKENS
+        ).save_pretrained(folder)
+        return folder
     if kimi:
         tokenizer.save_pretrained(folder)
         _add_remote_processor(folder)
@@ -71,6 +85,10 @@ def save(tiny_folder, tmp_path):
     parts = transformers.Qwen2VLImageProcessor(**sizes), tokenizer, transformers.Qwen3VLVideoProcessor(**sizes)
     transformers.Qwen3VLProcessor(*parts, chat_template=template).save_pretrained(folder)
     return folder
+
+
+def _gemma_crops():
+    return transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32})
 
 
 def _add_remote_processor(folder):
@@ -104,13 +122,19 @@ def greedy(tiny_folder, pictures, max_tokens):
     """The prompt that `messages` must become, and the answer to it."""
     ids = prompt(5)
     kimi = "kimi" in tiny_folder.name
+    gemma = "gemma" in tiny_folder.name
+    margin = [VOCABULARY - 1] if gemma else []
     for image in pictures:
-        ids += [IMAGE_START, *[IMAGE] * (image.height * image.width // 64), IMAGE_END, 7, 8]
+        num_tokens = GEMMA_IMAGE_TOKENS if gemma else image.height * image.width // 64
+        ids += [*margin, IMAGE_START, *[IMAGE] * num_tokens, IMAGE_END, *margin, 7, 8]
     sizes = {"patch_size": 4, "merge_size": 2, "image_mean": _HALF, "image_std": _HALF, "do_resize": False}
     if kimi:
         from tests.outside.patch_processor import patches
 
         inputs = dict(zip(("pixel_values", "image_grid_thw"), patches(pictures), strict=True))
+    elif gemma:
+        pixels = _gemma_crops()(pictures, return_tensors="pt").pixel_values
+        inputs = {"pixel_values": pixels, "token_type_ids": (torch.tensor([ids]) == IMAGE).long()}
     else:
         inputs = dict(transformers.Qwen2VLImageProcessor(**sizes)(pictures, return_tensors="pt"))
         inputs["mm_token_type_ids"] = (torch.tensor([ids]) == IMAGE).long()

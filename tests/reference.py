@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REAL_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+REAL_LARGER = ["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.3-2b-instruct"]
 REAL_GENERAL = "openai-community/gpt2"
 SAMPLINGS = [
     {},
@@ -28,6 +29,10 @@ PASSAGE = (
 def load(model, dtype=torch.float32):
     """By its own class, since hosts register theirs with transformers' automatic ones."""
     (name,) = transformers.PreTrainedConfig.get_config_dict(model)[0]["architectures"]
+    if name == "KimiK3ForConditionalGeneration":
+        from tests import kimi_k3
+
+        return kimi_k3.random_model()
     return getattr(transformers, name).from_pretrained(model, dtype=dtype, attn_implementation="eager").eval()
 
 

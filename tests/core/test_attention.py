@@ -1,8 +1,12 @@
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from atom_core.kernels.interface import LatentShape
+from atom_core.kernels.records import KeyBlocks, LatentShape
 from atom_core.runtime.cache import FP8
 from tests.core import batches
 from tests.core.strategies import dtypes, page_sizes, ragged_requests, seeds, storages
@@ -60,6 +64,79 @@ def test_paged_attention(cpu, requests, kv_heads, group, widths, page_size, wind
     assert_matches(actual, expected)
     assert_margins_intact(actual)
     torch.testing.assert_close(actual_caches, expected_caches, atol=0, rtol=0, equal_nan=True)
+
+
+def filled_caches(kernels, plan, requests, page_size, heads, widths, dtype, window=None, image_spans=None):
+    """Plans a step with one token of padding, and returns its length and a cache for each width."""
+    batch, pages, filled = batches.ragged_batch(requests, page_size, window, padding=1)
+    plan.update(replace(batch, image_spans=image_spans))
+    caches = [batches.sparse_cache(pages, page_size, heads, width, dtype, filled) for width in widths]
+    for cache in caches:
+        kernels.write_cache(cache, strided(len(batch.slots), *cache.shape[2:], dtype=dtype), plan)
+    return len(batch.slots), caches
+
+
+@given(ragged_requests, st.sampled_from([1, 3, 17]), page_sizes, st.integers(0, 120), st.booleans(), dtypes, seeds)
+@example([(200, 500)], 1, 16, 70, False, torch.float32, 0)
+@example([(200, 500)], 3, 16, 0, False, torch.float32, 0)
+def test_chunks_and_images(cpu, requests, group, page_size, window, chunked, dtype, seed):
+    """Without chunks, each request has two images back to back, and some text on either side."""
+    starts = accumulate((queries for queries, _ in requests), initial=0)
+    cuts = (
+        [start + queries * eighth // 8 for eighth in (1, 3, 7)]
+        for start, (queries, _) in zip(starts, requests, strict=False)
+    )
+    spans = [(first, end) for own in cuts for first, end in pairwise(own) if first < end]
+    chunked = chunked and window > 0
+
+    def run(kernels):
+        torch.manual_seed(seed)
+        plan = (kernels.chunked_plan if chunked else kernels.attention_plan)(2 * group, 2, page_size, window or None)
+        image_spans = None if chunked or not spans else torch.tensor(spans)
+        tokens, caches = filled_caches(kernels, plan, requests, page_size, 2, (24, 16), dtype, window, image_spans)
+        queries, out = (strided(tokens, 2 * group, width, dtype=dtype) for width in (24, 16))
+        kernels.attention(out, queries, *caches, plan, 0.4)
+        return out
+
+    actual = run(cpu)
+    assert actual.isfinite().all()
+    assert_matches(actual, run(REFERENCE))
+
+
+@pytest.mark.parametrize("spans", [[[1, 6]], [[2, 9]], [[2, 4], [1, 2]], [[-1, 2]]], ids=str)
+def test_an_image_outside_its_request_is_refused(cpu, spans):
+    batch, _, _ = batches.ragged_batch([(4, 0), (4, 0)], 16)
+    with pytest.raises(ValueError, match="image"):
+        cpu.attention_plan(1, 1, 16, None).update(replace(batch, image_spans=torch.tensor(spans)))
+
+
+@given(
+    requests=st.lists(st.tuples(st.integers(0, 3) | st.integers(0, 40), st.integers(0, 200)), max_size=3),
+    group=st.sampled_from([1, 3, 16]),
+    width=st.sampled_from([5, 16, 40]),
+    page_size=page_sizes,
+    blocks=st.builds(KeyBlocks, st.sampled_from([1, 7, 128]), st.integers(0, 2)),
+    top_k=st.integers(2, 5),
+    dtype=dtypes,
+    seed=seeds,
+)
+def test_block_sparse_attention(cpu, requests, group, width, page_size, blocks, top_k, dtype, seed):
+    def run(kernels):
+        torch.manual_seed(seed)
+        plan = kernels.attention_plan(2 * group, 2, page_size, None)
+        tokens, (index_keys, *caches) = filled_caches(kernels, plan, requests, page_size, 2, [width] * 3, dtype)
+        topk_blocks = torch.empty(tokens, 2, top_k, dtype=torch.int32)
+        kernels.block_topk(topk_blocks, strided(tokens, 2, width, dtype=dtype), index_keys, plan, blocks)
+        queries, out = (strided(tokens, 2 * group, width, dtype=dtype) for _ in range(2))
+        kernels.block_attention(out, queries, *caches, plan, 0.4, topk_blocks, blocks.size)
+        return topk_blocks, out
+
+    actual_blocks, actual = run(cpu)
+    expected_blocks, expected = run(REFERENCE)
+    assert actual_blocks.equal(expected_blocks)
+    assert actual.isfinite().all()
+    assert_matches(actual, expected)
+    assert_margins_intact(actual)
 
 
 @given(*[st.integers(1, top) for top in (300, 200, 3, 3, 80)], dtypes, seeds)

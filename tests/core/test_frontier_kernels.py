@@ -7,8 +7,8 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from atom_core.kernels.interface import Cached, DeltaGates, HyperConnectionWeights, LatentShape
 from atom_core.kernels.moe import GELU_TANH, Routing
+from atom_core.kernels.records import Cached, DeltaGates, HyperConnectionWeights, LatentShape
 from tests.core import batches
 from tests.core.strategies import dtypes, seeds
 from tests.core.tensors import REFERENCE, assert_matches, random_matrix, strided
@@ -191,3 +191,39 @@ def test_rows_and_slots_out_of_reach_are_refused(cpu):
     for run, message in (([0, 3, -1, 0], "leaves the step"), ([0, 1, 0, 2], "there are 2")):
         with pytest.raises(ValueError, match=message):
             cpu.causal_conv(x, torch.ones(2, 1, 4), torch.zeros(2, 1, 1, 4), torch.tensor([run]))
+
+
+@given(st.integers(0, 9), st.integers(1, 9), st.integers(1, 300), dtypes, seeds)
+def test_mix_residuals(cpu, tokens, count, width, dtype, seed):
+    def run(kernels):
+        out = strided(tokens, width, dtype=dtype)
+        kernels.mix_residuals(out, strided(tokens, count, width, dtype=dtype), strided(width, scale=width**-0.5), 1e-5)
+        return [out]
+
+    assert_like_reference(cpu, seed, run)
+
+
+@given(st.integers(0, 9), st.integers(1, 2500), st.booleans(), dtypes, seeds)
+def test_multiply(cpu, tokens, width, one_factor, dtype, seed):
+    def run(kernels):
+        x = strided(tokens, width, dtype=dtype)
+        kernels.multiply(x, strided(tokens, 1 if one_factor else width))
+        return [x]
+
+    assert_like_reference(cpu, seed, run)
+
+
+@given(st.integers(1, 70), st.integers(1, 40), st.integers(1, 80), st.sampled_from([0.0, -5.0]), dtypes, seeds)
+def test_delta_rule_with_a_decay_for_each_channel(cpu, tokens, k_head_dim, v_head_dim, min_log_decay, dtype, seed):
+    def run(kernels):
+        out = strided(tokens + 1, 3, v_head_dim, dtype=dtype)
+        queries, keys, time_steps = (strided(tokens + 1, 3, k_head_dim, dtype=dtype) for _ in range(3))
+        values = strided(tokens + 1, 3, 1, v_head_dim, dtype=dtype)
+        betas = strided(tokens + 1, 3, 1, dtype=dtype)
+        gates = DeltaGates(betas, time_steps, strided(3), strided(3, k_head_dim), min_log_decay)
+        state = torch.randn(3, 3, k_head_dim, v_head_dim)
+        prompt_and_decode = torch.tensor([[0, tokens, -1, 0], [tokens, 1, 1, 2]])
+        kernels.delta_rule(out, queries, keys, values, gates, state, prompt_and_decode)
+        return out, state
+
+    assert_like_reference(cpu, seed, run)

@@ -43,8 +43,16 @@ def their_errors(name, folder, dtype, prompts, exact):
 def without_choices(name):
     """Changes to a config that make each token take every expert and every row."""
     _, options = checkpoints.TINY[name]
+    if options.get("num_experts_per_tok") == 1:
+        return {"num_local_experts": 1}
     experts = options.get("n_routed_experts") or options.get("num_experts") or options.get("num_local_experts")
-    everything = {"num_experts_per_tok": experts, "topk_group": options.get("n_group"), "index_topk": len(TOKENS)}
+    everything = {
+        "num_experts_per_tok": experts,
+        "top_k_experts": experts,
+        "topk_group": options.get("n_group"),
+        "index_topk": len(TOKENS),
+        "index_topk_blocks": len(TOKENS),
+    }
     return {key: value for key, value in everything.items() if key in options}
 
 

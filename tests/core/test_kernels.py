@@ -5,9 +5,9 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from atom_core.kernels.interface import Growth
 from atom_core.kernels.matrix import Encoding, Matrix
-from atom_core.kernels.moe import GELU_TANH, SILU
+from atom_core.kernels.moe import GELU_TANH, SILU, Activation
+from atom_core.kernels.records import Growth
 from tests.core.strategies import dtypes, seeds, storages
 from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, random_matrix, strided
 
@@ -174,7 +174,7 @@ def test_rope(cpu, positions, heads, pairs, unrotated, interleaved, dtype, seed)
     tokens=st.integers(0, 9),
     width=st.integers(1, 2500),
     scale=st.sampled_from([1, 100]),
-    activation=st.sampled_from([SILU, GELU_TANH]),
+    activation=st.sampled_from([SILU, GELU_TANH, Activation(gate_cap=4.0, up_cap=2.5)]),
     dtype=dtypes,
     seed=seeds,
 )

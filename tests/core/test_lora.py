@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from atom_core import CheckpointError, Runner
-from atom_core.kernels.interface import LowRank
+from atom_core.kernels.records import LowRank
 from atom_core.layers.adapters import load_adapter, plan_adapter, spoiled_adapter
 from atom_core.runtime.adapter import AdapterRun
 from atom_core.standalone.pages import Chunk, PagePool

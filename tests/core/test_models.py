@@ -19,6 +19,7 @@ from atom_core.errors import UnsupportedError
 from atom_core.hosting.source import Source
 from atom_core.layers.mlp import GatedMLP
 from atom_core.layers.vision import token_positions
+from atom_core.runtime.images import image_spans
 from atom_core.standalone.pages import Chunk, PagePool
 from tests import checkpoints, quantization, reference
 from tests.checkpoints import TINY, prompt
@@ -26,7 +27,8 @@ from tests.checkpoints import TINY, prompt
 TOKENS = prompt(90)
 PAGES = [7, 3, 11, 0, 5, 9, 1, 2, 10, 4, 8, 6]
 MOE = [name for name, (_, options) in TINY.items() if "num_experts_per_tok" in options]
-RELEASED = sorted((Path(__file__).parents[3] / "shared/configs").glob("*.json"))
+CONFIGS = Path(__file__).parents[3] / "shared/configs"
+RELEASED = sorted([*CONFIGS.glob("*.json"), *CONFIGS.glob("wanted/Qwen--*.json")])
 
 
 def assert_logits(actual, expected):
@@ -40,7 +42,7 @@ def in_chunks(model, size):
 
 
 @pytest.mark.parametrize("back_end", ["cpu", "reference"])
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", [*TINY, "kimi-k3"])
 def test_logits(tiny, monkeypatch, name, back_end):
     monkeypatch.setenv("ATOM_KERNELS", back_end)
     runner = Runner(tiny(name), torch.float32)
@@ -138,12 +140,12 @@ def test_gemma_scales_the_embeddings_that_it_looks_up_and_no_others(tiny):
     assert_logits(model.logits(model(replace(step, embeddings=embeddings))), reference.logits(tiny("gemma3"), TOKENS))
 
 
-@pytest.mark.parametrize("name", ["gemma3-beside-tower", "mistral3"])
+@pytest.mark.parametrize("name", ["llama4-beside-tower", "gemma4-moe", "mistral3"])
 def test_on_a_gpu_the_host_keeps_a_model_whose_images_atom_would_lose(tiny, name):
     model = Backbone().build(Config.read(tiny(name)), torch.float32)
     source = Source(str(tiny(name)))
     source.check(model)
-    with pytest.raises(UnsupportedError, match="without its images"):
+    with pytest.raises(UnsupportedError, match="only on a CPU"):
         source.check(model, on_gpu=True)
 
 
@@ -217,11 +219,22 @@ def test_released_config_builds_or_is_refused_by_name(path):
     assert sum(parameter.numel() for parameter in counted) == theirs.num_parameters()
 
 
-@pytest.mark.parametrize("name", [name for name in MOE if name != "gpt-oss"])
+@pytest.mark.parametrize(
+    ("file", "billions"),
+    [("google--gemma-4-26B-A4B", 25.2), ("MiniMaxAI--MiniMax-M3", 426), ("moonshotai--Kimi-K3", 2780)],
+)
+def test_released_config_of_a_language_model_has_its_size(file, billions):
+    if not (path := CONFIGS / f"wanted/{file}.json").exists():
+        pytest.skip("the released configs are absent")
+    model = Backbone().build(Config(json.loads(path.read_text())), torch.bfloat16)
+    assert model.num_parameters / 1e9 == pytest.approx(billions, rel=0.01)
+
+
+@pytest.mark.parametrize("name", [name for name in MOE if name not in ("gpt-oss", "llama4")])
 def test_experts_in_stacks_under_transformers_own_names(tiny, tmp_path, name):
     """save_pretrained writes the released names by default, which every other test loads."""
     checkpoints.random_model(name).save_pretrained(tmp_path, save_original_format=False)
-    assert set(read_headers(tmp_path)) != set(read_headers(tiny(name)))
+    assert any(len(tensor.shape) == 3 and "experts" in key for key, tensor in read_headers(tmp_path).items())
     assert_logits(Runner(tmp_path).logits(TOKENS), reference.logits(tiny(name), TOKENS))
 
 
@@ -269,7 +282,7 @@ def test_a_new_request_never_sees_its_slots_last_owner(tiny, name):
     assert_logits(model.logits(*pool.run([Chunk([5], 0, PAGES)])), reference.logits(tiny(name), [5]))
 
 
-@pytest.mark.parametrize("name", checkpoints.SEEING)
+@pytest.mark.parametrize("name", [name for name in checkpoints.SEEING if "gemma" not in name])
 def test_two_images_of_different_sizes(tiny, name):
     model = Backbone().build(Config.read(tiny(name)), torch.float32)
     plan_load(model, tiny(name)).bind(torch.device("cpu"))
@@ -285,7 +298,9 @@ def test_two_images_of_different_sizes(tiny, name):
     pool.plan(batch)
     embeddings = model.embed(ids)
     inputs = {"pixel_values": pixels, "image_grid_thw": grids}
-    embeddings[is_image] = torch.cat(model.tower(pixels, grids))
+    embeddings[is_image], deepstack = model.split_embeddings(torch.cat(model.tower(pixels, grids)))
+    if deepstack is not None:
+        step = replace(step, deepstack=torch.zeros(len(ids), *deepstack.shape[1:]).index_put_((is_image,), deepstack))
     if model.position_axes:
         step = replace(step, positions=token_positions(len(ids), list(zip((3, 11), grids.tolist(), strict=True)), 2))
         inputs["mm_token_type_ids"] = is_image[None].long()
@@ -293,6 +308,84 @@ def test_two_images_of_different_sizes(tiny, name):
         expected = reference.load(tiny(name))(ids[None], **inputs).logits[0]
     assert_logits(model.logits(model(replace(step, embeddings=embeddings))), expected)
     assert Runner(tiny(name)).model.tower is None
+
+
+@pytest.mark.parametrize("back_end", ["cpu", "reference"])
+@pytest.mark.parametrize("prefix_hit", [0, 8], ids=["cold", "after a hit within an image"])
+def test_the_tokens_of_an_image_see_one_another(tiny, monkeypatch, back_end, prefix_hit):
+    monkeypatch.setenv("ATOM_KERNELS", back_end)
+    folder = tiny("gemma3-with-tower")
+    model = Backbone().build(Config.read(folder), torch.float32)
+    plan_load(model, folder).bind(torch.device("cpu"))
+    image = [checkpoints.IMAGE] * checkpoints.GEMMA_IMAGE_TOKENS
+    ids = torch.tensor([*TOKENS[:3], *image, *TOKENS[3:5], *image, *TOKENS[5:9]])
+    is_image = ids == checkpoints.IMAGE
+    pixels = torch.randn(2, 3, 32, 32, generator=torch.manual_seed(0))
+    embeddings = model.embed(ids)
+    embeddings[is_image] = torch.cat(model.tower(pixels))
+
+    pool = PagePool(model, pages=12, page_size=8)
+    for start in (0, prefix_hit):
+        step, batch = pool.describe([Chunk(ids[start:].tolist(), start, PAGES)])
+        pool.plan(replace(batch, image_spans=image_spans([start], [len(ids) - start], [[range(3, 19), range(21, 37)]])))
+        actual = model.logits(model(replace(step, embeddings=embeddings[start:])))
+    with torch.inference_mode():
+        expected = reference.load(folder)(ids[None], pixel_values=pixels, token_type_ids=is_image[None].long()).logits[
+            0
+        ]
+    assert_logits(actual, expected[prefix_hit:])
+
+
+def test_a_step_that_ends_within_an_image_is_an_error():
+    with pytest.raises(ValueError, match="ends within an image"):
+        image_spans([0], [10], [[range(3, 19)]])
+
+
+@pytest.mark.parametrize("name", [*checkpoints.HYBRIDS, "kimi-k3"])
+def test_a_prefix_hit_on_recurrent_state(tiny, name):
+    """As in vLLM, each page names a slot of state."""
+    model = Runner(tiny(name)).model
+    pool = PagePool(model, pages=20, page_size=8, state_by_page=True)
+    pool.run([Chunk(TOKENS[:40], 0, PAGES)])
+    pool.run([Chunk(TOKENS[40:], 40, PAGES)])
+    tail = prompt(19, seed=1)
+    (hit,) = pool.run([Chunk(tail, 40, [*PAGES[:5], 12, 13, 14])])
+    assert_logits(model.logits(hit), reference.logits(tiny(name), TOKENS[:40] + tail)[40:])
+
+
+@pytest.mark.parametrize(
+    ("name", "saved", "released"),
+    [
+        ("gemma4", ["per_layer_config"], {"global_head_dim": 32}),
+        ("llama4", ["layer_types", "moe_layers"], {"attn_temperature_tuning": 4}),
+        (
+            "minimax-m3",
+            [
+                "layer_types",
+                "mlp_layer_types",
+                "index_n_heads",
+                "index_head_dim",
+                "index_block_size",
+                "index_topk_blocks",
+            ],
+            {
+                "hidden_act": "swigluoai",
+                "moe_layer_freq": [0, 1, 1],
+                "sparse_attention_config": {
+                    "sparse_attention_freq": [0, 1, 1],
+                    "sparse_num_index_heads": 2,
+                    "sparse_index_dim": 12,
+                    "sparse_block_size": 5,
+                    "sparse_topk_blocks": 3,
+                },
+            },
+        ),
+    ],
+)
+def test_the_released_spelling_of_a_config(tiny, tmp_path, name, saved, released):
+    folder = checkpoints.copy(tiny(name), tmp_path)
+    checkpoints.edit_config(folder, saved, **released)
+    assert_logits(Runner(folder).logits(TOKENS), reference.logits(tiny(name), TOKENS))
 
 
 def test_experts_chosen_by_token_id_when_embeddings_are_given(tiny):

@@ -101,9 +101,11 @@ def test_layouts(tmp_path, layouts):
 def test_every_family(tiny):
     families = {family: name for name, (family, _) in checkpoints.TINY.items()}
     assert_like_one_rank(
-        [tiny(name) for name in families.values()], [Layout(tp=2), Layout(tp=2, ep=2), Layout(dp=2, ep=2)]
+        [tiny(name) for name in (*families.values(), "kimi-k3")], [Layout(tp=2), Layout(tp=2, ep=2), Layout(dp=2, ep=2)]
     )
-    assert_like_one_rank([tiny(name) for name in families.values() if name != "deepseek-v4"], [Layout(pp=2)])
+    assert_like_one_rank(
+        [tiny(name) for name in families.values() if name not in checkpoints.ONE_STAGE], [Layout(pp=2)]
+    )
     assert_like_one_rank([tiny("glm-dsa")], [Layout(pcp=2)])
 
 

@@ -33,7 +33,7 @@ def planned(folder, **options):
 @pytest.mark.parametrize("name", ONE_OF_EACH_FAMILY)
 def test_a_base_model_with_tied_embeddings(tmp_path, name):
     model = checkpoints.random_model(name)
-    model.lm_head.weight = model.get_input_embeddings().weight
+    model.get_output_embeddings().weight = model.get_input_embeddings().weight
     for part in {model.base_model, model.get_decoder()}:
         folder = tmp_path / type(part).__name__
         part.save_pretrained(folder)
@@ -58,11 +58,7 @@ def test_the_language_model_alone(tiny, tmp_path, name, original_names):
 
 @pytest.mark.parametrize("name", checkpoints.SEEING)
 def test_a_model_that_lost_its_tower_loads_for_text(tiny, tmp_path, name):
-    def drop_tower(tensors):
-        for key in [key for key in tensors if any(part in key for part in ("visual", "vision", "mm_projector"))]:
-            del tensors[key]
-
-    edit_tensors(folder := checkpoints.copy(tiny(name), tmp_path), drop_tower)
+    checkpoints.drop_tower(folder := checkpoints.copy(tiny(name), tmp_path))
     assert_same(folder, reference.load(tiny(name)))
     with pytest.raises(NoTowerError):
         planned(folder)
@@ -74,8 +70,10 @@ def test_a_tower_under_transformers_own_names(tiny, tmp_path, name):
     embeddings = []
     for folder in (tiny(name), tmp_path):
         (plan := planned(folder)).bind(torch.device("cpu"))
-        pixels = torch.randn(24, *plan.model.tower.shape.patch, generator=torch.manual_seed(0))
-        embeddings += plan.model.tower(pixels, torch.tensor([[1, 4, 6]]))
+        tower = plan.model.tower
+        crop = tower.geometry.crop_shape
+        pixels = torch.randn((1, *crop) if crop else (24, *tower.shape.patch), generator=torch.manual_seed(0))
+        embeddings += tower(pixels, torch.tensor([1] if crop else [[1, 4, 6]]))
     torch.testing.assert_close(*embeddings)
 
 

@@ -7,9 +7,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from atom_core.kernels.interface import FLOAT_DTYPES, Cached, Capacity, DeltaGates, HyperConnectionWeights, LatentShape
+from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.kernels.matrix import Encoding
 from atom_core.kernels.moe import GELU_TANH, Activation, Expert, Routing
+from atom_core.kernels.records import Cached, Capacity, DeltaGates, HyperConnectionWeights, LatentShape
 from atom_core.kernels.triton.backend import TritonKernels
 from tests.core import batches
 from tests.core.tensors import REFERENCE, random_matrix, strided

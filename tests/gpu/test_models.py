@@ -8,14 +8,17 @@ from torch.utils._pytree import tree_leaves
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import plan_load
-from atom_core.kernels.interface import Capacity
+from atom_core.errors import UnsupportedError
+from atom_core.kernels.records import Capacity
 from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.standalone.pages import Chunk, PagePool
 from tests import checkpoints, fp8_cache, quantization, reference
 from tests.core.test_fp8_cache import assert_rounds_as_torch
 
-_FAMILIES = {family: name for name, (family, _) in checkpoints.TINY.items()}.values()
+_FAMILIES = {
+    family: name for name, (family, _) in checkpoints.TINY.items() if name not in checkpoints.CPU_ONLY
+}.values()
 _QUICK = ("gpt-oss", "glm-dsa")
 _DATA_READS = {
     "item",
@@ -60,6 +63,12 @@ def test_each_family(tiny, device, name):
     torch.testing.assert_close(
         logits(*load(tiny(name), device), ids), reference.logits(tiny(name), ids), atol=1e-4, rtol=0
     )
+
+
+@pytest.mark.parametrize("name", ["llama4", "minimax-m3", "kimi-linear"])
+def test_a_family_with_an_op_that_gpus_lack_is_refused(tiny, device, name):
+    with pytest.raises(UnsupportedError, match="only on a CPU"):
+        load(tiny(name), device)
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import torch
 
 from atom_core.kernels import choice
 from atom_core.kernels.checked.backend import CheckedKernels
-from atom_core.kernels.interface import Capacity
+from atom_core.kernels.records import Capacity
 from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.kernels.triton.backend import TritonKernels
 from tests import checkpoints, reference

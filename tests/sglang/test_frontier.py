@@ -15,9 +15,16 @@ def test_sparse_attention(tiny, name):
         assert tokens_of(generate(llm, PROMPTS[:1], 16)) == reference.greedy(tiny(name), PROMPTS[:1], 16)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_state_across_radix_hits_and_retraction(tiny, ranks):
-    model = tiny("qwen3-next")
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [
+        ("qwen3-next", 1),
+        ("qwen3-next", 2),
+        *(pytest.param(name, 1, marks=pytest.mark.slow) for name in ("kimi-linear", "kimi-k3")),
+    ],
+)
+def test_state_across_radix_hits_and_retraction(tiny, name, ranks):
+    model = tiny(name)
     options = {"max_total_tokens": 300, "schedule_conservativeness": 0.05, "tp_size": ranks}
     with engine(model, chunked_prefill_size=64, **options) as llm:
         for prompts in (PROMPTS, PROMPTS[:1], PROMPTS[2:3]):
@@ -34,7 +41,9 @@ def test_state_across_radix_hits_and_retraction(tiny, ranks):
         assert sum(output["meta_info"]["num_retractions"] for output in outputs) > 0
 
 
-@pytest.mark.parametrize("name", checkpoints.SEEING)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "qwen3.5" else pytest.mark.slow) for name in checkpoints.SEEING]
+)
 def test_images(tiny, tmp_path, name):
     def chat(*urls):
         text = llm.tokenizer_manager.tokenizer.apply_chat_template(images.messages(urls), tokenize=False)
@@ -42,7 +51,11 @@ def test_images(tiny, tmp_path, name):
         return output["meta_info"]["prompt_tokens"], output["output_ids"]
 
     with engine(
-        images.save(tiny(name), tmp_path), skip_tokenizer_init=False, trust_remote_code=True, chunked_prefill_size=16
+        images.save(tiny(name), tmp_path),
+        skip_tokenizer_init=False,
+        trust_remote_code=True,
+        chunked_prefill_size=16,
+        enable_multimodal=True,
     ) as llm:
         for prompts in (PROMPTS, PROMPTS[:1]):
             assert tokens_of(generate(llm, prompts, 8)) == reference.greedy(tiny(name), prompts, 8)

@@ -74,6 +74,16 @@ def test_real_moe():
     reference.load.cache_clear()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("model", reference.REAL_LARGER)
+def test_larger_models(model):
+    prompts = reference.mixed_prompts(model)[1:4:2]
+    with engine(model, context_length=512) as llm:
+        outputs = generate(llm, prompts, 6)
+    assert tokens_of(outputs) == reference.greedy(model, prompts, 6)
+    reference.load.cache_clear()
+
+
 @pytest.mark.parametrize(("name", "weight_format"), [("deepseek-v3", "fp8 blocks"), ("gpt-oss", "mxfp4")])
 def test_quantized_weights_load_with_no_switch(tmp_path, name, weight_format):
     quantized, twin = quantization.save_with_twin(name, weight_format, tmp_path)

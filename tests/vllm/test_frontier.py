@@ -25,6 +25,18 @@ def test_sparse_attention(tiny, name):
         assert assert_text_like_transformers(llm, tiny(name)) > 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["kimi-linear", "kimi-k3"])
+def test_state_beside_latents(tiny, name):
+    """vLLM gives such a model blocks of 128 tokens."""
+    prompts = [prompt(150), *PROMPTS]
+    with engine(tiny(name), skip_tokenizer_init=True, max_num_batched_tokens=136, max_num_seqs=8) as llm:
+        for _ in range(2):
+            outputs = generate(llm, prompts, temperature=0, max_tokens=8)
+            assert tokens_of(outputs) == reference.greedy(tiny(name), prompts, 8)
+        assert outputs[0].num_cached_tokens > 0
+
+
 @pytest.mark.parametrize(("name", "pages"), [("qwen3-next", 20), ("deepseek-v4", 64)])
 def test_state_across_prefix_hits_and_preemption(tiny, tmp_path, name, pages):
     options = {"num_gpu_blocks_override": pages, "disable_log_stats": False, "max_model_len": 128, **_SMALL_STEPS}
@@ -74,6 +86,19 @@ def test_images(tiny, tmp_path, name):
             assert chat(*map(images.url, pictures)) == images.greedy(tiny(name), pictures, 8)
         if name == "qwen3.5":
             assert_an_image_harms_no_other_request(llm, tiny(name))
+
+
+@pytest.mark.slow
+def test_an_image_whose_tokens_see_one_another_is_never_cut(tiny, tmp_path):
+    from vllm import SamplingParams
+
+    model = tiny("gemma3-with-tower")
+    choices = [images.PICTURES[:1], images.PICTURES, images.PICTURES[::-1], images.PICTURES[:1] * 3]
+    conversations = [images.messages(map(images.url, pictures)) for pictures in choices]
+    with engine(images.save(model, tmp_path), **_SMALL_STEPS | {"max_num_batched_tokens": 30}) as llm:
+        for _ in range(2):
+            outputs = llm.chat(conversations, SamplingParams(temperature=0, max_tokens=8), use_tqdm=False)
+            assert tokens_of(outputs) == [images.greedy(model, pictures, 8)[1] for pictures in choices]
 
 
 def test_a_text_only_run_has_no_tower(tiny, tmp_path):

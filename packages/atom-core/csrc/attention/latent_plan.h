@@ -17,6 +17,7 @@ class LatentPlan final : public AttentionPlan {
   std::vector<Piece> expanded_pieces;
 
  private:
+  bool takes_images() const override { return false; }
   void clear() override;
   void add_request(const Piece& request) override;
   bool absorbing_is_cheaper(const Piece& request) const;

@@ -10,13 +10,13 @@ using Piece = AttentionPlan::Piece;
 // One call's work on the pieces of its plan.
 class PieceRunner : PagedAttention {
  public:
-  PieceRunner(const PagedAttention& attention, Scratch& scratch)
+  PieceRunner(const PagedAttention& attention, float* partials)
       : PagedAttention(attention),
         head_dim_(keys.width()),
         v_head_dim_(values.width()),
         values_in_keys_(values.data == keys.data && v_head_dim_ <= head_dim_ &&
                         std::equal(keys.stride, keys.stride + 3, values.stride)),
-        partials_(scratch.floats(plan.num_kv_heads * plan.num_partial_rows * RowResult::size(v_head_dim_))) {}
+        partials_(partials) {}
 
   int64_t num_items() const { return plan.pieces.size() * plan.num_kv_heads; }
 
@@ -25,29 +25,11 @@ class PieceRunner : PagedAttention {
     const int64_t kv_head = kv_head_of(item);
     const int64_t num_rows = piece.num_tokens * plan.group_size;
     Scratch scratch;
-    OnlineSoftmax softmax({.num_rows = num_rows,
-                           .group_size = plan.group_size,
-                           .position = piece.position,
-                           .window = plan.window,
-                           .head_dim = head_dim_,
-                           .v_head_dim = v_head_dim_},
-                          scratch);
-    for (int64_t row = 0; row < num_rows; row++)
-      widen(queries.dtype, row_of(queries, piece.first_token, kv_head, row), head_dim_, softmax.query(row));
-    softmax.start(scale, soft_cap);
-
-    const bool reads_in_place = softmax.has_few_rows() && head_dim_ % kLanes == 0 && v_head_dim_ % kLanes == 0;
-    for (int64_t first_key = piece.key_begin; first_key < piece.key_end; first_key += kBlockKeys) {
-      StoredBlock block;
-      find_block(piece, kv_head, first_key, block);
-      Lookahead next;
-      // The next item is usually this thread's too.
-      if (first_key + kBlockKeys < piece.key_end) look_ahead(item, first_key + kBlockKeys, next);
-      else if (item + 1 < num_items()) look_ahead(item + 1, piece_of(item + 1).key_begin, next);
-      if (reads_in_place) softmax.add_block(block, keys.dtype, next);
-      else add_widened(softmax, block, next);
-      next.prefetch_rest();
-    }
+    OnlineSoftmax softmax(shape_of(piece), scratch);
+    read_queries(softmax, piece, kv_head);
+    // The next item is usually this thread's too.
+    const bool is_last = item + 1 == num_items();
+    add_keys(softmax, piece, kv_head, is_last ? nullptr : &piece_of(item + 1), kv_head_of(item + 1));
     softmax.finish();
 
     if (piece.partial_row != AttentionPlan::kNotSplit) {
@@ -55,6 +37,25 @@ class PieceRunner : PagedAttention {
       return;
     }
     for (int64_t row = 0; row < num_rows; row++) write_row(softmax.result(row), piece.first_token, kv_head, row);
+  }
+
+  void attend_pieces(int64_t token, int64_t kv_head, std::span<const Piece> pieces) const {
+    const Piece query{.first_token = token,
+                      .num_tokens = 1,
+                      .position = plan.places[token].position,
+                      .key_begin = 0,
+                      .key_end = 0,
+                      .page_origin = 0};
+    Scratch scratch;
+    OnlineSoftmax softmax(shape_of(query), scratch);
+    read_queries(softmax, query, kv_head);
+    for (size_t i = 0; i < pieces.size(); i++)
+      add_keys(softmax, pieces[i], kv_head, i + 1 < pieces.size() ? &pieces[i + 1] : nullptr, kv_head);
+    softmax.finish();
+    for (int64_t row = 0; row < plan.group_size; row++) {
+      if (pieces.empty()) softmax.result(row).row_sum() = kNaN;
+      write_row(softmax.result(row), token, kv_head, row);
+    }
   }
 
   // Merging goes by head, since a single request with one KV head may be all that there is.
@@ -77,6 +78,38 @@ class PieceRunner : PagedAttention {
   const Piece& piece_of(int64_t item) const { return plan.pieces[item % plan.pieces.size()]; }
   int64_t kv_head_of(int64_t item) const { return item / plan.pieces.size(); }
 
+  // A token that sees ahead is placed that much later, with a window that much longer.
+  OnlineSoftmax::Shape shape_of(const Piece& piece) const {
+    return {.num_rows = piece.num_tokens * plan.group_size,
+            .group_size = plan.group_size,
+            .position = piece.position + piece.lead,
+            .window = plan.window ? plan.window + piece.lead : 0,
+            .head_dim = head_dim_,
+            .v_head_dim = v_head_dim_};
+  }
+
+  void read_queries(OnlineSoftmax& softmax, const Piece& piece, int64_t kv_head) const {
+    for (int64_t row = 0; row < piece.num_tokens * plan.group_size; row++)
+      widen(queries.dtype, row_of(queries, piece.first_token, kv_head, row), head_dim_, softmax.query(row));
+    softmax.start(scale, soft_cap);
+  }
+
+  // The start of any `next_piece` is prefetched beside the last block.
+  void add_keys(OnlineSoftmax& softmax, const Piece& piece, int64_t kv_head, const Piece* next_piece,
+                int64_t next_kv_head) const {
+    const bool reads_in_place = softmax.has_few_rows() && head_dim_ % kLanes == 0 && v_head_dim_ % kLanes == 0;
+    for (int64_t first_key = piece.key_begin; first_key < piece.key_end; first_key += kBlockKeys) {
+      StoredBlock block;
+      find_block(piece, kv_head, first_key, block);
+      Lookahead next;
+      if (first_key + kBlockKeys < piece.key_end) look_ahead(piece, kv_head, first_key + kBlockKeys, next);
+      else if (next_piece) look_ahead(*next_piece, next_kv_head, next_piece->key_begin, next);
+      if (reads_in_place) softmax.add_block(block, keys.dtype, next);
+      else add_widened(softmax, block, next);
+      next.prefetch_rest();
+    }
+  }
+
   void find_block(const Piece& piece, int64_t kv_head, int64_t first_key, StoredBlock& block) const {
     block.first_key = first_key;
     block.num_keys = std::min(kBlockKeys, piece.key_end - first_key);
@@ -86,9 +119,7 @@ class PieceRunner : PagedAttention {
     });
   }
 
-  void look_ahead(int64_t item, int64_t first_key, Lookahead& next) const {
-    const Piece& piece = piece_of(item);
-    const int64_t kv_head = kv_head_of(item);
+  void look_ahead(const Piece& piece, int64_t kv_head, int64_t first_key, Lookahead& next) const {
     const int64_t num_keys = std::min(kBlockKeys, piece.key_end - first_key);
     plan.for_each_key(piece, first_key, num_keys, [&](int64_t, int64_t page, int64_t offset) {
       next.add(keys.at(page, offset, kv_head), head_dim_ * keys.item_size);
@@ -180,15 +211,20 @@ void PagedAttention::run(Team& team) const {
 }
 
 void PagedAttention::start(Team& team, Scratch& scratch) const {
-  const PieceRunner runner(*this, scratch);
+  const int64_t num_partial_rows = plan.num_kv_heads * plan.num_partial_rows;
+  const PieceRunner runner(*this, scratch.floats(num_partial_rows * RowResult::size(values.width())));
   team.for_each(runner.num_items(), [&](int64_t item) { runner.attend(item); });
   if (plan.merges.empty()) return;
-  const int64_t num_partial_floats = plan.num_kv_heads * plan.num_partial_rows * values.width();
+  const int64_t num_partial_floats = num_partial_rows * values.width();
   team.defer({.num_rows = runner.num_merged_heads(),
               .row_size = num_partial_floats / runner.num_merged_heads(),
               .body = [runner](int64_t first, int64_t end) {
                 for (int64_t index = first; index < end; index++) runner.merge(index);
               }});
+}
+
+void PagedAttention::attend_token(int64_t token, int64_t kv_head, std::span<const Piece> pieces) const {
+  PieceRunner(*this, /*partials=*/nullptr).attend_pieces(token, kv_head, pieces);
 }
 
 void clear_padding(const Tensor& out, const AttentionPlan& plan) {

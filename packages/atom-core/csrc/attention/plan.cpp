@@ -19,17 +19,19 @@ int64_t checked_group_size(int64_t num_heads, int64_t num_kv_heads) {
 }  // namespace
 
 AttentionPlan::AttentionPlan(int64_t num_heads, int64_t num_kv_heads, int64_t page_size, int64_t window,
-                             int64_t num_threads)
+                             int64_t num_threads, bool chunked)
     : num_kv_heads(num_kv_heads),
       group_size(checked_group_size(num_heads, num_kv_heads)),
       page_size(page_size),
       window(window),
-      num_threads(num_threads) {
+      num_threads(num_threads),
+      chunked(chunked) {
   require(page_size > 0 && window >= 0 && num_threads > 0, "page size, window and threads must be positive");
+  require(window || !chunked, "chunks need a length");
 }
 
 void AttentionPlan::update(const Tensor& query_starts, const Tensor& context_lens, const Tensor& page_table,
-                           const Tensor& new_slots) {
+                           const Tensor& new_slots, const Tensor& image_spans) {
   valid_ = false;
   context_lens.expect_integers("context_lens", {kAny});
   const int64_t num_requests = context_lens.shape[0];
@@ -46,6 +48,8 @@ void AttentionPlan::update(const Tensor& query_starts, const Tensor& context_len
     slots.push_back(slot);
   }
 
+  read_images(image_spans, num_tokens);
+
   require(query_starts.integer(0) == 0, "query_starts must begin at 0");
   for (int64_t request = 0; request < num_requests; request++) {
     const int64_t first = query_starts.integer(request);
@@ -61,6 +65,22 @@ void AttentionPlan::update(const Tensor& query_starts, const Tensor& context_len
   num_real_tokens = query_starts.integer(num_requests);
   split_long_pieces();
   valid_ = true;
+}
+
+void AttentionPlan::read_images(const Tensor& image_spans, int64_t num_tokens) {
+  image_ends_.assign(num_tokens, 0);
+  if (!image_spans) return;
+  image_spans.expect_integers("image_spans", {kAny, 2});
+  require(takes_images(), "this kind of attention takes no image_spans");
+  int64_t last_end = 0;
+  for (int64_t image = 0; image < image_spans.shape[0]; image++) {
+    const int64_t first = image_spans.integer(image, 0);
+    const int64_t end = image_spans.integer(image, 1);
+    require(last_end <= first && first < end && end <= num_tokens, "image_spans must rise, and stay within the ",
+            num_tokens, " tokens");
+    std::fill(image_ends_.begin() + first, image_ends_.begin() + end, end);
+    last_end = end;
+  }
 }
 
 void AttentionPlan::clear() {
@@ -112,8 +132,22 @@ AttentionPlan::Piece AttentionPlan::part_of(const Piece& request, int64_t skippe
 
 void AttentionPlan::add_request(const Piece& request) {
   const int64_t tokens_per_piece = std::max<int64_t>(1, kPieceRows / group_size);
-  for (int64_t done = 0; done < request.num_tokens; done += tokens_per_piece)
-    unsplit_.push_back(part_of(request, done, tokens_per_piece));
+  for (int64_t done = 0; done < request.num_tokens; done += unsplit_.back().num_tokens) {
+    const int64_t first_token = request.first_token + done;
+    const int64_t image_end = image_ends_[first_token];
+    int64_t most = std::min(tokens_per_piece, request.num_tokens - done);
+    if (chunked) most = std::min(most, window - (request.position + done) % window);
+    int64_t num_tokens = 1;
+    while (num_tokens < most && image_ends_[first_token + num_tokens] == image_end) num_tokens++;
+
+    Piece part = part_of(request, done, num_tokens);
+    if (image_end) {
+      require(image_end <= request.first_token + request.num_tokens, "an image must lie within one request");
+      part.lead = image_end - first_token - 1;
+      part.key_end = part.position + part.lead + 1;
+    }
+    unsplit_.push_back(part);
+  }
 }
 
 // Flash-decoding: cuts the keys of any piece that is more than its fair part of the step. That also bounds the number
@@ -162,12 +196,13 @@ void AttentionPlan::check_fits(int64_t num_tokens, const Tensor& cache) const {
 }  // namespace atom
 
 AtomObject* atom_attention_plan(int64_t num_heads, int64_t num_kv_heads, int64_t page_size, int64_t window,
-                                int64_t num_threads) {
-  return atom::create<atom::AttentionPlan>(num_heads, num_kv_heads, page_size, window, num_threads);
+                                bool chunked, int64_t num_threads) {
+  return atom::create<atom::AttentionPlan>(num_heads, num_kv_heads, page_size, window, num_threads, chunked);
 }
 
 bool atom_update_plan(AtomObject* plan, AtomTensor query_starts, AtomTensor context_lens, AtomTensor page_table,
-                      AtomTensor slots) {
-  return atom::succeeds(
-      [&] { atom::object_as<atom::AttentionPlan>(plan).update(query_starts, context_lens, page_table, slots); });
+                      AtomTensor slots, AtomTensor image_spans) {
+  return atom::succeeds([&] {
+    atom::object_as<atom::AttentionPlan>(plan).update(query_starts, context_lens, page_table, slots, image_spans);
+  });
 }

@@ -21,6 +21,7 @@ class AttentionPlan : public AtomObject {
     int64_t page_origin;              // pages[page_origin + key / page_size] holds a key
     int64_t partial_row = kNotSplit;  // where the result waits for the rest of its context
     int64_t cost = 0;
+    int64_t lead = 0;  // a token also sees this many after itself, up to key_end
   };
 
   // Query tokens whose context was split, and the consecutive partial results that make it up.
@@ -33,14 +34,20 @@ class AttentionPlan : public AtomObject {
     int64_t page_origin, position;
   };
 
-  AttentionPlan(int64_t num_heads, int64_t num_kv_heads, int64_t page_size, int64_t window, int64_t num_threads);
+  // A `chunked` window does not slide, but starts at each multiple of its length.
+  AttentionPlan(int64_t num_heads, int64_t num_kv_heads, int64_t page_size, int64_t window, int64_t num_threads,
+                bool chunked = false);
 
-  void update(const Tensor& query_starts, const Tensor& context_lens, const Tensor& page_table, const Tensor& slots);
+  void update(const Tensor& query_starts, const Tensor& context_lens, const Tensor& page_table, const Tensor& slots,
+              const Tensor& image_spans);
 
   // Raises unless the planned step has this many tokens and stays inside the cache.
   void check_fits(int64_t num_tokens, const Tensor& cache) const;
 
-  int64_t first_key(int64_t position) const { return window ? std::max<int64_t>(0, position - window + 1) : 0; }
+  int64_t first_key(int64_t position) const {
+    if (!window) return 0;
+    return chunked ? position / window * window : std::max<int64_t>(0, position - window + 1);
+  }
 
   // Calls body(i, page, offset) for `count` keys of a piece's request, from `first` on.
   template <class Body>
@@ -56,6 +63,7 @@ class AttentionPlan : public AtomObject {
   }
 
   const int64_t num_kv_heads, group_size, page_size, window, num_threads;
+  const bool chunked;
   std::vector<Piece> pieces;
   std::vector<Merge> merges;
   std::vector<TokenPlace> places;  // of each real token
@@ -66,6 +74,7 @@ class AttentionPlan : public AtomObject {
   int64_t num_partial_rows = 0;  // for each KV head
 
  protected:
+  virtual bool takes_images() const { return !chunked; }
   virtual void clear();
   virtual void add_request(const Piece& request);
 
@@ -75,8 +84,11 @@ class AttentionPlan : public AtomObject {
  private:
   Piece read_request(int64_t first_token, int64_t num_tokens, int64_t context, const Tensor& page_table,
                      int64_t request);
+  void read_images(const Tensor& image_spans, int64_t num_tokens);
   void split_long_pieces();
 
+  // For each token, where in the step its image ends, or 0 for text.
+  std::vector<int64_t> image_ends_;
   std::vector<Piece> unsplit_;
   int64_t pages_needed_ = 0;
   bool valid_ = false;

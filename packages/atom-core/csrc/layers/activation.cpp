@@ -1,20 +1,20 @@
-// Gates: a gated MLP's activation(gate, up), and sigmoid(gate) * x.
+// Gates: a gated MLP's activation(gate, up), sigmoid(gate) * x, and gate * x.
 #include "layers/activation.h"
-
-#include <optional>
 
 #include "runtime/op.h"
 
 namespace atom {
 namespace {
 
-// Tensors are [num_tokens, num_heads, dim]. With no activation the gate is a sigmoid, and may be one value a head.
+enum class Gating { kActivation, kSigmoid, kPlain };
+
+// Tensors are [num_tokens, num_heads, dim]. Without an activation the gate may be one value a head.
 class Gate final : public FusingOp {
  public:
-  Gate(const Tensor& out, const Tensor& gate, const Tensor& up, std::optional<AtomActivation> activation)
-      : out_(out), gate_(gate), up_(up), activation_(activation) {
+  Gate(const Tensor& out, const Tensor& gate, const Tensor& up, Gating gating, AtomActivation activation = {})
+      : out_(out), gate_(gate), up_(up), gating_(gating), activation_(activation) {
     up.expect_floats("up", {kAny, kAny, kAny});
-    const bool one_per_head = !activation && gate.shape[2] == 1;
+    const bool one_per_head = gating != Gating::kActivation && gate.shape[2] == 1;
     gate.expect_floats("gate", {up.shape[0], up.shape[1], one_per_head ? 1 : up.width()});
     out.expect_floats("out", {up.shape[0], up.shape[1], up.width()});
   }
@@ -45,22 +45,28 @@ class Gate final : public FusingOp {
     for (int64_t i = 0; i < count; i += kLanes) {
       const Vec gate = load(gates + i);
       const Vec up = load(ups + i);
-      store(ups + i, activation_ ? activated(gate, up, *activation_) : sigmoid(gate) * up);
+      if (gating_ == Gating::kActivation) store(ups + i, activated(gate, up, activation_));
+      else store(ups + i, (gating_ == Gating::kSigmoid ? sigmoid(gate) : gate) * up);
     }
     narrow(ups, count, out_.dtype, out_.at(token, head, channel));
   }
 
   Tensor out_, gate_, up_;
-  std::optional<AtomActivation> activation_;
+  Gating gating_;
+  AtomActivation activation_;
 };
 
 }  // namespace
 }  // namespace atom
 
 AtomObject* atom_gated_activation(AtomTensor out, AtomTensor gate, AtomTensor up, AtomActivation activation) {
-  return atom::create<atom::Gate>(out, gate, up, activation);
+  return atom::create<atom::Gate>(out, gate, up, atom::Gating::kActivation, activation);
 }
 
 AtomObject* atom_sigmoid_gate(AtomTensor x, AtomTensor gate) {
-  return atom::create<atom::Gate>(x, gate, x, std::nullopt);
+  return atom::create<atom::Gate>(x, gate, x, atom::Gating::kSigmoid);
+}
+
+AtomObject* atom_multiply(AtomTensor x, AtomTensor factors) {
+  return atom::create<atom::Gate>(x, factors, x, atom::Gating::kPlain);
 }

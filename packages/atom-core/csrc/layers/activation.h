@@ -6,12 +6,15 @@
 
 namespace atom {
 
+ATOM_INLINE Vec soft_capped(Vec x, float cap) { return cap ? cap * tanh(x / cap) : x; }
+
 ATOM_INLINE Vec activated(Vec gate, Vec up, const AtomActivation& activation) {
   const Vec limit = splat(activation.limit);
   gate = min(limit, gate);
   up = max(-limit, min(limit, up));
   const Vec slope = activation.alpha + activation.cubic * gate * gate;
-  return gate * sigmoid(slope * gate) * (up + activation.up_offset);
+  const Vec opened = soft_capped(gate, activation.gate_cap) * sigmoid(slope * gate);
+  return opened * (soft_capped(up, activation.up_cap) + activation.up_offset);
 }
 
 }  // namespace atom

@@ -54,7 +54,7 @@ class Backbone:
 
         from atom_core.checkpoint.transformers_classes import find_row
         from atom_core.kernels.choice import choose_kernels
-        from atom_core.kernels.interface import Capacity
+        from atom_core.kernels.records import Capacity
         from atom_core.kernels.reference.backend import ReferenceKernels
         from atom_core.layers.context import Context
         from atom_core.parallel import amd, shared_memory

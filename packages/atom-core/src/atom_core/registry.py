@@ -36,7 +36,7 @@ class HostKeys(NamedTuple):
     """The names under which hosts, and their image processors, keep an architecture's traits."""
 
     image_grid: str = "image_grid_thw"
-    """The processor's output that holds each image's frames, height and width, in patches."""
+    """The processor's output that holds each image's frames, height and width in patches, or its number of crops."""
     indexer: str = "index_topk"
     """The config key from which a host infers sparse attention."""
     attention_interval: str = "full_attention_interval"
@@ -91,6 +91,7 @@ _ENCODER = Capability.ENCODER
 _CLASSIFIER = Capability.CLASSIFIER
 _BERT = "BertModel"
 _BERT_CLASSIFIER = "BertForSequenceClassification"
+_M3 = "MiniMaxM3ForCausalLM"
 _KIMI = "KimiK25ForConditionalGeneration"
 _KIMI_KEYS = HostKeys(image_grid="grid_thws")
 GENERAL = _row("AnyOtherForCausalLM", "borrowed:Borrowed", Capability.GENERAL)
@@ -110,7 +111,15 @@ _BUILT_IN = (
     _row("Olmo3ForCausalLM", "olmo:Olmo3"),
     _row("Gemma2ForCausalLM", "gemma:Gemma2"),
     _row("Gemma3ForCausalLM", "gemma:Gemma3"),
-    _row("Gemma3ForConditionalGeneration", "gemma:Gemma3BesideTower", alias="Gemma3ForCausalLM"),
+    _row(
+        "Gemma3ForConditionalGeneration", "gemma:Gemma3WithTower", _IMAGES, host_keys=HostKeys(image_grid="num_patches")
+    ),
+    _row("Gemma4ForCausalLM", "gemma4:Gemma4", _MOE),
+    _row("Gemma4ForConditionalGeneration", "gemma4:Gemma4BesideTowers", _MOE, alias="Gemma4ForCausalLM"),
+    _row("Qwen3VLForConditionalGeneration", "qwen_vl:Qwen3VL", _IMAGES),
+    _row("Qwen3VLMoeForConditionalGeneration", "qwen_vl:Qwen3VLMoe", _MOE | _IMAGES),
+    _row("Llama4ForCausalLM", "llama4:Llama4", _MOE),
+    _row("Llama4ForConditionalGeneration", "llama4:Llama4BesideTower", _MOE, alias="Llama4ForCausalLM"),
     _row("Qwen2MoeForCausalLM", "qwen:Qwen2Moe", _MOE),
     _row("Qwen3MoeForCausalLM", "qwen:Qwen3Moe", _MOE),
     _row("MixtralForCausalLM", "mixtral:Mixtral", _MOE),
@@ -118,6 +127,10 @@ _BUILT_IN = (
     _row("GptOssForCausalLM", "gpt_oss:GptOss", _MOE),
     _row("Glm4MoeForCausalLM", "glm:Glm4Moe", _MOE, head_name="Glm4MoeMTPModel"),
     _row("MiniMaxM2ForCausalLM", "minimax:MiniMaxM2", _MOE),
+    _row(_M3, "minimax:MiniMaxM3", _MOE),
+    _row("MiniMaxM3VLForCausalLM", "minimax:MiniMaxM3", _MOE, alias=_M3),
+    _row("MiniMaxM3SparseForCausalLM", "minimax:MiniMaxM3", _MOE, alias=_M3),
+    _row("MiniMaxM3SparseForConditionalGeneration", "minimax:MiniMaxM3", _MOE, alias=_M3),
     _row("DeepseekV2ForCausalLM", "deepseek:DeepseekV2", _LATENT),
     _row("DeepseekV3ForCausalLM", "deepseek:DeepseekV3", _LATENT, head_name="DeepSeekMTPModel"),
     _row("DeepseekV32ForCausalLM", "deepseek:DeepseekV32", _LATENT, head_name="DeepseekV32MTPModel"),
@@ -133,6 +146,8 @@ _BUILT_IN = (
     _row("Qwen3_5MoeForCausalLM", "qwen_next:Qwen35Moe", _MOE | _HYBRID, head_name="Qwen3_5MoeMTP"),
     _row(_KIMI, "kimi:KimiK25", _LATENT | _IMAGES, host_keys=_KIMI_KEYS),
     _row("Kimi_K25ForConditionalGeneration", "kimi:KimiK25", _LATENT | _IMAGES, alias=_KIMI, host_keys=_KIMI_KEYS),
+    _row("KimiLinearForCausalLM", "kimi_linear:KimiLinear", _LATENT | _HYBRID),
+    _row("KimiK3ForConditionalGeneration", "kimi_linear:KimiK3", _LATENT | _HYBRID, alias="KimiLinearForCausalLM"),
     _row("LlamaForSequenceClassification", "llama:Llama", _CLASSIFIER),
     _row("MistralForSequenceClassification", "mistral:Mistral", _CLASSIFIER),
     _row("Qwen2ForSequenceClassification", "qwen:Qwen2", _CLASSIFIER),
@@ -189,7 +204,7 @@ def find(names: Sequence[str]) -> Architecture:
 def _with_heads(base_model: str) -> list[str]:
     """What transformers calls a base model, such as LlamaModel, once it has an output layer."""
     if base_model.endswith("TextModel"):
-        return [base_model.removesuffix("TextModel") + "ForCausalLM"]
+        return [base_model.removesuffix("TextModel") + head for head in ("ForCausalLM", "ForConditionalGeneration")]
     if base_model.endswith("Model"):
         return [base_model.removesuffix("Model") + head for head in ("ForConditionalGeneration", "ForCausalLM")]
     return []

@@ -9,6 +9,7 @@ from sglang.srt.arg_groups.overrides import declare_resolution, record_foreign_d
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
 from atom_core.errors import NoTowerError
+from atom_core.hosting.images import require_axes
 from atom_sglang import checkpoint, ranks, refusals
 from atom_sglang.names import NAME
 
@@ -69,6 +70,8 @@ def _skip_model_adjustments(server_args: Any, step: Step) -> None:
         declare_resolution(server_args, NAME, is_embedding=True)
     if model_config.atom_needs_whole_inputs:
         declare_resolution(server_args, NAME, disable_radix_cache=True, chunked_prefill_size=-1)
+    if model_config.atom_needs_whole_images:
+        declare_resolution(server_args, NAME, chunked_prefill_size=-1)
     if model_config.atom_has_state:
         # The other strategy would need snapshots of the state from inside a step.
         radix = not resolving_view(server_args).disable_radix_cache
@@ -88,6 +91,7 @@ def _check_checkpoint(server_args: Any, step: Step) -> None:
     refusals.check_model(args, model_config)
     backbone = checkpoint.backbone_of(args, model_config, ranks.planned(args), planning=True)
     model = checkpoint.build(backbone, model_config)
+    require_axes(model, model_config.model_is_mrope)
     try:
         checkpoint.source_of(server_args).check(model)
     except NoTowerError as error:

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from atom_core.hosting import startup
 from atom_core.layers.language_model import LanguageModel
+from atom_core.runtime.images import image_spans
 from atom_core.runtime.state import ONE_PAGE
 from atom_core.runtime.step import CachePlan, PagedBatch
 from atom_sglang.log import logger
@@ -34,6 +35,14 @@ def query_lengths(forward_batch: Any) -> list[int]:
     )
 
 
+def _image_spans(forward_batch: Any, counts: list[int]) -> Tensor | None:
+    if not (forward_batch.forward_mode.is_extend() and forward_batch.contains_mm_inputs()):
+        return None
+    items = (inputs.mm_items if inputs else () for inputs in forward_batch.mm_inputs[: len(counts)])
+    images = [[range(first, last + 1) for item in own for first, last in item.offsets] for own in items]
+    return image_spans(forward_batch.extend_prefix_lens_cpu[: len(counts)], counts, images)
+
+
 class AtomBackend(AttentionBackend):
     """Plans each step. The attention itself runs inside the core's model."""
 
@@ -43,6 +52,7 @@ class AtomBackend(AttentionBackend):
         self.token_to_kv_pool = runner.token_to_kv_pool
         self._page_size = runner.page_size
         core: LanguageModel = runner.model.core
+        self._images_see_ahead = core.images_see_ahead
         names = list(core.cache_specs)
         pool = self.token_to_kv_pool
         if size := sum(self._bind(core, name, layer) for layer, name in enumerate(names)):
@@ -94,9 +104,12 @@ class AtomBackend(AttentionBackend):
         starts = torch.tensor(bounds).to(rows.device, non_blocking=True)
         page_starts = table.index_select(0, rows)
         padding = (0, len(forward_batch.input_ids) - bounds[-1])
+        spans = _image_spans(forward_batch, counts) if self._images_see_ahead else None
         for group in self._groups:
             slots = pad(group.own_slots(forward_batch.out_cache_loc[: bounds[-1]]), padding, value=-1)
-            batch = PagedBatch(starts, lengths, group.own_slots(page_starts) // self._page_size, slots)
+            batch = PagedBatch(
+                starts, lengths, group.own_slots(page_starts) // self._page_size, slots, image_spans=spans
+            )
             for plan in group.plans:
                 plan.update(batch)
         for plan in self._state_plans:

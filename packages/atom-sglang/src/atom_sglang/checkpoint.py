@@ -61,9 +61,10 @@ def model_config(server_args: Any, **options: Any) -> Any:
     model = build(planning_backbone(resolving_view(server_args), config.atom_source), config)
     config.atom_is_general = model.is_general
     config.model_impl = "auto"  # "transformers" means the core's general path, and not SGLang's
-    _describe_caches(config, cache_specs(model))
+    _describe_caches(config, cache_specs(model), model.context.groups.tp.size)
     if model.lacks_tower:
         config.is_multimodal = config.is_image_understandable_model = False
+    config.atom_needs_whole_images = model.images_see_ahead and config.is_multimodal
     config.is_generation = model.context.task == "generate"
     config.atom_pooling = None
     config.atom_needs_whole_inputs = False
@@ -104,36 +105,51 @@ def _describe_pooling(config: Any, model: LanguageModel, args: Any) -> None:
     config.context_len = config.atom_longest_input + _RESERVED_TOKENS
 
 
-def _describe_caches(config: Any, every: list[CacheSpec]) -> None:
+def _describe_caches(config: Any, every: list[CacheSpec], tp_size: int) -> None:
     specs = [spec for spec in every if spec.kind != "state"]
     config.atom_has_state = len(specs) < len(every)
     if config.atom_has_state:
         _describe_state(config, every)
-    if len({(spec.kind, spec.num_kv_heads, spec.widths) for spec in specs}) != 1:
-        raise UnsupportedError(
-            "ATOM cannot make SGLang allocate this model's caches, which differ in shape. Serve it with atom-vllm."
-        )
-    first = specs[0]
+    # SGLang frees what is behind a window only beside layers that have none, and only then may the two differ.
+    sliding = [layer for layer, spec in enumerate(specs) if spec.window]
+    config.is_hybrid_swa = 0 < len(sliding) < len(specs) and not config.disable_hybrid_swa_memory
+    if config.is_hybrid_swa:
+        full = _one_shape([spec for spec in specs if not spec.window])
+        windowed = _one_shape([spec for spec in specs if spec.window])
+    else:
+        full = windowed = _one_shape(specs)
     config.num_hidden_layers = config.num_attention_layers = len(every)
-    config.get_num_kv_heads = config.get_swa_num_kv_heads = _Constant(first.num_kv_heads)
-    if first.kind == "latent":
+    config.get_num_kv_heads = _Constant(full.num_kv_heads)
+    config.get_swa_num_kv_heads = _Constant(windowed.num_kv_heads)
+    if full.kind == "latent":
         config.attention_arch = AttentionArch.MLA
         # SGLang only adds these two up.
-        config.kv_lora_rank = first.widths[0]
+        config.kv_lora_rank = full.widths[0]
         config.qk_rope_head_dim = 0
     else:
         config.attention_arch = AttentionArch.MHA
-        config.head_dim, config.v_head_dim = config.swa_head_dim, config.swa_v_head_dim = first.widths
+        config.head_dim, config.v_head_dim = full.widths
+        config.swa_head_dim, config.swa_v_head_dim = windowed.widths
 
-    # SGLang frees what is behind a window only beside layers that have none.
-    sliding = [layer for layer, spec in enumerate(specs) if spec.window]
-    config.is_hybrid_swa = 0 < len(sliding) < len(specs) and not config.disable_hybrid_swa_memory
     compat.forget_cache_layout(config)
+    # SGLang's name for two pools whose heads differ.
+    config.is_hybrid_swa_compress = (full.num_kv_heads, full.widths) != (windowed.num_kv_heads, windowed.widths)
+    config.hf_text_config.swa_num_key_value_heads = windowed.num_kv_heads * tp_size
+    config.attention_chunk_size = None  # it would free pages by chunks, which the window already covers
     config.swa_attention_layer_ids = config.full_attention_layer_ids = None
     if config.is_hybrid_swa:
         config.sliding_window_size = max(spec.window or 0 for spec in specs)
         config.swa_attention_layer_ids = sliding
         config.full_attention_layer_ids = [layer for layer in range(len(specs)) if layer not in sliding]
+
+
+def _one_shape(specs: list[CacheSpec]) -> CacheSpec:
+    if len({(spec.kind, spec.num_kv_heads, spec.widths) for spec in specs}) != 1:
+        raise UnsupportedError(
+            "ATOM cannot make SGLang allocate this model's caches, which differ in shape. "
+            "Leave out any --disable-hybrid-swa-memory, or serve it with atom-vllm."
+        )
+    return specs[0]
 
 
 def _describe_state(config: Any, specs: list[CacheSpec]) -> None:

@@ -85,7 +85,6 @@ def forbids_normalizing(args: Any) -> bool:
 
 def forget_cache_layout(model_config: Any) -> None:
     """Clears what SGLang inferred about a model's caches from its name."""
-    model_config.is_hybrid_swa_compress = False
     if before_1_0():
         model_config.is_deepseek_v4_arch = False
     else:

@@ -1,5 +1,6 @@
 """The one model that SGLang sees, whatever the architecture."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -7,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessor
 from sglang.srt.layers.pooler import EmbeddingPoolerOutput, get_cross_encoder_activation_function
-from sglang.srt.managers.mm_utils import MultiModalityDataPaddingPatternMultimodalTokens, prepare_mm_inputs
+from sglang.srt.managers.mm_utils import prepare_mm_inputs
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from torch import Tensor, nn
 from torch.nn import functional
@@ -30,12 +31,16 @@ class _Logits(LogitsProcessor):
 
 
 class _Embedding:
+    """Gives text rows as wide as the tower's, so that SGLang can put those among them."""
+
     def __init__(self, core: LanguageModel) -> None:
         self._core = core
         self.num_embeddings = core.vocab_size
 
     def __call__(self, token_ids: Tensor) -> Tensor:
-        return self._core.embed(token_ids)
+        core = self._core
+        deepstack_size = len(core.tower.deepstack) * core.hidden_size if core.tower else 0
+        return functional.pad(core.embed(token_ids), (0, deepstack_size))
 
 
 class _Pooler:
@@ -77,9 +82,11 @@ class AtomModel(nn.Module):
             backend.init_forward_metadata(forward_batch)  # which SGLang skips on an idle rank
         if self.core.position_axes and forward_batch.mrope_positions is not None:
             positions = forward_batch.mrope_positions
-        embeddings = self._with_images(input_ids, forward_batch) if self.core.tower else None
+        embeddings, deepstack = self._with_images(input_ids, forward_batch)
         across_dp = forward_batch.global_num_tokens_cpu
-        step = Step(input_ids, positions, backend.plans, embeddings, across_dp, adapters=self.adapter_runs)
+        step = Step(
+            input_ids, positions, backend.plans, embeddings, across_dp, deepstack=deepstack, adapters=self.adapter_runs
+        )
         if not self.core.is_causal:
             sequence_ends = torch.tensor(query_lengths(forward_batch), dtype=torch.int64).cumsum(0)
             step = replace(step, sequence_ends=sequence_ends, token_types=forward_batch.token_type_ids)
@@ -91,21 +98,28 @@ class AtomModel(nn.Module):
             hidden = hidden.clone()
         return self.logits_processor(input_ids, hidden, self.core, forward_batch)
 
-    def _with_images(self, input_ids: Tensor, forward_batch: Any) -> Tensor:
-        embeddings: Tensor = prepare_mm_inputs(input_ids, forward_batch, self, {}, self)
-        return embeddings
+    def _with_images(self, input_ids: Tensor, forward_batch: Any) -> tuple[Tensor | None, Tensor | None]:
+        """`Step.embeddings` and `Step.deepstack`."""
+        if not (self.core.tower and forward_batch.forward_mode.is_extend() and forward_batch.contains_mm_inputs()):
+            return None, None
+        return self.core.split_embeddings(prepare_mm_inputs(input_ids, forward_batch, self, {}, self))
 
     def get_input_embeddings(self) -> "_Embedding":
         return _Embedding(self.core)
 
     def get_image_feature(self, items: list[Any]) -> Tensor:
         assert self.core.tower
-        grids = [grids_in(item.model_specific_data) for item in items]
-        return torch.cat(self.core.tower(torch.cat([item.feature for item in items]), torch.cat(grids)))
+        tower = self.core.tower
+        return torch.cat([image for item in items for image in tower(item.feature, grids_in(item.model_specific_data))])
 
     def pad_input_ids(self, input_ids: Any, mm_inputs: Any) -> Any:
         """Puts each image's hash where its tokens are, so that the radix cache tells images apart."""
-        return MultiModalityDataPaddingPatternMultimodalTokens().pad_input_tokens(input_ids, mm_inputs)
+        padded = copy.copy(input_ids)
+        for item in mm_inputs.mm_items:
+            for first, last in item.offsets:
+                for position in range(first, last + 1):
+                    padded[position] = item.pad_value
+        return padded
 
     def load_weights(self, weights: object) -> NoReturn:
         raise UnsupportedError("ATOM does not support updating weights. Restart the server on the new checkpoint.")

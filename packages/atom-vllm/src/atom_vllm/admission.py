@@ -1,7 +1,6 @@
 """Checks a request in the front process. In the engine, an error would end every other request too."""
 
 import hashlib
-import math
 from collections.abc import Callable
 from numbers import Integral
 from typing import Any, NoReturn
@@ -14,6 +13,7 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from atom_core.hosting.images import grids_in
+from atom_core.runtime.images import ImageGeometry
 from atom_vllm import checkpoint, compat, lora
 from atom_vllm.refusals import SEND_TOKENS
 
@@ -185,31 +185,22 @@ def _check_sampling(params: Any, vllm_config: Any) -> None:
         raise _refusal("logprob_token_ids", cause, "Upgrade vLLM, or use logprobs.")
 
 
-def _check_image(image: Any, prompt_length: int, geometry: checkpoint.ImageGeometry | None) -> None:
+def _check_image(image: Any, prompt_length: int, geometry: ImageGeometry | None) -> None:
     """A request can change how its images are cut into patches, or bring patches of its own."""
     if geometry is None or image.data is None or not _fits_tower(image, prompt_length, geometry):
         remedy = "Send the image itself, and leave the patch and merge sizes out of mm_processor_kwargs."
         raise _refusal("image", "got an image whose patches do not fit the model's vision tower", remedy)
 
 
-def _fits_tower(image: Any, prompt_length: int, geometry: checkpoint.ImageGeometry) -> bool:
+def _fits_tower(image: Any, prompt_length: int, geometry: ImageGeometry) -> bool:
     tensors = image.data.get_data()
     pixels = tensors.get("pixel_values")
     grid = grids_in(tensors)
-    if not (torch.is_tensor(pixels) and torch.is_tensor(grid) and grid.shape == (3,) and not grid.is_floating_point()):
+    if not (torch.is_tensor(pixels) and torch.is_tensor(grid)):
         return False
-    frames, height, width = grid.tolist()
-    merge_height, merge_width = geometry.merge
     place = image.mm_position
-    return bool(
-        frames == 1
-        and min(height, width) > 0
-        and height % merge_height == width % merge_width == 0
-        and pixels.shape[:1] == (height * width,)
-        and math.prod(pixels.shape[1:]) == geometry.patch_values
-        and place.get_num_embeds() == height * width // (merge_height * merge_width)
-        and 0 <= place.offset <= prompt_length - place.length
-    )
+    is_inside = 0 <= place.offset <= prompt_length - place.length
+    return bool(is_inside and place.get_num_embeds() == geometry.num_tokens(pixels, grid))
 
 
 def _name_by_content(image: Any) -> None:

@@ -116,13 +116,20 @@ class PlanBuilder(AttentionMetadataBuilder):
         self.plan: CachePlan = plan
         self.has_drafts: torch.Tensor | None = None
         """Of the next step alone. vLLM's metadata does not say which requests have drafts."""
+        self.image_spans: torch.Tensor | None = None
+        """Likewise."""
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> CachePlan:
         step = common_attn_metadata
         self.batch = PagedBatch(
-            step.query_start_loc, step.seq_lens, step.block_table_tensor, step.slot_mapping, self.has_drafts
+            step.query_start_loc,
+            step.seq_lens,
+            step.block_table_tensor,
+            step.slot_mapping,
+            self.has_drafts,
+            self.image_spans,
         )
-        self.has_drafts = None
+        self.has_drafts = self.image_spans = None
         self.plan.update(self.batch)
         return self.plan
 

@@ -1,15 +1,16 @@
 """The checkpoint and the model that a vLLM config names."""
 
-import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from atom_core.backbone import Backbone
 from atom_core.errors import NoTowerError, UnsupportedError
+from atom_core.hosting.images import require_axes
 from atom_core.hosting.source import Source, build_screened
 from atom_core.layers.language_model import LanguageModel
 from atom_core.parallel.groups import Groups
 from atom_core.runtime.cache import FP8_CACHE_NAMES
+from atom_core.runtime.images import ImageGeometry
 from atom_vllm import ranks
 
 MAPPED = "atom"
@@ -18,13 +19,6 @@ _GENERAL = "atom_general"
 _TABLE_PADDING = 128
 _IMAGE_GEOMETRY = "atom_image_geometry"
 _LOAD_FORMATS = {"auto": MAPPED, "hf": MAPPED, "safetensors": MAPPED, "dummy": RANDOM, MAPPED: MAPPED, RANDOM: RANDOM}
-
-
-class ImageGeometry(NamedTuple):
-    """What a vision tower takes: the numbers in one patch, and how many patches, down and across, make a token."""
-
-    patch_values: int
-    merge: tuple[int, int]
 
 
 def note_implementation(arguments: Any) -> None:
@@ -48,8 +42,18 @@ def take_over(vllm_config: Any) -> None:
         raise NoTowerError(f"{error} In vLLM, that is --language-model-only.") from None
     _check_task(vllm_config, core)
     if core.tower:
-        shape = core.tower.shape
-        vllm_config.additional_config[_IMAGE_GEOMETRY] = ImageGeometry(math.prod(shape.patch), shape.merge)._asdict()
+        require_axes(core, vllm_config.model_config.uses_mrope)
+        vllm_config.additional_config[_IMAGE_GEOMETRY] = core.tower.geometry._asdict()
+        if core.images_see_ahead:
+            _keep_images_whole(vllm_config.scheduler_config)
+
+
+def _keep_images_whole(scheduler_config: Any) -> None:
+    if scheduler_config.long_prefill_token_threshold:
+        raise UnsupportedError(
+            "ATOM needs each of this model's images in one step. Leave out --long-prefill-token-threshold."
+        )
+    scheduler_config.disable_chunked_mm_input = True
 
 
 def _check_task(vllm_config: Any, core: LanguageModel) -> None:

@@ -33,6 +33,8 @@ class AtomModel(nn.Module, SupportsLoRA):
     supports_pp = True
     adapter_runs: Sequence[AdapterRun] = ()
     """Of the next step. The runner sets them."""
+    deepstack: Tensor | None = None
+    """Of the next step, if it has images."""
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__()
@@ -72,10 +74,12 @@ class AtomModel(nn.Module, SupportsLoRA):
             context.attn_metadata,
             embeddings,
             across_dp,
+            deepstack=self.deepstack,
             sequence_ends=sequence_ends,
             token_types=token_type_ids,
             adapters=self.adapter_runs,
         )
+        self.deepstack = None
         if context.attn_metadata is None and self.caches:
             # vLLM is measuring a GPU's memory before any cache exists. The loader's rehearsal has taken ATOM's.
             hidden = self.core.context.buffers.residual(len(ids), self.core.hidden_size).zero_()
@@ -178,10 +182,14 @@ class VisionModel(AtomModel, SupportsMultiModal):
     def embed_input_ids(
         self, input_ids: Tensor, multimodal_embeddings: Any = None, *, is_multimodal: Any = None
     ) -> Tensor:
+        self.deepstack = None
         if multimodal_embeddings is None or not len(multimodal_embeddings):
             return self.core.embed(input_ids)
         embeddings = self.core.embed(input_ids.masked_fill(is_multimodal, 0))
-        embeddings[is_multimodal] = torch.cat(list(multimodal_embeddings))
+        embeddings[is_multimodal], deepstack = self.core.split_embeddings(torch.cat(list(multimodal_embeddings)))
+        if deepstack is not None:
+            self.deepstack = deepstack.new_zeros(len(input_ids), *deepstack.shape[1:])
+            self.deepstack[is_multimodal] = deepstack
         return embeddings
 
     def get_mrope_input_positions(self, input_tokens: list[int], mm_features: list[Any]) -> tuple[Tensor, int]:

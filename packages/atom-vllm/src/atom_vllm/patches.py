@@ -37,6 +37,7 @@ def apply_to_config() -> None:
     patching.wrap("vllm.multimodal.media.connector:MediaConnector._load_data_url", admission.read_media)
     patching.wrap(f"{_SCHEDULER}.__init__", _never_pad_with_drafts)
     patching.wrap(f"{_SCHEDULER}.__init__", pacing.attach)
+    patching.wrap(f"{_SCHEDULER}._try_schedule_encoder_inputs", _stop_before_a_cut_image)
     patching.wrap(f"{_SCHEDULER}.schedule", pacing.schedule)
     patching.wrap(f"{_SCHEDULER}.update_from_output", pacing.time_step)
     _apply_to_engine()
@@ -186,6 +187,23 @@ def _never_pad_with_drafts(initialize: Any, scheduler: Any, *args: Any, **kwargs
     initialize(scheduler, *args, **kwargs)
     if scheduler.num_spec_tokens and scheduler.dynamic_sd_lookup is None:
         scheduler.dynamic_sd_lookup = [scheduler.num_spec_tokens] * (scheduler.max_num_running_reqs + 1)
+
+
+def _stop_before_a_cut_image(
+    schedule: Any,
+    scheduler: Any,
+    request: Any,
+    num_computed_tokens: int,
+    num_new_tokens: int,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Despite --disable-chunked-mm-input, older versions cut an image that is cached or that starts a step."""
+    if scheduler.scheduler_config.disable_chunked_mm_input:
+        for place in (image.mm_position for image in request.mm_features):
+            if place.offset < num_computed_tokens + num_new_tokens < place.offset + place.length:
+                num_new_tokens = max(0, place.offset - num_computed_tokens)
+    return schedule(scheduler, request, num_computed_tokens, num_new_tokens, *args, **kwargs)
 
 
 _signature = functools.cache(inspect.signature)

@@ -22,6 +22,7 @@ from atom_core.errors import UnsupportedError
 from atom_core.hosting import startup
 from atom_core.layers.language_model import LanguageModel
 from atom_core.runtime.budget import GIB
+from atom_core.runtime.images import image_spans
 from atom_vllm import compat, ranks
 from atom_vllm.adapters import AdapterManager, RequestAdapters
 from atom_vllm.attention import AtomBackend
@@ -34,6 +35,8 @@ class AtomRunner(GPUModelRunner):
 
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
         super().__init__(vllm_config, device)
+        self._images: dict[str, list[range]] = {}
+        """The positions of each request's images. Later pipeline stages have no other record of them."""
         if self.speculative_config:
             self.speculator = (HeadProposer if self.speculative_config.method == "mtp" else NgramProposer)(self)
             self.draft_tokens_handler = Drafts()
@@ -44,9 +47,27 @@ class AtomRunner(GPUModelRunner):
             has_drafts = torch.from_numpy(batch.num_draft_tokens_per_req > 0)
             for layer in self.model.caches.values():
                 layer.builder.has_drafts = has_drafts
+        if self.model.core.images_see_ahead and self._images:
+            spans = self._image_spans(batch)
+            for layer in self.model.caches.values():
+                layer.builder.image_spans = spans
         if self.lora_config:
             self.model.adapter_runs = self.lora_state.runs(batch)
         return batch
+
+    def add_requests(self, scheduler_output: Any) -> None:
+        super().add_requests(scheduler_output)
+        for request_id in scheduler_output.finished_req_ids:
+            self._images.pop(request_id, None)
+        for request in scheduler_output.scheduled_new_reqs:
+            places = (image.mm_position for image in request.mm_features)
+            if images := [range(first, last + 1) for place in places for first, last in place.extract_embeds_range()]:
+                self._images[request.req_id] = images
+
+    def _image_spans(self, batch: Any) -> torch.Tensor | None:
+        starts = self.req_states.num_computed_tokens.gpu[batch.idx_mapping].tolist()
+        images = [self._images.get(request_id, ()) for request_id in batch.req_ids]
+        return image_spans(starts, batch.num_scheduled_tokens.tolist(), images)
 
     def load_lora_model(self, model: Any, vllm_config: Any, device: torch.device) -> Any:
         self.lora_manager = AdapterManager(model.core, self.lora_config.max_cpu_loras)

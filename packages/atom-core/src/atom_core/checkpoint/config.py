@@ -98,6 +98,9 @@ class Config:
 
         return float(self._get(key, default, accepts, "a positive number"))
 
+    def negative_number(self, key: str, default: float | None = None) -> float:
+        return float(self._get(key, default, lambda value: _is_number(value) and value < 0, "a negative number"))
+
     def flag(self, key: str, default: bool | None = None) -> bool:
         return bool(self._get(key, default, lambda value: value in (True, False), "true or false"))
 
@@ -129,6 +132,13 @@ class Config:
         if len(kinds) <= layer or kinds[layer] not in choices:
             raise self.invalid(key, f"each layer must be {' or '.join(choices)}")
         return str(kinds[layer])
+
+    def layer_flag(self, key: str, layer: int, default: bool) -> bool:
+        """From a list of a 0 or a 1 for each layer. An empty list counts as none."""
+        flags = self.integers(key, [])
+        if flags and len(flags) <= layer:
+            raise self.invalid(key, "must have a 0 or a 1 for each layer")
+        return bool(flags[layer]) if flags else default
 
     def section(self, key: str) -> "Config":
         values = self._get(key, {}, lambda value: isinstance(value, dict), "an object")

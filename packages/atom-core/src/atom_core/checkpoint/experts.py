@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from atom_core.checkpoint.claims import Claims, Fetch, Shape
 from atom_core.checkpoint.lazy import LazyMatrix
@@ -19,6 +19,8 @@ class LazyExpert(NamedTuple):
 
 
 BindExperts = Callable[[Fetch], list[LazyExpert]]
+Stacks = Literal["outputs first", "inputs first", "either"]
+"""How the matrices lie in a 3-D tensor of floats."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,8 @@ class ExpertLayout:
     hidden_size: int
     intermediate_size: int
     gpt_oss: bool
-    """Biases, gate and up in alternate rows, and stacks transposed unless quantized. Otherwise the gate comes first."""
+    """Biases, and gate and up in alternate rows. Otherwise the gate comes first."""
+    stacks: Stacks = "outputs first"
 
     @property
     def gate_up_shape(self) -> Shape:
@@ -61,15 +64,26 @@ def claim_experts(claims: Claims, path: str, layout: ExpertLayout) -> BindExpert
 
 def _claim_stacks(claims: Claims, path: str, layout: ExpertLayout) -> BindExperts:
     """Two 3-D tensors hold all experts."""
+    transposed = _are_transposed(claims, path, layout)
 
     def claim_stack(stem: str, shape: Shape) -> StoredMatrix:
         bias = f"{stem}_bias" if layout.gpt_oss else None
-        return claim_matrix(claims, stem, (layout.num_experts, *shape), bias, transposed=layout.gpt_oss)
+        return claim_matrix(claims, stem, (layout.num_experts, *shape), bias, transposed)
 
     gate_up = claim_stack(f"{path}.gate_up_proj", layout.gate_up_shape)
     down = claim_stack(f"{path}.down_proj", layout.down_shape)
     claims.shard_checks[path] = down.check_shard
     return lambda fetch: layout.split(gate_up.bind(fetch), down.bind(fetch))
+
+
+def _are_transposed(claims: Claims, path: str, layout: ExpertLayout) -> bool:
+    if layout.stacks != "either":
+        return layout.stacks == "inputs first"
+    # The two stacks cannot both be square.
+    down_is_square = layout.hidden_size == layout.intermediate_size
+    stored = claims.stored.get(f"{path}.gate_up_proj" if down_is_square else f"{path}.down_proj")
+    shape = layout.gate_up_shape if down_is_square else layout.down_shape
+    return stored is not None and stored.shape[1:] == shape[::-1]
 
 
 def _claim_each_fused(claims: Claims, path: str, layout: ExpertLayout) -> BindExperts:

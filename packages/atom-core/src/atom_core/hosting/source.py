@@ -62,7 +62,7 @@ class Source:
             hf_config.architectures = [row.alias or row.name]
         for config in (hf_config.get_text_config(), hf_config):
             for key in FORMAT_KEYS:
-                vars(config).pop(key, None)
+                (config if isinstance(config, dict) else vars(config)).pop(key, None)
         return _marked(hf_config, stored, values)
 
     def note_config(self, read: Callable[[], Any], read_plain: Callable[[], Any] | None = None) -> Any:
@@ -77,6 +77,8 @@ class Source:
         """Try the load plan. Call this in the host's front process, where an error still reaches the caller."""
         if on_gpu and model.is_general:
             raise UnsupportedError("ATOM takes the general path only on a CPU.")
+        if on_gpu:
+            model.context.check_for_gpu()
         if on_gpu and model.lacks_tower:
             raise UnsupportedError("ATOM would serve this model without its images, so it does that only on a CPU.")
         if model.context.task != "generate":

@@ -8,7 +8,8 @@ from atom_core import machine
 from atom_core.errors import UnavailableError
 from atom_core.kernels.cpu import native, self_check
 from atom_core.kernels.cpu.backend import CpuKernels
-from atom_core.kernels.interface import FLOAT_DTYPES, Capacity, Kernels
+from atom_core.kernels.interface import FLOAT_DTYPES, Kernels
+from atom_core.kernels.records import Capacity
 from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.settings import Settings
 

@@ -9,93 +9,28 @@ no others. No op turns a NaN into a number.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Mlp, MlpWorkspace, Routing
+from atom_core.kernels.records import (
+    Cached,
+    DeltaGates,
+    Growth,
+    HyperConnectionWeights,
+    KeyBlocks,
+    LatentShape,
+    LowRank,
+)
 from atom_core.runtime.channel import Channel
 from atom_core.runtime.step import CachePlan
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 UNRANKED = -2
 """Fills the `topk_indices` of a token whose index scores are not all finite. Attention then gives that token NaN."""
-
-
-class Capacity(NamedTuple):
-    """The most that a step may hold. A back end sizes its plans for this, so that their buffers never move."""
-
-    max_tokens: int = 1
-    max_requests: int = 1
-    max_context: int = 1
-
-
-class LatentShape(NamedTuple):
-    """MLA's sizes on this rank. A row of its cache is `kv_lora_rank` channels, then `qk_rope_head_dim`.
-
-    From the first part each head makes a value and the start of a key. The second part ends every head's key.
-    """
-
-    num_heads: int
-    kv_lora_rank: int
-    qk_nope_head_dim: int
-    qk_rope_head_dim: int
-    v_head_dim: int
-
-
-class Growth(NamedTuple):
-    """Llama 4's factor for queries, which keeps attention sharp in a long context.
-
-    It is 1 + rate * log(1 + position // period).
-    """
-
-    rate: float
-    period: int
-
-
-class Cached(NamedTuple):
-    """A cache of one head, which may be compressed, and its plan."""
-
-    rows: Tensor
-    """[pages, rows in a page, 1, head_dim]"""
-    plan: CachePlan
-
-
-class LowRank(NamedTuple):
-    """One adapter's change to some of a product's outputs: `scale * x @ down.T @ up`."""
-
-    down: Tensor
-    """[rank, in_features]"""
-    up: Tensor
-    """[rank, the number of those outputs], in the same dtype."""
-    scale: float
-    adapter: int
-    first_output: int
-
-
-class DeltaGates(NamedTuple):
-    """A head writes with sigmoid(beta), and decays by exp(-exp(a_log) * softplus(time_step + dt_bias))."""
-
-    betas: Tensor
-    """[num_tokens, num_k_heads, group_size], as is `time_steps`."""
-    time_steps: Tensor
-    a_log: Tensor
-    """[num_v_heads], as is `dt_bias`."""
-    dt_bias: Tensor
-
-
-class HyperConnectionWeights(NamedTuple):
-    """What turns the logits of `hc_pre` into coefficients."""
-
-    base: Tensor
-    """A bias for each logit."""
-    scales: Tensor
-    """One for each kind of logit: pre, and if there are any, post and residual."""
-    norm_epsilon: float
-    epsilon: float
-    sinkhorn_iters: int
 
 
 class Kernels(ABC):
@@ -154,7 +89,42 @@ class Kernels(ABC):
         """out [num_ranks, rows, width] gets every rank's x."""
         raise NotImplementedError
 
-    # Only the CPU kernels and the reference have the next four.
+    # Only the CPU kernels and the reference have the ops that follow. Likewise only they take `PagedBatch.image_spans`.
+
+    def chunked_plan(self, num_heads: int, num_kv_heads: int, page_size: int, chunk_size: int) -> CachePlan:
+        """As `attention_plan`, but a token sees back only to the last multiple of `chunk_size`."""
+        raise NotImplementedError
+
+    def block_topk(
+        self, topk_blocks: Tensor, queries: Tensor, keys: Tensor, plan: CachePlan, blocks: KeyBlocks
+    ) -> None:
+        """int32 topk_blocks [num_tokens, num_kv_heads, top_k] get the best blocks by rising number, then -1.
+
+        A block's score is the greatest product of queries [num_tokens, num_kv_heads, dim] with a key of it that the
+        token sees. A head that must choose by products that are not all finite gets UNRANKED throughout.
+        """
+        raise NotImplementedError
+
+    def block_attention(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        plan: CachePlan,
+        scale: float,
+        topk_blocks: Tensor,
+        block_size: int,
+    ) -> None:
+        """`attention` over the blocks that `block_topk` chose. A head that has none gets NaN."""
+        raise NotImplementedError
+
+    def mix_residuals(self, out: Tensor, residuals: Tensor, query: Tensor, epsilon: float) -> None:
+        """out [num_tokens, dim] = residuals [num_tokens, count, dim], weighted by a softmax of their scores.
+
+        A score is the product of query [dim] with the residual's RMS norm.
+        """
+        raise NotImplementedError
 
     def embed_quantized(self, out: Tensor, table: Matrix, token_ids: Tensor, first_id: int, vocab_size: int) -> None:
         """As `embed_shard`, from the rows of a quantized matrix."""
@@ -177,7 +147,11 @@ class Kernels(ABC):
         """`full_attention` within each of several sequences that lie end to end. Tokens after the last get zeros."""
         raise NotImplementedError
 
-    # The next four are made of other ops, unless a back end has them whole.
+    # The ops that follow are made of others or of torch's, unless a back end has them whole.
+
+    def multiply(self, x: Tensor, factors: Tensor) -> None:
+        """x *= factors, in the shapes of `sigmoid_gate`."""
+        x.mul_(factors)
 
     def embed_shard(self, out: Tensor, table: Tensor, token_ids: Tensor, first_id: int, vocab_size: int) -> None:
         """As `embed`, from a table that starts at `first_id`. The vocabulary's other ids get zeros."""

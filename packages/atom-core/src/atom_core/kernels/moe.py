@@ -32,13 +32,16 @@ class Routing:
 class Activation:
     """`gate * sigmoid(alpha * gate + cubic * gate**3) * (up + up_offset)`. The default is SwiGLU.
 
-    The gate, and up's size, are first capped at `limit`.
+    The gate, and up's size, are first capped at `limit`. A `gate_cap` other than 0 turns the leading factor into
+    gate_cap * tanh(gate / gate_cap), and `up_cap` does the same for up. The GPU kernels lack those two.
     """
 
     alpha: float = 1.0
     limit: float = math.inf
     up_offset: float = 0.0
     cubic: float = 0.0
+    gate_cap: float = 0.0
+    up_cap: float = 0.0
 
 
 SILU = Activation()

@@ -97,7 +97,7 @@ def _in_stored_order(model: nn.Module, path: str, outputs: Tensor) -> Tensor:
     """Some GGUF files interleave the two halves of each query and key, and an adapter has transformers' order."""
     parent_path, _, name = path.rpartition(".")
     parent = model.get_submodule(parent_path)
-    if not (isinstance(parent, Attention) and parent.interleaved and name in ("q_proj", "k_proj")):
+    if not (isinstance(parent, Attention) and parent.reordered_by_gguf and name in ("q_proj", "k_proj")):
         return outputs
     halves: Tensor = outputs.unflatten(0, (-1, 2, parent.head_dim // 2))
     return halves.transpose(1, 2).flatten(0, 2)

@@ -9,11 +9,11 @@ from atom_core.checkpoint.sharding import Materializer, ShardedModule, shard_par
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.linear import Linear, MergedLinear, channels, project, shifted
 from atom_core.layers.norm import RMSNorm, ShardedRMSNorm
-from atom_core.layers.paged import PagedCache
+from atom_core.layers.paged import ChunkedCache, PagedCache
 from atom_core.layers.rope import CosSin, RopeNames
 from atom_core.parallel.groups import Group
 from atom_core.runtime.cache import CacheSpec
-from atom_core.runtime.step import Step
+from atom_core.runtime.step import CachePlan, Step
 
 
 def head_dim_of(config: Config) -> int:
@@ -61,6 +61,7 @@ class Attention(ShardedModule):
     each head's softmax. If `gated`, `q_proj` follows each head's query with a sigmoid gate for that head's output.
     If `merged`, the three projections are stored as one weight. `soft_cap` bounds the scores, unless it is 0.
     `rope` tells whether to rotate, or in a model with a `RopeSet`, by which of its members.
+    It turns neighbouring channels if `interleaved`. A `chunked` window starts at each multiple of its length.
     A config with `is_causal` off gets attention in both directions, and no cache.
     """
 
@@ -73,12 +74,14 @@ class Attention(ShardedModule):
         output_bias: bool = False,
         qk_norm: Literal["head", "whole"] | None = None,
         window: int | None = None,
+        chunked: bool = False,
         sinks: bool = False,
         scale: float | None = None,
         soft_cap: float = 0.0,
         gated: bool = False,
         merged: bool = False,
         rope: bool | RopeNames = True,
+        interleaved: bool = False,
         norm: type[RMSNorm] = RMSNorm,
     ) -> None:
         super().__init__()
@@ -95,7 +98,8 @@ class Attention(ShardedModule):
         self.local_kv_heads = _local_kv_heads(context.groups.tp, num_kv_heads)
         self.qk_norm = qk_norm
         self.gated = gated
-        self.interleaved = config.flag("gguf_interleaved_rope", False)
+        self.reordered_by_gguf = config.flag("gguf_interleaved_rope", False)
+        self.interleaved = interleaved or self.reordered_by_gguf
         self.scale = scale or head_dim**-0.5
         self.soft_cap = soft_cap
         self.rope = rope
@@ -128,7 +132,8 @@ class Attention(ShardedModule):
         is_causal = config.flag("is_causal", True)
         if not is_causal and (window or sinks or soft_cap):
             raise config.invalid("is_causal", "ATOM has windows, sinks and soft caps only in causal attention")
-        self.cache = PagedCache(context, len(self.local_heads), spec) if is_causal else None
+        cache_class = ChunkedCache if chunked else PagedCache
+        self.cache = cache_class(context, len(self.local_heads), spec) if is_causal else None
 
     def shard(self, materializer: Materializer) -> None:
         if self.sinks is not None:
@@ -149,34 +154,40 @@ class Attention(ShardedModule):
         if self.qk_norm:
             self.q_norm.in_place(queries.flatten(1) if self.qk_norm == "whole" else queries)
             self.k_norm.in_place(keys.flatten(1) if self.qk_norm == "whole" else keys)
-        if self.rope:
-            for_queries, for_keys = self._angles(cos_sin)
-            if self.gated or for_queries is not for_keys:
-                kernels.rope(queries, for_queries, self.interleaved)
-                kernels.rope(keys, for_keys, self.interleaved)
-            else:  # they lie side by side, so one op rotates both
-                kernels.rope(qkv[:, :-num_kv_heads], for_keys, self.interleaved)
+        for_queries, for_keys = self.angles(cos_sin)
+        if for_keys is not None and for_keys is for_queries and not self.gated:  # side by side, so one op rotates both
+            kernels.rope(qkv[:, :-num_kv_heads], for_keys, self.interleaved)
+        else:
+            for heads, angles in ((queries, for_queries), (keys, for_keys)):
+                if angles is not None:
+                    kernels.rope(heads, angles, self.interleaved)
 
         out = self._attend(queries, keys, values, step)
         if gates is not None:
             kernels.sigmoid_gate(out, gates)
         return context.sum_over_tp(project(context, context.buffers.update, out.flatten(1), self.o_proj))
 
-    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
-        context = self.context
-        if self.cache is None:
-            return attend_both_ways(context, step, queries, keys, values, self.scale)
-        plan = self.cache.write(step, keys, values)
+    def attend_to_cache(self, queries: Tensor, plan: CachePlan) -> Tensor:
+        """[tokens, heads, head_dim], once the step's keys and values are written."""
+        assert self.cache
         key_cache, value_cache = self.cache.tensors
-        out = context.buffers.attention_out(*queries.shape)
+        out = self.context.buffers.attention_out(*queries.shape)
         scale = self.scale * self.cache.scales[0]
-        context.kernels.attention(out, queries, key_cache, value_cache, plan, scale, self.sinks, self.soft_cap)
+        keys = key_cache[..., : self.head_dim]
+        self.context.kernels.attention(out, queries, keys, value_cache, plan, scale, self.sinks, self.soft_cap)
         self.cache.rescale_output(out)
         return out
 
-    def _angles(self, cos_sin: CosSin) -> tuple[Tensor, Tensor]:
+    def angles(self, cos_sin: CosSin) -> tuple[Tensor | None, Tensor | None]:
         """Those of the queries, and those of the keys."""
+        if not self.rope:
+            return None, None
         if isinstance(cos_sin, Tensor):
             return cos_sin, cos_sin
         assert isinstance(self.rope, RopeNames)
-        return cos_sin[self.rope.queries], cos_sin[self.rope.keys]
+        return cos_sin[self.rope.queries], cos_sin[self.rope.keys] if self.rope.keys else None
+
+    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
+        if self.cache is None:
+            return attend_both_ways(self.context, step, queries, keys, values, self.scale)
+        return self.attend_to_cache(queries, self.cache.write(step, keys, values))

@@ -40,12 +40,14 @@ class Buffers:
         self.token_ids = self.new(torch.int64)
         self.positions = self.new(torch.int64)
         self.prior_hidden = self.new()
+        self.deepstack = self.new()
         self.token_types = self.new(torch.int64)
         self.token_adapters = self.new(torch.int64)
         self.sequence_ends = self.new(torch.int64)
 
         # The residual, its norm, and what attention or an MLP is about to add to it.
         self.residual = self.new()
+        self.wide_residual = self.new(torch.float32)
         self.normalized = self.new()
         self.update = self.new()
 
@@ -65,6 +67,8 @@ class Buffers:
 
         # The delta net.
         self.delta_projected = self.new()
+        self.delta_time_steps = self.new(torch.float32)
+        self.delta_output_gates = self.new()
         self.delta_out = self.new()
 
         # MLPs. Router scores that were rounded to 16 bits would tie, and choose other experts.
@@ -73,6 +77,8 @@ class Buffers:
         self.topk_ids = self.new(torch.int32)
         self.topk_weights = self.new(torch.float32)
         self.shared_expert_gate = self.new()
+        self.expert_input = self.new()
+        self.expert_scales = self.new(torch.float32)
         self.moe_out = self.new()
 
         # Hyper-connections.
@@ -80,6 +86,11 @@ class Buffers:
         self.hc_logits = self.new(torch.float32)
         self.hc_mixing = self.new(torch.float32)
         self.hc_out = self.new()
+
+        # What layers take besides the residual.
+        self.layer_inputs = self.new(torch.float32)
+        self.layer_embeddings = self.new()
+        self.block_residuals = self.new()
 
         # The draft head.
         self.draft_input = self.new()

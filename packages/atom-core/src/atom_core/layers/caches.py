@@ -4,8 +4,8 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from atom_core.layers.delta_net import DeltaNet
 from atom_core.layers.paged import ContextParallelPlan, PagedCache
+from atom_core.layers.recurrent import RecurrentLayer
 from atom_core.parallel.groups import Group
 from atom_core.runtime.state import StatePlan
 from atom_core.runtime.step import CachePlan
@@ -18,7 +18,7 @@ class ModelCaches:
         self.by_name = {name: module for name, module in model.named_modules() if isinstance(module, PagedCache)}
         for name, cache in self.by_name.items():
             cache.name = name
-        self._recurrent_layers = [module for module in model.modules() if isinstance(module, DeltaNet)]
+        self._recurrent_layers = [module for module in model.modules() if isinstance(module, RecurrentLayer)]
         self._pcp = pcp
 
     def new_plans(self, names: Sequence[str], page_size: int) -> dict[str, CachePlan]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.sharding import Materializer, ShardedModule, shard_parameter
-from atom_core.kernels.interface import Cached
+from atom_core.kernels.records import Cached
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.linear import Linear, MergedLinear, channels, project
 from atom_core.layers.norm import RMSNorm

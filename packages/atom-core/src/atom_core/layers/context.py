@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from atom_core.errors import UnsupportedError
 from atom_core.kernels.interface import Kernels
 from atom_core.layers.buffers import Buffers
 from atom_core.parallel.groups import Groups, TokenBounds
@@ -39,9 +40,26 @@ class Context:
     """Set for the length of one forward pass, in a model that exchanges tokens."""
     adapters: tuple[Adapter, ...] = field(default=(), init=False)
     """Those of the current step. `buffers.token_adapters` has each token's index among them, or -1."""
+    cpu_only: str | None = field(default=None, init=False)
+    """What the model has that the GPU kernels lack, if anything."""
 
     def __post_init__(self) -> None:
         self.buffers = Buffers(self.max_tokens, self.dtype, self.device)
+
+    def require_cpu(self, feature: str) -> None:
+        """Called by a layer that the GPU kernels cannot run."""
+        self.cpu_only = feature
+        if self.kernels.uses("triton"):
+            self.check_for_gpu()
+
+    def check_for_gpu(self) -> None:
+        if self.cpu_only:
+            raise UnsupportedError(f"ATOM runs {self.cpu_only} only on a CPU. Unset ATOM_GPU and ATOM_KERNELS.")
+
+    def require_one_stage(self, feature: str) -> None:
+        """Called by a model whose layers pass on more than the residual."""
+        if self.groups.pp.size > 1:
+            raise UnsupportedError(f"ATOM does not support {feature} under PP. Use TP instead.")
 
     def sum_over_tp(self, partial: Tensor) -> Tensor:
         """All-reduces in place."""

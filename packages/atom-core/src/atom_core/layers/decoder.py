@@ -54,7 +54,7 @@ class SandwichLayer(nn.Module):
         self.mlp = mlp
         self.post_feedforward_layernorm = new_norm()
 
-    def forward(self, residual: Tensor, update: Tensor | None, cos_sin: CosSin, step: Step) -> Tensor:
+    def forward(self, residual: Tensor, update: Tensor | None, cos_sin: CosSin, step: Step) -> Tensor | None:
         attention_out = self.self_attn(self.input_layernorm(residual, update), cos_sin, step)
         self.post_attention_layernorm.in_place(attention_out)
         mlp_out: Tensor = self.mlp(self.pre_feedforward_layernorm(residual, attention_out))
@@ -88,7 +88,12 @@ class Decoder(nn.Module):
     """One pipeline stage: its own layers, the embeddings if it is the first, and the final norm if it is the last."""
 
     def __init__(
-        self, config: Config, context: Context, rope: nn.Module, new_layer: Callable[[int], nn.Module], norm: RMSNorm
+        self,
+        config: Config,
+        context: Context,
+        rope: nn.Module | None,
+        new_layer: Callable[[int], nn.Module],
+        norm: RMSNorm,
     ) -> None:
         super().__init__()
         self.context = context
@@ -101,17 +106,24 @@ class Decoder(nn.Module):
         if context.groups.is_last_stage:
             self.norm = norm
 
+    def angles(self, positions: Tensor) -> CosSin | None:
+        return None if self.rope is None else self.rope(positions)
+
     def hidden_for_draft(self, hidden: Tensor) -> Tensor:
         return hidden
 
     def forward(self, residual: Tensor, positions: Tensor, step: Step) -> Tensor:
-        cos_sin = self.rope(positions)
+        kernels = self.context.kernels
+        cos_sin = self.angles(positions)
+        deepstack = () if step.deepstack is None else self.context.buffers.deepstack(*step.deepstack.shape).unbind(1)
         update = None
-        for layer in self.layers.values():
+        for index, layer in enumerate(self.layers.values()):
             update = layer(residual, update, cos_sin, step)
+            if index < len(deepstack):
+                kernels.scale(residual, deepstack[index], addend=residual)
         if not self.context.groups.is_last_stage:
-            assert update is not None
-            self.context.kernels.scale(residual, update, self.update_scale, addend=residual)
+            if update is not None:
+                kernels.scale(residual, update, self.update_scale, addend=residual)
             return residual
         hidden: Tensor = self.norm(residual, update)
         return hidden

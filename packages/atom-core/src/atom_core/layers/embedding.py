@@ -16,6 +16,11 @@ from atom_core.layers.linear import Linear
 _TABLE = "model.embed_tokens.weight"
 
 
+def rounded_root(size: int, dtype: torch.dtype) -> float:
+    """Gemma's factor for embeddings. Its makers round it to the activations' type, and trained with it so."""
+    return torch.tensor(size**0.5, dtype=dtype, device="cpu").item()
+
+
 class Embedding(SelfLoading):
     """A table of [vocab_size, hidden_size]. Under TP a rank looks up its own ids, and the ranks add their results."""
 

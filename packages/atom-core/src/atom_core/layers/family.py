@@ -17,7 +17,7 @@ from atom_core.layers.draft import DraftHead, HyperDraftHead
 from atom_core.layers.embedding import Embedding, LMHead
 from atom_core.layers.encoder import Encoder
 from atom_core.layers.pooling import Classifier
-from atom_core.layers.vision import Tower
+from atom_core.layers.vision import SiglipTower, Tower
 
 # A decoder saved alone, as AutoModel does it.
 _BASE_MODEL_RENAMES = {f"^{part}.": f"model.{part}." for part in ("embed_tokens", "layers", "norm")}
@@ -67,6 +67,8 @@ class Family(Loadable):
     """The shape of one token's position."""
     lacks_tower: ClassVar[bool] = False
     """Whether the architecture takes images, and ATOM has only its language model."""
+    images_see_ahead: ClassVar[bool] = False
+    """Whether an image's tokens all see one another. With a tower, hosts must then give `PagedBatch.image_spans`."""
     head_renames: ClassVar[Mapping[str, str]] = {}
     """More `renames`, for the draft head. It is called mtp.{}, where {} is the number of the model's own layers."""
     default_pooling: ClassVar[Mode] = "last"
@@ -97,6 +99,7 @@ class Family(Loadable):
         classifies = context.task == "classify" and context.groups.is_last_stage
         self.classifier = self.build_classifier(config, context) if classifies else None
         self.tower = self.build_tower(whole, context) if self._wants_tower else None
+        self._check_tower()
         self.mtp = self._build_mtp(config)
         self.skipped = self._skipped(config)
         head_renames = self.head_renames.items() if self.mtp else ()
@@ -116,7 +119,7 @@ class Family(Loadable):
     def build_classifier(self, config: Config, context: Context) -> Classifier:
         return Classifier(config, context, has_dense=False)
 
-    def build_tower(self, whole: Config, context: Context) -> Tower | None:
+    def build_tower(self, whole: Config, context: Context) -> Tower | SiglipTower | None:
         return None
 
     def build_draft_head(self, config: Config, context: Context) -> DraftHead | HyperDraftHead:
@@ -159,6 +162,15 @@ class Family(Loadable):
     @property
     def _wants_tower(self) -> bool:
         return self.context.images and self.context.groups.is_first_stage
+
+    def _check_tower(self) -> None:
+        context = self.context
+        if context.images and self.images_see_ahead:
+            context.require_cpu("images whose tokens see one another")
+        if self.tower and len(self.tower.deepstack) > len(context.groups.local_layers(self.num_layers)):
+            raise UnsupportedError(
+                f"ATOM needs the {len(self.tower.deepstack)} layers that take images in one stage. Use fewer stages."
+            )
 
     def _build_lm_head(self) -> None:
         groups = self.context.groups

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
 from atom_core.errors import UnsupportedError
-from atom_core.kernels.interface import HyperConnectionWeights
 from atom_core.kernels.matrix import Matrix
+from atom_core.kernels.records import HyperConnectionWeights
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.decoder import Decoder, DecoderLayer
 from atom_core.layers.norm import RMSNorm

@@ -73,7 +73,8 @@ class LanguageModel(Family):
         plans = [step.plans[name] for name in self._caches.by_name]
         adapters = self._copy_adapters(step)
         num_sequences = 0 if self.is_causal else self._copy_sequences(step)
-        replay_key = (num_tokens, num_sequences, step.embeddings is None, step.prior_hidden is None, adapters, *plans)
+        given = (step.embeddings is None, step.deepstack is None, step.prior_hidden is None)
+        replay_key = (num_tokens, num_sequences, given, adapters, *plans)
         if self._exchanges_tokens:
             self.context.bounds = groups.token_bounds(num_tokens, step.tokens_across_dp)
         self.context.adapters = adapters
@@ -107,6 +108,11 @@ class LanguageModel(Family):
         out = torch.empty(len(token_ids), self.hidden_size, dtype=self.context.dtype, device=self.context.device)
         self._look_up(out, token_ids)
         return out
+
+    def split_embeddings(self, from_tower: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Rows of the tower's output, as rows of `Step.embeddings` and of any `Step.deepstack`."""
+        by_layer = from_tower.unflatten(1, (-1, self.hidden_size))
+        return by_layer[:, 0], by_layer[:, 1:] if by_layer.shape[1] > 1 else None
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, vocab_size], always in float32: rounding them to 16 bits would make ties among the top tokens."""
@@ -155,6 +161,8 @@ class LanguageModel(Family):
         buffers.token_ids(num_tokens).copy_(step.token_ids)  # even beside embeddings, since a router may go by them
         if step.embeddings is not None:
             buffers.residual(num_tokens, self.hidden_size).copy_(step.embeddings.view(num_tokens, self.hidden_size))
+        if step.deepstack is not None:
+            buffers.deepstack(*step.deepstack.shape).copy_(step.deepstack)
         if step.prior_hidden is not None:
             buffers.prior_hidden(*step.prior_hidden.shape).copy_(step.prior_hidden)
 

@@ -9,8 +9,8 @@ from atom_core.checkpoint.lazy import LazyMatrix
 from atom_core.checkpoint.matrices import claim_matrix, is_quantized
 from atom_core.checkpoint.plan import Binder, SelfLoading
 from atom_core.checkpoint.sharding import Materializer
-from atom_core.kernels.interface import LowRank
 from atom_core.kernels.matrix import Matrix
+from atom_core.kernels.records import LowRank
 from atom_core.layers.buffers import Buffer
 from atom_core.layers.context import Context, declare_weight
 
@@ -47,7 +47,7 @@ class Linear(SelfLoading):
         self.keep_rows = keep_rows
         self.weight = declare_weight(out_features, in_features)
         self.bias = declare_weight(out_features) if bias else None
-        self._quantized: LazyMatrix | None = None
+        self._stored: LazyMatrix | None = None
 
     @property
     def matrices(self) -> list[Matrix]:
@@ -66,16 +66,16 @@ class Linear(SelfLoading):
         claims.shard_checks[path] = stored.check_shard
 
         def bind(fetch: Fetch) -> None:
-            (self._quantized,) = stored.bind(fetch)
+            (self._stored,) = stored.bind(fetch)
 
         return bind
 
     def shard(self, materializer: Materializer) -> None:
         self.matrix = self._shard_rows(materializer, self.rows)
-        del self.weight, self.bias, self._quantized
+        del self.weight, self.bias, self._stored
 
     def _shard_rows(self, materializer: Materializer, rows: range) -> Matrix:
-        whole = self._quantized or LazyMatrix.of(Matrix(self.weight, self.bias))
+        whole = self._stored or LazyMatrix.of(Matrix(self.weight, self.bias))
         return materializer.read(whole.rows(rows.start, rows.stop), self.columns, self.min_bits, self.keep_rows)
 
 
@@ -93,7 +93,7 @@ class MergedLinear(Linear):
 
     def shard(self, materializer: Materializer) -> None:
         self._matrices = [self._shard_rows(materializer, rows) for rows in self.row_ranges]
-        del self.weight, self.bias, self._quantized
+        del self.weight, self.bias, self._stored
 
 
 def channels(heads: range, head_dim: int) -> range:

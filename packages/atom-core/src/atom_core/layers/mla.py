@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.kernels.interface import Cached, LatentShape
+from atom_core.kernels.records import Cached, LatentShape
 from atom_core.layers.context import Context
 from atom_core.layers.linear import Linear, channels, project
 from atom_core.layers.norm import LayerNorm, RMSNorm
@@ -69,10 +69,17 @@ class LatentAttention(nn.Module):
     """DeepSeek-V2's MLA, from and to [tokens, hidden_size]. Only the latent is cached, and the op applies `kv_b_proj`.
 
     A `sparse` layer reads `index_topk` rows for each token: those that its indexer chooses, or if it has none,
-    those that the last layer with one chose.
+    those that the last layer with one chose. If `gated`, a sigmoid of `g_proj` scales each head's output.
     """
 
-    def __init__(self, config: Config, context: Context, sparse: bool = False, indexer: Indexer | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        context: Context,
+        sparse: bool = False,
+        indexer: Indexer | None = None,
+        gated: bool = False,
+    ) -> None:
         super().__init__()
         num_heads = config.integer("num_attention_heads")
         local_heads = context.groups.tp.share(num_heads, "attention heads")
@@ -108,12 +115,14 @@ class LatentAttention(nn.Module):
         )
         v_channels = channels(local_heads, shape.v_head_dim)
         self.o_proj = Linear(num_heads * shape.v_head_dim, hidden_size, bias, columns=v_channels)
+        self.g_proj = Linear(hidden_size, num_heads * shape.v_head_dim, rows=v_channels) if gated else None
         self.indexer = indexer
         index_topk = config.integer("index_topk") if sparse else 0
         index_head_dim = config.integer("index_head_dim") if sparse else 0
         self.cache = LatentCache(context, shape, index_topk, index_head_dim)
 
-    def forward(self, x: Tensor, cos_sin: Tensor, step: Step) -> Tensor:
+    def forward(self, x: Tensor, cos_sin: Tensor | None, step: Step) -> Tensor:
+        """With no `cos_sin`, nothing is rotated."""
         context = self.context
         shape = self.shape
         latent_width = shape.kv_lora_rank + shape.qk_rope_head_dim
@@ -125,10 +134,11 @@ class LatentAttention(nn.Module):
 
         queries = self._queries(q_latent)
         self.kv_a_layernorm.in_place(new_rows[..., : shape.kv_lora_rank])
-        context.kernels.rope(queries[..., shape.qk_nope_head_dim :], cos_sin, self.interleaved)
-        context.kernels.rope(new_rows[..., shape.kv_lora_rank :], cos_sin, self.interleaved)
-        if self.indexer:
-            self.indexer.finish_keys(new_rows[..., latent_width:], cos_sin)
+        if cos_sin is not None:
+            context.kernels.rope(queries[..., shape.qk_nope_head_dim :], cos_sin, self.interleaved)
+            context.kernels.rope(new_rows[..., shape.kv_lora_rank :], cos_sin, self.interleaved)
+            if self.indexer:
+                self.indexer.finish_keys(new_rows[..., latent_width:], cos_sin)
         plan = self.cache.write(step, new_rows)
 
         (cache,) = self.cache.tensors
@@ -140,6 +150,8 @@ class LatentAttention(nn.Module):
         scale = self.scale * self.cache.scales[0]
         context.kernels.latent_attention(out, queries, latents, self.kv_b_proj.matrix, plan, scale, topk_indices)
         self.cache.rescale_output(out)
+        if self.g_proj:
+            context.kernels.sigmoid_gate(out.flatten(1), project(context, context.buffers.queries, x, self.g_proj))
         return context.sum_over_tp(project(context, context.buffers.update, out.flatten(1), self.o_proj))
 
     def _queries(self, q_latent: Tensor) -> Tensor:

@@ -1,11 +1,11 @@
 """The dense feed-forward layer."""
 
-import math
-from dataclasses import replace
-
 from torch import Tensor, nn
 
+from atom_core.checkpoint.claims import Claims, Fetch
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.matrices import claim_matrix, stored_name
+from atom_core.checkpoint.plan import Binder
 from atom_core.kernels.moe import GELU_TANH, SILU, Activation, Expert, Mlp, MlpWorkspace
 from atom_core.layers.context import Context
 from atom_core.layers.linear import Linear, MergedLinear, low_rank_updates, project, shifted
@@ -15,21 +15,40 @@ _ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU_TANH, "ge
 
 def require_silu(config: Config) -> None:
     """Refuses any other activation."""
-    if _activation_of(config, "hidden_act") != SILU:
+    if activation_of(config, "hidden_act") != SILU:
         raise config.invalid("hidden_act", "ATOM supports only silu in experts")
 
 
-def _activation_of(config: Config, key: str) -> Activation:
+def activation_of(config: Config, key: str) -> Activation:
+    """The one that this key names."""
     name = config.text(key, "silu")
     if name not in _ACTIVATIONS:
         raise config.invalid(key, f"ATOM supports only {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]
 
 
+class _Half(Linear):
+    """The gate's projection or the other, which transformers may have saved as the two halves of one weight."""
+
+    def claim(self, claims: Claims, path: str) -> Binder | None:
+        parent, _, name = path.rpartition(".")
+        whole = f"{parent}.gate_up_proj.weight"
+        if self.bias is not None or not stored_name(claims, whole):
+            return super().claim(claims, path)
+        stored = claim_matrix(claims, whole, (2 * self.out_features, self.in_features), bias=None)
+        first_row = 0 if name == "gate_proj" else self.out_features
+
+        def bind(fetch: Fetch) -> None:
+            (matrix,) = stored.bind(fetch)
+            self._stored = matrix.rows(first_row, first_row + self.out_features)
+
+        return bind
+
+
 class GatedMLP(nn.Module):
     """SwiGLU or GeGLU (Shazeer, 2020): down(activation(gate(x)) * up(x)), on [tokens, hidden_size].
 
-    `limit` clamps gate and up. If `merged`, those two are stored as one weight.
+    The activation is `hidden_act`, unless one is given. If `merged`, gate and up are stored as one weight.
     """
 
     def __init__(
@@ -38,24 +57,23 @@ class GatedMLP(nn.Module):
         context: Context,
         intermediate_size: int,
         bias: bool = False,
-        limit: float = math.inf,
+        activation: Activation | None = None,
         *,
-        activation_key: str = "hidden_act",
         merged: bool = False,
     ) -> None:
         super().__init__()
         hidden_size = config.integer("hidden_size")
         local_channels = context.groups.tp.channel_share(intermediate_size, "MLP channels")
         self.context = context
-        self.activation = replace(_activation_of(config, activation_key), limit=limit)
+        self.activation = activation or activation_of(config, "hidden_act")
         self._inputs: tuple[Linear, ...]
         if merged:
             halves = [local_channels, shifted(local_channels, intermediate_size)]
             self.gate_up_proj = MergedLinear(hidden_size, 2 * intermediate_size, halves, bias)
             self._inputs = (self.gate_up_proj,)
         else:
-            self.gate_proj = Linear(hidden_size, intermediate_size, bias, rows=local_channels)
-            self.up_proj = Linear(hidden_size, intermediate_size, bias, rows=local_channels)
+            self.gate_proj = _Half(hidden_size, intermediate_size, bias, rows=local_channels)
+            self.up_proj = _Half(hidden_size, intermediate_size, bias, rows=local_channels)
             self._inputs = (self.gate_proj, self.up_proj)
         self.down_proj = Linear(intermediate_size, hidden_size, bias, columns=local_channels)
 

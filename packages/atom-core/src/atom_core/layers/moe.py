@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from atom_core.checkpoint.claims import Claims, Fetch
 from atom_core.checkpoint.config import Config
-from atom_core.checkpoint.experts import ExpertLayout
+from atom_core.checkpoint.experts import ExpertLayout, Stacks
 from atom_core.checkpoint.plan import Binder, SelfLoading
 from atom_core.checkpoint.sharding import Materializer
 from atom_core.kernels.moe import SILU, Activation, Routing
@@ -46,6 +46,7 @@ class MoE(nn.Module):
 
     `correction_bias` is DeepSeek-V3's, which changes the choice and not the weights. `shared_gate` scales the shared
     experts by a sigmoid. `gpt_oss_layout` gives the router and the experts biases; see `ExpertLayout`.
+    With no `activation`, the config's must be SiLU. `expert_size` is the experts' width, if not the hidden size.
     """
 
     def __init__(
@@ -58,11 +59,15 @@ class MoE(nn.Module):
         correction_bias: bool = False,
         shared_intermediate_size: int = 0,
         shared_gate: bool = False,
-        activation: Activation = SILU,
+        activation: Activation | None = None,
         gpt_oss_layout: bool = False,
+        stacks: Stacks = "outputs first",
+        expert_size: int = 0,
     ) -> None:
         super().__init__()
-        require_silu(config)
+        if activation is None:
+            require_silu(config)
+            activation = SILU
         hidden_size = config.integer("hidden_size")
         num_experts = config.integer(config.first_of("n_routed_experts", "num_experts", "num_local_experts"))
         top_k = config.integer("num_experts_per_tok")
@@ -77,7 +82,7 @@ class MoE(nn.Module):
         self.activation = activation
         self.gate = Linear(hidden_size, num_experts, bias=gpt_oss_layout, min_bits=16)
         self.e_score_correction_bias = declare_weight(num_experts) if correction_bias else None
-        layout = ExpertLayout(num_experts, hidden_size, intermediate_size, gpt_oss=gpt_oss_layout)
+        layout = ExpertLayout(num_experts, expert_size or hidden_size, intermediate_size, gpt_oss_layout, stacks)
         self.experts = Experts(context, layout, activation)
         self.shared_expert_gate = Linear(hidden_size, 1, min_bits=16) if shared_gate else None
         self.hashed = HashRouter(context, config.integer("vocab_size"), top_k) if routing.preset else None
@@ -85,34 +90,34 @@ class MoE(nn.Module):
         self.shared_experts: GatedMLP | None = None
         if shared_intermediate_size:
             bias = config.flag("mlp_bias", False)
-            self.shared_experts = GatedMLP(config, context, shared_intermediate_size, bias, activation.limit)
+            self.shared_experts = GatedMLP(config, context, shared_intermediate_size, bias, activation)
 
     def forward(self, x: Tensor) -> Tensor:
-        kernels = self.context.kernels
         tokens = self._route(x)
         shared = self.shared_experts
+        if not shared or self.exchange or self.shared_expert_gate:
+            return self._all_experts(tokens, self._shared_experts(x))
         out = self.context.buffers.moe_out(*x.shape)
-        if self.exchange:
-            shared_out = self._shared_experts(x)
-            kernels.call(lambda: self._experts_across_ranks(out, tokens, shared_out))
-        elif shared and not self.shared_expert_gate:
-            kernels.moe_with_shared(
-                out,
-                x,
-                tokens.ids,
-                tokens.weights,
-                self.experts.table,
-                self.activation,
-                shared.weights,
-                shared.workspace(x),
-            )
-        else:
-            self._local_experts(out, tokens, self._shared_experts(x))
+        self.context.kernels.moe_with_shared(
+            out, x, tokens.ids, tokens.weights, self.experts.table, self.activation, shared.weights, shared.workspace(x)
+        )
         return self.context.sum_over_tp(out)
+
+    def _all_experts(self, tokens: Routed, shared_out: Tensor | None = None) -> Tensor:
+        """The routed experts of every rank, added to `shared_out`."""
+        out = self.context.buffers.moe_out(*tokens.x.shape)
+        if self.exchange:
+            self.context.kernels.call(lambda: self._experts_across_ranks(out, tokens, shared_out))
+        else:
+            self._local_experts(out, tokens, shared_out)
+        return self.context.sum_over_tp(out)
+
+    def _router_logits(self, x: Tensor) -> Tensor:
+        return project(self.context, self.context.buffers.router_logits, x, self.gate)
 
     def _route(self, x: Tensor) -> Routed:
         context = self.context
-        logits = project(context, context.buffers.router_logits, x, self.gate)
+        logits = self._router_logits(x)
         topk_ids = context.buffers.topk_ids(len(x), self.top_k)
         topk_weights = context.buffers.topk_weights(len(x), self.top_k)
         if self.hashed:

@@ -1,5 +1,6 @@
 """Norms over the last axis."""
 
+import torch
 from torch import Tensor, nn
 
 from atom_core.checkpoint.sharding import Materializer, ShardedModule, shard_parameter
@@ -58,6 +59,15 @@ class OffsetRMSNorm(RMSNorm, ShardedModule):
 
     def shard(self, materializer: Materializer) -> None:
         self.weight = nn.Parameter(materializer.tensor(self.weight).float() + 1, requires_grad=False)
+
+
+class UnitRMSNorm(RMSNorm):
+    """With no weight of its own."""
+
+    def __init__(self, context: Context, size: int, epsilon: float) -> None:
+        super().__init__(context, size, epsilon)
+        del self.weight
+        self.weight = torch.ones(size, dtype=torch.float32, device=context.device)  # type: ignore[assignment]
 
 
 class LayerNorm(nn.Module):

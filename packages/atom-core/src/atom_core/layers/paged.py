@@ -102,6 +102,11 @@ class PagedCache(SelfLoading):
         self._store(tuple(map(self._gather, rows, self.context.buffers.gathered_for_cache)), plan.write_plan)
         return plan.read_plan
 
+    def read_plan(self, step: Step) -> CachePlan:
+        """What `write` returns, for a layer that reads another's cache."""
+        plan = step.plans[self.name]
+        return plan.read_plan if isinstance(plan, ContextParallelPlan) else plan
+
     def rescale_output(self, out: Tensor) -> None:
         """Makes up for the scale of the values that attention has summed into `out`."""
         if self.scales[-1] != 1:
@@ -116,6 +121,22 @@ class PagedCache(SelfLoading):
         out = buffer(len(rows), pcp.size, *rows.shape[1:]).flatten(0, 1)
         self.context.kernels.call(lambda: pcp.all_gather(out, rows))
         return out
+
+
+class ChunkedCache(PagedCache):
+    """Its window does not slide, but starts at each multiple of its length. A host may treat it as a sliding one."""
+
+    def __init__(self, context: Context, query_heads: int, spec: CacheSpec) -> None:
+        super().__init__(context, query_heads, spec)
+        context.require_cpu("chunked attention")
+
+    @property
+    def plan_kind(self) -> Hashable:
+        return "chunked", super().plan_kind
+
+    def new_plan(self, page_size: int) -> CachePlan:
+        assert self.spec.window
+        return self.context.kernels.chunked_plan(self.query_heads, self.spec.num_kv_heads, page_size, self.spec.window)
 
 
 class StateCache(PagedCache):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.kernels.interface import Growth
+from atom_core.kernels.records import Growth
 from atom_core.layers.context import Context
 from atom_core.layers.rope_scaling import SCALINGS, yarn_gain
 
@@ -42,8 +42,11 @@ class Rope(nn.Module):
         kind = parameters.text(kind_key, "default")
         if kind not in SCALINGS:
             raise parameters.invalid(kind_key, f"ATOM supports only the RoPE types {', '.join(SCALINGS)}")
-        rotary_dim = _partial_rotary_dim(config, parameters, head_dim) if partial else head_dim
-        if not partial and parameters.number("partial_rotary_factor", 1.0) != 1:
+        reads_share_itself = kind == "proportional"
+        rotary_dim = (
+            _partial_rotary_dim(config, parameters, head_dim) if partial and not reads_share_itself else head_dim
+        )
+        if not (partial or reads_share_itself) and parameters.number("partial_rotary_factor", 1.0) != 1:
             raise parameters.invalid("partial_rotary_factor", "this architecture rotates whole heads")
         if parameters.number("rope_theta") <= 1:
             raise parameters.invalid("rope_theta", "must be above 1")
@@ -67,10 +70,10 @@ class Rope(nn.Module):
 class MultiAxisRope(Rope):
     """M-RoPE: frequencies take turns at time, height and width, for as many turns as `mrope_section` gives each."""
 
-    def __init__(self, config: Config, context: Context, head_dim: int) -> None:
+    def __init__(self, config: Config, context: Context, head_dim: int, default_turns: list[int]) -> None:
         super().__init__(config, context, head_dim, partial=True)
         parameters = rope_parameters(config)
-        turns = parameters.integers("mrope_section", [11, 11, 10])
+        turns = parameters.integers("mrope_section", default_turns)
         if len(turns) != 3 or not parameters.flag("mrope_interleaved", True):
             raise parameters.invalid("mrope_section", "ATOM supports only three interleaved axes")
         axes = [i % 3 if i // 3 < turns[i % 3] else 0 for i in range(len(self.frequencies))]
@@ -80,6 +83,22 @@ class MultiAxisRope(Rope):
         """`positions` are [tokens, 3]."""
         cos_sin = self._cos_sin(len(positions), 2, len(self.frequencies))
         self.context.kernels.rope_angles(cos_sin, positions, self.frequencies, self.scale, self.axes)
+        return cos_sin
+
+
+class QueryGrowth(nn.Module):
+    """Llama 4's temperature, as a RoPE that turns nothing and only scales. It counts positions from 1."""
+
+    def __init__(self, context: Context, head_dim: int, growth: Growth) -> None:
+        super().__init__()
+        self.context = context
+        self.growth = growth
+        self.frequencies = torch.zeros(head_dim // 2, dtype=torch.float32, device=context.device)
+        self._cos_sin = context.buffers.new(torch.float32)
+
+    def forward(self, positions: Tensor) -> Tensor:
+        cos_sin = self._cos_sin(len(positions), 2, len(self.frequencies))
+        self.context.kernels.rope_angles(cos_sin, positions, self.frequencies, 1.0, offset=1, growth=self.growth)
         return cos_sin
 
 
@@ -94,11 +113,12 @@ class RopeNames(NamedTuple):
     """The members of a `RopeSet` that one layer takes."""
 
     queries: str
-    keys: str
+    keys: str | None
+    """None leaves them as they are."""
 
 
 def rope_by_layer_kind(
-    config: Config, context: Context, head_dim: int, sliding_theta_key: str | None = None
+    config: Config, context: Context, head_dim: int, sliding_theta_key: str | None = None, full_head_dim: int = 0
 ) -> RopeSet:
     """A RoPE for "full_attention" layers and one for "sliding_attention" ones.
 
@@ -118,7 +138,7 @@ def rope_by_layer_kind(
     sliding_config = config.with_values({"rope_parameters": sliding, "rope_scaling": None})
     return RopeSet(
         {
-            "full_attention": Rope(full_config, context, head_dim),
+            "full_attention": Rope(full_config, context, full_head_dim or head_dim),
             "sliding_attention": Rope(sliding_config, context, head_dim),
         }
     )

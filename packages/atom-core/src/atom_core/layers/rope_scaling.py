@@ -28,6 +28,14 @@ def _linear(frequencies: Tensor, parameters: Config, context_length: int) -> Sca
     return Scaled(frequencies / parameters.number("factor"))
 
 
+def _proportional(frequencies: Tensor, parameters: Config, context_length: int) -> Scaled:
+    """Only the fastest pairs turn. Unlike a partial RoPE's, they keep their places and rates in the whole head."""
+    num_turning = int(len(frequencies) * parameters.number("partial_rotary_factor", 1.0))
+    frequencies = frequencies / parameters.number("factor", 1.0)
+    frequencies[num_turning:] = 0
+    return Scaled(frequencies)
+
+
 def _llama3(frequencies: Tensor, parameters: Config, context_length: int) -> Scaled:
     """Slows the channels that turn only a few times within the original context, and blends in between."""
     turns = parameters.integer("original_max_position_embeddings") * frequencies / math.tau
@@ -100,6 +108,7 @@ def _longrope(frequencies: Tensor, parameters: Config, context_length: int) -> S
 SCALINGS: dict[str, Callable[[Tensor, Config, int], Scaled]] = {
     "default": _unscaled,
     "linear": _linear,
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
     "dynamic": _dynamic,

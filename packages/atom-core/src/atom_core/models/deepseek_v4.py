@@ -14,6 +14,7 @@ from atom_core.layers.decoder import Decoder
 from atom_core.layers.draft import HyperDraftHead
 from atom_core.layers.hyper_connections import HyperDecoder, HyperLayer
 from atom_core.layers.language_model import LanguageModel
+from atom_core.layers.mlp import require_silu
 from atom_core.layers.moe import MoE
 from atom_core.layers.norm import RMSNorm
 from atom_core.layers.rope import Rope
@@ -136,6 +137,7 @@ def _routes_by_hash(config: Config, layer: int) -> bool:
 def _experts(config: Config, context: Context, hashed: bool) -> nn.Module:
     if config.text("scoring_func", "sqrtsoftplus") != "sqrtsoftplus":
         raise config.invalid("scoring_func", "ATOM supports only sqrtsoftplus for this architecture")
+    require_silu(config)
     routing = Routing("sqrtsoftplus", scale=config.number("routed_scaling_factor", 1.5), preset=hashed)
     intermediate_size = config.integer("moe_intermediate_size")
     activation = Activation(limit=config.number("swiglu_limit", 10.0))

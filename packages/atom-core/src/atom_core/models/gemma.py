@@ -1,20 +1,42 @@
-"""Gemma 2 (Gemma Team, 2024), and the language model of Gemma 3."""
+"""Gemma 2 (Gemma Team, 2024) and Gemma 3."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-import torch
 from torch import nn
 
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.plan import replace_parts
+from atom_core.kernels.moe import Activation
 from atom_core.layers.attention import Attention, head_dim_of, layer_kind, layer_window
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Multipliers, SandwichLayer
+from atom_core.layers.embedding import rounded_root
 from atom_core.layers.family import LLAVA_RENAMES
-from atom_core.layers.mlp import GatedMLP
-from atom_core.layers.norm import OffsetRMSNorm
+from atom_core.layers.mlp import GatedMLP, activation_of
+from atom_core.layers.norm import OffsetRMSNorm, RMSNorm
 from atom_core.layers.rope import RopeNames, rope_by_layer_kind
+from atom_core.layers.vision import SiglipTower
+from atom_core.layers.vit import TowerShape
 from atom_core.models.llama import Llama
+
+_TOWER_RENAMES = {
+    "^tower.vision_tower.": "tower.",
+    "^tower.vision_model.": "tower.",
+    "^tower.multi_modal_projector.mm_input_projection_weight": "tower.projector",
+    "^tower.multi_modal_projector.mm_soft_emb_norm.": "tower.projector_norm.",
+    "^tower.embeddings.patch_embedding.": "tower.patches.",
+    "^tower.embeddings.position_embedding.weight": "tower.positions",
+    "^tower.encoder.layers.": "tower.blocks.",
+    "^tower.post_layernorm.": "tower.norm.",
+    ".layer_norm1.": ".norm.",
+    ".layer_norm2.": ".mlp.norm.",
+    ".self_attn.out_proj.": ".out.",
+    ".self_attn.": ".qkv.",
+    ".fc1.": ".up.",
+    ".fc2.": ".down.",
+}
 
 
 class Gemma2(Llama):
@@ -36,12 +58,11 @@ class Gemma2(Llama):
         "tie_word_embeddings": True,
     }
     fixed: ClassVar[Mapping[str, Sequence[Any]]] = {"use_bidirectional_attention": [False]}
-    norm = OffsetRMSNorm
+    norm: ClassVar[type[RMSNorm]] = OffsetRMSNorm
     layer = SandwichLayer
 
     def multipliers(self, config: Config) -> Multipliers:
-        # The makers round it to the activations' type, and trained with it so.
-        return Multipliers(table=torch.tensor(self.hidden_size**0.5, dtype=self.context.dtype, device="cpu").item())
+        return Multipliers(table=rounded_root(self.hidden_size, self.context.dtype))
 
     def logit_cap(self, config: Config) -> float:
         return config.number("final_logit_softcapping", 0.0)
@@ -59,9 +80,12 @@ class Gemma2(Llama):
         )
 
     def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:
+        return GatedMLP(config, context, config.integer("intermediate_size"), activation=self.activation(config))
+
+    def activation(self, config: Config) -> Activation:
         if not config.has("hidden_activation"):
             raise config.invalid("hidden_activation", "must name the MLP's activation")
-        return GatedMLP(config, context, config.integer("intermediate_size"), activation_key="hidden_activation")
+        return activation_of(config, "hidden_activation")
 
 
 class Gemma3(Gemma2):
@@ -99,9 +123,43 @@ class Gemma3(Gemma2):
         )
 
 
-class Gemma3BesideTower(Gemma3):
-    """Gemma 3, stored beside a vision tower that is not loaded."""
+class Gemma3WithTower(Gemma3):
+    """Gemma 3 with SigLIP."""
 
     fixed: ClassVar[Mapping[str, Sequence[Any]]] = {**Gemma3.fixed, "final_logit_softcapping": [{}]}
     renames: ClassVar[Mapping[str, str]] = LLAVA_RENAMES
-    lacks_tower = True
+    images_see_ahead = True
+
+    def own_name(self, stored_name: str) -> str:
+        name = super().own_name(stored_name)
+        return replace_parts(name, _TOWER_RENAMES) if name.startswith("tower.") else name
+
+    def unused_tensors(self, config: Config) -> list[str]:
+        """SigLIP's own pooling."""
+        return [r"tower\.head\..*"]
+
+    def build_tower(self, whole: Config, context: Context) -> SiglipTower | None:
+        if not whole.has("vision_config"):
+            return None
+        vision = whole.section("vision_config")
+        patch_size = vision.integer("patch_size", 16)
+        side, spare_pixels = divmod(vision.integer("image_size", 224), patch_size)
+        if spare_pixels:
+            raise vision.invalid("image_size", f"must be whole patches of {patch_size}")
+        num_tokens = whole.integer("mm_tokens_per_image", 256)
+        merge = side // math.isqrt(num_tokens)
+        if merge * merge * num_tokens != side * side:
+            raise whole.invalid("mm_tokens_per_image", f"must divide a square of {side} patches a side into squares")
+        epsilon = vision.number("layer_norm_eps", 1e-6)
+        shape = TowerShape(
+            hidden_size=vision.integer("hidden_size", 768),
+            num_heads=vision.integer("num_attention_heads", 12),
+            intermediate_size=vision.integer("intermediate_size", 3072),
+            num_layers=vision.integer("num_hidden_layers", 12),
+            patch=(vision.integer("num_channels", 3), patch_size, patch_size),
+            merge=(merge, merge),
+            position_table=(side * side,),
+            epsilon=epsilon,
+            merger_epsilon=epsilon,
+        )
+        return SiglipTower(vision, context, shape, self.hidden_size)

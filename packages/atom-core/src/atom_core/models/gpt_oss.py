@@ -9,6 +9,7 @@ from atom_core.checkpoint.config import Config
 from atom_core.kernels.moe import Activation, Routing
 from atom_core.layers.attention import Attention, layer_window
 from atom_core.layers.context import Context
+from atom_core.layers.mlp import require_silu
 from atom_core.layers.moe import MoE
 from atom_core.models.llama import Llama
 
@@ -40,7 +41,16 @@ class GptOss(Llama):
         return Attention(config, context, qkv_bias=bias, output_bias=bias, window=window, sinks=True)
 
     def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:
+        require_silu(config)
         alpha = config.number(config.first_of("swiglu_alpha", "hidden_act_alpha"), 1.702)
         activation = Activation(alpha, config.number("swiglu_limit", 7.0), up_offset=1.0)
         intermediate_size = config.integer("intermediate_size")
-        return MoE(config, context, Routing(), intermediate_size, activation=activation, gpt_oss_layout=True)
+        return MoE(
+            config,
+            context,
+            Routing(),
+            intermediate_size,
+            activation=activation,
+            gpt_oss_layout=True,
+            stacks="inputs first",
+        )

@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import replace_parts
 from atom_core.layers.context import Context
-from atom_core.layers.vision import Tower, TowerShape
+from atom_core.layers.vision import Tower
+from atom_core.layers.vit import TowerShape
 from atom_core.models.deepseek import DeepseekV3
 
 # From transformers' own names for the tower's blocks to the released ones, which count their parts from 0.

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.kernels.interface import Growth
+from atom_core.kernels.records import Growth
 from atom_core.layers.attention import Attention, head_dim_of, layer_window
 from atom_core.layers.context import Context
 from atom_core.layers.family import LLAVA_RENAMES

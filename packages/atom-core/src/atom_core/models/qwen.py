@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.experts import Stacks
 from atom_core.kernels.moe import Routing
 from atom_core.layers.attention import Attention, layer_window
 from atom_core.layers.context import Context
@@ -69,6 +70,7 @@ class Qwen3Moe(Qwen3):
     """Qwen3 with experts in all its layers, or in some."""
 
     defaults: ClassVar[Mapping[str, Any]] = {**Qwen2.defaults, "num_key_value_heads": 4, "num_experts_per_tok": 8}
+    stacks: ClassVar[Stacks] = "outputs first"
 
     def window(self, config: Config, layer: int) -> int | None:
         return layer_window(config, layer, slides_by_default=True) if config.flag("use_sliding_window", False) else None
@@ -77,7 +79,7 @@ class Qwen3Moe(Qwen3):
         if _is_dense(config, layer):
             return super().mlp(config, context, layer)
         routing = Routing(renormalize=config.flag("norm_topk_prob", False))
-        return MoE(config, context, routing, config.integer("moe_intermediate_size"))
+        return MoE(config, context, routing, config.integer("moe_intermediate_size"), stacks=self.stacks)
 
 
 def _is_dense(config: Config, layer: int) -> bool:

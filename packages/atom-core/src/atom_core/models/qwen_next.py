@@ -10,12 +10,12 @@ from atom_core.kernels.moe import Routing
 from atom_core.layers.attention import Attention, head_dim_of
 from atom_core.layers.context import Context
 from atom_core.layers.delta_net import DeltaNet
-from atom_core.layers.family import LANGUAGE_MODEL_RENAMES
 from atom_core.layers.moe import MoE
 from atom_core.layers.norm import OffsetRMSNorm
 from atom_core.layers.rope import MultiAxisRope, Rope
-from atom_core.layers.vision import Tower, TowerShape
+from atom_core.layers.vision import Tower
 from atom_core.models.llama import Llama
+from atom_core.models.qwen_vl import VISION_RENAMES, build_qwen_tower
 
 
 class Qwen3Next(Llama):
@@ -78,44 +78,17 @@ class Qwen35Moe(Qwen3Next):
 
     renames: ClassVar[Mapping[str, str]] = {
         **Qwen3Next.renames,
-        **LANGUAGE_MODEL_RENAMES,
-        "^visual.": "tower.",
-        "^model.visual.": "tower.",
-        ".patch_embed.proj.": ".patches.",
-        ".pos_embed.weight": ".positions",
-        ".norm1.": ".norm.",
-        ".norm2.": ".mlp.norm.",
-        ".attn.qkv.": ".qkv.",
-        ".attn.proj.": ".out.",
-        ".linear_fc1.": ".up.",
-        ".linear_fc2.": ".down.",
+        **VISION_RENAMES,
     }
     position_axes = (3,)
     stored_by_head = False
 
     def rope(self, config: Config, context: Context) -> Rope:
-        return MultiAxisRope(config, context, head_dim_of(config))
+        return MultiAxisRope(config, context, head_dim_of(config), default_turns=[11, 11, 10])
 
     def build_tower(self, whole: Config, context: Context) -> Tower | None:
-        if not whole.has("vision_config"):
-            return None
-        vision = whole.section("vision_config")
-        if vision.integers("deepstack_visual_indexes", []):
-            raise vision.invalid("deepstack_visual_indexes", "this architecture feeds images only to its first layer")
-        patch_size = vision.integer("patch_size")
-        merge_size = vision.integer("spatial_merge_size")
-        shape = TowerShape(
-            hidden_size=vision.integer("hidden_size"),
-            num_heads=vision.integer("num_heads"),
-            intermediate_size=vision.integer("intermediate_size"),
-            num_layers=vision.integer("depth"),
-            patch=(vision.integer("in_channels", 3), vision.integer("temporal_patch_size"), patch_size, patch_size),
-            merge=(merge_size, merge_size),
-            position_table=(vision.integer("num_position_embeddings"),),
-            epsilon=1e-6,
-            merger_epsilon=1e-6,
-        )
-        return Tower(vision, context, shape, self.hidden_size, style="blocks")
+        whole.section("vision_config").require({"deepstack_visual_indexes": [[]]})
+        return build_qwen_tower(whole, context, self.hidden_size, default_deepstack=[])
 
 
 class Qwen35(Qwen35Moe):

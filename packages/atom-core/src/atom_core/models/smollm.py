@@ -24,18 +24,13 @@ class SmolLM3(Llama):
 
     def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
         bias = config.flag("attention_bias", False)
-        rotates = _rotates(config, layer)
+        rotates = has_rope(config, layer)
         window = None
         if config.flag("use_sliding_window", False):
             window = layer_window(config, layer, slides_by_default=not rotates)
         return Attention(config, context, qkv_bias=bias, output_bias=bias, window=window, rope=rotates)
 
 
-def _rotates(config: Config, layer: int) -> bool:
-    if not config.has("no_rope_layers"):
-        return (layer + 1) % config.integer("no_rope_layer_interval", 4) != 0
-    # Despite its name, it holds 1 for a layer that has RoPE.
-    flags = config.integers("no_rope_layers")
-    if len(flags) <= layer:
-        raise config.invalid("no_rope_layers", "must have a 0 or a 1 for each layer")
-    return bool(flags[layer])
+def has_rope(config: Config, layer: int) -> bool:
+    """Despite its name, `no_rope_layers` holds 1 for a layer that has RoPE."""
+    return config.layer_flag("no_rope_layers", layer, (layer + 1) % config.integer("no_rope_layer_interval", 4) != 0)

@@ -26,6 +26,8 @@ class PagedBatch:
     """
     has_drafts: Tensor | None = None
     """[requests]: True where a request ends in draft tokens. Its recurrent state waits for `commit_accepted`."""
+    image_spans: Tensor | None = None
+    """[images, 2]: rising ranges of the step's tokens, within each of which a token also sees the later ones."""
 
 
 class CachePlan(ABC):
@@ -51,6 +53,8 @@ class Step:
     """The token count of each DP rank, if the host knows them."""
     prior_hidden: Tensor | None = None
     """Runs the draft head: what `hidden_for_draft` gave at each position, whose next token is in `token_ids`."""
+    deepstack: Tensor | None = None
+    """[tokens, layers, hidden]: what images add to the residual after each of the first layers. Zeros for text."""
     sequence_ends: Tensor | None = None
     """[requests]: where each one's tokens end. A model that is not causal needs this, and whole requests."""
     token_types: Tensor | None = None

@@ -48,7 +48,8 @@ def rehearse(model: LanguageModel) -> None:
 class PagePool:
     """Caches for one model, and their plans. A model computes on the pool that was made or bound last."""
 
-    def __init__(self, model: LanguageModel, pages: int, page_size: int) -> None:
+    def __init__(self, model: LanguageModel, pages: int, page_size: int, state_by_page: bool = False) -> None:
+        """A request's recurrent state goes by its first page, or with `state_by_page` by the page of its last token."""
         self._model = model
         self._page_size = page_size
         specs = model.cache_specs
@@ -63,10 +64,9 @@ class PagePool:
             shape = (pages, spec.num_kv_heads, page_size // spec.tokens_per_row)
             self._caches[name] = [empty(*shape, width, dtype=spec.dtype).transpose(1, 2) for width in spec.widths]
         self.bind()
-        # A request's state goes by the number of its first page.
         states = [name for name, spec in specs.items() if spec.kind == "state"]
         self._plans = model.new_plans([name for name in specs if name not in states], page_size)
-        self._plans |= model.new_plans(states, ONE_PAGE)
+        self._plans |= model.new_plans(states, page_size if state_by_page else ONE_PAGE)
 
     @property
     def tensors(self) -> list[Tensor]:

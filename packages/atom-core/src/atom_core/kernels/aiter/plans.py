@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch.nn.functional import pad
 
-from atom_core.kernels.interface import Capacity
+from atom_core.kernels.records import Capacity
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.kernels.triton.plan import FEW_TOKENS, BatchView, TritonPlan
 from atom_core.kernels.triton.views import row_ptr

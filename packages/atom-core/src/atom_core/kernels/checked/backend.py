@@ -15,9 +15,10 @@ from torch import Tensor
 from atom_core.kernels.checked.plan import SharedPlan
 from atom_core.kernels.checked.probes import STEPS, Probe, ProbeStep
 from atom_core.kernels.checked.verdicts import Verdicts
-from atom_core.kernels.interface import Cached, Kernels, LatentShape
+from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable
+from atom_core.kernels.records import Cached, LatentShape
 from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.runtime.cache import FP8
 from atom_core.runtime.step import CachePlan

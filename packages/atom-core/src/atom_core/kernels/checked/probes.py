@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from atom_core.kernels.checked.plan import SharedPlan
-from atom_core.kernels.interface import Cached, DeltaGates
+from atom_core.kernels.records import Cached, DeltaGates
 from atom_core.runtime.state import NO_SLOT, SegmentColumn
 from atom_core.runtime.step import PagedBatch
 

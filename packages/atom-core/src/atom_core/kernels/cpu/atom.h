@@ -74,6 +74,8 @@ typedef struct {
   float limit;
   float up_offset;
   float cubic;
+  float gate_cap;
+  float up_cap;
 } AtomActivation;
 
 typedef struct {
@@ -96,7 +98,12 @@ typedef struct {
   double* traffic;
 } AtomChannel;
 
-// The records of kernels/interface.py.
+// The records of kernels/records.py.
+typedef struct {
+  int64_t size;
+  int64_t num_local;
+} AtomKeyBlocks;
+
 typedef struct {
   float rate;
   int64_t period;
@@ -123,6 +130,7 @@ typedef struct {
   AtomTensor time_steps;
   AtomTensor a_log;
   AtomTensor dt_bias;
+  float min_log_decay;
 } AtomDeltaGates;
 
 typedef struct {
@@ -175,10 +183,10 @@ int64_t atom_channel_bytes(int64_t num_ranks);
 
 // Plans, and a layer's experts. A window or an index_topk of 0 means none.
 AtomObject* atom_attention_plan(int64_t num_heads, int64_t num_kv_heads, int64_t page_size, int64_t window,
-                                int64_t num_threads);
+                                bool chunked, int64_t num_threads);
 AtomObject* atom_latent_plan(AtomLatentShape shape, int64_t page_size, int64_t index_topk, int64_t num_threads);
 bool atom_update_plan(AtomObject* plan, AtomTensor query_starts, AtomTensor context_lens, AtomTensor page_table,
-                      AtomTensor slots);
+                      AtomTensor slots, AtomTensor image_spans);
 AtomObject* atom_expert_table(const AtomExpert* experts, int64_t num_experts, AtomTensor expert_map);
 
 // The size of a matrix once it is repacked, or 0 if this build computes from its rows.
@@ -204,9 +212,15 @@ AtomObject* atom_rope(AtomTensor x, AtomTensor cos_sin, bool interleaved);
 AtomObject* atom_gated_activation(AtomTensor out, AtomTensor gate, AtomTensor up, AtomActivation activation);
 AtomObject* atom_gelu(AtomTensor x);
 AtomObject* atom_sigmoid_gate(AtomTensor x, AtomTensor gate);
+AtomObject* atom_multiply(AtomTensor x, AtomTensor factors);
+AtomObject* atom_mix_residuals(AtomTensor out, AtomTensor residuals, AtomTensor query, float epsilon);
 AtomObject* atom_write_cache(AtomTensor cache, AtomTensor rows, AtomObject* plan);
 AtomObject* atom_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, AtomObject* plan,
                            float scale, AtomTensor sinks, float soft_cap);
+AtomObject* atom_block_topk(AtomTensor topk_blocks, AtomTensor queries, AtomTensor keys, AtomObject* plan,
+                            AtomKeyBlocks blocks);
+AtomObject* atom_block_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values,
+                                 AtomObject* plan, float scale, AtomTensor topk_blocks, int64_t block_size);
 AtomObject* atom_full_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, float scale);
 AtomObject* atom_packed_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values,
                                   AtomTensor sequence_ends, float scale);

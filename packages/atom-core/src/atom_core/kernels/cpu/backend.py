@@ -15,17 +15,18 @@ from torch import Tensor
 from atom_core.errors import UnavailableError
 from atom_core.kernels.cpu import native
 from atom_core.kernels.cpu.torch_watch import TorchWatch
-from atom_core.kernels.interface import (
+from atom_core.kernels.interface import Kernels
+from atom_core.kernels.matrix import Matrix
+from atom_core.kernels.moe import Activation, Expert, ExpertTable, Mlp, MlpWorkspace, Routing
+from atom_core.kernels.records import (
     Cached,
     DeltaGates,
     Growth,
     HyperConnectionWeights,
-    Kernels,
+    KeyBlocks,
     LatentShape,
     LowRank,
 )
-from atom_core.kernels.matrix import Matrix
-from atom_core.kernels.moe import Activation, Expert, ExpertTable, Mlp, MlpWorkspace, Routing
 from atom_core.machine import usable_cores
 from atom_core.runtime.channel import Channel
 from atom_core.runtime.step import CachePlan, PagedBatch
@@ -43,7 +44,13 @@ class CpuPlan(CachePlan):
 
     def update(self, batch: PagedBatch) -> None:
         self.handle.library.call(
-            "update_plan", self.handle, batch.query_starts, batch.context_lens, batch.page_table, batch.slots
+            "update_plan",
+            self.handle,
+            batch.query_starts,
+            batch.context_lens,
+            batch.page_table,
+            batch.slots,
+            batch.image_spans,
         )
 
 
@@ -208,8 +215,10 @@ class CpuKernels(Kernels):
         self._run("gelu", x)
 
     def attention_plan(self, num_heads: int, num_kv_heads: int, page_size: int, window: int | None) -> CachePlan:
-        handle = self._library.create("attention_plan", num_heads, num_kv_heads, page_size, window or 0, self.threads)
-        return CpuPlan(handle)
+        return self._paged_plan(num_heads, num_kv_heads, page_size, window or 0, chunked=False)
+
+    def chunked_plan(self, num_heads: int, num_kv_heads: int, page_size: int, chunk_size: int) -> CachePlan:
+        return self._paged_plan(num_heads, num_kv_heads, page_size, chunk_size, chunked=True)
 
     def write_cache(self, cache: Tensor, rows: Tensor, plan: CachePlan) -> None:
         self._run("write_cache", cache, rows, self._handle(plan, CpuPlan, CpuLatentPlan))
@@ -226,6 +235,25 @@ class CpuKernels(Kernels):
         soft_cap: float = 0.0,
     ) -> None:
         self._run("attention", out, queries, keys, values, self._handle(plan, CpuPlan), scale, sinks, soft_cap)
+
+    def block_topk(
+        self, topk_blocks: Tensor, queries: Tensor, keys: Tensor, plan: CachePlan, blocks: KeyBlocks
+    ) -> None:
+        self._run("block_topk", topk_blocks, queries, keys, self._handle(plan, CpuPlan), blocks)
+
+    def block_attention(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        plan: CachePlan,
+        scale: float,
+        topk_blocks: Tensor,
+        block_size: int,
+    ) -> None:
+        handle = self._handle(plan, CpuPlan)
+        self._run("block_attention", out, queries, keys, values, handle, scale, topk_blocks, block_size)
 
     def full_attention(self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> None:
         self._run("full_attention", out, queries, keys[None], values[None], scale)
@@ -294,6 +322,9 @@ class CpuKernels(Kernels):
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
         self._run("sigmoid_gate", _with_heads(x), _with_heads(gate))
 
+    def multiply(self, x: Tensor, factors: Tensor) -> None:
+        self._run("multiply", _with_heads(x), _with_heads(factors))
+
     def indexer_topk(self, topk_indices: Tensor, queries: Tensor, head_weights: Tensor, keys: Cached) -> None:
         self._run("indexer_topk", topk_indices, queries, head_weights, keys.rows, self._plan_of(keys))
 
@@ -340,6 +371,9 @@ class CpuKernels(Kernels):
     ) -> None:
         self._run("delta_rule", out, queries, keys, values, gates, recurrent_state, segments)
 
+    def mix_residuals(self, out: Tensor, residuals: Tensor, query: Tensor, epsilon: float) -> None:
+        self._run("mix_residuals", out, residuals, query, epsilon)
+
     def hc_pre(
         self, out: Tensor, mixing: Tensor | None, residual: Tensor, logits: Tensor, weights: HyperConnectionWeights
     ) -> None:
@@ -347,6 +381,9 @@ class CpuKernels(Kernels):
 
     def hc_post(self, residual: Tensor, update: Tensor, mixing: Tensor) -> None:
         self._run("hc_post", residual, update, mixing)
+
+    def _paged_plan(self, *sizes: int, chunked: bool) -> CachePlan:
+        return CpuPlan(self._library.create("attention_plan", *sizes, chunked, self.threads))
 
     def _plan_of(self, cached: Cached) -> native.Handle:
         return self._handle(cached.plan, CpuPlan, CpuLatentPlan)

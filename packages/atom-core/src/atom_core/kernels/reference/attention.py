@@ -77,9 +77,10 @@ def attend(
 class ReferencePlan(CachePlan):
     """The step by request, for dense attention, and by token, for the sparse ops. Updating it reads the device."""
 
-    def __init__(self, page_size: int, window: int | None) -> None:
+    def __init__(self, page_size: int, window: int | None, chunked: bool = False) -> None:
         self._page_size = page_size
         self._window = window
+        self._chunked = chunked
         self._slots = torch.empty(0, dtype=torch.int64)
         self.requests: list[Request] = []
         self.tokens: list[Token] = []
@@ -88,6 +89,9 @@ class ReferencePlan(CachePlan):
         self._slots = batch.slots.clone()
         self.requests = []
         self.tokens = []
+        leads = torch.zeros_like(batch.slots)  # how many later tokens each one sees
+        for start, end in () if batch.image_spans is None else batch.image_spans.tolist():
+            leads[start:end] = torch.arange(end - start).flip(0)
         spans = pairwise(batch.query_starts.tolist())
         for (start, end), context_len, pages in zip(spans, batch.context_lens.tolist(), batch.page_table, strict=True):
             if end == start:
@@ -97,13 +101,14 @@ class ReferencePlan(CachePlan):
 
             window = self._window or context_len
             query_positions = torch.arange(first_position, context_len, device=pages.device)
-            key_positions = torch.arange(max(0, first_position - window + 1), context_len, device=pages.device)
-            distance = query_positions[:, None] - key_positions
+            first_keys = query_positions // window * window if self._chunked else query_positions - window + 1
+            last_keys = query_positions + leads[start:end]
+            key_positions = torch.arange(max(0, int(first_keys[0])), context_len, device=pages.device)
             request = Request(
                 tokens=slice(start, end),
                 pages=pages[key_positions // self._page_size],
                 rows_in_page=key_positions % self._page_size,
-                visible=(distance >= 0) & (distance < window),
+                visible=(key_positions >= first_keys[:, None]) & (key_positions <= last_keys[:, None]),
             )
             self.requests.append(request)
 
@@ -122,9 +127,9 @@ class ReferencePlan(CachePlan):
         context_len = self.tokens[token].position + 1
         return torch.arange(context_len * cache.shape[1] // self._page_size, device=cache.device)
 
-    def read(self, cache: Tensor, token: int, rows: Tensor) -> Tensor:
-        """[rows, head_dim] in float32, from a cache of one head. Negative rows are left out."""
+    def read(self, cache: Tensor, token: int, rows: Tensor, head: int = 0) -> Tensor:
+        """[rows, head_dim] in float32, of one head. Negative rows are left out."""
         page_rows = cache.shape[1]
         rows = rows[rows >= 0].long()
         pages = self.tokens[token].pages[rows // page_rows]
-        return cache[pages, rows % page_rows, 0].float()
+        return cache[pages, rows % page_rows, head].float()

@@ -7,18 +7,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from atom_core.kernels.interface import (
+from atom_core.kernels.interface import Kernels
+from atom_core.kernels.matrix import Matrix
+from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
+from atom_core.kernels.records import (
     Cached,
     DeltaGates,
     Growth,
     HyperConnectionWeights,
-    Kernels,
+    KeyBlocks,
     LatentShape,
     LowRank,
 )
-from atom_core.kernels.matrix import Matrix
-from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
-from atom_core.kernels.reference import hyper_connections, moe, recurrent, sparse
+from atom_core.kernels.reference import block_sparse, hyper_connections, moe, recurrent, sparse
 from atom_core.kernels.reference.attention import ReferencePlan, attend
 from atom_core.kernels.reference.dequantize import dequantize, product
 from atom_core.kernels.reference.quantize import quantize
@@ -101,6 +102,9 @@ class ReferenceKernels(Kernels):
     def attention_plan(self, num_heads: int, num_kv_heads: int, page_size: int, window: int | None) -> CachePlan:
         return ReferencePlan(page_size, window)
 
+    def chunked_plan(self, num_heads: int, num_kv_heads: int, page_size: int, chunk_size: int) -> CachePlan:
+        return ReferencePlan(page_size, chunk_size, chunked=True)
+
     def write_cache(self, cache: Tensor, rows: Tensor, plan: CachePlan) -> None:
         assert isinstance(plan, ReferencePlan)
         plan.write(cache, rows)
@@ -123,6 +127,26 @@ class ReferenceKernels(Kernels):
             own_keys = request.read(keys)
             attended = attend(own_queries, own_keys, request.read(values), request.visible, scale, sinks, soft_cap)
             out[request.tokens] = attended.to(out.dtype)
+
+    def block_topk(
+        self, topk_blocks: Tensor, queries: Tensor, keys: Tensor, plan: CachePlan, blocks: KeyBlocks
+    ) -> None:
+        assert isinstance(plan, ReferencePlan)
+        block_sparse.block_topk(topk_blocks, queries, keys, plan, blocks)
+
+    def block_attention(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        plan: CachePlan,
+        scale: float,
+        topk_blocks: Tensor,
+        block_size: int,
+    ) -> None:
+        assert isinstance(plan, ReferencePlan)
+        block_sparse.block_attention(out, queries, keys, values, plan, scale, topk_blocks, block_size)
 
     def full_attention(self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> None:
         visible = torch.ones(len(queries), len(keys), dtype=torch.bool, device=out.device)
@@ -236,6 +260,11 @@ class ReferenceKernels(Kernels):
         segments: Tensor,
     ) -> None:
         recurrent.delta_rule(out, queries, keys, values, gates, recurrent_state, segments)
+
+    def mix_residuals(self, out: Tensor, residuals: Tensor, query: Tensor, epsilon: float) -> None:
+        residuals = residuals.float()
+        scores = functional.rms_norm(residuals, query.shape, eps=epsilon) @ query.float()
+        out.copy_((scores.softmax(1)[..., None] * residuals).sum(1))
 
     def hc_pre(
         self, out: Tensor, mixing: Tensor | None, residual: Tensor, logits: Tensor, weights: HyperConnectionWeights

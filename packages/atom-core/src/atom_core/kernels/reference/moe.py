@@ -22,7 +22,12 @@ def activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     gate = gate.clamp(max=activation.limit)
     up = up.clamp(-activation.limit, activation.limit)
     slope = activation.alpha + activation.cubic * gate * gate
-    return gate * torch.sigmoid(slope * gate) * (up + activation.up_offset)
+    opened = _soft_capped(gate, activation.gate_cap) * torch.sigmoid(slope * gate)
+    return opened * (_soft_capped(up, activation.up_cap) + activation.up_offset)
+
+
+def _soft_capped(x: Tensor, cap: float) -> Tensor:
+    return cap * (x / cap).tanh() if cap else x
 
 
 def route(topk_ids: Tensor, topk_weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
-from atom_core.kernels.interface import DeltaGates
+from atom_core.kernels.records import DeltaGates
 from atom_core.runtime.state import SegmentColumn
 
 
@@ -61,15 +61,24 @@ def delta_rule(
     queries = normalized(queries.float()) * k_head_dim**-0.5
     keys = normalized(keys.float())
     betas = gates.betas.float().flatten(1).sigmoid()
-    time_steps = softplus(gates.time_steps.float().flatten(1) + gates.dt_bias)
-    decays = (-gates.a_log.float().exp() * time_steps).exp()
+    decays = _decays(gates)
     for segment in _nonempty_segments(segments, recurrent_state):
         state = segment.initial_state
         for token in range(segment.tokens.start, segment.tokens.stop):
-            state = state * decays[token, :, None, None]
+            state = state * decays[token, ..., None]
             recalled = (state * keys[token]).sum(1)
             delta = (values[token].flatten(0, 1) - recalled) * betas[token, :, None]
             state = state + keys[token] * delta[:, None]
             out[token] = (state * queries[token]).sum(1)
         if segment.write_slot >= 0:
             recurrent_state[segment.write_slot] = state
+
+
+def _decays(gates: DeltaGates) -> Tensor:
+    """[num_tokens, num_v_heads, k_head_dim or 1]"""
+    num_heads = len(gates.a_log)
+    steps: Tensor = (gates.time_steps.float().flatten(1) + gates.dt_bias.flatten()).unflatten(1, (num_heads, -1))
+    rates = gates.a_log.float().exp()[:, None]
+    if gates.min_log_decay:
+        return (gates.min_log_decay * (rates * steps).sigmoid()).exp()
+    return torch.exp(-rates * softplus(steps))

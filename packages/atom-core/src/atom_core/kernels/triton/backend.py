@@ -6,17 +6,10 @@ import torch
 import triton
 from torch import Tensor
 
-from atom_core.kernels.interface import (
-    Cached,
-    Capacity,
-    DeltaGates,
-    Growth,
-    HyperConnectionWeights,
-    Kernels,
-    LatentShape,
-)
+from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
+from atom_core.kernels.records import Cached, Capacity, DeltaGates, Growth, HyperConnectionWeights, LatentShape
 from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.kernels.triton import (
     attention,

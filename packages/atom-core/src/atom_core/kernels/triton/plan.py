@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
-from atom_core.kernels.interface import Capacity
+from atom_core.kernels.records import Capacity
 from atom_core.kernels.triton.common import cdiv, next_power_of_2
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.kernels.triton.targets import TileKind

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from atom_core.kernels.interface import DeltaGates
+from atom_core.kernels.records import DeltaGates
 from atom_core.kernels.triton.common import cdiv, load_float, next_power_of_2, softplus, store_float
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.kernels.triton.views import HeadView, head_ptr, view

@@ -1,0 +1,86 @@
+"""Qwen3-VL (Bai et al., 2025), and its mixture."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from torch import nn
+
+from atom_core.checkpoint.config import Config
+from atom_core.layers.attention import head_dim_of
+from atom_core.layers.context import Context
+from atom_core.layers.family import LANGUAGE_MODEL_RENAMES
+from atom_core.layers.rope import MultiAxisRope
+from atom_core.layers.vision import Tower
+from atom_core.layers.vit import TowerShape
+from atom_core.models.qwen import Qwen3, Qwen3Moe
+
+VISION_RENAMES = {
+    **LANGUAGE_MODEL_RENAMES,
+    "^visual.": "tower.",
+    "^model.visual.": "tower.",
+    ".patch_embed.proj.": ".patches.",
+    ".pos_embed.weight": ".positions",
+    ".norm1.": ".norm.",
+    ".norm2.": ".mlp.norm.",
+    ".attn.qkv.": ".qkv.",
+    ".attn.proj.": ".out.",
+    ".linear_fc1.": ".up.",
+    ".linear_fc2.": ".down.",
+}
+
+
+def build_qwen_tower(whole: Config, context: Context, out_features: int, default_deepstack: list[int]) -> Tower | None:
+    """The tower that Qwen3.5 has too."""
+    if not whole.has("vision_config"):
+        return None
+    vision = whole.section("vision_config")
+    patch_size = vision.integer("patch_size")
+    merge_size = vision.integer("spatial_merge_size")
+    shape = TowerShape(
+        hidden_size=vision.integer("hidden_size"),
+        num_heads=vision.integer("num_heads"),
+        intermediate_size=vision.integer("intermediate_size"),
+        num_layers=vision.integer("depth"),
+        patch=(vision.integer("in_channels", 3), vision.integer("temporal_patch_size"), patch_size, patch_size),
+        merge=(merge_size, merge_size),
+        position_table=(vision.integer("num_position_embeddings"),),
+        epsilon=1e-6,
+        merger_epsilon=1e-6,
+    )
+    deepstack = vision.integers("deepstack_visual_indexes", default_deepstack)
+    if len(set(deepstack)) < len(deepstack) or max(deepstack, default=0) >= shape.num_layers:
+        raise vision.invalid("deepstack_visual_indexes", f"must be different ones of the {shape.num_layers} layers")
+    return Tower(vision, context, shape, out_features, style="blocks", deepstack=deepstack)
+
+
+class Qwen3VL(Qwen3):
+    """Qwen3 with M-RoPE, and a tower that also feeds its first layers."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {**Qwen3.defaults, "max_position_embeddings": 128000, "rope_theta": 5e5}
+    renames: ClassVar[Mapping[str, str]] = VISION_RENAMES
+    position_axes = (3,)
+
+    def window(self, config: Config, layer: int) -> int | None:
+        return None
+
+    def rope(self, config: Config, context: Context) -> nn.Module:
+        return MultiAxisRope(config, context, head_dim_of(config), default_turns=[24, 20, 20])
+
+    def build_tower(self, whole: Config, context: Context) -> Tower | None:
+        return build_qwen_tower(whole, context, self.hidden_size, default_deepstack=[8, 16, 24])
+
+
+class Qwen3VLMoe(Qwen3VL, Qwen3Moe):
+    """The same with experts, whose weights always sum to 1."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "rms_norm_eps": 1e-6,
+        "max_position_embeddings": 128000,
+        "rope_theta": 5e5,
+        "num_key_value_heads": 16,
+        "num_experts_per_tok": 4,
+        "norm_topk_prob": True,
+    }
+    fixed: ClassVar[Mapping[str, Sequence[Any]]] = {"norm_topk_prob": [True]}
+    # As released their inputs come first, and transformers can save them either way.
+    stacks = "either"
