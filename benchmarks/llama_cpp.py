@@ -1,6 +1,7 @@
 """llama.cpp and its fork ik_llama.cpp as peers, through their own benchmark programs."""
 
 import json
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -53,6 +54,15 @@ class LlamaCpp:
         (prefill,) = self._single_rates(gguf, "-p", PREFILL_TOKENS, "-n", 0)
         (decode,) = self._single_rates(gguf, "-p", 0, "-n", DECODE_TOKENS, "-d", CONTEXT_TOKENS)
         return Rates(prefill, decode, self._batch_rate(gguf))
+
+    def drafted_rate(self, target: Path, draft: Path, prompt: str, tokens: int, *options: object) -> float:
+        """Greedy tokens in a second, with a draft model."""
+        models = ("-m", target, "-md", draft, "--spec-type", "draft-simple", "-t", self.threads, "-td", self.threads)
+        request = ("-p", prompt, "-n", tokens, "-c", 1024, "--temp", 0, "--ignore-eos")
+        (rate,) = re.findall(
+            r"decoded .* speed: +([\d.]+)", self.run("llama-speculative-simple", *models, *request, *options)
+        )
+        return float(rate)
 
     def _single_rates(self, gguf: Path, *options: object) -> list[float]:
         printed = self.run("llama-bench", "-m", gguf, "-t", self.threads, "-r", 1, "-o", "json", *options)

@@ -11,6 +11,7 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     SGLANG_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
+    ATOM_FIXED_DRAFTS="1",  # drafts seldom pay in a tiny model, and would be dropped
 )
 
 settings.register_profile(
@@ -50,3 +51,11 @@ def tiny(tmp_path_factory):
         return root / name
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def striding(tmp_path_factory):
+    """The folders of a target that has learned to count in strides, and of its trained EAGLE3 head."""
+    from tests import eagle
+
+    return eagle.WithEagle().learn_to_stride().save(tmp_path_factory.mktemp("striding"))

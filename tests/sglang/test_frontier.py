@@ -106,9 +106,12 @@ def test_an_odd_request_with_images_fails_alone(tiny, tmp_path, name):
         assert tokens_of(generate(llm, PROMPTS[1:2], 4)) == reference.greedy(tiny(name), PROMPTS[1:2], 4)
 
 
-def test_compressed_caches_are_refused_by_name(tiny):
-    with (
-        pytest.raises(UnsupportedError, match=r"DeepseekV4ForCausalLM\. Serve it with atom-vllm"),
-        engine(tiny("deepseek-v4")),
-    ):
+@pytest.mark.every_version
+def test_compressed_caches(tiny):
+    with engine(tiny("deepseek-v4"), chunked_prefill_size=64) as llm:
+        assert_like_transformers(llm, tiny("deepseek-v4"), PROMPTS, 20)
+
+
+def test_a_page_that_would_cut_a_compressed_row_is_refused(tiny):
+    with pytest.raises(UnsupportedError, match="a multiple of 8"), engine(tiny("deepseek-v4"), page_size=4):
         pass

@@ -43,7 +43,7 @@ def test_a_huge_config_is_refused_before_sglang_parses_it(tiny, tmp_path):
         ({"kv_cache_dtype": "fp8_e5m2"}, "cache dtype fp8_e5m2"),
         ({"quantization": "fp8"}, "--quantization"),
         ({"load_format": "gguf"}, "--load-format gguf"),
-        ({"speculative_algorithm": "EAGLE"}, "speculative decoding"),
+        ({"speculative_algorithm": "DFLASH"}, "speculative decoding with DFLASH"),
         ({"pp_size": 2}, "--pp-size 2"),
         ({"dp_size": 2}, "--dp-size"),
         ({"tp_size": 4}, "6 attention heads do not divide among 4 ranks"),

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from atom_core.hosting.sampling import ALL_BANNED
-from atom_vllm import compat
 from tests import checkpoints, heads, odd_requests, reference
 from tests.vllm import fragile, odd_fields
 from tests.vllm.engines import engine, generate, metric, tokens_of
@@ -95,8 +94,6 @@ class TestOneEngine:
     @pytest.fixture(scope="class", params=["plain", "ngram"])
     @staticmethod
     def llm(request, folder):
-        if request.param == "ngram" and not compat.speculates_by_ngram():
-            pytest.skip("this vLLM leaves its V2 runner for n-grams")
         speculation = dict(_NGRAM) if request.param == "ngram" else None
         with engine(folder, speculative_config=speculation, scheduling_policy="priority", **_SMALL_STEPS) as llm:
             yield llm

@@ -1,15 +1,11 @@
 """Drafts change how fast text comes, and nothing else."""
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from atom_core import CheckpointError
 from atom_core.errors import UnsupportedError
-from atom_vllm import compat
-from tests import checkpoints, heads, images, reference, servers
+from tests import checkpoints, eagle, heads, images, letters, reference, servers
 from tests.vllm.engines import SERVER_FLAGS, complete, engine, generate, metric, tokens_of
 from tests.vllm.test_tiny_models import PROMPTS
 
@@ -17,7 +13,6 @@ _OPTIONS = {"block_size": 16, "max_num_batched_tokens": 48, "max_num_seqs": 8, "
 _COUNTING = [
     [token % heads.CYCLE for token in range(start, start + length)] for start, length in ((0, 5), (9, 70), (3, 1))
 ]
-needs_ngram = pytest.mark.skipif(not compat.speculates_by_ngram(), reason="this vLLM leaves its V2 runner for n-grams")
 
 
 def speculating(folder, drafts, method="mtp", lookup=None, **options):
@@ -124,7 +119,6 @@ def test_two_ranks(tmp_path):
         assert acceptance(llm) > 0.8
 
 
-@needs_ngram
 @pytest.mark.parametrize("name", ["mistral", "qwen3-next"])
 def test_ngrams(tiny, name):
     with speculating(tiny(name), 3, "ngram", {"prompt_lookup_min": 1, "prompt_lookup_max": 3}) as llm:
@@ -132,7 +126,6 @@ def test_ngrams(tiny, name):
         assert 0 < acceptance(llm) < 1
 
 
-@needs_ngram
 def test_ngrams_with_a_grammar():
     from vllm import SamplingParams
     from vllm.sampling_params import StructuredOutputsParams
@@ -146,14 +139,84 @@ def test_ngrams_with_a_grammar():
         assert acceptance(llm) > 0
 
 
-@given(st.lists(st.integers(0, 2), min_size=1, max_size=14), st.integers(1, 3), st.integers(0, 3))
-def test_ngram_lookup(history, shortest, extra):
-    from atom_vllm.proposers import continuation
+def speculating_from(target, draft, method=None, drafts=3, **options):
+    speculation = {"model": str(draft), "num_speculative_tokens": drafts} | ({"method": method} if method else {})
+    return engine(target, speculative_config=speculation, **{"skip_tokenizer_init": True} | _OPTIONS | options)
 
-    sizes = range(shortest, shortest + extra + 1)
-    copies = [(n, end) for n in sizes for end in range(n, len(history)) if history[end - n : end] == history[-n:]]
-    expected = history[max(copies)[1] :] if copies else []
-    assert continuation(np.array(history), shortest, shortest + extra).tolist() == expected
+
+def assert_through_prefix_hits_and_preemption(llm, folder, prompts):
+    """The engine must have 12 blocks."""
+    assert_logprobs(llm, folder, prompts[1:2], 8)
+    outputs = assert_logprobs(llm, folder, [prompts[1], *[prompts[0], prompts[2]] * 3], 30)
+    assert outputs[0].num_cached_tokens > 0
+    assert metric(llm, "vllm:num_preemptions") > 0
+
+
+_TIGHT = {"num_gpu_blocks_override": 12, "max_model_len": 128}
+
+
+@pytest.mark.every_version
+def test_an_eagle3_head(striding):
+    target, head = striding
+    with speculating_from(target, head, drafts=2, **_TIGHT) as llm:
+        assert_through_prefix_hits_and_preemption(llm, target, eagle.STRIDES)
+        assert acceptance(llm) > 0.8
+
+
+@pytest.mark.parametrize("name", ["llama", pytest.param("mistral", marks=pytest.mark.slow)])
+def test_a_model_accepts_all_of_its_own_drafts(tiny, name):
+    with speculating_from(tiny(name), tiny(name), "draft_model", **_TIGHT) as llm:
+        if name == "llama":
+            assert_through_prefix_hits_and_preemption(llm, tiny(name), PROMPTS[1:])
+        else:
+            assert_logprobs(llm, tiny(name), PROMPTS[:2], 60)
+        assert acceptance(llm) > 0.98
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["mtp", "ngram"])
+def test_prefix_hits_and_preemption(tmp_path, method):
+    folder = heads.WithHead("glm4-moe").learn_to_count().save(tmp_path)
+    with speculating(folder, 3, method, **_TIGHT) as llm:
+        assert_through_prefix_hits_and_preemption(llm, folder, _COUNTING)
+        assert acceptance(llm) > 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_fixed", ["0", "1"])
+@pytest.mark.parametrize("method", ["eagle3", "draft_model", "ngram"])
+def test_two_ranks_with_other_methods(striding, monkeypatch, method, is_fixed):
+    monkeypatch.setenv("ATOM_FIXED_DRAFTS", is_fixed)
+    target, head = striding
+    options = {} if method == "ngram" else {"model": str(head if method == "eagle3" else target)}
+    with speculating(target, 2, method, options, tensor_parallel_size=2) as llm:
+        assert_logprobs(llm, target, eagle.STRIDES, 28)
+        assert is_fixed == "0" or acceptance(llm) > 0.8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["mtp", "eagle3", "draft_model"])
+def test_a_grammar_with_other_methods(striding, tmp_path, method):
+    from vllm import SamplingParams
+    from vllm.sampling_params import StructuredOutputsParams
+
+    target, head = striding
+    if method == "mtp":
+        target = heads.WithHead("glm4-moe").learn_to_count().save(tmp_path / "mtp")
+    folder = letters.with_tokenizer(target, tmp_path)
+    options = {} if method == "mtp" else {"model": str(head if method == "eagle3" else target)}
+    sampling = SamplingParams(
+        temperature=0, max_tokens=30, structured_outputs=StructuredOutputsParams(regex=letters.PATTERN)
+    )
+    with speculating(folder, 3, method, options, skip_tokenizer_init=False) as llm:
+        outputs = llm.generate([{"prompt_token_ids": _COUNTING[0]}], sampling)
+        assert tokens_of(outputs) == [letters.greedy(target, _COUNTING[0])]
+        assert acceptance(llm) > 0
+
+
+def test_a_draft_that_does_not_fit_is_refused_before_loading(tiny, striding):
+    with pytest.raises(CheckpointError, match="the target's is 96"), speculating_from(tiny("gpt-oss"), striding[1]):
+        pass
 
 
 @pytest.mark.parametrize(

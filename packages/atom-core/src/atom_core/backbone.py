@@ -48,8 +48,10 @@ class Backbone:
         if self.host not in get_args(Host):
             raise ValueError(f"Unknown backbone {self.host!r}. Use one of: {', '.join(get_args(Host))}.")
 
-    def build(self, config: "Config", dtype: "torch.dtype") -> "LanguageModel":
-        """The model with its weights on the meta device, ready for a load plan."""
+    def build(
+        self, config: "Config", dtype: "torch.dtype", row: registry.Architecture | None = None
+    ) -> "LanguageModel":
+        """The model with its weights on the meta device, ready for a load plan. Its config names the usual `row`."""
         import torch
 
         from atom_core.checkpoint.transformers_classes import find_row
@@ -61,7 +63,7 @@ class Backbone:
         from atom_core.parallel.groups import Groups
         from atom_core.runtime.cache import FP8
 
-        row = registry.GENERAL if self.general else find_row(config)
+        row = row or (registry.GENERAL if self.general else find_row(config))
         if self.speculation == "head" and registry.Capability.DRAFT_HEAD not in row.capabilities:
             raise cannot_load(f"{row.name} has no MTP head to draft with", NO_HEAD_REMEDY)
         device = torch.device(self.device or "cpu")

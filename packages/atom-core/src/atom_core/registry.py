@@ -63,8 +63,8 @@ class Architecture:
 
     @property
     def hosts(self) -> list[str]:
-        """Those that can allocate its caches."""
-        return ["vllm"] if Capability.COMPRESSED_CACHE in self.capabilities else ["vllm", "sglang"]
+        """Those that serve it."""
+        return ["vllm", "sglang"]
 
     @property
     def only_pools(self) -> bool:

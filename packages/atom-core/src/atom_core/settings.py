@@ -20,6 +20,7 @@ class Settings:
     quantize: str | None = None
     exact_activations: bool = False
     huge_pages: bool = False
+    fixed_drafts: bool = False
     gpu: bool = False
     disable_vllm_plugin: bool = False
     disable_sglang_plugin: bool = False
@@ -34,6 +35,7 @@ class Settings:
             quantize=_choice("ATOM_QUANTIZE", ("int8", "int4")),
             exact_activations=_flag("ATOM_EXACT_ACTIVATIONS"),
             huge_pages=_flag("ATOM_HUGE_PAGES"),
+            fixed_drafts=_flag("ATOM_FIXED_DRAFTS"),
             gpu=_flag("ATOM_GPU"),
             disable_vllm_plugin=_flag("ATOM_DISABLE_VLLM_PLUGIN"),
             disable_sglang_plugin=_flag("ATOM_DISABLE_SGLANG_PLUGIN"),

@@ -10,7 +10,8 @@ from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
 from atom_core.errors import NoTowerError
 from atom_core.hosting.images import require_axes
-from atom_sglang import checkpoint, ranks, refusals
+from atom_core.speculation import loading
+from atom_sglang import checkpoint, ranks, refusals, speculation
 from atom_sglang.names import NAME
 
 Step = Callable[[Any], None]
@@ -59,6 +60,8 @@ def _add_defaults(server_args: Any, step: Step) -> None:
 def _refuse_first(server_args: Any, step: Step) -> None:
     """Before the steps that would fail on the same options, in words that name no cause."""
     refusals.check(resolving_view(server_args))
+    if options := speculation.options_of(server_args):
+        declare_resolution(server_args, NAME, **speculation.resolutions(options))
     step(server_args)
 
 
@@ -70,6 +73,8 @@ def _skip_model_adjustments(server_args: Any, step: Step) -> None:
         declare_resolution(server_args, NAME, is_embedding=True)
     if model_config.atom_needs_whole_inputs:
         declare_resolution(server_args, NAME, disable_radix_cache=True, chunked_prefill_size=-1)
+    if model_config.atom_page_unit > 1 and server_args.page_size is None:
+        declare_resolution(server_args, NAME, page_size=model_config.atom_page_unit)
     if model_config.atom_needs_whole_images:
         declare_resolution(server_args, NAME, chunked_prefill_size=-1)
     if model_config.atom_has_state:
@@ -96,3 +101,5 @@ def _check_checkpoint(server_args: Any, step: Step) -> None:
         checkpoint.source_of(server_args).check(model)
     except NoTowerError as error:
         raise NoTowerError(f"{error} In SGLang, that is --language-model-only.") from None
+    if model_config.atom_speculation:
+        loading.check(model_config.atom_speculation, backbone, model)

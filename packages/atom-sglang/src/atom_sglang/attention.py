@@ -15,16 +15,18 @@ from atom_core.layers.language_model import LanguageModel
 from atom_core.runtime.images import image_spans
 from atom_core.runtime.state import ONE_PAGE
 from atom_core.runtime.step import CachePlan, PagedBatch
+from atom_sglang import packing
 from atom_sglang.log import logger
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Group:
     """The caches of one pool."""
 
-    plans: set[CachePlan]
+    plans: dict[str, CachePlan]
     own_slots: Callable[[Tensor], Tensor]
     """From the slots that SGLang hands to requests."""
+    latest: PagedBatch | None = None
 
 
 def query_lengths(forward_batch: Any) -> list[int]:
@@ -53,22 +55,60 @@ class AtomBackend(AttentionBackend):
         self._page_size = runner.page_size
         core: LanguageModel = runner.model.core
         self._images_see_ahead = core.images_see_ahead
-        names = list(core.cache_specs)
+        specs = core.cache_specs
         pool = self.token_to_kv_pool
-        if size := sum(self._bind(core, name, layer) for layer, name in enumerate(names)):
+        self._num_pages: dict[str, int] = {}
+        bind = self._bind_packed if runner.model_config.atom_packs_caches else self._bind_layers
+        if size := bind(core):
             startup.announce_cache(logger, size, runner.max_total_num_tokens // self._page_size, self._page_size)
 
-        sliding = [names[layer] for layer in runner.model_config.swa_attention_layer_ids or ()]
-        states = [name for name in names if core.cache_specs[name].kind == "state"]
-        self.plans = core.new_plans([name for name in names if name not in (*sliding, *states)], self._page_size)
-        self._groups = [_Group(set(self.plans.values()), lambda slots: slots)]
+        states = [name for name, spec in specs.items() if spec.kind == "state"]
+        sliding = [name for name, spec in specs.items() if spec.window and runner.model_config.is_hybrid_swa]
+        full = [name for name in specs if name not in (*sliding, *states)]
+        self._groups = [_Group(core.new_plans(full, self._page_size), lambda slots: slots)]
         if sliding:
-            plans = core.new_plans(sliding, self._page_size)
-            self.plans |= plans
-            self._groups.append(_Group(set(plans.values()), pool.translate_loc_from_full_to_swa))
+            self._groups.append(_Group(core.new_plans(sliding, self._page_size), pool.translate_loc_from_full_to_swa))
         state_plans = core.new_plans(states, ONE_PAGE)
-        self.plans |= state_plans
         self._state_plans = set(state_plans.values())
+        self.plans = state_plans | {name: plan for group in self._groups for name, plan in group.plans.items()}
+
+    def num_pages(self, name: str) -> int:
+        return self._num_pages[name]
+
+    def latest_batch(self, name: str) -> PagedBatch:
+        """What one cache's plan was last updated with."""
+        latest = self._group_of(name).latest
+        assert latest
+        return latest
+
+    def page_table(self, name: str, rows: Tensor, length: int) -> Tensor:
+        """One cache's pages for the first `length` tokens of these requests."""
+        return self._page_table(self._group_of(name), rows, length)
+
+    def _group_of(self, name: str) -> _Group:
+        return next(group for group in self._groups if name in group.plans)
+
+    def _page_table(self, group: _Group, rows: Tensor, length: int) -> Tensor:
+        page_starts = self.req_to_token_pool.req_to_token[:, : length : self._page_size].index_select(0, rows)
+        slots: Tensor = group.own_slots(page_starts)
+        return slots // self._page_size
+
+    def _bind_layers(self, core: LanguageModel) -> int:
+        """Each cache is a layer of a pool. Returns their bytes."""
+        return sum(self._bind(core, name, layer) for layer, name in enumerate(core.cache_specs))
+
+    def _bind_packed(self, core: LanguageModel) -> int:
+        size = 0
+        for layer, specs in enumerate(packing.layers(core.cache_specs)):
+            memory = self.token_to_kv_pool.get_key_buffer(layer)
+            size += memory.nbytes
+            for name, tensors in packing.carve(memory, specs, self._page_size).items():
+                self._bind_pages(core, name, tensors)
+        return size
+
+    def _bind_pages(self, core: LanguageModel, name: str, tensors: list[Tensor]) -> None:
+        self._num_pages[name] = len(tensors[0])
+        core.bind_cache(name, *tensors)
 
     def _bind(self, core: LanguageModel, name: str, layer: int) -> int:
         if core.cache_specs[name].kind == "state":
@@ -81,7 +121,7 @@ class AtomBackend(AttentionBackend):
         if core.cache_specs[name].kind == "kv":
             buffers.append(pool.get_value_buffer(layer))
         whole_pages = len(buffers[0]) // self._page_size * self._page_size
-        core.bind_cache(name, *(buffer[:whole_pages].unflatten(0, (-1, self._page_size)) for buffer in buffers))
+        self._bind_pages(core, name, [buffer[:whole_pages].unflatten(0, (-1, self._page_size)) for buffer in buffers])
         return sum(buffer.nbytes for buffer in buffers)
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
@@ -95,23 +135,45 @@ class AtomBackend(AttentionBackend):
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         """The plans already have buffers for the largest step."""
 
+    def plan_with_drafts(self, forward_batch: Any, is_real: Tensor) -> None:
+        """For a decode whose requests each have the tokens of `is_real` [requests, 1 + max_drafts], and not one."""
+        rows = forward_batch.req_pool_indices
+        counts = is_real.sum(1)
+        max_tokens = is_real.shape[1]
+        positions = forward_batch.seq_lens[:, None] - 1 + torch.arange(max_tokens, device=rows.device)
+        slots = self.req_to_token_pool.req_to_token[rows[:, None], positions][is_real].long()
+        has_drafts = counts > 1
+        batch = PagedBatch(
+            query_starts=pad(counts.cumsum(0), (1, 0)),
+            context_lens=forward_batch.seq_lens - 1 + counts,
+            page_table=rows,
+            slots=slots,
+            has_drafts=has_drafts if self._state_plans and has_drafts.any() else None,
+        )
+        self._update(batch, int(forward_batch.seq_lens_cpu.max()) - 1 + max_tokens)
+
     def _plan(self, forward_batch: Any, counts: list[int]) -> None:
         lengths = forward_batch.seq_lens[: len(counts)]
         rows = forward_batch.req_pool_indices[: len(counts)]
         known = lengths if forward_batch.seq_lens_cpu is None else forward_batch.seq_lens_cpu[: len(counts)]
         bounds = [0, *accumulate(counts)]
-        table = self.req_to_token_pool.req_to_token[:, : max(known.tolist(), default=0) : self._page_size]
-        starts = torch.tensor(bounds).to(rows.device, non_blocking=True)
-        page_starts = table.index_select(0, rows)
-        padding = (0, len(forward_batch.input_ids) - bounds[-1])
-        spans = _image_spans(forward_batch, counts) if self._images_see_ahead else None
+        batch = PagedBatch(
+            query_starts=torch.tensor(bounds).to(rows.device, non_blocking=True),
+            context_lens=lengths,
+            page_table=rows,
+            slots=forward_batch.out_cache_loc[: bounds[-1]],
+            image_spans=_image_spans(forward_batch, counts) if self._images_see_ahead else None,
+        )
+        self._update(batch, max(known.tolist(), default=0), padding=len(forward_batch.input_ids) - bounds[-1])
+
+    def _update(self, batch: PagedBatch, longest: int, padding: int = 0) -> None:
+        """`batch` has SGLang's slots, and its requests' rows in place of their pages."""
+        rows = batch.page_table
         for group in self._groups:
-            slots = pad(group.own_slots(forward_batch.out_cache_loc[: bounds[-1]]), padding, value=-1)
-            batch = PagedBatch(
-                starts, lengths, group.own_slots(page_starts) // self._page_size, slots, image_spans=spans
-            )
-            for plan in group.plans:
-                plan.update(batch)
+            slots = pad(group.own_slots(batch.slots), (0, padding), value=-1)
+            group.latest = replace(batch, page_table=self._page_table(group, rows, longest), slots=slots)
+            for plan in set(group.plans.values()):
+                plan.update(group.latest)
         for plan in self._state_plans:
             plan.update(replace(batch, page_table=self.req_to_token_pool.get_mamba_indices(rows)[:, None]))
 

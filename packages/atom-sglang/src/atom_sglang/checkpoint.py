@@ -15,7 +15,7 @@ from atom_core.hosting.source import Source, build_screened
 from atom_core.layers.language_model import LanguageModel
 from atom_core.parallel.groups import Groups
 from atom_core.runtime.cache import FP8_CACHE_NAMES, CacheSpec
-from atom_sglang import compat, ranks
+from atom_sglang import compat, packing, ranks, speculation
 
 # SGLang keeps this many tokens of the context from a prompt, even from one that it will not continue.
 _RESERVED_TOKENS = 6
@@ -30,15 +30,18 @@ def source_of(server_args: Any) -> Source:
 
 def backbone_of(args: Any, model_config: Any, groups: Groups, planning: bool = False) -> Backbone:
     """SGLang's device and limits, in the core's terms. With `planning`, no GPU is touched."""
+    options = model_config.atom_speculation
+    decode_tokens = args.max_running_requests * (1 + options.max_drafts if options else 1)
     chunk = args.chunked_prefill_size
     prompts = chunk if chunk > 0 else max(args.max_prefill_tokens, model_config.context_len)
     # A mixed step also decodes, and SGLang may round a chunk up to a page, and a step to a multiple of its ranks.
     return Backbone(
         "sglang",
         device=None if planning and args.device != "cpu" else args.device,
-        max_tokens=prompts + args.max_running_requests + args.page_size + args.tp_size,
+        max_tokens=prompts + decode_tokens + args.page_size + args.tp_size,
         groups=groups,
         images=model_config.is_multimodal,
+        speculation=options and options.kind,
         max_requests=args.max_running_requests,
         max_context=model_config.context_len,
         fp8_cache=args.kv_cache_dtype in FP8_CACHE_NAMES,
@@ -59,6 +62,9 @@ def model_config(server_args: Any, **options: Any) -> Any:
     config = ModelConfig.from_server_args(resolving_view(server_args), **options)
     config.atom_source = source_of(server_args)
     model = build(planning_backbone(resolving_view(server_args), config.atom_source), config)
+    config.atom_speculation = speculation.options_of(server_args)
+    config.atom_packs_caches = packing.is_needed(model.cache_specs)
+    config.atom_page_unit = packing.page_unit(model.cache_specs)
     config.atom_is_general = model.is_general
     config.model_impl = "auto"  # "transformers" means the core's general path, and not SGLang's
     _describe_caches(config, cache_specs(model), model.context.groups.tp.size)
@@ -89,7 +95,9 @@ def _is_base_model(config: Config) -> bool:
 
 
 def cache_specs(model: LanguageModel) -> list[CacheSpec]:
-    """SGLang schedules by the slots of a cache, so a model that has none gets one of two numbers a token."""
+    """SGLang's layers. It schedules by their slots, so a model that has no cache gets one of two numbers a token."""
+    if packing.is_needed(model.cache_specs):
+        return [packing.as_one_layer(specs) for specs in packing.layers(model.cache_specs)]
     return list(model.cache_specs.values()) or [CacheSpec("kv", 1, (1, 1), model.context.dtype)]
 
 

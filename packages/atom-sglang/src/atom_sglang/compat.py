@@ -1,10 +1,12 @@
 """Everything that differs between the supported versions of SGLang."""
 
+import copy
 import dataclasses
 import functools
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
@@ -109,3 +111,29 @@ def apply_custom_processors(sampler: Any, logits: "Tensor", sampling_info: Any) 
 def prompt_continues(request: Any, batch: Any) -> bool:
     """Whether `batch` ran a chunk of the request's prompt other than the last."""
     return bool(request.inflight_middle_chunks > 0 if before_1_0() else request is batch.chunked_req)
+
+
+def counts_penalties_by_row() -> bool:
+    """Before 1.0 SGLang counts one token of every request in each step, and so would miss accepted drafts."""
+    return not before_1_0()
+
+
+class _LivePenalties:
+    """Counts the tokens of some rows alone."""
+
+    def __init__(self, penalties: Any, is_live: "Tensor") -> None:
+        # The record keeps what it worked out for the depth before.
+        self.apply = penalties.for_another_launch().apply
+        self.commit = functools.partial(penalties.commit, accept_mask=is_live)
+
+
+def for_live_rows(sampling_info: Any, is_live: "Tensor") -> Any:
+    """For a later depth of a step with drafts. The other rows leave no trace, and none of them is a custom one's."""
+    later = copy.copy(sampling_info)
+    if before_1_0():
+        later.has_custom_logit_processor = False
+        return later
+    later.penalties = later.penalties and _LivePenalties(later.penalties, is_live)
+    later.custom_logit_processors = None
+    later.facts = msgspec.structs.replace(later.facts, custom_logit_processor=False)
+    return later

@@ -51,8 +51,8 @@ _FEATURES = (
         ("attach_hicache_storage", "detach_hicache_storage", "clear_hicache_storage", "update_cache_linker"),
     ),
     Feature(
-        "speculative decoding in SGLang",
-        "Serve with atom-vllm for that.",
+        "a corpus of n-grams from outside a request",
+        "Put the text in the prompt.",
         ("add_external_corpus", "remove_external_corpus", "list_external_corpora"),
     ),
     Feature(

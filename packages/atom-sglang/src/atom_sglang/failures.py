@@ -53,6 +53,11 @@ class _Faults:
             self._on_host = self._codes.to("cpu", non_blocking=True)
             self._copied.record()
 
+    @property
+    def is_sound(self) -> Tensor:
+        """A mask of the rows with no fault."""
+        return self._codes == _Fault.NONE
+
     def read(self) -> list[int]:
         if self._copied is not None:
             self._copied.synchronize()
@@ -62,14 +67,17 @@ class _Faults:
 def after_forward(original: Any, runner: Any, forward_batch: Any, *args: Any, **kwargs: Any) -> Any:
     """Judges the model's own logits, before a mask can hide a NaN. This lies outside any captured graph."""
     result = original(runner, forward_batch, *args, **kwargs)
-    if not runner.is_generation:
-        return result
-    logits = result.logits_output.next_token_logits
-    faults = _Faults(logits)
-    finite = logits.amax(dim=-1).isfinite() & logits.amin(dim=-1).isfinite()
-    faults.note(_Fault.NOT_FINITE, ~finite, logits)
-    result.logits_output.atom_faults = faults
+    if runner.is_generation:
+        judge_logits(result.logits_output)
     return result
+
+
+def judge_logits(logits_output: Any) -> None:
+    """Starts the notes on a step's rows, with those that are not finite."""
+    logits = logits_output.next_token_logits
+    logits_output.atom_faults = _Faults(logits)
+    finite = logits.amax(dim=-1).isfinite() & logits.amin(dim=-1).isfinite()
+    logits_output.atom_faults.note(_Fault.NOT_FINITE, ~finite, logits)
 
 
 def before_sampling(

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from atom_core.checkpoint.config import Config
-from atom_core.checkpoint.transformers_classes import find_row
 from atom_core.errors import CheckpointError, UnsupportedError
-from atom_sglang import checkpoint, installation, refusals
+from atom_core.speculation import loading
+from atom_sglang import checkpoint, installation, refusals, speculation
 from atom_sglang.log import logger
 
 SERVING = "_ATOM_SGLANG_ON_GPU"
@@ -31,9 +31,16 @@ def take_over(args: Any) -> None:
             raise UnsupportedError("On a GPU, ATOM does not support LoRA.")
         source = checkpoint.source_of(args)
         config = Config.read(source.folder(weights=False))
-        refusals.check_architecture([find_row(config).name])
-        backbone = replace(checkpoint.planning_backbone(args, source), images=not args.language_model_only)
-        source.check(backbone.build(config, torch.bfloat16), on_gpu=True)
+        options = speculation.options_of(args)
+        backbone = replace(
+            checkpoint.planning_backbone(args, source),
+            images=not args.language_model_only,
+            speculation=options.kind if options else None,
+        )
+        model = backbone.build(config, torch.bfloat16)
+        source.check(model, on_gpu=True)
+        if options:
+            loading.check(options, backbone, model, on_gpu=True)
     except (CheckpointError, UnsupportedError) as reason:
         if SERVING in os.environ:  # an earlier engine of this process has patched SGLang
             raise
@@ -42,3 +49,5 @@ def take_over(args: Any) -> None:
     os.environ[SERVING] = "1"
     installation.install(on_gpu=True)
     args.disable_prefill_cuda_graph = True
+    if options:  # SGLang can capture only its own kinds of step that verify
+        args.disable_cuda_graph = True

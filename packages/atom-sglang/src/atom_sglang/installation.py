@@ -19,7 +19,7 @@ def install(on_gpu: bool = False) -> None:
     from sglang.srt.layers.sampler import register_sampler_backend
     from sglang.srt.server_args import ServerArgs, add_attention_backend_choices
 
-    from atom_sglang import arguments, checkpoint, patches
+    from atom_sglang import arguments, checkpoint, patches, speculation
     from atom_sglang.attention import AtomBackend
     from atom_sglang.sampler import AtomSampler
 
@@ -30,4 +30,11 @@ def install(on_gpu: bool = False) -> None:
     add_attention_backend_choices([NAME])
     register_attention_backend(NAME)(AtomBackend)
     register_sampler_backend(NAME, AtomSampler)
+    speculation.register(_draft_worker)
     arguments.register_hooks(on_gpu)
+
+
+def _draft_worker(server_args: object) -> type:
+    from atom_sglang.draft_worker import DraftWorker
+
+    return DraftWorker

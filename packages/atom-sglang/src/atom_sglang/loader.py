@@ -7,6 +7,7 @@ from sglang.srt.model_loader.loader import BaseModelLoader
 
 from atom_core import backbone
 from atom_core.hosting import startup
+from atom_core.speculation.loading import load_speculator
 from atom_core.standalone.pages import rehearse
 from atom_sglang import checkpoint, ranks
 from atom_sglang.log import logger
@@ -46,5 +47,8 @@ class AtomLoader(BaseModelLoader):
         if not on_cpu:
             rehearse(core)  # before SGLang gives the memory that is left to its pools
         model: AtomModel = model_class(core, model_config.hf_text_config, model_config.atom_pooling)
+        if options := model_config.atom_speculation:
+            model.speculator = load_speculator(options, selected, core)
+            startup.announce_speculation(logger, options)
         model.shared_experts_config = resolve_shared_experts_config(model_class, model_config.hf_config, None)
         return model.eval()

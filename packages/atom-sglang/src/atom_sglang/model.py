@@ -20,6 +20,7 @@ from atom_core.layers.language_model import LanguageModel
 from atom_core.layers.pooling import pool
 from atom_core.runtime.adapter import AdapterRun
 from atom_core.runtime.step import Step
+from atom_core.speculation.speculator import Speculator
 from atom_sglang.attention import query_lengths
 
 
@@ -75,13 +76,14 @@ class AtomModel(nn.Module):
         self.pooler = pooling and _Pooler(core, hf_config, pooling)
         self.adapter_runs: Sequence[AdapterRun] = ()
         """Of the next step. The manager of adapters sets them."""
+        self.speculator: Speculator | None = None
+        """The loader sets it."""
 
     def forward(self, input_ids: Tensor, positions: Tensor, forward_batch: Any, get_embedding: bool = False) -> Any:
         backend = get_attn_backend()
         if not len(input_ids):
             backend.init_forward_metadata(forward_batch)  # which SGLang skips on an idle rank
-        if self.core.position_axes and forward_batch.mrope_positions is not None:
-            positions = forward_batch.mrope_positions
+        positions = self.positions_of(forward_batch)
         embeddings, deepstack = self._with_images(input_ids, forward_batch)
         across_dp = forward_batch.global_num_tokens_cpu
         step = Step(
@@ -91,12 +93,18 @@ class AtomModel(nn.Module):
             sequence_ends = torch.tensor(query_lengths(forward_batch), dtype=torch.int64).cumsum(0)
             step = replace(step, sequence_ends=sequence_ends, token_types=forward_batch.token_type_ids)
         hidden = self.core(step)
+        self.latest = step, hidden
         if self.pooler:
             return EmbeddingPoolerOutput(self.pooler(hidden, forward_batch))
         if forward_batch.capture_hidden_mode.need_capture():
             # The overlap scheduler reads them only after the next step, which overwrites the core's buffer.
             hidden = hidden.clone()
         return self.logits_processor(input_ids, hidden, self.core, forward_batch)
+
+    def positions_of(self, forward_batch: Any) -> Tensor:
+        has_axes = self.core.position_axes and forward_batch.mrope_positions is not None
+        positions: Tensor = forward_batch.mrope_positions if has_axes else forward_batch.positions
+        return positions
 
     def _with_images(self, input_ids: Tensor, forward_batch: Any) -> tuple[Tensor | None, Tensor | None]:
         """`Step.embeddings` and `Step.deepstack`."""

@@ -16,11 +16,13 @@ from atom_core.hosting import patching, startup
 from atom_core.hosting.source import Source
 from atom_core.parallel import amd
 from atom_core.runtime.budget import GIB
-from atom_sglang import checkpoint, compat, controls, failures, gguf, isolation, lora, pacing, refusals, requests
+from atom_sglang import checkpoint, compat, controls, failures, gguf, isolation, lora, pacing, requests
+from atom_sglang.names import host_name
 
 _SRT = "sglang.srt"
 _FRONT = f"{_SRT}.managers.tokenizer_manager:TokenizerManager"
 _SCHEDULER = f"{_SRT}.managers.scheduler:Scheduler"
+_AVAILABLE_BYTES = f"{_SRT}.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes"
 
 
 def apply() -> None:
@@ -88,28 +90,60 @@ def offer_arguments(wrapper: Callable[..., Any]) -> None:
 def apply_on_gpu() -> None:
     """The patches for SGLang's own platform."""
     patching.wrap(f"{_SRT}.distributed.parallel_state:GroupCoordinator.graph_capture", amd.capturing)
+    patching.wrap(_AVAILABLE_BYTES, _leave_room_for_drafts)
 
 
 def apply_on_cpu() -> None:
     """The patches for ATOM's platform."""
     offer_arguments(gguf.substitute_folder)
-    patching.wrap(f"{_SRT}.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes", _cache_bytes)
+    patching.wrap(_AVAILABLE_BYTES, _cache_bytes)
     # It pads heads and widths until they divide. The core refuses such a layout instead.
     patching.wrap(f"{_SRT}.model_executor.model_runner:adjust_config_with_unaligned_cpu_tp", _unchanged)
     patching.wrap(f"{_SRT}.model_executor.model_runner:ModelRunner.init_lora_manager", lora.attach)
     patching.wrap(f"{_SCHEDULER}.init_chunked_prefill", pacing.attach)
     patching.wrap(f"{_SCHEDULER}.get_new_batch_prefill", pacing.choose_prompts)
     patching.wrap(f"{_SCHEDULER}.run_batch", pacing.time_step)
+    # For the slots that speculation keeps ahead, SGLang has only compiled kernels.
+    patching.wrap(f"{_SRT}.mem_cache.allocation:assign_req_to_token_pool_func", _assign_slots)
+    patching.wrap(f"{_SRT}.mem_cache.allocation:get_last_loc", _last_slots)
     if compat.before_1_0():
         patching.wrap(f"{_FRONT}._send_one_request", _vary_seeds)
         patching.wrap(f"{_SRT}.sampling.sampling_batch_info:SamplingBatchInfo.from_schedule_batch", _with_seeds)
         # Otherwise DP attention pins memory, which needs a GPU's driver.
         batches, is_cpu = patching.locate(f"{_SRT}.model_executor.forward_batch_info:_is_cpu")
         setattr(batches, is_cpu, getattr(batches, is_cpu) or True)
+    else:
+        patching.wrap(f"{_SRT}.sampling.sampling_params_pool:_any_row_with_seed", _any_row_with_seed)
 
 
 def _unwrapped(original: Any, runner: Any, full_attn_backend: Any) -> Any:
     return full_attn_backend
+
+
+def _assign_slots(
+    original: Any,
+    req_pool_indices: Any,
+    req_to_token: Any,
+    start_offset: Any,
+    end_offset: Any,
+    out_cache_loc: Any,
+    batch_size: int,
+) -> None:
+    slots_by_request = out_cache_loc.split((end_offset - start_offset).tolist())
+    for row, start, slots in zip(req_pool_indices.tolist(), start_offset.tolist(), slots_by_request, strict=True):
+        req_to_token[row, start : start + len(slots)] = slots
+
+
+def _last_slots(original: Any, *args: Any, **kwargs: Any) -> Any:
+    from sglang.srt.mem_cache.allocation import get_last_loc_torch
+
+    return get_last_loc_torch(*args, **kwargs)
+
+
+def _leave_room_for_drafts(original: Any, configurator: Any, pre_model_load_memory: float) -> int:
+    size = original(configurator, pre_model_load_memory)
+    speculator = configurator.model.speculator
+    return int(size / (1 + speculator.cache_overhead) if speculator else size)
 
 
 def _unchanged(original: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -124,8 +158,9 @@ def _screen_config(get_config: Any, model: str, *args: Any, **kwargs: Any) -> An
 
     plain = functools.partial(read, model_override_args=None) if kwargs.get("model_override_args") else None
     hf_config = Source(model, kwargs.get("revision")).screen_config(read, plain)
-    refusals.check_architecture(hf_config.architectures)
-    indexer_key = registry.find(hf_config.architectures).host_keys.indexer
+    row = registry.find(hf_config.architectures)
+    hf_config.architectures = [host_name(row)]
+    indexer_key = row.host_keys.indexer
     if getattr(hf_config, indexer_key, None):
         # The core keeps an indexer's keys in the rows of the latents. SGLang would make a pool of its own for them.
         vars(hf_config)[indexer_key] = None
@@ -156,6 +191,11 @@ def _with_seeds(from_schedule_batch: Any, cls: type, batch: Any, *args: Any, **k
     return info
 
 
+def _any_row_with_seed(original: Any, has_seed: Any, top_ks: Any) -> bool:
+    """SGLang ignores seeds under speculation, for the sake of its own draft graphs."""
+    return bool((has_seed & (top_ks > 1)).any())
+
+
 def _cache_bytes(original: Any, configurator: Any, pre_model_load_memory: float) -> int:
     """SGLang would take nearly all of the machine's free memory, whatever the cgroup allows."""
     from sglang.srt.runtime_context import get_schedule, get_server_args
@@ -172,9 +212,11 @@ def _cache_bytes(original: Any, configurator: Any, pre_model_load_memory: float)
         longest=configurator.model_config.context_len,
         requests=schedule.max_running_requests,
         page_size=schedule.page_size,
-        exact=tokens and (tokens + schedule.page_size) * startup.bytes_per_token(core),
+        exact=tokens
+        and (tokens + schedule.page_size) * sum(spec.bytes_per_token for spec in checkpoint.cache_specs(core)),
         # As the user gave it: the resolved default is meant for a GPU.
         fraction=get_server_args().mem_fraction_static,
+        speculator=configurator.model.speculator,
     )
     # The smallest, since all ranks must schedule alike.
     size = -int(core.context.groups.ep.largest(-size))

@@ -18,6 +18,9 @@ class KeyValuePool(MHATokenToKVPool):
         self.k_buffer = _layers(self, self.head_num, self.head_dim)
         self.v_buffer = _layers(self, self.head_num, self.v_head_dim)
 
+    def _init_kv_copy_and_warmup(self) -> None:
+        """SGLang moves rows only to straighten a tree of drafts, and ATOM's are a chain."""
+
 
 class LatentPool(MLATokenToKVPool):
     """MLA's latents, with an indexer's keys in the same rows."""

@@ -1,9 +1,7 @@
 """The options that SGLang offers and ATOM does not. Each is refused by name, before any weight is read."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from atom_core import registry
 from atom_core.errors import UnsupportedError
 from atom_core.runtime.cache import FP8_CACHE_NAMES
 from atom_sglang import compat
@@ -29,11 +27,6 @@ _USE_TP = "Divide the model with --tp-size, --attn-dp-size and --ep-size."
 # Refused when they are set at all.
 _FEATURES = (
     Feature("loading adapters beside a step", LEAVE_OUT, ("enable_lora_overlap_loading",)),
-    Feature(
-        "speculative decoding in SGLang",
-        "Leave it out, or serve with atom-vllm.",
-        ("speculative_algorithm", "speculative_draft_model_path"),
-    ),
     Feature(
         "SGLang's quantization",
         "Leave it out: a quantized checkpoint needs no option, and ATOM_QUANTIZE quantizes on load.",
@@ -193,21 +186,16 @@ def check(args: Any) -> None:
         raise UnsupportedError("\n".join(refused))
 
 
-def check_architecture(names: Sequence[str]) -> None:
-    """Refuse a model that only another host can serve."""
-    row = registry.find(names)
-    if "sglang" not in row.hosts:
-        raise UnsupportedError(
-            f"ATOM cannot make SGLang allocate the compressed caches of {row.name}. Serve it with atom-vllm."
-        )
-
-
 def check_model(args: Any, model_config: Any) -> None:
     """Refuse options that do not suit this model."""
     if model_config.atom_has_state and args.page_size != 1 and not args.disable_radix_cache:
         raise UnsupportedError(
             "With recurrent layers, ATOM supports the radix cache only at --page-size 1. "
             "Give that, or --disable-radix-cache."
+        )
+    if args.page_size % model_config.atom_page_unit:
+        raise UnsupportedError(
+            f"ATOM needs a multiple of {model_config.atom_page_unit} as this model's --page-size. Leave it out."
         )
     dtype = str(model_config.dtype).removeprefix("torch.")
     if _CACHE_DTYPES.get(args.kv_cache_dtype, args.kv_cache_dtype) not in ("auto", dtype, *FP8_CACHE_NAMES):

@@ -104,7 +104,7 @@ class StateLayer(MambaBase):
 class PlanBuilder(AttentionMetadataBuilder):
     """vLLM calls this once a step for each group of like layers. Their metadata is the core's plan."""
 
-    _cudagraph_support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)

@@ -1,5 +1,6 @@
 """The checkpoint and the model that a vLLM config names."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +12,14 @@ from atom_core.layers.language_model import LanguageModel
 from atom_core.parallel.groups import Groups
 from atom_core.runtime.cache import FP8_CACHE_NAMES
 from atom_core.runtime.images import ImageGeometry
+from atom_core.speculation import loading
+from atom_core.speculation.records import Options
 from atom_vllm import ranks
 
 MAPPED = "atom"
 RANDOM = "atom_dummy"
 _GENERAL = "atom_general"
+_DRAFT = "atom_draft"
 _TABLE_PADDING = 128
 _IMAGE_GEOMETRY = "atom_image_geometry"
 _LOAD_FORMATS = {"auto": MAPPED, "hf": MAPPED, "safetensors": MAPPED, "dummy": RANDOM, MAPPED: MAPPED, RANDOM: RANDOM}
@@ -41,6 +45,8 @@ def take_over(vllm_config: Any) -> None:
     except NoTowerError as error:
         raise NoTowerError(f"{error} In vLLM, that is --language-model-only.") from None
     _check_task(vllm_config, core)
+    if options := speculation_of(vllm_config):
+        loading.check(options, _planning_backbone(vllm_config), core, on_gpu)
     if core.tower:
         require_axes(core, vllm_config.model_config.uses_mrope)
         vllm_config.additional_config[_IMAGE_GEOMETRY] = core.tower.geometry._asdict()
@@ -91,8 +97,39 @@ def image_geometry(vllm_config: Any) -> ImageGeometry | None:
 
 def planned(vllm_config: Any) -> LanguageModel:
     """The model as the front process sees it: with no weights, no process groups and no GPU."""
+    return build(_planning_backbone(vllm_config), vllm_config)
+
+
+def _planning_backbone(vllm_config: Any) -> Backbone:
     backbone = backbone_of(vllm_config, ranks.planned(vllm_config))
-    return build(backbone if backbone.device == "cpu" else replace(backbone, device=None), vllm_config)
+    return backbone if backbone.device == "cpu" else replace(backbone, device=None)
+
+
+def note_draft(arguments: Any, options: Mapping[str, Any]) -> None:
+    """Keeps a draft checkpoint for the core, since vLLM is not told of it."""
+    model = options["model"]
+    revision = options.get("revision")
+    draft = {
+        "method": options.get("method") or loading.method_of(model, revision),
+        "model": model,
+        "revision": revision,
+    }
+    arguments.additional_config = arguments.additional_config | {_DRAFT: draft}
+
+
+def speculation_of(vllm_config: Any) -> Options | None:
+    """In the core's terms."""
+    config = vllm_config.speculative_config
+    if config is None:
+        return None
+    max_drafts = config.num_speculative_tokens
+    if draft := vllm_config.additional_config.get(_DRAFT):
+        return Options(max_drafts=max_drafts, **draft)
+    if config.method == "ngram":
+        return Options(
+            "ngram", max_drafts, shortest_match=config.prompt_lookup_min, longest_match=config.prompt_lookup_max
+        )
+    return Options(config.method, max_drafts)
 
 
 def check_head(model_config: Any) -> None:

@@ -37,9 +37,9 @@ def check_version() -> None:
         )
 
 
-def speculates_by_ngram() -> bool:
-    """Older versions would switch to their V1 model runner for it."""
-    return _installed() >= (0, 35)
+def leaves_its_runner_for_ngrams() -> bool:
+    """Older versions would switch to their V1 model runner, which alone has their proposer."""
+    return _installed() < (0, 35)
 
 
 def describe_cache(spec: "CacheSpec", block_size: int, page_bytes: int | None) -> Any:

@@ -18,7 +18,7 @@ def take_over(vllm_config: Any) -> None:
     chosen_format = load_config.load_format
     try:
         if vllm_config.speculative_config:
-            raise UnsupportedError("On a GPU, ATOM does not support speculative decoding. Drop --speculative-config.")
+            refusals.check_speculation_on_gpu(vllm_config.speculative_config)
         if vllm_config.lora_config:
             raise UnsupportedError("On a GPU, ATOM does not support LoRA. Drop --enable-lora.")
         refusals.check(vllm_config)

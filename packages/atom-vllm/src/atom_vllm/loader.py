@@ -6,13 +6,14 @@ from torch import nn
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 from vllm.model_executor.model_loader.utils import get_model_architecture
 
-from atom_core import registry
+from atom_core import backbone, registry
 from atom_core.hosting import startup
 from atom_core.settings import Settings
+from atom_core.speculation.loading import load_speculator
 from atom_core.standalone.pages import rehearse
 from atom_vllm import model as models
 from atom_vllm import patches
-from atom_vllm.checkpoint import MAPPED, RANDOM, source_of
+from atom_vllm.checkpoint import MAPPED, RANDOM, source_of, speculation_of
 from atom_vllm.class_names import model_class_name
 from atom_vllm.log import logger
 from atom_vllm.model import AtomModel
@@ -42,6 +43,9 @@ class AtomLoader(BaseModelLoader):
         model: AtomModel = model_class(vllm_config=vllm_config, prefix=prefix)
         self.load_weights(model, model_config)
         startup.announce_model(logger, model_config.model, model.core)
+        if options := speculation_of(vllm_config):
+            model.speculator = load_speculator(options, backbone.current(), model.core)
+            startup.announce_speculation(logger, options)
         if on_gpu:
             rehearse(model.core)
         return model.eval()

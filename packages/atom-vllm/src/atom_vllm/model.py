@@ -21,6 +21,7 @@ from atom_core.hosting.images import grids_in
 from atom_core.layers.vision import token_positions
 from atom_core.runtime.adapter import AdapterRun
 from atom_core.runtime.step import Step
+from atom_core.speculation.speculator import Speculator
 from atom_vllm import checkpoint, ranks
 from atom_vllm.attention import CacheLayer, StateLayer
 
@@ -33,6 +34,10 @@ class AtomModel(nn.Module, SupportsLoRA):
     supports_pp = True
     adapter_runs: Sequence[AdapterRun] = ()
     """Of the next step. The runner sets them."""
+    speculator: Speculator | None = None
+    """The loader sets it."""
+    tokens_across_dp: Sequence[int] | None = None
+    """Of the latest step."""
     deepstack: Tensor | None = None
     """Of the next step, if it has images."""
 
@@ -65,15 +70,15 @@ class AtomModel(nn.Module, SupportsLoRA):
     ) -> Any:
         context = get_forward_context()
         embeddings = inputs_embeds if intermediate_tensors is None else intermediate_tensors[_RESIDUAL]
-        across_dp = context.dp_metadata and context.dp_metadata.num_tokens_across_dp_cpu.tolist()
+        self.tokens_across_dp = context.dp_metadata and context.dp_metadata.num_tokens_across_dp_cpu.tolist()
         # Given embeddings, vLLM leaves the ids out, and the core only counts them.
         ids = torch.atleast_2d(positions)[0] if input_ids is None else input_ids
-        self.step = Step(
+        step = Step(
             ids,
             positions,
             context.attn_metadata,
             embeddings,
-            across_dp,
+            self.tokens_across_dp,
             deepstack=self.deepstack,
             sequence_ends=sequence_ends,
             token_types=token_type_ids,
@@ -84,7 +89,7 @@ class AtomModel(nn.Module, SupportsLoRA):
             # vLLM is measuring a GPU's memory before any cache exists. The loader's rehearsal has taken ATOM's.
             hidden = self.core.context.buffers.residual(len(ids), self.core.hidden_size).zero_()
         else:
-            hidden = self.core(self.step)
+            hidden = self.core(step)
         return hidden if self.core.context.groups.is_last_stage else IntermediateTensors({_RESIDUAL: hidden})
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 Each patch is idempotent and raises if its target has moved. Unless noted, all supported versions need it.
 """
 
+import copy
 import functools
 import importlib
 import inspect
@@ -22,7 +23,7 @@ _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 @functools.cache
 def apply_to_config() -> None:
     """On a CPU, in every process."""
-    from atom_vllm import admission, gguf, pacing
+    from atom_vllm import admission, compat, gguf, pacing
 
     _pass_triton_check("vllm.config.vllm")  # 0.30 to 0.33
     patching.wrap("vllm.config.model:get_config", _screen_config)
@@ -30,12 +31,14 @@ def apply_to_config() -> None:
     for method in ("create_engine_config", "create_model_config"):
         patching.wrap(f"vllm.engine.arg_utils:EngineArgs.{method}", gguf.substitute_folder)
     patching.wrap("vllm.engine.arg_utils:EngineArgs.create_speculative_config", _screen_speculation)
+    if compat.leaves_its_runner_for_ngrams():
+        patching.wrap("vllm.config.vllm:VllmConfig._get_v2_model_runner_unsupported_features", _allow_ngrams)
     patching.wrap("vllm.exceptions:VLLMValidationError.__init__", admission.reword)
     patching.wrap(f"{_INPUTS}.assign_request_id", admission.admit_parser_options)
     patching.wrap("vllm.renderers.base:BaseRenderer._process_embeds", admission.refuse_embeddings)
     patching.wrap("vllm.renderers.base:BaseRenderer._process_multimodal", admission.read_media)
     patching.wrap("vllm.multimodal.media.connector:MediaConnector._load_data_url", admission.read_media)
-    patching.wrap(f"{_SCHEDULER}.__init__", _never_pad_with_drafts)
+    patching.wrap(f"{_SCHEDULER}.__init__", _schedule_drafts)
     patching.wrap(f"{_SCHEDULER}.__init__", pacing.attach)
     patching.wrap(f"{_SCHEDULER}._try_schedule_encoder_inputs", _stop_before_a_cut_image)
     patching.wrap(f"{_SCHEDULER}.schedule", pacing.schedule)
@@ -50,6 +53,8 @@ def apply_on_gpu(platform: type) -> None:
     patching.wrap("vllm.config.model:get_config", _note_config)
     # The platform is vLLM's own, so ATOM's hook into the config has to be added to it.
     patching.wrap(f"{platform.__module__}:{platform.__name__}.apply_config_platform_defaults", _offer_config)
+    patching.wrap(f"{_RUNNER}.model_runner:GPUModelRunner.load_model", _propose_with_the_core)
+    patching.wrap("vllm.v1.worker.gpu_worker:Worker.determine_available_memory", _leave_room_for_drafts)
     patching.wrap("vllm.distributed.parallel_state:GroupCoordinator.graph_capture", amd.capturing)
     _apply_to_engine()
 
@@ -154,6 +159,22 @@ def _offer_config(apply_defaults: Any, platform: type, vllm_config: Any) -> None
     apply_defaults(platform, vllm_config)
 
 
+def _propose_with_the_core(load_model: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:
+    """Before vLLM's own proposer would load a head of its own."""
+    from atom_vllm import checkpoint
+    from atom_vllm.proposers import Proposer
+
+    if runner.speculative_config and checkpoint.is_served(runner.vllm_config):
+        runner.speculator = Proposer(runner)
+    return load_model(runner, *args, **kwargs)
+
+
+def _leave_room_for_drafts(determine: Any, worker: Any) -> int:
+    size = determine(worker)
+    speculator = getattr(worker.model_runner.get_model(), "speculator", None)
+    return int(size / (1 + speculator.cache_overhead) if speculator else size)
+
+
 def _screen_arguments(create: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
     from atom_core.hosting.source import Source
     from atom_vllm import checkpoint, pacing, refusals
@@ -172,21 +193,38 @@ def _screen_speculation(create: Any, args: Any, target_model_config: Any, *other
 
     flags = {"method": "spec_method", "model": "spec_model", "num_speculative_tokens": "spec_tokens"}
     options = {key: value for key, flag in flags.items() if (value := compat.option(args, flag)) is not None}
-    if options := options | (args.speculative_config or {}):
-        refusals.check_speculation(options)
-        if options["method"] == "mtp":
-            checkpoint.check_head(target_model_config)
+    options |= {key.replace("-", "_"): value for key, value in (args.speculative_config or {}).items()}
+    if not options:
+        return create(args, target_model_config, *others, **kwargs)
+    refusals.check_speculation(options)
+    if options.get("method") == "mtp":
+        checkpoint.check_head(target_model_config)
+    if options.get("model"):
+        # vLLM would load the draft with its own code. For n-grams it only schedules what a proposer gives it.
+        checkpoint.note_draft(args, options)
+        args = copy.copy(args)
+        args.spec_method = args.spec_model = args.spec_tokens = None
+        args.speculative_config = {"method": "ngram", "num_speculative_tokens": options["num_speculative_tokens"]}
     return create(args, target_model_config, *others, **kwargs)
 
 
-def _never_pad_with_drafts(initialize: Any, scheduler: Any, *args: Any, **kwargs: Any) -> None:
-    """vLLM pads a new request of one token with drafts, to fit a captured graph, unless it has this table.
+def _allow_ngrams(unsupported_features: Any, vllm_config: Any) -> list[str]:
+    return [feature for feature in unsupported_features(vllm_config) if feature != "speculative method 'ngram'"]
+
+
+def _schedule_drafts(initialize: Any, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+    """vLLM pads a new request of one token with drafts, to fit a captured graph, unless it has a table of their counts.
 
     It then reports the padding's rows as prompt logprobs, with the tokens that an earlier request left behind.
     """
+    from atom_vllm import checkpoint
+
     initialize(scheduler, *args, **kwargs)
     if scheduler.num_spec_tokens and scheduler.dynamic_sd_lookup is None:
         scheduler.dynamic_sd_lookup = [scheduler.num_spec_tokens] * (scheduler.max_num_running_reqs + 1)
+    options = checkpoint.speculation_of(scheduler.vllm_config)
+    if options and options.model:  # the draft's caches need pages ahead, which n-grams do not
+        scheduler.num_lookahead_tokens = options.max_drafts
 
 
 def _stop_before_a_cut_image(

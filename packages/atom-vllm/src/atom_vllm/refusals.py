@@ -64,7 +64,13 @@ _FEATURES = (
     _switch("fault tolerance", "parallel_config.enable_fault_tolerance"),
     _switch("sharded sampling", "parallel_config.enable_batch_sharded_sampling"),
 )
-_SPECULATION = {"mtp": (), "ngram": ("prompt_lookup_min", "prompt_lookup_max")}
+_DRAFT_OPTIONS = ("model", "revision", "draft_tensor_parallel_size")
+_SPECULATION = {
+    "mtp": (),
+    "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
+    "eagle3": _DRAFT_OPTIONS,
+    "draft_model": _DRAFT_OPTIONS,
+}
 
 
 def check_arguments(arguments: Any) -> None:
@@ -113,13 +119,17 @@ def _refuse(refused: list[str]) -> None:
 
 def check_speculation(options: Mapping[str, Any]) -> None:
     """`options` are as the user gave them."""
-    method = options.get("method")
+    method = options.get("method") or ("draft_model" if options.get("model") else None)
     if method not in _SPECULATION:
-        named = f"the method {method}" if method else "a draft model, or no method"
-        raise UnsupportedError(f"ATOM does not support speculative decoding with {named}. Use mtp or ngram.")
-    if method == "ngram" and not compat.speculates_by_ngram():
+        named = f"the method {method}" if method else "no method"
         raise UnsupportedError(
-            "ATOM supports speculative decoding with ngram only from vLLM 0.35. Upgrade, or use mtp."
+            f"ATOM does not support speculative decoding with {named}. Use {', '.join(_SPECULATION)}."
+        )
+    if "model" in _SPECULATION[method] and not (options.get("model") and options.get("num_speculative_tokens")):
+        raise UnsupportedError(f"ATOM needs a model and num_speculative_tokens to speculate by {method}. Give both.")
+    if options.get("draft_tensor_parallel_size", 1) != 1:
+        raise UnsupportedError(
+            "ATOM does not support a draft_tensor_parallel_size above 1: each rank runs all of a draft."
         )
     if others := sorted(set(options) - {"method", "num_speculative_tokens", *_SPECULATION[method]}):
         raise UnsupportedError(
@@ -130,6 +140,13 @@ def check_speculation(options: Mapping[str, Any]) -> None:
         raise UnsupportedError(
             f"ATOM supports a num_speculative_tokens of at most {MAX_VERIFIED_TOKENS - 1}. Use fewer."
         )
+
+
+def check_speculation_on_gpu(config: Any) -> None:
+    """There vLLM has read the options itself, and verifies with its own sampler."""
+    is_plain = config.draft_sample_method == "greedy" and config.rejection_sample_method == "standard"
+    if not (config.method == "mtp" and is_plain) or config.parallel_drafting or config.enable_adaptive_verification:
+        raise UnsupportedError("On a GPU, ATOM speculates only by mtp, with no options but num_speculative_tokens.")
 
 
 def restrict_media(multimodal_config: Any) -> None:

@@ -27,7 +27,7 @@ from atom_vllm import compat, ranks
 from atom_vllm.adapters import AdapterManager, RequestAdapters
 from atom_vllm.attention import AtomBackend
 from atom_vllm.log import logger
-from atom_vllm.proposers import Drafts, HeadProposer, NgramProposer
+from atom_vllm.proposers import Drafts, Proposer
 
 
 class AtomRunner(GPUModelRunner):
@@ -38,10 +38,12 @@ class AtomRunner(GPUModelRunner):
         self._images: dict[str, list[range]] = {}
         """The positions of each request's images. Later pipeline stages have no other record of them."""
         if self.speculative_config:
-            self.speculator = (HeadProposer if self.speculative_config.method == "mtp" else NgramProposer)(self)
+            self.speculator = Proposer(self)
             self.draft_tokens_handler = Drafts()
 
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        if self.model.speculator:
+            self.model.speculator.begin_step()
         batch = super().prepare_inputs(*args, **kwargs)
         if batch.num_draft_tokens:
             has_drafts = torch.from_numpy(batch.num_draft_tokens_per_req > 0)
@@ -116,6 +118,7 @@ class AtomWorker(Worker):
             page_size=self.cache_config.block_size,
             exact=self.cache_config.kv_cache_memory_bytes or (envs.VLLM_CPU_KVCACHE_SPACE or 0) * GIB or None,
             fraction=compat.chosen_memory_fraction(self.cache_config),
+            speculator=self.model_runner.get_model().speculator,
         )
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:

@@ -56,6 +56,10 @@ class Loadable(nn.Module):
         """Modules that a checkpoint may lack altogether, each with the error to raise if it does."""
         return {}
 
+    def foreign_parts(self) -> Mapping[str, CheckpointError]:
+        """Patterns for tensors that mark a kind of checkpoint which the model does not take, each with its error."""
+        return {}
+
 
 class SelfLoading(ShardedModule):
     """A module whose weights may be stored in another form than the parameters that it declares."""
@@ -190,7 +194,10 @@ def _renamed(stored: Mapping[str, StoredTensor], model: Loadable) -> dict[str, S
 
 
 def _require_parts(model: Loadable, claims: Claims) -> None:
-    """A fine-tune often drops a whole part, which deserves better than a list of its tensors."""
+    """A whole part that is missing, or of another kind, deserves better than a list of its tensors."""
+    for pattern, error in model.foreign_parts().items():
+        if any(map(re.compile(pattern).fullmatch, claims.stored)):
+            raise error
     for part, error in model.droppable_parts().items():
         if not any(name.startswith(f"{part}.") for name in claims.stored):
             raise error

@@ -62,6 +62,7 @@ class Attention(ShardedModule):
     If `merged`, the three projections are stored as one weight. `soft_cap` bounds the scores, unless it is 0.
     `rope` tells whether to rotate, or in a model with a `RopeSet`, by which of its members.
     It turns neighbouring channels if `interleaved`. A `chunked` window starts at each multiple of its length.
+    `in_features` is the input's width, if that is not the hidden size.
     A config with `is_causal` off gets attention in both directions, and no cache.
     """
 
@@ -82,10 +83,12 @@ class Attention(ShardedModule):
         merged: bool = False,
         rope: bool | RopeNames = True,
         interleaved: bool = False,
+        in_features: int = 0,
         norm: type[RMSNorm] = RMSNorm,
     ) -> None:
         super().__init__()
         hidden_size = config.integer("hidden_size")
+        in_features = in_features or hidden_size
         num_heads = config.integer("num_attention_heads")
         head_dim = head_dim_of(config)
         num_kv_heads = config.integer("num_key_value_heads", num_heads)
@@ -113,12 +116,12 @@ class Attention(ShardedModule):
         self._inputs: tuple[Linear, ...]
         if merged:
             parts = [q_rows, shifted(kv_channels, q_size), shifted(kv_channels, q_size + kv_size)]
-            self.qkv_proj = MergedLinear(hidden_size, q_size + 2 * kv_size, parts, qkv_bias)
+            self.qkv_proj = MergedLinear(in_features, q_size + 2 * kv_size, parts, qkv_bias)
             self._inputs = (self.qkv_proj,)
         else:
-            self.q_proj = Linear(hidden_size, q_size, qkv_bias, rows=q_rows)
-            self.k_proj = Linear(hidden_size, kv_size, qkv_bias, rows=kv_channels)
-            self.v_proj = Linear(hidden_size, kv_size, qkv_bias, rows=kv_channels)
+            self.q_proj = Linear(in_features, q_size, qkv_bias, rows=q_rows)
+            self.k_proj = Linear(in_features, kv_size, qkv_bias, rows=kv_channels)
+            self.v_proj = Linear(in_features, kv_size, qkv_bias, rows=kv_channels)
             self._inputs = (self.q_proj, self.k_proj, self.v_proj)
         self.o_proj = Linear(num_heads * head_dim, hidden_size, output_bias, columns=q_channels)
         if qk_norm == "head":

@@ -45,6 +45,8 @@ class BlendingLayer(DecoderLayer):
 class BlendingDecoder(Decoder):
     """The embeddings are the first block. A new one starts every `attn_res_block_size` layers."""
 
+    can_tap = False
+
     def __init__(self, config: Config, context: Context, new_layer: Callable[[int], nn.Module], norm: RMSNorm) -> None:
         context.require_one_stage("attention residuals")
         super().__init__(config, context, None, new_layer, norm)

@@ -93,6 +93,7 @@ class Buffers:
         self.block_residuals = self.new()
 
         # The draft head.
+        self.taps = self.new()
         self.draft_input = self.new()
 
     def new(self, dtype: torch.dtype | None = None) -> Buffer:

@@ -1,6 +1,6 @@
 """The stack of layers, and the ways in which a layer places its norms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -87,6 +87,11 @@ class PostNormLayer(nn.Module):
 class Decoder(nn.Module):
     """One pipeline stage: its own layers, the embeddings if it is the first, and the final norm if it is the last."""
 
+    can_tap = True
+    """False for a stack that has no single residual between its layers."""
+    tapped_layers: Sequence[int] = ()
+    """Those whose inputs an EAGLE3 head reads. The number of layers stands for the final norm."""
+
     def __init__(
         self,
         config: Config,
@@ -110,7 +115,7 @@ class Decoder(nn.Module):
         return None if self.rope is None else self.rope(positions)
 
     def hidden_for_draft(self, hidden: Tensor) -> Tensor:
-        return hidden
+        return self._taps(hidden) if self.tapped_layers else hidden
 
     def forward(self, residual: Tensor, positions: Tensor, step: Step) -> Tensor:
         kernels = self.context.kernels
@@ -118,12 +123,26 @@ class Decoder(nn.Module):
         deepstack = () if step.deepstack is None else self.context.buffers.deepstack(*step.deepstack.shape).unbind(1)
         update = None
         for index, layer in enumerate(self.layers.values()):
+            self._tap(index, residual, update)
             update = layer(residual, update, cos_sin, step)
             if index < len(deepstack):
                 kernels.scale(residual, deepstack[index], addend=residual)
+        self._tap(len(self.layers), residual, update)
         if not self.context.groups.is_last_stage:
             if update is not None:
                 kernels.scale(residual, update, self.update_scale, addend=residual)
             return residual
         hidden: Tensor = self.norm(residual, update)
         return hidden
+
+    def _taps(self, like: Tensor) -> Tensor:
+        num_tokens, hidden_size = like.shape
+        return self.context.buffers.taps(num_tokens, len(self.tapped_layers), hidden_size)
+
+    def _tap(self, layer: int, residual: Tensor, update: Tensor | None) -> None:
+        for index in (index for index, tapped in enumerate(self.tapped_layers) if tapped == layer):
+            tap = self._taps(residual)[:, index]
+            if update is None:
+                self.context.kernels.scale(tap, residual)
+            else:
+                self.context.kernels.scale(tap, update, self.update_scale, addend=residual)

@@ -78,6 +78,8 @@ class HyperLayer(DecoderLayer):
 class HyperDecoder(Decoder):
     """A stack of `HyperLayer`. `ropes` has one RoPE for each compression ratio among them."""
 
+    can_tap = False
+
     def __init__(
         self,
         config: Config,

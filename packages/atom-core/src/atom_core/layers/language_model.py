@@ -1,6 +1,7 @@
 """A language model, as hosts see it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -46,12 +47,25 @@ class LanguageModel(Family):
     @property
     def cache_specs(self) -> dict[str, CacheSpec]:
         """What the host must allocate, by cache name."""
-        return {name: cache.spec for name, cache in self._caches.by_name.items()}
+        return {name: cache.spec for name, cache in self._caches.by_name.items() if not name.startswith("mtp.")}
 
     @property
-    def draft_caches(self) -> list[str]:
-        """The names of the draft head's caches."""
-        return [name for name in self._caches.by_name if name.startswith("mtp.")]
+    def draft_cache_specs(self) -> dict[str, CacheSpec]:
+        """Those of the MTP head, which the draft loop allocates."""
+        return {name: cache.spec for name, cache in self._caches.by_name.items() if name.startswith("mtp.")}
+
+    def narrow_window(self, name: str, window: int | None) -> CacheSpec:
+        """Before one of a draft's caches is bound. Returns its new spec."""
+        cache = self._caches.by_name[name]
+        cache.spec = replace(cache.spec, window=window)
+        return cache.spec
+
+    def tap_layers(self, layers: Sequence[int]) -> None:
+        """From now on `hidden_for_draft` gives the inputs of these layers, as [tokens, layers, hidden_size]."""
+        if not (isinstance(self.model, Decoder) and self.model.can_tap):
+            raise UnsupportedError("ATOM does not support an EAGLE3 head on this model. Speculate in another way.")
+        self.model.tapped_layers = layers
+        self._replays.clear()
 
     def bind_cache(self, name: str, *tensors: Tensor) -> None:
         """Takes the host's memory for one cache: a tensor for each width of its spec."""
@@ -70,10 +84,10 @@ class LanguageModel(Family):
         num_tokens = step.token_ids.shape[0]
         groups = self.context.groups
         self._copy_inputs(step)
-        plans = [step.plans[name] for name in self._caches.by_name]
+        plans = [step.plans.get(name) for name in self._caches.by_name]
         adapters = self._copy_adapters(step)
         num_sequences = 0 if self.is_causal else self._copy_sequences(step)
-        given = (step.embeddings is None, step.deepstack is None, step.prior_hidden is None)
+        given = (step.embeddings is None, step.deepstack is None, step.prior_hidden is None or step.prior_hidden.shape)
         replay_key = (num_tokens, num_sequences, given, adapters, *plans)
         if self._exchanges_tokens:
             self.context.bounds = groups.token_bounds(num_tokens, step.tokens_across_dp)
@@ -159,12 +173,12 @@ class LanguageModel(Family):
         positions = buffers.positions(num_tokens, *self.position_axes)
         (positions.T if self.position_axes else positions).copy_(step.positions)
         buffers.token_ids(num_tokens).copy_(step.token_ids)  # even beside embeddings, since a router may go by them
+        if step.prior_hidden is not None:  # before the embeddings, since it may be the last pass's residual
+            buffers.prior_hidden(*step.prior_hidden.shape).copy_(step.prior_hidden)
         if step.embeddings is not None:
             buffers.residual(num_tokens, self.hidden_size).copy_(step.embeddings.view(num_tokens, self.hidden_size))
         if step.deepstack is not None:
             buffers.deepstack(*step.deepstack.shape).copy_(step.deepstack)
-        if step.prior_hidden is not None:
-            buffers.prior_hidden(*step.prior_hidden.shape).copy_(step.prior_hidden)
 
     def _copy_sequences(self, step: Step) -> int:
         """Also returns how many there are."""
@@ -204,9 +218,12 @@ class LanguageModel(Family):
         if step.prior_hidden is None:
             hidden: Tensor = self.model(residual, positions, step)
             return hidden
+        return self._draft(residual, buffers.prior_hidden(*step.prior_hidden.shape), positions, step)
+
+    def _draft(self, embeddings: Tensor, prior_hidden: Tensor, positions: Tensor, step: Step) -> Tensor:
         (head,) = self.mtp.values()
         assert isinstance(head, DraftHead | HyperDraftHead)
-        return head.draft(residual, buffers.prior_hidden(*step.prior_hidden.shape), positions, step)
+        return head.draft(embeddings, prior_hidden, positions, step)
 
     def _spoil_if_files_changed(self, result: Tensor) -> None:
         """NaN reaches every other rank along with the result, where an exception would leave them waiting."""

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from atom_core.checkpoint.config import Config
+from atom_core.errors import NO_HEAD_REMEDY, CheckpointError, cannot_load
 from atom_core.kernels.moe import Activation, Routing
 from atom_core.layers.compressed import CompressedAttention, CompressedRope
 from atom_core.layers.context import Context
@@ -97,6 +98,10 @@ class DeepseekV4(LanguageModel):
         rope = CompressedRope(_rope(config, context, compressed=False), ratio=0)
         attention = CompressedAttention(config, context, ratio=0, indexed=False)
         return HyperDraftHead(config, context, rope, new_norm, attention, _experts(config, context, hashed=False))
+
+    def foreign_parts(self) -> Mapping[str, CheckpointError]:
+        error = cannot_load("its draft head is a DSpark one, and ATOM drafts only with MTP heads", NO_HEAD_REMEDY)
+        return {r"(model\.)?mtp\.\d+\.(main_proj|markov_head|confidence_head)\..*": error} if self.mtp else {}
 
     def draft_layers(self, config: Config) -> int:
         return config.integer("num_nextn_predict_layers", 1, minimum=0)

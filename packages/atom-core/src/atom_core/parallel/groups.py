@@ -105,6 +105,12 @@ class Group:
             distributed.all_to_all_single(out, x, received, sent, group=self.handle)
         return out
 
+    def broadcast(self, tensor: Tensor) -> None:
+        """In place, the first rank's copy of a tensor on the CPU."""
+        if self.size > 1:
+            with self.sending(tensor.nbytes):
+                distributed.broadcast(tensor, group=self.host_handle or self.handle, group_src=0)
+
     def largest(self, count: int) -> int:
         if self.size == 1:
             return count

@@ -52,7 +52,7 @@ class PagePool:
         """A request's recurrent state goes by its first page, or with `state_by_page` by the page of its last token."""
         self._model = model
         self._page_size = page_size
-        specs = model.cache_specs
+        specs = model.cache_specs | model.draft_cache_specs
         empty = functools.partial(torch.empty, device=model.context.device)
         self._caches: dict[str, list[Tensor]] = {}
         for name, spec in specs.items():

@@ -2,6 +2,10 @@
 
 from atom_core import registry
 from atom_sglang.model import AtomModel
+from atom_sglang.names import host_name
 
 # SGLang knows an architecture by the name of its class.
-EntryClass = [type(name, (AtomModel,), {}) for name in registry.architectures()]
+EntryClass = [
+    type(name, (AtomModel,), {})
+    for name in sorted({*registry.architectures(), *map(host_name, registry.architectures().values())})
+]

@@ -5,6 +5,8 @@ import torch
 from torch import Tensor
 
 from atom_core.hosting import sampling
+from atom_core.speculation.records import NO_TOKEN
+from atom_core.speculation.verify import count_new_tokens
 from atom_vllm.runner_ops.batch import spans
 
 
@@ -45,29 +47,24 @@ def verify(
     seeds: Tensor,
     max_drafts: int,
 ) -> tuple[Tensor, Tensor]:
-    """Each request's new tokens, and their count.
-
-    Every token is drawn just as it would be without drafts, and a draft stands if it equals the draw. For greedy drafts
-    that accepts as often as rejection sampling does.
-    """
+    """Each request's new tokens, and their count. Nothing is drawn after a draft that does not stand."""
     scores = logits.numpy()
-    tokens = input_ids.tolist()
+    tokens = input_ids.numpy()
     token_positions = positions.tolist()
-    sampled = np.full((len(rows), max_drafts + 1), -1)
-    counts = np.zeros(len(rows), np.int32)
+    drafts = np.full((len(rows), max_drafts), NO_TOKEN)
+    chosen = np.full((len(rows), max_drafts + 1), NO_TOKEN)
     for request, (row, first, end) in enumerate(spans(rows, cu_num_logits)):
         greedy = temperatures.numpy()[row] == 0
         seed = int(seeds.numpy()[row])
+        drafts[request, : end - first - 1] = tokens[first + 1 : end]
         for i in range(first, end):
             token = scores[i].argmax() if greedy else sampling.draw(scores[i], seed, token_positions[i])
-            # The request may stop before this row. If it does not, the row comes first in its next step, and fails it.
-            if i > first and not np.isfinite(scores[i, token]):
+            if i == first or np.isfinite(scores[i, token]):
+                chosen[request, i - first] = token
+            if i + 1 < end and tokens[i + 1] != chosen[request, i - first]:
                 break
-            sampled[request, i - first] = token
-            counts[request] += 1
-            if i + 1 < end and tokens[i + 1] != token:
-                break
-    return torch.from_numpy(sampled), torch.from_numpy(counts)
+    sampled = torch.from_numpy(chosen)
+    return sampled, count_new_tokens(torch.from_numpy(drafts), sampled).int()
 
 
 def flatten_sampled(

@@ -1,0 +1,90 @@
+"""Chooses how many drafts to make, and which of them to verify, for the most tokens in a second."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from atom_core.speculation.estimates import Acceptance, Timings
+from atom_core.speculation.records import NO_TOKEN
+
+# A first draft may set off work that was put off, so it must promise this much.
+_LEAST_GAIN = 1.05
+# While drafts do not pay, this share of the time goes to finding out whether they would.
+_PROBE_SHARE = 0.01
+# Until it has been measured, as a share of the target's step.
+_DRAFT_COST_GUESS = 0.1
+
+
+class Proposal(NamedTuple):
+    """One request's drafts, whether or not they are verified."""
+
+    tokens: NDArray[Any]
+    confidences: NDArray[Any]
+
+
+class Policy:
+    """All that it knows is given to it, so ranks that give it the same numbers decide alike."""
+
+    def __init__(self) -> None:
+        self.steps = Timings()
+        self.draft_passes = Timings()
+        self.acceptance = Acceptance()
+        self._proposals: dict[int, Proposal] = {}
+        self._seconds_saved_up = 0.0
+        self._probe_seconds = 0.0
+
+    def expect(self, rows: Sequence[int], tokens: NDArray[Any], confidences: NDArray[Any]) -> None:
+        """Notes the drafts [requests, depth] of these rows."""
+        self._proposals = dict(zip(rows, map(Proposal, tokens, confidences), strict=True))
+
+    def judge(self, rows: Sequence[int], num_new: Sequence[int], newest_tokens: Sequence[int]) -> None:
+        """A request's newest token is also a verdict on the draft in its place, even if that was not verified."""
+        if not self._proposals:
+            self.acceptance.fade()
+        for row, count, newest in zip(rows, num_new, newest_tokens, strict=True):
+            if proposal := self._proposals.get(row):
+                for depth, (token, confidence) in enumerate(zip(*(part[:count] for part in proposal), strict=True)):
+                    if token != NO_TOKEN:
+                        self.acceptance.add(confidence, depth + 1 < count or token == newest)
+        self._proposals = {}
+
+    def wants_another(self, survivals: NDArray[Any], num_tokens: int, seconds_spent: float) -> bool:
+        """`survivals` [requests, depth] are the chances that the drafts so far stand. They would join `num_tokens`."""
+        num_requests, depth = survivals.shape
+        last = survivals[:, -1:] if depth else np.ones((num_requests, 1))
+        with_another = np.hstack([survivals, last * self.acceptance.mean])
+        if self.draft_passes:
+            pass_seconds = self.draft_passes.predict(num_requests)
+        else:
+            pass_seconds = _DRAFT_COST_GUESS * self.steps.predict(num_requests)
+        now = self._rates(survivals, num_tokens, seconds_spent).max()
+        then = self._rates(with_another, num_tokens, seconds_spent + float(pass_seconds)).max()
+        return bool(then > now * (1 if depth else _LEAST_GAIN))
+
+    def worth_verifying(self, survivals: NDArray[Any], num_tokens: int, seconds_spent: float) -> NDArray[Any]:
+        """A mask like `survivals`. They fall along each row, so it keeps a start of each."""
+        count = self._rates(survivals, num_tokens, seconds_spent).argmax()
+        mask = np.zeros(survivals.size, bool)
+        mask[np.argsort(-survivals, axis=None, kind="stable")[:count]] = True
+        kept: NDArray[Any] = mask.reshape(survivals.shape) & (survivals > 0)
+        return kept
+
+    def may_probe(self, num_tokens: int) -> bool:
+        """Asked once for each step that goes without drafts."""
+        step_seconds = float(self.steps.predict(num_tokens))
+        self._seconds_saved_up += _PROBE_SHARE * step_seconds
+        return self._seconds_saved_up > max(self._probe_seconds, step_seconds / 2)
+
+    def probed(self, seconds: float) -> None:
+        self._seconds_saved_up = 0.0
+        self._probe_seconds = seconds
+
+    def _rates(self, survivals: NDArray[Any], num_tokens: int, seconds_spent: float) -> NDArray[Any]:
+        """The tokens to expect in a second, if none of the drafts is verified, or the likeliest, or two, and so on."""
+        gains = np.concatenate([[0], np.sort(survivals, axis=None)[::-1]]).cumsum()
+        rates: NDArray[Any] = (num_tokens + gains) / (
+            self.steps.predict(num_tokens + np.arange(len(gains))) + seconds_spent
+        )
+        return rates

@@ -1,0 +1,130 @@
+"""The draft loop, for every host, method and device."""
+
+import time
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from atom_core.layers.language_model import LanguageModel
+from atom_core.settings import Settings
+from atom_core.speculation.drafter import Draft, Drafter
+from atom_core.speculation.policy import Policy
+from atom_core.speculation.records import NO_TOKEN, Requests, Verified
+
+
+class Speculator:
+    """A host calls `allocate` once. Then it calls `begin_step` before each step, `commit` after it, and `propose`."""
+
+    def __init__(self, model: LanguageModel, drafter: Drafter, max_drafts: int, draft_weight_bytes: int = 0) -> None:
+        context = model.context
+        self.max_drafts = max_drafts
+        self.draft_weight_bytes = draft_weight_bytes
+        """Those that are mapped from the files of a head or a draft model."""
+        self._model = model
+        self._drafter = drafter
+        self._tp = context.groups.tp
+        # Timing a GPU would mean waiting for it. And an MTP head's experts need every DP rank in every pass.
+        self._in_lockstep = bool(model.mtp) and context.groups.dp.size > 1
+        is_fixed = Settings.from_environment().fixed_drafts or context.device.type != "cpu" or self._in_lockstep
+        self._policy = None if is_fixed else Policy()
+        self._step_start: float | None = None
+
+    @property
+    def followed(self) -> str:
+        """The name of the model's cache whose pages the drafter uses."""
+        if self._drafter.caches:
+            return self._drafter.caches.followed
+        return next(name for name, spec in self._model.cache_specs.items() if spec.kind != "state")
+
+    @property
+    def cache_overhead(self) -> float:
+        """The drafter's caches take at most this many bytes for each of the host's."""
+        return self._drafter.caches.overhead if self._drafter.caches else 0.0
+
+    def allocate(self, num_pages: int, page_size: int) -> None:
+        """Given those of the cache `followed`."""
+        if self._drafter.caches:
+            self._drafter.caches.allocate(num_pages, page_size)
+
+    def begin_step(self) -> None:
+        self._step_start = time.perf_counter()
+
+    def commit(self, verified: Verified) -> None:
+        """Moves recurrent state past the tokens that stand, and lets the drafter follow."""
+        self._model.commit_accepted(verified.step.plans, verified.num_rejected)
+        self._drafter.follow(verified)
+        if self._policy and self._step_start is not None:
+            (seconds,) = self._agreed([time.perf_counter() - self._step_start])
+            self._policy.steps.add(len(verified.hidden), seconds)
+            query_lens = verified.batch.query_starts[: len(verified.rows) + 1].diff()
+            num_new = (query_lens - verified.num_rejected).tolist()
+            self._policy.judge(verified.rows.tolist(), num_new, verified.next_tokens.tolist())
+        self._step_start = None
+
+    def propose(self, requests: Requests, other_tokens: int = 0) -> Tensor:
+        """[requests, max_drafts], each row padded with NO_TOKEN. `other_tokens` will share their step."""
+        num_requests = len(requests.rows)
+        drafts = torch.full((num_requests, self.max_drafts), NO_TOKEN, device=self._model.context.device)
+        if not (num_requests or self._in_lockstep):
+            return drafts
+        if self._policy is None:
+            for depth, draft in enumerate(islice(self._drafter.start(requests), self.max_drafts)):
+                drafts[:, depth] = draft.tokens
+            if drafts.is_cpu:  # where ranks may differ in threads, and so in how they round
+                self._tp.broadcast(drafts)
+        elif self._policy.steps:
+            paying = self._paying_drafts(self._policy, requests, num_requests + other_tokens)
+            drafts[:, : paying.shape[1]] = torch.from_numpy(paying)
+        return drafts
+
+    def _paying_drafts(self, policy: Policy, requests: Requests, num_tokens: int) -> NDArray[Any]:
+        """[requests, depth]. The depth may be 0."""
+        is_free = self._drafter.caches is None
+        tokens = confidences = survivals = np.zeros((len(requests.rows), 0), int)
+        if not (is_free or policy.wants_another(survivals, num_tokens, 0)):
+            if policy.may_probe(num_tokens):
+                self._probe(policy, requests.first(1))
+            return tokens
+
+        seconds_spent = 0.0
+        for new_tokens, new_confidences, seconds in islice(self._timed(self._drafter.start(requests)), self.max_drafts):
+            policy.draft_passes.add(len(new_tokens), seconds)
+            seconds_spent += seconds
+            tokens = np.column_stack([tokens, new_tokens])
+            confidences = np.column_stack([confidences, new_confidences])
+            survivals = (policy.acceptance.of(confidences) * (tokens != NO_TOKEN)).cumprod(1)
+            if not (is_free or policy.wants_another(survivals, num_tokens, seconds_spent)):
+                break
+        policy.expect(requests.rows.tolist(), tokens, confidences)
+        return np.where(policy.worth_verifying(survivals, num_tokens, seconds_spent), tokens, NO_TOKEN)
+
+    def _probe(self, policy: Policy, requests: Requests) -> None:
+        """Makes one draft, only to see whether it would have stood."""
+        start = time.perf_counter()
+        tokens, confidences, _ = next(self._timed(self._drafter.start(requests)))
+        policy.expect(requests.rows.tolist(), tokens[:, None], confidences[:, None])
+        policy.probed(*self._agreed([time.perf_counter() - start]))
+
+    def _timed(self, drafts: Iterator[Draft]) -> Iterator[tuple[NDArray[Any], NDArray[Any], float]]:
+        """Each draft's tokens and confidences, and the seconds that it took."""
+        start = time.perf_counter()
+        for draft in drafts:
+            *both, seconds = self._agreed(
+                [*draft.tokens.tolist(), *draft.confidences.tolist(), time.perf_counter() - start]
+            )
+            tokens, confidences = np.reshape(both, (2, -1))
+            yield tokens.astype(int), confidences, seconds
+            start = time.perf_counter()
+
+    def _agreed(self, numbers: list[float]) -> list[float]:
+        """The first TP rank's, since all ranks must decide alike."""
+        if self._tp.size == 1:
+            return numbers
+        shared = torch.tensor(numbers, dtype=torch.float64)
+        self._tp.broadcast(shared)
+        return shared.tolist()

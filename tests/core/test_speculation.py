@@ -1,0 +1,160 @@
+"""The draft loop, with each source of drafts."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from atom_core import CheckpointError, Runner
+from atom_core.errors import UnsupportedError
+from atom_core.speculation.ngrams import find_match
+from atom_core.speculation.records import NO_TOKEN, Options
+from atom_core.speculation.verify import count_new_tokens
+from tests import checkpoints, eagle, heads, reference
+from tests.checkpoints import prompt
+from tests.drafting import Host
+
+PROMPTS = [prompt(19, seed=1), prompt(1, seed=2), prompt(30, seed=3)]
+
+
+@torch.no_grad()
+def greedy_drafts(pair, text, count):
+    """Those of the plain statement of a head."""
+    ids = torch.tensor([text])
+    _, prior = pair.model(ids[:, :-1])
+    for _ in range(count):
+        logits, own = pair.head(ids[:, 1:], prior)
+        ids = torch.cat([ids, logits[:, -1:].argmax(-1)], dim=1)
+        prior = torch.cat([prior, own[:, -1:]], dim=1)
+    return ids[0, -count:].tolist()
+
+
+def assert_drafts_as_stated(host, pair, steps=3, prompts=PROMPTS):
+    host.start(prompts)
+    for _ in range(steps):
+        host.step()
+        assert host.drafts.tolist() == [greedy_drafts(pair, text, host.speculator.max_drafts) for text in host.texts]
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3", "deepseek-v4", "qwen3.5"])
+def test_an_mtp_head(tmp_path, name):
+    pair = heads.WithHead(name)
+    assert_drafts_as_stated(Host(pair.save(tmp_path), Options("mtp", 3)), pair)
+
+
+@pytest.mark.parametrize("as_speculators_saves", [False, True])
+def test_an_eagle3_head(tmp_path, as_speculators_saves):
+    pair = eagle.WithEagle(own_embeddings=as_speculators_saves, norm_before_residual=as_speculators_saves)
+    target, head = pair.save(tmp_path)
+    assert_drafts_as_stated(Host(target, Options("eagle3", 3, str(head))), pair)
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        {"eagle_aux_hidden_state_layer_ids": [0, 1, 5]},
+        {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 4]}},
+    ],
+    ids=["inputs", "outputs"],
+)
+def test_the_layers_that_a_head_names(tmp_path, monkeypatch, spelling):
+    monkeypatch.setattr(eagle, "TAPPED", [1, 2, 5] if "eagle_config" in spelling else [0, 1, 5])
+    pair = eagle.WithEagle()
+    target, head = pair.save(tmp_path)
+    checkpoints.edit_config(head, **spelling)
+    assert_drafts_as_stated(Host(target, Options("eagle3", 2, str(head))), pair, steps=1)
+
+
+def test_a_trained_eagle3_head_is_accepted(striding):
+    target, head = striding
+    host = Host(target, Options("eagle3", 2, str(head)))
+    assert host.generate(eagle.STRIDES, 20) == reference.greedy(target, eagle.STRIDES, 20)
+    assert host.num_accepted > 0.8 * host.num_drafted
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt-oss", "deepseek-v3"])
+def test_a_model_accepts_all_of_its_own_drafts(tiny, name):
+    """The second prompts get pages that hold the first."""
+    host = Host(tiny(name), Options("draft_model", 3, str(tiny(name))))
+    for prompts in (PROMPTS, [[7, *ids[1:]] for ids in PROMPTS]):
+        assert host.generate(prompts, 12) == reference.greedy(tiny(name), prompts, 12)
+    assert host.num_accepted == host.num_drafted > 0
+
+
+@pytest.mark.parametrize("target", ["llama", "qwen3-next"])
+def test_a_small_model_drafts_as_it_would_go_on(tiny, target):
+    host = Host(tiny(target), Options("draft_model", 3, str(tiny("qwen3"))))
+    host.start(PROMPTS)
+    for _ in range(4):
+        host.step()
+        assert host.drafts.tolist() == reference.greedy(tiny("qwen3"), host.texts, 3)
+    assert host.generate(PROMPTS, 12) == reference.greedy(tiny(target), PROMPTS, 12)
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_text_is_the_same_when_drafts_come_and_go(tiny, monkeypatch, method):
+    monkeypatch.delenv("ATOM_FIXED_DRAFTS")
+    host = Host(tiny("qwen3-next"), Options(method, 4, str(tiny("llama"))))
+    assert host.generate(PROMPTS[:2], 70) == Runner(tiny("qwen3-next")).generate(PROMPTS[:2], 70)
+
+
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=14), st.integers(1, 3), st.integers(0, 3))
+def test_ngram_lookup(history, shortest, extra):
+    sizes = range(shortest, shortest + extra + 1)
+    copies = [(n, end) for n in sizes for end in range(n, len(history)) if history[end - n : end] == history[-n:]]
+    match = find_match(np.array(history), shortest, shortest + extra)
+    if not copies:
+        assert match is None
+        return
+    length, end = max(copies)
+    assert (match.length, match.continuation.tolist()) == (length, history[end:])
+
+
+@given(st.lists(st.tuples(st.integers(NO_TOKEN, 1), st.integers(NO_TOKEN, 1)), max_size=5), st.integers(0, 1))
+def test_a_token_stands_if_the_drafts_before_it_were_chosen(drafts_and_next, first):
+    chosen = [first]
+    for draft, following in drafts_and_next:
+        if draft != chosen[-1] or following == NO_TOKEN:
+            break
+        chosen.append(following)
+    drafts, later = torch.tensor(drafts_and_next, dtype=torch.int64).view(-1, 2).T
+    assert count_new_tokens(drafts[None], torch.tensor([[first, *later]])).tolist() == [len(chosen)]
+
+
+_MISFITS = {
+    "vocabulary": (lambda f: checkpoints.edit_config(f, vocab_size=300), "vocab_size is 300, but the target's is 199"),
+    "width": (lambda f: checkpoints.edit_config(f, hidden_size=96), "hidden_size is 96, but the target's is 72"),
+    "tensor": (lambda f: checkpoints.edit_tensors(f, lambda t: t.pop("fc.weight")), "Missing tensors: model.fc.weight"),
+    "table": (lambda f: checkpoints.edit_tensors(f, lambda t: t.pop("d2t")), "Missing tensors: d2t"),
+    "layers": (lambda f: checkpoints.edit_config(f, eagle_aux_hidden_state_layer_ids=[1, 2, 9]), "the target has 6"),
+    "variant": (lambda f: checkpoints.edit_config(f, norm_before_fc=True), "norm_before_fc is True"),
+}
+
+
+@pytest.mark.parametrize("misfit", _MISFITS)
+def test_a_head_that_does_not_fit(tmp_path, misfit):
+    target, head = eagle.WithEagle().save(tmp_path)
+    spoil, message = _MISFITS[misfit]
+    spoil(head)
+    with pytest.raises(CheckpointError, match=f"{message}.*is the draft"):
+        Host(target, Options("eagle3", 2, str(head)))
+
+
+def test_a_model_that_cannot_draft(tiny, tmp_path):
+    checkpoints.random_model("llama", vocab_size=210).save_pretrained(tmp_path)
+    with pytest.raises(CheckpointError, match="its vocabulary has 210 tokens, and the target's 199"):
+        Host(tiny("llama"), Options("draft_model", 2, str(tmp_path)))
+    with pytest.raises(UnsupportedError, match="draft model with recurrent layers"):
+        Host(tiny("llama"), Options("draft_model", 2, str(tiny("qwen3-next"))))
+
+
+def test_a_dspark_head_is_left_out_or_refused_by_name(tiny, tmp_path):
+    folder = checkpoints.copy(tiny("deepseek-v4"), tmp_path)
+    parts = ["0.main_proj", "0.main_norm", "1.attn.wq_a", "2.markov_head.markov_w1", "2.confidence_head.proj"]
+    checkpoints.edit_tensors(
+        folder, lambda tensors: tensors.update({f"mtp.{part}.weight": torch.ones(2) for part in parts})
+    )
+    assert Runner(folder).generate(PROMPTS, 4) == reference.greedy(tiny("deepseek-v4"), PROMPTS, 4)
+    with pytest.raises(CheckpointError, match="its draft head is a DSpark one"):
+        Host(folder, Options("mtp", 2))
