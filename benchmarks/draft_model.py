@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import statistics
 import sys
 from collections.abc import Callable
@@ -25,6 +26,7 @@ _QUESTIONS = [
     "Write a Python function that merges two sorted lists, and explain it.",
     "Write a short story about a lighthouse keeper.",
 ]
+_CROWD = [f"{index}. {_QUESTIONS[index % len(_QUESTIONS)]}" for index in range(BATCH)]
 
 
 class _Workload(NamedTuple):
@@ -36,8 +38,8 @@ class _Workload(NamedTuple):
 _CHAT = "Chat prompts, one at a time"
 _WORKLOADS = {
     _CHAT: _Workload([[question] for question in _QUESTIONS], 96),
-    "Nothing to accept (temperature 10)": _Workload([_QUESTIONS[:1]], 192, temperature=10),
-    f"Batch {BATCH}": _Workload([[f"{index}. {_QUESTIONS[index % len(_QUESTIONS)]}" for index in range(BATCH)]], 32),
+    "Nothing to accept (temperature 2)": _Workload([[question] for question in _QUESTIONS], 48, temperature=2),
+    f"Batch {BATCH}": _Workload([_CROWD] * 2, 20),
 }
 
 
@@ -52,7 +54,7 @@ def _drafting(host: str, draft: str) -> dict[str, Any]:
 
 
 def _rates(engines: list[Callable[[str], Any]], workload: _Workload) -> list[float]:
-    """Each engine's tokens in a second. They take turns."""
+    """Each engine's tokens in a second. They take short turns, since a shared machine's speed drifts."""
     jobs = (
         {"questions": batch, "tokens": workload.tokens, "temperature": workload.temperature}
         for batch in workload.batches
@@ -90,6 +92,7 @@ def main() -> None:
         "--llama-cpp", type=Path, help="its source folder, with llama-speculative-simple built in build/"
     )
     parser.add_argument("--draft", default=_DRAFT, help="for ATOM, such as a quantized copy")
+    parser.add_argument("--only", default="", help="run the workloads whose name matches this pattern")
     arguments = parser.parse_args()
     host = "sglang" if arguments.sglang else "vllm"
 
@@ -102,8 +105,9 @@ def main() -> None:
         ]
         _rates(engines, _Workload([["Say something about the sea."]], 32))
         for name, workload in _WORKLOADS.items():
-            alone, drafted = _rates(engines, workload)
-            print(f"| {name} | {alone:.1f} | {drafted:.1f} | {drafted / alone:.2f} |", flush=True)
+            if re.search(arguments.only, name):
+                alone, drafted = _rates(engines, workload)
+                print(f"| {name} | {alone:.1f} | {drafted:.1f} | {drafted / alone:.2f} |", flush=True)
     if arguments.llama_cpp:
         for name, rate in _peer_rates(LlamaCpp(arguments.llama_cpp, usable_cores())).items():
             print(f"| llama.cpp on the chat prompts, {name} | | {rate:.1f} | |")
