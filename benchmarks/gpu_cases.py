@@ -10,7 +10,7 @@ import torch
 from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.moe import Activation, Expert, Routing
-from atom_core.kernels.records import Cached, HyperConnectionWeights, LatentShape
+from atom_core.kernels.records import Cached, HeadNorms, HyperConnectionWeights, LatentShape
 from benchmarks.cases import DTYPE, PAGE_SIZE, Call, Case, attention, cases, noise, paged_batch, rotation
 from benchmarks.frontier_cases import frontier_cases
 
@@ -208,6 +208,15 @@ def _others(num_tokens: int = 64) -> Iterator[Case]:
             segments=torch.tensor([[request, 1, request, request] for request in range(num_tokens)]),
         )
 
+    def attention_inputs(kernels: Kernels) -> Call:
+        plan = kernels.attention_plan(num_heads=32, num_kv_heads=4, page_size=PAGE_SIZE, window=None)
+        plan.update(paged_batch(num_tokens, 1, PAGE_SIZE))
+        heads = noise(num_tokens, 40, 128).tensor_split([32, 36], dim=1)
+        norms = HeadNorms(noise(128), noise(128), epsilon=1e-6)
+        key_cache, value_cache = noise(2, num_tokens, PAGE_SIZE, 4, 128)
+        cos_sin = torch.rand(num_tokens, 2, 64)
+        return partial(kernels.rope_and_cache, *heads, norms, cos_sin, False, key_cache, value_cache, plan)
+
     def output_gate(kernels: Kernels) -> Call:
         x, gate = noise(2, num_tokens, 16, 256)
         return partial(kernels.sigmoid_gate, x, gate)
@@ -232,6 +241,7 @@ def _others(num_tokens: int = 64) -> Iterator[Case]:
     yield _one_call("hyper-connections, pre", hc_pre, bytes=num_tokens * 32768)
     yield _one_call("hyper-connections, post", hc_post, bytes=num_tokens * 40960)
     yield _one_call("convolution", convolution, bytes=num_tokens * 57344)
+    yield _one_call("QK norm, RoPE and cache write", attention_inputs, bytes=num_tokens * 10240)
     yield _one_call("output gate", output_gate, bytes=num_tokens * 16384)
     yield _one_call("norm of 7168", rms_norm, bytes=num_tokens * 14336)
     yield _one_call("layer norm", layer_norm, bytes=4096 * 2304)

@@ -68,14 +68,15 @@ class Layout:
         )
 
 
-def on_ranks(count: int, work: Callable[[], Any]) -> list[Any]:
-    """What `work` returns on each of `count` forked ranks."""
+def on_ranks(count: int, work: Callable[[], Any], port: int = 0) -> list[Any]:
+    """What `work` returns on each of `count` forked ranks. They meet in a file, or at a `port` of the loopback."""
     with tempfile.TemporaryDirectory() as folder:
 
         def main(rank: int) -> None:
             machine.claim_share(rank, count)
             torch.set_num_threads(1)
-            distributed.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=120), count, rank)
+            rendezvous = f"tcp://127.0.0.1:{port}" if port else f"file://{folder}/store"
+            distributed.init_process_group("gloo", rendezvous, timedelta(seconds=120), count, rank)
             try:
                 with torch.inference_mode():
                     torch.save(work(), f"{folder}/{rank}")

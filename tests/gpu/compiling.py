@@ -38,7 +38,10 @@ class Compiler(Launcher):
         parsed, *source = kernel._pack_args(backend, options, bound, specialization, others)
         compiled = triton.compile(ASTSource(kernel, *source), target=self.gpu, options=vars(parsed))
         needs = {"shared": compiled.metadata.shared, "spills": spills(compiled.asm)}
-        print(json.dumps({"case": self.case, "kernel": kernel.fn.__name__, **needs}), flush=True)
+        is_variant = not self.target.other_tiles
+        print(
+            json.dumps({"case": self.case, "kernel": kernel.fn.__name__, "is_variant": is_variant, **needs}), flush=True
+        )
 
 
 def spills(assembly):
@@ -61,4 +64,6 @@ if __name__ == "__main__":
     with compiler.device:
         for case in cases:
             compiler.case = case.name
-            case.calls(TritonKernels(compiler.device, Capacity(), compiler))[0]()
+            kernels = TritonKernels(compiler.device, Capacity(max_requests=512), compiler)
+            for one in (kernels, *kernels.variants()):
+                case.calls(one)[0]()

@@ -1,6 +1,7 @@
 """These tests run on a GPU where there is one, and otherwise under Triton's interpreter."""
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -17,3 +18,17 @@ def device():
 @pytest.fixture(autouse=True)
 def own_verdicts(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def on_amd(monkeypatch):
+    from atom_core.kernels.triton.targets import TARGETS
+    from tests.gpu import stand_ins
+
+    def pretend(target="gfx942"):
+        stand_ins.install(monkeypatch, target)
+        monkeypatch.setitem(TARGETS, "interpreter", replace(TARGETS["interpreter"], name=target))
+        monkeypatch.setenv("ATOM_KERNELS", "aiter")
+        monkeypatch.setenv("AITER_MLA_DECODE_PERSISTENT_MAX_BATCH", "32")
+
+    return pretend

@@ -1,11 +1,9 @@
-"""The AITER and MORI paths, against stand-ins. AITER_SOURCE names a checkout of AITER to check those against."""
+"""The AITER paths, against stand-ins. AITER_SOURCE names a checkout of AITER to check those against."""
 
 import ast
-import contextlib
 import inspect
 import math
 import os
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,16 +11,15 @@ import torch
 
 from atom_core import machine
 from atom_core.errors import UnavailableError
-from atom_core.kernels.aiter import library
+from atom_core.kernels.aiter import backend, library
 from atom_core.kernels.aiter.weights import native_fp8
 from atom_core.kernels.choice import choose_kernels
 from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.moe import Routing
-from atom_core.kernels.triton.targets import TARGETS
-from atom_core.parallel import amd
-from atom_core.parallel.groups import Group, Groups
-from benchmarks.ranks import Layout, on_ranks
+from atom_core.kernels.records import Capacity
+from atom_core.kernels.triton.backend import TritonKernels
 from tests import checkpoints, quantization, reference
+from tests.core import batches
 from tests.core.tensors import REFERENCE
 from tests.gpu import stand_ins
 from tests.gpu.test_models import load, logits
@@ -30,10 +27,10 @@ from tests.gpu.test_models import load, logits
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-ins run on a CPU")
 
 _CPU = torch.device("cpu")
-_IDS = checkpoints.prompt(20)
+IDS = checkpoints.prompt(20)
 _WIDTHS = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128}
-_HEADS = {**_WIDTHS, "head_dim": 64, "num_attention_heads": 4}
-_EVERY_EXPERT = {**_HEADS, "num_experts": 4, "num_experts_per_tok": 4}
+HEADS = {**_WIDTHS, "head_dim": 64, "num_attention_heads": 4}
+_EVERY_EXPERT = {**HEADS, "num_experts": 4, "num_experts_per_tok": 4}
 _LATENT = {
     **_WIDTHS,
     "num_attention_heads": 16,
@@ -47,16 +44,6 @@ _LATENT = {
 }
 
 
-@pytest.fixture
-def on_amd(monkeypatch):
-    def pretend(target="gfx942"):
-        stand_ins.install(monkeypatch, target)
-        monkeypatch.setitem(TARGETS, "interpreter", replace(TARGETS["interpreter"], name=target))
-        monkeypatch.setenv("ATOM_KERNELS", "aiter")
-
-    return pretend
-
-
 def save(name, folder, sizes):
     checkpoints.random_model(name, **sizes).bfloat16().save_pretrained(folder)
     return folder
@@ -67,7 +54,7 @@ def assert_tokens_within(bound, actual, folder):
 
     Where a router leaves experts out, 16 bits may tip a close choice. That excuses two tokens, but no step of decode.
     """
-    expected = reference.logits(folder, _IDS)
+    expected = reference.logits(folder, IDS)
     errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
     config = reference.load(folder).config
     experts = getattr(config, "n_routed_experts", None) or getattr(config, "num_experts", 0)
@@ -82,23 +69,45 @@ def assert_tokens_within(bound, actual, folder):
     [
         (
             "llama",
-            _HEADS,
+            HEADS,
             16,
-            "mm rmsnorm2d_fwd rmsnorm2d_fwd_with_add rope_cached_positions_fwd_inplace unified_attention",
+            "mm rmsnorm2d_fwd rmsnorm2d_fwd_with_add unified_attention",
         ),
         ("qwen3-moe", _EVERY_EXPERT, 128, "flash_attn_varlen_func paged_attention_v1 topk_softmax fused_moe"),
-        pytest.param("deepseek-v3", _LATENT, 16, "mla_decode_fwd biased_grouped_topk", marks=pytest.mark.slow),
+        pytest.param(
+            "deepseek-v3",
+            _LATENT,
+            16,
+            "mla_decode_fwd biased_grouped_topk rope_cached_positions_fwd_inplace",
+            marks=pytest.mark.slow,
+        ),
         pytest.param("deepseek-v2", _LATENT | {"kv_lora_rank": 32}, 16, "grouped_topk", marks=pytest.mark.slow),
     ],
 )
 def test_models(on_amd, tmp_path, caplog, name, sizes, page_size, used):
     on_amd()
     model, pool = load(save(name, tmp_path, sizes), _CPU, torch.bfloat16, page_size)
-    logits(model, pool, _IDS)
+    logits(model, pool, IDS)
     stand_ins.calls.clear()  # of the self-check
-    assert_tokens_within(0.04, logits(model, pool, _IDS), tmp_path)
+    assert_tokens_within(0.04, logits(model, pool, IDS), tmp_path)
     assert set(used.split()) <= set(stand_ins.calls)
+    assert "masked" not in stand_ins.calls
     assert "not using" not in caplog.text
+
+
+def test_a_large_batch_shares_a_bounded_workspace(on_amd, monkeypatch):
+    on_amd()
+    monkeypatch.setattr(backend, "_WORKSPACE_BYTES", 1200)
+    aiter = backend.AiterKernels(TritonKernels(_CPU, Capacity()), torch.bfloat16)
+    batch, num_pages, _ = batches.ragged_batch([(1, 5 * request) for request in range(5)], 16, None, padding=0)
+    keys, values = torch.randn(2, num_pages, 16, 1, 64).bfloat16()
+    queries, *results = torch.randn(3, 5, 4, 64).bfloat16()
+    for kernels, out in zip((aiter, REFERENCE), results, strict=True):
+        plan = kernels.attention_plan(4, 1, 16, None)
+        plan.update(batch)
+        kernels.attention(out, queries, keys, values, plan, 0.1)
+    torch.testing.assert_close(*results)
+    assert stand_ins.calls["paged_attention_v1"] == 3
 
 
 @pytest.mark.parametrize("target", library.TARGETS)
@@ -106,9 +115,9 @@ def test_fp8(on_amd, tmp_path, caplog, target):
     on_amd(target)
     quantized, twin = quantization.save_with_twin("qwen3-moe", "fp8 blocks", tmp_path, **_EVERY_EXPERT)
     model, pool = load(quantized, _CPU, torch.bfloat16, 16)
-    logits(model, pool, _IDS)
+    logits(model, pool, IDS)
     stand_ins.calls.clear()
-    assert_tokens_within(0.15, logits(model, pool, _IDS), twin)  # its activations are rounded to FP8 too
+    assert_tokens_within(0.15, logits(model, pool, IDS), twin)  # its activations are rounded to FP8 too
     assert {"gemm_a8w8_blockscale", "fused_moe"} <= set(stand_ins.calls)
     assert "shuffle_weight" not in stand_ins.calls
     assert "not using" not in caplog.text
@@ -123,7 +132,7 @@ def test_triton_takes_over_from_a_wrong_kernel(on_amd, monkeypatch, caplog):
     kernels.rms_norm(out, x, weight, 1.0)
     REFERENCE.rms_norm(expected, x, weight, 1.0)
     torch.testing.assert_close(out, expected)
-    assert [backend.name for backend in kernels.chosen.values()] == ["triton"]
+    assert [choice.decode.name for choice in kernels.chosen.values()] == ["triton"]
     assert "not using aiter's rms_norm" in caplog.text
 
 
@@ -145,7 +154,7 @@ def test_routing_spoils_just_the_token_whose_scores_are_not_finite(on_amd, routi
         return torch.zeros(5, 16).scatter(1, ids.long(), weights)[[0, 1, 3, 4]]
 
     torch.testing.assert_close(weights_by_expert(kernels), weights_by_expert(REFERENCE))
-    assert [backend.name for backend in kernels.chosen.values()] == ["aiter"]
+    assert [choice.decode.name for choice in kernels.chosen.values()] == ["aiter"]
 
 
 @pytest.mark.parametrize("target", library.TARGETS)
@@ -165,41 +174,7 @@ def test_full_attention(on_amd):
     kernels.full_attention(out, *inputs, 0.1)
     REFERENCE.full_attention(expected, *inputs, 0.1)
     torch.testing.assert_close(out, expected)
-    assert [backend.name for backend in kernels.chosen.values()] == ["aiter"]
-
-
-@pytest.mark.parametrize("layout", [Layout(tp=2), Layout(dp=2, ep=2, exchange="mori")], ids=str)
-def test_collectives(on_amd, tmp_path, layout):
-    on_amd()
-    folder = save("qwen3-moe", tmp_path, _HEADS)
-
-    def work():
-        groups = layout.groups()
-        groups = replace(
-            groups, **{axis: replace(one := getattr(groups, axis), host_handle=one.handle) for axis in ("tp", "ep")}
-        )
-        model, pool = load(folder, _CPU, torch.bfloat16, 16, groups)
-        return logits(model, pool, _IDS[: 4 if groups.dp.rank else None]), dict(stand_ins.calls)
-
-    (actual, calls), _ = on_ranks(2, work)
-    assert_tokens_within(0.04, actual, folder)
-    if layout.tp > 1:
-        assert 0 < calls["declined"] < calls["custom_all_reduce"]
-    else:
-        assert calls[64, 4] > 0
-        assert calls["most rows"] == 2 * 18  # of the 2 * 64 that MORI returns
-
-
-def test_capturing_enters_aiters_context_once(on_amd, monkeypatch):
-    on_amd()
-    monkeypatch.setattr(amd, "_communicators", [])
-    monkeypatch.setattr(torch.distributed, "get_backend", lambda group: "gloo")
-    pair = Group(0, 2, host_handle=object())
-    communicator = amd.with_aiter(Groups(tp=pair, ep=pair), _CPU).tp.faster_sum.__self__
-    for _ in range(2):
-        with amd.capturing(contextlib.nullcontext, "stream") as context, amd.capturing(contextlib.nullcontext):
-            assert (context, communicator.capturing) == ("stream", True)
-        assert not communicator.capturing
+    assert [choice.decode.name for choice in kernels.chosen.values()] == ["aiter"]
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,13 @@ import torch
 from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.kernels.matrix import Encoding
 from atom_core.kernels.moe import GELU_TANH, Activation, Expert, Routing
-from atom_core.kernels.records import Cached, Capacity, DeltaGates, HyperConnectionWeights, LatentShape
+from atom_core.kernels.records import Cached, Capacity, DeltaGates, HeadNorms, HyperConnectionWeights, LatentShape
 from atom_core.kernels.triton.backend import TritonKernels
 from tests.core import batches
 from tests.core.tensors import REFERENCE, random_matrix, strided
 
 DECODE = [(1, 0), (0, 9), (1, 290), (2, 70)]
-PREFILL = [(14, 0), (1, 140), (0, 0), (5, 67)]
+PREFILL = [(14, 0), (1, 140), (0, 0), (5, 67), (3, 62)]
 STORAGES = [*FLOAT_DTYPES, *list(Encoding)[1:]]
 steps = pytest.mark.parametrize("requests", [DECODE, PREFILL], ids=["decode", "prefill"])
 
@@ -116,6 +116,39 @@ def test_attention(compare, dtype, requests, group, page_size, window, most):
         soft_cap = 2.0 if group == 1 else 0.0
         kernels.attention(out, queries, keys, values, plan, width**-0.5, sinks, soft_cap)
         return [out]
+
+    compare(case, dtype, 3)
+
+
+@pytest.mark.parametrize("variant", [0, 1, 2])
+def test_attention_on_pages_that_hold_whole_blocks(compare, variant):
+    def case(kernels, draw):
+        plan = kernels.attention_plan(4, 1, 128, None)
+        tokens, keys, values = cached(kernels, [(18, 250), (2, 300)], plan, 128, 1, 16, torch.float32, count=2)
+        out, queries = (strided(tokens, 4, 16) for _ in range(2))
+        with_tiles = [kernels, *(kernels.variants() or [kernels] * 2)][variant]
+        with_tiles.attention(out, queries, keys, values, plan, 0.25)
+        return [out]
+
+    compare(case)
+
+
+@pytest.mark.parametrize(
+    ("has_norms", "rotated", "interleaved"),
+    [(True, 1, False), (False, 0.5, True), (True, 0.5, False), (True, 0, False)],
+)
+def test_rope_and_cache(compare, dtype, has_norms, rotated, interleaved):
+    def case(kernels, draw):
+        width = 2 * draw(40, 130)
+        plan = kernels.attention_plan(10, 5, 3, None)
+        batch, pages, _ = batches.ragged_batch([(1, 0), (2, 4)], 3, None, padding=1)
+        plan.update(batch)
+        heads = strided(4, 20, width, dtype=dtype).tensor_split([10, 15], dim=1)
+        caches = [strided(pages, 3, 5, width, dtype=dtype) for _ in range(2)]
+        norms = HeadNorms(strided(width), strided(width, dtype=dtype), 1e-2) if has_norms else None
+        cos_sin = strided(4, 2, int(width * rotated) // 2) if rotated else None
+        kernels.rope_and_cache(*heads, norms, cos_sin, interleaved, *caches, plan)
+        return *heads, *caches
 
     compare(case, dtype, 3)
 

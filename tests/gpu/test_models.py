@@ -1,5 +1,8 @@
 """Whole models on the Triton kernels."""
 
+import contextlib
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -12,6 +15,7 @@ from atom_core.errors import UnsupportedError
 from atom_core.kernels.records import Capacity
 from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.kernels.triton.launching import Launcher
+from atom_core.runtime.step import PagedBatch
 from atom_core.standalone.pages import Chunk, PagePool
 from tests import checkpoints, fp8_cache, quantization, reference
 from tests.core.test_fp8_cache import assert_rounds_as_torch
@@ -39,10 +43,9 @@ def on_triton(monkeypatch):
     monkeypatch.setenv("ATOM_KERNELS", "triton")
 
 
-def load(folder, device, dtype=torch.float32, page_size=8, groups=None, fp8=False):
-    backbone = Backbone(
-        device=device.type, max_tokens=64, groups=groups, images=False, max_requests=4, max_context=128, fp8_cache=fp8
-    )
+def load(folder, device, dtype=torch.float32, page_size=8, groups=None, **options):
+    limits = {"max_tokens": 64, "max_requests": 4, "max_context": 128}
+    backbone = Backbone(device=device.type, groups=groups, images=False, **limits | options)
     model = backbone.build(Config.read(folder), dtype)
     plan_load(model, folder).bind(device)
     return model, PagePool(model, 12, page_size)
@@ -87,7 +90,7 @@ def test_rounding_to_fp8(device):
 def test_an_8_bit_cache(tmp_path, device, name):
     folder = fp8_cache.save_with_scales(name, tmp_path)
     ids = checkpoints.prompt(20)
-    actual = logits(*load(folder, device, fp8=True), ids)
+    actual = logits(*load(folder, device, fp8_cache=True), ids)
     fp8_cache.assert_rounded_alike(actual, fp8_cache.logits(folder, ids), reference.logits(folder, ids))
 
 
@@ -110,28 +113,77 @@ class Trace(TorchFunctionMode):
         return result
 
 
-_BATCHES = [[([5], 0, [1]), ([6], 30, [2, 3, 4, 5])], [([9], 47, [6, 7, 8, 9, 10, 11]), ([1], 3, [0])]]
+_DECODES = [[([5], 0, [1]), ([6], 30, [2, 3, 4, 5])], [([9], 47, [6, 7, 8, 9, 10, 11]), ([1], 3, [0])]]
+_MIXES = [
+    [([5] * 20, 0, [1, 2, 3]), ([6], 30, [4, 5, 6, 7]), ([7] * 3, 0, [8])],
+    [([9], 17, [6, 7, 8]), ([1] * 9, 3, [0, 1])],
+    [([2], 0, [page % 12]) for page in range(24)],
+]
+_PADDED = 24
+_LAUNCHES_IN_TORCH = {"mm", "addmm", "copy_", "__setitem__"}
 
 
-@pytest.mark.parametrize("name", ["gpt-oss", "deepseek-v3", "glm-dsa", "deepseek-v4", "qwen3.5-moe"])
+def padded(step, batch):
+    """To as many requests as tokens, as for a graph that takes any mix."""
+
+    def extended(tensor, length, value):
+        return torch.cat([tensor, tensor.new_full((length - len(tensor), *tensor.shape[1:]), value)])
+
+    token_ids, positions = (extended(tensor, _PADDED, 0) for tensor in (step.token_ids, step.positions))
+    return replace(step, token_ids=token_ids, positions=positions), PagedBatch(
+        query_starts=extended(batch.query_starts, _PADDED + 1, len(step.token_ids)),
+        context_lens=extended(batch.context_lens, _PADDED, 0),
+        page_table=extended(batch.page_table, _PADDED, 0),
+        slots=extended(batch.slots, _PADDED, -1),
+    )
+
+
 @torch.inference_mode()
-def test_a_decode_step_reads_no_data_and_moves_no_buffer(tiny, device, monkeypatch, name):
-    model, pool = load(tiny(name), device)
+def traces_of(model, pool, batches, monkeypatch, pad=lambda *both: both):
+    """Of each batch's third step, by when kernels are chosen and buffers exist."""
     traces = []
-    for chunks in [*_BATCHES, *_BATCHES]:
-        step, batch = pool.describe([Chunk(*chunk) for chunk in chunks])
-        with Trace() as trace:
-            if len(traces) >= 2 or device.type == "cpu":  # a device's first steps check its kernels
+    for turn in range(3):
+        for chunks in batches:
+            step, batch = pad(*pool.describe([Chunk(*chunk) for chunk in chunks]))
+            trace = Trace()
+            if turn or model.context.device.type == "cpu":  # a device's first steps check its kernels
                 monkeypatch.setattr(Launcher, "launch", trace.launch)
+            with trace if turn == 2 else contextlib.nullcontext():
                 pool.plan(batch)
                 trace.events.clear()
                 model(step)
-        if not trace.events:
-            pool.plan(batch)
-            model(step)
-        traces.append(trace.events)
-    assert len(traces[2]) > 100
-    assert traces[2] == traces[3]
+            traces.append(trace.events)
+    return traces[-len(batches) :]
+
+
+_TRACED = ["gpt-oss", "deepseek-v3", "glm-dsa", "deepseek-v4", "qwen3.5-moe"]
+
+
+@pytest.mark.parametrize("name", _TRACED)
+def test_a_decode_step_reads_no_data_and_moves_no_buffer(tiny, device, monkeypatch, name):
+    first, second = traces_of(*load(tiny(name), device), _DECODES, monkeypatch)
+    assert len(first) > 100
+    assert first == second
+
+
+@pytest.mark.parametrize("name", _TRACED)
+def test_every_mix_of_one_padded_size_has_the_same_launches(tiny, device, monkeypatch, name):
+    model, pool = load(tiny(name), device, max_requests=_PADDED, captures_prompts=True)
+    first, *others = traces_of(model, pool, _MIXES, monkeypatch, padded)
+    assert len(first) > 100
+    assert others == [first, first]
+
+
+@pytest.mark.parametrize(("name", "most"), [("llama", 10), ("qwen3", 10), ("qwen3-moe", 13), ("gpt-oss", 13)])
+def test_launches_in_a_layer_of_decode(tmp_path, device, monkeypatch, name, most):
+    counts = []
+    for num_layers in (2, 4):
+        folder = tmp_path / str(num_layers)
+        checkpoints.random_model(name, num_hidden_layers=num_layers, layer_types=None).save_pretrained(folder)
+        with monkeypatch.context() as patch:
+            (events,) = traces_of(*load(folder, device), _DECODES[:1], patch)
+        counts.append(sum(not isinstance(what, str) or what in _LAUNCHES_IN_TORCH for what, *_ in events))
+    assert (counts[1] - counts[0]) / 2 == most
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

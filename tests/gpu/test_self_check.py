@@ -5,9 +5,11 @@ import torch
 
 from atom_core.kernels import choice
 from atom_core.kernels.checked.backend import CheckedKernels
+from atom_core.kernels.interface import Kernels
 from atom_core.kernels.records import Capacity
 from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.kernels.triton.backend import TritonKernels
+from atom_core.standalone.pages import Chunk
 from tests import checkpoints, reference
 from tests.gpu.test_models import load, logits
 
@@ -17,8 +19,11 @@ class Suspect(TritonKernels):
 
     name = "suspect"
 
+    def variants(self):
+        return ()
 
-for _op in ReferenceKernels.__mro__[1].__abstractmethods__:
+
+for _op in (*Kernels.__abstractmethods__, "rope_and_cache"):
     setattr(Suspect, _op, getattr(ReferenceKernels, _op))
 
 
@@ -31,7 +36,7 @@ def served(tiny, device, monkeypatch, caplog):
         with caplog.at_level(logging.WARNING):
             actual = logits(*load(tiny(name), device), ids := checkpoints.prompt(26))
         torch.testing.assert_close(actual, reference.logits(tiny(name), ids), atol=1e-4, rtol=0)
-        return {key[0] for key, chosen in kernels.chosen.items() if chosen.name == "reference"}
+        return {key[0] for key, chosen in kernels.chosen.items() if chosen.decode.name == "reference"}
 
     return serve
 
@@ -39,8 +44,9 @@ def served(tiny, device, monkeypatch, caplog):
 @pytest.mark.parametrize(
     ("name", "op"),
     [
-        *(("gpt-oss", op) for op in ("linear", "rms_norm", "rope", "write_cache", "attention", "moe", "route")),
-        *(("glm-dsa", op) for op in ("latent_attention", "indexer_topk", "layer_norm", "gated_activation")),
+        *(("gpt-oss", op) for op in ("linear", "rope_and_cache", "attention", "moe", "route")),
+        *(("glm-dsa", op) for op in ("rms_norm", "rope", "write_cache", "latent_attention")),
+        *(("glm-dsa", op) for op in ("indexer_topk", "layer_norm", "gated_activation")),
         *(("deepseek-v4", op) for op in ("shared_key_attention", "compress_tokens", "hc_pre", "hc_post")),
         *(("qwen3-next", op) for op in ("causal_conv", "delta_rule", "sigmoid_gate")),
     ],
@@ -57,17 +63,34 @@ def test_a_wrong_kernel_is_not_used(served, monkeypatch, caplog, name, op):
     assert f"not using suspect's {op}, which differs from its reference by" in caplog.text
 
 
+@pytest.mark.parametrize("name", ["gpt-oss", "deepseek-v4", "qwen3-next", "gemma3", "granite"])
+@torch.inference_mode()
+def test_a_size_that_recurs_is_replayed_with_its_choices_bound(tiny, device, monkeypatch, name):
+    kernels = CheckedKernels([Suspect(device, Capacity())], device, torch.float32)
+    monkeypatch.setattr(choice, "choose_kernels", lambda *arguments: kernels)
+    model, pool = load(tiny(name), device)
+    ids = checkpoints.prompt(15)
+    hidden = []
+    with monkeypatch.context() as patch:
+        for start in range(0, len(ids), 3):
+            if start > 3:
+                patch.setattr(kernels, "run", None)
+            hidden.append(pool.run([Chunk(ids[start : start + 3], start, [3, 1])])[0].clone())
+    actual = model.logits(torch.cat(hidden)).cpu()
+    torch.testing.assert_close(actual, reference.logits(tiny(name), ids), atol=1e-4, rtol=0)
+
+
 def test_a_kernel_that_fails_is_not_used(served, monkeypatch, caplog):
-    monkeypatch.setattr(Suspect, "rope", lambda *arguments: 1 / 0)
-    assert served("llama") == {"rope"}
+    monkeypatch.setattr(Suspect, "rope_and_cache", lambda *arguments: 1 / 0)
+    assert served("llama") == {"rope_and_cache"}
     assert "ZeroDivisionError" in caplog.text
 
 
 def test_verdicts_are_kept_for_the_same_versions(served, monkeypatch, tmp_path):
-    monkeypatch.setattr(Suspect, "rope", lambda *arguments: None)
-    assert served("llama") == {"rope"}
-    monkeypatch.setattr(Suspect, "rope", ReferenceKernels.rope)
-    assert served("llama") == {"rope"}
+    monkeypatch.setattr(Suspect, "rope_and_cache", lambda *arguments: None)
+    assert served("llama") == {"rope_and_cache"}
+    monkeypatch.setattr(Suspect, "rope_and_cache", ReferenceKernels.rope_and_cache)
+    assert served("llama") == {"rope_and_cache"}
     (file,) = (tmp_path / "cache/atom").iterdir()
     monkeypatch.setattr(Suspect, "describe", lambda self: "a newer version")
     assert served("llama") == set()

@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,32 +12,28 @@ import pytest
 from atom_core.kernels import triton as package
 from atom_core.kernels.triton.targets import TARGETS
 
-_GPUS = ["sm_90", "gfx942", "gfx950"]
+_GPUS = ["sm_80", "sm_90", "sm_100", "gfx942", "gfx950"]
 
 
-def compiled(cases):
-    def for_target(name):
-        command = [sys.executable, "-m", "tests.gpu.compiling", name, cases]
-        variables = os.environ | {"TRITON_INTERPRET": "0"}
-        return list(map(json.loads, subprocess.check_output(command, env=variables, text=True).splitlines()))
-
-    with ThreadPoolExecutor() as pool:
-        results = dict(zip(_GPUS, pool.map(for_target, _GPUS), strict=True))
-    too_large = {
-        name: [one for one in own if one["spills"] or one["shared"] > TARGETS[name].shared_bytes]
-        for name, own in results.items()
-    }
-    assert too_large == {name: [] for name in _GPUS}
-    return [{one["kernel"] for one in own} for own in results.values()]
+def compiled(name, cases):
+    """The first tiles may not spill. The tuner will find out whether the others pay for doing so."""
+    command = [sys.executable, "-m", "tests.gpu.compiling", name, cases]
+    printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
+    kernels = list(map(json.loads, printed.splitlines()))
+    assert [one for one in kernels if one["shared"] > TARGETS[name].shared_bytes] == []
+    assert [one for one in kernels if one["spills"] and not one["is_variant"]] == []
+    return {one["kernel"] for one in kernels}
 
 
-def test_latent_decode():
-    assert compiled("MLA V3, FP8, 64") == [{"_absorb", "_attend", "_merge", "_product"}] * 3
+@pytest.mark.parametrize("name", ["sm_90", "gfx942"])
+def test_latent_decode(name):
+    assert compiled(name, "MLA V3, FP8, 64") == {"cut_step", "_absorb", "_attend", "_merge", "_product"}
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_every_kernel():
+@pytest.mark.parametrize("name", _GPUS)
+def test_every_kernel_with_every_tile(name):
     source = "".join(path.read_text() for path in Path(package.__file__).parent.glob("*.py"))
-    launched = set(re.findall(r"(?:launch\(|_over_rows\(\s*launch,)\s*(_\w+)", source))
-    assert compiled("") == [launched] * 3
+    launched = set(re.findall(r"(?:[ .]launch\(|_over_rows\(\s*launch,)\s*(_\w+|cut_step)", source))
+    assert compiled(name, "") == launched

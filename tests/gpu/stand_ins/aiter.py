@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import functools
+import os
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -203,7 +204,10 @@ def unified_attention(
 
 
 @provided("ops/attention")
-def get_mla_metadata_info_v1(batch_size, max_seqlen_qo, num_head_qo, q_dtype, kv_dtype, is_sparse, fast_mode=True):
+def get_mla_metadata_info_v1(
+    batch_size, max_seqlen_qo, num_head_qo, q_dtype, kv_dtype, is_sparse, fast_mode=True, *, max_split_per_batch
+):
+    calls["splits"] = max_split_per_batch
     assert num_head_qo in range(16, 129, 16)
     shapes = [batch_size + 1, (batch_size, 8), batch_size + 2, (batch_size, 2), batch_size]
     return [(2, torch.uint64), *((shape, torch.int32) for shape in shapes)]
@@ -235,6 +239,7 @@ def get_mla_metadata_v1(
 ):
     dense(torch.int32, seqlens_qo_indptr, seqlens_kv_indptr, kv_last_page_lens)
     assert (work_info_set.shape[1], reduce_final_map.shape[1], num_heads_k, page_size) == (8, 2, 1, 1)
+    assert max_split_per_batch == calls.get("splits", max_split_per_batch), "the buffers were sized for another"
     work_metadata_ptrs.view(torch.int64).copy_(torch.tensor([work_indptr.data_ptr(), work_info_set.data_ptr()]))
     work_indptr[: len(seqlens_kv_indptr)] = seqlens_kv_indptr
 
@@ -263,6 +268,7 @@ def mla_decode_fwd(
     dense(torch.bfloat16, q, kv_buffer, o)
     dense(torch.int32, qo_indptr, kv_indptr, kv_indices, kv_last_page_lens)
     assert (kv_buffer.shape[1:], q.shape[2], o.shape[2], max_seqlen_q) == ((page_size, 1, 576), 576, 512, 1)
+    assert os.environ["AITER_MLA_DECODE_PERSISTENT_MAX_BATCH"] == "0", "a large batch would go to another kernel"
     assert work_meta_data.view(torch.int64).tolist() == [work_indptr.data_ptr(), work_info_set.data_ptr()]
     assert work_indptr[: len(kv_indptr)].equal(kv_indptr), "the metadata is from another step"
     for token, (first, end) in enumerate(pairwise(kv_indptr.tolist())):
@@ -353,6 +359,12 @@ def fused_moe(
 ):
     dense(_HALVES, hidden_states)
     dense(torch.float32, topk_weight)
+    if expert_mask is None:
+        assert topk_ids.max() < len(w1)
+        expert_mask = torch.ones(len(w1), dtype=torch.int32)
+    else:
+        calls["masked"] += 1
+        assert not expert_mask[topk_ids[:, -1]].any(), "the last choice must be a masked one"
     dense(torch.int32, topk_ids, expert_mask)
     assert (w1.is_shuffled, w2.is_shuffled, w1.shape[1], int(expert_mask.sum())) == (
         True,
@@ -382,8 +394,13 @@ def fused_moe(
 
 class CustomAllreduce:
     @provided("dist/device_communicators/custom_all_reduce")
-    def __init__(self, group, device):
+    def __init__(self, group, device, max_size=1 << 30):
         assert distributed.get_backend(group) != "nccl"
+        store = distributed.distributed_c10d._get_default_store()
+        while isinstance(store, distributed.PrefixStore):
+            store = store.underlying_store
+        assert isinstance(store, distributed.TCPStore)
+        calls["pool bytes"] = 3 * max_size
         self.group = group
         self.disabled = False
         self.capturing = False

@@ -14,6 +14,8 @@ class EpDispatchCombineOp:
     """Rows past the count hold NaN, and ids that are in range."""
 
     def __init__(self, config):
+        assert config.data_type != torch.float16
+        calls["config"] = {**vars(config), "kernel_type": config.kernel_type.name}
         self.config = config
         self.group = distributed.distributed_c10d._resolve_process_group(calls["group"])
 
@@ -21,9 +23,10 @@ class EpDispatchCombineOp:
         distributed.all_gather_object(values := [None] * self.config.world_size, value, group=self.group)
         return values
 
-    def dispatch(self, x, weights, scales, ids, block_num, warp_per_block):
+    def dispatch(self, input, weights, scales, indices, block_num=-1, rdma_block_num=-1, warp_per_block=-1):
         config = self.config
-        calls[block_num, warp_per_block] += 1
+        x, ids = input, indices
+        calls[block_num, rdma_block_num, warp_per_block] += 1
         for dtype, tensor in ((config.data_type, x), (torch.float32, weights), (torch.int32, ids)):
             dense(dtype, tensor)
         assert (x.shape[1], ids.shape[1], scales, config.scale_dim) == (
@@ -46,7 +49,9 @@ class EpDispatchCombineOp:
         )
         return x, weights, None, ids, torch.tensor([len(self.rows)], dtype=torch.int32)
 
-    def combine(self, y, weights, ids, block_num, warp_per_block):
+    def combine(self, input, weights, indices, block_num=-1, rdma_block_num=-1, warp_per_block=-1):
+        y, ids = input, indices
+        assert rdma_block_num == -1
         assert ids.equal(self.sent)
         assert y.isfinite().all(), "stale rows were computed"
         calls["most rows"] = max(calls["most rows"], len(y))

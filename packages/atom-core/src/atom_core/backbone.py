@@ -43,6 +43,8 @@ class Backbone:
     """Whether the host wants hidden states to pool, from a decoder that could also generate."""
     general: bool = False
     """Takes the general path even for an architecture that has a row."""
+    captures_prompts: bool = False
+    """Whether a graph of the host's may serve any mix of prompts and decodes."""
 
     def __post_init__(self) -> None:
         if self.host not in get_args(Host):
@@ -68,7 +70,7 @@ class Backbone:
             raise cannot_load(f"{row.name} has no MTP head to draft with", NO_HEAD_REMEDY)
         device = torch.device(self.device or "cpu")
         groups = self.groups or Groups()
-        capacity = Capacity(self.max_tokens, self.max_requests, self.max_context)
+        capacity = Capacity(self.max_tokens, self.max_requests, self.max_context, self.captures_prompts)
         kernels = choose_kernels(device, dtype, capacity) if self.device else ReferenceKernels()
         if kernels.uses("aiter"):
             groups = amd.with_aiter(groups, device)

@@ -10,7 +10,7 @@ from typing import Any
 from vllm import forward_context
 
 _BOUNDS = ("max_tokens_across_dp", "max_tokens_across_pcp")
-_FIELDS = ("num_tokens", "in_profile_run", "moe_comm_type", "moe_comm_method", *_BOUNDS)
+_FIELDS = ("num_tokens", "in_profile_run", "moe_comm_type", "moe_comm_method", "flash_comm_v1_enabled", *_BOUNDS)
 
 
 def pre_forward(omnis_own: Callable[..., None], module: Any, args: Any, kwargs: Any) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from atom_core.hosting import patching
+from atom_core.settings import Settings
 from atom_omni.log import logger
 
 _DIFFUSION = "vllm_omni.diffusion"
@@ -15,12 +16,9 @@ _NPU_BRIDGE = "vllm_omni.platforms.npu.layers.fused_moe"
 
 def apply() -> None:
     """On a CPU."""
-    from atom_omni.direct_mmap import preflight
-
     patching.wrap(f"{_DIFFUSION}.worker.diffusion_worker:WorkerProc._async_output_loop", _send_outputs)
     _announce_experts()
-    # Omni's own list of direct-mmap adapters is closed.
-    patching.wrap(f"{_DIFFUSION}.model_loader.diffusers_loader:build_checkpoint_mmap_plan", preflight.plan)
+    _offer_direct_mmap()
 
 
 def apply_to_runner(runner: type) -> None:
@@ -41,15 +39,25 @@ def apply_on_gpu(platform: type) -> None:
     patching.wrap(_method(platform, "reset_diffusion_fused_moe_forward_context"), gpu.reset)
     patching.wrap(f"{_DIFFUSION}.worker.diffusion_model_runner:DiffusionModelRunner.load_model", gpu.load_model)
     _announce_experts()
+    _offer_direct_mmap()
 
 
 def apply_on_npu(platform: type) -> None:
     """Importing omni's bridge to vllm-ascend needs the device's libraries, so that waits for the first MoE layer."""
     patching.wrap(_method(platform, "prepare_diffusion_op_runtime"), _complete_npu_bridge)
+    if Settings.from_environment().gpu:
+        _offer_direct_mmap()
 
 
 def _method(owner: type, name: str) -> str:
     return f"{owner.__module__}:{owner.__name__}.{name}"
+
+
+def _offer_direct_mmap() -> None:
+    """Omni's own list of adapters for it is closed."""
+    from atom_omni.direct_mmap import preflight
+
+    patching.wrap(f"{_DIFFUSION}.model_loader.diffusers_loader:build_checkpoint_mmap_plan", preflight.plan)
 
 
 def _announce_experts() -> None:

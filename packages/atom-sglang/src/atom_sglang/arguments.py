@@ -1,7 +1,9 @@
 """SGLang's arguments on ATOM's platform: defaults that suit a CPU, and the checks of the front process."""
 
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
@@ -17,7 +19,11 @@ from atom_sglang.names import NAME
 Step = Callable[[Any], None]
 
 # SGLang would take these from the size of the memory, as if it were a GPU's.
-_DEFAULTS = {"chunked_prefill_size": 2048, "max_running_requests": 256}
+_CPU_DEFAULTS = {"chunked_prefill_size": 2048, "max_running_requests": 256}
+# SGLang would choose this only after loading, and plans are sized for it before. Its largest graph has as many.
+_GPU_DEFAULTS = {"max_running_requests": 512}
+# Its own pages of one token would make page tables huge, and keep AITER's attention out.
+_GPU_PAGE_SIZE = 16
 
 
 def register_hooks(on_gpu: bool) -> None:
@@ -25,15 +31,15 @@ def register_hooks(on_gpu: bool) -> None:
     if on_gpu:
         register_resolution_hook("handle_platform_defaults")(_add_defaults)
     register_resolution_hook("handle_hardware_runtime_validation")(_refuse_first)
-    register_resolution_hook("handle_model_specific_adjustments")(_skip_model_adjustments)
+    register_resolution_hook("handle_model_specific_adjustments")(partial(_skip_model_adjustments, on_gpu=on_gpu))
     register_resolution_hook("handle_other_validations")(_check_checkpoint)
 
 
-def apply_defaults(args: Any) -> None:
+def apply_defaults(args: Any, limits: Mapping[str, int] = _GPU_DEFAULTS) -> None:
     """For any device: ATOM's loader and attention back end, and limits that the user left out."""
     from atom_sglang.loader import AtomLoader
 
-    for name, value in _DEFAULTS.items():
+    for name, value in limits.items():
         if getattr(args, name) is None:
             setattr(args, name, value)
     args.attention_backend = NAME
@@ -43,7 +49,7 @@ def apply_defaults(args: Any) -> None:
 
 def apply_cpu_defaults(args: Any) -> None:
     """As `apply_defaults`, with ATOM's sampler and what a CPU needs."""
-    apply_defaults(args)
+    apply_defaults(args, _CPU_DEFAULTS)
     args.sampling_backend = NAME
     # An idle scheduler would otherwise spin on a core.
     args.sleep_on_idle = True
@@ -65,7 +71,7 @@ def _refuse_first(server_args: Any, step: Step) -> None:
     step(server_args)
 
 
-def _skip_model_adjustments(server_args: Any, step: Step) -> None:
+def _skip_model_adjustments(server_args: Any, step: Step, on_gpu: bool) -> None:
     """They pick and demand GPU kernels for SGLang's own models, none of which runs."""
     declare_resolution(server_args, NAME, uses_mamba_radix_cache=False)
     model_config = model_config_of(server_args)
@@ -73,8 +79,10 @@ def _skip_model_adjustments(server_args: Any, step: Step) -> None:
         declare_resolution(server_args, NAME, is_embedding=True)
     if model_config.atom_needs_whole_inputs:
         declare_resolution(server_args, NAME, disable_radix_cache=True, chunked_prefill_size=-1)
-    if model_config.atom_page_unit > 1 and server_args.page_size is None:
-        declare_resolution(server_args, NAME, page_size=model_config.atom_page_unit)
+    least_page = _GPU_PAGE_SIZE if on_gpu and not model_config.atom_has_state else 1
+    page_size = math.lcm(least_page, model_config.atom_page_unit)
+    if page_size > 1 and server_args.page_size is None:
+        declare_resolution(server_args, NAME, page_size=page_size)
     if model_config.atom_needs_whole_images:
         declare_resolution(server_args, NAME, chunked_prefill_size=-1)
     if model_config.atom_has_state:

@@ -8,7 +8,7 @@ from sglang.srt.model_loader.loader import BaseModelLoader
 from atom_core import backbone
 from atom_core.hosting import startup
 from atom_core.speculation.loading import load_speculator
-from atom_core.standalone.pages import rehearse
+from atom_core.standalone.rehearsal import rehearse
 from atom_sglang import checkpoint, ranks
 from atom_sglang.log import logger
 
@@ -32,8 +32,8 @@ class AtomLoader(BaseModelLoader):
             raise RuntimeError(
                 f"{architecture} resolved to {model_class}, not to ATOM's model. Remove the plugin that replaced it."
             )
-        groups = ranks.running()
         on_cpu = device_config.device.type == "cpu"
+        groups = ranks.running(on_gpu=not on_cpu)
         if on_cpu:
             ranks.claim_share()
             startup.claim_threads()
@@ -45,7 +45,7 @@ class AtomLoader(BaseModelLoader):
         model_config.atom_source.load(core)
         startup.announce_model(logger, model_config.model_path, core)
         if not on_cpu:
-            rehearse(core)  # before SGLang gives the memory that is left to its pools
+            rehearse(core, selected.max_requests)  # before SGLang gives the memory that is left to its pools
         model: AtomModel = model_class(core, model_config.hf_text_config, model_config.atom_pooling)
         if options := model_config.atom_speculation:
             model.speculator = load_speculator(options, selected, core)

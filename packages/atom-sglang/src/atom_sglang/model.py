@@ -27,8 +27,18 @@ from atom_sglang.attention import query_lengths
 class _Logits(LogitsProcessor):
     """SGLang chooses the rows and makes logprobs of them. The core computes them."""
 
-    def _get_logits(self, hidden_states: Tensor, lm_head: LanguageModel, *args: Any, **kwargs: Any) -> Tensor:
-        return lm_head.logits(hidden_states)
+    def _get_logits(
+        self,
+        hidden_states: Tensor,
+        lm_head: LanguageModel,
+        logits_metadata: Any,
+        embedding_bias: None = None,
+        use_logits_buffer: bool = True,
+    ) -> Tensor:
+        logits = lm_head.logits(hidden_states)
+        # All graphs share this buffer. Otherwise each would keep logits of its own.
+        shared: Tensor | None = logits_metadata.next_token_logits_buffer if use_logits_buffer else None
+        return shared.copy_(logits) if shared is not None and shared.shape == logits.shape else logits
 
 
 class _Embedding:

@@ -28,11 +28,13 @@ def claim_share() -> None:
     machine.claim_share(parallel.tp_rank % here, here)
 
 
-def running() -> Groups:
+def running(on_gpu: bool) -> Groups:
     """This scheduler's process groups."""
     parallel = get_parallel()
+    coordinator = parallel.attn_tp_group
+    tp = Group.of(coordinator)
     return Groups(
-        tp=Group.of(parallel.attn_tp_group),
+        tp=tp.with_host_sum(coordinator, coordinator.ca_comm) if on_gpu else tp,
         # SGLang has no group along this axis, and none is needed: each batch brings the token counts.
         dp=Group(parallel.attn_dp_rank, parallel.attn_dp_size),
         ep=Group.of(parallel.tp_group),

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -40,7 +41,6 @@ class CacheLayer(AttentionLayerBase):
     """Stands for one of the core's caches, so that vLLM allocates it. It computes nothing."""
 
     builder: "PlanBuilder"
-    kv_cache = None  # so that vLLM's clearing of new pages passes it by
 
     def __init__(self, model: LanguageModel, name: str) -> None:
         self.model = model
@@ -57,6 +57,14 @@ class CacheLayer(AttentionLayerBase):
         return compat.describe_cache(self.spec, *_page_of(self.spec, paged, vllm_config.cache_config.block_size))
 
     get_kv_cache_spec = get_kv_cache_config
+
+    @property
+    def kv_cache(self) -> None:
+        """None, so that vLLM's clearing of new pages passes it by. vLLM sets it only to free the cache."""
+
+    @kv_cache.setter
+    def kv_cache(self, emptied: Any) -> None:
+        self.model.unbind_cache(self.name)
 
     def bind_kv_cache(self, kv_cache: torch.Tensor) -> None:
         """vLLM's view is [pages, heads, page_size, all the widths side by side]."""
@@ -96,15 +104,24 @@ class StateLayer(MambaBase):
     def get_state_dtype(self) -> tuple[torch.dtype, ...]:
         return (self.spec.dtype,) * len(self.spec.widths)
 
-    def bind_kv_cache(self, kv_cache: torch.Tensor) -> None:
-        super().bind_kv_cache(kv_cache)
-        self.model.bind_cache(self.name, *self.kv_cache)
+    @property
+    def kv_cache(self) -> Sequence[torch.Tensor]:
+        """vLLM sets it to the parts of the state, and later to none to free them."""
+        states: Sequence[torch.Tensor] = self.model.get_submodule(self.name).tensors
+        return states
+
+    @kv_cache.setter
+    def kv_cache(self, states: Sequence[torch.Tensor]) -> None:
+        if states:
+            self.model.bind_cache(self.name, *states)
+        else:
+            self.model.unbind_cache(self.name)
 
 
 class PlanBuilder(AttentionMetadataBuilder):
     """vLLM calls this once a step for each group of like layers. Their metadata is the core's plan."""
 
-    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    _cudagraph_support = AttentionCGSupport.ALWAYS
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from vllm.config import CUDAGraphMode
+
 from atom_core.backbone import Backbone
 from atom_core.errors import NoTowerError, UnsupportedError
 from atom_core.hosting.images import require_axes
@@ -153,6 +155,7 @@ def backbone_of(vllm_config: Any, groups: Groups) -> Backbone:
         speculation=speculation and ("head" if speculation.method == "mtp" else "host"),
         max_requests=vllm_config.scheduler_config.max_num_seqs,
         max_context=vllm_config.model_config.max_model_len + padding,
+        captures_prompts=vllm_config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL,
         fp8_cache=vllm_config.cache_config.cache_dtype in FP8_CACHE_NAMES,
         context_length=vllm_config.model_config.max_model_len,
         pools=vllm_config.model_config.runner_type == "pooling",

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from vllm.config import CompilationMode, CUDAGraphMode
 
 from atom_core.errors import CheckpointError, UnsupportedError
@@ -33,7 +34,18 @@ def take_over(vllm_config: Any) -> None:
         vllm_config.cache_config.enable_extensible_kv_cache = False
     # vLLM sizes state by its own model of this name, and the core's is all float32.
     vllm_config.cache_config.mamba_cache_dtype = vllm_config.cache_config.mamba_ssm_cache_dtype = "float32"
-    compilation = vllm_config.compilation_config
-    compilation.mode = CompilationMode.NONE
-    captures = not model_config.enforce_eager and compilation.cudagraph_mode != CUDAGraphMode.NONE
-    compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY if captures else CUDAGraphMode.NONE
+    # It tunes vLLM's own layers, through a step that lacks the plans of recurrent ones.
+    vllm_config.kernel_config.enable_flashinfer_autotune = False
+    vllm_config.compilation_config.mode = CompilationMode.NONE
+    vllm_config.compilation_config.cudagraph_mode = _graph_mode(vllm_config)
+
+
+def _graph_mode(vllm_config: Any) -> CUDAGraphMode:
+    asked = vllm_config.compilation_config.cudagraph_mode
+    if vllm_config.model_config.enforce_eager or asked == CUDAGraphMode.NONE:
+        return CUDAGraphMode.NONE
+    # AITER's prefill, what images add between layers, and the draft loop each need Python in a step with prompts.
+    needs_python = torch.version.hip or checkpoint.image_geometry(vllm_config) or vllm_config.speculative_config
+    if needs_python or asked == CUDAGraphMode.FULL_DECODE_ONLY:
+        return CUDAGraphMode.FULL_DECODE_ONLY
+    return CUDAGraphMode.FULL

@@ -10,7 +10,7 @@ from atom_core import backbone, registry
 from atom_core.hosting import startup
 from atom_core.settings import Settings
 from atom_core.speculation.loading import load_speculator
-from atom_core.standalone.pages import rehearse
+from atom_core.standalone.rehearsal import rehearse
 from atom_vllm import model as models
 from atom_vllm import patches
 from atom_vllm.checkpoint import MAPPED, RANDOM, source_of, speculation_of
@@ -47,7 +47,7 @@ class AtomLoader(BaseModelLoader):
             model.speculator = load_speculator(options, backbone.current(), model.core)
             startup.announce_speculation(logger, options)
         if on_gpu:
-            rehearse(model.core)
+            rehearse(model.core, backbone.current().max_requests)
         return model.eval()
 
 

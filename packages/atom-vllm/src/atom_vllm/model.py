@@ -22,6 +22,7 @@ from atom_core.layers.vision import token_positions
 from atom_core.runtime.adapter import AdapterRun
 from atom_core.runtime.step import Step
 from atom_core.speculation.speculator import Speculator
+from atom_core.standalone.rehearsal import rehearse
 from atom_vllm import checkpoint, ranks
 from atom_vllm.attention import CacheLayer, StateLayer
 
@@ -85,12 +86,15 @@ class AtomModel(nn.Module, SupportsLoRA):
             adapters=self.adapter_runs,
         )
         self.deepstack = None
-        if context.attn_metadata is None and self.caches:
-            # vLLM is measuring a GPU's memory before any cache exists. The loader's rehearsal has taken ATOM's.
-            hidden = self.core.context.buffers.residual(len(ids), self.core.hidden_size).zero_()
-        else:
-            hidden = self.core(step)
+        is_planned = self.caches.keys() <= (context.attn_metadata or {}).keys()
+        hidden = self.core(step) if is_planned else self._without_plans(len(ids))
         return hidden if self.core.context.groups.is_last_stage else IntermediateTensors({_RESIDUAL: hidden})
+
+    def _without_plans(self, num_tokens: int) -> Tensor:
+        """A dummy step. Before any cache exists, vLLM is measuring what a GPU needs besides."""
+        if not self.core.has_caches_bound:
+            rehearse(self.core, backbone.current().max_requests)
+        return self.core.context.buffers.residual(num_tokens, self.core.hidden_size).zero_()
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         """A row with any value that is not finite becomes all NaN, so that no mask can hide it from `failures`."""
@@ -190,6 +194,7 @@ class VisionModel(AtomModel, SupportsMultiModal):
         self.deepstack = None
         if multimodal_embeddings is None or not len(multimodal_embeddings):
             return self.core.embed(input_ids)
+        is_multimodal = is_multimodal.to(input_ids.device, non_blocking=True)  # vLLM makes it on the CPU
         embeddings = self.core.embed(input_ids.masked_fill(is_multimodal, 0))
         embeddings[is_multimodal], deepstack = self.core.split_embeddings(torch.cat(list(multimodal_embeddings)))
         if deepstack is not None:

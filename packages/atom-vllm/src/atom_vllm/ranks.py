@@ -7,6 +7,7 @@ from vllm.distributed.utils import get_pp_indices
 
 from atom_core import machine
 from atom_core.parallel.groups import Group, Groups
+from atom_core.settings import Settings
 
 _ENGINES_HERE = "atom_engines_here"
 
@@ -26,7 +27,10 @@ def planned(vllm_config: Any) -> Groups:
 
 def running(vllm_config: Any) -> Groups:
     """This worker's process groups."""
-    tp = Group.of(parallel_state.get_tp_group())
+    coordinator = parallel_state.get_tp_group()
+    tp = Group.of(coordinator)
+    if Settings.from_environment().gpu:
+        tp = tp.with_host_sum(coordinator, getattr(coordinator.device_communicator, "ca_comm", None))
     pp = Group.of(parallel_state.get_pp_group())
     dp = Group.of(parallel_state.get_dp_group())
     pcp = Group.of(parallel_state.get_pcp_group())

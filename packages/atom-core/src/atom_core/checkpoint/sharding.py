@@ -1,7 +1,7 @@
 """The last part of loading. Weights are by now whole views of the files, and each module takes its rank's shard."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from atom_core.checkpoint.lazy import LazyMatrix
 from atom_core.checkpoint.mapping import MappedFiles
 from atom_core.errors import CheckpointError
 from atom_core.kernels.interface import Kernels
-from atom_core.kernels.matrix import GROUP, Encoding, Matrix
+from atom_core.kernels.matrix import GROUP, Encoding, Matrix, side_by_side
 from atom_core.kernels.reference.dequantize import dequantize
 from atom_core.settings import Settings
 
@@ -90,6 +90,14 @@ class Materializer:
             machine.trim_heap()
             self._files.release_neighbours()
         return matrix
+
+    def read_joined(self, parts: Sequence[LazyMatrix], columns: range, min_bits: int) -> Matrix | None:
+        """As `read`, for several that are put `side_by_side` on their way to the device. None if they cannot be."""
+        joined = side_by_side([part.inputs(columns) for part in parts])
+        if joined is None:
+            return None
+        with self.not_retaining():
+            return self.matrix(joined, min_bits)
 
     def _alone(self, tensor: Tensor) -> Tensor:
         """A view of a converted tensor would keep all of it alive."""

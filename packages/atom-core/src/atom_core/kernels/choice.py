@@ -55,6 +55,7 @@ def _for_gpu(device: torch.device, dtype: torch.dtype, capacity: Capacity, force
     try:
         from atom_core.kernels.aiter.backend import AiterKernels
         from atom_core.kernels.checked.backend import CheckedKernels
+        from atom_core.kernels.checked.tuner import time_on_gpu
         from atom_core.kernels.triton.backend import TritonKernels
     except ImportError as error:
         raise UnavailableError(f"Triton did not import: {error}") from error
@@ -70,4 +71,5 @@ def _for_gpu(device: torch.device, dtype: torch.dtype, capacity: Capacity, force
             logger.warning("ATOM is using Triton alone: %s.", reason)
     if device.type == "cpu" and len(backends) == 1:
         return triton  # the interpreter is for tests, which make their own comparisons
-    return CheckedKernels(backends, device, dtype)  # type: ignore[abstract]
+    timer = time_on_gpu if device.type == "cuda" else None
+    return CheckedKernels(backends, device, dtype, timer)  # type: ignore[abstract]

@@ -20,6 +20,7 @@ from atom_core.kernels.records import (
     Cached,
     DeltaGates,
     Growth,
+    HeadNorms,
     HyperConnectionWeights,
     KeyBlocks,
     LatentShape,
@@ -37,6 +38,8 @@ class Kernels(ABC):
     """A back end. The constructor raises UnavailableError for what it does not take."""
 
     name: ClassVar[str]
+    fuses: ClassVar[bool] = False
+    """Whether every op is a launch, so that layers should join their projections and use `rope_and_cache`."""
 
     def describe(self) -> str:
         """The name, with any version or instruction set, for the log."""
@@ -49,6 +52,10 @@ class Kernels(ABC):
     def takes(self, op: str, *arguments: Any) -> bool:
         """Whether the op runs with arguments of these shapes and types."""
         return True
+
+    def variants(self) -> Sequence["Kernels"]:
+        """The same kernels with other tiles. They take this one's plans and expert tables."""
+        return ()
 
     def rounds_inputs(self, matrices: Sequence[Matrix]) -> bool:
         """Whether a product with these rounds its other factor to FP8."""
@@ -170,10 +177,32 @@ class Kernels(ABC):
 
     def gated_mlp(self, out: Tensor, x: Tensor, mlp: Mlp, gate_up: Tensor) -> None:
         """out [num_tokens, hidden_size] = mlp(x). `gate_up` is as in `MlpWorkspace`."""
-        self.linear(gate_up, x, [mlp.matrices.gate, mlp.matrices.up])
+        self.linear(gate_up, x, [mlp.gate_up] if mlp.gate_up else [mlp.matrices.gate, mlp.matrices.up])
         gate, up = gate_up.chunk(2, dim=-1)
         self.gated_activation(gate, gate, up, mlp.activation)
         self.linear(out, gate, [mlp.matrices.down])
+
+    def rope_and_cache(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        norms: HeadNorms | None,
+        cos_sin: Tensor | None,
+        interleaved: bool,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        plan: CachePlan,
+    ) -> None:
+        """Any `rms_norm` and then any `rope` of queries and keys, in place, and `write_cache` of keys and values."""
+        if norms:
+            self.rms_norm(queries, queries, norms.queries, norms.epsilon)
+            self.rms_norm(keys, keys, norms.keys, norms.epsilon)
+        if cos_sin is not None:
+            self.rope(queries, cos_sin, interleaved)
+            self.rope(keys, cos_sin, interleaved)
+        self.write_cache(key_cache, keys, plan)
+        self.write_cache(value_cache, values, plan)
 
     def moe_with_shared(
         self,

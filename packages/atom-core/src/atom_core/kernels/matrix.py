@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 NumberFormat = Literal["plain", "signed", "unsigned", "e4m3", "e2m1", "nonlinear"]
@@ -190,3 +191,20 @@ class Matrix(NamedTuple):
             return terms.repeat_interleave(self.block_rows, dim=0)[self.first_row :][: len(self.weight)]
 
         return self._map_blocks(_PER_BLOCK + _PER_SUPER, spread)._replace(block_rows=1, first_row=0)
+
+
+def side_by_side(matrices: Sequence[Matrix]) -> Matrix | None:
+    """A copy with the outputs of all of them in turn, or None if they are not stored alike, in whole blocks."""
+
+    def layout(matrix: Matrix) -> list[object]:
+        return [(field.dtype, field.shape[1:]) if isinstance(field, Tensor) else field for field in matrix]
+
+    first = matrices[0]
+    has_whole_blocks = not first.first_row and all(len(one.weight) % one.block_rows == 0 for one in matrices[:-1])
+    is_alike = all(layout(one) == layout(first) for one in matrices)
+    if not (has_whole_blocks and is_alike and first.order is None and first.packed is None):
+        return None
+    fields: list[Any] = [
+        torch.cat(parts) if isinstance(parts[0], Tensor) else parts[0] for parts in zip(*matrices, strict=True)
+    ]
+    return Matrix(*fields)

@@ -63,6 +63,8 @@ class Mlp(NamedTuple):
 
     matrices: Expert
     activation: Activation = SILU
+    gate_up: Matrix | None = None
+    """The first two as one, if the back end `fuses`."""
 
 
 class MlpWorkspace(NamedTuple):

@@ -13,6 +13,8 @@ class Capacity(NamedTuple):
     max_tokens: int = 1
     max_requests: int = 1
     max_context: int = 1
+    captures_prompts: bool = False
+    """If so, a step with prompts may be padded to as many requests as tokens."""
 
 
 class LatentShape(NamedTuple):
@@ -44,6 +46,14 @@ class Cached(NamedTuple):
     rows: Tensor
     """[pages, rows in a page, 1, head_dim]"""
     plan: CachePlan
+
+
+class HeadNorms(NamedTuple):
+    """The weights [head_dim] of the RMS norms of each query and each key."""
+
+    queries: Tensor
+    keys: Tensor
+    epsilon: float
 
 
 class KeyBlocks(NamedTuple):

@@ -6,8 +6,9 @@ from torch import Tensor
 
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.sharding import Materializer, ShardedModule, shard_parameter
+from atom_core.kernels.records import HeadNorms
 from atom_core.layers.context import Context, declare_weight
-from atom_core.layers.linear import Linear, MergedLinear, channels, project, shifted
+from atom_core.layers.linear import Linear, MergedLinear, channels, project, shard_together, shifted
 from atom_core.layers.norm import RMSNorm, ShardedRMSNorm
 from atom_core.layers.paged import ChunkedCache, PagedCache
 from atom_core.layers.rope import CosSin, RopeNames
@@ -139,6 +140,7 @@ class Attention(ShardedModule):
         self.cache = cache_class(context, len(self.local_heads), spec) if is_causal else None
 
     def shard(self, materializer: Materializer) -> None:
+        shard_together(self.context, materializer, *self._inputs)
         if self.sinks is not None:
             shard_parameter(self, "sinks", materializer, self.local_heads)
 
@@ -154,21 +156,36 @@ class Attention(ShardedModule):
             gates = queries[:, 1::2]
             queries = queries[:, ::2]
 
-        if self.qk_norm:
-            self.q_norm.in_place(queries.flatten(1) if self.qk_norm == "whole" else queries)
-            self.k_norm.in_place(keys.flatten(1) if self.qk_norm == "whole" else keys)
+        self.prepare_values(values)
         for_queries, for_keys = self.angles(cos_sin)
-        if for_keys is not None and for_keys is for_queries and not self.gated:  # side by side, so one op rotates both
-            kernels.rope(qkv[:, :-num_kv_heads], for_keys, self.interleaved)
+        cache = self.cache
+        if kernels.fuses and cache and cache.stores_as_given and self.qk_norm != "whole" and for_keys is for_queries:
+            norms = HeadNorms(self.q_norm.weight, self.k_norm.weight, self.q_norm.epsilon) if self.qk_norm else None
+            plan = cache.bound_plan(step)
+            key_cache, value_cache = cache.tensors
+            kernels.rope_and_cache(
+                queries, keys, values, norms, for_keys, self.interleaved, key_cache, value_cache, plan
+            )
+            out = self.attend_to_cache(queries, plan)
         else:
-            for heads, angles in ((queries, for_queries), (keys, for_keys)):
-                if angles is not None:
-                    kernels.rope(heads, angles, self.interleaved)
+            if self.qk_norm:
+                self.q_norm.in_place(queries.flatten(1) if self.qk_norm == "whole" else queries)
+                self.k_norm.in_place(keys.flatten(1) if self.qk_norm == "whole" else keys)
+            if (
+                for_keys is not None and for_keys is for_queries and not self.gated
+            ):  # side by side, so one op turns both
+                kernels.rope(qkv[:, :-num_kv_heads], for_keys, self.interleaved)
+            else:
+                self._rotate(queries, for_queries)
+                self._rotate(keys, for_keys)
+            out = self._attend(queries, keys, values, step)
 
-        out = self._attend(queries, keys, values, step)
         if gates is not None:
             kernels.sigmoid_gate(out, gates)
         return context.sum_over_tp(project(context, context.buffers.update, out.flatten(1), self.o_proj))
+
+    def prepare_values(self, values: Tensor) -> None:
+        """For a subclass that changes them, in place, before they are cached."""
 
     def attend_to_cache(self, queries: Tensor, plan: CachePlan) -> Tensor:
         """[tokens, heads, head_dim], once the step's keys and values are written."""
@@ -189,6 +206,10 @@ class Attention(ShardedModule):
             return cos_sin, cos_sin
         assert isinstance(self.rope, RopeNames)
         return cos_sin[self.rope.queries], cos_sin[self.rope.keys] if self.rope.keys else None
+
+    def _rotate(self, heads: Tensor, angles: Tensor | None) -> None:
+        if angles is not None:
+            self.context.kernels.rope(heads, angles, self.interleaved)
 
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
         if self.cache is None:

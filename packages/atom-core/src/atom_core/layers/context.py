@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from atom_core.errors import UnsupportedError
 from atom_core.kernels.interface import Kernels
+from atom_core.kernels.matrix import Matrix
 from atom_core.layers.buffers import Buffers
 from atom_core.parallel.groups import Groups, TokenBounds
 from atom_core.runtime.adapter import Adapter
@@ -36,6 +37,8 @@ class Context:
     """The longest request that the host admits, or 0 to leave that to the model."""
     task: Task = "generate"
     buffers: Buffers = field(init=False)
+    joined: dict[tuple[nn.Module, ...], Matrix] = field(default_factory=dict, init=False)
+    """The one matrix of linear layers that were sharded together."""
     bounds: TokenBounds | None = field(default=None, init=False)
     """Set for the length of one forward pass, in a model that exchanges tokens."""
     adapters: tuple[Adapter, ...] = field(default=(), init=False)

@@ -50,7 +50,9 @@ class Experts(SelfLoading):
         with materializer.not_retaining():
             shards = [self._shard_expert(experts[index], materializer) for index in self.local_experts]
         self.weight_bytes = materializer.bytes - bytes_before
-        local_index_by_id = expert_map(self.local_experts, self.num_experts, self.context.device)
+        groups = self.context.groups
+        may_exchange = groups.ep.size > groups.tp.size or groups.exchange is not None
+        local_index_by_id = expert_map(self.local_experts, self.num_experts, self.context.device, padded=may_exchange)
         self.table = self.context.kernels.expert_table(shards, local_index_by_id, self.activation)
         del self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias, self._stored
 

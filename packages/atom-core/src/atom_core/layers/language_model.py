@@ -72,6 +72,15 @@ class LanguageModel(Family):
         self._caches.by_name[name].bind(*tensors)
         self._replays.clear()
 
+    def unbind_cache(self, name: str) -> None:
+        """Lets go of that memory."""
+        self._caches.by_name[name].tensors = ()
+        self._replays.clear()
+
+    @property
+    def has_caches_bound(self) -> bool:
+        return any(cache.tensors for cache in self._caches.by_name.values())
+
     def new_plans(self, names: Sequence[str], page_size: int) -> dict[str, CachePlan]:
         """Plans for caches that share a page table. Layers that are alike get the same one, to be updated once."""
         return self._caches.new_plans(names, page_size)

@@ -1,6 +1,7 @@
 """Linear layers, in any weight format and sharded along either axis."""
 
 from collections.abc import Sequence
+from itertools import accumulate, islice, pairwise
 
 from torch import Tensor
 
@@ -24,6 +25,7 @@ class Linear(SelfLoading):
 
     matrix: Matrix
     """This rank's shard, once the weights are bound."""
+    _is_sharded = False
 
     def __init__(
         self,
@@ -71,12 +73,23 @@ class Linear(SelfLoading):
         return bind
 
     def shard(self, materializer: Materializer) -> None:
-        self.matrix = self._shard_rows(materializer, self.rows)
+        if not self._is_sharded:
+            parts = self.stored_parts()
+            self.keep([materializer.read(part, self.columns, self.min_bits, self.keep_rows) for part in parts])
+
+    def stored_parts(self) -> list[LazyMatrix]:
+        """One for each of `row_ranges`, with all columns."""
+        whole = self._stored or LazyMatrix.of(Matrix(self.weight, self.bias))
+        return [whole.rows(rows.start, rows.stop) for rows in self.row_ranges]
+
+    def keep(self, matrices: list[Matrix]) -> None:
+        """This rank's shard of each of those replaces the whole weight."""
+        self._take(matrices)
+        self._is_sharded = True
         del self.weight, self.bias, self._stored
 
-    def _shard_rows(self, materializer: Materializer, rows: range) -> Matrix:
-        whole = self._stored or LazyMatrix.of(Matrix(self.weight, self.bias))
-        return materializer.read(whole.rows(rows.start, rows.stop), self.columns, self.min_bits, self.keep_rows)
+    def _take(self, matrices: list[Matrix]) -> None:
+        (self.matrix,) = matrices
 
 
 class MergedLinear(Linear):
@@ -91,9 +104,25 @@ class MergedLinear(Linear):
     def matrices(self) -> list[Matrix]:
         return self._matrices
 
-    def shard(self, materializer: Materializer) -> None:
-        self._matrices = [self._shard_rows(materializer, rows) for rows in self.row_ranges]
-        del self.weight, self.bias, self._stored
+    def _take(self, matrices: list[Matrix]) -> None:
+        self._matrices = matrices
+
+
+def shard_together(context: Context, materializer: Materializer, *linears: Linear) -> None:
+    """If the kernels fuse, makes one matrix of those that `project` gets together. Call it before their `shard`."""
+    if not context.kernels.fuses:
+        return
+    parts = [part for linear in linears for part in linear.stored_parts()]
+    min_bits = max(linear.min_bits for linear in linears)
+    joined = materializer.read_joined(parts, linears[0].columns, min_bits)
+    if joined is None:
+        return
+    context.joined[linears] = joined
+    ends = accumulate(len(rows) for linear in linears for rows in linear.row_ranges)
+    views = (joined.rows(start, stop) for start, stop in pairwise([0, *ends]))
+    by_linear = {linear: list(islice(views, len(linear.row_ranges))) for linear in linears}
+    for linear, matrices in by_linear.items():
+        linear.keep(matrices)
 
 
 def channels(heads: range, head_dim: int) -> range:
@@ -107,10 +136,11 @@ def shifted(rows: range, offset: int) -> range:
 
 
 def project(context: Context, buffer: Buffer, x: Tensor, *linears: Linear) -> Tensor:
-    """The outputs of all `linears` side by side in `buffer`, from one op. Their weights are never concatenated."""
-    out = buffer(len(x), sum(linear.local_out_features for linear in linears))
-    context.kernels.linear(out, x, [matrix for linear in linears for matrix in linear.matrices])
-    if updates := low_rank_updates(context, *linears):
+    """The outputs of all `linears` side by side in `buffer`, from one op."""
+    out = buffer(x.shape[0], sum([linear.local_out_features for linear in linears]))
+    joined = context.joined.get(linears)
+    context.kernels.linear(out, x, [joined] if joined else [matrix for one in linears for matrix in one.matrices])
+    if context.adapters and (updates := low_rank_updates(context, *linears)):
         context.kernels.add_low_rank(out, x, context.buffers.token_adapters(len(x)), updates)
     return out
 

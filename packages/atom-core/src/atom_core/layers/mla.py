@@ -5,9 +5,10 @@ from collections.abc import Hashable
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.sharding import Materializer, ShardedModule
 from atom_core.kernels.records import Cached, LatentShape
 from atom_core.layers.context import Context
-from atom_core.layers.linear import Linear, channels, project
+from atom_core.layers.linear import Linear, channels, project, shard_together
 from atom_core.layers.norm import LayerNorm, RMSNorm
 from atom_core.layers.paged import PagedCache
 from atom_core.layers.rope import latent_softmax_gain
@@ -65,7 +66,7 @@ class Indexer(nn.Module):
         context.kernels.indexer_topk(topk_indices, queries, head_weights, keys)
 
 
-class LatentAttention(nn.Module):
+class LatentAttention(ShardedModule):
     """DeepSeek-V2's MLA, from and to [tokens, hidden_size]. Only the latent is cached, and the op applies `kv_b_proj`.
 
     A `sparse` layer reads `index_topk` rows for each token: those that its indexer chooses, or if it has none,
@@ -120,15 +121,19 @@ class LatentAttention(nn.Module):
         index_topk = config.integer("index_topk") if sparse else 0
         index_head_dim = config.integer("index_head_dim") if sparse else 0
         self.cache = LatentCache(context, shape, index_topk, index_head_dim)
+        first_q_proj = self.q_a_proj if self.q_lora_rank else self.q_proj
+        self._inputs = (first_q_proj, self.kv_a_proj_with_mqa, *([indexer.wk] if indexer else []))
+
+    def shard(self, materializer: Materializer) -> None:
+        shard_together(self.context, materializer, *self._inputs)
 
     def forward(self, x: Tensor, cos_sin: Tensor | None, step: Step) -> Tensor:
         """With no `cos_sin`, nothing is rotated."""
         context = self.context
         shape = self.shape
         latent_width = shape.kv_lora_rank + shape.qk_rope_head_dim
-        q_proj = self.q_a_proj if self.q_lora_rank else self.q_proj
-        index_k_proj = [self.indexer.wk] if self.indexer else []
-        projected = project(context, context.buffers.qkv, x, q_proj, self.kv_a_proj_with_mqa, *index_k_proj)
+        q_proj = self._inputs[0]
+        projected = project(context, context.buffers.qkv, x, *self._inputs)
         q_latent = projected[:, : q_proj.local_out_features]
         new_rows = projected[:, None, q_proj.local_out_features :]
 

@@ -1,14 +1,15 @@
 """The dense feed-forward layer."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from atom_core.checkpoint.claims import Claims, Fetch
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.matrices import claim_matrix, stored_name
 from atom_core.checkpoint.plan import Binder
+from atom_core.checkpoint.sharding import Materializer, ShardedModule
 from atom_core.kernels.moe import GELU_TANH, SILU, Activation, Expert, Mlp, MlpWorkspace
 from atom_core.layers.context import Context
-from atom_core.layers.linear import Linear, MergedLinear, low_rank_updates, project, shifted
+from atom_core.layers.linear import Linear, MergedLinear, low_rank_updates, project, shard_together, shifted
 
 _ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU_TANH, "gelu_new": GELU_TANH}
 
@@ -45,7 +46,7 @@ class _Half(Linear):
         return bind
 
 
-class GatedMLP(nn.Module):
+class GatedMLP(ShardedModule):
     """SwiGLU or GeGLU (Shazeer, 2020): down(activation(gate(x)) * up(x)), on [tokens, hidden_size].
 
     The activation is `hidden_act`, unless one is given. If `merged`, gate and up are stored as one weight.
@@ -77,6 +78,9 @@ class GatedMLP(nn.Module):
             self._inputs = (self.gate_proj, self.up_proj)
         self.down_proj = Linear(intermediate_size, hidden_size, bias, columns=local_channels)
 
+    def shard(self, materializer: Materializer) -> None:
+        shard_together(self.context, materializer, *self._inputs)
+
     def forward(self, x: Tensor) -> Tensor:
         return self.context.sum_over_tp(self.partial(x))
 
@@ -98,7 +102,7 @@ class GatedMLP(nn.Module):
     @property
     def weights(self) -> Mlp:
         gate, up = (matrix for linear in self._inputs for matrix in linear.matrices)
-        return Mlp(Expert(gate, up, self.down_proj.matrix), self.activation)
+        return Mlp(Expert(gate, up, self.down_proj.matrix), self.activation, self.context.joined.get(self._inputs))
 
     def workspace(self, x: Tensor) -> MlpWorkspace:
         buffers = self.context.buffers

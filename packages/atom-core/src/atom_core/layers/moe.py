@@ -86,7 +86,9 @@ class MoE(nn.Module):
         self.experts = Experts(context, layout, activation)
         self.shared_expert_gate = Linear(hidden_size, 1, min_bits=16) if shared_gate else None
         self.hashed = HashRouter(context, config.integer("vocab_size"), top_k) if routing.preset else None
-        self.exchange = choose_exchange(context.groups, context.device, num_experts, top_k, context.max_tokens)
+        self.exchange = choose_exchange(
+            context.groups, context.device, num_experts, top_k, context.max_tokens, context.dtype
+        )
         self.shared_experts: GatedMLP | None = None
         if shared_intermediate_size:
             bias = config.flag("mlp_bias", False)

@@ -85,17 +85,26 @@ class PagedCache(SelfLoading):
             raise ValueError(f"{self.name} needs {self.spec}, but got rows of {given}.")
         self.tensors = tensors
 
+    @property
+    def stores_as_given(self) -> bool:
+        """Whether `write` neither scales its rows nor gathers other ranks'."""
+        return self.context.groups.pcp.size == 1 and self.scales.count(1) == len(self.scales)
+
+    def bound_plan(self, step: Step) -> CachePlan:
+        """The step's plan for this cache, which must have its memory by now."""
+        if not self.tensors:
+            raise RuntimeError(f"No cache is bound to {self.name}.")
+        return step.plans[self.name]
+
     def write(self, step: Step, *rows: Tensor) -> CachePlan:
         """Stores this step's rows, in the cache's first channels, and returns the plan for reading them back.
 
         It may change `rows`.
         """
-        if not self.tensors:
-            raise RuntimeError(f"No cache is bound to {self.name}.")
+        plan = self.bound_plan(step)
         for new_rows, scale in zip(rows, self.scales, strict=True):
             if scale != 1:
                 self.context.kernels.scale(new_rows, new_rows, 1 / scale)
-        plan = step.plans[self.name]
         if not isinstance(plan, ContextParallelPlan):
             self._store(rows, plan)
             return plan

@@ -26,9 +26,8 @@ class NormedAttention(Attention):
             del self.v_proj
             self._inputs = (self.q_proj, self.k_proj, self.k_proj)
 
-    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
+    def prepare_values(self, values: Tensor) -> None:
         self.v_norm.in_place(values)
-        return super()._attend(queries, keys, values, step)
 
 
 class SharedCacheAttention(nn.Module):

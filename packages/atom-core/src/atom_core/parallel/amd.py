@@ -8,25 +8,38 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import distributed
 
 from atom_core.parallel.groups import Groups
 
 logger = logging.getLogger(__name__)
 
+_LARGEST_MESSAGE = 64 << 20
+"""AITER declines larger ones whatever it is told, and takes three times this on each GPU."""
 _communicators: list[Any] = []
 
 
 def with_aiter(groups: Groups, device: torch.device) -> Groups:
     """Every TP rank must call this."""
-    if groups.tp.size not in (2, 4, 6, 8) or groups.tp.host_handle is None:
+    if groups.tp.size not in (2, 4, 6, 8) or not groups.tp.has_peer_access:
+        return groups
+    if not _meets_over_tcp():
+        logger.info("ATOM is using the host's all-reduce, since AITER's needs ranks that meet over TCP.")
         return groups
     module = importlib.import_module("aiter.dist.device_communicators.custom_all_reduce")
-    communicator = module.CustomAllreduce(groups.tp.host_handle, device)
+    communicator = module.CustomAllreduce(groups.tp.host_handle, device, max_size=_LARGEST_MESSAGE)
     if communicator.disabled:
         logger.info("ATOM is using the host's all-reduce, since AITER's does not take these ranks.")
         return groups
     _communicators.append(communicator)
     return replace(groups, tp=replace(groups.tp, faster_sum=communicator.custom_all_reduce))
+
+
+def _meets_over_tcp() -> bool:
+    store = distributed.distributed_c10d._get_default_store()
+    while isinstance(store, distributed.PrefixStore):
+        store = store.underlying_store
+    return isinstance(store, distributed.TCPStore)
 
 
 @contextlib.contextmanager

@@ -20,9 +20,9 @@ class Routed(NamedTuple):
     weights: Tensor
 
 
-def expert_map(local_experts: range, num_experts: int, device: torch.device) -> Tensor:
-    """Each id's index among this rank's experts, or -1. The id that marks padding has an entry too."""
-    ids = range(num_experts + 1)
+def expert_map(local_experts: range, num_experts: int, device: torch.device, padded: bool = True) -> Tensor:
+    """Each id's index among this rank's experts, or -1. If `padded`, the id that marks padding has an entry too."""
+    ids = range(num_experts + padded)
     indices = [expert - local_experts.start if expert in local_experts else -1 for expert in ids]
     return torch.tensor(indices, device=device)
 

@@ -4,7 +4,7 @@ import contextlib
 import time
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -48,6 +48,10 @@ class Group:
     traffic: Traffic = field(default_factory=Traffic)
     faster_sum: Callable[[Tensor], Tensor | None] | None = None
     """An all-reduce that returns its result, or None for a tensor that it declines. All ranks decline alike."""
+    host_sum: Callable[[Tensor], Tensor] | None = None
+    """The host's own all-reduce, for what `faster_sum` leaves."""
+    has_peer_access: bool = False
+    """Whether the host has found that these GPUs can read each other's memory, and the user allows it."""
     channel: Channel | None = None
     """For the kernels' own collectives, if all ranks share memory."""
 
@@ -55,6 +59,11 @@ class Group:
     def of(cls, coordinator: Any) -> "Group":
         """From the class that vLLM, SGLang and vllm-omni each wrap a group in."""
         return cls(coordinator.rank_in_group, coordinator.world_size, coordinator.device_group, coordinator.cpu_group)
+
+    def with_host_sum(self, coordinator: Any, custom_all_reduce: Any) -> "Group":
+        """On a GPU. `custom_all_reduce` is the coordinator's communicator for that, or None."""
+        has_peer_access = custom_all_reduce is not None and not custom_all_reduce.disabled
+        return replace(self, host_sum=coordinator.all_reduce, has_peer_access=has_peer_access)
 
     def share(self, count: int, things: str) -> range:
         """This rank's equal part of `count` things."""
@@ -83,10 +92,13 @@ class Group:
     def all_reduce(self, x: Tensor) -> None:
         if self.size > 1 and x.numel():
             with self.sending(2 * x.nbytes * (self.size - 1) / self.size):
-                if self.faster_sum and (total := self.faster_sum(x)) is not None:
-                    x.copy_(total)
-                else:
+                total = self.faster_sum(x) if self.faster_sum else None
+                if total is None and self.host_sum:
+                    total = self.host_sum(x)
+                if total is None:
                     distributed.all_reduce(x, group=self.handle)
+                elif total is not x:
+                    x.copy_(total)
 
     def all_gather(self, out: Tensor, x: Tensor) -> None:
         if x.numel():

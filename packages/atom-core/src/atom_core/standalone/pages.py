@@ -32,24 +32,16 @@ def page_size_for(model: LanguageModel) -> int:
     return math.lcm(64, *(spec.tokens_per_row for spec in model.cache_specs.values()))
 
 
-@torch.inference_mode()
-def rehearse(model: LanguageModel) -> None:
-    """The largest step and the smallest, on caches of their own. All buffers then exist, and kernels are chosen."""
-    page_size = page_size_for(model)
-    max_tokens = model.context.max_tokens
-    pages = range(-(-max_tokens // page_size))
-    pool = PagePool(model, len(pages), page_size)
-    for num_tokens in (max_tokens, 1):
-        (hidden,) = pool.run([Chunk([0] * num_tokens, 0, pages)])
-        if model.context.groups.is_last_stage:
-            model.logits(hidden[:1])
-
-
 class PagePool:
     """Caches for one model, and their plans. A model computes on the pool that was made or bound last."""
 
-    def __init__(self, model: LanguageModel, pages: int, page_size: int, state_by_page: bool = False) -> None:
-        """A request's recurrent state goes by its first page, or with `state_by_page` by the page of its last token."""
+    def __init__(
+        self, model: LanguageModel, pages: int, page_size: int, state_by_page: bool = False, state_pages: int = 0
+    ) -> None:
+        """A request's recurrent state goes by its first page, or with `state_by_page` by the page of its last token.
+
+        With `state_pages`, only that many of the first pages have room for it.
+        """
         self._model = model
         self._page_size = page_size
         specs = model.cache_specs | model.draft_cache_specs
@@ -57,7 +49,7 @@ class PagePool:
         self._caches: dict[str, list[Tensor]] = {}
         for name, spec in specs.items():
             if spec.kind == "state":
-                self._caches[name] = [empty(pages, width, dtype=spec.dtype) for width in spec.widths]
+                self._caches[name] = [empty(state_pages or pages, width, dtype=spec.dtype) for width in spec.widths]
                 continue
             if page_size % spec.tokens_per_row:
                 raise ValueError(f"{name} needs pages of a multiple of {spec.tokens_per_row} tokens.")
@@ -75,6 +67,11 @@ class PagePool:
     def bind(self) -> None:
         for name, tensors in self._caches.items():
             self._model.bind_cache(name, *tensors)
+
+    def unbind(self) -> None:
+        """So that the caches are freed with this pool."""
+        for name in self._caches:
+            self._model.unbind_cache(name)
 
     def run(self, chunks: Sequence[Chunk]) -> Sequence[Tensor]:
         """One step. Returns the hidden states of each chunk, valid until the next."""

@@ -5,12 +5,14 @@ from typing import Any, assert_never
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from atom_core import machine
 from atom_core.errors import UnavailableError
 from atom_core.kernels.aiter import library, shapes
 from atom_core.kernels.aiter.plans import PagedPlan, PersistentLatentPlan
 from atom_core.kernels.aiter.weights import AiterExperts, Fp8Weight, WeightForm, native_fp8, weight_form
+from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
 from atom_core.kernels.records import LatentShape
@@ -22,6 +24,8 @@ from atom_core.runtime.step import CachePlan
 
 _PARTITION_SIZE = 256
 """AITER's paged decode splits a context into partitions of this many keys."""
+_WORKSPACE_BYTES = 512 << 20
+"""It needs room for every partition of the longest context, so a large batch goes in several calls."""
 _VARLEN_PAGE_UNIT = 128
 """Its FlashAttention takes page sizes that are a multiple of this."""
 
@@ -47,6 +51,9 @@ class AiterKernels(TritonKernels):
 
     def describe(self) -> str:
         return f"aiter {machine.version_of('amd-aiter')}"
+
+    def variants(self) -> Sequence[Kernels]:
+        return ()
 
     def takes(self, op: str, *arguments: Any) -> bool:
         if op == "expert_table":
@@ -129,26 +136,30 @@ class AiterKernels(TritonKernels):
     ) -> None:
         num_tokens, num_heads, head_dim = out.shape
         max_context = plan.decode_page_table.shape[1] * plan.page_size
-        num_partitions = num_tokens * num_heads * cdiv(max_context, _PARTITION_SIZE)
         partition_bytes = head_dim * out.itemsize + 8  # a partial result, and its maximum and sum in float32
-        self._aiter.paged_attention_v1(
-            out=out,
-            workspace_buffer=self.launch.scratch("partitions", num_partitions * partition_bytes, dtype=torch.uint8),
-            query=queries,
-            key_cache=keys,
-            value_cache=values,
-            scale=scale,
-            block_tables=plan.decode_page_table[:num_tokens],
-            cu_query_lens=plan.decode_query_starts[: num_tokens + 1],
-            context_lens=plan.decode_context_lens[:num_tokens],
-            max_context_len=max_context,
-            alibi_slopes=None,
-            kv_cache_dtype="auto",
-            kv_cache_layout="NHD",
-            logits_soft_cap=0.0,
-            k_scale=self._unit_scale,
-            v_scale=self._unit_scale,
-        )
+        token_bytes = num_heads * cdiv(max_context, _PARTITION_SIZE) * partition_bytes
+        tokens_at_once = max(1, _WORKSPACE_BYTES // token_bytes)
+        workspace = self.launch.scratch("partitions", min(num_tokens, tokens_at_once) * token_bytes, dtype=torch.uint8)
+        for first in range(0, num_tokens, tokens_at_once):
+            tokens = slice(first, min(first + tokens_at_once, num_tokens))
+            self._aiter.paged_attention_v1(
+                out=out[tokens],
+                workspace_buffer=workspace,
+                query=queries[tokens],
+                key_cache=keys,
+                value_cache=values,
+                scale=scale,
+                block_tables=plan.decode_page_table[tokens],
+                cu_query_lens=plan.decode_query_starts[: tokens.stop - first + 1],
+                context_lens=plan.decode_context_lens[tokens],
+                max_context_len=max_context,
+                alibi_slopes=None,
+                kv_cache_dtype="auto",
+                kv_cache_layout="NHD",
+                logits_soft_cap=0.0,
+                k_scale=self._unit_scale,
+                v_scale=self._unit_scale,
+            )
 
     def _prefill(
         self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, plan: PagedPlan, scale: float
@@ -272,6 +283,9 @@ class AiterKernels(TritonKernels):
         shared: Tensor | None = None,
     ) -> None:
         assert isinstance(experts, AiterExperts)
+        if experts.mask is not None:  # it then looks its tuned kernels up by one choice fewer than it gets
+            topk_ids = pad(topk_ids, (0, 1), value=len(experts.mask) - 1)
+            topk_weights = pad(topk_weights, (0, 1))
         routed = self._aiter.fused_moe.fused_moe(
             x.contiguous(),
             experts.gate_up,

@@ -1,6 +1,7 @@
 """Finds AMD's AITER. PyPI's `aiter` is an unrelated library of the same import name."""
 
 import importlib
+import os
 from typing import Any
 
 from atom_core import machine
@@ -20,6 +21,8 @@ def load(target: str) -> Any:
         raise UnavailableError(
             "the unrelated package aiter has overwritten amd-aiter. Uninstall it, and reinstall AMD's"
         )
+    # From a batch of 32 it would go over to a kernel that takes the length of a plan's buffer for that of its content.
+    os.environ["AITER_MLA_DECODE_PERSISTENT_MAX_BATCH"] = "0"
     try:
         for name in _MODULES:
             importlib.import_module(f"aiter.{name}")

@@ -8,8 +8,9 @@ import triton.language as tl
 from torch.nn.functional import pad
 
 from atom_core.kernels.records import Capacity
+from atom_core.kernels.triton.items import BatchView
 from atom_core.kernels.triton.launching import Launcher
-from atom_core.kernels.triton.plan import FEW_TOKENS, BatchView, TritonPlan
+from atom_core.kernels.triton.plan import FEW_TOKENS, TritonPlan
 from atom_core.kernels.triton.views import row_ptr
 from atom_core.runtime.step import PagedBatch
 
@@ -97,7 +98,14 @@ class PersistentLatentPlan(_DecodePlan):
         max_batch = self.max_decode_tokens
         max_query_len = 1
         shapes_and_dtypes = self._aiter.get_mla_metadata_info_v1(
-            max_batch, max_query_len, self.num_heads, self._dtype, self._dtype, is_sparse=False, fast_mode=True
+            max_batch,
+            max_query_len,
+            self.num_heads,
+            self._dtype,
+            self._dtype,
+            is_sparse=False,
+            fast_mode=True,
+            max_split_per_batch=_MAX_SPLITS,
         )
         with torch.inference_mode(False), self.launch.device:
             self.metadata = {

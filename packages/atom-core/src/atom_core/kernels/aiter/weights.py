@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, assert_never
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from atom_core.kernels.matrix import Matrix, encoding_spec
 from atom_core.kernels.moe import Expert, ExpertTable
@@ -80,5 +81,6 @@ class AiterExperts(ExpertTable):
         self.gate_up, self.gate_up_scales = stack([matrix for expert in experts for matrix in (expert.gate, expert.up)])
         self.down, self.down_scales = stack([expert.down for expert in experts])
         self.quantization = aiter.QuantType.per_1x128 if is_fp8 else aiter.QuantType.No
-        # Ones and zeros. AITER would read a map's -1 as an address.
-        self.mask = (expert_map >= 0).int()
+        is_local = expert_map >= 0
+        self.mask = None if is_local.all() else pad(is_local.int(), (0, 1))
+        """Ones and zeros, and a last zero for the choice that AITER expects after each token's own."""

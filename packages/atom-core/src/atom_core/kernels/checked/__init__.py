@@ -1,1 +1,1 @@
-"""Runs each op on the first back end that takes it and, on this device, agrees with the reference."""
+"""Runs each op on the fastest back end that takes it and, on this device, agrees with the reference."""

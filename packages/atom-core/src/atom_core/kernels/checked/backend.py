@@ -1,83 +1,93 @@
-"""The self-check. On an op's first call with some shapes, each back end in turn is tried against the reference."""
+"""Hands each op to the back end that the tuner chose for its shapes, and replays steps with those choices bound."""
 
 import abc
 import functools
 import inspect
-import logging
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from atom_core.kernels.checked.plan import SharedPlan
-from atom_core.kernels.checked.probes import STEPS, Probe, ProbeStep
+from atom_core.kernels.checked.probes import STEPS, TIMED_STEPS, Probe, ProbeStep, expert_steps
+from atom_core.kernels.checked.tuner import REFERENCE, TUNING_SECONDS, Choice, Contest, Timer, Trial, Tuner
 from atom_core.kernels.checked.verdicts import Verdicts
 from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable
 from atom_core.kernels.records import Cached, LatentShape
-from atom_core.kernels.reference.backend import ReferenceKernels
-from atom_core.runtime.cache import FP8
 from atom_core.runtime.step import CachePlan
 
-logger = logging.getLogger(__name__)
-
-# The most that a result may differ by, as a share of its length, for the coarsest type in the op.
-_TOLERANCES = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
-_FP8_TOLERANCE = 8e-2
-_IN_TORCH = ("embed", "quantize", "rope_angles")
-_REFERENCE = ReferenceKernels()
-
-
-class _Key(NamedTuple):
-    """Calls with an equal key run on the same back end."""
-
-    op: str
-    shapes: tuple[Hashable, ...]
+_IN_TORCH = ("embed", "embed_shard", "multiply", "quantize", "rope_angles", "scale")
+_MOST_IN_DECODE = {"linear": 32, "attention": 256, "latent_attention": 256, "moe": 256}
+"""The ops that are timed, and the most tokens for which each takes its choice for decode."""
+_PROBED_TOP_K = 4
 
 
 @dataclass(frozen=True)
 class _Experts(ExpertTable):
-    """A table, and the back end that made it."""
+    """A table, and the back ends that take it."""
 
-    backend: Kernels
+    choice: Choice
     table: ExpertTable
 
 
 def _chosen_by_shape(cls: type["CheckedKernels"]) -> type["CheckedKernels"]:
     """Gives the class every op that it does not define."""
 
-    def forwarding(op: str) -> Callable[..., None]:
-        signature = inspect.signature(getattr(_REFERENCE, op))
-
+    def in_torch(op: str) -> Callable[..., None]:
         def method(self: "CheckedKernels", *args: Any, **kwargs: Any) -> None:
-            call = signature.bind(*args, **kwargs)
-            call.apply_defaults()
-            self.run(op, call.arguments)
+            self.call(functools.partial(getattr(self._backends[-1], op), *args, **kwargs))
 
         return method
 
-    for op in cls.__abstractmethods__:
-        setattr(cls, op, forwarding(op))
+    def chosen(op: str) -> Callable[..., None]:
+        parameters = inspect.signature(getattr(REFERENCE, op)).parameters.values()
+
+        @functools.cache
+        def left_out(num_given: int) -> list[inspect.Parameter]:
+            return list(parameters)[num_given:]
+
+        def method(self: "CheckedKernels", *args: Any, **kwargs: Any) -> None:
+            self.run(op, [*args, *[kwargs.get(one.name, one.default) for one in left_out(len(args))]])
+
+        return method
+
+    for op in {*cls.__abstractmethods__, "rope_and_cache", *_IN_TORCH}:
+        setattr(cls, op, in_torch(op) if op in _IN_TORCH else chosen(op))
     return abc.update_abstractmethods(cls)
 
 
 @_chosen_by_shape
 class CheckedKernels(Kernels):
-    """Hands each op to the first back end that takes it and passes the check, or else to the reference."""
+    """No kernel runs on a real step before it has agreed with the reference, which takes what none of them does."""
 
     name = "checked"
+    fuses = True
 
-    def __init__(self, backends: Sequence[Kernels], device: torch.device, dtype: torch.dtype) -> None:
-        """`backends` come best first."""
+    def __init__(
+        self,
+        backends: Sequence[Kernels],
+        device: torch.device,
+        dtype: torch.dtype,
+        timer: Timer | None = None,
+        tuning_seconds: float = TUNING_SECONDS,
+    ) -> None:
+        """`backends` come best first. With a `timer` they and their variants compete."""
         self._backends = backends
         self._device = device
         self._dtype = dtype
-        self._verdicts = Verdicts(device, backends)
-        self.chosen: dict[_Key, Kernels] = {}
+        self._tuner = Tuner(Verdicts(device, backends), timer, tuning_seconds)
+        self._variants = {
+            f"{backend.name} with tiles {number}": variant
+            for backend in backends
+            for number, variant in enumerate(backend.variants() if timer else (), start=2)
+        }
+        self._recording: list[Callable[[], object]] | None = None
+        self.chosen: dict[tuple[Hashable, ...], Choice] = {}
+        """By the op's name and the shapes of its arguments."""
 
     def describe(self) -> str:
         return f"{', then '.join(backend.describe() for backend in self._backends)}, each checked on first use"
@@ -94,43 +104,72 @@ class CheckedKernels(Kernels):
     def latent_plan(self, shape: LatentShape, page_size: int, index_topk: int = 0) -> CachePlan:
         return SharedPlan(self._backends[0], "latent_plan", (shape, page_size, index_topk), page_size)
 
-    def run(self, op: str, arguments: Mapping[str, Any]) -> None:
-        """Run an op, whose arguments come by name and in the interface's order."""
-        values = list(arguments.values())
-        if op in _IN_TORCH:
-            getattr(self._backends[-1], op)(*values)
+    def record(self, ops: Callable[[], object]) -> Callable[[], None]:
+        """A replay skips the layers' Python and the choice. Each back end still reads its plan anew."""
+        actions = self._recording = []
+        try:
+            ops()
+        finally:
+            self._recording = None
+
+        def replay() -> None:
+            for action in actions:
+                action()
+
+        return replay
+
+    def call(self, action: Callable[[], object]) -> None:
+        recording = self._recording
+        if recording is None:
+            action()
             return
-        num_tokens = len(arguments["rows"] if op == "write_cache" else values[0])
+        recording.append(action)
+        self._recording = None  # or the ops inside it would be repeated twice
+        try:
+            action()
+        finally:
+            self._recording = recording
+
+    def run(self, op: str, arguments: Sequence[Any]) -> None:
+        """Run an op, with all of its arguments in the interface's order."""
+        num_tokens = arguments[1 if op == "write_cache" else 0].shape[0]
         if not num_tokens:
             return
-        key = _Key(op, tuple(map(_shape_of, values)))
-        if key not in self.chosen:
-            candidates = [backend for backend in self._backends if backend.takes(op, *_arguments_for(backend, values))]
-            matrices = arguments.get("matrices", ())
-            self.chosen[key] = self._choose(key, candidates, matrices, functools.partial(_run_probe, op, arguments))
-        backend = self.chosen[key]
-        getattr(backend, op)(*_arguments_for(backend, values))
+        key = (op, *map(_shape_of, arguments))
+        choice = self.chosen.get(key)
+        if choice is None:
+            choice = self.chosen[key] = self._choose(op, key[1:], arguments)
+        backend = choice.decode if num_tokens <= _MOST_IN_DECODE.get(op, 0) else choice.prefill
+        self.call(functools.partial(getattr(backend, op), *_arguments_for(backend, arguments)))
 
     def expert_table(
         self, experts: Sequence[Expert], expert_map: Tensor, activation: Activation | None = None
     ) -> ExpertTable:
         """Chosen now, since a back end may replace the weights."""
-        table_of = functools.cache(lambda backend: backend.expert_table(experts, expert_map, activation))
+        tables: dict[str, ExpertTable] = {}
+        top_k = min(len(expert_map), _PROBED_TOP_K)
 
-        def attempt(backend: Kernels, step: ProbeStep) -> list[Tensor]:
+        def table_of(backend: Kernels) -> ExpertTable:
+            if backend.name not in tables:
+                tables[backend.name] = backend.expert_table(experts, expert_map, activation)
+            return tables[backend.name]
+
+        def trial(backend: Kernels, step: ProbeStep) -> Trial:
             x = torch.empty(0, len(experts[0].down.weight), dtype=self._dtype, device=self._device)
-            topk_ids = x.new_empty(0, min(len(expert_map), 4), dtype=torch.int32)
+            topk_ids = x.new_empty(0, top_k, dtype=torch.int32)
             templates = {"out": x, "x": x, "topk_ids": topk_ids, "topk_weights": topk_ids.float()}
             probe = Probe(templates, step, num_experts=len(expert_map))
-            out, x, topk_ids, topk_weights = probe.arguments
-            backend.moe(out, x, topk_ids, topk_weights, table_of(backend), activation or Activation())
-            return probe.results()
+            arguments = (*probe.arguments, table_of(backend), activation or Activation())
+            return Trial(lambda: backend.moe(*arguments), probe.results)
 
-        key = _Key("moe", (_shape_of(experts[0]), len(experts), len(expert_map), activation, self._dtype))
+        shapes = (_shape_of(experts[0]), len(experts), len(expert_map), activation, self._dtype)
+        key = ("moe", *shapes)
         if key not in self.chosen:
-            candidates = [one for one in self._backends if one.takes("expert_table", experts, expert_map, activation)]
-            self.chosen[key] = self._choose(key, candidates, experts[0], attempt)
-        return _Experts(self.chosen[key], table_of(self.chosen[key]))
+            candidates = self._candidates(True, lambda one: one.takes("expert_table", experts, expert_map, activation))
+            steps = self._with_timed_steps(expert_steps(len(expert_map), top_k))
+            contest = Contest("moe", shapes, candidates, trial, steps, experts[0], is_timed=True, one_library=True)
+            self.chosen[key] = self._tuner.choose(contest)
+        return _Experts(self.chosen[key], table_of(self.chosen[key].decode))
 
     def moe(
         self,
@@ -143,77 +182,51 @@ class CheckedKernels(Kernels):
         shared: Tensor | None = None,
     ) -> None:
         assert isinstance(experts, _Experts)
-        if len(x):
-            experts.backend.moe(out, x, topk_ids, topk_weights, experts.table, activation, shared)
+        if num_tokens := x.shape[0]:
+            backend = experts.choice.decode if num_tokens <= _MOST_IN_DECODE["moe"] else experts.choice.prefill
+            self.call(functools.partial(backend.moe, out, x, topk_ids, topk_weights, experts.table, activation, shared))
 
-    def _choose(
-        self,
-        key: _Key,
-        backends: Sequence[Kernels],
-        matrices: Sequence[Matrix],
-        attempt: Callable[[Kernels, ProbeStep], list[Tensor]],
-    ) -> Kernels:
-        """The first of `backends` whose `attempt` at each step agrees with the reference's."""
-        for backend in backends:
-            label = f"{backend.name} {key}"
-            try:
-                error = self._verdicts.get(label)
-                if error is None:
-                    min_tolerance = _FP8_TOLERANCE if backend.rounds_inputs(matrices) else 0
-                    error = max(
-                        _error_in_tolerances(attempt(backend, step), attempt(_REFERENCE, step), min_tolerance)
-                        for step in STEPS
-                    )
-                    self._verdicts.put(label, error)
-            except Exception as failure:
-                message = "ATOM is not using %s's %s, which failed: %r. Shapes: %s"
-                logger.warning(message, backend.name, key.op, failure, key.shapes)
-                continue
-            if error <= 1:
-                logger.debug("ATOM runs %s on %s for %s", key.op, backend.name, key.shapes)
-                return backend
-            message = (
-                "ATOM is not using %s's %s, which differs from its reference by %.3g times the tolerance. Shapes: %s"
-            )
-            logger.warning(message, backend.name, key.op, error, key.shapes)
-        logger.warning("ATOM is falling back to its slow reference for %s. Run the host without graph capture.", key.op)
-        return _REFERENCE
+    def _choose(self, op: str, shapes: Hashable, arguments: Sequence[Any]) -> Choice:
+        by_name = dict(zip(inspect.signature(getattr(REFERENCE, op)).parameters, arguments, strict=True))
+        # Ranks time on their own, and a router's scores must have the same bits on all of them.
+        may_be_scores = op == "linear" and by_name["out"].dtype == torch.float32
+        is_timed = op in _MOST_IN_DECODE and not may_be_scores
+        candidates = self._candidates(is_timed, lambda one: one.takes(op, *_arguments_for(one, arguments)))
+        steps = self._with_timed_steps(STEPS) if is_timed and op == "linear" else STEPS
+        trial = functools.partial(_trial, op, by_name)
+        return self._tuner.choose(Contest(op, shapes, candidates, trial, steps, by_name.get("matrices", ()), is_timed))
+
+    def _candidates(self, is_timed: bool, takes: Callable[[Kernels], bool]) -> dict[str, Kernels]:
+        every = {backend.name: backend for backend in self._backends} | (self._variants if is_timed else {})
+        return {name: backend for name, backend in every.items() if takes(backend)}
+
+    def _with_timed_steps(self, steps: Sequence[ProbeStep]) -> Sequence[ProbeStep]:
+        """For products, since a library picks their kernels by the count of tokens."""
+        return (*steps, *TIMED_STEPS) if self._device.type == "cuda" else steps
 
 
-def _run_probe(op: str, arguments: Mapping[str, Any], backend: Kernels, step: ProbeStep) -> list[Tensor]:
+def _trial(op: str, arguments: Mapping[str, Any], backend: Kernels, step: ProbeStep) -> Trial:
     probe = Probe(arguments, step)
-    getattr(backend, op)(*_arguments_for(backend, probe.arguments))
-    return probe.results()
-
-
-def _error_in_tolerances(actual: list[Tensor], expected: list[Tensor], min_tolerance: float) -> float:
-    """The greatest relative error of any result, as a multiple of the tolerance. A NaN counts as infinite."""
-    tolerance = max(min_tolerance, *(_TOLERANCES[tensor.dtype] for tensor in expected if tensor.dtype != FP8))
-    errors = []
-    for result, reference in zip(actual, expected, strict=True):
-        length = reference.float().square().sum().sqrt().clamp(min=1e-30)
-        errors.append(torch.dist(result.float(), reference.float()) / length)
-    return float(torch.stack(errors).nan_to_num(math.inf, math.inf).max()) / tolerance
+    return Trial(functools.partial(getattr(backend, op), *_arguments_for(backend, probe.arguments)), probe.results)
 
 
 def _arguments_for(backend: Kernels, arguments: Sequence[Any]) -> list[Any]:
     """The arguments, with the back end's own plan for each shared one."""
+    return [_with_own_plan(backend, value) if type(value) in (SharedPlan, Cached) else value for value in arguments]
 
-    def with_own_plan(value: Any) -> Any:
-        if isinstance(value, Cached):
-            return Cached(value.rows, with_own_plan(value.plan))
-        return value.of(backend) if isinstance(value, SharedPlan) else value
 
-    return list(map(with_own_plan, arguments))
+def _with_own_plan(backend: Kernels, value: Any) -> Any:
+    return Cached(value.rows, value.plan.of(backend)) if isinstance(value, Cached) else value.of(backend)
 
 
 def _shape_of(value: Any) -> Hashable:
     """All that may decide which kernel runs, but for the count of tokens or pages."""
     if isinstance(value, Tensor):
-        return *value.shape[1:], value.dtype, value.ndim == 4 and value.is_contiguous()
+        _, *sizes = value.shape
+        return *sizes, value.dtype, len(sizes) == 3 and value.is_contiguous()
     if isinstance(value, Matrix):
-        return len(value.weight), *map(_shape_of, value)
-    if isinstance(value, list | tuple):
+        return value.weight.shape[0], *[_shape_of(one) if isinstance(one, Tensor) else one for one in value]
+    if isinstance(value, (list, tuple)):
         return tuple(map(_shape_of, value))
-    shape: Hashable = repr(value) if isinstance(value, SharedPlan) else value
+    shape: Hashable = value.description if type(value) is SharedPlan else value
     return shape

@@ -16,12 +16,10 @@ class SharedPlan(CachePlan):
         self.op = op
         self.arguments = arguments
         self.page_size = page_size
+        self.description = f"{op}{arguments}"
         self._on_device = self._maker(best)(*arguments)
         self._reference: CachePlan | None = None
         self._batch: PagedBatch | None = None
-
-    def __repr__(self) -> str:
-        return f"{self.op}{self.arguments}"
 
     def _maker(self, backend: Kernels) -> Callable[..., CachePlan]:
         maker: Callable[..., CachePlan] = getattr(backend, self.op)
@@ -38,7 +36,7 @@ class SharedPlan(CachePlan):
 
     def of(self, backend: Kernels) -> CachePlan:
         """The plan that this back end takes, for the current step."""
-        if not isinstance(backend, ReferenceKernels):
+        if backend.name != ReferenceKernels.name:
             return self._on_device
         if self._reference is None:
             assert self._batch

@@ -3,7 +3,7 @@
 An argument's role is told from its name in the interface, so a new op with a table or a state needs a rule here.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from atom_core.kernels.checked.plan import SharedPlan
 from atom_core.kernels.records import Cached, DeltaGates
+from atom_core.kernels.triton.moe import FEW_PAIRS_PER_EXPERT
 from atom_core.runtime.state import NO_SLOT, SegmentColumn
 from atom_core.runtime.step import PagedBatch
 
@@ -23,19 +24,27 @@ class ProbeRequest(NamedTuple):
     num_cached: int
 
 
-ProbeStep = Sequence[ProbeRequest]
+ProbeStep = tuple[ProbeRequest, ...]
 
 # Decode, then prefill. Some requests end a block of 128 tokens, and some have enough keys to be split.
 STEPS: tuple[ProbeStep, ...] = (
     (ProbeRequest(1, 0), ProbeRequest(1, 255), ProbeRequest(1, 300)),
     (ProbeRequest(21, 0), ProbeRequest(1, 70), ProbeRequest(19, 245)),
 )
+TIMED_STEPS: tuple[ProbeStep, ProbeStep] = ((ProbeRequest(1, 1023),) * 16, (ProbeRequest(2048, 0),))
+"""Decode and prefill, at sizes that a server meets."""
 _WEIGHTS = ("weight", "bias", "sinks", "filters")
 _STATES = ("conv_state", "recurrent_state")
 # One request is new, one goes on in place, and one moves.
 _READ_SLOTS = (NO_SLOT, 1, 2)
 _WRITE_SLOTS = (0, 1, 3)
 _NUM_STATE_SLOTS = 4
+
+
+def expert_steps(num_experts: int, top_k: int) -> tuple[ProbeStep, ...]:
+    """`STEPS`, with a prompt that is long enough for the experts' tiles of many tokens."""
+    decode, prefill = STEPS
+    return decode, (*prefill, ProbeRequest(FEW_PAIRS_PER_EXPERT * num_experts // top_k, 0))
 
 
 class Probe:
@@ -46,6 +55,7 @@ class Probe:
         self._num_experts = num_experts
         self._device = next(value.device for value in arguments.values() if isinstance(value, Tensor))
         self._random = torch.Generator().manual_seed(0)
+        self._random_on_device = torch.Generator(self._device).manual_seed(1)
         self._tensors: dict[str, Tensor] = {}
 
         cached = arguments.get("compressed") or arguments.get("keys")
@@ -105,8 +115,8 @@ class Probe:
         return self._noise(name, len(self._positions), value)
 
     def _noise(self, name: str, length: int, like: Tensor) -> Tensor:
-        noise = torch.randn(length, *like.shape[1:], generator=self._random)
-        self._tensors[name] = noise.to(self._device, like.dtype)
+        noise = torch.randn(length, *like.shape[1:], generator=self._random_on_device, device=self._device)
+        self._tensors[name] = noise.to(like.dtype)
         return self._tensors[name]
 
     def _num_pages(self, plan: SharedPlan) -> int:

@@ -1,4 +1,4 @@
-"""Remembers how far each kernel was from its reference. The file may be deleted at any time."""
+"""Remembers how far each kernel was from its reference, and which were fastest. The file may be deleted at any time."""
 
 import contextlib
 import hashlib
@@ -15,7 +15,7 @@ from atom_core.kernels.interface import Kernels
 
 
 class Verdicts:
-    """Errors by kernel and shapes, in a file for this device, these versions and this source of the kernels."""
+    """Errors and winners by op and shapes, in a file for this device, these versions and this source of the kernels."""
 
     def __init__(self, device: torch.device, backends: Sequence[Kernels]) -> None:
         hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
@@ -24,24 +24,30 @@ class Verdicts:
         for source in sorted(Path(__file__).parents[1].rglob("*.py")):
             digest.update(source.read_bytes())
         self._path = machine.cache_folder() / f"self-check-{digest.hexdigest()[:16]}.json"
-        self._errors = self._read()
+        self._verdicts = self._read()
 
-    def get(self, key: str) -> float | None:
-        """The error as a multiple of the tolerance, or None if it was never measured."""
-        return self._errors.get(key)
+    def error(self, key: str) -> float | None:
+        """As a multiple of the tolerance, or None if it was never measured."""
+        error = self._verdicts.get(key)
+        return error if type(error) is float else None
 
-    def put(self, key: str, error: float) -> None:
-        """Keep the error, beside any that other processes have written since."""
-        self._errors = self._read() | self._errors | {key: error}
+    def winners(self, key: str) -> list[str]:
+        """The names of the fastest for decode and for prefill, or none if there was no contest."""
+        names = self._verdicts.get(key)
+        return list(map(str, names)) if isinstance(names, list) and len(names) == 2 else []
+
+    def put(self, key: str, verdict: float | list[str]) -> None:
+        """Keep it, beside any that other processes have written since."""
+        self._verdicts = self._read() | self._verdicts | {key: verdict}
         # Where nothing can be written, the next start checks again. Ranks may write at once, so the file is replaced.
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile("w", dir=self._path.parent, delete=False) as file:
-                json.dump(self._errors, file)
+                json.dump(self._verdicts, file)
             os.replace(file.name, self._path)
 
-    def _read(self) -> dict[str, float]:
+    def _read(self) -> dict[str, object]:
         try:
-            return {key: error for key, error in json.loads(self._path.read_bytes()).items() if type(error) is float}
+            return dict(json.loads(self._path.read_bytes()).items())
         except (OSError, ValueError, AttributeError):
             return {}

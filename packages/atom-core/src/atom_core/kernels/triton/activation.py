@@ -1,5 +1,6 @@
 """What joins the two halves of a gated MLP, for the dense kernel and the experts'."""
 
+import functools
 from typing import NamedTuple
 
 import triton
@@ -18,6 +19,7 @@ class ActivationArguments(NamedTuple):
     cubic: float
 
 
+@functools.cache
 def arguments_of(activation: Activation) -> ActivationArguments:
     """All as floats, since Triton would compile another kernel for an int."""
     return ActivationArguments(*(float(getattr(activation, name)) for name in ActivationArguments._fields))

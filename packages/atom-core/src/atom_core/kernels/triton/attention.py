@@ -1,9 +1,10 @@
 """FlashAttention (Dao et al., 2022) over work items. One kernel serves paged, latent, sparse and unmasked attention.
 
-plan.py cuts a step into the items, and online_softmax.py explains acc, row_max and row_sum. In prefill `_attend`
-writes the result. In decode it writes a partial result for each item, and `_merge` combines those of a token.
+items.py cuts a step into the items, and online_softmax.py explains acc, row_max and row_sum. For a tile `_attend`
+writes the result. For a share it writes a partial result, and `_merge` combines those of a token.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,21 @@ from atom_core.kernels.triton.common import (
     nan_unless_finite,
     next_power_of_2,
 )
+from atom_core.kernels.triton.items import (
+    FIRST_ITEM,
+    FIRST_TOKEN,
+    ITEM_COLUMNS,
+    KEY_END,
+    KEY_START,
+    MERGE_COLUMNS,
+    NUM_ITEMS,
+    NUM_TOKENS,
+    SPLIT_UNIT,
+    TOKEN,
+    BatchView,
+    Table,
+    item_table,
+)
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.kernels.triton.online_softmax import (
     load_channels,
@@ -31,7 +47,7 @@ from atom_core.kernels.triton.online_softmax import (
     online_softmax_store,
     softmax_terms,
 )
-from atom_core.kernels.triton.plan import BatchView, ItemColumn, QueryTile, TritonPlan, item_table
+from atom_core.kernels.triton.plan import QueryTile, TritonPlan
 from atom_core.kernels.triton.small_floats import as_codes, decode_e4m3
 from atom_core.kernels.triton.targets import TileKind
 from atom_core.kernels.triton.views import (
@@ -45,11 +61,10 @@ from atom_core.kernels.triton.views import (
     view,
 )
 
-_ITEM_COLUMNS = tl.constexpr(len(ItemColumn))
-_FIRST_TOKEN = tl.constexpr(ItemColumn.FIRST_TOKEN.value)
-_NUM_TOKENS = tl.constexpr(ItemColumn.NUM_TOKENS.value)
-_KEY_START = tl.constexpr(ItemColumn.KEY_START.value)
-_KEY_END = tl.constexpr(ItemColumn.KEY_END.value)
+# The stretches of an item's keys.
+_BEFORE_DIAGONAL = tl.constexpr(0)
+_MASKED = tl.constexpr(1)
+_SECOND_PASS = tl.constexpr(2)
 
 
 class HeadDims(NamedTuple):
@@ -86,8 +101,7 @@ def _attend(
     topk_indices: RowView | None,
     scale: tl.tensor,
     soft_cap: tl.tensor | None,
-    items: tl.tensor,
-    num_items: tl.tensor,
+    items: Table,
     batch: BatchView | None,
     PAGE_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -96,6 +110,7 @@ def _attend(
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    BLOCKS_IN_PAGES: tl.constexpr,
 ) -> None:
     """Grid: (workers, KV heads times blocks of the GROUP_SIZE query heads of each). Workers take the items in turn.
 
@@ -108,10 +123,13 @@ def _attend(
     soft_cap: if given, it bounds the scores through a tanh.
     batch: if None, all the keys are in page 0, and every query sees them all.
 
+    With BLOCKS_IN_PAGES no block of keys crosses a page's end. The blocks that all of a tile's tokens see need no mask.
     A masked key has a prob of 0, but 0 times NaN is NaN. So where tokens share a tile and its result is not finite, a
     second pass starts over, and moves each value that is not finite into its score, which the mask does hide.
     """
-    NUM_PASSES: tl.constexpr = 2 if BLOCK_TOKENS > 1 and batch is not None else 1
+    IS_CAUSAL_TILE: tl.constexpr = BLOCK_TOKENS > 1 and batch is not None
+    FIRST_STRETCH: tl.constexpr = _BEFORE_DIAGONAL if IS_CAUSAL_TILE and WINDOW == 0 else _MASKED
+    LAST_STRETCH: tl.constexpr = _SECOND_PASS if IS_CAUSAL_TILE else _MASKED
     NUM_ROWS: tl.constexpr = BLOCK_TOKENS * BLOCK_HEADS
     BLOCKS_PER_GROUP: tl.constexpr = (GROUP_SIZE + BLOCK_HEADS - 1) // BLOCK_HEADS
     kv_head = tl.program_id(1) // BLOCKS_PER_GROUP
@@ -119,14 +137,14 @@ def _attend(
     head_in_group = tl.program_id(1) % BLOCKS_PER_GROUP * BLOCK_HEADS + tile_row % BLOCK_HEADS
     head = kv_head * GROUP_SIZE + head_in_group
 
-    for item in range(tl.program_id(0), tl.load(num_items), tl.num_programs(0)):
-        entry = items + _ITEM_COLUMNS * item
-        first_token = tl.load(entry + _FIRST_TOKEN)
-        key_start = tl.load(entry + _KEY_START)
-        key_end = tl.load(entry + _KEY_END)
+    for item in range(tl.program_id(0), tl.load(items.length), tl.num_programs(0)):
+        entry = items.rows + ITEM_COLUMNS * item
+        first_token = tl.load(entry + FIRST_TOKEN)
+        key_start = tl.load(entry + KEY_START)
+        key_end = tl.load(entry + KEY_END)
         token_in_item = tile_row // BLOCK_HEADS
         token = first_token + token_in_item
-        row_mask = (token_in_item < tl.load(entry + _NUM_TOKENS)) & (head_in_group < GROUP_SIZE)
+        row_mask = (token_in_item < tl.load(entry + NUM_TOKENS)) & (head_in_group < GROUP_SIZE)
 
         query_rows = head_ptr(queries, token, head)
         query = load_channels(query_rows, row_mask, 0, DIMS.main, DIMS.block_main)
@@ -137,19 +155,24 @@ def _attend(
             pages = row_ptr(batch.page_table, tl.load(batch.request_ids + first_token))
 
         acc, row_max, row_sum = online_softmax_start(NUM_ROWS, DIMS.block_v)
-        for second_pass in tl.static_range(NUM_PASSES):
-            if second_pass:
+        diagonal = key_start
+        if FIRST_STRETCH == _BEFORE_DIAGONAL:
+            diagonal = (tl.load(batch.positions + first_token) + 1) // BLOCK_KEYS * BLOCK_KEYS
+        for stretch in tl.static_range(FIRST_STRETCH, LAST_STRETCH + 1):
+            start = diagonal if stretch == _MASKED else key_start
+            end = diagonal if stretch == _BEFORE_DIAGONAL else key_end
+            if stretch == _SECOND_PASS:
                 # Keep a finite result, and leave the loop below no keys. Otherwise start over.
                 all_finite = tl.min(is_finite(acc).to(tl.int32)) > 0
                 acc = tl.where(all_finite, acc, 0.0)
                 row_max = tl.where(all_finite, row_max, NEG_INF)
                 row_sum = tl.where(all_finite, row_sum, 0.0)
-                key_end = tl.where(all_finite, key_start, key_end)
-            # Fetching ahead in the second pass would spill registers.
-            for block_start in tl.range(key_start, key_end, BLOCK_KEYS, num_stages=1 if second_pass else None):
+                end = tl.where(all_finite, start, end)
+            # The first stretch is the long one. Fetching ahead in the others would spill registers.
+            for block_start in tl.range(start, end, BLOCK_KEYS, num_stages=None if stretch == FIRST_STRETCH else 1):
                 # Which keys these are, where they lie, and which rows may see them.
                 key_index = block_start + tl.arange(0, BLOCK_KEYS)
-                key_mask = key_index < key_end
+                key_mask = tl.full((BLOCK_KEYS,), True, tl.int1) if stretch == _BEFORE_DIAGONAL else key_index < end
                 if topk_indices is not None:
                     key_index = tl.load(row_ptr(topk_indices, first_token) + key_index, key_mask, other=-1)
                     key_mask = key_index >= 0
@@ -158,9 +181,13 @@ def _attend(
                     page = key_index * 0
                     row_in_page = key_index
                 else:
-                    page = tl.load(pages + key_index // PAGE_SIZE, key_mask, other=0)
-                    row_in_page = key_index % PAGE_SIZE
-                    if BLOCK_TOKENS > 1:  # a lone token sees its whole key range
+                    if BLOCKS_IN_PAGES:
+                        page = tl.load(pages + block_start // PAGE_SIZE)
+                        row_in_page = block_start % PAGE_SIZE + tl.arange(0, BLOCK_KEYS)
+                    else:
+                        page = tl.load(pages + key_index // PAGE_SIZE, key_mask, other=0)
+                        row_in_page = key_index % PAGE_SIZE
+                    if BLOCK_TOKENS > 1 and stretch != _BEFORE_DIAGONAL:  # a lone token sees its whole key range
                         distance = position[:, None] - key_index[None, :]
                         visible = visible & (distance >= 0) & ((distance < WINDOW) | (WINDOW == 0))
 
@@ -181,12 +208,13 @@ def _attend(
                 scores = nan_unless_finite(scores * scale)
                 if soft_cap is not None:
                     scores = soft_cap * (2 * tl.sigmoid(2 * scores / soft_cap) - 1)
-                if second_pass:
+                if stretch == _SECOND_PASS:
                     channel_is_finite = is_finite(value)
                     value_is_finite = tl.min(channel_is_finite.to(tl.int32), axis=1)[None, :] > 0
                     scores = tl.where(value_is_finite, scores, float("nan"))
                     value = tl.where(channel_is_finite, value, tl.zeros_like(value))
-                scores = tl.where(visible, scores, NEG_INF)
+                if stretch != _BEFORE_DIAGONAL:
+                    scores = tl.where(visible, scores, NEG_INF)
                 if topk_indices is not None:
                     scores = tl.where(key_index[None, :] == UNRANKED, float("nan"), scores)
                 acc, row_max, row_sum = online_softmax_step(acc, row_max, row_sum, scores, value)
@@ -206,23 +234,27 @@ def _merge(
     partials: HeadView,
     lse: RowView,
     sinks: tl.tensor | None,
-    item_starts: tl.tensor,
+    merges: Table,
     NUM_HEADS: tl.constexpr,
     V_DIM: tl.constexpr,
     BLOCK_V: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_ITEMS: tl.constexpr,
 ) -> None:
-    """Grid: (tokens, blocks of heads). A softmax over a token's items, with `lse` for scores and `partials` for values.
+    """Grid: (merges, blocks of heads). A softmax over a token's items, with `lse` for scores and `partials` for values.
 
     `partials` is [num_items, NUM_HEADS, V_DIM], and `lse` is [num_items, NUM_HEADS].
     """
-    token = tl.program_id(0)
+    if tl.program_id(0) >= tl.load(merges.length):
+        return
+    entry = merges.rows + MERGE_COLUMNS * tl.program_id(0)
+    token = tl.load(entry + TOKEN)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
     channel = tl.arange(0, BLOCK_V)[None, None, :]
-    item_end = tl.load(item_starts + token + 1)
+    item_start = tl.load(entry + FIRST_ITEM)
+    item_end = item_start + tl.load(entry + NUM_ITEMS)
     acc, row_max, row_sum = online_softmax_start(BLOCK_HEADS, BLOCK_V)
-    for first_item in range(tl.load(item_starts + token), item_end, BLOCK_ITEMS):
+    for first_item in range(item_start, item_end, BLOCK_ITEMS):
         item = (first_item + tl.arange(0, BLOCK_ITEMS))[None, :]
         mask = (item < item_end) & (head < NUM_HEADS)[:, None]
         scores = tl.load(row_ptr(lse, item) + head[:, None], mask, other=NEG_INF)
@@ -234,6 +266,7 @@ def _merge(
     online_softmax_store(head_ptr(out, token, head), head < NUM_HEADS, acc, row_max, row_sum, sinks, head, V_DIM)
 
 
+@functools.cache
 def _head_dims(k_dim: int, v_dim: int, values_in_keys: bool) -> HeadDims:
     if values_in_keys:
         main = v_dim
@@ -252,6 +285,7 @@ def _head_dims(k_dim: int, v_dim: int, values_in_keys: bool) -> HeadDims:
     )
 
 
+@functools.cache
 def _tile_kind(dims: HeadDims, query_tile: QueryTile) -> TileKind:
     widest = max(dims.block_main, dims.block_tail, dims.block_v)
     if widest > 256:
@@ -284,59 +318,58 @@ def paged_attention(
     if not num_tokens:
         return
     group_size = num_heads // num_kv_heads
-    query_tile = plan.query_tile
-    dims = _head_dims(k_dim, v_dim, values_in_keys=values is None)
+    dims = _head_dims(k_dim, v_dim, values is None)
     dtype = compute_dtype(keys, queries)
-    tile = launch.tile(_tile_kind(dims, query_tile), dtype)  # for keys, warps and stages: the plan cut the rows
-    if plan.is_decode:
-        num_workers = min(plan.num_workers, plan.max_items)
-        results = launch.scratch("partials", plan.max_items, num_heads, v_dim)
-        lse = launch.scratch("lse", plan.max_items, num_heads)
-    else:
-        num_workers = plan.max_items
-        results = out
-        lse = None
 
-    launch(
-        _attend,
-        grid=(num_workers, num_kv_heads * cdiv(group_size, query_tile.num_heads)),
-        tile=tile,
-        out=view(HeadView, results),
-        lse=optional_view(RowView, lse),
-        queries=view(HeadView, queries),
-        keys=view(CacheView, as_codes(keys)),
-        values=None if values is None else view(CacheView, as_codes(values)),
-        sinks=sinks,
-        topk_indices=optional_view(RowView, topk_indices),
-        scale=float(scale),
-        soft_cap=float(soft_cap) or None,
-        items=plan.items,
-        num_items=plan.num_items,
-        batch=plan.batch_view(),
-        PAGE_SIZE=plan.page_size,
-        WINDOW=plan.window,
-        GROUP_SIZE=group_size,
-        DIMS=dims,
-        BLOCK_TOKENS=query_tile.num_tokens,
-        BLOCK_HEADS=query_tile.num_heads,
-        BLOCK_KEYS=tile.block_n,
-    )
-    if lse is not None:
-        block_heads = max(1, 512 // dims.block_v)
+    def attend(items: Table, num_workers: int, query_tile: QueryTile, results: Tensor, lse: Tensor | None) -> None:
+        tile = launch.tile(_tile_kind(dims, query_tile), dtype)  # for keys, warps and stages: the plan cut the rows
+        starts_at_blocks = not (plan.window or plan.index_topk) and (lse is None or SPLIT_UNIT % tile.block_n == 0)
         launch(
-            _merge,
-            grid=(num_tokens, cdiv(num_heads, block_heads)),
-            out=view(HeadView, out),
-            partials=view(HeadView, results),
-            lse=view(RowView, lse),
+            _attend,
+            grid=(num_workers, num_kv_heads * cdiv(group_size, query_tile.num_heads)),
+            tile=tile,
+            out=view(HeadView, results),
+            lse=optional_view(RowView, lse),
+            queries=view(HeadView, queries),
+            keys=view(CacheView, as_codes(keys)),
+            values=None if values is None else view(CacheView, as_codes(values)),
             sinks=sinks,
-            item_starts=plan.item_starts,
-            NUM_HEADS=num_heads,
-            V_DIM=v_dim,
-            BLOCK_V=dims.block_v,
-            BLOCK_HEADS=block_heads,
-            BLOCK_ITEMS=8,
+            topk_indices=optional_view(RowView, topk_indices),
+            scale=float(scale),
+            soft_cap=float(soft_cap) or None,
+            items=items,
+            batch=plan.batch_view(),
+            PAGE_SIZE=plan.page_size,
+            WINDOW=plan.window,
+            GROUP_SIZE=group_size,
+            DIMS=dims,
+            BLOCK_TOKENS=query_tile.num_tokens,
+            BLOCK_HEADS=query_tile.num_heads,
+            BLOCK_KEYS=tile.block_n,
+            BLOCKS_IN_PAGES=starts_at_blocks and plan.page_size % tile.block_n == 0,
         )
+
+    if plan.max_tiles:
+        attend(plan.tiles, plan.max_tiles, plan.prefill_tile, out, lse=None)
+    max_shares = plan.max_merges + plan.num_workers
+    partials = launch.scratch("partials", max_shares, num_heads, v_dim)
+    lse = launch.scratch("lse", max_shares, num_heads)
+    attend(plan.shares, plan.num_workers, plan.decode_tile, partials, lse)
+    block_heads = max(1, 512 // dims.block_v)
+    launch(
+        _merge,
+        grid=(plan.max_merges, cdiv(num_heads, block_heads)),
+        out=view(HeadView, out),
+        partials=view(HeadView, partials),
+        lse=view(RowView, lse),
+        sinks=sinks,
+        merges=plan.merges,
+        NUM_HEADS=num_heads,
+        V_DIM=v_dim,
+        BLOCK_V=dims.block_v,
+        BLOCK_HEADS=block_heads,
+        BLOCK_ITEMS=8,
+    )
 
 
 def _as_one_page(rows: Tensor) -> CacheView:
@@ -366,7 +399,7 @@ def full_attention(launch: Launcher, out: Tensor, queries: Tensor, keys: Tensor,
     tile = launch.tile(_tile_kind(dims, query_tile), keys.dtype)
     launch(
         _attend,
-        grid=(len(items), num_heads),
+        grid=(len(first_token), num_heads),
         tile=tile,
         out=view(HeadView, out),
         lse=None,
@@ -378,7 +411,6 @@ def full_attention(launch: Launcher, out: Tensor, queries: Tensor, keys: Tensor,
         scale=float(scale),
         soft_cap=None,
         items=items,
-        num_items=items.new_full((1,), len(items)),
         batch=None,
         PAGE_SIZE=0,
         WINDOW=0,
@@ -387,4 +419,5 @@ def full_attention(launch: Launcher, out: Tensor, queries: Tensor, keys: Tensor,
         BLOCK_TOKENS=query_tile.num_tokens,
         BLOCK_HEADS=query_tile.num_heads,
         BLOCK_KEYS=tile.block_n,
+        BLOCKS_IN_PAGES=False,
     )

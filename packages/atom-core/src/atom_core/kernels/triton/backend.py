@@ -1,6 +1,7 @@
 """The ops on Triton. Each method hands its arguments to the module that has its kernels."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import triton
@@ -9,10 +10,19 @@ from torch import Tensor
 from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
-from atom_core.kernels.records import Cached, Capacity, DeltaGates, Growth, HyperConnectionWeights, LatentShape
+from atom_core.kernels.records import (
+    Cached,
+    Capacity,
+    DeltaGates,
+    Growth,
+    HeadNorms,
+    HyperConnectionWeights,
+    LatentShape,
+)
 from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.kernels.triton import (
     attention,
+    attention_inputs,
     compressor,
     hyper_connections,
     indexer,
@@ -36,6 +46,7 @@ class TritonKernels(Kernels):
     """Takes every shape and float dtype. What runs once a step or once a load, and plain products, go to torch."""
 
     name = "triton"
+    fuses = True
 
     def __init__(self, device: torch.device, capacity: Capacity, launch: Launcher | None = None) -> None:
         self.capacity = capacity
@@ -43,6 +54,9 @@ class TritonKernels(Kernels):
 
     def describe(self) -> str:
         return f"triton {triton.__version__} ({self.launch.target.name})"
+
+    def variants(self) -> Sequence[Kernels]:
+        return [_Variant(launch.device, self.capacity, launch) for launch in self.launch.variants()]
 
     def embed(self, out: Tensor, table: Tensor, token_ids: Tensor) -> None:
         _TORCH.embed(out, table, token_ids)
@@ -52,13 +66,12 @@ class TritonKernels(Kernels):
             self._product(part, x, matrix)
 
     def _product(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
-        torch_takes_it = all(tensor is None or tensor.dtype == x.dtype for tensor in (out, matrix.weight, matrix.bias))
-        if not torch_takes_it:
+        if not _torch_takes(out, x, matrix):
             matmul.product(self.launch, out[:, None], x[:, None], matrix)
         elif matrix.bias is None:
-            torch.mm(x, matrix.weight.T, out=out)
+            torch.mm(x, matrix.weight.t(), out=out)
         else:
-            torch.addmm(matrix.bias, x, matrix.weight.T, out=out)
+            torch.addmm(matrix.bias, x, matrix.weight.t(), out=out)
 
     def quantize(self, values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
         for first_row in range(0, len(weight), _QUANTIZE_ROWS):
@@ -118,6 +131,23 @@ class TritonKernels(Kernels):
     def write_cache(self, cache: Tensor, rows: Tensor, plan: CachePlan) -> None:
         plan = _use_plan(plan, len(rows))
         rowwise.write_cache(self.launch, cache, rows, plan.slots, plan.page_size)
+
+    def rope_and_cache(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        norms: HeadNorms | None,
+        cos_sin: Tensor | None,
+        interleaved: bool,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        plan: CachePlan,
+    ) -> None:
+        plan = _use_plan(plan, queries.shape[0])
+        attention_inputs.rope_and_cache(
+            self.launch, queries, keys, values, norms, cos_sin, interleaved, key_cache, value_cache, plan
+        )
 
     def attention(
         self,
@@ -249,9 +279,24 @@ class TritonKernels(Kernels):
         hyper_connections.hc_post(self.launch, residual, update, mixing)
 
 
+class _Variant(TritonKernels):
+    """Has nothing to offer for a product that goes to torch."""
+
+    def takes(self, op: str, *arguments: Any) -> bool:
+        if op != "linear":
+            return True
+        out, x, matrices = arguments
+        return not all(_torch_takes(out, x, matrix) for matrix in matrices)
+
+
+def _torch_takes(out: Tensor, x: Tensor, matrix: Matrix) -> bool:
+    dtype = x.dtype
+    return out.dtype == dtype and matrix.weight.dtype == dtype and (matrix.bias is None or matrix.bias.dtype == dtype)
+
+
 def split_by_matrix(out: Tensor, matrices: Sequence[Matrix]) -> Iterator[tuple[Tensor, Matrix]]:
     """Each matrix of `linear`, after its columns of `out`."""
-    parts = out.split_with_sizes([len(matrix.weight) for matrix in matrices], dim=1)
+    parts = [out] if len(matrices) == 1 else out.split_with_sizes([len(matrix.weight) for matrix in matrices], dim=1)
     return zip(parts, matrices, strict=True)
 
 

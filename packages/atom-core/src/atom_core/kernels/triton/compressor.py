@@ -5,8 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from atom_core.kernels.triton.common import NEG_INF, cdiv, load_float, nan_unless_finite, next_power_of_2, store_float
+from atom_core.kernels.triton.items import BatchView
 from atom_core.kernels.triton.launching import Launcher
-from atom_core.kernels.triton.plan import BatchView, PlannedCache
+from atom_core.kernels.triton.plan import PlannedCache
 from atom_core.kernels.triton.views import CacheView, RowView, paged_row_ptr, row_ptr, view
 
 _TILE_ELEMENTS = 2048

@@ -15,8 +15,9 @@ from atom_core.kernels.triton.common import (
     nan_unless_finite,
     next_power_of_2,
 )
+from atom_core.kernels.triton.items import BatchView
 from atom_core.kernels.triton.launching import Launcher
-from atom_core.kernels.triton.plan import BatchView, PlannedCache
+from atom_core.kernels.triton.plan import PlannedCache
 from atom_core.kernels.triton.targets import TileKind
 from atom_core.kernels.triton.views import CacheView, HeadView, RowView, head_ptr, paged_row_ptr, row_ptr, view
 

@@ -1,5 +1,6 @@
 """Where kernels run, and the scratch memory that they share."""
 
+import copy
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -21,7 +22,7 @@ def target_of(device: torch.device) -> Target:
         return TARGETS["interpreter"]
     gpu = torch.cuda.get_device_properties(device)
     name = gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
-    oldest = TARGETS["gfx942" if torch.version.hip else "sm_90"]
+    oldest = TARGETS["gfx942" if torch.version.hip else "sm_80"]
     return replace(TARGETS.get(name, oldest), name=name, num_sms=gpu.multi_processor_count)
 
 
@@ -32,6 +33,14 @@ class Launcher:
         self.device = device
         self.target = target
         self._scratch: dict[str, list[Tensor]] = {}
+        self._latest_views: dict[str, Tensor] = {}
+
+    def variants(self) -> list["Launcher"]:
+        """One for each of the target's other sets of tiles. They share this one's scratch memory."""
+        launchers = [copy.copy(self) for _ in self.target.other_tiles]
+        for launcher, tiles in zip(launchers, self.target.other_tiles, strict=True):
+            launcher.target = replace(self.target, tiles={**self.target.tiles, **tiles}, other_tiles=())
+        return launchers
 
     def __call__(
         self, kernel: Any, grid: tuple[int, ...], *, tile: Tile | None = None, num_warps: int = 4, **arguments: object
@@ -56,9 +65,13 @@ class Launcher:
 
     def scratch(self, role: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Valid until the next op. An outgrown buffer is never freed, since a captured graph may still use it."""
+        latest = self._latest_views.get(role)
+        if latest is not None and latest.shape == shape and latest.dtype == dtype:
+            return latest
         num_bytes = math.prod(shape) * dtype.itemsize
         buffers = self._scratch.setdefault(role, [])
         if not buffers or len(buffers[-1]) < num_bytes:
             with torch.inference_mode(False):
                 buffers.append(torch.empty(next_power_of_2(num_bytes, 256), dtype=torch.uint8, device=self.device))
-        return buffers[-1][:num_bytes].view(dtype).view(shape)
+        latest = self._latest_views[role] = buffers[-1][:num_bytes].view(dtype).view(shape)
+        return latest

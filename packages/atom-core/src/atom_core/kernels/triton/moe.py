@@ -31,7 +31,7 @@ from atom_core.kernels.triton.weights import (
     weight_layout,
 )
 
-_FEW_PAIRS_PER_EXPERT = 16
+FEW_PAIRS_PER_EXPERT = 16
 _MIX_ELEMENTS = 1024
 
 
@@ -285,7 +285,7 @@ def _grouped_product(
     num_local_experts = len(table.experts)
     template = table.experts[0].down if activation is None else table.experts[0].up
     dtype = dot_dtype(x, template)
-    has_few_pairs = num_pairs <= _FEW_PAIRS_PER_EXPERT * len(table.expert_map)
+    has_few_pairs = num_pairs <= FEW_PAIRS_PER_EXPERT * len(table.expert_map)
     tile = launch.tile(TileKind.MOE_FEW_TOKENS if has_few_pairs else TileKind.MOE, dtype)
     block_k = block_k_for(tile, x.shape[1])
     max_tiles = min(num_local_experts, num_pairs) + num_pairs // tile.block_m  # each expert's last may be partial

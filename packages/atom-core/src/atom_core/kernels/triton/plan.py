@@ -1,15 +1,13 @@
-"""Cuts a step into work items for attention, on the device and into buffers that stay where they are."""
+"""A step as the kernels read it, made on the device by one launch, in buffers that stay where they are."""
 
-from enum import IntEnum
 from typing import NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor
-from torch.nn.functional import pad
 
 from atom_core.kernels.records import Capacity
 from atom_core.kernels.triton.common import cdiv, next_power_of_2
+from atom_core.kernels.triton.items import BatchView, Cutting, ItemColumn, MergeColumn, Table, cut_step
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.kernels.triton.targets import TileKind
 from atom_core.kernels.triton.views import RowView, view
@@ -17,22 +15,8 @@ from atom_core.runtime.step import CachePlan, PagedBatch
 
 FEW_TOKENS = 16
 """A step of no more tokens is planned as decode, however few its requests."""
-_SPLIT_UNIT = 64
-"""In decode, the keys of a full item are a multiple of this many."""
-
-
-class ItemColumn(IntEnum):
-    """The columns of a table of work items. An item is consecutive tokens of one request, and a range of its keys."""
-
-    FIRST_TOKEN = 0
-    NUM_TOKENS = 1
-    KEY_START = 2
-    KEY_END = 3
-
-
-def item_table(first_token: Tensor, num_tokens: Tensor, key_start: Tensor, key_end: Tensor) -> Tensor:
-    """[num_items, 4], in the order of ItemColumn."""
-    return torch.stack([first_token, num_tokens, key_start, key_end], dim=1)
+_MOST_SPLIT = 4
+"""Beside prompts, a request with at most this many new tokens is split all the same."""
 
 
 class QueryTile(NamedTuple):
@@ -42,33 +26,10 @@ class QueryTile(NamedTuple):
     num_heads: int
 
 
-class BatchView(NamedTuple):
-    """What a kernel needs to find a token's rows in a paged cache."""
-
-    positions: tl.tensor
-    """[num_tokens]. Padding has -1."""
-    request_ids: tl.tensor
-    """[num_tokens]: each token's row of the page table."""
-    page_table: RowView
-
-
-class _Numbering(NamedTuple):
-    """Items, numbered through their owners: requests in prefill, and tokens in decode."""
-
-    owner: Tensor
-    """[max_items]"""
-    index_in_owner: Tensor
-    """[max_items]"""
-    owner_ends: Tensor
-    """[num_owners]: one past each owner's last item."""
-
-
 class TritonPlan(CachePlan):
-    """A step's work items, and its own copy of the positions, slots and page table.
+    """A step's work items, which items.py explains, and its own copy of the positions, slots and page table.
 
-    In prefill an item is a tile of tokens with all their keys. In decode it is one token with a share of its keys, so
-    that all workers get about as many, and the items' results are merged (split-KV, as in Flash-Decoding).
-    Which form a step takes depends on its shapes alone, so a captured graph fits every step of those shapes.
+    What is launched for a step depends on its shapes alone, so a captured graph fits every step of those shapes.
     """
 
     def __init__(
@@ -92,122 +53,92 @@ class TritonPlan(CachePlan):
         decode_rows = launch.target.tiles[TileKind.LATENT if latent else TileKind.DECODE].block_m
         prefill_rows = launch.target.tiles[TileKind.PREFILL].block_m
         prefill_heads = min(next_power_of_2(group_size), prefill_rows)
-        self._decode_tile = QueryTile(num_tokens=1, num_heads=decode_rows)
-        self._prefill_tile = self._decode_tile if latent else QueryTile(prefill_rows // prefill_heads, prefill_heads)
+        self.decode_tile = QueryTile(num_tokens=1, num_heads=decode_rows)
+        self.prefill_tile = self.decode_tile if latent else QueryTile(prefill_rows // prefill_heads, prefill_heads)
         programs_per_item = num_kv_heads * cdiv(group_size, decode_rows)
         self.num_workers = cdiv(2 * launch.target.num_sms, programs_per_item)
-        """How many items of decode run at once, at two programs for each multiprocessor."""
+        """How many shares run at once, at two programs for each multiprocessor."""
 
         self.is_decode = True
-        """Whether an item is one token and a share of its keys, as for any step of few tokens. Otherwise it is a tile
-        of tokens and all their keys, so a request that decodes beside a prompt does not have its keys split."""
+        """Whether every request is split, so that there are no tiles."""
         self.num_tokens = 0
-        self.max_items = 0
-        """A bound that follows from the step's shapes. The true count, `num_items`, stays on the device."""
+        self.max_tiles = 0
+        """A bound that follows from the step's shapes, as does `max_merges`."""
+        self.max_merges = 0
+        self._captures_prompts = capacity.captures_prompts
         self._captured = False
-        self._device = launch.device
+        self._on_gpu = launch.device.type == "cuda"
         self._allocate(capacity.max_tokens, capacity.max_requests, cdiv(capacity.max_context, page_size))
 
     def _allocate(self, max_tokens: int, max_requests: int, max_pages: int) -> None:
         if self._captured:
             raise RuntimeError("This step is larger than the host said that any would be, and graphs are captured.")
-        max_items = 2 * max_tokens + max_requests + self.num_workers + 1
-        with torch.inference_mode(False), self._device:
+
+        def table(max_rows: int, num_columns: int) -> Table:
+            return Table(torch.zeros(max_rows, num_columns, dtype=torch.int32), torch.zeros(1, dtype=torch.int32))
+
+        with torch.inference_mode(False), self.launch.device:
             self.slots = torch.zeros(max_tokens, dtype=torch.int64)
             self.positions = torch.zeros(next_power_of_2(max_tokens, 4), dtype=torch.int32)
             self.request_ids = torch.zeros_like(self.positions)
             self.page_table = torch.zeros(max_requests + 1, max_pages, dtype=torch.int32)
-            self.items = torch.zeros(max_items, len(ItemColumn), dtype=torch.int32)
-            self.num_items = torch.zeros(1, dtype=torch.int32)
-            self.item_starts = torch.zeros(max_tokens + 1, dtype=torch.int32)
-            """In decode, where each token's items begin."""
-
-    @property
-    def query_tile(self) -> QueryTile:
-        """The tile that this step's items were cut for."""
-        return self._decode_tile if self.is_decode else self._prefill_tile
+            self.tiles = table(max_tokens, len(ItemColumn))
+            self.shares = table(max_tokens + self.num_workers, len(ItemColumn))
+            self.merges = table(max_tokens, len(MergeColumn))
+        self._room = (max_tokens, max_requests, max_pages)
+        self._batch_view = BatchView(self.positions, self.request_ids, view(RowView, self.page_table))
+        self._cutting = Cutting(
+            page_size=self.page_size,
+            window=self.window,
+            index_topk=self.index_topk,
+            tile_tokens=self.prefill_tile.num_tokens,
+            num_workers=self.num_workers,
+            block_requests=next_power_of_2(max_requests + 1, 16),
+        )
 
     def batch_view(self) -> BatchView:
         """The step's tokens, as a kernel's argument."""
-        return BatchView(self.positions, self.request_ids, view(RowView, self.page_table))
+        return self._batch_view
 
     def note_use(self) -> None:
         """Call before a launch. Once a graph has captured the buffers' addresses, they may not grow."""
-        self._captured |= self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        if self._on_gpu and not self._captured:
+            self._captured = torch.cuda.is_current_stream_capturing()
 
     def update(self, batch: PagedBatch) -> None:
-        num_tokens = len(batch.slots)
+        (num_tokens,) = batch.slots.shape
         num_requests, num_pages = batch.page_table.shape
-        self._reserve(num_tokens, num_requests, num_pages)
+        room = tuple(map(max, self._room, (num_tokens, num_requests, num_pages)))
+        if room != self._room:
+            self._allocate(*room)
         self.num_tokens = num_tokens
-        self.is_decode = num_tokens <= max(num_requests, FEW_TOKENS)
+        self.is_decode = num_tokens <= FEW_TOKENS or (num_tokens <= num_requests and not self._captures_prompts)
         if not num_tokens:
             return
-        self.slots[:num_tokens] = batch.slots
-        self.page_table[:num_requests, :num_pages] = batch.page_table
-
-        # The padding counts as one more request, whose context is empty.
-        query_starts = pad(batch.query_starts.long(), (0, 1), value=num_tokens)
-        context_lens = pad(batch.context_lens, (0, 1))
-        token = torch.arange(num_tokens, device=self._device)
-        request_ids = torch.searchsorted(query_starts[1:], token, right=True)
-        positions = (context_lens[request_ids] + token - query_starts[request_ids + 1]).clamp(min=-1)
-        self.positions[:num_tokens] = positions
-        self.request_ids[:num_tokens] = request_ids
-
-        items = self._decode_items(positions) if self.is_decode else self._prefill_items(query_starts, positions)
-        self.items[: len(items)] = items
-        self.max_items = len(items)
-
-    def _reserve(self, num_tokens: int, num_requests: int, num_pages: int) -> None:
-        max_tokens = len(self.slots)
-        max_requests = len(self.page_table) - 1
-        max_pages = self.page_table.shape[1]
-        if num_tokens > max_tokens or num_requests > max_requests or num_pages > max_pages:
-            self._allocate(max(num_tokens, max_tokens), max(num_requests, max_requests), max(num_pages, max_pages))
-
-    def _key_range(self, position: Tensor, num_tokens: Tensor | int) -> tuple[Tensor, Tensor]:
-        """The start and end of the keys that `num_tokens` tokens from `position` read. Padding reads none.
-
-        In sparse attention they count entries of `topk_indices`, and not rows of the cache.
-        """
-        start = (position - self.window + 1).clamp(min=0) if self.window else torch.zeros_like(position)
-        end = (position + num_tokens) * (position >= 0)
-        if self.index_topk:
-            end = end.clamp(max=self.index_topk)
-        return start, end
-
-    def _prefill_items(self, query_starts: Tensor, positions: Tensor) -> Tensor:
-        tile_tokens = self._prefill_tile.num_tokens
-        items_per_request = (query_starts.diff() + tile_tokens - 1) // tile_tokens
-        numbering = self._number_items(items_per_request, max_items=len(positions) // tile_tokens + len(query_starts))
-        request = numbering.owner
-        first_token = query_starts[request] + numbering.index_in_owner * tile_tokens
-        num_tokens = (query_starts[request + 1] - first_token).clamp(0, tile_tokens)
-        first_token = first_token.clamp(max=len(positions) - 1)  # of the spare items, which never run
-        key_start, key_end = self._key_range(positions[first_token], num_tokens)
-        return item_table(first_token, num_tokens, key_start, key_end)
-
-    def _decode_items(self, positions: Tensor) -> Tensor:
-        start, end = self._key_range(positions, 1)
-        num_keys = end - start
-        keys_per_item = (num_keys.sum() // (self.num_workers * _SPLIT_UNIT) + 1) * _SPLIT_UNIT
-        items_per_token = ((num_keys + keys_per_item - 1) // keys_per_item).clamp(min=1)
-        numbering = self._number_items(items_per_token, max_items=len(positions) + self.num_workers)
-        self.item_starts[1 : len(positions) + 1] = numbering.owner_ends
-        token = numbering.owner
-        key_start = start[token] + numbering.index_in_owner * keys_per_item
-        key_end = torch.minimum(key_start + keys_per_item, end[token])
-        return item_table(token, torch.ones_like(token), key_start, key_end)
-
-    def _number_items(self, items_per_owner: Tensor, max_items: int) -> _Numbering:
-        """Also sets `num_items`."""
-        owner_ends = items_per_owner.cumsum(0)
-        owner_starts = owner_ends - items_per_owner
-        self.num_items.copy_(owner_ends[-1:])
-        item = torch.arange(max_items, device=self._device)
-        owner = torch.searchsorted(owner_ends, item, right=True).clamp(max=len(items_per_owner) - 1)
-        return _Numbering(owner=owner, index_in_owner=item - owner_starts[owner], owner_ends=owner_ends)
+        most_split = num_tokens if self.is_decode else _MOST_SPLIT
+        self.max_merges = min(num_tokens, most_split * (num_requests + 1))
+        most_partial_tiles = min(num_requests + 1, num_tokens // _MOST_SPLIT)
+        self.max_tiles = 0 if self.is_decode else num_tokens // self.prefill_tile.num_tokens + most_partial_tiles
+        host_pages = batch.page_table if batch.page_table.stride(1) == 1 else batch.page_table.contiguous()
+        self.launch(
+            cut_step,
+            grid=(num_requests + 1,),
+            batch=self._batch_view,
+            slots=self.slots,
+            tiles=self.tiles,
+            shares=self.shares,
+            merges=self.merges,
+            query_starts=batch.query_starts.contiguous(),
+            context_lens=batch.context_lens.contiguous(),
+            host_pages=host_pages,
+            host_slots=batch.slots.contiguous(),
+            host_row_stride=host_pages.stride(0),
+            num_pages=num_pages,
+            num_requests=num_requests,
+            num_tokens=num_tokens,
+            most_split=most_split,
+            CUTTING=self._cutting,
+        )
 
 
 class PlannedCache(NamedTuple):

@@ -3,6 +3,7 @@
 A row is one head of one token. Every kernel's grid is (blocks of rows, blocks of channels).
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import triton
@@ -13,7 +14,7 @@ from atom_core.kernels.moe import Activation
 from atom_core.kernels.triton.activation import ActivationArguments, activate, arguments_of
 from atom_core.kernels.triton.common import cdiv, load_float, next_power_of_2, store_float
 from atom_core.kernels.triton.launching import Launcher
-from atom_core.kernels.triton.small_floats import as_codes, encode_e4m3
+from atom_core.kernels.triton.small_floats import as_codes, store_cached
 from atom_core.kernels.triton.views import CacheView, HeadView, RowView, cache_ptr, head_ptr, row_ptr, view
 
 _TILE_ELEMENTS = 2048
@@ -30,23 +31,28 @@ class RowTiling(NamedTuple):
 
 def _head_view(x: Tensor) -> HeadView:
     """[num_tokens, dim] counts as one head."""
-    return view(HeadView, x if x.ndim == 3 else x[:, None])
+    return view(HeadView, x) if x.ndim == 3 else HeadView(*view(RowView, x), 0)
+
+
+@functools.cache
+def _tiling(num_heads: int, dim: int, whole_rows: bool) -> RowTiling:
+    block_dim = next_power_of_2(dim) if whole_rows else min(next_power_of_2(dim), _TILE_ELEMENTS)
+    return RowTiling(num_heads, dim, block_rows=max(1, _TILE_ELEMENTS // block_dim), block_dim=block_dim)
 
 
 def _over_rows(
     launch: Launcher, kernel: Any, like: Tensor, dim: int, whole_rows: bool = False, **arguments: Any
 ) -> None:
     """Launch over `dim` channels of the rows of `like`. The kernel also gets `num_rows` and TILING."""
-    num_heads = like.shape[1] if like.ndim == 3 else 1
-    num_rows = len(like) * num_heads
-    block_dim = next_power_of_2(dim) if whole_rows else min(next_power_of_2(dim), _TILE_ELEMENTS)
-    block_rows = max(1, _TILE_ELEMENTS // block_dim)
+    shape = like.shape
+    tiling = _tiling(shape[1] if len(shape) == 3 else 1, dim, whole_rows)
+    num_rows = shape[0] * tiling.num_heads
     launch(
         kernel,
-        grid=(cdiv(num_rows, block_rows), cdiv(dim, block_dim)),
-        num_warps=8 if block_dim > _TILE_ELEMENTS else 4,
+        grid=(cdiv(num_rows, tiling.block_rows), cdiv(dim, tiling.block_dim)),
+        num_warps=8 if tiling.block_dim > _TILE_ELEMENTS else 4,
         num_rows=num_rows,
-        TILING=RowTiling(num_heads=num_heads, dim=dim, block_rows=block_rows, block_dim=block_dim),
+        TILING=tiling,
         **arguments,
     )
 
@@ -226,11 +232,7 @@ def _write_cache(
     page = slot // PAGE_SIZE
     row_in_page = slot % PAGE_SIZE // TOKENS_PER_ROW
     cache_ptrs = cache_ptr(cache, page, row_in_page) + head.to(tl.int64) * cache.head_stride + channel
-    values = load_float(head_ptr(rows, token, head) + channel, mask)
-    if cache_ptrs.dtype.element_ty == tl.uint8:
-        tl.store(cache_ptrs, encode_e4m3(values), mask)
-    else:
-        store_float(cache_ptrs, values, mask)
+    store_cached(cache_ptrs, load_float(head_ptr(rows, token, head) + channel, mask), mask)
 
 
 def write_cache(launch: Launcher, cache: Tensor, rows: Tensor, slots: Tensor, page_size: int) -> None:

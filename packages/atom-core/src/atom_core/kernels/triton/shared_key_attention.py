@@ -13,6 +13,7 @@ from atom_core.kernels.triton.common import (
     nan_unless_finite,
     next_power_of_2,
 )
+from atom_core.kernels.triton.items import BatchView
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.kernels.triton.online_softmax import (
     load_channels,
@@ -20,7 +21,7 @@ from atom_core.kernels.triton.online_softmax import (
     online_softmax_step,
     online_softmax_store,
 )
-from atom_core.kernels.triton.plan import BatchView, PlannedCache
+from atom_core.kernels.triton.plan import PlannedCache
 from atom_core.kernels.triton.targets import TileKind
 from atom_core.kernels.triton.views import (
     CacheView,

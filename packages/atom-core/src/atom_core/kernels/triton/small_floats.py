@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, uint8
 
-from atom_core.kernels.triton.common import is_finite
+from atom_core.kernels.triton.common import is_finite, store_float
 from atom_core.runtime.cache import FP8
 
 
@@ -46,3 +46,12 @@ def encode_e4m3(x: tl.tensor) -> tl.tensor:
     subnormal = (magnitude + 16384.0).to(tl.int32, bitcast=True) & 15
     sign = (x.to(tl.int32, bitcast=True) >> 24) & 128
     return tl.where(is_finite(x), tl.where(magnitude < 0.015625, subnormal, normal) | sign, 127).to(tl.uint8)
+
+
+@triton.jit
+def store_cached(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    """Store float32 x in a cache that `as_codes` has given."""
+    if pointers.dtype.element_ty == tl.uint8:
+        tl.store(pointers, encode_e4m3(x), mask)
+    else:
+        store_float(pointers, x, mask)

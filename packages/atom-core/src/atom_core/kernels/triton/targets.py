@@ -1,12 +1,12 @@
-"""Launch settings for each kind of device. They compile with no spills, and have never been tuned on hardware."""
+"""Launch settings for each kind of device. The first tiles compile with no spills, and the tuner tries the others."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 
-class TileKind(Enum):
+class TileKind(IntEnum):
     """The kinds of launch that have settings of their own."""
 
     MATMUL_FEW_TOKENS = auto()
@@ -44,6 +44,8 @@ class Target:
     """Multiprocessors, or AMD's compute units."""
     shared_bytes: int
     tiles: Mapping[TileKind, Tile]
+    other_tiles: Sequence[Mapping[TileKind, Tile]] = ()
+    """Each replaces some of `tiles`. For attention it keeps their `block_m`, by which plans cut a step."""
 
 
 _NVIDIA = {
@@ -66,12 +68,36 @@ _AMD = _NVIDIA | {
     TileKind.WIDE_HEADS: Tile(block_m=64, block_n=32, block_k=0, num_warps=4, num_stages=1),
     TileKind.LATENT: Tile(block_m=16, block_n=32, block_k=0, num_warps=4, num_stages=1),
 }
+_LARGER = {
+    TileKind.MATMUL_FEW_TOKENS: Tile(block_m=16, block_n=64, block_k=128, num_warps=4, num_stages=4),
+    TileKind.MATMUL: Tile(block_m=128, block_n=128, block_k=64, num_warps=8, num_stages=3),
+    TileKind.MOE_FEW_TOKENS: Tile(block_m=16, block_n=64, block_k=128, num_warps=4, num_stages=4),
+    TileKind.MOE: Tile(block_m=128, block_n=64, block_k=64, num_warps=8, num_stages=3),
+    TileKind.DECODE: Tile(block_m=16, block_n=128, block_k=0, num_warps=4, num_stages=2),
+    TileKind.PREFILL: Tile(block_m=64, block_n=128, block_k=0, num_warps=4, num_stages=2),
+    TileKind.LATENT: Tile(block_m=16, block_n=64, block_k=0, num_warps=8, num_stages=2),
+}
+_SMALLER = {
+    TileKind.MATMUL_FEW_TOKENS: Tile(block_m=16, block_n=16, block_k=256, num_warps=2, num_stages=4),
+    TileKind.MATMUL: Tile(block_m=64, block_n=64, block_k=64, num_warps=4, num_stages=4),
+    TileKind.MOE_FEW_TOKENS: Tile(block_m=16, block_n=16, block_k=128, num_warps=2, num_stages=4),
+    TileKind.MOE: Tile(block_m=32, block_n=64, block_k=64, num_warps=4, num_stages=4),
+    TileKind.DECODE: Tile(block_m=16, block_n=32, block_k=0, num_warps=2, num_stages=3),
+    TileKind.PREFILL: Tile(block_m=64, block_n=32, block_k=0, num_warps=4, num_stages=3),
+    TileKind.LATENT: Tile(block_m=16, block_n=16, block_k=0, num_warps=4, num_stages=3),
+}
+_NVIDIA_OTHERS = (_LARGER, _SMALLER)
+_AMD_OTHERS = tuple(
+    {kind: tile._replace(num_stages=_AMD[kind].num_stages) for kind, tile in tiles.items()} for tiles in _NVIDIA_OTHERS
+)
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_90", num_sms=132, shared_bytes=227 << 10, tiles=_NVIDIA),
-        Target("gfx942", num_sms=304, shared_bytes=64 << 10, tiles=_AMD),
-        Target("gfx950", num_sms=256, shared_bytes=160 << 10, tiles=_AMD),
-        Target("interpreter", num_sms=3, shared_bytes=0, tiles=_NVIDIA),
+        Target("sm_80", num_sms=108, shared_bytes=163 << 10, tiles=_NVIDIA, other_tiles=_NVIDIA_OTHERS),
+        Target("sm_90", num_sms=132, shared_bytes=227 << 10, tiles=_NVIDIA, other_tiles=_NVIDIA_OTHERS),
+        Target("sm_100", num_sms=148, shared_bytes=227 << 10, tiles=_NVIDIA, other_tiles=_NVIDIA_OTHERS),
+        Target("gfx942", num_sms=304, shared_bytes=64 << 10, tiles=_AMD, other_tiles=_AMD_OTHERS),
+        Target("gfx950", num_sms=256, shared_bytes=160 << 10, tiles=_AMD, other_tiles=_AMD_OTHERS),
+        Target("interpreter", num_sms=3, shared_bytes=0, tiles=_NVIDIA, other_tiles=_NVIDIA_OTHERS),
     )
 }

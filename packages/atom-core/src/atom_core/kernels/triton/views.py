@@ -36,9 +36,10 @@ class CacheView(NamedTuple):
 
 def view(kind: Callable[..., View], tensor: Tensor) -> View:
     """The tensor as a view of this kind."""
-    if tensor.shape[-1] > 1 and tensor.stride(-1) != 1:
-        raise ValueError(f"The innermost stride of a {list(tensor.shape)} tensor is {tensor.stride(-1)}, not 1.")
-    return kind(tensor, *tensor.stride()[:-1])
+    *strides, innermost = tensor.stride()
+    if innermost != 1 and tensor.shape[-1] > 1:
+        raise ValueError(f"The innermost stride of a {list(tensor.shape)} tensor is {innermost}, not 1.")
+    return kind(tensor, *strides)
 
 
 def optional_view(kind: Callable[..., View], tensor: Tensor | None) -> View | None:

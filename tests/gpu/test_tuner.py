@@ -1,0 +1,132 @@
+"""The choice among kernels, with timings that the tests supply."""
+
+import pytest
+import torch
+
+from atom_core.kernels.checked import probes, tuner
+from atom_core.kernels.checked.backend import CheckedKernels
+from atom_core.kernels.matrix import Matrix
+from atom_core.kernels.moe import SILU, Expert
+from atom_core.kernels.records import Capacity
+from atom_core.kernels.reference.backend import ReferenceKernels
+from atom_core.kernels.triton import moe
+from atom_core.kernels.triton.backend import TritonKernels
+from atom_core.kernels.triton.launching import Launcher
+from atom_core.kernels.triton.targets import TileKind
+
+_DECODE_TOKENS = len(probes.TIMED_STEPS[0])
+
+
+class Race:
+    """Back ends that compute as the reference does, times a factor, and a timer that knows their seconds."""
+
+    def __init__(self, device):
+        self.device = device
+        self.calls = []
+        self.num_timed = 0
+
+    def entrant(self, name, decode, prefill, factor=1.0, variants=()):
+        race = self
+
+        class Entrant(ReferenceKernels):
+            def variants(self):
+                return variants
+
+            def linear(self, out, x, matrices):
+                super().linear(out, x, matrices)
+                self._finish(out)
+
+            def moe(self, out, *arguments):
+                super().moe(out, *arguments)
+                self._finish(out)
+
+            def _finish(self, out):
+                out.mul_(factor)
+                race.calls.append(self)
+                race.seconds = decode if len(out) <= _DECODE_TOKENS else prefill
+
+        Entrant.name = name
+        return Entrant()
+
+    def timer(self, run):
+        self.num_timed += 1
+        run()
+        return self.seconds
+
+    def kernels(self, *backends, **options):
+        return CheckedKernels(backends, self.device, torch.bfloat16, self.timer, **options)
+
+    def winners(self, kernels, width=8, dtype=torch.bfloat16):
+        """Those that run a product for one token, and for many."""
+        weight = Matrix(torch.randn(8, width, device=self.device).bfloat16())
+        ran = []
+        for num_tokens in (1, 300):
+            x = torch.randn(num_tokens, width, device=self.device).bfloat16()
+            kernels.linear(x.new_empty(num_tokens, 8, dtype=dtype), x, [weight])
+            ran.append(self.calls[-1])
+        return ran
+
+
+@pytest.fixture
+def race(device):
+    return Race(device)
+
+
+def test_the_fastest_right_one_wins_at_each_size_and_is_remembered(race):
+    tiles = race.entrant("triton", decode=2, prefill=9)
+    wrong_tiles = race.entrant("triton", decode=1, prefill=1, factor=1.1)
+    library = race.entrant("library", decode=4, prefill=3)
+    backends = library, race.entrant("triton", decode=5, prefill=5, variants=[wrong_tiles, tiles])
+    assert race.winners(race.kernels(*backends)) == [tiles, library]
+    assert race.num_timed == 6
+
+    race.calls.clear()
+    assert race.winners(race.kernels(*backends)) == [tiles, library]
+    assert (race.num_timed, len(race.calls)) == (6, 2)
+
+
+def test_a_remembered_winner_must_still_be_right(race, tmp_path):
+    backends = race.entrant("first", 2, 2), race.entrant("second", 3, 3), race.entrant("wrong", 1, 1, factor=2)
+    race.winners(race.kernels(*backends))
+    (file,) = (tmp_path / "cache/atom").iterdir()
+    assert '["first", "first"]' in file.read_text()
+    file.write_text(file.read_text().replace('["first", "first"]', '["wrong", "gone"]'))
+    assert race.winners(race.kernels(*backends)) == [backends[0]] * 2
+
+
+def test_once_the_time_is_spent_the_first_right_one_stays(race):
+    wrong, slow, fast = race.entrant("wrong", 1, 1, factor=2), race.entrant("slow", 3, 3), race.entrant("fast", 2, 2)
+    for seconds in (1e-9, tuner.TUNING_SECONDS):
+        kernels = race.kernels(wrong, slow, fast, tuning_seconds=seconds)
+        assert race.winners(kernels, width=8) == [fast, fast]
+        assert race.winners(kernels, width=16) == [slow, slow]
+        assert race.num_timed == 4
+
+
+def test_what_may_be_a_routers_scores_is_not_left_to_timing(race):
+    slow, fast = race.entrant("slow", 3, 3), race.entrant("fast", 2, 2)
+    assert race.winners(race.kernels(slow, fast), dtype=torch.float32) == [slow, slow]
+
+
+def experts(device, count):
+    return [
+        Expert(*(Matrix(torch.randn(16, 16, device=device).bfloat16() / 4) for _ in range(3))) for _ in range(count)
+    ]
+
+
+def test_experts_stay_with_one_library(race, device):
+    tiles = race.entrant("triton", decode=3, prefill=4)
+    triton = race.entrant("triton", decode=2, prefill=5, variants=[tiles])
+    kernels = race.kernels(race.entrant("library", decode=9, prefill=1), triton)
+    table = kernels.expert_table(experts(device, 4), torch.arange(4, device=device), SILU)
+    assert table.choice == (triton, tiles)
+
+
+def test_the_check_reaches_both_tiles_of_the_experts(device, monkeypatch):
+    kinds = set()
+    tile = Launcher.tile
+    monkeypatch.setattr(Launcher, "tile", lambda self, kind, dtype: kinds.add(kind) or tile(self, kind, dtype))
+    kernels = CheckedKernels([TritonKernels(device, Capacity())], device, torch.bfloat16)
+    expert_map = torch.tensor([0, 1] + [-1] * 30, device=device)
+    assert isinstance(kernels.expert_table(experts(device, 2), expert_map, SILU).table, moe.TritonExperts)
+    assert kinds == {TileKind.MOE_FEW_TOKENS, TileKind.MOE}
