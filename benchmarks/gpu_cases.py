@@ -217,6 +217,21 @@ def _others(num_tokens: int = 64) -> Iterator[Case]:
         cos_sin = torch.rand(num_tokens, 2, 64)
         return partial(kernels.rope_and_cache, *heads, norms, cos_sin, False, key_cache, value_cache, plan)
 
+    def latent_inputs(kernels: Kernels) -> Call:
+        plan = kernels.latent_plan(_DEEPSEEK_V3_MLA, PAGE_SIZE)
+        plan.update(paged_batch(num_tokens, 1, PAGE_SIZE))
+        return partial(
+            kernels.rope_and_cache_latents,
+            queries=noise(num_tokens, 128, 192)[..., 128:],
+            rows=noise(num_tokens, 1, 576),
+            weight=noise(512),
+            epsilon=1e-6,
+            cos_sin=torch.rand(num_tokens, 2, 32),
+            interleaved=True,
+            cache=noise(num_tokens, PAGE_SIZE, 1, 576),
+            plan=plan,
+        )
+
     def output_gate(kernels: Kernels) -> Call:
         x, gate = noise(2, num_tokens, 16, 256)
         return partial(kernels.sigmoid_gate, x, gate)
@@ -242,6 +257,7 @@ def _others(num_tokens: int = 64) -> Iterator[Case]:
     yield _one_call("hyper-connections, post", hc_post, bytes=num_tokens * 40960)
     yield _one_call("convolution", convolution, bytes=num_tokens * 57344)
     yield _one_call("QK norm, RoPE and cache write", attention_inputs, bytes=num_tokens * 10240)
+    yield _one_call("MLA's norm, RoPE and cache write", latent_inputs, bytes=num_tokens * 17536)
     yield _one_call("output gate", output_gate, bytes=num_tokens * 16384)
     yield _one_call("norm of 7168", rms_norm, bytes=num_tokens * 14336)
     yield _one_call("layer norm", layer_norm, bytes=4096 * 2304)
@@ -254,6 +270,7 @@ def gpu_cases() -> Iterator[Case]:
     yield from (case for case in cases() if "without projections" not in case.name)
     yield from frontier_cases()
     yield from (_product(format_name, num_tokens) for format_name in _FORMATS for num_tokens in (1, 512))
+    yield _product("INT4", num_tokens=1, rows=4096, columns=14336)
     for num_tokens in (8, 512):
         wide_experts = partial(_experts, num_tokens=num_tokens, top_k=8, hidden_size=7168, intermediate_size=2048)
         yield wide_experts("FP8", _DEEPSEEK_V3_ROUTING, num_experts=256)

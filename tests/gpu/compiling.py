@@ -23,7 +23,7 @@ class Compiler(Launcher):
     """Specializes a kernel for its arguments just as a launch would."""
 
     def __init__(self, name):
-        super().__init__(torch.device("meta"), TARGETS[name])
+        super().__init__(torch.device("meta"), TARGETS[name], rounds_activations=True)
         self.gpu = GPUTarget("cuda", int(name[3:]), 32) if name.startswith("sm") else GPUTarget("hip", name, 64)
         self.case = ""
         self.done = set()

@@ -12,6 +12,8 @@ from atom_core.kernels.matrix import Encoding
 from atom_core.kernels.moe import GELU_TANH, Activation, Expert, Routing
 from atom_core.kernels.records import Cached, Capacity, DeltaGates, HeadNorms, HyperConnectionWeights, LatentShape
 from atom_core.kernels.triton.backend import TritonKernels
+from atom_core.kernels.triton.launching import Launcher, target_of
+from atom_core.runtime.cache import FP8
 from tests.core import batches
 from tests.core.tensors import REFERENCE, random_matrix, strided
 
@@ -102,6 +104,45 @@ def test_products(compare, dtype, stored, tokens):
     compare(case, dtype, 3)
 
 
+@pytest.mark.parametrize("stored", [torch.bfloat16, Encoding.FP8, Encoding.UINT4], ids=str)
+def test_a_product_split_by_its_inputs(compare, stored):
+    def case(kernels, draw):
+        columns = draw(1200, 1500)
+        out = strided(3, 40)
+        with_splits = [*kernels.variants(), kernels][0]
+        with_splits.linear(out, strided(3, columns), [random_matrix(40, columns, stored, bias=True)])
+        assert kernels is REFERENCE or "splits" in kernels.launch._scratch
+        return [out]
+
+    compare(case)
+
+
+def in_fp8_groups(x):
+    """As torch rounds each 128 columns."""
+    groups = x.float().split(128, dim=1)
+    scales = [group.abs().amax(1, keepdim=True) / 448 for group in groups]
+    return torch.cat([(one / scale).to(FP8).float() * scale for one, scale in zip(groups, scales, strict=True)], dim=1)
+
+
+@pytest.mark.parametrize(("tokens", "is_rounded"), [(3, False), (40, True)])
+def test_native_fp8(device, tokens, is_rounded):
+    target = target_of(device)
+    if device.type == "cuda" and not target.has_fp8:
+        pytest.skip("this GPU has no FP8")
+    kernels = TritonKernels(device, Capacity(), Launcher(device, replace(target, has_fp8=True), rounds_activations=True))
+    torch.manual_seed(0)
+    with device:
+        matrices = [random_matrix(70, 300, Encoding.FP8, bias=True, block_widths=[128])]
+        x = strided(tokens, 300, dtype=torch.bfloat16)
+        x[1, 200] = torch.inf
+        actual, expected = torch.empty(2, tokens, 70)
+        kernels.linear(actual, x, matrices)
+        REFERENCE.linear(expected, in_fp8_groups(x) if is_rounded else x, matrices)
+    assert not actual[1].isfinite().any()
+    # A device sums FP8 products in 14 bits. The rounding itself costs 3%.
+    torch.testing.assert_close(actual[2:], expected[2:], atol=2e-3 * float(expected[2:].abs().max()), rtol=0)
+
+
 @steps
 @pytest.mark.parametrize(
     ("group", "page_size", "window", "most"), [(3, 16, None, 128), (20, 1, 11, 40), (1, 3, 100, 200)]
@@ -153,6 +194,23 @@ def test_rope_and_cache(compare, dtype, has_norms, rotated, interleaved):
     compare(case, dtype, 3)
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rope_and_cache_latents(compare, dtype, interleaved):
+    def case(kernels, draw):
+        shape = heads, rank, nope, rope, _ = LatentShape(draw(1, 40), draw(30, 70), 8, 2 * draw(2, 40), 8)
+        plan = kernels.latent_plan(shape, 3)
+        batch, pages, _ = batches.ragged_batch([(1, 0), (2, 4)], 3, None, padding=1)
+        plan.update(batch)
+        queries = strided(4, heads, nope + rope, dtype=dtype)
+        rows = strided(4, 1, rank + rope, dtype=dtype)
+        cache = strided(pages, 3, 1, rank + rope, dtype=dtype)
+        cos_sin = strided(4, 2, rope // 2)
+        kernels.rope_and_cache_latents(queries[..., nope:], rows, strided(rank), 1e-2, cos_sin, interleaved, cache, plan)
+        return queries, cache
+
+    compare(case, dtype)
+
+
 def test_full_attention(compare, dtype):
     def case(kernels, draw):
         width = draw(8, 80)
@@ -183,6 +241,24 @@ def test_latent_attention(compare, dtype, requests, index_topk, stored):
         return [out]
 
     compare(case, dtype, 6)
+
+
+@pytest.mark.parametrize(("room", "absorbed"), [(1000, [0, 1, 0, 1, 0]), (250, [0, 1, 0, 1, 1]), (150, [0, 1, 1, 1, 0])])
+def test_prompts_are_expanded_while_there_is_room(compare, monkeypatch, room, absorbed):
+    requests = [(70, 0), (1, 80), (33, 130), (9, 20), (20, 0)]
+    shape = LatentShape(num_heads=2, kv_lora_rank=40, qk_nope_head_dim=20, qk_rope_head_dim=6, v_head_dim=14)
+    monkeypatch.setattr("atom_core.kernels.triton.plan._EXPANDED_CHANNELS", room * 2 * 40)
+
+    def case(kernels, draw):
+        plan = kernels.latent_plan(shape, 16)
+        tokens, cache = cached(kernels, requests, plan, 16, 1, 46, torch.float32)
+        out = strided(tokens, 2, 14)
+        kernels.latent_attention(out, strided(tokens, 2, 26), cache, random_matrix(68, 40, Encoding.INT8), plan, 0.2)
+        if kernels is not REFERENCE:
+            assert plan.expansion.is_absorbed[[0, 70, 71, 104, 113]].tolist() == absorbed
+        return [out]
+
+    compare(case)
 
 
 @pytest.mark.parametrize(("requests", "most", "ratio"), [(PREFILL, 9, 4), (DECODE, 50, 1), ([(1, 2500)], 2100, 1)])
@@ -277,7 +353,7 @@ def test_moe(compare, dtype, stored, tokens):
     compare(case, dtype, 6)
 
 
-@pytest.mark.parametrize("lengths", [[1, 1, 1, 2], [19, 2, 5, 3]])
+@pytest.mark.parametrize("lengths", [[1, 1, 1, 2], [19, 2, 70, 32]])
 def test_delta_net(compare, dtype, lengths):
     """A new request in a slot full of NaN, one that goes on in place, one that moves, and one that keeps no state."""
 
@@ -302,6 +378,22 @@ def test_delta_net(compare, dtype, lengths):
         return x, conv_state, out, recurrent_state
 
     compare(case, dtype)
+
+
+@pytest.mark.parametrize("time_step", [-20, 50, math.inf])
+def test_a_chunk_of_one_key_repeated(compare, time_step):
+    """With no decay this is the hardest system to solve. A steep decay must not swamp the slight ones after it."""
+
+    def case(kernels, draw):
+        keys = strided(1, 1, 16).repeat(40, 1, 1)
+        time_steps = torch.full((40, 1, 1), -6.0)
+        time_steps[:20] = time_step
+        gates = DeltaGates(torch.full((40, 1, 1), 9.0), time_steps, torch.full((1,), 2.0), torch.zeros(1))
+        out, state = strided(40, 1, 8), strided(1, 1, 16, 8)
+        kernels.delta_rule(out, keys, keys, strided(40, 1, 1, 8), gates, state, torch.tensor([[0, 40, 0, 0]]))
+        return out, state
+
+    compare(case)
 
 
 @pytest.mark.parametrize("hc_mult", [3, 4])

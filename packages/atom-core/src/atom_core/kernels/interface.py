@@ -204,6 +204,27 @@ class Kernels(ABC):
         self.write_cache(key_cache, keys, plan)
         self.write_cache(value_cache, values, plan)
 
+    def rope_and_cache_latents(
+        self,
+        queries: Tensor,
+        rows: Tensor,
+        weight: Tensor,
+        epsilon: float,
+        cos_sin: Tensor,
+        interleaved: bool,
+        cache: Tensor,
+        plan: CachePlan,
+    ) -> None:
+        """The same for MLA. `queries` are the rotary channels alone, and rows are [num_tokens, 1, the cache's width].
+
+        The latent, which is as wide as `weight`, is normalized, and the rest of a row is rotated.
+        """
+        latents, shared_keys = rows.tensor_split([len(weight)], dim=-1)
+        self.rms_norm(latents, latents, weight, epsilon)
+        self.rope(queries, cos_sin, interleaved)
+        self.rope(shared_keys, cos_sin, interleaved)
+        self.write_cache(cache, rows, plan)
+
     def moe_with_shared(
         self,
         out: Tensor,

@@ -138,13 +138,7 @@ class LatentAttention(ShardedModule):
         new_rows = projected[:, None, q_proj.local_out_features :]
 
         queries = self._queries(q_latent)
-        self.kv_a_layernorm.in_place(new_rows[..., : shape.kv_lora_rank])
-        if cos_sin is not None:
-            context.kernels.rope(queries[..., shape.qk_nope_head_dim :], cos_sin, self.interleaved)
-            context.kernels.rope(new_rows[..., shape.kv_lora_rank :], cos_sin, self.interleaved)
-            if self.indexer:
-                self.indexer.finish_keys(new_rows[..., latent_width:], cos_sin)
-        plan = self.cache.write(step, new_rows)
+        plan = self._rotate_and_cache(queries[..., shape.qk_nope_head_dim :], new_rows, cos_sin, step)
 
         (cache,) = self.cache.tensors
         latents, index_keys = cache.tensor_split([latent_width], dim=-1)
@@ -158,6 +152,25 @@ class LatentAttention(ShardedModule):
         if self.g_proj:
             context.kernels.sigmoid_gate(out.flatten(1), project(context, context.buffers.queries, x, self.g_proj))
         return context.sum_over_tp(project(context, context.buffers.update, out.flatten(1), self.o_proj))
+
+    def _rotate_and_cache(self, rotary_queries: Tensor, rows: Tensor, cos_sin: Tensor | None, step: Step) -> CachePlan:
+        kernels = self.context.kernels
+        norm = self.kv_a_layernorm
+        rank = self.shape.kv_lora_rank
+        if kernels.fuses and self.cache.stores_as_given and cos_sin is not None and not self.cache.index_topk:
+            plan = self.cache.bound_plan(step)
+            (cache,) = self.cache.tensors
+            kernels.rope_and_cache_latents(
+                rotary_queries, rows, norm.weight, norm.epsilon, cos_sin, self.interleaved, cache, plan
+            )
+            return plan
+        norm.in_place(rows[..., :rank])
+        if cos_sin is not None:
+            kernels.rope(rotary_queries, cos_sin, self.interleaved)
+            kernels.rope(rows[..., rank:], cos_sin, self.interleaved)
+            if self.indexer:
+                self.indexer.finish_keys(rows[..., rank + self.shape.qk_rope_head_dim :], cos_sin)
+        return self.cache.write(step, rows)
 
     def _queries(self, q_latent: Tensor) -> Tensor:
         """[tokens, num_heads, qk_head_dim]. With no `q_lora_rank`, the first projection has already made them."""

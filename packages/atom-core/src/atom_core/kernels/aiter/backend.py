@@ -216,7 +216,7 @@ class AiterKernels(TritonKernels):
     def latent_plan(self, shape: LatentShape, page_size: int, index_topk: int = 0) -> CachePlan:
         if not shapes.persistent_mla(shape, index_topk, self._dtype):
             return super().latent_plan(shape, page_size, index_topk)
-        return PersistentLatentPlan(self._aiter, self._dtype, self.launch, self.capacity, shape.num_heads, page_size)
+        return PersistentLatentPlan(self._aiter, self._dtype, self.launch, self.capacity, shape, page_size)
 
     def _attend_to_latents(
         self, out: Tensor, queries: Tensor, cache: Tensor, plan: TritonPlan, scale: float, topk_indices: Tensor | None

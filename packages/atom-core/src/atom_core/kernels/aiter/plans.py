@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch.nn.functional import pad
 
-from atom_core.kernels.records import Capacity
+from atom_core.kernels.records import Capacity, LatentShape
 from atom_core.kernels.triton.items import BatchView
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.kernels.triton.plan import FEW_TOKENS, TritonPlan
@@ -87,11 +87,11 @@ class PersistentLatentPlan(_DecodePlan):
     """AITER's persistent MLA takes pages of one token, so the plan lists every slot."""
 
     def __init__(
-        self, aiter: Any, dtype: torch.dtype, launch: Launcher, capacity: Capacity, num_heads: int, page_size: int
+        self, aiter: Any, dtype: torch.dtype, launch: Launcher, capacity: Capacity, shape: LatentShape, page_size: int
     ) -> None:
         self._aiter = aiter
         self._dtype = dtype
-        super().__init__(launch, capacity, num_heads, num_kv_heads=1, page_size=page_size, window=None, latent=True)
+        super().__init__(launch, capacity, shape.num_heads, num_kv_heads=1, page_size=page_size, window=None, latent=shape)
 
     def _allocate(self, max_tokens: int, max_requests: int, max_pages: int) -> None:
         super()._allocate(max_tokens, max_requests, max_pages)

@@ -55,7 +55,7 @@ def _chosen_by_shape(cls: type["CheckedKernels"]) -> type["CheckedKernels"]:
 
         return method
 
-    for op in {*cls.__abstractmethods__, "rope_and_cache", *_IN_TORCH}:
+    for op in {*cls.__abstractmethods__, "rope_and_cache", "rope_and_cache_latents", *_IN_TORCH}:
         setattr(cls, op, in_torch(op) if op in _IN_TORCH else chosen(op))
     return abc.update_abstractmethods(cls)
 

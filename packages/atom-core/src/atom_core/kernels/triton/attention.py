@@ -48,7 +48,7 @@ from atom_core.kernels.triton.online_softmax import (
     softmax_terms,
 )
 from atom_core.kernels.triton.plan import QueryTile, TritonPlan
-from atom_core.kernels.triton.small_floats import as_codes, decode_e4m3
+from atom_core.kernels.triton.small_floats import as_codes, widened
 from atom_core.kernels.triton.targets import TileKind
 from atom_core.kernels.triton.views import (
     CacheView,
@@ -60,6 +60,7 @@ from atom_core.kernels.triton.views import (
     row_ptr,
     view,
 )
+from atom_core.runtime.state import ONE_PAGE
 
 # The stretches of an item's keys.
 _BEFORE_DIAGONAL = tl.constexpr(0)
@@ -83,14 +84,6 @@ class HeadDims(NamedTuple):
 
 
 @triton.jit
-def _widened(cached: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Bytes of FP8 become `dtype`, which holds each of them exactly."""
-    if cached.dtype == tl.uint8:
-        cached = decode_e4m3(cached.to(tl.int32)).to(dtype)
-    return cached
-
-
-@triton.jit
 def _attend(
     out: HeadView,
     lse: RowView | None,
@@ -111,6 +104,7 @@ def _attend(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCKS_IN_PAGES: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
 ) -> None:
     """Grid: (workers, KV heads times blocks of the GROUP_SIZE query heads of each). Workers take the items in turn.
 
@@ -192,18 +186,19 @@ def _attend(
                         visible = visible & (distance >= 0) & ((distance < WINDOW) | (WINDOW == 0))
 
                 key_rows = cache_ptr(keys, page, row_in_page) + kv_head.to(tl.int64) * keys.head_stride
-                key = _widened(load_channels(key_rows, key_mask, 0, DIMS.main, DIMS.block_main), query.dtype)
+                key = load_channels(key_rows, key_mask, 0, DIMS.main, DIMS.block_main)
+                key = widened(key, query.dtype, NATIVE_FP8)
                 scores = dot(query, tl.trans(key), tl.zeros((NUM_ROWS, BLOCK_KEYS), tl.float32), key.dtype)
                 if DIMS.tail:
-                    key_tail = _widened(
-                        load_channels(key_rows, key_mask, DIMS.main, DIMS.tail, DIMS.block_tail), query.dtype
-                    )
+                    key_tail = load_channels(key_rows, key_mask, DIMS.main, DIMS.tail, DIMS.block_tail)
+                    key_tail = widened(key_tail, query.dtype, NATIVE_FP8)
                     scores = dot(query_tail, tl.trans(key_tail), scores, key.dtype)
                 if values is None:
                     value = key
                 else:
                     value_rows = cache_ptr(values, page, row_in_page) + kv_head.to(tl.int64) * values.head_stride
-                    value = _widened(load_channels(value_rows, key_mask, 0, DIMS.v, DIMS.block_v), query.dtype)
+                    value = load_channels(value_rows, key_mask, 0, DIMS.v, DIMS.block_v)
+                    value = widened(value, query.dtype, NATIVE_FP8)
 
                 scores = nan_unless_finite(scores * scale)
                 if soft_cap is not None:
@@ -290,7 +285,7 @@ def _tile_kind(dims: HeadDims, query_tile: QueryTile) -> TileKind:
     widest = max(dims.block_main, dims.block_tail, dims.block_v)
     if widest > 256:
         return TileKind.LATENT
-    if widest > 128:
+    if widest > 128 or dims.tail:
         return TileKind.WIDE_HEADS
     return TileKind.DECODE if query_tile.num_tokens * query_tile.num_heads <= 16 else TileKind.PREFILL
 
@@ -347,6 +342,7 @@ def paged_attention(
             BLOCK_HEADS=query_tile.num_heads,
             BLOCK_KEYS=tile.block_n,
             BLOCKS_IN_PAGES=starts_at_blocks and plan.page_size % tile.block_n == 0,
+            NATIVE_FP8=launch.target.has_fp8,
         )
 
     if plan.max_tiles:
@@ -372,14 +368,58 @@ def paged_attention(
     )
 
 
-def _as_one_page(rows: Tensor) -> CacheView:
-    return CacheView(rows, page_stride=0, row_stride=rows.stride(0), head_stride=rows.stride(1))
+def _as_pages(rows: Tensor) -> CacheView:
+    """Any row may start a page, which goes on to the last."""
+    return CacheView(rows, page_stride=rows.stride(0), row_stride=rows.stride(0), head_stride=rows.stride(1))
+
+
+def unpaged_attention(
+    launch: Launcher,
+    out: Tensor,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    items: Table,
+    max_items: int,
+    tile_tokens: int,
+    batch: BatchView | None,
+) -> None:
+    """Over keys and values [rows, num_kv_heads, head_dim]. Each request's one "page" in `batch` is its first row."""
+    _, num_heads, v_dim = out.shape
+    _, num_kv_heads, k_dim = keys.shape
+    dims = _head_dims(k_dim, v_dim, values_in_keys=False)
+    tile = launch.tile(_tile_kind(dims, QueryTile(tile_tokens, num_heads=1)), keys.dtype)
+    launch(
+        _attend,
+        grid=(max_items, num_heads),
+        tile=tile,
+        out=view(HeadView, out),
+        lse=None,
+        queries=view(HeadView, queries),
+        keys=_as_pages(keys),
+        values=_as_pages(values),
+        sinks=None,
+        topk_indices=None,
+        scale=float(scale),
+        soft_cap=None,
+        items=items,
+        batch=batch,
+        PAGE_SIZE=ONE_PAGE,
+        WINDOW=0,
+        GROUP_SIZE=num_heads // num_kv_heads,
+        DIMS=dims,
+        BLOCK_TOKENS=tile_tokens,
+        BLOCK_HEADS=1,
+        BLOCK_KEYS=tile.block_n,
+        BLOCKS_IN_PAGES=True,
+        NATIVE_FP8=False,
+    )
 
 
 def full_attention(launch: Launcher, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> None:
     """`Kernels.full_attention`. It has no plan: an item is a tile of tokens, with all the keys."""
     num_tokens, num_heads, v_dim = out.shape
-    num_keys, num_kv_heads, k_dim = keys.shape
     if padding := -v_dim % 16:  # rows of another width could not be read as vectors
         wide_out = out.new_empty(num_tokens, num_heads, v_dim + padding)
         queries, keys, values = (pad(tensor, (0, padding)) for tensor in (queries, keys, values))
@@ -387,37 +427,12 @@ def full_attention(launch: Launcher, out: Tensor, queries: Tensor, keys: Tensor,
         out.copy_(wide_out[..., :v_dim])
         return
 
-    query_tile = QueryTile(num_tokens=launch.target.tiles[TileKind.PREFILL].block_m, num_heads=1)
-    first_token = torch.arange(0, num_tokens, query_tile.num_tokens, dtype=torch.int32, device=out.device)
+    tile_tokens = launch.target.tiles[TileKind.PREFILL].block_m
+    first_token = torch.arange(0, num_tokens, tile_tokens, dtype=torch.int32, device=out.device)
     items = item_table(
         first_token=first_token,
-        num_tokens=(num_tokens - first_token).clamp(max=query_tile.num_tokens),
+        num_tokens=(num_tokens - first_token).clamp(max=tile_tokens),
         key_start=torch.zeros_like(first_token),
-        key_end=torch.full_like(first_token, num_keys),
+        key_end=torch.full_like(first_token, len(keys)),
     )
-    dims = _head_dims(k_dim, v_dim, values_in_keys=False)
-    tile = launch.tile(_tile_kind(dims, query_tile), keys.dtype)
-    launch(
-        _attend,
-        grid=(len(first_token), num_heads),
-        tile=tile,
-        out=view(HeadView, out),
-        lse=None,
-        queries=view(HeadView, queries),
-        keys=_as_one_page(keys),
-        values=_as_one_page(values),
-        sinks=None,
-        topk_indices=None,
-        scale=float(scale),
-        soft_cap=None,
-        items=items,
-        batch=None,
-        PAGE_SIZE=0,
-        WINDOW=0,
-        GROUP_SIZE=num_heads // num_kv_heads,
-        DIMS=dims,
-        BLOCK_TOKENS=query_tile.num_tokens,
-        BLOCK_HEADS=query_tile.num_heads,
-        BLOCK_KEYS=tile.block_n,
-        BLOCKS_IN_PAGES=False,
-    )
+    unpaged_attention(launch, out, queries, keys, values, scale, items, len(first_token), tile_tokens, batch=None)

@@ -1,5 +1,6 @@
 """All that lies between the projection and attention, in one kernel: the heads' norms, RoPE and the cache write."""
 
+import functools
 from typing import NamedTuple
 
 import triton
@@ -24,6 +25,13 @@ class _Sizes(NamedTuple):
     interleaved: bool
     block_heads: int
     block_dim: int
+
+
+@functools.cache
+def _sizes(num_heads: int, num_kv_heads: int, head_dim: int, num_pairs: int, interleaved: bool) -> _Sizes:
+    block_dim = next_power_of_2(head_dim)
+    block_heads = max(1, _TILE_ELEMENTS // block_dim)
+    return _Sizes(num_heads, num_kv_heads, head_dim, num_pairs, interleaved, block_heads, block_dim)
 
 
 @triton.jit
@@ -121,12 +129,10 @@ def rope_and_cache(
     """`Kernels.rope_and_cache`."""
     num_tokens, num_heads, head_dim = queries.shape
     num_pages, _, num_kv_heads, _ = key_cache.shape
-    block_dim = next_power_of_2(head_dim)
-    block_heads = max(1, _TILE_ELEMENTS // block_dim)
-    num_pairs = 0 if cos_sin is None else cos_sin.shape[2]
+    sizes = _sizes(num_heads, num_kv_heads, head_dim, 0 if cos_sin is None else cos_sin.shape[2], interleaved)
     launch(
         _rope_and_cache,
-        grid=(num_tokens, cdiv(num_heads, block_heads) + cdiv(num_kv_heads, block_heads)),
+        grid=(num_tokens, cdiv(num_heads, sizes.block_heads) + cdiv(num_kv_heads, sizes.block_heads)),
         queries=view(HeadView, queries),
         keys=view(HeadView, keys),
         values=view(HeadView, values),
@@ -139,5 +145,68 @@ def rope_and_cache(
         slots=plan.slots,
         num_slots=num_pages * plan.page_size,
         PAGE_SIZE=plan.page_size,
-        SIZES=_Sizes(num_heads, num_kv_heads, head_dim, num_pairs, interleaved, block_heads, block_dim),
+        SIZES=sizes,
+    )
+
+
+@triton.jit(do_not_specialize=["num_slots"])
+def _rope_and_cache_latents(
+    queries: HeadView,
+    rows: HeadView,
+    weight: tl.tensor,
+    epsilon: tl.tensor,
+    cos_sin: HeadView,
+    cache: CacheView,
+    slots: tl.tensor,
+    num_slots: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+    ROTARY: tl.constexpr,
+    LATENT: tl.constexpr,
+) -> None:
+    """Grid: (tokens, blocks of query heads and then one for the row). ROTARY and LATENT are _Sizes."""
+    rotary_mask = tl.arange(0, ROTARY.block_dim)[None, :] < ROTARY.head_dim
+    if tl.program_id(1) < tl.num_programs(1) - 1:
+        head = tl.program_id(1) * ROTARY.block_heads + tl.arange(0, ROTARY.block_heads)[:, None]
+        _normalize_and_rotate(queries, head, (head < ROTARY.num_heads) & rotary_mask, None, epsilon, cos_sin, ROTARY)
+    else:
+        only_head = tl.zeros((1, 1), tl.int32)
+        channel = tl.arange(0, LATENT.block_dim)[None, :]
+        latent = _normalize_and_rotate(rows, only_head, channel < LATENT.head_dim, weight, epsilon, None, LATENT)
+        shared_keys = HeadView(rows.ptr + LATENT.head_dim, rows.token_stride, rows.head_stride)
+        key = _normalize_and_rotate(shared_keys, only_head, rotary_mask, None, epsilon, cos_sin, ROTARY)
+        slot = tl.load(slots + tl.program_id(0))
+        is_kept = (slot >= 0) & (slot < num_slots)
+        cache_row = cache_ptr(cache, slot // PAGE_SIZE, slot % PAGE_SIZE)
+        store_cached(cache_row + channel, latent, is_kept & (channel < LATENT.head_dim))
+        store_cached(cache_row + LATENT.head_dim + tl.arange(0, ROTARY.block_dim)[None, :], key, is_kept & rotary_mask)
+
+
+def rope_and_cache_latents(
+    launch: Launcher,
+    queries: Tensor,
+    rows: Tensor,
+    weight: Tensor,
+    epsilon: float,
+    cos_sin: Tensor,
+    interleaved: bool,
+    cache: Tensor,
+    plan: TritonPlan,
+) -> None:
+    """`Kernels.rope_and_cache_latents`."""
+    num_tokens, num_heads, rope_dim = queries.shape
+    rotary = _sizes(num_heads, 1, rope_dim, cos_sin.shape[2], interleaved)
+    launch(
+        _rope_and_cache_latents,
+        grid=(num_tokens, cdiv(num_heads, rotary.block_heads) + 1),
+        queries=view(HeadView, queries),
+        rows=view(HeadView, rows),
+        weight=weight,
+        epsilon=float(epsilon),
+        cos_sin=view(HeadView, cos_sin),
+        cache=view(CacheView, as_codes(cache)),
+        slots=plan.slots,
+        num_slots=cache.shape[0] * plan.page_size,
+        PAGE_SIZE=plan.page_size,
+        ROTARY=rotary,
+        LATENT=_sizes(1, 1, weight.shape[0], num_pairs=0, interleaved=False),
     )

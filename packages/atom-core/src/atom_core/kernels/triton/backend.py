@@ -26,11 +26,13 @@ from atom_core.kernels.triton import (
     compressor,
     hyper_connections,
     indexer,
+    latent,
     matmul,
     moe,
     recurrent,
     rowwise,
 )
+from atom_core.kernels.triton.inputs import meets_fp8_inputs
 from atom_core.kernels.triton.launching import Launcher, target_of
 from atom_core.kernels.triton.plan import PlannedCache, TritonPlan
 from atom_core.kernels.triton.routing import route
@@ -58,6 +60,9 @@ class TritonKernels(Kernels):
     def variants(self) -> Sequence[Kernels]:
         return [_Variant(launch.device, self.capacity, launch) for launch in self.launch.variants()]
 
+    def rounds_inputs(self, matrices: Sequence[Matrix]) -> bool:
+        return any(meets_fp8_inputs(self.launch, matrix) for matrix in matrices)
+
     def embed(self, out: Tensor, table: Tensor, token_ids: Tensor) -> None:
         _TORCH.embed(out, table, token_ids)
 
@@ -67,7 +72,7 @@ class TritonKernels(Kernels):
 
     def _product(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         if not _torch_takes(out, x, matrix):
-            matmul.product(self.launch, out[:, None], x[:, None], matrix)
+            matmul.linear(self.launch, out, x, matrix)
         elif matrix.bias is None:
             torch.mm(x, matrix.weight.t(), out=out)
         else:
@@ -124,7 +129,7 @@ class TritonKernels(Kernels):
             num_kv_heads=1,
             page_size=page_size,
             window=None,
-            latent=True,
+            latent=shape,
             index_topk=index_topk,
         )
 
@@ -147,6 +152,22 @@ class TritonKernels(Kernels):
         plan = _use_plan(plan, queries.shape[0])
         attention_inputs.rope_and_cache(
             self.launch, queries, keys, values, norms, cos_sin, interleaved, key_cache, value_cache, plan
+        )
+
+    def rope_and_cache_latents(
+        self,
+        queries: Tensor,
+        rows: Tensor,
+        weight: Tensor,
+        epsilon: float,
+        cos_sin: Tensor,
+        interleaved: bool,
+        cache: Tensor,
+        plan: CachePlan,
+    ) -> None:
+        plan = _use_plan(plan, queries.shape[0])
+        attention_inputs.rope_and_cache_latents(
+            self.launch, queries, rows, weight, epsilon, cos_sin, interleaved, cache, plan
         )
 
     def attention(
@@ -176,25 +197,25 @@ class TritonKernels(Kernels):
         scale: float,
         topk_indices: Tensor | None = None,
     ) -> None:
-        """Always absorbed, so that no workspace grows with the context.
+        """Expanded for the prompts that the plan chose, and absorbed for the rest.
 
-        Queries move into the space of the latents and attend to them there. Values are made from the result.
+        Absorbed queries move into the space of the latents and attend to them there. Values are made from the result.
         """
-        num_tokens, num_heads, v_head_dim = out.shape
-        triton_plan = _use_plan(plan, num_tokens)
-        if (topk_indices is not None) != bool(triton_plan.index_topk):
+        num_tokens, num_heads, _ = out.shape
+        plan = _use_plan(plan, num_tokens)
+        if (topk_indices is not None) != bool(plan.index_topk):
             raise ValueError("topk_indices and a sparse plan go together.")
-        cache_dim = cache.shape[-1]
-        nope_dim = len(kv_b_proj.weight) // num_heads - v_head_dim
-        rope_dim = queries.shape[-1] - nope_dim
-        kv_lora_rank = cache_dim - rope_dim
+        assert plan.latent
+        wanted = None
+        if plan.max_expanded_rows:
+            latent.expanded_attention(self.launch, out, queries, cache, kv_b_proj, plan, scale)
+            wanted = plan.expansion.is_absorbed
         dtype = attention.compute_dtype(cache, queries)
-        absorbed = self.launch.scratch("absorbed", num_tokens, num_heads, cache_dim, dtype=dtype)
-        attended = self.launch.scratch("attended", num_tokens, num_heads, kv_lora_rank, dtype=dtype)
-        matmul.absorb(self.launch, absorbed[..., :kv_lora_rank], queries[..., :nope_dim], kv_b_proj)
-        absorbed[..., kv_lora_rank:] = queries[..., nope_dim:]
-        self._attend_to_latents(attended, absorbed, cache, triton_plan, scale, topk_indices)
-        matmul.product(self.launch, out, attended, kv_b_proj)
+        absorbed = self.launch.scratch("absorbed", num_tokens, num_heads, cache.shape[-1], dtype=dtype)
+        attended = self.launch.scratch("attended", num_tokens, num_heads, plan.latent.kv_lora_rank, dtype=dtype)
+        matmul.absorb(self.launch, absorbed, queries, kv_b_proj, plan.latent, wanted)
+        self._attend_to_latents(attended, absorbed, cache, plan, scale, topk_indices)
+        matmul.make_values(self.launch, out, attended, kv_b_proj, wanted)
 
     def _attend_to_latents(
         self, out: Tensor, queries: Tensor, cache: Tensor, plan: TritonPlan, scale: float, topk_indices: Tensor | None

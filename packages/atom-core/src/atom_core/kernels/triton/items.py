@@ -2,7 +2,7 @@
 
 A request with many new tokens is cut into tiles of tokens, each with all its keys. One with few is split: each item is
 one token with a share of its keys, so that all workers get about as many (split-KV, as in Flash-Decoding). The padding
-counts as one more request, whose context is empty.
+counts as one more request, whose context is empty. In MLA a prompt may be expanded instead, as latent.py explains.
 """
 
 from enum import IntEnum
@@ -17,6 +17,8 @@ from atom_core.kernels.triton.views import RowView, row_ptr
 
 SPLIT_UNIT = 64
 """The keys of a full share are a multiple of this many."""
+EXPANDED_BLOCK = 64
+"""The tokens in an expanded tile, and the keys that are made at a time."""
 
 
 class ItemColumn(IntEnum):
@@ -46,6 +48,9 @@ TOKEN = tl.constexpr(MergeColumn.TOKEN.value)
 FIRST_ITEM = tl.constexpr(MergeColumn.FIRST_ITEM.value)
 NUM_ITEMS = tl.constexpr(MergeColumn.NUM_ITEMS.value)
 _SPLIT_UNIT = tl.constexpr(SPLIT_UNIT)
+_EXPANDED_BLOCK = tl.constexpr(EXPANDED_BLOCK)
+_FEWEST_EXPANDED = tl.constexpr(32)
+"""Fewer new tokens do not pay for expanding those before them."""
 _BLOCK = tl.constexpr(256)
 
 
@@ -64,6 +69,18 @@ class BatchView(NamedTuple):
     request_ids: tl.tensor
     """[num_tokens]: each token's row of the page table."""
     page_table: RowView
+
+
+class Expansion(NamedTuple):
+    """The requests of a step whose keys and values MLA makes anew."""
+
+    tiles: Table
+    key_blocks: Table
+    """Items whose first token only names the request."""
+    first_rows: tl.tensor
+    """[num_requests]: where each starts in the workspace."""
+    is_absorbed: tl.tensor
+    """[num_tokens]: true for the tokens of the other requests."""
 
 
 class Cutting(NamedTuple):
@@ -123,8 +140,39 @@ def _claim_rows(table: Table, counts: tl.tensor) -> tl.tensor:
     return tl.sum(tl.where(tl.arange(0, counts.shape[0]) < tl.program_id(0), counts, 0))
 
 
+@triton.jit
+def _cut_tiles(
+    tiles: Table,
+    tokens_by_request: tl.tensor,
+    first_token: tl.tensor,
+    first_position: tl.tensor,
+    TILE_TOKENS: tl.constexpr,
+    CUTTING: tl.constexpr,
+) -> None:
+    first_tile = _claim_rows(tiles, tl.cdiv(tokens_by_request, TILE_TOKENS))
+    num_tokens = _of_this_request(tokens_by_request)
+    for done in range(0, tl.cdiv(num_tokens, TILE_TOKENS), _BLOCK):
+        tile = done + tl.arange(0, _BLOCK)
+        offset = tile * TILE_TOKENS
+        count = tl.minimum(num_tokens - offset, TILE_TOKENS)
+        key_start, key_end = _key_range(first_position + offset, count, CUTTING)
+        _store_items(tiles, first_tile + tile, count > 0, first_token + offset, count, key_start, key_end)
+
+
+@triton.jit
+def _cut_key_blocks(expansion: Expansion, keys_by_request: tl.tensor, first_token: tl.tensor) -> None:
+    num_keys = _of_this_request(keys_by_request)
+    tl.store(expansion.first_rows + tl.program_id(0), _of_this_request(tl.cumsum(keys_by_request)) - num_keys)
+    first_block = _claim_rows(expansion.key_blocks, tl.cdiv(keys_by_request, _EXPANDED_BLOCK))
+    for done in range(0, tl.cdiv(num_keys, _EXPANDED_BLOCK), _BLOCK):
+        block = done + tl.arange(0, _BLOCK)
+        start = block * _EXPANDED_BLOCK
+        end = tl.minimum(start + _EXPANDED_BLOCK, num_keys)
+        _store_items(expansion.key_blocks, first_block + block, start < end, first_token, 0, start, end)
+
+
 @triton.jit(
-    do_not_specialize=["host_row_stride", "num_pages", "num_requests", "num_tokens", "most_split"],
+    do_not_specialize=["host_row_stride", "num_pages", "num_requests", "num_tokens", "most_split", "most_expanded"],
     do_not_specialize_on_alignment=["query_starts", "context_lens", "host_pages", "host_slots"],
 )
 def cut_step(
@@ -133,6 +181,7 @@ def cut_step(
     tiles: Table,
     shares: Table,
     merges: Table,
+    expansion: Expansion | None,
     query_starts: tl.tensor,
     context_lens: tl.tensor,
     host_pages: tl.tensor,
@@ -142,11 +191,13 @@ def cut_step(
     num_requests: tl.tensor,
     num_tokens: tl.tensor,
     most_split: tl.tensor,
+    most_expanded: tl.tensor,
     CUTTING: tl.constexpr,
 ) -> None:
     """Grid: (requests + 1,). Each program counts the items of all requests, and then writes those of its own.
 
-    It fills the first five arguments from the host's batch. A request of at most `most_split` new tokens is split.
+    It fills the first six arguments from the host's batch. A request of at most `most_split` new tokens is split.
+    The contexts of those that are expanded have `most_expanded` tokens between them.
     """
     every = tl.arange(0, CUTTING.block_requests)
     starts = tl.load(query_starts + every, every <= num_requests, other=num_tokens).to(tl.int32)
@@ -159,13 +210,22 @@ def cut_step(
     all_keys = tl.sum(split_tokens.to(tl.int64) * num_keys)
     keys_per_share = (all_keys // (CUTTING.num_workers * _SPLIT_UNIT) + 1).to(tl.int32) * _SPLIT_UNIT
     share_counts = tl.maximum(tl.cdiv(num_keys, keys_per_share), 1)
-    tile_counts = tl.cdiv(query_lens - split_tokens, CUTTING.tile_tokens)
+    tiled_tokens = query_lens - split_tokens
 
     request = tl.program_id(0)
     first_token = _of_this_request(starts)
     query_len = _of_this_request(query_lens)
     context_len = _of_this_request(lengths)
     first_position = context_len - query_len
+    if expansion is not None:
+        pays = (lengths > 0) & (tiled_tokens >= tl.minimum(lengths, _FEWEST_EXPANDED)) & (lengths <= most_expanded)
+        is_expanded = pays & (tl.cumsum(tl.where(pays, lengths, 0).to(tl.int64)) <= most_expanded)
+        _cut_key_blocks(expansion, tl.where(is_expanded, lengths, 0), first_token)
+        expanded_tokens = tl.where(is_expanded, tiled_tokens, 0)
+        _cut_tiles(expansion.tiles, expanded_tokens, first_token, first_position, _EXPANDED_BLOCK, CUTTING)
+        tiled_tokens -= expanded_tokens
+    _cut_tiles(tiles, tiled_tokens, first_token, first_position, CUTTING.tile_tokens, CUTTING)
+
     lane = tl.arange(0, _BLOCK)
     for done in range(0, query_len, _BLOCK):
         token = first_token + done + lane
@@ -173,21 +233,14 @@ def cut_step(
         tl.store(batch.positions + token, tl.maximum(first_position + done + lane, -1), mask)
         tl.store(batch.request_ids + token, request, mask)
         tl.store(slots + token, tl.load(host_slots + token, mask), mask)
+        if expansion is not None:
+            tl.store(expansion.is_absorbed + token, _of_this_request(expanded_tokens) == 0, mask)
 
     own_pages = tl.minimum(tl.cdiv(context_len, CUTTING.page_size), num_pages)
     for done in range(0, own_pages, _BLOCK):
         mask = done + lane < own_pages
         page = tl.load(host_pages + request.to(tl.int64) * host_row_stride + done + lane, mask)
         tl.store(row_ptr(batch.page_table, request) + done + lane, page, mask)
-
-    first_tile = _claim_rows(tiles, tile_counts)
-    num_tiles = _of_this_request(tile_counts)
-    for done in range(0, num_tiles, _BLOCK):
-        tile = done + lane
-        offset = tile * CUTTING.tile_tokens
-        count = tl.minimum(query_len - offset, CUTTING.tile_tokens)
-        key_start, key_end = _key_range(first_position + offset, count, CUTTING)
-        _store_items(tiles, first_tile + tile, tile < num_tiles, first_token + offset, count, key_start, key_end)
 
     first_share = _claim_rows(shares, split_tokens * share_counts)
     first_merge = _claim_rows(merges, split_tokens)

@@ -29,9 +29,11 @@ def target_of(device: torch.device) -> Target:
 class Launcher:
     """Every launch goes through here, so that a test can trace it, or compile it for a device that is absent."""
 
-    def __init__(self, device: torch.device, target: Target) -> None:
+    def __init__(self, device: torch.device, target: Target, rounds_activations: bool = False) -> None:
         self.device = device
         self.target = target
+        self.rounds_activations = rounds_activations
+        """Whether FP8 weights may meet inputs that are rounded to FP8."""
         self._scratch: dict[str, list[Tensor]] = {}
         self._latest_views: dict[str, Tensor] = {}
 

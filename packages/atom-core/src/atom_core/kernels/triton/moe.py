@@ -16,16 +16,16 @@ from atom_core.errors import UnsupportedError
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable
 from atom_core.kernels.triton.activation import ActivationArguments, activate, arguments_of
-from atom_core.kernels.triton.common import cdiv, dot, load_float, next_power_of_2, store_float
+from atom_core.kernels.triton.common import cdiv, load_float, next_power_of_2, store_float
+from atom_core.kernels.triton.inputs import inputs_for, load_input_scales, load_input_tile
 from atom_core.kernels.triton.launching import Launcher
-from atom_core.kernels.triton.matmul import block_k_for, load_input_tile
 from atom_core.kernels.triton.targets import TileKind
 from atom_core.kernels.triton.views import RowView, optional_view, row_ptr, view
 from atom_core.kernels.triton.weights import (
     MatrixView,
+    add_product,
     dot_dtype,
     load_bias_tile,
-    load_weight_tile,
     matrix_view,
     triton_dtype,
     weight_layout,
@@ -175,6 +175,7 @@ def _load_matrix(entry: tl.tensor, template: MatrixView, ALIGNED: tl.constexpr) 
 def _multiply(
     out: RowView,
     x: RowView,
+    x_scales: RowView | None,
     template: MatrixView,
     activation: ActivationArguments | None,
     addresses: tl.tensor,
@@ -207,13 +208,13 @@ def _multiply(
             gate_matrix = _load_matrix(entries + _GATE * _ENTRY_SIZE, template, ALIGNED)
             gate = load_bias_tile(gate_matrix, row, row_mask, LAYOUT, BLOCK_M)
 
+        source = pair // PAIRS_PER_INPUT
         for first_column in range(0, LAYOUT.in_features, BLOCK_K):
-            inputs = load_input_tile(row_ptr(x, pair // PAIRS_PER_INPUT), pair_mask, first_column, LAYOUT, BLOCK_K)
-            weights = load_weight_tile(matrix, row, row_mask, first_column, LAYOUT, BLOCK_K)
-            acc = dot(weights, inputs, acc, DOT_DTYPE)
+            inputs = load_input_tile(row_ptr(x, source), pair_mask, first_column, LAYOUT, BLOCK_K)
+            scales = load_input_scales(x_scales, source, pair_mask, first_column // BLOCK_K)
+            acc = add_product(acc, matrix, row, row_mask, first_column, inputs, scales, LAYOUT, DOT_DTYPE)
             if activation is not None:
-                gate_weights = load_weight_tile(gate_matrix, row, row_mask, first_column, LAYOUT, BLOCK_K)
-                gate = dot(gate_weights, inputs, gate, DOT_DTYPE)
+                gate = add_product(gate, gate_matrix, row, row_mask, first_column, inputs, scales, LAYOUT, DOT_DTYPE)
 
         if activation is not None:
             acc = activate(gate, acc, activation)
@@ -287,14 +288,15 @@ def _grouped_product(
     dtype = dot_dtype(x, template)
     has_few_pairs = num_pairs <= FEW_PAIRS_PER_EXPERT * len(table.expert_map)
     tile = launch.tile(TileKind.MOE_FEW_TOKENS if has_few_pairs else TileKind.MOE, dtype)
-    block_k = block_k_for(tile, x.shape[1])
+    inputs = inputs_for(launch, x, template, tile, may_round=not has_few_pairs)
     max_tiles = min(num_local_experts, num_pairs) + num_pairs // tile.block_m  # each expert's last may be partial
     launch(
         _multiply,
         grid=(max_tiles, cdiv(out_features, tile.block_n)),
         tile=tile,
         out=view(RowView, out),
-        x=view(RowView, x),
+        x=view(RowView, inputs.x),
+        x_scales=inputs.scales,
         template=matrix_view(template),
         activation=activation,
         addresses=table.addresses,
@@ -305,11 +307,11 @@ def _grouped_product(
         NUM_LOCAL_EXPERTS=num_local_experts,
         BLOCK_EXPERTS=next_power_of_2(num_local_experts),
         ALIGNED=table.aligned,
-        LAYOUT=weight_layout(template, block_k),
+        LAYOUT=weight_layout(template, inputs.block_k, launch.target.has_fp8),
         DOT_DTYPE=triton_dtype(dtype),
         BLOCK_M=tile.block_m,
         BLOCK_N=tile.block_n,
-        BLOCK_K=block_k,
+        BLOCK_K=inputs.block_k,
     )
 
 

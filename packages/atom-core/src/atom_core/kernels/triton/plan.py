@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from atom_core.kernels.records import Capacity
+from atom_core.kernels.records import Capacity, LatentShape
 from atom_core.kernels.triton.common import cdiv, next_power_of_2
-from atom_core.kernels.triton.items import BatchView, Cutting, ItemColumn, MergeColumn, Table, cut_step
+from atom_core.kernels.triton.items import EXPANDED_BLOCK, BatchView, Cutting, Expansion, ItemColumn, MergeColumn, Table, cut_step
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.kernels.triton.targets import TileKind
 from atom_core.kernels.triton.views import RowView, view
@@ -17,6 +17,10 @@ FEW_TOKENS = 16
 """A step of no more tokens is planned as decode, however few its requests."""
 _MOST_SPLIT = 4
 """Beside prompts, a request with at most this many new tokens is split all the same."""
+_EXPANDED_CHANNELS = 256 << 20
+"""The size of MLA's workspace, unless a step's own tokens need more: 512 MiB in 16 bits."""
+_EXPANDED_PER_TOKEN = 32
+"""Nor does it have more rows than this for each token of the step."""
 
 
 class QueryTile(NamedTuple):
@@ -40,7 +44,7 @@ class TritonPlan(CachePlan):
         num_kv_heads: int,
         page_size: int,
         window: int | None,
-        latent: bool = False,
+        latent: LatentShape | None = None,
         index_topk: int = 0,
     ) -> None:
         self.launch = launch
@@ -48,6 +52,11 @@ class TritonPlan(CachePlan):
         self.page_size = page_size
         self.window = window or 0
         self.index_topk = index_topk
+        self.latent = latent
+        self._most_expanded = 0
+        if latent and not index_topk:
+            row_width = latent.qk_nope_head_dim + latent.qk_rope_head_dim + latent.v_head_dim
+            self._most_expanded = max(1, _EXPANDED_CHANNELS // (num_heads * row_width))
 
         group_size = num_heads // num_kv_heads
         decode_rows = launch.target.tiles[TileKind.LATENT if latent else TileKind.DECODE].block_m
@@ -63,8 +72,10 @@ class TritonPlan(CachePlan):
         """Whether every request is split, so that there are no tiles."""
         self.num_tokens = 0
         self.max_tiles = 0
-        """A bound that follows from the step's shapes, as does `max_merges`."""
+        """A bound that follows from the step's shapes, as do the next three."""
         self.max_merges = 0
+        self.max_expanded_tiles = 0
+        self.max_expanded_rows = 0
         self._captures_prompts = capacity.captures_prompts
         self._captured = False
         self._on_gpu = launch.device.type == "cuda"
@@ -85,6 +96,13 @@ class TritonPlan(CachePlan):
             self.tiles = table(max_tokens, len(ItemColumn))
             self.shares = table(max_tokens + self.num_workers, len(ItemColumn))
             self.merges = table(max_tokens, len(MergeColumn))
+            max_key_blocks = max_requests + cdiv(_EXPANDED_PER_TOKEN * max_tokens, EXPANDED_BLOCK)
+            self.expansion = Expansion(
+                tiles=table(max_tokens, len(ItemColumn)),
+                key_blocks=table(max_key_blocks, len(ItemColumn)),
+                first_rows=torch.zeros(max_requests + 1, dtype=torch.int32),
+                is_absorbed=torch.zeros(max_tokens, dtype=torch.bool),
+            )
         self._room = (max_tokens, max_requests, max_pages)
         self._batch_view = BatchView(self.positions, self.request_ids, view(RowView, self.page_table))
         self._cutting = Cutting(
@@ -119,6 +137,10 @@ class TritonPlan(CachePlan):
         self.max_merges = min(num_tokens, most_split * (num_requests + 1))
         most_partial_tiles = min(num_requests + 1, num_tokens // _MOST_SPLIT)
         self.max_tiles = 0 if self.is_decode else num_tokens // self.prefill_tile.num_tokens + most_partial_tiles
+        self.max_expanded_rows = 0
+        if self._most_expanded and not self.is_decode:
+            self.max_expanded_tiles = num_tokens // EXPANDED_BLOCK + most_partial_tiles
+            self.max_expanded_rows = max(num_tokens, min(self._most_expanded, _EXPANDED_PER_TOKEN * num_tokens))
         host_pages = batch.page_table if batch.page_table.stride(1) == 1 else batch.page_table.contiguous()
         self.launch(
             cut_step,
@@ -128,6 +150,7 @@ class TritonPlan(CachePlan):
             tiles=self.tiles,
             shares=self.shares,
             merges=self.merges,
+            expansion=self.expansion if self.max_expanded_rows else None,
             query_starts=batch.query_starts.contiguous(),
             context_lens=batch.context_lens.contiguous(),
             host_pages=host_pages,
@@ -137,6 +160,7 @@ class TritonPlan(CachePlan):
             num_requests=num_requests,
             num_tokens=num_tokens,
             most_split=most_split,
+            most_expanded=self.max_expanded_rows,
             CUTTING=self._cutting,
         )
 

@@ -1,18 +1,21 @@
 """The gated delta net (Yang et al., 2024): its short convolution, and its recurrence.
 
-The grid of both kernels is (workers, heads, blocks of channels). Workers take the segments in turn, up to the first
-empty one. Prefill too goes token by token, where the paper computes it in chunks.
+The grid of each kernel is (workers, heads, blocks of channels). Workers take the segments in turn, up to the first
+empty one. Short segments go token by token, and long ones in the chunks of delta_chunks.py.
 """
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from atom_core.kernels.records import DeltaGates
-from atom_core.kernels.triton.common import cdiv, load_float, next_power_of_2, softplus, store_float
+from atom_core.kernels.triton.common import MIN_DOT_SIZE, cdiv, load_float, next_power_of_2, softplus, store_float
+from atom_core.kernels.triton.delta_chunks import delta_chunk
 from atom_core.kernels.triton.launching import Launcher
+from atom_core.kernels.triton.targets import TileKind
 from atom_core.kernels.triton.views import HeadView, head_ptr, view
 from atom_core.runtime.state import SegmentColumn
 
@@ -21,6 +24,8 @@ _FIRST_TOKEN = tl.constexpr(SegmentColumn.FIRST_TOKEN.value)
 _NUM_TOKENS = tl.constexpr(SegmentColumn.NUM_TOKENS.value)
 _READ_SLOT = tl.constexpr(SegmentColumn.READ_SLOT.value)
 _WRITE_SLOT = tl.constexpr(SegmentColumn.WRITE_SLOT.value)
+_MOST_RECURRED = 8
+"""The longest segment that goes token by token."""
 
 
 class _Segment(NamedTuple):
@@ -172,13 +177,11 @@ def causal_conv(launch: Launcher, x: Tensor, filters: Tensor, conv_state: Tensor
 
 
 @triton.jit
-def _load_normalized(
-    tensor: HeadView, token: tl.tensor, head: tl.tensor, K_DIM: tl.constexpr, BLOCK_K: tl.constexpr
-) -> tl.tensor:
-    """A query or a key at unit length, as [BLOCK_K, 1]."""
+def _load_normalized(vectors: tl.tensor, mask: tl.tensor, K_DIM: tl.constexpr, BLOCK_K: tl.constexpr) -> tl.tensor:
+    """Queries or keys at unit length, from a pointer to one or from a column of pointers."""
     channel = tl.arange(0, BLOCK_K)
-    vector = load_float(head_ptr(tensor, token, head) + channel, channel < K_DIM)
-    return (vector * tl.rsqrt(tl.sum(vector * vector) + 1e-6))[:, None]
+    x = load_float(vectors + channel, mask & (channel < K_DIM))
+    return x * tl.rsqrt(tl.sum(x * x, axis=-1, keep_dims=True) + 1e-6)
 
 
 @triton.jit
@@ -200,13 +203,19 @@ def _recur(
     segments: tl.tensor,
     max_segments: tl.tensor,
     scale: tl.tensor,
+    CHUNK: tl.constexpr,
+    PRECISION: tl.constexpr,
+    MOST_RECURRED: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     K_DIM: tl.constexpr,
     V_DIM: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
 ) -> None:
-    """The gated delta rule. A program keeps [K_DIM, BLOCK_V] of one value head's state in registers for a segment."""
+    """The gated delta rule. A program keeps [K_DIM, BLOCK_V] of one value head's state in registers for a segment.
+
+    With a CHUNK of 1 it takes the segments of up to MOST_RECURRED tokens, and otherwise the longer ones.
+    """
     index = tl.program_id(0)
     head = tl.program_id(1)
     v_channel = tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
@@ -220,25 +229,30 @@ def _recur(
 
     segment = _load_segment(segments, index, max_segments)
     while segment.num_tokens > 0:
-        read_ptrs = _recurrent_state_ptr(recurrent_state, segment.read_slot, head) + state_offsets
-        state = load_float(read_ptrs, state_mask & (segment.read_slot >= 0))
-        for time in range(segment.num_tokens):
-            token = segment.first_token + time
-            time_step = tl.load(head_ptr(time_steps, token, k_head) + member).to(tl.float32)
-            state *= tl.exp(-decay_rate * softplus(time_step + time_step_bias))
-
-            beta = tl.sigmoid(tl.load(head_ptr(betas, token, k_head) + member).to(tl.float32))
-            key = _load_normalized(keys, token, k_head, K_DIM, BLOCK_K)
-            value_ptrs = head_ptr(values, token, k_head) + member * values.member_stride + v_channel
-            value = load_float(value_ptrs, v_channel < V_DIM)
-            delta = (value - tl.sum(state * key, axis=0)) * beta
-            state += key * delta[None, :]
-
-            query = _load_normalized(queries, token, k_head, K_DIM, BLOCK_K)
-            result = tl.sum(state * query, axis=0) * scale
-            store_float(head_ptr(out, token, head) + v_channel, result, v_channel < V_DIM)
-        write_ptrs = _recurrent_state_ptr(recurrent_state, segment.write_slot, head) + state_offsets
-        tl.store(write_ptrs, state, state_mask & (segment.write_slot >= 0))
+        if (segment.num_tokens <= MOST_RECURRED) == (CHUNK == 1):
+            read_ptrs = _recurrent_state_ptr(recurrent_state, segment.read_slot, head) + state_offsets
+            state = load_float(read_ptrs, state_mask & (segment.read_slot >= 0))
+            for first_time in range(0, segment.num_tokens, CHUNK):
+                time = first_time if CHUNK == 1 else (first_time + tl.arange(0, CHUNK))[:, None]
+                token = segment.first_token + time
+                mask = time < segment.num_tokens
+                time_step = load_float(head_ptr(time_steps, token, k_head) + member, mask)
+                log_decay = tl.where(mask, -decay_rate * softplus(time_step + time_step_bias), 0.0)
+                beta = tl.sigmoid(load_float(head_ptr(betas, token, k_head) + member, mask))
+                query = _load_normalized(head_ptr(queries, token, k_head), mask, K_DIM, BLOCK_K)
+                key = _load_normalized(head_ptr(keys, token, k_head), mask, K_DIM, BLOCK_K)
+                value_ptrs = head_ptr(values, token, k_head) + member * values.member_stride + v_channel
+                value = load_float(value_ptrs, mask & (v_channel < V_DIM))
+                if CHUNK == 1:
+                    state *= tl.exp(log_decay)
+                    delta = (value - tl.sum(state * key[:, None], axis=0)) * beta
+                    state += key[:, None] * delta[None, :]
+                    result = tl.sum(state * query[:, None], axis=0)
+                else:
+                    result, state = delta_chunk(state, query, key, value, beta, log_decay, PRECISION)
+                store_float(head_ptr(out, token, head) + v_channel, result * scale, mask & (v_channel < V_DIM))
+            write_ptrs = _recurrent_state_ptr(recurrent_state, segment.write_slot, head) + state_offsets
+            tl.store(write_ptrs, state, state_mask & (segment.write_slot >= 0))
         index += tl.num_programs(0)
         segment = _load_segment(segments, index, max_segments)
 
@@ -258,24 +272,32 @@ def delta_rule(
     k_head_dim = keys.shape[2]
     num_workers = min(num_tokens, cdiv(2 * launch.target.num_sms, num_v_heads))
     block_v = 32
-    launch(
-        _recur,
-        grid=(num_workers, num_v_heads, cdiv(v_head_dim, block_v)),
-        out=view(HeadView, out),
-        queries=view(HeadView, queries),
-        keys=view(HeadView, keys),
-        values=view(_GroupedView, values),
-        betas=view(HeadView, gates.betas),
-        time_steps=view(HeadView, gates.time_steps),
-        a_log=gates.a_log,
-        dt_bias=gates.dt_bias,
-        recurrent_state=view(_RecurrentStateView, recurrent_state),
-        segments=segments,
-        max_segments=min(num_tokens, len(segments)),
-        scale=k_head_dim**-0.5,
-        GROUP_SIZE=values.shape[2],
-        K_DIM=k_head_dim,
-        V_DIM=v_head_dim,
-        BLOCK_K=next_power_of_2(k_head_dim),
-        BLOCK_V=block_v,
-    )
+    # TF32 is finer than bfloat16, but no finer than float16. AMD's matrix cores take float32 as it is.
+    takes_tf32 = out.dtype == torch.bfloat16 and launch.target.name.startswith("sm_")
+    tile = launch.target.tiles[TileKind.DELTA_CHUNK]
+    for chunk in (1, tile.block_m) if num_tokens > _MOST_RECURRED else (1,):
+        launch(
+            _recur,
+            grid=(num_workers, num_v_heads, cdiv(v_head_dim, block_v)),
+            tile=None if chunk == 1 else tile,
+            out=view(HeadView, out),
+            queries=view(HeadView, queries),
+            keys=view(HeadView, keys),
+            values=view(_GroupedView, values),
+            betas=view(HeadView, gates.betas),
+            time_steps=view(HeadView, gates.time_steps),
+            a_log=gates.a_log,
+            dt_bias=gates.dt_bias,
+            recurrent_state=view(_RecurrentStateView, recurrent_state),
+            segments=segments,
+            max_segments=min(num_tokens, len(segments)),
+            scale=k_head_dim**-0.5,
+            CHUNK=chunk,
+            PRECISION="tf32" if takes_tf32 else "ieee",
+            MOST_RECURRED=_MOST_RECURRED,
+            GROUP_SIZE=values.shape[2],
+            K_DIM=k_head_dim,
+            V_DIM=v_head_dim,
+            BLOCK_K=next_power_of_2(k_head_dim, MIN_DOT_SIZE),
+            BLOCK_V=block_v,
+        )

@@ -18,6 +18,20 @@ def as_codes(cache: Tensor) -> Tensor:
 
 
 @triton.jit
+def as_e4m3(codes: tl.tensor) -> tl.tensor:
+    """In the device's own type, for a target that `has_fp8`."""
+    return codes.to(tl.uint8).to(tl.float8e4nv, bitcast=True)
+
+
+@triton.jit
+def widened(cached: tl.tensor, dtype: tl.constexpr, NATIVE_FP8: tl.constexpr) -> tl.tensor:
+    """Bytes of FP8 become `dtype`, which holds each of them exactly. Anything else stays as it is."""
+    if cached.dtype == tl.uint8:
+        cached = (as_e4m3(cached) if NATIVE_FP8 else decode_e4m3(cached.to(tl.int32))).to(dtype)
+    return cached
+
+
+@triton.jit
 def _from_float16_bits(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
 

@@ -20,6 +20,7 @@ class TileKind(IntEnum):
     LATENT = auto()
     """Attention whose heads are wider still, as MLA's latents are."""
     INDEXER = auto()
+    DELTA_CHUNK = auto()
 
 
 class Tile(NamedTuple):
@@ -33,6 +34,8 @@ class Tile(NamedTuple):
     """Input features in one turn of a product's loop."""
     num_warps: int
     num_stages: int
+    most_splits: int = 1
+    """A product with too few tiles to fill the device may cut its inputs into this many parts (split-K)."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class Target:
     tiles: Mapping[TileKind, Tile]
     other_tiles: Sequence[Mapping[TileKind, Tile]] = ()
     """Each replaces some of `tiles`. For attention it keeps their `block_m`, by which plans cut a step."""
+    has_fp8: bool = False
+    """Whether it converts and multiplies the E4M3 that checkpoints store. gfx942 has another kind."""
 
 
 _NVIDIA = {
@@ -58,6 +63,7 @@ _NVIDIA = {
     TileKind.WIDE_HEADS: Tile(block_m=64, block_n=32, block_k=0, num_warps=8, num_stages=2),
     TileKind.LATENT: Tile(block_m=16, block_n=32, block_k=0, num_warps=8, num_stages=2),
     TileKind.INDEXER: Tile(block_m=0, block_n=64, block_k=0, num_warps=4, num_stages=2),
+    TileKind.DELTA_CHUNK: Tile(block_m=32, block_n=0, block_k=0, num_warps=8, num_stages=1),
 }
 # A wave has 64 lanes, and gfx942 has a quarter of the shared memory.
 _AMD = _NVIDIA | {
@@ -69,7 +75,7 @@ _AMD = _NVIDIA | {
     TileKind.LATENT: Tile(block_m=16, block_n=32, block_k=0, num_warps=4, num_stages=1),
 }
 _LARGER = {
-    TileKind.MATMUL_FEW_TOKENS: Tile(block_m=16, block_n=64, block_k=128, num_warps=4, num_stages=4),
+    TileKind.MATMUL_FEW_TOKENS: Tile(block_m=16, block_n=64, block_k=128, num_warps=4, num_stages=4, most_splits=8),
     TileKind.MATMUL: Tile(block_m=128, block_n=128, block_k=64, num_warps=8, num_stages=3),
     TileKind.MOE_FEW_TOKENS: Tile(block_m=16, block_n=64, block_k=128, num_warps=4, num_stages=4),
     TileKind.MOE: Tile(block_m=128, block_n=64, block_k=64, num_warps=8, num_stages=3),
@@ -94,10 +100,10 @@ TARGETS = {
     target.name: target
     for target in (
         Target("sm_80", num_sms=108, shared_bytes=163 << 10, tiles=_NVIDIA, other_tiles=_NVIDIA_OTHERS),
-        Target("sm_90", num_sms=132, shared_bytes=227 << 10, tiles=_NVIDIA, other_tiles=_NVIDIA_OTHERS),
-        Target("sm_100", num_sms=148, shared_bytes=227 << 10, tiles=_NVIDIA, other_tiles=_NVIDIA_OTHERS),
+        Target("sm_90", num_sms=132, shared_bytes=227 << 10, tiles=_NVIDIA, other_tiles=_NVIDIA_OTHERS, has_fp8=True),
+        Target("sm_100", num_sms=148, shared_bytes=227 << 10, tiles=_NVIDIA, other_tiles=_NVIDIA_OTHERS, has_fp8=True),
         Target("gfx942", num_sms=304, shared_bytes=64 << 10, tiles=_AMD, other_tiles=_AMD_OTHERS),
-        Target("gfx950", num_sms=256, shared_bytes=160 << 10, tiles=_AMD, other_tiles=_AMD_OTHERS),
+        Target("gfx950", num_sms=256, shared_bytes=160 << 10, tiles=_AMD, other_tiles=_AMD_OTHERS, has_fp8=True),
         Target("interpreter", num_sms=3, shared_bytes=0, tiles=_NVIDIA, other_tiles=_NVIDIA_OTHERS),
     )
 }

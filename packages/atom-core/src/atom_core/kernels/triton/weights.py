@@ -1,4 +1,4 @@
-"""Reads tiles of a Matrix as it is stored. Codes are decoded by integer arithmetic, which every target has."""
+"""Reads tiles of a Matrix as it is stored, and multiplies by them."""
 
 import math
 from typing import NamedTuple
@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from atom_core.kernels.matrix import E8M0_BIAS, NONLINEAR_LEVELS, Matrix, NumberFormat, encoding_spec
-from atom_core.kernels.triton.common import load_float
-from atom_core.kernels.triton.small_floats import decode_e2m1, decode_e4m3
+from atom_core.kernels.triton.common import dot, load_float
+from atom_core.kernels.triton.small_floats import as_e4m3, decode_e2m1, decode_e4m3
 from atom_core.kernels.triton.views import RowView, row_ptr, view
 
 _E8M0_BIAS = tl.constexpr(E8M0_BIAS)
@@ -41,6 +41,8 @@ class WeightLayout(NamedTuple):
     """A tile loads one scale for this many of its columns, which divides both its width and a block's."""
     has_zeros: bool
     has_bias: bool
+    native_fp8: bool
+    """Whether the device converts the codes itself."""
 
 
 def matrix_view(matrix: Matrix) -> MatrixView:
@@ -54,7 +56,7 @@ def matrix_view(matrix: Matrix) -> MatrixView:
     )
 
 
-def weight_layout(matrix: Matrix, block_k: int) -> WeightLayout:
+def weight_layout(matrix: Matrix, block_k: int, has_fp8: bool = False) -> WeightLayout:
     """The matrix's layout, for tiles of `block_k` columns."""
     spec = encoding_spec(matrix.encoding)
     if not matrix.has_only_scales_and_zeros:
@@ -72,6 +74,7 @@ def weight_layout(matrix: Matrix, block_k: int) -> WeightLayout:
         columns_per_scale=block_k if block_columns >= in_features else math.gcd(block_columns, block_k),
         has_zeros=matrix.zeros is not None,
         has_bias=matrix.bias is not None,
+        native_fp8=has_fp8 and spec.number_format == "e4m3",
     )
 
 
@@ -102,9 +105,17 @@ def _load_codes(
 
 
 @triton.jit
+def _to_float(codes: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor:
+    """codes - OFFSET. They become the last bits of 2 ** 23, since a GPU converts integers slowly."""
+    return (codes | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + OFFSET)
+
+
+@triton.jit
 def _decode(codes: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
     """The value of each code in float32, before any zero or scale."""
-    if LAYOUT.number_format == "e4m3":
+    if LAYOUT.native_fp8:
+        values = as_e4m3(codes).to(tl.float32)
+    elif LAYOUT.number_format == "e4m3":
         values = decode_e4m3(codes)
     elif LAYOUT.number_format == "e2m1":
         values = decode_e2m1(codes)
@@ -114,11 +125,31 @@ def _decode(codes: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
             values = tl.where(codes == code, _NONLINEAR_LEVELS[code], values)
     elif LAYOUT.number_format == "signed":
         tl.static_assert(LAYOUT.bits == 8, "Triton cannot read signed codes of this many bits.")
-        values = ((codes ^ 128) - 128).to(tl.float32)
+        values = _to_float(codes ^ 128, 128)
     else:
         tl.static_assert(LAYOUT.number_format == "unsigned", "Triton cannot decode this number format.")
-        values = ((codes & LAYOUT.mask) - LAYOUT.offset).to(tl.float32)
+        values = _to_float(codes & LAYOUT.mask, LAYOUT.offset)
     return values
+
+
+@triton.jit
+def _load_scales_and_zeros(
+    matrix: MatrixView, row: tl.tensor, row_mask: tl.tensor, column: tl.tensor, LAYOUT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """In float32, for the blocks that hold these rows and columns."""
+    block_row = (row + matrix.first_row) // LAYOUT.block_rows
+    block_column = column // LAYOUT.block_columns
+    in_bounds = row_mask & (column < LAYOUT.in_features)
+    scale_ptrs = matrix.scales.ptr + block_row * matrix.scales.row_stride + block_column
+    if scale_ptrs.dtype.element_ty == tl.uint8:
+        scales = tl.exp2(tl.load(scale_ptrs, in_bounds, other=0).to(tl.float32) - _E8M0_BIAS)
+    else:
+        scales = load_float(scale_ptrs, in_bounds)
+    zeros = tl.zeros_like(scales)
+    if LAYOUT.has_zeros:
+        zero_ptrs = matrix.zeros.ptr + block_row * matrix.zeros.row_stride + block_column
+        zeros = tl.load(zero_ptrs, in_bounds, other=0).to(tl.float32)
+    return scales, zeros
 
 
 @triton.jit
@@ -138,22 +169,41 @@ def load_weight_tile(
     else:
         NUM_SCALES: tl.constexpr = BLOCK_K // LAYOUT.columns_per_scale
         column = (first_column + tl.arange(0, NUM_SCALES) * LAYOUT.columns_per_scale)[None, :]
-        scale_row = (row + matrix.first_row) // LAYOUT.block_rows
-        scale_column = column // LAYOUT.block_columns
-        in_bounds = row_mask & (column < LAYOUT.in_features)
-        scale_ptrs = matrix.scales.ptr + scale_row * matrix.scales.row_stride + scale_column
-        if scale_ptrs.dtype.element_ty == tl.uint8:
-            scales = tl.exp2(tl.load(scale_ptrs, in_bounds, other=0).to(tl.float32) - _E8M0_BIAS)
-        else:
-            scales = load_float(scale_ptrs, in_bounds)
-
+        scales, zeros = _load_scales_and_zeros(matrix, row, row_mask, column, LAYOUT)
         values = _decode(_load_codes(rows, row_mask, first_column, LAYOUT, BLOCK_K), LAYOUT)
         values = tl.reshape(values, (row.shape[0], NUM_SCALES, LAYOUT.columns_per_scale))
-        if LAYOUT.has_zeros:
-            zero_ptrs = matrix.zeros.ptr + scale_row * matrix.zeros.row_stride + scale_column
-            values -= tl.load(zero_ptrs, in_bounds, other=0).to(tl.float32)[:, :, None]
-        tile = tl.reshape(values * scales[:, :, None], (row.shape[0], BLOCK_K))
+        tile = tl.reshape((values - zeros[:, :, None]) * scales[:, :, None], (row.shape[0], BLOCK_K))
     return tile
+
+
+@triton.jit
+def add_product(
+    acc: tl.tensor,
+    matrix: MatrixView,
+    row: tl.tensor,
+    row_mask: tl.tensor,
+    first_column: tl.tensor,
+    inputs: tl.tensor,
+    input_scales: tl.tensor,
+    LAYOUT: tl.constexpr,
+    DOT_DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """acc [rows, tokens] plus a tile of weights times inputs [columns, tokens].
+
+    Where one scale spans the tile's columns it multiplies the sums, so that no weight is rounded. Inputs that are
+    bytes are FP8, and only they have `input_scales` [1, tokens].
+    """
+    BLOCK_K: tl.constexpr = inputs.shape[0]
+    if LAYOUT.number_format == "plain" or LAYOUT.columns_per_scale < BLOCK_K:
+        acc = dot(load_weight_tile(matrix, row, row_mask, first_column, LAYOUT, BLOCK_K), inputs, acc, DOT_DTYPE)
+    else:
+        scales, zeros = _load_scales_and_zeros(matrix, row, row_mask, first_column, LAYOUT)
+        codes = _load_codes(row_ptr(matrix.weight, row), row_mask, first_column, LAYOUT, BLOCK_K)
+        if inputs.dtype == tl.uint8:
+            acc += tl.dot(as_e4m3(codes), as_e4m3(inputs)) * scales * input_scales
+        else:
+            acc += dot(_decode(codes, LAYOUT) - zeros, inputs, tl.zeros_like(acc), DOT_DTYPE) * scales
+    return acc
 
 
 @triton.jit
