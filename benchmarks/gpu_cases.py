@@ -11,7 +11,9 @@ from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.moe import Activation, Expert, Routing
 from atom_core.kernels.records import Cached, HeadNorms, HyperConnectionWeights, LatentShape
-from benchmarks.cases import DTYPE, PAGE_SIZE, Call, Case, attention, cases, noise, paged_batch, rotation
+from atom_core.kernels.triton.backend import TritonKernels
+from atom_core.kernels.triton.library_plan import LibraryPlan
+from benchmarks.cases import DTYPE, PAGE_SIZE, Call, Case, attention, cases, noise, paged_batch, rotation, run_all
 from benchmarks.frontier_cases import frontier_cases
 
 
@@ -232,6 +234,13 @@ def _others(num_tokens: int = 64) -> Iterator[Case]:
             plan=plan,
         )
 
+    def plans(kernels: Kernels) -> Call:
+        assert isinstance(kernels, TritonKernels)
+        paged = LibraryPlan(kernels.launch, kernels.capacity, 32, 8, PAGE_SIZE, window=None)
+        recurrent = kernels.state_plan(num_tokens, PAGE_SIZE, kernels.launch.device)
+        batch = paged_batch(num_tokens, 1, 4096)
+        return run_all([partial(plan.update, batch) for plan in (paged, recurrent)])
+
     def output_gate(kernels: Kernels) -> Call:
         x, gate = noise(2, num_tokens, 16, 256)
         return partial(kernels.sigmoid_gate, x, gate)
@@ -258,6 +267,7 @@ def _others(num_tokens: int = 64) -> Iterator[Case]:
     yield _one_call("convolution", convolution, bytes=num_tokens * 57344)
     yield _one_call("QK norm, RoPE and cache write", attention_inputs, bytes=num_tokens * 10240)
     yield _one_call("MLA's norm, RoPE and cache write", latent_inputs, bytes=num_tokens * 17536)
+    yield _one_call("a hybrid's plans", plans, bytes=num_tokens * 512)
     yield _one_call("output gate", output_gate, bytes=num_tokens * 16384)
     yield _one_call("norm of 7168", rms_norm, bytes=num_tokens * 14336)
     yield _one_call("layer norm", layer_norm, bytes=4096 * 2304)

@@ -36,6 +36,11 @@ _MODELS: dict[str, dict[str, Any]] = {
 }
 
 
+def _stub(*arguments: object) -> bool:
+    """A mock would keep a record of each call, at more cost than the call."""
+    return True
+
+
 def _seconds(action: Callable[[], object]) -> float:
     start = time.perf_counter()
     action()
@@ -67,8 +72,8 @@ def main() -> None:
     torch.set_num_threads(1)
     print("| Model | A layer, µs | At a size that recurs | The plan |\n|---|--:|--:|--:|")
     with (
-        mock.patch.object(Launcher, "launch", lambda *arguments: None),
-        mock.patch.object(Tuner, "_is_right", lambda *arguments: True),
+        mock.patch.object(Launcher, "launch", _stub),
+        mock.patch.object(Tuner, "_is_right", _stub),
     ):
         for name, values in _MODELS.items():
             few, many = (_step_seconds(values, num_layers) for num_layers in _LAYERS)

@@ -20,15 +20,21 @@ def own_verdicts(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
-@pytest.fixture
-def on_amd(monkeypatch):
+def _pretend(monkeypatch, library, target):
     from atom_core.kernels.triton.targets import TARGETS
     from tests.gpu import stand_ins
 
-    def pretend(target="gfx942"):
-        stand_ins.install(monkeypatch, target)
-        monkeypatch.setitem(TARGETS, "interpreter", replace(TARGETS["interpreter"], name=target))
-        monkeypatch.setenv("ATOM_KERNELS", "aiter")
-        monkeypatch.setenv("AITER_MLA_DECODE_PERSISTENT_MAX_BATCH", "32")
+    stand_ins.install(monkeypatch, target)
+    monkeypatch.setitem(TARGETS, "interpreter", replace(TARGETS["interpreter"], name=target))
+    monkeypatch.setenv("ATOM_KERNELS", library)
 
-    return pretend
+
+@pytest.fixture
+def on_amd(monkeypatch):
+    monkeypatch.setenv("AITER_MLA_DECODE_PERSISTENT_MAX_BATCH", "32")
+    return lambda target="gfx942": _pretend(monkeypatch, "aiter", target)
+
+
+@pytest.fixture
+def on_nvidia(monkeypatch):
+    return lambda target="sm_90": _pretend(monkeypatch, "flashinfer", target)

@@ -199,4 +199,4 @@ def test_signatures_are_aiters(file, name):
     positional = [key for key, parameter in ours.items() if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
     assert positional == theirs[: len(positional)]
     assert len(positional) >= len(theirs) - len(real.defaults)
-    assert set(ours) <= set(theirs)
+    assert set(ours) <= {*theirs, *(argument.arg for argument in real.kwonlyargs)}

@@ -22,6 +22,8 @@ from atom_core.parallel.exchange import AllGather, Routed
 from atom_core.parallel.groups import Group, Groups
 from atom_core.standalone.rehearsal import rehearse
 from benchmarks.ranks import Layout, on_ranks
+from tests import reference
+from tests.core.tensors import REFERENCE
 from tests.gpu import stand_ins
 from tests.gpu.test_aiter import HEADS, IDS, assert_tokens_within, save
 from tests.gpu.test_models import load, logits
@@ -52,6 +54,9 @@ def test_a_model(on_amd, tmp_path, layout):
     assert_tokens_within(0.04, actual, folder)
     if layout.tp > 1:
         assert 0 < calls["declined"] < calls["custom_all_reduce"]
+        assert (
+            calls["fused_ar_rms"] == 1 + 2 * 2 * reference.load(folder).config.num_hidden_layers
+        )  # checked, then decode
         assert calls["pool bytes"] == 192 << 20
         assert "masked" not in calls
     else:
@@ -72,6 +77,23 @@ def test_the_hosts_all_reduce_serves_where_aiters_cannot(on_amd, over_tcp, has_p
         return x.tolist()
 
     assert on_ranks(2, work, free_port() if over_tcp else 0) == [[8] * 4] * 2
+
+
+def test_a_fused_norm_that_is_wrong_on_one_rank_is_used_on_none():
+    def work():
+        tp = Layout(tp=2).groups().tp
+
+        def fused(out, x, weight, epsilon, residual):
+            tp.all_reduce(x)
+            REFERENCE.rms_norm(out, x, weight * (1 + tp.rank), epsilon, residual)
+            return True
+
+        out, x, residual = torch.ones(3, 2, 16).bfloat16()
+        return tp.with_fused_norm(fused).sum_and_norm(
+            out, x, torch.ones(16).bfloat16(), 1e-6, residual
+        ), x.unique().item()
+
+    assert on_ranks(2, work) == [(False, 1)] * 2
 
 
 def test_capturing_enters_aiters_context_once(on_amd):

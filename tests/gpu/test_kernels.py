@@ -14,6 +14,8 @@ from atom_core.kernels.records import Cached, Capacity, DeltaGates, HeadNorms, H
 from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.kernels.triton.launching import Launcher, target_of
 from atom_core.runtime.cache import FP8
+from atom_core.runtime.state import ONE_PAGE
+from atom_core.runtime.step import PagedBatch
 from tests.core import batches
 from tests.core.tensors import REFERENCE, random_matrix, strided
 
@@ -129,7 +131,9 @@ def test_native_fp8(device, tokens, is_rounded):
     target = target_of(device)
     if device.type == "cuda" and not target.has_fp8:
         pytest.skip("this GPU has no FP8")
-    kernels = TritonKernels(device, Capacity(), Launcher(device, replace(target, has_fp8=True), rounds_activations=True))
+    kernels = TritonKernels(
+        device, Capacity(), Launcher(device, replace(target, has_fp8=True), rounds_activations=True)
+    )
     torch.manual_seed(0)
     with device:
         matrices = [random_matrix(70, 300, Encoding.FP8, bias=True, block_widths=[128])]
@@ -205,7 +209,9 @@ def test_rope_and_cache_latents(compare, dtype, interleaved):
         rows = strided(4, 1, rank + rope, dtype=dtype)
         cache = strided(pages, 3, 1, rank + rope, dtype=dtype)
         cos_sin = strided(4, 2, rope // 2)
-        kernels.rope_and_cache_latents(queries[..., nope:], rows, strided(rank), 1e-2, cos_sin, interleaved, cache, plan)
+        kernels.rope_and_cache_latents(
+            queries[..., nope:], rows, strided(rank), 1e-2, cos_sin, interleaved, cache, plan
+        )
         return queries, cache
 
     compare(case, dtype)
@@ -243,7 +249,9 @@ def test_latent_attention(compare, dtype, requests, index_topk, stored):
     compare(case, dtype, 6)
 
 
-@pytest.mark.parametrize(("room", "absorbed"), [(1000, [0, 1, 0, 1, 0]), (250, [0, 1, 0, 1, 1]), (150, [0, 1, 1, 1, 0])])
+@pytest.mark.parametrize(
+    ("room", "absorbed"), [(1000, [0, 1, 0, 1, 0]), (250, [0, 1, 0, 1, 1]), (150, [0, 1, 1, 1, 0])]
+)
 def test_prompts_are_expanded_while_there_is_room(compare, monkeypatch, room, absorbed):
     requests = [(70, 0), (1, 80), (33, 130), (9, 20), (20, 0)]
     shape = LatentShape(num_heads=2, kv_lora_rank=40, qk_nope_head_dim=20, qk_rope_head_dim=6, v_head_dim=14)
@@ -378,6 +386,20 @@ def test_delta_net(compare, dtype, lengths):
         return x, conv_state, out, recurrent_state
 
     compare(case, dtype)
+
+
+@pytest.mark.parametrize("page_size", [4, ONE_PAGE])
+def test_the_plan_of_a_state(compare, page_size):
+    def case(kernels, draw):
+        plan = kernels.state_plan(1500, page_size, torch.get_default_device())
+        for num_requests in (1300, 40):
+            query_lens = torch.randint(3, (num_requests,))
+            context_lens = (query_lens + torch.randint(9, (num_requests,))) * (torch.rand(num_requests) < 0.9)
+            query_starts = torch.cat([query_lens.new_zeros(1), query_lens.cumsum(0)])
+            plan.update(PagedBatch(query_starts, context_lens, torch.randint(99, (3, num_requests)).T, query_lens))
+        return [plan.segments * (plan.segments[:, 1:2] > 0)]
+
+    compare(case)
 
 
 @pytest.mark.parametrize("time_step", [-20, 50, math.inf])

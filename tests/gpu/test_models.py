@@ -174,7 +174,9 @@ def test_every_mix_of_one_padded_size_has_the_same_launches(tiny, device, monkey
     assert others == [first, first]
 
 
-@pytest.mark.parametrize(("name", "most"), [("llama", 10), ("qwen3", 10), ("qwen3-moe", 13), ("gpt-oss", 13), ("deepseek-v3", 20)])
+@pytest.mark.parametrize(
+    ("name", "most"), [("llama", 10), ("qwen3", 10), ("qwen3-moe", 13), ("gpt-oss", 13), ("deepseek-v3", 20)]
+)
 def test_launches_in_a_layer_of_decode(tmp_path, device, monkeypatch, name, most):
     counts = []
     for num_layers in (2, 4):

@@ -49,7 +49,7 @@ def test_what_atom_lacks_stays_with_the_host(tiny, tmp_path, model_impl, stored,
     Source(str(folder)).note_config(lambda: config.model_config.hf_config)
     gpu.take_over(config)
     outcome = config.load_config.load_format, config.compilation_config.cudagraph_mode
-    assert outcome == (("atom", CUDAGraphMode.FULL_DECODE_ONLY) if taken else ("auto", None))
+    assert outcome == (("atom", CUDAGraphMode.FULL) if taken else ("auto", None))
 
 
 @pytest.mark.parametrize("wanted", [False, True])

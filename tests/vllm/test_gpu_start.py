@@ -24,6 +24,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), re
 def test_graphs_serve_prompts_and_decodes(tiny, name, layout):
     """The first step holds a prompt and a part of the next. The second holds a decode, the rest, and another."""
     prompts = [prompt(9), prompt(27), prompt(2)]
+    expected = reference.greedy(tiny(name), prompts, 2)
     script = f"""
 from tests.vllm import absent_gpu
 from tests.vllm.engines import engine, generate, tokens_of
@@ -39,9 +40,10 @@ with engine(
     **{layout},
 ) as llm:
     config = llm.llm_engine.vllm_config
-    assert (config.compilation_config.cudagraph_mode.name, config.kernel_config.enable_flashinfer_autotune) == ("FULL", False)
+    assert config.compilation_config.cudagraph_mode.name == "FULL"
+    assert not config.kernel_config.enable_flashinfer_autotune
     llm.collective_rpc(lambda worker: absent_gpu.replayed.clear())
-    assert tokens_of(generate(llm, {prompts}, temperature=0, max_tokens=2)) == {reference.greedy(tiny(name), prompts, 2)}
+    assert tokens_of(generate(llm, {prompts}, temperature=0, max_tokens=2)) == {expected}
     for replayed in llm.collective_rpc(lambda worker: absent_gpu.replayed):
         assert len(replayed) >= 3
 """

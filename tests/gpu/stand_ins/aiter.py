@@ -414,6 +414,18 @@ class CustomAllreduce:
         return total
 
     @provided("dist/device_communicators/custom_all_reduce")
+    def should_custom_ar(self, inp):
+        return inp.nbytes % 16 == 0 and inp.nbytes <= 2048 and inp.is_contiguous()
+
+    @provided("dist/device_communicators/custom_all_reduce")
+    def fused_ar_rms(self, inp, res_inp, *, res_out, out, w, eps, registered, use_1stage):
+        dense(w.dtype, inp, res_inp, res_out, out)
+        distributed.all_reduce(total := inp.float(), group=self.group)
+        total += res_inp
+        res_out.copy_(total)
+        out.copy_(_normalized(total, w, eps))
+
+    @provided("dist/device_communicators/custom_all_reduce")
     @contextlib.contextmanager
     def capture(self):
         assert not self.capturing

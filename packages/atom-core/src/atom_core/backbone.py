@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     import torch
 
     from atom_core.checkpoint.config import Config
+    from atom_core.kernels.records import LentAttention
     from atom_core.layers.context import Speculation, Task
     from atom_core.layers.language_model import LanguageModel
     from atom_core.parallel.groups import Groups
@@ -45,6 +46,7 @@ class Backbone:
     """Takes the general path even for an architecture that has a row."""
     captures_prompts: bool = False
     """Whether a graph of the host's may serve any mix of prompts and decodes."""
+    lent_attention: "LentAttention | None" = None
 
     def __post_init__(self) -> None:
         if self.host not in get_args(Host):
@@ -71,7 +73,7 @@ class Backbone:
         device = torch.device(self.device or "cpu")
         groups = self.groups or Groups()
         capacity = Capacity(self.max_tokens, self.max_requests, self.max_context, self.captures_prompts)
-        kernels = choose_kernels(device, dtype, capacity) if self.device else ReferenceKernels()
+        kernels = choose_kernels(device, dtype, capacity, self.lent_attention) if self.device else ReferenceKernels()
         if kernels.uses("aiter"):
             groups = amd.with_aiter(groups, device)
         if self.device and device.type == "cpu":

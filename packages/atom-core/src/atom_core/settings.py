@@ -29,7 +29,7 @@ class Settings:
     @classmethod
     def from_environment(cls) -> "Settings":
         return cls(
-            kernels=_choice("ATOM_KERNELS", ("aiter", "triton", "cpu", "reference")),
+            kernels=_choice("ATOM_KERNELS", ("aiter", "flashinfer", "triton", "cpu", "reference")),
             cpu_isa=_choice("ATOM_CPU_ISA", CPU_ISAS),
             threads=_count("ATOM_THREADS"),
             quantize=_choice("ATOM_QUANTIZE", ("int8", "int4")),

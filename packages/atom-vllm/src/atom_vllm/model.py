@@ -5,6 +5,7 @@ vLLM caches what it learns from these classes on disk until this file changes, s
 
 import importlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from atom_core.runtime.adapter import AdapterRun
 from atom_core.runtime.step import Step
 from atom_core.speculation.speculator import Speculator
 from atom_core.standalone.rehearsal import rehearse
-from atom_vllm import checkpoint, ranks
+from atom_vllm import checkpoint, lending, ranks
 from atom_vllm.attention import CacheLayer, StateLayer
 
 _RESIDUAL = "residual"
@@ -44,7 +45,8 @@ class AtomModel(nn.Module, SupportsLoRA):
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__()
-        selected = backbone.select(checkpoint.backbone_of(vllm_config, ranks.running(vllm_config)))
+        limits = checkpoint.backbone_of(vllm_config, ranks.running(vllm_config))
+        selected = backbone.select(replace(limits, lent_attention=lending.attention()))
         self.core = checkpoint.build(selected, vllm_config)
         self.caches = {
             name: (StateLayer if spec.kind == "state" else CacheLayer)(self.core, name)

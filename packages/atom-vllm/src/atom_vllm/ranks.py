@@ -8,6 +8,7 @@ from vllm.distributed.utils import get_pp_indices
 from atom_core import machine
 from atom_core.parallel.groups import Group, Groups
 from atom_core.settings import Settings
+from atom_vllm import lending
 
 _ENGINES_HERE = "atom_engines_here"
 
@@ -31,6 +32,7 @@ def running(vllm_config: Any) -> Groups:
     tp = Group.of(coordinator)
     if Settings.from_environment().gpu:
         tp = tp.with_host_sum(coordinator, getattr(coordinator.device_communicator, "ca_comm", None))
+        tp = lending.with_fused_norm(tp)
     pp = Group.of(parallel_state.get_pp_group())
     dp = Group.of(parallel_state.get_dp_group())
     pcp = Group.of(parallel_state.get_pcp_group())

@@ -9,7 +9,7 @@ from atom_core.errors import UnavailableError
 from atom_core.kernels.cpu import native, self_check
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.interface import FLOAT_DTYPES, Kernels
-from atom_core.kernels.records import Capacity
+from atom_core.kernels.records import Capacity, LentAttention
 from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.settings import Settings
 
@@ -18,7 +18,9 @@ logger = logging.getLogger(__name__)
 _SMALLEST = Capacity()
 
 
-def choose_kernels(device: torch.device, dtype: torch.dtype, capacity: Capacity = _SMALLEST) -> Kernels:
+def choose_kernels(
+    device: torch.device, dtype: torch.dtype, capacity: Capacity = _SMALLEST, lent: LentAttention | None = None
+) -> Kernels:
     """The fastest back end for the device, or the one that ATOM_KERNELS forces. Only an unforced one falls back."""
     if dtype not in FLOAT_DTYPES:
         raise ValueError(f"ATOM does not support the dtype {dtype}. Use float32, bfloat16 or float16.")
@@ -26,8 +28,8 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, capacity: Capacity 
     if settings.kernels == ReferenceKernels.name:
         return ReferenceKernels()
     try:
-        if settings.kernels in ("aiter", "triton") or (device.type == "cuda" and not settings.kernels):
-            return _for_gpu(device, dtype, capacity, settings.kernels)
+        if settings.kernels in ("aiter", "flashinfer", "triton") or (device.type == "cuda" and not settings.kernels):
+            return _for_gpu(device, dtype, capacity, settings, lent)
         return _for_cpu(device, dtype, settings)
     except UnavailableError as reason:
         if settings.kernels or settings.cpu_isa:
@@ -50,26 +52,35 @@ def _for_cpu(device: torch.device, dtype: torch.dtype, settings: Settings) -> Ke
     raise UnavailableError(f"the {isa} build failed its self-check: {fault}")
 
 
-def _for_gpu(device: torch.device, dtype: torch.dtype, capacity: Capacity, forced: str | None) -> Kernels:
-    """AITER on AMD, and then Triton, behind the self-check."""
+def _for_gpu(
+    device: torch.device, dtype: torch.dtype, capacity: Capacity, settings: Settings, lent: LentAttention | None
+) -> Kernels:
+    """The device's libraries, and then Triton, behind the self-check."""
     try:
         from atom_core.kernels.aiter.backend import AiterKernels
         from atom_core.kernels.checked.backend import CheckedKernels
         from atom_core.kernels.checked.tuner import time_on_gpu
+        from atom_core.kernels.nvidia.flash_attention import FlashAttentionKernels
+        from atom_core.kernels.nvidia.flashinfer import FlashInferKernels
         from atom_core.kernels.triton.backend import TritonKernels
+        from atom_core.kernels.triton.launching import Launcher, target_of
     except ImportError as error:
         raise UnavailableError(f"Triton did not import: {error}") from error
 
-    triton = TritonKernels(device, capacity)
-    backends: list[Kernels] = [triton]
-    if forced == "aiter" or (torch.version.hip and not forced):
+    forced = settings.kernels
+    triton = TritonKernels(device, capacity, Launcher(device, target_of(device), not settings.exact_activations))
+    backends: list[Kernels] = []
+    if lent and not forced and dtype.itemsize == 2:
+        backends.append(FlashAttentionKernels(triton, lent))
+    wanted = forced or ("aiter" if torch.version.hip else "flashinfer")
+    if library := {"aiter": AiterKernels, "flashinfer": FlashInferKernels}.get(wanted):
         try:
-            backends.insert(0, AiterKernels(triton, dtype))
+            backends.append(library(triton, dtype))
         except UnavailableError as reason:
             if forced:
                 raise
-            logger.warning("ATOM is using Triton alone: %s.", reason)
-    if device.type == "cpu" and len(backends) == 1:
+            logger.warning("ATOM is going without %s: %s.", wanted, reason)
+    if device.type == "cpu" and not backends:
         return triton  # the interpreter is for tests, which make their own comparisons
     timer = time_on_gpu if device.type == "cuda" else None
-    return CheckedKernels(backends, device, dtype, timer)  # type: ignore[abstract]
+    return CheckedKernels([*backends, triton], device, dtype, timer)  # type: ignore[abstract]

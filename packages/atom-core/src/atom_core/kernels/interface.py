@@ -27,6 +27,7 @@ from atom_core.kernels.records import (
     LowRank,
 )
 from atom_core.runtime.channel import Channel
+from atom_core.runtime.state import StatePlan
 from atom_core.runtime.step import CachePlan
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -52,6 +53,10 @@ class Kernels(ABC):
     def takes(self, op: str, *arguments: Any) -> bool:
         """Whether the op runs with arguments of these shapes and types."""
         return True
+
+    def wants_state_transposed(self) -> bool:
+        """Whether the channels of a key, and not of a value, should lie side by side in `delta_rule`'s state."""
+        return False
 
     def variants(self) -> Sequence["Kernels"]:
         """The same kernels with other tiles. They take this one's plans and expert tables."""
@@ -83,6 +88,10 @@ class Kernels(ABC):
     def call(self, action: Callable[[], object]) -> None:
         """Run Python between two ops, such as a collective. A replay runs it again at the same place."""
         action()
+
+    def sum_before_next_op(self, x: Tensor, all_reduce: Callable[[Tensor], None], fused: Callable[..., bool]) -> None:
+        """`all_reduce` x. If the next op is its `rms_norm`, a back end may leave both to `fused`, a `SumAndNorm`."""
+        self.call(lambda: all_reduce(x))
 
     def channel_bytes(self, num_ranks: int) -> int:
         """The size of a `Channel` for the next two ops, or 0 if the back end lacks them."""
@@ -155,6 +164,10 @@ class Kernels(ABC):
         raise NotImplementedError
 
     # The ops that follow are made of others or of torch's, unless a back end has them whole.
+
+    def state_plan(self, max_tokens: int, page_size: int, device: torch.device) -> StatePlan:
+        """The plan whose `segments` the recurrent ops take."""
+        return StatePlan(max_tokens, page_size, device)
 
     def multiply(self, x: Tensor, factors: Tensor) -> None:
         """x *= factors, in the shapes of `sigmoid_gate`."""
@@ -463,7 +476,7 @@ class Kernels(ABC):
         out: [num_tokens, num_v_heads, v_head_dim]. Padding tokens are not written.
         queries, keys: [num_tokens, num_k_heads, k_head_dim]
         values: [num_tokens, num_k_heads, group_size, v_head_dim]
-        recurrent_state: float32 [slots, num_v_heads, k_head_dim, v_head_dim]
+        recurrent_state: float32 [slots, num_v_heads, k_head_dim, v_head_dim], transposed if the back end wants that
         """
 
     @abstractmethod

@@ -77,6 +77,8 @@ BLOCK_UNIT = 16
 """A block of scales is a multiple of this many columns wide, unless it spans the row."""
 GROUP = 32
 """How many weights share a scale when ATOM itself quantizes them."""
+FP8_BLOCK = 128
+"""Both sides of a block of scales in DeepSeek-V3."""
 
 _PER_BLOCK = ("scales", "zeros", "mins")
 _PER_SUPER = ("super_scales", "super_mins")
@@ -118,6 +120,12 @@ class Matrix(NamedTuple):
     def has_only_scales_and_zeros(self) -> bool:
         """Only the CPU kernels and the reference take any other."""
         return self.mins is None and self.super_scales is None and self.order is None
+
+    @property
+    def is_block_fp8(self) -> bool:
+        """Whether it is as DeepSeek-V3 stores weights, which is what libraries take: whole blocks, and no bias."""
+        has_squares = self.encoding is Encoding.FP8 and self.block_rows == self.block_columns == FP8_BLOCK
+        return has_squares and self.first_row == 0 and self.columns % FP8_BLOCK == 0 and self.bias is None
 
     @property
     def tensors(self) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """The groups of arguments that ops take."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -15,6 +16,15 @@ class Capacity(NamedTuple):
     max_context: int = 1
     captures_prompts: bool = False
     """If so, a step with prompts may be padded to as many requests as tokens."""
+
+
+class LentAttention(NamedTuple):
+    """A host's FlashAttention 3."""
+
+    run: Callable[..., object]
+    """Has the keywords of `flash_attn_varlen_func`, with `q_v` and `s_aux`."""
+    source: str
+    """The package and its version, for the log and the self-check's verdicts."""
 
 
 class LatentShape(NamedTuple):

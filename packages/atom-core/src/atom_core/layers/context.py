@@ -43,6 +43,8 @@ class Context:
     """Set for the length of one forward pass, in a model that exchanges tokens."""
     adapters: tuple[Adapter, ...] = field(default=(), init=False)
     """Those of the current step. `buffers.token_adapters` has each token's index among them, or -1."""
+    only_ops_follow: bool = field(default=False, init=False)
+    """Set inside the stack of layers, where nothing but the kernels reads a sum, so that it may wait for its norm."""
     cpu_only: str | None = field(default=None, init=False)
     """What the model has that the GPU kernels lack, if anything."""
 
@@ -69,6 +71,8 @@ class Context:
         tp = self.groups.tp
         if tp.channel:
             self.kernels.all_reduce(partial, tp.channel)
+        elif tp.sum_and_norm and self.only_ops_follow:
+            self.kernels.sum_before_next_op(partial, tp.all_reduce, tp.sum_and_norm)
         elif tp.size > 1:
             self.kernels.call(lambda: tp.all_reduce(partial))
         return partial

@@ -118,6 +118,13 @@ class Decoder(nn.Module):
         return self._taps(hidden) if self.tapped_layers else hidden
 
     def forward(self, residual: Tensor, positions: Tensor, step: Step) -> Tensor:
+        self.context.only_ops_follow = True
+        try:
+            return self._through_layers(residual, positions, step)
+        finally:
+            self.context.only_ops_follow = False
+
+    def _through_layers(self, residual: Tensor, positions: Tensor, step: Step) -> Tensor:
         kernels = self.context.kernels
         cos_sin = self.angles(positions)
         deepstack = () if step.deepstack is None else self.context.buffers.deepstack(*step.deepstack.shape).unbind(1)

@@ -160,7 +160,7 @@ class StateCache(PagedCache):
             )
 
     def new_plan(self, page_size: int) -> CachePlan:
-        return StatePlan(self.context.max_tokens, page_size, self.context.device)
+        return self.context.kernels.state_plan(self.context.max_tokens, page_size, self.context.device)
 
     def bind(self, *tensors: Tensor) -> None:
         given = [(tuple(tensor.shape[1:]), tensor.dtype) for tensor in tensors]

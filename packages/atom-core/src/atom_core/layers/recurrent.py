@@ -97,9 +97,12 @@ class RecurrentLayer(ShardedModule):
             heads_and_dim = x.shape[1:]
             kernels.causal_conv(x, filters.unflatten(1, heads_and_dim), state.unflatten(2, heads_and_dim), segments)
 
-        num_v_heads, _, v_head_dim = self.state_shape
+        num_v_heads, k_head_dim, v_head_dim = self.state_shape
         out = self.context.buffers.delta_out(len(inputs.queries), num_v_heads, v_head_dim)
         values = inputs.values.unflatten(2, (-1, v_head_dim))
-        recurrent_state = recurrent_state.unflatten(1, self.state_shape)
+        if kernels.wants_state_transposed():
+            recurrent_state = recurrent_state.unflatten(1, (num_v_heads, v_head_dim, k_head_dim)).mT
+        else:
+            recurrent_state = recurrent_state.unflatten(1, self.state_shape)
         kernels.delta_rule(out, inputs.queries, inputs.keys, values, self.gates(inputs), recurrent_state, segments)
         return out

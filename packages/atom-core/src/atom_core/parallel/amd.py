@@ -5,10 +5,11 @@ import importlib
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import distributed
+from torch import Tensor, distributed
 
 from atom_core.parallel.groups import Groups
 
@@ -16,6 +17,8 @@ logger = logging.getLogger(__name__)
 
 _LARGEST_MESSAGE = 64 << 20
 """AITER declines larger ones whatever it is told, and takes three times this on each GPU."""
+_MOST_FUSED_TOKENS = 80
+_LARGEST_FUSED = 128 << 10
 _communicators: list[Any] = []
 
 
@@ -32,7 +35,19 @@ def with_aiter(groups: Groups, device: torch.device) -> Groups:
         logger.info("ATOM is using the host's all-reduce, since AITER's does not take these ranks.")
         return groups
     _communicators.append(communicator)
-    return replace(groups, tp=replace(groups.tp, faster_sum=communicator.custom_all_reduce))
+    tp = replace(groups.tp, faster_sum=communicator.custom_all_reduce)
+    return replace(groups, tp=tp if tp.size == 6 else tp.with_fused_norm(partial(_sum_and_norm, communicator)))
+
+
+def _sum_and_norm(communicator: Any, out: Tensor, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor) -> bool:
+    """Only its one-stage kernel, since the other is no faster than two launches."""
+    if len(x) > _MOST_FUSED_TOKENS or x.nbytes > _LARGEST_FUSED or not communicator.should_custom_ar(x):
+        return False
+    is_captured = x.is_cuda and torch.cuda.is_current_stream_capturing()
+    communicator.fused_ar_rms(
+        x, residual, res_out=residual, out=out, w=weight, eps=epsilon, registered=is_captured, use_1stage=True
+    )
+    return True
 
 
 def _meets_over_tcp() -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, distributed
 
 from atom_core.errors import UnsupportedError
+from atom_core.parallel.fused_norm import CheckedSumAndNorm, SumAndNorm
 from atom_core.runtime.channel import Channel
 
 # The usual group of quantized weights. Rows can be cut at any multiple of half of it.
@@ -50,6 +51,7 @@ class Group:
     """An all-reduce that returns its result, or None for a tensor that it declines. All ranks decline alike."""
     host_sum: Callable[[Tensor], Tensor] | None = None
     """The host's own all-reduce, for what `faster_sum` leaves."""
+    sum_and_norm: SumAndNorm | None = None
     has_peer_access: bool = False
     """Whether the host has found that these GPUs can read each other's memory, and the user allows it."""
     channel: Channel | None = None
@@ -64,6 +66,10 @@ class Group:
         """On a GPU. `custom_all_reduce` is the coordinator's communicator for that, or None."""
         has_peer_access = custom_all_reduce is not None and not custom_all_reduce.disabled
         return replace(self, host_sum=coordinator.all_reduce, has_peer_access=has_peer_access)
+
+    def with_fused_norm(self, fused: SumAndNorm) -> "Group":
+        """On a GPU, once the group has its all-reduce."""
+        return replace(self, sum_and_norm=CheckedSumAndNorm(fused, self.all_reduce, self.rank))
 
     def share(self, count: int, things: str) -> range:
         """This rank's equal part of `count` things."""

@@ -10,15 +10,15 @@ from torch.nn.functional import pad
 from atom_core import machine
 from atom_core.errors import UnavailableError
 from atom_core.kernels.aiter import library, shapes
-from atom_core.kernels.aiter.plans import PagedPlan, PersistentLatentPlan
+from atom_core.kernels.aiter.plans import PersistentLatentPlan
 from atom_core.kernels.aiter.weights import AiterExperts, Fp8Weight, WeightForm, native_fp8, weight_form
-from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
 from atom_core.kernels.records import LatentShape
 from atom_core.kernels.reference.moe import is_routable
-from atom_core.kernels.triton.backend import TritonKernels, split_by_matrix
+from atom_core.kernels.triton.backend import LibraryKernels, TritonKernels, split_by_matrix
 from atom_core.kernels.triton.common import cdiv
+from atom_core.kernels.triton.library_plan import LibraryPlan
 from atom_core.kernels.triton.plan import TritonPlan
 from atom_core.runtime.step import CachePlan
 
@@ -35,13 +35,13 @@ def _weight_key(matrix: Matrix) -> tuple[int, int]:
     return matrix.weight.data_ptr(), len(matrix.weight)
 
 
-class AiterKernels(TritonKernels):
+class AiterKernels(LibraryKernels):
     """Its plans serve Triton too. With FP8 weights it also rounds their inputs to FP8, as AITER's kernels demand."""
 
     name = "aiter"
 
     def __init__(self, triton: TritonKernels, dtype: torch.dtype) -> None:
-        super().__init__(triton.launch.device, triton.capacity, triton.launch)
+        super().__init__(triton)
         if dtype not in shapes.DTYPES:
             raise UnavailableError(f"AITER does not take {dtype}")
         self._aiter = library.load(self.launch.target.name)
@@ -51,9 +51,6 @@ class AiterKernels(TritonKernels):
 
     def describe(self) -> str:
         return f"aiter {machine.version_of('amd-aiter')}"
-
-    def variants(self) -> Sequence[Kernels]:
-        return ()
 
     def takes(self, op: str, *arguments: Any) -> bool:
         if op == "expert_table":
@@ -110,10 +107,6 @@ class AiterKernels(TritonKernels):
             rotary, cos, sin, table_rows, rotate_style=int(interleaved), reuse_freqs_front_part=True, nope_first=False
         )
 
-    def attention_plan(self, num_heads: int, num_kv_heads: int, page_size: int, window: int | None) -> CachePlan:
-        plan_class = TritonPlan if window or num_heads == 1 else PagedPlan
-        return plan_class(self.launch, self.capacity, num_heads, num_kv_heads, page_size, window)
-
     def attention(
         self,
         out: Tensor,
@@ -125,19 +118,18 @@ class AiterKernels(TritonKernels):
         sinks: Tensor | None = None,
         soft_cap: float = 0.0,
     ) -> None:
-        assert isinstance(plan, PagedPlan)
+        assert isinstance(plan, LibraryPlan)
         plan.note_use()
         attend = self._decode if plan.is_decode else self._prefill
         attend(out, queries.contiguous(), keys, values, plan, scale)
-        out.masked_fill_(plan.is_padding[: len(out)], 0)
+        out.masked_fill_(plan.is_padding, 0)
 
     def _decode(
-        self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, plan: PagedPlan, scale: float
+        self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, plan: LibraryPlan, scale: float
     ) -> None:
         num_tokens, num_heads, head_dim = out.shape
-        max_context = plan.decode_page_table.shape[1] * plan.page_size
         partition_bytes = head_dim * out.itemsize + 8  # a partial result, and its maximum and sum in float32
-        token_bytes = num_heads * cdiv(max_context, _PARTITION_SIZE) * partition_bytes
+        token_bytes = num_heads * cdiv(plan.max_context, _PARTITION_SIZE) * partition_bytes
         tokens_at_once = max(1, _WORKSPACE_BYTES // token_bytes)
         workspace = self.launch.scratch("partitions", min(num_tokens, tokens_at_once) * token_bytes, dtype=torch.uint8)
         for first in range(0, num_tokens, tokens_at_once):
@@ -149,10 +141,10 @@ class AiterKernels(TritonKernels):
                 key_cache=keys,
                 value_cache=values,
                 scale=scale,
-                block_tables=plan.decode_page_table[tokens],
-                cu_query_lens=plan.decode_query_starts[: tokens.stop - first + 1],
-                context_lens=plan.decode_context_lens[tokens],
-                max_context_len=max_context,
+                block_tables=plan.tokens.page_table[tokens],
+                cu_query_lens=plan.tokens.query_starts[: tokens.stop - first + 1],
+                context_lens=plan.tokens.context_lens[tokens],
+                max_context_len=plan.max_context,
                 alibi_slopes=None,
                 kv_cache_dtype="auto",
                 kv_cache_layout="NHD",
@@ -162,21 +154,20 @@ class AiterKernels(TritonKernels):
             )
 
     def _prefill(
-        self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, plan: PagedPlan, scale: float
+        self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, plan: LibraryPlan, scale: float
     ) -> None:
-        max_context = plan.prefill_page_table.shape[1] * plan.page_size
         if plan.page_size % _VARLEN_PAGE_UNIT == 0:
             self._aiter.flash_attn_varlen_func(
                 queries,
                 keys,
                 values,
-                cu_seqlens_q=plan.query_starts,
-                cu_seqlens_k=plan.key_starts,
+                cu_seqlens_q=plan.requests.query_starts,
+                cu_seqlens_k=plan.requests.key_starts,
                 max_seqlen_q=len(out),
-                max_seqlen_k=max_context,
+                max_seqlen_k=plan.max_context,
                 softmax_scale=scale,
                 causal=True,
-                block_table=plan.prefill_page_table,
+                block_table=plan.requests.page_table,
                 out=out,
             )
             return
@@ -185,14 +176,14 @@ class AiterKernels(TritonKernels):
             keys,
             values,
             out,
-            cu_seqlens_q=plan.query_starts,
+            cu_seqlens_q=plan.requests.query_starts,
             max_seqlen_q=len(out),
-            seqused_k=plan.context_lens,
-            max_seqlen_k=max_context,
+            seqused_k=plan.requests.context_lens,
+            max_seqlen_k=plan.max_context,
             softmax_scale=scale,
             causal=True,
             window_size=(-1, -1),
-            block_table=plan.prefill_page_table,
+            block_table=plan.requests.page_table,
             softcap=0,
             q_descale=None,
             k_descale=None,
@@ -230,7 +221,7 @@ class AiterKernels(TritonKernels):
             q=queries,
             kv_buffer=cache.view(-1, 1, *cache.shape[2:]),
             o=out,
-            qo_indptr=plan.decode_query_starts[: num_tokens + 1],
+            qo_indptr=plan.tokens.query_starts,
             kv_indptr=plan.key_starts[: num_tokens + 1],
             kv_indices=plan.key_slots,
             kv_last_page_lens=plan.last_page_lens[:num_tokens],
@@ -240,7 +231,7 @@ class AiterKernels(TritonKernels):
             sm_scale=scale,
             **plan.metadata,
         )
-        out.masked_fill_(plan.is_padding[:num_tokens], 0)
+        out.masked_fill_(plan.is_padding, 0)
 
     def route(
         self, topk_ids: Tensor, topk_weights: Tensor, logits: Tensor, bias: Tensor | None, routing: Routing

@@ -1,16 +1,15 @@
-"""Triton's plans, with what AITER's attention needs besides. In decode each token counts as a request of its own."""
+"""What AITER's persistent MLA needs besides the plan that all libraries take."""
 
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from torch.nn.functional import pad
 
 from atom_core.kernels.records import Capacity, LatentShape
 from atom_core.kernels.triton.items import BatchView
 from atom_core.kernels.triton.launching import Launcher
-from atom_core.kernels.triton.plan import FEW_TOKENS, TritonPlan
+from atom_core.kernels.triton.library_plan import LibraryPlan
 from atom_core.kernels.triton.views import row_ptr
 from atom_core.runtime.step import PagedBatch
 
@@ -24,47 +23,6 @@ _MLA_METADATA = (
     "reduce_partial_map",
 )
 """AITER's names for its buffers, in the order that it gives their shapes."""
-
-
-class _DecodePlan(TritonPlan):
-    """What both plans need to pass each token of decode as a request."""
-
-    def _allocate(self, max_tokens: int, max_requests: int, max_pages: int) -> None:
-        super()._allocate(max_tokens, max_requests, max_pages)
-        self.max_decode_tokens = max(max_requests, FEW_TOKENS)
-        with torch.inference_mode(False), self.launch.device:
-            self.decode_query_starts = torch.arange(self.max_decode_tokens + 1, dtype=torch.int32)
-            self.decode_context_lens = torch.ones(self.max_decode_tokens, dtype=torch.int32)
-            """Padding reads one row of page 0, since AITER divides by the sum over no rows."""
-            self.is_padding = torch.zeros(max_tokens, 1, 1, dtype=torch.bool)
-
-    def update(self, batch: PagedBatch) -> None:
-        super().update(batch)
-        positions = self.positions[: self.num_tokens]
-        self.is_padding[: self.num_tokens, 0, 0] = positions < 0
-        if self.is_decode:
-            self.decode_context_lens[: self.num_tokens] = positions.clamp(min=0) + 1
-
-
-class PagedPlan(_DecodePlan):
-    """For AITER's paged attention: a page table by token in decode, and the batch in int32 in prefill."""
-
-    def _allocate(self, max_tokens: int, max_requests: int, max_pages: int) -> None:
-        super()._allocate(max_tokens, max_requests, max_pages)
-        with torch.inference_mode(False), self.launch.device:
-            self.decode_page_table = torch.zeros(self.max_decode_tokens, max_pages, dtype=torch.int32)
-
-    def update(self, batch: PagedBatch) -> None:
-        super().update(batch)
-        num_tokens = self.num_tokens
-        if self.is_decode:
-            pages = self.page_table[self.request_ids[:num_tokens]].clamp(min=0)
-            self.decode_page_table[:num_tokens] = pages.masked_fill(self.is_padding[:num_tokens, 0], 0)
-        else:  # which is never captured
-            self.query_starts = batch.query_starts.int()
-            self.context_lens = batch.context_lens.int()
-            self.key_starts = pad(self.context_lens.cumsum(0), (1, 0)).int()
-            self.prefill_page_table = batch.page_table.clamp(min=0).int()
 
 
 @triton.jit
@@ -83,7 +41,7 @@ def _list_slots(
         tl.store(key_slots + key_start + row, page * PAGE_SIZE + row % PAGE_SIZE, row < num_listed)
 
 
-class PersistentLatentPlan(_DecodePlan):
+class PersistentLatentPlan(LibraryPlan):
     """AITER's persistent MLA takes pages of one token, so the plan lists every slot."""
 
     def __init__(
@@ -91,7 +49,9 @@ class PersistentLatentPlan(_DecodePlan):
     ) -> None:
         self._aiter = aiter
         self._dtype = dtype
-        super().__init__(launch, capacity, shape.num_heads, num_kv_heads=1, page_size=page_size, window=None, latent=shape)
+        super().__init__(
+            launch, capacity, shape.num_heads, num_kv_heads=1, page_size=page_size, window=None, latent=shape
+        )
 
     def _allocate(self, max_tokens: int, max_requests: int, max_pages: int) -> None:
         super()._allocate(max_tokens, max_requests, max_pages)
@@ -114,14 +74,14 @@ class PersistentLatentPlan(_DecodePlan):
             }
             self.key_starts = torch.zeros(max_batch + 1, dtype=torch.int32)
             self.last_page_lens = torch.ones(max_batch, dtype=torch.int32)
-            self.key_slots = torch.zeros(max_batch * max_pages * self.page_size, dtype=torch.int32)
+            self.key_slots = torch.zeros(max_batch * self.max_context, dtype=torch.int32)
 
     def update(self, batch: PagedBatch) -> None:
         super().update(batch)
         num_tokens = self.num_tokens
         if not num_tokens or not self.is_decode:
             return
-        self.key_starts[1 : num_tokens + 1] = self.decode_context_lens[:num_tokens].cumsum(0)
+        self.key_starts[1 : num_tokens + 1] = self.tokens.context_lens.cumsum(0)
         self.launch(
             _list_slots,
             grid=(num_tokens,),
@@ -133,7 +93,7 @@ class PersistentLatentPlan(_DecodePlan):
         )
         buffers = dict(self.metadata)
         self._aiter.get_mla_metadata_v1(
-            self.decode_query_starts[: num_tokens + 1],
+            self.tokens.query_starts,
             self.key_starts[: num_tokens + 1],
             self.last_page_lens[:num_tokens],
             self.num_heads,

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from atom_core.kernels.aiter.plans import PersistentLatentPlan
-from atom_core.kernels.aiter.weights import FP8_BLOCK, WeightForm, weight_form
-from atom_core.kernels.matrix import Matrix
+from atom_core.kernels.aiter.weights import WeightForm, weight_form
+from atom_core.kernels.matrix import FP8_BLOCK, Matrix
 from atom_core.kernels.moe import Activation, Expert, Routing
 from atom_core.kernels.records import LatentShape
 from atom_core.kernels.triton.plan import TritonPlan

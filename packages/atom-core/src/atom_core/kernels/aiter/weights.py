@@ -12,9 +12,6 @@ from atom_core.kernels.matrix import Matrix, encoding_spec
 from atom_core.kernels.moe import Expert, ExpertTable
 from atom_core.kernels.reference.dequantize import float_scales
 
-FP8_BLOCK = 128
-"""Both sides of a block of scales."""
-
 
 class WeightForm(Enum):
     """The kinds of weight that AITER multiplies by."""
@@ -30,9 +27,7 @@ def weight_form(matrix: Matrix) -> WeightForm | None:
         case "plain":
             return WeightForm.PLAIN
         case "e4m3":
-            square_blocks = matrix.block_rows == matrix.block_columns == FP8_BLOCK
-            aligned = matrix.first_row == 0 and matrix.columns % FP8_BLOCK == 0 and len(matrix.weight) % 16 == 0
-            return WeightForm.BLOCK_FP8 if square_blocks and aligned and matrix.bias is None else None
+            return WeightForm.BLOCK_FP8 if matrix.is_block_fp8 and len(matrix.weight) % 16 == 0 else None
         case "signed" | "unsigned" | "e2m1" | "nonlinear":
             return None
         case _:

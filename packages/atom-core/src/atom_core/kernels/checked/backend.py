@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,10 +18,11 @@ from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable
 from atom_core.kernels.records import Cached, LatentShape
+from atom_core.runtime.state import StatePlan
 from atom_core.runtime.step import CachePlan
 
 _IN_TORCH = ("embed", "embed_shard", "multiply", "quantize", "rope_angles", "scale")
-_MOST_IN_DECODE = {"linear": 32, "attention": 256, "latent_attention": 256, "moe": 256}
+_MOST_IN_DECODE = {"linear": 32, "attention": 256, "latent_attention": 256, "moe": 256, "delta_rule": 256}
 """The ops that are timed, and the most tokens for which each takes its choice for decode."""
 _PROBED_TOP_K = 4
 
@@ -32,6 +33,19 @@ class _Experts(ExpertTable):
 
     choice: Choice
     table: ExpertTable
+
+
+class _Unsummed(NamedTuple):
+    """The arguments of `sum_before_next_op`."""
+
+    x: Tensor
+    all_reduce: Callable[[Tensor], None]
+    fused: Callable[..., bool]
+
+    def with_norm(self, norm: Callable[[], object], out: Tensor, x: Tensor, *others: Any) -> None:
+        if not self.fused(out, x, *others):
+            self.all_reduce(x)
+            norm()
 
 
 def _chosen_by_shape(cls: type["CheckedKernels"]) -> type["CheckedKernels"]:
@@ -86,6 +100,7 @@ class CheckedKernels(Kernels):
             for number, variant in enumerate(backend.variants() if timer else (), start=2)
         }
         self._recording: list[Callable[[], object]] | None = None
+        self._unsummed: _Unsummed | None = None
         self.chosen: dict[tuple[Hashable, ...], Choice] = {}
         """By the op's name and the shapes of its arguments."""
 
@@ -95,6 +110,9 @@ class CheckedKernels(Kernels):
     def uses(self, backend: str) -> bool:
         return any(one.uses(backend) for one in self._backends)
 
+    def wants_state_transposed(self) -> bool:
+        return any(one.wants_state_transposed() for one in self._backends)
+
     def prepare(self, matrix: Matrix) -> None:
         self._backends[0].prepare(matrix)
 
@@ -103,6 +121,9 @@ class CheckedKernels(Kernels):
 
     def latent_plan(self, shape: LatentShape, page_size: int, index_topk: int = 0) -> CachePlan:
         return SharedPlan(self._backends[0], "latent_plan", (shape, page_size, index_topk), page_size)
+
+    def state_plan(self, max_tokens: int, page_size: int, device: torch.device) -> StatePlan:
+        return self._backends[-1].state_plan(max_tokens, page_size, device)
 
     def record(self, ops: Callable[[], object]) -> Callable[[], None]:
         """A replay skips the layers' Python and the choice. Each back end still reads its plan anew."""
@@ -118,7 +139,25 @@ class CheckedKernels(Kernels):
 
         return replay
 
+    def sum_before_next_op(self, x: Tensor, all_reduce: Callable[[Tensor], None], fused: Callable[..., bool]) -> None:
+        self._finish_sum()
+        self._unsummed = _Unsummed(x, all_reduce, fused)
+
+    def _finish_sum(self) -> None:
+        if unsummed := self._unsummed:
+            self._unsummed = None
+            self.call(functools.partial(unsummed.all_reduce, unsummed.x))
+
+    def _with_sum(self, norm: Callable[[], object], arguments: Sequence[Any]) -> Callable[[], object]:
+        out, x, weight, epsilon, residual, x_scale = arguments
+        unsummed = self._unsummed
+        if unsummed is None or unsummed.x is not x or residual is None or x_scale != 1:
+            return norm
+        self._unsummed = None
+        return functools.partial(unsummed.with_norm, norm, out, x, weight, epsilon, residual)
+
     def call(self, action: Callable[[], object]) -> None:
+        self._finish_sum()
         recording = self._recording
         if recording is None:
             action()
@@ -140,7 +179,8 @@ class CheckedKernels(Kernels):
         if choice is None:
             choice = self.chosen[key] = self._choose(op, key[1:], arguments)
         backend = choice.decode if num_tokens <= _MOST_IN_DECODE.get(op, 0) else choice.prefill
-        self.call(functools.partial(getattr(backend, op), *_arguments_for(backend, arguments)))
+        action = functools.partial(getattr(backend, op), *_arguments_for(backend, arguments))
+        self.call(self._with_sum(action, arguments) if op == "rms_norm" else action)
 
     def expert_table(
         self, experts: Sequence[Expert], expert_map: Tensor, activation: Activation | None = None

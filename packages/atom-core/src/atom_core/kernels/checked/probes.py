@@ -31,14 +31,10 @@ STEPS: tuple[ProbeStep, ...] = (
     (ProbeRequest(1, 0), ProbeRequest(1, 255), ProbeRequest(1, 300)),
     (ProbeRequest(21, 0), ProbeRequest(1, 70), ProbeRequest(19, 245)),
 )
-TIMED_STEPS: tuple[ProbeStep, ProbeStep] = ((ProbeRequest(1, 1023),) * 16, (ProbeRequest(2048, 0),))
+TIMED_STEPS: tuple[ProbeStep, ProbeStep] = ((ProbeRequest(1, 1023),) * 32, (ProbeRequest(2048, 0),))
 """Decode and prefill, at sizes that a server meets."""
 _WEIGHTS = ("weight", "bias", "sinks", "filters")
 _STATES = ("conv_state", "recurrent_state")
-# One request is new, one goes on in place, and one moves.
-_READ_SLOTS = (NO_SLOT, 1, 2)
-_WRITE_SLOTS = (0, 1, 3)
-_NUM_STATE_SLOTS = 4
 
 
 def expert_steps(num_experts: int, top_k: int) -> tuple[ProbeStep, ...]:
@@ -108,7 +104,7 @@ class Probe:
             self._tensors[name] = tables[name](value).to(self._device, value.dtype)
             return self._tensors[name]
         if name in _STATES:
-            return self._noise(name, _NUM_STATE_SLOTS, value)
+            return self._state(name, value)
         cache_plan = self._given.get("plan") or getattr(self._given.get("values"), "plan", None)
         if cache_plan and value.ndim == 4:
             return self._noise(name, self._num_pages(cache_plan), value)
@@ -118,6 +114,12 @@ class Probe:
         noise = torch.randn(length, *like.shape[1:], generator=self._random_on_device, device=self._device)
         self._tensors[name] = noise.to(like.dtype)
         return self._tensors[name]
+
+    def _state(self, name: str, like: Tensor) -> Tensor:
+        num_slots = len(self._step) + 1
+        if like.stride(-1) == 1:
+            return self._noise(name, num_slots, like)
+        return self._noise(name, num_slots, like.mT).mT
 
     def _num_pages(self, plan: SharedPlan) -> int:
         pages_per_request = max(self._positions) // plan.page_size + 1
@@ -158,8 +160,10 @@ class Probe:
         segments = torch.empty(len(self._step), len(SegmentColumn), dtype=torch.int64)
         segments[:, SegmentColumn.FIRST_TOKEN] = query_starts[:-1]
         segments[:, SegmentColumn.NUM_TOKENS] = query_starts.diff()
-        segments[:, SegmentColumn.READ_SLOT] = torch.tensor(_READ_SLOTS)
-        segments[:, SegmentColumn.WRITE_SLOT] = torch.tensor(_WRITE_SLOTS)
+        # The first request is new, the last one moves, and the others go on in place.
+        segments[:, SegmentColumn.READ_SLOT] = segments[:, SegmentColumn.WRITE_SLOT] = torch.arange(len(self._step))
+        segments[0, SegmentColumn.READ_SLOT] = NO_SLOT
+        segments[-1, SegmentColumn.WRITE_SLOT] += 1
         return segments
 
 

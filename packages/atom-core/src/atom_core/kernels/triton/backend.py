@@ -1,7 +1,7 @@
 """The ops on Triton. Each method hands its arguments to the module that has its kernels."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import triton
@@ -34,9 +34,12 @@ from atom_core.kernels.triton import (
 )
 from atom_core.kernels.triton.inputs import meets_fp8_inputs
 from atom_core.kernels.triton.launching import Launcher, target_of
+from atom_core.kernels.triton.library_plan import LibraryPlan
 from atom_core.kernels.triton.plan import PlannedCache, TritonPlan
 from atom_core.kernels.triton.routing import route
 from atom_core.kernels.triton.shared_key_attention import shared_key_attention
+from atom_core.kernels.triton.state_plan import TritonStatePlan
+from atom_core.runtime.state import StatePlan
 from atom_core.runtime.step import CachePlan
 
 _TORCH = ReferenceKernels()
@@ -49,6 +52,7 @@ class TritonKernels(Kernels):
 
     name = "triton"
     fuses = True
+    plan_class: ClassVar[type[TritonPlan]] = TritonPlan
 
     def __init__(self, device: torch.device, capacity: Capacity, launch: Launcher | None = None) -> None:
         self.capacity = capacity
@@ -119,10 +123,10 @@ class TritonKernels(Kernels):
         rowwise.sigmoid_gate(self.launch, x, gate)
 
     def attention_plan(self, num_heads: int, num_kv_heads: int, page_size: int, window: int | None) -> CachePlan:
-        return TritonPlan(self.launch, self.capacity, num_heads, num_kv_heads, page_size, window)
+        return self.plan_class(self.launch, self.capacity, num_heads, num_kv_heads, page_size, window)
 
     def latent_plan(self, shape: LatentShape, page_size: int, index_topk: int = 0) -> CachePlan:
-        return TritonPlan(
+        return self.plan_class(
             self.launch,
             self.capacity,
             shape.num_heads,
@@ -132,6 +136,9 @@ class TritonKernels(Kernels):
             latent=shape,
             index_topk=index_topk,
         )
+
+    def state_plan(self, max_tokens: int, page_size: int, device: torch.device) -> StatePlan:
+        return TritonStatePlan(self.launch, max_tokens, page_size)
 
     def write_cache(self, cache: Tensor, rows: Tensor, plan: CachePlan) -> None:
         plan = _use_plan(plan, len(rows))
@@ -206,16 +213,22 @@ class TritonKernels(Kernels):
         if (topk_indices is not None) != bool(plan.index_topk):
             raise ValueError("topk_indices and a sparse plan go together.")
         assert plan.latent
+        dtype = attention.compute_dtype(cache, queries)
         wanted = None
         if plan.max_expanded_rows:
-            latent.expanded_attention(self.launch, out, queries, cache, kv_b_proj, plan, scale)
+            keys, values = latent.expand(self.launch, cache, kv_b_proj, plan, dtype)
+            self._attend_to_expanded(out, queries, keys, values, plan, scale)
             wanted = plan.expansion.is_absorbed
-        dtype = attention.compute_dtype(cache, queries)
         absorbed = self.launch.scratch("absorbed", num_tokens, num_heads, cache.shape[-1], dtype=dtype)
         attended = self.launch.scratch("attended", num_tokens, num_heads, plan.latent.kv_lora_rank, dtype=dtype)
         matmul.absorb(self.launch, absorbed, queries, kv_b_proj, plan.latent, wanted)
         self._attend_to_latents(attended, absorbed, cache, plan, scale, topk_indices)
         matmul.make_values(self.launch, out, attended, kv_b_proj, wanted)
+
+    def _attend_to_expanded(
+        self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, plan: TritonPlan, scale: float
+    ) -> None:
+        latent.attend(self.launch, out, queries, keys, values, plan, scale)
 
     def _attend_to_latents(
         self, out: Tensor, queries: Tensor, cache: Tensor, plan: TritonPlan, scale: float, topk_indices: Tensor | None
@@ -300,12 +313,24 @@ class TritonKernels(Kernels):
         hyper_connections.hc_post(self.launch, residual, update, mixing)
 
 
+class LibraryKernels(TritonKernels):
+    """The base of a back end that hands some ops to a library. Triton and the other libraries take its plans too."""
+
+    plan_class = LibraryPlan
+
+    def __init__(self, triton: TritonKernels) -> None:
+        super().__init__(triton.launch.device, triton.capacity, triton.launch)
+
+    def variants(self) -> Sequence[Kernels]:
+        return ()
+
+
 class _Variant(TritonKernels):
-    """Has nothing to offer for a product that goes to torch."""
+    """Has nothing to offer for the delta net, or for a product that goes to torch."""
 
     def takes(self, op: str, *arguments: Any) -> bool:
         if op != "linear":
-            return True
+            return op != "delta_rule"
         out, x, matrices = arguments
         return not all(_torch_takes(out, x, matrix) for matrix in matrices)
 

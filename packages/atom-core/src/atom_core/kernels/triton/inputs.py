@@ -7,15 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from atom_core.kernels.matrix import Encoding, Matrix
+from atom_core.kernels.matrix import FP8_BLOCK, Encoding, Matrix
 from atom_core.kernels.triton.common import cdiv, load_float, next_power_of_2
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.kernels.triton.small_floats import encode_e4m3
 from atom_core.kernels.triton.targets import Tile
 from atom_core.kernels.triton.views import RowView, row_ptr, view
 
-_FP8_GROUP = 128
-"""How many of a token's inputs share a scale, as in DeepSeek-V3."""
 _NARROWEST_SCALED_SUM = 64
 """A tile with fewer columns would read too few bytes of each row at a time."""
 
@@ -31,7 +29,7 @@ class Inputs(NamedTuple):
 
 def meets_fp8_inputs(launch: Launcher, matrix: Matrix) -> bool:
     """Whether a product of this matrix with many 16-bit tokens rounds them."""
-    has_whole_groups = matrix.block_columns % _FP8_GROUP == 0 or matrix.block_columns >= matrix.columns
+    has_whole_groups = matrix.block_columns % FP8_BLOCK == 0 or matrix.block_columns >= matrix.columns
     is_fp8 = matrix.encoding is Encoding.FP8 and matrix.zeros is None
     return launch.rounds_activations and launch.target.has_fp8 and is_fp8 and has_whole_groups
 
@@ -64,7 +62,7 @@ def _round_to_fp8(
 
 def _rounded(launch: Launcher, x: Tensor) -> Inputs:
     num_tokens, width = x.shape
-    num_groups = cdiv(width, _FP8_GROUP)
+    num_groups = cdiv(width, FP8_BLOCK)
     codes = launch.scratch("FP8 inputs", num_tokens, width, dtype=torch.uint8)
     scales = view(RowView, launch.scratch("FP8 scales", num_tokens, num_groups))
     block_groups = 16
@@ -75,10 +73,10 @@ def _rounded(launch: Launcher, x: Tensor) -> Inputs:
         scales=scales,
         x=view(RowView, x),
         WIDTH=width,
-        GROUP=_FP8_GROUP,
+        GROUP=FP8_BLOCK,
         BLOCK_GROUPS=block_groups,
     )
-    return Inputs(codes, scales, _FP8_GROUP)
+    return Inputs(codes, scales, FP8_BLOCK)
 
 
 @triton.jit

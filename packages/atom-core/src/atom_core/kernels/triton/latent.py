@@ -4,12 +4,13 @@ At DeepSeek's sizes a query and a key then cost 320 products, where absorbed one
 so the plan leaves absorbed any request whose context does not fit beside the others'.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from atom_core.kernels.matrix import Matrix
-from atom_core.kernels.triton.attention import compute_dtype, unpaged_attention
+from atom_core.kernels.triton.attention import unpaged_attention
 from atom_core.kernels.triton.common import cdiv, store_float
 from atom_core.kernels.triton.inputs import inputs_for, load_input_tile
 from atom_core.kernels.triton.items import (
@@ -78,21 +79,18 @@ def _expand(
         tl.store(out_rows + SHAPE.qk_nope_head_dim, rotated, rope_mask)
 
 
-def expanded_attention(
-    launch: Launcher, out: Tensor, queries: Tensor, cache: Tensor, kv_b_proj: Matrix, plan: TritonPlan, scale: float
-) -> None:
-    """`Kernels.latent_attention`, for the tokens that the plan has not left absorbed."""
+def expand(
+    launch: Launcher, cache: Tensor, kv_b_proj: Matrix, plan: TritonPlan, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The keys and the values [rows, num_heads, head_dim] of the requests that the plan chose, end to end."""
     shape = plan.latent
     assert shape
     k_dim = shape.qk_nope_head_dim + shape.qk_rope_head_dim
-    rows = launch.scratch(
-        "expanded", plan.max_expanded_rows, shape.num_heads, k_dim + shape.v_head_dim, dtype=compute_dtype(cache, queries)
-    )
+    rows = launch.scratch("expanded", plan.max_expanded_rows, shape.num_heads, k_dim + shape.v_head_dim, dtype=dtype)
     dtype = dot_dtype(rows, kv_b_proj)
     tile = launch.tile(TileKind.MATMUL, dtype)
     block_k = inputs_for(launch, cache[..., : shape.kv_lora_rank], kv_b_proj, tile, may_round=False).block_k
     num_blocks = cdiv(max(shape.qk_nope_head_dim + shape.v_head_dim, shape.qk_rope_head_dim), tile.block_n)
-    batch = plan.batch_view()
     launch(
         _expand,
         grid=(num_blocks, shape.num_heads, cdiv(2 * launch.target.num_sms, num_blocks * shape.num_heads)),
@@ -101,7 +99,7 @@ def expanded_attention(
         cache=view(CacheView, as_codes(cache)),
         matrix=matrix_view(kv_b_proj),
         expansion=plan.expansion,
-        batch=batch,
+        batch=plan.batch_view(),
         PAGE_SIZE=plan.page_size,
         SHAPE=shape,
         NATIVE_FP8=launch.target.has_fp8,
@@ -111,15 +109,22 @@ def expanded_attention(
         BLOCK_N=tile.block_n,
         BLOCK_K=block_k,
     )
+    return rows[..., :k_dim], rows[..., k_dim:]
+
+
+def attend(
+    launch: Launcher, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, plan: TritonPlan, scale: float
+) -> None:
+    """To what `expand` gave. The other requests' rows of `out` are left alone."""
     unpaged_attention(
         launch,
         out,
         queries,
-        keys=rows[..., :k_dim],
-        values=rows[..., k_dim:],
-        scale=scale,
+        keys,
+        values,
+        scale,
         items=plan.expansion.tiles,
         max_items=plan.max_expanded_tiles,
         tile_tokens=EXPANDED_BLOCK,
-        batch=batch._replace(page_table=RowView(plan.expansion.first_rows, row_stride=1)),
+        batch=plan.batch_view()._replace(page_table=RowView(plan.expansion.first_rows, row_stride=1)),
     )

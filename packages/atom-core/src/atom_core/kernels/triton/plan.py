@@ -7,7 +7,16 @@ from torch import Tensor
 
 from atom_core.kernels.records import Capacity, LatentShape
 from atom_core.kernels.triton.common import cdiv, next_power_of_2
-from atom_core.kernels.triton.items import EXPANDED_BLOCK, BatchView, Cutting, Expansion, ItemColumn, MergeColumn, Table, cut_step
+from atom_core.kernels.triton.items import (
+    EXPANDED_BLOCK,
+    BatchView,
+    Cutting,
+    Expansion,
+    ItemColumn,
+    MergeColumn,
+    Table,
+    cut_step,
+)
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.kernels.triton.targets import TileKind
 from atom_core.kernels.triton.views import RowView, view

@@ -15,15 +15,10 @@ from atom_core.kernels.records import DeltaGates
 from atom_core.kernels.triton.common import MIN_DOT_SIZE, cdiv, load_float, next_power_of_2, softplus, store_float
 from atom_core.kernels.triton.delta_chunks import delta_chunk
 from atom_core.kernels.triton.launching import Launcher
+from atom_core.kernels.triton.state_plan import FIRST_TOKEN, NUM_TOKENS, READ_SLOT, SEGMENT_COLUMNS, WRITE_SLOT
 from atom_core.kernels.triton.targets import TileKind
 from atom_core.kernels.triton.views import HeadView, head_ptr, view
-from atom_core.runtime.state import SegmentColumn
 
-_SEGMENT_COLUMNS = tl.constexpr(len(SegmentColumn))
-_FIRST_TOKEN = tl.constexpr(SegmentColumn.FIRST_TOKEN.value)
-_NUM_TOKENS = tl.constexpr(SegmentColumn.NUM_TOKENS.value)
-_READ_SLOT = tl.constexpr(SegmentColumn.READ_SLOT.value)
-_WRITE_SLOT = tl.constexpr(SegmentColumn.WRITE_SLOT.value)
 _MOST_RECURRED = 8
 """The longest segment that goes token by token."""
 
@@ -70,19 +65,20 @@ class _RecurrentStateView(NamedTuple):
     slot_stride: int
     head_stride: int
     k_stride: int
+    v_stride: int
 
 
 @triton.jit
 def _load_segment(segments: tl.tensor, index: tl.tensor, max_segments: tl.tensor) -> _Segment:
     """Past the table's end, an empty one."""
-    entry = segments + _SEGMENT_COLUMNS * index
+    entry = segments + SEGMENT_COLUMNS * index
     in_table = index < max_segments
-    num_tokens = tl.load(entry + _NUM_TOKENS, in_table, other=0).to(tl.int32)
+    num_tokens = tl.load(entry + NUM_TOKENS, in_table, other=0).to(tl.int32)
     return _Segment(
-        first_token=tl.load(entry + _FIRST_TOKEN, in_table, other=0),
+        first_token=tl.load(entry + FIRST_TOKEN, in_table, other=0),
         num_tokens=num_tokens,
-        read_slot=tl.load(entry + _READ_SLOT, in_table, other=0),
-        write_slot=tl.load(entry + _WRITE_SLOT, in_table, other=0),
+        read_slot=tl.load(entry + READ_SLOT, in_table, other=0),
+        write_slot=tl.load(entry + WRITE_SLOT, in_table, other=0),
     )
 
 
@@ -222,7 +218,7 @@ def _recur(
     k_head = head // GROUP_SIZE
     member = head % GROUP_SIZE
     k_channel = tl.arange(0, BLOCK_K)[:, None]
-    state_offsets = k_channel * recurrent_state.k_stride + v_channel[None, :]
+    state_offsets = k_channel * recurrent_state.k_stride + v_channel[None, :] * recurrent_state.v_stride
     state_mask = (k_channel < K_DIM) & (v_channel < V_DIM)[None, :]
     decay_rate = tl.exp(tl.load(a_log + head).to(tl.float32))
     time_step_bias = tl.load(dt_bias + head).to(tl.float32)
@@ -288,7 +284,7 @@ def delta_rule(
             time_steps=view(HeadView, gates.time_steps),
             a_log=gates.a_log,
             dt_bias=gates.dt_bias,
-            recurrent_state=view(_RecurrentStateView, recurrent_state),
+            recurrent_state=_RecurrentStateView(recurrent_state, *recurrent_state.stride()),
             segments=segments,
             max_segments=min(num_tokens, len(segments)),
             scale=k_head_dim**-0.5,

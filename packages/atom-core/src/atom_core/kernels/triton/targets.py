@@ -63,7 +63,7 @@ _NVIDIA = {
     TileKind.WIDE_HEADS: Tile(block_m=64, block_n=32, block_k=0, num_warps=8, num_stages=2),
     TileKind.LATENT: Tile(block_m=16, block_n=32, block_k=0, num_warps=8, num_stages=2),
     TileKind.INDEXER: Tile(block_m=0, block_n=64, block_k=0, num_warps=4, num_stages=2),
-    TileKind.DELTA_CHUNK: Tile(block_m=32, block_n=0, block_k=0, num_warps=8, num_stages=1),
+    TileKind.DELTA_CHUNK: Tile(block_m=16, block_n=0, block_k=0, num_warps=8, num_stages=1),
 }
 # A wave has 64 lanes, and gfx942 has a quarter of the shared memory.
 _AMD = _NVIDIA | {
@@ -73,6 +73,7 @@ _AMD = _NVIDIA | {
     TileKind.MOE: Tile(block_m=64, block_n=64, block_k=64, num_warps=4, num_stages=2),
     TileKind.WIDE_HEADS: Tile(block_m=64, block_n=32, block_k=0, num_warps=4, num_stages=1),
     TileKind.LATENT: Tile(block_m=16, block_n=32, block_k=0, num_warps=4, num_stages=1),
+    TileKind.DELTA_CHUNK: Tile(block_m=16, block_n=0, block_k=0, num_warps=4, num_stages=1),
 }
 _LARGER = {
     TileKind.MATMUL_FEW_TOKENS: Tile(block_m=16, block_n=64, block_k=128, num_warps=4, num_stages=4, most_splits=8),
