@@ -23,7 +23,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: serve serve-vllm serve-sglang test test-all test-core test-vllm test-vllm-oldest test-sglang test-omni
 .PHONY: serve-sglang-oldest test-sglang-oldest test-newest
 .PHONY: test-threads test-races
-.PHONY: test-sanitized test-arm test-nodes test-install gpu-offline gpu-test gpu-bench lint bench-models bench-diffusion lock-filter
+.PHONY: test-sanitized test-arm test-nodes test-install gpu-offline gpu-test gpu-report gpu-bench lint bench-models bench-diffusion lock-filter
 .NOTPARALLEL:
 
 serve: serve-$(HOST)
@@ -99,7 +99,7 @@ test-nodes: env-vllm env-sglang
 test-install: env-vllm
 	$(MAIN)/pytest tests/install $(ARGS)
 
-# AITER_SOURCE=PATH also checks the stand-ins against a checkout of AITER.
+# AITER_SOURCE=PATH and MORI_SOURCE=PATH also check the stand-ins against checkouts of those.
 gpu-offline: env-vllm
 	CUDA_VISIBLE_DEVICES= HIP_VISIBLE_DEVICES= $(MAIN)/pytest tests/gpu $(ARGS)
 
@@ -108,6 +108,9 @@ gpu-test: env-vllm env-sglang-oldest
 	$(MAIN)/pytest tests/gpu --ignore tests/gpu/test_targets.py $(ARGS)
 	ATOM_GPU=1 $(MAIN)/pytest tests/vllm/test_tiny_models.py tests/vllm/test_frontier.py tests/vllm/test_gpu.py $(ARGS)
 	ATOM_GPU=1 $(SGLANG_OLDEST)/pytest tests/sglang/test_models.py tests/sglang/test_failures.py $(ARGS)
+
+gpu-report: env-vllm
+	$(MAIN)/python -m benchmarks.gpu_report $(ARGS)
 
 gpu-bench: env-vllm env-sglang-oldest
 	$(MAIN)/python -m benchmarks.gpu_kernels

@@ -13,7 +13,7 @@ from atom_core.kernels.moe import Activation, Expert, Routing
 from atom_core.kernels.records import Cached, HeadNorms, HyperConnectionWeights, LatentShape
 from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.kernels.triton.library_plan import LibraryPlan
-from benchmarks.cases import DTYPE, PAGE_SIZE, Call, Case, attention, cases, noise, paged_batch, rotation, run_all
+from benchmarks.cases import DTYPE, PAGE_SIZE, Call, Case, attention, cases, noise, paged_batch, rotation
 from benchmarks.frontier_cases import frontier_cases
 
 
@@ -213,11 +213,13 @@ def _others(num_tokens: int = 64) -> Iterator[Case]:
     def attention_inputs(kernels: Kernels) -> Call:
         plan = kernels.attention_plan(num_heads=32, num_kv_heads=4, page_size=PAGE_SIZE, window=None)
         plan.update(paged_batch(num_tokens, 1, PAGE_SIZE))
-        heads = noise(num_tokens, 40, 128).tensor_split([32, 36], dim=1)
+        queries, keys, values = noise(num_tokens, 40, 128).tensor_split([32, 36], dim=1)
         norms = HeadNorms(noise(128), noise(128), epsilon=1e-6)
         key_cache, value_cache = noise(2, num_tokens, PAGE_SIZE, 4, 128)
         cos_sin = torch.rand(num_tokens, 2, 64)
-        return partial(kernels.rope_and_cache, *heads, norms, cos_sin, False, key_cache, value_cache, plan)
+        return partial(
+            kernels.rope_and_cache, queries, keys, values, norms, cos_sin, False, key_cache, value_cache, plan
+        )
 
     def latent_inputs(kernels: Kernels) -> Call:
         plan = kernels.latent_plan(_DEEPSEEK_V3_MLA, PAGE_SIZE)
@@ -239,7 +241,12 @@ def _others(num_tokens: int = 64) -> Iterator[Case]:
         paged = LibraryPlan(kernels.launch, kernels.capacity, 32, 8, PAGE_SIZE, window=None)
         recurrent = kernels.state_plan(num_tokens, PAGE_SIZE, kernels.launch.device)
         batch = paged_batch(num_tokens, 1, 4096)
-        return run_all([partial(plan.update, batch) for plan in (paged, recurrent)])
+
+        def update() -> None:
+            paged.update(batch)
+            recurrent.update(batch)
+
+        return update
 
     def output_gate(kernels: Kernels) -> Call:
         x, gate = noise(2, num_tokens, 16, 256)

@@ -26,7 +26,13 @@ from atom_core.standalone.pages import Chunk, PagePool
 _CPU = torch.device("cpu")
 _LAYERS = (4, 36)
 _LENGTHS = range(17, 57)
-_SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "vocab_size": 32, "rms_norm_eps": 1e-6}
+_SIZES = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "vocab_size": 32,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+}
 _MIXTURE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _LATENT = {"kv_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8, "n_shared_experts": 1}
 _MODELS: dict[str, dict[str, Any]] = {
@@ -52,11 +58,13 @@ def _step_seconds(values: dict[str, Any], num_layers: int) -> tuple[float, float
     """The best for a size that comes the first time, for one that recurs, and for the plan."""
     kernels = CheckedKernels([TritonKernels(_CPU, Capacity(64, 1, 64))], _CPU, torch.float32)  # type: ignore[abstract]
     with mock.patch.object(choice, "choose_kernels", return_value=kernels):
-        config = Config({**_SIZES, **values, "num_hidden_layers": num_layers})
+        config = Config({**_SIZES, **values, "num_hidden_layers": num_layers, "rms_norm_eps": 1e-6})
         model = Backbone(max_tokens=64).build(config, torch.float32)
     bind_random(model, _CPU, torch.float32)
     pool = PagePool(model, 1, 64)
-    firsts, recurring, plans = [], [], []
+    firsts = []
+    recurring = []
+    plans = []
     for length in _LENGTHS:
         step, batch = pool.describe([Chunk([0] * length, 0, [0])])
         plans.append(_seconds(partial(pool.plan, batch)))

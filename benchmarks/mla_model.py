@@ -1,13 +1,8 @@
 """Random weights at DeepSeek-V2-Lite's shapes, with three layers. SmolLM2's tokenizer lets every peer read it."""
 
-import json
 from pathlib import Path
 
-import torch
-from safetensors.torch import save_file
-
-from atom_core.backbone import Backbone
-from atom_core.checkpoint.config import Config
+from benchmarks import random_weights
 
 CONFIG = {
     "architectures": ["DeepseekV2ForCausalLM"],
@@ -48,25 +43,5 @@ def save(folder: Path) -> None:
     """Writes the checkpoint, with a tokenizer."""
     from transformers import AutoTokenizer
 
-    torch.manual_seed(0)
-    # Windows on one draw, since drawing every weight would take minutes.
-    pool = (torch.randn(110_000_000) * 0.02).bfloat16()
-    tensors: dict[str, torch.Tensor] = {}
-
-    def draw(shape: torch.Size) -> torch.Tensor:
-        start = int(torch.randint(len(pool) - shape.numel(), ()))
-        return pool[start : start + shape.numel()].view(shape).clone()
-
-    for name, declared in Backbone().build(Config(_SAVED_CONFIG), torch.bfloat16).named_parameters():
-        module, _, stack = name.rpartition(".")
-        if declared.ndim == 3:
-            for i, expert in enumerate(declared):
-                parts = zip(("gate", "up"), expert.chunk(2), strict=True) if "gate" in stack else [("down", expert)]
-                tensors |= {f"{module}.{i}.{part}_proj.weight": draw(like.shape) for part, like in parts}
-        else:
-            tensors[name] = draw(declared.shape) + (declared.ndim == 1)
-    # Large embeddings keep tokens distinct, so that they choose different experts, as real ones do.
-    tensors["model.embed_tokens.weight"] *= 50
+    random_weights.save(_SAVED_CONFIG, folder)
     AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-360M-Instruct").save_pretrained(folder)
-    (folder / "config.json").write_text(json.dumps(_SAVED_CONFIG))
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

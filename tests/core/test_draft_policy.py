@@ -13,7 +13,8 @@ from atom_core.speculation import speculator
 from atom_core.speculation.drafter import Draft, Drafter
 from atom_core.speculation.records import NO_TOKEN, Requests, Verified
 
-RIGHT, WRONG = 0, 1
+RIGHT = 0
+WRONG = 1
 
 
 def dense(tokens):

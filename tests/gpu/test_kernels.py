@@ -411,7 +411,8 @@ def test_a_chunk_of_one_key_repeated(compare, time_step):
         time_steps = torch.full((40, 1, 1), -6.0)
         time_steps[:20] = time_step
         gates = DeltaGates(torch.full((40, 1, 1), 9.0), time_steps, torch.full((1,), 2.0), torch.zeros(1))
-        out, state = strided(40, 1, 8), strided(1, 1, 16, 8)
+        out = strided(40, 1, 8)
+        state = strided(1, 1, 16, 8)
         kernels.delta_rule(out, keys, keys, strided(40, 1, 1, 8), gates, state, torch.tensor([[0, 40, 0, 0]]))
         return out, state
 

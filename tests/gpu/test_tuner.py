@@ -95,7 +95,9 @@ def test_a_remembered_winner_must_still_be_right(race, tmp_path):
 
 
 def test_once_the_time_is_spent_the_first_right_one_stays(race):
-    wrong, slow, fast = race.entrant("wrong", 1, 1, factor=2), race.entrant("slow", 3, 3), race.entrant("fast", 2, 2)
+    wrong = race.entrant("wrong", 1, 1, factor=2)
+    slow = race.entrant("slow", 3, 3)
+    fast = race.entrant("fast", 2, 2)
     for seconds in (1e-9, tuner.TUNING_SECONDS):
         kernels = race.kernels(wrong, slow, fast, tuning_seconds=seconds)
         assert race.winners(kernels, width=8) == [fast, fast]
@@ -104,7 +106,8 @@ def test_once_the_time_is_spent_the_first_right_one_stays(race):
 
 
 def test_what_may_be_a_routers_scores_is_not_left_to_timing(race):
-    slow, fast = race.entrant("slow", 3, 3), race.entrant("fast", 2, 2)
+    slow = race.entrant("slow", 3, 3)
+    fast = race.entrant("fast", 2, 2)
     assert race.winners(race.kernels(slow, fast), dtype=torch.float32) == [slow, slow]
 
 

@@ -120,6 +120,7 @@ def test_registration_groups_bounds_and_reset(source, v2_runner):
                     "method ALLTOALL",
                 )
                 assert get_forward_context().flash_comm_v1_enabled is False
+                assert get_forward_context().additional_kwargs["flash_comm_v1_enabled"] is False
                 bounds.append((read.max_tokens_across_dp, read.max_tokens_across_pcp))
                 platform.reset_diffusion_fused_moe_forward_context()
                 assert read.max_tokens_across_dp is read.max_tokens_across_pcp is None

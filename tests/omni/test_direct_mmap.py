@@ -2,6 +2,9 @@
 
 import functools
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -241,3 +244,17 @@ def test_adapters_of_other_packages_and_pipelines_with_none(h3, tmp_path, monkey
     (info / "entry_points.txt").write_text(f"[atom.direct_mmap]\nother = {__name__}:ADAPTER\n")
     monkeypatch.syspath_prepend(tmp_path)
     assert "Tensors that need their own loader" in plan().fallback_reason
+
+
+@pytest.mark.slow
+def test_the_adapters_are_offered_on_a_gpu_too():
+    script = """
+from vllm_omni.diffusion.model_loader import diffusers_loader
+from vllm_omni.platforms.interface import OmniPlatform
+from atom_omni import patches
+
+assert not hasattr(diffusers_loader.build_checkpoint_mmap_plan, "atom_wrapper")
+patches.apply_on_gpu(OmniPlatform)
+assert hasattr(diffusers_loader.build_checkpoint_mmap_plan, "atom_wrapper")
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"ATOM_DISABLE_OMNI_PLUGIN": "1"})

@@ -20,6 +20,8 @@ patches.offer_arguments(gpu.resolve_arguments)
 args = ServerArgs(model_path={str(folder)!r}, device="cpu", load_format="dummy", skip_tokenizer_init=True)
 args.resolve_once()
 resolved = resolving_view(args)
+if resolved.attention_backend == "atom":
+    assert (resolved.page_size, resolved.max_running_requests) == (16, 512)
 print(args.load_format, resolved.attention_backend == "atom", getattr(resolved.load_format, "__name__", None))
 """
     printed = run_python(script, ATOM_DISABLE_SGLANG_PLUGIN="1").splitlines()[-1]

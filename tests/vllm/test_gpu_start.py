@@ -1,13 +1,25 @@
 """From the config to the first requests, in the order that vLLM keeps on a GPU."""
 
+import json
+import sys
+
+import openai
 import pytest
 import torch
 
-from tests import reference
+from tests import images, reference, servers
 from tests.checkpoints import prompt
+from tests.vllm.engines import SERVER_FLAGS, complete
 from tests.vllm.test_plugin import run_python
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU needs no stand-in")]
+
+_VARIABLES = {
+    "ATOM_GPU": "1",
+    "ATOM_KERNELS": "triton",
+    "TRITON_INTERPRET": "1",
+    "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",
+}
 
 
 @pytest.mark.parametrize(
@@ -27,6 +39,7 @@ def test_graphs_serve_prompts_and_decodes(tiny, name, layout):
     expected = reference.greedy(tiny(name), prompts, 2)
     script = f"""
 from tests.vllm import absent_gpu
+from tests import graphs
 from tests.vllm.engines import engine, generate, tokens_of
 
 with engine(
@@ -42,9 +55,61 @@ with engine(
     config = llm.llm_engine.vllm_config
     assert config.compilation_config.cudagraph_mode.name == "FULL"
     assert not config.kernel_config.enable_flashinfer_autotune
-    llm.collective_rpc(lambda worker: absent_gpu.replayed.clear())
-    assert tokens_of(generate(llm, {prompts}, temperature=0, max_tokens=2)) == {expected}
-    for replayed in llm.collective_rpc(lambda worker: absent_gpu.replayed):
+    llm.collective_rpc(lambda worker: graphs.replayed.clear())
+    tokens = tokens_of(generate(llm, {prompts}, temperature=0, max_tokens=2))
+    assert tokens == {expected}, tokens
+    for replayed in llm.collective_rpc(lambda worker: graphs.replayed):
         assert len(replayed) >= 3
 """
-    run_python(script, ATOM_GPU="1", ATOM_KERNELS="triton", TRITON_INTERPRET="1", VLLM_ALLOW_INSECURE_SERIALIZATION="1")
+    run_python(script, **_VARIABLES)
+
+
+def test_an_image(tiny, tmp_path):
+    picture = images.PICTURES[0]
+    _, expected = images.greedy(tiny("qwen3.5"), [picture], 3)
+    script = f"""
+from tests.vllm import absent_gpu
+from tests import graphs, images
+from tests.vllm.engines import engine, tokens_of
+from vllm import SamplingParams
+
+with engine(
+    {str(images.save(tiny("qwen3.5"), tmp_path))!r},
+    worker_cls="tests.vllm.absent_gpu.Worker",
+    max_num_batched_tokens=32,
+    max_num_seqs=1,
+    kernel_config={{"enable_jit_warmup": False}},
+    skip_mm_profiling=True,
+) as llm:
+    graphs.replayed.clear()
+    messages = images.messages([{images.url(picture)!r}])
+    assert tokens_of(llm.chat(messages, SamplingParams(temperature=0, max_tokens=3))) == [{expected}]
+    assert len(graphs.replayed) == 2
+"""
+    run_python(script, **_VARIABLES)
+
+
+def test_dp_attention(tiny, tmp_path):
+    """One rank idles, and must still meet the other's experts."""
+    port = servers.free_port()
+    flags = {
+        "--port": port,
+        "--worker-cls": "tests.vllm.absent_gpu.Worker",
+        "--data-parallel-size": 2,
+        "--api-server-count": 1,
+        "--max-model-len": 64,
+        "--max-num-batched-tokens": 16,
+        "--max-num-seqs": 2,
+        "--compilation-config": json.dumps({"cudagraph_capture_sizes": [2, 16]}),
+        "--kernel-config": json.dumps({"enable_jit_warmup": False}),
+    }
+    program = "from tests.vllm import absent_gpu; from vllm.entrypoints.cli.main import main; main()"
+    command = [sys.executable, "-c", program, "serve", tiny("qwen3-moe"), *SERVER_FLAGS, "--host", "127.0.0.1"]
+    command += ["--enable-expert-parallel", *(part for pair in flags.items() for part in pair)]
+    log = tmp_path / "log"
+    with servers.process(command, log, VLLM_WORKER_MULTIPROC_METHOD="fork", **_VARIABLES) as started:
+        servers.wait_until(lambda: started.poll() is not None or "startup complete" in log.read_text(), 400)
+        assert started.poll() is None, log.read_text()
+        assert "Graph capturing finished" in log.read_text()
+        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+        assert [complete(client, prompt(9), 3)] == reference.greedy(tiny("qwen3-moe"), [prompt(9)], 3)

@@ -25,7 +25,8 @@ class EpDispatchCombineOp:
 
     def dispatch(self, input, weights, scales, indices, block_num=-1, rdma_block_num=-1, warp_per_block=-1):
         config = self.config
-        x, ids = input, indices
+        x = input
+        ids = indices
         calls[block_num, rdma_block_num, warp_per_block] += 1
         for dtype, tensor in ((config.data_type, x), (torch.float32, weights), (torch.int32, ids)):
             dense(dtype, tensor)
@@ -50,7 +51,8 @@ class EpDispatchCombineOp:
         return x, weights, None, ids, torch.tensor([len(self.rows)], dtype=torch.int32)
 
     def combine(self, input, weights, indices, block_num=-1, rdma_block_num=-1, warp_per_block=-1):
-        y, ids = input, indices
+        y = input
+        ids = indices
         assert rdma_block_num == -1
         assert ids.equal(self.sent)
         assert y.isfinite().all(), "stale rows were computed"

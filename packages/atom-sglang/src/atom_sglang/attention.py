@@ -90,8 +90,8 @@ class AtomBackend(AttentionBackend):
 
     def _page_table(self, group: _Group, rows: Tensor, length: int) -> Tensor:
         page_starts = self.req_to_token_pool.req_to_token[:, : length : self._page_size].index_select(0, rows)
-        slots: Tensor = group.own_slots(page_starts)
-        return slots // self._page_size
+        pages: Tensor = group.own_slots(page_starts) // self._page_size
+        return pages
 
     def _bind_layers(self, core: LanguageModel) -> int:
         """Each cache is a layer of a pool. Returns their bytes."""

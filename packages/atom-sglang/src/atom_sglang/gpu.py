@@ -11,9 +11,7 @@ from atom_core.errors import CheckpointError, UnsupportedError
 from atom_core.speculation import loading
 from atom_sglang import checkpoint, installation, refusals, speculation
 from atom_sglang.log import logger
-
-SERVING = "_ATOM_SGLANG_ON_GPU"
-"""How the front process tells the others what it decided."""
+from atom_sglang.names import SERVING
 
 
 def resolve_arguments(resolve_once: Any, args: Any) -> Any:

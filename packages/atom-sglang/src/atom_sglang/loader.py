@@ -1,5 +1,6 @@
 """Loads through the core's plan, in place of SGLang's loaders."""
 
+import os
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from atom_core.speculation.loading import load_speculator
 from atom_core.standalone.rehearsal import rehearse
 from atom_sglang import checkpoint, ranks
 from atom_sglang.log import logger
+from atom_sglang.names import SERVING
 
 
 class AtomLoader(BaseModelLoader):
@@ -32,7 +34,7 @@ class AtomLoader(BaseModelLoader):
             raise RuntimeError(
                 f"{architecture} resolved to {model_class}, not to ATOM's model. Remove the plugin that replaced it."
             )
-        on_cpu = device_config.device.type == "cpu"
+        on_cpu = SERVING not in os.environ
         groups = ranks.running(on_gpu=not on_cpu)
         if on_cpu:
             ranks.claim_share()

@@ -7,7 +7,7 @@ from importlib.metadata import entry_points
 from atom_core.settings import Settings
 from atom_sglang import compat, installation
 from atom_sglang.log import logger
-from atom_sglang.names import NAME
+from atom_sglang.names import NAME, SERVING
 
 PLATFORM = "atom_sglang.platform:AtomCpuPlatform"
 
@@ -48,7 +48,7 @@ def register() -> None:
 
         compat.check_version()
         patches.offer_arguments(gpu.resolve_arguments)
-        if gpu.SERVING in os.environ:
+        if SERVING in os.environ:
             installation.install(on_gpu=True)
 
 

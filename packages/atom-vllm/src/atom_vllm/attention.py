@@ -107,7 +107,8 @@ class StateLayer(MambaBase):
     @property
     def kv_cache(self) -> Sequence[torch.Tensor]:
         """vLLM sets it to the parts of the state, and later to none to free them."""
-        states: Sequence[torch.Tensor] = self.model.get_submodule(self.name).tensors
+        cache: Any = self.model.get_submodule(self.name)
+        states: Sequence[torch.Tensor] = cache.tensors
         return states
 
     @kv_cache.setter

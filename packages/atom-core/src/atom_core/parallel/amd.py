@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed
+from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from atom_core.parallel.groups import Groups
 
@@ -52,9 +53,9 @@ def _sum_and_norm(communicator: Any, out: Tensor, x: Tensor, weight: Tensor, eps
 
 def _meets_over_tcp() -> bool:
     store = distributed.distributed_c10d._get_default_store()
-    while isinstance(store, distributed.PrefixStore):
+    while isinstance(store, PrefixStore):
         store = store.underlying_store
-    return isinstance(store, distributed.TCPStore)
+    return isinstance(store, TCPStore)
 
 
 @contextlib.contextmanager

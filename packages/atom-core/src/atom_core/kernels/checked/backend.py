@@ -3,12 +3,13 @@
 import abc
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from atom_core.kernels.checked.plan import SharedPlan
 from atom_core.kernels.checked.probes import STEPS, TIMED_STEPS, Probe, ProbeStep, expert_steps
@@ -17,7 +18,7 @@ from atom_core.kernels.checked.verdicts import Verdicts
 from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable
-from atom_core.kernels.records import Cached, LatentShape
+from atom_core.kernels.records import Cached, DeltaGates, HeadNorms, HyperConnectionWeights, LatentShape
 from atom_core.runtime.state import StatePlan
 from atom_core.runtime.step import CachePlan
 
@@ -25,6 +26,7 @@ _IN_TORCH = ("embed", "embed_shard", "multiply", "quantize", "rope_angles", "sca
 _MOST_IN_DECODE = {"linear": 32, "attention": 256, "latent_attention": 256, "moe": 256, "delta_rule": 256}
 """The ops that are timed, and the most tokens for which each takes its choice for decode."""
 _PROBED_TOP_K = 4
+_WITH_PLANS = {SharedPlan, Cached}
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,9 @@ def _chosen_by_shape(cls: type["CheckedKernels"]) -> type["CheckedKernels"]:
             return list(parameters)[num_given:]
 
         def method(self: "CheckedKernels", *args: Any, **kwargs: Any) -> None:
-            self.run(op, [*args, *[kwargs.get(one.name, one.default) for one in left_out(len(args))]])
+            if len(args) < len(parameters):
+                args += tuple([kwargs.get(one.name, one.default) for one in left_out(len(args))])
+            self.run(op, args)
 
         return method
 
@@ -157,7 +161,8 @@ class CheckedKernels(Kernels):
         return functools.partial(unsummed.with_norm, norm, out, x, weight, epsilon, residual)
 
     def call(self, action: Callable[[], object]) -> None:
-        self._finish_sum()
+        if self._unsummed:
+            self._finish_sum()
         recording = self._recording
         if recording is None:
             action()
@@ -174,13 +179,13 @@ class CheckedKernels(Kernels):
         num_tokens = arguments[1 if op == "write_cache" else 0].shape[0]
         if not num_tokens:
             return
-        key = (op, *map(_shape_of, arguments))
+        key = (op, _shapes_of(arguments))
         choice = self.chosen.get(key)
         if choice is None:
-            choice = self.chosen[key] = self._choose(op, key[1:], arguments)
+            choice = self.chosen[key] = self._choose(op, key[1], arguments)
         backend = choice.decode if num_tokens <= _MOST_IN_DECODE.get(op, 0) else choice.prefill
         action = functools.partial(getattr(backend, op), *_arguments_for(backend, arguments))
-        self.call(self._with_sum(action, arguments) if op == "rms_norm" else action)
+        self.call(self._with_sum(action, arguments) if self._unsummed and op == "rms_norm" else action)
 
     def expert_table(
         self, experts: Sequence[Expert], expert_map: Tensor, activation: Activation | None = None
@@ -199,10 +204,10 @@ class CheckedKernels(Kernels):
             topk_ids = x.new_empty(0, top_k, dtype=torch.int32)
             templates = {"out": x, "x": x, "topk_ids": topk_ids, "topk_weights": topk_ids.float()}
             probe = Probe(templates, step, num_experts=len(expert_map))
-            arguments = (*probe.arguments, table_of(backend), activation or Activation())
+            arguments: list[Any] = [*probe.arguments, table_of(backend), activation or Activation()]
             return Trial(lambda: backend.moe(*arguments), probe.results)
 
-        shapes = (_shape_of(experts[0]), len(experts), len(expert_map), activation, self._dtype)
+        shapes = (_shapes_of(experts[0]), len(experts), len(expert_map), activation, self._dtype)
         key = ("moe", *shapes)
         if key not in self.chosen:
             candidates = self._candidates(True, lambda one: one.takes("expert_table", experts, expert_map, activation))
@@ -252,21 +257,33 @@ def _trial(op: str, arguments: Mapping[str, Any], backend: Kernels, step: ProbeS
 
 def _arguments_for(backend: Kernels, arguments: Sequence[Any]) -> list[Any]:
     """The arguments, with the back end's own plan for each shared one."""
-    return [_with_own_plan(backend, value) if type(value) in (SharedPlan, Cached) else value for value in arguments]
+    return [_with_own_plan(backend, value) if type(value) in _WITH_PLANS else value for value in arguments]
 
 
 def _with_own_plan(backend: Kernels, value: Any) -> Any:
-    return Cached(value.rows, value.plan.of(backend)) if isinstance(value, Cached) else value.of(backend)
+    return value.of(backend) if type(value) is SharedPlan else Cached(value.rows, value.plan.of(backend))
 
 
-def _shape_of(value: Any) -> Hashable:
-    """All that may decide which kernel runs, but for the count of tokens or pages."""
-    if isinstance(value, Tensor):
-        _, *sizes = value.shape
-        return *sizes, value.dtype, len(sizes) == 3 and value.is_contiguous()
-    if isinstance(value, Matrix):
-        return value.weight.shape[0], *[_shape_of(one) if isinstance(one, Tensor) else one for one in value]
-    if isinstance(value, (list, tuple)):
-        return tuple(map(_shape_of, value))
-    shape: Hashable = value.description if type(value) is SharedPlan else value
-    return shape
+def _shapes_of(values: Iterable[Any]) -> tuple[Hashable, ...]:
+    """All that may decide which kernel runs, but for the count of tokens or pages. It runs for every op of a step."""
+    return tuple([_SHAPE_OF[type(value)](value) if type(value) in _SHAPE_OF else value for value in values])
+
+
+def _tensor_shape(tensor: Tensor) -> Hashable:
+    shape = tuple(tensor.shape)
+    return shape[1:], tensor.dtype, len(shape) == 4 and tensor.is_contiguous()
+
+
+def _matrix_shape(matrix: Matrix) -> Hashable:
+    if matrix.scales is None and matrix.bias is None:
+        return matrix.weight.shape, matrix.weight.dtype
+    return matrix.weight.shape[0], _shapes_of(matrix)
+
+
+_SHAPE_OF: dict[type, Callable[[Any], Hashable]] = {
+    Tensor: _tensor_shape,
+    nn.Parameter: _tensor_shape,
+    Matrix: _matrix_shape,
+    SharedPlan: attrgetter("description"),
+    **dict.fromkeys((list, tuple, Cached, DeltaGates, Expert, HeadNorms, HyperConnectionWeights), _shapes_of),
+}

@@ -118,12 +118,12 @@ def _attend(
     batch: if None, all the keys are in page 0, and every query sees them all.
 
     With BLOCKS_IN_PAGES no block of keys crosses a page's end. The blocks that all of a tile's tokens see need no mask.
-    A masked key has a prob of 0, but 0 times NaN is NaN. So where tokens share a tile and its result is not finite, a
-    second pass starts over, and moves each value that is not finite into its score, which the mask does hide.
+    A masked key has a prob of 0, but 0 times NaN is NaN. So on the diagonal each value that is not finite moves into
+    its score, which the mask does hide. A window masks all blocks, so it does that only in a second pass, if needed.
     """
     IS_CAUSAL_TILE: tl.constexpr = BLOCK_TOKENS > 1 and batch is not None
     FIRST_STRETCH: tl.constexpr = _BEFORE_DIAGONAL if IS_CAUSAL_TILE and WINDOW == 0 else _MASKED
-    LAST_STRETCH: tl.constexpr = _SECOND_PASS if IS_CAUSAL_TILE else _MASKED
+    LAST_STRETCH: tl.constexpr = _SECOND_PASS if IS_CAUSAL_TILE and WINDOW != 0 else _MASKED
     NUM_ROWS: tl.constexpr = BLOCK_TOKENS * BLOCK_HEADS
     BLOCKS_PER_GROUP: tl.constexpr = (GROUP_SIZE + BLOCK_HEADS - 1) // BLOCK_HEADS
     kv_head = tl.program_id(1) // BLOCKS_PER_GROUP
@@ -150,7 +150,7 @@ def _attend(
 
         acc, row_max, row_sum = online_softmax_start(NUM_ROWS, DIMS.block_v)
         diagonal = key_start
-        if FIRST_STRETCH == _BEFORE_DIAGONAL:
+        if batch is not None and FIRST_STRETCH == _BEFORE_DIAGONAL:
             diagonal = (tl.load(batch.positions + first_token) + 1) // BLOCK_KEYS * BLOCK_KEYS
         for stretch in tl.static_range(FIRST_STRETCH, LAST_STRETCH + 1):
             start = diagonal if stretch == _MASKED else key_start
@@ -203,7 +203,7 @@ def _attend(
                 scores = nan_unless_finite(scores * scale)
                 if soft_cap is not None:
                     scores = soft_cap * (2 * tl.sigmoid(2 * scores / soft_cap) - 1)
-                if stretch == _SECOND_PASS:
+                if IS_CAUSAL_TILE and stretch == LAST_STRETCH:
                     channel_is_finite = is_finite(value)
                     value_is_finite = tl.min(channel_is_finite.to(tl.int32), axis=1)[None, :] > 0
                     scores = tl.where(value_is_finite, scores, float("nan"))

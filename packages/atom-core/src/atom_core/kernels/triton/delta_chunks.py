@@ -54,7 +54,7 @@ def delta_chunk(
     # Summed for each pair of tokens, since the difference of two long sums would lose the small terms.
     later_terms = tl.where(row > column, log_decays, 0.0)
     between = tl.exp(tl.cumsum(later_terms, axis=0))
-    until_end = tl.exp(tl.sum(later_terms, axis=0))[None, :]
+    until_end = tl.exp(tl.sum(later_terms, axis=0))[:, None]
     since_start = tl.exp(tl.cumsum(log_decays, axis=0))
 
     overlaps = tl.dot(keys, tl.trans(keys), input_precision=PRECISION)
@@ -65,6 +65,6 @@ def delta_chunk(
     scores = tl.where(row >= column, between * tl.dot(queries, tl.trans(keys), input_precision=PRECISION), 0.0)
     results = since_start * tl.dot(queries, state, input_precision=PRECISION)
     results = tl.dot(scores, deltas, results, input_precision=PRECISION)
-    state = tl.dot(tl.trans(keys) * until_end, deltas, state * tl.exp(tl.sum(log_decays)), input_precision=PRECISION)
+    state = tl.dot(tl.trans(keys), until_end * deltas, state * tl.exp(tl.sum(log_decays)), input_precision=PRECISION)
     results = tl.where(row < first_spoiled, results, float("nan"))
     return results, tl.where(first_spoiled == keys.shape[0], state, float("nan"))

@@ -228,7 +228,8 @@ def _recur(
         if (segment.num_tokens <= MOST_RECURRED) == (CHUNK == 1):
             read_ptrs = _recurrent_state_ptr(recurrent_state, segment.read_slot, head) + state_offsets
             state = load_float(read_ptrs, state_mask & (segment.read_slot >= 0))
-            for first_time in range(0, segment.num_tokens, CHUNK):
+            # A chunk has no registers to spare for what could be hoisted out of its loop.
+            for first_time in tl.range(0, segment.num_tokens, CHUNK, disable_licm=CHUNK > 1):
                 time = first_time if CHUNK == 1 else (first_time + tl.arange(0, CHUNK))[:, None]
                 token = segment.first_token + time
                 mask = time < segment.num_tokens
@@ -267,11 +268,11 @@ def delta_rule(
     num_tokens, num_v_heads, v_head_dim = out.shape
     k_head_dim = keys.shape[2]
     num_workers = min(num_tokens, cdiv(2 * launch.target.num_sms, num_v_heads))
-    block_v = 32
     # TF32 is finer than bfloat16, but no finer than float16. AMD's matrix cores take float32 as it is.
     takes_tf32 = out.dtype == torch.bfloat16 and launch.target.name.startswith("sm_")
     tile = launch.target.tiles[TileKind.DELTA_CHUNK]
     for chunk in (1, tile.block_m) if num_tokens > _MOST_RECURRED else (1,):
+        block_v = 32 if chunk == 1 else tile.block_n
         launch(
             _recur,
             grid=(num_workers, num_v_heads, cdiv(v_head_dim, block_v)),

@@ -29,7 +29,7 @@ class Tile(NamedTuple):
     block_m: int
     """Tokens, or for attention tokens times heads."""
     block_n: int
-    """Output features, or keys."""
+    """Output features, keys, or the channels of a value."""
     block_k: int
     """Input features in one turn of a product's loop."""
     num_warps: int
@@ -59,11 +59,11 @@ _NVIDIA = {
     TileKind.MOE_FEW_TOKENS: Tile(block_m=16, block_n=32, block_k=128, num_warps=4, num_stages=3),
     TileKind.MOE: Tile(block_m=64, block_n=64, block_k=64, num_warps=8, num_stages=3),
     TileKind.DECODE: Tile(block_m=16, block_n=64, block_k=0, num_warps=4, num_stages=2),
-    TileKind.PREFILL: Tile(block_m=64, block_n=64, block_k=0, num_warps=4, num_stages=2),
+    TileKind.PREFILL: Tile(block_m=64, block_n=32, block_k=0, num_warps=4, num_stages=3),
     TileKind.WIDE_HEADS: Tile(block_m=64, block_n=32, block_k=0, num_warps=8, num_stages=2),
     TileKind.LATENT: Tile(block_m=16, block_n=32, block_k=0, num_warps=8, num_stages=2),
     TileKind.INDEXER: Tile(block_m=0, block_n=64, block_k=0, num_warps=4, num_stages=2),
-    TileKind.DELTA_CHUNK: Tile(block_m=16, block_n=0, block_k=0, num_warps=8, num_stages=1),
+    TileKind.DELTA_CHUNK: Tile(block_m=16, block_n=32, block_k=0, num_warps=8, num_stages=1),
 }
 # A wave has 64 lanes, and gfx942 has a quarter of the shared memory.
 _AMD = _NVIDIA | {
@@ -71,9 +71,10 @@ _AMD = _NVIDIA | {
     TileKind.MATMUL: Tile(block_m=64, block_n=128, block_k=64, num_warps=4, num_stages=2),
     TileKind.MOE_FEW_TOKENS: Tile(block_m=16, block_n=32, block_k=128, num_warps=4, num_stages=2),
     TileKind.MOE: Tile(block_m=64, block_n=64, block_k=64, num_warps=4, num_stages=2),
+    TileKind.PREFILL: Tile(block_m=64, block_n=64, block_k=0, num_warps=4, num_stages=2),
     TileKind.WIDE_HEADS: Tile(block_m=64, block_n=32, block_k=0, num_warps=4, num_stages=1),
     TileKind.LATENT: Tile(block_m=16, block_n=32, block_k=0, num_warps=4, num_stages=1),
-    TileKind.DELTA_CHUNK: Tile(block_m=16, block_n=0, block_k=0, num_warps=4, num_stages=1),
+    TileKind.DELTA_CHUNK: Tile(block_m=16, block_n=32, block_k=0, num_warps=4, num_stages=1),
 }
 _LARGER = {
     TileKind.MATMUL_FEW_TOKENS: Tile(block_m=16, block_n=64, block_k=128, num_warps=4, num_stages=4, most_splits=8),
@@ -93,17 +94,25 @@ _SMALLER = {
     TileKind.PREFILL: Tile(block_m=64, block_n=32, block_k=0, num_warps=4, num_stages=3),
     TileKind.LATENT: Tile(block_m=16, block_n=16, block_k=0, num_warps=4, num_stages=3),
 }
-_NVIDIA_OTHERS = (_LARGER, _SMALLER)
+_NVIDIA_OTHERS = (_LARGER, _SMALLER | {TileKind.PREFILL: _AMD[TileKind.PREFILL]})
 _AMD_OTHERS = tuple(
-    {kind: tile._replace(num_stages=_AMD[kind].num_stages) for kind, tile in tiles.items()} for tiles in _NVIDIA_OTHERS
+    {kind: tile._replace(num_stages=_AMD[kind].num_stages) for kind, tile in tiles.items()}
+    for tiles in (_LARGER, _SMALLER)
 )
+# 128 keys at a time would not fit.
+_GFX942_OTHERS = ({**_AMD_OTHERS[0], TileKind.PREFILL: _AMD[TileKind.PREFILL]._replace(num_stages=1)}, _AMD_OTHERS[1])
+# These two would spill registers otherwise.
+_AMPERE = _NVIDIA | {TileKind.DELTA_CHUNK: _NVIDIA[TileKind.DELTA_CHUNK]._replace(block_n=16)}
+_BLACKWELL = _NVIDIA | {TileKind.LATENT: _NVIDIA[TileKind.LATENT]._replace(block_n=16)}
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_80", num_sms=108, shared_bytes=163 << 10, tiles=_NVIDIA, other_tiles=_NVIDIA_OTHERS),
+        Target("sm_80", num_sms=108, shared_bytes=163 << 10, tiles=_AMPERE, other_tiles=_NVIDIA_OTHERS),
         Target("sm_90", num_sms=132, shared_bytes=227 << 10, tiles=_NVIDIA, other_tiles=_NVIDIA_OTHERS, has_fp8=True),
-        Target("sm_100", num_sms=148, shared_bytes=227 << 10, tiles=_NVIDIA, other_tiles=_NVIDIA_OTHERS, has_fp8=True),
-        Target("gfx942", num_sms=304, shared_bytes=64 << 10, tiles=_AMD, other_tiles=_AMD_OTHERS),
+        Target(
+            "sm_100", num_sms=148, shared_bytes=227 << 10, tiles=_BLACKWELL, other_tiles=_NVIDIA_OTHERS, has_fp8=True
+        ),
+        Target("gfx942", num_sms=304, shared_bytes=64 << 10, tiles=_AMD, other_tiles=_GFX942_OTHERS),
         Target("gfx950", num_sms=256, shared_bytes=160 << 10, tiles=_AMD, other_tiles=_AMD_OTHERS, has_fp8=True),
         Target("interpreter", num_sms=3, shared_bytes=0, tiles=_NVIDIA, other_tiles=_NVIDIA_OTHERS),
     )

@@ -1,0 +1,37 @@
+"""From the arguments to the first requests, in the order that SGLang keeps on a GPU."""
+
+import pytest
+import torch
+
+from tests import reference
+from tests.checkpoints import prompt
+from tests.sglang.test_plugin import run_python
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU needs no stand-in")]
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("llama", {}),
+        ("deepseek-v3", {}),
+        ("qwen3-next", {}),
+        ("qwen3-moe", {"tp_size": 2, "attn_dp_size": 2, "ep_size": 2}),
+    ],
+    ids=str,
+)
+def test_graphs_serve_padded_decodes(tiny, tmp_path, name, layout):
+    prompts = [prompt(9), prompt(20), prompt(2)]
+    expected = reference.greedy(tiny(name), prompts, 3)
+    script = f"""
+from tests.sglang import absent_gpu
+from tests.sglang.engines import engine, generate, tokens_of
+
+limits = {{"chunked_prefill_size": 32, "max_running_requests": 8, "cuda_graph_bs_decode": [2, 4]}}
+with engine({str(tiny(name))!r}, **limits, **{layout}) as llm:
+    tokens = tokens_of(generate(llm, {prompts}, 3))
+    assert tokens == {expected}, tokens
+"""
+    replays = tmp_path / "replays"
+    run_python(script, ATOM_KERNELS="triton", TRITON_INTERPRET="1", REPLAYS=str(replays))
+    assert len(replays.read_text()) >= 2
