@@ -156,17 +156,17 @@ def traces_of(model, pool, batches, monkeypatch, pad=lambda *both: both):
     return traces[-len(batches) :]
 
 
-_TRACED = ["gpt-oss", "deepseek-v3", "glm-dsa", "deepseek-v4", "qwen3.5-moe"]
+TRACED = ["gpt-oss", "deepseek-v3", "glm-dsa", "deepseek-v4", "qwen3.5-moe"]
 
 
-@pytest.mark.parametrize("name", _TRACED)
+@pytest.mark.parametrize("name", TRACED)
 def test_a_decode_step_reads_no_data_and_moves_no_buffer(tiny, device, monkeypatch, name):
     first, second = traces_of(*load(tiny(name), device), _DECODES, monkeypatch)
     assert len(first) > 100
     assert first == second
 
 
-@pytest.mark.parametrize("name", _TRACED)
+@pytest.mark.parametrize("name", TRACED)
 def test_every_mix_of_one_padded_size_has_the_same_launches(tiny, device, monkeypatch, name):
     model, pool = load(tiny(name), device, max_requests=_PADDED, captures_prompts=True)
     first, *others = traces_of(model, pool, _MIXES, monkeypatch, padded)

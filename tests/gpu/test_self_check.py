@@ -5,13 +5,15 @@ import torch
 
 from atom_core.kernels import choice
 from atom_core.kernels.checked.backend import CheckedKernels
+from atom_core.kernels.checked.tuner import Tuner
 from atom_core.kernels.interface import Kernels
 from atom_core.kernels.records import Capacity
 from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.kernels.triton.backend import TritonKernels
+from atom_core.kernels.triton.launching import Launcher
 from atom_core.standalone.pages import Chunk
 from tests import checkpoints, reference
-from tests.gpu.test_models import load, logits
+from tests.gpu.test_models import TRACED, load, logits
 
 
 class Suspect(TritonKernels):
@@ -23,7 +25,7 @@ class Suspect(TritonKernels):
         return ()
 
 
-for _op in (*Kernels.__abstractmethods__, "rope_and_cache"):
+for _op in (*Kernels.__abstractmethods__, "rope_and_cache", "rope_and_cache_latents", "record_op"):
     setattr(Suspect, _op, getattr(ReferenceKernels, _op))
 
 
@@ -78,6 +80,27 @@ def test_a_size_that_recurs_is_replayed_with_its_choices_bound(tiny, device, mon
             hidden.append(pool.run([Chunk(ids[start : start + 3], start, [3, 1])])[0].clone())
     actual = model.logits(torch.cat(hidden)).cpu()
     torch.testing.assert_close(actual, reference.logits(tiny(name), ids), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in TRACED)])
+def test_recorded_launches_serve_every_mix_of_their_size(tiny, device, monkeypatch, name):
+    kernels = CheckedKernels([TritonKernels(device, Capacity(64, 4, 128))], device, torch.float32)
+    monkeypatch.setattr(choice, "choose_kernels", lambda *arguments: kernels)
+    monkeypatch.setattr(Tuner, "_is_right", lambda *arguments: True)
+    model, pool = load(tiny(name), device)
+    ids = checkpoints.prompt(18)
+    expected = reference.logits(tiny(name), ids)
+    with monkeypatch.context() as patch:
+        patch.setattr(Launcher, "launch", lambda *arguments: None)
+        for _ in range(2):
+            pool.run([Chunk([0] * 6, 0, [page]) for page in (7, 8, 9)])
+    with monkeypatch.context() as patch:
+        patch.setattr(kernels, "run", None)
+        hidden = pool.run([Chunk(ids[:17], 0, [3, 1, 2]), Chunk(ids[:1], 0, [4])])
+    torch.testing.assert_close(model.logits(hidden[0]).cpu(), expected[:17], atol=1e-4, rtol=0)
+    # As many tokens, but in a step of decode, and in a plan that has grown.
+    hidden = pool.run([Chunk(ids[17:], 17, [3, 1, 2]), *[Chunk(ids[:1], 0, [5])] * 17])
+    torch.testing.assert_close(model.logits(hidden[0]).cpu(), expected[17:], atol=1e-4, rtol=0)
 
 
 def test_a_kernel_that_fails_is_not_used(served, monkeypatch, caplog):

@@ -85,6 +85,11 @@ class Kernels(ABC):
         ops()
         return None
 
+    def record_op(self, op: Callable[[], object]) -> Sequence[Callable[[], object]]:
+        """Run a call of one of its ops. Returns calls that repeat it, while its plans keep their `launch_shape`."""
+        op()
+        return [op]
+
     def call(self, action: Callable[[], object]) -> None:
         """Run Python between two ops, such as a collective. A replay runs it again at the same place."""
         action()

@@ -97,7 +97,8 @@ class LanguageModel(Family):
         adapters = self._copy_adapters(step)
         num_sequences = 0 if self.is_causal else self._copy_sequences(step)
         given = (step.embeddings is None, step.deepstack is None, step.prior_hidden is None or step.prior_hidden.shape)
-        replay_key = (num_tokens, num_sequences, given, adapters, *plans)
+        launch_shapes = [plan.launch_shape() for plan in dict.fromkeys(plans) if plan]
+        replay_key = (num_tokens, num_sequences, given, adapters, *plans, *launch_shapes)
         if self._exchanges_tokens:
             self.context.bounds = groups.token_bounds(num_tokens, step.tokens_across_dp)
         self.context.adapters = adapters

@@ -39,6 +39,9 @@ class ContextParallelPlan(CachePlan):
         local_tokens = self.pcp.uneven_share(len(batch.slots))
         self.read_plan.update(replace(batch, slots=batch.slots[local_tokens.start : local_tokens.stop]))
 
+    def launch_shape(self) -> Hashable:
+        return self.write_plan.launch_shape(), self.read_plan.launch_shape()
+
 
 class PagedCache(SelfLoading):
     """Declares a cache by its spec, and holds the host's tensors of [pages, page_size, num_kv_heads, width].

@@ -1,7 +1,7 @@
 """One forward pass, as a host describes it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -35,6 +35,10 @@ class CachePlan(ABC):
 
     @abstractmethod
     def update(self, batch: PagedBatch) -> None: ...
+
+    def launch_shape(self) -> Hashable:
+        """What the ops' launches depend on besides the count of tokens. A replay serves only steps that agree on it."""
+        return None
 
 
 @dataclass(frozen=True)

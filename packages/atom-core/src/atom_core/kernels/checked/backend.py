@@ -130,7 +130,7 @@ class CheckedKernels(Kernels):
         return self._backends[-1].state_plan(max_tokens, page_size, device)
 
     def record(self, ops: Callable[[], object]) -> Callable[[], None]:
-        """A replay skips the layers' Python and the choice. Each back end still reads its plan anew."""
+        """A replay skips the layers' Python and the choice. Of Triton's ops only the launches are left."""
         actions = self._recording = []
         try:
             ops()
@@ -161,16 +161,18 @@ class CheckedKernels(Kernels):
         return functools.partial(unsummed.with_norm, norm, out, x, weight, epsilon, residual)
 
     def call(self, action: Callable[[], object]) -> None:
+        self._call(REFERENCE, action)
+
+    def _call(self, backend: Kernels, action: Callable[[], object]) -> None:
         if self._unsummed:
             self._finish_sum()
         recording = self._recording
         if recording is None:
             action()
             return
-        recording.append(action)
         self._recording = None  # or the ops inside it would be repeated twice
         try:
-            action()
+            recording += backend.record_op(action)
         finally:
             self._recording = recording
 
@@ -185,7 +187,10 @@ class CheckedKernels(Kernels):
             choice = self.chosen[key] = self._choose(op, key[1], arguments)
         backend = choice.decode if num_tokens <= _MOST_IN_DECODE.get(op, 0) else choice.prefill
         action = functools.partial(getattr(backend, op), *_arguments_for(backend, arguments))
-        self.call(self._with_sum(action, arguments) if self._unsummed and op == "rms_norm" else action)
+        if self._unsummed and op == "rms_norm":
+            self.call(self._with_sum(action, arguments))
+        else:
+            self._call(REFERENCE if op == "full_attention" else backend, action)  # which makes its table in torch
 
     def expert_table(
         self, experts: Sequence[Expert], expert_map: Tensor, activation: Activation | None = None
@@ -229,7 +234,8 @@ class CheckedKernels(Kernels):
         assert isinstance(experts, _Experts)
         if num_tokens := x.shape[0]:
             backend = experts.choice.decode if num_tokens <= _MOST_IN_DECODE["moe"] else experts.choice.prefill
-            self.call(functools.partial(backend.moe, out, x, topk_ids, topk_weights, experts.table, activation, shared))
+            action = functools.partial(backend.moe, out, x, topk_ids, topk_weights, experts.table, activation, shared)
+            self._call(backend, action)
 
     def _choose(self, op: str, shapes: Hashable, arguments: Sequence[Any]) -> Choice:
         by_name = dict(zip(inspect.signature(getattr(REFERENCE, op)).parameters, arguments, strict=True))

@@ -1,6 +1,6 @@
 """One plan for whichever back end an op turns out to run on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from atom_core.kernels.interface import Kernels
 from atom_core.kernels.reference.backend import ReferenceKernels
@@ -33,6 +33,9 @@ class SharedPlan(CachePlan):
         self._batch = batch
         for plan in filter(None, (self._on_device, self._reference)):
             plan.update(batch)
+
+    def launch_shape(self) -> Hashable:
+        return self._on_device.launch_shape()
 
     def of(self, backend: Kernels) -> CachePlan:
         """The plan that this back end takes, for the current step."""

@@ -1,6 +1,6 @@
 """The ops on Triton. Each method hands its arguments to the module that has its kernels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -64,6 +64,14 @@ class TritonKernels(Kernels):
     def variants(self) -> Sequence[Kernels]:
         return [_Variant(launch.device, self.capacity, launch) for launch in self.launch.variants()]
 
+    def record_op(self, op: Callable[[], object]) -> Sequence[Callable[[], object]]:
+        launches = self.launch.recording = []
+        try:
+            op()
+        finally:
+            self.launch.recording = None
+        return launches
+
     def rounds_inputs(self, matrices: Sequence[Matrix]) -> bool:
         return any(meets_fp8_inputs(self.launch, matrix) for matrix in matrices)
 
@@ -78,9 +86,9 @@ class TritonKernels(Kernels):
         if not _torch_takes(out, x, matrix):
             matmul.linear(self.launch, out, x, matrix)
         elif matrix.bias is None:
-            torch.mm(x, matrix.weight.t(), out=out)
+            self.launch.in_python(torch.mm, x, matrix.weight.t(), out=out)
         else:
-            torch.addmm(matrix.bias, x, matrix.weight.t(), out=out)
+            self.launch.in_python(torch.addmm, matrix.bias, x, matrix.weight.t(), out=out)
 
     def quantize(self, values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
         for first_row in range(0, len(weight), _QUANTIZE_ROWS):
@@ -141,7 +149,7 @@ class TritonKernels(Kernels):
         return TritonStatePlan(self.launch, max_tokens, page_size)
 
     def write_cache(self, cache: Tensor, rows: Tensor, plan: CachePlan) -> None:
-        plan = _use_plan(plan, len(rows))
+        plan = _use_plan(self.launch, plan, len(rows))
         rowwise.write_cache(self.launch, cache, rows, plan.slots, plan.page_size)
 
     def rope_and_cache(
@@ -156,7 +164,7 @@ class TritonKernels(Kernels):
         value_cache: Tensor,
         plan: CachePlan,
     ) -> None:
-        plan = _use_plan(plan, queries.shape[0])
+        plan = _use_plan(self.launch, plan, queries.shape[0])
         attention_inputs.rope_and_cache(
             self.launch, queries, keys, values, norms, cos_sin, interleaved, key_cache, value_cache, plan
         )
@@ -172,7 +180,7 @@ class TritonKernels(Kernels):
         cache: Tensor,
         plan: CachePlan,
     ) -> None:
-        plan = _use_plan(plan, queries.shape[0])
+        plan = _use_plan(self.launch, plan, queries.shape[0])
         attention_inputs.rope_and_cache_latents(
             self.launch, queries, rows, weight, epsilon, cos_sin, interleaved, cache, plan
         )
@@ -188,7 +196,7 @@ class TritonKernels(Kernels):
         sinks: Tensor | None = None,
         soft_cap: float = 0.0,
     ) -> None:
-        plan = _use_plan(plan, len(out))
+        plan = _use_plan(self.launch, plan, len(out))
         attention.paged_attention(self.launch, out, queries, keys, values, plan, scale, sinks, soft_cap=soft_cap)
 
     def full_attention(self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> None:
@@ -209,7 +217,7 @@ class TritonKernels(Kernels):
         Absorbed queries move into the space of the latents and attend to them there. Values are made from the result.
         """
         num_tokens, num_heads, _ = out.shape
-        plan = _use_plan(plan, num_tokens)
+        plan = _use_plan(self.launch, plan, num_tokens)
         if (topk_indices is not None) != bool(plan.index_topk):
             raise ValueError("topk_indices and a sparse plan go together.")
         assert plan.latent
@@ -261,7 +269,9 @@ class TritonKernels(Kernels):
         moe.moe(self.launch, out, x, topk_ids, topk_weights, experts, activation, shared)
 
     def indexer_topk(self, topk_indices: Tensor, queries: Tensor, head_weights: Tensor, keys: Cached) -> None:
-        indexer.indexer_topk(self.launch, topk_indices, queries, head_weights, _use_cache(keys, len(queries)))
+        indexer.indexer_topk(
+            self.launch, topk_indices, queries, head_weights, _use_cache(self.launch, keys, len(queries))
+        )
 
     def shared_key_attention(
         self,
@@ -278,16 +288,16 @@ class TritonKernels(Kernels):
             self.launch,
             out,
             queries,
-            recent=_use_cache(recent, len(out)),
+            recent=_use_cache(self.launch, recent, len(out)),
             window=window,
-            compressed=_use_cache(compressed, len(out)) if compressed else None,
+            compressed=_use_cache(self.launch, compressed, len(out)) if compressed else None,
             topk_indices=topk_indices,
             scale=scale,
             sinks=sinks,
         )
 
     def compress_tokens(self, out: Tensor, values: Cached, gates: Tensor, bias: Tensor) -> None:
-        compressor.compress_tokens(self.launch, out, _use_cache(values, len(out)), gates, bias)
+        compressor.compress_tokens(self.launch, out, _use_cache(self.launch, values, len(out)), gates, bias)
 
     def causal_conv(self, x: Tensor, filters: Tensor, conv_state: Tensor, segments: Tensor) -> None:
         recurrent.causal_conv(self.launch, x, filters, conv_state, segments)
@@ -324,6 +334,9 @@ class LibraryKernels(TritonKernels):
     def variants(self) -> Sequence[Kernels]:
         return ()
 
+    def record_op(self, op: Callable[[], object]) -> Sequence[Callable[[], object]]:
+        return Kernels.record_op(self, op)
+
 
 class _Variant(TritonKernels):
     """Has nothing to offer for the delta net, or for a product that goes to torch."""
@@ -346,15 +359,15 @@ def split_by_matrix(out: Tensor, matrices: Sequence[Matrix]) -> Iterator[tuple[T
     return zip(parts, matrices, strict=True)
 
 
-def _use_plan(plan: CachePlan, num_tokens: int) -> TritonPlan:
+def _use_plan(launch: Launcher, plan: CachePlan, num_tokens: int) -> TritonPlan:
     """The plan, once it is known to be Triton's and to be for this step."""
     if not isinstance(plan, TritonPlan):
         raise ValueError(f"This {type(plan).__name__} was made by another back end.")
     if plan.num_tokens != num_tokens:
         raise ValueError(f"The plan is for {plan.num_tokens} tokens, but the op got {num_tokens}.")
-    plan.note_use()
+    launch.in_python(plan.note_use)
     return plan
 
 
-def _use_cache(cached: Cached, num_tokens: int) -> PlannedCache:
-    return PlannedCache(cached.rows, _use_plan(cached.plan, num_tokens))
+def _use_cache(launch: Launcher, cached: Cached, num_tokens: int) -> PlannedCache:
+    return PlannedCache(cached.rows, _use_plan(launch, cached.plan, num_tokens))

@@ -2,8 +2,9 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,6 +35,8 @@ class Launcher:
         self.target = target
         self.rounds_activations = rounds_activations
         """Whether FP8 weights may meet inputs that are rounded to FP8."""
+        self.recording: list[Callable[[], object]] | None = None
+        """If set, it gets each launch too."""
         self._scratch: dict[str, list[Tensor]] = {}
         self._latest_views: dict[str, Tensor] = {}
 
@@ -51,6 +54,14 @@ class Launcher:
         if math.prod(grid):
             options = {"num_warps": tile.num_warps, "num_stages": tile.num_stages} if tile else {"num_warps": num_warps}
             self.launch(kernel, grid, arguments, options)
+            if self.recording is not None:
+                self.recording.append(lambda: self.launch(kernel, grid, arguments, options))
+
+    def in_python(self, function: Callable[..., object], *args: object, **kwargs: object) -> None:
+        """Whatever else an op must do in every step, so that a recording has it too."""
+        function(*args, **kwargs)
+        if self.recording is not None:
+            self.recording.append(partial(function, *args, **kwargs))
 
     def launch(
         self, kernel: Any, grid: tuple[int, ...], arguments: Mapping[str, object], options: Mapping[str, int]

@@ -1,5 +1,6 @@
 """A step as the kernels read it, made on the device by one launch, in buffers that stay where they are."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
@@ -127,6 +128,9 @@ class TritonPlan(CachePlan):
         """The step's tokens, as a kernel's argument."""
         return self._batch_view
 
+    def launch_shape(self) -> Hashable:
+        return self._room, self.max_tiles, self.max_merges, self.max_expanded_tiles
+
     def note_use(self) -> None:
         """Call before a launch. Once a graph has captured the buffers' addresses, they may not grow."""
         if self._on_gpu and not self._captured:
@@ -143,10 +147,11 @@ class TritonPlan(CachePlan):
         if not num_tokens:
             return
         most_split = num_tokens if self.is_decode else _MOST_SPLIT
-        self.max_merges = min(num_tokens, most_split * (num_requests + 1))
-        most_partial_tiles = min(num_requests + 1, num_tokens // _MOST_SPLIT)
+        most_requests = next_power_of_2(num_requests + 1, 16)  # rounded up, so that the same launches recur
+        self.max_merges = min(num_tokens, most_split * most_requests)
+        most_partial_tiles = min(most_requests, num_tokens // _MOST_SPLIT)
         self.max_tiles = 0 if self.is_decode else num_tokens // self.prefill_tile.num_tokens + most_partial_tiles
-        self.max_expanded_rows = 0
+        self.max_expanded_tiles = self.max_expanded_rows = 0
         if self._most_expanded and not self.is_decode:
             self.max_expanded_tiles = num_tokens // EXPANDED_BLOCK + most_partial_tiles
             self.max_expanded_rows = max(num_tokens, min(self._most_expanded, _EXPANDED_PER_TOKEN * num_tokens))
