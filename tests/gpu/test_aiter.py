@@ -81,6 +81,13 @@ def assert_tokens_within(bound, actual, folder):
             "mla_decode_fwd biased_grouped_topk rope_cached_positions_fwd_inplace",
             marks=pytest.mark.slow,
         ),
+        pytest.param(
+            "deepseek-v3",
+            _LATENT | {"num_attention_heads": 8, "num_key_value_heads": 8},
+            16,
+            "mla_decode_fwd",
+            marks=pytest.mark.slow,
+        ),
         pytest.param("deepseek-v2", _LATENT | {"kv_lora_rank": 32}, 16, "grouped_topk", marks=pytest.mark.slow),
     ],
 )

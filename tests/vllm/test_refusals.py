@@ -34,7 +34,7 @@ def test_broken_checkpoint_gets_the_cores_words(tiny, tmp_path, fault):
         ({"tensor_parallel_size": 3}, "2 KV heads do not divide among 3 ranks"),
         ({"pipeline_parallel_size": 3}, "2 layers do not divide"),
         ({"prefill_context_parallel_size": 2}, "without MLA"),
-        ({"speculative_config": {"method": "eagle3", "num_speculative_tokens": 2}}, "speculative decoding"),
+        ({"speculative_config": {"method": "eagle3", "num_speculative_tokens": 2}}, "needs a model"),
         ({"enable_prompt_embeds": True}, "prompt embeddings"),
         ({"cpu_offload_gb": 1}, "weight offloading"),
         ({"enable_lora": True, "lora_target_modules": ["o_proj"]}, "--lora-target-modules"),

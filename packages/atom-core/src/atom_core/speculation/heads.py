@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator
 from itertools import count
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from atom_core.layers.language_model import LanguageModel
-from atom_core.models.eagle3 import Eagle3
 from atom_core.runtime.step import PagedBatch, Step
 from atom_core.speculation.caches import DraftCaches
 from atom_core.speculation.drafter import Draft, Drafter
 from atom_core.speculation.records import Requests, Verified
+
+if TYPE_CHECKING:
+    from atom_core.models.eagle3 import Eagle3
 
 
 class HeadDrafter(Drafter):
@@ -53,14 +56,30 @@ class HeadDrafter(Drafter):
             prior = self._head.hidden_for_draft(hidden)
 
     def _likeliest(self, hidden: Tensor) -> Draft:
-        draft = Draft.likeliest(self._head.logits(hidden))
-        return draft._replace(tokens=self._head.in_target(draft.tokens)) if isinstance(self._head, Eagle3) else draft
+        return Draft.likeliest(self._head.logits(hidden))
+
+    def _embeddings(self, token_ids: Tensor) -> Tensor | None:
+        """None leaves them to the head."""
+        return None
 
     def _run(self, token_ids: Tensor, positions: Tensor, prior: Tensor, beside: Step | None = None) -> Tensor:
-        embeddings = None
-        if isinstance(self._head, Eagle3):
-            positions = positions if positions.ndim == 1 else positions[0]
-            embeddings = None if self._head.has_embeddings else self._target.embed(token_ids)
         across_dp = beside.tokens_across_dp if beside else None
-        hidden: Tensor = self._head(Step(token_ids, positions, self.caches.plans, embeddings, across_dp, prior))
+        step = Step(token_ids, positions, self.caches.plans, self._embeddings(token_ids), across_dp, prior)
+        hidden: Tensor = self._head(step)
         return hidden
+
+
+class Eagle3Drafter(HeadDrafter):
+    """Its head has a vocabulary of its own, one axis of positions, and perhaps no embeddings."""
+
+    _head: "Eagle3"
+
+    def _likeliest(self, hidden: Tensor) -> Draft:
+        draft = super()._likeliest(hidden)
+        return draft._replace(tokens=self._head.in_target(draft.tokens))
+
+    def _embeddings(self, token_ids: Tensor) -> Tensor | None:
+        return None if self._head.has_embeddings else self._target.embed(token_ids)
+
+    def _run(self, token_ids: Tensor, positions: Tensor, prior: Tensor, beside: Step | None = None) -> Tensor:
+        return super()._run(token_ids, positions if positions.ndim == 1 else positions[0], prior, beside)

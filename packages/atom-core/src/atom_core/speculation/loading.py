@@ -9,9 +9,9 @@ from atom_core.checkpoint.files import locate
 from atom_core.checkpoint.plan import LoadPlan, plan_load, stored_tensors
 from atom_core.errors import CheckpointError, UnsupportedError, cannot_load
 from atom_core.layers.language_model import LanguageModel
-from atom_core.models import eagle3
 from atom_core.runtime.state import MAX_VERIFIED_TOKENS
-from atom_core.speculation.heads import HeadDrafter
+from atom_core.speculation import eagle3
+from atom_core.speculation.heads import Eagle3Drafter, HeadDrafter
 from atom_core.speculation.ngrams import NgramDrafter
 from atom_core.speculation.records import Method, Options
 from atom_core.speculation.small_model import TOKENS_IN_FIRST_PASS, ModelDrafter
@@ -58,8 +58,8 @@ def load_speculator(options: Options, backbone: Backbone, target: LanguageModel)
 
     draft = planned.model
     planned.plan.bind(draft.context.device)
-    if isinstance(draft, eagle3.Eagle3):
-        return Speculator(target, HeadDrafter(target, draft, max_rows), options.max_drafts, draft.mapped_weight_bytes)
+    if options.method == "eagle3":
+        return Speculator(target, Eagle3Drafter(target, draft, max_rows), options.max_drafts, draft.mapped_weight_bytes)
     return Speculator(target, ModelDrafter(target, draft), options.max_drafts, draft.mapped_weight_bytes)
 
 

@@ -216,11 +216,13 @@ class AiterKernels(LibraryKernels):
         if not plan.is_decode:
             super()._attend_to_latents(out, queries, cache, plan, scale, topk_indices)
             return
-        num_tokens = len(out)
+        num_tokens, num_heads, rank = out.shape
+        repeats = plan.padded_heads // num_heads
+        attended = out if repeats == 1 else out.new_empty(num_tokens, plan.padded_heads, rank)
         self._aiter.mla.mla_decode_fwd(
-            q=queries,
+            q=queries if repeats == 1 else queries.repeat(1, repeats, 1),
             kv_buffer=cache.view(-1, 1, *cache.shape[2:]),
-            o=out,
+            o=attended,
             qo_indptr=plan.tokens.query_starts,
             kv_indptr=plan.key_starts[: num_tokens + 1],
             kv_indices=plan.key_slots,
@@ -231,6 +233,8 @@ class AiterKernels(LibraryKernels):
             sm_scale=scale,
             **plan.metadata,
         )
+        if repeats > 1:
+            out.copy_(attended[:, :num_heads])
         out.masked_fill_(plan.is_padding, 0)
 
     def route(

@@ -13,6 +13,8 @@ from atom_core.kernels.triton.library_plan import LibraryPlan
 from atom_core.kernels.triton.views import row_ptr
 from atom_core.runtime.step import PagedBatch
 
+MLA_HEAD_UNIT = 16
+"""Its MLA takes heads in multiples of this. Fewer are repeated, which costs little, since all read the same rows."""
 _MAX_SPLITS = 16
 _MLA_METADATA = (
     "work_meta_data",  # which holds the addresses of the next two
@@ -49,6 +51,7 @@ class PersistentLatentPlan(LibraryPlan):
     ) -> None:
         self._aiter = aiter
         self._dtype = dtype
+        self.padded_heads = max(shape.num_heads, MLA_HEAD_UNIT)
         super().__init__(
             launch, capacity, shape.num_heads, num_kv_heads=1, page_size=page_size, window=None, latent=shape
         )
@@ -60,7 +63,7 @@ class PersistentLatentPlan(LibraryPlan):
         shapes_and_dtypes = self._aiter.get_mla_metadata_info_v1(
             max_batch,
             max_query_len,
-            self.num_heads,
+            self.padded_heads,
             self._dtype,
             self._dtype,
             is_sparse=False,
@@ -96,7 +99,7 @@ class PersistentLatentPlan(LibraryPlan):
             self.tokens.query_starts,
             self.key_starts[: num_tokens + 1],
             self.last_page_lens[:num_tokens],
-            self.num_heads,
+            self.padded_heads,
             1,  # num_heads_k
             True,  # is_causal
             buffers.pop("work_meta_data"),

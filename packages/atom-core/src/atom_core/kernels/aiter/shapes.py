@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from atom_core.kernels.aiter.plans import PersistentLatentPlan
+from atom_core.kernels.aiter.plans import MLA_HEAD_UNIT, PersistentLatentPlan
 from atom_core.kernels.aiter.weights import WeightForm, weight_form
 from atom_core.kernels.matrix import FP8_BLOCK, Matrix
 from atom_core.kernels.moe import Activation, Expert, Routing
@@ -64,7 +64,8 @@ def full_attention(out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, s
 
 def persistent_mla(shape: LatentShape, index_topk: int, dtype: torch.dtype) -> bool:
     """Whether a plan is for AITER's MLA: dense attention at DeepSeek-V3's sizes, in bfloat16."""
-    has_kernel = shape.kv_lora_rank == 512 and shape.qk_rope_head_dim == 64 and shape.num_heads in range(16, 129, 16)
+    has_heads = shape.num_heads in range(MLA_HEAD_UNIT, 129, MLA_HEAD_UNIT) or MLA_HEAD_UNIT % shape.num_heads == 0
+    has_kernel = shape.kv_lora_rank == 512 and shape.qk_rope_head_dim == 64 and has_heads
     return has_kernel and dtype == torch.bfloat16 and not index_topk
 
 

@@ -48,7 +48,7 @@ class BorrowedDecoder(SelfLoading):
     def forget_caches(self) -> None:
         """Once the host has bound others."""
         for replayed in self._attention:
-            replayed.replays.clear()
+            replayed.clear()
 
     def claim(self, claims: Claims, path: str) -> Binder:
         claims.taken.update(claims.stored)
@@ -98,7 +98,9 @@ class BorrowedDecoder(SelfLoading):
             kernels = self.context.kernels
             kernels.attention(out, queries, key_cache, value_cache, plan, call.scale, call.sinks, call.soft_cap)
 
-        return self._attention[call.layer](attend, call.queries, call.keys, call.values, key=step.plans[cache.name])
+        plan = step.plans[cache.name]
+        key = (plan, plan.launch_shape())
+        return self._attention[call.layer](attend, call.queries, call.keys, call.values, key=key)
 
     def _from_config(self, **options: Any) -> Any:
         options |= {"dtype": self.context.dtype, "attn_implementation": attention.IMPLEMENTATION}

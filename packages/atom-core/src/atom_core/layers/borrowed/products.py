@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,13 +58,7 @@ def _is_silu(activation: nn.Module) -> bool:
 
 def _by_row(context: Context, width: int, op: Callable[[Tensor, Tensor], None]) -> Forward:
     """`op(out, x)` on the last axis of a tensor of any shape."""
-    replayed = Replayed(context, width)
-
-    def forward(x: Tensor) -> Tensor:
-        *leading, in_features = x.shape
-        return replayed(op, x.reshape(-1, in_features)).view(*leading, width)
-
-    return forward
+    return partial(Replayed(context, width), op)
 
 
 def _linear(context: Context, matrix: Matrix) -> Forward:
