@@ -63,6 +63,34 @@ def test_no_product_is_left_to_torch(tiny, name):
     assert len(products) == (2 if name == "olmoe" else 0)
 
 
+def test_every_op_of_a_short_step_is_replayed(tiny, caplog):
+    folder = tiny("llama-tied-biased")
+    model = Backbone(general=True).build(Config.read(folder), torch.float32)
+    plan_load(model, folder).bind(model.context.device)
+    assert_like_transformers(model, folder)
+    assert "cannot be replayed" not in caplog.text
+
+
+def torch_rotates(folder):
+    runner = Runner(folder, torch.float32)
+    with torch.profiler.profile() as profile:
+        runner.logits(TOKENS)
+    return any(event.name == "aten::neg" for event in profile.events())
+
+
+@pytest.mark.parametrize("name", ["gemma", "glm4", "ernie-moe"])
+def test_attention_with_llamas_code_is_one_op(tiny, name):
+    """Their RoPE pairs halves, neighbours in a part of each head, and neighbours."""
+    assert not torch_rotates(tiny(name))
+
+
+def test_a_rope_of_another_kind_is_left_to_the_model(tiny, monkeypatch):
+    gemma = transformers.models.gemma.modeling_gemma
+    rotate_half = gemma.rotate_half
+    monkeypatch.setattr(gemma, "rotate_half", lambda x: -rotate_half(x))
+    assert torch_rotates(tiny("gemma"))
+
+
 def test_the_commands_and_random_weights(tiny):
     assert "general" in run("inspect", tiny("gpt2"))
     assert run("inspect", tiny("gpt2"), "--json")["parameters"] == reference.load(tiny("gpt2")).num_parameters()

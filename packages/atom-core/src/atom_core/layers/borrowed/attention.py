@@ -54,12 +54,17 @@ def attending(attend: Callable[[Call], Tensor]) -> Iterator[None]:
         _listener.reset(token)
 
 
+def check_causal(module: Any, mask: Tensor | None, options: dict[str, Any]) -> None:
+    """Raises if this call of a module's attention asks for anything else."""
+    is_causal = getattr(module, "is_causal", True) and options.get("is_causal") is not False
+    if mask is not None or not is_causal:
+        raise UnsupportedError("its attention has a mask of its own, or is not causal")
+
+
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    is_causal = getattr(module, "is_causal", True) and options.get("is_causal") is not False
-    if attention_mask is not None or not is_causal:
-        raise UnsupportedError("its attention has a mask of its own, or is not causal")
+    check_causal(module, attention_mask, options)
     listener = _listener.get()
     queries, keys, values = (_by_token(heads) for heads in (query, key, value))
     scale = options.get("scaling") or query.shape[-1] ** -0.5

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from atom_core.checkpoint.plan import Binder, SelfLoading
 from atom_core.checkpoint.sharding import Materializer
 from atom_core.errors import CheckpointError, cannot_load
 from atom_core.layers.borrowed import attention, probes, products
+from atom_core.layers.borrowed.attention_block import Angles, Block, Embeddings, find_blocks
 from atom_core.layers.borrowed.replayed import Replayed
 from atom_core.layers.context import Context
 from atom_core.layers.paged import PagedCache
@@ -44,6 +46,7 @@ class BorrowedDecoder(SelfLoading):
         self.num_parameters: int = outline.num_parameters()
         self.caches = nn.ModuleList(map(self._new_cache, calls, self._windows))
         self._attention = [Replayed(context, call.queries.shape[1], call.values.shape[2]) for call in calls]
+        self._angles = Angles(context.buffers.new(torch.float32))
 
     def forget_caches(self) -> None:
         """Once the host has bound others."""
@@ -61,12 +64,17 @@ class BorrowedDecoder(SelfLoading):
     def shard(self, materializer: Materializer) -> None:
         (model,) = self._loaded = self._loaded or [self._from_config()]
         model.eval().requires_grad_(False)
-        products.take_over(model, self.context, materializer)
+        matrices = products.take_over(model, self.context, materializer)
         with self._refusing():
             probes.check_independence(model, self._windows)
+            blocks = find_blocks(model, self.context, matrices)
+        for layer, block in enumerate(blocks):
+            self._attention[layer] = Replayed(self.context, len(block.output.weight))
+            block.module.forward = partial(self._run_block, layer, block)
 
     def forward(self, token_ids: Tensor, positions: Tensor, step: Step) -> Tensor:
-        with attention.attending(lambda call: self._attend(call, step)):
+        self._step = step
+        with attention.attending(self._attend):
             output = probes.run(self._loaded[0], token_ids, positions)
         self._output_class = type(output)
         hidden: Tensor = output.last_hidden_state[0]
@@ -88,7 +96,19 @@ class BorrowedDecoder(SelfLoading):
         spec = CacheSpec("kv", num_kv_heads, (key_width, call.values.shape[2]), self.context.cache_dtype, window)
         return PagedCache(self.context, call.queries.shape[1], spec)
 
-    def _attend(self, call: attention.Call, step: Step) -> Tensor:
+    def _run_block(
+        self, layer: int, block: Block, hidden_states: Tensor, position_embeddings: Embeddings, **options: Any
+    ) -> tuple[Tensor, None]:
+        attention.check_causal(block.module, options.get("attention_mask"), options)
+        cache = self.caches[layer]
+        assert isinstance(cache, PagedCache)
+        cos_sin = self._angles(position_embeddings)
+        plan = self._step.plans[cache.name]
+        op = partial(block.run, self.context, cache, self._step, cos_sin)
+        return self._attention[layer](op, hidden_states, key=(plan, plan.launch_shape())), None
+
+    def _attend(self, call: attention.Call) -> Tensor:
+        step = self._step
         cache = self.caches[call.layer]
         assert isinstance(cache, PagedCache)
 

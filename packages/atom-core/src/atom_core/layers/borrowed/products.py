@@ -20,8 +20,11 @@ Forward = Callable[[Tensor], Tensor]
 _MIN_QUANTIZED_OUTPUTS = 513
 
 
-def take_over(model: Any, context: Context, materializer: Materializer) -> None:
-    """Each module keeps its parameters, which other modules may read. Any that is not recognized stays torch's."""
+def take_over(model: Any, context: Context, materializer: Materializer) -> dict[nn.Module, Matrix]:
+    """Returns the matrix of each linear layer.
+
+    Each module keeps its parameters, which other modules may read. Any that is not recognized stays torch's.
+    """
     from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
     from transformers.pytorch_utils import Conv1D
 
@@ -34,17 +37,18 @@ def take_over(model: Any, context: Context, materializer: Materializer) -> None:
             matrix = matrices[module] = materializer.matrix(Matrix(weight, module.bias), min_bits)
             module.forward = _logits(context, matrix) if module is head else _linear(context, matrix)
     for module in model.modules():
-        if _has_code_of(module, LlamaRMSNorm) and module.weight.ndim == 1:
+        if has_code_of(module, LlamaRMSNorm) and module.weight.ndim == 1:
             module.forward = _rms_norm(context, module)
-        elif _has_code_of(module, LlamaMLP) and _is_silu(module.act_fn):
+        elif has_code_of(module, LlamaMLP) and _is_silu(module.act_fn):
             parts = (module.gate_proj, module.up_proj, module.down_proj)
             if all(part in matrices for part in parts):
                 module.forward = _gated_mlp(context, Mlp(Expert(*(matrices[part] for part in parts))))
         elif _are_plain_experts(module):
             module.forward = _mixture(context, module, materializer)
+    return matrices
 
 
-def _has_code_of(module: nn.Module, example: Any) -> bool:
+def has_code_of(module: nn.Module, example: Any) -> bool:
     """transformers gives each family its own copy of a layer, so only their code tells that two are the same."""
     own, other = (inspect.unwrap(kind.forward).__code__ for kind in (type(module), example))
     return (own.co_code, own.co_names, own.co_consts) == (other.co_code, other.co_names, other.co_consts)

@@ -34,6 +34,7 @@ class Replayed:
         self._input_buffers = (buffers.normalized, buffers.queries, buffers.qkv)
         self._out_buffer = buffers.update
         self._bound: dict[Hashable, _Bound] = {}
+        self._has_run = False
 
     def __call__(self, op: Callable[..., None], *inputs: Tensor, key: Hashable = None) -> Tensor:
         """Calls with an equal `key` must have the same `op`."""
@@ -55,7 +56,9 @@ class Replayed:
         leading = inputs[0].shape[:-row_axes]
         num_rows = leading.numel()
         rows = [x.reshape(num_rows, *x.shape[-row_axes:]) for x in inputs]
-        if num_rows > self._max_rows or inputs[0].dtype != self._dtype:
+        # An op's first run may allocate its buffers, which a recording must not do.
+        if not self._has_run or num_rows > self._max_rows or inputs[0].dtype != self._dtype:
+            self._has_run = True
             out = inputs[0].new_empty(num_rows, *self._out_shape)
             op(out, *(x.contiguous() for x in rows))
             return out.view(*leading, *self._out_shape)
