@@ -34,6 +34,7 @@ class Machine(Drafter):
 
     def __init__(self, monkeypatch, step_seconds, num_requests):
         self.now = 0.0
+        self.draft_seconds = 0.08
         self.step_seconds = step_seconds
         self.rows = torch.arange(num_requests)
         self.random = np.random.default_rng(0)
@@ -45,7 +46,7 @@ class Machine(Drafter):
 
     def start(self, requests):
         for _ in itertools.count():
-            self.now += 0.08 * dense(len(requests.rows))
+            self.now += self.draft_seconds * dense(len(requests.rows))
             is_wrong = self.random.random(len(requests.rows)) >= self.acceptance
             yield Draft(torch.from_numpy(is_wrong.astype(int)), torch.full((len(is_wrong),), 0.6))
 
@@ -89,3 +90,19 @@ def test_drafts_come_back_when_they_pay_again(monkeypatch):
     machine.gain(0.0, steps=300)
     machine.gain(0.8, steps=120)
     assert machine.gain(0.8, steps=200) > 2
+
+
+def test_drafts_come_back_after_a_stall(monkeypatch):
+    machine = Machine(monkeypatch, dense, 1)
+    machine.gain(0.8, steps=50)
+    machine.draft_seconds = 2
+    machine.gain(0.8, steps=10)
+    machine.draft_seconds = 0.08
+    machine.gain(0.8, steps=300)
+    assert machine.gain(0.8, steps=200) > 2
+
+
+def test_a_drafter_that_stays_slow_costs_little(monkeypatch):
+    machine = Machine(monkeypatch, dense, 1)
+    machine.draft_seconds = 1
+    assert machine.gain(0.8, steps=800) > 0.95

@@ -1,8 +1,11 @@
 """The draft loop, with each source of drafts."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -92,6 +95,22 @@ def test_a_small_model_drafts_as_it_would_go_on(tiny, target):
     assert host.generate(PROMPTS, 12) == reference.greedy(tiny(target), PROMPTS, 12)
 
 
+def test_a_request_outlives_the_drafts_table_of_positions(tiny, tmp_path):
+    config = transformers.GPT2Config(vocab_size=checkpoints.VOCABULARY, n_positions=24, n_embd=32, n_layer=1, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    host = Host(tiny("llama"), Options("draft_model", 3, str(tmp_path)))
+    assert host.generate(PROMPTS, 8) == reference.greedy(tiny("llama"), PROMPTS, 8)
+
+
+def test_a_draft_is_found_in_the_targets_download_folder(tiny, tmp_path, monkeypatch):
+    commit = "0" * 40
+    shutil.copytree(tiny("llama"), tmp_path / "models--own--draft/snapshots" / commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    host = Host(tiny("llama"), Options("draft_model", 2, "own/draft", commit, cache_dir=str(tmp_path)))
+    host.generate(PROMPTS, 4)
+    assert host.num_accepted == host.num_drafted > 0
+
+
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
 def test_text_is_the_same_when_drafts_come_and_go(tiny, monkeypatch, method):
     monkeypatch.delenv("ATOM_FIXED_DRAFTS")
@@ -147,6 +166,8 @@ def test_a_model_that_cannot_draft(tiny, tmp_path):
         Host(tiny("llama"), Options("draft_model", 2, str(tmp_path)))
     with pytest.raises(UnsupportedError, match="draft model with recurrent layers"):
         Host(tiny("llama"), Options("draft_model", 2, str(tiny("qwen3-next"))))
+    with pytest.raises(UnsupportedError, match="draft model with block-sparse attention"):
+        Host(tiny("llama"), Options("draft_model", 2, str(tiny("minimax-m3"))))
 
 
 def test_a_dspark_head_is_left_out_or_refused_by_name(tiny, tmp_path):

@@ -36,6 +36,8 @@ def apply() -> None:
     # It would put SGLang's own kernels for recurrent layers in front of the back end.
     setup = f"{_SRT}.model_executor.model_runner_components.attention_backend_setup"
     patching.wrap(f"{setup}:attn_backend_wrapper", _unwrapped)
+    if not compat.before_1_0():
+        patching.wrap(f"{_SRT}.sampling.sampling_params_pool:_any_row_with_seed", _any_row_with_seed)
     _allow_text_alone()
     _check_requests()
     _fail_bad_rows()
@@ -112,8 +114,6 @@ def apply_on_cpu() -> None:
         # Otherwise DP attention pins memory, which needs a GPU's driver.
         batches, is_cpu = patching.locate(f"{_SRT}.model_executor.forward_batch_info:_is_cpu")
         setattr(batches, is_cpu, getattr(batches, is_cpu) or True)
-    else:
-        patching.wrap(f"{_SRT}.sampling.sampling_params_pool:_any_row_with_seed", _any_row_with_seed)
 
 
 def _unwrapped(original: Any, runner: Any, full_attn_backend: Any) -> Any:

@@ -55,6 +55,7 @@ def options_of(server_args: Any) -> Options | None:
         _max_drafts(server_args, method),
         model=None if method in ("mtp", "ngram") else draft,
         revision=server_args.speculative_draft_model_revision,
+        cache_dir=server_args.download_dir,
         shortest_match=min(_SHORTEST_MATCH, server_args.speculative_ngram_max_trie_depth),
         longest_match=server_args.speculative_ngram_max_trie_depth,
     )

@@ -112,7 +112,8 @@ def note_draft(arguments: Any, options: Mapping[str, Any]) -> None:
     model = options["model"]
     revision = options.get("revision")
     draft = {
-        "method": options.get("method") or loading.method_of(model, revision),
+        "method": options.get("method")
+        or loading.method_of(model, revision, arguments.download_dir, arguments.hf_token),
         "model": model,
         "revision": revision,
     }
@@ -126,7 +127,8 @@ def speculation_of(vllm_config: Any) -> Options | None:
         return None
     max_drafts = config.num_speculative_tokens
     if draft := vllm_config.additional_config.get(_DRAFT):
-        return Options(max_drafts=max_drafts, **draft)
+        source = source_of(vllm_config.model_config, vllm_config.load_config)
+        return Options(max_drafts=max_drafts, cache_dir=source.cache_dir, token=source.token, **draft)
     if config.method == "ngram":
         return Options(
             "ngram", max_drafts, shortest_match=config.prompt_lookup_min, longest_match=config.prompt_lookup_max

@@ -8,6 +8,7 @@ from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import locate
 from atom_core.checkpoint.plan import LoadPlan, plan_load, stored_tensors
 from atom_core.errors import CheckpointError, UnsupportedError, cannot_load
+from atom_core.layers.block_sparse import BlockSparseAttention
 from atom_core.layers.language_model import LanguageModel
 from atom_core.runtime.state import MAX_VERIFIED_TOKENS
 from atom_core.speculation import eagle3
@@ -25,9 +26,9 @@ class _PlannedDraft(NamedTuple):
     plan: LoadPlan
 
 
-def method_of(model: str, revision: str | None = None) -> Method:
+def method_of(model: str, revision: str | None, cache_dir: str | None, token: str | bool | None) -> Method:
     """For a user who has named a draft, but not its kind."""
-    config = Config.read(locate(model, revision=revision, weights=False))
+    config = Config.read(locate(model, revision=revision, cache_dir=cache_dir, token=token, weights=False))
     return "eagle3" if eagle3.describes_head(config) else "draft_model"
 
 
@@ -78,7 +79,7 @@ def _plan_draft(options: Options, backbone: Backbone, target: LanguageModel) -> 
         context_length=backbone.context_length,
     )
     try:
-        folder = locate(options.model, revision=options.revision)
+        folder = locate(options.model, revision=options.revision, cache_dir=options.cache_dir, token=options.token)
         draft = (_build_head if options.method == "eagle3" else _build_small_model)(folder, own_backbone, target)
         return _PlannedDraft(draft, plan_load(draft, folder))
     except CheckpointError as error:
@@ -105,6 +106,8 @@ def _build_small_model(folder: Path, backbone: Backbone, target: LanguageModel) 
         raise cannot_load("it does not generate", _ANOTHER_DRAFT)
     if _has_state(draft) or any(spec.tokens_per_row > 1 for spec in draft.cache_specs.values()):
         raise UnsupportedError("ATOM does not support a draft model with recurrent layers or compressed caches.")
+    if any(isinstance(module, BlockSparseAttention) for module in draft.modules()):
+        raise UnsupportedError("ATOM does not support a draft model with block-sparse attention.")
     return draft
 
 

@@ -15,6 +15,8 @@ _LEAST_GAIN = 1.05
 _PROBE_SHARE = 0.01
 # Until it has been measured, as a share of the target's step.
 _DRAFT_COST_GUESS = 0.1
+# After this many steps without drafts their cost is measured anew, or one stall would end them for good.
+_STEPS_UNTIL_STALE = 256
 
 
 class Proposal(NamedTuple):
@@ -34,6 +36,7 @@ class Policy:
         self._proposals: dict[int, Proposal] = {}
         self._seconds_saved_up = 0.0
         self._probe_seconds = 0.0
+        self._steps_without_drafts = 0
 
     def expect(self, rows: Sequence[int], tokens: NDArray[Any], confidences: NDArray[Any]) -> None:
         """Notes the drafts [requests, depth] of these rows."""
@@ -70,6 +73,11 @@ class Policy:
         mask[np.argsort(-survivals, axis=None, kind="stable")[:count]] = True
         kept: NDArray[Any] = mask.reshape(survivals.shape) & (survivals > 0)
         return kept
+
+    def went_without_drafts(self) -> None:
+        self._steps_without_drafts += 1
+        if self._steps_without_drafts % _STEPS_UNTIL_STALE == 0:
+            self.draft_passes = Timings()
 
     def may_probe(self, num_tokens: int) -> bool:
         """Asked once for each step that goes without drafts."""

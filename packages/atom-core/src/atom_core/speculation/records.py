@@ -1,7 +1,7 @@
 """What a host and the draft loop tell each other."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from numpy.typing import NDArray
@@ -26,6 +26,9 @@ class Options:
     shortest_match: int = 1
     """Of n-grams, as is `longest_match`."""
     longest_match: int = 1
+    cache_dir: str | None = None
+    """For a hub name, as is `token`. Both are the target's."""
+    token: str | bool | None = field(default=None, repr=False)
 
     @property
     def kind(self) -> Literal["head", "host"]:

@@ -73,7 +73,7 @@ class ModelDrafter(Drafter):
             yield draft
             positions = requests.lengths + depth
             slots = self.caches.plan_one_token_each(requests, positions).numpy()
-            hidden = self._model(Step(draft.tokens, positions, self.caches.plans))
+            hidden = self._run(draft.tokens, positions)
             hashes += _hash_terms(draft.tokens.numpy(), positions.numpy())
             self._hashes[slots[slots >= 0]] = hashes[slots >= 0]
 
@@ -98,9 +98,16 @@ class ModelDrafter(Drafter):
         self.caches.plan(
             PagedBatch(query_starts, positions[last_tokens] + 1, page_table, torch.from_numpy(joined.slots))
         )
-        hidden: Tensor = self._model(Step(torch.from_numpy(joined.tokens), positions, self.caches.plans))
+        hidden = self._run(torch.from_numpy(joined.tokens), positions)
         self._hashes[joined.slots] = joined.hashes
         return hidden[last_tokens]
+
+    def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """Past the end of a table of positions, a draft is poor, but the request goes on."""
+        if limit := self._model.max_length:
+            positions = positions.clamp(max=limit - 1)
+        hidden: Tensor = self._model(Step(tokens, positions, self.caches.plans))
+        return hidden
 
 
 def _hash_terms(tokens: NDArray[Any], positions: NDArray[Any]) -> NDArray[Any]:

@@ -87,6 +87,7 @@ class Speculator:
         is_free = self._drafter.caches is None
         tokens = confidences = survivals = np.zeros((len(requests.rows), 0), int)
         if not (is_free or policy.wants_another(survivals, num_tokens, 0)):
+            policy.went_without_drafts()
             if policy.may_probe(num_tokens):
                 self._probe(policy, requests.first(1))
             return tokens
