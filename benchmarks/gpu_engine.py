@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from atom_core.kernels.interface import Kernels
 from benchmarks.processes import answerer
 
 
@@ -69,7 +70,19 @@ def _measure(llm: Any, vocab_size: int) -> dict[str, Any]:
 
 def _describe(model: Any) -> dict[str, str]:
     core = getattr(model, "core", None)
-    return {"module": type(model).__module__, "kernels": core.kernels.describe() if core else ""}
+    return {"module": type(model).__module__, "kernels": _kernels_in_use(core.kernels) if core else ""}
+
+
+def _kernels_in_use(kernels: Kernels) -> str:
+    """The back ends on offer, and the ops for which another than Triton was chosen."""
+    chosen = getattr(kernels, "chosen", {})
+    others = {
+        f"{op} in {size} is {backend.name}'s"
+        for (op, *_), choice in chosen.items()
+        for size, backend in choice._asdict().items()
+        if backend.name != "triton"
+    }
+    return "; ".join([kernels.describe(), *sorted(others)])
 
 
 def main() -> None:

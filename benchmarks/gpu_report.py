@@ -8,7 +8,9 @@ import argparse
 import asyncio
 import contextlib
 import json
+import math
 import os
+import re
 import signal
 import statistics
 import sys
@@ -85,6 +87,9 @@ _TESTS = (
     ("test_encodings.py", ""),
 )
 _COMPILERS = 4
+_REJECTION = re.compile(r"ATOM (?:is not using|is falling back|could not time) .*?(?=\. Shapes|$)", re.MULTILINE)
+# Sound models differ by a few hundredths in the median, and unrelated ones by about 1.
+_MAX_MEDIAN_GAP = 0.2
 
 
 class Failure(Exception):
@@ -141,6 +146,12 @@ class Report:
         except Exception as error:
             self.failures.append(f"{name}: {error}. See `{self._log(name).name}`.")
         return None
+
+    def note_rejections(self, name: str) -> None:
+        """A kernel that the self-check rejects is replaced, so only the log tells of it."""
+        log = self._log(name)
+        rejections = _REJECTION.findall(log.read_text(errors="replace"))
+        self.failures += [f"{name}: {rejection}. See `{log.name}`." for rejection in dict.fromkeys(rejections)]
 
     async def close(self) -> None:
         for process in self._processes:
@@ -199,6 +210,7 @@ class Engine:
         if self._process and self._process.stdin:
             self._process.stdin.write(b"\n")
             self.results = await self._answer(self._process)
+            self.report.note_rejections(self.name)
 
     def milliseconds(self, job: str, clock: str) -> str:
         return f"{self.results['seconds'][job][clock] * 1e3:.1f}" if self.results else "failed"
@@ -226,7 +238,10 @@ def _model_table(atom: Engine, stock: Engine) -> list[str]:
     if atom.results and stock.results:
         pairs = zip(atom.results["logprobs"], stock.results["logprobs"], strict=True)
         gaps = [abs(ours - theirs) for ours, theirs in pairs]
-        lines.append(f"Prompt logprobs differ by a median of {statistics.median(gaps):.3f}, at most {max(gaps):.3f}.")
+        median = statistics.median(gaps)
+        lines.append(f"Prompt logprobs differ by a median of {median:.3f}, at most {max(gaps):.3f}.")
+        if not (median <= _MAX_MEDIAN_GAP and math.isfinite(sum(gaps))):
+            atom.report.failures.append(f"{atom.name}: **ITS ANSWERS DIFFER** from vLLM's.")
     return lines
 
 

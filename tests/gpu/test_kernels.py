@@ -13,6 +13,7 @@ from atom_core.kernels.moe import GELU_TANH, Activation, Expert, Routing
 from atom_core.kernels.records import Cached, Capacity, DeltaGates, HeadNorms, HyperConnectionWeights, LatentShape
 from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.kernels.triton.launching import Launcher, target_of
+from atom_core.kernels.triton.plan import SPARE_EXPANDED_ROWS
 from atom_core.runtime.cache import FP8
 from atom_core.runtime.state import ONE_PAGE
 from atom_core.runtime.step import PagedBatch
@@ -255,7 +256,7 @@ def test_latent_attention(compare, dtype, requests, index_topk, stored):
 def test_prompts_are_expanded_while_there_is_room(compare, monkeypatch, room, absorbed):
     requests = [(70, 0), (1, 80), (33, 130), (9, 20), (20, 0)]
     shape = LatentShape(num_heads=2, kv_lora_rank=40, qk_nope_head_dim=20, qk_rope_head_dim=6, v_head_dim=14)
-    monkeypatch.setattr("atom_core.kernels.triton.plan._EXPANDED_CHANNELS", room * 2 * 40)
+    monkeypatch.setattr("atom_core.kernels.triton.plan._EXPANDED_CHANNELS", (room + SPARE_EXPANDED_ROWS) * 2 * 40)
 
     def case(kernels, draw):
         plan = kernels.latent_plan(shape, 16)

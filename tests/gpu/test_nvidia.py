@@ -12,10 +12,12 @@ import torch
 from atom_core import machine
 from atom_core.errors import UnavailableError
 from atom_core.kernels.choice import _for_gpu, choose_kernels
+from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.nvidia.flash_attention import FlashAttentionKernels
 from atom_core.kernels.nvidia.flashinfer import FlashInferKernels
 from atom_core.kernels.records import Capacity, DeltaGates, LatentShape, LentAttention
 from atom_core.kernels.triton.backend import TritonKernels
+from atom_core.runtime.cache import FP8
 from atom_core.settings import Settings
 from tests import quantization
 from tests.core.tensors import REFERENCE, random_matrix
@@ -92,6 +94,8 @@ def test_the_hosts_attention(compare, requests, options):
 )
 def test_latent_attention(compare, library, requests, used):
     def case(kernels):
+        if kernels is not REFERENCE:
+            kernels.launch.scratch("expanded", 4 << 20, dtype=_HALF).fill_(torch.nan)
         plan = kernels.latent_plan(LatentShape(2, 512, 128, 64, 128), 32)
         tokens, cache = cached(kernels, requests, plan, 32, 1, 576, _HALF)
         out = torch.randn(tokens, 2, 128, dtype=_HALF)
@@ -114,6 +118,19 @@ def test_the_delta_rule(compare, length, used):
         return "delta_rule", (out, queries, keys, values[:, None], gates, state, segments), [out, state]
 
     assert compare("flashinfer", case) == used
+
+
+@pytest.mark.parametrize(("num_tokens", "used"), [(31, {"fp8_blockscale_gemm_sm90"}), (32, set())])
+def test_flashinfers_fp8_product_takes_only_few_tokens(on_nvidia, num_tokens, used):
+    on_nvidia()
+    weight = torch.randn(128, 128).to(FP8)
+    blocks = {"columns": 128, "block_rows": 128, "block_columns": 128}
+    matrix = Matrix(weight.view(torch.uint8), scales=torch.ones(1, 1), encoding=Encoding.FP8, **blocks)
+    out, x = torch.randn(2, num_tokens, 128, dtype=_HALF)
+    FlashInferKernels(TritonKernels(_CPU, Capacity()), _HALF).linear(out, x, [matrix])
+    expected = x.float() @ weight.float().T
+    assert torch.dist(out.float(), expected) < 0.05 * expected.norm()
+    assert set(stand_ins.calls) == used
 
 
 def test_an_fp8_mixture(on_nvidia, tmp_path, caplog):

@@ -10,6 +10,7 @@ from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import plan_load
 from benchmarks import gpu_report, random_weights
+from tests.gpu.test_tuner import Race
 
 _NARROW = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128, "vocab_size": 256}
 _NARROW |= {"num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 2}
@@ -28,6 +29,28 @@ def test_it_never_compares_a_model_with_itself(module, with_atom):
     with pytest.raises(gpu_report.Failure, match="WRONG MODEL"):
         gpu_report.check_identity(module, with_atom)
     gpu_report.check_identity(module, not with_atom)
+
+
+def test_a_rejected_kernel_is_a_failure(tmp_path, device, caplog):
+    race = Race(device)
+    race.winners(race.kernels(race.entrant("library", 1, 1, factor=2), race.entrant("triton", 2, 2)))
+    (tmp_path / "engine.log").write_text(caplog.text)
+    report = gpu_report.Report(tmp_path, tmp_path)
+    report.note_rejections("engine")
+    (failure,) = report.failures
+    assert failure.startswith("engine: ATOM is not using library's linear, which differs")
+
+
+@pytest.mark.parametrize(
+    ("logprobs", "failures"), [([-9.02, -8.0, -7.1], 0), ([-8.0, -9.0, -7.0], 1), ([-9.0, -8.0, torch.nan], 1)]
+)
+def test_other_answers_are_a_failure(tmp_path, logprobs, failures):
+    report = gpu_report.Report(tmp_path, tmp_path)
+    seconds = {job: {"gpu": 1, "wall": 1} for job in gpu_report.JOBS}
+    atom = gpu_report.Engine(report, "dense", True, results={"seconds": seconds, "logprobs": logprobs})
+    stock = gpu_report.Engine(report, "dense", False, results={"seconds": seconds, "logprobs": [-9, -8, -7]})
+    gpu_report._model_table(atom, stock)
+    assert len(report.failures) == failures
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import torch
 
 from atom_core.kernels.checked import probes, tuner
 from atom_core.kernels.checked.backend import CheckedKernels
+from atom_core.kernels.checked.plan import SharedPlan
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import SILU, Expert
 from atom_core.kernels.records import Capacity
@@ -109,6 +110,23 @@ def test_what_may_be_a_routers_scores_is_not_left_to_timing(race):
     slow = race.entrant("slow", 3, 3)
     fast = race.entrant("fast", 2, 2)
     assert race.winners(race.kernels(slow, fast), dtype=torch.float32) == [slow, slow]
+
+
+def probe_of_attention(device, step, **capacity):
+    """On vLLM's layout, in which a page holds each head's keys and values side by side."""
+    plan = SharedPlan(TritonKernels(device, Capacity(**capacity)), "attention_plan", (4, 2, 16, None), 16)
+    keys, _ = torch.zeros(3, 2, 16, 128, device=device).transpose(1, 2).chunk(2, dim=-1)
+    return keys, probes.Probe({"keys": keys, "plan": plan}, step).arguments
+
+
+def test_a_probes_cache_is_laid_out_as_the_hosts(device):
+    keys, (probed, _) = probe_of_attention(device, probes.STEPS[0])
+    assert probed.stride() == keys.stride()
+
+
+def test_the_timed_steps_take_the_kernels_for_decode_and_for_prompts(device):
+    plans = [probe_of_attention(device, step, captures_prompts=True)[1][1] for step in probes.TIMED_STEPS]
+    assert [plan.is_decode for plan in plans] == [True, False]
 
 
 def experts(device, count):

@@ -64,6 +64,38 @@ with engine(
     run_python(script, **_VARIABLES)
 
 
+def test_vllm_finds_a_hybrids_pages_to_clear(tiny):
+    """They may have held float32 state, in which FlashAttention's whole tiles would meet NaNs."""
+    script = f"""
+from tests.vllm import absent_gpu
+from tests.vllm.engines import engine
+
+def addresses(worker):
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    runner = worker.model_runner
+    assert runner.kv_cache_config.needs_kv_cache_zeroing
+    GPUModelRunner._init_kv_zero_meta(runner)
+    cleared, *_ = runner.kv_block_zeroer._meta
+    core = runner.get_model().core
+    paged = [name for name, spec in core.cache_specs.items() if spec.kind != "state"]
+    return set(cleared.tolist()), {{core.get_submodule(name).tensors[0].data_ptr() for name in paged}}
+
+with engine(
+    {str(tiny("qwen3-next"))!r},
+    skip_tokenizer_init=True,
+    worker_cls="tests.vllm.absent_gpu.Worker",
+    max_num_batched_tokens=8,
+    max_num_seqs=1,
+    enforce_eager=True,
+    kernel_config={{"enable_jit_warmup": False}},
+) as llm:
+    ((cleared, caches),) = llm.collective_rpc(addresses)
+    assert cleared == caches
+"""
+    run_python(script, **_VARIABLES)
+
+
 def test_an_image(tiny, tmp_path):
     picture = images.PICTURES[0]
     _, expected = images.greedy(tiny("qwen3.5"), [picture], 3)

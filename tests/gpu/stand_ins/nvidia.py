@@ -80,6 +80,11 @@ def flash_attn_varlen_func(
         keys, values = (_rows(cache, block_table, seqused_k) for cache in (k, v))
     assert max(map(len, keys)) <= max_seqlen_k
     _attend(out, q, cu_seqlens_q, keys, values, softmax_scale, window_size[0] + 1 if window_size else 0, softcap, s_aux)
+    if block_table is None:
+        spans = zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True)
+        for (first, last), (start, stop) in spans:
+            # The real one loads values in tiles of 128, and weighs the rows past a sequence's end by 0.
+            out[first:last] += (0 * v[stop : stop + (start - stop) % 128]).sum(0)
 
 
 @provided("flashinfer.decode", "flashinfer/decode.py")

@@ -48,6 +48,7 @@ class CacheLayer(AttentionLayerBase):
         self.spec = model.cache_specs[name]
         # vLLM gives layers one metadata builder only if they agree on this.
         self.num_heads = model.get_submodule(name).query_heads
+        self._pages: torch.Tensor | None = None
 
     def get_attn_backend(self) -> type["AtomBackend"]:
         return AtomBackend
@@ -59,15 +60,18 @@ class CacheLayer(AttentionLayerBase):
     get_kv_cache_spec = get_kv_cache_config
 
     @property
-    def kv_cache(self) -> None:
-        """None, so that vLLM's clearing of new pages passes it by. vLLM sets it only to free the cache."""
+    def kv_cache(self) -> torch.Tensor | None:
+        """vLLM reads it to clear a hybrid's new pages, as a library's attention needs. It sets it only to free them."""
+        return self._pages
 
     @kv_cache.setter
     def kv_cache(self, emptied: Any) -> None:
+        self._pages = None
         self.model.unbind_cache(self.name)
 
     def bind_kv_cache(self, kv_cache: torch.Tensor) -> None:
         """vLLM's view is [pages, heads, page_size, all the widths side by side]."""
+        self._pages = kv_cache
         self.model.bind_cache(self.name, *kv_cache.transpose(1, 2).split_with_sizes(self.spec.widths, dim=-1))
 
 

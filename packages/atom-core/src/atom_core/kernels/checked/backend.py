@@ -185,7 +185,10 @@ class CheckedKernels(Kernels):
         choice = self.chosen.get(key)
         if choice is None:
             choice = self.chosen[key] = self._choose(op, key[1], arguments)
-        backend = choice.decode if num_tokens <= _MOST_IN_DECODE.get(op, 0) else choice.prefill
+        is_decode = num_tokens <= _MOST_IN_DECODE.get(op, 0) and all(
+            value.is_decode for value in arguments if type(value) is SharedPlan
+        )
+        backend = choice.decode if is_decode else choice.prefill
         action = functools.partial(getattr(backend, op), *_arguments_for(backend, arguments))
         if self._unsummed and op == "rms_norm":
             self.call(self._with_sum(action, arguments))

@@ -37,6 +37,11 @@ class SharedPlan(CachePlan):
     def launch_shape(self) -> Hashable:
         return self._on_device.launch_shape()
 
+    @property
+    def is_decode(self) -> bool:
+        """False if the step takes the kernels for prompts, as any may that a graph for prompts can hold."""
+        return getattr(self._on_device, "is_decode", True)
+
     def of(self, backend: Kernels) -> CachePlan:
         """The plan that this back end takes, for the current step."""
         if backend.name != ReferenceKernels.name:

@@ -13,6 +13,7 @@ from torch import Tensor
 from atom_core.kernels.checked.plan import SharedPlan
 from atom_core.kernels.records import Cached, DeltaGates
 from atom_core.kernels.triton.moe import FEW_PAIRS_PER_EXPERT
+from atom_core.kernels.triton.plan import FEW_TOKENS
 from atom_core.runtime.state import NO_SLOT, SegmentColumn
 from atom_core.runtime.step import PagedBatch
 
@@ -27,11 +28,12 @@ class ProbeRequest(NamedTuple):
 ProbeStep = tuple[ProbeRequest, ...]
 
 # Decode, then prefill. Some requests end a block of 128 tokens, and some have enough keys to be split.
+# MLA expands the first prompt and the last.
 STEPS: tuple[ProbeStep, ...] = (
     (ProbeRequest(1, 0), ProbeRequest(1, 255), ProbeRequest(1, 300)),
-    (ProbeRequest(21, 0), ProbeRequest(1, 70), ProbeRequest(19, 245)),
+    (ProbeRequest(21, 0), ProbeRequest(1, 70), ProbeRequest(33, 231)),
 )
-TIMED_STEPS: tuple[ProbeStep, ProbeStep] = ((ProbeRequest(1, 1023),) * 32, (ProbeRequest(2048, 0),))
+TIMED_STEPS: tuple[ProbeStep, ProbeStep] = ((ProbeRequest(1, 1023),) * FEW_TOKENS, (ProbeRequest(2048, 0),))
 """Decode and prefill, at sizes that a server meets."""
 _WEIGHTS = ("weight", "bias", "sinks", "filters")
 _STATES = ("conv_state", "recurrent_state")
@@ -87,7 +89,7 @@ class Probe:
             return self._planned(value)
         if isinstance(value, Cached):
             plan = _plan_of(value)
-            return Cached(self._noise(name, self._num_pages(plan), value.rows), self._planned(plan))
+            return Cached(self._cache(name, plan, value.rows), self._planned(plan))
         if isinstance(value, DeltaGates):
             betas = self._like("betas", value.betas)
             time_steps = self._like("time_steps", value.time_steps)
@@ -107,12 +109,16 @@ class Probe:
             return self._state(name, value)
         cache_plan = self._given.get("plan") or getattr(self._given.get("values"), "plan", None)
         if cache_plan and value.ndim == 4:
-            return self._noise(name, self._num_pages(cache_plan), value)
+            return self._cache(name, cache_plan, value)
         return self._noise(name, len(self._positions), value)
 
     def _noise(self, name: str, length: int, like: Tensor) -> Tensor:
         noise = torch.randn(length, *like.shape[1:], generator=self._random_on_device, device=self._device)
         self._tensors[name] = noise.to(like.dtype)
+        return self._tensors[name]
+
+    def _cache(self, name: str, plan: SharedPlan, like: Tensor) -> Tensor:
+        self._tensors[name] = _laid_out_as(like, self._noise(name, self._num_pages(plan), like))
         return self._tensors[name]
 
     def _state(self, name: str, like: Tensor) -> Tensor:
@@ -164,7 +170,18 @@ class Probe:
         segments[:, SegmentColumn.READ_SLOT] = segments[:, SegmentColumn.WRITE_SLOT] = torch.arange(len(self._step))
         segments[0, SegmentColumn.READ_SLOT] = NO_SLOT
         segments[-1, SegmentColumn.WRITE_SLOT] += 1
-        return segments
+        # A library's time depends on the empty rows that follow.
+        num_empty = max(0, min(len(like), len(self._positions)) - len(segments))
+        return torch.cat([segments, segments.new_zeros(num_empty, len(SegmentColumn))])
+
+
+def _laid_out_as(cache: Tensor, values: Tensor) -> Tensor:
+    """In a cache's type, with its order of axes and its gap after each row, since hosts hand over strided views."""
+    *axes, width = values.shape
+    order = sorted(range(len(axes)), key=cache.stride, reverse=True)
+    row_stride = min((cache.stride(axis) for axis in order[1:] if axes[axis] > 1), default=width)
+    whole = cache.new_zeros(*(axes[axis] for axis in order), max(width, row_stride))
+    return whole.movedim(tuple(range(len(axes))), order)[..., :width].copy_(values)
 
 
 def _plan_of(cached: Cached) -> SharedPlan:

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.records import LatentShape, LentAttention
 from atom_core.kernels.triton.backend import LibraryKernels, TritonKernels
 from atom_core.kernels.triton.library_plan import LibraryPlan
-from atom_core.kernels.triton.plan import TritonPlan
+from atom_core.kernels.triton.plan import SPARE_EXPANDED_ROWS, TritonPlan
 from atom_core.runtime.step import CachePlan
 
 _DEEPSEEK = LatentShape(num_heads=0, kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128)
@@ -54,6 +55,7 @@ class FlashAttentionKernels(LibraryKernels):
     def __init__(self, triton: TritonKernels, lent: LentAttention) -> None:
         super().__init__(triton)
         self._lent = lent
+        self._spare_rows = torch.arange(SPARE_EXPANDED_ROWS, device=self.launch.device)
 
     def describe(self) -> str:
         return f"FlashAttention 3 ({self._lent.source})"
@@ -82,6 +84,8 @@ class FlashAttentionKernels(LibraryKernels):
     ) -> None:
         assert isinstance(plan, LibraryPlan)
         key_starts = plan.expansion.first_rows[: len(plan.requests.query_starts)]
+        # It reads values in whole tiles, and a weight of 0 does not cancel a NaN that was left after the last row.
+        values.index_fill_(0, key_starts[-1] + self._spare_rows, 0)
         self._attend(out, queries, keys, values, plan, scale, cu_seqlens_k=key_starts, max_seqlen_k=len(keys))
 
     def _attend_to_latents(

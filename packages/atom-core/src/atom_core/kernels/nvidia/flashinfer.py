@@ -25,6 +25,8 @@ from atom_core.runtime.step import CachePlan
 
 _MODULES = ("decode", "prefill", "mla", "gdn_prefill", "gemm", "fused_moe")
 _WORKSPACE_BYTES = 256 << 20
+# From 32 tokens on its FP8 product takes another kernel, which vLLM found to cost accuracy.
+_MOST_PRODUCT_TOKENS = 31
 
 
 def _load(target: str) -> Any:
@@ -80,6 +82,9 @@ class FlashInferKernels(LibraryKernels):
         return any(matrix.is_block_fp8 for matrix in matrices)
 
     def linear(self, out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> None:
+        if len(x) > _MOST_PRODUCT_TOKENS:
+            super().linear(out, x, matrices)
+            return
         (matrix,) = matrices
         product = self._library.gemm.fp8_blockscale_gemm_sm90(
             input=x.contiguous(),

@@ -23,7 +23,7 @@ from atom_core.kernels.triton.items import (
     Expansion,
 )
 from atom_core.kernels.triton.launching import Launcher
-from atom_core.kernels.triton.plan import TritonPlan
+from atom_core.kernels.triton.plan import SPARE_EXPANDED_ROWS, TritonPlan
 from atom_core.kernels.triton.small_floats import as_codes, widened
 from atom_core.kernels.triton.targets import TileKind
 from atom_core.kernels.triton.views import CacheView, HeadView, RowView, head_ptr, paged_row_ptr, row_ptr, view
@@ -86,7 +86,8 @@ def expand(
     shape = plan.latent
     assert shape
     k_dim = shape.qk_nope_head_dim + shape.qk_rope_head_dim
-    rows = launch.scratch("expanded", plan.max_expanded_rows, shape.num_heads, k_dim + shape.v_head_dim, dtype=dtype)
+    num_rows = plan.max_expanded_rows + SPARE_EXPANDED_ROWS
+    rows = launch.scratch("expanded", num_rows, shape.num_heads, k_dim + shape.v_head_dim, dtype=dtype)
     dtype = dot_dtype(rows, kv_b_proj)
     tile = launch.tile(TileKind.MATMUL, dtype)
     block_k = inputs_for(launch, cache[..., : shape.kv_lora_rank], kv_b_proj, tile, may_round=False).block_k

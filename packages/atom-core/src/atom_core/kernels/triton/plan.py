@@ -31,6 +31,8 @@ _EXPANDED_CHANNELS = 256 << 20
 """The size of MLA's workspace, unless a step's own tokens need more: 512 MiB in 16 bits."""
 _EXPANDED_PER_TOKEN = 32
 """Nor does it have more rows than this for each token of the step."""
+SPARE_EXPANDED_ROWS = 256
+"""At its end, for a library that reads whole tiles."""
 
 
 class QueryTile(NamedTuple):
@@ -66,7 +68,7 @@ class TritonPlan(CachePlan):
         self._most_expanded = 0
         if latent and not index_topk:
             row_width = latent.qk_nope_head_dim + latent.qk_rope_head_dim + latent.v_head_dim
-            self._most_expanded = max(1, _EXPANDED_CHANNELS // (num_heads * row_width))
+            self._most_expanded = max(1, _EXPANDED_CHANNELS // (num_heads * row_width) - SPARE_EXPANDED_ROWS)
 
         group_size = num_heads // num_kv_heads
         decode_rows = launch.target.tiles[TileKind.LATENT if latent else TileKind.DECODE].block_m
