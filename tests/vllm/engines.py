@@ -15,20 +15,29 @@ SERVER_FLAGS = (
 
 
 @contextlib.contextmanager
+def _frozen_heap():
+    """vLLM collects garbage seven times for an engine. Walking its imports each time would be most of a test."""
+    gc.collect()
+    gc.freeze()
+    with mock.patch.object(gc, "freeze"), mock.patch.object(gc, "unfreeze"):
+        yield
+
+
+@contextlib.contextmanager
 def engine(model, **options):
     """A real engine inside this process, so that tests can look at it and pay for vLLM's imports once."""
     from vllm import LLM
     from vllm.distributed import cleanup_dist_env_and_memory
 
     defaults = {"dtype": "float32", "max_model_len": 256, "kv_cache_memory_bytes": 64 << 20}
-    with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_WORKER_MULTIPROC_METHOD="fork"):
-        llm = LLM(str(model), **defaults | options)
-    try:
-        yield llm
-    finally:
-        llm.llm_engine.engine_core.shutdown()
-        cleanup_dist_env_and_memory()
-        gc.collect()
+    with _frozen_heap():
+        with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_WORKER_MULTIPROC_METHOD="fork"):
+            llm = LLM(str(model), **defaults | options)
+        try:
+            yield llm
+        finally:
+            llm.llm_engine.engine_core.shutdown()
+            cleanup_dist_env_and_memory()
 
 
 def generate(llm, prompts, **sampling):
