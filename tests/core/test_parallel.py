@@ -83,7 +83,7 @@ def save(name, folder, **changes):
     return folder / name
 
 
-@pytest.mark.parametrize("layouts", [_TWO, _FOUR], ids=["two", "four"])
+@pytest.mark.parametrize("layouts", [_TWO, pytest.param(_FOUR, marks=pytest.mark.slow)], ids=["two", "four"])
 def test_layouts(tmp_path, layouts):
     """The dense model has one KV head, biases, tied embeddings and an odd vocabulary.
 

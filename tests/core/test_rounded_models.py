@@ -66,7 +66,7 @@ def test_copies_of_weights_are_not_set_aside_again_when_the_cache_is_sized(tiny,
     assert cache_bytes(Runner(tiny("llama"), torch.bfloat16).model) > 0
 
 
-@pytest.mark.parametrize("on_load", [False, True], ids=["stored", "on load"])
+@pytest.mark.parametrize("on_load", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["stored", "on load"])
 def test_repacked_weights_are_resident_once(tmp_path, monkeypatch, on_load):
     sizes = {"hidden_size": 1024, "moe_intermediate_size": 2048}
     quantized, twin = save_with_twin("deepseek-v3", "quark mxfp4", tmp_path, **sizes)

@@ -39,7 +39,9 @@ def as_on_gpus(groups, has_peer_access=True):
     return replace(groups, tp=tp, ep=replace(groups.ep, host_handle=groups.ep.handle))
 
 
-@pytest.mark.parametrize("layout", [Layout(tp=2), Layout(dp=2, ep=2, exchange="mori")], ids=str)
+@pytest.mark.parametrize(
+    "layout", [pytest.param(Layout(tp=2), marks=pytest.mark.slow), Layout(dp=2, ep=2, exchange="mori")], ids=str
+)
 def test_a_model(on_amd, tmp_path, layout):
     on_amd()
     folder = save("qwen3-moe", tmp_path, HEADS)

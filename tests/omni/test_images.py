@@ -67,6 +67,7 @@ def test_quantizing_on_load(pipeline, monkeypatch):
     assert 2 < same < other / 2
 
 
+@pytest.mark.slow
 def test_a_server_of_two_ranks_on_loopback(pipeline, tmp_path):
     folder = shutil.copytree(pipeline("flux"), tmp_path / "flux")
     letter = AutoTokenizer.from_pretrained(folder / "tokenizer_2").convert_tokens_to_ids("z")

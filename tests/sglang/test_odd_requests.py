@@ -14,8 +14,6 @@ from tests.odd_requests import Route, send
 from tests.sglang import request_fields
 from tests.sglang.request_fields import CHAT, COMPLETIONS, GENERATE, ROUTES
 
-pytestmark = pytest.mark.every_version
-
 VOCABULARY = 49152
 ADMIN_KEY = "tests"
 NEIGHBOUR = Route(
@@ -104,6 +102,7 @@ def last_output(lines):
     return json.loads(last.removeprefix(b"data: "))
 
 
+@pytest.mark.every_version
 def test_the_table_has_every_field():
     from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest, CompletionRequest
     from sglang.srt.managers.io_struct import GenerateReqInput

@@ -4,6 +4,8 @@ from tests import reference
 from tests.reference import REAL_MOE
 from tests.vllm.engines import engine, generate, tokens_of
 
+pytestmark = pytest.mark.slow
+
 
 def test_greedy_tokens_in_float32():
     prompts = reference.mixed_prompts(REAL_MOE)
@@ -12,7 +14,6 @@ def test_greedy_tokens_in_float32():
         assert tokens_of(generate(llm, prompts, temperature=0, max_tokens=12)) == expected
 
 
-@pytest.mark.slow
 def test_greedy_tokens_at_tp_2():
     prompts = reference.mixed_prompts(REAL_MOE)[1:3]
     with engine(REAL_MOE, tensor_parallel_size=2, kv_cache_memory_bytes=256 << 20) as llm:
@@ -20,7 +21,6 @@ def test_greedy_tokens_at_tp_2():
     reference.load.cache_clear()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("model", reference.REAL_LARGER)
 def test_larger_models(model):
     prompts = reference.mixed_prompts(model)[1:4:2]
