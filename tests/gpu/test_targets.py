@@ -35,5 +35,7 @@ def test_latent_decode(name):
 @pytest.mark.parametrize("name", _GPUS)
 def test_every_kernel_with_every_tile(name):
     source = "".join(path.read_text() for path in Path(package.__file__).parent.glob("*.py"))
-    launched = set(re.findall(r"(?:[ .]launch\(|_over_rows\(\s*launch,)\s*(_\w+|cut_step)", source))
+    launched = set(re.findall(r"(?:[ ._]launch\(|_over_rows\(\s*launch,)\s*(_\w+|cut_step)", source))
+    if not TARGETS[name].has_fp8:
+        launched.remove("_round_to_fp8")
     assert compiled(name, "") == launched

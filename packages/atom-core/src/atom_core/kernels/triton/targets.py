@@ -102,7 +102,10 @@ _AMD_OTHERS = tuple(
 # 128 keys at a time would not fit.
 _GFX942_OTHERS = ({**_AMD_OTHERS[0], TileKind.PREFILL: _AMD[TileKind.PREFILL]._replace(num_stages=1)}, _AMD_OTHERS[1])
 # These two would spill registers otherwise.
-_AMPERE = _NVIDIA | {TileKind.DELTA_CHUNK: _NVIDIA[TileKind.DELTA_CHUNK]._replace(block_n=16)}
+_AMPERE = _NVIDIA | {
+    TileKind.PREFILL: _NVIDIA[TileKind.PREFILL]._replace(num_warps=8),
+    TileKind.DELTA_CHUNK: _NVIDIA[TileKind.DELTA_CHUNK]._replace(block_n=16),
+}
 _BLACKWELL = _NVIDIA | {TileKind.LATENT: _NVIDIA[TileKind.LATENT]._replace(block_n=16)}
 TARGETS = {
     target.name: target
