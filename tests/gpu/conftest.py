@@ -8,6 +8,7 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    import tests.interpreter  # noqa: F401
 
 
 @pytest.fixture

@@ -78,7 +78,7 @@ def assert_tokens_within(bound, actual, folder):
             "deepseek-v3",
             _LATENT,
             16,
-            "mla_decode_fwd biased_grouped_topk rope_cached_positions_fwd_inplace",
+            "mla_decode_fwd biased_grouped_topk",
             marks=pytest.mark.slow,
         ),
         pytest.param(
@@ -172,6 +172,21 @@ def test_a_nan_in_fp8_stays_nan(on_amd, target):
     matrix = Matrix(codes, None, torch.ones(1, 1), None, Encoding.FP8, columns=128, block_rows=128, block_columns=128)
     values, scales = native_fp8(library.load(target), matrix)
     assert (values.float() * scales)[3, 5].isnan()
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rope(on_amd, interleaved):
+    """Most layers rotate in a fused Triton kernel, so no model above reaches this one."""
+    on_amd()
+    kernels = choose_kernels(_CPU, torch.bfloat16)
+    angles = torch.randn(9, 32)
+    cos_sin = torch.stack([angles.cos(), angles.sin()], dim=1)
+    actual = torch.randn(9, 2, 64).bfloat16()
+    expected = actual.clone()
+    kernels.rope(actual, cos_sin, interleaved)
+    REFERENCE.rope(expected, cos_sin, interleaved)
+    assert (actual - expected).norm() < 0.01 * expected.norm()
+    assert [choice.decode.name for choice in kernels.chosen.values()] == ["aiter"]
 
 
 def test_full_attention(on_amd):

@@ -19,7 +19,7 @@ from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCuda
 
 from atom_sglang.names import SERVING
 from atom_sglang.platform import AtomCpuPlatform
-from tests import graphs
+from tests import graphs, interpreter  # noqa: F401
 
 
 class _CountedGraph(graphs.Graph):
@@ -29,7 +29,7 @@ class _CountedGraph(graphs.Graph):
             file.write(".")
 
 
-def _capture_decode_graph(*, model_runner):
+def _capture_decode_graph(*, model_runner, prefill_runner=None):
     """SGLang's own goes by the device's name."""
     runner = DecodeCudaGraphRunner(model_runner)
     logits = [output.next_token_logits for output in runner.backend._outputs.values()]

@@ -5,6 +5,7 @@ import gc
 import weakref
 
 import torch
+import triton
 
 from atom_vllm import gpu
 from atom_vllm.platform import AtomCpuPlatform
@@ -19,6 +20,19 @@ def _take_over(platform, vllm_config):
     gpu.take_over(vllm_config)
 
 
+def _clear_new_pages():
+    """With vLLM's own kernel, which it leaves a plain function where it finds no GPU."""
+    from vllm.v1.worker import utils
+
+    from atom_vllm.worker import AtomRunner
+
+    del AtomRunner._init_kv_zero_meta
+    utils.tl = triton.language
+    kernel = utils._zero_kv_blocks_kernel
+    kernel.__annotations__ = dict.fromkeys(kernel.__annotations__, triton.language.constexpr)
+    utils._zero_kv_blocks_kernel = triton.jit(kernel)
+
+
 def __getattr__(name):
     """The worker's class, which may be made only once vLLM has its platform."""
     if name != "Worker":
@@ -28,6 +42,7 @@ def __getattr__(name):
     from vllm.v1.worker.gpu_worker import Worker as StockWorker
     from vllm.v1.worker.workspace import init_workspace_manager
 
+    _clear_new_pages()
     torch.cuda.CUDAGraph = graphs.Graph
     torch.cuda.graph = graphs.capturing
     AtomCpuPlatform.graph_pool_handle = staticmethod(lambda: (0, 0))

@@ -71,11 +71,8 @@ from tests.vllm import absent_gpu
 from tests.vllm.engines import engine
 
 def addresses(worker):
-    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-
     runner = worker.model_runner
     assert runner.kv_cache_config.needs_kv_cache_zeroing
-    GPUModelRunner._init_kv_zero_meta(runner)
     cleared, *_ = runner.kv_block_zeroer._meta
     core = runner.get_model().core
     paged = [name for name, spec in core.cache_specs.items() if spec.kind != "state"]
