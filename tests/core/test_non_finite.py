@@ -12,6 +12,7 @@ from tests import checkpoints
 from tests.checkpoints import prompt
 from tests.core.poisoning import CASES, Trial
 from tests.core.tensors import REFERENCE
+from tests.marks import slow_except
 
 FAMILIES = list({family: name for name, (family, _) in reversed(checkpoints.TINY.items())}.values())
 _QUICK = ("llama", "gpt-oss", "deepseek-v32", "qwen3-next", "gemma4")
@@ -65,9 +66,7 @@ def test_a_nan_embedding_spares_earlier_tokens_and_other_requests(tiny, tmp_path
     assert torch.equal(raw_logits(model, pool, chunks)[0], clean)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in _QUICK else pytest.mark.slow) for name in FAMILIES]
-)
+@pytest.mark.parametrize("name", slow_except(_QUICK, FAMILIES))
 def test_a_nan_weight_never_gives_other_finite_logits(tiny, tmp_path, name):
     def logits(folder):
         model = Runner(folder).model

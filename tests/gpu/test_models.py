@@ -19,6 +19,7 @@ from atom_core.runtime.step import PagedBatch
 from atom_core.standalone.pages import Chunk, PagePool
 from tests import checkpoints, fp8_cache, quantization, reference
 from tests.core.test_fp8_cache import assert_rounds_as_torch
+from tests.marks import slow_except
 
 _FAMILIES = {
     family: name for name, (family, _) in checkpoints.TINY.items() if name not in checkpoints.CPU_ONLY
@@ -58,9 +59,7 @@ def logits(model, pool, ids):
     return torch.cat([model.logits(pool.run([Chunk(ids[a:b], a, [3, 1, 5, 2, 4])])[0]).cpu() for a, b in spans])
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name in _QUICK else pytest.mark.slow) for name in _FAMILIES]
-)
+@pytest.mark.parametrize("name", slow_except(_QUICK, _FAMILIES))
 def test_each_family(tiny, device, name):
     ids = checkpoints.prompt(33)
     torch.testing.assert_close(

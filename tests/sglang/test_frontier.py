@@ -4,6 +4,7 @@ import pytest
 
 from atom_core.errors import UnsupportedError
 from tests import checkpoints, images, reference
+from tests.marks import slow_except
 from tests.sglang.engines import engine, generate, tokens_of
 from tests.sglang.test_models import PROMPTS, assert_like_transformers
 
@@ -41,9 +42,7 @@ def test_state_across_radix_hits_and_retraction(tiny, name, ranks):
         assert sum(output["meta_info"]["num_retractions"] for output in outputs) > 0
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == "qwen3.5" else pytest.mark.slow) for name in checkpoints.SEEING]
-)
+@pytest.mark.parametrize("name", slow_except(["qwen3.5"], checkpoints.SEEING))
 def test_images(tiny, tmp_path, name):
     def chat(*urls):
         text = llm.tokenizer_manager.tokenizer.apply_chat_template(images.messages(urls), tokenize=False)

@@ -7,6 +7,7 @@ from fastapi import HTTPException
 
 from atom_sglang.errors import RequestError
 from tests import pooling, servers
+from tests.marks import slow_except
 from tests.pooling import INPUTS, assert_close
 from tests.sglang.engines import engine, generate
 
@@ -23,9 +24,7 @@ def pooled(llm, inputs):
 
 
 @pytest.mark.every_version
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in _QUICK else pytest.mark.slow) for name in pooling.TINY]
-)
+@pytest.mark.parametrize("name", slow_except(_QUICK, pooling.TINY))
 def test_tiny(tmp_path, name):
     expected = pooling.expected(name, pooling.save(name, tmp_path))
     needs_flag = pooling.TINY[name][0].endswith("ForCausalLM")

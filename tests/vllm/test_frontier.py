@@ -4,6 +4,7 @@ import pytest
 
 from tests import checkpoints, images, reference
 from tests.checkpoints import prompt
+from tests.marks import slow_except
 from tests.vllm.engines import engine, generate, metric, tokens_of
 from tests.vllm.test_tiny_models import PROMPTS
 
@@ -63,9 +64,7 @@ def assert_an_image_harms_no_other_request(llm, model):
         assert tokens_of(llm.chat(messages, greedy, use_tqdm=False)) == [images.greedy(model, [picture], 8)[1]]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == "qwen3.5" else pytest.mark.slow) for name in checkpoints.SEEING]
-)
+@pytest.mark.parametrize("name", slow_except(["qwen3.5"], checkpoints.SEEING))
 def test_images(tiny, tmp_path, name):
     from vllm import SamplingParams
 

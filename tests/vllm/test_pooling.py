@@ -6,6 +6,7 @@ import torch
 
 from atom_core.errors import UnsupportedError
 from tests import pooling, servers
+from tests.marks import slow_except
 from tests.pooling import INPUTS, assert_close
 from tests.vllm.engines import engine
 
@@ -23,9 +24,7 @@ def pooled(llm, name):
 
 
 @pytest.mark.every_version
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in _QUICK else pytest.mark.slow) for name in pooling.TINY]
-)
+@pytest.mark.parametrize("name", slow_except(_QUICK, pooling.TINY))
 def test_tiny(tmp_path, name):
     expected = pooling.expected(name, pooling.save(name, tmp_path))
     with engine(tmp_path, max_model_len=None) as llm:
