@@ -14,8 +14,9 @@ from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.mapping import MappedFiles
 from atom_core.checkpoint.safetensors import read_header
 from tests import checkpoints
-from tests.checkpoints import FAULTS, edit_config, edit_tensors, prompt
+from tests.checkpoints import edit_config, edit_tensors, prompt
 from tests.core.strategies import json_values
+from tests.faults import FAULTS
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"

@@ -15,7 +15,7 @@ from atom_core.cli import bench
 from atom_core.cli.main import atom
 from atom_core.parallel.groups import Groups
 from tests import checkpoints, quantization, reference
-from tests.checkpoints import FAULTS
+from tests.faults import FAULTS
 
 
 def run(*arguments, status=0):

@@ -14,6 +14,7 @@ from atom_core.standalone.pages import Chunk, PagePool
 from tests import checkpoints, reference
 from tests.checkpoints import GENERAL, prompt
 from tests.core.test_cli import run
+from tests.faults import FAULTS
 
 TOKENS = prompt(40)
 
@@ -126,7 +127,7 @@ def test_a_model_that_mixes_tokens_outside_attention_is_caught(tiny, monkeypatch
 
 @pytest.mark.parametrize("fault", ["missing tensor", "misshapen tensor", "extra layer"])
 def test_weights_that_do_not_fit_are_named(tiny, tmp_path, fault):
-    damage, message = checkpoints.FAULTS[fault]
+    damage, message = FAULTS[fault]
     damage(folder := checkpoints.copy(tiny("cohere2" if fault != "extra layer" else "gemma"), tmp_path))
     with pytest.raises(CheckpointError, match=message.partition(" has shape")[0]):
         Runner(folder)

@@ -10,7 +10,7 @@ from atom_core import CheckpointError, Runner
 from atom_core.errors import UnsupportedError
 from atom_sglang import compat, refusals
 from tests import checkpoints
-from tests.checkpoints import FAULTS
+from tests.faults import FAULTS, bloat_config
 from tests.sglang.engines import engine
 
 
@@ -30,7 +30,7 @@ def test_broken_checkpoint_gets_the_cores_words(tiny, tmp_path, fault):
 def test_a_huge_config_is_refused_before_sglang_parses_it(tiny, tmp_path):
     with pytest.raises(UnsupportedError), engine(tiny("llama"), kv_cache_dtype="fp8_e5m2"):  # pays for the imports
         pass
-    checkpoints.bloat_config(folder := checkpoints.copy(tiny("llama"), tmp_path))
+    bloat_config(folder := checkpoints.copy(tiny("llama"), tmp_path))
     started = time.process_time()
     with pytest.raises(CheckpointError, match=r"config\.json has \d+ bytes, and ATOM reads at most"), engine(folder):
         pass

@@ -13,6 +13,7 @@ import pytest
 
 from benchmarks import fairness
 from tests import checkpoints, servers
+from tests.faults import FAULTS
 from tests.reference import REAL_MODEL
 
 
@@ -49,7 +50,7 @@ def test_server_info(client):
 
 def test_a_broken_checkpoint_gets_the_cores_words_and_leaves_no_process(tiny, tmp_path):
     folder = checkpoints.copy(tiny("llama"), tmp_path)
-    damage, message = checkpoints.FAULTS["missing tensor"]
+    damage, message = FAULTS["missing tensor"]
     damage(folder)
     command = [Path(sys.executable).with_name("sglang"), "serve", "--model-path", folder, "--skip-tokenizer-init"]
     with servers.process([*command, "--port", servers.free_port()], tmp_path / "log") as started:

@@ -8,7 +8,7 @@ import pytest
 from atom_core import CheckpointError, Runner
 from atom_core.errors import UnsupportedError
 from tests import checkpoints
-from tests.checkpoints import FAULTS
+from tests.faults import FAULTS, bloat_config
 
 pytestmark = pytest.mark.every_version
 
@@ -59,7 +59,7 @@ def test_a_huge_config_is_refused_before_vllm_parses_it(tiny, tmp_path):
     from vllm import LLM, EngineArgs
 
     EngineArgs(str(tiny("llama")), skip_tokenizer_init=True).create_engine_config()  # pays for the imports
-    checkpoints.bloat_config(folder := checkpoints.copy(tiny("llama"), tmp_path))
+    bloat_config(folder := checkpoints.copy(tiny("llama"), tmp_path))
     started = time.process_time()
     with pytest.raises(CheckpointError, match=r"config\.json has \d+ bytes, and ATOM reads at most"):
         LLM(str(folder), skip_tokenizer_init=True)
