@@ -18,9 +18,15 @@ PAGES_EACH = 16
 class Host:
     """Greedy generation for up to three requests, each of which has pages of its own."""
 
-    def __init__(self, folder, options, device="cpu"):
+    def __init__(self, folder, options, device="cpu", context_length=0):
         backbone = Backbone(
-            device=device, max_tokens=96, images=False, speculation=options.kind, max_requests=3, max_context=128
+            device=device,
+            max_tokens=96,
+            images=False,
+            speculation=options.kind,
+            max_requests=3,
+            max_context=128,
+            context_length=context_length,
         )
         self.model = backbone.build(Config.read(folder), torch.float32)
         plan_load(self.model, folder).bind(self.model.context.device)

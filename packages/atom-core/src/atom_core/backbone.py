@@ -39,7 +39,7 @@ class Backbone:
     """A host that captures graphs must give both."""
     fp8_cache: bool = False
     context_length: int = 0
-    """The longest request that the host admits, without any padding. Some types of RoPE depend on it."""
+    """The longest request that the host admits, without any padding. 0 keeps a RoPE to its original context."""
     pools: bool = False
     """Whether the host wants hidden states to pool, from a decoder that could also generate."""
     general: bool = False

@@ -1,6 +1,6 @@
 """Translates between the core's caches and plans and SGLang's token pools and batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from atom_core.hosting import startup
 from atom_core.layers.language_model import LanguageModel
 from atom_core.runtime.images import image_spans
+from atom_core.runtime.long_context import RopeRun
 from atom_core.runtime.state import ONE_PAGE
 from atom_core.runtime.step import CachePlan, PagedBatch
 from atom_sglang import packing
@@ -52,6 +53,8 @@ class AtomBackend(AttentionBackend):
         super().__init__()
         self.req_to_token_pool = runner.req_to_token_pool
         self.token_to_kv_pool = runner.token_to_kv_pool
+        self.rope_runs: Sequence[RopeRun] = ()
+        """Of the next step. `long_context` sets them."""
         self._page_size = runner.page_size
         core: LanguageModel = runner.model.core
         self._images_see_ahead = core.images_see_ahead

@@ -21,6 +21,7 @@ from atom_core import backbone, registry
 from atom_core.hosting.images import grids_in
 from atom_core.layers.vision import token_positions
 from atom_core.runtime.adapter import AdapterRun
+from atom_core.runtime.long_context import RopeRun
 from atom_core.runtime.step import Step
 from atom_core.speculation.speculator import Speculator
 from atom_core.standalone.rehearsal import rehearse
@@ -36,6 +37,8 @@ class AtomModel(nn.Module, SupportsLoRA):
     supports_pp = True
     adapter_runs: Sequence[AdapterRun] = ()
     """Of the next step. The runner sets them."""
+    rope_runs: Sequence[RopeRun] = ()
+    """Likewise."""
     speculator: Speculator | None = None
     """The loader sets it."""
     tokens_across_dp: Sequence[int] | None = None
@@ -86,6 +89,7 @@ class AtomModel(nn.Module, SupportsLoRA):
             sequence_ends=sequence_ends,
             token_types=token_type_ids,
             adapters=self.adapter_runs,
+            rope_runs=self.rope_runs,
         )
         self.deepstack = None
         is_planned = self.caches.keys() <= (context.attn_metadata or {}).keys()

@@ -39,6 +39,7 @@ class Buffers:
         # A step's inputs.
         self.token_ids = self.new(torch.int64)
         self.positions = self.new(torch.int64)
+        self.rope_lengths = self.new(torch.int64)
         self.prior_hidden = self.new()
         self.deepstack = self.new()
         self.token_types = self.new(torch.int64)

@@ -33,6 +33,7 @@ class CompressedRope(nn.Module):
 
     def __init__(self, rope: Rope, ratio: int) -> None:
         super().__init__()
+        rope.require_original_length("with compressed attention")
         self.rope = rope
         self.ratio = ratio
         self._inverse_frequencies = -rope.frequencies

@@ -17,9 +17,10 @@ from atom_core.layers.draft import DraftHead, HyperDraftHead
 from atom_core.layers.encoder import Encoder
 from atom_core.layers.family import Family
 from atom_core.layers.moe import MoE
-from atom_core.layers.rope import Rope
+from atom_core.layers.rope import Rope, length_rule_of
 from atom_core.runtime.adapter import Adapter
 from atom_core.runtime.cache import CacheSpec
+from atom_core.runtime.long_context import LengthRule
 from atom_core.runtime.step import CachePlan, Step
 
 
@@ -34,6 +35,8 @@ class LanguageModel(Family):
         limited = (module for module in self.modules() if isinstance(module, Rope | Encoder))
         self.max_length = min((module.max_length for module in limited if module.max_length), default=None)
         """The longest sequence that its positions serve, if they end. A RoPE's depends on `context_length`."""
+        self.length_rule = length_rule_of(self)
+        """None unless the RoPE's frequencies differ between requests, which gives the host more to do."""
         self.is_causal = bool(self._caches.by_name)
         """If not, it has no caches, and a step must hold whole requests."""
         self._check_direction(whole)
@@ -78,8 +81,13 @@ class LanguageModel(Family):
         self._replays.clear()
 
     @property
+    def bound_caches(self) -> dict[str, Sequence[Tensor]]:
+        """What each cache was last bound to, for those that have memory."""
+        return {name: cache.tensors for name, cache in self._caches.by_name.items() if cache.tensors}
+
+    @property
     def has_caches_bound(self) -> bool:
-        return any(cache.tensors for cache in self._caches.by_name.values())
+        return bool(self.bound_caches)
 
     def new_plans(self, names: Sequence[str], page_size: int) -> dict[str, CachePlan]:
         """Plans for caches that share a page table. Layers that are alike get the same one, to be updated once."""
@@ -107,6 +115,8 @@ class LanguageModel(Family):
         finally:
             self.context.bounds = None
             self.context.adapters = ()
+        if self.classifier and not self.is_causal:
+            self.classifier.pass_over_padding(hidden, step)
         if not groups.is_last_stage or self.context.task != "generate":
             self._spoil_if_files_changed(hidden)
         return hidden
@@ -182,6 +192,8 @@ class LanguageModel(Family):
             raise ValueError(f"A step of {num_tokens} tokens has positions of shape {list(step.positions.shape)}.")
         positions = buffers.positions(num_tokens, *self.position_axes)
         (positions.T if self.position_axes else positions).copy_(step.positions)
+        if self.length_rule:
+            self._copy_rope_lengths(step, self.length_rule)
         buffers.token_ids(num_tokens).copy_(step.token_ids)  # even beside embeddings, since a router may go by them
         if step.prior_hidden is not None:  # before the embeddings, since it may be the last pass's residual
             buffers.prior_hidden(*step.prior_hidden.shape).copy_(step.prior_hidden)
@@ -189,6 +201,18 @@ class LanguageModel(Family):
             buffers.residual(num_tokens, self.hidden_size).copy_(step.embeddings.view(num_tokens, self.hidden_size))
         if step.deepstack is not None:
             buffers.deepstack(*step.deepstack.shape).copy_(step.deepstack)
+
+    def _copy_rope_lengths(self, step: Step, rule: LengthRule) -> None:
+        """For each token, the length of the sequence whose frequencies it takes."""
+        lengths = self.context.buffers.rope_lengths(len(step.token_ids))
+        lengths.copy_(torch.atleast_2d(step.positions)[0] + 1)
+        # Lengths that have the same frequencies become equal, so that the RoPE has fewer runs.
+        lengths.clamp_(rule.original, rule.original + 1 if rule.recomputes else None)
+        start = 0
+        for rope_length, num_tokens in step.rope_runs:
+            if rope_length > rule.original:
+                lengths[start : start + num_tokens].clamp_(min=rope_length)
+            start += num_tokens
 
     def _copy_sequences(self, step: Step) -> int:
         """Also returns how many there are."""

@@ -1,15 +1,18 @@
 """Rotary position embeddings: their keys in a config, and the layers that turn positions into rotations."""
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
+from atom_core.errors import UnsupportedError
 from atom_core.kernels.records import Growth
 from atom_core.layers.context import Context
 from atom_core.layers.rope_scaling import SCALINGS, yarn_gain
+from atom_core.runtime.long_context import LengthRule
 
 CosSin = Tensor | Mapping[str, Tensor]
 """What a `Rope` gives, or a `RopeSet`."""
@@ -35,6 +38,8 @@ class Rope(nn.Module):
         super().__init__()
         self.context = context
         self.growth = growth
+        self.axes: Tensor | None = None
+        """For each frequency, its axis in positions that are [tokens, axes]."""
         self._cos_sin = context.buffers.new(torch.float32)
         parameters = rope_parameters(config)
         parameters.require(_NOT_IMPLEMENTED)
@@ -57,14 +62,50 @@ class Rope(nn.Module):
         unscaled = 1.0 / parameters.number("rope_theta") ** exponents
         if config.has("gguf_rope_factors"):
             unscaled /= unscaled.new_tensor(config.numbers("gguf_rope_factors", len(unscaled)))
-        self.frequencies, self.scale, self.max_length = SCALINGS[kind](unscaled, parameters, context.context_length)
-        if not self.frequencies.isfinite().all():
+        self.frequencies, self.scale, beyond = SCALINGS[kind](unscaled, parameters)
+        self.max_length = max(beyond.rule.original, context.context_length) if beyond else None
+        self.beyond = beyond if beyond and context.context_length > beyond.rule.original else None
+        """None if every request that the host admits has the same frequencies."""
+        if not (self.frequencies.isfinite().all() and self._at_length(context.context_length).isfinite().all()):
             raise parameters.invalid("factor", "that makes the frequencies overflow")
+        if self.beyond:
+            context.require_cpu(f"{kind} RoPE beyond its original {self.beyond.rule.original} tokens")
+        if context.groups.pcp.size > 1:
+            self.require_original_length("under PCP")
 
     def forward(self, positions: Tensor) -> Tensor:
         cos_sin = self._cos_sin(len(positions), 2, len(self.frequencies))
-        self.context.kernels.rope_angles(cos_sin, positions, self.frequencies, self.scale, growth=self.growth)
+        kernels = self.context.kernels
+        if self.beyond:
+            lengths = self.context.buffers.rope_lengths(len(positions))
+            kernels.call(lambda: self._by_length(cos_sin, positions, lengths))
+        else:
+            kernels.rope_angles(cos_sin, positions, self.frequencies, self.scale, self.axes, growth=self.growth)
         return cos_sin
+
+    def require_original_length(self, where: str) -> None:
+        """Called by what cannot give each request frequencies of its own."""
+        if self.beyond:
+            original = self.beyond.rule.original
+            raise UnsupportedError(
+                f"ATOM does not take dynamic RoPE or LongRoPE beyond the original context {where}. "
+                f"Ask for a context of at most {original} tokens."
+            )
+
+    def _at_length(self, length: int) -> Tensor:
+        if self.beyond and length > self.beyond.rule.original:
+            return self.beyond.at_length(length)
+        return self.frequencies
+
+    def _by_length(self, cos_sin: Tensor, positions: Tensor, lengths: Tensor) -> None:
+        """One op for each run of tokens that agree on the length. Runs change with every step, so none is recorded."""
+        start = 0
+        for length, run in groupby(lengths.tolist()):
+            tokens = slice(start, start + len(list(run)))
+            self.context.kernels.rope_angles(
+                cos_sin[tokens], positions[tokens], self._at_length(length), self.scale, self.axes, growth=self.growth
+            )
+            start = tokens.stop
 
 
 class MultiAxisRope(Rope):
@@ -78,12 +119,8 @@ class MultiAxisRope(Rope):
             raise parameters.invalid("mrope_section", "ATOM supports only three interleaved axes")
         axes = [i % 3 if i // 3 < turns[i % 3] else 0 for i in range(len(self.frequencies))]
         self.axes = torch.tensor(axes, device=context.device)
-
-    def forward(self, positions: Tensor) -> Tensor:
-        """`positions` are [tokens, 3]."""
-        cos_sin = self._cos_sin(len(positions), 2, len(self.frequencies))
-        self.context.kernels.rope_angles(cos_sin, positions, self.frequencies, self.scale, self.axes)
-        return cos_sin
+        if context.images:  # whose positions do not count tokens
+            self.require_original_length("with images")
 
 
 class QueryGrowth(nn.Module):
@@ -115,6 +152,14 @@ class RopeNames(NamedTuple):
     queries: str
     keys: str | None
     """None leaves them as they are."""
+
+
+def length_rule_of(model: nn.Module) -> LengthRule | None:
+    """That of the model's RoPEs, if a request that the host admits can outgrow their original context."""
+    rules = {rope.beyond.rule: rope for rope in model.modules() if isinstance(rope, Rope) and rope.beyond}
+    if len(rules) > 1:
+        rules[min(rules)].require_original_length("where layers differ in it")
+    return next(iter(rules), None)
 
 
 def rope_by_layer_kind(

@@ -8,6 +8,14 @@ import torch
 from torch import Tensor
 
 from atom_core.checkpoint.config import Config
+from atom_core.runtime.long_context import LengthRule
+
+
+class Beyond(NamedTuple):
+    """The frequencies of sequences that are longer than the original context, in a type that gives them others."""
+
+    rule: LengthRule
+    at_length: Callable[[int], Tensor]
 
 
 class Scaled(NamedTuple):
@@ -16,19 +24,18 @@ class Scaled(NamedTuple):
     frequencies: Tensor
     scale: float = 1.0
     """Of the cosines and sines."""
-    max_length: int | None = None
-    """The longest sequence that they serve, if a longer one needs others."""
+    beyond: Beyond | None = None
 
 
-def _unscaled(frequencies: Tensor, parameters: Config, context_length: int) -> Scaled:
+def _unscaled(frequencies: Tensor, parameters: Config) -> Scaled:
     return Scaled(frequencies)
 
 
-def _linear(frequencies: Tensor, parameters: Config, context_length: int) -> Scaled:
+def _linear(frequencies: Tensor, parameters: Config) -> Scaled:
     return Scaled(frequencies / parameters.number("factor"))
 
 
-def _proportional(frequencies: Tensor, parameters: Config, context_length: int) -> Scaled:
+def _proportional(frequencies: Tensor, parameters: Config) -> Scaled:
     """Only the fastest pairs turn. Unlike a partial RoPE's, they keep their places and rates in the whole head."""
     num_turning = int(len(frequencies) * parameters.number("partial_rotary_factor", 1.0))
     frequencies = frequencies / parameters.number("factor", 1.0)
@@ -36,7 +43,7 @@ def _proportional(frequencies: Tensor, parameters: Config, context_length: int) 
     return Scaled(frequencies)
 
 
-def _llama3(frequencies: Tensor, parameters: Config, context_length: int) -> Scaled:
+def _llama3(frequencies: Tensor, parameters: Config) -> Scaled:
     """Slows the channels that turn only a few times within the original context, and blends in between."""
     turns = parameters.integer("original_max_position_embeddings") * frequencies / math.tau
     few = parameters.number("low_freq_factor")
@@ -45,7 +52,7 @@ def _llama3(frequencies: Tensor, parameters: Config, context_length: int) -> Sca
     return Scaled(torch.lerp(frequencies / parameters.number("factor"), frequencies, kept))
 
 
-def _yarn(frequencies: Tensor, parameters: Config, context_length: int) -> Scaled:
+def _yarn(frequencies: Tensor, parameters: Config) -> Scaled:
     """YaRN (Peng et al., 2023). Like llama3, but blends by channel number, and also sharpens attention."""
     original = parameters.integer("original_max_position_embeddings")
     factor = parameters.number("factor", parameters.integer("max_position_embeddings") / original)
@@ -77,22 +84,21 @@ def yarn_gain(factor: float, mscale: float) -> float:
     return 1 + 0.1 * mscale * math.log(max(factor, 1))
 
 
-# transformers changes the next two as a sequence grows, which would outdate its cached keys. So they are chosen once,
-# for the longest request that is admitted.
-
-
-def _dynamic(frequencies: Tensor, parameters: Config, context_length: int) -> Scaled:
+def _dynamic(frequencies: Tensor, parameters: Config) -> Scaled:
     """Dynamic NTK: beyond the trained context, the base grows with the length."""
     parameters.require({"alpha": [{}]})
-    trained = parameters.integer("max_position_embeddings")
-    length = max(context_length, trained)
-    stretch = 1 + parameters.number("factor") * (length / trained - 1)
-    return Scaled(
-        frequencies / stretch ** torch.linspace(0, 1, len(frequencies), device=frequencies.device), 1.0, length
-    )
+    original = parameters.integer("max_position_embeddings")
+    factor = parameters.number("factor")
+    exponents = torch.linspace(0, 1, len(frequencies), device=frequencies.device)
+
+    def at_length(length: int) -> Tensor:
+        stretch = 1 + factor * (length / original - 1)
+        return frequencies / torch.pow(stretch, exponents)
+
+    return Scaled(frequencies, beyond=Beyond(LengthRule(original, recomputes=False), at_length))
 
 
-def _longrope(frequencies: Tensor, parameters: Config, context_length: int) -> Scaled:
+def _longrope(frequencies: Tensor, parameters: Config) -> Scaled:
     """LongRoPE (Ding et al., 2024): a divisor for each frequency within the original context, and another beyond it."""
     parameters.require({"short_mscale": [{}], "long_mscale": [{}]})
     original = parameters.integer("original_max_position_embeddings", minimum=2)
@@ -100,12 +106,12 @@ def _longrope(frequencies: Tensor, parameters: Config, context_length: int) -> S
     scale = parameters.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1), original)))
     short = frequencies.new_tensor(parameters.numbers("short_factor", len(frequencies)))
     long = frequencies.new_tensor(parameters.numbers("long_factor", len(frequencies)))
-    if context_length > original:
-        return Scaled(frequencies / long, scale)
-    return Scaled(frequencies / short, scale, max_length=original)
+    long_frequencies = frequencies / long
+    beyond = Beyond(LengthRule(original, recomputes=True), lambda length: long_frequencies)
+    return Scaled(frequencies / short, scale, beyond)
 
 
-SCALINGS: dict[str, Callable[[Tensor, Config, int], Scaled]] = {
+SCALINGS: dict[str, Callable[[Tensor, Config], Scaled]] = {
     "default": _unscaled,
     "linear": _linear,
     "proportional": _proportional,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from atom_core.runtime.adapter import AdapterRun
+from atom_core.runtime.long_context import RopeRun
 
 
 @dataclass(frozen=True)
@@ -65,3 +66,5 @@ class Step:
     """[tokens]: 1 in the second text of a pair, and otherwise 0. Only encoders read them."""
     adapters: Sequence[AdapterRun] = ()
     """In the order of the tokens. Those after the last run take the base model."""
+    rope_runs: Sequence[RopeRun] = ()
+    """Likewise, for a model with a `length_rule`. A step that only decodes needs none, since its positions tell."""

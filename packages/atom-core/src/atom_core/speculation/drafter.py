@@ -4,8 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from atom_core.layers.language_model import LanguageModel
+from atom_core.runtime.budget import logit_rows
 from atom_core.speculation.caches import DraftCaches
 from atom_core.speculation.records import Requests, Verified
 
@@ -19,8 +22,10 @@ class Draft(NamedTuple):
     """[requests], from 0 to 1. They only rank drafts: what each is worth is learned from the verdicts."""
 
     @classmethod
-    def likeliest(cls, logits: Tensor) -> "Draft":
-        confidences, tokens = logits.softmax(1).max(1)
+    def likeliest(cls, model: LanguageModel, hidden: Tensor) -> "Draft":
+        """From hidden states [requests, hidden_size], whose logits are never all held at once."""
+        best = [model.logits(piece).softmax(1).max(1) for piece in hidden.split(logit_rows(model.vocab_size))]
+        confidences, tokens = map(torch.cat, zip(*best, strict=True))
         return cls(tokens, confidences.nan_to_num())
 
 

@@ -56,7 +56,7 @@ class HeadDrafter(Drafter):
             prior = self._head.hidden_for_draft(hidden)
 
     def _likeliest(self, hidden: Tensor) -> Draft:
-        return Draft.likeliest(self._head.logits(hidden))
+        return Draft.likeliest(self._head, hidden)
 
     def _embeddings(self, token_ids: Tensor) -> Tensor | None:
         """None leaves them to the head."""

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from atom_core.layers.language_model import LanguageModel
+from atom_core.runtime.long_context import RopeRun
 from atom_core.runtime.step import PagedBatch, Step
 from atom_core.speculation.caches import DraftCaches
 from atom_core.speculation.drafter import Draft, Drafter
@@ -26,12 +27,13 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
 class _Unread(NamedTuple):
-    """Consecutive tokens of a request, each with its position, slot and hash."""
+    """Consecutive tokens of a request, each with its position, slot, hash and RoPE length."""
 
     tokens: NDArray[Any]
     positions: NDArray[Any]
     slots: NDArray[Any]
     hashes: NDArray[Any]
+    rope_lengths: NDArray[Any]
 
     def part(self, which: slice) -> "_Unread":
         return _Unread(*(values[which] for values in self))
@@ -69,7 +71,7 @@ class ModelDrafter(Drafter):
         hidden = self._read(latest, requests.page_table)
         hashes = np.array([unread.hashes[-1] for unread in latest])
         for depth in count(1):
-            draft = Draft.likeliest(self._model.logits(hidden))
+            draft = Draft.likeliest(self._model, hidden)
             yield draft
             positions = requests.lengths + depth
             slots = self.caches.plan_one_token_each(requests, positions).numpy()
@@ -82,8 +84,11 @@ class ModelDrafter(Drafter):
         page_size = self.caches.page_size
         positions = np.arange(len(history))
         slots = pages[positions // page_size].astype(np.int64) * page_size + positions % page_size
-        hashes = _hash_terms(history, positions).cumsum()
-        whole = _Unread(history.clip(0, self._model.vocab_size - 1), positions, slots, hashes)
+        rule = self._model.length_rule
+        rope_length = rule.rope_length(0, len(history)) if rule else 0  # a drafter is not told where the prompt ends
+        hashes = _hash_terms(history, positions).cumsum() + np.uint64(rope_length)
+        tokens = history.clip(0, self._model.vocab_size - 1)
+        whole = _Unread(tokens, positions, slots, hashes, np.full(len(history), rope_length))
         kept = whole.part(slice(-(self.caches.window or 0), None))
         is_stale = self._hashes[kept.slots] != kept.hashes
         is_stale[-1] = True
@@ -98,15 +103,16 @@ class ModelDrafter(Drafter):
         self.caches.plan(
             PagedBatch(query_starts, positions[last_tokens] + 1, page_table, torch.from_numpy(joined.slots))
         )
-        hidden = self._run(torch.from_numpy(joined.tokens), positions)
+        rope_runs = [RopeRun(int(part.rope_lengths[0]), len(part.tokens)) for part in parts]
+        hidden = self._run(torch.from_numpy(joined.tokens), positions, rope_runs)
         self._hashes[joined.slots] = joined.hashes
         return hidden[last_tokens]
 
-    def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
+    def _run(self, tokens: Tensor, positions: Tensor, rope_runs: Sequence[RopeRun] = ()) -> Tensor:
         """Past the end of a table of positions, a draft is poor, but the request goes on."""
         if limit := self._model.max_length:
             positions = positions.clamp(max=limit - 1)
-        hidden: Tensor = self._model(Step(tokens, positions, self.caches.plans))
+        hidden: Tensor = self._model(Step(tokens, positions, self.caches.plans, rope_runs=rope_runs))
         return hidden
 
 

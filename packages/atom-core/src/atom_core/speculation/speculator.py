@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from atom_core.layers.language_model import LanguageModel
+from atom_core.runtime.budget import logit_rows
 from atom_core.settings import Settings
 from atom_core.speculation.drafter import Draft, Drafter
 from atom_core.speculation.policy import Policy
@@ -72,17 +73,38 @@ class Speculator:
         drafts = torch.full((num_requests, self.max_drafts), NO_TOKEN, device=self._model.context.device)
         if not (num_requests or self._in_lockstep):
             return drafts
+        max_depth = self._max_depth(num_requests, other_tokens)
+        if not (max_depth or self._in_lockstep):
+            return drafts
         if self._policy is None:
-            for depth, draft in enumerate(islice(self._drafter.start(requests), self.max_drafts)):
-                drafts[:, depth] = draft.tokens
+            num_passes = self.max_drafts if self._in_lockstep else max_depth
+            for depth, draft in enumerate(islice(self._drafter.start(requests), num_passes)):
+                if depth < max_depth:
+                    drafts[:, depth] = draft.tokens
             if drafts.is_cpu:  # where ranks may differ in threads, and so in how they round
                 self._tp.broadcast(drafts)
         elif self._policy.steps:
-            paying = self._paying_drafts(self._policy, requests, num_requests + other_tokens)
+            paying = self._paying_drafts(self._policy, requests, num_requests + other_tokens, max_depth)
             drafts[:, : paying.shape[1]] = torch.from_numpy(paying)
-        return drafts
+        return self._within_rope_length(drafts, requests.lengths)
 
-    def _paying_drafts(self, policy: Policy, requests: Requests, num_tokens: int) -> NDArray[Any]:
+    def _max_depth(self, num_requests: int, other_tokens: int) -> int:
+        """Keeps the logits of the step that verifies within one piece. A GPU host has set their memory aside."""
+        if self._model.context.device.type != "cpu":
+            return self.max_drafts
+        most_drafts = max(0, logit_rows(self._model.vocab_size) - num_requests - other_tokens)
+        return min(self.max_drafts, most_drafts // max(num_requests, 1))
+
+    def _within_rope_length(self, drafts: Tensor, lengths: Tensor) -> Tensor:
+        """Drops the drafts that only a request which has been computed again could verify."""
+        rule = self._model.length_rule
+        if not (rule and rule.recomputes):
+            return drafts
+        newest = lengths[:, None]
+        positions = newest + torch.arange(1, self.max_drafts + 1)
+        return drafts.masked_fill_((newest <= rule.original) & (positions >= rule.original), NO_TOKEN)
+
+    def _paying_drafts(self, policy: Policy, requests: Requests, num_tokens: int, max_depth: int) -> NDArray[Any]:
         """[requests, depth]. The depth may be 0."""
         is_free = self._drafter.caches is None
         tokens = confidences = survivals = np.zeros((len(requests.rows), 0), int)
@@ -93,7 +115,7 @@ class Speculator:
             return tokens
 
         seconds_spent = 0.0
-        for new_tokens, new_confidences, seconds in islice(self._timed(self._drafter.start(requests)), self.max_drafts):
+        for new_tokens, new_confidences, seconds in islice(self._timed(self._drafter.start(requests)), max_depth):
             policy.draft_passes.add(len(new_tokens), seconds)
             seconds_spent += seconds
             tokens = np.column_stack([tokens, new_tokens])

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from atom_core.layers.language_model import LanguageModel
 from atom_core.runtime.adapter import Adapter, AdapterRun
+from atom_core.runtime.long_context import RopeRun
 from atom_core.runtime.state import ONE_PAGE
 from atom_core.runtime.step import PagedBatch, Step
 
@@ -25,6 +26,8 @@ class Chunk:
     pages: Sequence[int]
     has_drafts: bool = False
     adapter: Adapter | None = None
+    rope_length: int | None = None
+    """Its request's, in a model with a `length_rule`. None suits a whole prompt, and a decode."""
 
 
 def page_size_for(model: LanguageModel) -> int:
@@ -111,8 +114,20 @@ class PagePool:
             self._plans,
             sequence_ends=batch.query_starts[1:],
             adapters=[AdapterRun(chunk.adapter, len(chunk.token_ids)) for chunk in chunks],
+            rope_runs=self._rope_runs(chunks),
         )
         return step, batch
+
+    def _rope_runs(self, chunks: Sequence[Chunk]) -> list[RopeRun]:
+        rule = self._model.length_rule
+        if rule is None:
+            return []
+        runs = []
+        for chunk in chunks:
+            num_tokens = len(chunk.token_ids)
+            as_whole_prompt = 0 if chunk.start else rule.rope_length(num_tokens, num_tokens)
+            runs.append(RopeRun(chunk.rope_length or as_whole_prompt, num_tokens))
+        return runs
 
     def _tensor(self, values: Sequence[object]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self._model.context.device)

@@ -19,6 +19,7 @@ from atom_core.checkpoint.json_files import read_json
 from atom_core.checkpoint.names import CONFIG, GENERATION_CONFIG
 from atom_core.checkpoint.plan import plan_load
 from atom_core.errors import cannot_load
+from atom_core.runtime.budget import logit_rows
 from atom_core.settings import Settings
 from atom_core.standalone.pages import Chunk, PagePool, page_size_for
 
@@ -32,7 +33,7 @@ class Runner:
 
     Threads and live streams take turns.
     `dtype` is that of the activations and the cache, by default the checkpoint's. Weights keep their stored type.
-    `context_length` matters only to dynamic RoPE and LongRoPE, which otherwise keep to their original context.
+    `context_length` lets dynamic RoPE and LongRoPE go beyond their original context. It changes no answer within that.
     Logits that are not finite raise FloatingPointError, and a weight file that changes in use CheckpointError.
     """
 
@@ -58,9 +59,13 @@ class Runner:
         """[tokens, vocabulary] in float32: the scores of the token after each one."""
         prompt = self._checked(token_ids)
         pool, (pages,) = self._allocate([len(prompt)])
+        logits = torch.empty(len(prompt), self.model.vocab_size, dtype=torch.float32)
+        positions = range(len(prompt))
         with self._using(pool):
-            logits = torch.cat([self.model.logits(hidden).cpu() for hidden in self._prefill(pool, prompt, pages)])
-        self._require_finite(logits, "position", range(len(prompt)))
+            for hidden in self._prefill(pool, prompt, pages, len(prompt)):
+                for own_positions, piece in self._logits_in_pieces(hidden, "position", positions):
+                    logits[own_positions[0] : own_positions[-1] + 1] = piece
+                positions = positions[len(hidden) :]
         return logits
 
     def generate(self, prompts: Sequence[Sequence[int]], max_tokens: int) -> list[list[int]]:
@@ -87,24 +92,32 @@ class Runner:
             return
         pool, page_ranges = self._allocate([len(prompt) + max_tokens for prompt in prompts.values()])
         pages = dict(zip(prompts, page_ranges, strict=True))
-        new_tokens: dict[int, int] = {}
-        for index, prompt in prompts.items():
-            with self._using(pool):
-                *_, hidden = self._prefill(pool, prompt, pages[index])
-                new_tokens |= self._greedy(hidden[-1:], [index])
-        yield new_tokens
-        for generated in range(1, max_tokens):
-            chunks = {
-                index: Chunk([token], len(prompts[index]) + generated - 1, pages[index])
-                for index, token in new_tokens.items()
-                if token not in self._stop_ids
-            }
-            if not chunks:
-                break
-            with self._using(pool):
-                hidden = torch.cat(list(pool.run(list(chunks.values()))))
-                new_tokens = self._greedy(hidden, list(chunks))
+        texts = {index: list(prompt) for index, prompt in prompts.items()}
+        # The RoPE length that each one's cache was computed with.
+        cached: dict[int, int] = {}
+        for _ in range(max_tokens):
+            new_tokens: dict[int, int] = {}
+            decodes: dict[int, Chunk] = {}
+            for index, text in texts.items():
+                rope_length = self._rope_length(len(prompts[index]), len(text))
+                if cached.get(index) == rope_length:
+                    decodes[index] = Chunk(text[-1:], len(text) - 1, pages[index])
+                    continue
+                cached[index] = rope_length
+                with self._using(pool):
+                    *_, hidden = self._prefill(pool, text, pages[index], len(prompts[index]))
+                    new_tokens |= self._greedy(hidden[-1:], [index])
+            if decodes:
+                with self._using(pool):
+                    hidden = torch.cat(list(pool.run(list(decodes.values()))))
+                    new_tokens |= self._greedy(hidden, list(decodes))
             yield new_tokens
+            for index, token in new_tokens.items():
+                texts[index].append(token)
+                if token in self._stop_ids:
+                    del texts[index]
+            if not texts:
+                break
 
     @contextlib.contextmanager
     def _using(self, pool: PagePool) -> Iterator[None]:
@@ -116,9 +129,22 @@ class Runner:
             yield
 
     def _greedy(self, hidden: Tensor, prompt_indexes: Sequence[int]) -> dict[int, int]:
-        logits = self.model.logits(hidden)
-        self._require_finite(logits, "prompt", prompt_indexes)
-        return dict(zip(prompt_indexes, logits.argmax(-1).tolist(), strict=True))
+        tokens: dict[int, int] = {}
+        for indexes, logits in self._logits_in_pieces(hidden, "prompt", prompt_indexes):
+            tokens.update(zip(indexes, logits.argmax(-1).tolist(), strict=True))
+        return tokens
+
+    def _logits_in_pieces(
+        self, hidden: Tensor, row_kind: str, row_numbers: Sequence[int]
+    ) -> Iterator[tuple[Sequence[int], Tensor]]:
+        """Finite logits, each piece with the numbers of its rows."""
+        start = 0
+        for piece in hidden.split(logit_rows(self.model.vocab_size)):
+            numbers = row_numbers[start : start + len(piece)]
+            logits = self.model.logits(piece)
+            self._require_finite(logits, row_kind, numbers)
+            yield numbers, logits
+            start += len(piece)
 
     def _require_finite(self, logits: Tensor, row_kind: str, row_numbers: Sequence[int]) -> None:
         is_finite = logits.isfinite().all(-1).tolist()
@@ -127,16 +153,21 @@ class Runner:
             first = row_numbers[is_finite.index(False)]
             raise FloatingPointError(f"At {row_kind} {first}: {self.model.explain_non_finite()}")
 
-    def _prefill(self, pool: PagePool, prompt: list[int], pages: range) -> Iterator[Tensor]:
+    def _prefill(self, pool: PagePool, text: list[int], pages: range, num_prompt_tokens: int) -> Iterator[Tensor]:
         size = self.model.context.max_tokens
-        for start in range(0, len(prompt), size):
-            yield from pool.run([Chunk(prompt[start : start + size], start, pages)])
+        rope_length = self._rope_length(num_prompt_tokens, len(text))
+        for start in range(0, len(text), size):
+            yield from pool.run([Chunk(text[start : start + size], start, pages, rope_length=rope_length)])
+
+    def _rope_length(self, num_prompt_tokens: int, num_tokens: int) -> int:
+        rule = self.model.length_rule
+        return rule.rope_length(num_prompt_tokens, num_tokens) if rule else 0
 
     def _allocate(self, lengths: list[int]) -> tuple[PagePool, list[range]]:
         if (limit := self.model.max_length) and max(lengths) > limit:
             raise ValueError(
                 f"This model serves {limit} tokens, and not {max(lengths)}. "
-                "Ask for fewer tokens. If it has a RoPE, a larger context_length gives that other frequencies."
+                "Ask for fewer tokens. If it has a RoPE, you may instead give a larger context_length."
             )
         size = page_size_for(self.model)
         bounds = [0, *accumulate(-(-length // size) for length in lengths)]
