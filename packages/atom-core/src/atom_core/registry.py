@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from atom_core.errors import CheckpointError, cannot_load
 
 ENTRY_POINT_GROUP = "atom.architectures"
+LISTED_REMEDY = "Use a model whose architecture `atom models` lists by name."
 # High, because most names share their ending.
 _LIKENESS = 0.9
 
@@ -196,9 +197,7 @@ def find(names: Sequence[str]) -> Architecture:
     message = f"ATOM does not support the architecture {', '.join(names):.200}."
     if nearest := difflib.get_close_matches(names[0][:200], rows, n=3, cutoff=_LIKENESS):
         message += f" The nearest supported are {', '.join(nearest)}."
-    raise CheckpointError(
-        f"{message} Use a model whose architecture `atom models` lists, or serve this one without ATOM."
-    )
+    raise CheckpointError(f"{message} {LISTED_REMEDY}")
 
 
 def _with_heads(base_model: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Any other decoder that transformers defines."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -27,17 +28,22 @@ class Borrowed(LanguageModel):
     def __init__(self, whole: Config, context: Context) -> None:
         groups = context.groups
         if groups.ep.size * groups.pp.size > 1 or context.kernels.uses("triton"):
-            raise UnsupportedError("ATOM runs the general path only on one rank, on its CPU kernels.")
+            raise UnsupportedError(
+                "ATOM runs the general path only on one rank, on its CPU kernels. "
+                "Leave out the options for parallel ranks, and unset ATOM_GPU and ATOM_KERNELS."
+            )
         architecture = whole.architectures[0]
         self._model_class = decoder_class(whole)
         if self._model_class is None:
             raise refusal(architecture, "it takes only a decoder of text that transformers defines")
         if whole.format_section.values or whole.flag("gguf_interleaved_rope", False):
-            raise refusal(architecture, "it takes only unquantized safetensors, which ATOM_QUANTIZE can round")
+            remedy = "Use the model's unquantized checkpoint, which ATOM_QUANTIZE can round as it loads."
+            raise refusal(architecture, "it takes only unquantized safetensors", remedy)
         try:
-            self._hf_config = self._model_class.config_class.from_dict(dict(whole.values))
+            self._hf_config = self._model_class.config_class.from_dict(_with_special_floats(whole.values))
         except Exception as error:
-            raise refusal(architecture, f"transformers does not take its config: {error}") from error
+            remedy = "Correct config.json, or download it again."
+            raise refusal(architecture, f"transformers does not take its config: {error}", remedy) from error
         whole.used_keys.update(_keys_of(self._hf_config.to_dict()))
         rope = getattr(self._hf_config, "rope_parameters", None)
         if kind := next((kind for kind in _GROWING_ROPE_TYPES if repr(kind) in repr(rope)), None):
@@ -81,6 +87,15 @@ class Borrowed(LanguageModel):
         num_tokens = len(step.token_ids)
         hidden: Tensor = self.model(buffers.token_ids(num_tokens), buffers.positions(num_tokens), step)
         return hidden
+
+
+def _with_special_floats(values: Mapping[str, Any]) -> Any:
+    """A copy in which what transformers saves as {"__float__": "Infinity"} is a float again."""
+
+    def decode(section: dict[str, Any]) -> Any:
+        return float(section["__float__"]) if section.keys() == {"__float__"} else section
+
+    return json.loads(json.dumps(dict(values)), object_hook=decode)
 
 
 def _keys_of(values: Mapping[str, Any]) -> set[str]:

@@ -14,18 +14,35 @@ from atom_core.errors import UnsupportedError
 
 IMPLEMENTATION = "atom"
 
+_HONOURED_KEYWORDS = {"scaling", "s_aux", "softcap", "is_causal", "dropout"}
+# Models pass these along, but they do not change what transformers' eager attention computes. That goes by its mask,
+# whatever `sliding_window` says.
+_INERT_KEYWORDS = {
+    "sliding_window",
+    "position_ids",
+    "cache_position",
+    "use_cache",
+    "return_dict",
+    "logits_to_keep",
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+}
+_KNOWN_KEYWORDS = _HONOURED_KEYWORDS | _INERT_KEYWORDS
+
 
 class Call(NamedTuple):
     """One layer's request for attention. The tensors are [tokens, heads, width]."""
 
     layer: int
+    module: Any
+    mask: Tensor | None
     queries: Tensor
     keys: Tensor
     values: Tensor
     scale: float
     sinks: Tensor | None
     soft_cap: float
-    options: dict[str, Any]
 
 
 class _Listener:
@@ -37,11 +54,11 @@ class _Listener:
 _listener: ContextVar[_Listener] = ContextVar("listener")
 
 
-def register() -> None:
-    """Makes IMPLEMENTATION known to transformers."""
+def register(name: str = IMPLEMENTATION) -> None:
+    """Makes this attention known to transformers."""
     from transformers import AttentionInterface
 
-    AttentionInterface.register(IMPLEMENTATION, _attention)
+    AttentionInterface.register(name, _attention)
 
 
 @contextlib.contextmanager
@@ -54,22 +71,36 @@ def attending(attend: Callable[[Call], Tensor]) -> Iterator[None]:
         _listener.reset(token)
 
 
-def check_causal(module: Any, mask: Tensor | None, options: dict[str, Any]) -> None:
-    """Raises if this call of a module's attention asks for anything else."""
-    is_causal = getattr(module, "is_causal", True) and options.get("is_causal") is not False
-    if mask is not None or not is_causal:
-        raise UnsupportedError("its attention has a mask of its own, or is not causal")
+def require_no_mask(mask: Tensor | None) -> None:
+    """transformers makes none for IMPLEMENTATION, so any mask is the model's own."""
+    if mask is not None:
+        raise UnsupportedError("its attention has a mask of its own")
+
+
+def run_decoder(model: Any, token_ids: Tensor, positions: Tensor, use_cache: bool = False) -> Any:
+    """The decoder's output for one row of tokens."""
+    return model.get_decoder()(input_ids=token_ids[None], position_ids=positions[None], use_cache=use_cache)
+
+
+def _check_keywords(module: Any, options: dict[str, Any]) -> None:
+    if unknown := [name for name, value in options.items() if name not in _KNOWN_KEYWORDS and value is not None]:
+        raise UnsupportedError(f"its attention takes the keyword {unknown[0]}, which ATOM does not understand")
+    if not getattr(module, "is_causal", True) or options.get("is_causal") is False:
+        raise UnsupportedError("its attention is not causal")
+    if options.get("dropout"):
+        raise UnsupportedError("its attention has dropout even outside training")
 
 
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    check_causal(module, attention_mask, options)
+    _check_keywords(module, options)
     listener = _listener.get()
     queries, keys, values = (_by_token(heads) for heads in (query, key, value))
     scale = options.get("scaling") or query.shape[-1] ** -0.5
+    soft_cap = options.get("softcap") or 0.0
     call = Call(
-        listener.num_calls, queries, keys, values, scale, options.get("s_aux"), options.get("softcap") or 0.0, options
+        listener.num_calls, module, attention_mask, queries, keys, values, scale, options.get("s_aux"), soft_cap
     )
     listener.num_calls += 1
     return listener.attend(call)[None], None

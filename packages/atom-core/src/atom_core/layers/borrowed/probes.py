@@ -1,83 +1,132 @@
-"""Learns what a model of transformers' needs, and whether ATOM may run it, by running it."""
+"""Learns what each layer's attention is, from one pass through a model that has no weights.
 
-from typing import Any
+A config may hold keys that its model ignores, so only what the model does counts.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from atom_core.errors import UnsupportedError
-from atom_core.kernels.reference.attention import attend
-from atom_core.layers.borrowed.attention import IMPLEMENTATION, Call, attending
+from atom_core.layers.borrowed import attention
+from atom_core.layers.context import Context
+from atom_core.layers.paged import PagedCache
+from atom_core.runtime.cache import CacheSpec
 
-_TOKENS = 12
-_SHUFFLED = [11, 2, 7, 5, 9]
-# Of a token's length. In 16 bits two orders of summing already differ by a few hundredths.
-_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.03}
+IMPLEMENTATION = "atom_probe"
+"""ATOM's attention, with masks that tell the rule which they follow."""
 
-
-def run(model: Any, token_ids: Tensor, positions: Tensor) -> Any:
-    """The decoder's output for one row of tokens."""
-    return model.get_decoder()(input_ids=token_ids[None], position_ids=positions[None], use_cache=False)
+_TOKENS = 13  # a prime, so that it is no other size in the model
+_LONGEST_CONTEXT_BITS = 24
 
 
-def attention_calls(outline: Any) -> list[Call]:
-    """Those of one pass through a model that has no weights."""
-    calls = []
+class AttentionLayer(NamedTuple):
+    """What a layer's cache depends on."""
 
-    def note(call: Call) -> Tensor:
-        calls.append(call)
-        return call.queries.new_empty(*call.queries.shape[:2], call.values.shape[2])
+    num_heads: int
+    num_kv_heads: int
+    widths: tuple[int, int]
+    """Of a key and of a value."""
+    window: int | None
 
-    token_ids = torch.zeros(2, dtype=torch.int64, device="meta")
-    with attending(note), torch.no_grad():
-        run(outline, token_ids, token_ids)
-    return calls
+    def new_cache(self, context: Context) -> PagedCache:
+        spec = CacheSpec("kv", self.num_kv_heads, self.widths, context.cache_dtype, self.window)
+        return PagedCache(context, self.num_heads, spec)
 
 
-def windows(config: Any, calls: list[Call]) -> list[int | None]:
-    """Of each layer. transformers goes by the config to make its masks, and most models also name the window."""
-    window = getattr(config, "sliding_window", None) or None
-    usual_kind = "sliding_attention" if window else "full_attention"
-    kinds = getattr(config, "layer_types", None) or [usual_kind] * config.num_hidden_layers
-    if others := set(kinds) - {"full_attention", "sliding_attention"}:
-        raise UnsupportedError(f"it has layers of the kind {min(others)}")
-    if len(calls) != len(kinds):
-        raise UnsupportedError(f"{len(calls)} of its {len(kinds)} layers use transformers' attention interface")
-    by_layer = [window if kind == "sliding_attention" else None for kind in kinds]
-    if any((call.options.get("sliding_window", own) or None) != own for call, own in zip(calls, by_layer, strict=True)):
-        raise UnsupportedError("its layers have other windows than its config gives them")
-    return by_layer
+class _MaskRule(NamedTuple):
+    sees: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+    """From the indexes of a batch, a head, a query and a key."""
+    local_size: int | None
+
+
+def register() -> None:
+    """Makes IMPLEMENTATION known to transformers."""
+    from transformers import AttentionMaskInterface
+
+    attention.register(IMPLEMENTATION)
+    AttentionMaskInterface.register(IMPLEMENTATION, _mask_with_rule)
 
 
 @torch.no_grad()
-def check_independence(model: Any, layer_windows: list[int | None]) -> None:
-    """Raises unless a token's result depends only on its id, its position and what it attends to.
+def attention_layers(outline: Any) -> list[AttentionLayer]:
+    """Of a model on the meta device, built with IMPLEMENTATION. Raises for attention that ATOM would get wrong."""
+    config = outline.config.get_text_config()
+    kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+    if others := set(kinds) - {"full_attention", "sliding_attention"}:
+        raise UnsupportedError(f"it has layers of the kind {min(others)}")
+    calls = []
 
-    A short prompt goes through transformers' own attention. Then a few of its tokens go through again, out of order,
-    and attend to the prompt's keys. A convolution, a bias by distance or a position that is counted shows there.
+    def note(call: attention.Call) -> Tensor:
+        calls.append(call)
+        return call.queries.new_empty(*call.queries.shape[:2], call.values.shape[2])
+
+    zeros = torch.zeros(_TOKENS, dtype=torch.int64, device="meta")
+    with attention.attending(note), _CountingWatch(outline) as watch:
+        # Without a cache, transformers would read the positions to look for packed sequences.
+        attention.run_decoder(outline, zeros, zeros, use_cache=True)
+    if len(calls) != len(kinds):
+        raise UnsupportedError(f"its {len(kinds)} layers call transformers' attention interface {len(calls)} times")
+    if any(call.module in watch.counting for call in calls):
+        raise UnsupportedError("its attention counts positions for itself")
+    return [_layer(call) for call in calls]
+
+
+def _layer(call: attention.Call) -> AttentionLayer:
+    num_keys, num_kv_heads, key_width = call.keys.shape
+    if num_keys != _TOKENS:
+        raise UnsupportedError("its attention has other keys than one for each token")
+    return AttentionLayer(call.queries.shape[1], num_kv_heads, (key_width, call.values.shape[2]), _window(call))
+
+
+def _mask_with_rule(*, mask_function: Any, dtype: torch.dtype, local_size: int | None = None, **_: Any) -> Tensor:
+    mask = torch.empty(1, 1, _TOKENS, _TOKENS, dtype=dtype, device="meta")
+    vars(mask)["rule"] = _MaskRule(mask_function, local_size)
+    return mask
+
+
+def _window(call: attention.Call) -> int | None:
+    """That of the layer's mask, whose rule is tried on pairs of positions far beyond any prompt of a check."""
+    rule: _MaskRule | None = getattr(call.mask, "rule", None)
+    if rule is None:
+        raise UnsupportedError("its attention has a mask of its own")
+    window = rule.local_size
+    landmarks = [1 << bits for bits in range(_LONGEST_CONTEXT_BITS + 1)] + ([window, 2 * window] if window else [])
+    positions = torch.tensor([mark + offset for mark, offset in itertools.product(landmarks, (-1, 0, 1))], device="cpu")
+    queries = positions[:, None]
+    distances = queries - positions
+    expected = distances >= 0 if window is None else (distances >= 0) & (distances < window)
+    heads = torch.arange(call.queries.shape[1], device="cpu")[:, None, None]
+    if not (rule.sees(positions.new_zeros(()), heads, queries, positions) == expected).all():
+        raise UnsupportedError("its attention has a mask that is neither causal nor a causal sliding window")
+    return window
+
+
+class _CountingWatch(TorchFunctionMode):
+    """Notes the modules that number a step's tokens, whose places in the step are not their positions.
+
+    Llama 4 scales its queries by such a number, which no prompt shorter than 8,192 tokens would show.
     """
-    vocab_size = model.config.get_text_config().vocab_size
-    token_ids = torch.randint(vocab_size // 2, (_TOKENS,), generator=torch.Generator().manual_seed(0))
-    model.set_attn_implementation("eager")
-    expected = run(model, token_ids, torch.arange(_TOKENS)).last_hidden_state[0, _SHUFFLED].float()
-    model.set_attn_implementation(IMPLEMENTATION)
-    whole_prompt: dict[int, Call] = {}
 
-    def hidden_states(positions: Tensor) -> Tensor:
-        def to_the_prompt(call: Call) -> Tensor:
-            seen = whole_prompt.setdefault(call.layer, call)
-            distances = positions[:, None] - torch.arange(_TOKENS)
-            visible = (distances >= 0) & (distances < (layer_windows[call.layer] or _TOKENS))
-            out = attend(call.queries, seen.keys, seen.values, visible, call.scale, call.sinks, call.soft_cap)
-            return out.to(call.queries.dtype)
+    def __init__(self, model: nn.Module) -> None:
+        self.counting: set[nn.Module] = set()
+        self._running: list[nn.Module] = []
+        for module in model.modules():
+            module.register_forward_pre_hook(self._enter_module)
+            module.register_forward_hook(self._leave_module)
 
-        with attending(to_the_prompt):
-            hidden: Tensor = run(model, token_ids[positions], positions).last_hidden_state[0]
-        return hidden
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is torch.arange and len(result) == _TOKENS:
+            self.counting.update(self._running)
+        return result
 
-    hidden_states(torch.arange(_TOKENS))
-    actual = hidden_states(torch.tensor(_SHUFFLED))
-    # The median, since rounding may send one token to another expert.
-    error = ((actual - expected).norm(dim=1) / expected.norm(dim=1)).median()
-    if not error <= _TOLERANCES[actual.dtype]:
-        raise UnsupportedError(f"on ATOM's attention it differs from transformers' own by {error:.1%}")
+    def _enter_module(self, module: nn.Module, inputs: object) -> None:
+        self._running.append(module)
+
+    def _leave_module(self, module: nn.Module, inputs: object, output: object) -> None:
+        self._running.pop()

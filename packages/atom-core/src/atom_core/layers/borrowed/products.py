@@ -1,51 +1,74 @@
 """Puts ATOM's kernels under the linear layers, norms and experts of a model that transformers has loaded."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from atom_core.checkpoint.sharding import Materializer
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import SILU, Expert, Mlp
 from atom_core.layers.borrowed.replayed import Replayed
 from atom_core.layers.context import Context
 
 Forward = Callable[[Tensor], Tensor]
+Forwards = dict[nn.Module, Callable[..., Any]]
+MakeMatrix = Callable[[Matrix, int], Matrix]
+"""From a matrix, and the fewest bits that quantizing may leave it, to what the kernels compute from."""
 
 # A layer with so few outputs is a router or a gate, whose rounding would cost much and save nothing.
 _MIN_QUANTIZED_OUTPUTS = 513
 
 
-def take_over(model: Any, context: Context, materializer: Materializer) -> dict[nn.Module, Matrix]:
-    """Returns the matrix of each linear layer.
+class Products:
+    """ATOM's forward passes for the modules that it recognizes. Any other stays torch's.
 
-    Each module keeps its parameters, which other modules may read. Any that is not recognized stays torch's.
+    Each module keeps its parameters, which other modules may read.
     """
-    from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+
+    def __init__(self, model: Any, context: Context, make_matrix: MakeMatrix) -> None:
+        from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+
+        self.matrices: dict[nn.Module, Matrix] = {}
+        self.linear_layers: Forwards = {}
+        self.output_layer: Forwards = {}
+        self.norms: Forwards = {}
+        self.mlps: Forwards = {}
+        self.experts: Forwards = {}
+        head = model.get_output_embeddings()
+        for module, weight, min_bits in linear_weights(model):
+            matrix = self.matrices[module] = make_matrix(Matrix(weight.contiguous(), module.bias), min_bits)
+            if module is head:
+                self.output_layer[module] = _logits(context, matrix)
+            else:
+                self.linear_layers[module] = _linear(context, matrix)
+        for module in model.modules():
+            if has_code_of(module, LlamaRMSNorm) and module.weight.ndim == 1:
+                self.norms[module] = _rms_norm(context, module.weight, module.variance_epsilon)
+            elif has_code_of(module, LlamaMLP) and _is_silu(module.act_fn):
+                parts = (module.gate_proj, module.up_proj, module.down_proj)
+                if all(map(is_linear, parts)):
+                    self.mlps[module] = _gated_mlp(context, Mlp(Expert(*(self.matrices[part] for part in parts))))
+            elif are_plain_experts(module):
+                self.experts[module] = _moe(context, module, make_matrix)
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Whether it is a plain linear layer. A subclass may do more."""
     from transformers.pytorch_utils import Conv1D
 
+    return type(module) in (nn.Linear, Conv1D)
+
+
+def linear_weights(model: Any) -> Iterator[tuple[Any, Tensor, int]]:
+    """Each linear layer, a view [outputs, inputs] of its weight, and the fewest bits that quantizing leaves it."""
     head = model.get_output_embeddings()
-    matrices = {}
-    for module in model.modules():
-        if type(module) in (nn.Linear, Conv1D):
-            weight = module.weight if type(module) is nn.Linear else module.weight.T.contiguous()
-            min_bits = 8 if module is head else 4 if len(weight) >= _MIN_QUANTIZED_OUTPUTS else 16
-            matrix = matrices[module] = materializer.matrix(Matrix(weight, module.bias), min_bits)
-            module.forward = _logits(context, matrix) if module is head else _linear(context, matrix)
-    for module in model.modules():
-        if has_code_of(module, LlamaRMSNorm) and module.weight.ndim == 1:
-            module.forward = _rms_norm(context, module)
-        elif has_code_of(module, LlamaMLP) and _is_silu(module.act_fn):
-            parts = (module.gate_proj, module.up_proj, module.down_proj)
-            if all(part in matrices for part in parts):
-                module.forward = _gated_mlp(context, Mlp(Expert(*(matrices[part] for part in parts))))
-        elif _are_plain_experts(module):
-            module.forward = _mixture(context, module, materializer)
-    return matrices
+    for module in filter(is_linear, model.modules()):
+        weight = module.weight if type(module) is nn.Linear else module.weight.T
+        min_bits = 8 if module is head else 4 if len(weight) >= _MIN_QUANTIZED_OUTPUTS else 16
+        yield module, weight, min_bits
 
 
 def has_code_of(module: nn.Module, example: Any) -> bool:
@@ -69,11 +92,11 @@ def _linear(context: Context, matrix: Matrix) -> Forward:
     return _by_row(context, len(matrix.weight), lambda out, x: context.kernels.linear(out, x, [matrix]))
 
 
-def _rms_norm(context: Context, module: Any) -> Forward:
+def _rms_norm(context: Context, weight: Tensor, epsilon: float) -> Forward:
     def normalize(out: Tensor, x: Tensor) -> None:
-        context.kernels.rms_norm(out, x, module.weight, module.variance_epsilon)
+        context.kernels.rms_norm(out, x, weight, epsilon)
 
-    return _by_row(context, len(module.weight), normalize)
+    return _by_row(context, len(weight), normalize)
 
 
 def _gated_mlp(context: Context, mlp: Mlp) -> Forward:
@@ -93,7 +116,7 @@ def _logits(context: Context, matrix: Matrix) -> Forward:
     return forward
 
 
-def _are_plain_experts(module: Any) -> bool:
+def are_plain_experts(module: Any) -> bool:
     """Whether this is transformers' stack of SwiGLU experts, in its usual layout."""
     from transformers.integrations import moe
 
@@ -106,9 +129,9 @@ def _are_plain_experts(module: Any) -> bool:
     )
 
 
-def _mixture(context: Context, module: Any, materializer: Materializer) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+def _moe(context: Context, module: Any, make_matrix: MakeMatrix) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     experts = [
-        Expert(*(materializer.matrix(Matrix(weight)) for weight in (*gate_up.chunk(2), down)))
+        Expert(*(make_matrix(Matrix(weight), 4) for weight in (*gate_up.chunk(2), down)))
         for gate_up, down in zip(module.gate_up_proj, module.down_proj, strict=True)
     ]
     table = context.kernels.expert_table(experts, torch.arange(len(experts), dtype=torch.int32), SILU)
