@@ -34,18 +34,30 @@ serve-sglang serve-sglang-oldest: serve-%: env-%
 serve-vllm: env-vllm
 	$(MAIN)/vllm serve $(MODEL) --host 127.0.0.1 $(ARGS)
 
-# Every suite without its slow tests, the longest first.
+KERNEL_TESTS := $(addprefix tests/core/test_,kernels.py attention.py moe.py frontier_kernels.py rounded_products.py block_terms.py)
+# Both need GCC. ThreadSanitizer also needs addresses that are not randomized.
+WITH_ASAN = env LD_PRELOAD='$(shell c++ -print-file-name=libasan.so) $(shell c++ -print-file-name=libstdc++.so)' \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 $(MAIN)/pytest --capture=sys
+WITH_TSAN = setarch -R env LD_PRELOAD='$(shell c++ -print-file-name=libtsan.so) $(shell c++ -print-file-name=libstdc++.so)' \
+	TSAN_OPTIONS=halt_on_error=1 OMP_NUM_THREADS=1 ATOM_CPU_ISA=portable $(MAIN)/pytest --capture=sys
+RACES := $(KERNEL_TESTS) tests/core/test_threads.py -k 'portable or any_count'
+# One build to compile, which on x86 has the integer kernels.
+ONE_BUILD := $(if $(filter x86_64,$(shell uname -m)),avx2,portable)
+
+# Every suite's quick tests, the longest suite first. The commit's hash picks some slow tests, and those for the sanitizers.
 QUICK := -m 'not slow' $(ARGS)
 EVERY_VERSION := -m 'every_version and not slow' $(ARGS)
 test: env-vllm env-vllm-oldest env-sglang env-sglang-oldest env-omni
 	@$(PYTHON) scripts/run_suites.py \
-		"$(MAIN)/pytest tests/vllm $(QUICK)" \
-		"$(SGLANG)/pytest tests/sglang $(QUICK)" \
-		"$(MAIN)/pytest tests/core $(QUICK)" \
+		"$(MAIN)/pytest tests/vllm --slow-sample 2 $(ARGS)" \
+		"$(SGLANG)/pytest tests/sglang --slow-sample 2 $(ARGS)" \
+		"$(MAIN)/pytest tests/core --slow-sample 6 $(ARGS)" \
 		"$(OLDEST)/pytest tests/vllm $(EVERY_VERSION)" \
-		"$(OMNI)/pytest tests/omni $(QUICK)" \
+		"$(OMNI)/pytest tests/omni --slow-sample 1 $(ARGS)" \
 		"$(SGLANG_OLDEST)/pytest tests/sglang $(EVERY_VERSION)" \
-		"$(MAIN)/pytest tests/gpu $(QUICK)"
+		"$(MAIN)/pytest tests/gpu --slow-sample 1 $(ARGS)" \
+		"$(WITH_ASAN) $(KERNEL_TESTS) tests/core/test_kernel_guards.py -k $(ONE_BUILD) --sample 20 $(ARGS)" \
+		"$(WITH_TSAN) $(RACES) --sample 10 $(ARGS)"
 
 test-all: test-core test-vllm test-vllm-oldest test-sglang test-sglang-oldest test-omni
 test-all: gpu-offline test-sanitized test-threads test-races test-install
@@ -74,21 +86,15 @@ test-sglang-oldest: env-sglang-oldest env-vllm
 test-omni: env-omni
 	$(OMNI)/pytest tests/omni $(ARGS)
 
-# The kernels' tests on builds with AddressSanitizer and UBSan. It needs GCC.
+# The kernels' tests on builds with AddressSanitizer and UBSan.
 test-sanitized: env-vllm
-	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-		$(MAIN)/pytest tests/core --capture=sys -k 'amx or avx or portable' $(ARGS)
+	$(WITH_ASAN) tests/core -k 'amx or avx or portable' $(ARGS)
 
-KERNEL_TESTS := $(addprefix tests/core/test_,kernels.py attention.py moe.py frontier_kernels.py rounded_products.py block_terms.py)
 test-threads: env-vllm
 	for threads in 1 2 16 67; do $(MAIN)/pytest $(KERNEL_TESTS) --threads $$threads $(ARGS) || exit; done
 
-# The same on a build with ThreadSanitizer, which needs GCC and addresses that are not randomized.
 test-races: env-vllm
-	setarch -R env LD_PRELOAD="$$(c++ -print-file-name=libtsan.so) $$(c++ -print-file-name=libstdc++.so)" \
-		TSAN_OPTIONS=halt_on_error=1 OMP_NUM_THREADS=1 ATOM_CPU_ISA=portable \
-		$(MAIN)/pytest $(KERNEL_TESTS) tests/core/test_threads.py --capture=sys -k 'portable or any_count' $(ARGS)
+	$(WITH_TSAN) $(RACES) $(ARGS)
 
 test-arm: env-vllm
 	scripts/test_arm.sh $(ARGS)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 _UV = ".tools/bin/uv"
+_GROUPS = {"vllm": ["test", "adapters", "embedders"], "sglang": ["test", "adapters"], "omni": ["test"]}
 _ADAPTERS = {"vllm": ["atom-vllm"], "sglang": ["atom-sglang"], "omni": ["atom-vllm", "atom-omni"]}
 
 
@@ -32,7 +33,8 @@ def main(suite: str) -> None:
     print(f"{folder}: {requirements[0]}", flush=True)
     install = [_UV, "pip", "install", "--quiet", "--python", folder]
     subprocess.check_call([_UV, "venv", "--quiet", "--clear", "--python", sys.executable, folder])
-    subprocess.check_call([*install, "--group", "test", *requirements])
+    groups = [flag for group in _GROUPS[suite] for flag in ("--group", group)]
+    subprocess.check_call([*install, *groups, *requirements])
     subprocess.check_call([*install, "--no-deps", *(f"--editable=packages/{name}" for name in _ADAPTERS[suite])])
 
 

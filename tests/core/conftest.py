@@ -26,7 +26,7 @@ SANITIZE = next((kinds for runtime, kinds in _SANITIZERS.items() if runtime in o
 def _builds(isas):
     """Compiling those that must be emulated takes minutes."""
     emulated = set(EMULATED) - set(native.runnable_isas())
-    return [pytest.param(isa, marks=pytest.mark.slow if isa in emulated else ()) for isa in isas]
+    return [pytest.param(isa, marks=(pytest.mark.slow, pytest.mark.heavy) if isa in emulated else ()) for isa in isas]
 
 
 @pytest.fixture(scope="session")

@@ -67,6 +67,7 @@ def random_state():
         "draft_tokens_out": integers(0, 9, ROWS, 2, dtype=torch.int64),
         "sampled_tokens": integers(0, VOCABULARY, requests, 3, dtype=torch.int64),
         "num_sampled": integers(0, 3, requests),
+        "single_token": bool(integers(0, 2)),
         "num_rejected": integers(0, 2, requests),
         "logits": scores,
         "temperature": pick(0.0, 1.0, 0.3),

@@ -4,7 +4,7 @@ from tests import reference
 from tests.reference import REAL_MOE
 from tests.vllm.engines import engine, generate, tokens_of
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.heavy]
 
 
 def test_greedy_tokens_in_float32():

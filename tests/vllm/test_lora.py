@@ -7,7 +7,7 @@ import pytest
 
 from tests import adapters, reference, servers
 from tests.checkpoints import prompt
-from tests.vllm.engines import SERVER_FLAGS, engine, tokens_of
+from tests.vllm.engines import SERVER_FLAGS, engine, metric, tokens_of
 
 IDS = prompt(40)
 
@@ -56,6 +56,73 @@ def test_adapters(tiny, tmp_path):
         with pytest.raises(VLLMValidationError, match="use_dora"):
             generate(llm, [LoRARequest("dora", 3, str(dora.adapter))])
         assert tokens_of(generate(llm, [None])) == expected[1:2]
+
+
+class Steps:
+    """An engine that a test steps by hand."""
+
+    def __init__(self, llm):
+        self.engine = llm.llm_engine
+        self.finished = {}
+
+    def add(self, name, token_ids, max_tokens, lora_request=None):
+        from vllm import SamplingParams
+
+        sampling = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
+        self.engine.add_request(name, {"prompt_token_ids": token_ids}, sampling, lora_request=lora_request)
+
+    def step(self):
+        self.finished |= {output.request_id: output.outputs[0] for output in self.engine.step() if output.finished}
+
+    def finish(self):
+        while self.engine.has_unfinished_requests():
+            self.step()
+
+
+@pytest.mark.every_version
+def test_an_adapter_that_changes_harms_no_other_request(tiny, tmp_path, monkeypatch):
+    from vllm.lora.request import LoRARequest
+
+    base = tiny("llama")
+    old, new = (adapters.save(base, tmp_path / str(seed), "varied", seed) for seed in range(2))
+    (expected_old,), (expected_new,) = (reference.greedy(one.merged, [IDS], 60) for one in (old, new))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("atom_core.checkpoint.files._download", lambda *_: pytest.fail("asked the hub"))
+    tuned = LoRARequest("tuned", 1, "adapters/tuned")
+
+    def publish(version):
+        shutil.copytree(version.adapter, tuned.lora_path, dirs_exist_ok=True)
+
+    options = {"block_size": 16, "num_gpu_blocks_override": 10, "max_model_len": 128, "disable_log_stats": False}
+    with engine(base, skip_tokenizer_init=True, enable_lora=True, max_loras=1, **options) as llm:
+        steps = Steps(llm)
+
+        # A version that is replaced before it was ever loaded fails its request, and leaves no pages behind.
+        publish(old)
+        steps.add("lost", IDS, 60, tuned)
+        publish(new)
+        steps.finish()
+        assert "changed while the request waited" in steps.finished["lost"].stop_reason
+
+        # A request keeps its version through a preemption, while the next version takes the only slot.
+        publish(old)
+        steps.add("base", [1] * 4, 120)
+        steps.add("old", IDS, 60, tuned)
+        for _ in range(5):
+            steps.step()
+        publish(new)
+        steps.add("new", IDS[:4], 2, tuned)
+        steps.finish()
+        assert metric(llm, "vllm:num_preemptions")
+        assert list(steps.finished["old"].token_ids) == expected_old
+
+        # Requests that wait keep an adapter that is evicted meanwhile, though its files are gone.
+        steps.add("other", IDS, 3, LoRARequest("other", 2, str(old.adapter)))
+        shutil.rmtree("adapters")
+        steps.add("waiting", IDS, 60, tuned)
+        steps.finish()
+        assert steps.engine.list_loras() == {2}
+        assert list(steps.finished["waiting"].token_ids) == expected_new
 
 
 @pytest.mark.slow

@@ -1,4 +1,6 @@
+import logging
 import os
+import re
 import subprocess
 import sys
 from importlib.metadata import requires
@@ -6,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from atom_vllm import compat, plugin
+from atom_core.hosting import patching, releases
+from atom_vllm import plugin
 from tests import outside
 
 pytestmark = pytest.mark.every_version
@@ -92,17 +95,21 @@ def test_another_platform_plugin_is_left_alone(probe_again, monkeypatch, tmp_pat
     assert probe_again() is None
 
 
-@pytest.mark.parametrize("version", ["0.29.1", "0.36.0", "1.0.0"])
-def test_version_outside_the_range(probe_again, monkeypatch, version):
+def test_a_release_that_is_too_old(probe_again, monkeypatch):
     import vllm.platforms
     from vllm.platforms.interface import UnspecifiedPlatform
 
-    monkeypatch.setattr(compat, "version", lambda _: version)
+    monkeypatch.setattr(releases, "version", lambda _: "0.29.1")
     assert probe_again() is None
     monkeypatch.setattr(vllm.platforms, "_current_platform", UnspecifiedPlatform())
-    with pytest.raises(RuntimeError, match=f"0.30.0 to 0.35.x, but {version} is installed"):
+    with pytest.raises(RuntimeError, match=r"vLLM 0\.29\.1 is older than 0\.30\.0"):
         plugin.register()
-    assert "vllm<0.36,>=0.30.0" in requires("atom-vllm")
+
+
+def test_the_declared_and_the_locked_releases_are_the_tested_ones():
+    assert f"vllm>={releases.VLLM.oldest}" in requires("atom-vllm")
+    locked = re.findall(r'"vllm==(.*?)"', Path("pyproject.toml").read_text())
+    assert set(locked) == {releases.VLLM.oldest, releases.VLLM.tested}
 
 
 def test_the_adapter_names_no_model():
@@ -112,8 +119,18 @@ def test_the_adapter_names_no_model():
 def test_a_patch_whose_target_changed_refuses():
     from atom_vllm import patches
 
-    with pytest.raises(RuntimeError, match="cannot run in this vLLM"):
+    with pytest.raises(patching.MovedError, match=r"cdiv takes \['a', 'b'\]"):
         patches._replace("vllm.utils.math_utils:cdiv", lambda other, parameters: 0)
+
+
+def test_no_courtesy_is_missing_in_a_tested_release(caplog):
+    from atom_vllm import patches, worker  # noqa: F401
+
+    groups = (patches._of_arguments, patches._of_start, patches._of_inputs, patches._of_scheduler, patches._of_engine)
+    courtesies = [patch for group in (*groups, patches._of_worker) for patch in group() if not patch.essential]
+    patching.apply(courtesies, logging.root)
+    assert len(courtesies) > 10
+    assert not caplog.messages
 
 
 def test_runner_ops_match_the_triton_kernels_that_they_replace():

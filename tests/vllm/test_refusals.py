@@ -1,12 +1,14 @@
 """Errors reach the caller of LLM(...), from the front process, before any engine starts."""
 
+import dataclasses
 import re
 import time
 
 import pytest
 
 from atom_core import CheckpointError, Runner
-from atom_core.errors import UnsupportedError
+from atom_core.errors import NoRoomError, UnsupportedError
+from atom_core.hosting import releases
 from tests import checkpoints
 from tests.faults import FAULTS, bloat_config
 
@@ -25,6 +27,7 @@ def test_broken_checkpoint_gets_the_cores_words(tiny, tmp_path, fault):
         LLM(str(folder), skip_tokenizer_init=True)
 
 
+@pytest.mark.parametrize("release", ["installed", "newer"])
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -43,14 +46,17 @@ def test_broken_checkpoint_gets_the_cores_words(tiny, tmp_path, fault):
         ({"enable_mm_embeds": True}, "image embeddings"),
         ({"enable_return_routed_experts": True}, "routed experts"),
         ({"decode_context_parallel_size": 2}, "--decode-context-parallel-size"),
+        ({"kv_cache_dtype_skip_layers": ["0"]}, "--kv-cache-dtype-skip-layers"),
         ({"convert": "classify"}, "can only embed"),
         ({"model_impl": "transformers", "tensor_parallel_size": 2}, "general path only on one rank"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_unsupported_feature_is_named(tiny, options, message):
+def test_unsupported_feature_is_named(tiny, monkeypatch, options, message, release):
     from vllm import LLM
 
+    if release == "newer":
+        monkeypatch.setattr(releases, "version", lambda _: "9.0.0")
     with pytest.raises(UnsupportedError, match=message):
         LLM(str(tiny("llama")), skip_tokenizer_init=True, **options)
 
@@ -76,3 +82,49 @@ def test_a_refused_option_that_vllm_drops_is_an_error(tiny, monkeypatch):
     monkeypatch.delattr(type(config.parallel_config), "use_ubatching")
     with pytest.raises(RuntimeError, match=r"lacks the option parallel_config\.use_ubatching"):
         refusals.check(config)
+
+
+def test_every_option_of_a_tested_release_is_classified_once():
+    from vllm import AsyncEngineArgs
+
+    from atom_vllm import options, refusals
+
+    assert {field.name for field in dataclasses.fields(AsyncEngineArgs)} <= refusals.CLASSIFIED
+    refused = {name for feature in refusals._FEATURES for name in feature.arguments}
+    assert len(refusals.CLASSIFIED) == len(options.HONOURED) + len(options.WITHOUT_EFFECT) + len(refused)
+
+
+def test_no_option_counts_as_set_on_a_bare_command_line():
+    from vllm import AsyncEngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    from atom_vllm import options
+
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    arguments = AsyncEngineArgs.from_cli_args(parser.parse_args(["--model", "/", "--no-enable-prefix-caching"]))
+    assert options.given(arguments) == ["enable_prefix_caching"]
+
+
+def test_an_option_that_atom_does_not_know_is_named_only_if_it_is_set(tiny, monkeypatch):
+    from vllm import EngineArgs
+
+    from atom_vllm import refusals
+
+    monkeypatch.setattr(refusals, "CLASSIFIED", refusals.CLASSIFIED - {"stream_interval"})
+    EngineArgs(str(tiny("llama")), skip_tokenizer_init=True).create_engine_config()
+    with pytest.raises(UnsupportedError, match="ATOM does not know --stream-interval"):
+        EngineArgs(str(tiny("llama")), skip_tokenizer_init=True, stream_interval=2).create_engine_config()
+
+
+def test_a_small_cache_is_refused_from_the_headers_with_advice_that_works(tiny):
+    from vllm import EngineArgs
+
+    from tests.vllm.engines import engine, generate
+
+    options = {"skip_tokenizer_init": True, "dtype": "float32", "kv_cache_memory_bytes": 90_000}
+    with pytest.raises(NoRoomError, match="one request of 256 tokens") as refusal:
+        EngineArgs(str(tiny("llama")), max_model_len=256, **options).create_engine_config()
+    advised = int(re.search(r"--max-model-len (\d+)", str(refusal.value))[1])
+    with engine(tiny("llama"), max_model_len=advised, **options) as llm:
+        (output,) = generate(llm, [[1]], max_tokens=advised - 1, ignore_eos=True)
+    assert len(output.outputs[0].token_ids) == advised - 1

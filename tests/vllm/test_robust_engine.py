@@ -39,7 +39,7 @@ def assert_each_fails_alone(llm, folder):
     from atom_vllm.failures import FailedRequestsError
 
     prompts = [PROMPT, *(prompt for prompt, _, _ in FAILING), PROMPT]
-    greedy = SamplingParams(temperature=0, max_tokens=20)
+    greedy = SamplingParams(temperature=0, max_tokens=20, logprobs=1)
     params = [greedy, *(SamplingParams(**options) for _, options, _ in FAILING), greedy]
     with pytest.raises(FailedRequestsError, match=f"{len(FAILING)} of {len(prompts)} .* {NOT_FINITE}") as caught:
         llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)

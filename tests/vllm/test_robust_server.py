@@ -2,6 +2,7 @@
 
 import json
 
+import httpx
 import openai
 import pytest
 
@@ -139,3 +140,38 @@ def test_a_cut_file_is_named(client, folder):
     for _ in range(2):
         with pytest.raises(openai.InternalServerError, match=r"model\.safetensors was overwritten"):
             steady(client)
+
+
+TOOL = {"name": "look_up", "parameters": {"type": "object", "properties": {}}}
+HELLO = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.mark.every_version
+@pytest.mark.parametrize(
+    ("path", "body", "cause"),
+    [
+        ("/v1/chat/completions", {"messages": HELLO, "tools": [{"type": "function", "function": TOOL}]}, "parser"),
+        ("/v1/responses", {"input": "Hi", "tools": [{"type": "function", **TOOL}]}, "--tool-call-parser"),
+        (
+            "/v1/messages",
+            {"messages": HELLO, "max_tokens": 2, "tools": [{"name": "look_up", "input_schema": TOOL["parameters"]}]},
+            "--tool-call-parser",
+        ),
+        (
+            "/v1/chat/completions/batch",
+            {"messages": [HELLO], "tools": [{"type": "function", "function": TOOL}]},
+            "tools",
+        ),
+        ("/v1/embeddings", {"input": "Hi"}, "an embedding model"),
+        ("/v1/rerank", {"query": "Hi", "documents": ["Ho"]}, "a classifier with one label"),
+        ("/v1/completions", {"prompt": [1] * 200, "n": 4096, "prompt_logprobs": 20}, "at most 8388608 logprobs"),
+        ("/v1/completions", {"prompt": [[1]] * 1000, "n": 2, "max_tokens": 255, "logprobs": 20}, "8388608 logprobs"),
+    ],
+    ids=["chat", "responses", "messages", "batch", "embeddings", "rerank", "one prompt", "many prompts"],
+)
+def test_what_the_server_cannot_serve_is_a_400(client, path, body, cause):
+    before = steady(client)
+    response = httpx.post(base_url(client) + path, json={"model": "model", **body}, timeout=120)
+    assert response.status_code == 400
+    assert cause in response.text
+    assert steady(client) == before

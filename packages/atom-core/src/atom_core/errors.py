@@ -5,7 +5,11 @@ NO_TOWER = "ATOM cannot take images with this checkpoint: it has no vision tower
 
 
 # Not a ValueError: vLLM builds its configs inside pydantic, which would rewrap one and bury the message.
-class CheckpointError(Exception):
+class RefusalError(Exception):
+    """ATOM will not go on. The message names the cause and the remedy, so a traceback would add nothing."""
+
+
+class CheckpointError(RefusalError):
     """A checkpoint cannot be loaded. The message names the cause."""
 
 
@@ -13,11 +17,25 @@ class NoTowerError(CheckpointError):
     """A model that takes images was saved without its vision tower. It still loads for text alone."""
 
 
-class UnsupportedError(Exception):
-    """A host was asked for something that ATOM does not do. Not a ValueError, which hosts' validators would rewrap."""
+class UnsupportedError(RefusalError):
+    """A host was asked for something that ATOM does not do."""
 
 
-class UnavailableError(RuntimeError):
+class NoRoomError(RefusalError, MemoryError):
+    """The cache does not fit the memory, or the context does not fit the cache."""
+
+
+class IncompatibleHostError(RefusalError, RuntimeError):
+    """The installed release of a host lacks, or has changed, something that ATOM relies on."""
+
+    def __str__(self) -> str:
+        return (
+            f"ATOM cannot run in this host. {super().__str__()} "
+            "Install the release that `atom doctor` lists as tested, or a newer ATOM."
+        )
+
+
+class UnavailableError(RefusalError, RuntimeError):
     """A back end does not take this device or dtype, or cannot start here."""
 
 

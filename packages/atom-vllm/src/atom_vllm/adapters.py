@@ -1,5 +1,6 @@
-"""LoRA in a worker: the loaded adapters, and the one of each running request."""
+"""LoRA in a worker: the loaded adapters, and the one of each request."""
 
+import functools
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
@@ -12,7 +13,6 @@ from atom_core.layers.adapters import load_adapter, spoiled_adapter
 from atom_core.layers.language_model import LanguageModel
 from atom_core.runtime.adapter import Adapter, AdapterRun
 from atom_vllm import lora
-from atom_vllm.log import logger
 
 
 class _Loaded(NamedTuple):
@@ -57,39 +57,78 @@ class AdapterManager:
     def list_adapters(self) -> set[int]:
         return set(self._loaded)
 
-    def adapter_of(self, lora_request: Any) -> Adapter:
-        """The weights that the front process saw. This runs within a step, where an error would end the engine."""
+    def find(self, digest: str) -> Adapter | None:
+        """The loaded adapter with these contents, under any number."""
+        return next((loaded.adapter for loaded in self._loaded.values() if loaded.digest == digest), None)
+
+    def has(self, adapter: Adapter) -> bool:
+        return any(loaded.adapter is adapter for loaded in self._loaded.values())
+
+    def use(self, lora_request: Any, held: Adapter | None) -> Adapter:
+        """The weights that the front process saw. They are loaded unless the request already has them `held`."""
         number = lora_request.lora_int_id
         digest = lora.stamped_digest(lora_request)
-        try:
-            if number not in self._loaded or self._loaded[number].digest != digest:
-                self.add_adapter(lora_request)
-            if self._loaded[number].digest != digest:
-                raise cannot_load(f"{lora_request.lora_path} changed while a request waited", "Send that again.")
-        except CheckpointError as error:
-            logger.error("A request for the adapter %s will fail. %s", lora_request.lora_name, error)
-            return spoiled_adapter(self._core)
-        self._loaded.move_to_end(number)
+        if number in self._loaded and self._loaded[number].digest == digest:
+            self._loaded.move_to_end(number)
+            return self._loaded[number].adapter
+        if held:
+            return held
+        self.add_adapter(lora_request)
+        if self._loaded[number].digest != digest:
+            raise cannot_load(f"{lora_request.lora_path} changed while the request waited", "Send it again.")
         return self._loaded[number].adapter
 
 
 class RequestAdapters(LoraState):
-    """A request keeps its adapter for as long as it runs, even if that is dropped or replaced."""
+    """A request keeps a loaded adapter from its arrival to its end, even if that is dropped or replaced meanwhile."""
 
-    def __init__(self, max_num_reqs: int, manager: AdapterManager) -> None:
+    def __init__(self, max_num_reqs: int, manager: AdapterManager, core: LanguageModel) -> None:
         super().__init__(max_num_reqs)
         self._manager = manager
-        self._adapters: dict[str, Adapter] = {}
+        self._core = core
+        self._digests: dict[str, str] = {}
+        """Of the unfinished requests that have an adapter."""
+        self._held: dict[str, Adapter] = {}
+        """By request."""
+        self.failures: dict[str, str] = {}
+        """The cause, for each running request whose adapter could not be loaded."""
+
+    def begin_step(self, scheduler_output: Any) -> None:
+        digests = lora.noted_digests(scheduler_output)
+        if digests == self._digests:
+            return
+        before = set(self._held.values())
+        continuing = dict(digests.items() & self._digests.items())
+        self._digests = digests
+        self._held = {request_id: adapter for request_id, adapter in self._held.items() if request_id in continuing}
+        by_digest = {digests[request_id]: adapter for request_id, adapter in self._held.items()}
+        for digest in set(digests.values()):
+            if adapter := by_digest.get(digest) or self._manager.find(digest):
+                self._hold(digest, adapter)
+        if any(not self._manager.has(adapter) for adapter in before.difference(self._held.values())):
+            self._core.release_adapters()
 
     def add_request(self, req_id: str, req_index: int, lora_request: Any) -> None:
+        """This runs within a step, where an error would end the engine."""
         super().add_request(req_id, req_index, lora_request)
-        if lora_request is not None:
-            self._adapters[req_id] = self._manager.adapter_of(lora_request)
+        if lora_request is None:
+            return
+        try:
+            self._hold(lora.stamped_digest(lora_request), self._manager.use(lora_request, self._held.get(req_id)))
+        except CheckpointError as error:
+            self.failures[req_id] = str(error)
 
     def remove_request(self, req_id: str) -> None:
         super().remove_request(req_id)
-        self._adapters.pop(req_id, None)
+        self.failures.pop(req_id, None)
 
     def runs(self, batch: Any) -> list[AdapterRun]:
-        counts = batch.num_scheduled_tokens.tolist()
-        return [AdapterRun(self._adapters.get(req_id), n) for req_id, n in zip(batch.req_ids, counts, strict=True)]
+        adapters = [self._spoiled if req_id in self.failures else self._held.get(req_id) for req_id in batch.req_ids]
+        return list(map(AdapterRun, adapters, batch.num_scheduled_tokens.tolist()))
+
+    @functools.cached_property
+    def _spoiled(self) -> Adapter:
+        return spoiled_adapter(self._core)
+
+    def _hold(self, digest: str, adapter: Adapter) -> None:
+        self._held |= {request_id: adapter for request_id, wanted in self._digests.items() if wanted == digest}

@@ -14,7 +14,7 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from atom_core.hosting.images import grids_in
 from atom_core.runtime.images import ImageGeometry
-from atom_vllm import checkpoint, compat, lora
+from atom_vllm import checkpoint, compat, limits, lora
 from atom_vllm.refusals import SEND_TOKENS
 
 # The sizes of the model runner's tables. Of its 128 stop tokens, some are kept for the model's own.
@@ -72,6 +72,7 @@ def admit(
     sampling = request.sampling_params
     sampling.max_tokens = min(sampling.max_tokens, config.model_config.max_model_len)
     sampling.min_tokens = min(sampling.min_tokens, sampling.max_tokens)
+    limits.check_size(sampling, len(request.prompt_token_ids), config.model_config)
     return request
 
 
@@ -101,9 +102,9 @@ def refuse_embeddings(original: Callable[..., Any], renderer: Any, prompt: Any) 
 
 
 def check_lora(validate: Callable[..., None], processor: Any, lora_request: Any) -> None:
-    """Wraps vLLM's check of a request's adapter."""
+    """Wraps vLLM's check of a request's adapter, whose own error names no flag."""
     if lora_request is not None and checkpoint.is_served(processor.vllm_config):
-        lora.check(processor.vllm_config, lora_request.lora_path)
+        lora.require_enabled(processor.vllm_config)
     validate(processor, lora_request)
 
 

@@ -4,19 +4,22 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from vllm import envs
 from vllm.config import CUDAGraphMode
 
 from atom_core.backbone import Backbone
 from atom_core.errors import NoTowerError, UnsupportedError
+from atom_core.hosting import startup
 from atom_core.hosting.images import require_axes
 from atom_core.hosting.source import Source, build_screened
 from atom_core.layers.language_model import LanguageModel
 from atom_core.parallel.groups import Groups
+from atom_core.runtime.budget import GIB
 from atom_core.runtime.cache import FP8_CACHE_NAMES
 from atom_core.runtime.images import ImageGeometry
 from atom_core.speculation import loading
 from atom_core.speculation.records import Options
-from atom_vllm import ranks
+from atom_vllm import compat, long_context, ranks
 
 MAPPED = "atom"
 RANDOM = "atom_dummy"
@@ -43,7 +46,7 @@ def take_over(vllm_config: Any) -> None:
     core = planned(vllm_config)
     on_gpu = vllm_config.device_config.device_type != "cpu"
     try:
-        source_of(vllm_config.model_config, load_config).check(core, on_gpu)
+        stored_bytes = source_of(vllm_config.model_config, load_config).check(core, on_gpu)
     except NoTowerError as error:
         raise NoTowerError(f"{error} In vLLM, that is --language-model-only.") from None
     _check_task(vllm_config, core)
@@ -54,6 +57,33 @@ def take_over(vllm_config: Any) -> None:
         vllm_config.additional_config[_IMAGE_GEOMETRY] = core.tower.geometry._asdict()
         if core.images_see_ahead:
             _keep_images_whole(vllm_config.scheduler_config)
+    _check_length(vllm_config.model_config, core)
+    long_context.note_rule(vllm_config, core)
+    if not on_gpu:
+        _check_cache(vllm_config, core, stored_bytes)
+
+
+def exact_cache_bytes(cache_config: Any) -> int | None:
+    """The size that the user has given the cache, if any."""
+    return cache_config.kv_cache_memory_bytes or (envs.VLLM_CPU_KVCACHE_SPACE or 0) * GIB or None
+
+
+def _check_cache(vllm_config: Any, core: LanguageModel, stored_bytes: int) -> None:
+    cache_config = vllm_config.cache_config
+    # Pages have no final size yet, and a length of -1 asks vLLM to fit the context to the cache.
+    if cache_config.num_gpu_blocks_override or vllm_config.model_config.original_max_model_len == -1:
+        return
+    startup.check_cache(
+        core,
+        stored_bytes=stored_bytes,
+        longest=vllm_config.model_config.max_model_len,
+        page_size=cache_config.block_size or 1,
+        exact=exact_cache_bytes(cache_config),
+        fraction=compat.chosen_memory_fraction(cache_config),
+        length_flag="--max-model-len",
+        stages=vllm_config.parallel_config.pipeline_parallel_size,
+        ranks_here=ranks.count_here(vllm_config),
+    )
 
 
 def _keep_images_whole(scheduler_config: Any) -> None:
@@ -80,6 +110,9 @@ def _check_task(vllm_config: Any, core: LanguageModel) -> None:
             "ATOM needs each of this model's inputs whole in one step. Leave out --enable-chunked-prefill, "
             "--long-prefill-token-threshold and --enable-prefix-caching."
         )
+
+
+def _check_length(model_config: Any, core: LanguageModel) -> None:
     if core.max_length and core.max_length < model_config.max_model_len:  # some positions may be reserved
         if (model_config.original_max_model_len or 0) > 0:
             raise UnsupportedError(f"ATOM has positions for only {core.max_length} tokens. Lower --max-model-len.")
@@ -159,7 +192,8 @@ def backbone_of(vllm_config: Any, groups: Groups) -> Backbone:
         max_context=vllm_config.model_config.max_model_len + padding,
         captures_prompts=vllm_config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL,
         fp8_cache=vllm_config.cache_config.cache_dtype in FP8_CACHE_NAMES,
-        context_length=vllm_config.model_config.max_model_len,
+        # With no flag, a RoPE keeps to its original context, and `_check_length` makes that the engine's.
+        context_length=vllm_config.model_config.max_model_len if vllm_config.model_config.original_max_model_len else 0,
         pools=vllm_config.model_config.runner_type == "pooling",
         general=_GENERAL in vllm_config.additional_config,
     )

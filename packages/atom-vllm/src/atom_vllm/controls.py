@@ -49,6 +49,7 @@ def add_lora(original: Callable[..., Any], engine: Any, lora_request: Any) -> An
     """Loading an adapter ahead of its requests."""
     if checkpoint.is_served(engine.vllm_config):
         lora.check(engine.vllm_config, lora_request.lora_path)
+        lora_request = lora.for_workers(lora_request)
     return original(engine, lora_request)
 
 

@@ -29,6 +29,7 @@ BAD_GRAMMAR = (
     "ATOM cannot follow this request's grammar, which does not compile or leads to a dead end. "
     "Correct or simplify the schema, pattern or grammar."
 )
+_OWN_DOING = (ALL_BANNED, OVERFLOWED, BAD_GRAMMAR)
 NOT_FINITE_OUTPUT = (
     "ATOM computed an embedding or a score that is not finite. Either an activation overflowed float16, which "
     "--dtype bfloat16 avoids, or a weight is NaN or its file has changed, which `atom verify` finds."
@@ -79,6 +80,7 @@ def watch_step(sample_tokens: Callable[..., Any], runner: Any, *args: Any, **kwa
     if pending is not None and runner.is_last_pp_rank:
         pending.atom_scores = pieces
         pending.atom_core = runner.get_model().core
+        pending.atom_lost_adapters = dict(runner.lora_state.failures) if runner.lora_config else {}
     return pending
 
 
@@ -97,6 +99,7 @@ def find_causes(get_output: Callable[..., Any], pending: Any) -> Any:
     for request_id, logprobs in _prompt_scores(output):
         if logprobs.isnan().any():
             causes[request_id] = explain()
+    causes |= pending.atom_lost_adapters
     if not causes:
         return output
     return _OutputWithFailures(**{one.name: getattr(output, one.name) for one in fields(output)}, causes=causes)
@@ -112,6 +115,7 @@ def end_requests(update: Callable[..., Any], scheduler: Any, scheduler_output: A
     if not checkpoint.is_served(scheduler.vllm_config):
         return update(scheduler, scheduler_output, model_runner_output)
     causes = model_runner_output.causes if isinstance(model_runner_output, _OutputWithFailures) else {}
+    _forget_pages(scheduler, scheduler_output, [name for name, cause in causes.items() if cause not in _OWN_DOING])
     failed = scheduler.finish_requests(list(causes), RequestStatus.FINISHED_ERROR) if causes else ()
     by_client = update(scheduler, scheduler_output, model_runner_output)
     for outputs in by_client.values():
@@ -128,8 +132,19 @@ def end_requests(update: Callable[..., Any], scheduler: Any, scheduler_output: A
             events=request.take_events(),
             trace_headers=request.trace_headers,
         )
-        by_client.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(last_word)
+        compat.append_output(by_client.setdefault(request.client_index, EngineCoreOutputs()), last_word)
     return by_client
+
+
+def _forget_pages(scheduler: Any, scheduler_output: Any, request_ids: Sequence[str]) -> None:
+    """vLLM offers a page to other requests as soon as it is scheduled, and these requests' pages may hold NaN."""
+    if not request_ids:
+        return
+    cache = scheduler.kv_cache_manager
+    # A request that was aborted during its step has already given its pages back.
+    tables = [new.block_ids for new in scheduler_output.scheduled_new_reqs if new.req_id in request_ids]
+    tables += [cache.get_block_ids(request_id) for request_id in request_ids if request_id in scheduler.requests]
+    cache.evict_blocks({page for table in tables for group in table for page in group})
 
 
 def raise_to_clients(
@@ -153,7 +168,7 @@ def raise_to_clients(
         # Nobody is left to read the other samples of the same request.
         whole_request = state.parent_req or state
         processed.reqs_to_abort.extend(processor.abort_requests([whole_request.request_id], internal=True))
-        if cause in (ALL_BANNED, OVERFLOWED, BAD_GRAMMAR):
+        if cause in _OWN_DOING:
             state.queue.put(VLLMValidationError(cause))
         else:
             logger.error("Request %s failed: %s", state.request_id, cause)

@@ -30,7 +30,7 @@ def take_over(vllm_config: Any) -> None:
         return
     if model_config.multimodal_config is not None:
         refusals.restrict_media(model_config.multimodal_config)
-    if compat.has("cache_config.enable_extensible_kv_cache"):  # which vLLM would turn on after this
+    if compat.has(vllm_config, "cache_config.enable_extensible_kv_cache"):  # which vLLM would turn on after this
         vllm_config.cache_config.enable_extensible_kv_cache = False
     # vLLM sizes state by its own model of this name, and the core's is all float32.
     vllm_config.cache_config.mamba_cache_dtype = vllm_config.cache_config.mamba_ssm_cache_dtype = "float32"
@@ -49,3 +49,25 @@ def _graph_mode(vllm_config: Any) -> CUDAGraphMode:
     if needs_python or asked == CUDAGraphMode.FULL_DECODE_ONLY:
         return CUDAGraphMode.FULL_DECODE_ONLY
     return CUDAGraphMode.FULL
+
+
+def offer_config(apply_defaults: Any, platform: type, vllm_config: Any) -> None:
+    """The platform is vLLM's own, so ATOM's hook into the config has to be added to it."""
+    take_over(vllm_config)
+    apply_defaults(platform, vllm_config)
+
+
+def propose_with_the_core(load_model: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:
+    """Before vLLM's own proposer would load a head of its own."""
+    from atom_vllm.proposers import Proposer
+
+    if runner.speculative_config and checkpoint.is_served(runner.vllm_config):
+        runner.speculator = Proposer(runner)
+    return load_model(runner, *args, **kwargs)
+
+
+def leave_room_for_drafts(determine: Any, worker: Any) -> int:
+    """Wraps the sizing of the cache."""
+    size = determine(worker)
+    speculator = getattr(worker.model_runner.get_model(), "speculator", None)
+    return int(size / (1 + speculator.cache_overhead) if speculator else size)

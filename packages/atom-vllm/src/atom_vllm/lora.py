@@ -4,6 +4,7 @@ That digest salts the prefix cache and tells the workers which weights to use. S
 name, number or folder, no request meets what another adapter has cached.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ import msgspec
 from vllm.exceptions import VLLMValidationError
 
 from atom_core.checkpoint import peft
-from atom_core.checkpoint.files import locate_adapter
+from atom_core.checkpoint.files import local_adapter, locate_adapter
 from atom_core.errors import CheckpointError, UnsupportedError
 from atom_core.layers.adapters import plan_adapter
 from atom_vllm import checkpoint
@@ -30,11 +31,16 @@ class _Checked:
 _checked: dict[tuple[str, str], _Checked] = {}
 
 
-def check(vllm_config: Any, path: str) -> str:
-    """The digest of an adapter that fits the model. If its files are gone, that of the copy which was loaded."""
+def require_enabled(vllm_config: Any) -> None:
+    """Raises on an engine that was started without LoRA."""
     if vllm_config.lora_config is None:
         raise VLLMValidationError(f"ATOM does not support {NOT_ENABLED}", parameter="lora_request")
-    key = (vllm_config.instance_id, path)
+
+
+def check(vllm_config: Any, path: str) -> str:
+    """The digest of an adapter that fits the model. If its files are gone, that of the copy which was loaded."""
+    require_enabled(vllm_config)
+    key = (vllm_config.instance_id, str(local_adapter(path) or path))
     try:
         folder = locate_adapter(path)
         status = peft.file_status(folder)
@@ -54,8 +60,29 @@ def check(vllm_config: Any, path: str) -> str:
 def stamp(request: Any, vllm_config: Any) -> None:
     """Gives an engine's request its adapter's digest, in a field that the engine does not otherwise read."""
     digest = check(vllm_config, request.lora_request.lora_path)
-    request.lora_request = msgspec.structs.replace(request.lora_request, base_model_name=digest)
+    request.lora_request = msgspec.structs.replace(for_workers(request.lora_request), base_model_name=digest)
     request.cache_salt = f"{digest}{request.cache_salt or ''}"
+
+
+def for_workers(lora_request: Any) -> Any:
+    """With a folder's whole path, so that a worker never takes it for a name on the hub."""
+    folder = local_adapter(lora_request.lora_path)
+    return msgspec.structs.replace(lora_request, lora_path=str(folder)) if folder else lora_request
+
+
+def note_requests(schedule: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps the choice of a step. Workers would otherwise know nothing of the requests that wait or are preempted."""
+    output = schedule(scheduler, *args, **kwargs)
+    if scheduler.lora_config:
+        unfinished = (request for request in scheduler.requests.values() if request.lora_request)
+        output.atom_digests = {request.request_id: stamped_digest(request.lora_request) for request in unfinished}
+    return output
+
+
+def noted_digests(scheduler_output: Any) -> dict[str, str]:
+    """What `note_requests` has left: by request, for all that have an adapter."""
+    digests: dict[str, str] = scheduler_output.atom_digests
+    return digests
 
 
 def stamped_digest(lora_request: Any) -> str:

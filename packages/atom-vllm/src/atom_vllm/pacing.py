@@ -35,7 +35,7 @@ def attach(initialize: Callable[..., None], scheduler: Any, *args: Any, **kwargs
 
 def schedule(original: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps the choice of a step's tokens."""
-    if scheduler.atom_pacer is None:
+    if getattr(scheduler, "atom_pacer", None) is None:
         return original(scheduler, *args, **kwargs)
     decoding = [request for request in scheduler.running if request.num_computed_tokens >= request.num_prompt_tokens]
     decode_tokens = len(decoding) * (1 + scheduler.num_spec_tokens)

@@ -6,8 +6,8 @@ import sys
 from importlib.metadata import entry_points
 
 from atom_core import registry
+from atom_core.hosting import exits, releases
 from atom_core.settings import Settings
-from atom_vllm import compat
 from atom_vllm.class_names import model_class_name
 from atom_vllm.log import forward_core_logs, logger
 
@@ -24,7 +24,7 @@ def platform() -> str | None:
             if not (Settings.from_environment().gpu and accelerator in ("cuda", "rocm")):
                 logger.info("ATOM is leaving vLLM as it is, because its %s platform is available.", accelerator)
             return None
-        compat.check_version()
+        releases.VLLM.require_oldest()
     except Exception as error:
         # vLLM would swallow this and carry on without a word.
         logger.error("ATOM is not serving: %s", error)
@@ -38,12 +38,7 @@ def register() -> None:
 
     active = f"{type(current_platform).__module__}.{type(current_platform).__name__}"
     if active != PLATFORM and current_platform.is_cuda_alike() and _wanted_on_gpu():
-        from atom_vllm import patches
-
-        compat.check_version()
-        forward_core_logs()
-        importlib.import_module("atom_vllm.loader")  # which registers it
-        patches.apply_on_gpu(type(current_platform))
+        _register_on_gpu(type(current_platform))
         return
     if active != PLATFORM:
         _explain_absence(active, has_platform=not current_platform.is_unspecified())
@@ -54,6 +49,7 @@ def register() -> None:
     from atom_vllm import patches
 
     forward_core_logs()
+    exits.print_refusals_plainly()
     patches.apply_to_config()
     for row in registry.architectures().values():
         ModelRegistry.register_model(row.name, f"atom_vllm.model:{model_class_name(row)}")
@@ -62,6 +58,18 @@ def register() -> None:
     # vLLM's other caches of classes and model info are keyed by the registered entry, so they cannot go stale.
     if loader_utils := sys.modules.get("vllm.model_executor.model_loader.utils"):
         loader_utils._MODEL_ARCH_BY_HASH.clear()
+
+
+def _register_on_gpu(platform: type) -> None:
+    from atom_vllm import patches
+
+    releases.VLLM.require_oldest()
+    if releases.VLLM.is_newer:
+        releases.VLLM.warn_of_newer_on_gpu(logger)
+        return
+    forward_core_logs()
+    importlib.import_module("atom_vllm.loader")  # which registers it
+    patches.apply_on_gpu(platform)
 
 
 def _wanted_on_gpu() -> bool:
@@ -75,7 +83,8 @@ def _explain_absence(active: str, has_platform: bool) -> None:
             logger.warning("ATOM is not serving: vLLM was told to use %s. Is VLLM_TARGET_DEVICE set?", active)
     # With no platform at all vLLM cannot start either, so stop here, with the real cause.
     elif not Settings.from_environment().disable_vllm_plugin:
-        compat.check_version()
+        exits.print_refusals_plainly()
+        releases.VLLM.require_oldest()
 
 
 def _other_platform() -> str | None:

@@ -53,6 +53,11 @@ def claim_share(parallel: Any, additional_config: dict[str, Any], rank: int) -> 
     machine.claim_share(engine * per_engine + rank % per_engine, engines * per_engine)
 
 
+def count_here(vllm_config: Any) -> int:
+    """How many ranks share this machine, once `planned` has seen the config."""
+    return int(vllm_config.additional_config[_ENGINES_HERE] * vllm_config.parallel_config.local_world_size)
+
+
 def _stage_layers(vllm_config: Any) -> list[int]:
     layers = vllm_config.model_config.get_total_num_hidden_layers()
     stages = vllm_config.parallel_config.pipeline_parallel_size

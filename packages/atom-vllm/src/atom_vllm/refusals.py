@@ -3,12 +3,17 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from vllm import envs
 from vllm.config.multimodal import VideoDummyOptions
+from vllm.engine.arg_utils import EngineArgs
 
-from atom_core.errors import UnsupportedError
+from atom_core.errors import IncompatibleHostError, UnsupportedError
+from atom_core.hosting import releases
+from atom_core.hosting.options import flags, refuse_unclassified
 from atom_core.runtime.cache import FP8_CACHE_NAMES
 from atom_core.runtime.state import MAX_VERIFIED_TOKENS
-from atom_vllm import compat
+from atom_vllm import compat, options
+from atom_vllm.log import logger
 
 PAUSE = "To pause the engine, sleep at level 0. To get its memory back, stop it."
 SEND_TOKENS = "Send text or token ids."
@@ -23,12 +28,17 @@ class _Feature(NamedTuple):
     arguments: tuple[str, ...]
     """Of vLLM's EngineArgs, which are also its flags."""
     paths: tuple[str, ...]
-    """In vLLM's config."""
+    """In vLLM's config, for one that was made without arguments. Releases differ in which they have."""
     remedy: str = _LEAVE_OUT
 
     def refusal(self) -> str:
-        flags = ", ".join(f"--{argument.replace('_', '-')}" for argument in self.arguments)
-        return f"{self.name} ({flags}). {self.remedy}"
+        return f"{self.name} ({flags(self.arguments)}). {self.remedy}"
+
+    def is_on(self, vllm_config: Any) -> bool:
+        is_offered = any(name in EngineArgs.__dataclass_fields__ for name in self.arguments)
+        if is_offered and self.paths and not any(compat.has(vllm_config, path) for path in self.paths):
+            raise IncompatibleHostError(f"It lacks the option {self.paths[0]}, which ATOM must check.")
+        return any(compat.option(vllm_config, path) for path in self.paths)
 
 
 def _switch(name: str, path: str, remedy: str = _LEAVE_OUT) -> _Feature:
@@ -45,7 +55,7 @@ _FEATURES = (
     _Feature("micro-batches", ("enable_dbo", "ubatch_size"), ("parallel_config.use_ubatching",)),
     _Feature(
         "returning routed experts",
-        ("enable_return_routed_experts",),
+        ("enable_return_routed_experts", "aux_output_config"),
         ("model_config.enable_return_routed_experts", "aux_output_config.enabled"),
     ),
     _switch("watermarking", "watermark_config"),
@@ -63,7 +73,24 @@ _FEATURES = (
     _switch("elastic EP", "parallel_config.enable_elastic_ep"),
     _switch("fault tolerance", "parallel_config.enable_fault_tolerance"),
     _switch("sharded sampling", "parallel_config.enable_batch_sharded_sampling"),
+    _switch("holding prefills", "scheduler_config.enable_prefill_hold", f"{_LEAVE_OUT} ATOM paces prompts itself."),
+    _switch("checkpoints of the process", "model_config.checkpoint_prepare_on_startup"),
+    _switch("dropping the weights' pages", "load_config.release_weight_page_cache", _MAPPED),
+    _switch("an 8-bit cache for only some layers", "cache_config.kv_cache_dtype_skip_layers"),
+    _switch("replaying recurrent state", "cache_config.use_replayssm"),
+    _switch("serving the vision encoder alone", "model_config.multimodal_config.mm_encoder_only"),
+    _switch("other model classes", "model_config.model_class_overrides"),
+    # For these, vLLM's config does not tell the user's choice from its own.
+    _Feature("copying weights from other engines", ("model_share_config",), (), _MAPPED),
+    _Feature("weights in object storage", ("model_weights",), (), "Download the checkpoint, and give its folder."),
+    _Feature("vLLM's quantizers", ("quantization_config",), (), "To quantize while loading, set ATOM_QUANTIZE."),
+    _Feature("binding ranks by GPU", ("numa_bind",), (), f"{_LEAVE_OUT} ATOM keeps each rank to a NUMA node itself."),
+    _Feature("prefix hits within a block", ("prefix_match_unit", "enable_mamba_fine_grained_prefix_cache"), ()),
+    _Feature("extra checkpoints of recurrent state", ("enable_mamba_shared_prefix_checkpoint",), ()),
+    _Feature("diffusion language models", ("diffusion_config",), ()),
+    _Feature("Engram tables", ("engram_config",), ()),
 )
+CLASSIFIED = options.HONOURED | options.WITHOUT_EFFECT | {name for one in _FEATURES for name in one.arguments}
 _DRAFT_OPTIONS = ("model", "revision", "draft_tensor_parallel_size")
 _SPECULATION = {
     "mtp": (),
@@ -75,16 +102,27 @@ _SPECULATION = {
 
 def check_arguments(arguments: Any) -> None:
     """Before vLLM builds its config, where it would refuse some of these in words of its own."""
-    refused = [one.refusal() for one in _FEATURES if any(compat.option(arguments, name) for name in one.arguments)]
+    given = options.given(arguments)
+    refuse_unclassified(given, CLASSIFIED)
+    switched_on = {name for name in given if getattr(arguments, name)}
+    if arguments.quantization:  # from which vLLM derives this, and which `check` judges
+        switched_on.discard("quantization_config")
+    refused = [one.refusal() for one in _FEATURES if switched_on.intersection(one.arguments)]
     if arguments.decode_context_parallel_size > 1:
         refused.append(_NO_DECODE_CONTEXT)
+    if envs.VLLM_USE_RUST_FRONTEND is not False:
+        refused.append("the Rust server, whose requests would bypass ATOM's checks. Unset VLLM_USE_RUST_FRONTEND.")
+    if releases.VLLM.is_newer and arguments.data_parallel_backend == "ray":
+        refused.append("DP through Ray on a release that it must check at start. Use --data-parallel-backend mp.")
     _refuse(refused)
+    if without_effect := [name for name in given if name in options.WITHOUT_EFFECT]:
+        logger.info("These options have no effect on ATOM's kernels and loader: %s", flags(without_effect))
 
 
 def check(vllm_config: Any) -> None:
     """The whole config, however it was made."""
     model = vllm_config.model_config
-    refused = [one.refusal() for one in _FEATURES if any(compat.option(vllm_config, path) for path in one.paths)]
+    refused = [one.refusal() for one in _FEATURES if one.is_on(vllm_config)]
     parallel = vllm_config.parallel_config
     if parallel.decode_context_parallel_size > 1:
         refused.append(_NO_DECODE_CONTEXT)
@@ -117,26 +155,26 @@ def _refuse(refused: list[str]) -> None:
         raise UnsupportedError(" ".join(f"ATOM does not support {what}" for what in refused))
 
 
-def check_speculation(options: Mapping[str, Any]) -> None:
-    """`options` are as the user gave them."""
-    method = options.get("method") or ("draft_model" if options.get("model") else None)
+def check_speculation(given: Mapping[str, Any]) -> None:
+    """`given` is the speculative config as the user wrote it."""
+    method = given.get("method") or ("draft_model" if given.get("model") else None)
     if method not in _SPECULATION:
         named = f"the method {method}" if method else "no method"
         raise UnsupportedError(
             f"ATOM does not support speculative decoding with {named}. Use {', '.join(_SPECULATION)}."
         )
-    if "model" in _SPECULATION[method] and not (options.get("model") and options.get("num_speculative_tokens")):
+    if "model" in _SPECULATION[method] and not (given.get("model") and given.get("num_speculative_tokens")):
         raise UnsupportedError(f"ATOM needs a model and num_speculative_tokens to speculate by {method}. Give both.")
-    if options.get("draft_tensor_parallel_size", 1) != 1:
+    if given.get("draft_tensor_parallel_size", 1) != 1:
         raise UnsupportedError(
             "ATOM does not support a draft_tensor_parallel_size above 1: each rank runs all of a draft."
         )
-    if others := sorted(set(options) - {"method", "num_speculative_tokens", *_SPECULATION[method]}):
+    if others := sorted(set(given) - {"method", "num_speculative_tokens", *_SPECULATION[method]}):
         raise UnsupportedError(
             f"ATOM does not support speculative decoding with {', '.join(others)}. "
             "Leave that out of --speculative-config."
         )
-    if (options.get("num_speculative_tokens") or 0) >= MAX_VERIFIED_TOKENS:
+    if (given.get("num_speculative_tokens") or 0) >= MAX_VERIFIED_TOKENS:
         raise UnsupportedError(
             f"ATOM supports a num_speculative_tokens of at most {MAX_VERIFIED_TOKENS - 1}. Use fewer."
         )

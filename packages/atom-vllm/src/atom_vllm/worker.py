@@ -6,11 +6,11 @@ from atom_vllm import patches
 patches.apply_to_worker()
 
 import contextlib
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from vllm import envs
 from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -18,12 +18,12 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 
 import atom_vllm.loader  # noqa: F401
+from atom_core.checkpoint.pooling import Mode, Pooling
 from atom_core.errors import UnsupportedError
-from atom_core.hosting import startup
+from atom_core.hosting import exits, host_check, startup
 from atom_core.layers.language_model import LanguageModel
-from atom_core.runtime.budget import GIB
 from atom_core.runtime.images import image_spans
-from atom_vllm import compat, ranks
+from atom_vllm import checkpoint, compat, long_context, ranks
 from atom_vllm.adapters import AdapterManager, RequestAdapters
 from atom_vllm.attention import AtomBackend
 from atom_vllm.log import logger
@@ -55,9 +55,12 @@ class AtomRunner(GPUModelRunner):
                 layer.builder.image_spans = spans
         if self.lora_config:
             self.model.adapter_runs = self.lora_state.runs(batch)
+        self.model.rope_runs = long_context.rope_runs(self.model.core, self.req_states, batch)
         return batch
 
     def add_requests(self, scheduler_output: Any) -> None:
+        if self.lora_config:
+            self.lora_state.begin_step(scheduler_output)
         super().add_requests(scheduler_output)
         for request_id in scheduler_output.finished_req_ids:
             self._images.pop(request_id, None)
@@ -73,7 +76,7 @@ class AtomRunner(GPUModelRunner):
 
     def load_lora_model(self, model: Any, vllm_config: Any, device: torch.device) -> Any:
         self.lora_manager = AdapterManager(model.core, self.lora_config.max_cpu_loras)
-        self.lora_state = RequestAdapters(self.max_num_reqs, self.lora_manager)
+        self.lora_state = RequestAdapters(self.max_num_reqs, self.lora_manager, model.core)
         return model
 
     def maybe_dummy_run_with_lora(self, *args: Any, **kwargs: Any) -> contextlib.AbstractContextManager[None]:
@@ -92,6 +95,7 @@ class AtomRunner(GPUModelRunner):
 class AtomWorker(Worker):
     """Starts a rank on the CPU, and sizes its cache from the machine's memory."""
 
+    @exits.relaying()
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         ranks.claim_share(self.parallel_config, self.vllm_config.additional_config, self.rank)
@@ -110,17 +114,23 @@ class AtomWorker(Worker):
         """vLLM would look for a back end of its own if the model has no cache."""
         return [layout.name for layout in AtomBackend.supported_kv_cache_layouts()]
 
+    @exits.relaying()
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+
+    @exits.relaying()
     def determine_available_memory(self) -> int:
         return startup.cache_bytes(
             self._core,
             longest=self.model_config.max_model_len,
             requests=self.scheduler_config.max_num_seqs,
             page_size=self.cache_config.block_size,
-            exact=self.cache_config.kv_cache_memory_bytes or (envs.VLLM_CPU_KVCACHE_SPACE or 0) * GIB or None,
+            exact=checkpoint.exact_cache_bytes(self.cache_config),
             fraction=compat.chosen_memory_fraction(self.cache_config),
             speculator=self.model_runner.get_model().speculator,
         )
 
+    @exits.relaying()
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         startup.claim_threads()
         drafts = self.vllm_config.num_speculative_tokens
@@ -142,6 +152,23 @@ class AtomWorker(Worker):
         set_random_seed(self.model_config.seed)
         freeze_gc_heap()
         return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def report_plain_logprobs(self, plain: bool) -> None:
+        """For the check at start, which needs the model's own logprobs, whatever the engine's options make of them."""
+        runner = self.model_runner
+        if plain:
+            self._masked_token_ids = getattr(runner, "masked_token_ids", None)
+        runner.masked_token_ids = None if plain else self._masked_token_ids
+        if runner.is_last_pp_rank:
+            mode = "raw_logprobs" if plain else self.model_config.logprobs_mode
+            runner.sampler.logprobs_mode = runner.prompt_logprobs_worker.logprobs_mode = mode
+
+    def find_fault(self, probes: Sequence[host_check.Probe], answers: Sequence[host_check.Answer]) -> str | None:
+        has_own_rules = bool(self.model_config.logits_processors)
+        return host_check.find_fault(self._core, probes, answers, penalizes_prompt=True, has_own_rules=has_own_rules)
+
+    def find_pooled_fault(self, inputs: list[list[int]], outputs: list[list[float]], mode: Mode) -> str | None:
+        return host_check.find_pooled_fault(self._core, inputs, outputs, Pooling(mode))
 
     def list_loras(self) -> set[int]:
         numbers: set[int] = super().list_loras() if self.lora_config else set()

@@ -29,7 +29,7 @@ FORMAT_FILES = {
 }
 """Files that declare a weight format beside config.json, and the format's name where they give none."""
 
-_POOLING = (MODULES, f"[0-9]_*/{CONFIG}", "sentence_*_config.json")
+_POOLING = (MODULES, f"[0-9]_*/{CONFIG}", "sentence_*_config.json", "config_sentence_transformers.json")
 _MISTRAL_CONFIG = "params.json"
 _TOKENIZER = (
     "token*",
@@ -42,6 +42,7 @@ _TOKENIZER = (
     "*processor_config.json",
 )
 _NUMBERED_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{1,6})-of-(?P<count>\d{1,6})\.safetensors")
+_PATH_STARTS = ("/", ".", "~")
 _DOWNLOAD_AGAIN = "If a download was interrupted, run it again."
 _NOT_MISTRAL = (
     "ATOM does not read Mistral's own format (params.json and consolidated.safetensors). "
@@ -51,6 +52,8 @@ _PICKLE = (
     "is a pickle, which can run code. If you trust it, load the model with transformers "
     "and call save_pretrained, which writes safetensors."
 )
+
+_adapter_folders: dict[str, Path] = {}
 
 
 def locate(
@@ -92,14 +95,31 @@ def locate(
 
 def locate_adapter(adapter: str) -> Path:
     """The folder `adapter`, or else the download of that hub repository."""
-    if os.path.isdir(path := Path(adapter).expanduser()):
-        return path
-    _require_hub_name(adapter)
-    return _download(adapter, None, None, None, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+    folder = local_adapter(adapter)
+    if folder is None:
+        return _download(adapter, None, None, None, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+    if not os.path.isdir(folder):
+        raise cannot_load(f"{folder} is not a folder", "Check the path.")
+    return folder
+
+
+def local_adapter(adapter: str) -> Path | None:
+    """The whole path that `adapter` means, or None if it is a name on the hub.
+
+    A path stays one after its folder has gone: it would otherwise be sent to the hub, where anyone could own that name.
+    """
+    path = Path(adapter).expanduser().absolute()
+    if os.path.isdir(path):
+        _adapter_folders[adapter] = path
+    if adapter in _adapter_folders:
+        return _adapter_folders[adapter]
+    owner, slash, _ = adapter.partition("/")
+    is_in_a_folder = slash and os.path.isdir(owner)
+    return path if adapter.startswith(_PATH_STARTS) or adapter.count("/") > 1 or is_in_a_folder else None
 
 
 def _require_hub_name(name: str | Path) -> None:
-    if str(name).startswith(("/", ".", "~")):
+    if str(name).startswith(_PATH_STARTS):
         raise cannot_load(f"{Path(name).expanduser()} is not a folder", "Check the path.")
 
 

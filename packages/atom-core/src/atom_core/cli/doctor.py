@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 from atom_core import machine
 from atom_core.cli import text
 from atom_core.errors import UnavailableError
+from atom_core.hosting import releases
 from atom_core.kernels.choice import choose_kernels
 from atom_core.kernels.cpu import native
 from atom_core.settings import Settings
@@ -24,6 +25,7 @@ _HOSTS = {
     "sglang": ("atom-sglang", "sglang.srt.platforms"),
     "vllm-omni": ("atom-omni", "vllm_omni.platform_plugins"),
 }
+_TESTED = {one.distribution: one.tested for one in (releases.VLLM, releases.SGLANG)}
 _BYPASSES = {"VLLM_TARGET_DEVICE": "cpu", "SGLANG_USE_CPU_ENGINE": "1"}
 
 Problem = tuple[str, str]
@@ -113,7 +115,14 @@ def _host(host: str, problems: list[Problem]) -> dict[str, Any]:
                     f"{entry.dist.name} also offers {host} a platform. Where that one is active, {adapter} steps aside."
                 )
                 problems.append((conflict, f"Uninstall {entry.dist.name}, unless you mean to use it."))
-    return {"host": host, "version": version, "adapter": adapter, "adapter_version": adapter_version, "fits": fits}
+    return {
+        "host": host,
+        "version": version,
+        "adapter": adapter,
+        "adapter_version": adapter_version,
+        "fits": fits,
+        "tested": _TESTED.get(host),
+    }
 
 
 def _is_met(need: Requirement) -> bool:
@@ -153,6 +162,7 @@ def describe(report: dict[str, Any]) -> str:
     }
     for host in report["hosts"]:
         adapter = f", with {host['adapter']} {host['adapter_version']}: {'fits' if host['fits'] else 'does not fit'}"
+        adapter += f", and is tested up to {host['tested']}" if host["tested"] else ""
         lines[host["host"]] = (host["version"] or "not installed") + (adapter if host["adapter_version"] else "")
     problems = [f"Problem: {one['problem']}\n  {one['remedy']}" for one in report["problems"]]
     return "\n".join([text.fields(lines), "", *(problems or ["No problems found."])])

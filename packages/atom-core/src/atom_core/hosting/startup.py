@@ -6,11 +6,14 @@ import math
 import torch
 
 from atom_core import machine
+from atom_core.errors import NoRoomError
 from atom_core.layers.language_model import LanguageModel
-from atom_core.runtime.budget import GIB, cache_budget
+from atom_core.runtime.budget import GIB, MIB, cache_budget
 from atom_core.settings import Settings
 from atom_core.speculation.records import Options
 from atom_core.speculation.speculator import Speculator
+
+_MOST_SHRINKING = 8  # from float32 to 4 bits
 
 
 def claim_threads() -> None:
@@ -21,6 +24,61 @@ def claim_threads() -> None:
 def bytes_per_token(model: LanguageModel) -> int:
     """Over all the model's paged caches, on this rank."""
     return sum(spec.bytes_per_token for spec in model.cache_specs.values())
+
+
+def _request_bytes(model: LanguageModel, length: int, page_size: int) -> int:
+    """A cache of this size holds one request, in any host."""
+    # One page more than its length, and the pool's own null page: a request must fit however it is aligned.
+    paged = (length + 2 * page_size) * bytes_per_token(model)
+    # State takes a second slot while it moves, and a third where a prefix hit can find it.
+    return paged + 3 * sum(spec.row_bytes for spec in model.cache_specs.values() if spec.kind == "state")
+
+
+def check_cache(
+    model: LanguageModel,
+    *,
+    stored_bytes: int,
+    longest: int,
+    page_size: int,
+    exact: int | None,
+    fraction: float | None,
+    length_flag: str,
+    stages: int = 1,
+    ranks_here: int = 1,
+) -> None:
+    """Raises if the cache cannot hold one request of `longest` tokens. It needs only a planned model.
+
+    `stored_bytes` is what `Source.check` returns. `model` is one TP rank, with the layers of all `stages`.
+    Each estimate errs toward passing, since `cache_bytes` and the host check again once the weights are loaded.
+    """
+    specs = model.cache_specs.values()
+    needed = sum(min(longest, spec.window or longest) * spec.bytes_per_token for spec in specs) // stages
+    if not needed:
+        return
+    weights = stored_bytes // (model.context.groups.ep.size * stages)
+    if Settings.from_environment().quantize:
+        weights //= _MOST_SHRINKING
+    memory = machine.usable_memory()
+    size = cache_budget(
+        machine.Memory(memory.total // ranks_here, memory.available // ranks_here),
+        weights=weights,
+        private=0,
+        one_request=needed,
+        all_requests=needed,
+        exact=exact,
+        fraction=fraction,
+    )
+    if size >= needed:
+        return
+    # Unless the size is given, it shrinks by what the worker takes for itself.
+    usable = size if exact else size - min(size // 2, GIB)
+    fitting = (usable * stages - _request_bytes(model, 0, page_size)) // bytes_per_token(model)
+    larger = "give the cache more memory" if exact or fraction else "give the process more memory"
+    remedy = f"Start with {length_flag} {fitting}, or {larger}." if fitting > 0 else f"{larger.capitalize()}."
+    raise NoRoomError(
+        f"ATOM needs at least {needed / MIB:.1f} MiB of cache for one request of {longest} tokens, "
+        f"and has {size / MIB:.1f} MiB. {remedy}"
+    )
 
 
 def cache_bytes(
@@ -37,10 +95,7 @@ def cache_bytes(
 
     A drafter's own caches come on top of an `exact` size, and out of any other.
     """
-    # One page more than its length, and the pool's own null page: a request must fit however it is aligned.
-    one_request = (longest + 2 * page_size) * bytes_per_token(model)
-    # State takes a second slot while it moves, and a third where a prefix hit can find it.
-    one_request += 3 * sum(spec.row_bytes for spec in model.cache_specs.values() if spec.kind == "state")
+    one_request = _request_bytes(model, longest, page_size)
     with_drafts = 1 + speculator.cache_overhead if speculator else 1
     size = cache_budget(
         machine.usable_memory(),

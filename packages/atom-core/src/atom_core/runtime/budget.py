@@ -1,11 +1,20 @@
-"""How much memory a host on a CPU should give to the cache."""
+"""How much memory a host on a CPU should give to the cache, and to logits."""
 
+from atom_core.errors import NoRoomError
 from atom_core.machine import Memory
 
+MIB = 1 << 20
 GIB = 1 << 30
 # A CPU's memory also serves everything else on the machine, so by default most of it is left alone.
 _DEFAULT_SHARE = 0.25
 _MAX_SHARE = 0.9
+_LOGIT_BYTES = 64 * MIB
+_MORE_ROOM = "Give the process more memory, or serve a smaller or a quantized model."
+
+
+def logit_rows(vocab_size: int) -> int:
+    """The most rows of float32 logits to hold at once. A step of 2,048 tokens could otherwise take gigabytes."""
+    return max(1, _LOGIT_BYTES // (4 * vocab_size))
 
 
 def cache_budget(
@@ -38,7 +47,7 @@ def cache_budget(
     else:
         size = int(min(max(_DEFAULT_SHARE * room, one_request), all_requests, _MAX_SHARE * room))
     if size <= 0:
-        raise MemoryError(f"No memory is left for the cache: {situation}.")
+        raise NoRoomError(f"No memory is left for the cache: {situation}. {_MORE_ROOM}")
     if size > room:
-        raise MemoryError(f"A cache of {size / GIB:.2f} GiB does not fit: {situation}.")
+        raise NoRoomError(f"A cache of {size / GIB:.2f} GiB does not fit: {situation}. Ask for a smaller one.")
     return size

@@ -1,11 +1,11 @@
 """Steps that a GPU host runs before it has any cache, to choose kernels and to learn what memory they take."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 
 from atom_core.layers.language_model import LanguageModel
+from atom_core.standalone.guest import run_alike
 from atom_core.standalone.pages import Chunk, PagePool, page_size_for
 
 
@@ -16,23 +16,19 @@ def rehearse(model: LanguageModel, max_requests: int) -> None:
     max_tokens = model.context.max_tokens
     pages = range(-(-max_tokens // page_size))
     pool = PagePool(model, len(pages), page_size, state_pages=1)
-    _run(model, pool, [Chunk([0] * max_tokens, 0, pages)])
-    # They all write the same row, which nothing reads later.
-    _run(model, pool, [Chunk([0], 0, [0])] * min(max_requests, max_tokens))
+    with model.kernels.rehearsal():
+        _run(model, pool, [Chunk([0] * max_tokens, 0, pages)])
+        # They all write the same row, which nothing reads later.
+        _run(model, pool, [Chunk([0], 0, [0])] * min(max_requests, max_tokens))
     pool.unbind()
 
 
 def _run(model: LanguageModel, pool: PagePool, chunks: Sequence[Chunk]) -> None:
-    """As if every other rank had the same step."""
     context = model.context
-    groups = context.groups
-    step, batch = pool.describe(chunks)
-    num_tokens = len(step.token_ids)
-    step = replace(step, tokens_across_dp=[num_tokens] * groups.dp.size)
-    if not groups.is_first_stage:
+    residual = None
+    if not context.groups.is_first_stage:
+        num_tokens = sum(len(chunk.token_ids) for chunk in chunks)
         residual = torch.zeros(num_tokens, model.hidden_size, dtype=context.dtype, device=context.device)
-        step = replace(step, embeddings=residual)
-    pool.plan(replace(batch, slots=batch.slots.repeat(groups.pcp.size)))
-    hidden = model(step)
-    if groups.is_last_stage:
+    hidden = run_alike(model, pool, chunks, residual)
+    if context.groups.is_last_stage:
         model.logits(hidden[: len(chunks)])

@@ -108,11 +108,18 @@ def combine_sampled_and_draft_tokens(
 
 
 def get_num_sampled_and_rejected(
-    num_sampled: Tensor, seq_lens: Tensor, cu_num_logits: Tensor, idx_mapping: Tensor, prefill_len: Tensor
+    num_sampled: Tensor,
+    seq_lens: Tensor,
+    cu_num_logits: Tensor,
+    idx_mapping: Tensor,
+    prefill_len: Tensor,
+    single_token: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """A request that is still in its prompt neither samples nor rejects."""
     rows = idx_mapping.numpy()
     sampled = num_sampled.numpy()
+    if single_token:  # `num_sampled` then arrives uninitialized
+        sampled[:] = 1
     bounds = cu_num_logits.numpy()
     generating = seq_lens.numpy()[: len(rows)] >= prefill_len.numpy()[rows]
     sampled *= generating
