@@ -1,10 +1,15 @@
 """`atom quantize` writes what transformers reads, and never leaves a part of it."""
 
+import os
+import signal
+import subprocess
+import sys
+
 import pytest
 import torch
 import transformers
 
-from atom_core import Runner
+from atom_core import Runner, scratch
 from atom_core.cli import quantize
 from tests import checkpoints
 from tests.core.test_cli import run
@@ -69,6 +74,44 @@ def test_a_failure_leaves_nothing(tmp_path, monkeypatch):
     checkpoints.edit_tensors(source, lambda tensors: tensors[name][0].fill_(torch.nan))
     assert name in run("quantize", source, tmp_path / "out", "--bits", 4, status=1)
     assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGTERM, signal.SIGQUIT], ids=lambda number: number.name)
+def test_a_signal_leaves_nothing(tmp_path, monkeypatch, number):
+    def interrupted(*arguments):
+        assert signal.getsignal(number) is not signal.SIG_DFL, "it would end the tests"
+        os.kill(os.getpid(), number)
+
+    source = save("llama", tmp_path)
+    monkeypatch.setattr(quantize, "_copy_other_files", interrupted)
+    earlier = signal.signal(number, signal.SIG_DFL)
+    try:
+        with pytest.raises(SystemExit, match=str(128 + number)):
+            quantize.write(str(source), tmp_path / "out", bits=4)
+        assert list(tmp_path.iterdir()) == [source]
+        signal.signal(number, signal.SIG_IGN)  # as under nohup
+        quantize.write(str(source), tmp_path / "out", bits=4)
+    finally:
+        signal.signal(number, earlier)
+    assert sorted(tmp_path.iterdir()) == [tmp_path / "out", source]
+
+
+def test_a_later_run_clears_what_a_killed_one_left_and_spares_a_running_one(tmp_path):
+    source = save("llama", tmp_path)
+    script = f"""
+import os, pathlib, runpy
+with runpy.run_path({scratch.__file__!r})["folder_in"](pathlib.Path({str(tmp_path)!r}), "killed") as folder:
+    (folder / "0").write_text("a shard")
+    os.kill(os.getpid(), 9)
+"""
+    (tmp_path / ".out-notes").mkdir()
+    with scratch.folder_in(tmp_path, "running") as running:
+        subprocess.run([sys.executable, "-c", script])
+        assert list(tmp_path.glob(".killed-*/*/0"))
+        run("quantize", source, tmp_path / "out", "--bits", 4)
+        assert running.is_dir()
+        assert not list(tmp_path.glob(".killed-*"))
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".out-notes", "out", "source"]
 
 
 @pytest.mark.parametrize("name", ["llama-tied-biased", "granite-moe", "deepseek-v3"])

@@ -5,7 +5,6 @@ import json
 import shutil
 import signal
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from atom_core import scratch
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import FORMAT_FILES, locate
@@ -33,11 +33,13 @@ from atom_core.standalone.pooled import is_for_pooling
 from atom_core.standalone.runner import declared_dtype
 
 _SHARD_BYTES = 512 << 20  # one is held in memory
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGXCPU)
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack"}
 
 
 def write(name: str, out: Path, bits: int) -> dict[str, Any]:
     """The report. `out` appears whole, or not at all."""
+    scratch.clear_abandoned(out.parent)
     _require_absent(out)
     config = Config.read(locate(name, weights=False))
     if is_for_pooling(locate(name, weights=False)):
@@ -91,17 +93,24 @@ def _require_absent(out: Path) -> None:
 
 @contextlib.contextmanager
 def _appearing_whole(out: Path) -> Iterator[Path]:
-    out.parent.mkdir(parents=True, exist_ok=True)
-    earlier_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # These would end the process without its clean-up. One that is ignored, as under nohup, stays so.
+    fatal = [number for number in _ENDING_SIGNALS if signal.getsignal(number) is signal.SIG_DFL]
+
+    def leave(received: int, _: object) -> None:
+        for number in fatal:  # a closed terminal sends its signal twice
+            signal.signal(number, signal.SIG_IGN)
+        sys.exit(128 + received)
+
     try:
-        with tempfile.TemporaryDirectory(prefix=f".{out.name}-", dir=out.parent) as private:
-            folder = Path(private, "checkpoint")  # with the usual permissions
-            folder.mkdir()
+        for number in fatal:
+            signal.signal(number, leave)
+        with scratch.folder_in(out.parent, out.name) as folder:
             yield folder
             _require_absent(out)
             folder.rename(out)
     finally:
-        signal.signal(signal.SIGTERM, earlier_handler)
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
 
 
 class _Packer:
