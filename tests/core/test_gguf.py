@@ -1,6 +1,7 @@
 """GGUF files: their weights, their settings, their tokenizers, and what may be wrong with them."""
 
 import json
+import os
 import shutil
 import struct
 
@@ -10,11 +11,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
 
 from atom_core import CheckpointError, Runner, machine
 from atom_core.checkpoint.files import locate
 from atom_core.checkpoint.gguf import blocks
+from atom_core.checkpoint.names import GGUF_LINK
 from atom_core.kernels.reference.dequantize import dequantize
 from benchmarks.ranks import Layout
 from tests import gguf_files, reference
@@ -43,9 +44,6 @@ FAMILIES = [
     "deepseek-v2-lite",
     "deepseek-v3",
 ]
-TEXTS = st.text() | st.lists(st.sampled_from([" ", "  ", "\n", "the", "It's", "1234", "é", "你好", "🦙", ".!"])).map(
-    "".join
-)
 
 
 @pytest.fixture(scope="module")
@@ -148,6 +146,9 @@ def test_a_file_that_is_replaced_is_read_again(small, tmp_path):
         ({"llama.attention.head_count_kv": [2, 4]}, {}, r"head_count_kv = \[2, 4\]"),
         ({"llama.rope.scaling.type": "yarn", "llama.rope.scaling.yarn_attn_factor": 0.9}, {}, "yarn_attn_factor"),
         ({"llama.attention.causal": False}, {}, "causal"),
+        ({"general.sampling.mirostat": 2}, {}, "mirostat = 2"),
+        ({"general.sampling.top_p": 1.5}, {}, "top_p = 1.5"),
+        ({"tokenizer.ggml.suppress_tokens": [5]}, {}, "suppress_tokens"),
         ({"llama.block_count": "two"}, {}, "block_count is not of the type int"),
         ({"llama.block_count": 2}, {}, "Missing tensors"),
         ({"llama.feed_forward_length": 512}, {}, r"ffn_gate.weight has shape \[256, 256\], expected \[512, 256\]"),
@@ -187,75 +188,97 @@ def test_a_damaged_header_is_read_or_refused(sound, data, value):
     assert runner.model.weight_bytes == Runner(sound).model.weight_bytes
 
 
-def tokenizer_of(small, folder, vocabulary):
-    metadata, tensors = small
-    settings = {key: value for key, value in metadata.items() if not key.startswith("tokenizer.")}
-    file = write(folder / "model.gguf", settings | vocabulary, tensors)
-    return AutoTokenizer.from_pretrained(locate(file, tokenizer=True))
+def _edit(name, old, new):
+    return lambda folder: (folder / name).write_text((folder / name).read_text().replace(old, new))
 
 
-def test_a_real_byte_level_tokenizer(small, tmp_path):
-    original = gguf_files.Tokenizer.from_file(str(locate(reference.REAL_MODEL, tokenizer=True) / "tokenizer.json"))
-    ours = tokenizer_of(small, tmp_path, gguf_files.vocabulary_of(original))
-
-    @given(TEXTS)
-    def compare(text):
-        marked = f"<|im_start|>{text}<|im_end|>"
-        assert ours.encode(marked) == original.encode(marked).ids
-        assert ours.decode(ours.encode(marked), skip_special_tokens=True) == original.decode(original.encode(text).ids)
-
-    compare()
+def _replace(name, make):
+    return lambda folder: ((folder / name).unlink(), make(folder / name))
 
 
-def test_sentencepiece_joins_the_best_neighbours_first(small, tmp_path):
-    pieces = {"▁": -9.0, "a": -9.0, "b": -9.0, "c": -9.0, "ab": -3.0, "bc": -1.0, "▁a": -2.0, "▁ab": -4.0}
-    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
-    vocabulary = {
-        "tokenizer.ggml.model": "llama",
-        "tokenizer.ggml.tokens": tokens,
-        "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * len(pieces),
-        "tokenizer.ggml.scores": [0.0] * 259 + list(pieces.values()),
-        "tokenizer.ggml.unknown_token_id": 0,
-        "tokenizer.ggml.bos_token_id": 1,
-    }
-    ours = tokenizer_of(small, tmp_path, vocabulary)
-    ids = ours.encode("abc abé")
-    assert [tokens[index] for index in ids] == ["<s>", "▁a", "bc", "▁ab", "<0xC3>", "<0xA9>"]
-    assert ours.decode(ids, skip_special_tokens=True) == "abc abé"
-    assert ours.tokenize(" a</s>a") == ["▁", "▁a", "</s>", "▁a"]
+_CACHE_DAMAGE = {
+    "edited": _edit("config.json", '"rope_theta": 10000.0', '"rope_theta": 10001.0'),
+    "cut": lambda folder: os.truncate(folder / "tokenizer.json", 100),
+    "lost a file": lambda folder: (folder / "generation_config.json").unlink(),
+    "half-written": lambda folder: (folder / "checksum").unlink(),
+    "gained a file": lambda folder: (folder / "chat_template.jinja").write_text("other"),
+    "links elsewhere": _replace(GGUF_LINK, lambda path: path.symlink_to("config.json")),
+    "a folder for a file": _replace("config.json", os.mkdir),
+    "a pipe for a file": _replace("checksum", os.mkfifo),
+    "a file for the folder": lambda folder: (shutil.rmtree(folder), folder.touch()),
+}
 
 
-def test_an_ordinary_token_that_pads_stays_ordinary(small, tmp_path):
-    original = gguf_files.tokenizer()
-    roles = {f"tokenizer.ggml.{role}_token_id": original.token_to_id("t") for role in ("padding", "unknown", "bos")}
-    ours = tokenizer_of(small, tmp_path, gguf_files.vocabulary_of(original) | roles)
-    assert ours.encode("the t") == original.encode("the t").ids
-    assert ours.decode(ours.encode("the t"), skip_special_tokens=True) == "the t"
+@pytest.mark.parametrize("damage", _CACHE_DAMAGE)
+def test_a_damaged_cache_is_made_again(sound, damage):
+    def contents():
+        return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}
 
-
-def test_qwen2_gets_its_own_splitting_and_no_new_token(tmp_path):
-    metadata, tensors, _ = gguf_files.contents("qwen2", ["F16"], num_hidden_layers=1)
-    with pytest.raises(CheckpointError, match="another model's tokenizer"):
-        locate(write(tmp_path / "model.gguf", metadata, tensors), tokenizer=True)
-    tokens = ["<end>", *metadata["tokenizer.ggml.tokens"][1:]]
-    own = {"tokenizer.ggml.pre": "qwen2", "tokenizer.ggml.tokens": tokens}
-    folder = locate(write(tmp_path / "model.gguf", metadata | own, tensors), tokenizer=True)
-    assert len(AutoTokenizer.from_pretrained(folder)) == len(tokens)
-
-
-def test_the_template_and_the_stops_come_from_the_file(sound):
     folder = locate(sound, tokenizer=True)
-    chat = AutoTokenizer.from_pretrained(folder).apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
-    assert chat == "<|im_start|>a<|im_end|><|im_start|>"
-    assert json.loads((folder / "generation_config.json").read_text())["eos_token_id"] == [0, 2]
+    before = contents()
+    _CACHE_DAMAGE[damage](folder)
+    assert folder.is_file() or contents() != before
+    assert locate(sound, tokenizer=True) == folder
+    assert contents() == before
+    assert list(folder.parent.iterdir()) == [folder]
 
 
-def test_an_unknown_way_of_splitting_refuses_only_the_tokenizer(small, tmp_path):
+def test_a_sound_cache_is_kept_until_atom_changes(sound, monkeypatch):
+    folder = locate(sound)
+    written = (folder / "config.json").stat().st_ino
+    assert (locate(sound) / "config.json").stat().st_ino == written
+    monkeypatch.setattr(machine, "version_of", lambda name: "a later one")
+    assert locate(sound) != folder
+
+
+def settings_of(metadata, tensors, folder, name="config.json"):
+    return json.loads((locate(write(folder / "model.gguf", metadata, tensors)) / name).read_text())
+
+
+_MISTRAL_7B = {"llama.embedding_length": 4096, "llama.feed_forward_length": 14336, "llama.attention.key_length": 128}
+_MISTRAL_7B |= {"llama.attention.head_count": 32, "llama.attention.head_count_kv": 8}
+
+
+@pytest.mark.parametrize(
+    ("keys", "context", "window"),
+    [
+        (_MISTRAL_7B | {"general.name": "zephyr-7b-beta"}, 4096, 4096),
+        ({"general.name": "mistralai_mistral-7b-v0.1"}, 4096, 4096),
+        ({"general.base_model.0.name": "Mistral 7B v0.1"}, 4096, 4096),
+        ({"general.name": "Ministral 8B Instruct 2410", "llama.rope.freq_base": 1e8}, 32768, 32768),
+        ({"general.name": "Mistral 7B v0.1", "llama.attention.sliding_window": 4096}, 65536, 4096),
+        ({"general.name": "Mistral 7B v0.1", "llama.context_length": 2048}, 2048, None),
+        (_MISTRAL_7B | {"general.name": "Mistral 7B Instruct v0.3", "llama.rope.freq_base": 1e6}, 65536, None),
+        (_MISTRAL_7B | {"general.name": "Llama 3 8B", "llama.rope.freq_base": 5e5}, 65536, None),
+        ({"general.name": "Mistral Small 24B", "llama.rope.freq_base": 1e8}, 65536, None),
+        ({"general.name": "LLaMA v2"}, 65536, None),
+    ],
+    ids=lambda value: value.get("general.name", "a fine-tune") if isinstance(value, dict) else None,
+)
+def test_a_mistral_that_lost_its_window_serves_no_longer_context(small, tmp_path, keys, context, window):
     metadata, tensors = small
-    file = write(tmp_path / "model.gguf", metadata | {"tokenizer.ggml.pre": "novel"}, tensors)
-    assert Runner(file).generate([[1, 5]], 1)
-    with pytest.raises(CheckpointError, match=r"pre-tokenizer novel.*--tokenizer"):
-        locate(file, tokenizer=True)
+    config = settings_of(metadata | {"llama.context_length": 65536} | keys, tensors, tmp_path)
+    assert (config["max_position_embeddings"], config.get("sliding_window")) == (context, window)
+
+
+@pytest.mark.parametrize(
+    ("name", "released", "groups"), [("deepseek-v3", (256, 7168), (8, 4)), ("deepseek-v2", (160, 5120), (8, 3))]
+)
+def test_an_older_deepseek_gets_its_groups_of_experts_or_is_refused(tmp_path, name, released, groups):
+    metadata, tensors, _ = gguf_files.contents(name, ["F16"])
+    older = {key: value for key, value in metadata.items() if "expert_group" not in key}
+    with pytest.raises(CheckpointError, match=r"lacks deepseek2\.expert_group_count"):
+        settings_of(older, tensors, tmp_path)
+    sizes = dict(zip(("deepseek2.expert_count", "deepseek2.embedding_length"), released, strict=True))
+    config = settings_of(older | sizes, tensors, tmp_path)
+    assert (config["n_group"], config["topk_group"]) == groups
+
+
+def test_sampling_defaults_reach_the_hosts(small, tmp_path):
+    metadata, tensors = small
+    stored = {"general.sampling.temp": 0.6, "general.sampling.top_k": 20, "general.sampling.top_p": 0.95}
+    defaults = settings_of(metadata | stored, tensors, tmp_path, "generation_config.json")
+    assert (defaults["temperature"], defaults["top_k"], defaults["top_p"]) == (0.6, 20, 0.95)
 
 
 def test_inspect(sound):

@@ -13,6 +13,9 @@ GGUF_ENTRIES = 20_000
 """Tensors and keys. Its experts are stacks, so a model has a few thousand."""
 GGUF_ITEMS = 1_500_000
 """In the lists of its metadata: a token, its type and its score, and the merges."""
+GGUF_TOKEN_CHARACTERS = 1024
+GGUF_SQUARED_TOKEN_CHARACTERS = 200_000_000
+"""The sum of each token's length squared, which is what trying every cut of every token costs."""
 SHARDS = 10_000
 AXES = 8
 PATTERN_CHARACTERS = 64_000

@@ -2,32 +2,34 @@
 
 import hashlib
 import json
-import tempfile
+import shutil
 from pathlib import Path
 from typing import Any
 
-from atom_core import machine
+from atom_core import machine, scratch
+from atom_core.checkpoint.gguf.generation import sampling_defaults
 from atom_core.checkpoint.gguf.header import parts_of, read_header
 from atom_core.checkpoint.gguf.settings import model_config
-from atom_core.checkpoint.gguf.tokenizer import Vocabulary
+from atom_core.checkpoint.gguf.tokenizer import save_tokenizer
+from atom_core.checkpoint.gguf.vocabulary import Vocabulary
 from atom_core.checkpoint.names import CONFIG, GENERATION_CONFIG, GGUF_LINK
 from atom_core.errors import cannot_load
 
+_SEAL = "checksum"
+
 
 def folder_for(file: Path, tokenizer: bool) -> Path:
-    """Made on first use, and safe to delete. Without `tokenizer` it has no files for one."""
+    """Checked on each use, and made again unless it is as it was written. Without `tokenizer` it has none."""
     file = file.absolute()
-    folder = machine.cache_folder() / "gguf" / _digest(file, tokenizer)
-    if (folder / GGUF_LINK).exists():
+    key = _key(file, tokenizer)
+    folder = machine.cache_folder() / "gguf" / key
+    if _is_intact(folder, key):
         return folder
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as name:
-            _describe(file, Path(name), tokenizer)
-            # Each file appears whole, and the link last, so processes may race.
-            folder.mkdir(exist_ok=True)
-            for made in sorted(Path(name).iterdir(), key=lambda path: path.name == GGUF_LINK):
-                made.replace(folder / made.name)
+        with scratch.folder_in(folder.parent, key) as made:
+            _describe(file, made, tokenizer)
+            (made / _SEAL).write_bytes(_checksum(made, key))
+            _install(made, folder)
     except OSError as error:
         raise cannot_load(
             f"writing the settings of {file} to {folder} failed: {error.strerror}",
@@ -36,14 +38,53 @@ def folder_for(file: Path, tokenizer: bool) -> Path:
     return folder
 
 
-def _digest(file: Path, tokenizer: bool) -> str:
+def _key(file: Path, tokenizer: bool) -> str:
     """It changes with the file, and with the code that reads it."""
     statuses = [part.stat() for part in parts_of(file) if part.exists()]
-    identity = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in statuses]
-    digest = hashlib.sha256(repr((file, identity, tokenizer)).encode())
+    identity = [(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in statuses]
+    versions = [machine.version_of(name) for name in ("atom-core", "gguf", "tokenizers")]
+    digest = hashlib.sha256(repr((file, identity, tokenizer, versions)).encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:24]
+
+
+def _checksum(folder: Path, key: str) -> bytes:
+    """Of every name and its content, since one more file can change what a host reads."""
+    entries: list[tuple[str, object]] = []
+    for path in sorted(folder.iterdir()):
+        if path.is_symlink():
+            entries.append((path.name, path.readlink()))
+        elif not path.is_file():
+            entries.append((path.name, None))
+        elif path.name != _SEAL:
+            with path.open("rb") as content:
+                entries.append((path.name, hashlib.file_digest(content, "sha256").digest()))
+    return hashlib.sha256(repr((key, entries)).encode()).hexdigest().encode()
+
+
+def _is_intact(folder: Path, key: str) -> bool:
+    seal = folder / _SEAL
+    try:
+        expected = _checksum(folder, key)
+        return seal.is_file() and seal.stat().st_size == len(expected) and seal.read_bytes() == expected
+    except OSError:
+        return False
+
+
+def _install(made: Path, folder: Path) -> None:
+    """Each file appears whole, and every process writes the same, so processes may race."""
+    if folder.is_symlink() or folder.is_file():
+        folder.unlink(missing_ok=True)
+    folder.mkdir(exist_ok=True)
+    names = {path.name for path in made.iterdir()}
+    for path in folder.iterdir():
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        elif path.name not in names:
+            path.unlink(missing_ok=True)
+    for name in names:
+        (made / name).replace(folder / name)
 
 
 def _describe(file: Path, folder: Path, tokenizer: bool) -> None:
@@ -54,8 +95,7 @@ def _describe(file: Path, folder: Path, tokenizer: bool) -> None:
         vocabulary = Vocabulary(header)
         token_ids = vocabulary.token_ids()
         if tokenizer:
-            vocabulary.save_tokenizer(folder / "tokenizer.json")
-            (folder / "tokenizer_config.json").write_text(json.dumps(vocabulary.tokenizer_config()))
+            save_tokenizer(vocabulary, folder)
     (folder / CONFIG).write_text(json.dumps(config | token_ids))
-    (folder / GENERATION_CONFIG).write_text(json.dumps(token_ids))
+    (folder / GENERATION_CONFIG).write_text(json.dumps(token_ids | sampling_defaults(header)))
     (folder / GGUF_LINK).symlink_to(file)

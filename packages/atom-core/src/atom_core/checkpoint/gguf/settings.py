@@ -2,14 +2,16 @@
 
 import math
 import struct
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from gguf import ExpertGatingFuncType
 
 from atom_core.checkpoint import limits
+from atom_core.checkpoint.gguf import omissions
 from atom_core.checkpoint.gguf.header import Header, corrupt
-from atom_core.errors import CheckpointError, cannot_load
+from atom_core.checkpoint.gguf.keys import Keys
+from atom_core.errors import cannot_load
 
 ROPE_FACTORS = "rope_freqs.weight"
 """The tensor that Llama 3's RoPE scaling is stored as."""
@@ -18,61 +20,11 @@ _Values = dict[str, Any]
 _REMEDY = "Use the model's safetensors checkpoint."
 
 
-class _Keys:
-    """An architecture's keys. Any that is never asked for might change the arithmetic, and is refused."""
-
-    def __init__(self, header: Header, architecture: str) -> None:
-        self.header = header
-        self._prefix = f"{architecture}."
-        self._unread = {key for key in header.metadata if key.startswith(self._prefix)}
-
-    def has(self, key: str) -> bool:
-        return self._prefix + key in self.header.metadata
-
-    def integer(self, key: str, default: int | None = None) -> int:
-        """A list with one for each layer will do, if they are all the same."""
-        stored = self.header.metadata.get(self._prefix + key)
-        if isinstance(stored, list) and stored and type(stored[0]) is int:
-            self.require(key, stored[:1] * len(stored))
-            return stored[0]
-        return int(self._get(key, int, default))
-
-    def number(self, key: str, default: float | None = None) -> float:
-        return float(self._get(key, float, default))
-
-    def flag(self, key: str, default: bool) -> bool:
-        return bool(self._get(key, bool, default))
-
-    def text(self, key: str, default: str) -> str:
-        return str(self._get(key, str, default))
-
-    def ignore(self, *keys: str) -> None:
-        self._unread -= {self._prefix + key for key in keys}
-
-    def require(self, key: str, *values: Any) -> None:
-        """The key is absent, or has one of these values."""
-        self.ignore(key)
-        if self.has(key) and self.header.metadata[self._prefix + key] not in values:
-            raise self.unsupported([self._prefix + key])
-
-    def refuse_unread(self) -> None:
-        if self._unread:
-            raise self.unsupported(self._unread)
-
-    def unsupported(self, keys: Collection[str]) -> CheckpointError:
-        found = ", ".join(f"{key} = {self.header.metadata[key]!r:.60}" for key in sorted(keys)[:5])
-        return cannot_load(f"{self.header.path} has {found}, which ATOM does not support", _REMEDY)
-
-    def _get(self, key: str, kind: type, default: Any) -> Any:
-        self.ignore(key)
-        return self.header.get(self._prefix + key, kind, default)
-
-
 def _model(class_name: str, model_type: str) -> _Values:
     return {"architectures": [f"{class_name}ForCausalLM"], "model_type": model_type}
 
 
-def _decoder(keys: _Keys) -> _Values:
+def _decoder(keys: Keys) -> _Values:
     tensors = keys.header.tensors
     if "token_embd.weight" not in tensors:
         raise cannot_load(f"{keys.header.path} lacks token_embd.weight")
@@ -94,7 +46,7 @@ def _decoder(keys: _Keys) -> _Values:
     } | _rope_factors(keys.header)
 
 
-def _rope(keys: _Keys) -> _Values:
+def _rope(keys: Keys) -> _Values:
     keys.require("rope.scaling.type", "none", "linear", "yarn")
     keys.require("rope.scaling.attn_factor", 1)
     keys.require("rope.scaling.yarn_ext_factor", 1)
@@ -132,7 +84,7 @@ def _rope_factors(header: Header) -> _Values:
         return {"gguf_rope_factors": struct.unpack(f"<{stored.shape[0]}f", file.read(stored.bytes))}
 
 
-def _grouped_query(keys: _Keys) -> _Values:
+def _grouped_query(keys: Keys) -> _Values:
     num_heads = keys.integer("attention.head_count")
     head_dim = keys.integer("attention.key_length", keys.integer("embedding_length") // max(1, num_heads))
     keys.require("attention.value_length", head_dim)
@@ -140,7 +92,7 @@ def _grouped_query(keys: _Keys) -> _Values:
     return {"head_dim": head_dim, "num_key_value_heads": keys.integer("attention.head_count_kv", num_heads)}
 
 
-def _paired_channels(keys: _Keys) -> _Values:
+def _paired_channels(keys: Keys) -> _Values:
     """The converter reorders the rows of these models' queries and keys, so that RoPE pairs up neighbours."""
     tensors = keys.header.tensors
     return _grouped_query(keys) | {
@@ -150,21 +102,24 @@ def _paired_channels(keys: _Keys) -> _Values:
     }
 
 
-def _experts(keys: _Keys, count_key: str) -> _Values:
+def _experts(keys: Keys, count_key: str) -> _Values:
     return {count_key: keys.integer("expert_count"), "num_experts_per_tok": keys.integer("expert_used_count")}
 
 
-def _llama(keys: _Keys) -> _Values:
-    window = keys.integer("attention.sliding_window", 0) or None
+def _llama(keys: Keys) -> _Values:
+    lost_window = omissions.lost_window(keys)
+    window = keys.integer("attention.sliding_window", 0) or lost_window
     if keys.integer("expert_count", 0):
         family = _model("Mixtral", "mixtral") | _experts(keys, "num_local_experts") | {"sliding_window": window}
     else:
         keys.require("expert_used_count", 0)
         family = _model("Mistral", "mistral") | {"sliding_window": window} if window else _model("Llama", "llama")
+    if lost_window:  # within it, the answer is the same whether or not the model had one
+        family["max_position_embeddings"] = lost_window
     return family | _paired_channels(keys)
 
 
-def _granite(keys: _Keys) -> _Values:
+def _granite(keys: Keys) -> _Values:
     keys.require("rope.scaling.finetuned", True)  # here false means no RoPE at all
     # A dense Granite 4 has the keys of its hybrid relatives, and none of their tensors.
     keys.ignore("expert_shared_feed_forward_length")
@@ -184,16 +139,16 @@ def _granite(keys: _Keys) -> _Values:
     return family | attention | multipliers
 
 
-def _qwen2(keys: _Keys) -> _Values:
+def _qwen2(keys: Keys) -> _Values:
     return _model("Qwen2", "qwen2") | _grouped_query(keys)
 
 
-def _qwen3(keys: _Keys) -> _Values:
+def _qwen3(keys: Keys) -> _Values:
     has_bias = "blk.0.attn_q.bias" in keys.header.tensors
     return _model("Qwen3", "qwen3") | _grouped_query(keys) | {"attention_bias": has_bias}
 
 
-def _qwen_experts(keys: _Keys) -> _Values:
+def _qwen_experts(keys: Keys) -> _Values:
     layers = range(min(keys.integer("block_count"), limits.LAYERS))
     in_older_files = keys.integer("feed_forward_length") // max(1, keys.integer("expert_used_count"))
     return _experts(keys, "num_experts") | {
@@ -202,18 +157,18 @@ def _qwen_experts(keys: _Keys) -> _Values:
     }
 
 
-def _qwen2_moe(keys: _Keys) -> _Values:
+def _qwen2_moe(keys: Keys) -> _Values:
     shared_size = keys.integer("expert_shared_feed_forward_length", keys.integer("feed_forward_length"))
     routing = {"norm_topk_prob": False, "shared_expert_intermediate_size": shared_size}
     return _qwen2(keys) | _model("Qwen2Moe", "qwen2_moe") | _qwen_experts(keys) | routing
 
 
-def _qwen3_moe(keys: _Keys) -> _Values:
+def _qwen3_moe(keys: Keys) -> _Values:
     keys.require("expert_shared_feed_forward_length", 0)
     return _qwen3(keys) | _model("Qwen3Moe", "qwen3_moe") | _qwen_experts(keys) | {"norm_topk_prob": True}
 
 
-def _latent_attention(keys: _Keys) -> _Values:
+def _latent_attention(keys: Keys) -> _Values:
     """Newer files describe it as one shared head, and give the true widths apart."""
     keys.ignore("attention.head_count_kv")
     rope_dim = keys.integer("rope.dimension_count")
@@ -232,12 +187,13 @@ def _latent_attention(keys: _Keys) -> _Values:
     }
 
 
-def _deepseek(keys: _Keys) -> _Values:
+def _deepseek(keys: Keys) -> _Values:
     """V3 has the same architecture's name as V2, and sigmoid scores."""
     keys.require("expert_gating_func", ExpertGatingFuncType.SOFTMAX, ExpertGatingFuncType.SIGMOID)
     keys.require("nextn_predict_layers", 0)
-    num_groups = keys.integer("expert_group_count", 1) or 1
-    if keys.integer("expert_gating_func", 0) == ExpertGatingFuncType.SIGMOID:
+    is_sigmoid = keys.integer("expert_gating_func", 0) == ExpertGatingFuncType.SIGMOID
+    num_groups, topk_groups = omissions.expert_groups(keys, is_sigmoid)
+    if is_sigmoid:
         family = _model("DeepseekV3", "deepseek_v3") | {"num_nextn_predict_layers": 0}
     else:
         method = "group_limited_greedy" if num_groups > 1 else "greedy"
@@ -249,12 +205,12 @@ def _deepseek(keys: _Keys) -> _Values:
         "routed_scaling_factor": keys.number("expert_weights_scale", 0.0) or 1.0,
         "norm_topk_prob": keys.flag("expert_weights_norm", False),
         "n_group": num_groups,
-        "topk_group": keys.integer("expert_group_used_count", 1) or 1,
+        "topk_group": topk_groups,
     }
     return family | _latent_attention(keys) | _experts(keys, "n_routed_experts") | mixture
 
 
-_ARCHITECTURES: dict[str, Callable[[_Keys], _Values]] = {
+_ARCHITECTURES: dict[str, Callable[[Keys], _Values]] = {
     "llama": _llama,
     "qwen2": _qwen2,
     "qwen2moe": _qwen2_moe,
@@ -274,7 +230,7 @@ def model_config(header: Header) -> _Values:
     if architecture not in _ARCHITECTURES:
         known = ", ".join(_ARCHITECTURES)
         raise cannot_load(f"{header.path} has the GGUF architecture {architecture}, and ATOM reads {known}", _REMEDY)
-    keys = _Keys(header, architecture)
+    keys = Keys(header, architecture, _REMEDY)
     # A rotation that was folded into the weights would have to be applied to the activations too.
     if rotated := [key for key in header.metadata if "hadamard" in key]:
         raise keys.unsupported(rotated)

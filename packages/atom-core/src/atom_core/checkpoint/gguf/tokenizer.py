@@ -1,209 +1,244 @@
-"""The tokenizer that a GGUF file describes. The file names its way of splitting text, and this knows the patterns."""
+"""The tokenizer that a GGUF file describes. Each key under `tokenizer` is honoured or refused."""
 
+import json
+import math
+import re
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from atom_core.checkpoint.gguf.header import Header, corrupt
-from atom_core.errors import cannot_load
+from atom_core.checkpoint import limits
+from atom_core.checkpoint.gguf.header import corrupt
+from atom_core.checkpoint.gguf.keys import Keys
+from atom_core.checkpoint.gguf.splitting import QWEN, SPLITTINGS, TEKKEN, Splitting
+from atom_core.checkpoint.gguf.vocabulary import Vocabulary
+from atom_core.checkpoint.json_files import too_large
+from atom_core.errors import CheckpointError, cannot_load
 
-_REMEDY = "Give the host the original model's tokenizer, with --tokenizer in vLLM or --tokenizer-path in SGLang."
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-# A file often names only one of the tokens at which its model stops.
-_ENDINGS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>")
+_STARTS_WITH_BOS = re.compile(r"\{\{-?\s*bos_token\s*-?\}\}")
+_PREPEND_SCHEME_KEYS = ("ggml.metaspace.prepend_scheme", "ggml.metaspace_prepend_scheme")
 
-_CONTRACTIONS = "'s|'t|'re|'ve|'m|'ll|'d"
-_BLANKS = r"\s+(?!\S)|\s+"
-_GPT2_WORDS = rf"{_CONTRACTIONS}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_BLANKS}"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-# The cased letters of the Unicode version that DeepSeek's pattern lists.
-_DEEPSEEK_LETTERS = (
-    r"[\p{Lu}\p{Ll}\p{Lt}&&[^\x{560}-\x{588}\x{10c7}-\x{10ff}\x{1c80}-\x{1c8a}\x{2d00}-\x{2d2d}\x{a790}-\x{a7ff}"
-    r"\x{ab30}-\x{ab68}\x{10570}-\x{105bc}\x{10d50}-\x{10d85}\x{16e40}-\x{1df2a}]]"
+# Roles that change neither how a text is encoded nor where generation stops.
+_PASSIVE_ROLES = ("cls", "mask", "fim_pre", "fim_suf", "fim_mid", "prefix", "suffix", "middle")
+_SWITCHED_OFF = (
+    *("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents", "dna_auto_tags"),
+    *(f"add_{role}_token" for role in ("unk", "unknown", "pad", "padding", "cls", "mask", "eot", "eom")),
 )
 
 
-def _words(digits: str, letters: str = rf"(?i:{_CONTRACTIONS})|{_LEAD}\p{{L}}+", after_marks: str = "") -> str:
-    return rf"{letters}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_marks}]*|\s*[\r\n]+|{_BLANKS}"
+def save_tokenizer(vocabulary: Vocabulary, folder: Path) -> None:
+    """As tokenizer.json and tokenizer_config.json."""
+    keys = vocabulary.keys
+    _check_tokens(vocabulary)
+    tokenizer, bos_by_default = _bare_tokenizer(vocabulary)
+    adds_bos = keys.flag("ggml.add_bos_token", bos_by_default)
+    templates = _templates(keys, adds_bos)
+    endings = set(vocabulary.endings())
+    tokenizer.add_tokens(_added_tokens(vocabulary, endings, templates.values()))
+    tokenizer.post_processor = _framing(vocabulary, adds_bos)
+
+    named = [{"name": name, "template": template} for name, template in templates.items()]
+    has_bos = any("bos_token" in template for template in templates.values())
+    config = {
+        "bos_token": vocabulary.token_of("bos", even_if_ordinary=has_bos),
+        "eos_token": vocabulary.token_of("eos", even_if_ordinary=True),
+        "unk_token": vocabulary.token_of("unknown"),
+        "pad_token": vocabulary.token_of("padding"),
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": keys.flag("ggml.clean_spaces", False),
+        "chat_template": named[0]["template"] if len(named) == 1 else named or None,
+    }
+    _refuse_other_keys(keys)
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-class _Splitting(NamedTuple):
-    patterns: tuple[str, ...]
-    """Each splits what the one before has left."""
-    prefers_whole_words: bool = False
-    adds_bos: bool = False
-    composes: bool = False
+def _refusal(vocabulary: Vocabulary, cause: str) -> CheckpointError:
+    return cannot_load(f"{vocabulary.path} {cause}", vocabulary.keys.remedy)
 
 
-_LLAMA3 = _Splitting((_words(r"\p{N}{1,3}"),), prefers_whole_words=True, adds_bos=True)
-_QWEN = _Splitting((_words(r"\p{N}"),), composes=True)
-_TEKKEN_WORDS = _words(r"\p{N}", f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*", after_marks="/")
-_SPLITTINGS = {
-    "gpt-2": _Splitting((_GPT2_WORDS,)),
-    **dict.fromkeys(("smollm", "refact", "starcoder"), _Splitting((r"\p{N}", _GPT2_WORDS))),
-    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe", "falcon3"), _LLAMA3),
-    **dict.fromkeys(("smaug-bpe", "dbrx"), _Splitting(_LLAMA3.patterns)),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN),
-    **dict.fromkeys(("tekken", "pixtral"), _LLAMA3._replace(patterns=(_TEKKEN_WORDS,))),
-    "deepseek-llm": _Splitting(
-        (
-            r"[\r\n]",
-            rf"\s?{_DEEPSEEK_LETTERS}+",
-            r"\s?[!-/:-~\x{ff01}-\x{ff0f}\x{ff1a}-\x{ff5e}\x{2018}-\x{201f}\x{3000}-\x{3002}]+",
-            r"\s+$",
-            r"[\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}]+",
-            r"\p{N}",
-        )
-    ),
-    "deepseek-coder": _Splitting(
-        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", r"[\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}]+", r"\p{N}")
-    ),
-    "deepseek-v3": _Splitting(
-        (
-            r"\p{N}{1,3}",
-            r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+",
-            r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|"
-            + _BLANKS,
-        )
-    ),
-}
+def _check_tokens(vocabulary: Vocabulary) -> None:
+    lengths = list(map(len, vocabulary.tokens))
+    if (longest := max(lengths, default=0)) > limits.GGUF_TOKEN_CHARACTERS:
+        raise too_large(f"a token in {vocabulary.path}", longest, "characters", limits.GGUF_TOKEN_CHARACTERS)
+    if (squared := sum(length * length for length in lengths)) > limits.GGUF_SQUARED_TOKEN_CHARACTERS:
+        things = "as the sum of its tokens' squared lengths"
+        raise too_large(str(vocabulary.path), squared, things, limits.GGUF_SQUARED_TOKEN_CHARACTERS)
+    if len(vocabulary.ids) != len(vocabulary.tokens):
+        raise _refusal(vocabulary, "has the same token twice")
 
 
-class Vocabulary:
-    """A file's tokens, and the roles of some."""
+def _refuse_other_keys(keys: Keys) -> None:
+    keys.ignore(*(f"ggml.{role}_token_id" for role in _PASSIVE_ROLES))
+    keys.ignore("chat_templates", "ggml.token_type_count")  # a list of the templates' names, and a size of BERT's
+    for key in _SWITCHED_OFF:
+        keys.require(f"ggml.{key}", False)
+    keys.require("ggml.precompiled_charsmap", [])
+    keys.require("ggml.bos_token_ids", [keys.integer("ggml.bos_token_id", -1)])
+    keys.refuse_unread()
 
-    def __init__(self, header: Header) -> None:
-        self._header = header
-        self._tokens: list[str] = header.get_list("tokenizer.ggml.tokens", str)
-        self._kinds: list[int] = header.get_list("tokenizer.ggml.token_type", int)
-        if len(self._kinds) != len(self._tokens):
-            raise corrupt(header.path, "it does not give each token a type")
-        self._ids = {token: index for index, token in enumerate(self._tokens)}
 
-    def token_ids(self) -> dict[str, Any]:
-        """The keys for config.json and generation_config.json."""
-        named = [self._id_of(role) for role in ("eos", "eot", "eom")]
-        spelled = [self._ids[token] for token in _ENDINGS if token in self._ids]
-        endings = named + [index for index in spelled if self._kinds[index] == TokenType.CONTROL]
-        stops = [index for index in dict.fromkeys(endings) if index is not None]
-        return {"bos_token_id": self._id_of("bos"), "eos_token_id": stops or None}
+def _bare_tokenizer(vocabulary: Vocabulary) -> tuple[Tokenizer, bool]:
+    """Without its added tokens and its framing, and whether one of its kind starts a text with BOS."""
+    keys = vocabulary.keys
+    kind = keys.text("ggml.model", "none")
+    if kind not in ("gpt2", "llama"):
+        raise _refusal(vocabulary, f"has a tokenizer of the kind {kind}, which ATOM does not know")
+    splitting = _splitting(vocabulary) if kind == "gpt2" else None
+    # For this architecture transformers puts its own splitting in place of any other.
+    if keys.header.get("general.architecture", str) == "qwen2" and splitting != QWEN:
+        raise _refusal(vocabulary, "is a Qwen2 with another model's tokenizer")
+    tokenizer = _byte_level(vocabulary, splitting) if splitting else _sentencepiece(vocabulary)
+    if keys.has("huggingface.json"):
+        tokenizer = _embedded(vocabulary)
+    return tokenizer, splitting.adds_bos if splitting else True
 
-    def save_tokenizer(self, path: Path) -> None:
-        """As tokenizer.json."""
-        header = self._header
-        if len(self._ids) != len(self._tokens):
-            raise cannot_load(f"{header.path} has the same token twice", _REMEDY)
-        kind = header.get("tokenizer.ggml.model", str)
-        # For this architecture transformers puts its own splitting in place of any other.
-        if header.get("general.architecture", str) == "qwen2" and (kind != "gpt2" or self._splitting() is not _QWEN):
-            raise cannot_load(f"{header.path} is a Qwen2 with another model's tokenizer", _REMEDY)
-        match kind:
-            case "gpt2":
-                splitting = self._splitting()
-                tokenizer = self._byte_level(splitting)
-                adds_bos = splitting.adds_bos
-            case "llama":
-                tokenizer = self._sentencepiece()
-                adds_bos = True
-            case _:
-                raise cannot_load(
-                    f"{header.path} has a tokenizer of the kind {kind}, which ATOM does not know", _REMEDY
-                )
-        tokenizer.add_tokens(self._added_tokens())
-        tokenizer.post_processor = self._framing(adds_bos)
-        tokenizer.save(str(path), pretty=False)
 
-    def tokenizer_config(self) -> dict[str, Any]:
-        """For tokenizer_config.json."""
-        prefix = "tokenizer.chat_template"
-        keys = (key for key in self._header.metadata if key == prefix or key.startswith(f"{prefix}."))
-        templates = [
-            {"name": key.removeprefix(prefix).lstrip(".") or "default", "template": self._header.get(key, str)}
-            for key in keys
-        ]
-        is_in_a_template = any("bos_token" in template["template"] for template in templates)
-        return {
-            "bos_token": self._token_of("bos", even_if_ordinary=is_in_a_template),
-            "eos_token": self._token_of("eos", even_if_ordinary=True),
-            "unk_token": self._token_of("unknown"),
-            "pad_token": self._token_of("padding"),
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "clean_up_tokenization_spaces": False,
-            "chat_template": templates[0]["template"] if len(templates) == 1 else templates or None,
-        }
+def _embedded(vocabulary: Vocabulary) -> Tokenizer:
+    """The original tokenizer.json, which says more than the other keys can."""
+    text = vocabulary.keys.text("huggingface.json", "")
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise _refusal(vocabulary, f"has a tokenizer.huggingface.json that is no tokenizer ({error})") from error
+    if not tokenizer.get_vocab().items() <= vocabulary.ids.items():
+        raise _refusal(vocabulary, "has other tokens in tokenizer.huggingface.json than in tokenizer.ggml.tokens")
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
-    def _id_of(self, role: str) -> int | None:
-        index = self._header.get(f"tokenizer.ggml.{role}_token_id", int, -1)
-        return index if 0 <= index < len(self._tokens) else None
 
-    def _token_of(self, role: str, even_if_ordinary: bool = False) -> str | None:
-        """transformers makes any token with a role special, and so would drop a "!" that a file pads with."""
-        index = self._id_of(role)
-        if index is None or (self._kinds[index] == TokenType.NORMAL and not even_if_ordinary):
-            return None
-        return self._tokens[index]
+def _templates(keys: Keys, adds_bos: bool) -> dict[str, str]:
+    """The chat templates, by name."""
+    templates = {name: keys.text(f"chat_template.{name}", "") for name in keys.under("chat_template")}
+    templates = {"default": keys.text("chat_template", "")} | templates
+    return {name: _starting_with_bos(text) if adds_bos else text for name, text in templates.items() if text}
 
-    def _added_tokens(self) -> list[AddedToken]:
-        special = (TokenType.CONTROL, TokenType.UNKNOWN)
-        return [
-            AddedToken(token, special=kind in special, normalized=False)
-            for token, kind in zip(self._tokens, self._kinds, strict=True)
-            if kind in special or kind == TokenType.USER_DEFINED
-        ]
 
-    def _framing(self, adds_bos: bool) -> processors.TemplateProcessing:
-        ids = {}
-        for role, default in (("bos", adds_bos), ("eos", False)):
-            if self._header.get(f"tokenizer.ggml.add_{role}_token", bool, default):
-                ids[role] = self._id_of(role)
-        if None in ids.values():
-            raise corrupt(self._header.path, "it asks for a first or a last token that it does not name")
+def _starting_with_bos(template: str) -> str:
+    """Hosts add nothing to a rendered chat, where llama.cpp adds BOS. So the template must, unless it has already."""
+    if _STARTS_WITH_BOS.match(template):
+        return template
+    # Jinja drops a template's last newline, and the first one after a tag. The + keeps the blanks before a tag.
+    body = re.sub(r"\r?\n\Z", "", template)
+    return (
+        "{% set rendered_chat %}\n" + body + "{%+ endset %}"
+        "{% if not rendered_chat.lstrip().startswith(bos_token) %}{{ bos_token }}{% endif %}{{ rendered_chat }}"
+    )
 
-        def framed(text: str) -> list[str]:
-            return [piece for piece in ("bos", text, "eos") if piece in (text, *ids)]
 
-        special = [{"id": role, "ids": [index], "tokens": [self._tokens[index or 0]]} for role, index in ids.items()]
-        return processors.TemplateProcessing(framed("$A"), framed("$A") + framed("$B"), special)
+def _added_tokens(vocabulary: Vocabulary, endings: Collection[int], templates: Collection[str]) -> list[AddedToken]:
+    """The tokens that are matched whole, before a text is split. The special ones are left out of an answer."""
+    added = []
+    for index, (token, kind) in enumerate(zip(vocabulary.tokens, vocabulary.kinds, strict=True)):
+        # An ordinary token that merely spells an ending, as Qwen's </s> does, is split as the model learned it.
+        ends = index in endings and (kind != TokenType.NORMAL or any(token in template for template in templates))
+        is_special = ends or kind in (TokenType.CONTROL, TokenType.UNKNOWN)
+        if is_special or kind == TokenType.USER_DEFINED:
+            added.append(AddedToken(token, special=is_special, normalized=False))
+    return added
 
-    def _splitting(self) -> _Splitting:
-        name = self._header.get("tokenizer.ggml.pre", str, "none")
-        if name not in _SPLITTINGS:
-            raise cannot_load(f"{self._header.path} names the pre-tokenizer {name}, which ATOM does not know", _REMEDY)
-        return _SPLITTINGS[name]
 
-    def _byte_level(self, splitting: _Splitting) -> Tokenizer:
-        merges = [merge.partition(" ")[::2] for merge in self._header.get_list("tokenizer.ggml.merges", str)]
-        if not all(left in self._ids and right in self._ids and left + right in self._ids for left, right in merges):
-            raise corrupt(self._header.path, "it merges tokens that it does not have")
-        tokenizer = Tokenizer(models.BPE(self._ids, merges, ignore_merges=splitting.prefers_whole_words))
-        if splitting.composes:
-            tokenizer.normalizer = normalizers.NFC()
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-        tokenizer.decoder = decoders.ByteLevel()
-        return tokenizer
+def _framing(vocabulary: Vocabulary, adds_bos: bool) -> processors.TemplateProcessing:
+    keys = vocabulary.keys
+    adds_eos = keys.flag("ggml.add_eos_token", False)
+    ids = {role: vocabulary.id_of(role) for role, is_added in (("bos", adds_bos), ("eos", adds_eos)) if is_added}
+    if None in ids.values():
+        raise corrupt(vocabulary.path, "it asks for a first or a last token that it does not name")
+    separator = vocabulary.id_of("seperator")  # as the format spells it
+    if keys.flag("ggml.add_sep_token", False) and separator is not None:
+        ids["sep"] = separator
 
-    def _sentencepiece(self) -> Tokenizer:
-        """It has scores in place of merges: of all neighbours, those that make the best token are joined first."""
-        scores = self._header.get_list("tokenizer.ggml.scores", float)
-        if len(scores) != len(self._tokens):
-            raise corrupt(self._header.path, "it does not give each token a score")
-        best_first = sorted(range(len(scores)), key=lambda index: -scores[index])
-        pieces = (self._tokens[index] for index in best_first if self._kinds[index] == TokenType.NORMAL)
-        cuts = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
-        merges = [(left, right) for left, right in cuts if left in self._ids and right in self._ids]
-        unknown = self._id_of("unknown")
-        unk_token = None if unknown is None else self._tokens[unknown]
-        tokenizer = Tokenizer(models.BPE(self._ids, merges, unk_token=unk_token, fuse_unk=True, byte_fallback=True))
+    def pieces(*wanted: str) -> list[str]:
+        return [piece for piece in wanted if piece in ids or piece.startswith("$")]
 
-        adds_space = self._header.get("tokenizer.ggml.add_space_prefix", bool, True)
-        prefix = [normalizers.Prepend(_SPACE)] if adds_space else []
-        tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
-        steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(adds_space))])
-        return tokenizer
+    special = [{"id": role, "ids": [index], "tokens": [vocabulary.tokens[index or 0]]} for role, index in ids.items()]
+    pair = pieces("bos", "$A", "eos", "sep", "bos", "$B", "eos")
+    return processors.TemplateProcessing(pieces("bos", "$A", "eos"), pair, special)
+
+
+def _splitting(vocabulary: Vocabulary) -> Splitting:
+    keys = vocabulary.keys
+    name = keys.text("ggml.pre", "none")
+    if name not in SPLITTINGS:
+        raise _refusal(vocabulary, f"names the pre-tokenizer {name}, which ATOM does not know")
+    splitting = SPLITTINGS[name]
+    # Some of Mistral's configs ask for a leading blank, which Tekken itself never adds.
+    keys.require("ggml.add_space_prefix", False, splitting is TEKKEN)
+    return splitting._replace(composes=keys.flag("ggml.normalizer.nfc", splitting.composes))
+
+
+def _stored_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    ids = vocabulary.ids
+    merges = [merge.partition(" ")[::2] for merge in vocabulary.keys.items("ggml.merges", str)]
+    if not all(left in ids and right in ids and left + right in ids for left, right in merges):
+        raise corrupt(vocabulary.path, "it merges tokens that it does not have")
+    return merges
+
+
+def _byte_level(vocabulary: Vocabulary, splitting: Splitting) -> Tokenizer:
+    vocabulary.keys.ignore("ggml.scores")  # some converters fill these in, but the merges give the order
+    model = models.BPE(vocabulary.ids, _stored_merges(vocabulary), ignore_merges=splitting.prefers_whole_words)
+    tokenizer = Tokenizer(model)
+    if splitting.composes:
+        tokenizer.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
+    keys = vocabulary.keys
+    keys.ignore("ggml.pre")  # it splits nothing before it merges
+    unk_token = vocabulary.token_of("unknown", even_if_ordinary=True)
+    merges = _merges_by_score(vocabulary)
+    tokenizer = Tokenizer(models.BPE(vocabulary.ids, merges, unk_token=unk_token, fuse_unk=True, byte_fallback=True))
+
+    composing = [normalizers.NFC()] if keys.flag("ggml.normalizer.nfc", False) else []
+    tokenizer.normalizer = normalizers.Sequence([*composing, normalizers.Replace(" ", _SPACE)])
+    scheme = _prepend_scheme(vocabulary)
+    adds_space = scheme != "never"
+    if adds_space:
+        # Metaspace prepends nothing to a piece that starts with its blank, but SentencePiece does at a text's start.
+        # So the first step prepends a plain blank there, of which the normalizer has left none.
+        at_start = pre_tokenizers.Metaspace(" ", prepend_scheme="first", split=False)
+        after_special = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([at_start, after_special])
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(adds_space))])
+    return tokenizer
+
+
+def _prepend_scheme(vocabulary: Vocabulary) -> str:
+    """Whether a blank leads the "first" piece of a text, "always" a piece between special tokens too, or "never"."""
+    keys = vocabulary.keys
+    # The Mistrals that have this token write their own blanks in their templates.
+    scheme = "first" if "[INST]" in vocabulary.ids else "always"
+    for key in _PREPEND_SCHEME_KEYS:
+        keys.require(key, "first", "always", "never")
+        scheme = keys.text(key, scheme)
+    return scheme if keys.flag("ggml.add_space_prefix", True) else "never"
+
+
+def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    """Of all neighbours, SentencePiece first joins those that make the token with the best score."""
+    keys = vocabulary.keys
+    tokens = vocabulary.tokens
+    scores = keys.items("ggml.scores", float)
+    if len(scores) != len(tokens) or any(map(math.isnan, scores)):
+        raise corrupt(vocabulary.path, "it does not give each token a score")
+    ordinary = [index for index, kind in enumerate(vocabulary.kinds) if kind == TokenType.NORMAL]
+    keys.ignore("ggml.merges")
+    # A file that was converted from tokenizer.json has one score for all, and may have the merges.
+    if keys.has("ggml.merges") and len({scores[index] for index in ordinary}) == 1:
+        return _stored_merges(vocabulary)
+    # Among equal scores the ids give the order, but for runs of blanks, which come early and are joined last.
+    ordinary.sort(key=lambda index: (-scores[index], not tokens[index].strip(_SPACE)))
+    pieces = (tokens[index] for index in ordinary)
+    cuts = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
+    return [(left, right) for left, right in cuts if left in vocabulary.ids and right in vocabulary.ids]
