@@ -1,11 +1,14 @@
 """A greedy answer to one prompt."""
 
+import logging
+
 import torch
 from transformers import AutoTokenizer, TextStreamer
 
 from atom_core.checkpoint.files import locate
 from atom_core.cli import text
 from atom_core.errors import CheckpointError
+from atom_core.hosting import chat_templates, patching
 from atom_core.standalone.runner import Runner
 
 
@@ -14,6 +17,7 @@ def stream(name: str, prompt: str, max_tokens: int, dtype: str | None, raw: bool
     text.progress(f"Loading {name}")
     runner = Runner(name, getattr(torch, dtype) if dtype else None)
     folder = locate(name, weights=False, tokenizer=True)
+    patching.apply(chat_templates.PATCHES, logging.getLogger(__name__))
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         # With no files, transformers makes a tokenizer of special tokens alone.
