@@ -22,6 +22,9 @@ class Claims:
 
     def __init__(self, stored: Mapping[str, StoredTensor], weight_format: WeightFormat) -> None:
         self.stored = stored
+        if weight_format.is_decompressed:
+            spent = weight_format.spent({name: tensor.dtype for name, tensor in stored.items()})
+            self.stored = {name: tensor for name, tensor in stored.items() if name not in spent}
         self.weight_format = weight_format
         self.taken: set[str] = set()
         self.shard_checks: dict[str, Callable[[int], None]] = {}

@@ -1,9 +1,9 @@
 """Reads `quantization_config`: which ways of storing weights a checkpoint may use.
 
-Only weights are quantized here. What the config says of activations and caches is not used.
+Only weights are quantized here. `format_keys` lists each key that a format may have, and any other is refused.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
@@ -11,13 +11,15 @@ from typing import Literal, NamedTuple
 import regex
 import torch
 
-from atom_core.checkpoint import limits
+from atom_core.checkpoint import format_keys, limits
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.json_files import too_large
 from atom_core.errors import CheckpointError
+from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.kernels.matrix import BLOCK_UNIT, Encoding
 
 _UNQUANTIZED = "unquantized"
+_BESIDE_COMPRESSED = ("_scale", "_zero_point", "_shape", "_g_idx", "_global_scale")
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,8 @@ class Packing:
     bits: int
     group_size: int | None
     """None spans the row."""
-    symmetric: bool = False
+    symmetric: bool | None = False
+    """None if it may differ by module, or the config does not say."""
     reordered: bool = False
     zeros_less_one: bool = False
 
@@ -92,10 +95,17 @@ class WeightFormat:
     ignores: Callable[[str], bool] = lambda module: False
     name: str = _UNQUANTIZED
     packing: Packing | None = None
+    is_decompressed: bool = False
+    """Whether scales may be left beside weights that they have already been multiplied into."""
 
     @property
     def is_quantized(self) -> bool:
         return self.name != _UNQUANTIZED
+
+    def spent(self, dtypes: Mapping[str, torch.dtype]) -> set[str]:
+        """Of the tensors with these names and types, those that are left beside a decompressed matrix."""
+        plain = (name for name in dtypes if self.is_decompressed and dtypes[name] in FLOAT_DTYPES)
+        return {name + suffix for name in plain if name.endswith(".weight") for suffix in _BESIDE_COMPRESSED}
 
 
 def read_weight_format(config: Config) -> WeightFormat:
@@ -107,10 +117,13 @@ def read_weight_format(config: Config) -> WeightFormat:
     # ModelOpt's older exports name no method, and hf_quant_config.json nests its settings.
     modelopt = section.section("quantization") if section.has("quantization") else section
     if "quant_algo" in modelopt.values and method not in _READERS:
+        for one in (section, modelopt):
+            format_keys.MODELOPT.check(one)
         return _modelopt(modelopt)
     if method not in _READERS:
         raise _unsupported(method)
     weight_format = _READERS[method](section)
+    format_keys.BY_METHOD[method].check(section)
     for scheme in weight_format.schemes:
         if (scheme.block_columns or BLOCK_UNIT) % BLOCK_UNIT:
             raise _unsupported(f"{method} with groups of {scheme.block_columns}")
@@ -180,6 +193,8 @@ def _modelopt(section: Config) -> WeightFormat:
     if section.text("quant_algo") == "MIXED_PRECISION":
         by_name = section.section("quantized_layers")
         layers = [by_name.section(name) for name in by_name.values]
+        for layer in layers:
+            format_keys.MODELOPT.check(layer)
     algorithms = sorted({layer.text("quant_algo") for layer in layers})
     for algorithm in algorithms:
         if algorithm not in _MODELOPT_SCHEMES:
@@ -204,7 +219,8 @@ def _awq(section: Config) -> WeightFormat:
     if bits != 4 or layouts != {"gemm"}:
         raise _unsupported(f"awq {' '.join(layouts - {'gemm'}) or 'gemm'} in {bits} bits")
     group_size = _group_size(section, section.first_of("q_group_size", "group_size"), "awq")
-    return WeightFormat(packing=Packing("awq", bits, group_size, symmetric=not section.flag("zero_point", True)))
+    symmetric = False if section.flag("zero_point", True) else None
+    return WeightFormat(packing=Packing("awq", bits, group_size, symmetric))
 
 
 def _gptq(section: Config) -> WeightFormat:
@@ -222,11 +238,21 @@ def _gptq(section: Config) -> WeightFormat:
         "gptq",
         bits,
         group_size,
-        symmetric=section.flag("sym", True),
+        symmetric=_gptq_symmetry(section),
         reordered=section.flag("desc_act", False) and group_size is not None,
         zeros_less_one=layout == "gptq",
     )
     return WeightFormat(packing=packing)
+
+
+def _gptq_symmetry(section: Config) -> bool | None:
+    """GPTQModel's `dynamic` overrides settings by module. The tensors show the bits, the groups and their order."""
+    dynamic = section.section("dynamic")
+    overrides = [dynamic.section(pattern) for pattern in dynamic.values if dynamic.values[pattern]]
+    for override in overrides:
+        format_keys.GPTQ_OVERRIDE.check(override)
+    stated = {one.flag("sym") for one in (section, *overrides) if one.has("sym")}
+    return stated.pop() if section.has("sym") and len(stated) == 1 else None
 
 
 def _gguf(section: Config) -> WeightFormat:
@@ -240,6 +266,9 @@ def _compressed_tensors(section: Config) -> WeightFormat:
     if (sparsity := section.section("sparsity_config").text("format", "dense")) != "dense":
         raise _unsupported(f"compressed-tensors {sparsity}")
     groups = section.section("config_groups")
+    for group in map(groups.section, groups.values):
+        format_keys.COMPRESSED_GROUP.check(group)
+        format_keys.COMPRESSED_WEIGHTS.check(group.section("weights"))
     schemes = [
         _compressed_scheme(group.section("weights"), group.text("format", section.text("format", "naive-quantized")))
         for group in map(groups.section, groups.values)
@@ -258,7 +287,8 @@ def _compressed_tensors(section: Config) -> WeightFormat:
         except TimeoutError:
             raise section.invalid("ignore", "a pattern takes too long to match") from None
 
-    return WeightFormat(schemes, ignores)
+    # transformers saves a model in this state once it has run it.
+    return WeightFormat(schemes, ignores, is_decompressed=section.text("quantization_status", "") == "decompressed")
 
 
 def _compressed_scheme(weights: Config, layout: str) -> Scheme:
@@ -298,9 +328,17 @@ def _quark(section: Config) -> WeightFormat:
         raise _unsupported(f"quark {stored_as}")
     if "rotation" in str(section.values.get("algo_config")).lower():
         raise _unsupported("quark with rotations")
+    format_keys.QUARK_EXPORT.check(section.section("export"))
+    algorithms = section.values.get("algo_config") or []
+    for algorithm in algorithms if isinstance(algorithms, list) else [algorithms]:
+        name = algorithm.get("name") if isinstance(algorithm, dict) else algorithm
+        if name not in format_keys.QUARK_ALGORITHMS:
+            raise _unsupported(f"quark with {name!s:.60}")
     layers = [section.section("global_quant_config")]
     for overrides in map(section.section, ("layer_quant_config", "layer_type_quant_config")):
         layers += map(overrides.section, overrides.values)
+    for layer in layers:
+        format_keys.QUARK_LAYER.check(layer)
     excluded = section.texts("exclude", [])
     names = set(excluded)
     globs = _few([entry for entry in excluded if "*" in entry])
@@ -314,6 +352,7 @@ def _quark_scheme(layer: Config) -> Scheme:
     if isinstance(layer.values["weight"], list):
         raise _unsupported("quark with several stages")
     weight = layer.section("weight")
+    format_keys.QUARK_WEIGHT.check(weight)
     match weight.text("dtype"), weight.text("qscheme", ""):
         case "fp8_e4m3", "per_tensor":
             return _FP8_BY_TENSOR
@@ -322,6 +361,7 @@ def _quark_scheme(layer: Config) -> Scheme:
         case "fp8_e4m3", "per_block":
             return Scheme(Encoding.FP8, *_block(weight, "block_size"))
         case "fp4", "per_group" if (weight.integer("group_size"), weight.text("scale_format", "")) == (32, "e8m0"):
+            weight.require({"ch_axis": (-1, 1)})
             return _MXFP4
     raise _unsupported(f"quark {weight.text('dtype')} {weight.text('qscheme', '')}")
 

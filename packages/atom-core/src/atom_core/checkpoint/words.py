@@ -13,6 +13,7 @@ from atom_core.checkpoint.claims import Claims, Fetch, Shape
 from atom_core.checkpoint.formats import Packing
 from atom_core.checkpoint.lazy import LazyMatrix
 from atom_core.checkpoint.stored import StoredMatrix
+from atom_core.errors import cannot_load
 from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.kernels.matrix import BLOCK_UNIT, Encoding, Matrix
 
@@ -49,11 +50,25 @@ class _Words(StoredMatrix):
             weight=_awq_rows(words) if self.packing.method == "awq" else _transposed(words).view(torch.uint8),
             bias=bias,
             scales=_transposed(scales),
-            zeros=None if self.packing.symmetric and not zeros.any() else zeros,
+            zeros=None if self._is_symmetric(zeros) else zeros,
             encoding=Encoding.OFFSET_INT4 if self.bits == 4 else Encoding.OFFSET_INT8,
             columns=self.shape[-1],
             block_columns=self.group_size,
         )
+
+    def _is_symmetric(self, zeros: Tensor) -> bool:
+        """A symmetric zero point is the middle code, whichever version's way the file has stored it in."""
+        if self.packing.symmetric is False:
+            return False
+        lowest, highest = map(int, zeros.aminmax())
+        if self.packing.symmetric is None:
+            return lowest == highest and abs(lowest) <= self.packing.zeros_less_one
+        if lowest != highest:
+            raise cannot_load(
+                f"its quantization_config says that it is symmetric, but the zero points of {self.module} differ",
+                'If it was quantized with zero points, set "sym" to false there.',
+            )
+        return True
 
     def _zeros(self, words: Tensor) -> Tensor:
         """[outputs, groups], counted from the middle code."""

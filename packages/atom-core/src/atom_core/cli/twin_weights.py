@@ -47,7 +47,12 @@ def dequantize_all(stored: Mapping[str, Tensor], declared: Mapping[str, Any]) ->
         stem = name.removesuffix("_packed").removesuffix("_blocks")
         scale_names = (f"{stem}_scale", f"{stem}_scale_inv", f"{stem}_scales", stem.removesuffix("weight") + "scale")
         scale_name = next((one for one in scale_names if one in stored), None)
-        if scale_name is None or (values.is_floating_point() and values.itemsize > 1):
+        if scale_name is None:
+            continue
+        if values.is_floating_point() and values.itemsize > 1:
+            if declared.get("quantization_status") == "decompressed":
+                for suffix in ("scale", "zero_point", "shape", "g_idx", "global_scale"):
+                    tensors.pop(f"{stem}_{suffix}", None)
             continue
         del tensors[name]
         scales = tensors.pop(scale_name)
@@ -104,6 +109,8 @@ def _replace_words(tensors: dict[str, Tensor], prefix: str, declared: Mapping[st
             zero_words = zero_words + sum(1 << shift for shift in range(0, 32, bits))
         levels = unpack(words.T, bits).T
         zeros = unpack(zero_words, bits)
+        if declared.get("sym") is not False and len(zeros.unique()) == 1:
+            zeros.fill_(1 << bits - 1)
     group_size = declared.get("group_size", declared.get("q_group_size", 128))
     if math.ceil(len(levels) / group_size) != len(scales):
         group_size = len(levels) // len(scales)
