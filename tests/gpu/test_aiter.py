@@ -22,6 +22,7 @@ from tests import checkpoints, quantization, reference
 from tests.core import batches
 from tests.core.tensors import REFERENCE
 from tests.gpu import stand_ins
+from tests.gpu.stand_ins import aiter as stand_in
 from tests.gpu.test_models import load, logits
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-ins run on a CPU")
@@ -141,6 +142,43 @@ def test_triton_takes_over_from_a_wrong_kernel(on_amd, monkeypatch, caplog):
     torch.testing.assert_close(out, expected)
     assert [choice.decode.name for choice in kernels.chosen.values()] == ["triton"]
     assert "not using aiter's rms_norm" in caplog.text
+
+
+def _weighs_hidden_values_by_zero(monkeypatch):
+    monkeypatch.setattr(stand_in, "weighted_sum", lambda probs, values, _: torch.einsum("hqk,khd->qhd", probs, values))
+
+
+def _reads_whole_pages(monkeypatch):
+    attend = stand_in._attend_paged
+
+    def leaking(out, q, k, v, starts, lengths, table, *others):
+        attend(out, q, k, v, starts, lengths, table, *others)
+        last_pages = table.gather(1, (lengths[:, None].long() - 1) // v.shape[1])[:, 0]
+        out[: starts[-1]] += 0 * v[last_pages].flatten(1).sum(1).repeat_interleave(starts.diff())[:, None, None]
+
+    monkeypatch.setattr(stand_in, "_attend_paged", leaking)
+
+
+def _hides_nan(monkeypatch):
+    attend = stand_in._attend
+    monkeypatch.setattr(stand_in, "_attend", lambda *arguments: attend(*arguments).nan_to_num())
+
+
+@pytest.mark.parametrize("spoil", [_weighs_hidden_values_by_zero, _reads_whole_pages, _hides_nan])
+def test_attention_that_does_not_contain_a_nan_is_not_used(on_amd, monkeypatch, caplog, spoil):
+    on_amd()
+    spoil(monkeypatch)
+    kernels = choose_kernels(_CPU, torch.bfloat16)
+    batch, num_pages, _ = batches.ragged_batch([(3, 0), (1, 5)], 16, None, padding=0)
+    keys, values = torch.randn(2, num_pages, 16, 1, 64).bfloat16()
+    out, queries = torch.randn(2, 4, 2, 64).bfloat16()
+    values.flatten(0, 1)[batch.slots[2]] = torch.nan
+    plan = kernels.attention_plan(2, 1, 16, None)
+    plan.update(batch)
+    kernels.attention(out, queries, keys, values, plan, 0.1)
+    assert out.isnan().flatten(1).any(1).tolist() == [False, False, True, False]
+    assert [(choice.decode.name, choice.prefill.name) for choice in kernels.chosen.values()] == [("triton", "triton")]
+    assert "not using aiter's attention, which spreads" in caplog.text
 
 
 @pytest.mark.parametrize("poison", [math.nan, -math.inf])

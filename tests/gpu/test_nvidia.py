@@ -13,6 +13,7 @@ from atom_core import machine
 from atom_core.errors import UnavailableError
 from atom_core.kernels.choice import _for_gpu, choose_kernels
 from atom_core.kernels.matrix import Encoding, Matrix
+from atom_core.kernels.moe import SILU, Expert
 from atom_core.kernels.nvidia.flash_attention import FlashAttentionKernels
 from atom_core.kernels.nvidia.flashinfer import FlashInferKernels
 from atom_core.kernels.records import Capacity, DeltaGates, LatentShape, LentAttention
@@ -131,6 +132,24 @@ def test_flashinfers_fp8_product_takes_only_few_tokens(on_nvidia, num_tokens, us
     expected = x.float() @ weight.float().T
     assert torch.dist(out.float(), expected) < 0.05 * expected.norm()
     assert set(stand_ins.calls) == used
+
+
+def test_dead_fp8_experts_give_no_nan(on_nvidia):
+    on_nvidia()
+    blocks = {"encoding": Encoding.FP8, "columns": 128, "block_rows": 128, "block_columns": 128}
+
+    def matrix(scale):
+        return Matrix(torch.randn(128, 128).to(FP8).view(torch.uint8), scales=torch.full((1, 1), scale), **blocks)
+
+    experts = [Expert(*(matrix(scale) for _ in range(3))) for scale in (0.1, 1e-23)]
+    x, *results = torch.randn(3, 2, 128, dtype=_HALF)
+    topk_ids = torch.tensor([[0, 1], [1, 0]], dtype=torch.int32)
+    for kernels, out in zip(
+        (_LIBRARIES["flashinfer"](TritonKernels(_CPU, Capacity())), REFERENCE), results, strict=True
+    ):
+        kernels.moe(out, x, topk_ids, torch.ones(2, 2), kernels.expert_table(experts, torch.arange(2), SILU), SILU)
+    assert torch.dist(*results) < 0.02 * results[1].norm()
+    assert experts[1].down.scales.item() < 1e-20
 
 
 def test_an_fp8_mixture(on_nvidia, tmp_path, caplog):

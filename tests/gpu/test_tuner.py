@@ -1,8 +1,12 @@
 """The choice among kernels, with timings that the tests supply."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
+from atom_core.kernels import choice
 from atom_core.kernels.checked import probes, tuner
 from atom_core.kernels.checked.backend import CheckedKernels
 from atom_core.kernels.checked.plan import SharedPlan
@@ -14,6 +18,9 @@ from atom_core.kernels.triton import moe
 from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.kernels.triton.targets import TileKind
+from atom_core.standalone.pages import Chunk, PagePool
+from atom_core.standalone.rehearsal import rehearse
+from tests.gpu.test_models import load
 
 _DECODE_TOKENS = len(probes.TIMED_STEPS[0])
 
@@ -86,24 +93,71 @@ def test_the_fastest_right_one_wins_at_each_size_and_is_remembered(race):
     assert (race.num_timed, len(race.calls)) == (6, 2)
 
 
-def test_a_remembered_winner_must_still_be_right(race, tmp_path):
+def _forged(file):
+    """Says that the wrong kernel is right, and the fastest."""
+    text = re.sub(r'("wrong linear[^"]*": )[\d.]+', r"\g<1>0.0", file.read_text())
+    assert text != file.read_text()
+    file.write_text(text.replace('["first", "first"]', '["wrong", "wrong"]'))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        _forged,
+        Path.unlink,
+        lambda file: file.write_bytes(file.read_bytes()[:90]),
+        lambda file: file.write_text("[" * 9999),
+    ],
+    ids=["edited", "deleted", "cut", "no verdicts"],
+)
+def test_damaged_verdicts_are_made_again(race, tmp_path, damage):
     backends = race.entrant("first", 2, 2), race.entrant("second", 3, 3), race.entrant("wrong", 1, 1, factor=2)
     race.winners(race.kernels(*backends))
     (file,) = (tmp_path / "cache/atom").iterdir()
-    assert '["first", "first"]' in file.read_text()
-    file.write_text(file.read_text().replace('["first", "first"]', '["wrong", "gone"]'))
-    assert race.winners(race.kernels(*backends)) == [backends[0]] * 2
+    damage(file)
+    for _ in range(2):
+        assert race.winners(race.kernels(*backends)) == [backends[0]] * 2
+        assert race.num_timed == 8
 
 
-def test_once_the_time_is_spent_the_first_right_one_stays(race):
+def test_what_there_was_no_time_for_is_timed_at_the_next_start(race):
     wrong = race.entrant("wrong", 1, 1, factor=2)
     slow = race.entrant("slow", 3, 3)
     fast = race.entrant("fast", 2, 2)
-    for seconds in (1e-9, tuner.TUNING_SECONDS):
-        kernels = race.kernels(wrong, slow, fast, tuning_seconds=seconds)
+    for second_winner, num_timed in ((slow, 4), (fast, 8), (fast, 8)):
+        kernels = race.kernels(wrong, slow, fast, tuning_seconds=1e-9)
         assert race.winners(kernels, width=8) == [fast, fast]
-        assert race.winners(kernels, width=16) == [slow, slow]
-        assert race.num_timed == 4
+        assert race.winners(kernels, width=16) == [second_winner, second_winner]
+        assert race.num_timed == num_timed
+
+
+def test_a_contest_whose_timing_failed_is_not_remembered(race):
+    slow = race.entrant("slow", 3, 3)
+    fast = race.entrant("fast", 2, 2)
+    broken = CheckedKernels([slow, fast], race.device, torch.bfloat16, lambda run: 1 / 0)
+    assert race.winners(broken) == [slow, slow]
+    assert race.winners(race.kernels(slow, fast)) == [fast, fast]
+
+
+@pytest.mark.parametrize("page_size", [16, 64])
+def test_attention_is_timed_on_the_served_pages_and_not_in_the_rehearsal(race, tiny, monkeypatch, page_size):
+    timed = []
+
+    def fastest(self, contest, label, is_right):
+        timed.append(contest.op)
+        return ["second", "second"]
+
+    kernels = CheckedKernels(
+        [race.entrant("first", 1, 1), race.entrant("second", 1, 1)], race.device, torch.float32, id
+    )
+    monkeypatch.setattr(tuner.Tuner, "_fastest", fastest)
+    monkeypatch.setattr(SharedPlan, "of", lambda self, backend: self._on_device)
+    monkeypatch.setattr(choice, "choose_kernels", lambda *arguments: kernels)
+    model, _ = load(tiny("llama"), race.device)
+    rehearse(model, max_requests=2)
+    assert "attention" not in timed
+    PagePool(model, 2, page_size).run([Chunk([1, 2], 0, [0])])
+    assert timed.count("attention") == 1
 
 
 def test_what_may_be_a_routers_scores_is_not_left_to_timing(race):

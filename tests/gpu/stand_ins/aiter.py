@@ -11,7 +11,7 @@ import torch
 from torch import distributed
 from torch.nn.functional import silu
 
-from tests.gpu.stand_ins.checks import calls, dense
+from tests.gpu.stand_ins.checks import calls, dense, weighted_sum
 
 PROVIDED = {}
 """By the file that defines it in AITER, and its name."""
@@ -108,7 +108,7 @@ def _attend(q, k, v, scale, causal=True):
     hidden = torch.ones(len(q), len(k), dtype=torch.bool).triu(len(k) - len(q) + 1) & causal
     scores = (torch.einsum("qhd,khd->hqk", q.float(), k) * scale).masked_fill(hidden, -torch.inf)
     assert len(k) or not len(q)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
+    return weighted_sum(scores.softmax(-1), v, hidden)
 
 
 def _attend_paged(out, q, k, v, starts, lengths, table, scale, longest):

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import normalize, silu
 
 from atom_core.runtime.cache import FP8
-from tests.gpu.stand_ins.checks import calls, dense
+from tests.gpu.stand_ins.checks import calls, dense, weighted_sum
 
 PROVIDED = {}
 """By its module, and the file of the installed package that defines it."""
@@ -34,10 +34,11 @@ def _attend(out, queries, query_starts, keys, values, scale, window=0, soft_cap=
         scores = torch.einsum("qhd,khd->hqk", queries[start:stop].float(), key) * scale
         scores = soft_cap * (scores / soft_cap).tanh() if soft_cap else scores
         distance = torch.arange(len(key) - (stop - start), len(key))[:, None] - torch.arange(len(key))
-        scores = scores.masked_fill((distance < 0) | (distance >= (window or len(key))), -torch.inf)
+        hidden = (distance < 0) | (distance >= (window or len(key)))
+        scores = scores.masked_fill(hidden, -torch.inf)
         sink = torch.full((out.shape[1],), -1e30) if sinks is None else sinks.float()
         probs = torch.cat([scores, sink[:, None, None].expand(-1, stop - start, 1)], -1).softmax(-1)
-        out[start:stop] = torch.einsum("hqk,khd->qhd", probs[..., :-1], value)
+        out[start:stop] = weighted_sum(probs[..., :-1], value, hidden)
 
 
 def _rows(cache, page_table, lengths):
@@ -215,6 +216,9 @@ def cutlass_fused_moe(
     first, second = map(_dequantized, (fc1_expert_weights, fc2_expert_weights), quant_scales)
     up, gate = torch.einsum("td,tcfd->tcf", input.float(), first[token_selected_experts]).chunk(2, -1)
     results = torch.einsum("tcf,tcdf->tcd", silu(gate) * up, second[token_selected_experts])
+    # On Hopper the real one gives NaN for an expert with a tiny scale.
+    is_dead = torch.cat([scales.flatten(1) for scales in quant_scales], 1).abs().amin(1) < 1e-20
+    results[is_dead[token_selected_experts]] = torch.nan
     output.copy_((results * token_final_scales[..., None]).sum(1))
 
 

@@ -9,6 +9,7 @@ no others. No op turns a NaN into a number.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -61,6 +62,10 @@ class Kernels(ABC):
     def variants(self) -> Sequence["Kernels"]:
         """The same kernels with other tiles. They take this one's plans and expert tables."""
         return ()
+
+    def rehearsal(self) -> AbstractContextManager[None]:
+        """Steps inside it run on caches that are not the ones to be served."""
+        return nullcontext()
 
     def rounds_inputs(self, matrices: Sequence[Matrix]) -> bool:
         """Whether a product with these rounds its other factor to FP8."""

@@ -1,9 +1,10 @@
 """Hands each op to the back end that the tuner chose for its shapes, and replays steps with those choices bound."""
 
 import abc
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from atom_core.kernels.checked.plan import SharedPlan
-from atom_core.kernels.checked.probes import STEPS, TIMED_STEPS, Probe, ProbeStep, expert_steps
+from atom_core.kernels.checked.probes import POISONED_STEPS, STEPS, TIMED_STEPS, Probe, ProbeStep, expert_steps
 from atom_core.kernels.checked.tuner import REFERENCE, TUNING_SECONDS, Choice, Contest, Timer, Trial, Tuner
 from atom_core.kernels.checked.verdicts import Verdicts
 from atom_core.kernels.interface import Kernels
@@ -25,6 +26,7 @@ from atom_core.runtime.step import CachePlan
 _IN_TORCH = ("embed", "embed_shard", "multiply", "quantize", "rope_angles", "scale")
 _MOST_IN_DECODE = {"linear": 32, "attention": 256, "latent_attention": 256, "moe": 256, "delta_rule": 256}
 """The ops that are timed, and the most tokens for which each takes its choice for decode."""
+_PAGED_ATTENTION = ("attention", "latent_attention")
 _PROBED_TOP_K = 4
 _WITH_PLANS = {SharedPlan, Cached}
 
@@ -105,6 +107,7 @@ class CheckedKernels(Kernels):
         }
         self._recording: list[Callable[[], object]] | None = None
         self._unsummed: _Unsummed | None = None
+        self._is_rehearsing = False
         self.chosen: dict[tuple[Hashable, ...], Choice] = {}
         """By the op's name and the shapes of its arguments."""
 
@@ -128,6 +131,16 @@ class CheckedKernels(Kernels):
 
     def state_plan(self, max_tokens: int, page_size: int, device: torch.device) -> StatePlan:
         return self._backends[-1].state_plan(max_tokens, page_size, device)
+
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Attention is chosen by the pages that it reads, so it is timed only on the host's own."""
+        self._is_rehearsing = True
+        try:
+            yield
+        finally:
+            self._is_rehearsing = False
+            self.chosen = {key: choice for key, choice in self.chosen.items() if key[0] not in _PAGED_ATTENTION}
 
     def record(self, ops: Callable[[], object]) -> Callable[[], None]:
         """A replay skips the layers' Python and the choice. Of Triton's ops only the launches are left."""
@@ -244,11 +257,13 @@ class CheckedKernels(Kernels):
         by_name = dict(zip(inspect.signature(getattr(REFERENCE, op)).parameters, arguments, strict=True))
         # Ranks time on their own, and a router's scores must have the same bits on all of them.
         may_be_scores = op == "linear" and by_name["out"].dtype == torch.float32
-        is_timed = op in _MOST_IN_DECODE and not may_be_scores
+        is_paged = op in _PAGED_ATTENTION
+        is_timed = op in _MOST_IN_DECODE and not may_be_scores and not (is_paged and self._is_rehearsing)
         candidates = self._candidates(is_timed, lambda one: one.takes(op, *_arguments_for(one, arguments)))
         steps = self._with_timed_steps(STEPS) if is_timed and op == "linear" else STEPS
         trial = functools.partial(_trial, op, by_name)
-        return self._tuner.choose(Contest(op, shapes, candidates, trial, steps, by_name.get("matrices", ()), is_timed))
+        contest = Contest(op, shapes, candidates, trial, steps, by_name.get("matrices", ()), is_timed)
+        return self._tuner.choose(contest._replace(poisoned_steps=POISONED_STEPS) if is_paged else contest)
 
     def _candidates(self, is_timed: bool, takes: Callable[[Kernels], bool]) -> dict[str, Kernels]:
         every = {backend.name: backend for backend in self._backends} | (self._variants if is_timed else {})

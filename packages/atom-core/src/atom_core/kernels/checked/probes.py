@@ -23,6 +23,8 @@ class ProbeRequest(NamedTuple):
 
     num_new: int
     num_cached: int
+    is_poisoned: bool = False
+    """Whether its last token has NaN in the cache. In a step with such a request, so has every unused slot."""
 
 
 ProbeStep = tuple[ProbeRequest, ...]
@@ -35,6 +37,16 @@ STEPS: tuple[ProbeStep, ...] = (
 )
 TIMED_STEPS: tuple[ProbeStep, ProbeStep] = ((ProbeRequest(1, 1023),) * FEW_TOKENS, (ProbeRequest(2048, 0),))
 """Decode and prefill, at sizes that a server meets."""
+POISONED_STEPS: tuple[ProbeStep, ...] = (
+    (ProbeRequest(1, 0), ProbeRequest(1, 20, is_poisoned=True), ProbeRequest(1, 140)),
+    (
+        ProbeRequest(21, 0, is_poisoned=True),
+        ProbeRequest(1, 70),
+        ProbeRequest(5, 40, is_poisoned=True),
+        ProbeRequest(9, 0),
+    ),
+)
+"""A NaN must reach neither another request nor, since the prefix cache shares them, the earlier tokens of its own."""
 _WEIGHTS = ("weight", "bias", "sinks", "filters")
 _STATES = ("conv_state", "recurrent_state")
 
@@ -61,7 +73,7 @@ class Probe:
         # A request with a context gets more rows than the indexer keeps, so that there is a choice.
         topk_indices = arguments.get("topk_indices")
         surplus = 0 if topk_indices is None else topk_indices.shape[1] * self._tokens_per_row
-        self._step = [ProbeRequest(num_new, num_cached + surplus if num_cached else 0) for num_new, num_cached in step]
+        self._step = [one._replace(num_cached=one.num_cached + surplus) if one.num_cached else one for one in step]
         self._positions = [request.num_cached + index for request in self._step for index in range(request.num_new)]
         self._query_starts = [0, *accumulate(request.num_new for request in self._step)]
         self.arguments = [self._like(name, value) for name, value in arguments.items()]
@@ -118,8 +130,19 @@ class Probe:
         return self._tensors[name]
 
     def _cache(self, name: str, plan: SharedPlan, like: Tensor) -> Tensor:
-        self._tensors[name] = _laid_out_as(like, self._noise(name, self._num_pages(plan), like))
+        rows = self._noise(name, self._num_pages(plan), like)
+        if any(request.is_poisoned for request in self._step):
+            rows = rows.float().where(self._sound_slots(plan)[..., None, None], torch.nan).to(like.dtype)
+        self._tensors[name] = _laid_out_as(like, rows)
         return self._tensors[name]
+
+    def _sound_slots(self, plan: SharedPlan) -> Tensor:
+        """[pages, page_size]. Those that are in use, but for the last of each poisoned request."""
+        is_sound = torch.zeros(self._num_pages(plan), plan.page_size, dtype=torch.bool)
+        for request, pages in zip(self._step, self._page_table(plan), strict=True):
+            positions = torch.arange(request.num_cached + request.num_new - request.is_poisoned)
+            is_sound[pages[positions // plan.page_size], positions % plan.page_size] = True
+        return is_sound.to(self._device)
 
     def _state(self, name: str, like: Tensor) -> Tensor:
         num_slots = len(self._step) + 1
@@ -131,10 +154,14 @@ class Probe:
         pages_per_request = max(self._positions) // plan.page_size + 1
         return len(self._step) * pages_per_request
 
+    def _page_table(self, plan: SharedPlan) -> Tensor:
+        """No request's pages are consecutive."""
+        return torch.arange(self._num_pages(plan)).flip(0).view(-1, len(self._step)).T.contiguous()
+
     def _planned(self, plan: SharedPlan) -> SharedPlan:
-        """A twin of the plan, updated for this step. No request's pages are consecutive."""
+        """A twin of the plan, updated for this step."""
         page_size = plan.page_size
-        page_table = torch.arange(self._num_pages(plan)).flip(0).view(-1, len(self._step)).T.contiguous()
+        page_table = self._page_table(plan)
         query_starts = torch.tensor(self._query_starts)
         context_lens = torch.tensor([request.num_cached + request.num_new for request in self._step])
         request_ids = torch.repeat_interleave(query_starts.diff())

@@ -15,13 +15,14 @@ from atom_core.kernels.checked.verdicts import Verdicts
 from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.reference.backend import ReferenceKernels
+from atom_core.kernels.triton.backend import LibraryKernels
 from atom_core.runtime.cache import FP8
 
 logger = logging.getLogger(__name__)
 
 REFERENCE = ReferenceKernels()
 TUNING_SECONDS = 60.0
-"""Once a model has spent this long on it, each further op takes its first right kernel."""
+"""Once a model has spent this long on it, each further op takes its first right kernel until the next start."""
 # The most that a result may differ by, as a share of its length, for the coarsest type in the op.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 _FP8_TOLERANCE = 8e-2
@@ -58,6 +59,8 @@ class Contest(NamedTuple):
     is_timed: bool = False
     one_library: bool = False
     """Whether both choices must be variants of one back end, since each keeps the weights in a form of its own."""
+    poisoned_steps: Sequence[ProbeStep] = ()
+    """For libraries, which promise nothing about a NaN. On these it must reach just the tokens that see it."""
 
 
 class Tuner:
@@ -82,21 +85,26 @@ class Tuner:
             label = f"fastest {contest.op} {contest.shapes}"
             names = self._verdicts.winners(label)
             if not (names and all(name in contest.candidates and is_right(name) for name in names)):
-                names = self._fastest(contest, is_right) if self._seconds_left > 0 else [first, first]
-                self._verdicts.put(label, names)
+                names = self._fastest(contest, label, is_right) if self._seconds_left > 0 else [first, first]
         logger.debug("ATOM runs %s on %s for %s", contest.op, names, contest.shapes)
         return Choice(*(contest.candidates[name] for name in names))
 
-    def _fastest(self, contest: Contest, is_right: Callable[[str], bool]) -> list[str]:
+    def _fastest(self, contest: Contest, label: str, is_right: Callable[[str], bool]) -> list[str]:
+        """The winners are stored only if every right candidate was timed. Otherwise the next start tries again."""
         start = time.monotonic()
         names = list(filter(is_right, contest.candidates))
         winners = []
+        is_complete = True
         for step in TIMED_STEPS:
-            winners.append(min(names, key=functools.partial(self._seconds, contest, step)))
+            seconds = {name: self._seconds(contest, step, name) for name in names}
+            is_complete &= math.inf not in seconds.values()
+            winners.append(min(seconds, key=seconds.__getitem__))
             if contest.one_library:
                 library = contest.candidates[winners[0]].name
                 names = [name for name in names if contest.candidates[name].name == library]
         self._seconds_left -= time.monotonic() - start
+        if is_complete:
+            self._verdicts.put(label, winners)
         return winners
 
     def _seconds(self, contest: Contest, step: ProbeStep, name: str) -> float:
@@ -109,21 +117,25 @@ class Tuner:
 
     def _is_right(self, contest: Contest, name: str, expected: Callable[[ProbeStep], list[Tensor]]) -> bool:
         backend = contest.candidates[name]
-        label = f"{name} {contest.op} {contest.shapes} on {len(contest.steps)} steps"
+        steps = (*contest.steps, *(contest.poisoned_steps if isinstance(backend, LibraryKernels) else ()))
+        label = f"{name} {contest.op} {contest.shapes} on {len(steps)} steps"
         try:
             error = self._verdicts.error(label)
             if error is None:
                 min_tolerance = _FP8_TOLERANCE if backend.rounds_inputs(contest.matrices) else 0
                 error = max(
                     _error_in_tolerances(_outcome(contest.trial(backend, step)), expected(step), min_tolerance)
-                    for step in contest.steps
+                    for step in steps
                 )
                 self._verdicts.put(label, error)
         except Exception as failure:
             message = "ATOM is not using %s's %s, which failed: %r. Shapes: %s"
             logger.warning(message, name, contest.op, failure, contest.shapes)
             return False
-        if error > 1:
+        if error == math.inf:
+            message = "ATOM is not using %s's %s, which spreads, hides or makes a NaN. Shapes: %s"
+            logger.warning(message, name, contest.op, contest.shapes)
+        elif error > 1:
             message = (
                 "ATOM is not using %s's %s, which differs from its reference by %.3g times the tolerance. Shapes: %s"
             )
@@ -144,10 +156,14 @@ def _outcome(trial: Trial) -> list[Tensor]:
 
 
 def _error_in_tolerances(actual: list[Tensor], expected: list[Tensor], min_tolerance: float) -> float:
-    """The greatest relative error of any result, as a multiple of the tolerance. A NaN counts as infinite."""
+    """The greatest relative error of any result, as a multiple of the tolerance. A misplaced NaN counts as infinite."""
     tolerance = max(min_tolerance, *(_TOLERANCES[tensor.dtype] for tensor in expected if tensor.dtype != FP8))
     errors = []
-    for result, reference in zip(actual, expected, strict=True):
-        length = reference.float().square().sum().sqrt().clamp(min=1e-30)
-        errors.append(torch.dist(result.float(), reference.float()) / length)
+    for result, reference in zip(map(Tensor.float, actual), map(Tensor.float, expected), strict=True):
+        is_finite = reference.isfinite()
+        if not is_finite.equal(result.isfinite()):
+            return math.inf
+        finite_reference = reference.where(is_finite, 0)
+        length = finite_reference.square().sum().sqrt().clamp(min=1e-30)
+        errors.append(torch.dist(result.where(is_finite, 0), finite_reference) / length)
     return float(torch.stack(errors).nan_to_num(math.inf, math.inf).max()) / tolerance

@@ -3,14 +3,12 @@
 import contextlib
 import hashlib
 import json
-import os
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from atom_core import machine
+from atom_core import machine, scratch
 from atom_core.kernels.interface import Kernels
 
 
@@ -40,14 +38,18 @@ class Verdicts:
         """Keep it, beside any that other processes have written since."""
         self._verdicts = self._read() | self._verdicts | {key: verdict}
         # Where nothing can be written, the next start checks again. Ranks may write at once, so the file is replaced.
-        with contextlib.suppress(OSError):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile("w", dir=self._path.parent, delete=False) as file:
-                json.dump(self._verdicts, file)
-            os.replace(file.name, self._path)
+        with contextlib.suppress(OSError), scratch.folder_in(self._path.parent, self._path.stem) as folder:
+            content = json.dumps(self._verdicts).encode()
+            (folder / self._path.name).write_bytes(self._checksum(content) + b"\n" + content)
+            (folder / self._path.name).replace(self._path)
 
     def _read(self) -> dict[str, object]:
+        """Nothing, unless the file is just as `put` wrote it, and under this name."""
         try:
-            return dict(json.loads(self._path.read_bytes()).items())
-        except (OSError, ValueError, AttributeError):
+            checksum, _, content = (self._path.read_bytes() if self._path.is_file() else b"").partition(b"\n")
+            return dict(json.loads(content)) if checksum == self._checksum(content) else {}
+        except (OSError, ValueError):
             return {}
+
+    def _checksum(self, content: bytes) -> bytes:
+        return hashlib.sha256(self._path.name.encode() + content).hexdigest().encode()

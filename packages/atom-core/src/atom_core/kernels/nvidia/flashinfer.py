@@ -27,6 +27,7 @@ _MODULES = ("decode", "prefill", "mla", "gdn_prefill", "gemm", "fused_moe")
 _WORKSPACE_BYTES = 256 << 20
 # From 32 tokens on its FP8 product takes another kernel, which vLLM found to cost accuracy.
 _MOST_PRODUCT_TOKENS = 31
+_LEAST_EXPERT_SCALE = 1e-10
 
 
 def _load(target: str) -> Any:
@@ -40,6 +41,11 @@ def _load(target: str) -> Any:
         return importlib.import_module("flashinfer")
     except Exception as error:  # it probes the device and the compiler, and raises whatever they do
         raise UnavailableError(f"FlashInfer did not import: {error}") from error
+
+
+def _without_tiny(scales: Tensor) -> Tensor:
+    """Dead experts have scales near 1e-23, of which its kernel for Hopper makes NaN. A weight moves by under 5e-8."""
+    return scales.masked_fill_(scales.abs() < _LEAST_EXPERT_SCALE, _LEAST_EXPERT_SCALE)
 
 
 @dataclass(frozen=True)
@@ -206,7 +212,7 @@ class FlashInferKernels(LibraryKernels):
         return _Stacks(
             up_gate=stack(up_gates, "weight").view(FP8),
             down=stack(downs, "weight").view(FP8),
-            scales=[stack(up_gates, "scales"), stack(downs, "scales")],
+            scales=[_without_tiny(stack(matrices, "scales")) for matrices in (up_gates, downs)],
         )
 
     def moe(
