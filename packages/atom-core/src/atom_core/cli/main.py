@@ -13,9 +13,8 @@ from atom_core.errors import CheckpointError, UnavailableError, UnsupportedError
 # Errors whose message is enough, with no traceback.
 _EXPLAINED = (CheckpointError, UnavailableError, UnsupportedError, FloatingPointError, MemoryError, OSError, ValueError)
 _json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
-_dtype = click.option(
-    "--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="By default the checkpoint's."
-)
+_DTYPES = click.Choice(["float32", "bfloat16", "float16"])
+_dtype = click.option("--dtype", type=_DTYPES, help="By default the checkpoint's.")
 
 
 class _Commands(click.Group):
@@ -73,12 +72,13 @@ def inspect(model: str, as_json: bool) -> None:
 @atom.command()
 @click.argument("model")
 @click.option("--tokens", default=64, type=click.IntRange(1, 2048), show_default=True, help="Length of the prompt.")
+@click.option("--dtype", type=_DTYPES, help="Of the second run, on the kernels that serve. By default a host's.")
 @_json
-def verify(model: str, tokens: int, as_json: bool) -> None:
-    """Compare MODEL with transformers. Exits with 1 if they differ."""
+def verify(model: str, tokens: int, dtype: str | None, as_json: bool) -> None:
+    """Check MODEL against transformers, and the kernels that serve it. Exits with 1 on a difference."""
     from atom_core.cli import verify
 
-    _show(report := verify.compare(model, tokens), as_json, verify.describe)
+    _show(report := verify.compare(model, tokens, dtype), as_json, verify.describe)
     sys.exit(not report["matches"])
 
 
