@@ -1,9 +1,10 @@
+import asyncio
 import contextlib
+import ipaddress
 import multiprocessing
-import os
-import tempfile
 from unittest import mock
 
+import psutil
 import torch
 
 from tests import servers
@@ -15,15 +16,10 @@ def engine(model, **options):
     import sglang
     from sglang.srt.plugins import load_plugins
 
-    # ATOM sets a variable once, which the end of the block below would take back.
     load_plugins()
     defaults = {"dtype": "float32", "context_length": 256, "max_total_tokens": 2048, "skip_tokenizer_init": True}
     multiprocessing.set_start_method("spawn" if torch.cuda.is_available() else "fork", force=True)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=f"file://{folder}/rendezvous"),
-        mock.patch.object(multiprocessing, "set_start_method"),
-    ):
+    with mock.patch.object(multiprocessing, "set_start_method"):
         started = sglang.Engine(model_path=str(model), port=servers.free_port(), **defaults | options)
         try:
             yield started
@@ -38,3 +34,26 @@ def generate(llm, prompts, max_tokens, request=None, **sampling):
 
 def tokens_of(outputs):
     return [output["output_ids"] for output in outputs]
+
+
+def together(llm, *calls):
+    """What each call of `async_generate` returns or raises, when all run at once."""
+
+    async def run():
+        return await asyncio.gather(*(llm.async_generate(**call) for call in calls), return_exceptions=True)
+
+    return llm.loop.run_until_complete(run())
+
+
+def call(ids, request=None, **sampling):
+    return {"input_ids": ids, "sampling_params": {"temperature": 0, "max_new_tokens": 12} | sampling, **(request or {})}
+
+
+def beyond_loopback(processes):
+    """The addresses on which these processes listen, and which another machine could reach."""
+    sockets = (socket for process in processes for socket in process.net_connections())
+    addresses = [socket.laddr for socket in sockets if socket.status == psutil.CONN_LISTEN]
+    assert addresses
+    return [
+        address for address in addresses if not ipaddress.ip_address(address.ip.removeprefix("::ffff:")).is_loopback
+    ]

@@ -1,6 +1,5 @@
 """A request whose logits hold no token fails alone, and none gets what belongs to another."""
 
-import asyncio
 import math
 
 import numpy as np
@@ -10,7 +9,7 @@ from fastapi import HTTPException
 from atom_core.hosting.sampling import ALL_BANNED
 from tests import checkpoints, reference
 from tests.checkpoints import VOCABULARY, prompt
-from tests.sglang.engines import engine, generate, tokens_of
+from tests.sglang.engines import call, engine, generate, together, tokens_of
 
 pytestmark = pytest.mark.every_version
 
@@ -31,19 +30,6 @@ def poisoned(name, folder):
 @pytest.fixture(scope="module")
 def windowed(tmp_path_factory):
     return poisoned("mistral", tmp_path_factory.mktemp("windowed"))
-
-
-def together(llm, *calls):
-    """What each call of `async_generate` returns or raises, when all run at once."""
-
-    async def run():
-        return await asyncio.gather(*(llm.async_generate(**call) for call in calls), return_exceptions=True)
-
-    return llm.loop.run_until_complete(run())
-
-
-def call(ids, request=None, **sampling):
-    return {"input_ids": ids, "sampling_params": {"temperature": 0, "max_new_tokens": 12} | sampling, **(request or {})}
 
 
 def assert_fails_alone(llm, model, failing, message):
@@ -93,6 +79,13 @@ class TestOneRank:
         assert_fails_alone(llm, windowed, [failing], NOT_FINITE)
         assert tokens_of(generate(llm, [ids], 4)) == reference.greedy(windowed, [[3, *ids[1:]]], 4)
 
+    def test_a_chunk_with_nan_stays_out_of_the_radix_cache(self, llm):
+        """The poison ends the first chunk. The prompts end too far from it to fail, so that they report their hits."""
+        clean = prompt(140, seed=7)
+        for ids, hits in ((clean, 136), ([*prompt(31, seed=8), POISON, *clean], 0)):
+            _, again = (generate(llm, [ids], 1)[0] for _ in range(2))
+            assert again["meta_info"]["cached_tokens"] == hits
+
     @pytest.mark.parametrize("temperature", [0, 1])
     def test_every_token_banned(self, llm, windowed, temperature):
         from sglang.srt.sampling.custom_logit_processor import DisallowedTokensLogitsProcessor
@@ -141,9 +134,8 @@ class TestOneRank:
                 theirs = single["meta_info"][key]
                 assert [entry[1] for entry in ours] == [entry[1] for entry in theirs]
                 assert [entry[0] for entry in ours] == pytest.approx([entry[0] for entry in theirs], abs=1e-4)
-            # Of a prompt, SGLang returns only the last chunk's.
-            our_states = np.vstack(batched["meta_info"]["hidden_states"])[-12:]
-            their_states = np.vstack(single["meta_info"]["hidden_states"])[-12:]
+            our_states = np.vstack(batched["meta_info"]["hidden_states"])
+            their_states = np.vstack(single["meta_info"]["hidden_states"])
             np.testing.assert_allclose(our_states, their_states, atol=1e-4)
 
 
@@ -163,7 +155,7 @@ def test_nan_stays_in_its_request_on_many_ranks(tmp_path, name, options):
 def test_prompt_logprobs_stay_with_their_request_under_retraction(tiny):
     """The overlap scheduler may retract a request between launching its prompt and reading the result."""
     prompts = [prompt(5 + 7 * index % 23, seed=index) for index in range(40)]
-    with engine(tiny("llama"), max_total_tokens=160, schedule_conservativeness=0.01) as llm:
+    with engine(tiny("llama"), max_total_tokens=160, context_length=128, schedule_conservativeness=0.01) as llm:
         outputs = generate(llm, prompts, 25, {"return_logprob": True, "logprob_start_len": 0})
     assert sum(output["meta_info"]["num_retractions"] for output in outputs) > 0
     for ids, output in zip(prompts, outputs, strict=True):

@@ -1,14 +1,17 @@
 """One real server, with a tiny float32 model behind a real tokenizer, and requests that try to end it."""
 
 import dataclasses
+import io
 import json
 import math
 import os
+import wave
 
 import pytest
 import requests
 
 from atom_core.hosting.sampling import ALL_BANNED
+from atom_sglang.routes import NO_PARSER
 from tests import checkpoints, odd_requests, reference, servers
 from tests.odd_requests import Route, send
 from tests.sglang import request_fields
@@ -59,8 +62,7 @@ def url(folder, tmp_path_factory):
     flags = ["--model-path", folder, "--served-model-name", "tiny", "--dtype", "float32", "--context-length", 256]
     flags += ["--max-total-tokens", 4096, "--chunked-prefill-size", 32]
     flags += ["--enable-metrics", "--enable-return-hidden-states", "--admin-api-key", ADMIN_KEY]
-    rendezvous = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{logs / 'rendezvous'}"}
-    with servers.server("sglang", *flags, log=logs / "log", ready="ready to roll", **rendezvous) as client:
+    with servers.server("sglang", *flags, log=logs / "log", ready="ready to roll") as client:
         yield str(client.base_url).removesuffix("/v1/")
 
 
@@ -139,6 +141,16 @@ def test_odd_values_in_every_field(url, expected, values_per_field, combinations
         (GENERATE, {"sampling_params.json_schema": "[" * 129 + "]" * 129}, "nest"),
         (GENERATE, {"sampling_params.beam_width": 2}, "beam search"),
         (GENERATE, {"top_logprobs_num": VOCABULARY, "sampling_params.max_new_tokens": 200}, "logprobs"),
+        (COMPLETIONS, {"prompt": ["a"] * 30, "logprobs": 20, "max_tokens": 200, "n": 100}, "logprobs for a request"),
+        (GENERATE, {"return_hidden_states": True, "text": "a " * 99, "sampling_params.n": 4000}, "hidden state"),
+        (GENERATE, {"return_hidden_states": True, "sampling_params.max_new_tokens": 0}, "max_new_tokens=1"),
+        (GENERATE, {"text": ["a"] * 4096, "sampling_params.n": 4096}, "sequences"),
+        (COMPLETIONS, {"suffix": "end"}, "suffix"),
+        (COMPLETIONS, {"best_of": 3}, "best_of"),
+        (CHAT, {"functions": [{"name": "a"}]}, "functions"),
+        (request_fields.OLLAMA, {"images": ["a"]}, "images"),
+        (request_fields.OLLAMA, {"options.mirostat": 1}, "mirostat"),
+        (request_fields.OLLAMA, {"options.top_k": 2**31, "stream": True}, "top_k"),
         (GENERATE, {"custom_labels": {"a": "b"}}, "metric label"),
         (GENERATE, {"image_data": request_fields.IMAGE}, "without images"),
         (CHAT, {"lora_path": "adapter"}, "LoRA"),
@@ -152,6 +164,68 @@ def test_a_refusal_names_atom_and_the_cause(url, expected, route, changes, cause
     assert "ATOM" in reply.text
     assert cause in reply.text
     assert neighbour(url) == expected
+
+
+_FUNCTION = {"name": "weather", "parameters": {"type": "object"}}
+_CHAT_WITH_TOOLS = CHAT.body | {"tools": [{"type": "function", "function": _FUNCTION}]}
+WITH_TOOLS = {
+    "/v1/chat/completions": _CHAT_WITH_TOOLS,
+    "/invocations": _CHAT_WITH_TOOLS,
+    "/api/chat": _CHAT_WITH_TOOLS | {"logprobs": False},
+    "/v1/responses": request_fields.RESPONSES.body | {"tools": [{"type": "function", **_FUNCTION}]},
+    "/v1/messages": request_fields.MESSAGES.body | {"tools": [{"name": "a", "input_schema": {"type": "object"}}]},
+}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", WITH_TOOLS)
+def test_tools_without_a_parser_are_refused_alike(url, path, stream):
+    reply = post(url, path, WITH_TOOLS[path] | {"stream": stream})
+    assert reply.status_code == 400
+    assert NO_PARSER in reply.text
+
+
+def test_tools_that_may_not_be_called_need_no_parser(url):
+    for path, choice in (
+        ("/v1/chat/completions", "none"),
+        ("/v1/responses", "none"),
+        ("/v1/messages", {"type": "none"}),
+    ):
+        assert post(url, path, WITH_TOOLS[path] | {"tool_choice": choice}).status_code == 200, path
+
+
+def test_routes_for_other_kinds_of_model_are_refused(url):
+    sound = io.BytesIO()
+    with wave.open(sound, "wb") as file:
+        file.setparams((1, 2, 16000, 0, "NONE", ""))
+        file.writeframes(bytes(3200))
+    for stream in (False, True):
+        files = {"file": ("a.wav", sound.getvalue())}
+        reply = requests.post(f"{url}/v1/audio/transcriptions", {"stream": stream}, files=files, timeout=60)
+        assert reply.status_code == 400, reply.text
+    assert post(url, "/v1/rerank", {"query": "a", "documents": ["b"]}).status_code == 400
+    assert post(url, "/v1/classify", {"model": "tiny", "input": "a"}).status_code == 400
+
+
+def test_ollama_honours_its_fields_and_streams_the_whole_text(url):
+    def texts(**changes):
+        lines = post(url, "/api/generate", request_fields.OLLAMA.body | changes).text.splitlines()
+        return "".join(json.loads(line)["response"] for line in lines)
+
+    sampling = {"temperature": 1, "sampling_seed": 5, "repetition_penalty": 0.5, "max_new_tokens": 9}
+    native = post(url, "/generate", {"text": "Hi", "sampling_params": sampling}).json()["text"]
+    options = {"temperature": 1, "seed": 5, "repeat_penalty": 0.5, "num_predict": 9}
+    assert texts(options=options) == texts(options=options, stream=True) == native
+    assert json.loads(texts(format={"enum": ["yes"]}, options={"num_predict": 40})) == "yes"
+
+
+def test_an_answer_of_one_token_has_its_hidden_state(url):
+    (choice,) = post(url, COMPLETIONS.path, COMPLETIONS.body | {"max_tokens": 1, "return_hidden_states": True}).json()[
+        "choices"
+    ]
+    body = {"text": COMPLETIONS.body["prompt"], "sampling_params": {"max_new_tokens": 1}, "return_hidden_states": True}
+    (of_prompt,) = post(url, "/generate", body).json()["meta_info"]["hidden_states"]
+    assert choice["hidden_states"] == pytest.approx(of_prompt[-1], abs=1e-4)
 
 
 def test_controls_that_atom_lacks_are_refused_during_a_request(url, expected):

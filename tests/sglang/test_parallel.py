@@ -1,8 +1,9 @@
+import psutil
 import pytest
 
 from tests import reference
 from tests.reference import REAL_MOE
-from tests.sglang.engines import engine, generate, tokens_of
+from tests.sglang.engines import beyond_loopback, engine, generate, tokens_of
 from tests.sglang.test_models import PROMPTS, assert_like_transformers
 
 
@@ -11,10 +12,13 @@ from tests.sglang.test_models import PROMPTS, assert_like_transformers
     [{"tp_size": 2}, {"tp_size": 2, "attn_dp_size": 2, "ep_size": 2}, {"tp_size": 4, "attn_dp_size": 2, "ep_size": 2}],
     ids=str,
 )
-def test_greedy_tokens(tiny, layout):
+def test_greedy_tokens(tiny, layout, monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME")
+    monkeypatch.delenv("SGLANG_HOST_IP")
     expected = reference.greedy(tiny("deepseek-v3"), PROMPTS, 12)
     with engine(tiny("deepseek-v3"), chunked_prefill_size=64, **layout) as llm:
         assert tokens_of(generate(llm, PROMPTS, 12)) == expected
+        assert beyond_loopback(psutil.Process().children(recursive=True)) == []
         # Under DP this leaves a rank idle.
         assert tokens_of(generate(llm, PROMPTS[2:3], 12)) == expected[2:3]
         # Ranks that drew different tokens would go on from different texts.

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from atom_sglang import compat, installation, plugin
+from atom_core.hosting import releases
+from atom_sglang import installation, plugin
 from tests import outside, reference
 from tests.checkpoints import prompt
 
@@ -55,11 +56,12 @@ with engine({str(tiny("llama"))!r}) as llm:
     assert (tmp_path / "backbone").read_text() == "sglang\n"
 
 
-def test_a_version_outside_the_range_is_announced(monkeypatch, caplog):
-    monkeypatch.setattr(compat, "version", lambda _: "0.5.1")
+def test_a_release_that_is_too_old_is_announced(monkeypatch, caplog):
+    monkeypatch.setattr(releases, "version", lambda _: "0.5.1")
     assert plugin.platform.__wrapped__() is None
-    assert "but 0.5.1 is installed" in caplog.text
-    assert compat.SUPPORTED in [Requirement(line).specifier for line in requires("atom-sglang")]
+    assert "SGLang 0.5.1 is older than" in caplog.text
+    (required,) = (one for one in map(Requirement, requires("atom-sglang")) if one.name == "sglang")
+    assert str(required.specifier) == f">={releases.SGLANG.oldest}"
 
 
 def test_a_failed_install_stops_the_start(tiny, monkeypatch):

@@ -5,7 +5,6 @@ import json
 
 import pytest
 
-from atom_sglang import compat
 from tests import reference
 from tests.reference import PASSAGE, REAL_MODEL
 from tests.sglang.engines import engine, generate, tokens_of
@@ -63,9 +62,8 @@ def test_penalties(llm, name):
     (output,) = generate(llm, [prompt], 8, {"return_logprob": True}, **{name: 2.0})
     tokens = output["output_ids"]
     rows = reference.logits(REAL_MODEL, prompt + tokens)[len(prompt) - 1 : -1].clone()
-    lag = 1 if compat.before_1_0() else 0
     for step, row in enumerate(rows):
-        for token, count in collections.Counter(tokens[: max(step - lag, 0)]).items():
+        for token, count in collections.Counter(tokens[:step]).items():
             if name == "repetition_penalty":
                 row[token] = min(row[token] / 2, row[token] * 2)
             else:

@@ -3,15 +3,20 @@
 import re
 import time
 
+import msgspec
 import psutil
 import pytest
+from sglang.srt.server_args import ServerArgs
 
 from atom_core import CheckpointError, Runner
-from atom_core.errors import UnsupportedError
-from atom_sglang import compat, refusals
+from atom_core.errors import NoRoomError, UnsupportedError
+from atom_core.hosting.source import Source
+from atom_sglang import options
 from tests import checkpoints
 from tests.faults import FAULTS, bloat_config
-from tests.sglang.engines import engine
+from tests.sglang.engines import engine, generate
+
+OPTIONS = {field.name for field in msgspec.structs.fields(ServerArgs) if not field.name.startswith("_")}
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -38,7 +43,7 @@ def test_a_huge_config_is_refused_before_sglang_parses_it(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("given", "message"),
     [
         ({"kv_cache_dtype": "fp8_e5m2"}, "cache dtype fp8_e5m2"),
         ({"quantization": "fp8"}, "--quantization"),
@@ -50,18 +55,20 @@ def test_a_huge_config_is_refused_before_sglang_parses_it(tiny, tmp_path):
         ({"enable_lora_overlap_loading": True}, "--enable-lora-overlap-loading"),
         ({"attention_backend": "triton"}, "--attention-backend triton"),
         ({"model_impl": "transformers", "tp_size": 2}, "general path only on one rank"),
+        ({"moe_runner_backend": "triton"}, "--moe-runner-backend"),
+        ({"dllm_algorithm": "LowConfidence"}, r"\(--dllm-algorithm\)\. Leave it out"),
         ({"mamba_ssm_dtype": "bfloat16"}, "--mamba-ssm-dtype bfloat16. Leave it out, or give float32"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 @pytest.mark.every_version
-def test_unsupported_feature_is_named(tiny, options, message):
-    with pytest.raises(UnsupportedError, match=message) as refusal, engine(tiny("llama"), **options):
+def test_unsupported_feature_is_named(tiny, given, message):
+    with pytest.raises(UnsupportedError, match=message) as refusal, engine(tiny("llama"), **given):
         pass
     assert "ATOM" in str(refusal.value)
 
 
-@pytest.mark.skipif(compat.before_1_0(), reason="These options came with SGLang 1.0.")
+@pytest.mark.skipif("lm_head_vp_size" not in OPTIONS, reason="These options came with SGLang 1.0.")
 @pytest.mark.parametrize(
     ("name", "value"),
     [
@@ -80,9 +87,42 @@ def test_a_newer_option_that_atom_would_ignore_is_refused(tiny, name, value):
 
 
 @pytest.mark.every_version
-def test_a_refused_option_that_sglang_drops_stops_the_start(tiny, monkeypatch):
-    # As if SGLang had renamed --enable-lora.
-    renamed = refusals.Feature("LoRA", refusals.LEAVE_OUT, ("enable_lora_as_it_was",))
-    monkeypatch.setattr(refusals, "_FEATURES", (renamed,))
-    with pytest.raises(RuntimeError, match="ATOM cannot check enable_lora_as_it_was"), engine(tiny("llama")):
-        pass
+def test_each_option_is_classified_once():
+    assert set() == OPTIONS - options.CLASSIFIED
+    refused = [name for feature in options.FEATURES for name in feature.names]
+    assert len(options.CLASSIFIED) == len(options.HONOURED) + len(options.CHOICES) + len(refused)
+
+
+@pytest.mark.every_version
+def test_an_option_that_atom_does_not_know_is_named(tiny, monkeypatch):
+    monkeypatch.setattr(options, "CLASSIFIED", options.CLASSIFIED - {"stream_interval", "api_key"})
+    with pytest.raises(UnsupportedError, match="does not know --stream-interval,"):
+        engine(tiny("llama"), stream_interval=2).__enter__()
+
+
+@pytest.mark.every_version
+def test_a_cache_too_small_is_found_before_loading_and_the_advice_works(tiny):
+    before = set(psutil.Process().children())
+    with pytest.raises(NoRoomError, match="one request of 256 tokens") as refusal:
+        engine(tiny("llama"), max_total_tokens=100).__enter__()
+    assert set(psutil.Process().children()) <= before
+    length = int(re.search(r"--context-length (\d+)", str(refusal.value))[1])
+    with engine(tiny("llama"), max_total_tokens=100, context_length=length) as llm:
+        (output,) = generate(llm, [checkpoints.prompt(length - 20)], 18)
+    assert len(output["output_ids"]) == 18
+
+
+@pytest.mark.parametrize(
+    "layout", [{}, pytest.param({"tp_size": 2, "attn_dp_size": 2}, marks=pytest.mark.slow)], ids=str
+)
+@pytest.mark.every_version
+def test_a_refusal_in_a_scheduler_is_raised_to_the_caller(tiny, monkeypatch, capfd, layout):
+    def refuse(source, model):
+        raise CheckpointError("ATOM found this only while loading.")
+
+    monkeypatch.setattr(Source, "load", refuse)
+    before = set(psutil.Process().children(recursive=True))
+    with pytest.raises(CheckpointError, match="only while loading"):
+        engine(tiny("qwen3-moe"), **layout).__enter__()
+    assert set(psutil.Process().children(recursive=True)) <= before
+    assert "Traceback" not in capfd.readouterr().err

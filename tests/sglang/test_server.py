@@ -15,6 +15,7 @@ from benchmarks import fairness
 from tests import checkpoints, servers
 from tests.faults import FAULTS
 from tests.reference import REAL_MODEL
+from tests.sglang.engines import beyond_loopback
 
 
 @pytest.fixture(scope="module")
@@ -24,9 +25,8 @@ def log(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(log):
-    flags = ("--model-path", REAL_MODEL, "--max-total-tokens", "11650")
-    rendezvous = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{log.with_name('rendezvous')}"}
-    with servers.server("sglang", *flags, log=log, ready="ready to roll", **rendezvous) as client:
+    flags = ("--model-path", REAL_MODEL, "--max-total-tokens", "11650", "--tool-call-parser", "qwen25")
+    with servers.server("sglang", *flags, log=log, ready="ready to roll") as client:
         yield client
 
 
@@ -43,6 +43,15 @@ class TestClient(servers.ClientTests):
     pass
 
 
+def test_nothing_listens_beyond_the_host(client):
+    assert beyond_loopback(servers.members(client.process)) == []
+
+
+def test_tools_are_taken_once_there_is_a_parser(client):
+    tool = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
+    assert "Paris" in servers.text(client, tools=[tool])
+
+
 def test_server_info(client):
     with urllib.request.urlopen(str(client.base_url).replace("/v1/", "/server_info")) as response:
         assert json.load(response)["attention_backend"] == "atom"
@@ -56,15 +65,16 @@ def test_a_broken_checkpoint_gets_the_cores_words_and_leaves_no_process(tiny, tm
     with servers.process([*command, "--port", servers.free_port()], tmp_path / "log") as started:
         assert started.wait() != 0
         servers.wait_until(lambda: not servers.members(started), 5)
-    assert message in (tmp_path / "log").read_text()
+    printed = (tmp_path / "log").read_text()
+    assert message in printed.splitlines()[-1]
+    assert "Traceback" not in printed
 
 
 @pytest.mark.slow
 def test_a_killed_rank_ends_the_requests_and_the_server(tiny, tmp_path):
     flags = ("--model-path", tiny("deepseek-v3"), "--skip-tokenizer-init", "--tp-size", 2, "--max-total-tokens", 8192)
-    rendezvous = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{tmp_path / 'rendezvous'}"}
     with (
-        servers.server("sglang", *flags, log=tmp_path / "log", ready="ready to roll", **rendezvous) as client,
+        servers.server("sglang", *flags, log=tmp_path / "log", ready="ready to roll") as client,
         ThreadPoolExecutor() as pool,
     ):
         body = {"input_ids": [1, 2, 3], "sampling_params": {"max_new_tokens": 2400}}

@@ -88,12 +88,15 @@ def test_ngrams_beside_other_caches(tiny, name, page_size):
     assert tokens_of(outputs) == reference.greedy(tiny(name), PROMPTS, 90)
 
 
-@pytest.mark.slow
-def test_drafts_that_come_and_go_on_two_ranks(striding, monkeypatch):
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_drafts_that_come_and_go(striding, monkeypatch, ranks):
     monkeypatch.delenv("ATOM_FIXED_DRAFTS")
     target, head = striding
-    with speculating(target, "EAGLE3", head, tp_size=2) as llm:
+    with speculating(target, "EAGLE3", head, tp_size=ranks) as llm:
+        first = generate(llm, eagle.STRIDES, 28)
         assert_like_transformers(llm, target, eagle.STRIDES, 28)
+    assert tokens_of(first) == reference.greedy(target, eagle.STRIDES, 28)
+    assert tokens_in_a_step(first) > 1  # it tries drafts before it can tell whether they pay
 
 
 @pytest.mark.every_version
@@ -102,9 +105,7 @@ def test_sampling_is_as_without_drafts(tmp_path):
     warm = {"temperature": 1.5, "top_k": 30}
     seeded = [
         {**warm, "sampling_seed": 3},
-        # Apart, since SGLang before 1.0 applies the two in no fixed order.
-        {**warm, "sampling_seed": 4, "repetition_penalty": 1.1},
-        {**warm, "sampling_seed": 5, "frequency_penalty": 0.3},
+        {**warm, "sampling_seed": 4, "repetition_penalty": 1.1, "frequency_penalty": 0.3},
     ]
     logprobs = {"return_logprob": True, "top_logprobs_num": 2, "token_ids_logprob": [1, 5]}
 
@@ -114,8 +115,7 @@ def test_sampling_is_as_without_drafts(tmp_path):
         entries = [entry for output in outputs for kind in kinds for row in output["meta_info"][kind] for entry in row]
         return tokens_of(outputs), [entry[0] for entry in entries]
 
-    # With overlap, SGLang before 1.0 counts a token for the penalties one step late.
-    with engine(folder, disable_overlap_schedule=True) as llm:
+    with engine(folder) as llm:
         expected_tokens, expected_logprobs = answers(llm)
     with speculating(folder, "NEXTN") as llm:
         tokens, reported = answers(llm)
@@ -134,6 +134,7 @@ def test_sampling_is_as_without_drafts(tmp_path):
         ("NEXTN", {}, CheckpointError, "LlamaForCausalLM has no MTP head"),
         ("EAGLE3", {}, UnsupportedError, "needs a checkpoint"),
         ("NGRAM", {"speculative_eagle_topk": 4}, UnsupportedError, "--speculative-eagle-topk 4"),
+        ("NGRAM", {"enable_mixed_chunk": True}, UnsupportedError, "--enable-mixed-chunk"),
         ("NGRAM", {"drafts": 40}, UnsupportedError, "from 1 to 31 drafts"),
     ],
 )

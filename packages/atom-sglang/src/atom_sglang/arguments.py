@@ -11,9 +11,11 @@ from sglang.srt.arg_groups.overrides import declare_resolution, record_foreign_d
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
 from atom_core.errors import NoTowerError
+from atom_core.hosting import startup
 from atom_core.hosting.images import require_axes
+from atom_core.runtime.budget import logit_rows
 from atom_core.speculation import loading
-from atom_sglang import checkpoint, ranks, refusals, speculation
+from atom_sglang import checkpoint, compat, long_context, ranks, refusals, speculation
 from atom_sglang.names import NAME
 
 Step = Callable[[Any], None]
@@ -32,7 +34,7 @@ def register_hooks(on_gpu: bool) -> None:
         register_resolution_hook("handle_platform_defaults")(_add_defaults)
     register_resolution_hook("handle_hardware_runtime_validation")(_refuse_first)
     register_resolution_hook("handle_model_specific_adjustments")(partial(_skip_model_adjustments, on_gpu=on_gpu))
-    register_resolution_hook("handle_other_validations")(_check_checkpoint)
+    register_resolution_hook("handle_other_validations")(partial(_check_checkpoint, on_gpu=on_gpu))
 
 
 def apply_defaults(args: Any, limits: Mapping[str, int] = _GPU_DEFAULTS) -> None:
@@ -65,7 +67,7 @@ def _add_defaults(server_args: Any, step: Step) -> None:
 
 def _refuse_first(server_args: Any, step: Step) -> None:
     """Before the steps that would fail on the same options, in words that name no cause."""
-    refusals.check(resolving_view(server_args))
+    refusals.check(server_args)
     if options := speculation.options_of(server_args):
         declare_resolution(server_args, NAME, **speculation.resolutions(options))
     step(server_args)
@@ -75,8 +77,13 @@ def _skip_model_adjustments(server_args: Any, step: Step, on_gpu: bool) -> None:
     """They pick and demand GPU kernels for SGLang's own models, none of which runs."""
     declare_resolution(server_args, NAME, uses_mamba_radix_cache=False)
     model_config = model_config_of(server_args)
+    long_context.resolve_arguments(server_args, model_config.atom_length_rule)
     if not model_config.is_generation:
         declare_resolution(server_args, NAME, is_embedding=True)
+    elif not on_gpu and server_args.max_running_requests is None:
+        # SGLang samples a whole step at once, and one request's samples can fill a step.
+        rows = logit_rows(model_config.vocab_size) * compat.attention_dp_size(server_args)
+        declare_resolution(server_args, NAME, max_running_requests=min(_CPU_DEFAULTS["max_running_requests"], rows))
     if model_config.atom_needs_whole_inputs:
         declare_resolution(server_args, NAME, disable_radix_cache=True, chunked_prefill_size=-1)
     least_page = _GPU_PAGE_SIZE if on_gpu and not model_config.atom_has_state else 1
@@ -97,7 +104,7 @@ def _skip_model_adjustments(server_args: Any, step: Step, on_gpu: bool) -> None:
         )
 
 
-def _check_checkpoint(server_args: Any, step: Step) -> None:
+def _check_checkpoint(server_args: Any, step: Step, on_gpu: bool) -> None:
     step(server_args)
     args = resolving_view(server_args)
     model_config = model_config_of(server_args)
@@ -106,8 +113,20 @@ def _check_checkpoint(server_args: Any, step: Step) -> None:
     model = checkpoint.build(backbone, model_config)
     require_axes(model, model_config.model_is_mrope)
     try:
-        checkpoint.source_of(server_args).check(model)
+        stored_bytes = checkpoint.source_of(server_args).check(model)
     except NoTowerError as error:
         raise NoTowerError(f"{error} In SGLang, that is --language-model-only.") from None
     if model_config.atom_speculation:
         loading.check(model_config.atom_speculation, backbone, model)
+    if not on_gpu:
+        startup.check_cache(
+            model,
+            stored_bytes=stored_bytes,
+            longest=model_config.context_len,
+            page_size=args.page_size,
+            exact=args.max_total_tokens and args.max_total_tokens * startup.bytes_per_token(model),
+            # As the user gave it: the resolved default is meant for a GPU.
+            fraction=server_args.mem_fraction_static,
+            length_flag="--context-length",
+            ranks_here=args.tp_size // args.nnodes,
+        )

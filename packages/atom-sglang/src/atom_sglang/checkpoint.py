@@ -1,5 +1,7 @@
 """The checkpoint and the model that SGLang's arguments name."""
 
+import copy
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +18,7 @@ from atom_core.layers.language_model import LanguageModel
 from atom_core.parallel.groups import Groups
 from atom_core.runtime.cache import FP8_CACHE_NAMES, CacheSpec
 from atom_sglang import compat, packing, ranks, speculation
+from atom_sglang.names import host_name
 
 # SGLang keeps this many tokens of the context from a prompt, even from one that it will not continue.
 _RESERVED_TOKENS = 6
@@ -26,6 +29,23 @@ def source_of(server_args: Any) -> Source:
     args = resolving_view(server_args)
     # The record keeps what the user gave, whatever was resolved from it.
     return Source(args.model_path, args.revision, args.download_dir, random_weights=server_args.load_format == "dummy")
+
+
+def screen_config(get_config: Any, model: str, *args: Any, **kwargs: Any) -> Any:
+    """The core must see config.json before SGLang does, and a config factory can only act before or after it all."""
+
+    def read(**changes: Any) -> Any:
+        return copy.deepcopy(get_config(model, *args, **kwargs | changes))  # SGLang caches what it has read
+
+    plain = functools.partial(read, model_override_args=None) if kwargs.get("model_override_args") else None
+    hf_config = Source(model, kwargs.get("revision")).screen_config(read, plain)
+    row = registry.find(hf_config.architectures)
+    hf_config.architectures = [host_name(row)]
+    indexer_key = row.host_keys.indexer
+    if getattr(hf_config, indexer_key, None):
+        # The core keeps an indexer's keys in the rows of the latents. SGLang would make a pool of its own for them.
+        vars(hf_config)[indexer_key] = None
+    return hf_config
 
 
 def backbone_of(args: Any, model_config: Any, groups: Groups, planning: bool = False) -> Backbone:
@@ -66,6 +86,7 @@ def model_config(server_args: Any, **options: Any) -> Any:
     config.atom_packs_caches = packing.is_needed(model.cache_specs)
     config.atom_page_unit = packing.page_unit(model.cache_specs)
     config.atom_is_general = model.is_general
+    config.atom_length_rule = model.length_rule
     config.model_impl = "auto"  # "transformers" means the core's general path, and not SGLang's
     _describe_caches(config, cache_specs(model), model.context.groups.tp.size)
     if model.lacks_tower:
@@ -77,7 +98,7 @@ def model_config(server_args: Any, **options: Any) -> Any:
     if not config.is_generation:
         _describe_pooling(config, model, resolving_view(server_args))
     elif model.max_length and resolving_view(server_args).context_length is None:
-        # A longer context changes the RoPE of short requests too, so the user must ask for it.
+        # A RoPE keeps to its original context unless the user asks for more.
         config.context_len = min(config.context_len, model.max_length)
     return config
 
@@ -87,7 +108,14 @@ def planning_backbone(args: Any, source: Source) -> Backbone:
     # As in SGLang alone, a decoder that has its output layer generates unless the user says otherwise.
     folder = source.folder(weights=False)
     pools = args.is_embedding or (declares_pooling(folder) and _is_base_model(Config.read(folder)))
-    return Backbone("sglang", None, groups=ranks.planned(args), pools=pools, general=args.model_impl == "transformers")
+    return Backbone(
+        "sglang",
+        None,
+        groups=ranks.planned(args),
+        context_length=args.context_length or 0,
+        pools=pools,
+        general=args.model_impl == "transformers",
+    )
 
 
 def _is_base_model(config: Config) -> bool:

@@ -1,5 +1,6 @@
 """SGLang's control calls, which its routes and `Engine` both make through the tokenizer manager."""
 
+import asyncio
 import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -7,9 +8,9 @@ from typing import Any, NoReturn
 from pydantic import BaseModel
 
 from atom_core.errors import UnsupportedError
-from atom_sglang import compat, errors, fields
+from atom_sglang import errors, fields
 from atom_sglang.errors import RequestError
-from atom_sglang.refusals import USE_SGLANG_ALONE, Feature
+from atom_sglang.options import Feature
 
 _FEATURES = (
     Feature(
@@ -57,7 +58,7 @@ _FEATURES = (
     ),
     Feature(
         "recording or moving experts",
-        USE_SGLANG_ALONE,
+        "Leave out this call: the experts stay where they were loaded.",
         (
             "start_expert_distribution_record",
             "stop_expert_distribution_record",
@@ -65,8 +66,9 @@ _FEATURES = (
             "scale_elastic_ep",
         ),
     ),
-    Feature("disaggregation", USE_SGLANG_ALONE, ("pd_role_switch",)),
+    Feature("disaggregation", "Leave out this call: one server both prefills and decodes.", ("pd_role_switch",)),
 )
+NOT_IN_EVERY_RELEASE = ("checkpoint_prepare", "checkpoint_restore", "plugin_weight_update", "update_cache_linker")
 _CHECKED: dict[str, type[BaseModel]] = {
     "configure_logging": fields.Logging,
     "open_session": fields.NewSession,
@@ -80,9 +82,7 @@ _CHECKED: dict[str, type[BaseModel]] = {
 def wrappers() -> dict[str, Callable[..., Any]]:
     """For each method of the tokenizer manager that is refused or checked, its wrapper."""
     refused = {
-        name: functools.partial(_refuse, feature.refusal(name))
-        for feature in _FEATURES
-        for name in compat.present(*feature.names)
+        name: functools.partial(_refuse, feature.refusal(name)) for feature in _FEATURES for name in feature.names
     }
     checked = {name: functools.partial(_check, model) for name, model in _CHECKED.items()}
     adapters = dict.fromkeys(("load_lora_adapter", "unload_lora_adapter"), _change_adapters)
@@ -104,10 +104,11 @@ def _check(model: type[BaseModel], original: Any, manager: Any, obj: Any, *args:
     return original(manager, obj, *args, **kwargs)
 
 
-def _change_adapters(original: Any, manager: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
+async def _change_adapters(original: Any, manager: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
     errors.require_lora()
     fields.parse(fields.AdapterChange, obj)
-    return original(manager, obj, *args, **kwargs)
+    # If its client left midway, the front process and the scheduler would disagree on what is loaded.
+    return await asyncio.shield(original(manager, obj, *args, **kwargs))
 
 
 async def _profile(original: Any, manager: Any, req: Any) -> Any:

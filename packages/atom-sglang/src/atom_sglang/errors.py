@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 READING_ERRORS = (TypeError, LookupError, AttributeError, ArithmeticError, AssertionError, RuntimeError)
 """What SGLang raises, besides ValueError, over a field or an image that it did not expect."""
+GENERATES_NO_TEXT = "ATOM generates no text with a model that embeds or classifies. Ask for one of those."
 
 
 class RequestError(HTTPException, ValueError):

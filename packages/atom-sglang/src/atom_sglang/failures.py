@@ -1,7 +1,7 @@
 """Fails a request, and it alone, when its logits hold no token to choose.
 
 A step notes a fault for each row on the model's device, and makes the row harmless. The scheduler reads the notes
-when it takes the step's tokens, so nothing here makes it wait for a GPU.
+when it takes the step's tokens, so it waits for a GPU only after a chunk of a prompt that goes on.
 """
 
 import enum
@@ -90,6 +90,20 @@ def before_sampling(
     logits_output.atom_faults.note(_Fault.ALL_BANNED, row_max < _BANNED_BELOW, logits)
     logits_output.atom_faults.note(_Fault.OVERFLOW, row_max.isnan() | (row_max > _OVERFLOW_ABOVE), logits)
     return original(sampler, logits_output, sampling_info, *args, **kwargs)
+
+
+def after_chunk(original: Any, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    """SGLang puts a prompt's chunk in the radix cache before it reads the step's result, so this one cannot wait."""
+    result = original(scheduler, batch, *args, **kwargs)
+    request = scheduler.chunked_req
+    if request is not None and batch.forward_mode.is_extend() and request in batch.reqs:
+        row = batch.reqs.index(request)
+        if scheduler.is_generation:
+            is_spoiled = result.logits_output.atom_faults.read()[row] == _Fault.NOT_FINITE
+        else:
+            is_spoiled = not result.embeddings[row].isfinite().all()
+        request.skip_radix_cache_insert |= is_spoiled
+    return result
 
 
 def before_results(original: Any, scheduler: Any, batch: Any, result: Any) -> Any:

@@ -147,7 +147,7 @@ class PooledInput(Input):
     """Those of one text to embed or classify."""
 
     dimensions: PositiveCount | None
-    encoding_format: Text | None = None  # since SGLang 1.0
+    encoding_format: Text | None = None  # not in every release
 
 
 class Prompt(Input):

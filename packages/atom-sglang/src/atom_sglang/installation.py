@@ -24,8 +24,7 @@ def install(on_gpu: bool = False) -> None:
     from atom_sglang.sampler import AtomSampler
 
     offer_models()
-    patches.apply()
-    (patches.apply_on_gpu if on_gpu else patches.apply_on_cpu)()
+    patches.apply(on_gpu)
     register_model_config_factory(ServerArgs, checkpoint.model_config)
     add_attention_backend_choices([NAME])
     register_attention_backend(NAME)(AtomBackend)

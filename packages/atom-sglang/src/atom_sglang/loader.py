@@ -7,6 +7,7 @@ import torch
 from sglang.srt.model_loader.loader import BaseModelLoader
 
 from atom_core import backbone
+from atom_core.errors import UnavailableError
 from atom_core.hosting import startup
 from atom_core.speculation.loading import load_speculator
 from atom_core.standalone.rehearsal import rehearse
@@ -31,7 +32,7 @@ class AtomLoader(BaseModelLoader):
 
         model_class, architecture = get_model_architecture(model_config)
         if not issubclass(model_class, AtomModel):
-            raise RuntimeError(
+            raise UnavailableError(
                 f"{architecture} resolved to {model_class}, not to ATOM's model. Remove the plugin that replaced it."
             )
         on_cpu = SERVING not in os.environ

@@ -1,5 +1,7 @@
 """Stands in for SGLang's manager of LoRA adapters. An adapter stays in memory until it is unloaded."""
 
+import asyncio
+import contextlib
 from typing import Any
 
 from sglang.srt.managers.io_struct import LoRAUpdateOutput
@@ -30,7 +32,8 @@ class AdapterManager:
 
     def load_lora_adapter(self, lora_ref: Any) -> Any:
         if any(loaded.lora_name == lora_ref.lora_name for loaded in self.lora_refs.values()):
-            return self._result(f"ATOM already has an adapter called {lora_ref.lora_name}. Unload that first.")
+            # SGLang looks for the words "already loaded" when two requests reload the same adapter.
+            return self._result(f"ATOM has already loaded an adapter called {lora_ref.lora_name}. Unload that first.")
         try:
             self._load(lora_ref)
         except (CheckpointError, UnsupportedError) as error:
@@ -75,3 +78,22 @@ def attach(original: Any, runner: Any) -> None:
     from sglang.srt.runtime_context import get_lora
 
     runner.lora_manager = AdapterManager(runner.model, get_lora().lora_paths or [])
+
+
+async def acquire(original: Any, manager: Any, obj: Any) -> None:
+    """Wraps SGLang's taking of a request's adapters, in the front process. It reloads those that were evicted.
+
+    Requests that reload take turns, or each could evict what another has just loaded and not yet taken.
+    """
+    names = {obj.lora_path} if isinstance(obj.lora_path, str) else set(obj.lora_path) - {None}
+    if names <= manager.lora_registry.get_all_adapters().keys():
+        with contextlib.suppress(ValueError):  # one was evicted at this very moment
+            await original(manager, obj)
+            return
+    async with vars(manager).setdefault("atom_reloading", asyncio.Lock()):
+        # Loading one of several adapters may evict another of them, if other requests have kept the rest in use.
+        for _ in range(len(names) - 1):
+            with contextlib.suppress(ValueError):
+                await original(manager, obj)
+                return
+        await original(manager, obj)

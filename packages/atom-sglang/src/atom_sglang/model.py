@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessor
-from sglang.srt.layers.pooler import EmbeddingPoolerOutput, get_cross_encoder_activation_function
+from sglang.srt.layers.pooler import EmbeddingPoolerOutput
 from sglang.srt.managers.mm_utils import prepare_mm_inputs
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from atom_core.hosting.images import grids_in
 from atom_core.layers.language_model import LanguageModel
 from atom_core.layers.pooling import pool
 from atom_core.runtime.adapter import AdapterRun
+from atom_core.runtime.budget import logit_rows
 from atom_core.runtime.step import Step
 from atom_core.speculation.speculator import Speculator
 from atom_sglang.attention import query_lengths
@@ -57,17 +58,16 @@ class _Embedding:
 class _Pooler:
     """SGLang's own takes a mean through one running sum, in which a NaN would reach every later request."""
 
-    def __init__(self, core: LanguageModel, hf_config: Any, pooling: Pooling) -> None:
+    def __init__(self, core: LanguageModel, pooling: Pooling) -> None:
         self._core = core
         self._pooling = pooling
-        self._score_activation = get_cross_encoder_activation_function(hf_config)
 
     def __call__(self, hidden: Tensor, forward_batch: Any) -> Tensor | list[Tensor]:
         pooled = pool(hidden, query_lengths(forward_batch), self._pooling.mode)
         if self._core.classifier:
-            logits: Tensor = self._core.classifier(pooled)
+            scores = self._pooling.activate(self._core.classifier(pooled))
             # In the forms that SGLang's own decoders and cross-encoders give.
-            return logits if self._core.is_causal else self._score_activation(logits).squeeze(-1)
+            return scores if self._core.is_causal else scores.squeeze(-1)
         if forward_batch.dimensions is None:
             return self._normalized(pooled)
         return [self._normalized(row[:size]) for row, size in zip(pooled, forward_batch.dimensions, strict=True)]
@@ -83,7 +83,10 @@ class AtomModel(nn.Module):
         super().__init__()
         self.core = core
         self.logits_processor = _Logits(hf_config, skip_all_gather=True)
-        self.pooler = pooling and _Pooler(core, hf_config, pooling)
+        prompt_logprobs = self.logits_processor.input_logprob_processor
+        prompt_logprobs.enable_logprobs_chunk = True
+        prompt_logprobs.logprobs_chunk_size = min(prompt_logprobs.logprobs_chunk_size, logit_rows(core.vocab_size))
+        self.pooler = pooling and _Pooler(core, pooling)
         self.adapter_runs: Sequence[AdapterRun] = ()
         """Of the next step. The manager of adapters sets them."""
         self.speculator: Speculator | None = None
@@ -97,7 +100,14 @@ class AtomModel(nn.Module):
         embeddings, deepstack = self._with_images(input_ids, forward_batch)
         across_dp = forward_batch.global_num_tokens_cpu
         step = Step(
-            input_ids, positions, backend.plans, embeddings, across_dp, deepstack=deepstack, adapters=self.adapter_runs
+            input_ids,
+            positions,
+            backend.plans,
+            embeddings,
+            across_dp,
+            deepstack=deepstack,
+            adapters=self.adapter_runs,
+            rope_runs=backend.rope_runs,
         )
         if not self.core.is_causal:
             sequence_ends = torch.tensor(query_lengths(forward_batch), dtype=torch.int64).cumsum(0)

@@ -24,7 +24,7 @@ def attach(initialize: Callable[..., None], scheduler: Any) -> None:
 
 def choose_prompts(original: Callable[..., Any], scheduler: Any, running_batch: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps the choice of a prefill batch."""
-    if scheduler.atom_pacer is None:
+    if _pacer(scheduler) is None:
         return original(scheduler, running_batch, *args, **kwargs)
     most = scheduler.chunked_prefill_size
     scheduler.prefill_decode_interval = scheduler.atom_usual_interval
@@ -44,7 +44,7 @@ def choose_prompts(original: Callable[..., Any], scheduler: Any, running_batch: 
 
 def time_step(run_batch: Callable[..., Any], scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps a step, which on a CPU has finished when this returns."""
-    if scheduler.atom_pacer is None or not batch.forward_mode.is_extend():
+    if _pacer(scheduler) is None or not batch.forward_mode.is_extend():
         return run_batch(scheduler, batch, *args, **kwargs)
     prompt_tokens = batch.extend_num_tokens
     start = time.perf_counter()
@@ -54,6 +54,11 @@ def time_step(run_batch: Callable[..., Any], scheduler: Any, batch: Any, *args: 
     slowest = tp.largest(round((time.perf_counter() - start) * _MICROSECONDS))
     scheduler.atom_pacer.observe(prompt_tokens, slowest / _MICROSECONDS)
     return result
+
+
+def _pacer(scheduler: Any) -> Pacer | None:
+    """None too if `attach` did not fit this release."""
+    return getattr(scheduler, "atom_pacer", None)
 
 
 def _has_a_stream_to_hold_up(scheduler: Any, running_batch: Any) -> bool:

@@ -1,227 +1,231 @@
 """Every change that ATOM makes to SGLang itself, where it has no extension point. Only where ATOM is serving.
 
-Each patch is idempotent and raises if its target has moved, which SGLang's own hook registry would only log.
-Unless noted, all supported versions need it.
+A row that only some releases need depends on what the installed one has.
 """
 
-import copy
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
 from atom_core import registry
-from atom_core.hosting import patching, startup
-from atom_core.hosting.source import Source
+from atom_core.hosting import chat_templates, patching, releases
+from atom_core.hosting.patching import Patch
 from atom_core.parallel import amd
-from atom_core.runtime.budget import GIB
-from atom_sglang import checkpoint, compat, controls, failures, gguf, isolation, lora, pacing, requests
-from atom_sglang.names import host_name
+from atom_sglang import (
+    cache_size,
+    checkpoint,
+    compat,
+    controls,
+    embedding_requests,
+    failures,
+    gguf,
+    hidden_states,
+    isolation,
+    launch,
+    long_context,
+    lora,
+    ollama,
+    pacing,
+    penalties,
+    pools,
+    release_check,
+    requests,
+    routes,
+    sampler,
+)
+from atom_sglang.log import logger
 
 _SRT = "sglang.srt"
+_CONFIG = f"{_SRT}.configs.model_config"
 _FRONT = f"{_SRT}.managers.tokenizer_manager:TokenizerManager"
 _SCHEDULER = f"{_SRT}.managers.scheduler:Scheduler"
+_REQUEST = f"{_SRT}.managers.schedule_batch:Req"
+_RESULTS = f"{_SRT}.managers.scheduler_components.batch_result_processor:SchedulerBatchResultProcessor"
+_RUNNER = f"{_SRT}.model_executor.model_runner:ModelRunner"
+_ROUTES = f"{_SRT}.entrypoints"
 _AVAILABLE_BYTES = f"{_SRT}.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes"
 
 
-def apply() -> None:
-    """The patches for every device."""
-    patching.wrap(f"{_SRT}.configs.model_config:get_config", _screen_config)
-    # The weight format is the core's business. SGLang would search the folder and the hub for one.
-    patching.wrap(f"{_SRT}.configs.model_config:ModelConfig._verify_quantization", _skip)
-    patching.wrap(f"{_SRT}.configs.model_config:ModelConfig._parse_quant_hf_config", _skip)
-    # It serves one of SGLang's own models, and would read config.json before the core has judged it.
-    patching.wrap(f"{_SRT}.arg_groups.muse_spark_hook:apply_muse_spark_env_defaults", _skip)
-    # It would put SGLang's own kernels for recurrent layers in front of the back end.
-    setup = f"{_SRT}.model_executor.model_runner_components.attention_backend_setup"
-    patching.wrap(f"{setup}:attn_backend_wrapper", _unwrapped)
-    if not compat.before_1_0():
-        patching.wrap(f"{_SRT}.sampling.sampling_params_pool:_any_row_with_seed", _any_row_with_seed)
-    _allow_text_alone()
-    _check_requests()
-    _fail_bad_rows()
-    _isolate_requests()
-
-
-def _allow_text_alone() -> None:
-    """SGLang keeps --language-model-only for a list of its own models. Each of ATOM's runs without its tower."""
-    arguments, name = patching.locate(f"{_SRT}.server_args:ServerArgs.LANGUAGE_MODEL_ONLY_ARCHITECTURES")
-    setattr(arguments, name, tuple(sorted({*getattr(arguments, name), *registry.architectures()})))
-
-
-def _check_requests() -> None:
-    requests.check_tables()
-    patching.wrap(f"{_FRONT}.generate_request", requests.generate)
-    patching.wrap(f"{_FRONT}._validate_one_request", requests.check_prompt)
-    # Not on SGLang's app itself, which every process would then have to import.
-    patching.wrap("fastapi:FastAPI.build_middleware_stack", requests.build_app)
-    openai = f"{_SRT}.entrypoints.openai.serving_base:OpenAIServingBase"
-    patching.wrap(f"{openai}.create_error_response", requests.respond_with_error)
-    for method, wrapper in controls.wrappers().items():
-        patching.wrap(f"{_FRONT}.{method}", wrapper)
-    updater = f"{_SRT}.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
-    patching.wrap(f"{updater}.save_remote_model", controls.refuse_saving)
-    patching.wrap(f"{updater}.save_sharded_model", controls.refuse_saving)
-
-
-def _fail_bad_rows() -> None:
-    patching.wrap(f"{_SRT}.model_executor.model_runner:ModelRunner.forward", failures.after_forward)
-    patching.wrap(f"{_SRT}.layers.sampler:Sampler.forward", failures.before_sampling)
-    patching.wrap(f"{_SCHEDULER}.process_batch_result", failures.before_results)
-    patching.wrap(f"{_SRT}.managers.schedule_batch:Req.update_finish_state", failures.finish)
-    patching.wrap(f"{_FRONT}._handle_abort_finish_reason", failures.report)
-
-
-def _isolate_requests() -> None:
-    patching.wrap(f"{_SCHEDULER}.handle_generate_request", isolation.admit)
-    patching.wrap(f"{_SCHEDULER}.handle_embedding_request", isolation.admit_pooled)
-    if compat.before_1_0():
-        patching.wrap(f"{_SCHEDULER}.abort_request", isolation.abort_exactly)
-        results = f"{_SRT}.managers.scheduler_components.batch_result_processor:SchedulerBatchResultProcessor"
-        patching.wrap(f"{results}.process_batch_result_prefill", isolation.drop_unread_logprobs)
-    else:
-        patching.wrap(f"{_SRT}.managers.io_struct:AbortReq.matches", isolation.matches_exactly)
+def apply(on_gpu: bool) -> None:
+    """Installs the table. Where two rows have one target, the later wraps the earlier."""
+    rows = [*_model(), *_start(), *_requests(), *_answers(), *_failures(), *_isolation()]
+    rows += [*embedding_requests.PATCHES, *long_context.PATCHES, *chat_templates.PATCHES]
+    rows += _gpu() if on_gpu else _cpu()
+    patching.apply(rows, logger)
 
 
 def offer_arguments(wrapper: Callable[..., Any]) -> None:
-    """SGLang calls no plugin before it first looks at the model."""
-    patching.wrap(f"{_SRT}.server_args:ServerArgs.resolve_once", wrapper)
+    """On a GPU, the rows that must be in place before it is known whether ATOM will serve."""
+    patching.apply(_entrances(wrapper), logger)
 
 
-def apply_on_gpu() -> None:
-    """The patches for SGLang's own platform."""
-    patching.wrap(f"{_SRT}.distributed.parallel_state:GroupCoordinator.graph_capture", amd.capturing)
-    patching.wrap(_AVAILABLE_BYTES, _leave_room_for_drafts)
+def _entrances(resolve_arguments: Callable[..., Any]) -> Iterator[Patch]:
+    yield Patch(
+        f"{_SRT}.server_args:ServerArgs.resolve_once", resolve_arguments, "sees the model's path before SGLang reads it"
+    )
+    yield Patch(
+        f"{_ROUTES}.engine:Engine._launch_subprocesses",
+        launch.start_processes,
+        "keeps the ranks' rendezvous off the network, and checks a newer release",
+    )
 
 
-def apply_on_cpu() -> None:
-    """The patches for ATOM's platform."""
-    offer_arguments(gguf.substitute_folder)
-    patching.wrap(_AVAILABLE_BYTES, _cache_bytes)
-    # It pads heads and widths until they divide. The core refuses such a layout instead.
-    patching.wrap(f"{_SRT}.model_executor.model_runner:adjust_config_with_unaligned_cpu_tp", _unchanged)
-    patching.wrap(f"{_SRT}.model_executor.model_runner:ModelRunner.init_lora_manager", lora.attach)
-    patching.wrap(f"{_SCHEDULER}.init_chunked_prefill", pacing.attach)
-    patching.wrap(f"{_SCHEDULER}.get_new_batch_prefill", pacing.choose_prompts)
-    patching.wrap(f"{_SCHEDULER}.run_batch", pacing.time_step)
-    # For the slots that speculation keeps ahead, SGLang has only compiled kernels.
-    patching.wrap(f"{_SRT}.mem_cache.allocation:assign_req_to_token_pool_func", _assign_slots)
-    patching.wrap(f"{_SRT}.mem_cache.allocation:get_last_loc", _last_slots)
-    if compat.before_1_0():
-        patching.wrap(f"{_FRONT}._send_one_request", _vary_seeds)
-        patching.wrap(f"{_SRT}.sampling.sampling_batch_info:SamplingBatchInfo.from_schedule_batch", _with_seeds)
-        # Otherwise DP attention pins memory, which needs a GPU's driver.
-        batches, is_cpu = patching.locate(f"{_SRT}.model_executor.forward_batch_info:_is_cpu")
-        setattr(batches, is_cpu, getattr(batches, is_cpu) or True)
+def _model() -> Iterator[Patch]:
+    yield Patch(f"{_CONFIG}:get_config", checkpoint.screen_config, "lets ATOM judge config.json first")
+    for method in ("_verify_quantization", "_parse_quant_hf_config"):
+        yield Patch(f"{_CONFIG}:ModelConfig.{method}", _skip, "leaves the weight format to ATOM")
+    yield Patch(
+        f"{_SRT}.arg_groups.muse_spark_hook:apply_muse_spark_env_defaults",
+        _skip,
+        "keeps SGLang from reading config.json before ATOM has judged it",
+        essential=False,
+    )
+    yield Patch(
+        f"{_SRT}.model_executor.model_runner_components.attention_backend_setup:attn_backend_wrapper",
+        _unwrapped,
+        "keeps SGLang's own kernels for recurrent layers out",
+    )
+    yield Patch(
+        f"{_SRT}.server_args:ServerArgs.LANGUAGE_MODEL_ONLY_ARCHITECTURES",
+        registry.architectures(),
+        "allows --language-model-only for all of ATOM's models",
+        essential=False,
+        install=_extend,
+    )
 
 
-def _unwrapped(original: Any, runner: Any, full_attn_backend: Any) -> Any:
-    return full_attn_backend
+def _start() -> Iterator[Patch]:
+    for process in (_SCHEDULER, f"{_SRT}.managers.data_parallel_controller:DataParallelController"):
+        yield Patch(f"{process}.__init__", launch.relay_refusal, "hands a refusal to the caller", essential=False)
+    if releases.SGLANG.is_newer:
+        reason = "compares a newer release's answers with ATOM's own"
+        yield Patch(f"{_RUNNER}.sample", release_check.report_plain_logprobs, reason)
+        yield Patch(f"{_SCHEDULER}.handle_rpc_request", release_check.compare, reason)
 
 
-def _assign_slots(
-    original: Any,
-    req_pool_indices: Any,
-    req_to_token: Any,
-    start_offset: Any,
-    end_offset: Any,
-    out_cache_loc: Any,
-    batch_size: int,
-) -> None:
-    slots_by_request = out_cache_loc.split((end_offset - start_offset).tolist())
-    for row, start, slots in zip(req_pool_indices.tolist(), start_offset.tolist(), slots_by_request, strict=True):
-        req_to_token[row, start : start + len(slots)] = slots
+def _requests() -> Iterator[Patch]:
+    yield Patch(f"{_FRONT}.generate_request", requests.generate, "checks each request")
+    yield Patch(f"{_FRONT}._validate_one_request", requests.check_prompt, "checks each prompt")
+    for target, feature in requests.refused_fields():
+        yield Patch(target, None, f"refuses {feature.description}", install=_require)
+
+    reason = "answers a malformed request with status 400"
+    openai = f"{_ROUTES}.openai.serving_base:OpenAIServingBase"
+    # Not on SGLang's app itself, which every process would then have to import.
+    yield Patch("fastapi:FastAPI.build_middleware_stack", routes.build_app, "refuses a route that ATOM cannot serve")
+    yield Patch(f"{openai}.create_error_response", routes.respond_with_error, reason, essential=False)
+
+    for target, wrapper in (
+        (f"{openai}.handle_request", routes.check_openai),
+        (f"{_ROUTES}.openai.serving_responses:OpenAIServingResponses.create_responses", routes.check_responses),
+        (f"{_ROUTES}.anthropic.serving:AnthropicServing.handle_messages", routes.check_anthropic),
+        (f"{_ROUTES}.ollama.serving:OllamaServing.handle_chat", ollama.handle),
+        (f"{_ROUTES}.ollama.serving:OllamaServing.handle_generate", ollama.handle),
+    ):
+        yield Patch(target, wrapper, "refuses tools and other fields that a route would drop")
+
+    for method, control in controls.wrappers().items():
+        if method not in controls.NOT_IN_EVERY_RELEASE or patching.exists(f"{_FRONT}.{method}"):
+            yield Patch(f"{_FRONT}.{method}", control, "checks or refuses a control call")
+    updater = f"{_SRT}.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
+    for method in ("save_remote_model", "save_sharded_model"):
+        yield Patch(f"{updater}.{method}", controls.refuse_saving, "refuses to save weights that SGLang cannot read")
 
 
-def _last_slots(original: Any, *args: Any, **kwargs: Any) -> Any:
-    from sglang.srt.mem_cache.allocation import get_last_loc_torch
-
-    return get_last_loc_torch(*args, **kwargs)
-
-
-def _leave_room_for_drafts(original: Any, configurator: Any, pre_model_load_memory: float) -> int:
-    size = original(configurator, pre_model_load_memory)
-    speculator = configurator.model.speculator
-    return int(size / (1 + speculator.cache_overhead) if speculator else size)
-
-
-def _unchanged(original: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
-    return model_config
+def _answers() -> Iterator[Patch]:
+    reason = "returns the hidden states of a whole prompt"
+    yield Patch(f"{_REQUEST}._compute_max_prefix_len", hidden_states.limit_prefix, reason)
+    yield Patch(f"{_RESULTS}._append_prefill_hidden_states", hidden_states.collect, reason)
+    if compat.samples_by_batch():
+        reason = "counts every generated token for the penalties"
+        counters = f"{_SRT}.sampling.penaltylib:BatchedPenalizerOrchestrator"
+        yield Patch(f"{counters}.__init__", penalties.count_nothing, reason)
+        yield Patch(f"{_SRT}.model_executor.forward_batch_info:ForwardBatch.init_new", penalties.add_to_step, reason)
+    else:
+        target = f"{_SRT}.sampling.sampling_params_pool:_any_row_with_seed"
+        yield Patch(target, sampler.any_row_with_seed, "honours seeds under speculation")
 
 
-def _screen_config(get_config: Any, model: str, *args: Any, **kwargs: Any) -> Any:
-    """The core must see config.json before SGLang does, and a config factory can only act before or after it all."""
+def _failures() -> Iterator[Patch]:
+    reason = "fails a request whose logits hold no token"
+    yield Patch(f"{_RUNNER}.forward", failures.after_forward, reason)
+    yield Patch(f"{_SRT}.layers.sampler:Sampler.forward", failures.before_sampling, reason)
+    yield Patch(f"{_SCHEDULER}.process_batch_result", failures.before_results, reason)
+    yield Patch(f"{_REQUEST}.update_finish_state", failures.finish, reason)
+    yield Patch(f"{_FRONT}._handle_abort_finish_reason", failures.report, reason)
+    yield Patch(f"{_SCHEDULER}.run_batch", failures.after_chunk, "keeps pages with NaN out of the radix cache")
 
-    def read(**changes: Any) -> Any:
-        return copy.deepcopy(get_config(model, *args, **kwargs | changes))  # SGLang caches what it has read
 
-    plain = functools.partial(read, model_override_args=None) if kwargs.get("model_override_args") else None
-    hf_config = Source(model, kwargs.get("revision")).screen_config(read, plain)
-    row = registry.find(hf_config.architectures)
-    hf_config.architectures = [host_name(row)]
-    indexer_key = row.host_keys.indexer
-    if getattr(hf_config, indexer_key, None):
-        # The core keeps an indexer's keys in the rows of the latents. SGLang would make a pool of its own for them.
-        vars(hf_config)[indexer_key] = None
-    return hf_config
+def _isolation() -> Iterator[Patch]:
+    reason = "keeps one request's error from ending the server"
+    yield Patch(f"{_SCHEDULER}.handle_generate_request", isolation.admit, reason)
+    yield Patch(f"{_SCHEDULER}.handle_embedding_request", isolation.admit_pooled, reason)
+    reason = "aborts only the request with exactly that id"
+    if patching.exists(matches := f"{_SRT}.managers.io_struct:AbortReq.matches"):
+        yield Patch(matches, isolation.matches_exactly, reason)
+    else:
+        yield Patch(f"{_SCHEDULER}.abort_request", isolation.abort_exactly, reason)
+    if not patching.exists(f"{_RESULTS}._rows_still_in_batch"):
+        target = f"{_RESULTS}.process_batch_result_prefill"
+        yield Patch(target, isolation.drop_unread_logprobs, "keeps a prompt's logprobs with their request")
+
+
+def _gpu() -> Iterator[Patch]:
+    target = f"{_SRT}.distributed.parallel_state:GroupCoordinator.graph_capture"
+    yield Patch(target, amd.capturing, "lets AITER's all-reduce be captured")
+    yield Patch(_AVAILABLE_BYTES, cache_size.on_gpu, "leaves room for a drafter's caches")
+
+
+def _cpu() -> Iterator[Patch]:
+    yield from _entrances(gguf.substitute_folder)
+    yield Patch(_AVAILABLE_BYTES, cache_size.on_cpu, "sizes the cache within the process's memory")
+    target = f"{_SRT}.model_executor.model_runner:adjust_config_with_unaligned_cpu_tp"
+    yield Patch(target, _unchanged, "keeps SGLang from padding heads and widths")
+    yield Patch(f"{_RUNNER}.init_lora_manager", lora.attach, "runs LoRA adapters in ATOM's model")
+    yield Patch(f"{_FRONT}._resolve_lora_path", lora.acquire, "reloads an evicted adapter for all who wait for it")
+    yield Patch(
+        f"{_SRT}.arg_groups.lora_hook:check_lora_speculative_compatibility",
+        _skip,
+        "allows LoRA beside speculation",
+        essential=False,
+    )
+
+    reason = "shortens chunks beside a stream"
+    yield Patch(f"{_SCHEDULER}.init_chunked_prefill", pacing.attach, reason, essential=False)
+    yield Patch(f"{_SCHEDULER}.get_new_batch_prefill", pacing.choose_prompts, reason, essential=False)
+    yield Patch(f"{_SCHEDULER}.run_batch", pacing.time_step, reason, essential=False)
+
+    reason = "assigns the slots for drafts without a GPU's kernels"
+    yield Patch(f"{_SRT}.mem_cache.allocation:assign_req_to_token_pool_func", pools.assign_slots, reason)
+    yield Patch(f"{_SRT}.mem_cache.allocation:get_last_loc", pools.last_slots, reason)
+    if compat.samples_by_batch():
+        yield Patch(f"{_FRONT}._send_one_request", sampler.vary_seeds, "gives each of n samples its own seed")
+        target = f"{_SRT}.sampling.sampling_batch_info:SamplingBatchInfo.from_schedule_batch"
+        yield Patch(target, sampler.with_seeds, "honours a request's seed")
+        yield Patch(
+            f"{_SRT}.model_executor.forward_batch_info:_is_cpu",
+            True,
+            "keeps DP attention from pinning memory, which needs a GPU's driver",
+            essential=False,
+            install=patching.assign,
+        )
+
+
+def _extend(target: str, names: Any) -> None:
+    patching.assign(target, tuple(sorted({*patching.find(target), *names})))
+
+
+def _require(target: str, unused: None) -> None:
+    """Changes nothing. Under another name, a refused field would go unrefused."""
+    patching.find(target)
 
 
 def _skip(original: Any, *args: Any, **kwargs: Any) -> None:
     return None
 
 
-def _vary_seeds(send: Any, manager: Any, tokenized_obj: Any) -> Any:
-    """The `n` samples of a prompt share one set of parameters, and with one seed they would all be alike."""
-    shared = tokenized_obj.sampling_params
-    if shared.n > 1 and shared.sampling_seed is not None:
-        tokenized_obj.sampling_params = copy.copy(shared)
-        shared.sampling_seed = (shared.sampling_seed + 1) % 2**63
-    return send(manager, tokenized_obj)
+def _unwrapped(original: Any, runner: Any, full_attn_backend: Any) -> Any:
+    return full_attn_backend
 
 
-def _with_seeds(from_schedule_batch: Any, cls: type, batch: Any, *args: Any, **kwargs: Any) -> Any:
-    """SGLang ignores a request's seed unless its batch-invariant GPU kernels are on."""
-    info = from_schedule_batch(cls, batch, *args, **kwargs)
-    # Every rank's generator has the same seed, so they agree on the draws of requests that bring none.
-    info.sampling_seed = torch.randint(2**62, (len(batch.reqs),))
-    for row, request in enumerate(batch.reqs):
-        if request.sampling_params.sampling_seed is not None:
-            info.sampling_seed[row] = request.sampling_params.sampling_seed
-    return info
-
-
-def _any_row_with_seed(original: Any, has_seed: Any, top_ks: Any) -> bool:
-    """SGLang ignores seeds under speculation, for the sake of its own draft graphs."""
-    return bool((has_seed & (top_ks > 1)).any())
-
-
-def _cache_bytes(original: Any, configurator: Any, pre_model_load_memory: float) -> int:
-    """SGLang would take nearly all of the machine's free memory, whatever the cgroup allows."""
-    from sglang.srt.runtime_context import get_schedule, get_server_args
-
-    core = configurator.model.core
-    schedule = get_schedule()
-    if not core.is_causal:
-        (placeholder,) = checkpoint.cache_specs(core)
-        return int(2 * core.context.max_tokens + schedule.page_size) * placeholder.bytes_per_token
-    # The state comes out of this size too, and SGLang applies --max-total-tokens afterwards.
-    tokens = None if configurator.model_config.atom_has_state else schedule.max_total_tokens
-    size = startup.cache_bytes(
-        core,
-        longest=configurator.model_config.context_len,
-        requests=schedule.max_running_requests,
-        page_size=schedule.page_size,
-        exact=tokens
-        and (tokens + schedule.page_size) * sum(spec.bytes_per_token for spec in checkpoint.cache_specs(core)),
-        # As the user gave it: the resolved default is meant for a GPU.
-        fraction=get_server_args().mem_fraction_static,
-        speculator=configurator.model.speculator,
-    )
-    # The smallest, since all ranks must schedule alike.
-    size = -int(core.context.groups.ep.largest(-size))
-    if configurator.model_config.atom_has_state:
-        size = int(configurator._handle_max_mamba_cache(size / GIB) * GIB)
-        if size <= 0:
-            raise MemoryError("ATOM has no memory for the cache beside the states. Lower --max-running-requests.")
-    return size
+def _unchanged(original: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
+    return model_config

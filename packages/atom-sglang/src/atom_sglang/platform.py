@@ -7,6 +7,7 @@ from sglang.srt.platforms.cpu import CpuSRTPlatform
 from sglang.srt.platforms.interface import PlatformCapabilities, PlatformEnum
 
 from atom_core import machine
+from atom_core.errors import UnavailableError
 from atom_sglang import installation
 from atom_sglang.names import NAME
 
@@ -24,14 +25,18 @@ class AtomCpuPlatform(CpuSRTPlatform):
         loaded = installation.install.cache_info().currsize
         installation.install()
         if not loaded:
-            raise RuntimeError("ATOM's hooks came too late. Call sglang.srt.plugins.load_plugins() before launching.")
+            raise UnavailableError(
+                "ATOM's hooks came too late. Call sglang.srt.plugins.load_plugins() before launching."
+            )
         arguments.apply_cpu_defaults(server_args)
 
     def post_load_model(self, model: Any) -> None:
         from atom_sglang.model import AtomModel
 
         if not isinstance(model, AtomModel):
-            raise RuntimeError(f"SGLang loaded {type(model)}, not ATOM's model. Remove the plugin that replaced it.")
+            raise UnavailableError(
+                f"SGLang loaded {type(model)}, not ATOM's model. Remove the plugin that replaced it."
+            )
 
     def get_default_attention_backend(self) -> str:
         return NAME

@@ -1,11 +1,15 @@
 """The entry points. Any program that imports SGLang may call them, so they select nothing."""
 
+import contextlib
 import functools
 import os
+import sys
 from importlib.metadata import entry_points
 
+from atom_core.errors import RefusalError
+from atom_core.hosting import exits, releases
 from atom_core.settings import Settings
-from atom_sglang import compat, installation
+from atom_sglang import installation
 from atom_sglang.log import logger
 from atom_sglang.names import NAME, SERVING
 
@@ -18,7 +22,7 @@ def platform() -> str | None:
     try:
         if Settings.from_environment().disable_sglang_plugin:
             return None
-        compat.check_version()
+        releases.SGLANG.require_oldest()
         if other := _other_platform():
             if not _wanted_on_gpu():
                 logger.warning("ATOM is leaving SGLang as it is, because its %s platform is available.", other)
@@ -42,14 +46,30 @@ def register() -> None:
     from sglang.srt.platforms import current_platform
 
     if f"{type(current_platform).__module__}:{type(current_platform).__name__}" == PLATFORM:
-        installation.install()
+        _end_command_plainly()
+        with contextlib.suppress(RefusalError):
+            installation.install()
+    elif _wanted_on_gpu() and releases.SGLANG.is_newer:
+        logger.warning(
+            "ATOM is leaving every model to SGLang %s: it is tested with %s, and checks a newer release only on a CPU.",
+            releases.SGLANG.installed,
+            releases.SGLANG.tested,
+        )
     elif _wanted_on_gpu():
         from atom_sglang import gpu, patches
 
-        compat.check_version()
+        _end_command_plainly()
+        releases.SGLANG.require_oldest()
         patches.offer_arguments(gpu.resolve_arguments)
         if SERVING in os.environ:
             installation.install(on_gpu=True)
+
+
+def _end_command_plainly() -> None:
+    """Only for SGLang's own commands. A program that makes an `Engine` keeps its tracebacks."""
+    main = getattr(sys.modules["__main__"], "__spec__", None)
+    if "sglang.cli.serve" in sys.modules or (main and main.name == "sglang.launch_server"):
+        exits.print_refusals_plainly()
 
 
 def _other_platform() -> str | None:

@@ -1,5 +1,7 @@
 """SGLang's token pools, in memory that the system supplies only when a slot is first written."""
 
+from typing import Any
+
 import torch
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
 from torch import Tensor
@@ -30,3 +32,25 @@ class LatentPool(MLATokenToKVPool):
 
 
 BY_KIND = {"mha": KeyValuePool, "mla": LatentPool}
+
+
+def assign_slots(
+    original: Any,
+    req_pool_indices: Tensor,
+    req_to_token: Tensor,
+    start_offset: Tensor,
+    end_offset: Tensor,
+    out_cache_loc: Tensor,
+    batch_size: int,
+) -> None:
+    """Notes the slots that speculation keeps ahead of each request. SGLang has only a compiled kernel for this."""
+    slots_by_request = out_cache_loc.split_with_sizes((end_offset - start_offset).tolist())
+    for row, start, slots in zip(req_pool_indices.tolist(), start_offset.tolist(), slots_by_request, strict=True):
+        req_to_token[row, start : start + len(slots)] = slots
+
+
+def last_slots(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """SGLang would choose its compiled kernel."""
+    from sglang.srt.mem_cache.allocation import get_last_loc_torch
+
+    return get_last_loc_torch(*args, **kwargs)

@@ -1,19 +1,19 @@
 """Checks each request in SGLang's front process, where an error reaches its sender and nobody else."""
 
 import contextlib
+import hashlib
 import itertools
-import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
-from fastapi import HTTPException
 from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang.srt.managers.io_struct import EmbeddingReqInput, GenerateReqInput
+from sglang.srt.runtime_context import get_serving
 
-from atom_sglang import compat, errors, fields
+from atom_sglang import errors, fields, sizes
 from atom_sglang.errors import RequestError
 from atom_sglang.log import logger
-from atom_sglang.refusals import LEAVE_OUT, USE_SGLANG_ALONE, Feature, value_of
+from atom_sglang.options import LEAVE_OUT, Feature
 
 _WATERMARKING = Feature("watermarking", LEAVE_OUT, ("watermark",))
 _FEATURES = (
@@ -21,7 +21,7 @@ _FEATURES = (
     Feature("video or audio", "Send text and images.", ("video_data", "audio_data")),
     Feature("a client's hashes of images, which decide what others find in the cache", LEAVE_OUT, ("mm_hashes",)),
     _WATERMARKING,
-    Feature("attention to later tokens", USE_SGLANG_ALONE, ("bidir_prefix_len", "decision_layout")),
+    Feature("attention to later tokens", LEAVE_OUT, ("bidir_prefix_len", "decision_layout")),
     Feature(
         "scores at chosen positions",
         "Ask for the prompt's logprobs with logprob_start_len.",
@@ -52,18 +52,16 @@ _OF_EMBEDDINGS = (
     Feature("auxiliary outputs", LEAVE_OUT, ("return_pooled_hidden_states",)),
 )
 _BEAM_SEARCH = Feature("beam search", "Sample several answers with n.", ())
-# Each is a Python object in three processes, so many more would exhaust the memory.
-_MOST_LOGPROBS = 2**23
+_NOT_IN_EVERY_RELEASE = ("bidir_prefix_len", "decision_layout", "encoder_handoff")
 
 
-def check_tables() -> None:
-    """Stops the start if SGLang has renamed a field that ATOM refuses."""
-    for feature in _FEATURES:
-        for name in compat.present(*feature.names):
-            value_of(GenerateReqInput, name)
-    for feature in _OF_EMBEDDINGS:
-        for name in feature.names:
-            value_of(EmbeddingReqInput, name)
+def refused_fields() -> Iterator[tuple[str, Feature]]:
+    """Each field that SGLang must have for a refusal to hold, as "module:attribute"."""
+    for kind, features in ((GenerateReqInput, _FEATURES), (EmbeddingReqInput, _OF_EMBEDDINGS)):
+        for feature in features:
+            for name in feature.names:
+                if name not in _NOT_IN_EVERY_RELEASE:
+                    yield f"{kind.__module__}:{kind.__name__}.{name}", feature
 
 
 async def generate(original: Any, manager: Any, obj: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
@@ -71,6 +69,9 @@ async def generate(original: Any, manager: Any, obj: Any, *args: Any, **kwargs: 
     try:
         _check_kind(obj, manager.model_config)
         _check_request(obj, manager.model_config.vocab_size)
+        sizes.begin(obj)
+        if isinstance(obj, GenerateReqInput):
+            obj.extra_key = _private_key(obj.extra_key)
         if manager.mm_processor is None and _is_set(obj.image_data):
             raise RequestError("ATOM is serving this model without images. Send only text, or serve a model that sees.")
         async with contextlib.aclosing(original(manager, obj, *args, **kwargs)) as outputs:
@@ -106,30 +107,9 @@ def check_prompt(original: Any, manager: Any, obj: Any, input_ids: Any, *args: A
     # A session's history may stand in for the prompt. The scheduler checks that it does.
     if input_ids or not (obj.session_params or {}).get("id"):
         _check_tokens(input_ids, vocab_size)
-    _check_logprobs(obj, len(input_ids), manager.model_config)
+    _check_outputs(obj, vocab_size)
+    sizes.add_prompt(obj, len(input_ids), manager)
     original(manager, obj, input_ids, *args, **kwargs)
-
-
-def build_app(original: Any, app: Any) -> Any:
-    """SGLang's routes also read a request before `generate`, and would answer 500 where they fail to."""
-    server = sys.modules.get("sglang.srt.entrypoints.http_server")
-    if server is not None and app is server.app:
-        respond = app.exception_handlers[HTTPException]
-
-        async def refuse(request: Any, error: Exception) -> Any:
-            logger.error("SGLang failed to read a request.", exc_info=error)
-            return await respond(request, errors.unreadable(error))
-
-        for kind in (ValueError, *errors.READING_ERRORS):
-            app.add_exception_handler(kind, refuse)
-    return original(app)
-
-
-def respond_with_error(original: Any, route: Any, message: str, *args: Any, **kwargs: Any) -> Any:
-    """As `build_app`, for the OpenAI routes, which catch every exception themselves and call this."""
-    if isinstance(error := sys.exception(), errors.READING_ERRORS):
-        return original(route, str(errors.unreadable(error)))
-    return original(route, message, *args, **kwargs)
 
 
 def _is_set(value: Any) -> bool:
@@ -139,11 +119,20 @@ def _is_set(value: Any) -> bool:
     return value is not None and value is not False
 
 
+def _private_key(extra_key: Any) -> Any:
+    """SGLang appends an adapter's id to a client's key for the radix cache. No id can pass for a part of a digest."""
+    if isinstance(extra_key, list):
+        return list(map(_private_key, extra_key))
+    if extra_key and isinstance(extra_key, str):
+        return f"client:{hashlib.sha256(extra_key.encode()).hexdigest()}:"
+    return extra_key
+
+
 def _check_kind(request: Any, model_config: Any) -> None:
     if model_config.is_generation and not isinstance(request, GenerateReqInput):
         raise RequestError("ATOM does not support pooling on a server that generates. Start it with --is-embedding.")
     if not model_config.is_generation and not isinstance(request, EmbeddingReqInput):
-        raise RequestError("ATOM generates no text with a model that embeds or classifies. Ask for one of those.")
+        raise RequestError(errors.GENERATES_NO_TEXT)
 
 
 def _check_request(request: Any, vocab_size: int) -> None:
@@ -203,21 +192,19 @@ def _check_tokens(prompt: Sequence[int], vocab_size: int) -> None:
             raise RequestError(f"ATOM's vocabulary for this model has no token {token}. Use 0 to {vocab_size - 1}.")
 
 
-def _check_logprobs(request: Any, prompt_length: int, model_config: Any) -> None:
-    top = request.top_logprobs_num or 0
-    if top > model_config.vocab_size:
+def _check_outputs(request: Any, vocab_size: int) -> None:
+    """Refuses logprobs and hidden states that SGLang would leave out of its answer."""
+    if (top := request.top_logprobs_num or 0) > vocab_size:
+        raise RequestError(f"ATOM cannot rank {top} tokens of a vocabulary of {vocab_size}. Lower top_logprobs_num.")
+    in_session = bool((request.session_params or {}).get("id"))
+    if request.return_hidden_states is True:
+        if in_session:
+            raise RequestError('ATOM cannot return the hidden states of a session\'s history. Ask for the "last".')
+        if request.sampling_params.get("max_new_tokens") == 0:
+            raise RequestError("ATOM returns a prompt's hidden states with its first token. Give max_new_tokens=1.")
+    wants_prompt_logprobs = request.return_logprob and request.logprob_start_len not in (None, -1)
+    if wants_prompt_logprobs and in_session and get_serving().enable_streaming_session:
         raise RequestError(
-            f"ATOM cannot rank {top} tokens of a vocabulary of {model_config.vocab_size}. Lower top_logprobs_num."
-        )
-    positions = request.sampling_params.get("max_new_tokens")
-    if positions is None:
-        positions = model_config.context_len - prompt_length
-    if request.logprob_start_len not in (None, -1):
-        positions += prompt_length
-    per_position = top + len(request.token_ids_logprob or ())
-    count = min(positions, model_config.context_len) * per_position * request.sampling_params.get("n", 1)
-    if request.return_logprob and count > _MOST_LOGPROBS:
-        raise RequestError(
-            f"ATOM returns at most {_MOST_LOGPROBS} logprobs for a prompt, and this one may need {count}. "
-            "Ask for fewer at each position, or for fewer new tokens."
+            "ATOM cannot return a prompt's logprobs in a session under --enable-streaming-session. "
+            "Send the whole text outside the session."
         )

@@ -17,18 +17,6 @@ _METHODS: dict[str, Method] = {
 }
 _DEFAULT_DRAFTS = 4
 _SHORTEST_MATCH = 2
-# Refused with any other value than these. None means that it was left out.
-_CHOICES: dict[str, tuple[object, ...]] = {
-    "speculative_eagle_topk": (None, 1),
-    "speculative_accept_threshold_single": (1.0,),
-    "speculative_accept_threshold_acc": (1.0,),
-    "speculative_token_map": (None,),
-    "speculative_draft_model_quantization": (None, "unquant"),
-    "speculative_draft_window_size": (None,),
-    "speculative_adaptive_config": (None,),
-    "speculative_ngram_external_corpus_path": (None,),
-    "enable_multi_layer_eagle": (False,),
-}
 
 
 def options_of(server_args: Any) -> Options | None:
@@ -49,7 +37,10 @@ def options_of(server_args: Any) -> Options | None:
             f"ATOM does not support {server_args.speculative_algorithm} with a draft checkpoint. "
             "Leave out --speculative-draft-model-path, or use EAGLE3 or STANDALONE."
         )
-    _refuse_options(server_args)
+    if server_args.enable_mixed_chunk:
+        raise UnsupportedError("ATOM does not support speculative decoding with --enable-mixed-chunk. Leave it out.")
+    if compat.attention_dp_size(server_args) > 1:
+        raise UnsupportedError("ATOM does not support speculative decoding under DP attention. Use --tp-size alone.")
     return Options(
         method,
         _max_drafts(server_args, method),
@@ -71,7 +62,6 @@ def resolutions(options: Options) -> dict[str, Any]:
         "speculative_num_draft_tokens": options.max_drafts + 1,
         "speculative_adaptive": False,
         "disable_overlap_schedule": True,
-        "enable_mixed_chunk": False,
     }
 
 
@@ -81,24 +71,15 @@ def register(find_worker_class: Callable[[object], type]) -> None:
     from sglang.srt.speculative.spec_registry import CustomSpecAlgo
 
     class Algorithm(CustomSpecAlgo):
-        """Before 1.0 the scheduler asks these of any algorithm, and only SGLang's own have them."""
+        """The scheduler asks these of any algorithm, but in some releases only SGLang's own have them."""
 
         carries_draft_hidden_states = SpeculativeAlgorithm.carries_draft_hidden_states
         create_future_map = SpeculativeAlgorithm.create_future_map
         need_topk = SpeculativeAlgorithm.need_topk
 
-    kind = Algorithm if compat.before_1_0() else CustomSpecAlgo
+    kind = CustomSpecAlgo if hasattr(CustomSpecAlgo, "create_future_map") else Algorithm
     # Overlap is off all the same. Without this SGLang would warn of it.
     SpeculativeAlgorithm.register(ALGORITHM, supports_overlap=True, spec_class=kind)(find_worker_class)
-
-
-def _refuse_options(server_args: Any) -> None:
-    for name, choices in _CHOICES.items():
-        if (value := getattr(server_args, name)) not in choices:
-            flag = f"--{name.replace('_', '-')}"
-            raise UnsupportedError(f"ATOM does not support speculative decoding with {flag} {value}. Leave it out.")
-    if compat.attention_dp_size(server_args) > 1:
-        raise UnsupportedError("ATOM does not support speculative decoding under DP attention. Use --tp-size alone.")
 
 
 def _max_drafts(server_args: Any, method: Method) -> int:

@@ -10,9 +10,10 @@ from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.runtime_context import get_server_args
 from torch import Tensor
 
+from atom_core.runtime.budget import logit_rows
 from atom_core.speculation.records import NO_TOKEN
 from atom_core.speculation.verify import count_new_tokens
-from atom_sglang import compat, failures
+from atom_sglang import compat, failures, penalties
 
 # Each holds an item for each row of logits.
 _LOGPROB_LISTS = (
@@ -35,9 +36,7 @@ class Verdict(NamedTuple):
 
 def may_have_drafts(request: Any) -> bool:
     """False if its choice of a token needs something that SGLang updates only between steps."""
-    sampling = request.sampling_params
-    is_penalized = sampling.frequency_penalty or sampling.presence_penalty or sampling.repetition_penalty != 1
-    if (is_penalized or sampling.min_new_tokens) and not compat.counts_penalties_by_row():
+    if compat.samples_by_batch() and penalties.is_penalized(request):
         return False
     cannot_roll_back = request.grammar is not None and get_server_args().grammar_backend == "outlines"
     return not (request.custom_logit_processor or cannot_roll_back)
@@ -45,7 +44,9 @@ def may_have_drafts(request: Any) -> bool:
 
 def choose(runner: Any, requests: Sequence[Any], forward_batch: Any, hidden: Tensor, drafts: Tensor) -> Verdict:
     """`hidden` has a row for each request's newest token, and for each of its `drafts` [requests, max_drafts]."""
-    logits = runner.model.core.logits(hidden)
+    core = runner.model.core
+    # One pass over the output layer is the fastest, but a depth at a time takes no more memory than a plain step.
+    all_logits = core.logits(hidden) if len(hidden) <= logit_rows(core.vocab_size) else None
     counts = 1 + (drafts != NO_TOKEN).sum(1)
     first_rows = counts.cumsum(0) - counts
     is_live = torch.ones_like(counts, dtype=torch.bool)
@@ -54,11 +55,13 @@ def choose(runner: Any, requests: Sequence[Any], forward_batch: Any, hidden: Ten
     rows_by_depth = []
     advanced: Counter[Any] = Counter()
     for depth in range(drafts.shape[1] + 1):
-        rows_by_depth.append(first_rows + depth * is_live)
-        output = LogitsProcessorOutput(next_token_logits=logits[rows_by_depth[-1]])
+        rows = first_rows + depth * is_live
+        rows_by_depth.append(rows)
+        output = LogitsProcessorOutput(core.logits(hidden[rows]) if all_logits is None else all_logits[rows])
         failures.judge_logits(output)
         tokens = runner.sample(output, _at_depth(forward_batch, depth, is_live) if depth else forward_batch).long()
         if depth:
+            output.next_token_logits = None
             tokens = tokens.where(is_live & output.atom_faults.is_sound, NO_TOKEN)
         outputs.append(output)
         columns.append(tokens)

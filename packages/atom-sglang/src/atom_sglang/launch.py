@@ -1,0 +1,82 @@
+"""The start of SGLang's processes: where they meet, and how a refusal in one of them reaches the user."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+import psutil
+from sglang.srt.arg_groups.model_override_base import resolving_view
+
+from atom_core.errors import RefusalError
+from atom_core.hosting import exits, releases
+from atom_sglang import release_check
+from atom_sglang.names import NAME
+
+# Ranks open such a file again whenever they make a group, so it stays until this process ends.
+_rendezvous_files: list[IO[bytes]] = []
+
+
+def start_processes(original: Any, cls: type, server_args: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps the start that `Engine` and the HTTP server share."""
+    server_args.resolve_once()
+    if resolving_view(server_args).attention_backend != NAME:  # on a GPU, the model may have stayed with SGLang
+        return original(cls, server_args, *args, **kwargs)
+    with _ending_children_on_refusal(), exits.collecting():
+        with _defaults(_local_variables() if server_args.nnodes == 1 else {}):
+            started = original(cls, server_args, *args, **kwargs)
+        manager, _, _, _, watchdog, *_ = started
+        if releases.SGLANG.is_newer and manager is not None:  # other nodes have no manager
+            try:
+                release_check.run(manager)
+            except RefusalError:
+                watchdog.stop()  # or it would kill this process once the others end
+                raise
+    return started
+
+
+def relay_refusal(original: Any, process: Any, *args: Any, **kwargs: Any) -> None:
+    """Wraps the making of a scheduler or of the DP controller. SGLang would print a traceback, and kill the caller."""
+    with exits.relaying():
+        original(process, *args, **kwargs)
+
+
+def _local_variables() -> dict[str, str]:
+    """Torch's TCP rendezvous listens on every interface, and Gloo on the address of the machine's name."""
+    # It has no name, so nothing is left behind however the server ends.
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    _rendezvous_files.append(file)
+    return {
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file:///proc/{os.getpid()}/fd/{file.fileno()}",
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+
+
+@contextlib.contextmanager
+def _defaults(variables: dict[str, str]) -> Iterator[None]:
+    """Sets those that the user has not, for the processes that start meanwhile."""
+    unset = {name: value for name, value in variables.items() if not os.environ.get(name)}
+    os.environ.update(unset)
+    try:
+        yield
+    finally:
+        for name in unset:
+            del os.environ[name]
+
+
+@contextlib.contextmanager
+def _ending_children_on_refusal() -> Iterator[None]:
+    """A caller of `Engine` may go on, and has no engine to shut down."""
+    earlier = set(psutil.Process().children(recursive=True))
+    try:
+        yield
+    except RefusalError:
+        children = set(psutil.Process().children(recursive=True)) - earlier
+        for child in children:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+        psutil.wait_procs(children, timeout=5)
+        raise

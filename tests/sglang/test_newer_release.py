@@ -1,0 +1,118 @@
+"""SGLang with its number raised and its code unchanged, or changed in one place."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import requests
+
+from tests import reference, servers
+from tests.checkpoints import prompt
+from tests.sglang.test_plugin import run_python
+
+WARNING = "is newer than"
+_PRELUDE = """
+import logging, pytest
+from sglang.srt.plugins import load_plugins
+from atom_core.errors import IncompatibleHostError, UnsupportedError
+from tests.sglang.engines import engine, generate, tokens_of
+"""
+
+
+@pytest.fixture(scope="module")
+def newer(tmp_path_factory):
+    """The variables under which Python finds a later release's metadata first."""
+    root = tmp_path_factory.mktemp("newer")
+    (root / "sglang-9.0.0.dist-info").mkdir()
+    (root / "sglang-9.0.0.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: sglang\nVersion: 9.0.0\n")
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))}
+
+
+def test_it_serves_with_one_warning_and_refuses_what_is_subtly_wrong(tiny, newer, capfd):
+    """All in one process, which imports SGLang once."""
+    script = f"""{_PRELUDE}
+from unittest import mock
+from sglang.srt.sampling import penalties
+from atom_sglang import attention
+
+model = {str(tiny("llama"))!r}
+with engine(model, log_level="warning") as llm:
+    assert tokens_of(generate(llm, [{prompt(9)}], 8)) == {reference.greedy(tiny("llama"), [prompt(9)], 8)}
+    with pytest.raises(ValueError, match="releasing"):
+        llm.release_memory_occupation()
+    with pytest.raises(ValueError, match="beam search"):
+        generate(llm, [[1]], 1, beam_width=2)
+with pytest.raises(UnsupportedError, match="--training-free-loop"), engine(model, training_free_loop="{{}}"):
+    pass
+
+scale, plan = penalties.apply_scaling_penalties, attention.AtomBackend._plan
+
+def plan_without_the_newest_key(backend, batch, counts):
+    if batch.forward_mode.is_decode():
+        batch.out_cache_loc = batch.out_cache_loc * 0
+    plan(backend, batch, counts)
+
+for broken, message in (
+    (mock.patch.object(penalties, "apply_scaling_penalties", lambda x, by: scale(x, by**0.5)), "repetition penalty"),
+    (mock.patch.object(attention.AtomBackend, "_plan", plan_without_the_newest_key), "logprobs are off|check ended"),
+):
+    with broken, pytest.raises(IncompatibleHostError, match=message), engine(model, log_level="warning"):
+        pass
+"""
+    pytest.importorskip("sglang.srt.sampling.penalties", reason="A newer release descends from the tested one.")
+    run_python(script, **newer)
+    assert capfd.readouterr().err.count(WARNING) == 1
+
+
+@pytest.mark.slow
+def test_other_layouts_and_tasks_pass_the_check(tiny, newer, capfd):
+    cases = [
+        (str(tiny("deepseek-v3")), {"tp_size": 2, "attn_dp_size": 2, "ep_size": 2}),
+        (str(tiny("qwen3-next")), {"dtype": "bfloat16"}),
+        (str(tiny("gpt-oss")), {"speculative_algorithm": "NGRAM", "dtype": "bfloat16"}),
+        (str(tiny("llama")), {"is_embedding": True}),
+    ]
+    script = f"""{_PRELUDE}
+for model, options in {cases}:
+    with engine(model, log_level="warning", **options):
+        pass
+"""
+    run_python(script, **newer)
+    assert capfd.readouterr().err.count(WARNING) == len(cases)
+
+
+@pytest.mark.slow
+def test_the_server_checks_before_it_serves(tiny, newer, tmp_path):
+    flags = ("--model-path", tiny("llama"), "--skip-tokenizer-init", "--dtype", "float32")
+    with servers.server("sglang", *flags, log=tmp_path / "log", ready="ready to roll", **newer) as client:
+        body = {"input_ids": prompt(9), "sampling_params": {"temperature": 0, "max_new_tokens": 8}}
+        reply = requests.post(str(client.base_url).replace("/v1/", "/generate"), json=body, timeout=60)
+    assert [reply.json()["output_ids"]] == reference.greedy(tiny("llama"), [prompt(9)], 8)
+    assert (tmp_path / "log").read_text().count(WARNING) == 1
+
+
+@pytest.mark.slow
+def test_a_missing_essential_patch_is_the_last_line(tiny, newer, tmp_path):
+    script = """
+from sglang.srt.managers.schedule_batch import Req
+from sglang.cli.main import main
+
+del Req.update_finish_state
+main()
+"""
+    command = [
+        Path(sys.executable),
+        "-c",
+        script,
+        "serve",
+        "--model-path",
+        tiny("llama"),
+        "--port",
+        servers.free_port(),
+    ]
+    with servers.process(command, tmp_path / "log", **newer) as started:
+        assert started.wait() == 1
+    printed = (tmp_path / "log").read_text()
+    assert "Req.update_finish_state is gone" in printed.splitlines()[-1]
+    assert "Traceback" not in printed
