@@ -39,9 +39,10 @@ def logits(folder, ids):
 def _generated(folder, ids, max_tokens):
     inputs = torch.tensor([ids])
     options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    output = fresh_model(folder).generate(
-        inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=max_tokens, **options
-    )
+    model = fresh_model(folder)
+    # Where Phi-3 drops its cache, older releases of transformers read only the newest token again.
+    options["use_cache"] = model.config.model_type != "phi3"
+    output = model.generate(inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=max_tokens, **options)
     return output.sequences[0, len(ids) :].tolist(), torch.cat(output.logits).log_softmax(-1).amax(-1)
 
 
@@ -52,6 +53,12 @@ def greedy(folder, ids, max_tokens=NEW_TOKENS):
 def logprobs(folder, ids, max_tokens=NEW_TOKENS):
     """Those of the greedy tokens."""
     return _generated(folder, tuple(ids), max_tokens)[1]
+
+
+def assert_prompt_logprobs(folder, ids, their_logprobs):
+    """Of each token but the first."""
+    expected = logits(folder, ids).log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+    torch.testing.assert_close(torch.tensor(their_logprobs), expected, atol=1e-4, rtol=0)
 
 
 def assert_answer(folder, ids, tokens, their_logprobs, max_tokens=NEW_TOKENS):

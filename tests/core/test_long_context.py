@@ -16,7 +16,7 @@ from atom_core.runtime.long_context import cache_salt
 from atom_core.speculation.records import NO_TOKEN, Options
 from atom_core.standalone.pages import Chunk, PagePool
 from atom_core.standalone.pooled import PooledRunner
-from tests import checkpoints, long_context
+from tests import checkpoints, long_context, reference
 from tests.drafting import Host
 from tests.long_context import CONTEXT, NEW_TOKENS, ORIGINAL, PROMPTS, TEXT
 
@@ -57,6 +57,12 @@ def test_the_context_length_is_a_limit(runner):
 
 def test_short_growing_and_long_requests_in_one_batch(folder, runner):
     assert runner.generate(PROMPTS, NEW_TOKENS) == [long_context.greedy(folder, ids) for ids in PROMPTS]
+
+
+def test_longrope_across_the_original_length_is_what_phi_3_generates_with_a_cache(tmp_path):
+    folder = long_context.save("longrope", tmp_path)
+    tokens = Runner(folder, context_length=CONTEXT).generate([TEXT[:35]], NEW_TOKENS)
+    assert tokens == reference.greedy(folder, [TEXT[:35]], NEW_TOKENS)
 
 
 def test_a_runner_that_cuts_prompts(folder, monkeypatch):

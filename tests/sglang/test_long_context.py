@@ -55,15 +55,27 @@ class TestOneEngine:
             num_cached.append(outputs[0]["meta_info"]["cached_tokens"])
         assert num_cached == [0, 0, 20, 99, 69 if kind == "longrope" else 0]
 
+    def test_the_logprobs_of_a_growing_and_of_a_long_prompt(self, folder, llm):
+        prompts = [TEXT[:35], TEXT[:100]]
+        outputs = ask(llm, prompts, logprob_start_len=0)
+        assert_answers(folder, prompts, outputs)
+        for ids, output in zip(prompts, outputs, strict=True):
+            logprobs = [logprob for logprob, *_ in output["meta_info"]["input_token_logprobs"][1:]]
+            long_context.assert_prompt_logprobs(folder, ids, logprobs)
+
     def test_a_short_request_with_no_max_tokens(self, folder, llm):
         (output,) = ask(llm, [TEXT[:20]], None)
         assert len(output["output_ids"]) > 2 * ORIGINAL
         assert_answers(folder, [TEXT[:20]], [output], len(output["output_ids"]))
 
     def test_a_key_cannot_reach_the_pages_of_a_long_request(self, kind, folder, llm):
+        from sglang.srt.managers.io_struct import GenerateReqInput
+
         ask(llm, [TEXT[:100]])
         forged = cache_salt(ORIGINAL + 1 if kind == "longrope" else 100, None)
-        outputs = ask(llm, [TEXT[:20]], extra_key=forged)
+        sampling = {"temperature": 0, "max_new_tokens": NEW_TOKENS}
+        request = GenerateReqInput(input_ids=TEXT[:20], sampling_params=sampling, return_logprob=True, extra_key=forged)
+        outputs = [llm.loop.run_until_complete(anext(llm.tokenizer_manager.generate_request(request, None)))]
         assert outputs[0]["meta_info"]["cached_tokens"] == 0
         assert_answers(folder, [TEXT[:20]], outputs)
 

@@ -55,6 +55,14 @@ class TestOneEngine:
             num_cached.append(outputs[0].num_cached_tokens)
         assert num_cached == [0, 0, 16, 96, 64 if kind == "longrope" else 0]
 
+    def test_the_logprobs_of_a_growing_and_of_a_long_prompt(self, folder, llm):
+        prompts = [TEXT[:35], TEXT[:100]]
+        outputs = generate(llm, prompts, prompt_logprobs=0, **_GREEDY)
+        assert_answers(folder, prompts, outputs)
+        for ids, output in zip(prompts, outputs, strict=True):
+            logprobs = [row[token].logprob for row, token in zip(output.prompt_logprobs[1:], ids[1:], strict=True)]
+            long_context.assert_prompt_logprobs(folder, ids, logprobs)
+
     def test_a_short_request_with_no_max_tokens(self, folder, llm):
         outputs = generate(llm, [TEXT[:20]], **_GREEDY | {"max_tokens": None})
         assert_answers(folder, [TEXT[:20]], outputs, CONTEXT - 20)

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.config import set_current_vllm_config
 from vllm.exceptions import VLLMValidationError
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.models.interfaces import SupportsLoRA, SupportsMultiModal
@@ -114,16 +113,10 @@ class PoolingModel(AtomModel):
     is_pooling_model = True
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
-        from vllm.model_executor.layers.pooler import DispatchPooler
-        from vllm.model_executor.layers.pooler.seqwise import pooler_for_classify
+        from atom_vllm.pooling import build_pooler
 
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        config = vllm_config.model_config.pooler_config
-        with set_current_vllm_config(vllm_config):
-            if self.core.context.task == "classify":
-                self.pooler = DispatchPooler({"classify": pooler_for_classify(config, classifier=self.core.classifier)})
-            else:
-                self.pooler = DispatchPooler.for_embedding(config)
+        self.pooler = build_pooler(vllm_config, self.core)
 
     def forward(self, input_ids: Tensor | None, positions: Tensor, *args: Any, **kwargs: Any) -> Any:
         hidden = super().forward(input_ids, positions, *args, **kwargs)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from atom_core.checkpoint.config import Config
-from atom_core.checkpoint.pooling import Pooling
 from atom_core.errors import UnsupportedError
 from atom_core.kernels.replay import Replays
 from atom_core.layers.caches import ModelCaches
@@ -40,12 +39,6 @@ class LanguageModel(Family):
         self.is_causal = bool(self._caches.by_name)
         """If not, it has no caches, and a step must hold whole requests."""
         self._check_direction(whole)
-
-    def pooling(self, stored: Pooling | None) -> Pooling:
-        """How this model pools, given what its sentence-transformers files say."""
-        if stored is None or self.context.task == "classify":
-            return Pooling(self.default_pooling)
-        return stored
 
     @property
     def cache_specs(self) -> dict[str, CacheSpec]:

@@ -76,7 +76,7 @@ def _plan_draft(options: Options, backbone: Backbone, target: LanguageModel) -> 
         images=False,
         max_requests=backbone.max_requests,
         max_context=backbone.max_context,
-        context_length=backbone.context_length,
+        context_length=backbone.context_length or target.max_length or backbone.max_context,
     )
     try:
         folder = locate(options.model, revision=options.revision, cache_dir=options.cache_dir, token=options.token)
