@@ -121,7 +121,7 @@ def test_a_model_that_mixes_tokens_outside_attention_is_caught(tiny, monkeypatch
     mlp = transformers.models.gpt2.modeling_gpt2.GPT2MLP
     forward = mlp.forward
     monkeypatch.setattr(mlp, "forward", lambda self, x: forward(self, x.cumsum(1)))
-    with pytest.raises(CheckpointError, match="differs from transformers' own"):
+    with pytest.raises(CheckpointError, match="attention and positions it differs"):
         Runner(tiny("gpt2"), dtype)
 
 

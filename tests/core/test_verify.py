@@ -26,13 +26,15 @@ def bare_install(monkeypatch):
     monkeypatch.setattr("transformers.quantizers.auto.AUTO_QUANTIZER_MAPPING", {})
 
 
-@pytest.mark.parametrize("name", ["granite-moe", "deepseek-v4", "qwen3.5", "gpt-oss"])
+@pytest.mark.parametrize("name", ["granite-moe", "deepseek-v4", "qwen3.5", "gpt-oss", "llama4"])
 def test_verify_passes(tiny, name):
     assert "ATOM matches transformers" in run("verify", tiny(name))
 
 
 def test_verify_passes_on_a_real_model():
-    assert len(run("verify", reference.REAL_MODEL, "--json")["errors"]) == 32
+    report = run("verify", reference.REAL_MODEL, "--json")
+    assert len(report["errors"]) == 32
+    assert report["serving"]["dtype"] == "bfloat16"
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def load_twin(folder: Path, rounding: Rounding | None = None, task: Task = "gene
     if factors := getattr(config, "gguf_rope_factors", None):
         model.get_decoder().rotary_emb.inv_freq /= torch.tensor(factors)
     if rounding:
-        rounding.round_head(model.get_output_embeddings())
+        rounding.round_loaded(model)
     return model.eval()
 
 

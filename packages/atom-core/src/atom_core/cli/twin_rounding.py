@@ -1,6 +1,7 @@
 """Rounds a twin's weights as ATOM_QUANTIZE rounds ATOM's."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from atom_core.checkpoint.plan import plan_load
 from atom_core.cli.rounded import HEAD, bits_by_tensor
 from atom_core.cli.twin_weights import unpack
 from atom_core.kernels.matrix import GROUP
+from atom_core.layers.borrowed.products import are_plain_experts, linear_weights
 from atom_core.layers.context import Context
 from atom_core.layers.experts import Experts
 
@@ -19,10 +21,39 @@ _SMALLEST_SCALE = 2.0**-24  # of float16
 
 
 class Rounding:
+    """Rounds some weights before the twin loads them, and some after."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def round_stored(self, tensors: dict[str, Tensor]) -> None:
+        """Under the checkpoint's names."""
+
+    def round_loaded(self, model: Any) -> None:
+        raise NotImplementedError
+
+    def _rounded(self, weight: Tensor, bits: int) -> Tensor:
+        """`weight` is [..., outputs, inputs]."""
+        columns = weight.shape[-1]
+        rows = weight.reshape(-1, columns).to(self._context.device, torch.float32).contiguous()
+        groups = pad(rows, (0, -columns % GROUP)).unflatten(1, (-1, GROUP))
+        scales = rows.new_empty(groups.shape[:2], dtype=torch.float16)
+        codes = rows.new_empty(len(rows), groups.shape[1] * GROUP * bits // 8, dtype=torch.uint8)
+        self._context.kernels.quantize(codes, scales, rows, bits)
+        half = 2 ** (bits - 1)
+        rounded = (unpack(codes, bits).view(groups.shape).float() - half) * scales[..., None]
+        # Rounding moves weights by about a third of a step. A whole step is a fault of the quantizer: the twin then
+        # keeps the true weights, so that the fault shows as a difference.
+        steps = groups.abs().amax(-1, keepdim=True) / half + half * _SMALLEST_SCALE
+        is_sound = (rounded - groups).square().mean() <= steps.square().mean()
+        return rounded.flatten(1)[:, :columns].reshape(weight.shape).cpu() if is_sound else weight.float()
+
+
+class TensorRounding(Rounding):
     """Which of a checkpoint's tensors ATOM quantizes on load, and to how many bits."""
 
     def __init__(self, folder: Path, context: Context, bits: int) -> None:
-        self._context = context
+        super().__init__(context)
         model = Backbone(device=None, images=False, pools=context.task != "generate").build(
             Config.read(folder), torch.float32
         )
@@ -42,22 +73,25 @@ class Rounding:
             else:
                 tensors[name] = self._rounded(tensors[name], bits)
 
-    def round_head(self, head: nn.Linear | None) -> None:
+    def round_loaded(self, model: Any) -> None:
+        head = model.get_output_embeddings()
         if head and self._head_bits:
             head.weight = nn.Parameter(self._rounded(head.weight.detach(), self._head_bits), requires_grad=False)
 
-    def _rounded(self, weight: Tensor, bits: int) -> Tensor:
-        """`weight` is [..., outputs, inputs]."""
-        columns = weight.shape[-1]
-        rows = weight.reshape(-1, columns).to(self._context.device, torch.float32).contiguous()
-        groups = pad(rows, (0, -columns % GROUP)).unflatten(1, (-1, GROUP))
-        scales = rows.new_empty(groups.shape[:2], dtype=torch.float16)
-        codes = rows.new_empty(len(rows), groups.shape[1] * GROUP * bits // 8, dtype=torch.uint8)
-        self._context.kernels.quantize(codes, scales, rows, bits)
-        half = 2 ** (bits - 1)
-        rounded = (unpack(codes, bits).view(groups.shape).float() - half) * scales[..., None]
-        # Rounding moves weights by about a third of a step. A whole step is a fault of the quantizer: the twin then
-        # keeps the true weights, so that the fault shows as a difference.
-        steps = groups.abs().amax(-1, keepdim=True) / half + half * _SMALLEST_SCALE
-        is_sound = (rounded - groups).square().mean() <= steps.square().mean()
-        return rounded.flatten(1)[:, :columns].reshape(weight.shape).cpu() if is_sound else weight.float()
+
+class GeneralRounding(Rounding):
+    """On the general path ATOM quantizes the modules of a loaded model."""
+
+    def __init__(self, context: Context, bits: int) -> None:
+        super().__init__(context)
+        self._bits = bits
+
+    def round_loaded(self, model: Any) -> None:
+        for module, weight, min_bits in linear_weights(model):
+            if min_bits <= 8:
+                rounded = self._rounded(weight, max(self._bits, min_bits))
+                # A new parameter, since the old one may also be the embeddings. GPT-2's lies transposed.
+                module.weight = nn.Parameter(rounded if type(module) is nn.Linear else rounded.T, requires_grad=False)
+        for experts in filter(are_plain_experts, model.modules()):
+            for stack in (experts.gate_up_proj, experts.down_proj):
+                stack.data = self._rounded(stack.data, self._bits)

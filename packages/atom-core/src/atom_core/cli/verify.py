@@ -1,4 +1,4 @@
-"""One prompt of seeded random tokens, in float32, through ATOM and through the checkpoint's twin in transformers."""
+"""Seeded random tokens through ATOM and the checkpoint's twin in transformers, in float32. Then as a host serves."""
 
 import math
 from pathlib import Path
@@ -11,7 +11,9 @@ from torch import Tensor
 from atom_core.checkpoint.files import locate
 from atom_core.cli import text
 from atom_core.cli.twin import load_twin
-from atom_core.cli.twin_rounding import Rounding
+from atom_core.cli.twin_rounding import GeneralRounding, Rounding, TensorRounding
+from atom_core.cli.verify_serving import compare_serving, default_dtype, describe_serving
+from atom_core.cli.verify_steps import in_steps, random_tokens, token_errors
 from atom_core.errors import UnsupportedError
 from atom_core.layers.context import Task
 from atom_core.layers.encoder import Encoder
@@ -22,38 +24,47 @@ from atom_core.standalone.runner import Runner
 
 TOLERANCE = 1e-3
 """For any token, as a share of the length of transformers' vector."""
-_LARGEST_ERROR = 1e9  # also stands for a value that is not finite, which JSON cannot hold
+_SERVING = "serving"  # the last stage
 
 Stages = dict[str, Tensor]
 """[tokens, ...] for the embeddings, for the residual stream after each layer, and for the output."""
 
 
 @torch.inference_mode()
-def compare(name: str, tokens: int) -> dict[str, Any]:
-    """The report that `--json` prints."""
+def compare(name: str, tokens: int, dtype: str | None = None) -> dict[str, Any]:
+    """The report that `--json` prints. `dtype` is that of the kernels that serve, by default a host's."""
     text.progress("Running ATOM")
     folder = locate(name, weights=False)
     runner = (PooledRunner if is_for_pooling(folder) else Runner)(name, torch.float32)
     folder = locate(name)
-    # Half of the vocabulary, since its end may hold an image's marks.
-    ids = torch.randint(max(1, runner.model.vocab_size // 2), (tokens,), generator=torch.Generator().manual_seed(0))
+    ids = random_tokens(runner.model, tokens)
     ours, cause = _through_atom(runner, ids)
 
     text.progress("Running transformers")
     theirs = _through_transformers(folder, ids, runner)
     quantization = None
     if kind := Settings.from_environment().quantize:
-        if runner.model.is_general:
-            raise UnsupportedError("On the general path, verify compares only without ATOM_QUANTIZE. Unset it.")
         text.progress(f"Running transformers on weights rounded to {kind}")
         *_, exact_output = theirs.values()
-        rounding = Rounding(folder, runner.model.context, bits=int(kind.removeprefix("int")))
+        bits = int(kind.removeprefix("int"))
+        context = runner.model.context
+        rounding = GeneralRounding(context, bits) if runner.model.is_general else TensorRounding(folder, context, bits)
         theirs = _through_transformers(folder, ids, runner, rounding)
         *_, rounded_output = theirs.values()
         quantization = {"kind": kind, **_cost_of_rounding(rounded_output, exact_output)}
 
-    errors = {stage: float(_token_errors(ours[stage], theirs[stage]).max()) for stage in ours}
+    errors = {stage: float(token_errors(ours[stage], theirs[stage]).max()) for stage in ours}
+    if runner.model.context.task == "generate" and cause is None:
+        with_decodes = token_errors(in_steps(runner.model, ids), theirs["logits"])
+        errors["logits"] = max(errors["logits"], float(with_decodes.max()))
     first = next((stage for stage, error in errors.items() if error > TOLERANCE), None)
+
+    serving = None
+    serving_dtype = getattr(torch, dtype) if dtype else default_dtype(folder, isinstance(runner, PooledRunner))
+    if first is None and serving_dtype != torch.float32:
+        text.progress("Running the kernels that serve")
+        serving = compare_serving(folder, runner.model, serving_dtype, tokens)
+        first = _SERVING if serving["fault"] else None
     non_finite = {"atom": _first_non_finite(ours), "transformers": _first_non_finite(theirs)}
     return {
         "matches": first is None,
@@ -63,18 +74,12 @@ def compare(name: str, tokens: int) -> dict[str, Any]:
         "errors": errors,
         "quantization": quantization,
         "non_finite": {**non_finite, "cause": cause} if any(non_finite.values()) else None,
+        "serving": serving,
     }
 
 
-def _token_errors(actual: Tensor, expected: Tensor) -> Tensor:
-    # In float64, where the squares of large but finite values do not overflow.
-    expected = expected.flatten(1).double()
-    shares: Tensor = (actual.flatten(1) - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)
-    return shares.nan_to_num(math.inf).clamp(max=_LARGEST_ERROR)
-
-
 def _cost_of_rounding(rounded_logits: Tensor, exact_logits: Tensor) -> dict[str, float]:
-    errors = _token_errors(rounded_logits, exact_logits)
+    errors = token_errors(rounded_logits, exact_logits)
     return {
         "median_error": float(errors.median()),
         "largest_error": float(errors.max()),
@@ -101,15 +106,16 @@ def _through_atom(runner: Runner | PooledRunner, ids: Tensor) -> tuple[Stages, s
         streams.append(stream.cpu())
 
     layers = [] if runner.model.is_general else list(decoder.layers.values())
-    for layer in layers[:1]:
-        layer.register_forward_pre_hook(lambda layer, inputs: after(layer, inputs, None))
-    for layer in layers:
-        layer.register_forward_hook(after)
+    hooks = [layer.register_forward_pre_hook(lambda layer, inputs: after(layer, inputs, None)) for layer in layers[:1]]
+    hooks += [layer.register_forward_hook(after) for layer in layers]
     task = runner.model.context.task
     try:
         output = runner([ids.tolist()]) if isinstance(runner, PooledRunner) else runner.logits(ids.tolist())
     except FloatingPointError as error:
         return _named(streams, torch.full((len(ids), 1), math.nan), task), str(error)
+    finally:
+        for hook in hooks:
+            hook.remove()
     return _named(streams, output, task), None
 
 
@@ -141,7 +147,10 @@ def _layers_of(twin: Any, model: LanguageModel) -> Any:
     """On the general path they are transformers' own, so only the output is compared."""
     if model.is_general:
         return []
-    return twin.base_model.encoder.layer if isinstance(model.model, Encoder) else twin.get_decoder().layers
+    if isinstance(model.model, Encoder):
+        return twin.base_model.encoder.layer
+    # Llama 4 gives the whole model as its decoder.
+    return next(module.layers for module in twin.get_decoder().modules() if hasattr(module, "layers"))
 
 
 def describe(report: dict[str, Any]) -> str:
@@ -149,6 +158,8 @@ def describe(report: dict[str, Any]) -> str:
     lines = [_verdict(report)]
     if (non_finite := report["non_finite"]) and non_finite["cause"]:
         lines.append(non_finite["cause"])
+    if serving := report["serving"]:
+        lines.append(describe_serving(serving))
     if (cost := report["quantization"]) and not non_finite:
         lines.append(
             f"Both ran on weights rounded by ATOM_QUANTIZE={cost['kind']}. That quantization error moves the logits by "
@@ -162,8 +173,11 @@ def _verdict(report: dict[str, Any]) -> str:
     errors = report["errors"]
     first = report["first_difference"]
     kernels = report["kernels"]
+    if first == _SERVING:
+        return f"ATOM agrees with transformers on {kernels} only in float32, which you can serve with --dtype float32."
     if first is None:
-        return f"ATOM matches transformers on {kernels}. The largest difference is {max(errors.values()):.1e}."
+        largest = max(errors.values())
+        return f"ATOM matches transformers on {kernels}. In float32 the largest difference is {largest:.1e}."
     non_finite = report["non_finite"] or {}
     in_atom = non_finite.get("atom") == first
     in_transformers = non_finite.get("transformers") == first

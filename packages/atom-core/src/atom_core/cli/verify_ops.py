@@ -1,0 +1,174 @@
+"""Compares each op of a 16-bit run with the float32 kernels, on that op's own inputs.
+
+No error carries over from one op to the next, and none can change a choice of experts. So the bound is that of a few
+roundings, whatever the model's depth.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from atom_core.cli.verify_steps import LARGEST_ERROR
+from atom_core.kernels.cpu.backend import CpuKernels
+from atom_core.kernels.interface import Kernels
+from atom_core.kernels.matrix import Matrix
+from atom_core.kernels.moe import Activation, Expert, ExpertTable
+
+# Every other method that returns nothing is an op.
+_NOT_OPS = {"repack", "prepare", "quantize", "call", "sum_before_next_op", "all_reduce", "all_gather"}
+_OPS = [
+    name
+    for name, method in inspect.getmembers(Kernels, inspect.isfunction)
+    if not name.startswith("_") and name not in _NOT_OPS and inspect.signature(method).return_annotation is None
+]
+
+
+class Measures(NamedTuple):
+    """Of the differences between an op's outputs and their twins, each as a share of a token's length."""
+
+    median: float
+    worst: float
+    bias: float
+    """The median of the part that lies along the true output. Rounding has next to none, and a wrong scale is all."""
+
+
+# One rounding to 8 bits moves a product by about 0.7%, and an MLP has two. A token with an outlier moves by far more.
+_INTEGER_BOUNDS = Measures(median=0.04, worst=0.3, bias=0.01)
+
+
+def bounds_of(dtype: torch.dtype, is_integer: bool) -> Measures:
+    """One rounding to `dtype` moves a value by at most half of its epsilon."""
+    epsilon = torch.finfo(dtype).eps
+    return _INTEGER_BOUNDS if is_integer else Measures(median=epsilon, worst=4 * epsilon, bias=epsilon / 2)
+
+
+class _Kind(NamedTuple):
+    """Calls that are measured together. Another shape may take another kernel, whose fault a median would hide."""
+
+    op: str
+    is_integer: bool
+    """Whether it multiplies integer weights with rounded activations."""
+    shape: torch.Size
+
+
+class _ExactTable(NamedTuple):
+    table: ExpertTable
+    is_integer: bool
+
+
+class OpWatch:
+    """Takes over `kernels` before any weight is bound. From then on each call of an op is measured."""
+
+    def __init__(self, kernels: CpuKernels, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._differences: dict[_Kind, list[Tensor]] = {}
+        self._exact = CpuKernels(torch.device("cpu"), kernels.isa, kernels.threads)
+        self._unpacked: dict[int, Matrix] = {}
+        self._tables: dict[ExpertTable, _ExactTable] = {}
+        wrappers = {name: partial(self._compare, name, getattr(kernels, name)) for name in _OPS}
+        vars(kernels).update(
+            wrappers,
+            repack=partial(self._repack, kernels.repack),
+            expert_table=partial(self._expert_table, kernels.expert_table),
+            record=partial(Kernels.record, kernels),  # a replay would pass the wrappers by
+        )
+
+    def report(self) -> list[dict[str, Any]]:
+        """For each op in the order of its first call, its `Measures` in its worst shape, and their bounds."""
+        by_op: dict[tuple[str, bool], list[Measures]] = {}
+        for kind, differences in self._differences.items():
+            errors, biases = torch.cat(differences).unbind(1)
+            measures = Measures(float(errors.median()), float(errors.max()), float(biases.quantile(0.5).abs()))
+            by_op.setdefault((kind.op, kind.is_integer), []).append(measures)
+        return [
+            {
+                "op": f"{op} on integers" if is_integer else op,
+                **Measures(*map(max, zip(*by_shape, strict=True)))._asdict(),
+                "bounds": bounds_of(self._dtype, is_integer)._asdict(),
+            }
+            for (op, is_integer), by_shape in by_op.items()
+        ]
+
+    def _repack(self, repack: Callable[[Matrix], None], matrix: Matrix) -> None:
+        """A repacked matrix gives up its rows, which the twin computes from."""
+        assert matrix.packed is not None
+        self._unpacked[matrix.packed.data_ptr()] = matrix._replace(packed=None).map(torch.clone)
+        repack(matrix)
+
+    def _expert_table(
+        self,
+        make_table: Callable[..., ExpertTable],
+        experts: Sequence[Expert],
+        expert_map: Tensor,
+        activation: Activation | None = None,
+    ) -> ExpertTable:
+        twins = _Twins(self._unpacked, self._tables)
+        exact_table = self._exact.expert_table(twins.of(experts), expert_map, activation)
+        table = make_table(experts, expert_map, activation)
+        self._tables[table] = _ExactTable(exact_table, twins.is_integer)
+        return table
+
+    def _compare(self, name: str, op: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        twins = _Twins(self._unpacked, self._tables)
+        getattr(self._exact, name)(*twins.of(args), **{key: twins.of(value) for key, value in kwargs.items()})
+        # An op's outputs are whatever its twin has written, which in a cache is only a few rows.
+        outputs = [(own, twin, _changed(own.to(twin.dtype), twin)) for own, twin in twins.tensors.values()]
+        op(*args, **kwargs)
+        for own, twin, is_written in outputs:
+            if is_written.any():
+                kind = _Kind(name, twins.is_integer, own.shape)
+                self._differences.setdefault(kind, []).append(_differences(own, twin, is_written))
+
+
+class _Twins:
+    """The arguments of one call, as the float32 kernels take them."""
+
+    def __init__(self, unpacked: dict[int, Matrix], tables: dict[ExpertTable, _ExactTable]) -> None:
+        self.tensors: dict[int, tuple[Tensor, Tensor]] = {}
+        """Each tensor that the op may write, and its copy."""
+        self.is_integer = False
+        self._unpacked = unpacked
+        self._tables = tables
+
+    def of(self, value: Any) -> Any:
+        if isinstance(value, Matrix):
+            if value.packed is None:
+                return value
+            self.is_integer = True
+            return self._unpacked[value.packed.data_ptr()]._replace(bias=value.bias)
+        if isinstance(value, ExpertTable):
+            table, is_integer = self._tables[value]
+            self.is_integer |= is_integer
+            return table
+        if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+            if id(value) not in self.tensors:
+                dtype = torch.float32 if value.is_floating_point() else value.dtype
+                self.tensors[id(value)] = (value, value.to(dtype, copy=True))
+            return self.tensors[id(value)][1]
+        if isinstance(value, list | tuple):
+            return getattr(value, "_make", type(value))(map(self.of, value))
+        return value
+
+
+def _changed(first: Tensor, second: Tensor) -> Tensor:
+    """Memory that nothing has written yet may hold NaN."""
+    return (first != second) & ~(first.isnan() & second.isnan())
+
+
+def _differences(actual: Tensor, expected: Tensor, is_written: Tensor) -> Tensor:
+    """[rows, 2], for each row that was written: the length of its difference, and the part along the expected row."""
+    is_written = is_written.reshape(len(expected), -1)
+    rows = is_written.any(1)
+    # Below this, the dtype has fewer digits.
+    shortest = torch.finfo(actual.dtype if actual.is_floating_point() else torch.float32).smallest_normal
+    actual, expected = (
+        values.reshape(is_written.shape)[rows].double().where(is_written[rows], 0) for values in (actual, expected)
+    )
+    difference = actual - expected
+    lengths = expected.norm(dim=1).clamp(min=shortest * expected.shape[1] ** 0.5)
+    shares = torch.stack([difference.norm(dim=1) / lengths, (difference * expected).sum(1) / lengths**2], dim=1)
+    return shares.nan_to_num(LARGEST_ERROR).clamp(-LARGEST_ERROR, LARGEST_ERROR)
