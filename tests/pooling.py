@@ -18,6 +18,7 @@ _ENCODER = {
     "layer_norm_eps": 1e-3,
 }
 _DECODER = {**_ENCODER, "num_key_value_heads": 2, "head_dim": 12}
+_PADDED = {**_DECODER, "pad_token_id": 1}
 _ROBERTA = {**_ENCODER, "type_vocab_size": 1, "pad_token_id": 1}
 # The class, its config, and sentence-transformers' pooling and normalizing.
 TINY = {
@@ -37,9 +38,12 @@ TINY = {
     "gemma2-classifier": ("Gemma2ForSequenceClassification", _DECODER, None),
     "roberta-classifier": ("RobertaForSequenceClassification", _ROBERTA, None),
     "qwen3-classifier": ("Qwen3ForSequenceClassification", _DECODER, None),
+    "qwen3-reranker": ("Qwen3ForSequenceClassification", {**_PADDED, "num_labels": 1}, None),
+    "qwen2-classifier-both-ways": ("Qwen2ForSequenceClassification", {**_PADDED, "is_causal": False}, None),
 }
 # One holds RoBERTa's padding token, and the last fills RoBERTa's table of positions.
 INPUTS = [[5], [7, 1, 1, 9, 4], *(checkpoints.prompt(length, seed=length) for length in (9, 70, 33, 128))]
+PADDED = [[7, 1, 9, 1, 1], [1, 1], [1, 5], [7, 0, 9, 0], [*checkpoints.prompt(8), *[1] * 3]]
 EMBEDDERS = ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"]
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUERY = "Who kept the lighthouse?"

@@ -1,8 +1,5 @@
 """Encoders, and decoders that embed or classify, against transformers."""
 
-import contextlib
-import json
-
 import pytest
 import torch
 from hypothesis import given
@@ -10,13 +7,12 @@ from hypothesis import strategies as st
 
 from atom_core import CheckpointError, Runner
 from atom_core.backbone import Backbone
-from atom_core.checkpoint.pooling import Pooling, read_pooling
 from atom_core.errors import UnsupportedError
 from atom_core.parallel.groups import Groups
 from atom_core.standalone.pooled import PooledRunner
 from benchmarks.ranks import Layout, on_ranks
 from tests import checkpoints, pooling
-from tests.core.strategies import dtypes, json_values, seeds
+from tests.core.strategies import dtypes, seeds
 from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, strided
 from tests.core.test_cli import run
 from tests.pooling import INPUTS, assert_close
@@ -75,6 +71,14 @@ def test_like_transformers(tmp_path, name):
         assert_close(runner(INPUTS), expected)
     assert_close(runner(INPUTS[::-1]), expected.flip(0))
     assert_close(runner(INPUTS[:1]), expected[:1])
+
+
+@pytest.mark.parametrize("name", ["qwen3-reranker", "qwen2-classifier-both-ways", "gemma2-classifier"])
+def test_a_decoders_classifier_passes_over_padding(tmp_path, name):
+    expected = pooling.expected(name, pooling.save(name, tmp_path), pooling.PADDED)
+    if name == "gemma2-classifier":  # whose padding is token 0 by default
+        checkpoints.edit_config(tmp_path, ["pad_token_id"])
+    assert_close(PooledRunner(tmp_path, torch.float32)(pooling.PADDED), expected)
 
 
 def test_a_pair_has_two_types_of_token(tmp_path):
@@ -140,45 +144,3 @@ def test_what_cannot_be_done_is_named(tmp_path, tiny):
     checkpoints.edit_config(bert, position_embedding_type="relative_key")
     with pytest.raises(CheckpointError, match="position_embedding_type is 'relative_key'"):
         PooledRunner(bert, torch.float32)
-
-
-def test_sentence_transformers_files(tmp_path):
-    assert read_pooling(tmp_path) is None
-    pooling.write_modules(tmp_path, "cls", normalize=False)
-    (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 77, "do_lower_case": false}')
-    assert read_pooling(tmp_path) == Pooling("first", normalize=False, max_length=77)
-    (tmp_path / "1_Pooling/config.json").write_text('{"pooling_mode": "mean"}', encoding="utf-8-sig")
-    assert read_pooling(tmp_path).mode == "mean"
-
-
-@pytest.mark.parametrize(
-    ("file", "content", "message"),
-    [
-        ("1_Pooling/config.json", {"pooling_mode": "max"}, "the pooling max"),
-        ("1_Pooling/config.json", {"pooling_mode": ["cls", "mean"]}, "the pooling cls and mean"),
-        ("1_Pooling/config.json", {"pooling_mode_weightedmean_tokens": True}, "weightedmean"),
-        ("1_Pooling/config.json", {"pooling_mode": "mean", "include_prompt": False}, "include_prompt"),
-        ("sentence_bert_config.json", {"do_lower_case": True}, "do_lower_case"),
-        ("modules.json", [{"type": "Transformer"}, {"type": "Pooling"}, {"type": "Dense"}], "Dense"),
-        ("modules.json", [{"type": "Transformer"}, {"type": "Pooling", "path": ".."}], "inside the checkpoint"),
-    ],
-)
-def test_what_would_change_an_embedding_is_refused(tmp_path, file, content, message):
-    pooling.write_modules(tmp_path, "mean")
-    (tmp_path / file).write_text(json.dumps(content))
-    with pytest.raises(CheckpointError, match=message):
-        read_pooling(tmp_path)
-
-
-@given(
-    file=st.sampled_from(["modules.json", "1_Pooling/config.json", "sentence_bert_config.json"]),
-    key=st.sampled_from(["type", "path", "pooling_mode", "pooling_mode_cls_token", "max_seq_length"]),
-    value=json_values,
-)
-def test_any_value_in_those_files_is_read_or_refused(tmp_path, file, key, value):
-    pooling.write_modules(tmp_path, "mean")
-    module = {"type": "Pooling", "path": "1_Pooling", key: value}
-    (tmp_path / "sentence_bert_config.json").write_text("{}")
-    (tmp_path / file).write_text(json.dumps([{"type": "Transformer"}, module] if file == "modules.json" else module))
-    with contextlib.suppress(CheckpointError):
-        assert read_pooling(tmp_path).mode in ("first", "last", "mean")

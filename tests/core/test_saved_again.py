@@ -31,6 +31,13 @@ def planned(folder, **options):
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_FAMILY)
+def test_a_model_that_was_loaded_and_saved_again(tiny, tmp_path, name):
+    model = reference.load(tiny(name))
+    model.save_pretrained(tmp_path)
+    assert_same(tmp_path, model)
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_FAMILY)
 def test_a_base_model_with_tied_embeddings(tmp_path, name):
     model = checkpoints.random_model(name)
     model.get_output_embeddings().weight = model.get_input_embeddings().weight

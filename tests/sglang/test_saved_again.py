@@ -3,10 +3,30 @@
 import pytest
 
 from atom_core import CheckpointError
+from atom_core.checkpoint.config import Config
 from tests import checkpoints, images, reference
+from tests.core.test_saved_again import ONE_OF_EACH_FAMILY
+from tests.marks import slow_except
 from tests.sglang.engines import engine, generate, tokens_of
 from tests.sglang.test_models import PROMPTS
 from tests.sglang.test_plugin import run_python
+
+
+@pytest.mark.every_version
+@pytest.mark.parametrize("name", slow_except(["deepseek-v4", "deepseek-v32", "minimax-m3"], ONE_OF_EACH_FAMILY))
+def test_sglang_reads_each_config_as_transformers_saves_it(tiny, tmp_path, name):
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import ServerArgs
+
+    load_plugins()
+    folder = checkpoints.copy(tiny(name), tmp_path)
+    if name == "minimax-m3":  # as releases newer than SGLang's own spell it
+        checkpoints.edit_config(folder, layer_types=["full_attention", *["indexed_attention"] * 2])
+    arguments = ServerArgs(model_path=str(folder), skip_tokenizer_init=True, language_model_only=True)
+    arguments.resolve_once()
+    stored = Config.read(folder).language_model
+    assert ModelConfig.from_server_args(arguments).vocab_size == stored.integer("vocab_size")
 
 
 @pytest.mark.every_version

@@ -4,23 +4,34 @@ import httpx
 import pytest
 import torch
 
+from atom_core import CheckpointError
 from atom_core.errors import UnsupportedError
-from tests import pooling, servers
+from tests import checkpoints, pooling, sentences, servers
 from tests.marks import slow_except
 from tests.pooling import INPUTS, assert_close
+from tests.sentences import LONG_TEXT, OTHER_TEXT, TEXT
 from tests.vllm.engines import engine
 
 PROMPTS = [{"prompt_token_ids": ids} for ids in INPUTS]
 _QUICK = ("xlm-roberta", "gte-qwen2")
 
 
-def pooled(llm, name):
+def embedded(llm, prompts, **options):
+    return [output.outputs.embedding for output in llm.embed(prompts, use_tqdm=False, **options)]
+
+
+def scored(llm, query, document, **options):
+    return [output.outputs.score for output in llm.score(query, document, use_tqdm=False, **options)]
+
+
+def pooled(llm, name, inputs=INPUTS):
     from vllm import PoolingParams
 
+    prompts = [{"prompt_token_ids": ids} for ids in inputs]
     if pooling.classifies(name):
-        outputs = llm.classify(PROMPTS, pooling_params=PoolingParams(use_activation=False), use_tqdm=False)
+        outputs = llm.classify(prompts, pooling_params=PoolingParams(use_activation=False), use_tqdm=False)
         return [output.outputs.probs for output in outputs]
-    return [output.outputs.embedding for output in llm.embed(PROMPTS, use_tqdm=False)]
+    return embedded(llm, prompts)
 
 
 @pytest.mark.every_version
@@ -31,6 +42,56 @@ def test_tiny(tmp_path, name):
         assert llm.llm_engine.model_config.max_model_len == (128 if "roberta" in name else 130)
         for _ in range(2):
             assert_close(pooled(llm, name), expected)
+        assert_close(pooled(llm, name, pooling.PADDED), pooling.expected(name, tmp_path, pooling.PADDED))
+
+
+@pytest.mark.every_version
+@pytest.mark.parametrize("name", ["chat", "prefix"])
+def test_an_embedders_settings(tmp_path, name):
+    from vllm import PoolingParams
+    from vllm.exceptions import VLLMValidationError
+
+    checkpoints.edit_config(sentences.save(name, tmp_path), is_matryoshka=True)
+    if name == "prefix":  # vLLM alone would miss this spelling, and take the last token
+        sentences.write_json(tmp_path / "1_Pooling/config.json", {"pooling_mode": ["mean"]})
+    expected = sentences.expected(name, tmp_path, TEXT, LONG_TEXT)
+    with engine(tmp_path, max_model_len=None) as llm:
+        assert_close(embedded(llm, TEXT), expected[:1])
+        assert_close(embedded(llm, TEXT, tokenization_kwargs={"padding": "max_length"}), expected[:1])
+        assert_close(embedded(llm, [TEXT, LONG_TEXT], tokenization_kwargs={"truncate_prompt_tokens": -1}), expected)
+        with pytest.raises(VLLMValidationError, match=f"{sentences.MAX_LENGTH} tokens"):
+            embedded(llm, LONG_TEXT)
+        assert len(embedded(llm, TEXT, pooling_params=PoolingParams(dimensions=40))[0]) == 40
+        assert_close(scored(llm, TEXT, OTHER_TEXT), sentences.expected_similarity(name, tmp_path))
+        with pytest.raises((ValueError, VLLMValidationError), match="Classification API is not supported"):
+            llm.classify(TEXT)
+
+
+@pytest.mark.every_version
+@pytest.mark.parametrize("name", slow_except(["chat-reranker"], ["chat-reranker", "reranker"]))
+def test_a_cross_encoders_settings(tmp_path, name):
+    # A trainer leaves this key, by which vLLM alone would drop the activation.
+    checkpoints.edit_config(sentences.save(name, tmp_path), problem_type="regression")
+    with engine(tmp_path, max_model_len=None) as llm:
+        assert_close(scored(llm, TEXT, OTHER_TEXT), sentences.expected(name, tmp_path, (TEXT, OTHER_TEXT)))
+        padded = pooled(llm, "qwen3-reranker", pooling.PADDED)
+    assert_close(padded, pooling.expected("qwen3-reranker", tmp_path, pooling.PADDED))
+
+
+def test_the_advice_for_remote_code_works(tmp_path):
+    expected = sentences.save_remote_embedder(tmp_path)
+    with pytest.raises(CheckpointError, match="--hf-overrides"), engine(tmp_path, max_model_len=None):
+        pass
+    with engine(tmp_path, max_model_len=None, hf_overrides={"is_causal": False}) as llm:
+        assert_close(embedded(llm, TEXT), expected)
+
+
+@pytest.mark.slow
+def test_the_default_dtype_is_close_to_float32():
+    with engine(pooling.EMBEDDERS[0], dtype="auto", max_model_len=None) as llm:
+        actual = torch.tensor(embedded(llm, pooling.TEXTS))
+    # Ten times float16's rounding of a unit vector.
+    assert (actual - pooling.real_embeddings(pooling.EMBEDDERS[0])).norm(dim=1).max() < 10 * 2**-11
 
 
 def test_a_decoder_embeds_in_chunks_and_after_a_prefix_hit(tmp_path):
@@ -117,3 +178,29 @@ def test_the_route_of_an_embedder_under_tp(tmp_path):
                 client.embeddings.create(model="model", input=[bad])
         answer = client.embeddings.create(model="model", input=[[2, 3], [6]])
     assert_close(torch.tensor([one.embedding for one in answer.data]), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["chat", "prefix"])
+def test_the_routes_of_an_embedder_with_settings(tmp_path, name):
+    flags = (folder := sentences.save(name, tmp_path / name), "--served-model-name", "model", "--dtype", "float32")
+    with servers.server("vllm", *flags, log=tmp_path / "log", ready="Application startup complete") as client:
+
+        def post(route, **body):
+            return httpx.post(str(client.base_url.join(route)), json={"model": "model", **body})
+
+        expected = sentences.expected(name, folder, TEXT)
+        assert_close([post("/v1/embeddings", input=TEXT).json()["data"][0]["embedding"]], expected)
+        assert_close([post("/pooling", input=TEXT).json()["data"][0]["data"]], expected)
+        assert_close(post("/v2/embed", texts=[TEXT]).json()["embeddings"]["float"], expected)
+        named = post("/v2/embed", texts=[TEXT], input_type="document").json()["embeddings"]["float"]
+        assert_close(named, sentences.expected(name, folder, TEXT, prompt_name="document"))
+        (ranked,) = post("/rerank", query=TEXT, documents=[OTHER_TEXT]).json()["results"]
+        assert_close([ranked["relevance_score"]], sentences.expected_similarity(name, folder))
+        refused = [
+            post("/v1/embeddings", messages=[{"role": "user", "content": TEXT}]),
+            post("/v1/embeddings", input=TEXT, dimensions=8),
+            post("/v1/embeddings", input=LONG_TEXT),
+            post("/pooling", input=TEXT, task="classify"),
+        ]
+    assert [answer.status_code for answer in refused] == [400] * len(refused)

@@ -144,6 +144,10 @@ class Config:
         values = self._get(key, {}, lambda value: isinstance(value, dict), "an object")
         return Config(values, f"{self._prefix}{key}.", self.used_keys, file=self._file)
 
+    def where(self, key: str) -> str:
+        """The key and its file, for a message."""
+        return f"{self._prefix}{key} in {self._file}"
+
     def invalid(self, key: str, reason: str) -> CheckpointError:
         value = self.values.get(key)
         return cannot_load(f"in {self._file}, {self._prefix}{key} is {value!r:.200}, but {reason}", _REMEDY)

@@ -1,90 +1,155 @@
-"""Reads the files in which sentence-transformers says how a model's hidden states become an embedding."""
+"""Reads how a model's hidden states become an embedding or scores, as sentence-transformers saves it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import torch
+from torch import Tensor, nn
+
 from atom_core.checkpoint.config import Config
-from atom_core.checkpoint.json_files import read_json, read_json_list
 from atom_core.checkpoint.names import CONFIG, MODULES
-from atom_core.errors import CheckpointError, cannot_load
+from atom_core.checkpoint.sentence_files import (
+    kind_of,
+    lacks,
+    read_model_settings,
+    read_module_settings,
+    read_modules,
+    read_optional,
+    read_transformer_settings,
+    refuse_other_keys,
+    require_values,
+)
+from atom_core.checkpoint.text_settings import read_text_settings
+from atom_core.errors import cannot_load
 
 Mode = Literal["first", "last", "mean"]
 
 _MODES: dict[str, Mode] = {"cls": "first", "lasttoken": "last", "mean": "mean"}
 _OLD_SPELLINGS = {"cls_token": "cls", "mean_tokens": "mean"}
 _MODE_PREFIX = "pooling_mode_"
-_REMEDY = "Run it with sentence-transformers."
+_POOLING_KEYS = ("pooling_mode", "include_prompt", "embedding_dimension", "word_embedding_dimension")
+_NORMALIZE_VALUES = dict.fromkeys(("module_input_name", "module_output_name"), ("sentence_embedding",))
+_SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
+_ACTIVATIONS = ("Identity", "Sigmoid", "Tanh", "ReLU", "GELU", "SiLU", "Softplus", "LogSigmoid", "Softmax")
 
 
 @dataclass(frozen=True)
 class Pooling:
-    """Which of a sequence's hidden states make its embedding, and whether that is scaled to unit length."""
+    """Which of a sequence's hidden states make its result, and what happens to that afterwards."""
 
     mode: Mode
     normalize: bool = True
     max_length: int | None = None
     """The longest input that the model was made for."""
+    dimensions: int | None = None
+    """How many of an embedding's first numbers are kept. They are cut after normalizing, and not scaled again."""
+    similarity: str = "cosine"
+    num_labels: int = 0
+    """Of a classifier. An embedder has none."""
+    activation: str | None = None
+    """The class in torch.nn that a classifier's files name for its logits."""
+    padding_id: int | None = None
+    """Of a causal classifier, which reads the last token that is not padding."""
+
+    def compare(self, first: Tensor, second: Tensor) -> Tensor:
+        """How alike two embeddings are. A distance counts as its negative."""
+        if self.similarity == "cosine":
+            return torch.cosine_similarity(first, second, dim=-1)
+        if self.similarity == "dot":
+            return torch.linalg.vecdot(first, second)  # type: ignore[no-any-return]
+        return -torch.dist(first, second, p=2 if self.similarity == "euclidean" else 1)
+
+    def activate(self, logits: Tensor) -> Tensor:
+        """A classifier's scores."""
+        if self.activation == "Softmax":
+            return logits.softmax(-1)
+        scores: Tensor = getattr(nn, self.activation or "Identity")()(logits)
+        return scores
+
+    def unpadded_length(self, token_ids: Sequence[int]) -> int:
+        """Without the padding at the input's end, which no earlier token can see. One token always stays."""
+        length = len(token_ids)
+        while length > 1 and token_ids[length - 1] == self.padding_id:
+            length -= 1
+        return length
 
 
 def declares_pooling(folder: Path) -> bool:
     """Whether the folder says that it is for embeddings, in a way that ATOM has or not."""
-    return "Pooling" in map(_kind, _read_modules(folder))
+    return any(module.text("type").endswith("Pooling") for module in read_modules(folder))
 
 
 def read_pooling(folder: Path) -> Pooling | None:
     """None if the folder does not say. Whatever would change the embedding, and ATOM lacks, is refused."""
-    modules = _read_modules(folder)
+    modules = read_modules(folder)
     if not modules:
         return None
-    kinds = list(map(_kind, modules))
+    kinds = list(map(kind_of, modules))
     if kinds not in (["Transformer"], ["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
-        raise _lacks(f"the modules {', '.join(kinds):.200}, and ATOM runs only Transformer, Pooling and Normalize")
+        raise lacks(f"the modules {', '.join(kinds):.200}, and ATOM runs only Transformer, Pooling and Normalize")
     if path := modules[0].text("path", ""):
-        raise _lacks(f"its transformer in the folder {path:.200}")
+        raise lacks(f"its transformer in the folder {path:.200}")
     if "Pooling" not in kinds:
         return None
-    return Pooling(_read_mode(folder, modules[1]), "Normalize" in kinds, _read_max_length(folder))
+    for module in modules[2:]:
+        normalizing = read_module_settings(folder, module, required=False)
+        refuse_other_keys(normalizing, _NORMALIZE_VALUES)
+        require_values(normalizing, _NORMALIZE_VALUES)
+    model = read_model_settings(folder)
+    require_values(model, {"similarity_fn_name": _SIMILARITIES})
+    return Pooling(
+        _read_mode(read_module_settings(folder, modules[1], required=True)),
+        normalize="Normalize" in kinds,
+        max_length=read_text_settings(folder).max_length,
+        dimensions=model.integer("truncate_dim") if model.has("truncate_dim") else None,
+        similarity=model.text("similarity_fn_name", "cosine"),
+    )
 
 
-def _read_modules(folder: Path) -> list[Config]:
-    entries = read_json_list(folder / MODULES) if (folder / MODULES).exists() else []
-    if not all(isinstance(entry, dict) for entry in entries):
-        raise cannot_load(f"{MODULES} must list objects")
-    return [Config(entry, file=MODULES) for entry in entries]
+def check_task(folder: Path, classifies: bool) -> None:
+    """Raises if the files are for the other one of embedding and classifying than the architecture is."""
+    transformer = read_transformer_settings(folder)
+    is_cross_encoder = read_model_settings(folder).values.get("model_type") == "CrossEncoder"
+    is_for_scores = is_cross_encoder or transformer.values.get("transformer_task") == "sequence-classification"
+    if is_for_scores and not classifies:
+        raise lacks("the scores of a CrossEncoder, from an architecture that has no classifier")
+    if classifies and declares_pooling(folder):
+        raise cannot_load(
+            f"its {MODULES} asks for embeddings, and its architecture is a classifier",
+            f"To classify, remove {MODULES}. To embed, load it with SentenceTransformer and save it again.",
+        )
 
 
-def _kind(module: Config) -> str:
-    return module.text("type").rpartition(".")[2]
+def read_activation(folder: Path) -> str | None:
+    """The class in torch.nn that a classifier's files name, wherever their release of the library put it."""
+    config = read_optional(folder, CONFIG)
+    places = (
+        (read_model_settings(folder), "activation_fn"),
+        (config.section("sentence_transformers"), "activation_fn"),
+        (config, "sbert_ce_default_activation_function"),
+    )
+    for place, key in places:
+        if place.has(key):
+            package, _, name = place.text(key).rpartition(".")
+            if not package.startswith("torch.nn") or name not in _ACTIVATIONS:
+                raise lacks(f"{place.text(key):.200} as {place.where(key)}")
+            return name
+    return None
 
 
-def _read_mode(folder: Path, module: Config) -> Mode:
-    file = Path(module.text("path"), CONFIG)
-    if file.is_absolute() or ".." in file.parts or "\0" in str(file):
-        raise module.invalid("path", "must lie inside the checkpoint")
-    config = Config(read_json(folder / file), file=str(file))
-    if not config.flag("include_prompt", True):
-        raise _lacks("include_prompt off, and a server cannot tell where a prompt ends")
+def _read_mode(config: Config) -> Mode:
+    flags = [key for key in config.values if key.startswith(_MODE_PREFIX)]
+    refuse_other_keys(config, (*_POOLING_KEYS, *flags))
     if isinstance(config.values.get("pooling_mode"), str):
         names = [config.text("pooling_mode")]
     else:
-        flags = (key for key in config.values if key.startswith(_MODE_PREFIX) and config.flag(key, False))
-        names = config.texts("pooling_mode", [key.removeprefix(_MODE_PREFIX) for key in flags])
+        flagged = [key.removeprefix(_MODE_PREFIX) for key in flags if config.flag(key, False)]
+        names = config.texts("pooling_mode", flagged or ["mean"])
+    if names != ["lasttoken"] and not config.flag("include_prompt", True):
+        raise lacks("include_prompt off, and a server cannot tell where a prompt ends")
     match [_OLD_SPELLINGS.get(name, name) for name in names]:
         case [name] if name in _MODES:
             return _MODES[name]
-    raise _lacks(f"the pooling {' and '.join(names) or 'of nothing':.200}, and ATOM has only {', '.join(_MODES)}")
-
-
-def _read_max_length(folder: Path) -> int | None:
-    file = min(folder.glob("sentence_*_config.json"), default=None)
-    if file is None:
-        return None
-    config = Config(read_json(file), file=file.name)
-    if config.flag("do_lower_case", False):
-        raise _lacks("do_lower_case outside its tokenizer")
-    return config.integer("max_seq_length") if config.has("max_seq_length") else None
-
-
-def _lacks(what: str) -> CheckpointError:
-    return cannot_load(f"its sentence-transformers files ask for {what}", _REMEDY)
+    raise lacks(f"the pooling {' and '.join(names) or 'of nothing':.200}, and ATOM has only {', '.join(_MODES)}")

@@ -9,7 +9,6 @@ from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import gguf_of, locate
 from atom_core.checkpoint.plan import plan_load, stored_tensors
-from atom_core.checkpoint.pooling import read_pooling
 from atom_core.checkpoint.safetensors import BlockTensor, StoredTensor, headers_without_weights
 from atom_core.checkpoint.transformers_classes import find_row
 from atom_core.cli import text
@@ -68,7 +67,7 @@ def examine(name: str) -> dict[str, Any]:
         "general": model.is_general,
         "hosts": row.hosts,
         "task": model.context.task,
-        "pooling": asdict(model.pooling(read_pooling(folder))) if model.context.task == "embed" else None,
+        "pooling": asdict(model.pooling_in(folder)) if model.context.task == "embed" else None,
         "format": model.weight_format.name,
         "quantize": quantize,
         "dtype": str(dtype).removeprefix("torch."),
@@ -97,7 +96,8 @@ def _task(report: dict[str, Any]) -> str:
     if not (pooling := report["pooling"]):
         return str(report["task"])
     states = "mean of the tokens" if pooling["mode"] == "mean" else f"{pooling['mode']} token"
-    return f"embed, by the {states}{', normalized' if pooling['normalize'] else ''}"
+    cut = f", cut to {pooling['dimensions']} numbers" if pooling["dimensions"] else ""
+    return f"embed, by the {states}{', normalized' if pooling['normalize'] else ''}{cut}"
 
 
 def describe(report: dict[str, Any]) -> str:

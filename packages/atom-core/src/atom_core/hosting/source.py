@@ -16,13 +16,19 @@ from atom_core.checkpoint.config import FORMAT_KEYS, Config
 from atom_core.checkpoint.files import locate, refuse_adapter
 from atom_core.checkpoint.names import CONFIG
 from atom_core.checkpoint.plan import bind_random, plan_load
-from atom_core.checkpoint.pooling import Pooling, read_pooling
+from atom_core.checkpoint.pooling import Pooling
+from atom_core.checkpoint.text_settings import TextSettings, read_text_settings, require_chat_template
 from atom_core.checkpoint.transformers_classes import find_row
 from atom_core.errors import CheckpointError, UnsupportedError, cannot_load
 from atom_core.hosting import overrides
 from atom_core.layers.language_model import LanguageModel
 
 _SCREENED = "atom_screened"
+# By the table of transformers that lacks them: kinds of layer that its own classes save.
+_SAVED_LAYER_KINDS = {
+    "ALLOWED_MLP_LAYER_TYPES": ("hash_moe",),
+    "ALLOWED_LAYER_TYPES": ("hash_moe", "indexed_attention"),
+}
 
 
 @dataclass(frozen=True)
@@ -36,8 +42,15 @@ class Source:
     token: str | bool | None = None
     random_weights: bool = False
 
-    def folder(self, weights: bool = True) -> Path:
-        return locate(self.model, revision=self.revision, cache_dir=self.cache_dir, token=self.token, weights=weights)
+    def folder(self, weights: bool = True, tokenizer: bool = False) -> Path:
+        return locate(
+            self.model,
+            revision=self.revision,
+            cache_dir=self.cache_dir,
+            token=self.token,
+            weights=weights,
+            tokenizer=tokenizer,
+        )
 
     def screen_config(self, read: Callable[[], Any], read_plain: Callable[[], Any] | None = None) -> Any:
         """The transformers config that the host's `read` returns, judged by the core before the host sees it.
@@ -47,6 +60,7 @@ class Source:
         If the user gave overrides, `read_plain` reads without them.
         """
         stored = self.stored_config()
+        _allow_saved_layer_kinds()
         try:
             hf_config = read()
         except Exception:
@@ -73,8 +87,11 @@ class Source:
             _marked(hf_config, stored, _values(stored, hf_config, read_plain))
         return hf_config
 
-    def check(self, model: LanguageModel, on_gpu: bool = False) -> None:
-        """Try the load plan. Call this in the host's front process, where an error still reaches the caller."""
+    def check(self, model: LanguageModel, on_gpu: bool = False) -> int:
+        """Try the load plan. Call this in the host's front process, where an error still reaches the caller.
+
+        Returns the stored size of the weights, in bytes.
+        """
         if on_gpu and model.is_general:
             raise UnsupportedError("ATOM takes the general path only on a CPU.")
         if on_gpu:
@@ -85,14 +102,25 @@ class Source:
             if on_gpu:
                 raise UnsupportedError("ATOM embeds and classifies only on a CPU.")
             self.pooling(model)
+            self.text_settings()
         if self.random_weights:
-            return
+            return 0
         plan = plan_load(model, self.folder())
         if on_gpu:
             plan.check_for_gpu()
+        return sum(tensor.bytes for tensor in plan.tensors.values())
 
     def pooling(self, model: LanguageModel) -> Pooling:
-        return model.pooling(read_pooling(self.folder(weights=False)))
+        """How a model that embeds or classifies makes its result."""
+        return model.pooling_in(self.folder(weights=False, tokenizer=True))
+
+    def text_settings(self) -> TextSettings:
+        """How such a model wants its texts."""
+        folder = self.folder(weights=False, tokenizer=True)
+        settings = read_text_settings(folder)
+        if settings.template and "chat_template" not in settings.template.options:
+            require_chat_template(folder)
+        return settings
 
     def load(self, model: LanguageModel) -> None:
         if self.random_weights:
@@ -105,6 +133,15 @@ class Source:
         folder = self.folder(weights=False)
         refuse_adapter(folder)
         return Config.read(folder) if (folder / CONFIG).exists() else None
+
+
+def _allow_saved_layer_kinds() -> None:
+    """A host's own config class, or an older transformers, would reject them. The core checks each layer's kind."""
+    from transformers import configuration_utils
+
+    for table, kinds in _SAVED_LAYER_KINDS.items():
+        if allowed := getattr(configuration_utils, table, None):
+            setattr(configuration_utils, table, tuple(dict.fromkeys((*allowed, *kinds))))
 
 
 def _values(stored: Config | None, hf_config: Any, read_plain: Callable[[], Any] | None) -> dict[str, Any]:
@@ -135,11 +172,14 @@ def build_screened(backbone: Backbone, hf_config: Any, dtype: torch.dtype, given
     if not hasattr(hf_config, _SCREENED):
         raise cannot_load(f"its {CONFIG} could not be read", "Run `atom inspect` on it for the cause.")
     marks = json.loads(getattr(hf_config, _SCREENED))
-    if not isinstance(given, Mapping) or not given:
-        return backbone.build(Config(marks["overridden"]), dtype)
-    config = Config(overrides.apply(marks["stored"], given))
+    if isinstance(given, Mapping) and given:
+        config = Config(overrides.apply(marks["stored"], given))
+        changes = given
+    else:  # what a function has changed is in the config already
+        config = Config(marks["overridden"])
+        changes = marks["overridden"] if callable(given) else {}
     model = backbone.build(config, dtype)
     # One stage alone may not read every key.
     if model.context.groups.pp.size == 1:
-        overrides.refuse_unused(marks["stored"], given, config.used_keys)
+        overrides.refuse_unused(marks["stored"], changes, config.used_keys)
     return model

@@ -1,6 +1,8 @@
 """The half of a language model that a family defines: reading its config, building its modules, naming its tensors."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import nn
@@ -8,7 +10,8 @@ from torch import nn
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.formats import read_weight_format
 from atom_core.checkpoint.plan import Loadable, replace_parts
-from atom_core.checkpoint.pooling import Mode
+from atom_core.checkpoint.pooling import Mode, Pooling, check_task, read_activation, read_pooling
+from atom_core.checkpoint.text_settings import read_text_settings
 from atom_core.errors import NO_HEAD_REMEDY, NO_TOWER, CheckpointError, NoTowerError, UnsupportedError, cannot_load
 from atom_core.layers import skipped
 from atom_core.layers.context import Context
@@ -83,6 +86,9 @@ class Family(Loadable):
         if context.task == "generate":
             for section in (whole, config):
                 section.require({"is_causal": [True]})
+        else:
+            self._require_known_direction(whole, context)
+        self._config = config
         self.context = context
         self.kernels = context.kernels
         self.weight_format = read_weight_format(whole)
@@ -109,6 +115,23 @@ class Family(Loadable):
     def num_parameters(self) -> int:
         """Of the whole model, until its weights are bound."""
         return sum(parameter.numel() for parameter in self.parameters())
+
+    def pooling_in(self, folder: Path) -> Pooling:
+        """How this model pools, by its architecture and by the sentence-transformers files in its folder."""
+        classifies = self.context.task == "classify"
+        stored = read_pooling(folder)
+        check_task(folder, classifies)
+        pooling = stored or Pooling(self.default_pooling, max_length=read_text_settings(folder).max_length)
+        if not classifies:
+            return pooling
+        # Only the last stage has the classifier, and the front process may plan another.
+        classifier = self.build_classifier(self._config, self.context)
+        return replace(
+            pooling,
+            num_labels=classifier.num_labels,
+            activation=read_activation(folder),
+            padding_id=classifier.padding_id if self._config.flag("is_causal", True) else None,
+        )
 
     def with_defaults(self, config: Config) -> Config:
         return config.with_defaults(self.defaults)
@@ -162,6 +185,20 @@ class Family(Loadable):
     @property
     def _wants_tower(self) -> bool:
         return self.context.images and self.context.groups.is_first_stage
+
+    def _require_known_direction(self, whole: Config, context: Context) -> None:
+        """Embedders such as gte-Qwen2 and GritLM drop the causal mask in their remote code, which ATOM never reads."""
+        auto_class = "AutoModelForSequenceClassification" if context.task == "classify" else "AutoModel"
+        remote_classes = whole.section("auto_map")
+        is_known = "is_causal" in self.fixed or whole.language_model.has("is_causal")
+        if remote_classes.has(auto_class) and not is_known:
+            raise cannot_load(
+                f"its remote code ({remote_classes.values[auto_class]!s:.200}) may attend in both directions, "
+                "and config.json does not say so with is_causal",
+                "Look it up in the model's card, and give vLLM's --hf-overrides or SGLang's --json-model-override-args "
+                """'{"is_causal": false}' if it does, or '{"is_causal": true}' if not. """
+                "Adding that key to config.json works too.",
+            )
 
     def _check_tower(self) -> None:
         context = self.context

@@ -1,5 +1,6 @@
 """What takes the place of the output layer in a model that embeds or classifies."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -9,6 +10,7 @@ from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.pooling import Mode
 from atom_core.layers.context import Context
 from atom_core.layers.linear import Linear
+from atom_core.runtime.step import Step
 
 
 def pool(hidden: Tensor, lengths: Sequence[int], mode: Mode) -> Tensor:
@@ -20,25 +22,44 @@ def pool(hidden: Tensor, lengths: Sequence[int], mode: Mode) -> Tensor:
 
 
 class Classifier(nn.Module):
-    """A logit for each label. An encoder's `has_dense` layer first, with a tanh, and a bias in both."""
+    """A logit for each label. An encoder's `has_dense` layer first, with a tanh, and a bias in both.
+
+    A decoder's reads the last token that is not padding.
+    """
 
     def __init__(self, config: Config, context: Context, *, has_dense: bool) -> None:
         super().__init__()
         hidden_size = config.integer("hidden_size")
         num_labels = len(config.section("id2label").values) or config.integer("num_labels", 2)
         self.context = context
+        self.num_labels = num_labels
+        skips_padding = not has_dense and config.has("pad_token_id")
+        self.padding_id = config.integer("pad_token_id", minimum=-1) if skips_padding else None
         self.dense = Linear(hidden_size, hidden_size, bias=True, min_bits=16) if has_dense else None
         self.out_proj = Linear(hidden_size, num_labels, bias=has_dense, min_bits=16)
 
     def forward(self, pooled: Tensor) -> Tensor:
         """float32 [sequences, labels]."""
         if self.dense:
-            features = self._project(pooled, self.dense)
-            # tanh would hide an overflow.
-            pooled = features.tanh().where(features.isfinite(), torch.nan)
+            pooled = self._project(pooled, self.dense).tanh()
         return self._project(pooled, self.out_proj)
+
+    def pass_over_padding(self, hidden: Tensor, step: Step) -> None:
+        """In a step of whole inputs, gives each one's last row the hidden state of its last token that is not padding.
+
+        A causal model has no need of this: its inputs lose that padding beforehand, and may then come in chunks.
+        """
+        if self.padding_id is None:
+            return
+        assert step.sequence_ends is not None
+        token_ids = step.token_ids.tolist()
+        for start, end in itertools.pairwise([0, *step.sequence_ends.tolist()]):
+            last = next((row for row in reversed(range(start, end)) if token_ids[row] != self.padding_id), start)
+            if last < end - 1:
+                hidden[end - 1] = hidden[last]
 
     def _project(self, x: Tensor, linear: Linear) -> Tensor:
         out = torch.empty(len(x), linear.out_features, dtype=torch.float32, device=x.device)
         self.context.kernels.linear(out, x, linear.matrices)
-        return out
+        # A tanh or a sigmoid would hide an overflow.
+        return out.where(out.isfinite(), torch.nan)

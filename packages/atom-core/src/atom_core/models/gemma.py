@@ -56,6 +56,7 @@ class Gemma2(Llama):
         "attn_logit_softcapping": 50.0,
         "final_logit_softcapping": 30.0,
         "tie_word_embeddings": True,
+        "pad_token_id": 0,
     }
     fixed: ClassVar[Mapping[str, Sequence[Any]]] = {"use_bidirectional_attention": [False]}
     norm: ClassVar[type[RMSNorm]] = OffsetRMSNorm

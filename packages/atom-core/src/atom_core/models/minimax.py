@@ -108,8 +108,8 @@ class MiniMaxM3(MiniMaxM2):
 
 def _is_sparse(config: Config, layer: int) -> bool:
     as_released = config.section("sparse_attention_config").layer_flag("sparse_attention_freq", layer, False)
-    kinds = ("full_attention", "minimax_m3_sparse")
-    return config.per_layer("layer_types", layer, kinds, kinds[as_released]) == "minimax_m3_sparse"
+    kinds = ("full_attention", "indexed_attention", "minimax_m3_sparse")  # transformers has renamed the sparse one
+    return config.per_layer("layer_types", layer, kinds, kinds[as_released]) != "full_attention"
 
 
 def _index_shape(config: Config) -> IndexShape:

@@ -12,7 +12,7 @@ from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import locate
 from atom_core.checkpoint.plan import plan_load
-from atom_core.checkpoint.pooling import declares_pooling, read_pooling
+from atom_core.checkpoint.pooling import declares_pooling
 from atom_core.checkpoint.transformers_classes import find_row
 from atom_core.layers.pooling import pool
 from atom_core.standalone.pages import Chunk, PagePool
@@ -29,12 +29,13 @@ class PooledRunner:
     def __init__(self, model: str | Path, dtype: torch.dtype, backbone: Backbone | None = None) -> None:
         folder = locate(model)
         self.model = replace(backbone or Backbone(), pools=True).build(Config.read(folder), dtype)
-        self.pooling = self.model.pooling(read_pooling(folder))
+        self.pooling = self.model.pooling_in(folder)
         plan_load(self.model, folder).bind(self.model.context.device)
 
     @torch.inference_mode()
     def __call__(self, inputs: Sequence[Sequence[int]], token_types: Sequence[Sequence[int]] | None = None) -> Tensor:
         """In float32, each input's embedding, or its logits if the model has a classifier."""
+        inputs = [token_ids[: self.pooling.unpadded_length(token_ids)] for token_ids in inputs]
         lengths = [len(token_ids) for token_ids in inputs]
         pages = PagePool(self.model, len(inputs), page_size=max(lengths))
         step, batch = pages.describe([Chunk(token_ids, 0, [page]) for page, token_ids in enumerate(inputs)])
@@ -50,4 +51,5 @@ class PooledRunner:
     def embeddings(self, hidden: Tensor, lengths: Sequence[int]) -> Tensor:
         """From the hidden states of inputs that lie end to end."""
         pooled = pool(hidden, lengths, self.pooling.mode)
-        return functional.normalize(pooled) if self.pooling.normalize else pooled
+        embeddings = functional.normalize(pooled) if self.pooling.normalize else pooled
+        return embeddings[:, : self.pooling.dimensions]
