@@ -1,6 +1,7 @@
 """Real servers, and what the openai client must get from either host."""
 
 import contextlib
+import ipaddress
 import json
 import os
 import random
@@ -60,6 +61,14 @@ def members(started):
     return found
 
 
+def beyond_loopback(processes):
+    """The addresses on which these processes listen, and which another machine could reach."""
+    sockets = (one for member in processes for one in member.net_connections())
+    addresses = [one.laddr for one in sockets if one.status == psutil.CONN_LISTEN]
+    assert addresses
+    return [one for one in addresses if not ipaddress.ip_address(one.ip.removeprefix("::ffff:")).is_loopback]
+
+
 def wait_until(condition, seconds):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -97,6 +106,9 @@ class ClientTests:
     def test_start_up_log(self, client, log):
         for line in ("ATOM is serving", "atom_core.models.llama.Llama", "ATOM kernels: cpu (", "ATOM cache: 0.25 GiB"):
             assert line in log.read_text()
+
+    def test_nothing_listens_beyond_its_host(self, client):
+        assert not beyond_loopback(members(client.process))
 
     def test_chat_and_streaming(self, client):
         answer = text(client)

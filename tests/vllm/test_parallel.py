@@ -48,6 +48,7 @@ def test_dp_server_with_split_experts_and_then_a_killed_rank(tiny, tmp_path):
         expected = reference.greedy(model, PROMPTS, 12)
         assert list(pool.map(lambda ids: complete(client, ids, 12), PROMPTS)) == expected
         assert complete(client, PROMPTS[2], 12) == expected[2]
+        assert not servers.beyond_loopback(servers.members(client.process))
 
         in_flight = [pool.submit(complete, client, ids, 2400) for ids in PROMPTS]
         time.sleep(1)

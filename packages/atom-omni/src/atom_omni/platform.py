@@ -3,7 +3,6 @@
 import contextlib
 import os
 import resource
-import socket
 from typing import Any, NoReturn
 
 import torch
@@ -12,7 +11,7 @@ from vllm_omni.platforms.interface import OmniPlatform, OmniPlatformEnum
 
 from atom_core import machine
 from atom_core.errors import UnsupportedError
-from atom_core.hosting import startup
+from atom_core.hosting import loopback, startup
 from atom_vllm.platform import AtomCpuPlatform
 
 # Ranks share the cores, so any number of them fits. Omni only checks that it has enough.
@@ -76,10 +75,7 @@ class AtomOmniPlatform(OmniPlatform, AtomCpuPlatform):
             return
         # Omni's ranks are all on this machine, but its own rendezvous would listen on every address.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        listener = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
-        store = distributed.TCPStore(  # type: ignore[attr-defined]
-            "127.0.0.1", port, ranks, is_master=rank == 0, master_listen_fd=listener
-        )
+        store = loopback.Store(loopback.ADDRESS, port, ranks, is_master=rank == 0)
         distributed.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
 
     @classmethod

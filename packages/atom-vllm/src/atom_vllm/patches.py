@@ -72,6 +72,7 @@ def _of_arguments() -> Iterator[Patch]:
 
 
 def _of_start() -> Iterator[Patch]:
+    from atom_core.hosting import loopback
     from atom_vllm import start
 
     core = "vllm.v1.engine.core"
@@ -82,10 +83,12 @@ def _of_start() -> Iterator[Patch]:
         "applies the patches before an engine's process starts its engine",
         install=patching.assign,
     )
-    yield _courtesy(
+    for module in ("vllm.distributed.utils", "torch.distributed.rendezvous"):
+        yield Patch(f"{module}:TCPStore", loopback.Store, "keeps a rendezvous on loopback", install=patching.assign)
+    yield Patch(
         "vllm.v1.engine.utils:launch_core_engines",
         start.launch_engines,
-        "shows a refusal from another process",
+        "keeps ranks on loopback, and shows their refusals",
         install=_wrap_with_importers,
     )
     planning = "vllm.v1.core.kv_cache_planning"

@@ -1,4 +1,4 @@
-"""The start of an engine: a refusal reaches the user from any process, and an untested release is checked."""
+"""The start of an engine: a refusal reaches the user, ranks meet on loopback, and an untested release is checked."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ from vllm.plugins import load_general_plugins
 from vllm.v1.engine.core import EngineCoreProc
 
 from atom_core.errors import NoRoomError
-from atom_core.hosting import exits, releases
+from atom_core.hosting import exits, loopback, releases
 from atom_vllm import checkpoint
 from atom_vllm.log import logger
 
@@ -22,17 +22,17 @@ def run_engine_core(*args: Any, **kwargs: Any) -> Any:
 
 
 @contextlib.contextmanager
-def launch_engines(launch: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
+def launch_engines(launch: Callable[..., Any], vllm_config: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
     """Wraps the front process's wait for its engines."""
-    with exits.collecting(), launch(*args, **kwargs) as launched:
+    with exits.collecting(), _addresses(vllm_config), launch(vllm_config, *args, **kwargs) as launched:
         yield launched
 
 
-def start_engine(initialize: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
+def start_engine(initialize: Callable[..., None], engine: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
     """Wraps the constructor of an engine, which starts its workers."""
-    with exits.relaying(), exits.collecting():
-        initialize(engine, *args, **kwargs)
-        if releases.VLLM.is_newer and checkpoint.is_served(engine.vllm_config):
+    with exits.relaying(), exits.collecting(), _addresses(vllm_config):
+        initialize(engine, vllm_config, *args, **kwargs)
+        if releases.VLLM.is_newer and checkpoint.is_served(vllm_config):
             from atom_vllm import host_check
 
             try:
@@ -40,8 +40,18 @@ def start_engine(initialize: Callable[..., None], engine: Any, *args: Any, **kwa
             except Exception:
                 engine.shutdown()
                 raise
-            if not engine.vllm_config.parallel_config.data_parallel_index:
+            if not vllm_config.parallel_config.data_parallel_index:
                 releases.VLLM.warn_of_newer(logger)
+
+
+def _addresses(vllm_config: Any) -> contextlib.AbstractContextManager[None]:
+    """Loopback, unless a rank may be on another machine."""
+    parallel = vllm_config.parallel_config
+    launchers = {parallel.distributed_executor_backend, parallel.data_parallel_backend}
+    is_local = parallel.nnodes == 1 and parallel.data_parallel_master_ip == loopback.ADDRESS
+    if is_local and launchers <= {"uni", "mp"}:
+        return loopback.by_default({"VLLM_HOST_IP": loopback.ADDRESS})
+    return contextlib.nullcontext()
 
 
 def refuse_small_cache(check: Callable[..., None], *args: Any, **kwargs: Any) -> None:
