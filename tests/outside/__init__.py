@@ -26,7 +26,9 @@ def greedy(llama, tmp_path, prompts, max_tokens):
 
 
 def families_named_in(package):
-    """SGLang has an attribute with a family in its name, which the adapter clears for every model."""
-    words = "".join(path.read_text().lower() for path in package.rglob("*.py")).replace("is_deepseek_v4_arch", "")
+    """But for SGLang's own names for a route, an option or a function, which the adapter treats alike for any model."""
+    words = "".join(path.read_text().lower() for path in package.rglob("*.py"))
+    for name in ("is_deepseek_v4_arch", "deepseek_v4_fp4_indexer", "_is_qwen3_reranker_template", "ollama", "philox"):
+        words = words.replace(name, "")
     families = {row.target.partition(":")[0].rpartition(".")[2] for row in registry.architectures().values()}
     return [family for family in {*families, "gptoss", "forcausallm"} if family in words]

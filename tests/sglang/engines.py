@@ -1,10 +1,8 @@
 import asyncio
 import contextlib
-import ipaddress
 import multiprocessing
 from unittest import mock
 
-import psutil
 import torch
 
 from tests import servers
@@ -47,13 +45,3 @@ def together(llm, *calls):
 
 def call(ids, request=None, **sampling):
     return {"input_ids": ids, "sampling_params": {"temperature": 0, "max_new_tokens": 12} | sampling, **(request or {})}
-
-
-def beyond_loopback(processes):
-    """The addresses on which these processes listen, and which another machine could reach."""
-    sockets = (socket for process in processes for socket in process.net_connections())
-    addresses = [socket.laddr for socket in sockets if socket.status == psutil.CONN_LISTEN]
-    assert addresses
-    return [
-        address for address in addresses if not ipaddress.ip_address(address.ip.removeprefix("::ffff:")).is_loopback
-    ]

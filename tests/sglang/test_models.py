@@ -68,6 +68,7 @@ def test_longrope_keeps_to_its_original_context_unless_asked(tiny, asked, served
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_real_moe():
     with engine(REAL_MOE, chunked_prefill_size=96, page_size=16) as llm:
         assert_like_transformers(llm, REAL_MOE, reference.mixed_prompts(REAL_MOE)[-2:], 8)
@@ -75,6 +76,7 @@ def test_real_moe():
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize("model", reference.REAL_LARGER)
 def test_larger_models(model):
     prompts = reference.mixed_prompts(model)[1:4:2]

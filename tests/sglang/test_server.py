@@ -15,7 +15,6 @@ from benchmarks import fairness
 from tests import checkpoints, servers
 from tests.faults import FAULTS
 from tests.reference import REAL_MODEL
-from tests.sglang.engines import beyond_loopback
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +43,7 @@ class TestClient(servers.ClientTests):
 
 
 def test_nothing_listens_beyond_the_host(client):
-    assert beyond_loopback(servers.members(client.process)) == []
+    assert servers.beyond_loopback(servers.members(client.process)) == []
 
 
 def test_tools_are_taken_once_there_is_a_parser(client):

@@ -10,7 +10,7 @@ import psutil
 from sglang.srt.arg_groups.model_override_base import resolving_view
 
 from atom_core.errors import RefusalError
-from atom_core.hosting import exits, releases
+from atom_core.hosting import exits, loopback, releases
 from atom_sglang import release_check
 from atom_sglang.names import NAME
 
@@ -24,7 +24,7 @@ def start_processes(original: Any, cls: type, server_args: Any, *args: Any, **kw
     if resolving_view(server_args).attention_backend != NAME:  # on a GPU, the model may have stayed with SGLang
         return original(cls, server_args, *args, **kwargs)
     with _ending_children_on_refusal(), exits.collecting():
-        with _defaults(_local_variables() if server_args.nnodes == 1 else {}):
+        with meeting_locally() if server_args.nnodes == 1 else contextlib.nullcontext():
             started = original(cls, server_args, *args, **kwargs)
         manager, _, _, _, watchdog, *_ = started
         if releases.SGLANG.is_newer and manager is not None:  # other nodes have no manager
@@ -42,29 +42,15 @@ def relay_refusal(original: Any, process: Any, *args: Any, **kwargs: Any) -> Non
         original(process, *args, **kwargs)
 
 
-def _local_variables() -> dict[str, str]:
-    """Torch's TCP rendezvous listens on every interface, and Gloo on the address of the machine's name."""
+def meeting_locally() -> contextlib.AbstractContextManager[None]:
+    """Ranks that start meanwhile meet through a file, since torch's TCP rendezvous listens on every interface."""
     # It has no name, so nothing is left behind however the server ends.
     file = tempfile.TemporaryFile()  # noqa: SIM115
     _rendezvous_files.append(file)
-    return {
-        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file:///proc/{os.getpid()}/fd/{file.fileno()}",
-        "SGLANG_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-    }
-
-
-@contextlib.contextmanager
-def _defaults(variables: dict[str, str]) -> Iterator[None]:
-    """Sets those that the user has not, for the processes that start meanwhile."""
-    unset = {name: value for name, value in variables.items() if not os.environ.get(name)}
-    os.environ.update(unset)
-    try:
-        yield
-    finally:
-        for name in unset:
-            del os.environ[name]
+    rendezvous = f"file:///proc/{os.getpid()}/fd/{file.fileno()}"
+    return loopback.by_default(
+        {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": rendezvous, "SGLANG_HOST_IP": loopback.ADDRESS}
+    )
 
 
 @contextlib.contextmanager
