@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from atom_core import CheckpointError, Runner, machine
 from atom_core.checkpoint.files import locate
-from atom_core.checkpoint.gguf import blocks
+from atom_core.checkpoint.gguf import blocks, omissions
 from atom_core.checkpoint.names import GGUF_LINK
 from atom_core.kernels.reference.dequantize import dequantize
 from benchmarks.ranks import Layout
@@ -259,6 +259,15 @@ def test_a_mistral_that_lost_its_window_serves_no_longer_context(small, tmp_path
     metadata, tensors = small
     config = settings_of(metadata | {"llama.context_length": 65536} | keys, tensors, tmp_path)
     assert (config["max_position_embeddings"], config.get("sliding_window")) == (context, window)
+
+
+def test_the_runner_applies_a_lost_window(tmp_path, monkeypatch):
+    metadata, tensors, model = gguf_files.contents("mistral", ["F16"])
+    window = metadata.pop("llama.attention.sliding_window")
+    monkeypatch.setattr(omissions, "_WINDOWED", [omissions._WINDOWED[0]._replace(window=window)])
+    file = write(tmp_path / "model.gguf", metadata | {"general.name": "Mistral"}, tensors)
+    assert len(TOKENS) > window
+    assert_logits(Runner(file, torch.float32).logits(TOKENS), model(torch.tensor([TOKENS])).logits[0].detach())
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """A greedy answer to one prompt."""
 
+import functools
 import logging
+from typing import Any
 
 import torch
 from transformers import AutoTokenizer, TextStreamer
@@ -15,25 +17,32 @@ from atom_core.standalone.runner import Runner
 def stream(name: str, prompt: str, max_tokens: int, dtype: str | None, raw: bool) -> None:
     """Prints the answer as it comes."""
     text.progress(f"Loading {name}")
-    runner = Runner(name, getattr(torch, dtype) if dtype else None)
+    load = functools.partial(Runner, name, getattr(torch, dtype) if dtype else None)
+    runner = load()  # first, since its refusals say more than a tokenizer's
+    tokenizer, ids = _encode(name, prompt, raw)
+    length = len(ids) + max_tokens
+    if length > (runner.model.max_length or length):
+        del runner
+        runner = load(context_length=length)
+    printer = TextStreamer(tokenizer, skip_special_tokens=True)
+    for token in runner.stream(ids, max_tokens):
+        printer.put(torch.tensor([token]))
+    printer.end()
+
+
+def _encode(name: str, prompt: str, raw: bool) -> tuple[Any, list[int]]:
+    """The model's tokenizer, and the prompt's tokens."""
     folder = locate(name, weights=False, tokenizer=True)
     patching.apply(chat_templates.PATCHES, logging.getLogger(__name__))
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         # With no files, transformers makes a tokenizer of special tokens alone.
-        if not tokenizer.encode("text", add_special_tokens=False) or len(tokenizer) <= len(
-            tokenizer.added_tokens_decoder
-        ):
+        has_only_special = len(tokenizer) <= len(tokenizer.added_tokens_decoder)
+        if has_only_special or not tokenizer.encode("text", add_special_tokens=False):
             raise ValueError("it has no vocabulary")
         if raw or not tokenizer.chat_template:
-            ids = tokenizer.encode(prompt)
-        else:
-            ids = tokenizer.apply_chat_template(
-                [{"role": "user", "content": prompt}], add_generation_prompt=True, return_dict=False
-            )
+            return tokenizer, tokenizer.encode(prompt)
+        messages = [{"role": "user", "content": prompt}]
+        return tokenizer, tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     except Exception as error:
         raise CheckpointError(f"Cannot use the tokenizer of {name}: {' '.join(str(error).split())}") from error
-    printer = TextStreamer(tokenizer, skip_special_tokens=True)
-    for token in runner.stream(ids, max_tokens):
-        printer.put(torch.tensor([token]))
-    printer.end()

@@ -174,8 +174,8 @@ class _BoundedFilters(UserDict[str, Callable[..., Any]]):
         @functools.wraps(function)
         def bounded(*args: Any, **kwargs: Any) -> Any:
             given = _listed(name, args)
-            subject, *arguments = *given[first:], *kwargs.values()
-            return _run_step(rule, subject, arguments, lambda: function(*given, **kwargs))
+            operands = [*given[first:], *kwargs.values()]
+            return _run_step(rule, operands[0], operands[1:], lambda: function(*given, **kwargs))
 
         super().__setitem__(name, bounded)
 
@@ -197,7 +197,7 @@ class _BoundedSandbox(sandbox.SandboxedEnvironment):
         """A slice is no larger than its source. The call alone lets the trace function see the memory that it took."""
         return value
 
-    def concat(self, pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(self, pieces: Iterable[str]) -> str:
         return "".join(_budget.get().counted(pieces))
 
     def call_binop(self, context: runtime.Context, operator: str, left: Any, right: Any) -> Any:
@@ -219,7 +219,7 @@ def _with_bounds(kind: type) -> type:
 
 
 def _bound_sandbox(initialize: Callable[..., None], environment: Any, *args: Any, **kwargs: Any) -> None:
-    environment.__class__ = _with_bounds(type(environment))
+    environment.__class__ = _with_bounds(environment.__class__)
     initialize(environment, *args, **kwargs)
     environment.filters = _BoundedFilters(environment.filters)
 
