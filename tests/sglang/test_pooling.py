@@ -89,7 +89,7 @@ def test_an_embedders_settings_and_routes(tmp_path, name):
             assert_close(ask(llm, "embed", texts=[TEXT, LONG_TEXT])["embeddings"]["float"], expected)
             named = ask(llm, "embed", texts=[TEXT], input_type="document")["embeddings"]["float"]
             assert_close(named, sentences.expected(name, tmp_path, TEXT, prompt_name="document"))
-            assert_refused(llm, "embed", "Shorten|exceeds|longer", texts=[LONG_TEXT], truncate="NONE")
+            assert_refused(llm, "embed", "Shorten", texts=[LONG_TEXT], truncate="NONE")
             assert_refused(llm, "embed", "plain text", inputs=[{"content": [{"type": "text", "text": TEXT}]}])
 
         assert_refused(llm, "rerank", "serving an embedder", **_PAIR)
@@ -110,7 +110,7 @@ def test_a_cross_encoders_settings_and_routes(tmp_path, name):
         image = [{"type": "image_url", "image_url": {"url": "data:,"}}]
         assert_refused(llm, "rerank", "without images", query=TEXT, documents=[image])
         assert_refused(llm, "rerank", "no place for instruct", instruct="Be strict.", **_PAIR)
-        assert_refused(llm, "rerank", "Shorten|longer", query=TEXT, documents=[LONG_TEXT])
+        assert_refused(llm, "rerank", "Shorten", query=TEXT, documents=[LONG_TEXT])
         assert_refused(llm, "embeddings", "serving a classifier", input=TEXT)
         assert_refused(llm, "classify", "no choice of labels", input=TEXT)
         assert_refused(llm, "score", "softmax is 1", query=TEXT, items=[OTHER_TEXT], apply_softmax=True)

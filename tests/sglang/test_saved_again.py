@@ -13,7 +13,7 @@ from tests.sglang.test_plugin import run_python
 
 
 @pytest.mark.every_version
-@pytest.mark.parametrize("name", slow_except(["deepseek-v4", "deepseek-v32", "minimax-m3"], ONE_OF_EACH_FAMILY))
+@pytest.mark.parametrize("name", slow_except(["deepseek-v4", "gemma4", "minimax-m3"], ONE_OF_EACH_FAMILY))
 def test_sglang_reads_each_config_as_transformers_saves_it(tiny, tmp_path, name):
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.plugins import load_plugins
@@ -23,7 +23,7 @@ def test_sglang_reads_each_config_as_transformers_saves_it(tiny, tmp_path, name)
     folder = checkpoints.copy(tiny(name), tmp_path)
     if name == "minimax-m3":  # as releases newer than SGLang's own spell it
         checkpoints.edit_config(folder, layer_types=["full_attention", *["indexed_attention"] * 2])
-    arguments = ServerArgs(model_path=str(folder), skip_tokenizer_init=True, language_model_only=True)
+    arguments = ServerArgs(model_path=str(folder), language_model_only=name in checkpoints.SEEING)
     arguments.resolve_once()
     stored = Config.read(folder).language_model
     assert ModelConfig.from_server_args(arguments).vocab_size == stored.integer("vocab_size")

@@ -63,7 +63,7 @@ def test_an_embedders_settings(tmp_path, name):
             embedded(llm, LONG_TEXT)
         assert len(embedded(llm, TEXT, pooling_params=PoolingParams(dimensions=40))[0]) == 40
         assert_close(scored(llm, TEXT, OTHER_TEXT), sentences.expected_similarity(name, tmp_path))
-        with pytest.raises((ValueError, VLLMValidationError), match="Classification API is not supported"):
+        with pytest.raises(ValueError, match=r"Call LLM\.embed"):
             llm.classify(TEXT)
 
 

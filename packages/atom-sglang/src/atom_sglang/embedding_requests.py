@@ -116,12 +116,12 @@ def _texts_of(manager: Any, obj: Any) -> list[str]:
 
 
 def _encode(manager: Any, obj: Any, texts: list[str], prompt: str | None = None) -> Encoded:
-    """An input that is too long stays whole, and is refused later, unless the user or the request has it cut."""
+    """An input that is too long is refused, unless the user or the request has it cut."""
     cut = getattr(obj, "embedding_truncate", None) or ("END" if manager.allow_auto_truncate else "NONE")
     longest = manager.model_config.atom_longest_input
     max_length = min(longest, getattr(obj, "embedding_max_tokens", None) or longest)
     try:
-        return _encoder(manager).encode(
+        encoded = _encoder(manager).encode(
             texts,
             prompt=prompt,
             max_length=None if cut == "NONE" else max_length,
@@ -129,6 +129,10 @@ def _encode(manager: Any, obj: Any, texts: list[str], prompt: str | None = None)
         )
     except ValueError as error:
         raise RequestError(str(error)) from error
+    if (length := len(encoded.token_ids)) > max_length:
+        remedy = "send another truncate" if getattr(obj, "embedding_truncate", None) else "give --allow-auto-truncate"
+        raise RequestError(f"ATOM takes {max_length} tokens here, and got {length}. Shorten the input, or {remedy}.")
+    return encoded
 
 
 def _embed(original: Any, route: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
@@ -182,6 +186,7 @@ def _rerank(original: Any, route: Any, request: Any, *args: Any, **kwargs: Any) 
 def _classify(original: Any, route: Any, ret: list[dict[str, Any]]) -> Any:
     """/v1/classify takes a softmax, even of one label, and of scores that are probabilities already."""
     manager = route.tokenizer_manager
+    _require_classifier(manager)
     pooling = _pooling(manager)
     assert pooling
     problem = manager.model_config.hf_config.problem_type

@@ -17,6 +17,7 @@ from atom_vllm import checkpoint
 
 _POOLING = "vllm.entrypoints.pooling"
 _SCORING = f"{_POOLING}.scoring.io_processor"
+_TASKS = ("embed", "token_embed", "classify", "token_classify")
 _SEQUENCE_POOLING = {"first": "CLS", "last": "LAST", "mean": "MEAN"}
 # Among the parameters for rendering one input: the prompt that its request has chosen.
 _CHOSEN_PROMPT = "atom_prompt"
@@ -181,6 +182,16 @@ def _drop_padding(original: Callable[..., Any], processor: Any, *args: Any, **kw
     return request
 
 
+def _check_task(original: Callable[..., Any], llm: Any, *args: Any, pooling_task: Any = None, **kwargs: Any) -> Any:
+    """vLLM's own error advises --convert, which ATOM refuses."""
+    tasks = llm.supported_tasks
+    is_pooling = llm.runner_type == "pooling" and checkpoint.is_served(llm.llm_engine.vllm_config)
+    if is_pooling and pooling_task in _TASKS and pooling_task not in tasks:
+        served = "classify" if "classify" in tasks else "embed"
+        raise ValueError(f"ATOM cannot do the task {pooling_task} with this checkpoint. Call LLM.{served}.")
+    return original(llm, *args, pooling_task=pooling_task, **kwargs)
+
+
 _FORMATS_TEXTS = "gives a text the prompt, the template and the case that its checkpoint asks for"
 PATCHES: tuple[Patch, ...] = (
     Patch("vllm.config.model:ModelConfig._get_encoder_config", _hide_text_settings, _FORMATS_TEXTS),
@@ -199,4 +210,5 @@ PATCHES: tuple[Patch, ...] = (
         _drop_padding,
         "makes a classifier read the last token that is not padding",
     ),
+    Patch("vllm.entrypoints.llm:LLM.encode", _check_task, "names the call that a checkpoint serves", essential=False),
 )

@@ -26,7 +26,7 @@ from atom_core.layers.language_model import LanguageModel
 _SCREENED = "atom_screened"
 # By the table of transformers that lacks them: kinds of layer that its own classes save.
 _SAVED_LAYER_KINDS = {
-    "ALLOWED_MLP_LAYER_TYPES": ("hash_moe",),
+    "ALLOWED_MLP_LAYER_TYPES": ("hash_moe", "moe"),
     "ALLOWED_LAYER_TYPES": ("hash_moe", "indexed_attention"),
 }
 
