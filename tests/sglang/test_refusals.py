@@ -1,5 +1,6 @@
 """Errors reach the caller of Engine(...), from the front process, before any other starts."""
 
+import gc
 import re
 import time
 
@@ -126,3 +127,4 @@ def test_a_refusal_in_a_scheduler_is_raised_to_the_caller(tiny, monkeypatch, cap
         engine(tiny("qwen3-moe"), **layout).__enter__()
     assert set(psutil.Process().children(recursive=True)) <= before
     assert "Traceback" not in capfd.readouterr().err
+    gc.collect()  # which would never return if the front process had kept its sockets

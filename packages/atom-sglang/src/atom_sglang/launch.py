@@ -3,10 +3,11 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import psutil
+import zmq
 from sglang.srt.arg_groups.model_override_base import resolving_view
 
 from atom_core.errors import RefusalError
@@ -18,21 +19,31 @@ from atom_sglang.names import NAME
 _rendezvous_files: list[IO[bytes]] = []
 
 
-def start_processes(original: Any, cls: type, server_args: Any, *args: Any, **kwargs: Any) -> Any:
+def start_processes(
+    original: Any,
+    cls: type,
+    server_args: Any,
+    init_tokenizer_manager_func: Callable[..., Any],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     """Wraps the start that `Engine` and the HTTP server share."""
     server_args.resolve_once()
     if resolving_view(server_args).attention_backend != NAME:  # on a GPU, the model may have stayed with SGLang
-        return original(cls, server_args, *args, **kwargs)
-    with _ending_children_on_refusal(), exits.collecting():
+        return original(cls, server_args, init_tokenizer_manager_func, *args, **kwargs)
+    with _undoing_on_refusal() as undo, exits.collecting():
+
+        def make_manager(*arguments: Any, **options: Any) -> Any:
+            made = init_tokenizer_manager_func(*arguments, **options)
+            undo.callback(_close_sockets, made[0])
+            return made
+
         with meeting_locally() if server_args.nnodes == 1 else contextlib.nullcontext():
-            started = original(cls, server_args, *args, **kwargs)
+            started = original(cls, server_args, make_manager, *args, **kwargs)
         manager, _, _, _, watchdog, *_ = started
         if releases.SGLANG.is_newer and manager is not None:  # other nodes have no manager
-            try:
-                release_check.run(manager)
-            except RefusalError:
-                watchdog.stop()  # or it would kill this process once the others end
-                raise
+            undo.callback(watchdog.stop)  # or it would kill this process once the others end
+            release_check.run(manager)
     return started
 
 
@@ -54,15 +65,26 @@ def meeting_locally() -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def _ending_children_on_refusal() -> Iterator[None]:
-    """A caller of `Engine` may go on, and has no engine to shut down."""
-    earlier = set(psutil.Process().children(recursive=True))
+def _undoing_on_refusal() -> Iterator[contextlib.ExitStack]:
+    """A caller of `Engine` may go on after a refusal, and has no engine to shut down."""
+    undo = contextlib.ExitStack()
+    undo.callback(_end_children, spared=set(psutil.Process().children(recursive=True)))
     try:
-        yield
+        yield undo
     except RefusalError:
-        children = set(psutil.Process().children(recursive=True)) - earlier
-        for child in children:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                child.kill()
-        psutil.wait_procs(children, timeout=5)
+        undo.close()
         raise
+
+
+def _end_children(spared: set[psutil.Process]) -> None:
+    children = set(psutil.Process().children(recursive=True)) - spared
+    for child in children:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            child.kill()
+    psutil.wait_procs(children, timeout=5)
+
+
+def _close_sockets(manager: Any) -> None:
+    """The garbage collector would otherwise wait for them without end."""
+    for context in {value.context for value in vars(manager).values() if isinstance(value, zmq.Socket)}:
+        context.destroy(linger=0)
