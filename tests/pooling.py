@@ -35,7 +35,7 @@ TINY = {
     "llama-classifier": ("LlamaForSequenceClassification", {**_DECODER, "num_labels": 3}, None),
     "mistral-classifier": ("MistralForSequenceClassification", _DECODER, None),
     "qwen2-classifier": ("Qwen2ForSequenceClassification", _DECODER, None),
-    "gemma2-classifier": ("Gemma2ForSequenceClassification", _DECODER, None),
+    "gemma2-classifier": ("Gemma2ForSequenceClassification", {**_DECODER, "sliding_window": 20}, None),
     "roberta-classifier": ("RobertaForSequenceClassification", _ROBERTA, None),
     "qwen3-classifier": ("Qwen3ForSequenceClassification", _DECODER, None),
     "qwen3-reranker": ("Qwen3ForSequenceClassification", {**_PADDED, "num_labels": 1}, None),

@@ -133,6 +133,8 @@ def test_the_routes_of_a_classifier_of_several_labels(tmp_path, values):
     expected = pooling.expected("bert-classifier", tmp_path, [sentences.token_ids("a Kettle boils </s>")])
     with engine(tmp_path, **_WITH_TEXT) as llm:
         assert_close([ask(llm, "classify", input=TEXT).data[0].probs], expected.sigmoid())
+        scores = ask(llm, "score", query="a Kettle", items=[" boils"])["scores"]
+        assert_close(scores, expected if "problem_type" in values else expected.sigmoid())
         assert_refused(llm, "rerank", "one label, and this one has 3", **_PAIR)
 
 

@@ -114,8 +114,14 @@ def test_a_real_embedder(model):
 
 @pytest.mark.every_version
 def test_a_real_reranker():
+    from vllm import PoolingParams
+    from vllm.exceptions import VLLMValidationError
+
     with engine(pooling.RERANKER) as llm:
         outputs = llm.score(pooling.QUERY, pooling.TEXTS, use_tqdm=False)
+        instructed = PoolingParams(extra_kwargs={"chat_template_kwargs": {"instruction": "Be strict."}})
+        with pytest.raises(VLLMValidationError, match="no template to put an instruction"):
+            scored(llm, TEXT, OTHER_TEXT, pooling_params=instructed)
     assert_close([output.outputs.score for output in outputs], pooling.real_scores())
 
 
@@ -157,6 +163,8 @@ def test_the_routes_of_a_reranker(tmp_path):
         ranked = post("/rerank", query=pooling.QUERY, documents=pooling.TEXTS)["results"]
         scored = post("/score", text_1=pooling.QUERY, text_2=pooling.TEXTS)["data"]
         (classified,) = post("/classify", input=[[101, 7852, 102]])["data"]
+        with pytest.raises(httpx.HTTPStatusError, match="400"):
+            post("/v1/embeddings", input=TEXT)
     expected = pooling.real_scores()
     assert [one["index"] for one in ranked] == expected.argsort(descending=True).tolist()
     assert_close([one["score"] for one in scored], expected)

@@ -138,6 +138,11 @@ def _render_pair(
 
     limits = (max_tokens_per_query, max_tokens_per_doc)
     served = _Served.of(processor)
+    if served and chat_template_kwargs and chat_template is None and not served.settings.template:
+        raise VLLMValidationError(
+            "ATOM has no template to put an instruction or chat_template_kwargs in for this classifier. "
+            "Put the instruction in the query."
+        )
     if not served or not served.settings.changes_text or chat_template is not None:
         return original(
             processor, data_1, data_2, encode_kwargs, chat_template, *limits, chat_template_kwargs, *args, **kwargs
