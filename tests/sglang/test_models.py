@@ -149,3 +149,9 @@ def test_an_override_is_applied_where_it_belongs_or_refused(tiny, tmp_path):
     assert expected != reference.greedy(tiny("llama"), PROMPTS, 10)
     with engine(tiny("llama"), json_model_override_args='{"rope_theta": 90.0}') as llm:
         assert tokens_of(generate(llm, PROMPTS, 10)) == expected
+
+
+@pytest.mark.slow
+def test_text_alone_is_allowed_under_the_name_that_sglang_is_told(tiny):
+    with engine(tiny("deepseek-v4"), language_model_only=True) as llm:
+        assert tokens_of(generate(llm, PROMPTS[:2], 4)) == reference.greedy(tiny("deepseek-v4"), PROMPTS[:2], 4)

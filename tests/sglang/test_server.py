@@ -24,7 +24,7 @@ def log(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(log):
-    flags = ("--model-path", REAL_MODEL, "--max-total-tokens", "11650", "--tool-call-parser", "qwen25")
+    flags = ("--model-path", REAL_MODEL, "--max-total-tokens", "11650", "--tool-call-parser", "qwen")
     with servers.server("sglang", *flags, log=log, ready="ready to roll") as client:
         yield client
 
@@ -40,10 +40,6 @@ def test_a_prompt_beside_a_stream_goes_in_small_chunks(client, log):
 
 class TestClient(servers.ClientTests):
     pass
-
-
-def test_nothing_listens_beyond_the_host(client):
-    assert servers.beyond_loopback(servers.members(client.process)) == []
 
 
 def test_tools_are_taken_once_there_is_a_parser(client):

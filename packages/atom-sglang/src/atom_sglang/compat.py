@@ -35,6 +35,13 @@ def forget_cache_layout(model_config: Any) -> None:
     model_config.is_layer_types_hybrid_swa = False
 
 
+def allow_global_shapes(original: Any, config: Any) -> Any:
+    """Some releases read one head_dim of a config that has one for each layer. ATOM takes its shapes from the file."""
+    if getattr(config, "is_heterogeneous", False):
+        config.allow_global_per_layer_attribute_access = True
+    return original(config)
+
+
 @functools.cache
 def samples_by_batch() -> bool:
     """Whether SGLang keeps seeds and penalties with each batch, and not in a pool with a row for each request."""

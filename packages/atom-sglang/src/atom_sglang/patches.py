@@ -33,6 +33,7 @@ from atom_sglang import (
     sampler,
 )
 from atom_sglang.log import logger
+from atom_sglang.names import host_name
 
 _SRT = "sglang.srt"
 _CONFIG = f"{_SRT}.configs.model_config"
@@ -86,11 +87,13 @@ def _model() -> Iterator[Patch]:
     )
     yield Patch(
         f"{_SRT}.server_args:ServerArgs.LANGUAGE_MODEL_ONLY_ARCHITECTURES",
-        registry.architectures(),
+        {*registry.architectures(), *map(host_name, registry.architectures().values())},
         "allows --language-model-only for all of ATOM's models",
         essential=False,
         install=_extend,
     )
+    if patching.exists(target := f"{_SRT}.utils.hf_transformers.config:get_hf_text_config"):
+        yield Patch(target, compat.allow_global_shapes, "reads a config whose layers differ in shape", essential=False)
 
 
 def _start() -> Iterator[Patch]:
