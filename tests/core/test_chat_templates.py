@@ -148,6 +148,22 @@ def test_a_sound_template_renders_a_long_chat_as_before(bound, with_mask):
     assert [render(template, messages, **options) for template in (real, _OF_TOOLS)] == expected
 
 
+def test_an_agents_hundreds_of_short_tool_calls_render_as_before(bound):
+    """Mistral's template gathers the messages in a list, and Gemma 4's looks back from each one."""
+    template = (
+        "{% set all = namespace(seen=[]) %}{% for message in messages %}{% set all.seen = all.seen + [message] %}"
+        "{% for earlier in messages[:loop.index0] %}{% if earlier.role == 'user' %}.{% endif %}{% endfor %}"
+        "{% endfor %}{{ all.seen | length }}"
+    )
+    messages = list(CHAT)
+    for number in range(300):
+        call = {"function": {"name": "look_up", "arguments": {"number": number}}}
+        messages += [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "ok"}]
+    expected = render(template, messages)
+    bound()
+    assert render(template, messages) == expected
+
+
 @pytest.mark.usefixtures("own_cache", "bound")
 def test_the_command_stops_a_files_template(tmp_path):
     metadata, tensors, _ = gguf_files.contents("llama", ["Q4_K"], num_hidden_layers=1)

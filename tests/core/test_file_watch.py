@@ -74,6 +74,7 @@ def path(tmp_path):
 
 def with_checksums(path):
     files = watch.FileWatch([path])
+    files.make_checksums()
     deadline = time.monotonic() + 60
     while not files.has_all_checksums:
         assert time.monotonic() < deadline
@@ -85,7 +86,6 @@ def with_checksums(path):
 def files(request, path, monkeypatch):
     """The first is all that a change from another machine meets, and the second all that a load starts with."""
     if request.param == "notifications":
-        monkeypatch.setattr(watch, "_make_checksums", lambda files: None)
         return watch.FileWatch([path])
     if request.param == "checksums":
         monkeypatch.setattr(Notifications, "collect", lambda self: None)

@@ -8,8 +8,8 @@ from atom_core.hosting import loopback
 
 
 def test_a_rendezvous_on_loopback_listens_only_there():
-    master = loopback.Store("127.0.0.1", 0, is_master=True)
-    loopback.Store("127.0.0.1", master.port).set("key", "value")
+    master = loopback.Store("127.0.0.1", 0, is_master=True, multi_tenant=True)
+    loopback.Store("127.0.0.1", master.port, is_master=True, multi_tenant=True).set("key", "value")
     assert master.get("key") == b"value"
     listening = [one.laddr for one in psutil.Process().net_connections() if one.status == psutil.CONN_LISTEN]
     assert [address.ip for address in listening if address.port == master.port] == ["127.0.0.1"]

@@ -5,7 +5,7 @@ import shutil
 import httpx
 import pytest
 
-from tests import adapters, reference, servers
+from tests import adapters, pooling, reference, servers
 from tests.checkpoints import prompt
 from tests.vllm.engines import SERVER_FLAGS, engine, metric, tokens_of
 
@@ -149,3 +149,26 @@ def test_loading_and_unloading_on_a_server_under_tp(tiny, tmp_path):
         assert post("load_lora_adapter", lora_name="tuned", lora_path=str(base)) == 400
         assert post("load_lora_adapter", lora_name="tuned", lora_path=str(second.adapter)) == 200
         assert [complete("tuned")] == greedy(second.merged)
+
+
+def test_a_lost_adapter_leaves_no_pages_in_an_embedders_cache(tmp_path):
+    from vllm.lora.request import LoRARequest
+
+    from atom_vllm.failures import FailedRequestsError
+
+    base = pooling.save("qwen3-embedding", tmp_path / "base")
+    saved = adapters.save(base, tmp_path, "varied")
+    tuned = LoRARequest("tuned", 1, str(saved.adapter))
+    with engine(base, enable_lora=True, block_size=16, max_model_len=None) as llm:
+
+        def embed():
+            return llm.embed({"prompt_token_ids": IDS}, lora_request=tuned, use_tqdm=False)[0].outputs.embedding
+
+        before = embed()
+        llm.reset_prefix_cache()
+        llm.llm_engine.remove_lora(1)
+        away = saved.adapter.rename(tmp_path / "away")
+        with pytest.raises(FailedRequestsError, match="LoRA adapter"):
+            embed()
+        away.rename(saved.adapter)
+        assert embed() == before

@@ -42,5 +42,4 @@ def on_cpu(original: Any, configurator: Any, pre_model_load_memory: float) -> in
 def on_gpu(original: Any, configurator: Any, pre_model_load_memory: float) -> int:
     """SGLang's own size, less the drafter's caches."""
     size = original(configurator, pre_model_load_memory)
-    speculator = configurator.model.speculator
-    return int(size / (1 + speculator.cache_overhead) if speculator else size)
+    return startup.leave_room_for_drafts(size, configurator.model.speculator)

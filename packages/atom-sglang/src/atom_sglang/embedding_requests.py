@@ -13,7 +13,7 @@ import torch
 from sglang.srt.managers.io_struct import EmbeddingReqInput
 
 from atom_core.checkpoint.pooling import Pooling
-from atom_core.hosting import patching
+from atom_core.hosting import patching, releases
 from atom_core.hosting.patching import Patch
 from atom_core.hosting.texts import NO_CHATS, Encoded, TextEncoder
 from atom_sglang.errors import RequestError
@@ -227,7 +227,7 @@ async def _score(
 
 def _wrap_if_present(target: str, wrapper: Any) -> None:
     """For a route that older releases lack."""
-    if patching.exists(target.rpartition(".")[0]):
+    if releases.SGLANG.expects(target.rpartition(".")[0]):
         patching.wrap(target, wrapper)
 
 

@@ -127,7 +127,7 @@ def _requests() -> Iterator[Patch]:
         yield Patch(target, wrapper, "refuses tools and other fields that a route would drop")
 
     for method, control in controls.wrappers().items():
-        if method not in controls.NOT_IN_EVERY_RELEASE or patching.exists(f"{_FRONT}.{method}"):
+        if method not in controls.NOT_IN_EVERY_RELEASE or releases.SGLANG.expects(f"{_FRONT}.{method}"):
             yield Patch(f"{_FRONT}.{method}", control, "checks or refuses a control call")
     updater = f"{_SRT}.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
     for method in ("save_remote_model", "save_sharded_model"):

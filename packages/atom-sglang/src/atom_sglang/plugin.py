@@ -50,11 +50,7 @@ def register() -> None:
         with contextlib.suppress(RefusalError):
             installation.install()
     elif _wanted_on_gpu() and releases.SGLANG.is_newer:
-        logger.warning(
-            "ATOM is leaving every model to SGLang %s: it is tested with %s, and checks a newer release only on a CPU.",
-            releases.SGLANG.installed,
-            releases.SGLANG.tested,
-        )
+        releases.SGLANG.warn_of_newer_on_gpu(logger)
     elif _wanted_on_gpu():
         from atom_sglang import gpu, patches
 

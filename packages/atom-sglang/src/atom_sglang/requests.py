@@ -10,6 +10,7 @@ from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang.srt.managers.io_struct import EmbeddingReqInput, GenerateReqInput
 from sglang.srt.runtime_context import get_serving
 
+from atom_core.hosting import releases
 from atom_sglang import errors, fields, sizes
 from atom_sglang.errors import RequestError
 from atom_sglang.log import logger
@@ -60,7 +61,7 @@ def refused_fields() -> Iterator[tuple[str, Feature]]:
     for kind, features in ((GenerateReqInput, _FEATURES), (EmbeddingReqInput, _OF_EMBEDDINGS)):
         for feature in features:
             for name in feature.names:
-                if name not in _NOT_IN_EVERY_RELEASE:
+                if name not in _NOT_IN_EVERY_RELEASE or releases.SGLANG.is_newer:
                     yield f"{kind.__module__}:{kind.__name__}.{name}", feature
 
 

@@ -80,7 +80,9 @@ async def check_responses(original: Any, route: Any, request: Any, *args: Any, *
 async def check_anthropic(original: Any, route: Any, request: Any, raw_request: Any) -> Any:
     """Wraps /v1/messages."""
     is_forbidden = request.tool_choice is not None and request.tool_choice.type == "none"
-    if request.tools and not is_forbidden and not route.openai_serving_chat.tool_call_parser:
+    blocks = (block for message in request.messages if isinstance(message.content, list) for block in message.content)
+    has_tools = request.tools or any(block.type == "tool_addition" for block in blocks)
+    if has_tools and not is_forbidden and not route.openai_serving_chat.tool_call_parser:
         return route._error_response(HTTPStatus.BAD_REQUEST, "invalid_request_error", NO_PARSER)
     return await original(route, request, raw_request)
 

@@ -13,6 +13,7 @@ from atom_core.layers.adapters import load_adapter, spoiled_adapter
 from atom_core.layers.language_model import LanguageModel
 from atom_core.runtime.adapter import Adapter, AdapterRun
 from atom_vllm import lora
+from atom_vllm.log import logger
 
 
 class _Loaded(NamedTuple):
@@ -116,6 +117,7 @@ class RequestAdapters(LoraState):
         try:
             self._hold(lora.stamped_digest(lora_request), self._manager.use(lora_request, self._held.get(req_id)))
         except CheckpointError as error:
+            logger.error("A request for the adapter %s will fail. %s", lora_request.lora_name, error)
             self.failures[req_id] = str(error)
 
     def remove_request(self, req_id: str) -> None:

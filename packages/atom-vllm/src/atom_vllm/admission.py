@@ -62,6 +62,7 @@ def admit(
     if request.lora_request is not None:
         lora.stamp(request, config)
     if request.sampling_params is None:  # it embeds or classifies
+        limits.check_pooled_size(request.pooling_params, len(request.prompt_token_ids), config.model_config)
         return request
     _check_sampling(request.sampling_params, config)
     for image in request.mm_features or ():

@@ -32,7 +32,8 @@ BAD_GRAMMAR = (
 _OWN_DOING = (ALL_BANNED, OVERFLOWED, BAD_GRAMMAR)
 NOT_FINITE_OUTPUT = (
     "ATOM computed an embedding or a score that is not finite. Either an activation overflowed float16, which "
-    "--dtype bfloat16 avoids, or a weight is NaN or its file has changed, which `atom verify` finds."
+    "--dtype bfloat16 avoids, or a weight is NaN or its file has changed, which `atom verify` finds. "
+    "If the request's LoRA adapter could not be loaded, the log says why."
 )
 
 # The score of each request's first new token in the step that is being sampled, in one or more pieces.
@@ -115,7 +116,10 @@ def end_requests(update: Callable[..., Any], scheduler: Any, scheduler_output: A
     if not checkpoint.is_served(scheduler.vllm_config):
         return update(scheduler, scheduler_output, model_runner_output)
     causes = model_runner_output.causes if isinstance(model_runner_output, _OutputWithFailures) else {}
-    _forget_pages(scheduler, scheduler_output, [name for name, cause in causes.items() if cause not in _OWN_DOING])
+    spoiled = [request_id for request_id, cause in causes.items() if cause not in _OWN_DOING]
+    pooled = zip(model_runner_output.req_ids, model_runner_output.pooler_output or (), strict=False)
+    spoiled += [request_id for request_id, result in pooled if result is not None and not result.isfinite().all()]
+    _forget_pages(scheduler, scheduler_output, spoiled)
     failed = scheduler.finish_requests(list(causes), RequestStatus.FINISHED_ERROR) if causes else ()
     by_client = update(scheduler, scheduler_output, model_runner_output)
     for outputs in by_client.values():

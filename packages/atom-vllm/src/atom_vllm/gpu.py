@@ -6,6 +6,7 @@ import torch
 from vllm.config import CompilationMode, CUDAGraphMode
 
 from atom_core.errors import CheckpointError, UnsupportedError
+from atom_core.hosting import startup
 from atom_vllm import checkpoint, compat, refusals
 from atom_vllm.log import logger
 
@@ -70,4 +71,4 @@ def leave_room_for_drafts(determine: Any, worker: Any) -> int:
     """Wraps the sizing of the cache."""
     size = determine(worker)
     speculator = getattr(worker.model_runner.get_model(), "speculator", None)
-    return int(size / (1 + speculator.cache_overhead) if speculator else size)
+    return startup.leave_room_for_drafts(size, speculator)

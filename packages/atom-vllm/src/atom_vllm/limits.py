@@ -48,6 +48,18 @@ def check_size(params: Any, prompt_length: int, model_config: Any) -> None:
         logprobs=params.n * (for_the_prompt + new_tokens * for_each_new_token),
         tokens=params.n * max(prompt_length + new_tokens, _LEAST_TOKENS),
     )
+    _refuse_excess(tally)
+
+
+def check_pooled_size(params: Any, prompt_length: int, model_config: Any) -> None:
+    """As `check_size`, for an input to pool. Each number of its result counts as a token."""
+    rows = prompt_length if params.task in ("token_embed", "token_classify") else 1
+    tally = _of_http_request.get(Tally())
+    tally.add(logprobs=0, tokens=prompt_length + rows * model_config.get_hidden_size())
+    _refuse_excess(tally)
+
+
+def _refuse_excess(tally: Tally) -> None:
     if refusal := tally.excess():
         raise VLLMValidationError(refusal)
 

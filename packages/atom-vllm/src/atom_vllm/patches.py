@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from atom_core.hosting import patching
+from atom_core.hosting import patching, releases
 from atom_core.hosting.patching import MovedError, Patch
 from atom_vllm.log import logger
 
@@ -120,7 +120,7 @@ def _of_routes() -> Iterator[Patch]:
         routes.require_tool_parser,
         "refuses tools without a parser on every route",
     )
-    yield _courtesy(
+    yield Patch(
         "vllm.entrypoints.openai.chat_completion.batch_serving:OpenAIServingChatBatch.render_batch_chat_request",
         routes.refuse_batched_tools,
         "refuses tools in a batch of chats",
@@ -171,7 +171,8 @@ def _of_engine() -> Iterator[Patch]:
         yield Patch(f"{engine}.add_lora", controls.add_lora, "checks a LoRA adapter before a worker loads it")
         for method in ("remove_lora", "pin_lora"):
             yield _courtesy(f"{engine}.{method}", controls.change_lora, "names the flag that LoRA needs")
-        yield from _if_present(Patch(f"{engine}.release_kv_cache_memory", controls.release, "keeps the cache"))
+        if releases.VLLM.expects(release := f"{engine}.release_kv_cache_memory"):
+            yield Patch(release, controls.release, "refuses to release the cache")
 
 
 def _of_gpu(platform: type) -> Iterator[Patch]:

@@ -9,7 +9,14 @@ from atom_vllm import limits
 
 # vLLM leaves out the routes of other tasks than the model's, and would answer only "Not Found".
 _NEEDS = {
-    "a model that generates text": ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"),
+    "a model that generates text": (
+        "/v1/completions",
+        "/v1/chat/completions",
+        "/v1/chat/completions/batch",
+        "/v1/responses",
+        "/v1/messages",
+        "/v1/messages/count_tokens",
+    ),
     "an embedding model, or a decoder with --runner pooling": ("/v1/embeddings", "/v2/embed", "/pooling"),
     "a classifier": ("/classify",),
     "an embedding model, or a classifier with one label": (
@@ -20,6 +27,7 @@ _NEEDS = {
         "/v2/rerank",
     ),
 }
+_AUDIO = ("/v1/audio/transcriptions", "/v1/audio/translations")
 _NO_PARSER = (
     "ATOM cannot return tool calls, because this server has no parser for them. "
     "Start it with --enable-auto-tool-choice and the model's --tool-call-parser, or leave out the tools."
@@ -30,17 +38,17 @@ def build_app(build_middleware_stack: Callable[..., limits.App], app: Any) -> li
     """Wraps the last step of making any FastAPI app. vLLM's own is known by its arguments."""
     if not hasattr(getattr(app.state, "args", None), "enable_auto_tool_choice"):
         return build_middleware_stack(app)
-    for need, paths in _NEEDS.items():
-        for path in paths:  # after vLLM's own, which win where they exist
-            app.add_api_route(
-                path, _refusal(path, need), methods=["POST"], response_model=None, include_in_schema=False
-            )
+    remedies = {path: f"Start a server on {need}." for need, paths in _NEEDS.items() for path in paths}
+    remedies |= dict.fromkeys(_AUDIO, "It does not support audio, so send a transcript to a route for text.")
+    for path, remedy in remedies.items():
+        # After vLLM's own, which win where they exist.
+        app.add_api_route(path, _refusal(path, remedy), methods=["POST"], response_model=None, include_in_schema=False)
     return limits.tally_each_request(build_middleware_stack(app))
 
 
-def _refusal(path: str, need: str) -> Callable[[], NoReturn]:
+def _refusal(path: str, remedy: str) -> Callable[[], NoReturn]:
     def refuse() -> NoReturn:
-        raise VLLMValidationError(f"ATOM cannot serve {path} with this model. Start a server on {need}.")
+        raise VLLMValidationError(f"ATOM cannot serve {path} with this model. {remedy}")
 
     return refuse
 

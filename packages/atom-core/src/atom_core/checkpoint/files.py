@@ -99,7 +99,8 @@ def locate_adapter(adapter: str) -> Path:
     if folder is None:
         return _download(adapter, None, None, None, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
     if not os.path.isdir(folder):
-        raise cannot_load(f"{folder} is not a folder", "Check the path.")
+        remedy = "Check the path. If you meant an adapter on the hub, fetch it with `hf download` and give its folder."
+        raise cannot_load(f"{folder} is not a folder", remedy)
     return folder
 
 

@@ -46,7 +46,8 @@ _CALIBRATION = """
 _TUNING = """
     autoround_version provider iters lr minmax_lr nsamples n_samples seqlen train_bs nblocks n_blocks amp scale_dtype
     gradient_accumulate_steps low_gpu_mem_usage enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input
-    use_quant_input quant_block_list to_quant_block_names enable_alg_ext """
+    use_quant_input quant_block_list to_quant_block_names enable_alg_ext
+    act_bits act_data_type act_dynamic act_group_size act_sym """
 _KERNELS = """
     backend use_exllama disable_exllama exllama_config use_cuda_fp16 max_input_length
     do_fuse fuse_max_seq_len modules_to_fuse """

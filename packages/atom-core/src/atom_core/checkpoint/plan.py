@@ -110,6 +110,7 @@ class LoadPlan:
         watch.check()
         if device.type == "cpu" and not Settings.from_environment().huge_pages:
             self.model.files = watch
+            watch.make_checksums()
 
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:

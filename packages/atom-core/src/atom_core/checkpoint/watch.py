@@ -15,7 +15,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 
 from atom_core.checkpoint.json_files import unreadable
@@ -46,6 +45,8 @@ class _WatchedFile:
         except OSError as error:
             raise unreadable(path, error) from error
         weakref.finalize(self, os.close, self._descriptor)
+        # So that reading a large file for its checksums does not push out the weights that are in use.
+        os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_NOREUSE)
         self._notifications = notifications
         self._subscription = notifications.subscribe(self._descriptor)
         self._early_events = 0
@@ -130,10 +131,11 @@ class FileWatch:
             return
         self._notifications = Notifications()
         self._files = {path: _WatchedFile(path, self._notifications) for path in paths}
-        # Reading more than this would push the weights that are in use out of memory.
-        if sum(file.size for file in self._files.values()) <= psutil.virtual_memory().available // 2:
-            references = [weakref.ref(file) for file in self._files.values()]
-            threading.Thread(target=_make_checksums, args=(references,), name="atom-checksums", daemon=True).start()
+
+    def make_checksums(self) -> None:
+        """In the background. Call this for files that stay mapped while the model serves."""
+        references = [weakref.ref(file) for file in self._files.values()]
+        threading.Thread(target=_make_checksums, args=(references,), name="atom-checksums", daemon=True).start()
 
     @property
     def has_all_checksums(self) -> bool:

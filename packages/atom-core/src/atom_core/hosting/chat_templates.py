@@ -23,6 +23,7 @@ from atom_core.hosting.template_sizes import size_after, size_of
 _SOURCE_CHARACTERS = 200_000
 _SECONDS = 2.0
 _REQUEST_CHARACTERS_PER_SECOND = 200_000
+_MESSAGE_PAIRS_PER_SECOND = 20_000
 _MOST_SECONDS = 30.0
 _CHARACTERS = 1_000_000
 _CHARACTERS_PER_REQUEST_CHARACTER = 16
@@ -52,8 +53,16 @@ class _Budget:
     """What one rendering may use. It grows with the request."""
 
     def __init__(self, variables: dict[str, Any]) -> None:
-        request_size = size_of(variables)
-        self._seconds = min(_SECONDS + request_size / _REQUEST_CHARACTERS_PER_SECOND, _MOST_SECONDS)
+        self._known_sizes: dict[int, int] = {}
+        self._measured: list[object] = []
+        """Keeps those values alive, so that their ids stay theirs."""
+        messages = given if isinstance(given := variables.get("messages"), list) else []
+        for message in messages:
+            self._remember(message, size_of(message))
+        request_size = size_of(variables, known=self._known_sizes)
+        # Released templates look through all the messages for each one.
+        scanning = len(messages) ** 2 / _MESSAGE_PAIRS_PER_SECOND
+        self._seconds = min(_SECONDS + request_size / _REQUEST_CHARACTERS_PER_SECOND + scanning, _MOST_SECONDS)
         self._characters = _CHARACTERS + _CHARACTERS_PER_REQUEST_CHARACTER * request_size
         self._bytes = _BYTES + _BYTES_PER_REQUEST_CHARACTER * request_size
         self._start = time.thread_time()
@@ -86,8 +95,15 @@ class _Budget:
             raise _Exceeded(self._excess)
 
     def checked(self, value: Any) -> Any:
-        self.admit(size_of(value, self._characters))
+        self.admit(size := size_of(value, self._characters, self._known_sizes))
+        self._remember(value, size)
         return value
+
+    def _remember(self, value: object, size: int) -> None:
+        """Templates gather messages in ever longer lists, each of which would be measured to its last string."""
+        if isinstance(value, dict) and id(value) not in self._known_sizes:
+            self._known_sizes[id(value)] = size
+            self._measured.append(value)
 
     def counted(self, pieces: Iterable[str]) -> Iterator[str]:
         """The pieces of one text."""

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import distributed
 ADDRESS = "127.0.0.1"
 # Gloo would otherwise listen on the address of the machine's name.
 _INTERFACES = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+_serving: weakref.WeakValueDictionary[int, "Store"] = weakref.WeakValueDictionary()
 
 
 class Store(distributed.TCPStore):  # type: ignore[name-defined,misc]
@@ -19,11 +21,15 @@ class Store(distributed.TCPStore):  # type: ignore[name-defined,misc]
     def __init__(
         self, host_name: str, port: int, world_size: int | None = None, is_master: bool = False, **options: Any
     ) -> None:
-        if is_master and host_name in (ADDRESS, "localhost") and options.get("master_listen_fd") is None:
+        joins_a_server = options.get("multi_tenant") and port in _serving
+        serves = is_master and host_name in (ADDRESS, "localhost") and not joins_a_server
+        if serves and options.get("master_listen_fd") is None:
             listener = socket.create_server((ADDRESS, port))
             port = listener.getsockname()[1]
             options["master_listen_fd"] = listener.detach()
         super().__init__(host_name, port, world_size, is_master, **options)
+        if serves:
+            _serving[self.port] = self
 
 
 @contextlib.contextmanager

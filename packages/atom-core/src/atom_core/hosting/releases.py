@@ -7,6 +7,7 @@ from importlib.metadata import version
 from packaging.version import Version
 
 from atom_core.errors import IncompatibleHostError
+from atom_core.hosting import patching
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class Releases:
     def is_newer(self) -> bool:
         """Whether the installed release came after the tested one. It then serves only after a check at start."""
         return self.installed.release > Version(self.tested).release
+
+    def expects(self, target: str) -> bool:
+        """For a patch's target that only older releases lack. In a newer one, its absence must not pass unnoticed."""
+        return self.is_newer or patching.exists(target)
 
     def require_oldest(self) -> None:
         if self.installed.release < Version(self.oldest).release:

@@ -106,7 +106,12 @@ def cache_bytes(
         exact=exact and math.ceil(exact * with_drafts),
         fraction=fraction,
     )
-    return exact or int(size / with_drafts)
+    return exact or leave_room_for_drafts(size, speculator)
+
+
+def leave_room_for_drafts(size: int, speculator: Speculator | None) -> int:
+    """The part of a cache's `size` that is left beside a drafter's own caches."""
+    return int(size / (1 + speculator.cache_overhead)) if speculator else size
 
 
 def announce_model(logger: logging.Logger, name: str, model: LanguageModel) -> None:

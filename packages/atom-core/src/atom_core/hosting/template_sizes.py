@@ -7,7 +7,7 @@ bounded. These are the rules for the others.
 import math
 import re
 import string
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable, Mapping, Sized
 from itertools import permutations
 from typing import Any
 
@@ -15,17 +15,20 @@ _ITEM = 8
 """What an item of a list or a dict counts for, in characters."""
 _PERCENT_FIELD = re.compile(r"%(?:\([^%]*?\))?([-#+ .*\d]*)")
 _SHORT_PATTERN = 256
+_NONE_KNOWN: Mapping[int, int] = {}
 
 _Rule = Callable[[Any, list[Any]], float]
 
 
-def size_of(value: object, limit: float = math.inf) -> int:
-    """In characters, as if it were written out. The count ends soon after `limit`."""
+def size_of(value: object, limit: float = math.inf, known: Mapping[int, int] = _NONE_KNOWN) -> int:
+    """In characters, as if it were written out. The count ends soon after `limit`. `known` has sizes by `id`."""
     total = 0
     waiting = [value]
     while waiting and total <= limit:
         item = waiting.pop()
-        if isinstance(item, str | bytes):
+        if id(item) in known:
+            total += known[id(item)]
+        elif isinstance(item, str | bytes):
             total += len(item)
         elif isinstance(item, int):
             total += _size_of_integer(item.bit_length())

@@ -36,6 +36,7 @@ class MappedWeights(FileWatch):
     def __init__(self, candidates: set[Mapping]) -> None:
         paths = {path for path in {mapping.path for mapping in candidates} if _is_safetensors(path)}
         super().__init__(paths)
+        self.make_checksums()
         self._views = []  # a guard lasts as long as its view
         for mapping in candidates:
             if mapping.path in paths:

@@ -12,12 +12,16 @@ class _Windowed(NamedTuple):
     widths: tuple[int, int, int, int]
     """Of the residual and the MLP, and the counts of heads and KV heads. Merges of a model keep these."""
     window: int
+    context: int | None = None
+    """Tells it from a later model of the same widths, which has no window."""
 
 
-# Mistral 7B v0.1 and Ministral 8B. Mistral's other models have no window, and differ in RoPE's base or in their widths.
+# Mistral's other models have no window, and differ in RoPE's base or in their widths.
 _WINDOWED = (
     _Windowed("mistral", 1e4, (4096, 14336, 32, 8), window=4096),
     _Windowed("ministral", 1e8, (4096, 12288, 32, 8), window=32768),
+    _Windowed("danube", 1e4, (2560, 6912, 32, 8), window=4096, context=16384),
+    _Windowed("phi-3", 1e4, (3072, 8192, 32, 32), window=2048, context=4096),  # as Unsloth recast it
 )
 _WIDTHS = ("embedding_length", "feed_forward_length", "attention.head_count", "attention.head_count_kv")
 
@@ -44,7 +48,8 @@ def lost_window(keys: Keys) -> int | None:
         is_kin = keys.number("rope.freq_base", 1e4) == model.rope_base and (
             widths == model.widths or model.name in names
         )
-        if is_kin and keys.integer("context_length") > model.window:
+        context = keys.integer("context_length")
+        if is_kin and context > model.window and model.context in (None, context):
             return model.window
     return None
 
