@@ -78,3 +78,13 @@ def test_a_killed_rank_ends_the_requests_and_the_server(tiny, tmp_path):
         ]
         time.sleep(1)
         servers.assert_a_killed_rank_ends_all(client, "scheduler_TP1", in_flight, openai.APIError)
+
+
+@pytest.mark.slow
+def test_a_model_that_embeds_refuses_a_stream_before_it_begins(tiny, tmp_path):
+    flags = ("--model-path", tiny("llama"), "--skip-tokenizer-init", "--is-embedding")
+    with servers.server("sglang", *flags, log=tmp_path / "log", ready="ready to roll") as client:
+        for path in ("/generate", "/v1/responses", "/v1/messages"):
+            url = str(client.base_url).replace("/v1/", path)
+            with pytest.raises(openai.BadRequestError, match="ATOM generates no text"):
+                client.post(url, cast_to=object, body={"input_ids": [1, 2], "stream": True})
