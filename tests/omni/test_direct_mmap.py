@@ -253,8 +253,8 @@ from vllm_omni.diffusion.model_loader import diffusers_loader
 from vllm_omni.platforms.interface import OmniPlatform
 from atom_omni import patches
 
-assert not hasattr(diffusers_loader.build_checkpoint_mmap_plan, "atom_wrapper")
+assert not hasattr(diffusers_loader.build_checkpoint_mmap_plan, "atom_wrappers")
 patches.apply_on_gpu(OmniPlatform)
-assert hasattr(diffusers_loader.build_checkpoint_mmap_plan, "atom_wrapper")
+assert hasattr(diffusers_loader.build_checkpoint_mmap_plan, "atom_wrappers")
 """
     subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"ATOM_DISABLE_OMNI_PLUGIN": "1"})

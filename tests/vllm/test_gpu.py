@@ -131,7 +131,7 @@ Gpu.is_cuda_alike = lambda self: True
 plugin.register()
 patched = vllm.config.model.get_config, Gpu.apply_config_platform_defaults, GroupCoordinator.graph_capture
 patched += vllm.LLM._run_engine, InputProcessor.process_inputs
-assert [hasattr(function, "atom_wrapper") for function in patched] == [{wanted}] * 5
+assert [hasattr(function, "atom_wrappers") for function in patched] == [{wanted}] * 5
 assert ModelRegistry.models["LlamaForCausalLM"].module_name.startswith("vllm.")
 """
     run_python(script, ATOM_GPU=str(int(wanted)))

@@ -80,6 +80,9 @@ def end_chats_with_a_plain_token(folder):
 def test_odd_requests_with_images_and_drafts(tmp_path):
     folder = images.save(heads.WithHead("qwen3.5").save(tmp_path / "qwen3.5"), tmp_path)
     end_chats_with_a_plain_token(folder)
+    # Without an end of sequence, one of vLLM's grammar back ends adds a token that the model lacks.
+    settings = folder / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"eos_token": "[197]"}))
     flags = (*_FLAGS, *_CACHE, "--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}')
     with servers.server("vllm", folder, *flags, log=tmp_path / "log", **_OPTIONS) as client:
         assert_survives(client, images.messages([images.url(images.PICTURES[0])]), combinations=300)
@@ -134,14 +137,6 @@ def test_pausing_and_resetting_change_no_answer(client):
     assert steady(client) == expected
 
 
-def test_a_cut_file_is_named(client, folder):
-    """Last, since the server gives no answer after it."""
-    (folder / "model.safetensors").write_bytes(b"")
-    for _ in range(2):
-        with pytest.raises(openai.InternalServerError, match=r"model\.safetensors was overwritten"):
-            steady(client)
-
-
 TOOL = {"name": "look_up", "parameters": {"type": "object", "properties": {}}}
 HELLO = [{"role": "user", "content": "Hi"}]
 
@@ -176,3 +171,11 @@ def test_what_the_server_cannot_serve_is_a_400(client, path, body, cause):
     assert response.status_code == 400
     assert cause in response.text
     assert steady(client) == before
+
+
+def test_a_cut_file_is_named(client, folder):
+    """Last, since the server gives no answer after it."""
+    (folder / "model.safetensors").write_bytes(b"")
+    for _ in range(2):
+        with pytest.raises(openai.InternalServerError, match=r"model\.safetensors was overwritten"):
+            steady(client)

@@ -1,4 +1,4 @@
-"""Every change that ATOM makes to SGLang itself, where it has no extension point. Only where ATOM is serving.
+"""The table of ATOM's patches of SGLang, which it applies only where it serves. Some subjects bring their own rows.
 
 A row that only some releases need depends on what the installed one has.
 """

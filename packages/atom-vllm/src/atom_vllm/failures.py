@@ -3,7 +3,7 @@
 The cause travels with the runner's output to the scheduler, then as a stop reason to the front end, which raises it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
 from http import HTTPStatus
@@ -18,7 +18,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import RequestStatus
 
 from atom_core.hosting.sampling import ALL_BANNED
-from atom_vllm import checkpoint, compat
+from atom_vllm import checkpoint, compat, lora
 from atom_vllm.log import logger, shorten_paths
 
 OVERFLOWED = (
@@ -119,7 +119,9 @@ def end_requests(update: Callable[..., Any], scheduler: Any, scheduler_output: A
     spoiled = [request_id for request_id, cause in causes.items() if cause not in _OWN_DOING]
     pooled = zip(model_runner_output.req_ids, model_runner_output.pooler_output or (), strict=False)
     spoiled += [request_id for request_id, result in pooled if result is not None and not result.isfinite().all()]
-    _forget_pages(scheduler, scheduler_output, spoiled)
+    if spoiled and scheduler.lora_config:
+        # Any other NaN would come again from the same tokens, but that of a lost adapter would not.
+        _forget_pages(scheduler, scheduler_output, lora.noted_digests(scheduler_output).keys() & spoiled)
     failed = scheduler.finish_requests(list(causes), RequestStatus.FINISHED_ERROR) if causes else ()
     by_client = update(scheduler, scheduler_output, model_runner_output)
     for outputs in by_client.values():
@@ -140,10 +142,8 @@ def end_requests(update: Callable[..., Any], scheduler: Any, scheduler_output: A
     return by_client
 
 
-def _forget_pages(scheduler: Any, scheduler_output: Any, request_ids: Sequence[str]) -> None:
+def _forget_pages(scheduler: Any, scheduler_output: Any, request_ids: Collection[str]) -> None:
     """vLLM offers a page to other requests as soon as it is scheduled, and these requests' pages may hold NaN."""
-    if not request_ids:
-        return
     cache = scheduler.kv_cache_manager
     # A request that was aborted during its step has already given its pages back.
     tables = [new.block_ids for new in scheduler_output.scheduled_new_reqs if new.req_id in request_ids]

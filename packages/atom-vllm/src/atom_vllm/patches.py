@@ -1,4 +1,4 @@
-"""Every change that ATOM makes to vLLM's code, where it has no extension point. Only where ATOM is serving.
+"""The table of ATOM's patches of vLLM, which it applies only where it serves. Some subjects bring their own rows.
 
 Each row says what the change does. A missing essential one stops the start, and a missing courtesy is a warning.
 """

@@ -56,16 +56,9 @@ def _refusal(path: str, remedy: str) -> Callable[[], NoReturn]:
 def require_tool_parser(render: Callable[..., Any], renderer: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps the rendering of any route's chat. Without a parser, some routes would return a call as plain text."""
     wants_calls = getattr(request, "tools", None) and getattr(request, "tool_choice", "none") != "none"
-    if wants_calls and getattr(renderer.parser, "tool_parser_cls", None) is None and not _has_own_tools(renderer):
+    if wants_calls and getattr(renderer.parser, "tool_parser_cls", None) is None:
         raise VLLMValidationError(_NO_PARSER, parameter="tools")
     return render(renderer, request, *args, **kwargs)
-
-
-def _has_own_tools(renderer: Any) -> bool:
-    """Mistral's tokenizers carry their own format of calls."""
-    from vllm.utils.mistral import is_mistral_tokenizer
-
-    return bool(is_mistral_tokenizer(renderer.renderer.tokenizer))
 
 
 def refuse_batched_tools(render: Callable[..., Any], server: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
