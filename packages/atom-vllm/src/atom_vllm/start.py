@@ -60,6 +60,6 @@ def refuse_small_cache(check: Callable[..., None], *args: Any, **kwargs: Any) ->
         check(*args, **kwargs)
     except ValueError as error:
         raise NoRoomError(
-            "ATOM's cache is a little too small for one request of the context length. "
+            "ATOM's cache is too small for one request of the context length. "
             "Lower --max-model-len, give --max-model-len -1 to have it fitted, or give the cache more memory."
         ) from error
