@@ -41,7 +41,9 @@ class Machine(Drafter):
         monkeypatch.delenv("ATOM_FIXED_DRAFTS")
         monkeypatch.setattr(speculator, "time", SimpleNamespace(perf_counter=lambda: self.now))
         context = SimpleNamespace(groups=Groups(), device=torch.device("cpu"))
-        model = SimpleNamespace(context=context, mtp={}, commit_accepted=lambda plans, num_rejected: None)
+        model = SimpleNamespace(
+            context=context, mtp={}, vocab_size=1000, length_rule=None, commit_accepted=lambda plans, num_rejected: None
+        )
         self.loop = speculator.Speculator(model, self, max_drafts=6)
 
     def start(self, requests):

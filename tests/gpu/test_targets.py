@@ -31,6 +31,7 @@ def test_latent_decode(name):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("name", _GPUS)
 def test_every_kernel_with_every_tile(name):
