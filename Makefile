@@ -62,7 +62,7 @@ test: env-vllm env-vllm-oldest env-sglang env-sglang-oldest env-omni
 test-all: test-core test-vllm test-vllm-oldest test-sglang test-sglang-oldest test-omni
 test-all: gpu-offline test-sanitized test-threads test-races test-install
 
-# The adapters' quick suites on each host's newest release, outside the lock. One test borrows the locked vLLM.
+# The plugins' quick suites on each host's newest release, outside the lock. One test uses the locked vLLM.
 test-newest: newest-vllm newest-sglang newest-omni env-vllm
 	@$(PYTHON) scripts/run_suites.py \
 		$(foreach suite,vllm sglang omni,".venvs/newest-$(suite)/bin/pytest tests/$(suite) $(QUICK)")
@@ -76,7 +76,7 @@ test-vllm: env-vllm
 test-vllm-oldest: env-vllm-oldest
 	$(OLDEST)/pytest tests/vllm $(ARGS)
 
-# One test borrows vLLM from its environment.
+# One test takes vLLM from its environment.
 test-sglang: env-sglang env-vllm
 	$(SGLANG)/pytest tests/sglang $(ARGS)
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from atom_core.kernels.arguments import LatentShape
 from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
-from atom_core.kernels.records import LatentShape
 from atom_core.runtime.cache import FP8
 from atom_core.runtime.step import PagedBatch
 

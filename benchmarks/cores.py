@@ -18,8 +18,8 @@ from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import bind_random
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.cpu.native import Phase
-from atom_core.layers.language_model import LanguageModel
 from atom_core.machine import usable_cores
+from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.step import Step
 from atom_core.standalone.pages import Chunk, PagePool
 from benchmarks import mla_model

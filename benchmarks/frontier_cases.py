@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 
+from atom_core.kernels.arguments import Cached, DeltaGates, LatentShape
 from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import Matrix
-from atom_core.kernels.records import Cached, DeltaGates, LatentShape
 from benchmarks.cases import DTYPE, PAGE_SIZE, Call, Case, noise, paged_batch, rotation
 
 _SPARSE = LatentShape(num_heads=128, kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128)

@@ -1,4 +1,4 @@
-"""What the general path costs SmolLM2-360M in vLLM, beside ATOM's own code for it."""
+"""What the Transformers back end costs SmolLM2-360M in vLLM, beside ATOM's own code for it."""
 
 import argparse
 import sys
@@ -9,7 +9,7 @@ from benchmarks.models import alternate, checkpoint, print_ratio
 from benchmarks.processes import answering
 from benchmarks.workload import Rates
 
-_IMPLEMENTATIONS = {"ATOM's own code": "auto", "The general path": "transformers"}
+_IMPLEMENTATIONS = {"ATOM's own code": "auto", "The Transformers back end": "transformers"}
 
 
 def main() -> None:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import torch
 
+from atom_core.kernels.arguments import Cached, HeadNorms, HyperConnectionWeights, LatentShape
 from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.moe import Activation, Expert, Routing
-from atom_core.kernels.records import Cached, HeadNorms, HyperConnectionWeights, LatentShape
 from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.kernels.triton.library_plan import LibraryPlan
 from benchmarks.cases import DTYPE, PAGE_SIZE, Call, Case, attention, cases, noise, paged_batch, rotation
@@ -158,7 +158,7 @@ def _one_call(name: str, make_call: Callable[[Kernels], Call], bytes: float = 0,
 
 
 def _others(num_tokens: int = 64) -> Iterator[Case]:
-    """DeepSeek-V4's, Qwen3-Next's and a vision tower's."""
+    """DeepSeek-V4's, Qwen3-Next's and a vision encoder's."""
 
     def cache(kernels: Kernels, head_dim: int, tokens_per_row: int = 1) -> Cached:
         plan = kernels.attention_plan(num_heads=1, num_kv_heads=1, page_size=PAGE_SIZE, window=None)
@@ -258,7 +258,7 @@ def _others(num_tokens: int = 64) -> Iterator[Case]:
     def layer_norm(kernels: Kernels) -> Call:
         return partial(kernels.layer_norm, noise(4096, 1152), noise(4096, 1152), noise(1152), noise(1152), 1e-6)
 
-    def tower(kernels: Kernels) -> Call:
+    def vision_encoder(kernels: Kernels) -> Call:
         out, queries, keys, values = noise(4, 4096, 16, 72)
         return partial(kernels.full_attention, out, queries, keys, values, 0.1)
 
@@ -278,7 +278,7 @@ def _others(num_tokens: int = 64) -> Iterator[Case]:
     yield _one_call("output gate", output_gate, bytes=num_tokens * 16384)
     yield _one_call("norm of 7168", rms_norm, bytes=num_tokens * 14336)
     yield _one_call("layer norm", layer_norm, bytes=4096 * 2304)
-    yield _one_call("attention in a tower", tower, flops=4 * 4096**2 * 1152)
+    yield _one_call("attention in a vision encoder", vision_encoder, flops=4 * 4096**2 * 1152)
     yield _one_call("logits, batch 16", logits, bytes=129280 * 14336, flops=32 * 129280 * 7168)
 
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 import torch
 from triton.testing import do_bench_cudagraph
 
+from atom_core.kernels.arguments import Capacity
 from atom_core.kernels.cpu.limits import Limits
-from atom_core.kernels.records import Capacity
 from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.kernels.triton.launching import Launcher, target_of
 from benchmarks.cases import DTYPE, Case, run_all

@@ -16,9 +16,9 @@ from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import bind_random
 from atom_core.kernels import choice
+from atom_core.kernels.arguments import Capacity
 from atom_core.kernels.checked.backend import CheckedKernels
 from atom_core.kernels.checked.tuner import Tuner
-from atom_core.kernels.records import Capacity
 from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.standalone.pages import Chunk, PagePool
@@ -33,12 +33,12 @@ _SIZES = {
     "num_attention_heads": 2,
     "num_key_value_heads": 2,
 }
-_MIXTURE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _LATENT = {"kv_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8, "n_shared_experts": 1}
 _MODELS: dict[str, dict[str, Any]] = {
     "Dense": {"architectures": ["LlamaForCausalLM"]},
-    "MoE": {"architectures": ["Qwen3MoeForCausalLM"], **_MIXTURE},
-    "MLA and MoE": {"architectures": ["DeepseekV2ForCausalLM"], **_MIXTURE, **_LATENT, "first_k_dense_replace": 0},
+    "MoE": {"architectures": ["Qwen3MoeForCausalLM"], **_MOE},
+    "MLA and MoE": {"architectures": ["DeepseekV2ForCausalLM"], **_MOE, **_LATENT, "first_k_dense_replace": 0},
 }
 
 

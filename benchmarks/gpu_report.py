@@ -57,7 +57,7 @@ _DENSE = _COMMON | {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
 }
-_MIXTURE = _COMMON | {
+_MOE = _COMMON | {
     "architectures": ["Qwen3MoeForCausalLM"],
     "model_type": "qwen3_moe",
     "num_hidden_layers": 4,
@@ -73,7 +73,7 @@ _MIXTURE = _COMMON | {
 }
 MODELS = {
     "Dense: Llama-3.1-8B, 8 layers": Model(_DENSE, 3),
-    "MoE: Qwen3-30B-A3B, 4 layers": Model(_MIXTURE, 1),
+    "MoE: Qwen3-30B-A3B, 4 layers": Model(_MOE, 1),
     "MLA: DeepSeek-V2-Lite, 4 layers": Model(mla_model.CONFIG | _COMMON | {"num_hidden_layers": 4}, 1),
     "FP8: Llama-3.1-8B, 8 layers": Model(_DENSE | {"quantization_config": random_weights.FP8_FORMAT}, 3),
 }

@@ -1,4 +1,4 @@
-"""What an adapter of rank 16 on every projection costs SmolLM2-360M in vLLM, beside the base in the same engine."""
+"""What a LoRA of rank 16 on every projection costs SmolLM2-360M in vLLM, beside the base in the same engine."""
 
 import argparse
 import tempfile
@@ -29,7 +29,7 @@ def main() -> None:
             engine.lora_request = lora_request
             return engine.round(decode_only=False)
 
-        programs = {"Base": partial(measure, None), "Adapter": partial(measure, LoRARequest("adapter", 1, folder))}
+        programs = {"Base": partial(measure, None), "LoRA": partial(measure, LoRARequest("adapter", 1, folder))}
         alternate(programs, 1)  # to warm up
         print_ratio("SmolLM2-360M-Instruct", alternate(programs, rounds))
 

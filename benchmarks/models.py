@@ -15,7 +15,7 @@ from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import locate
 from atom_core.kernels.cpu.limits import Limits
-from atom_core.layers.moe import MoE
+from atom_core.layers.moe.layer import MoE
 from atom_core.machine import usable_cores
 from atom_core.settings import Settings
 from benchmarks import chart, mla_model
@@ -64,10 +64,9 @@ def bytes_per_token(folder: Path, precision: str) -> float:
     model = Backbone().build(Config.read(folder), torch.bfloat16)
     layers = model.model.layers
     idle = sum(
-        sum(weight.numel() for weight in mixture.experts.parameters())
-        * (1 - mixture.top_k / mixture.experts.num_experts)
-        for mixture in layers.modules()
-        if isinstance(mixture, MoE)
+        sum(weight.numel() for weight in moe.experts.parameters()) * (1 - moe.top_k / moe.experts.num_experts)
+        for moe in layers.modules()
+        if isinstance(moe, MoE)
     )
     active = sum(weight.numel() for weight in layers.parameters()) - idle
     bits = (_BITS | _GGUF_BITS)[precision]

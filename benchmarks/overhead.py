@@ -1,4 +1,4 @@
-"""What a decode step of one request spends outside the kernels: vLLM, the adapter, the sampler and the detokenizer."""
+"""What a decode step of one request spends outside the kernels: vLLM, the plugin, the sampler and the detokenizer."""
 
 import argparse
 import os

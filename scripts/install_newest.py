@@ -1,11 +1,11 @@
-"""Makes .venvs/newest-SUITE: the newest release of that suite's host, whatever the lock and the adapters allow."""
+"""Makes .venvs/newest-SUITE: the newest release of that suite's host, whatever the lock and the plugins allow."""
 
 import subprocess
 import sys
 
 _UV = ".tools/bin/uv"
 _GROUPS = {"vllm": ["test", "adapters", "embedders"], "sglang": ["test", "adapters"], "omni": ["test"]}
-_ADAPTERS = {"vllm": ["atom-vllm"], "sglang": ["atom-sglang"], "omni": ["atom-vllm", "atom-omni"]}
+_PLUGINS = {"vllm": ["atom-vllm"], "sglang": ["atom-sglang"], "omni": ["atom-vllm", "atom-omni"]}
 
 
 def newest_version(package: str) -> str:
@@ -35,7 +35,7 @@ def main(suite: str) -> None:
     subprocess.check_call([_UV, "venv", "--quiet", "--clear", "--python", sys.executable, folder])
     groups = [flag for group in _GROUPS[suite] for flag in ("--group", group)]
     subprocess.check_call([*install, *groups, *requirements])
-    subprocess.check_call([*install, "--no-deps", *(f"--editable=packages/{name}" for name in _ADAPTERS[suite])])
+    subprocess.check_call([*install, "--no-deps", *(f"--editable=packages/{name}" for name in _PLUGINS[suite])])
 
 
 if __name__ == "__main__":

@@ -81,14 +81,14 @@ _MARKS = {
     "vision_start_token_id": IMAGE_START,
     "vision_end_token_id": IMAGE_END,
 }
-_TOWER = {"hidden_size": 48, "intermediate_size": 40, "patch_size": 4}
+_VISION = {"hidden_size": 48, "intermediate_size": 40, "patch_size": 4}
 _VISION = {
     "Qwen3_5": {
-        "vision_config": {**_TOWER, "depth": 2, "num_heads": 2, "out_hidden_size": 72, "num_position_embeddings": 25}
+        "vision_config": {**_VISION, "depth": 2, "num_heads": 2, "out_hidden_size": 72, "num_position_embeddings": 25}
     },
     "Kimi_K25": {
         "vision_config": {
-            **_TOWER,
+            **_VISION,
             "num_hidden_layers": 2,
             "num_attention_heads": 2,
             "pos_emb_height": 5,
@@ -98,7 +98,7 @@ _VISION = {
         "tie_word_embeddings": False,
     },
 }
-_SMALL_TOWER = {**_TOWER, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
+_SMALL_VISION = {**_VISION, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
 _VISION["Qwen3_5Moe"] = _VISION["Qwen3_5"]
 _VISION["Qwen3VL"] = _VISION["Qwen3VLMoe"] = {
     "vision_config": {**_VISION["Qwen3_5"]["vision_config"], "depth": 3, "deepstack_visual_indexes": [0, 2]}
@@ -106,16 +106,16 @@ _VISION["Qwen3VL"] = _VISION["Qwen3VLMoe"] = {
 # An image has more tokens than the window.
 GEMMA_IMAGE_TOKENS = 16
 _VISION["Gemma3"] = {
-    "vision_config": {**_SMALL_TOWER, "num_hidden_layers": 2, "image_size": 32, "vision_use_head": False},
+    "vision_config": {**_SMALL_VISION, "num_hidden_layers": 2, "image_size": 32, "vision_use_head": False},
     "mm_tokens_per_image": GEMMA_IMAGE_TOKENS,
     "tie_word_embeddings": False,
 }
 _GEMMA_MARKS = {"image_token_index": IMAGE, "boi_token_index": IMAGE_START, "eoi_token_index": IMAGE_END}
-# Families whose tower ATOM leaves in the file.
+# Families whose vision encoder ATOM leaves in the file.
 _UNSEEN = {
     "Gemma4": {
         "vision_config": {
-            **_TOWER,
+            **_VISION,
             "num_hidden_layers": 1,
             "num_attention_heads": 2,
             "num_key_value_heads": 2,
@@ -125,14 +125,14 @@ _UNSEEN = {
     },
     "Llama4": {
         "vision_config": {
-            **_SMALL_TOWER,
+            **_SMALL_VISION,
             "projector_input_dim": 24,
             "projector_output_dim": 24,
             "vision_output_dim": 24,
         }
     },
-    "MiniMaxM3VL": {"vision_config": _SMALL_TOWER, "projector_hidden_size": 24},
-    "Mistral3": {"vision_config": {**_SMALL_TOWER, "head_dim": 24}, "tie_word_embeddings": False},
+    "MiniMaxM3VL": {"vision_config": _SMALL_VISION, "projector_hidden_size": 24},
+    "Mistral3": {"vision_config": {**_SMALL_VISION, "head_dim": 24}, "tie_word_embeddings": False},
 }
 _TWO_KINDS = {"sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 32}
 _GEMMA = {**_TWO_KINDS, "query_pre_attn_scalar": 20, "tie_word_embeddings": False}
@@ -287,15 +287,15 @@ TINY = {
     "gemma2": ("Gemma2", {**_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3": ("Gemma3Text", _GEMMA3),
     "gemma3-tied": ("Gemma3Text", {**_GEMMA3, "tie_word_embeddings": True}),
-    "gemma3-with-tower": ("Gemma3", _GEMMA3),
+    "gemma3-with-vision": ("Gemma3", _GEMMA3),
     "gemma4": ("Gemma4Text", _GEMMA4_SMALL),
     "gemma4-moe": ("Gemma4", _GEMMA4_MOE),
     "llama4": ("Llama4Text", _LLAMA4),
-    "llama4-beside-tower": ("Llama4", {**_LLAMA4, "use_qk_norm": False, "interleave_moe_layer_step": 2}),
+    "llama4-text-only": ("Llama4", {**_LLAMA4, "use_qk_norm": False, "interleave_moe_layer_step": 2}),
     "qwen3-vl": ("Qwen3VL", _VL),
     "qwen3-vl-moe": ("Qwen3VLMoe", {**_QWEN_MOE, **_VL}),
     "minimax-m3": ("MiniMaxM3VLText", _M3),
-    "minimax-m3-beside-tower": ("MiniMaxM3VL", {**_M3, "index_local_blocks": 2}),
+    "minimax-m3-text-only": ("MiniMaxM3VL", {**_M3, "index_local_blocks": 2}),
     "kimi-linear": ("KimiLinear", KIMI_LINEAR),
     "qwen2": ("Qwen2", {"sliding_window": 11, "use_sliding_window": False, "max_window_layers": 0}),
     "qwen2-mixed-windows": ("Qwen2", {"sliding_window": 11, "use_sliding_window": True, "max_window_layers": 1}),
@@ -333,8 +333,8 @@ TINY = {
     "qwen3.5-moe": ("Qwen3_5Moe", {**_SHARED, **_HYBRID, **_AXES}),
     "kimi-k2.5": ("Kimi_K25", _mla_yarn(1.0)),
 }
-# These have no row, and take the general path.
-GENERAL = {
+# These have no row, and run on the Transformers back end.
+WITHOUT_ROW = {
     "gpt2": ("GPT2", {"scale_attn_by_inverse_layer_idx": True}),
     "gpt-neox": ("GPTNeoX", {"hidden_size": 96}),
     "gemma": ("Gemma", {"head_dim": 16}),
@@ -361,9 +361,9 @@ SLOW_IN_HOSTS = [
         "gemma4",
         "gemma4-moe",
         "llama4",
-        "llama4-beside-tower",
+        "llama4-text-only",
         "minimax-m3",
-        "minimax-m3-beside-tower",
+        "minimax-m3-text-only",
         "mistral3-of-ministral3",
         "glm4-moe-lite",
         "gemma2",
@@ -398,7 +398,7 @@ def _is_stored_less_one(family, norm):
 
 
 def random_model(name, **changes):
-    family, options = (TINY | GENERAL)[name]
+    family, options = (TINY | WITHOUT_ROW)[name]
     torch.manual_seed(0)
     values = {**COMMON, **json.loads(json.dumps(options)), **changes}
     auto = transformers.AutoModelForCausalLM
@@ -453,7 +453,7 @@ def shard(folder):
     (folder / "model.safetensors").unlink()
 
 
-def drop_tower(folder):
+def drop_vision_encoder(folder):
     def drop(tensors):
         for key in [key for key in tensors if any(part in key for part in ("visual", "vision", "_projector"))]:
             del tensors[key]

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REAL_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 REAL_LARGER = ["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.3-2b-instruct"]
-REAL_GENERAL = "openai-community/gpt2"
+REAL_WITHOUT_ROW = "openai-community/gpt2"
 SAMPLINGS = [
     {},
     {"temperature": 0.5, "top_k": 12},

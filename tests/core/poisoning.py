@@ -8,10 +8,10 @@ import random
 
 import torch
 
+from atom_core.kernels.arguments import Cached, DeltaGates, HyperConnectionWeights, LatentShape
 from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.moe import Activation, Expert, Routing
-from atom_core.kernels.records import Cached, DeltaGates, HyperConnectionWeights, LatentShape
 from tests.core import batches
 from tests.core.tensors import random_matrix, strided
 

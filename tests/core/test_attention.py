@@ -6,7 +6,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from atom_core.kernels.records import KeyBlocks, LatentShape
+from atom_core.kernels.arguments import KeyBlocks, LatentShape
 from atom_core.runtime.cache import FP8
 from tests.core import batches
 from tests.core.strategies import dtypes, page_sizes, ragged_requests, seeds, storages

@@ -38,7 +38,7 @@ def build_with(folder, key, value):
         ("mistral3", "text_config.model_type", "mistral4", "mistral"),
         ("gemma3", "use_bidirectional_attention", True, False),
         ("gemma3", "attn_logit_softcapping", 50.0, None),
-        ("gemma3-with-tower", "text_config.final_logit_softcapping", 30.0, None),
+        ("gemma3-with-vision", "text_config.final_logit_softcapping", 30.0, None),
         ("mixtral", "hidden_act", "gelu_pytorch_tanh", "swish"),
         ("deepseek-v3", "llama_4_scaling", {"beta": 0.1, "original_max_position_embeddings": 8}, None),
         ("deepseek-v3", "rope_parameters.apply_yarn_scaling", False, True),

@@ -22,7 +22,7 @@ def dense(tokens):
     return max(1, tokens / 4)
 
 
-def mixture(tokens):
+def moe(tokens):
     """Each token reads experts of its own."""
     return 0.15 + 0.85 * tokens
 
@@ -80,8 +80,8 @@ def test_good_drafts_are_made_up_to_what_is_free_to_verify(monkeypatch):
 
 @pytest.mark.parametrize(
     ("step_seconds", "num_requests", "acceptance"),
-    [(dense, 1, 0.0), (dense, 16, 0.7), (mixture, 1, 0.6), (mixture, 4, 0.6)],
-    ids=["nothing to accept", "a large batch", "a mixture", "both"],
+    [(dense, 1, 0.0), (dense, 16, 0.7), (moe, 1, 0.6), (moe, 4, 0.6)],
+    ids=["nothing to accept", "a large batch", "an MoE", "both"],
 )
 def test_drafts_that_do_not_pay_cost_little(monkeypatch, step_seconds, num_requests, acceptance):
     assert Machine(monkeypatch, step_seconds, num_requests).gain(acceptance, steps=200) > 0.97

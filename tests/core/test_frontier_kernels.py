@@ -7,8 +7,8 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from atom_core.kernels.arguments import Cached, DeltaGates, HyperConnectionWeights, LatentShape
 from atom_core.kernels.moe import GELU_TANH, Routing
-from atom_core.kernels.records import Cached, DeltaGates, HyperConnectionWeights, LatentShape
 from tests.core import batches
 from tests.core.strategies import dtypes, seeds
 from tests.core.tensors import REFERENCE, assert_matches, random_matrix, strided

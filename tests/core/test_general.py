@@ -1,4 +1,4 @@
-"""Decoders that have no row, on the general path, against transformers."""
+"""Decoders that have no row, on the Transformers back end, against transformers."""
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ from atom_core.errors import UnsupportedError
 from atom_core.parallel.groups import Groups
 from atom_core.standalone.pages import Chunk, PagePool
 from tests import checkpoints, reference
-from tests.checkpoints import GENERAL, prompt
+from tests.checkpoints import WITHOUT_ROW, prompt
 from tests.core.test_cli import run
 from tests.faults import FAULTS
 
@@ -39,18 +39,18 @@ def assert_like_transformers(model, folder):
     assert_close(model.logits(hidden), expected[16:])
 
 
-@pytest.mark.parametrize("name", GENERAL)
+@pytest.mark.parametrize("name", WITHOUT_ROW)
 def test_like_transformers(tiny, name):
     model = Runner(tiny(name), torch.float32).model
-    assert type(model).__name__ == "Borrowed"
+    assert type(model).__name__ == "TransformersModel"
     assert_like_transformers(model, tiny(name))
 
 
 @pytest.mark.parametrize("name", ["llama-tied-biased", "gemma2", "gpt-oss", "deepseek-v3"])
 def test_forced_on_a_family_that_has_a_row(tiny, name):
-    model = Backbone(general=True).build(Config.read(tiny(name)), torch.float32)
+    model = Backbone(on_transformers=True).build(Config.read(tiny(name)), torch.float32)
     plan_load(model, tiny(name)).bind(model.context.device)
-    assert type(model).__name__ == "Borrowed"
+    assert type(model).__name__ == "TransformersModel"
     assert_like_transformers(model, tiny(name))
 
 
@@ -60,13 +60,13 @@ def test_no_product_is_left_to_torch(tiny, name):
     with torch.profiler.profile() as profile:
         runner.logits(TOKENS)
     products = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
-    # But for a mixture's routers, one in each layer.
+    # But for an MoE's routers, one in each layer.
     assert len(products) == (2 if name == "olmoe" else 0)
 
 
 def test_every_op_of_a_short_step_is_replayed(tiny, caplog):
     folder = tiny("llama-tied-biased")
-    model = Backbone(general=True).build(Config.read(folder), torch.float32)
+    model = Backbone(on_transformers=True).build(Config.read(folder), torch.float32)
     plan_load(model, folder).bind(model.context.device)
     assert_like_transformers(model, folder)
     assert "cannot be replayed" not in caplog.text

@@ -1,4 +1,4 @@
-"""The general path follows what a model really does, and its check at load refuses each kind of wrong swap."""
+"""The Transformers back end follows what a model really does, and its check at load refuses each kind of wrong swap."""
 
 import json
 import math
@@ -14,8 +14,8 @@ from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import locate
 from atom_core.checkpoint.plan import plan_load
 from atom_core.kernels.cpu.backend import CpuKernels
-from atom_core.layers.borrowed.swaps import SwappedModel
-from atom_core.layers.borrowed.widened import in_float32
+from atom_core.transformers_backend.swaps import SwappedModel
+from atom_core.transformers_backend.widened import in_float32
 from tests import checkpoints, reference
 from tests.core.test_general import assert_like_transformers
 
@@ -23,7 +23,7 @@ MODELS = transformers.models
 
 
 def forced(folder, dtype=torch.bfloat16):
-    model = Backbone(general=True).build(Config.read(folder), dtype)
+    model = Backbone(on_transformers=True).build(Config.read(folder), dtype)
     plan_load(model, folder).bind(model.context.device)
     return model
 
@@ -163,12 +163,12 @@ def test_a_widened_model_is_its_float32_copy(name):
 
 
 def test_sinks_in_bfloat16(tiny):
-    assert forced(tiny("gpt-oss")).is_general
+    assert forced(tiny("gpt-oss")).on_transformers
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("quantize", ["", "int4"])
-@pytest.mark.parametrize("name", [reference.REAL_GENERAL, reference.REAL_MODEL])
+@pytest.mark.parametrize("name", [reference.REAL_WITHOUT_ROW, reference.REAL_MODEL])
 def test_real_models_pass_in_bfloat16(monkeypatch, name, quantize):
     monkeypatch.setenv("ATOM_QUANTIZE", quantize)
-    assert forced(locate(name)).is_general
+    assert forced(locate(name)).on_transformers

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from atom_core import Runner
-from atom_core.layers.language_model import LanguageModel
+from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime import budget
 from atom_core.speculation.drafter import Draft
 from atom_core.speculation.records import NO_TOKEN, Options

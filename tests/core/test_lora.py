@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from atom_core import CheckpointError, Runner
-from atom_core.kernels.records import LowRank
-from atom_core.layers.adapters import load_adapter, plan_adapter, spoiled_adapter
-from atom_core.runtime.adapter import AdapterRun
+from atom_core.kernels.arguments import LowRank
+from atom_core.models.base.lora import load_lora, plan_lora, spoiled_lora
+from atom_core.runtime.lora import LoraRun
 from atom_core.standalone.pages import Chunk, PagePool
 from atom_core.standalone.pooled import PooledRunner
 from benchmarks.ranks import Layout, Rank, on_ranks
@@ -42,11 +42,11 @@ def test_low_rank_updates(cpu, tokens, inputs, widths, dtype, seed):
             down = strided(rank, inputs, dtype=dtype, scale=inputs**-0.5)
             updates.append(LowRank(down, strided(rank, width, dtype=dtype), 0.3, adapter, sum(widths[:part])))
     x = strided(tokens, inputs, dtype=dtype)
-    token_adapters = torch.randint(-1, 2, (tokens,))
+    token_loras = torch.randint(-1, 2, (tokens,))
     actual = strided(tokens, sum(widths), dtype=dtype)
     expected = actual.clone()
-    cpu.add_low_rank(actual, x, token_adapters, updates)
-    REFERENCE.add_low_rank(expected, x, token_adapters, updates)
+    cpu.add_low_rank(actual, x, token_loras, updates)
+    REFERENCE.add_low_rank(expected, x, token_loras, updates)
     assert_matches(actual, expected)
     assert_margins_intact(actual)
 
@@ -82,7 +82,7 @@ def assert_like_twins(actual, twins):
 def check(served, base, root, kinds=adapters.KINDS, **options):
     saved = [adapters.save(base, root / kind, kind, **options) for kind in kinds]
     model = Runner(served, torch.float32).model
-    loaded = [load_adapter(model, one.adapter) for one in saved]
+    loaded = [load_lora(model, one.adapter) for one in saved]
     for one in saved:
         shutil.rmtree(one.adapter)
     assert_like_twins(logits_side_by_side(model, [None, *loaded]), [base, *(one.merged for one in saved)])
@@ -121,7 +121,7 @@ def test_on_an_encoder(tmp_path):
         saved = adapters.save(base, tmp_path, "plain", target_modules=["query", "value", "dense"])
     runner = PooledRunner(base, torch.float32)
     step, _ = PagePool(runner.model, 2, 16).describe([Chunk(TOKENS, 0, [0]), Chunk(TOKENS, 0, [1])])
-    hidden = runner.model(replace(step, adapters=[AdapterRun(load_adapter(runner.model, saved.adapter), 13)]))
+    hidden = runner.model(replace(step, loras=[LoraRun(load_lora(runner.model, saved.adapter), 13)]))
     expected = torch.cat([pooling.expected("bert", folder, [TOKENS]) for folder in (saved.merged, base)])
     pooling.assert_close(runner.embeddings(hidden, [13, 13]), expected)
 
@@ -133,15 +133,15 @@ def test_tp(tiny, tmp_path, name):
 
     def work():
         model = Rank(base, Layout(tp=2).groups(), torch.float32, 16, 8).model
-        return logits_side_by_side(model, [None, load_adapter(model, saved.adapter)])
+        return logits_side_by_side(model, [None, load_lora(model, saved.adapter)])
 
     for actual in on_ranks(2, work):
         assert_like_twins(actual, [base, saved.merged])
 
 
-def test_a_spoiled_adapter_harms_only_its_own_tokens(tiny):
+def test_a_spoiled_lora_harms_only_its_own_tokens(tiny):
     model = Runner(tiny("llama"), torch.float32).model
-    spoiled, plain = logits_side_by_side(model, [spoiled_adapter(model), None])
+    spoiled, plain = logits_side_by_side(model, [spoiled_lora(model), None])
     assert spoiled.isnan().all()
     torch.testing.assert_close(plain, reference.logits(tiny("llama"), TOKENS), atol=1e-4, rtol=0)
 
@@ -161,22 +161,22 @@ def test_a_spoiled_adapter_harms_only_its_own_tokens(tiny):
 def test_what_is_left_out_is_named(tiny, tmp_path, name, options, message):
     saved = adapters.save(tiny(name), tmp_path, "plain", **options)
     with pytest.raises(CheckpointError, match=message):
-        plan_adapter(Runner(tiny(name)).model, saved.adapter)
+        plan_lora(Runner(tiny(name)).model, saved.adapter)
 
 
 def test_an_adapter_that_does_not_fit_is_named(tiny, tmp_path):
     folder = adapters.save(tiny("llama"), tmp_path, "plain").adapter
     with pytest.raises(CheckpointError, match=r"q_proj a matrix of \[72, 72\], where the model has \[96, 72\]"):
-        plan_adapter(Runner(tiny("qwen3")).model, folder)
+        plan_lora(Runner(tiny("qwen3")).model, folder)
     model = Runner(tiny("llama")).model
     file = folder / "adapter_model.safetensors"
     factors = {name: tensor.clone() for name, tensor in load_file(file).items()}
     save_file({name: tensor for name, tensor in factors.items() if name != min(factors)}, file)
     with pytest.raises(CheckpointError, match="lacks lora_A"):
-        plan_adapter(model, folder)
+        plan_lora(model, folder)
     file.write_bytes(file.read_bytes()[:-9])
     with pytest.raises(CheckpointError, match="truncated"):
-        plan_adapter(model, folder)
+        plan_lora(model, folder)
 
 
 def test_shared_experts_are_refused(tiny, tmp_path):
@@ -185,7 +185,7 @@ def test_shared_experts_are_refused(tiny, tmp_path):
     factors = {f"{stem}.lora_A.weight": torch.ones(4, 72), f"{stem}.lora_B.weight": torch.ones(24, 4)}
     save_file(factors, folder / "adapter_model.safetensors")
     with pytest.raises(CheckpointError, match=r"changes .*shared_expert\.up_proj"):
-        plan_adapter(Runner(tiny("qwen2-moe")).model, folder)
+        plan_lora(Runner(tiny("qwen2-moe")).model, folder)
 
 
 @pytest.fixture(scope="module")
@@ -202,4 +202,4 @@ def test_any_value_in_the_config_is_read_or_refused(plain, key, value):
     model, folder, config = plain
     (folder / "adapter_config.json").write_text(json.dumps(config | {key: value}))
     with contextlib.suppress(CheckpointError):
-        assert all(0 <= factors.scale < torch.inf for factors in plan_adapter(model, folder).values())
+        assert all(0 <= factors.scale < torch.inf for factors in plan_lora(model, folder).values())

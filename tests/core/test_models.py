@@ -18,7 +18,7 @@ from atom_core.checkpoint.safetensors import read_headers
 from atom_core.errors import UnsupportedError
 from atom_core.hosting.source import Source
 from atom_core.layers.mlp import GatedMLP
-from atom_core.layers.vision import token_positions
+from atom_core.layers.vision.encoder import token_positions
 from atom_core.runtime.images import image_spans
 from atom_core.standalone.pages import Chunk, PagePool
 from tests import checkpoints, quantization, reference
@@ -140,7 +140,7 @@ def test_gemma_scales_the_embeddings_that_it_looks_up_and_no_others(tiny):
     assert_logits(model.logits(model(replace(step, embeddings=embeddings))), reference.logits(tiny("gemma3"), TOKENS))
 
 
-@pytest.mark.parametrize("name", ["llama4-beside-tower", "gemma4-moe", "mistral3"])
+@pytest.mark.parametrize("name", ["llama4-text-only", "gemma4-moe", "mistral3"])
 def test_on_a_gpu_the_host_keeps_a_model_whose_images_atom_would_lose(tiny, name):
     model = Backbone().build(Config.read(tiny(name)), torch.float32)
     source = Source(str(tiny(name)))
@@ -291,14 +291,14 @@ def test_two_images_of_different_sizes(tiny, name):
     second = [checkpoints.IMAGE] * 4
     ids = torch.tensor([*TOKENS[:3], *first, *TOKENS[3:5], *second, *TOKENS[5:9]])
     is_image = ids == checkpoints.IMAGE
-    pixels = torch.randn(40, *model.tower.shape.patch, generator=torch.manual_seed(0))
+    pixels = torch.randn(40, *model.vision_encoder.shape.patch, generator=torch.manual_seed(0))
 
     pool = PagePool(model, pages=12, page_size=8)
     step, batch = pool.describe([Chunk(ids.tolist(), 0, PAGES)])
     pool.plan(batch)
     embeddings = model.embed(ids)
     inputs = {"pixel_values": pixels, "image_grid_thw": grids}
-    embeddings[is_image], deepstack = model.split_embeddings(torch.cat(model.tower(pixels, grids)))
+    embeddings[is_image], deepstack = model.split_embeddings(torch.cat(model.vision_encoder(pixels, grids)))
     if deepstack is not None:
         step = replace(step, deepstack=torch.zeros(len(ids), *deepstack.shape[1:]).index_put_((is_image,), deepstack))
     if model.position_axes:
@@ -307,14 +307,14 @@ def test_two_images_of_different_sizes(tiny, name):
     with torch.inference_mode():
         expected = reference.load(tiny(name))(ids[None], **inputs).logits[0]
     assert_logits(model.logits(model(replace(step, embeddings=embeddings))), expected)
-    assert Runner(tiny(name)).model.tower is None
+    assert Runner(tiny(name)).model.vision_encoder is None
 
 
 @pytest.mark.parametrize("back_end", ["cpu", "reference"])
 @pytest.mark.parametrize("prefix_hit", [0, 8], ids=["cold", "after a hit within an image"])
 def test_the_tokens_of_an_image_see_one_another(tiny, monkeypatch, back_end, prefix_hit):
     monkeypatch.setenv("ATOM_KERNELS", back_end)
-    folder = tiny("gemma3-with-tower")
+    folder = tiny("gemma3-with-vision")
     model = Backbone().build(Config.read(folder), torch.float32)
     plan_load(model, folder).bind(torch.device("cpu"))
     image = [checkpoints.IMAGE] * checkpoints.GEMMA_IMAGE_TOKENS
@@ -322,7 +322,7 @@ def test_the_tokens_of_an_image_see_one_another(tiny, monkeypatch, back_end, pre
     is_image = ids == checkpoints.IMAGE
     pixels = torch.randn(2, 3, 32, 32, generator=torch.manual_seed(0))
     embeddings = model.embed(ids)
-    embeddings[is_image] = torch.cat(model.tower(pixels))
+    embeddings[is_image] = torch.cat(model.vision_encoder(pixels))
 
     pool = PagePool(model, pages=12, page_size=8)
     for start in (0, prefix_hit):

@@ -9,7 +9,7 @@ from atom_core.checkpoint.config import Config
 from atom_core.errors import UnsupportedError
 from atom_core.hosting.overrides import apply, overlay, values_of
 from atom_core.hosting.source import Source, build_screened
-from atom_core.layers.rope import rope_parameters
+from atom_core.layers.attention.rope import rope_parameters
 from atom_core.standalone.pages import Chunk, PagePool
 from tests import checkpoints
 

@@ -8,10 +8,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.nn import functional
 
+from atom_core.kernels.arguments import LatentShape
 from atom_core.kernels.cpu import self_check
 from atom_core.kernels.matrix import GROUP, Encoding, Matrix
 from atom_core.kernels.moe import Activation, Expert
-from atom_core.kernels.records import LatentShape
 from atom_core.kernels.reference.dequantize import dequantize
 from tests.core import batches
 from tests.core.strategies import dtypes, seeds

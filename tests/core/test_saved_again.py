@@ -11,7 +11,7 @@ from atom_core import CheckpointError, Runner
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import plan_load
-from atom_core.errors import NoTowerError
+from atom_core.errors import NoVisionEncoderError
 from tests import checkpoints, quantization, reference
 from tests.checkpoints import TINY, edit_config, edit_tensors, prompt
 
@@ -59,28 +59,28 @@ def test_a_base_model_that_lost_its_output_layer(tmp_path):
 def test_the_language_model_alone(tiny, tmp_path, name, original_names):
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny(name))
     model.save_pretrained(tmp_path, save_original_format=original_names)
-    assert planned(tmp_path).model.tower is None
+    assert planned(tmp_path).model.vision_encoder is None
     assert_same(tmp_path, model)
 
 
 @pytest.mark.parametrize("name", checkpoints.SEEING)
-def test_a_model_that_lost_its_tower_loads_for_text(tiny, tmp_path, name):
-    checkpoints.drop_tower(folder := checkpoints.copy(tiny(name), tmp_path))
+def test_a_model_that_lost_its_vision_encoder_loads_for_text(tiny, tmp_path, name):
+    checkpoints.drop_vision_encoder(folder := checkpoints.copy(tiny(name), tmp_path))
     assert_same(folder, reference.load(tiny(name)))
-    with pytest.raises(NoTowerError):
+    with pytest.raises(NoVisionEncoderError):
         planned(folder)
 
 
 @pytest.mark.parametrize("name", checkpoints.SEEING)
-def test_a_tower_under_transformers_own_names(tiny, tmp_path, name):
+def test_a_vision_encoder_under_transformers_own_names(tiny, tmp_path, name):
     checkpoints.random_model(name).save_pretrained(tmp_path, save_original_format=False)
     embeddings = []
     for folder in (tiny(name), tmp_path):
         (plan := planned(folder)).bind(torch.device("cpu"))
-        tower = plan.model.tower
-        crop = tower.geometry.crop_shape
-        pixels = torch.randn((1, *crop) if crop else (24, *tower.shape.patch), generator=torch.manual_seed(0))
-        embeddings += tower(pixels, torch.tensor([1] if crop else [[1, 4, 6]]))
+        vision_encoder = plan.model.vision_encoder
+        crop = vision_encoder.geometry.crop_shape
+        pixels = torch.randn((1, *crop) if crop else (24, *vision_encoder.shape.patch), generator=torch.manual_seed(0))
+        embeddings += vision_encoder(pixels, torch.tensor([1] if crop else [[1, 4, 6]]))
     torch.testing.assert_close(*embeddings)
 
 

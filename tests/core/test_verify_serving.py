@@ -73,7 +73,7 @@ def test_a_fault_of_replays(tiny, monkeypatch):
 
 
 @needs_integers
-@pytest.mark.parametrize("source", ["stored", "on load", "general path"])
+@pytest.mark.parametrize("source", ["stored", "on load", "Transformers back end"])
 def test_integer_products_that_are_two_percent_off(tiny, tmp_path, monkeypatch, source):
     if source == "stored":
         folder, _ = save_with_twin("llama", "compressed int4", tmp_path)
@@ -117,7 +117,7 @@ def test_routing_that_rounding_tips_is_no_fault(tiny, tmp_path, monkeypatch, qua
 
 
 @pytest.mark.parametrize("name", ["gpt2", "olmoe"])
-def test_quantizing_on_the_general_path(tmp_path, monkeypatch, name):
+def test_quantizing_on_the_transformers_backend(tmp_path, monkeypatch, name):
     """Wide enough for its MLP to be rounded."""
     checkpoints.random_model(name, **({"n_inner": 544} if name == "gpt2" else {})).save_pretrained(tmp_path)
     monkeypatch.setenv("ATOM_QUANTIZE", "int4")

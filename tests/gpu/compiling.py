@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from atom_core.kernels.records import Capacity
+from atom_core.kernels.arguments import Capacity
 from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.kernels.triton.targets import TARGETS

@@ -12,7 +12,7 @@ from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import plan_load
 from atom_core.errors import UnsupportedError
-from atom_core.kernels.records import Capacity
+from atom_core.kernels.arguments import Capacity
 from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.runtime.step import PagedBatch

@@ -2,7 +2,7 @@
 
 import pytest
 
-from atom_core.kernels.records import Capacity
+from atom_core.kernels.arguments import Capacity
 from atom_core.kernels.triton.backend import TritonKernels
 from tests.core.poisoning import CASES, Trial
 

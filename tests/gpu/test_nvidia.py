@@ -11,12 +11,12 @@ import torch
 
 from atom_core import machine
 from atom_core.errors import UnavailableError
+from atom_core.kernels.arguments import Capacity, DeltaGates, LatentShape, LentAttention
 from atom_core.kernels.choice import _for_gpu, choose_kernels
 from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.moe import SILU, Expert
 from atom_core.kernels.nvidia.flash_attention import FlashAttentionKernels
 from atom_core.kernels.nvidia.flashinfer import FlashInferKernels
-from atom_core.kernels.records import Capacity, DeltaGates, LatentShape, LentAttention
 from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.runtime.cache import FP8
 from atom_core.settings import Settings
@@ -152,7 +152,7 @@ def test_dead_fp8_experts_give_no_nan(on_nvidia):
     assert experts[1].down.scales.item() < 1e-20
 
 
-def test_an_fp8_mixture(on_nvidia, tmp_path, caplog):
+def test_an_fp8_moe(on_nvidia, tmp_path, caplog):
     on_nvidia()
     sizes = HEADS | {"num_experts": 4, "num_experts_per_tok": 4, "num_hidden_layers": 1}
     quantized, twin = quantization.save_with_twin("qwen3-moe", "fp8 blocks", tmp_path, **sizes)

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from atom_core.kernels import choice
+from atom_core.kernels.arguments import Capacity
 from atom_core.kernels.checked.backend import CheckedKernels
 from atom_core.kernels.checked.tuner import Tuner
 from atom_core.kernels.interface import Kernels
-from atom_core.kernels.records import Capacity
 from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.kernels.triton.launching import Launcher

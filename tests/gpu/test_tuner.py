@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from atom_core.kernels import choice
+from atom_core.kernels.arguments import Capacity
 from atom_core.kernels.checked import probes, tuner
 from atom_core.kernels.checked.backend import CheckedKernels
 from atom_core.kernels.checked.plan import SharedPlan
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import SILU, Expert
-from atom_core.kernels.records import Capacity
 from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.kernels.triton import moe
 from atom_core.kernels.triton.backend import TritonKernels

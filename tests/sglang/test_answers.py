@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from atom_core.layers.language_model import LanguageModel
+from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime import budget
 from tests import letters, reference
 from tests.checkpoints import VOCABULARY, prompt
@@ -75,7 +75,7 @@ def test_penalties_count_every_generated_token(llm, tiny):
             assert scores.argmax() == tokens[step]
 
 
-def test_the_least_length_is_exact(llm):
+def test_min_tokens_is_exact(llm):
     (output,) = together(llm, call([1, 2], min_new_tokens=5, stop_token_ids=[7], logit_bias={7: 100}))
     assert output["output_ids"].index(7) == 5
 

@@ -41,13 +41,13 @@ def test_tiny(tiny, name, page_size):
         pytest.param("cohere2", {}, marks=pytest.mark.every_version),
         pytest.param("olmoe", {}, marks=pytest.mark.slow),
         pytest.param("llama", {"model_impl": "transformers"}, marks=pytest.mark.slow),
-        pytest.param(reference.REAL_GENERAL, {}, marks=pytest.mark.slow),
+        pytest.param(reference.REAL_WITHOUT_ROW, {}, marks=pytest.mark.slow),
     ],
 )
-def test_the_general_path(tiny, model, options):
+def test_the_transformers_backend(tiny, model, options):
     folder = model if "/" in model else tiny(model)
     with engine(folder, chunked_prefill_size=64, **options) as llm:
-        assert llm.tokenizer_manager.model_config.atom_is_general
+        assert llm.tokenizer_manager.model_config.atom_on_transformers
         assert_like_transformers(llm, folder, PROMPTS, 20)
 
 

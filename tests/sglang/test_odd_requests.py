@@ -318,7 +318,7 @@ def test_a_session_goes_on_and_may_be_replaced(url, expected):
 @pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize("route", [GENERATE, COMPLETIONS, CHAT], ids=lambda route: route.path)
 def test_a_request_that_bans_every_token_fails(url, route, temperature, stream):
-    # After its one word, the grammar allows only the end, which the least length bans.
+    # After its one word, the grammar allows only the end, which `min_tokens` bans.
     sampling = {"regex": "a", "temperature": temperature}
     if route is GENERATE:
         sampling = {"sampling_params": sampling | {"min_new_tokens": 9, "max_new_tokens": 9}}

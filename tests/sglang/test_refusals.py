@@ -55,7 +55,7 @@ def test_a_huge_config_is_refused_before_sglang_parses_it(tiny, tmp_path):
         ({"tp_size": 4}, "6 attention heads do not divide among 4 ranks"),
         ({"enable_lora_overlap_loading": True}, "--enable-lora-overlap-loading"),
         ({"attention_backend": "triton"}, "--attention-backend triton"),
-        ({"model_impl": "transformers", "tp_size": 2}, "general path only on one rank"),
+        ({"model_impl": "transformers", "tp_size": 2}, "Transformers back end only on one rank"),
         ({"moe_runner_backend": "triton"}, "--moe-runner-backend"),
         ({"dllm_algorithm": "LowConfidence"}, r"\(--dllm-algorithm\)\. Leave it out"),
         ({"mamba_ssm_dtype": "bfloat16"}, "--mamba-ssm-dtype bfloat16. Leave it out, or give float32"),

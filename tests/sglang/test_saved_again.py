@@ -31,7 +31,7 @@ def test_sglang_reads_each_config_as_transformers_saves_it(tiny, tmp_path, name)
 
 @pytest.mark.every_version
 @pytest.mark.parametrize("name", ["qwen3.5", pytest.param("qwen3.5-moe", marks=pytest.mark.slow)])
-def test_a_hybrid_that_was_saved_again_without_its_tower(tiny, tmp_path, name):
+def test_a_hybrid_that_was_saved_again_without_its_vision_encoder(tiny, tmp_path, name):
     # In a process of its own, since SGLang registers its config classes with transformers.
     load = f"transformers.AutoModelForCausalLM.from_pretrained({str(tiny(name))!r})"
     run_python(f"import transformers; {load}.save_pretrained({str(tmp_path)!r})")
@@ -48,8 +48,8 @@ def test_a_base_model_in_shards_with_no_index(tiny, tmp_path):
 
 @pytest.mark.every_version
 @pytest.mark.parametrize("name", ["qwen3.5", pytest.param("kimi-k2.5", marks=pytest.mark.slow)])
-def test_the_advice_for_a_lost_tower_works(tiny, tmp_path, name):
-    checkpoints.drop_tower(folder := checkpoints.copy(tiny(name), tmp_path))
+def test_the_advice_for_a_lost_vision_encoder_works(tiny, tmp_path, name):
+    checkpoints.drop_vision_encoder(folder := checkpoints.copy(tiny(name), tmp_path))
     with pytest.raises(CheckpointError, match=r"ATOM .*--language-model-only"), engine(folder):
         pass
     with engine(folder, language_model_only=True) as llm:

@@ -91,7 +91,7 @@ def test_images(tiny, tmp_path, name):
 def test_an_image_whose_tokens_see_one_another_is_never_cut(tiny, tmp_path):
     from vllm import SamplingParams
 
-    model = tiny("gemma3-with-tower")
+    model = tiny("gemma3-with-vision")
     choices = [images.PICTURES[:1], images.PICTURES, images.PICTURES[::-1], images.PICTURES[:1] * 3]
     conversations = [images.messages(map(images.url, pictures)) for pictures in choices]
     with engine(images.save(model, tmp_path), **_SMALL_STEPS | {"max_num_batched_tokens": 30}) as llm:
@@ -100,7 +100,7 @@ def test_an_image_whose_tokens_see_one_another_is_never_cut(tiny, tmp_path):
             assert tokens_of(outputs) == [images.greedy(model, pictures, 8)[1] for pictures in choices]
 
 
-def test_a_text_only_run_has_no_tower(tiny, tmp_path):
+def test_a_text_only_run_has_no_vision_encoder(tiny, tmp_path):
     with engine(images.save(tiny("qwen3.5"), tmp_path), language_model_only=True) as llm:
-        assert llm.apply_model(lambda model: model.core.tower) == [None]
+        assert llm.apply_model(lambda model: model.core.vision_encoder) == [None]
         assert_text_like_transformers(llm, tiny("qwen3.5"))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from atom_core.layers.language_model import LanguageModel
+from atom_core.models.base.language_model import LanguageModel
 from tests import checkpoints, reference
 from tests.vllm.engines import engine, generate
 

@@ -48,7 +48,7 @@ def test_broken_checkpoint_gets_the_cores_words(tiny, tmp_path, fault):
         ({"decode_context_parallel_size": 2}, "--decode-context-parallel-size"),
         ({"kv_cache_dtype_skip_layers": ["0"]}, "--kv-cache-dtype-skip-layers"),
         ({"convert": "classify"}, "can only embed"),
-        ({"model_impl": "transformers", "tensor_parallel_size": 2}, "general path only on one rank"),
+        ({"model_impl": "transformers", "tensor_parallel_size": 2}, "Transformers back end only on one rank"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

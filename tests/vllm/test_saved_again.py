@@ -67,9 +67,9 @@ def test_a_base_model_in_shards_with_no_index(tiny, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3.5", "kimi-k2.5"])
-def test_the_advice_for_a_lost_tower_works(tiny, tmp_path, name):
+def test_the_advice_for_a_lost_vision_encoder_works(tiny, tmp_path, name):
     folder = checkpoints.copy(tiny(name), tmp_path)
-    checkpoints.drop_tower(folder)
+    checkpoints.drop_vision_encoder(folder)
     with pytest.raises(CheckpointError, match="--language-model-only"):
         assert_serves(folder, tiny(name))
     assert_serves(folder, tiny(name), language_model_only=True)

@@ -31,13 +31,13 @@ def test_greedy_tokens(tiny, name):
         ("cohere2", {}),
         pytest.param("olmoe", {}, marks=pytest.mark.slow),
         pytest.param("llama", {"model_impl": "transformers"}, marks=pytest.mark.slow),
-        pytest.param(reference.REAL_GENERAL, {}, marks=pytest.mark.slow),
+        pytest.param(reference.REAL_WITHOUT_ROW, {}, marks=pytest.mark.slow),
     ],
 )
-def test_the_general_path(tiny, model, options):
+def test_the_transformers_backend(tiny, model, options):
     folder = model if "/" in model else tiny(model)
     with engine(folder, skip_tokenizer_init=True, max_num_batched_tokens=32, max_num_seqs=8, **options) as llm:
-        assert llm.apply_model(lambda loaded: loaded.core.is_general) == [True]
+        assert llm.apply_model(lambda loaded: loaded.core.on_transformers) == [True]
         for _ in range(2):
             assert tokens_of(generate(llm, PROMPTS, temperature=0, max_tokens=20)) == reference.greedy(
                 folder, PROMPTS, 20

@@ -1,5 +1,5 @@
 // Gated MLPs on some tokens, in two phases: gate and up with the activation, and then down. A dense layer has one MLP,
-// and a mixture has one for each expert that was chosen. An item of work is a block of one matrix's rows, so uneven
+// and an MoE has one for each expert that was chosen. An item of work is a block of one matrix's rows, so uneven
 // routing leaves no thread idle.
 #pragma once
 

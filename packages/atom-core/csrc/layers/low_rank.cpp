@@ -1,4 +1,4 @@
-// LoRA (Hu et al., 2021): adds to each token's outputs the low-rank update of its own adapter.
+// LoRA (Hu et al., 2021): adds to each token's outputs the low-rank update of its own LoRA.
 //
 // The factors are so small that one thread takes a few tokens through both, and the op is a single phase.
 #include <vector>
@@ -21,23 +21,23 @@ ATOM_INLINE Vec load_at(const Tensor& factor, int64_t row, int64_t column) {
 
 struct LowRank {
   explicit LowRank(const AtomLowRank& given)
-      : down(given.down), up(given.up), scale(given.scale), adapter(given.adapter), first_output(given.first_output) {}
+      : down(given.down), up(given.up), scale(given.scale), lora(given.lora), first_output(given.first_output) {}
 
   int64_t rank() const { return down.shape[0]; }
 
   Tensor down, up;
   float scale;
-  int64_t adapter, first_output;
+  int64_t lora, first_output;
 };
 
 class AddLowRank final : public Op {
  public:
-  AddLowRank(const Tensor& out, const Tensor& x, const Tensor& token_adapters, const AtomLowRank* updates,
+  AddLowRank(const Tensor& out, const Tensor& x, const Tensor& token_loras, const AtomLowRank* updates,
              int64_t num_updates)
-      : out_(out), x_(x), token_adapters_(token_adapters), updates_(updates, updates + num_updates) {
+      : out_(out), x_(x), token_loras_(token_loras), updates_(updates, updates + num_updates) {
     x.expect_floats("x", {kAny, kAny});
     out.expect_floats("out", {x.shape[0], kAny});
-    token_adapters.expect_integers("token_adapters", {x.shape[0]});
+    token_loras.expect_integers("token_loras", {x.shape[0]});
     for (size_t i = 0; i < updates_.size(); i++) check(i);
   }
 
@@ -45,7 +45,7 @@ class AddLowRank final : public Op {
     std::vector<Item> items;
     for (const LowRank& update : updates_)
       for (int64_t token = 0; token < x_.shape[0]; token++) {
-        if (token_adapters_.integer(token) != update.adapter) continue;
+        if (token_loras_.integer(token) != update.lora) continue;
         if (items.empty() || items.back().update != &update || items.back().num_tokens == kTokensPerItem)
           items.push_back({.update = &update, .num_tokens = 0, .tokens = {}});
         items.back().tokens[items.back().num_tokens++] = token;
@@ -54,7 +54,7 @@ class AddLowRank final : public Op {
   }
 
  private:
-  // Some tokens of one adapter, and one of its updates.
+  // Some tokens of one LoRA, and one of its updates.
   struct Item {
     const LowRank* update;
     int64_t num_tokens;
@@ -69,9 +69,9 @@ class AddLowRank final : public Op {
     const int64_t end = update.first_output + update.up.width();
     require(update.first_output >= 0 && end <= out_.width(), "an update reaches past the ", out_.width(), " outputs");
     for (const LowRank& other : std::span(updates_).first(index))
-      require(other.adapter != update.adapter || other.first_output >= end ||
+      require(other.lora != update.lora || other.first_output >= end ||
                   other.first_output + other.up.width() <= update.first_output,
-              "two updates of one adapter share outputs");
+              "two updates of one LoRA share outputs");
   }
 
   void run_item(const Item& item) const {
@@ -131,14 +131,14 @@ class AddLowRank final : public Op {
       narrow(sums + i * padded_width, width, out_.dtype, out_.at(tokens[i], update.first_output));
   }
 
-  Tensor out_, x_, token_adapters_;
+  Tensor out_, x_, token_loras_;
   std::vector<LowRank> updates_;
 };
 
 }  // namespace
 }  // namespace atom
 
-AtomObject* atom_add_low_rank(AtomTensor out, AtomTensor x, AtomTensor token_adapters, const AtomLowRank* updates,
+AtomObject* atom_add_low_rank(AtomTensor out, AtomTensor x, AtomTensor token_loras, const AtomLowRank* updates,
                               int64_t num_updates) {
-  return atom::create<atom::AddLowRank>(out, x, token_adapters, updates, num_updates);
+  return atom::create<atom::AddLowRank>(out, x, token_loras, updates, num_updates);
 }

@@ -63,7 +63,7 @@ struct Scratch::Stack {
   void grow() {
     memory.reset();
     capacity = 0;
-    // With room to spare, since what a mixture needs changes with its routing.
+    // With room to spare, since what an MoE needs changes with its routing.
     const int64_t wanted = round_up(std::exchange(most_used, 0) * 5 / 4, kCacheLine);
     memory = allocate(wanted);
     capacity = wanted;

@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     import torch
 
     from atom_core.checkpoint.config import Config
-    from atom_core.kernels.records import LentAttention
+    from atom_core.kernels.arguments import LentAttention
     from atom_core.layers.context import Speculation, Task
-    from atom_core.layers.language_model import LanguageModel
+    from atom_core.models.base.language_model import LanguageModel
     from atom_core.parallel.groups import Groups
 
 Host = Literal["standalone", "vllm", "sglang", "omni"]
@@ -31,7 +31,7 @@ class Backbone:
     groups: "Groups | None" = None
     """None means one rank."""
     images: bool = True
-    """Whether to build a model's vision tower."""
+    """Whether to build a model's vision encoder."""
     speculation: "Speculation" = None
     """Where draft tokens come from, if steps verify any."""
     max_requests: int = 1
@@ -42,8 +42,8 @@ class Backbone:
     """The longest request that the host admits, without any padding. 0 keeps a RoPE to its original context."""
     pools: bool = False
     """Whether the host wants hidden states to pool, from a decoder that could also generate."""
-    general: bool = False
-    """Takes the general path even for an architecture that has a row."""
+    on_transformers: bool = False
+    """Uses the Transformers back end even for an architecture that has a row."""
     captures_prompts: bool = False
     """Whether a graph of the host's may serve any mix of prompts and decodes."""
     lent_attention: "LentAttention | None" = None
@@ -59,15 +59,15 @@ class Backbone:
         import torch
 
         from atom_core.checkpoint.transformers_classes import find_row
+        from atom_core.kernels.arguments import Capacity
         from atom_core.kernels.choice import choose_kernels
-        from atom_core.kernels.records import Capacity
         from atom_core.kernels.reference.backend import ReferenceKernels
         from atom_core.layers.context import Context
         from atom_core.parallel import amd, shared_memory
         from atom_core.parallel.groups import Groups
         from atom_core.runtime.cache import FP8
 
-        row = row or (registry.GENERAL if self.general else find_row(config))
+        row = row or (registry.TRANSFORMERS_BACKEND if self.on_transformers else find_row(config))
         if self.speculation == "head" and registry.Capability.DRAFT_HEAD not in row.capabilities:
             raise cannot_load(f"{row.name} has no MTP head to draft with", NO_HEAD_REMEDY)
         device = torch.device(self.device or "cpu")

@@ -1,7 +1,7 @@
 """The errors that ATOM raises on purpose."""
 
 NO_HEAD_REMEDY = "Serve it without speculation, or speculate with n-grams."
-NO_TOWER = "ATOM cannot take images with this checkpoint: it has no vision tower. Serve it for text alone."
+NO_VISION_ENCODER = "ATOM cannot take images with this checkpoint: it has no vision encoder. Serve it for text alone."
 
 
 # Not a ValueError: vLLM builds its configs inside pydantic, which would rewrap one and bury the message.
@@ -13,8 +13,8 @@ class CheckpointError(RefusalError):
     """A checkpoint cannot be loaded. The message names the cause."""
 
 
-class NoTowerError(CheckpointError):
-    """A model that takes images was saved without its vision tower. It still loads for text alone."""
+class NoVisionEncoderError(CheckpointError):
+    """A model that takes images was saved without its vision encoder. It still loads for text alone."""
 
 
 class UnsupportedError(RefusalError):

@@ -31,6 +31,7 @@ class Capability(Flag):
     ENCODER = auto()
     CLASSIFIER = auto()
     GENERAL = auto()
+    """It runs on the Transformers back end."""
 
 
 class HostKeys(NamedTuple):
@@ -95,8 +96,10 @@ _BERT_CLASSIFIER = "BertForSequenceClassification"
 _M3 = "MiniMaxM3ForCausalLM"
 _KIMI = "KimiK25ForConditionalGeneration"
 _KIMI_KEYS = HostKeys(image_grid="grid_thws")
-GENERAL = _row("AnyOtherForCausalLM", "borrowed:Borrowed", Capability.GENERAL)
-"""Stands for every decoder that has no row, and that transformers defines."""
+TRANSFORMERS_BACKEND = Architecture(
+    "AnyOtherForCausalLM", "atom_core.transformers_backend.model:TransformersModel", Capability.GENERAL
+)
+"""The row of every decoder that transformers defines and ATOM has no model for."""
 _BUILT_IN = (
     _row("LlamaForCausalLM", "llama:Llama"),
     _row("MistralForCausalLM", "mistral:Mistral"),
@@ -110,50 +113,58 @@ _BUILT_IN = (
     _row("Phi3ForCausalLM", "phi:Phi3"),
     _row("Olmo2ForCausalLM", "olmo:Olmo2"),
     _row("Olmo3ForCausalLM", "olmo:Olmo3"),
-    _row("Gemma2ForCausalLM", "gemma:Gemma2"),
-    _row("Gemma3ForCausalLM", "gemma:Gemma3"),
+    _row("Gemma2ForCausalLM", "gemma.model:Gemma2"),
+    _row("Gemma3ForCausalLM", "gemma.model:Gemma3"),
     _row(
-        "Gemma3ForConditionalGeneration", "gemma:Gemma3WithTower", _IMAGES, host_keys=HostKeys(image_grid="num_patches")
+        "Gemma3ForConditionalGeneration",
+        "gemma.model:Gemma3WithVision",
+        _IMAGES,
+        host_keys=HostKeys(image_grid="num_patches"),
     ),
-    _row("Gemma4ForCausalLM", "gemma4:Gemma4", _MOE),
-    _row("Gemma4ForConditionalGeneration", "gemma4:Gemma4BesideTowers", _MOE, alias="Gemma4ForCausalLM"),
+    _row("Gemma4ForCausalLM", "gemma4.model:Gemma4", _MOE),
+    _row("Gemma4ForConditionalGeneration", "gemma4.model:Gemma4TextOnly", _MOE, alias="Gemma4ForCausalLM"),
     _row("Qwen3VLForConditionalGeneration", "qwen_vl:Qwen3VL", _IMAGES),
     _row("Qwen3VLMoeForConditionalGeneration", "qwen_vl:Qwen3VLMoe", _MOE | _IMAGES),
-    _row("Llama4ForCausalLM", "llama4:Llama4", _MOE),
-    _row("Llama4ForConditionalGeneration", "llama4:Llama4BesideTower", _MOE, alias="Llama4ForCausalLM"),
+    _row("Llama4ForCausalLM", "llama4.model:Llama4", _MOE),
+    _row("Llama4ForConditionalGeneration", "llama4.model:Llama4TextOnly", _MOE, alias="Llama4ForCausalLM"),
     _row("Qwen2MoeForCausalLM", "qwen:Qwen2Moe", _MOE),
     _row("Qwen3MoeForCausalLM", "qwen:Qwen3Moe", _MOE),
     _row("MixtralForCausalLM", "mixtral:Mixtral", _MOE),
     _row("GraniteMoeForCausalLM", "granite:GraniteMoe", _MOE),
     _row("GptOssForCausalLM", "gpt_oss:GptOss", _MOE),
     _row("Glm4MoeForCausalLM", "glm:Glm4Moe", _MOE, head_name="Glm4MoeMTPModel"),
-    _row("MiniMaxM2ForCausalLM", "minimax:MiniMaxM2", _MOE),
-    _row(_M3, "minimax:MiniMaxM3", _MOE),
-    _row("MiniMaxM3VLForCausalLM", "minimax:MiniMaxM3", _MOE, alias=_M3),
-    _row("MiniMaxM3SparseForCausalLM", "minimax:MiniMaxM3", _MOE, alias=_M3),
-    _row("MiniMaxM3SparseForConditionalGeneration", "minimax:MiniMaxM3", _MOE, alias=_M3),
+    _row("MiniMaxM2ForCausalLM", "minimax.model:MiniMaxM2", _MOE),
+    _row(_M3, "minimax.model:MiniMaxM3", _MOE),
+    _row("MiniMaxM3VLForCausalLM", "minimax.model:MiniMaxM3", _MOE, alias=_M3),
+    _row("MiniMaxM3SparseForCausalLM", "minimax.model:MiniMaxM3", _MOE, alias=_M3),
+    _row("MiniMaxM3SparseForConditionalGeneration", "minimax.model:MiniMaxM3", _MOE, alias=_M3),
     _row("DeepseekV2ForCausalLM", "deepseek:DeepseekV2", _LATENT),
     _row("DeepseekV3ForCausalLM", "deepseek:DeepseekV3", _LATENT, head_name="DeepSeekMTPModel"),
     _row("DeepseekV32ForCausalLM", "deepseek:DeepseekV32", _LATENT, head_name="DeepseekV32MTPModel"),
     _row("Glm4MoeLiteForCausalLM", "glm:Glm4MoeLite", _LATENT),
     _row("GlmMoeDsaForCausalLM", "glm:GlmMoeDsa", _LATENT, head_name="DeepseekV32MTPModel"),
-    _row("DeepseekV4ForCausalLM", "deepseek_v4:DeepseekV4", _COMPRESSED, head_name="DeepSeekV4MTPModel"),
-    _row("Qwen3NextForCausalLM", "qwen_next:Qwen3Next", _MOE | _HYBRID, head_name="Qwen3NextMTP"),
-    _row("Qwen3_5ForConditionalGeneration", "qwen_next:Qwen35", _HYBRID | _IMAGES, head_name="Qwen3_5MTP"),
+    _row("DeepseekV4ForCausalLM", "deepseek_v4.model:DeepseekV4", _COMPRESSED, head_name="DeepSeekV4MTPModel"),
+    _row("Qwen3NextForCausalLM", "qwen_next.model:Qwen3Next", _MOE | _HYBRID, head_name="Qwen3NextMTP"),
+    _row("Qwen3_5ForConditionalGeneration", "qwen_next.model:Qwen35", _HYBRID | _IMAGES, head_name="Qwen3_5MTP"),
     _row(
-        "Qwen3_5MoeForConditionalGeneration", "qwen_next:Qwen35Moe", _MOE | _HYBRID | _IMAGES, head_name="Qwen3_5MoeMTP"
+        "Qwen3_5MoeForConditionalGeneration",
+        "qwen_next.model:Qwen35Moe",
+        _MOE | _HYBRID | _IMAGES,
+        head_name="Qwen3_5MoeMTP",
     ),
-    _row("Qwen3_5ForCausalLM", "qwen_next:Qwen35", _HYBRID, head_name="Qwen3_5MTP"),
-    _row("Qwen3_5MoeForCausalLM", "qwen_next:Qwen35Moe", _MOE | _HYBRID, head_name="Qwen3_5MoeMTP"),
+    _row("Qwen3_5ForCausalLM", "qwen_next.model:Qwen35", _HYBRID, head_name="Qwen3_5MTP"),
+    _row("Qwen3_5MoeForCausalLM", "qwen_next.model:Qwen35Moe", _MOE | _HYBRID, head_name="Qwen3_5MoeMTP"),
     _row(_KIMI, "kimi:KimiK25", _LATENT | _IMAGES, host_keys=_KIMI_KEYS),
     _row("Kimi_K25ForConditionalGeneration", "kimi:KimiK25", _LATENT | _IMAGES, alias=_KIMI, host_keys=_KIMI_KEYS),
-    _row("KimiLinearForCausalLM", "kimi_linear:KimiLinear", _LATENT | _HYBRID),
-    _row("KimiK3ForConditionalGeneration", "kimi_linear:KimiK3", _LATENT | _HYBRID, alias="KimiLinearForCausalLM"),
+    _row("KimiLinearForCausalLM", "kimi_linear.model:KimiLinear", _LATENT | _HYBRID),
+    _row(
+        "KimiK3ForConditionalGeneration", "kimi_linear.model:KimiK3", _LATENT | _HYBRID, alias="KimiLinearForCausalLM"
+    ),
     _row("LlamaForSequenceClassification", "llama:Llama", _CLASSIFIER),
     _row("MistralForSequenceClassification", "mistral:Mistral", _CLASSIFIER),
     _row("Qwen2ForSequenceClassification", "qwen:Qwen2", _CLASSIFIER),
     _row("Qwen3ForSequenceClassification", "qwen:Qwen3", _CLASSIFIER),
-    _row("Gemma2ForSequenceClassification", "gemma:Gemma2", _CLASSIFIER),
+    _row("Gemma2ForSequenceClassification", "gemma.model:Gemma2", _CLASSIFIER),
     _row(_BERT, "bert:Bert", _ENCODER),
     _row("BertForMaskedLM", "bert:Bert", _ENCODER, alias=_BERT),
     _row(_BERT_CLASSIFIER, "bert:Bert", _ENCODER | _CLASSIFIER),
@@ -163,7 +174,7 @@ _BUILT_IN = (
     _row("XLMRobertaModel", "bert:Roberta", _ENCODER, alias=_BERT),
     _row("XLMRobertaForMaskedLM", "bert:Roberta", _ENCODER, alias=_BERT),
     _row("XLMRobertaForSequenceClassification", "bert:Roberta", _ENCODER | _CLASSIFIER, alias=_BERT_CLASSIFIER),
-    GENERAL,
+    TRANSFORMERS_BACKEND,
 )
 
 

@@ -10,7 +10,7 @@ from sglang.srt.arg_groups.model_override_base import model_config_of, resolving
 from sglang.srt.arg_groups.overrides import declare_resolution, record_foreign_defaults
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
-from atom_core.errors import NoTowerError
+from atom_core.errors import NoVisionEncoderError
 from atom_core.hosting import startup
 from atom_core.hosting.images import require_axes
 from atom_core.runtime.budget import logit_rows
@@ -114,8 +114,8 @@ def _check_checkpoint(server_args: Any, step: Step, on_gpu: bool) -> None:
     require_axes(model, model_config.model_is_mrope)
     try:
         stored_bytes = checkpoint.source_of(server_args).check(model)
-    except NoTowerError as error:
-        raise NoTowerError(f"{error} In SGLang, that is --language-model-only.") from None
+    except NoVisionEncoderError as error:
+        raise NoVisionEncoderError(f"{error} In SGLang, that is --language-model-only.") from None
     if model_config.atom_speculation:
         loading.check(model_config.atom_speculation, backbone, model)
     if not on_gpu:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from atom_core.hosting import startup
-from atom_core.layers.language_model import LanguageModel
+from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.images import image_spans
 from atom_core.runtime.long_context import RopeRun
 from atom_core.runtime.state import ONE_PAGE

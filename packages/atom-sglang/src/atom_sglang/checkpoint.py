@@ -14,7 +14,7 @@ from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.pooling import declares_pooling
 from atom_core.errors import UnsupportedError
 from atom_core.hosting.source import Source, build_screened
-from atom_core.layers.language_model import LanguageModel
+from atom_core.models.base.language_model import LanguageModel
 from atom_core.parallel.groups import Groups
 from atom_core.runtime.cache import FP8_CACHE_NAMES, CacheSpec
 from atom_sglang import compat, packing, ranks, speculation
@@ -67,7 +67,7 @@ def backbone_of(args: Any, model_config: Any, groups: Groups, planning: bool = F
         fp8_cache=args.kv_cache_dtype in FP8_CACHE_NAMES,
         context_length=model_config.atom_longest_input if model_config.atom_pooling else model_config.context_len,
         pools=model_config.atom_pooling is not None,
-        general=model_config.atom_is_general,
+        on_transformers=model_config.atom_on_transformers,
     )
 
 
@@ -85,11 +85,11 @@ def model_config(server_args: Any, **options: Any) -> Any:
     config.atom_speculation = speculation.options_of(server_args)
     config.atom_packs_caches = packing.is_needed(model.cache_specs)
     config.atom_page_unit = packing.page_unit(model.cache_specs)
-    config.atom_is_general = model.is_general
+    config.atom_on_transformers = model.on_transformers
     config.atom_length_rule = model.length_rule
-    config.model_impl = "auto"  # "transformers" means the core's general path, and not SGLang's
+    config.model_impl = "auto"  # "transformers" means the core's Transformers back end, and not SGLang's
     _describe_caches(config, cache_specs(model), model.context.groups.tp.size)
-    if model.lacks_tower:
+    if model.lacks_vision_encoder:
         config.is_multimodal = config.is_image_understandable_model = False
     config.atom_needs_whole_images = model.images_see_ahead and config.is_multimodal
     config.is_generation = model.context.task == "generate"
@@ -114,7 +114,7 @@ def planning_backbone(args: Any, source: Source) -> Backbone:
         groups=ranks.planned(args),
         context_length=args.context_length or 0,
         pools=pools,
-        general=args.model_impl == "transformers",
+        on_transformers=args.model_impl == "transformers",
     )
 
 

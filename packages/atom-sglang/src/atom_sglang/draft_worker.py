@@ -119,9 +119,9 @@ class DraftWorker(BaseSpecWorker):
         depths = torch.arange(tokens.shape[1], device=tokens.device)
         self._backend.plan_with_drafts(forward_batch, is_real)
         positions = (self._model.positions_of(forward_batch)[..., None] + depths)[..., is_real]
-        runs = zip(self._model.adapter_runs, counts.tolist(), strict=False)
+        runs = zip(self._model.lora_runs, counts.tolist(), strict=False)
         adapters = [run._replace(num_tokens=count) for run, count in runs]
-        return Step(tokens[is_real], positions, self._backend.plans, adapters=adapters), counts
+        return Step(tokens[is_real], positions, self._backend.plans, loras=adapters), counts
 
     def _commit(self, batch: Any, step: Step, hidden: Tensor, num_rejected: Tensor, next_tokens: Tensor) -> None:
         paged = self._backend.latest_batch(self._speculator.followed)

@@ -7,10 +7,10 @@ from typing import Any
 from sglang.srt.managers.io_struct import LoRAUpdateOutput
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 
-from atom_core.checkpoint.files import locate_adapter
+from atom_core.checkpoint.files import locate_lora
 from atom_core.errors import CheckpointError, UnsupportedError
-from atom_core.layers.adapters import load_adapter, spoiled_adapter
-from atom_core.runtime.adapter import Adapter, AdapterRun
+from atom_core.models.base.lora import load_lora, spoiled_lora
+from atom_core.runtime.lora import Lora, LoraRun
 from atom_sglang.attention import query_lengths
 from atom_sglang.model import AtomModel
 
@@ -25,7 +25,7 @@ class AdapterManager:
 
     def __init__(self, model: AtomModel, first_refs: list[Any]) -> None:
         self._model = model
-        self._adapters: dict[str | None, Adapter | None] = {None: None}
+        self._adapters: dict[str | None, Lora | None] = {None: None}
         self.lora_refs: dict[str, Any] = {}
         for lora_ref in first_refs:
             self._load(lora_ref)
@@ -44,15 +44,15 @@ class AdapterManager:
         if self.lora_refs.pop(lora_ref.lora_id, None) is None:
             return self._result(f"ATOM has no adapter called {lora_ref.lora_name}.")
         del self._adapters[lora_ref.lora_id]
-        self._model.core.release_adapters()
+        self._model.core.release_loras()
         return self._result()
 
     def prepare_lora_batch(self, forward_batch: ForwardBatch) -> None:
         runs = zip(forward_batch.lora_ids, query_lengths(forward_batch), strict=False)
-        self._model.adapter_runs = [AdapterRun(self._adapter_of(lora_id), count) for lora_id, count in runs]
+        self._model.lora_runs = [LoraRun(self._adapter_of(lora_id), count) for lora_id, count in runs]
 
     def reset_lora_batch(self) -> None:
-        self._model.adapter_runs = []
+        self._model.lora_runs = []
 
     def validate_lora_batch(self, lora_ids: set[str | None]) -> bool:
         return True
@@ -61,12 +61,12 @@ class AdapterManager:
         """There is no device to fetch them to."""
 
     def _load(self, lora_ref: Any) -> None:
-        self._adapters[lora_ref.lora_id] = load_adapter(self._model.core, locate_adapter(lora_ref.lora_path))
+        self._adapters[lora_ref.lora_id] = load_lora(self._model.core, locate_lora(lora_ref.lora_path))
         self.lora_refs[lora_ref.lora_id] = lora_ref
 
-    def _adapter_of(self, lora_id: str | None) -> Adapter | None:
+    def _adapter_of(self, lora_id: str | None) -> Lora | None:
         # An aborted request may run one more step after its adapter has gone.
-        return self._adapters[lora_id] if lora_id in self._adapters else spoiled_adapter(self._model.core)
+        return self._adapters[lora_id] if lora_id in self._adapters else spoiled_lora(self._model.core)
 
     def _result(self, error: str = "") -> Any:
         loaded = {lora_ref.lora_name: lora_ref.lora_path for lora_ref in self.lora_refs.values()}

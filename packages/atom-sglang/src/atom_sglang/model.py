@@ -16,10 +16,10 @@ from torch.nn import functional
 from atom_core.checkpoint.pooling import Pooling
 from atom_core.errors import UnsupportedError
 from atom_core.hosting.images import grids_in
-from atom_core.layers.language_model import LanguageModel
 from atom_core.layers.pooling import pool
-from atom_core.runtime.adapter import AdapterRun
+from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.budget import logit_rows
+from atom_core.runtime.lora import LoraRun
 from atom_core.runtime.step import Step
 from atom_core.speculation.speculator import Speculator
 from atom_sglang.attention import query_lengths
@@ -43,7 +43,7 @@ class _Logits(LogitsProcessor):
 
 
 class _Embedding:
-    """Gives text rows as wide as the tower's, so that SGLang can put those among them."""
+    """Gives text rows as wide as the vision encoder's, so that SGLang can put those among them."""
 
     def __init__(self, core: LanguageModel) -> None:
         self._core = core
@@ -51,7 +51,7 @@ class _Embedding:
 
     def __call__(self, token_ids: Tensor) -> Tensor:
         core = self._core
-        deepstack_size = len(core.tower.deepstack) * core.hidden_size if core.tower else 0
+        deepstack_size = len(core.vision_encoder.deepstack) * core.hidden_size if core.vision_encoder else 0
         return functional.pad(core.embed(token_ids), (0, deepstack_size))
 
 
@@ -87,7 +87,7 @@ class AtomModel(nn.Module):
         prompt_logprobs.enable_logprobs_chunk = True
         prompt_logprobs.logprobs_chunk_size = min(prompt_logprobs.logprobs_chunk_size, logit_rows(core.vocab_size))
         self.pooler = pooling and _Pooler(core, pooling)
-        self.adapter_runs: Sequence[AdapterRun] = ()
+        self.lora_runs: Sequence[LoraRun] = ()
         """Of the next step. The manager of adapters sets them."""
         self.speculator: Speculator | None = None
         """The loader sets it."""
@@ -106,7 +106,7 @@ class AtomModel(nn.Module):
             embeddings,
             across_dp,
             deepstack=deepstack,
-            adapters=self.adapter_runs,
+            loras=self.lora_runs,
             rope_runs=backend.rope_runs,
         )
         if not self.core.is_causal:
@@ -128,7 +128,9 @@ class AtomModel(nn.Module):
 
     def _with_images(self, input_ids: Tensor, forward_batch: Any) -> tuple[Tensor | None, Tensor | None]:
         """`Step.embeddings` and `Step.deepstack`."""
-        if not (self.core.tower and forward_batch.forward_mode.is_extend() and forward_batch.contains_mm_inputs()):
+        if not (
+            self.core.vision_encoder and forward_batch.forward_mode.is_extend() and forward_batch.contains_mm_inputs()
+        ):
             return None, None
         return self.core.split_embeddings(prepare_mm_inputs(input_ids, forward_batch, self, {}, self))
 
@@ -136,9 +138,11 @@ class AtomModel(nn.Module):
         return _Embedding(self.core)
 
     def get_image_feature(self, items: list[Any]) -> Tensor:
-        assert self.core.tower
-        tower = self.core.tower
-        return torch.cat([image for item in items for image in tower(item.feature, grids_in(item.model_specific_data))])
+        assert self.core.vision_encoder
+        encode = self.core.vision_encoder
+        return torch.cat(
+            [image for item in items for image in encode(item.feature, grids_in(item.model_specific_data))]
+        )
 
     def pad_input_ids(self, input_ids: Any, mm_inputs: Any) -> Any:
         """Puts each image's hash where its tokens are, so that the radix cache tells images apart."""

@@ -28,7 +28,7 @@ class Verdict(NamedTuple):
     """A step's new tokens."""
 
     tokens: Tensor
-    """[requests, depths], of which each row's first `num_new` stand."""
+    """[requests, depths], of which each row's first `num_new` are accepted."""
     num_new: Tensor
     logits_output: Any
     """With logprobs and hidden states for every depth."""
@@ -71,7 +71,7 @@ def choose(runner: Any, requests: Sequence[Any], forward_batch: Any, hidden: Ten
         _advance_grammars(requests, tokens, is_live, advanced)
         if not is_live.any():
             break
-    for grammar, num_tokens in advanced.items():  # the scheduler gives them the tokens that stand
+    for grammar, num_tokens in advanced.items():  # the scheduler gives them the accepted tokens
         grammar.rollback(num_tokens)
 
     chosen = torch.stack(columns, dim=1)

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 from vllm.v1.worker.gpu.lora_utils import LoraState
 
 from atom_core.checkpoint import peft
-from atom_core.checkpoint.files import locate_adapter
+from atom_core.checkpoint.files import locate_lora
 from atom_core.errors import CheckpointError, cannot_load
-from atom_core.layers.adapters import load_adapter, spoiled_adapter
-from atom_core.layers.language_model import LanguageModel
-from atom_core.runtime.adapter import Adapter, AdapterRun
+from atom_core.models.base.language_model import LanguageModel
+from atom_core.models.base.lora import load_lora, spoiled_lora
+from atom_core.runtime.lora import Lora, LoraRun
 from atom_vllm import lora
 from atom_vllm.log import logger
 
 
 class _Loaded(NamedTuple):
     digest: str
-    adapter: Adapter
+    adapter: Lora
 
 
 class AdapterManager:
@@ -32,9 +32,9 @@ class AdapterManager:
 
     def add_adapter(self, lora_request: Any) -> bool:
         number = lora_request.lora_int_id
-        folder = locate_adapter(lora_request.lora_path)
+        folder = locate_lora(lora_request.lora_path)
         digest = peft.digest(folder)
-        adapter = load_adapter(self._core, folder)
+        adapter = load_lora(self._core, folder)
         if peft.digest(folder) != digest:
             raise cannot_load(f"{folder} changed while it was loading", "Load it again.")
         self._loaded.pop(number, None)
@@ -42,12 +42,12 @@ class AdapterManager:
         for other in unpinned[: max(0, len(self._loaded) + 1 - self._capacity)]:
             del self._loaded[other]
         self._loaded[number] = _Loaded(digest, adapter)
-        self._core.release_adapters()
+        self._core.release_loras()
         return True
 
     def remove_adapter(self, number: int) -> bool:
         self._pinned.discard(number)
-        self._core.release_adapters()
+        self._core.release_loras()
         return self._loaded.pop(number, None) is not None
 
     def pin_adapter(self, number: int) -> bool:
@@ -58,14 +58,14 @@ class AdapterManager:
     def list_adapters(self) -> set[int]:
         return set(self._loaded)
 
-    def find(self, digest: str) -> Adapter | None:
+    def find(self, digest: str) -> Lora | None:
         """The loaded adapter with these contents, under any number."""
         return next((loaded.adapter for loaded in self._loaded.values() if loaded.digest == digest), None)
 
-    def has(self, adapter: Adapter) -> bool:
+    def has(self, adapter: Lora) -> bool:
         return any(loaded.adapter is adapter for loaded in self._loaded.values())
 
-    def use(self, lora_request: Any, held: Adapter | None) -> Adapter:
+    def use(self, lora_request: Any, held: Lora | None) -> Lora:
         """The weights that the front process saw. They are loaded unless the request already has them `held`."""
         number = lora_request.lora_int_id
         digest = lora.stamped_digest(lora_request)
@@ -89,7 +89,7 @@ class RequestAdapters(LoraState):
         self._core = core
         self._digests: dict[str, str] = {}
         """Of the unfinished requests that have an adapter."""
-        self._held: dict[str, Adapter] = {}
+        self._held: dict[str, Lora] = {}
         """By request."""
         self.failures: dict[str, str] = {}
         """The cause, for each running request whose adapter could not be loaded."""
@@ -107,7 +107,7 @@ class RequestAdapters(LoraState):
             if adapter := by_digest.get(digest) or self._manager.find(digest):
                 self._hold(digest, adapter)
         if any(not self._manager.has(adapter) for adapter in before.difference(self._held.values())):
-            self._core.release_adapters()
+            self._core.release_loras()
 
     def add_request(self, req_id: str, req_index: int, lora_request: Any) -> None:
         """This runs within a step, where an error would end the engine."""
@@ -124,13 +124,13 @@ class RequestAdapters(LoraState):
         super().remove_request(req_id)
         self.failures.pop(req_id, None)
 
-    def runs(self, batch: Any) -> list[AdapterRun]:
+    def runs(self, batch: Any) -> list[LoraRun]:
         adapters = [self._spoiled if req_id in self.failures else self._held.get(req_id) for req_id in batch.req_ids]
-        return list(map(AdapterRun, adapters, batch.num_scheduled_tokens.tolist()))
+        return list(map(LoraRun, adapters, batch.num_scheduled_tokens.tolist()))
 
     @functools.cached_property
-    def _spoiled(self) -> Adapter:
-        return spoiled_adapter(self._core)
+    def _spoiled(self) -> Lora:
+        return spoiled_lora(self._core)
 
-    def _hold(self, digest: str, adapter: Adapter) -> None:
+    def _hold(self, digest: str, adapter: Lora) -> None:
         self._held |= {request_id: adapter for request_id, wanted in self._digests.items() if wanted == digest}

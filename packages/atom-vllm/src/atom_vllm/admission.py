@@ -189,12 +189,12 @@ def _check_sampling(params: Any, vllm_config: Any) -> None:
 
 def _check_image(image: Any, prompt_length: int, geometry: ImageGeometry | None) -> None:
     """A request can change how its images are cut into patches, or bring patches of its own."""
-    if geometry is None or image.data is None or not _fits_tower(image, prompt_length, geometry):
+    if geometry is None or image.data is None or not _fits_vision_encoder(image, prompt_length, geometry):
         remedy = "Send the image itself, and leave the patch and merge sizes out of mm_processor_kwargs."
-        raise _refusal("image", "got an image whose patches do not fit the model's vision tower", remedy)
+        raise _refusal("image", "got an image whose patches do not fit the model's vision encoder", remedy)
 
 
-def _fits_tower(image: Any, prompt_length: int, geometry: ImageGeometry) -> bool:
+def _fits_vision_encoder(image: Any, prompt_length: int, geometry: ImageGeometry) -> bool:
     tensors = image.data.get_data()
     pixels = tensors.get("pixel_values")
     grid = grids_in(tensors)

@@ -12,7 +12,7 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, Atte
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
-from atom_core.layers.language_model import LanguageModel
+from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.cache import CacheSpec
 from atom_core.runtime.step import CachePlan, PagedBatch
 from atom_vllm import compat

@@ -8,11 +8,11 @@ from vllm import envs
 from vllm.config import CUDAGraphMode
 
 from atom_core.backbone import Backbone
-from atom_core.errors import NoTowerError, UnsupportedError
+from atom_core.errors import NoVisionEncoderError, UnsupportedError
 from atom_core.hosting import startup
 from atom_core.hosting.images import require_axes
 from atom_core.hosting.source import Source, build_screened
-from atom_core.layers.language_model import LanguageModel
+from atom_core.models.base.language_model import LanguageModel
 from atom_core.parallel.groups import Groups
 from atom_core.runtime.budget import GIB
 from atom_core.runtime.cache import FP8_CACHE_NAMES
@@ -23,7 +23,7 @@ from atom_vllm import compat, long_context, ranks
 
 MAPPED = "atom"
 RANDOM = "atom_dummy"
-_GENERAL = "atom_general"
+_ON_TRANSFORMERS = "atom_on_transformers"
 _DRAFT = "atom_draft"
 _TABLE_PADDING = 128
 _IMAGE_GEOMETRY = "atom_image_geometry"
@@ -31,10 +31,10 @@ _LOAD_FORMATS = {"auto": MAPPED, "hf": MAPPED, "safetensors": MAPPED, "dummy": R
 
 
 def note_implementation(arguments: Any) -> None:
-    """--model-impl transformers means the core's general path, and so vLLM must not look for a model itself."""
+    """--model-impl transformers means the core's Transformers back end, so vLLM must not look for a model itself."""
     if arguments.model_impl == "transformers":
         arguments.model_impl = "auto"
-        arguments.additional_config = arguments.additional_config | {_GENERAL: True}
+        arguments.additional_config = arguments.additional_config | {_ON_TRANSFORMERS: True}
 
 
 def take_over(vllm_config: Any) -> None:
@@ -47,14 +47,14 @@ def take_over(vllm_config: Any) -> None:
     on_gpu = vllm_config.device_config.device_type != "cpu"
     try:
         stored_bytes = source_of(vllm_config.model_config, load_config).check(core, on_gpu)
-    except NoTowerError as error:
-        raise NoTowerError(f"{error} In vLLM, that is --language-model-only.") from None
+    except NoVisionEncoderError as error:
+        raise NoVisionEncoderError(f"{error} In vLLM, that is --language-model-only.") from None
     _check_task(vllm_config, core)
     if options := speculation_of(vllm_config):
         loading.check(options, _planning_backbone(vllm_config), core, on_gpu)
-    if core.tower:
+    if core.vision_encoder:
         require_axes(core, vllm_config.model_config.uses_mrope)
-        vllm_config.additional_config[_IMAGE_GEOMETRY] = core.tower.geometry._asdict()
+        vllm_config.additional_config[_IMAGE_GEOMETRY] = core.vision_encoder.geometry._asdict()
         if core.images_see_ahead:
             _keep_images_whole(vllm_config.scheduler_config)
     _check_length(vllm_config.model_config, core)
@@ -125,7 +125,7 @@ def is_served(vllm_config: Any) -> bool:
 
 
 def image_geometry(vllm_config: Any) -> ImageGeometry | None:
-    """None for a model that runs without a vision tower."""
+    """None for a model that runs without a vision encoder."""
     noted = vllm_config.additional_config.get(_IMAGE_GEOMETRY)
     return ImageGeometry(**noted) if noted else None
 
@@ -195,7 +195,7 @@ def backbone_of(vllm_config: Any, groups: Groups) -> Backbone:
         # With no flag, a RoPE keeps to its original context, and `_check_length` makes that the engine's.
         context_length=vllm_config.model_config.max_model_len if vllm_config.model_config.original_max_model_len else 0,
         pools=vllm_config.model_config.runner_type == "pooling",
-        general=_GENERAL in vllm_config.additional_config,
+        on_transformers=_ON_TRANSFORMERS in vllm_config.additional_config,
     )
 
 

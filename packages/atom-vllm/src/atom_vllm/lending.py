@@ -7,7 +7,7 @@ import vllm
 from torch import Tensor
 from vllm.config.compilation import PassConfig
 
-from atom_core.kernels.records import LentAttention
+from atom_core.kernels.arguments import LentAttention
 from atom_core.parallel.groups import Group
 
 

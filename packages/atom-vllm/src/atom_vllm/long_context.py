@@ -10,7 +10,7 @@ from atom_core.hosting.patching import Patch
 from atom_core.runtime.long_context import LengthRule, RopeRun, cache_salt
 
 if TYPE_CHECKING:
-    from atom_core.layers.language_model import LanguageModel
+    from atom_core.models.base.language_model import LanguageModel
 
 _RULE = "atom_length_rule"
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"

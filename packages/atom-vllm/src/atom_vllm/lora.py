@@ -12,9 +12,9 @@ import msgspec
 from vllm.exceptions import VLLMValidationError
 
 from atom_core.checkpoint import peft
-from atom_core.checkpoint.files import local_adapter, locate_adapter
+from atom_core.checkpoint.files import local_lora, locate_lora
 from atom_core.errors import CheckpointError, UnsupportedError
-from atom_core.layers.adapters import plan_adapter
+from atom_core.models.base.lora import plan_lora
 from atom_vllm import checkpoint
 from atom_vllm.log import shorten_paths
 
@@ -40,9 +40,9 @@ def require_enabled(vllm_config: Any) -> None:
 def check(vllm_config: Any, path: str) -> str:
     """The digest of an adapter that fits the model. If its files are gone, that of the copy which was loaded."""
     require_enabled(vllm_config)
-    key = (vllm_config.instance_id, str(local_adapter(path) or path))
+    key = (vllm_config.instance_id, str(local_lora(path) or path))
     try:
-        folder = locate_adapter(path)
+        folder = locate_lora(path)
         status = peft.file_status(folder)
     except CheckpointError as error:
         if key in _checked:
@@ -50,7 +50,7 @@ def check(vllm_config: Any, path: str) -> str:
         raise _refusal(error) from error
     if key not in _checked or _checked[key].file_status != status:
         try:
-            plan_adapter(checkpoint.planned(vllm_config), folder)
+            plan_lora(checkpoint.planned(vllm_config), folder)
             _checked[key] = _Checked(status, peft.digest(folder))
         except (CheckpointError, UnsupportedError) as error:
             raise _refusal(error) from error
@@ -66,7 +66,7 @@ def stamp(request: Any, vllm_config: Any) -> None:
 
 def for_workers(lora_request: Any) -> Any:
     """With a folder's whole path, so that a worker never takes it for a name on the hub."""
-    folder = local_adapter(lora_request.lora_path)
+    folder = local_lora(lora_request.lora_path)
     return msgspec.structs.replace(lora_request, lora_path=str(folder)) if folder else lora_request
 
 

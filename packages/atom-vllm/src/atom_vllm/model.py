@@ -18,9 +18,9 @@ from vllm.sequence import IntermediateTensors
 
 from atom_core import backbone, registry
 from atom_core.hosting.images import grids_in
-from atom_core.layers.vision import token_positions
-from atom_core.runtime.adapter import AdapterRun
+from atom_core.layers.vision.encoder import token_positions
 from atom_core.runtime.long_context import RopeRun
+from atom_core.runtime.lora import LoraRun
 from atom_core.runtime.step import Step
 from atom_core.speculation.speculator import Speculator
 from atom_core.standalone.rehearsal import rehearse
@@ -34,7 +34,7 @@ class AtomModel(nn.Module, SupportsLoRA):
     """Turns vLLM's forward context into a `Step` for the core's model."""
 
     supports_pp = True
-    adapter_runs: Sequence[AdapterRun] = ()
+    lora_runs: Sequence[LoraRun] = ()
     """Of the next step. The runner sets them."""
     rope_runs: Sequence[RopeRun] = ()
     """Likewise."""
@@ -87,7 +87,7 @@ class AtomModel(nn.Module, SupportsLoRA):
             deepstack=self.deepstack,
             sequence_ends=sequence_ends,
             token_types=token_type_ids,
-            adapters=self.adapter_runs,
+            loras=self.lora_runs,
             rope_runs=self.rope_runs,
         )
         self.deepstack = None
@@ -175,7 +175,7 @@ class VisionModel(AtomModel, SupportsMultiModal):
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
-        # Not from the tower, which only the first stage has. Multi-axis positions merge squares of patches.
+        # Not from the vision encoder, which only the first stage has. Multi-axis positions merge squares of patches.
         geometry = checkpoint.image_geometry(vllm_config)
         self._merge_size = max(geometry.merge) if geometry else 1
 
@@ -183,8 +183,8 @@ class VisionModel(AtomModel, SupportsMultiModal):
         return self
 
     def embed_multimodal(self, pixel_values: Tensor, **inputs: Tensor) -> list[Tensor]:
-        assert self.core.tower
-        embeddings: list[Tensor] = self.core.tower(pixel_values, grids_in(inputs))
+        assert self.core.vision_encoder
+        embeddings: list[Tensor] = self.core.vision_encoder(pixel_values, grids_in(inputs))
         return embeddings
 
     def embed_input_ids(

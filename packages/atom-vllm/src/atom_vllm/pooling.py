@@ -8,7 +8,7 @@ from vllm.model_executor.layers.pooler import DispatchPooler
 from vllm.model_executor.layers.pooler.seqwise import pooler_for_classify
 from vllm.v1.worker.gpu.model_states.encoder_only import EncoderOnlyModelState
 
-from atom_core.layers.language_model import LanguageModel
+from atom_core.models.base.language_model import LanguageModel
 from atom_vllm import checkpoint
 
 

@@ -21,7 +21,7 @@ import atom_vllm.loader  # noqa: F401
 from atom_core.checkpoint.pooling import Mode, Pooling
 from atom_core.errors import UnsupportedError
 from atom_core.hosting import exits, host_check, startup
-from atom_core.layers.language_model import LanguageModel
+from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.images import image_spans
 from atom_vllm import checkpoint, compat, long_context, ranks
 from atom_vllm.adapters import AdapterManager, RequestAdapters
@@ -54,7 +54,7 @@ class AtomRunner(GPUModelRunner):
             for layer in self.model.caches.values():
                 layer.builder.image_spans = spans
         if self.lora_config:
-            self.model.adapter_runs = self.lora_state.runs(batch)
+            self.model.lora_runs = self.lora_state.runs(batch)
         self.model.rope_runs = long_context.rope_runs(self.model.core, self.req_states, batch)
         return batch
 
@@ -81,7 +81,7 @@ class AtomRunner(GPUModelRunner):
 
     def maybe_dummy_run_with_lora(self, *args: Any, **kwargs: Any) -> contextlib.AbstractContextManager[None]:
         """Adapters need no warming up."""
-        self.model.adapter_runs = ()
+        self.model.lora_runs = ()
         return contextlib.nullcontext()
 
     def _set_active_loras(self, *args: Any, **kwargs: Any) -> None:

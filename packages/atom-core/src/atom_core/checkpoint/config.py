@@ -32,7 +32,7 @@ class Config:
     @classmethod
     def read(cls, folder: Path) -> "Config":
         """config.json, with the weight format that a file beside it may declare."""
-        files.refuse_adapter(folder)
+        files.refuse_lora(folder)
         if not (folder / CONFIG).exists():
             raise files.no_config(folder)
         config = cls(read_json(folder / CONFIG))

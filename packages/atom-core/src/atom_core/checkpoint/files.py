@@ -9,12 +9,12 @@ from pathlib import Path
 from atom_core.checkpoint import limits
 from atom_core.checkpoint.json_files import opened, read_json, too_large
 from atom_core.checkpoint.names import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
     CONFIG,
     GENERATION_CONFIG,
     GGUF_LINK,
     INDEX,
+    LORA_CONFIG,
+    LORA_WEIGHTS,
     MODULES,
     SINGLE_FILE,
 )
@@ -53,7 +53,7 @@ _PICKLE = (
     "and call save_pretrained, which writes safetensors."
 )
 
-_adapter_folders: dict[str, Path] = {}
+_lora_folders: dict[str, Path] = {}
 
 
 def locate(
@@ -84,7 +84,7 @@ def locate(
     download = functools.partial(_download, str(model), revision, cache_dir, token)
     folder = download(CONFIG, GENERATION_CONFIG, INDEX, *FORMAT_FILES, *_POOLING, *_TOKENIZER if tokenizer else ())
     if not (folder / CONFIG).exists():
-        folder = download(ADAPTER_CONFIG, _MISTRAL_CONFIG)
+        folder = download(LORA_CONFIG, _MISTRAL_CONFIG)
     if not weights:
         return folder
     # By name, because many repositories hold the weights a second time in another form.
@@ -93,30 +93,30 @@ def locate(
     return download(SINGLE_FILE, "model*-of-*.safetensors")
 
 
-def locate_adapter(adapter: str) -> Path:
-    """The folder `adapter`, or else the download of that hub repository."""
-    folder = local_adapter(adapter)
+def locate_lora(lora: str) -> Path:
+    """The folder `lora`, or else the download of that hub repository."""
+    folder = local_lora(lora)
     if folder is None:
-        return _download(adapter, None, None, None, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+        return _download(lora, None, None, None, LORA_CONFIG, LORA_WEIGHTS)
     if not os.path.isdir(folder):
         remedy = "Check the path. If you meant an adapter on the hub, fetch it with `hf download` and give its folder."
         raise cannot_load(f"{folder} is not a folder", remedy)
     return folder
 
 
-def local_adapter(adapter: str) -> Path | None:
-    """The whole path that `adapter` means, or None if it is a name on the hub.
+def local_lora(lora: str) -> Path | None:
+    """The whole path that `lora` means, or None if it is a name on the hub.
 
     A path stays one after its folder has gone: it would otherwise be sent to the hub, where anyone could own that name.
     """
-    path = Path(adapter).expanduser().absolute()
+    path = Path(lora).expanduser().absolute()
     if os.path.isdir(path):
-        _adapter_folders[adapter] = path
-    if adapter in _adapter_folders:
-        return _adapter_folders[adapter]
-    owner, slash, _ = adapter.partition("/")
+        _lora_folders[lora] = path
+    if lora in _lora_folders:
+        return _lora_folders[lora]
+    owner, slash, _ = lora.partition("/")
     is_in_a_folder = slash and os.path.isdir(owner)
-    return path if adapter.startswith(_PATH_STARTS) or adapter.count("/") > 1 or is_in_a_folder else None
+    return path if lora.startswith(_PATH_STARTS) or lora.count("/") > 1 or is_in_a_folder else None
 
 
 def _require_hub_name(name: str | Path) -> None:
@@ -170,9 +170,9 @@ def _download(
         ) from error
 
 
-def refuse_adapter(folder: Path) -> None:
+def refuse_lora(folder: Path) -> None:
     """transformers would apply a PEFT adapter that it finds in the folder, so ATOM must not pass over one."""
-    if (folder / ADAPTER_CONFIG).exists():
+    if (folder / LORA_CONFIG).exists():
         raise cannot_load(
             f"{folder} holds a PEFT adapter, which ATOM would not apply",
             "Merge it into its model with PEFT's merge_and_unload, and save that to a new folder with save_pretrained. "

@@ -12,7 +12,7 @@ import regex
 
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.json_files import opened, read_json, unreadable
-from atom_core.checkpoint.names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from atom_core.checkpoint.names import LORA_CONFIG, LORA_WEIGHTS
 from atom_core.checkpoint.safetensors import StoredTensor, read_header
 from atom_core.errors import cannot_load
 from atom_core.kernels.interface import FLOAT_DTYPES
@@ -20,7 +20,7 @@ from atom_core.kernels.interface import FLOAT_DTYPES
 MERGE = "Merge the adapter into its base model with PEFT's merge_and_unload, and serve the result."
 
 _FACTOR = regex.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<factor>[AB])(?:\.\w+)?\.weight")
-_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+_FILES = (LORA_CONFIG, LORA_WEIGHTS)
 _PATTERN_SECONDS = 1
 # Keys that change the arithmetic, and the values at which they do not.
 _PLAIN_LORA: Mapping[str, Sequence[Any]] = {
@@ -50,10 +50,10 @@ class StoredFactors(NamedTuple):
     scale: float
 
 
-def read_adapter(folder: Path) -> dict[str, StoredFactors]:
+def read_lora(folder: Path) -> dict[str, StoredFactors]:
     """By the name of each layer in transformers' model."""
     _require_files(folder)
-    config = Config(read_json(folder / ADAPTER_CONFIG), file=ADAPTER_CONFIG)
+    config = Config(read_json(folder / LORA_CONFIG), file=LORA_CONFIG)
     for key, plain in _PLAIN_LORA.items():
         if config.has(key) and config.values[key] not in plain:
             raise cannot_load(f"its adapter has {key} = {config.values[key]!r:.80}, and ATOM runs plain LoRA", MERGE)
@@ -87,13 +87,13 @@ def _require_files(folder: Path) -> None:
 
 def _factors_by_module(folder: Path) -> dict[str, dict[str, StoredTensor]]:
     by_module: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
-    for name, tensor in read_header(folder / ADAPTER_WEIGHTS).items():
+    for name, tensor in read_header(folder / LORA_WEIGHTS).items():
         if not (parts := _FACTOR.fullmatch(name)):
             raise cannot_load(f"its adapter holds {name:.200}, which is no factor of a linear layer", MERGE)
         if by_module[parts["module"]].setdefault(parts["factor"], tensor) is not tensor:
             raise cannot_load(f"{folder} holds several adapters for {parts['module']:.200}", "Save each apart.")
     if not by_module:
-        raise cannot_load(f"{folder / ADAPTER_WEIGHTS} holds no tensors", "Save the adapter again.")
+        raise cannot_load(f"{folder / LORA_WEIGHTS} holds no tensors", "Save the adapter again.")
     return by_module
 
 
@@ -107,14 +107,14 @@ def _paired(config: Config, module: str, factors: Mapping[str, StoredTensor]) ->
         if tensor.dtype not in FLOAT_DTYPES or len(tensor.shape) != 2 or tensor.shape[rank_axis] != rank:
             raise cannot_load(
                 f"{tensor.name:.200} is {list(tensor.shape)} of {tensor.dtype}, and no float matrix of rank {rank}",
-                f"Check that {ADAPTER_CONFIG} and the weights come from the same adapter.",
+                f"Check that {LORA_CONFIG} and the weights come from the same adapter.",
             )
     divisor = math.sqrt(rank) if config.flag("use_rslora", False) else rank
     return StoredFactors(factors["A"], factors["B"], alphas.number(alpha_key, allow_zero=True) / divisor)
 
 
 def _setting_of(config: Config, module: str, patterns_key: str, default_key: str) -> tuple[Config, str]:
-    """Where a module's value stands: under the first pattern that matches the end of its name, or else at the top."""
+    """Where a module's value is: under the first pattern that matches the end of its name, or else at the top."""
     patterns = config.section(patterns_key)
     for pattern in patterns.values:
         try:

@@ -137,7 +137,7 @@ def plan_load(model: Loadable, folder: Path, stored: Mapping[str, StoredTensor] 
         for name in present:
             if model.weight_format.is_quantized and is_quantized(claims, name):
                 raise cannot_load(
-                    f"{name} is quantized, and ATOM reads norms and vision towers only unquantized",
+                    f"{name} is quantized, and ATOM reads norms and vision encoders only unquantized",
                     "Quantize the model again with that module left out, or use its unquantized checkpoint.",
                 )
             claims.take(name, FLOAT_DTYPES, tuple(model.get_parameter(name).shape))

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from atom_core.checkpoint import limits
-from atom_core.checkpoint.files import locate, read_index, refuse_adapter, weight_files
+from atom_core.checkpoint.files import locate, read_index, refuse_lora, weight_files
 from atom_core.checkpoint.json_files import opened, parse_json, too_large
 from atom_core.checkpoint.names import SINGLE_FILE
 from atom_core.errors import CheckpointError, cannot_load
@@ -66,7 +66,7 @@ class BlockTensor(StoredTensor):
 
 def read_headers(folder: Path, single_file: str = SINGLE_FILE) -> dict[str, StoredTensor]:
     """Every tensor of a checkpoint, by its stored name."""
-    refuse_adapter(folder)
+    refuse_lora(folder)
     weight_map = read_index(folder, single_file)
     paths = [folder / file for file in weight_files(folder, weight_map, single_file)]
     _check_limits(folder, paths)

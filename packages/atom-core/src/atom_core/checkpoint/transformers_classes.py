@@ -1,4 +1,4 @@
-"""Chooses between a model of ATOM's own and the general path."""
+"""Chooses between a model of ATOM's own and the Transformers back end."""
 
 from typing import Any
 
@@ -8,13 +8,13 @@ from atom_core.errors import CheckpointError
 
 
 def find_row(config: Config) -> registry.Architecture:
-    """The checkpoint's own row, or else that of the general path if transformers defines it."""
+    """The checkpoint's own row, or else that of the Transformers back end if transformers defines it."""
     try:
         return registry.find(config.architectures)
     except CheckpointError:
         if decoder_class(config) is None:
             raise
-    return registry.GENERAL
+    return registry.TRANSFORMERS_BACKEND
 
 
 def decoder_class(config: Config) -> Any:

@@ -16,8 +16,8 @@ from atom_core.cli import text
 from atom_core.errors import UnavailableError
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.cpu.limits import Limits
-from atom_core.layers.language_model import LanguageModel
-from atom_core.layers.moe import MoE
+from atom_core.layers.moe.layer import MoE
+from atom_core.models.base.language_model import LanguageModel
 from atom_core.standalone.pages import Chunk, PagePool, page_size_for
 from atom_core.standalone.runner import Runner
 
@@ -43,8 +43,8 @@ def measure(name: str, threads: Sequence[int], prompt_tokens: int, dtype: str | 
     kernels = model.kernels
     if not isinstance(kernels, CpuKernels):
         raise UnavailableError(f"`atom bench` times the CPU kernels, but this model runs on {kernels.describe()}.")
-    if model.is_general:
-        raise UnavailableError(f"`atom bench` cannot count the work of {name}, which takes the general path.")
+    if model.on_transformers:
+        raise UnavailableError(f"`atom bench` cannot count the work of {name}, which uses the Transformers back end.")
     cost = _token_cost(model, Config.read(locate(name, weights=False)))
     counts = sorted(set(threads) or {max(1, kernels.threads >> halvings) for halvings in range(4)})
     _decode_rate(model, 1)  # reads the weights in from their files
@@ -106,10 +106,10 @@ def _token_cost(model: LanguageModel, config: Config) -> _TokenCost:
     declared = Backbone(device=None, images=False).build(config, model.context.dtype)
     num_weights: float = sum(weight.numel() for weight in declared.model.layers.parameters())
     size: float = model.weight_bytes
-    for path, mixture in model.named_modules():
-        if isinstance(mixture, MoE):
-            idle = 1 - mixture.top_k / mixture.experts.num_experts
-            size -= idle * mixture.experts.weight_bytes
+    for path, moe in model.named_modules():
+        if isinstance(moe, MoE):
+            idle = 1 - moe.top_k / moe.experts.num_experts
+            size -= idle * moe.experts.weight_bytes
             num_weights -= idle * sum(stack.numel() for stack in declared.get_submodule(f"{path}.experts").parameters())
     embedding = model.model.embed_tokens
     head = model.lm_head.matrix
@@ -120,7 +120,7 @@ def _token_cost(model: LanguageModel, config: Config) -> _TokenCost:
 
 
 def _new_requests(model: LanguageModel, count: int, length: int) -> tuple[PagePool, list[Chunk]]:
-    """Requests of random tokens, which spread over a mixture's experts as text does."""
+    """Requests of random tokens, which spread over an MoE's experts as text does."""
     page_size = page_size_for(model)
     pages = -(-length // page_size)
     tokens = torch.randint(model.vocab_size, (count, length), generator=torch.Generator().manual_seed(0)).tolist()

@@ -19,7 +19,7 @@ from atom_core.kernels.choice import choose_kernels
 from atom_core.kernels.cpu import native
 from atom_core.settings import Settings
 
-# Each host's adapter, and the group of its platform plugins.
+# Each host's plugin, and the group of its platform plugins.
 _HOSTS = {
     "vllm": ("atom-vllm", "vllm.platform_plugins"),
     "sglang": ("atom-sglang", "sglang.srt.platforms"),
@@ -85,18 +85,16 @@ def _kernels(has_gpu: bool) -> tuple[str, str]:
 
 
 def _host(host: str, problems: list[Problem]) -> dict[str, Any]:
-    adapter, group = _HOSTS[host]
+    plugin, group = _HOSTS[host]
     version = machine.version_of(host)
-    adapter_version = machine.version_of(adapter)
+    plugin_version = machine.version_of(plugin)
     fits = None
-    if version and not adapter_version:
-        problems.append(
-            (f"{host} is installed without {adapter}.", f"To serve through it, install packages/{adapter}.")
-        )
-    if adapter_version:
+    if version and not plugin_version:
+        problems.append((f"{host} is installed without {plugin}.", f"To serve through it, install packages/{plugin}."))
+    if plugin_version:
         needs = [
             need
-            for need in map(Requirement, metadata.requires(adapter) or ())
+            for need in map(Requirement, metadata.requires(plugin) or ())
             if need.name == host or need.name.startswith("atom-")
         ]
         unmet = [need for need in needs if not _is_met(need)]
@@ -105,21 +103,21 @@ def _host(host: str, problems: list[Problem]) -> dict[str, Any]:
             found = machine.version_of(need.name) or "none"
             problems.append(
                 (
-                    f"{adapter} needs {need}, but {found} is installed.",
+                    f"{plugin} needs {need}, but {found} is installed.",
                     f"Install a version of {need.name} in that range.",
                 )
             )
         for entry in metadata.entry_points(group=group):
-            if entry.dist and entry.dist.name not in (adapter, host):
+            if entry.dist and entry.dist.name not in (plugin, host):
                 conflict = (
-                    f"{entry.dist.name} also offers {host} a platform. Where that one is active, {adapter} steps aside."
+                    f"{entry.dist.name} also offers {host} a platform. Where that one is active, {plugin} steps aside."
                 )
                 problems.append((conflict, f"Uninstall {entry.dist.name}, unless you mean to use it."))
     return {
         "host": host,
         "version": version,
-        "adapter": adapter,
-        "adapter_version": adapter_version,
+        "adapter": plugin,
+        "adapter_version": plugin_version,
         "fits": fits,
         "tested": _TESTED.get(host),
     }
@@ -161,8 +159,8 @@ def describe(report: dict[str, Any]) -> str:
         "Kernels": f"{report['kernels']}: {report['why']}",
     }
     for host in report["hosts"]:
-        adapter = f", with {host['adapter']} {host['adapter_version']}: {'fits' if host['fits'] else 'does not fit'}"
-        adapter += f", and is tested up to {host['tested']}" if host["tested"] else ""
-        lines[host["host"]] = (host["version"] or "not installed") + (adapter if host["adapter_version"] else "")
+        plugin = f", with {host['adapter']} {host['adapter_version']}: {'fits' if host['fits'] else 'does not fit'}"
+        plugin += f", and is tested up to {host['tested']}" if host["tested"] else ""
+        lines[host["host"]] = (host["version"] or "not installed") + (plugin if host["adapter_version"] else "")
     problems = [f"Problem: {one['problem']}\n  {one['remedy']}" for one in report["problems"]]
     return "\n".join([text.fields(lines), "", *(problems or ["No problems found."])])

@@ -13,8 +13,8 @@ from atom_core.checkpoint.safetensors import BlockTensor, StoredTensor, headers_
 from atom_core.checkpoint.transformers_classes import find_row
 from atom_core.cli import text
 from atom_core.cli.rounded import HEAD, bits_by_tensor, owner_of, rounded_bytes
-from atom_core.errors import NoTowerError, UnsupportedError
-from atom_core.layers.language_model import LanguageModel
+from atom_core.errors import NoVisionEncoderError, UnsupportedError
+from atom_core.models.base.language_model import LanguageModel
 from atom_core.parallel.groups import Groups
 from atom_core.settings import Settings
 from atom_core.standalone.pooled import is_for_pooling
@@ -35,7 +35,7 @@ def examine(name: str) -> dict[str, Any]:
     stored = stored_tensors(folder) if gguf_of(folder) else headers_without_weights(name)
     try:
         plan = plan_load(model, folder, stored)
-    except NoTowerError:
+    except NoVisionEncoderError:
         backbone = replace(backbone, images=False)
         model = backbone.build(config, dtype)
         plan = plan_load(model, folder, stored)
@@ -63,8 +63,8 @@ def examine(name: str) -> dict[str, Any]:
         by_dtype[kind] += tensor.bytes
     return {
         "loads": True,
-        "architecture": config.architectures[0] if model.is_general else row.name,
-        "general": model.is_general,
+        "architecture": config.architectures[0] if model.on_transformers else row.name,
+        "general": model.on_transformers,
         "hosts": row.hosts,
         "task": model.context.task,
         "pooling": asdict(model.pooling_in(folder)) if model.context.task == "embed" else None,
@@ -104,7 +104,7 @@ def describe(report: dict[str, Any]) -> str:
     """The report, as text."""
     stored = ", ".join(f"{text.size(size)} of {dtype}" for dtype, size in report["bytes_by_dtype"].items())
     rounding = f", rounded to {report['quantize']} on load" if report["quantize"] else ""
-    path = ", on the general path if it passes the checks as it loads" if report["general"] else ""
+    path = ", on the Transformers back end if it passes the checks as it loads" if report["general"] else ""
     summary = {
         "Loads": f"yes, as {report['architecture']} in {' and '.join(report['hosts'])}{path}",
         "Task": _task(report),

@@ -48,8 +48,10 @@ def write(name: str, out: Path, bits: int) -> dict[str, Any]:
         )
     dtype = declared_dtype(config)
     model = Backbone(images=False).build(config, dtype)
-    if model.is_general:
-        raise UnsupportedError(f"{name} takes the general path, which reads no quantized files. Use ATOM_QUANTIZE.")
+    if model.on_transformers:
+        raise UnsupportedError(
+            f"{name} uses the Transformers back end, which reads no quantized files. Use ATOM_QUANTIZE."
+        )
     if model.weight_format.is_quantized:
         raise UnsupportedError(f"{name} is stored as {model.weight_format.name}. Give its unquantized checkpoint.")
     source = locate(name, tokenizer=True)

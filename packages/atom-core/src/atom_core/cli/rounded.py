@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from atom_core.checkpoint.safetensors import StoredTensor
 from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.kernels.matrix import GROUP
-from atom_core.layers.experts import Experts
-from atom_core.layers.language_model import LanguageModel
 from atom_core.layers.linear import Linear
+from atom_core.layers.moe.experts import Experts
+from atom_core.models.base.language_model import LanguageModel
 
 HEAD = "lm_head.weight"
 _SCALE_BYTES = 2

@@ -13,9 +13,9 @@ from atom_core.checkpoint.plan import plan_load
 from atom_core.cli.rounded import HEAD, bits_by_tensor
 from atom_core.cli.twin_weights import unpack
 from atom_core.kernels.matrix import GROUP
-from atom_core.layers.borrowed.products import are_plain_experts, linear_weights
 from atom_core.layers.context import Context
-from atom_core.layers.experts import Experts
+from atom_core.layers.moe.experts import Experts
+from atom_core.transformers_backend.modules import are_plain_experts, linear_weights
 
 _SMALLEST_SCALE = 2.0**-24  # of float16
 
@@ -79,8 +79,8 @@ class TensorRounding(Rounding):
             head.weight = nn.Parameter(self._rounded(head.weight.detach(), self._head_bits), requires_grad=False)
 
 
-class GeneralRounding(Rounding):
-    """On the general path ATOM quantizes the modules of a loaded model."""
+class ModuleRounding(Rounding):
+    """On the Transformers back end ATOM quantizes the modules of a loaded model."""
 
     def __init__(self, context: Context, bits: int) -> None:
         super().__init__(context)

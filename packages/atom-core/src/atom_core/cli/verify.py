@@ -11,13 +11,13 @@ from torch import Tensor
 from atom_core.checkpoint.files import locate
 from atom_core.cli import text
 from atom_core.cli.twin import load_twin
-from atom_core.cli.twin_rounding import GeneralRounding, Rounding, TensorRounding
+from atom_core.cli.twin_rounding import ModuleRounding, Rounding, TensorRounding
 from atom_core.cli.verify_serving import compare_serving, default_dtype, describe_serving
 from atom_core.cli.verify_steps import in_steps, random_tokens, token_errors
 from atom_core.errors import UnsupportedError
 from atom_core.layers.context import Task
 from atom_core.layers.encoder import Encoder
-from atom_core.layers.language_model import LanguageModel
+from atom_core.models.base.language_model import LanguageModel
 from atom_core.settings import Settings
 from atom_core.standalone.pooled import PooledRunner, is_for_pooling
 from atom_core.standalone.runner import Runner
@@ -48,7 +48,9 @@ def compare(name: str, tokens: int, dtype: str | None = None) -> dict[str, Any]:
         *_, exact_output = theirs.values()
         bits = int(kind.removeprefix("int"))
         context = runner.model.context
-        rounding = GeneralRounding(context, bits) if runner.model.is_general else TensorRounding(folder, context, bits)
+        rounding = (
+            ModuleRounding(context, bits) if runner.model.on_transformers else TensorRounding(folder, context, bits)
+        )
         theirs = _through_transformers(folder, ids, runner, rounding)
         *_, rounded_output = theirs.values()
         quantization = {"kind": kind, **_cost_of_rounding(rounded_output, exact_output)}
@@ -105,7 +107,7 @@ def _through_atom(runner: Runner | PooledRunner, ids: Tensor) -> tuple[Stages, s
         stream = inputs[0].clone() if update is None else inputs[0] + update * decoder.update_scale
         streams.append(stream.cpu())
 
-    layers = [] if runner.model.is_general else list(decoder.layers.values())
+    layers = [] if runner.model.on_transformers else list(decoder.layers.values())
     hooks = [layer.register_forward_pre_hook(lambda layer, inputs: after(layer, inputs, None)) for layer in layers[:1]]
     hooks += [layer.register_forward_hook(after) for layer in layers]
     task = runner.model.context.task
@@ -144,8 +146,8 @@ def _through_transformers(
 
 
 def _layers_of(twin: Any, model: LanguageModel) -> Any:
-    """On the general path they are transformers' own, so only the output is compared."""
-    if model.is_general:
+    """On the Transformers back end they are transformers' own, so only the output is compared."""
+    if model.on_transformers:
         return []
     if isinstance(model.model, Encoder):
         return twin.base_model.encoder.layer

@@ -12,7 +12,7 @@ from atom_core.checkpoint.plan import plan_load
 from atom_core.cli.verify_ops import OpWatch
 from atom_core.cli.verify_steps import in_steps, random_tokens, token_errors
 from atom_core.kernels.cpu.backend import CpuKernels
-from atom_core.layers.language_model import LanguageModel
+from atom_core.models.base.language_model import LanguageModel
 from atom_core.standalone.runner import declared_dtype
 
 OUTPUT_BOUND = 0.25

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from atom_core.layers.language_model import LanguageModel
+from atom_core.models.base.language_model import LanguageModel
 from atom_core.standalone.pages import Chunk, PagePool, page_size_for
 
 LARGEST_ERROR = 1e9

@@ -1,1 +1,1 @@
-"""What every adapter needs, whichever its host."""
+"""What every plugin needs, whichever its host."""

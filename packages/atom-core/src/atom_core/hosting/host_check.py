@@ -1,6 +1,6 @@
 """The check at start on a release of a host that ATOM is not tested with.
 
-The adapter sends `probes` through the host, all at once, and gives the answers to `find_fault` on every rank. That runs
+The plugin sends `probes` through the host, all at once, and gives the answers to `find_fault` on every rank. That runs
 the same tokens on the same weights without the host, and compares logprobs and choices. A model that embeds or
 classifies has `pooled_inputs` and `find_pooled_fault` in their place.
 """
@@ -16,8 +16,8 @@ from torch.nn import functional
 
 from atom_core.checkpoint.pooling import Pooling
 from atom_core.hosting import sampling
-from atom_core.layers.language_model import LanguageModel
 from atom_core.layers.pooling import pool
+from atom_core.models.base.language_model import LanguageModel
 from atom_core.standalone.guest import hidden_states
 
 NEW_TOKENS = 16

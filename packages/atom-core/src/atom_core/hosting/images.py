@@ -5,7 +5,7 @@ from typing import Any
 
 from atom_core import registry
 from atom_core.errors import cannot_load
-from atom_core.layers.language_model import LanguageModel
+from atom_core.models.base.language_model import LanguageModel
 
 
 def grids_in(processed: Mapping[str, Any]) -> Any:
@@ -16,7 +16,7 @@ def grids_in(processed: Mapping[str, Any]) -> Any:
 
 def require_axes(model: LanguageModel, host_has_axes: bool) -> None:
     """Hosts place images along several axes only if the config says so, and otherwise as if they were text."""
-    if model.tower and model.position_axes and not host_has_axes:
+    if model.vision_encoder and model.position_axes and not host_has_axes:
         raise cannot_load(
             "config.json lacks the mrope_section by which images get their positions",
             "Add it to the RoPE parameters as released, or serve with --language-model-only.",

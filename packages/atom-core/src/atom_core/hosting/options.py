@@ -11,7 +11,7 @@ def flags(names: Iterable[str]) -> str:
 
 
 def refuse_unclassified(given: Iterable[str], classified: Collection[str]) -> None:
-    """`given` are the options that the user has set, and `classified` all that the adapter knows what to do with."""
+    """`given` are the options that the user has set, and `classified` all that the plugin knows what to do with."""
     if unknown := sorted(name for name in given if name not in classified):
         raise UnsupportedError(
             f"ATOM does not know {flags(unknown)}, and cannot tell whether it would honour that. Start without it."

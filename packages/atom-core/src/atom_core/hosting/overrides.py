@@ -91,7 +91,7 @@ def apply(stored: Values, overrides: Values) -> dict[str, Any]:
         merged[_VISION] = {**_section(stored, _VISION), **overrides[_VISION]}
     if "hidden_size" not in _section(stored, _TEXT):
         return _apply_to_decoder(merged, {**outside, **inside}) | {_TEXT: stored.get(_TEXT)}
-    # A key that stands in both places, such as tie_word_embeddings, changes in both.
+    # A key that appears in both places, such as tie_word_embeddings, changes in both.
     in_both = {key: value for key, value in inside.items() if key in stored and key not in _OF_THE_WHOLE}
     return merged | outside | in_both | {_TEXT: _apply_to_decoder(stored[_TEXT], {**outside, **inside})}
 

@@ -9,7 +9,7 @@ Scores = NDArray[Any]
 
 ALL_BANNED = (
     "ATOM has no token to choose, because this request bans every one. Loosen its logit bias, allowed tokens, "
-    "bad words, least length or grammar."
+    "bad words, min_tokens or grammar."
 )
 
 _BUCKET = 256

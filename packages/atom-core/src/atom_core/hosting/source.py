@@ -13,7 +13,7 @@ from atom_core import registry
 from atom_core.backbone import Backbone
 from atom_core.checkpoint import formats
 from atom_core.checkpoint.config import FORMAT_KEYS, Config
-from atom_core.checkpoint.files import locate, refuse_adapter
+from atom_core.checkpoint.files import locate, refuse_lora
 from atom_core.checkpoint.names import CONFIG
 from atom_core.checkpoint.plan import bind_random, plan_load
 from atom_core.checkpoint.pooling import Pooling
@@ -21,7 +21,7 @@ from atom_core.checkpoint.text_settings import TextSettings, read_text_settings,
 from atom_core.checkpoint.transformers_classes import find_row
 from atom_core.errors import CheckpointError, UnsupportedError, cannot_load
 from atom_core.hosting import overrides
-from atom_core.layers.language_model import LanguageModel
+from atom_core.models.base.language_model import LanguageModel
 
 _SCREENED = "atom_screened"
 # By the table of transformers that lacks them: kinds of layer that its own classes save.
@@ -33,7 +33,7 @@ _SAVED_LAYER_KINDS = {
 
 @dataclass(frozen=True)
 class Source:
-    """Where a model comes from, and the checks on it that every adapter makes."""
+    """Where a model comes from, and the checks on it that every plugin makes."""
 
     model: str
     """A folder or a hub name."""
@@ -92,11 +92,11 @@ class Source:
 
         Returns the stored size of the weights, in bytes.
         """
-        if on_gpu and model.is_general:
-            raise UnsupportedError("ATOM takes the general path only on a CPU.")
+        if on_gpu and model.on_transformers:
+            raise UnsupportedError("ATOM runs its Transformers back end only on a CPU.")
         if on_gpu:
             model.context.check_for_gpu()
-        if on_gpu and model.lacks_tower:
+        if on_gpu and model.lacks_vision_encoder:
             raise UnsupportedError("ATOM would serve this model without its images, so it does that only on a CPU.")
         if model.context.task != "generate":
             if on_gpu:
@@ -129,9 +129,9 @@ class Source:
             plan_load(model, self.folder()).bind(model.context.device)
 
     def stored_config(self) -> Config | None:
-        """config.json, if there is one. It raises for an adapter's folder, or a file that is too large to parse."""
+        """config.json, if there is one. It raises for a LoRA adapter's folder, or a file that is too large to parse."""
         folder = self.folder(weights=False)
-        refuse_adapter(folder)
+        refuse_lora(folder)
         return Config.read(folder) if (folder / CONFIG).exists() else None
 
 

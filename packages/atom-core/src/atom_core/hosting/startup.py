@@ -7,7 +7,7 @@ import torch
 
 from atom_core import machine
 from atom_core.errors import NoRoomError
-from atom_core.layers.language_model import LanguageModel
+from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.budget import GIB, MIB, cache_budget
 from atom_core.settings import Settings
 from atom_core.speculation.records import Options
@@ -117,8 +117,8 @@ def leave_room_for_drafts(size: int, speculator: Speculator | None) -> int:
 def announce_model(logger: logging.Logger, name: str, model: LanguageModel) -> None:
     """Logs what is served, and on which kernels."""
     logger.info("ATOM is serving %s as %s.%s", name, type(model).__module__, type(model).__name__)
-    if model.is_general:
-        logger.info("ATOM takes the general path: transformers' code runs this model, on ATOM's kernels and cache.")
+    if model.on_transformers:
+        logger.info("ATOM uses its Transformers back end: transformers' code runs on ATOM's kernels and cache.")
     logger.info("ATOM kernels: %s, in %s", model.context.kernels.describe(), model.context.dtype)
     if quantize := Settings.from_environment().quantize:
         logger.info("ATOM quantized the weights to %s, and they now take %.2f GiB", quantize, model.weight_bytes / GIB)

@@ -6,10 +6,10 @@ import torch
 
 from atom_core import machine
 from atom_core.errors import UnavailableError
+from atom_core.kernels.arguments import Capacity, LentAttention
 from atom_core.kernels.cpu import native, self_check
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.interface import FLOAT_DTYPES, Kernels
-from atom_core.kernels.records import Capacity, LentAttention
 from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.settings import Settings
 

@@ -15,9 +15,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from atom_core.kernels.matrix import Matrix
-from atom_core.kernels.moe import Activation, Expert, ExpertTable, Mlp, MlpWorkspace, Routing
-from atom_core.kernels.records import (
+from atom_core.kernels.arguments import (
     Cached,
     DeltaGates,
     Growth,
@@ -27,6 +25,8 @@ from atom_core.kernels.records import (
     LatentShape,
     LowRank,
 )
+from atom_core.kernels.matrix import Matrix
+from atom_core.kernels.moe import Activation, Expert, ExpertTable, Mlp, MlpWorkspace, Routing
 from atom_core.runtime.channel import Channel
 from atom_core.runtime.state import StatePlan
 from atom_core.runtime.step import CachePlan
@@ -156,10 +156,10 @@ class Kernels(ABC):
         """As `embed_shard`, from the rows of a quantized matrix."""
         raise NotImplementedError
 
-    def add_low_rank(self, out: Tensor, x: Tensor, token_adapters: Tensor, updates: Sequence[LowRank]) -> None:
-        """After `linear`: adds to each token the updates of its own adapter, which token_adapters [num_tokens] names.
+    def add_low_rank(self, out: Tensor, x: Tensor, token_loras: Tensor, updates: Sequence[LowRank]) -> None:
+        """After `linear`: adds to each token the updates of its own LoRA, which token_loras [num_tokens] names.
 
-        The updates of one adapter share no outputs.
+        The updates of one LoRA share no outputs.
         """
         raise NotImplementedError
 

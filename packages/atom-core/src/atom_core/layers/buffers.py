@@ -43,7 +43,7 @@ class Buffers:
         self.prior_hidden = self.new()
         self.deepstack = self.new()
         self.token_types = self.new(torch.int64)
-        self.token_adapters = self.new(torch.int64)
+        self.token_loras = self.new(torch.int64)
         self.sequence_ends = self.new(torch.int64)
 
         # The residual, its norm, and what attention or an MLP is about to add to it.

@@ -11,7 +11,7 @@ from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import Matrix
 from atom_core.layers.buffers import Buffers
 from atom_core.parallel.groups import Groups, TokenBounds
-from atom_core.runtime.adapter import Adapter
+from atom_core.runtime.lora import Lora
 
 Task = Literal["generate", "embed", "classify"]
 Speculation = Literal["head", "host"] | None
@@ -29,7 +29,7 @@ class Context:
     """The most in one step."""
     groups: Groups
     images: bool
-    """Whether the model has its vision tower."""
+    """Whether the model has its vision encoder."""
     speculation: Speculation
     cache_dtype: torch.dtype
     """Of keys, values and dense latents: `dtype`, or FP8."""
@@ -41,8 +41,8 @@ class Context:
     """The one matrix of linear layers that were sharded together."""
     bounds: TokenBounds | None = field(default=None, init=False)
     """Set for the length of one forward pass, in a model that exchanges tokens."""
-    adapters: tuple[Adapter, ...] = field(default=(), init=False)
-    """Those of the current step. `buffers.token_adapters` has each token's index among them, or -1."""
+    loras: tuple[Lora, ...] = field(default=(), init=False)
+    """Those of the current step. `buffers.token_loras` has each token's index among them, or -1."""
     only_ops_follow: bool = field(default=False, init=False)
     """Set inside the stack of layers, where nothing but the kernels reads a sum, so that it may wait for its norm."""
     cpu_only: str | None = field(default=None, init=False)

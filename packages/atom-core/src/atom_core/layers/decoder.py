@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
+from atom_core.layers.attention.rope import CosSin
 from atom_core.layers.context import Context
 from atom_core.layers.embedding import Embedding
 from atom_core.layers.norm import RMSNorm
-from atom_core.layers.rope import CosSin
 from atom_core.runtime.step import Step
 
 

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from atom_core.checkpoint.config import Config
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Decoder, DecoderLayer
-from atom_core.layers.hyper_connections import HyperConnection, HyperLayer
 from atom_core.layers.linear import Linear, project
 from atom_core.layers.norm import RMSNorm
+from atom_core.models.deepseek_v4.hyper_connections import HyperConnection, HyperLayer
 from atom_core.runtime.step import Step
 
 

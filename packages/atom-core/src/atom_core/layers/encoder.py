@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.layers.attention import attend_both_ways
+from atom_core.layers.attention.gqa import attend_both_ways
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.embedding import Embedding
 from atom_core.layers.linear import Linear, channels, project

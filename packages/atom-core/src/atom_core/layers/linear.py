@@ -10,8 +10,8 @@ from atom_core.checkpoint.lazy import LazyMatrix
 from atom_core.checkpoint.matrices import claim_matrix, is_quantized
 from atom_core.checkpoint.plan import Binder, SelfLoading
 from atom_core.checkpoint.sharding import Materializer
+from atom_core.kernels.arguments import LowRank
 from atom_core.kernels.matrix import Matrix
-from atom_core.kernels.records import LowRank
 from atom_core.layers.buffers import Buffer
 from atom_core.layers.context import Context, declare_weight
 
@@ -140,18 +140,18 @@ def project(context: Context, buffer: Buffer, x: Tensor, *linears: Linear) -> Te
     out = buffer(x.shape[0], sum([linear.local_out_features for linear in linears]))
     joined = context.joined.get(linears)
     context.kernels.linear(out, x, [joined] if joined else [matrix for one in linears for matrix in one.matrices])
-    if context.adapters and (updates := low_rank_updates(context, *linears)):
-        context.kernels.add_low_rank(out, x, context.buffers.token_adapters(len(x)), updates)
+    if context.loras and (updates := low_rank_updates(context, *linears)):
+        context.kernels.add_low_rank(out, x, context.buffers.token_loras(len(x)), updates)
     return out
 
 
 def low_rank_updates(context: Context, *linears: Linear) -> list[LowRank]:
-    """What the step's adapters add to the outputs of `project`."""
+    """What the step's LoRAs add to the outputs of `project`."""
     updates = []
-    for index, adapter in enumerate(context.adapters):
+    for index, lora in enumerate(context.loras):
         first_output = 0
         for linear in linears:
-            if factors := adapter.factors.get(linear):
-                updates.append(LowRank(*factors, adapter=index, first_output=first_output))
+            if factors := lora.factors.get(linear):
+                updates.append(LowRank(*factors, lora=index, first_output=first_output))
             first_output += linear.local_out_features
     return updates

@@ -87,12 +87,12 @@ class GatedMLP(ShardedModule):
     def partial(self, x: Tensor) -> Tensor:
         """This rank's term of the output."""
         if low_rank_updates(self.context, *self._inputs, self.down_proj):
-            return self._partial_with_adapters(x)
+            return self._partial_with_lora(x)
         workspace = self.workspace(x)
         self.context.kernels.gated_mlp(workspace.out, x, self.weights, workspace.gate_up)
         return workspace.out
 
-    def _partial_with_adapters(self, x: Tensor) -> Tensor:
+    def _partial_with_lora(self, x: Tensor) -> Tensor:
         """The fused op has no place for their updates."""
         context = self.context
         gate, up = project(context, context.buffers.gate_up, x, *self._inputs).chunk(2, dim=-1)

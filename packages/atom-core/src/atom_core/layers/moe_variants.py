@@ -7,7 +7,7 @@ from atom_core.checkpoint.config import Config
 from atom_core.kernels.moe import Activation, Routing
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.linear import Linear, project
-from atom_core.layers.moe import MoE
+from atom_core.layers.moe.layer import MoE
 from atom_core.layers.norm import RMSNorm
 
 

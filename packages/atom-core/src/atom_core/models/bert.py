@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 from atom_core.checkpoint.config import Config
 from atom_core.layers.context import Context
 from atom_core.layers.encoder import Encoder
-from atom_core.layers.language_model import LanguageModel
 from atom_core.layers.pooling import Classifier
+from atom_core.models.base.language_model import LanguageModel
 
 
 class Bert(LanguageModel):

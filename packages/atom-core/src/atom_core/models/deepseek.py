@@ -8,15 +8,15 @@ from torch import nn
 from atom_core.checkpoint.config import Config
 from atom_core.errors import UnsupportedError
 from atom_core.kernels.moe import Routing
+from atom_core.layers.attention.mla import Indexer, LatentAttention
+from atom_core.layers.attention.rope import Rope
 from atom_core.layers.context import Context
-from atom_core.layers.mla import Indexer, LatentAttention
-from atom_core.layers.moe import MoE
-from atom_core.layers.rope import Rope
+from atom_core.layers.moe.layer import MoE
 from atom_core.models.llama import Llama
 
 
 class DeepseekMoe(Llama):
-    """Dense layers first, then experts with shared ones beside them. GLM borrows this."""
+    """Dense layers first, then experts with shared ones beside them. GLM has this too."""
 
     renames: ClassVar[Mapping[str, str]] = {".gate.e_score_correction_bias": ".e_score_correction_bias"}
     head_renames: ClassVar[Mapping[str, str]] = {"^model.layers.{}.": "mtp.{}.", ".shared_head.norm.": ".norm."}

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 from torch import nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.layers.attention import Attention, head_dim_of
+from atom_core.layers.attention.gqa import Attention, head_dim_of
+from atom_core.layers.attention.rope import Rope
 from atom_core.layers.context import Context
-from atom_core.layers.rope import Rope
 from atom_core.models.deepseek import DeepseekMoe, DeepseekV3, DeepseekV32
 
 

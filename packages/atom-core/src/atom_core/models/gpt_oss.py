@@ -7,10 +7,10 @@ from torch import nn
 
 from atom_core.checkpoint.config import Config
 from atom_core.kernels.moe import Activation, Routing
-from atom_core.layers.attention import Attention, layer_window
+from atom_core.layers.attention.gqa import Attention, layer_window
 from atom_core.layers.context import Context
 from atom_core.layers.mlp import require_silu
-from atom_core.layers.moe import MoE
+from atom_core.layers.moe.layer import MoE
 from atom_core.models.llama import Llama
 
 _DEFAULT_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}

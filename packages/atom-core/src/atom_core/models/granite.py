@@ -7,10 +7,10 @@ from torch import nn
 
 from atom_core.checkpoint.config import Config
 from atom_core.kernels.moe import Routing
-from atom_core.layers.attention import Attention
+from atom_core.layers.attention.gqa import Attention
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Multipliers
-from atom_core.layers.moe import MoE
+from atom_core.layers.moe.layer import MoE
 from atom_core.models.llama import Llama
 
 

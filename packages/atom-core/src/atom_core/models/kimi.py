@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import replace_parts
 from atom_core.layers.context import Context
-from atom_core.layers.vision import Tower
-from atom_core.layers.vit import TowerShape
+from atom_core.layers.vision.encoder import VisionEncoder
+from atom_core.layers.vision.vit import VisionShape
 from atom_core.models.deepseek import DeepseekV3
 
-# From transformers' own names for the tower's blocks to the released ones, which count their parts from 0.
+# From transformers' own names for the vision encoder's blocks to the released ones, which count their parts from 0.
 _BLOCK_RENAMES = {
     ".norm1.": ".norm0.",
     ".norm2.": ".norm1.",
@@ -20,7 +20,7 @@ _BLOCK_RENAMES = {
     ".attn.": ".wqkv.",
     "vision_tower.layers.": "vision_tower.blocks.",
 }
-_FIXED_IN_TOWER: Mapping[str, Sequence[Any]] = {
+_FIXED_IN_VISION: Mapping[str, Sequence[Any]] = {
     "merge_type": ["sd2_tpool"],
     "mm_projector_type": ["patchmerger"],
     "projector_hidden_act": ["gelu"],
@@ -33,7 +33,7 @@ _FIXED_IN_TOWER: Mapping[str, Sequence[Any]] = {
 
 
 class KimiK25(DeepseekV3):
-    """DeepSeek-V3 with the MoonViT tower."""
+    """DeepSeek-V3 with the MoonViT vision encoder."""
 
     renames: ClassVar[Mapping[str, str]] = {
         **DeepseekV3.renames,
@@ -43,9 +43,9 @@ class KimiK25(DeepseekV3):
         "^language_model.": "",
         "^model.blocks.": "model.layers.",
         "^blocks.": "model.layers.",
-        "^vision_tower.": "tower.",
-        "^tower.encoder.": "tower.",
-        "^tower.final_layernorm.": "tower.norm.",
+        "^vision_tower.": "vision_encoder.",
+        "^vision_encoder.encoder.": "vision_encoder.",
+        "^vision_encoder.final_layernorm.": "vision_encoder.norm.",
         ".patch_embed.proj.": ".patches.",
         ".patch_embed.pos_emb.weight": ".positions",
         ".patch_embed.pos_emb.position_embeddings": ".positions",
@@ -55,7 +55,7 @@ class KimiK25(DeepseekV3):
         ".wo.": ".out.",
         ".fc0.": ".up.",
         ".fc1.": ".down.",
-        "^mm_projector.": "tower.merger.",
+        "^mm_projector.": "vision_encoder.merger.",
         ".pre_norm.": ".norm.",
         ".proj.0.": ".up.",
         ".proj.2.": ".down.",
@@ -68,11 +68,11 @@ class KimiK25(DeepseekV3):
             stored_name = replace_parts(stored_name, _BLOCK_RENAMES)
         return super().own_name(stored_name)
 
-    def build_tower(self, whole: Config, context: Context) -> Tower | None:
+    def build_vision_encoder(self, whole: Config, context: Context) -> VisionEncoder | None:
         if not whole.has("vision_config"):
             return None
         vision = whole.section("vision_config")
-        vision.require(_FIXED_IN_TOWER)
+        vision.require(_FIXED_IN_VISION)
 
         def size(key: str) -> int:
             """As released, or as transformers spells it."""
@@ -82,7 +82,7 @@ class KimiK25(DeepseekV3):
         if len(merge) != 2 or 0 in merge:
             raise vision.invalid("merge_kernel_size", "must be a height and a width")
         merge_height, merge_width = merge
-        shape = TowerShape(
+        shape = VisionShape(
             hidden_size=size("hidden_size"),
             num_heads=size("num_attention_heads"),
             intermediate_size=size("intermediate_size"),
@@ -93,4 +93,4 @@ class KimiK25(DeepseekV3):
             epsilon=1e-5,
             merger_epsilon=vision.number("projector_ln_eps", whole.number("projection_layer_norm_eps", 1e-5)),
         )
-        return Tower(vision, context, shape, self.hidden_size, style="rows")
+        return VisionEncoder(vision, context, shape, self.hidden_size, style="rows")

@@ -6,14 +6,14 @@ from typing import Any, ClassVar
 from torch import nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.layers.attention import Attention, head_dim_of
+from atom_core.layers.attention.gqa import Attention, head_dim_of
+from atom_core.layers.attention.rope import Rope
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Decoder, DecoderLayer
 from atom_core.layers.draft import DraftHead
-from atom_core.layers.language_model import LanguageModel
 from atom_core.layers.mlp import GatedMLP
 from atom_core.layers.norm import RMSNorm
-from atom_core.layers.rope import Rope
+from atom_core.models.base.language_model import LanguageModel
 
 
 class Llama(LanguageModel):

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 from torch import nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.kernels.records import Growth
-from atom_core.layers.attention import Attention, head_dim_of, layer_window
+from atom_core.kernels.arguments import Growth
+from atom_core.layers.attention.gqa import Attention, head_dim_of, layer_window
+from atom_core.layers.attention.rope import Rope, RopeNames, RopeSet, rope_parameters, with_rope_values
 from atom_core.layers.context import Context
-from atom_core.layers.family import LLAVA_RENAMES
-from atom_core.layers.rope import Rope, RopeNames, RopeSet, rope_parameters, with_rope_values
+from atom_core.models.base.family import LLAVA_RENAMES
 from atom_core.models.llama import Llama
 
 
@@ -58,11 +58,11 @@ class Ministral3(Llama):
 
 
 class Mistral3(Ministral3):
-    """Mistral or Ministral 3, stored beside a vision tower that is not loaded."""
+    """Mistral or Ministral 3, stored beside a vision encoder that is not loaded."""
 
     fixed: ClassVar[Mapping[str, Sequence[Any]]] = {"model_type": ["mistral", "ministral3"]}
     renames: ClassVar[Mapping[str, str]] = LLAVA_RENAMES
-    lacks_tower = True
+    lacks_vision_encoder = True
 
     def with_defaults(self, config: Config) -> Config:
         family = Ministral3 if _is_ministral3(config) else Mistral

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 from torch import nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.layers.attention import Attention, head_dim_of, layer_kind, layer_window
+from atom_core.layers.attention.gqa import Attention, head_dim_of, layer_kind, layer_window
+from atom_core.layers.attention.rope import RopeNames, rope_by_layer_kind
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import PostNormLayer
-from atom_core.layers.rope import RopeNames, rope_by_layer_kind
 from atom_core.models.llama import Llama
 
 

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 from torch import nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.layers.attention import Attention, head_dim_of, layer_window
+from atom_core.layers.attention.gqa import Attention, head_dim_of, layer_window
+from atom_core.layers.attention.rope import Rope, rope_parameters, with_rope_values
 from atom_core.layers.context import Context
 from atom_core.layers.mlp import GatedMLP
-from atom_core.layers.rope import Rope, rope_parameters, with_rope_values
 from atom_core.models.llama import Llama
 
 

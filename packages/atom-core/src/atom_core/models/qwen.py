@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen3, and their mixtures."""
+"""Qwen2 and Qwen3, and their MoEs."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -8,9 +8,9 @@ from torch import nn
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.experts import Stacks
 from atom_core.kernels.moe import Routing
-from atom_core.layers.attention import Attention, layer_window
+from atom_core.layers.attention.gqa import Attention, layer_window
 from atom_core.layers.context import Context
-from atom_core.layers.moe import MoE
+from atom_core.layers.moe.layer import MoE
 from atom_core.models.llama import Llama
 
 

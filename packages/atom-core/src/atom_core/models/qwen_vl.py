@@ -1,4 +1,4 @@
-"""Qwen3-VL (Bai et al., 2025), and its mixture."""
+"""Qwen3-VL (Bai et al., 2025), and its MoE."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -6,18 +6,18 @@ from typing import Any, ClassVar
 from torch import nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.layers.attention import head_dim_of
+from atom_core.layers.attention.gqa import head_dim_of
+from atom_core.layers.attention.rope import MultiAxisRope
 from atom_core.layers.context import Context
-from atom_core.layers.family import LANGUAGE_MODEL_RENAMES
-from atom_core.layers.rope import MultiAxisRope
-from atom_core.layers.vision import Tower
-from atom_core.layers.vit import TowerShape
+from atom_core.layers.vision.encoder import VisionEncoder
+from atom_core.layers.vision.vit import VisionShape
+from atom_core.models.base.family import LANGUAGE_MODEL_RENAMES
 from atom_core.models.qwen import Qwen3, Qwen3Moe
 
 VISION_RENAMES = {
     **LANGUAGE_MODEL_RENAMES,
-    "^visual.": "tower.",
-    "^model.visual.": "tower.",
+    "^visual.": "vision_encoder.",
+    "^model.visual.": "vision_encoder.",
     ".patch_embed.proj.": ".patches.",
     ".pos_embed.weight": ".positions",
     ".norm1.": ".norm.",
@@ -29,14 +29,16 @@ VISION_RENAMES = {
 }
 
 
-def build_qwen_tower(whole: Config, context: Context, out_features: int, default_deepstack: list[int]) -> Tower | None:
-    """The tower that Qwen3.5 has too."""
+def build_qwen_vision_encoder(
+    whole: Config, context: Context, out_features: int, default_deepstack: list[int]
+) -> VisionEncoder | None:
+    """The vision encoder that Qwen3.5 has too."""
     if not whole.has("vision_config"):
         return None
     vision = whole.section("vision_config")
     patch_size = vision.integer("patch_size")
     merge_size = vision.integer("spatial_merge_size")
-    shape = TowerShape(
+    shape = VisionShape(
         hidden_size=vision.integer("hidden_size"),
         num_heads=vision.integer("num_heads"),
         intermediate_size=vision.integer("intermediate_size"),
@@ -50,11 +52,11 @@ def build_qwen_tower(whole: Config, context: Context, out_features: int, default
     deepstack = vision.integers("deepstack_visual_indexes", default_deepstack)
     if len(set(deepstack)) < len(deepstack) or max(deepstack, default=0) >= shape.num_layers:
         raise vision.invalid("deepstack_visual_indexes", f"must be different ones of the {shape.num_layers} layers")
-    return Tower(vision, context, shape, out_features, style="blocks", deepstack=deepstack)
+    return VisionEncoder(vision, context, shape, out_features, style="blocks", deepstack=deepstack)
 
 
 class Qwen3VL(Qwen3):
-    """Qwen3 with M-RoPE, and a tower that also feeds its first layers."""
+    """Qwen3 with M-RoPE, and a vision encoder that also feeds its first layers."""
 
     defaults: ClassVar[Mapping[str, Any]] = {**Qwen3.defaults, "max_position_embeddings": 128000, "rope_theta": 5e5}
     renames: ClassVar[Mapping[str, str]] = VISION_RENAMES
@@ -66,8 +68,8 @@ class Qwen3VL(Qwen3):
     def rope(self, config: Config, context: Context) -> nn.Module:
         return MultiAxisRope(config, context, head_dim_of(config), default_turns=[24, 20, 20])
 
-    def build_tower(self, whole: Config, context: Context) -> Tower | None:
-        return build_qwen_tower(whole, context, self.hidden_size, default_deepstack=[8, 16, 24])
+    def build_vision_encoder(self, whole: Config, context: Context) -> VisionEncoder | None:
+        return build_qwen_vision_encoder(whole, context, self.hidden_size, default_deepstack=[8, 16, 24])
 
 
 class Qwen3VLMoe(Qwen3VL, Qwen3Moe):

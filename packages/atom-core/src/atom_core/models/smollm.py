@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.layers.attention import Attention, layer_window
+from atom_core.layers.attention.gqa import Attention, layer_window
 from atom_core.layers.context import Context
 from atom_core.models.llama import Llama
 

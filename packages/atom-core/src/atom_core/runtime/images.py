@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class ImageGeometry(NamedTuple):
-    """What a vision tower takes: patches with a grid of (1, height, width), or whole crops of one size."""
+    """What a vision encoder takes: patches with a grid of (1, height, width), or whole crops of one size."""
 
     patch_values: int
     """The numbers in one patch."""
@@ -19,7 +19,7 @@ class ImageGeometry(NamedTuple):
     tokens_per_crop: int = 0
 
     def num_tokens(self, pixels: Tensor, grid: Tensor) -> int | None:
-        """Of one image, or None if the tower does not take it. With crops, `grid` is their number."""
+        """Of one image, or None if the vision encoder does not take it. With crops, `grid` is their number."""
         if grid.is_floating_point():
             return None
         if self.crop_shape:

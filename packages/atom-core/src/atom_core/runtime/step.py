@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from atom_core.runtime.adapter import AdapterRun
 from atom_core.runtime.long_context import RopeRun
+from atom_core.runtime.lora import LoraRun
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Step:
     """[requests]: where each one's tokens end. A model that is not causal needs this, and whole requests."""
     token_types: Tensor | None = None
     """[tokens]: 1 in the second text of a pair, and otherwise 0. Only encoders read them."""
-    adapters: Sequence[AdapterRun] = ()
+    loras: Sequence[LoraRun] = ()
     """In the order of the tokens. Those after the last run take the base model."""
     rope_runs: Sequence[RopeRun] = ()
     """Likewise, for a model with a `length_rule`. A step that only decodes needs none, since its positions tell."""

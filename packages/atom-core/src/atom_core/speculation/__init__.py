@@ -1,1 +1,1 @@
-"""Speculative decoding: propose drafts, verify them, and commit those that stand."""
+"""Speculative decoding: propose drafts, verify them, and commit those that are accepted."""

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from atom_core.layers.language_model import LanguageModel
+from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.cache import CacheSpec
 from atom_core.runtime.step import CachePlan, PagedBatch
 from atom_core.speculation.records import Requests

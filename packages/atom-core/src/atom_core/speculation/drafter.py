@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from atom_core.layers.language_model import LanguageModel
+from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.budget import logit_rows
 from atom_core.speculation.caches import DraftCaches
 from atom_core.speculation.records import Requests, Verified

@@ -5,10 +5,10 @@ from typing import Any
 
 from atom_core.checkpoint.config import Config
 from atom_core.errors import cannot_load
-from atom_core.layers.language_model import LanguageModel
+from atom_core.models.base.language_model import LanguageModel
 from atom_core.registry import Architecture
 
-ROW = Architecture("Eagle3", "atom_core.models.eagle3:Eagle3")
+ROW = Architecture("Eagle3", "atom_core.models.eagle3.model:Eagle3")
 """It is in no registry, since a head serves nothing alone."""
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 _NOT_IMPLEMENTED: Mapping[str, Sequence[Any]] = {

@@ -66,7 +66,7 @@ class Timings:
 
 
 class Acceptance:
-    """How often a draft stands if those before it do: of late, and for each level of the drafter's confidence."""
+    """How often a draft is accepted if those before it are: of late, and for each level of the drafter's confidence."""
 
     def __init__(self) -> None:
         self._trials = _FIRST_GUESS_WEIGHT

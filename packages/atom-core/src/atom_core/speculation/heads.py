@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from atom_core.layers.language_model import LanguageModel
+from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.step import PagedBatch, Step
 from atom_core.speculation.caches import DraftCaches
 from atom_core.speculation.drafter import Draft, Drafter
 from atom_core.speculation.records import Requests, Verified
 
 if TYPE_CHECKING:
-    from atom_core.models.eagle3 import Eagle3
+    from atom_core.models.eagle3.model import Eagle3
 
 
 class HeadDrafter(Drafter):

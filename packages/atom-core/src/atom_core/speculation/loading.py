@@ -8,8 +8,8 @@ from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import locate
 from atom_core.checkpoint.plan import LoadPlan, plan_load, stored_tensors
 from atom_core.errors import CheckpointError, UnsupportedError, cannot_load
-from atom_core.layers.block_sparse import BlockSparseAttention
-from atom_core.layers.language_model import LanguageModel
+from atom_core.models.base.language_model import LanguageModel
+from atom_core.models.minimax.sparse_attention import BlockSparseAttention
 from atom_core.runtime.state import MAX_VERIFIED_TOKENS
 from atom_core.speculation import eagle3
 from atom_core.speculation.heads import Eagle3Drafter, HeadDrafter

@@ -54,7 +54,7 @@ class Policy:
         self._proposals = {}
 
     def wants_another(self, survivals: NDArray[Any], num_tokens: int, seconds_spent: float) -> bool:
-        """`survivals` [requests, depth] are the chances that the drafts so far stand. They would join `num_tokens`."""
+        """`survivals` [requests, depth] are the chances that the drafts so far are accepted. They join `num_tokens`."""
         num_requests, depth = survivals.shape
         last = survivals[:, -1:] if depth else np.ones((num_requests, 1))
         with_another = np.hstack([survivals, last * self.acceptance.mean])

@@ -47,7 +47,7 @@ class Verified(NamedTuple):
     rows: Tensor
     """[requests]: a number below the host's most requests, which each keeps while it runs."""
     num_rejected: Tensor
-    """[requests]: how many of each one's last tokens in the step do not stand."""
+    """[requests]: how many of each one's last tokens in the step are rejected."""
     next_tokens: Tensor
     """[requests]: what follows the last that does. It was chosen, or is the next of a prompt."""
 

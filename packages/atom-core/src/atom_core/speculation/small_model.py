@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from atom_core.layers.language_model import LanguageModel
+from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.long_context import RopeRun
 from atom_core.runtime.step import PagedBatch, Step
 from atom_core.speculation.caches import DraftCaches

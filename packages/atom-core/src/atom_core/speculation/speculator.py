@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from atom_core.layers.language_model import LanguageModel
+from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.budget import logit_rows
 from atom_core.settings import Settings
 from atom_core.speculation.drafter import Draft, Drafter
@@ -56,7 +56,7 @@ class Speculator:
         self._step_start = time.perf_counter()
 
     def commit(self, verified: Verified) -> None:
-        """Moves recurrent state past the tokens that stand, and lets the drafter follow."""
+        """Moves recurrent state past the accepted tokens, and lets the drafter follow."""
         self._model.commit_accepted(verified.step.plans, verified.num_rejected)
         self._drafter.follow(verified)
         if self._policy and self._step_start is not None:
@@ -127,7 +127,7 @@ class Speculator:
         return np.where(policy.worth_verifying(survivals, num_tokens, seconds_spent), tokens, NO_TOKEN)
 
     def _probe(self, policy: Policy, requests: Requests) -> None:
-        """Makes one draft, only to see whether it would have stood."""
+        """Makes one draft, only to see whether it would have been accepted."""
         start = time.perf_counter()
         tokens, confidences, _ = next(self._timed(self._drafter.start(requests)))
         policy.expect(requests.rows.tolist(), tokens[:, None], confidences[:, None])

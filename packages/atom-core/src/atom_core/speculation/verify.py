@@ -1,6 +1,6 @@
 """Judges drafts.
 
-Each token is chosen just as it would be without drafts, and a draft stands if it equals that choice. So the text has
+Each token is chosen just as it would be without drafts, and a draft is accepted if it is that token. So the text has
 the model's own distribution, and the same tokens for the same seed. Drafts are greedy, and for those this accepts as
 often as rejection sampling does.
 """
@@ -11,7 +11,7 @@ from atom_core.speculation.records import NO_TOKEN
 
 
 def count_new_tokens(drafts: Tensor, chosen: Tensor) -> Tensor:
-    """[requests]: how many of `chosen` [requests, 1 + n] stand, given `drafts` [requests, n]. The first always does.
+    """[requests]: how many of `chosen` [requests, 1 + n] are kept, given `drafts` [requests, n]. The first always is.
 
     Either may be padded with NO_TOKEN. A row of logits that holds no answer gives that too, and so fails nothing yet:
     the request may end before it, and otherwise it comes first in the next step.

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, distributed
 
-from atom_core.layers.language_model import LanguageModel
+from atom_core.models.base.language_model import LanguageModel
 from atom_core.standalone.pages import Chunk, PagePool, page_size_for
 
 

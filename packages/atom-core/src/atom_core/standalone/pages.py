@@ -9,9 +9,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from atom_core.layers.language_model import LanguageModel
-from atom_core.runtime.adapter import Adapter, AdapterRun
+from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.long_context import RopeRun
+from atom_core.runtime.lora import Lora, LoraRun
 from atom_core.runtime.state import ONE_PAGE
 from atom_core.runtime.step import PagedBatch, Step
 
@@ -25,7 +25,7 @@ class Chunk:
     """How many tokens before these are already in the request's pages."""
     pages: Sequence[int]
     has_drafts: bool = False
-    adapter: Adapter | None = None
+    lora: Lora | None = None
     rope_length: int | None = None
     """Its request's, in a model with a `length_rule`. None suits a whole prompt, and a decode."""
 
@@ -113,7 +113,7 @@ class PagePool:
             self._tensor(positions),
             self._plans,
             sequence_ends=batch.query_starts[1:],
-            adapters=[AdapterRun(chunk.adapter, len(chunk.token_ids)) for chunk in chunks],
+            loras=[LoraRun(chunk.lora, len(chunk.token_ids)) for chunk in chunks],
             rope_runs=self._rope_runs(chunks),
         )
         return step, batch

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from atom_core.layers.language_model import LanguageModel
+from atom_core.models.base.language_model import LanguageModel
 from atom_core.standalone.guest import run_alike
 from atom_core.standalone.pages import Chunk, PagePool, page_size_for
 

@@ -47,7 +47,7 @@ def verify(
     seeds: Tensor,
     max_drafts: int,
 ) -> tuple[Tensor, Tensor]:
-    """Each request's new tokens, and their count. Nothing is drawn after a draft that does not stand."""
+    """Each request's new tokens, and their count. Nothing is drawn after a rejected draft."""
     scores = logits.numpy()
     tokens = input_ids.numpy()
     token_positions = positions.tolist()

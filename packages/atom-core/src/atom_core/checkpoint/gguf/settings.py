@@ -198,7 +198,7 @@ def _deepseek(keys: Keys) -> _Values:
     else:
         method = "group_limited_greedy" if num_groups > 1 else "greedy"
         family = _model("DeepseekV2", "deepseek_v2") | {"topk_method": method}
-    mixture = {
+    moe = {
         "first_k_dense_replace": keys.integer("leading_dense_block_count", 0),
         "moe_intermediate_size": keys.integer("expert_feed_forward_length"),
         "n_shared_experts": keys.integer("expert_shared_count"),
@@ -207,7 +207,7 @@ def _deepseek(keys: Keys) -> _Values:
         "n_group": num_groups,
         "topk_group": topk_groups,
     }
-    return family | _latent_attention(keys) | _experts(keys, "n_routed_experts") | mixture
+    return family | _latent_attention(keys) | _experts(keys, "n_routed_experts") | moe
 
 
 _ARCHITECTURES: dict[str, Callable[[Keys], _Values]] = {

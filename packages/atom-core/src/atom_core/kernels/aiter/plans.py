@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from atom_core.kernels.records import Capacity, LatentShape
+from atom_core.kernels.arguments import Capacity, LatentShape
 from atom_core.kernels.triton.items import BatchView
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.kernels.triton.library_plan import LibraryPlan

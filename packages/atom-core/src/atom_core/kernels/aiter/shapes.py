@@ -7,9 +7,9 @@ from torch import Tensor
 
 from atom_core.kernels.aiter.plans import MLA_HEAD_UNIT, PersistentLatentPlan
 from atom_core.kernels.aiter.weights import WeightForm, weight_form
+from atom_core.kernels.arguments import LatentShape
 from atom_core.kernels.matrix import FP8_BLOCK, Matrix
 from atom_core.kernels.moe import Activation, Expert, Routing
-from atom_core.kernels.records import LatentShape
 from atom_core.kernels.triton.plan import TritonPlan
 
 DTYPES = (torch.bfloat16, torch.float16)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from atom_core.kernels.arguments import Cached, DeltaGates, HeadNorms, HyperConnectionWeights, LatentShape
 from atom_core.kernels.checked.plan import SharedPlan
 from atom_core.kernels.checked.probes import POISONED_STEPS, STEPS, TIMED_STEPS, Probe, ProbeStep, expert_steps
 from atom_core.kernels.checked.tuner import REFERENCE, TUNING_SECONDS, Choice, Contest, Timer, Trial, Tuner
@@ -19,7 +20,6 @@ from atom_core.kernels.checked.verdicts import Verdicts
 from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable
-from atom_core.kernels.records import Cached, DeltaGates, HeadNorms, HyperConnectionWeights, LatentShape
 from atom_core.runtime.state import StatePlan
 from atom_core.runtime.step import CachePlan
 

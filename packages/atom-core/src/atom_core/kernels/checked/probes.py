@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from atom_core.kernels.arguments import Cached, DeltaGates
 from atom_core.kernels.checked.plan import SharedPlan
-from atom_core.kernels.records import Cached, DeltaGates
 from atom_core.kernels.triton.moe import FEW_PAIRS_PER_EXPERT
 from atom_core.kernels.triton.plan import FEW_TOKENS
 from atom_core.runtime.state import NO_SLOT, SegmentColumn

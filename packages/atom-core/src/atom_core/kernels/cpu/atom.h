@@ -113,7 +113,7 @@ typedef struct {
   AtomTensor down;
   AtomTensor up;
   float scale;
-  int64_t adapter;
+  int64_t lora;
   int64_t first_output;
 } AtomLowRank;
 
@@ -199,7 +199,7 @@ AtomObject* atom_embed_quantized(AtomTensor out, AtomMatrix table, AtomTensor to
 AtomObject* atom_scale(AtomTensor out, AtomTensor x, float factor, AtomTensor addend);
 AtomObject* atom_gated_mlp(AtomTensor out, AtomTensor x, AtomMlp mlp);
 AtomObject* atom_linear(AtomTensor out, AtomTensor x, const AtomMatrix* matrices, int64_t num_matrices);
-AtomObject* atom_add_low_rank(AtomTensor out, AtomTensor x, AtomTensor token_adapters, const AtomLowRank* updates,
+AtomObject* atom_add_low_rank(AtomTensor out, AtomTensor x, AtomTensor token_loras, const AtomLowRank* updates,
                               int64_t num_updates);
 AtomObject* atom_quantize(AtomTensor values, AtomTensor scales, AtomTensor weight, int64_t bits);
 AtomObject* atom_repack(AtomMatrix matrix);  // writes matrix.packed

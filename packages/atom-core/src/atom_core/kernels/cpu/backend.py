@@ -13,12 +13,7 @@ import torch
 from torch import Tensor
 
 from atom_core.errors import UnavailableError
-from atom_core.kernels.cpu import native
-from atom_core.kernels.cpu.torch_watch import TorchWatch
-from atom_core.kernels.interface import Kernels
-from atom_core.kernels.matrix import Matrix
-from atom_core.kernels.moe import Activation, Expert, ExpertTable, Mlp, MlpWorkspace, Routing
-from atom_core.kernels.records import (
+from atom_core.kernels.arguments import (
     Cached,
     DeltaGates,
     Growth,
@@ -27,6 +22,11 @@ from atom_core.kernels.records import (
     LatentShape,
     LowRank,
 )
+from atom_core.kernels.cpu import native
+from atom_core.kernels.cpu.torch_watch import TorchWatch
+from atom_core.kernels.interface import Kernels
+from atom_core.kernels.matrix import Matrix
+from atom_core.kernels.moe import Activation, Expert, ExpertTable, Mlp, MlpWorkspace, Routing
 from atom_core.machine import usable_cores
 from atom_core.runtime.channel import Channel
 from atom_core.runtime.step import CachePlan, PagedBatch
@@ -176,8 +176,8 @@ class CpuKernels(Kernels):
     def linear(self, out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> None:
         self._run("linear", out, x, list(matrices), len(matrices))
 
-    def add_low_rank(self, out: Tensor, x: Tensor, token_adapters: Tensor, updates: Sequence[LowRank]) -> None:
-        self._run("add_low_rank", out, x, token_adapters, list(updates), len(updates))
+    def add_low_rank(self, out: Tensor, x: Tensor, token_loras: Tensor, updates: Sequence[LowRank]) -> None:
+        self._run("add_low_rank", out, x, token_loras, list(updates), len(updates))
 
     def quantize(self, values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
         self._run("quantize", values, scales, weight, bits)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from atom_core.kernels.arguments import LatentShape, LentAttention
 from atom_core.kernels.matrix import Matrix
-from atom_core.kernels.records import LatentShape, LentAttention
 from atom_core.kernels.triton.backend import LibraryKernels, TritonKernels
 from atom_core.kernels.triton.library_plan import LibraryPlan
 from atom_core.kernels.triton.plan import SPARE_EXPANDED_ROWS, TritonPlan

@@ -12,10 +12,10 @@ from torch.nn.functional import pad, softplus
 
 from atom_core import machine
 from atom_core.errors import UnavailableError
+from atom_core.kernels.arguments import DeltaGates
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable
 from atom_core.kernels.nvidia.flashinfer_rules import BLACKWELL, HOPPER, rules_for
-from atom_core.kernels.records import DeltaGates
 from atom_core.kernels.triton.backend import LibraryKernels, TritonKernels
 from atom_core.kernels.triton.library_plan import LibraryPlan
 from atom_core.kernels.triton.plan import FEW_TOKENS, TritonPlan

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from atom_core import machine
+from atom_core.kernels.arguments import DeltaGates
 from atom_core.kernels.matrix import FP8_BLOCK, Matrix
 from atom_core.kernels.moe import SILU, Activation, Expert
-from atom_core.kernels.records import DeltaGates
 from atom_core.kernels.triton.plan import TritonPlan
 
 HOPPER = ("sm_90",)

@@ -7,10 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from atom_core.kernels.interface import Kernels
-from atom_core.kernels.matrix import Matrix
-from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
-from atom_core.kernels.records import (
+from atom_core.kernels.arguments import (
     Cached,
     DeltaGates,
     Growth,
@@ -19,6 +16,9 @@ from atom_core.kernels.records import (
     LatentShape,
     LowRank,
 )
+from atom_core.kernels.interface import Kernels
+from atom_core.kernels.matrix import Matrix
+from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
 from atom_core.kernels.reference import block_sparse, hyper_connections, moe, recurrent, sparse
 from atom_core.kernels.reference.attention import ReferencePlan, attend
 from atom_core.kernels.reference.dequantize import dequantize, product
@@ -40,9 +40,9 @@ class ReferenceKernels(Kernels):
     def linear(self, out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> None:
         out.copy_(torch.cat([product(x, matrix) for matrix in matrices], dim=-1))
 
-    def add_low_rank(self, out: Tensor, x: Tensor, token_adapters: Tensor, updates: Sequence[LowRank]) -> None:
+    def add_low_rank(self, out: Tensor, x: Tensor, token_loras: Tensor, updates: Sequence[LowRank]) -> None:
         for update in updates:
-            tokens = token_adapters == update.adapter
+            tokens = token_loras == update.lora
             outputs = out.narrow(1, update.first_output, update.up.shape[1])
             change = x[tokens].float() @ update.down.float().T * update.scale @ update.up.float()
             outputs[tokens] = (outputs[tokens] + change).to(out.dtype)

@@ -5,8 +5,8 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from atom_core.kernels.arguments import KeyBlocks
 from atom_core.kernels.interface import UNRANKED
-from atom_core.kernels.records import KeyBlocks
 from atom_core.kernels.reference.attention import ReferencePlan, attend, nan_unless_finite
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from atom_core.kernels.records import HyperConnectionWeights
+from atom_core.kernels.arguments import HyperConnectionWeights
 
 
 def hc_pre(

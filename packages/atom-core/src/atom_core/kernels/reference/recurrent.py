@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
-from atom_core.kernels.records import DeltaGates
+from atom_core.kernels.arguments import DeltaGates
 from atom_core.runtime.state import SegmentColumn
 
 

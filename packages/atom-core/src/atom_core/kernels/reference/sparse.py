@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from atom_core.kernels.arguments import Cached
 from atom_core.kernels.interface import UNRANKED
-from atom_core.kernels.records import Cached
 from atom_core.kernels.reference.attention import ReferencePlan, attend, nan_unless_finite
 
 

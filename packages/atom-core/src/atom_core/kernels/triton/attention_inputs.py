@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from atom_core.kernels.records import HeadNorms
+from atom_core.kernels.arguments import HeadNorms
 from atom_core.kernels.triton.common import cdiv, load_float, next_power_of_2, round_to
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.kernels.triton.plan import TritonPlan

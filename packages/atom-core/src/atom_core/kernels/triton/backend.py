@@ -7,10 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from atom_core.kernels.interface import Kernels
-from atom_core.kernels.matrix import Matrix
-from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
-from atom_core.kernels.records import (
+from atom_core.kernels.arguments import (
     Cached,
     Capacity,
     DeltaGates,
@@ -19,6 +16,9 @@ from atom_core.kernels.records import (
     HyperConnectionWeights,
     LatentShape,
 )
+from atom_core.kernels.interface import Kernels
+from atom_core.kernels.matrix import Matrix
+from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
 from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.kernels.triton import (
     attention,

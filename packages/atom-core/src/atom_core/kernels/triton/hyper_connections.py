@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from atom_core.kernels.records import HyperConnectionWeights
+from atom_core.kernels.arguments import HyperConnectionWeights
 from atom_core.kernels.triton.common import NEG_INF, cdiv, load_float, next_power_of_2, store_float
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.kernels.triton.views import HeadView, RowView, head_ptr, optional_view, row_ptr, view

@@ -16,7 +16,7 @@ from atom_core.kernels.triton.targets import TARGETS, Target, Tile, TileKind
 
 
 def target_of(device: torch.device) -> Target:
-    """The device's settings. One that is not listed borrows those of its maker's oldest."""
+    """The device's settings. One that is not listed takes those of its maker's oldest."""
     if bool(INTERPRETED) != (device.type == "cpu"):
         raise UnavailableError("the Triton kernels run on a GPU, or on a CPU with TRITON_INTERPRET=1")
     if INTERPRETED:

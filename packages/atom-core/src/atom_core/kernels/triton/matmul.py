@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from atom_core.kernels.arguments import LatentShape
 from atom_core.kernels.matrix import Matrix
-from atom_core.kernels.records import LatentShape
 from atom_core.kernels.triton.common import MIN_DOT_SIZE, cdiv, dot, load_float, next_power_of_2, store_float
 from atom_core.kernels.triton.inputs import Inputs, inputs_for, load_input_scales, load_input_tile
 from atom_core.kernels.triton.launching import Launcher

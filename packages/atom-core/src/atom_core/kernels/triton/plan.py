@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from atom_core.kernels.records import Capacity, LatentShape
+from atom_core.kernels.arguments import Capacity, LatentShape
 from atom_core.kernels.triton.common import cdiv, next_power_of_2
 from atom_core.kernels.triton.items import (
     EXPANDED_BLOCK,

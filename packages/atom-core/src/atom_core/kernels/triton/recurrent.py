@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from atom_core.kernels.records import DeltaGates
+from atom_core.kernels.arguments import DeltaGates
 from atom_core.kernels.triton.common import MIN_DOT_SIZE, cdiv, load_float, next_power_of_2, softplus, store_float
 from atom_core.kernels.triton.delta_chunks import delta_chunk
 from atom_core.kernels.triton.launching import Launcher

@@ -1,0 +1,160 @@
+"""Vision encoders, which turn an image's pixels into embeddings for the language model."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.sharding import Materializer, ShardedModule
+from atom_core.kernels.matrix import Matrix
+from atom_core.layers.attention.rope import cos_sin_of
+from atom_core.layers.context import Context, declare_weight
+from atom_core.layers.norm import LayerNorm, OffsetRMSNorm
+from atom_core.layers.vision.vit import Dense, NormedMLP, VisionShape, build_blocks
+from atom_core.runtime.images import ImageGeometry
+
+
+class VisionEncoder(nn.Module):
+    """A ViT with 2-D RoPE, at each image's own resolution, and a merger that makes its patches into tokens.
+
+    Patches arrive in "blocks", one token's after another's (Qwen3-VL), or in the image's "rows" (MoonViT). The two
+    styles also differ in how they stretch their table of positions, in their RoPE, and in a final norm.
+
+    After each of the `deepstack` layers another merger makes tokens too (Meng et al., 2024).
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        context: Context,
+        shape: VisionShape,
+        out_features: int,
+        style: Literal["blocks", "rows"],
+        deepstack: Sequence[int] = (),
+    ) -> None:
+        super().__init__()
+        hidden_size = shape.hidden_size
+        self.context = context
+        self.shape = shape
+        self.geometry = ImageGeometry(math.prod(shape.patch), shape.merge)
+        self.deepstack = deepstack
+        self.in_rows = style == "rows"
+        self.patches = Dense(context, hidden_size, *shape.patch)
+        self.positions = declare_weight(*shape.position_table, hidden_size)
+        self.blocks = build_blocks(config, context, shape)
+        self.norm = LayerNorm(context, hidden_size, shape.epsilon) if self.in_rows else None
+        merged_size = hidden_size * math.prod(shape.merge)
+        merger_norm = LayerNorm(context, hidden_size, shape.merger_epsilon)
+        self.merger = NormedMLP(context, merger_norm, merged_size, merged_size, out_features, gelu="none")
+        deepstack_norms = (LayerNorm(context, merged_size, shape.merger_epsilon) for _ in deepstack)
+        self.deepstack_merger_list = nn.ModuleList(
+            NormedMLP(context, norm, merged_size, merged_size, out_features, gelu="none") for norm in deepstack_norms
+        )
+        pairs_per_axis = hidden_size // shape.num_heads // 4
+        theta = config.section("rope_parameters").number("rope_theta", 10000.0)
+        self.frequencies = 1 / theta ** (torch.arange(pairs_per_axis, device=context.device) / pairs_per_axis)
+
+    def forward(self, pixels: Tensor, grids: Tensor) -> list[Tensor]:
+        """The embeddings of each image, from all their patches and their grids of (1, height, width).
+
+        Each is [tokens, (1 + the deepstack layers) * out_features].
+        """
+        if (grids[:, 0] != 1).any():
+            raise ValueError("ATOM does not support video. Send its frames as images.")
+        images = pixels.to(self.context.device, self.context.dtype).split_with_sizes(grids.prod(1).tolist())
+        sizes = grids[:, 1:].tolist()
+        return [self._embed(image, height, width) for image, (height, width) in zip(images, sizes, strict=True)]
+
+    def _embed(self, pixels: Tensor, height: int, width: int) -> Tensor:
+        merge_height, merge_width = self.shape.merge
+        cells = torch.arange(height * width, device=pixels.device)
+        block_order = cells.view(-1, merge_height, width // merge_width, merge_width).transpose(1, 2).flatten()
+        radians = torch.stack([block_order // width, block_order % width], dim=1)[..., None] * self.frequencies
+        cos_sin = cos_sin_of((radians.flip(1).mT if self.in_rows else radians).flatten(1))
+        patches = pixels[block_order] if self.in_rows else pixels.contiguous()
+        x = self.patches(patches) + self._position_embeddings(height, width)[block_order]
+        by_layer = {}
+        for layer, block in enumerate(self.blocks):
+            x = block(x, cos_sin, self.in_rows)
+            if layer in self.deepstack:
+                by_layer[layer] = self.deepstack_merger_list[self.deepstack.index(layer)](x)
+        return torch.cat([self.merger(self.norm(x, x) if self.norm else x), *by_layer.values()], dim=1)
+
+    def _position_embeddings(self, height: int, width: int) -> Tensor:
+        """[height * width, hidden_size]: the learned table, stretched to this image."""
+        table = self.positions.float()
+        grid = table if table.ndim == 3 else table.unflatten(0, (round(len(table) ** 0.5), -1))
+        mode = "bicubic" if self.in_rows else "bilinear"
+        stretched = functional.interpolate(
+            grid.movedim(2, 0)[None], (height, width), mode=mode, align_corners=not self.in_rows
+        )
+        return stretched[0].flatten(1).T.to(self.context.dtype)
+
+
+class SiglipEncoder(ShardedModule):
+    """SigLIP (Zhai et al., 2023) on square crops of one size, with Gemma 3's projector, which averages patches."""
+
+    deepstack: Sequence[int] = ()
+
+    def __init__(self, config: Config, context: Context, shape: VisionShape, out_features: int) -> None:
+        super().__init__()
+        hidden_size = shape.hidden_size
+        channels, patch_size, _ = shape.patch
+        (num_patches,) = shape.position_table
+        self.context = context
+        self.shape = shape
+        self.side = math.isqrt(num_patches)
+        crop = (channels, self.side * patch_size, self.side * patch_size)
+        self.geometry = ImageGeometry(math.prod(shape.patch), shape.merge, crop, num_patches // math.prod(shape.merge))
+        self.patches = Dense(context, hidden_size, *shape.patch)
+        self.positions = declare_weight(num_patches, hidden_size)
+        self.blocks = build_blocks(config, context, shape)
+        self.norm = LayerNorm(context, hidden_size, shape.epsilon)
+        self.projector_norm = OffsetRMSNorm(context, hidden_size, shape.merger_epsilon)
+        self.projector = declare_weight(hidden_size, out_features)
+
+    def shard(self, materializer: Materializer) -> None:
+        self.positions = nn.Parameter(materializer.tensor(self.positions), requires_grad=False)
+        self._projector = Matrix(materializer.tensor(self.projector).T.contiguous())
+        del self.projector
+
+    def forward(self, pixels: Tensor, crop_counts: Tensor | None = None) -> list[Tensor]:
+        """The embeddings of each image, from all their crops. By default each crop is an image."""
+        images = pixels.split_with_sizes([1] * len(pixels) if crop_counts is None else crop_counts.tolist())
+        return [torch.cat([self._embed(crop) for crop in crops]) for crops in images]
+
+    def _embed(self, crop: Tensor) -> Tensor:
+        context = self.context
+        _, patch_size, _ = self.shape.patch
+        patches = functional.unfold(crop.to(context.device, context.dtype), patch_size, stride=patch_size)
+        x = self.patches(patches.T.contiguous()) + self.positions.to(context.dtype)
+        for block in self.blocks:
+            x = block(x)
+        grid = self.norm(x, x).T.unflatten(1, (self.side, self.side))
+        pooled = functional.avg_pool2d(grid.float(), self.shape.merge).flatten(1).T.contiguous()
+        self.projector_norm.in_place(pooled)
+        out: Tensor = x.new_empty(len(pooled), len(self._projector.weight))
+        context.kernels.linear(out, pooled, [self._projector])
+        return out
+
+
+def token_positions(length: int, images: Sequence[tuple[int, Sequence[int]]], merge: int) -> Tensor:
+    """[3, length], given each image's first token and grid. Text goes on after an image's longer side."""
+    pieces = []
+    next_token = 0
+    next_position = 0
+    empty_image_at_the_end = (length, (1, 0, 0))
+    for first_token, (_, height, width) in [*sorted(images), empty_image_at_the_end]:
+        text_length = first_token - next_token
+        pieces.append(torch.arange(next_position, next_position + text_length).expand(3, -1))
+        next_position += text_length
+        num_rows = height // merge
+        num_columns = width // merge
+        pieces.append(torch.cartesian_prod(*map(torch.arange, (1, num_rows, num_columns))).T + next_position)
+        next_token = first_token + num_rows * num_columns
+        next_position += max(num_rows, num_columns)
+    return torch.cat(pieces, dim=1)

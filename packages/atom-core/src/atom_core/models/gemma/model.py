@@ -1,0 +1,166 @@
+"""Gemma 2 (Gemma Team, 2024) and Gemma 3."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from torch import nn
+
+from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.plan import replace_parts
+from atom_core.kernels.moe import Activation
+from atom_core.layers.attention.gqa import Attention, head_dim_of, layer_kind, layer_window
+from atom_core.layers.attention.rope import RopeNames, rope_by_layer_kind
+from atom_core.layers.context import Context
+from atom_core.layers.decoder import Multipliers, SandwichLayer
+from atom_core.layers.embedding import rounded_root
+from atom_core.layers.mlp import GatedMLP, activation_of
+from atom_core.layers.norm import OffsetRMSNorm, RMSNorm
+from atom_core.layers.vision.encoder import SiglipEncoder
+from atom_core.layers.vision.vit import VisionShape
+from atom_core.models.base.family import LLAVA_RENAMES
+from atom_core.models.llama import Llama
+
+_VISION_RENAMES = {
+    "^vision_encoder.vision_tower.": "vision_encoder.",
+    "^vision_encoder.vision_model.": "vision_encoder.",
+    "^vision_encoder.multi_modal_projector.mm_input_projection_weight": "vision_encoder.projector",
+    "^vision_encoder.multi_modal_projector.mm_soft_emb_norm.": "vision_encoder.projector_norm.",
+    "^vision_encoder.embeddings.patch_embedding.": "vision_encoder.patches.",
+    "^vision_encoder.embeddings.position_embedding.weight": "vision_encoder.positions",
+    "^vision_encoder.encoder.layers.": "vision_encoder.blocks.",
+    "^vision_encoder.post_layernorm.": "vision_encoder.norm.",
+    ".layer_norm1.": ".norm.",
+    ".layer_norm2.": ".mlp.norm.",
+    ".self_attn.out_proj.": ".out.",
+    ".self_attn.": ".qkv.",
+    ".fc1.": ".up.",
+    ".fc2.": ".down.",
+}
+
+
+class Gemma2(Llama):
+    """Sandwich norms, GeGLU, a window in every other layer, and soft caps on scores and on logits."""
+
+    # Released configs leave out whatever has its default.
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "rms_norm_eps": 1e-6,
+        "max_position_embeddings": 8192,
+        "vocab_size": 256000,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "query_pre_attn_scalar": 256,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "sliding_window": 4096,
+        "attn_logit_softcapping": 50.0,
+        "final_logit_softcapping": 30.0,
+        "tie_word_embeddings": True,
+        "pad_token_id": 0,
+    }
+    fixed: ClassVar[Mapping[str, Sequence[Any]]] = {"use_bidirectional_attention": [False]}
+    norm: ClassVar[type[RMSNorm]] = OffsetRMSNorm
+    layer = SandwichLayer
+
+    def multipliers(self, config: Config) -> Multipliers:
+        return Multipliers(table=rounded_root(self.hidden_size, self.context.dtype))
+
+    def logit_cap(self, config: Config) -> float:
+        return config.number("final_logit_softcapping", 0.0)
+
+    def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
+        bias = config.flag("attention_bias", False)
+        return Attention(
+            config,
+            context,
+            qkv_bias=bias,
+            output_bias=bias,
+            window=layer_window(config, layer, slides_by_default=layer % 2 == 0),
+            scale=config.number("query_pre_attn_scalar") ** -0.5,
+            soft_cap=config.number("attn_logit_softcapping", 0.0),
+        )
+
+    def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:
+        return GatedMLP(config, context, config.integer("intermediate_size"), activation=self.activation(config))
+
+    def activation(self, config: Config) -> Activation:
+        if not config.has("hidden_activation"):
+            raise config.invalid("hidden_activation", "must name the MLP's activation")
+        return activation_of(config, "hidden_activation")
+
+
+class Gemma3(Gemma2):
+    """Gemma 2 with norms on queries and keys in place of the caps, and five sliding layers to a full one."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {
+        **Gemma2.defaults,
+        "max_position_embeddings": 131072,
+        "vocab_size": 262208,
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
+        "attn_logit_softcapping": None,
+        "final_logit_softcapping": None,
+    }
+    # transformers ignores that cap here, and vLLM applies it.
+    fixed: ClassVar[Mapping[str, Sequence[Any]]] = {**Gemma2.fixed, "attn_logit_softcapping": [{}]}
+
+    def rope(self, config: Config, context: Context) -> nn.Module:
+        return rope_by_layer_kind(config, context, head_dim_of(config), sliding_theta_key="rope_local_base_freq")
+
+    def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
+        bias = config.flag("attention_bias", False)
+        slides = (layer + 1) % config.integer("sliding_window_pattern", 6) != 0
+        kind = layer_kind(config, layer, slides_by_default=slides)
+        return Attention(
+            config,
+            context,
+            qkv_bias=bias,
+            output_bias=bias,
+            qk_norm="head",
+            norm=self.norm,
+            window=layer_window(config, layer, slides_by_default=slides),
+            scale=config.number("query_pre_attn_scalar") ** -0.5,
+            rope=RopeNames(kind, kind),
+        )
+
+
+class Gemma3WithVision(Gemma3):
+    """Gemma 3 with SigLIP."""
+
+    fixed: ClassVar[Mapping[str, Sequence[Any]]] = {**Gemma3.fixed, "final_logit_softcapping": [{}]}
+    renames: ClassVar[Mapping[str, str]] = LLAVA_RENAMES
+    images_see_ahead = True
+
+    def own_name(self, stored_name: str) -> str:
+        name = super().own_name(stored_name)
+        return replace_parts(name, _VISION_RENAMES) if name.startswith("vision_encoder.") else name
+
+    def unused_tensors(self, config: Config) -> list[str]:
+        """SigLIP's own pooling."""
+        return [r"vision_encoder\.head\..*"]
+
+    def build_vision_encoder(self, whole: Config, context: Context) -> SiglipEncoder | None:
+        if not whole.has("vision_config"):
+            return None
+        vision = whole.section("vision_config")
+        patch_size = vision.integer("patch_size", 16)
+        side, spare_pixels = divmod(vision.integer("image_size", 224), patch_size)
+        if spare_pixels:
+            raise vision.invalid("image_size", f"must be whole patches of {patch_size}")
+        num_tokens = whole.integer("mm_tokens_per_image", 256)
+        merge = side // math.isqrt(num_tokens)
+        if merge * merge * num_tokens != side * side:
+            raise whole.invalid("mm_tokens_per_image", f"must divide a square of {side} patches a side into squares")
+        epsilon = vision.number("layer_norm_eps", 1e-6)
+        shape = VisionShape(
+            hidden_size=vision.integer("hidden_size", 768),
+            num_heads=vision.integer("num_attention_heads", 12),
+            intermediate_size=vision.integer("intermediate_size", 3072),
+            num_layers=vision.integer("num_hidden_layers", 12),
+            patch=(vision.integer("num_channels", 3), patch_size, patch_size),
+            merge=(merge, merge),
+            position_table=(side * side,),
+            epsilon=epsilon,
+            merger_epsilon=epsilon,
+        )
+        return SiglipEncoder(vision, context, shape, self.hidden_size)
