@@ -34,7 +34,8 @@ def seconds_per_run(run: Callable[[], object]) -> float:
 def time_beside_limits(case: Case, kernels: Kernels, threads: int) -> tuple[float, Limits]:
     """A shared machine's speed drifts, so the kernel and the limits take turns, and the best trial of each counts."""
     calls = case.calls(kernels)
-    run = kernels.record(run_all(calls)) or run_all(calls)  # replayed, as in a model's step
+    # Replayed, as in a model's step.
+    run = (kernels.recorder and kernels.recorder.record(run_all(calls))) or run_all(calls)
     times, limits = zip(*((seconds_per_run(run), Limits.trial(threads)) for _ in range(_TRIALS)), strict=True)
     return min(times) / len(calls), Limits.best(limits)
 

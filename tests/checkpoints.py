@@ -81,14 +81,14 @@ _MARKS = {
     "vision_start_token_id": IMAGE_START,
     "vision_end_token_id": IMAGE_END,
 }
-_VISION = {"hidden_size": 48, "intermediate_size": 40, "patch_size": 4}
+_VIT = {"hidden_size": 48, "intermediate_size": 40, "patch_size": 4}
 _VISION = {
     "Qwen3_5": {
-        "vision_config": {**_VISION, "depth": 2, "num_heads": 2, "out_hidden_size": 72, "num_position_embeddings": 25}
+        "vision_config": {**_VIT, "depth": 2, "num_heads": 2, "out_hidden_size": 72, "num_position_embeddings": 25}
     },
     "Kimi_K25": {
         "vision_config": {
-            **_VISION,
+            **_VIT,
             "num_hidden_layers": 2,
             "num_attention_heads": 2,
             "pos_emb_height": 5,
@@ -98,7 +98,7 @@ _VISION = {
         "tie_word_embeddings": False,
     },
 }
-_SMALL_VISION = {**_VISION, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
+_SMALL_VIT = {**_VIT, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
 _VISION["Qwen3_5Moe"] = _VISION["Qwen3_5"]
 _VISION["Qwen3VL"] = _VISION["Qwen3VLMoe"] = {
     "vision_config": {**_VISION["Qwen3_5"]["vision_config"], "depth": 3, "deepstack_visual_indexes": [0, 2]}
@@ -106,7 +106,7 @@ _VISION["Qwen3VL"] = _VISION["Qwen3VLMoe"] = {
 # An image has more tokens than the window.
 GEMMA_IMAGE_TOKENS = 16
 _VISION["Gemma3"] = {
-    "vision_config": {**_SMALL_VISION, "num_hidden_layers": 2, "image_size": 32, "vision_use_head": False},
+    "vision_config": {**_SMALL_VIT, "num_hidden_layers": 2, "image_size": 32, "vision_use_head": False},
     "mm_tokens_per_image": GEMMA_IMAGE_TOKENS,
     "tie_word_embeddings": False,
 }
@@ -115,7 +115,7 @@ _GEMMA_MARKS = {"image_token_index": IMAGE, "boi_token_index": IMAGE_START, "eoi
 _UNSEEN = {
     "Gemma4": {
         "vision_config": {
-            **_VISION,
+            **_VIT,
             "num_hidden_layers": 1,
             "num_attention_heads": 2,
             "num_key_value_heads": 2,
@@ -125,14 +125,14 @@ _UNSEEN = {
     },
     "Llama4": {
         "vision_config": {
-            **_SMALL_VISION,
+            **_SMALL_VIT,
             "projector_input_dim": 24,
             "projector_output_dim": 24,
             "vision_output_dim": 24,
         }
     },
-    "MiniMaxM3VL": {"vision_config": _SMALL_VISION, "projector_hidden_size": 24},
-    "Mistral3": {"vision_config": {**_SMALL_VISION, "head_dim": 24}, "tie_word_embeddings": False},
+    "MiniMaxM3VL": {"vision_config": _SMALL_VIT, "projector_hidden_size": 24},
+    "Mistral3": {"vision_config": {**_SMALL_VIT, "head_dim": 24}, "tie_word_embeddings": False},
 }
 _TWO_KINDS = {"sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 32}
 _GEMMA = {**_TWO_KINDS, "query_pre_attn_scalar": 20, "tie_word_embeddings": False}

@@ -1,4 +1,3 @@
-import copy
 import functools
 import os
 import platform
@@ -12,7 +11,7 @@ import torch
 from atom_core.kernels.cpu import native
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.matrix import Encoding
-from tests.core.tensors import random_matrix
+from tests.core.tensors import random_matrix, with_rounding
 
 ON_ARM = platform.machine() == "aarch64"
 # Builds of one vector width differ only in their products.
@@ -52,10 +51,10 @@ def build_of(tmp_path_factory, pytestconfig):
         runs = isa in native.runnable_isas()
         if not runs and isa not in EMULATED:
             pytest.skip(f"this CPU does not run {isa}")
-        kernels = CpuKernels(torch.device("cpu"), isa if runs else "portable", pytestconfig.getoption("threads"))
+        library = compile_library(isa, emulate=not runs) if SANITIZE or not runs else None
+        threads = pytestconfig.getoption("threads")
+        kernels = CpuKernels(torch.device("cpu"), isa if runs else "portable", threads, library=library)
         kernels.max_running = kernels.threads
-        if SANITIZE or not runs:
-            kernels._library = compile_library(isa, emulate=not runs)
         return kernels
 
     return build
@@ -76,8 +75,7 @@ def every_cpu(request, build_of):
 @pytest.fixture(scope="session")
 def rounding(every_cpu):
     """Each build that has integer products, set to use them."""
-    kernels = copy.copy(every_cpu)
-    kernels.rounds_activations = True
-    if not kernels.packed_size(random_matrix(1, 32, Encoding.INT8, block_widths=[32])):
+    kernels = with_rounding(every_cpu)
+    if not kernels.layout.packed_size(random_matrix(1, 32, Encoding.INT8, block_widths=[32])):
         pytest.skip("this build has no integer products")
     return kernels

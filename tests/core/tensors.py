@@ -2,6 +2,7 @@
 
 import torch
 
+from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.reference.backend import ReferenceKernels
@@ -72,3 +73,10 @@ def assert_matches(actual, expected):
     torch.testing.assert_close(
         actual.float(), expected.float(), atol=2e-5, rtol=max(1e-5, torch.finfo(actual.dtype).eps)
     )
+
+
+def with_rounding(exact):
+    """The same build of the CPU kernels, set to round activations."""
+    kernels = CpuKernels(torch.device("cpu"), exact.isa, exact.threads, rounds_activations=True, library=exact._library)
+    kernels.max_running = exact.max_running
+    return kernels

@@ -6,7 +6,8 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from atom_core.kernels.arguments import KeyBlocks, LatentShape
+from atom_core.kernels.arguments import LatentShape
+from atom_core.models.minimax.ops import KeyBlocks, block_attention, block_topk
 from atom_core.runtime.cache import FP8
 from tests.core import batches
 from tests.core.strategies import dtypes, page_sizes, ragged_requests, seeds, storages
@@ -126,9 +127,9 @@ def test_block_sparse_attention(cpu, requests, group, width, page_size, blocks, 
         plan = kernels.attention_plan(2 * group, 2, page_size, None)
         tokens, (index_keys, *caches) = filled_caches(kernels, plan, requests, page_size, 2, [width] * 3, dtype)
         topk_blocks = torch.empty(tokens, 2, top_k, dtype=torch.int32)
-        kernels.block_topk(topk_blocks, strided(tokens, 2, width, dtype=dtype), index_keys, plan, blocks)
+        kernels.custom(block_topk, topk_blocks, strided(tokens, 2, width, dtype=dtype), index_keys, plan, blocks)
         queries, out = (strided(tokens, 2 * group, width, dtype=dtype) for _ in range(2))
-        kernels.block_attention(out, queries, *caches, plan, 0.4, topk_blocks, blocks.size)
+        kernels.custom(block_attention, out, queries, *caches, plan, 0.4, topk_blocks, blocks.size)
         return topk_blocks, out
 
     actual_blocks, actual = run(cpu)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from atom_core.kernels.arguments import Cached, DeltaGates, HyperConnectionWeights, LatentShape
 from atom_core.kernels.moe import GELU_TANH, Routing
+from atom_core.models.kimi_linear.ops import mix_residuals
 from tests.core import batches
 from tests.core.strategies import dtypes, seeds
 from tests.core.tensors import REFERENCE, assert_matches, random_matrix, strided
@@ -197,7 +198,9 @@ def test_rows_and_slots_out_of_reach_are_refused(cpu):
 def test_mix_residuals(cpu, tokens, count, width, dtype, seed):
     def run(kernels):
         out = strided(tokens, width, dtype=dtype)
-        kernels.mix_residuals(out, strided(tokens, count, width, dtype=dtype), strided(width, scale=width**-0.5), 1e-5)
+        kernels.custom(
+            mix_residuals, out, strided(tokens, count, width, dtype=dtype), strided(width, scale=width**-0.5), 1e-5
+        )
         return [out]
 
     assert_like_reference(cpu, seed, run)

@@ -11,6 +11,7 @@ from atom_core import Runner
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.errors import UnsupportedError
+from atom_core.kernels import features
 from atom_core.parallel.groups import Group, Groups
 from atom_core.runtime.long_context import cache_salt
 from atom_core.speculation.records import NO_TOKEN, Options
@@ -169,10 +170,10 @@ def test_no_salt_imitates_another_length(length, salt, other_length, other_salt)
 
 def test_a_gpu_leaves_a_longer_context_to_the_host(folder):
     backbone = Backbone(device=None, context_length=ORIGINAL)
-    backbone.build(Config.read(folder), torch.float32).context.check_for_gpu()
+    features.require(features.ON_GPU, backbone.build(Config.read(folder), torch.float32).context.needs)
     model = replace(backbone, context_length=CONTEXT).build(Config.read(folder), torch.float32)
     with pytest.raises(UnsupportedError, match=f"RoPE beyond its original {ORIGINAL} tokens only on a CPU"):
-        model.context.check_for_gpu()
+        features.require(features.ON_GPU, model.context.needs)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """The products that round their activations: to 8 bits for repacked matrices, and to bfloat16 inside an expert."""
 
-import copy
-
 import pytest
 import torch
 from hypothesis import example, given
@@ -15,7 +13,7 @@ from atom_core.kernels.moe import Activation, Expert
 from atom_core.kernels.reference.dequantize import dequantize
 from tests.core import batches
 from tests.core.strategies import dtypes, seeds
-from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, random_matrix, strided
+from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, random_matrix, strided, with_rounding
 
 ENCODINGS = [encoding for encoding in Encoding if encoding not in (Encoding.PLAIN, Encoding.FP8)]
 encodings = st.sampled_from(ENCODINGS)
@@ -27,8 +25,8 @@ def whole_groups(rows, columns, encoding, bias=False):
 
 
 def repacked(kernels, matrix):
-    matrix = matrix._replace(packed=torch.full((kernels.packed_size(matrix),), 0xFF, dtype=torch.uint8))
-    kernels.repack(matrix)
+    matrix = matrix._replace(packed=torch.full((kernels.layout.packed_size(matrix),), 0xFF, dtype=torch.uint8))
+    kernels.layout.repack(matrix)
     return matrix
 
 
@@ -176,8 +174,7 @@ def test_experts(rounding, tokens, hidden, width, encoding, seed):
 @given(tokens=st.integers(0, 90), hidden=st.integers(1, 5), width=st.integers(1, 250), whole=st.booleans(), seed=seeds)
 def test_experts_in_bfloat16(every_cpu, tokens, hidden, width, whole, seed):
     """Either they round the intermediate values as torch does, or they keep them."""
-    kernels = copy.copy(every_cpu)
-    kernels.rounds_activations = True
+    kernels = with_rounding(every_cpu)
     torch.manual_seed(seed)
     hidden *= GROUP
     width += -width % GROUP if whole else 0
@@ -222,9 +219,9 @@ def test_the_self_check_passes_a_sound_build_and_no_other(rounding):
     assert self_check.first_fault(rounding) is None
 
     def repack_wrongly(matrix):
-        rounding.repack(matrix)
+        rounding.layout.repack(matrix)
         matrix.packed[len(matrix.packed) // 3] ^= 0x40
 
-    broken = copy.copy(rounding)
-    broken.repack = repack_wrongly
+    broken = with_rounding(rounding)
+    broken.layout.repack = repack_wrongly
     assert "OFFSET_INT8 weights is wrong" in self_check.first_fault(broken)

@@ -98,7 +98,7 @@ def test_fused_ops_see_each_others_results_whatever_rows_they_share(cpu, offsets
     torch.manual_seed(seed)
     expected = torch.randn(2, tokens + 3, 4096)
     actual = torch.zeros_like(expected)
-    replay = cpu.record(lambda: program(cpu, actual))
+    replay = cpu.recorder.record(lambda: program(cpu, actual))
     actual.copy_(expected)
     replay()
     program(REFERENCE, expected)

@@ -5,6 +5,7 @@ import torch
 
 from atom_core.kernels.cpu import native
 from atom_core.kernels.cpu.backend import CpuKernels
+from atom_core.kernels.cpu.layout import StripLayout
 from tests import checkpoints, reference
 from tests.core.test_cli import run
 from tests.quantization import save_with_twin
@@ -62,13 +63,14 @@ def test_a_fault_of_one_token_of_the_prompt(tiny, monkeypatch):
 
 
 def test_a_fault_of_replays(tiny, monkeypatch):
-    record = CpuKernels.record
+    create = CpuKernels.__init__
 
-    def forgetful(self, ops):
-        replay = record(self, ops)
-        return (lambda: None) if self.rounds_activations else replay
+    def forgetful(self, *arguments, **options):
+        create(self, *arguments, **options)
+        if self.rounds_activations:
+            self.recorder.merged = lambda actions: []
 
-    monkeypatch.setattr(CpuKernels, "record", forgetful)
+    monkeypatch.setattr(CpuKernels, "__init__", forgetful)
     assert "replayed" in serving_fault(tiny("llama"))
 
 
@@ -88,13 +90,13 @@ def test_integer_products_that_are_two_percent_off(tiny, tmp_path, monkeypatch, 
 @needs_integers
 def test_a_wrong_repacking_of_experts(tiny, monkeypatch):
     monkeypatch.setenv("ATOM_QUANTIZE", "int4")
-    repack = CpuKernels.repack
+    repack = StripLayout.repack
 
     def with_scales_reversed(self, matrix):
         is_experts = len(matrix.weight) == checkpoints.COMMON["intermediate_size"]
         repack(self, matrix._replace(scales=matrix.scales.flip(1)) if is_experts else matrix)
 
-    monkeypatch.setattr(CpuKernels, "repack", with_scales_reversed)
+    monkeypatch.setattr(StripLayout, "repack", with_scales_reversed)
     assert "The op moe on integers is off" in serving_fault(tiny("mixtral"))
 
 

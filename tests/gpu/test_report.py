@@ -19,7 +19,7 @@ _NARROW |= {"num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_laye
 @pytest.mark.parametrize("name", gpu_report.MODELS)
 def test_its_checkpoints_load(tmp_path, name):
     random_weights.save(gpu_report.MODELS[name].config | _NARROW, tmp_path)
-    plan_load(Backbone().build(Config.read(tmp_path), torch.bfloat16), tmp_path).check_for_gpu()
+    assert not plan_load(Backbone().build(Config.read(tmp_path), torch.bfloat16), tmp_path).needs
 
 
 @pytest.mark.parametrize(

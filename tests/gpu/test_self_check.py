@@ -5,6 +5,7 @@ import torch
 
 from atom_core.kernels import choice
 from atom_core.kernels.arguments import Capacity
+from atom_core.kernels.candidate import Candidate
 from atom_core.kernels.checked.backend import CheckedKernels
 from atom_core.kernels.checked.tuner import Tuner
 from atom_core.kernels.interface import Kernels
@@ -25,8 +26,9 @@ class Suspect(TritonKernels):
         return ()
 
 
-for _op in (*Kernels.__abstractmethods__, "rope_and_cache", "rope_and_cache_latents", "record_op"):
+for _op in (*Kernels.__abstractmethods__, "rope_and_cache", "rope_and_cache_latents"):
     setattr(Suspect, _op, getattr(ReferenceKernels, _op))
+Suspect.record_op = Candidate.record_op
 
 
 @pytest.fixture

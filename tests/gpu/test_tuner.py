@@ -8,6 +8,7 @@ import torch
 
 from atom_core.kernels import choice
 from atom_core.kernels.arguments import Capacity
+from atom_core.kernels.candidate import Candidate
 from atom_core.kernels.checked import probes, tuner
 from atom_core.kernels.checked.backend import CheckedKernels
 from atom_core.kernels.checked.plan import SharedPlan
@@ -36,7 +37,7 @@ class Race:
     def entrant(self, name, decode, prefill, factor=1.0, variants=()):
         race = self
 
-        class Entrant(ReferenceKernels):
+        class Entrant(ReferenceKernels, Candidate):
             def variants(self):
                 return variants
 

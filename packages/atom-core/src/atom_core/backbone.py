@@ -60,7 +60,7 @@ class Backbone:
 
         from atom_core.checkpoint.transformers_classes import find_row
         from atom_core.kernels.arguments import Capacity
-        from atom_core.kernels.choice import choose_kernels
+        from atom_core.kernels.choice import backend_names, choose_kernels
         from atom_core.kernels.reference.backend import ReferenceKernels
         from atom_core.layers.context import Context
         from atom_core.parallel import amd, shared_memory
@@ -74,7 +74,7 @@ class Backbone:
         groups = self.groups or Groups()
         capacity = Capacity(self.max_tokens, self.max_requests, self.max_context, self.captures_prompts)
         kernels = choose_kernels(device, dtype, capacity, self.lent_attention) if self.device else ReferenceKernels()
-        if kernels.uses("aiter"):
+        if "aiter" in backend_names(kernels):
             groups = amd.with_aiter(groups, device)
         if self.device and device.type == "cpu":
             groups = shared_memory.with_channel(groups, kernels.channel_bytes(groups.tp.size))

@@ -8,6 +8,7 @@ from torch import Tensor
 from atom_core.checkpoint.formats import WeightFormat
 from atom_core.checkpoint.safetensors import BlockTensor, StoredTensor
 from atom_core.errors import CheckpointError, cannot_load
+from atom_core.kernels.features import Feature
 
 Shape = tuple[int, ...]
 Fetch = Callable[[str], Tensor]
@@ -29,8 +30,8 @@ class Claims:
         self.taken: set[str] = set()
         self.shard_checks: dict[str, Callable[[int], None]] = {}
         """By module: raises unless its format lets each rank take that many inputs."""
-        self.cpu_only: str | None = None
-        """What the checkpoint has that the GPU kernels do not take, if anything."""
+        self.needs: dict[Feature, str] = {}
+        """What the weights ask of the kernels."""
         self._problems: dict[str, list[str]] = {}
 
     def take(self, name: str, dtypes: Collection[torch.dtype], shape: Shape, *, loose: bool = False) -> None:

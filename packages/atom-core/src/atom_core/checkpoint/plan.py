@@ -23,7 +23,8 @@ from atom_core.checkpoint.matrices import is_quantized
 from atom_core.checkpoint.safetensors import StoredTensor, read_headers
 from atom_core.checkpoint.sharding import Materializer, ShardedModule, shard_model
 from atom_core.checkpoint.watch import FileWatch
-from atom_core.errors import CheckpointError, UnsupportedError, cannot_load
+from atom_core.errors import CheckpointError, cannot_load
+from atom_core.kernels import features
 from atom_core.kernels.interface import FLOAT_DTYPES, Kernels
 from atom_core.settings import Settings
 
@@ -82,13 +83,8 @@ class LoadPlan:
     shard_checks: Mapping[str, Callable[[int], None]]
     files: Collection[Path]
     """Those of other pipeline stages too, so that the last one can name the cause of what it is handed."""
-    cpu_only: str | None
-    """What the checkpoint has that the GPU kernels do not take, if anything."""
-
-    def check_for_gpu(self) -> None:
-        """Raise unless the GPU kernels take these weights."""
-        if self.cpu_only:
-            raise UnsupportedError(f"ATOM runs {self.cpu_only} only on a CPU. Unset ATOM_GPU and ATOM_KERNELS.")
+    needs: features.Needs
+    """What the weights ask of the kernels."""
 
     def check_shards(self, rank: Loadable) -> None:
         """Raise unless the weight format can be cut for this rank of the same model."""
@@ -99,8 +95,7 @@ class LoadPlan:
 
     def bind(self, device: torch.device) -> None:
         """On a CPU tensors are used in place. Other devices get a copy of the rank's part, one tensor at a time."""
-        if self.model.kernels.uses("triton"):
-            self.check_for_gpu()
+        features.require(self.model.kernels.features, self.needs)
         watch = FileWatch(self.files)
         files = MappedFiles(watch)
         for binder in self.binders:
@@ -152,7 +147,7 @@ def plan_load(model: Loadable, folder: Path, stored: Mapping[str, StoredTensor] 
         raise claims.error()
     taken = {name: claims.stored[name] for name in claims.taken}
     files = {tensor.file for tensor in claims.stored.values()}
-    plan = LoadPlan(model, taken, binders, claims.shard_checks, files, claims.cpu_only)
+    plan = LoadPlan(model, taken, binders, claims.shard_checks, files, claims.needs)
     plan.check_shards(model)
     return plan
 

@@ -10,6 +10,7 @@ from atom_core.checkpoint.claims import Claims, Fetch, Shape, same_but_for_ones
 from atom_core.checkpoint.formats import Scheme
 from atom_core.checkpoint.lazy import LazyMatrix
 from atom_core.checkpoint.stored import StoredMatrix
+from atom_core.kernels.features import Feature
 from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.kernels.matrix import BLOCK_UNIT, Encoding, Matrix
 
@@ -153,14 +154,14 @@ def _claim_group_ids(claims: Claims, name: str, shape: Shape, scheme: Scheme) ->
     if len(shape) != 2:
         claims.report("Stacks of experts with reordered groups", name)
     claims.take(name, (torch.int32, torch.int64), shape[-1:])
-    claims.cpu_only = "reordered groups"
+    claims.needs[Feature.CONVERTED_WEIGHTS] = "reordered groups"
     return name
 
 
 def _claim_global_scale(claims: Claims, stem: str, shape: Shape) -> str:
     name = _first_stored(claims, stem, _GLOBAL_FACTOR, _GLOBAL_DIVISOR)
     claims.take(name, FLOAT_DTYPES, shape[:-2], loose=True)
-    claims.cpu_only = "NVFP4"
+    claims.needs[Feature.CONVERTED_WEIGHTS] = "NVFP4"
     return name
 
 

@@ -13,7 +13,7 @@ from atom_core.checkpoint.lazy import LazyMatrix
 from atom_core.checkpoint.mapping import MappedFiles
 from atom_core.errors import CheckpointError
 from atom_core.kernels.interface import Kernels
-from atom_core.kernels.matrix import GROUP, Encoding, Matrix, side_by_side
+from atom_core.kernels.matrix import GROUP, Encoding, Matrix
 from atom_core.kernels.reference.dequantize import dequantize
 from atom_core.settings import Settings
 
@@ -92,8 +92,8 @@ class Materializer:
         return matrix
 
     def read_joined(self, parts: Sequence[LazyMatrix], columns: range, min_bits: int) -> Matrix | None:
-        """As `read`, for several that are put `side_by_side` on their way to the device. None if they cannot be."""
-        joined = side_by_side([part.inputs(columns) for part in parts])
+        """As `read`, for several that meet the same input. None unless the back end joins them into one."""
+        joined = self._kernels.layout.join(part.inputs(columns) for part in parts)
         if joined is None:
             return None
         with self.not_retaining():
@@ -118,7 +118,7 @@ class Materializer:
         packed = self._repack(matrix)
         matrix = matrix.map(keep) if packed is None or keep_rows else matrix.without_rows()
         matrix = matrix._replace(bias=bias, packed=packed)
-        self._kernels.prepare(matrix)
+        self._kernels.layout.prepare(matrix)
         return matrix
 
     def _quantize(self, shard: Tensor, bits: int) -> Matrix:
@@ -145,11 +145,11 @@ class Materializer:
         return self._in_huge_pages(shard)
 
     def _repack(self, matrix: Matrix) -> Tensor | None:
-        size = self._kernels.packed_size(matrix)
+        size = self._kernels.layout.packed_size(matrix)
         if not size:
             return None
         packed = self._arena.empty((size,), torch.uint8)
-        self._kernels.repack(matrix._replace(packed=packed))
+        self._kernels.layout.repack(matrix._replace(packed=packed))
         self.bytes += size
         for tensor in matrix.tensors:
             self._files.release(tensor)

@@ -14,6 +14,7 @@ from atom_core.checkpoint.formats import Packing
 from atom_core.checkpoint.lazy import LazyMatrix
 from atom_core.checkpoint.stored import StoredMatrix
 from atom_core.errors import cannot_load
+from atom_core.kernels.features import Feature
 from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.kernels.matrix import BLOCK_UNIT, Encoding, Matrix
 
@@ -125,7 +126,7 @@ def claim(claims: Claims, stem: str, shape: Shape, bias: str | None) -> StoredMa
     stray_bias = f"{module}.bias" if not bias and f"{module}.bias" in claims.stored else None
     if stray_bias:
         claims.take(stray_bias, FLOAT_DTYPES, (rows,))
-    claims.cpu_only = packing.method.upper()
+    claims.needs[Feature.CONVERTED_WEIGHTS] = packing.method.upper()
     return _Words(shape, values, bias, module, packing, bits, group_size, has_group_ids, stray_bias)
 
 

@@ -4,6 +4,7 @@ No error carries over from one op to the next, and none can change a choice of e
 roundings, whatever the model's depth.
 """
 
+import copy
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,16 +15,18 @@ from torch import Tensor, nn
 
 from atom_core.cli.verify_steps import LARGEST_ERROR
 from atom_core.kernels.cpu.backend import CpuKernels
-from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable
 
-# Every other method that returns nothing is an op.
-_NOT_OPS = {"repack", "prepare", "quantize", "call", "sum_before_next_op", "all_reduce", "all_gather"}
+# Every other method of the CPU's own that returns nothing is an op.
+_NOT_MEASURED = {"quantize", "all_reduce", "all_gather"}
 _OPS = [
     name
-    for name, method in inspect.getmembers(Kernels, inspect.isfunction)
-    if not name.startswith("_") and name not in _NOT_OPS and inspect.signature(method).return_annotation is None
+    for name, method in vars(CpuKernels).items()
+    if inspect.isfunction(method)
+    and not name.startswith("_")
+    and name not in _NOT_MEASURED
+    and inspect.signature(method).return_annotation is None
 ]
 
 
@@ -72,10 +75,11 @@ class OpWatch:
         wrappers = {name: partial(self._compare, name, getattr(kernels, name)) for name in _OPS}
         vars(kernels).update(
             wrappers,
-            repack=partial(self._repack, kernels.repack),
             expert_table=partial(self._expert_table, kernels.expert_table),
-            record=partial(Kernels.record, kernels),  # a replay would pass the wrappers by
+            layout=copy.copy(kernels.layout),
         )
+        vars(kernels.layout).update(repack=partial(self._repack, kernels.layout.repack))
+        vars(kernels.recorder).update(record=_run_unrecorded)
 
     def report(self) -> list[dict[str, Any]]:
         """For each op in the order of its first call, its `Measures` in its worst shape, and their bounds."""
@@ -120,7 +124,7 @@ class OpWatch:
         op(*args, **kwargs)
         for own, twin, is_written in outputs:
             if is_written.any():
-                kind = _Kind(name, twins.is_integer, own.shape)
+                kind = _Kind(args[0].__name__ if name == "custom" else name, twins.is_integer, own.shape)
                 self._differences.setdefault(kind, []).append(_differences(own, twin, is_written))
 
 
@@ -152,6 +156,11 @@ class _Twins:
         if isinstance(value, list | tuple):
             return getattr(value, "_make", type(value))(map(self.of, value))
         return value
+
+
+def _run_unrecorded(ops: Callable[[], object]) -> None:
+    """A replay would pass the wrappers by."""
+    ops()
 
 
 def _changed(first: Tensor, second: Tensor) -> Tensor:

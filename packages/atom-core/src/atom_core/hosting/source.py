@@ -21,6 +21,7 @@ from atom_core.checkpoint.text_settings import TextSettings, read_text_settings,
 from atom_core.checkpoint.transformers_classes import find_row
 from atom_core.errors import CheckpointError, UnsupportedError, cannot_load
 from atom_core.hosting import overrides
+from atom_core.kernels import features
 from atom_core.models.base.language_model import LanguageModel
 
 _SCREENED = "atom_screened"
@@ -92,22 +93,20 @@ class Source:
 
         Returns the stored size of the weights, in bytes.
         """
-        if on_gpu and model.on_transformers:
-            raise UnsupportedError("ATOM runs its Transformers back end only on a CPU.")
+        if on_gpu and model.context.task != "generate":
+            raise UnsupportedError("ATOM embeds and classifies only on a CPU.")
         if on_gpu:
-            model.context.check_for_gpu()
+            features.require(features.ON_GPU, model.context.needs)
         if on_gpu and model.lacks_vision_encoder:
             raise UnsupportedError("ATOM would serve this model without its images, so it does that only on a CPU.")
         if model.context.task != "generate":
-            if on_gpu:
-                raise UnsupportedError("ATOM embeds and classifies only on a CPU.")
             self.pooling(model)
             self.text_settings()
         if self.random_weights:
             return 0
         plan = plan_load(model, self.folder())
         if on_gpu:
-            plan.check_for_gpu()
+            features.require(features.ON_GPU, plan.needs)
         return sum(tensor.bytes for tensor in plan.tensors.values())
 
     def pooling(self, model: LanguageModel) -> Pooling:

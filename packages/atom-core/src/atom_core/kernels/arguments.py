@@ -58,20 +58,20 @@ class Cached(NamedTuple):
     plan: CachePlan
 
 
+class Angles(NamedTuple):
+    """The cosines and sines that `rope` takes, for queries and for keys. None leaves those as they are."""
+
+    queries: Tensor | None
+    keys: Tensor | None
+    interleaved: bool = False
+
+
 class HeadNorms(NamedTuple):
     """The weights [head_dim] of the RMS norms of each query and each key."""
 
     queries: Tensor
     keys: Tensor
     epsilon: float
-
-
-class KeyBlocks(NamedTuple):
-    """How a request's keys are grouped for block-sparse attention."""
-
-    size: int
-    num_local: int
-    """A token always chooses this many of the latest blocks, its own included."""
 
 
 class LowRank(NamedTuple):
@@ -89,7 +89,7 @@ class LowRank(NamedTuple):
 class DeltaGates(NamedTuple):
     """A head writes with sigmoid(beta), and decays by exp(-exp(a_log) * softplus(time_step + dt_bias)).
 
-    The CPU kernels and the reference also take a decay for each channel of a key, and a `min_log_decay`.
+    A decay for each channel of a key, and a `min_log_decay`, need `Feature.DECAY_BY_CHANNEL`.
     """
 
     betas: Tensor

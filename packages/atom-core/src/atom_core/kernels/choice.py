@@ -7,6 +7,7 @@ import torch
 from atom_core import machine
 from atom_core.errors import UnavailableError
 from atom_core.kernels.arguments import Capacity, LentAttention
+from atom_core.kernels.candidate import Candidate
 from atom_core.kernels.cpu import native, self_check
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.interface import FLOAT_DTYPES, Kernels
@@ -69,7 +70,7 @@ def _for_gpu(
 
     forced = settings.kernels
     triton = TritonKernels(device, capacity, Launcher(device, target_of(device), not settings.exact_activations))
-    backends: list[Kernels] = []
+    backends: list[Candidate] = []
     if lent and not forced and dtype.itemsize == 2:
         backends.append(FlashAttentionKernels(triton, lent))
     wanted = forced or ("aiter" if torch.version.hip else "flashinfer")
@@ -84,3 +85,8 @@ def _for_gpu(
         return triton  # the interpreter is for tests, which make their own comparisons
     timer = time_on_gpu if device.type == "cuda" else None
     return CheckedKernels([*backends, triton], device, dtype, timer)  # type: ignore[abstract]
+
+
+def backend_names(kernels: Kernels) -> list[str]:
+    """The back ends that its ops may run on."""
+    return [backend.name for backend in getattr(kernels, "backends", [kernels])]

@@ -9,24 +9,26 @@ no others. No op turns a NaN into a number.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ClassVar
+from typing import ClassVar, ParamSpec
 
 import torch
 from torch import Tensor
 
 from atom_core.kernels.arguments import (
+    Angles,
     Cached,
     DeltaGates,
     Growth,
     HeadNorms,
     HyperConnectionWeights,
-    KeyBlocks,
     LatentShape,
     LowRank,
 )
+from atom_core.kernels.features import Feature
+from atom_core.kernels.layout import WeightLayout
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Mlp, MlpWorkspace, Routing
+from atom_core.kernels.recorder import Action, Recorder
 from atom_core.runtime.channel import Channel
 from atom_core.runtime.state import StatePlan
 from atom_core.runtime.step import CachePlan
@@ -35,69 +37,29 @@ FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 UNRANKED = -2
 """Fills the `topk_indices` of a token whose index scores are not all finite. Attention then gives that token NaN."""
 
+Arguments = ParamSpec("Arguments")
+
 
 class Kernels(ABC):
-    """A back end. The constructor raises UnavailableError for what it does not take."""
+    """A back end's ops. The constructor raises UnavailableError for a device or a dtype that it does not take."""
 
     name: ClassVar[str]
-    fuses: ClassVar[bool] = False
-    """Whether every op is a launch, so that layers should join their projections and use `rope_and_cache`."""
+    features: ClassVar[frozenset[Feature]]
+    """Those of the optional ops and arguments that it takes."""
+    layout = WeightLayout()
+    recorder: Recorder | None = None
+    """None if it cannot replay a step."""
 
     def describe(self) -> str:
         """The name, with any version or instruction set, for the log."""
         return self.name
 
-    def uses(self, backend: str) -> bool:
-        """Whether some op may run on the back end of this name."""
-        return backend == self.name
-
-    def takes(self, op: str, *arguments: Any) -> bool:
-        """Whether the op runs with arguments of these shapes and types."""
-        return True
-
-    def wants_state_transposed(self) -> bool:
-        """Whether the channels of a key, and not of a value, should lie side by side in `delta_rule`'s state."""
-        return False
-
-    def variants(self) -> Sequence["Kernels"]:
-        """The same kernels with other tiles. They take this one's plans and expert tables."""
-        return ()
-
-    def rehearsal(self) -> AbstractContextManager[None]:
-        """Steps inside it run on caches that are not the ones to be served."""
-        return nullcontext()
-
-    def rounds_inputs(self, matrices: Sequence[Matrix]) -> bool:
-        """Whether a product with these rounds its other factor to FP8."""
-        return False
-
-    def packed_size(self, matrix: Matrix) -> int:
-        """The bytes of this matrix in the back end's own layout, or 0 if it computes from the rows as they are."""
-        return 0
-
-    def repack(self, matrix: Matrix) -> None:
-        """Fill `matrix.packed`, which has the size that `packed_size` asked for."""
-        raise NotImplementedError
-
-    def prepare(self, matrix: Matrix) -> None:  # noqa: B027
-        """Called once for each matrix that a model keeps."""
-
-    def record(self, ops: Callable[[], object]) -> Callable[[], None] | None:
-        """Run `ops`. If possible, return a function that repeats it on the same buffers and plans.
-
-        The only Python that such a replay runs is what went through `call`.
-        """
-        ops()
-        return None
-
-    def record_op(self, op: Callable[[], object]) -> Sequence[Callable[[], object]]:
-        """Run a call of one of its ops. Returns calls that repeat it, while its plans keep their `launch_shape`."""
-        op()
-        return [op]
-
-    def call(self, action: Callable[[], object]) -> None:
+    def call(self, action: Action) -> None:
         """Run Python between two ops, such as a collective. A replay runs it again at the same place."""
-        action()
+        if self.recorder:
+            self.recorder.call(action)
+        else:
+            action()
 
     def sum_before_next_op(self, x: Tensor, all_reduce: Callable[[Tensor], None], fused: Callable[..., bool]) -> None:
         """`all_reduce` x. If the next op is its `rms_norm`, a back end may leave both to `fused`, a `SumAndNorm`."""
@@ -115,41 +77,17 @@ class Kernels(ABC):
         """out [num_ranks, rows, width] gets every rank's x."""
         raise NotImplementedError
 
-    # Only the CPU kernels and the reference have the ops that follow. Likewise only they take `PagedBatch.image_spans`.
+    # Each of the ops that follow belongs to a `Feature`.
+
+    def custom(self, op: Callable[Arguments, None], *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        """An op that only one family has. `op` lives beside that model, and defines it in torch.
+
+        The CPU runs `atom_NAME` of atom.h in its place, where NAME is the function's.
+        """
+        raise NotImplementedError
 
     def chunked_plan(self, num_heads: int, num_kv_heads: int, page_size: int, chunk_size: int) -> CachePlan:
         """As `attention_plan`, but a token sees back only to the last multiple of `chunk_size`."""
-        raise NotImplementedError
-
-    def block_topk(
-        self, topk_blocks: Tensor, queries: Tensor, keys: Tensor, plan: CachePlan, blocks: KeyBlocks
-    ) -> None:
-        """int32 topk_blocks [num_tokens, num_kv_heads, top_k] get the best blocks by rising number, then -1.
-
-        A block's score is the greatest product of queries [num_tokens, num_kv_heads, dim] with a key of it that the
-        token sees. A head that must choose by products that are not all finite gets UNRANKED throughout.
-        """
-        raise NotImplementedError
-
-    def block_attention(
-        self,
-        out: Tensor,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        plan: CachePlan,
-        scale: float,
-        topk_blocks: Tensor,
-        block_size: int,
-    ) -> None:
-        """`attention` over the blocks that `block_topk` chose. A head that has none gets NaN."""
-        raise NotImplementedError
-
-    def mix_residuals(self, out: Tensor, residuals: Tensor, query: Tensor, epsilon: float) -> None:
-        """out [num_tokens, dim] = residuals [num_tokens, count, dim], weighted by a softmax of their scores.
-
-        A score is the product of query [dim] with the residual's RMS norm.
-        """
         raise NotImplementedError
 
     def embed_quantized(self, out: Tensor, table: Matrix, token_ids: Tensor, first_id: int, vocab_size: int) -> None:
@@ -205,6 +143,18 @@ class Kernels(ABC):
         self.gated_activation(gate, gate, up, mlp.activation)
         self.linear(out, gate, [mlp.matrices.down])
 
+    def norm_and_rope(self, queries: Tensor, keys: Tensor, norms: HeadNorms | None, angles: Angles) -> None:
+        """Any `rms_norm` and then any `rope` of queries and keys, in place."""
+        if norms:
+            self.rms_norm(queries, queries, norms.queries, norms.epsilon)
+            self.rms_norm(keys, keys, norms.keys, norms.epsilon)
+        rotations = [(queries, angles.queries), (keys, angles.keys)]
+        if angles.queries is angles.keys and (both := _as_one(queries, keys)) is not None:
+            rotations = [(both, angles.keys)]
+        for heads, cos_sin in rotations:
+            if cos_sin is not None:
+                self.rope(heads, cos_sin, angles.interleaved)
+
     def rope_and_cache(
         self,
         queries: Tensor,
@@ -217,15 +167,23 @@ class Kernels(ABC):
         value_cache: Tensor,
         plan: CachePlan,
     ) -> None:
-        """Any `rms_norm` and then any `rope` of queries and keys, in place, and `write_cache` of keys and values."""
-        if norms:
-            self.rms_norm(queries, queries, norms.queries, norms.epsilon)
-            self.rms_norm(keys, keys, norms.keys, norms.epsilon)
-        if cos_sin is not None:
-            self.rope(queries, cos_sin, interleaved)
-            self.rope(keys, cos_sin, interleaved)
+        """`norm_and_rope` by one set of angles, and `write_cache` of keys and values."""
+        self.norm_and_rope(queries, keys, norms, Angles(cos_sin, cos_sin, interleaved))
         self.write_cache(key_cache, keys, plan)
         self.write_cache(value_cache, values, plan)
+
+    def norm_and_rope_latents(
+        self, queries: Tensor, rows: Tensor, weight: Tensor, epsilon: float, cos_sin: Tensor | None, interleaved: bool
+    ) -> None:
+        """`norm_and_rope` for MLA. `queries` are the rotary channels alone, and rows are [num_tokens, 1, width].
+
+        The latent, which is as wide as `weight`, is normalized, and the channels after it are rotated.
+        """
+        latents, shared_keys = rows.tensor_split([len(weight)], dim=-1)
+        self.rms_norm(latents, latents, weight, epsilon)
+        if cos_sin is not None:
+            self.rope(queries, cos_sin, interleaved)
+            self.rope(shared_keys, cos_sin, interleaved)
 
     def rope_and_cache_latents(
         self,
@@ -238,14 +196,8 @@ class Kernels(ABC):
         cache: Tensor,
         plan: CachePlan,
     ) -> None:
-        """The same for MLA. `queries` are the rotary channels alone, and rows are [num_tokens, 1, the cache's width].
-
-        The latent, which is as wide as `weight`, is normalized, and the rest of a row is rotated.
-        """
-        latents, shared_keys = rows.tensor_split([len(weight)], dim=-1)
-        self.rms_norm(latents, latents, weight, epsilon)
-        self.rope(queries, cos_sin, interleaved)
-        self.rope(shared_keys, cos_sin, interleaved)
+        """`norm_and_rope_latents`, and `write_cache` of the rows, which are as wide as the cache."""
+        self.norm_and_rope_latents(queries, rows, weight, epsilon, cos_sin, interleaved)
         self.write_cache(cache, rows, plan)
 
     def moe_with_shared(
@@ -269,7 +221,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def linear(self, out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> None:
-        """The products of x [num_tokens, in_features] with each matrix, side by side in out [num_tokens, their sum]."""
+        """x [num_tokens, in_features] times each matrix, side by side in out [num_tokens, their sum]."""
 
     @abstractmethod
     def quantize(self, values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
@@ -429,7 +381,7 @@ class Kernels(ABC):
     def indexer_topk(self, topk_indices: Tensor, queries: Tensor, head_weights: Tensor, keys: Cached) -> None:
         """DeepSeek-V3.2's indexer. int32 topk_indices [num_tokens, index_topk] get the best rows in order, then -1.
 
-        A row's score is the ReLU of its products with queries [num_tokens, num_heads, head_dim], summed by
+        A row's score is the ReLU of its dot products with queries [num_tokens, num_heads, head_dim], summed by
         head_weights [num_tokens, num_heads]. Rows are numbered within their request, and listed by rising number.
         A token that must choose among rows whose scores are not all finite gets UNRANKED throughout.
         """
@@ -486,7 +438,7 @@ class Kernels(ABC):
         out: [num_tokens, num_v_heads, v_head_dim]. Padding tokens are not written.
         queries, keys: [num_tokens, num_k_heads, k_head_dim]
         values: [num_tokens, num_k_heads, group_size, v_head_dim]
-        recurrent_state: float32 [slots, num_v_heads, k_head_dim, v_head_dim], transposed if the back end wants that
+        recurrent_state: float32 [slots, num_v_heads, k_head_dim, v_head_dim], from the layout's `state_view`
         """
 
     @abstractmethod
@@ -506,3 +458,12 @@ class Kernels(ABC):
 
         A token's `mixing` is [1 + hc_mult, hc_mult], flattened: a row for each source and a column for each result.
         """
+
+
+def _as_one(first: Tensor, second: Tensor) -> Tensor | None:
+    """One view of two tensors of [num_tokens, num_heads, head_dim], if the second's heads follow the first's."""
+    num_tokens, num_heads, head_dim = first.shape
+    is_alike = first.untyped_storage() is second.untyped_storage() and first.stride() == second.stride()
+    if not is_alike or second.storage_offset() != first.storage_offset() + num_heads * first.stride(1):
+        return None
+    return first.as_strided((num_tokens, num_heads + second.shape[1], head_dim), first.stride())

@@ -33,7 +33,7 @@ class Activation:
     """`gate * sigmoid(alpha * gate + cubic * gate**3) * (up + up_offset)`. The default is SwiGLU.
 
     The gate, and up's size, are first capped at `limit`. A `gate_cap` other than 0 turns the leading factor into
-    gate_cap * tanh(gate / gate_cap), and `up_cap` does the same for up. The GPU kernels lack those two.
+    gate_cap * tanh(gate / gate_cap), and `up_cap` does the same for up. Those need `Feature.CAPPED_ACTIVATION`.
     """
 
     alpha: float = 1.0
@@ -64,7 +64,7 @@ class Mlp(NamedTuple):
     matrices: Expert
     activation: Activation = SILU
     gate_up: Matrix | None = None
-    """The first two as one, if the back end `fuses`."""
+    """The first two as one, if the back end's layout has joined them."""
 
 
 class MlpWorkspace(NamedTuple):

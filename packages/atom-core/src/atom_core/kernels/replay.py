@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from atom_core.kernels.interface import Kernels
+from atom_core.kernels.recorder import Recorder
 
 _MAX_SHAPES = 64
 
@@ -20,14 +20,14 @@ class _Recording:
 class Replays:
     """A recording for each of the latest shapes of step, or None for one that has come only once."""
 
-    def __init__(self, kernels: Kernels, can_record: bool = True) -> None:
-        self._kernels = kernels
+    def __init__(self, recorder: Recorder | None) -> None:
+        """With no `recorder`, every call runs its ops."""
+        self._recorder = recorder
         self._recordings: OrderedDict[Hashable, _Recording | None] = OrderedDict()
-        self._can_record = can_record
 
     def run(self, shape: Hashable, ops: Callable[[], Tensor]) -> Tensor:
         """The result of `ops`. Calls with an equal `shape` must run the same ops on the same buffers."""
-        if not self._can_record:
+        if self._recorder is None:
             return ops()
         if shape not in self._recordings:
             # Most prompt lengths never come again, so recording waits for the second time.
@@ -42,9 +42,9 @@ class Replays:
             return recording.output
 
         outputs: list[Tensor] = []
-        replay = self._kernels.record(lambda: outputs.append(ops()))
+        replay = self._recorder.record(lambda: outputs.append(ops()))
         if replay is None:
-            self._can_record = False
+            self._recorder = None
         else:
             self._recordings[shape] = _Recording(replay, outputs[0])
         return outputs[0]

@@ -29,12 +29,13 @@ class Buffer:
 
 
 class Buffers:
-    """Every buffer that the layers of a model share. Unless another is given, its dtype is the model's."""
+    """The buffers that the layers of a model share. Unless another is given, its dtype is the model's."""
 
     def __init__(self, max_tokens: int, dtype: torch.dtype, device: torch.device) -> None:
         self._max_tokens = max_tokens
         self._dtype = dtype
         self._device = device
+        self._by_name: dict[str, Buffer] = {}
 
         # A step's inputs.
         self.token_ids = self.new(torch.int64)
@@ -48,7 +49,6 @@ class Buffers:
 
         # The residual, its norm, and what attention or an MLP is about to add to it.
         self.residual = self.new()
-        self.wide_residual = self.new(torch.float32)
         self.normalized = self.new()
         self.update = self.new()
 
@@ -63,13 +63,9 @@ class Buffers:
         self.index_queries = self.new()
         self.index_weights = self.new(torch.float32)
         self.topk_indices = self.new(torch.int32)
-        self.compressed = self.new()
-        self.low_rank_out = self.new()
 
-        # The delta net.
+        # Recurrent layers.
         self.delta_projected = self.new()
-        self.delta_time_steps = self.new(torch.float32)
-        self.delta_output_gates = self.new()
         self.delta_out = self.new()
 
         # MLPs. Router scores that were rounded to 16 bits would tie, and choose other experts.
@@ -78,20 +74,7 @@ class Buffers:
         self.topk_ids = self.new(torch.int32)
         self.topk_weights = self.new(torch.float32)
         self.shared_expert_gate = self.new()
-        self.expert_input = self.new()
-        self.expert_scales = self.new(torch.float32)
         self.moe_out = self.new()
-
-        # Hyper-connections.
-        self.hc_residual = self.new()
-        self.hc_logits = self.new(torch.float32)
-        self.hc_mixing = self.new(torch.float32)
-        self.hc_out = self.new()
-
-        # What layers take besides the residual.
-        self.layer_inputs = self.new(torch.float32)
-        self.layer_embeddings = self.new()
-        self.block_residuals = self.new()
 
         # The draft head.
         self.taps = self.new()
@@ -100,3 +83,9 @@ class Buffers:
     def new(self, dtype: torch.dtype | None = None) -> Buffer:
         """A buffer for one module's own use."""
         return Buffer(self._max_tokens, dtype or self._dtype, self._device)
+
+    def named(self, name: str, dtype: torch.dtype | None = None) -> Buffer:
+        """A buffer of one family's own. All the layers that ask for this name get the same one."""
+        if name not in self._by_name:
+            self._by_name[name] = self.new(dtype)
+        return self._by_name[name]

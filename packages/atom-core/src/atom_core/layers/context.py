@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from atom_core.errors import UnsupportedError
+from atom_core.kernels import features
+from atom_core.kernels.features import Feature
 from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import Matrix
 from atom_core.layers.buffers import Buffers
@@ -45,21 +47,16 @@ class Context:
     """Those of the current step. `buffers.token_loras` has each token's index among them, or -1."""
     only_ops_follow: bool = field(default=False, init=False)
     """Set inside the stack of layers, where nothing but the kernels reads a sum, so that it may wait for its norm."""
-    cpu_only: str | None = field(default=None, init=False)
-    """What the model has that the GPU kernels lack, if anything."""
+    needs: dict[Feature, str] = field(default_factory=dict, init=False)
+    """What the layers have asked of the kernels."""
 
     def __post_init__(self) -> None:
         self.buffers = Buffers(self.max_tokens, self.dtype, self.device)
 
-    def require_cpu(self, feature: str) -> None:
-        """Called by a layer that the GPU kernels cannot run."""
-        self.cpu_only = feature
-        if self.kernels.uses("triton"):
-            self.check_for_gpu()
-
-    def check_for_gpu(self) -> None:
-        if self.cpu_only:
-            raise UnsupportedError(f"ATOM runs {self.cpu_only} only on a CPU. Unset ATOM_GPU and ATOM_KERNELS.")
+    def require(self, feature: Feature, user: str) -> None:
+        """Called by a layer that only some back ends can run. `user` names it in the refusal."""
+        self.needs[feature] = user
+        features.require(self.kernels.features, self.needs)
 
     def require_one_stage(self, feature: str) -> None:
         """Called by a model whose layers pass on more than the residual."""

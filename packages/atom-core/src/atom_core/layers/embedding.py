@@ -9,6 +9,7 @@ from atom_core.checkpoint.matrices import claim_matrix, is_quantized, stored_nam
 from atom_core.checkpoint.plan import Binder, SelfLoading
 from atom_core.checkpoint.sharding import Materializer, shard_parameter
 from atom_core.errors import UnsupportedError
+from atom_core.kernels.features import Feature
 from atom_core.kernels.matrix import Matrix
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.linear import Linear
@@ -44,7 +45,7 @@ class Embedding(SelfLoading):
         if not is_quantized(claims, f"{path}.weight"):
             return None
         stored = claim_matrix(claims, f"{path}.weight", tuple(self.weight.shape), bias=None)
-        claims.cpu_only = claims.cpu_only or "quantized embeddings"
+        claims.needs[Feature.QUANTIZED_EMBEDDINGS] = "quantized embeddings"
 
         def bind(fetch: Fetch) -> None:
             (self._stored,) = stored.bind(fetch)

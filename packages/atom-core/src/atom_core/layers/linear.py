@@ -19,7 +19,7 @@ from atom_core.layers.context import Context, declare_weight
 class Linear(SelfLoading):
     """A weight of [out_features, in_features], declared whole. It is computed by `project`.
 
-    A rank keeps its `rows` (column parallel, in Megatron's terms) or its `columns`, whose products are partial sums.
+    A rank keeps its `rows` (column parallel, in Megatron's terms) or its `columns`, whose outputs are partial sums.
     Quantizing on load leaves it at least `min_bits`. An op that reads it transposed needs it to `keep_rows`.
     """
 
@@ -109,9 +109,7 @@ class MergedLinear(Linear):
 
 
 def shard_together(context: Context, materializer: Materializer, *linears: Linear) -> None:
-    """If the kernels fuse, makes one matrix of those that `project` gets together. Call it before their `shard`."""
-    if not context.kernels.fuses:
-        return
+    """Offers the back end to join the matrices that `project` gets together. Call it before their `shard`."""
     parts = [part for linear in linears for part in linear.stored_parts()]
     min_bits = max(linear.min_bits for linear in linears)
     joined = materializer.read_joined(parts, linears[0].columns, min_bits)

@@ -9,6 +9,7 @@ from atom_core.checkpoint.config import Config
 from atom_core.layers.attention.gqa import Attention, head_dim_of
 from atom_core.layers.attention.rope import Rope
 from atom_core.layers.context import Context
+from atom_core.layers.norm import RMSNorm
 from atom_core.models.deepseek import DeepseekMoe, DeepseekV3, DeepseekV32
 
 
@@ -31,10 +32,8 @@ class Glm4Moe(DeepseekMoe):
         return Rope(config, context, head_dim_of(config), partial=True)
 
     def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
-        norm = config.flag("use_qk_norm", False)
-        return Attention(
-            config, context, qkv_bias=config.flag("attention_bias", False), qk_norm="head" if norm else None
-        )
+        qk_norm = RMSNorm if config.flag("use_qk_norm", False) else None
+        return Attention(config, context, qkv_bias=config.flag("attention_bias", False), qk_norm=qk_norm)
 
 
 class Glm4MoeLite(DeepseekV3):

@@ -6,14 +6,28 @@ from typing import Any, ClassVar
 from torch import nn
 
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.sharding import Materializer, shard_parameter
 from atom_core.kernels.moe import Activation, Routing
 from atom_core.layers.attention.gqa import Attention, layer_window
-from atom_core.layers.context import Context
+from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.mlp import require_silu
 from atom_core.layers.moe.layer import MoE
 from atom_core.models.llama import Llama
 
 _DEFAULT_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+
+
+class SinkAttention(Attention):
+    """Each head's softmax also has a learned score, which brings no value."""
+
+    def __init__(self, config: Config, context: Context, bias: bool, window: int | None) -> None:
+        super().__init__(config, context, qkv_bias=bias, output_bias=bias, window=window)
+        self.require_causal(config)
+        self.sinks = declare_weight(self.num_heads)
+
+    def shard(self, materializer: Materializer) -> None:
+        super().shard(materializer)
+        shard_parameter(self, "sinks", materializer, self.local_heads)
 
 
 class GptOss(Llama):
@@ -38,7 +52,7 @@ class GptOss(Llama):
     def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
         bias = config.flag("attention_bias", True)
         window = layer_window(config, layer, slides_by_default=layer % 2 == 0)
-        return Attention(config, context, qkv_bias=bias, output_bias=bias, window=window, sinks=True)
+        return SinkAttention(config, context, bias, window)
 
     def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:
         require_silu(config)

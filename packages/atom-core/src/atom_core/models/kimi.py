@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import replace_parts
 from atom_core.layers.context import Context
-from atom_core.layers.vision.encoder import VisionEncoder
+from atom_core.layers.vision.encoder import NativeResolutionEncoder, VisionEncoder
 from atom_core.layers.vision.vit import VisionShape
 from atom_core.models.deepseek import DeepseekV3
 
@@ -93,4 +93,4 @@ class KimiK25(DeepseekV3):
             epsilon=1e-5,
             merger_epsilon=vision.number("projector_ln_eps", whole.number("projection_layer_norm_eps", 1e-5)),
         )
-        return VisionEncoder(vision, context, shape, self.hidden_size, style="rows")
+        return NativeResolutionEncoder(vision, context, shape, self.hidden_size, style="rows")

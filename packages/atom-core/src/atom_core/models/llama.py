@@ -10,7 +10,7 @@ from atom_core.layers.attention.gqa import Attention, head_dim_of
 from atom_core.layers.attention.rope import Rope
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Decoder, DecoderLayer
-from atom_core.layers.draft import DraftHead
+from atom_core.layers.draft import DraftHead, MtpHead
 from atom_core.layers.mlp import GatedMLP
 from atom_core.layers.norm import RMSNorm
 from atom_core.models.base.language_model import LanguageModel
@@ -38,7 +38,7 @@ class Llama(LanguageModel):
         config = config.with_values({key: [kind] * (layer + 1) for key, kind in self.head_kinds.items()})
         attention = self.attention(config, context, layer)
         mlp = self.mlp(config, context, layer)
-        return DraftHead(context, self.rope(config, context), self.norms(config, context), attention, mlp)
+        return MtpHead(context, self.rope(config, context), self.norms(config, context), attention, mlp)
 
     def norms(self, config: Config, context: Context) -> Callable[[], RMSNorm]:
         epsilon = config.number("rms_norm_eps")

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.layers.attention.gqa import Attention, head_dim_of, layer_kind, layer_window
+from atom_core.layers.attention.gqa import WholeNormAttention, head_dim_of, layer_kind, layer_window
 from atom_core.layers.attention.rope import RopeNames, rope_by_layer_kind
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import PostNormLayer
@@ -21,7 +21,7 @@ class Olmo2(Llama):
 
     def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
         bias = config.flag("attention_bias", False)
-        return Attention(config, context, qkv_bias=bias, output_bias=bias, qk_norm="whole")
+        return WholeNormAttention(config, context, bias=bias)
 
 
 class Olmo3(Olmo2):
@@ -36,12 +36,5 @@ class Olmo3(Olmo2):
         bias = config.flag("attention_bias", False)
         slides = (layer + 1) % 4 != 0
         kind = layer_kind(config, layer, slides_by_default=slides)
-        return Attention(
-            config,
-            context,
-            qkv_bias=bias,
-            output_bias=bias,
-            qk_norm="whole",
-            window=layer_window(config, layer, slides_by_default=slides),
-            rope=RopeNames(kind, kind),
-        )
+        window = layer_window(config, layer, slides_by_default=slides)
+        return WholeNormAttention(config, context, bias=bias, window=window, rope=RopeNames(kind, kind))

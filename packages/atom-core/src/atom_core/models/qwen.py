@@ -11,6 +11,7 @@ from atom_core.kernels.moe import Routing
 from atom_core.layers.attention.gqa import Attention, layer_window
 from atom_core.layers.context import Context
 from atom_core.layers.moe.layer import MoE
+from atom_core.layers.norm import RMSNorm
 from atom_core.models.llama import Llama
 
 
@@ -62,7 +63,7 @@ class Qwen3(Qwen2):
     def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
         bias = config.flag("attention_bias", False)
         return Attention(
-            config, context, qkv_bias=bias, output_bias=bias, qk_norm="head", window=self.window(config, layer)
+            config, context, qkv_bias=bias, output_bias=bias, qk_norm=RMSNorm, window=self.window(config, layer)
         )
 
 

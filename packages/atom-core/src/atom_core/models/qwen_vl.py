@@ -9,7 +9,7 @@ from atom_core.checkpoint.config import Config
 from atom_core.layers.attention.gqa import head_dim_of
 from atom_core.layers.attention.rope import MultiAxisRope
 from atom_core.layers.context import Context
-from atom_core.layers.vision.encoder import VisionEncoder
+from atom_core.layers.vision.encoder import NativeResolutionEncoder, VisionEncoder
 from atom_core.layers.vision.vit import VisionShape
 from atom_core.models.base.family import LANGUAGE_MODEL_RENAMES
 from atom_core.models.qwen import Qwen3, Qwen3Moe
@@ -52,7 +52,7 @@ def build_qwen_vision_encoder(
     deepstack = vision.integers("deepstack_visual_indexes", default_deepstack)
     if len(set(deepstack)) < len(deepstack) or max(deepstack, default=0) >= shape.num_layers:
         raise vision.invalid("deepstack_visual_indexes", f"must be different ones of the {shape.num_layers} layers")
-    return VisionEncoder(vision, context, shape, out_features, style="blocks", deepstack=deepstack)
+    return NativeResolutionEncoder(vision, context, shape, out_features, style="blocks", deepstack=deepstack)
 
 
 class Qwen3VL(Qwen3):

@@ -8,8 +8,8 @@ from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import locate
 from atom_core.checkpoint.plan import LoadPlan, plan_load, stored_tensors
 from atom_core.errors import CheckpointError, UnsupportedError, cannot_load
+from atom_core.layers.attention.gqa import Attention
 from atom_core.models.base.language_model import LanguageModel
-from atom_core.models.minimax.sparse_attention import BlockSparseAttention
 from atom_core.runtime.state import MAX_VERIFIED_TOKENS
 from atom_core.speculation import eagle3
 from atom_core.speculation.heads import Eagle3Drafter, HeadDrafter
@@ -106,7 +106,7 @@ def _build_small_model(folder: Path, backbone: Backbone, target: LanguageModel) 
         raise cannot_load("it does not generate", _ANOTHER_DRAFT)
     if _has_state(draft) or any(spec.tokens_per_row > 1 for spec in draft.cache_specs.values()):
         raise UnsupportedError("ATOM does not support a draft model with recurrent layers or compressed caches.")
-    if any(isinstance(module, BlockSparseAttention) for module in draft.modules()):
+    if any(isinstance(module, Attention) and module.is_sparse for module in draft.modules()):
         raise UnsupportedError("ATOM does not support a draft model with block-sparse attention.")
     return draft
 

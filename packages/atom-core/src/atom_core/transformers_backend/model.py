@@ -7,8 +7,10 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.stored_rope import has_interleaved_rows
 from atom_core.checkpoint.transformers_classes import decoder_class
 from atom_core.errors import UnsupportedError
+from atom_core.kernels.features import Feature
 from atom_core.layers.context import Context
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.step import Step
@@ -26,17 +28,17 @@ class TransformersModel(LanguageModel):
     on_transformers = True
 
     def __init__(self, whole: Config, context: Context) -> None:
+        context.require(Feature.PYTHON_IN_STEP, "the Transformers back end")
         groups = context.groups
-        if groups.ep.size * groups.pp.size > 1 or context.kernels.uses("triton"):
+        if groups.ep.size * groups.pp.size > 1:
             raise UnsupportedError(
-                "ATOM runs the Transformers back end only on one rank, on its CPU kernels. "
-                "Leave out the options for parallel ranks, and unset ATOM_GPU and ATOM_KERNELS."
+                "ATOM runs the Transformers back end only on one rank. Leave out the options for parallel ranks."
             )
         architecture = whole.architectures[0]
         self._model_class = decoder_class(whole)
         if self._model_class is None:
             raise refusal(architecture, "it takes only a decoder of text that transformers defines")
-        if whole.format_section.values or whole.flag("gguf_interleaved_rope", False):
+        if whole.format_section.values or has_interleaved_rows(whole):
             remedy = "Use the model's unquantized checkpoint, which ATOM_QUANTIZE can round as it loads."
             raise refusal(architecture, "it takes only unquantized safetensors", remedy)
         try:

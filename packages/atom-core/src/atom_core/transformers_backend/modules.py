@@ -22,7 +22,7 @@ MakeMatrix = Callable[[Matrix, int], Matrix]
 _MIN_QUANTIZED_OUTPUTS = 513
 
 
-class Products:
+class ModuleSwaps:
     """ATOM's forward passes for the modules that it recognizes. Any other stays torch's.
 
     Each module keeps its parameters, which other modules may read.

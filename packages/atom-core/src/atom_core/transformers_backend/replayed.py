@@ -27,7 +27,7 @@ class Replayed:
 
     def __init__(self, context: Context, *out_shape: int) -> None:
         buffers = context.buffers
-        self._kernels = context.kernels
+        self._recorder = context.kernels.recorder
         self._dtype = context.dtype
         self._max_rows = min(_MAX_ROWS, context.max_tokens)
         self._out_shape = out_shape
@@ -66,7 +66,9 @@ class Replayed:
         fixed = [buffer(*x.shape).copy_(x) for buffer, x in zip(self._input_buffers, rows, strict=False)]
         out = self._out_buffer(num_rows, *self._out_shape)
         shaped_out = out.view(*leading, *self._out_shape)
-        if replay := self._kernels.record(lambda: op(out, *fixed)):
+        if self._recorder is None:
+            op(out, *fixed)
+        elif replay := self._recorder.record(lambda: op(out, *fixed)):
             shaped = [buffer.view(x.shape) for buffer, x in zip(fixed, inputs, strict=True)]
             self._bound[key] = _Bound(replay, shaped, shaped_out)
         return shaped_out.clone()

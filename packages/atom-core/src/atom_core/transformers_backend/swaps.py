@@ -12,7 +12,7 @@ from atom_core.layers.context import Context
 from atom_core.runtime.step import Step
 from atom_core.transformers_backend import attention
 from atom_core.transformers_backend.attention_block import Angles, Block, Embeddings
-from atom_core.transformers_backend.modules import Forwards, MakeMatrix, Products
+from atom_core.transformers_backend.modules import Forwards, MakeMatrix, ModuleSwaps
 from atom_core.transformers_backend.replayed import Replayed
 
 ATTENTION = "attention and positions"
@@ -30,11 +30,11 @@ class SwappedModel:
         blocks: Sequence[Block],
         make_matrix: MakeMatrix,
     ) -> None:
-        products = Products(model, context, make_matrix)
+        modules = ModuleSwaps(model, context, make_matrix)
         self._model = model
         self._context = context
         self._caches = caches
-        self._matrices = products.matrices
+        self._matrices = modules.matrices
         self._angles = Angles(context.buffers.new(torch.float32))
         self._attention = [Replayed(context, cache.query_heads, cache.spec.widths[1]) for cache in caches]
         self._blocks = [Replayed(context, len(self._matrices[block.output_projection].weight)) for block in blocks]
@@ -42,13 +42,13 @@ class SwappedModel:
             block.module: partial(self._run_block, layer, block) for layer, block in enumerate(blocks)
         }
         self.swaps: dict[str, Forwards] = {
-            "linear layers": products.linear_layers,
-            "norms": products.norms,
-            "MLPs": products.mlps,
-            "experts": products.experts,
+            "linear layers": modules.linear_layers,
+            "norms": modules.norms,
+            "MLPs": modules.mlps,
+            "experts": modules.experts,
             ATTENTION: {},  # it goes through transformers' attention interface
             "attention modules": block_forwards,
-            OUTPUT_LAYER: products.output_layer,
+            OUTPUT_LAYER: modules.output_layer,
         }
         """The new forward passes, under the name that an error gives each kind."""
 

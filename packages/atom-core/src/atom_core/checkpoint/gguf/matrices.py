@@ -11,6 +11,7 @@ from atom_core.checkpoint.gguf.blocks import BLOCK_TYPES, to_matrix
 from atom_core.checkpoint.lazy import LazyMatrix
 from atom_core.checkpoint.safetensors import BlockTensor, StoredTensor
 from atom_core.checkpoint.stored import StoredMatrix
+from atom_core.kernels.features import Feature
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.reference.dequantize import dequantize
 
@@ -73,7 +74,7 @@ def holds(claims: Claims, stem: str) -> bool:
 
 def claim(claims: Claims, stem: str, shape: Shape, bias: str | None) -> StoredMatrix:
     """Takes a matrix's tensors."""
-    claims.cpu_only = "GGUF"
+    claims.needs[Feature.CONVERTED_WEIGHTS] = "GGUF"
     stored = claims.stored.get(stem)
     if not isinstance(stored, BlockTensor):
         return _claim_keys_and_values(claims, stem, shape)

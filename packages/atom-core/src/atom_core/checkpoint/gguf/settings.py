@@ -7,7 +7,7 @@ from typing import Any
 
 from gguf import ExpertGatingFuncType
 
-from atom_core.checkpoint import limits
+from atom_core.checkpoint import limits, stored_rope
 from atom_core.checkpoint.gguf import omissions
 from atom_core.checkpoint.gguf.header import Header, corrupt
 from atom_core.checkpoint.gguf.keys import Keys
@@ -81,7 +81,7 @@ def _rope_factors(header: Header) -> _Values:
         raise corrupt(stored.file, f"{ROPE_FACTORS} is not a short list of float32")
     with stored.file.open("rb") as file:
         file.seek(stored.offset)
-        return {"gguf_rope_factors": struct.unpack(f"<{stored.shape[0]}f", file.read(stored.bytes))}
+        return {stored_rope.DIVISORS_KEY: struct.unpack(f"<{stored.shape[0]}f", file.read(stored.bytes))}
 
 
 def _grouped_query(keys: Keys) -> _Values:
@@ -96,7 +96,7 @@ def _paired_channels(keys: Keys) -> _Values:
     """The converter reorders the rows of these models' queries and keys, so that RoPE pairs up neighbours."""
     tensors = keys.header.tensors
     return _grouped_query(keys) | {
-        "gguf_interleaved_rope": True,
+        stored_rope.INTERLEAVED_KEY: True,
         "attention_bias": "blk.0.attn_q.bias" in tensors,
         "mlp_bias": "blk.0.ffn_up.bias" in tensors,
     }

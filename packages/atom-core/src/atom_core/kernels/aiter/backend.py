@@ -13,6 +13,7 @@ from atom_core.kernels.aiter import library, shapes
 from atom_core.kernels.aiter.plans import PersistentLatentPlan
 from atom_core.kernels.aiter.weights import AiterExperts, Fp8Weight, WeightForm, native_fp8, weight_form
 from atom_core.kernels.arguments import LatentShape
+from atom_core.kernels.layout import GpuLayout
 from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
 from atom_core.kernels.reference.moe import is_routable
@@ -35,10 +36,24 @@ def _weight_key(matrix: Matrix) -> tuple[int, int]:
     return matrix.weight.data_ptr(), len(matrix.weight)
 
 
+class _AiterLayout(GpuLayout):
+    """Keeps each matrix of FP8 blocks in the device's own kind of FP8."""
+
+    def __init__(self, aiter: Any) -> None:
+        super().__init__()
+        self._aiter = aiter
+        self.fp8_weights: dict[tuple[int, int], Fp8Weight] = {}
+
+    def prepare(self, matrix: Matrix) -> None:
+        if weight_form(matrix) is WeightForm.BLOCK_FP8:
+            self.fp8_weights[_weight_key(matrix)] = native_fp8(self._aiter, matrix)
+
+
 class AiterKernels(LibraryKernels):
     """Its plans serve Triton too. With FP8 weights it also rounds their inputs to FP8, as AITER's kernels demand."""
 
     name = "aiter"
+    layout: _AiterLayout
 
     def __init__(self, triton: TritonKernels, dtype: torch.dtype) -> None:
         super().__init__(triton)
@@ -46,7 +61,7 @@ class AiterKernels(LibraryKernels):
             raise UnavailableError(f"AITER does not take {dtype}")
         self._aiter = library.load(self.launch.target.name)
         self._dtype = dtype
-        self._fp8_weights: dict[tuple[int, int], Fp8Weight] = {}
+        self.layout = _AiterLayout(self._aiter)
         self._unit_scale = torch.ones(1, device=self.launch.device)
 
     def describe(self) -> str:
@@ -61,10 +76,6 @@ class AiterKernels(LibraryKernels):
     def rounds_inputs(self, matrices: Sequence[Matrix]) -> bool:
         return any(matrix.encoding is Encoding.FP8 for matrix in matrices)
 
-    def prepare(self, matrix: Matrix) -> None:
-        if weight_form(matrix) is WeightForm.BLOCK_FP8:
-            self._fp8_weights[_weight_key(matrix)] = native_fp8(self._aiter, matrix)
-
     def linear(self, out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> None:
         aiter = self._aiter
         x = x.contiguous()
@@ -74,7 +85,7 @@ class AiterKernels(LibraryKernels):
         for part, matrix in split_by_matrix(out, matrices):
             match form := weight_form(matrix):
                 case WeightForm.BLOCK_FP8:
-                    fp8 = self._fp8_weights[_weight_key(matrix)]
+                    fp8 = self.layout.fp8_weights[_weight_key(matrix)]
                     part.copy_(aiter.gemm_a8w8_blockscale(x_fp8, fp8.values, x_scales, fp8.scales, dtype=out.dtype))
                 case WeightForm.PLAIN:
                     part.copy_(aiter.tuned_gemm.tgemm.mm(x, matrix.weight, bias=matrix.bias, otype=out.dtype))
@@ -264,7 +275,7 @@ class AiterKernels(LibraryKernels):
     ) -> ExpertTable:
         for expert in experts:
             for matrix in expert:
-                self._fp8_weights.pop(_weight_key(matrix), None)  # so that the stacks are the only copy
+                self.layout.fp8_weights.pop(_weight_key(matrix), None)  # so that the stacks are the only copy
         return AiterExperts(self._aiter, experts, expert_map)
 
     def moe(

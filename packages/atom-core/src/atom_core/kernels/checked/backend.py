@@ -13,13 +13,17 @@ import torch
 from torch import Tensor, nn
 
 from atom_core.kernels.arguments import Cached, DeltaGates, HeadNorms, HyperConnectionWeights, LatentShape
+from atom_core.kernels.candidate import Candidate
 from atom_core.kernels.checked.plan import SharedPlan
 from atom_core.kernels.checked.probes import POISONED_STEPS, STEPS, TIMED_STEPS, Probe, ProbeStep, expert_steps
 from atom_core.kernels.checked.tuner import REFERENCE, TUNING_SECONDS, Choice, Contest, Timer, Trial, Tuner
 from atom_core.kernels.checked.verdicts import Verdicts
+from atom_core.kernels.features import ON_GPU
 from atom_core.kernels.interface import Kernels
+from atom_core.kernels.layout import GpuLayout, WeightLayout
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable
+from atom_core.kernels.recorder import Action, Recorder
 from atom_core.runtime.state import StatePlan
 from atom_core.runtime.step import CachePlan
 
@@ -52,12 +56,24 @@ class _Unsummed(NamedTuple):
             norm()
 
 
+class _SharedLayout(GpuLayout):
+    """Every back end's kernels read the same memory, so each one's wishes hold for all."""
+
+    def __init__(self, layouts: Sequence[WeightLayout]) -> None:
+        super().__init__(any(isinstance(one, GpuLayout) and one.transposes_state for one in layouts))
+        self._layouts = layouts
+
+    def prepare(self, matrix: Matrix) -> None:
+        for layout in self._layouts:
+            layout.prepare(matrix)
+
+
 def _chosen_by_shape(cls: type["CheckedKernels"]) -> type["CheckedKernels"]:
     """Gives the class every op that it does not define."""
 
     def in_torch(op: str) -> Callable[..., None]:
         def method(self: "CheckedKernels", *args: Any, **kwargs: Any) -> None:
-            self.call(functools.partial(getattr(self._backends[-1], op), *args, **kwargs))
+            self.call(functools.partial(getattr(self.backends[-1], op), *args, **kwargs))
 
         return method
 
@@ -85,18 +101,19 @@ class CheckedKernels(Kernels):
     """No kernel runs on a real step before it has agreed with the reference, which takes what none of them does."""
 
     name = "checked"
-    fuses = True
+    features = ON_GPU
+    recorder: Recorder
 
     def __init__(
         self,
-        backends: Sequence[Kernels],
+        backends: Sequence[Candidate],
         device: torch.device,
         dtype: torch.dtype,
         timer: Timer | None = None,
         tuning_seconds: float = TUNING_SECONDS,
     ) -> None:
         """`backends` come best first. With a `timer` they and their variants compete."""
-        self._backends = backends
+        self.backends = backends
         self._device = device
         self._dtype = dtype
         self._tuner = Tuner(Verdicts(device, backends), timer, tuning_seconds)
@@ -105,32 +122,24 @@ class CheckedKernels(Kernels):
             for backend in backends
             for number, variant in enumerate(backend.variants() if timer else (), start=2)
         }
-        self._recording: list[Callable[[], object]] | None = None
+        self.layout = _SharedLayout([backend.layout for backend in backends])
+        self.recorder = Recorder()
         self._unsummed: _Unsummed | None = None
         self._is_rehearsing = False
         self.chosen: dict[tuple[Hashable, ...], Choice] = {}
         """By the op's name and the shapes of its arguments."""
 
     def describe(self) -> str:
-        return f"{', then '.join(backend.describe() for backend in self._backends)}, each checked on first use"
-
-    def uses(self, backend: str) -> bool:
-        return any(one.uses(backend) for one in self._backends)
-
-    def wants_state_transposed(self) -> bool:
-        return any(one.wants_state_transposed() for one in self._backends)
-
-    def prepare(self, matrix: Matrix) -> None:
-        self._backends[0].prepare(matrix)
+        return f"{', then '.join(backend.describe() for backend in self.backends)}, each checked on first use"
 
     def attention_plan(self, num_heads: int, num_kv_heads: int, page_size: int, window: int | None) -> CachePlan:
-        return SharedPlan(self._backends[0], "attention_plan", (num_heads, num_kv_heads, page_size, window), page_size)
+        return SharedPlan(self.backends[0], "attention_plan", (num_heads, num_kv_heads, page_size, window), page_size)
 
     def latent_plan(self, shape: LatentShape, page_size: int, index_topk: int = 0) -> CachePlan:
-        return SharedPlan(self._backends[0], "latent_plan", (shape, page_size, index_topk), page_size)
+        return SharedPlan(self.backends[0], "latent_plan", (shape, page_size, index_topk), page_size)
 
     def state_plan(self, max_tokens: int, page_size: int, device: torch.device) -> StatePlan:
-        return self._backends[-1].state_plan(max_tokens, page_size, device)
+        return self.backends[-1].state_plan(max_tokens, page_size, device)
 
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[None]:
@@ -141,20 +150,6 @@ class CheckedKernels(Kernels):
         finally:
             self._is_rehearsing = False
             self.chosen = {key: choice for key, choice in self.chosen.items() if key[0] not in _PAGED_ATTENTION}
-
-    def record(self, ops: Callable[[], object]) -> Callable[[], None]:
-        """A replay skips the layers' Python and the choice. Of Triton's ops only the launches are left."""
-        actions = self._recording = []
-        try:
-            ops()
-        finally:
-            self._recording = None
-
-        def replay() -> None:
-            for action in actions:
-                action()
-
-        return replay
 
     def sum_before_next_op(self, x: Tensor, all_reduce: Callable[[Tensor], None], fused: Callable[..., bool]) -> None:
         self._finish_sum()
@@ -173,21 +168,17 @@ class CheckedKernels(Kernels):
         self._unsummed = None
         return functools.partial(unsummed.with_norm, norm, out, x, weight, epsilon, residual)
 
-    def call(self, action: Callable[[], object]) -> None:
+    def call(self, action: Action) -> None:
         self._call(REFERENCE, action)
 
-    def _call(self, backend: Kernels, action: Callable[[], object]) -> None:
+    def _call(self, backend: Candidate, action: Action) -> None:
+        """A replay skips the layers' Python and the choice."""
         if self._unsummed:
             self._finish_sum()
-        recording = self._recording
-        if recording is None:
+        if self.recorder.is_recording:
+            backend.record_op(action, self.recorder)
+        else:
             action()
-            return
-        self._recording = None  # or the ops inside it would be repeated twice
-        try:
-            recording += backend.record_op(action)
-        finally:
-            self._recording = recording
 
     def run(self, op: str, arguments: Sequence[Any]) -> None:
         """Run an op, with all of its arguments in the interface's order."""
@@ -265,12 +256,12 @@ class CheckedKernels(Kernels):
         contest = Contest(op, shapes, candidates, trial, steps, by_name.get("matrices", ()), is_timed)
         return self._tuner.choose(contest._replace(poisoned_steps=POISONED_STEPS) if is_paged else contest)
 
-    def _candidates(self, is_timed: bool, takes: Callable[[Kernels], bool]) -> dict[str, Kernels]:
-        every = {backend.name: backend for backend in self._backends} | (self._variants if is_timed else {})
+    def _candidates(self, is_timed: bool, takes: Callable[[Candidate], bool]) -> dict[str, Candidate]:
+        every = {backend.name: backend for backend in self.backends} | (self._variants if is_timed else {})
         return {name: backend for name, backend in every.items() if takes(backend)}
 
     def _with_timed_steps(self, steps: Sequence[ProbeStep]) -> Sequence[ProbeStep]:
-        """For products, since a library picks their kernels by the count of tokens."""
+        """For matmuls, since a library picks their kernels by the count of tokens."""
         return (*steps, *TIMED_STEPS) if self._device.type == "cuda" else steps
 
 

@@ -173,7 +173,7 @@ class Probe:
             page_table=page_table.to(self._device),
             slots=slots.to(self._device),
         )
-        twin = plan.twin()
+        twin = plan.copy()
         twin.update(batch)
         return twin
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from atom_core.kernels.candidate import Candidate
 from atom_core.kernels.checked.probes import TIMED_STEPS, ProbeStep
 from atom_core.kernels.checked.verdicts import Verdicts
 from atom_core.kernels.interface import Kernels
@@ -20,7 +21,12 @@ from atom_core.runtime.cache import FP8
 
 logger = logging.getLogger(__name__)
 
-REFERENCE = ReferenceKernels()
+
+class _LastResort(ReferenceKernels, Candidate):
+    """Runs an op that no candidate gets right."""
+
+
+REFERENCE = _LastResort()
 TUNING_SECONDS = 60.0
 """Once a model has spent this long on it, each further op takes its first right kernel until the next start."""
 # The most that a result may differ by, as a share of its length, for the coarsest type in the op.
@@ -34,8 +40,8 @@ Timer = Callable[[Callable[[], object]], float]
 class Choice(NamedTuple):
     """The back ends for a step of few tokens, and for one of many."""
 
-    decode: Kernels
-    prefill: Kernels
+    decode: Candidate
+    prefill: Candidate
 
 
 class Trial(NamedTuple):
@@ -50,7 +56,7 @@ class Contest(NamedTuple):
 
     op: str
     shapes: Hashable
-    candidates: Mapping[str, Kernels]
+    candidates: Mapping[str, Candidate]
     """By a name of their own, the likeliest first."""
     trial: Callable[[Kernels, ProbeStep], Trial]
     steps: Sequence[ProbeStep]

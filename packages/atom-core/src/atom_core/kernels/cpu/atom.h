@@ -98,7 +98,7 @@ typedef struct {
   double* traffic;
 } AtomChannel;
 
-// The records of kernels/records.py.
+// The records of kernels/arguments.py, and of the families' custom ops.
 typedef struct {
   int64_t size;
   int64_t num_local;

@@ -2,12 +2,11 @@
 
 import contextlib
 import functools
-import itertools
+import inspect
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,13 +17,14 @@ from atom_core.kernels.arguments import (
     DeltaGates,
     Growth,
     HyperConnectionWeights,
-    KeyBlocks,
     LatentShape,
     LowRank,
 )
 from atom_core.kernels.cpu import native
-from atom_core.kernels.cpu.torch_watch import TorchWatch
-from atom_core.kernels.interface import Kernels
+from atom_core.kernels.cpu.layout import StripLayout
+from atom_core.kernels.cpu.recorder import CpuRecorder
+from atom_core.kernels.features import ON_CPU
+from atom_core.kernels.interface import Arguments, Kernels
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Mlp, MlpWorkspace, Routing
 from atom_core.machine import usable_cores
@@ -73,10 +73,18 @@ class CpuKernels(Kernels):
     """
 
     name = "cpu"
+    features = ON_CPU
+    recorder: CpuRecorder
 
     def __init__(
-        self, device: torch.device, isa: str | None = None, threads: int | None = None, rounds_activations: bool = False
+        self,
+        device: torch.device,
+        isa: str | None = None,
+        threads: int | None = None,
+        rounds_activations: bool = False,
+        library: native.Library | None = None,
     ) -> None:
+        """A `library` takes the place of the installed build, such as one that was compiled with a sanitizer."""
         if device.type != "cpu":
             raise UnavailableError(f"the CPU kernels do not run on {device}")
         runnable = native.runnable_isas()
@@ -87,58 +95,14 @@ class CpuKernels(Kernels):
         # More threads than CPUs would only take turns. The work is still divided for all, so results do not change.
         self.max_running = len(os.sched_getaffinity(0))
         self.rounds_activations = rounds_activations
-        self._library = native.library(self.isa)
-        self._recorded: list[native.Handle | Callable[[], object]] | None = None
+        self._library = library or native.library(self.isa)
+        self.recorder = CpuRecorder(self._execute)
+        if rounds_activations:
+            self.layout = StripLayout(self._library, self._run)
         self._traced: list[native.Phase] | None = None
-        self._watch = TorchWatch()  # type: ignore[no-untyped-call]
 
     def describe(self) -> str:
         return f"{self.name} ({self.isa}, {self.threads} threads)"
-
-    def packed_size(self, matrix: Matrix) -> int:
-        return self._library.packed_size(matrix) if self.rounds_activations and matrix.weight.is_cpu else 0
-
-    def repack(self, matrix: Matrix) -> None:
-        self._run("repack", matrix)
-
-    def record(self, ops: Callable[[], object]) -> Callable[[], None] | None:
-        recorded = self._recorded = []
-        try:
-            self._watch.computed = None
-            with self._watch as watch:
-                ops()
-        finally:
-            self._recorded = None
-        if watch.computed is not None:
-            logger.warning(
-                "Steps of this model cannot be replayed, and run slower, because it calls %s.", watch.computed
-            )
-            return None
-        actions: list[Callable[[], object]] = []
-        for is_native, group in itertools.groupby(recorded, lambda item: isinstance(item, native.Handle)):
-            items: list[Any] = list(group)
-            if is_native:
-                actions.append(functools.partial(self._execute, native.Program(items)))
-            else:
-                actions.extend(items)
-
-        def replay() -> None:
-            for action in actions:
-                action()
-
-        return replay
-
-    def call(self, action: Callable[[], object]) -> None:
-        recorded = self._recorded
-        computed = self._watch.computed
-        self._recorded = None
-        try:
-            action()
-        finally:
-            self._recorded = recorded
-            self._watch.computed = computed
-        if recorded is not None:
-            recorded.append(action)
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[list[native.Phase]]:
@@ -157,6 +121,16 @@ class CpuKernels(Kernels):
 
     def all_gather(self, out: Tensor, x: Tensor, channel: Channel) -> None:
         self._run("all_gather", out, x, channel)
+
+    def custom(self, op: Callable[Arguments, None], *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        if not self._library.has(op.__name__):
+            _warn_of_reference(op.__name__)
+            self.call(functools.partial(op, *args, **kwargs))
+            return
+        bound = inspect.signature(op).bind(*args, **kwargs)
+        bound.apply_defaults()
+        arguments = (self._handle(one, CpuPlan) if isinstance(one, CachePlan) else one for one in bound.args)
+        self._run(op.__name__, *arguments)
 
     def embed(self, out: Tensor, table: Tensor, token_ids: Tensor) -> None:
         self.embed_shard(out, table, token_ids, 0, len(table))
@@ -235,25 +209,6 @@ class CpuKernels(Kernels):
         soft_cap: float = 0.0,
     ) -> None:
         self._run("attention", out, queries, keys, values, self._handle(plan, CpuPlan), scale, sinks, soft_cap)
-
-    def block_topk(
-        self, topk_blocks: Tensor, queries: Tensor, keys: Tensor, plan: CachePlan, blocks: KeyBlocks
-    ) -> None:
-        self._run("block_topk", topk_blocks, queries, keys, self._handle(plan, CpuPlan), blocks)
-
-    def block_attention(
-        self,
-        out: Tensor,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        plan: CachePlan,
-        scale: float,
-        topk_blocks: Tensor,
-        block_size: int,
-    ) -> None:
-        handle = self._handle(plan, CpuPlan)
-        self._run("block_attention", out, queries, keys, values, handle, scale, topk_blocks, block_size)
 
     def full_attention(self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> None:
         self._run("full_attention", out, queries, keys[None], values[None], scale)
@@ -371,9 +326,6 @@ class CpuKernels(Kernels):
     ) -> None:
         self._run("delta_rule", out, queries, keys, values, gates, recurrent_state, segments)
 
-    def mix_residuals(self, out: Tensor, residuals: Tensor, query: Tensor, epsilon: float) -> None:
-        self._run("mix_residuals", out, residuals, query, epsilon)
-
     def hc_pre(
         self, out: Tensor, mixing: Tensor | None, residual: Tensor, logits: Tensor, weights: HyperConnectionWeights
     ) -> None:
@@ -399,16 +351,18 @@ class CpuKernels(Kernels):
         raise ValueError(f"This {type(holder).__name__} was made for another op, or by another back end.")
 
     def _run(self, name: str, *arguments: object) -> None:
-        op = self._library.create(name, *arguments)
-        self._execute(native.Program([op]))
-        if self._recorded is not None:
-            self._recorded.append(op)
+        self.recorder.call_native(self._library.create(name, *arguments))
 
     def _execute(self, program: native.Program) -> None:
         if self._traced is None:
             self._library.run(program, self.threads, min(self.threads, self.max_running))
         else:
             self._traced += self._library.trace(program, self.threads)
+
+
+@functools.cache
+def _warn_of_reference(op: str) -> None:
+    logger.warning("ATOM is falling back to its slow reference for %s, because its build has no atom_%s.", op, op)
 
 
 def _with_heads(x: Tensor | None) -> Tensor | None:

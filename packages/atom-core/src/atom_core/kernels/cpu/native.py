@@ -82,6 +82,10 @@ class Library:
         except AttributeError:
             raise ValueError(f"The CPU kernels do not know {name}.") from None
 
+    def has(self, name: str) -> bool:
+        """Whether atom.h declares `atom_<name>`, and this build defines it."""
+        return hasattr(self.functions, f"atom_{name}")
+
     def call(self, name: str, *arguments: object) -> Any:
         """Calls `atom_<name>`, and raises its error if it fails."""
         function = getattr(self.functions, f"atom_{name}")

@@ -65,9 +65,9 @@ def _matrix(encoding: Encoding, generator: torch.Generator) -> Matrix:
 
 
 def _product(kernels: CpuKernels, x: Tensor, matrix: Matrix) -> Tensor:
-    if size := kernels.packed_size(matrix):
+    if size := kernels.layout.packed_size(matrix):
         matrix = matrix._replace(packed=x.new_empty(size, dtype=torch.uint8))
-        kernels.repack(matrix)
+        kernels.layout.repack(matrix)
     out = x.new_empty(len(x), _ROWS, dtype=torch.float32)
     kernels.linear(out, x, [matrix])
     return out

@@ -13,6 +13,7 @@ from torch.nn.functional import pad, softplus
 from atom_core import machine
 from atom_core.errors import UnavailableError
 from atom_core.kernels.arguments import DeltaGates
+from atom_core.kernels.layout import GpuLayout
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable
 from atom_core.kernels.nvidia.flashinfer_rules import BLACKWELL, HOPPER, rules_for
@@ -68,6 +69,7 @@ class FlashInferKernels(LibraryKernels):
             raise UnavailableError(f"FlashInfer does not take {dtype}")
         self._library = _load(self.launch.target.name)
         self._rules = rules_for(self._library, self.launch.target.name, dtype, self.launch.rounds_activations)
+        self.layout = GpuLayout(transposes_state="delta_rule" in self._rules)
 
     @cached_property
     def _workspace(self) -> Tensor:
@@ -80,9 +82,6 @@ class FlashInferKernels(LibraryKernels):
 
     def takes(self, op: str, *arguments: Any) -> bool:
         return op in self._rules and self._rules[op](*arguments)
-
-    def wants_state_transposed(self) -> bool:
-        return "delta_rule" in self._rules
 
     def rounds_inputs(self, matrices: Sequence[Matrix]) -> bool:
         return any(matrix.is_block_fp8 for matrix in matrices)

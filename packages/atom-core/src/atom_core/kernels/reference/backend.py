@@ -1,6 +1,6 @@
 """The ops in plain torch. The short ones are here, and the others in a module for each family."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
@@ -12,14 +12,14 @@ from atom_core.kernels.arguments import (
     DeltaGates,
     Growth,
     HyperConnectionWeights,
-    KeyBlocks,
     LatentShape,
     LowRank,
 )
-from atom_core.kernels.interface import Kernels
+from atom_core.kernels.features import ON_CPU
+from atom_core.kernels.interface import Arguments, Kernels
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
-from atom_core.kernels.reference import block_sparse, hyper_connections, moe, recurrent, sparse
+from atom_core.kernels.reference import hyper_connections, moe, recurrent, sparse
 from atom_core.kernels.reference.attention import ReferencePlan, attend
 from atom_core.kernels.reference.dequantize import dequantize, product
 from atom_core.kernels.reference.quantize import quantize
@@ -30,6 +30,10 @@ class ReferenceKernels(Kernels):
     """Takes any device, dtype and shape, and is slow. Every other back end is tested against it."""
 
     name = "reference"
+    features = ON_CPU
+
+    def custom(self, op: Callable[Arguments, None], *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        op(*args, **kwargs)
 
     def embed(self, out: Tensor, table: Tensor, token_ids: Tensor) -> None:
         out.copy_(functional.embedding(token_ids, table))
@@ -127,26 +131,6 @@ class ReferenceKernels(Kernels):
             own_keys = request.read(keys)
             attended = attend(own_queries, own_keys, request.read(values), request.visible, scale, sinks, soft_cap)
             out[request.tokens] = attended.to(out.dtype)
-
-    def block_topk(
-        self, topk_blocks: Tensor, queries: Tensor, keys: Tensor, plan: CachePlan, blocks: KeyBlocks
-    ) -> None:
-        assert isinstance(plan, ReferencePlan)
-        block_sparse.block_topk(topk_blocks, queries, keys, plan, blocks)
-
-    def block_attention(
-        self,
-        out: Tensor,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        plan: CachePlan,
-        scale: float,
-        topk_blocks: Tensor,
-        block_size: int,
-    ) -> None:
-        assert isinstance(plan, ReferencePlan)
-        block_sparse.block_attention(out, queries, keys, values, plan, scale, topk_blocks, block_size)
 
     def full_attention(self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> None:
         visible = torch.ones(len(queries), len(keys), dtype=torch.bool, device=out.device)
@@ -260,11 +244,6 @@ class ReferenceKernels(Kernels):
         segments: Tensor,
     ) -> None:
         recurrent.delta_rule(out, queries, keys, values, gates, recurrent_state, segments)
-
-    def mix_residuals(self, out: Tensor, residuals: Tensor, query: Tensor, epsilon: float) -> None:
-        residuals = residuals.float()
-        scores = functional.rms_norm(residuals, query.shape, eps=epsilon) @ query.float()
-        out.copy_((scores.softmax(1)[..., None] * residuals).sum(1))
 
     def hc_pre(
         self, out: Tensor, mixing: Tensor | None, residual: Tensor, logits: Tensor, weights: HyperConnectionWeights

@@ -1,6 +1,6 @@
 """The ops on Triton. Each method hands its arguments to the module that has its kernels."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -16,9 +16,12 @@ from atom_core.kernels.arguments import (
     HyperConnectionWeights,
     LatentShape,
 )
-from atom_core.kernels.interface import Kernels
+from atom_core.kernels.candidate import Candidate
+from atom_core.kernels.features import ON_GPU
+from atom_core.kernels.layout import GpuLayout
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
+from atom_core.kernels.recorder import Action, Recorder
 from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.kernels.triton import (
     attention,
@@ -47,11 +50,12 @@ _QUANTIZE_ROWS = 1024
 """At a time, since torch makes several float32 copies of them."""
 
 
-class TritonKernels(Kernels):
-    """Takes every shape and float dtype. What runs once a step or once a load, and plain products, go to torch."""
+class TritonKernels(Candidate):
+    """Takes every shape and float dtype. What runs once a step or once a load, and plain matmuls, go to torch."""
 
     name = "triton"
-    fuses = True
+    features = ON_GPU
+    layout: GpuLayout = GpuLayout()
     plan_class: ClassVar[type[TritonPlan]] = TritonPlan
 
     def __init__(self, device: torch.device, capacity: Capacity, launch: Launcher | None = None) -> None:
@@ -61,16 +65,16 @@ class TritonKernels(Kernels):
     def describe(self) -> str:
         return f"triton {triton.__version__} ({self.launch.target.name})"
 
-    def variants(self) -> Sequence[Kernels]:
+    def variants(self) -> Sequence[Candidate]:
         return [_Variant(launch.device, self.capacity, launch) for launch in self.launch.variants()]
 
-    def record_op(self, op: Callable[[], object]) -> Sequence[Callable[[], object]]:
-        launches = self.launch.recording = []
+    def record_op(self, op: Action, recorder: Recorder) -> None:
+        """Only its launches are kept."""
+        self.launch.recorder = recorder
         try:
             op()
         finally:
-            self.launch.recording = None
-        return launches
+            self.launch.recorder = None
 
     def rounds_inputs(self, matrices: Sequence[Matrix]) -> bool:
         return any(meets_fp8_inputs(self.launch, matrix) for matrix in matrices)
@@ -80,9 +84,9 @@ class TritonKernels(Kernels):
 
     def linear(self, out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> None:
         for part, matrix in split_by_matrix(out, matrices):
-            self._product(part, x, matrix)
+            self._matmul(part, x, matrix)
 
-    def _product(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
+    def _matmul(self, out: Tensor, x: Tensor, matrix: Matrix) -> None:
         if not _torch_takes(out, x, matrix):
             matmul.linear(self.launch, out, x, matrix)
         elif matrix.bias is None:
@@ -331,15 +335,15 @@ class LibraryKernels(TritonKernels):
     def __init__(self, triton: TritonKernels) -> None:
         super().__init__(triton.launch.device, triton.capacity, triton.launch)
 
-    def variants(self) -> Sequence[Kernels]:
+    def variants(self) -> Sequence[Candidate]:
         return ()
 
-    def record_op(self, op: Callable[[], object]) -> Sequence[Callable[[], object]]:
-        return Kernels.record_op(self, op)
+    def record_op(self, op: Action, recorder: Recorder) -> None:
+        recorder.call(op)
 
 
 class _Variant(TritonKernels):
-    """Has nothing to offer for the delta net, or for a product that goes to torch."""
+    """Has nothing to offer for the delta net, or for a matmul that goes to torch."""
 
     def takes(self, op: str, *arguments: Any) -> bool:
         if op != "linear":

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from atom_core.errors import UnavailableError
+from atom_core.kernels.recorder import Recorder
 from atom_core.kernels.triton.common import INTERPRETED, MIN_DOT_SIZE, next_power_of_2
 from atom_core.kernels.triton.targets import TARGETS, Target, Tile, TileKind
 
@@ -35,7 +36,7 @@ class Launcher:
         self.target = target
         self.rounds_activations = rounds_activations
         """Whether FP8 weights may meet inputs that are rounded to FP8."""
-        self.recording: list[Callable[[], object]] | None = None
+        self.recorder: Recorder | None = None
         """If set, it gets each launch too."""
         self._scratch: dict[str, list[Tensor]] = {}
         self._latest_views: dict[str, Tensor] = {}
@@ -53,15 +54,14 @@ class Launcher:
         """Launch `kernel`, unless the grid is empty. A `tile` sets the counts of warps and stages."""
         if math.prod(grid):
             options = {"num_warps": tile.num_warps, "num_stages": tile.num_stages} if tile else {"num_warps": num_warps}
-            self.launch(kernel, grid, arguments, options)
-            if self.recording is not None:
-                self.recording.append(lambda: self.launch(kernel, grid, arguments, options))
+            self.in_python(lambda: self.launch(kernel, grid, arguments, options))
 
     def in_python(self, function: Callable[..., object], *args: object, **kwargs: object) -> None:
-        """Whatever else an op must do in every step, so that a recording has it too."""
-        function(*args, **kwargs)
-        if self.recording is not None:
-            self.recording.append(partial(function, *args, **kwargs))
+        """Whatever an op must do in every step, so that a recording has it too."""
+        if self.recorder:
+            self.recorder.call(partial(function, *args, **kwargs))
+        else:
+            function(*args, **kwargs)
 
     def launch(
         self, kernel: Any, grid: tuple[int, ...], arguments: Mapping[str, object], options: Mapping[str, int]

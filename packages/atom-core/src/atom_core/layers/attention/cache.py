@@ -1,22 +1,19 @@
 """A layer's cache, which the host allocates and owns."""
 
-import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from atom_core.checkpoint.cache_scales import claim_cache_scale, read_cache_scale
 from atom_core.checkpoint.claims import Claims, Fetch
 from atom_core.checkpoint.plan import Binder, SelfLoading
 from atom_core.checkpoint.sharding import Materializer
-from atom_core.errors import UnsupportedError
+from atom_core.kernels.arguments import Angles, HeadNorms
 from atom_core.layers.buffers import Buffer
 from atom_core.layers.context import Context
 from atom_core.parallel.groups import Group
 from atom_core.runtime.cache import FP8, CacheSpec
-from atom_core.runtime.state import StatePlan
 from atom_core.runtime.step import CachePlan, PagedBatch, Step
 
 
@@ -114,6 +111,22 @@ class PagedCache(SelfLoading):
         self._store(tuple(map(self._gather, rows, self.context.buffers.gathered_for_cache)), plan.write_plan)
         return plan.read_plan
 
+    def rope_and_write(
+        self, step: Step, queries: Tensor, keys: Tensor, values: Tensor, norms: HeadNorms | None, angles: Angles
+    ) -> CachePlan:
+        """Normalizes and rotates queries and keys in place, and then is `write`. A back end may do it all at once."""
+        kernels = self.context.kernels
+        if not self.stores_as_given or angles.queries is not angles.keys:
+            kernels.norm_and_rope(queries, keys, norms, angles)
+            return self.write(step, keys, values)
+        plan = self.bound_plan(step)
+        key_cache, value_cache = self.tensors
+        key_cache = key_cache[..., : keys.shape[-1]]
+        kernels.rope_and_cache(
+            queries, keys, values, norms, angles.keys, angles.interleaved, key_cache, value_cache, plan
+        )
+        return plan
+
     def read_plan(self, step: Step) -> CachePlan:
         """What `write` returns, for a layer that reads another's cache."""
         plan = step.plans[self.name]
@@ -133,45 +146,3 @@ class PagedCache(SelfLoading):
         out = buffer(len(rows), pcp.size, *rows.shape[1:]).flatten(0, 1)
         self.context.kernels.call(lambda: pcp.all_gather(out, rows))
         return out
-
-
-class ChunkedCache(PagedCache):
-    """Its window does not slide, but starts at each multiple of its length. A host may treat it as a sliding one."""
-
-    def __init__(self, context: Context, query_heads: int, spec: CacheSpec) -> None:
-        super().__init__(context, query_heads, spec)
-        context.require_cpu("chunked attention")
-
-    @property
-    def plan_kind(self) -> Hashable:
-        return "chunked", super().plan_kind
-
-    def new_plan(self, page_size: int) -> CachePlan:
-        assert self.spec.window
-        return self.context.kernels.chunked_plan(self.query_heads, self.spec.num_kv_heads, page_size, self.spec.window)
-
-
-class StateCache(PagedCache):
-    """A recurrent layer's state: for each of `shapes`, a float32 tensor of [slots, its size]."""
-
-    def __init__(self, context: Context, *shapes: tuple[int, ...]) -> None:
-        spec = CacheSpec("state", num_kv_heads=1, widths=tuple(map(math.prod, shapes)), dtype=torch.float32)
-        super().__init__(context, query_heads=0, spec=spec)
-        if context.groups.pcp.size > 1:
-            raise UnsupportedError(
-                "ATOM's PCP cannot divide a prompt that a recurrent layer must read in order. Use TP instead."
-            )
-
-    def new_plan(self, page_size: int) -> CachePlan:
-        return self.context.kernels.state_plan(self.context.max_tokens, page_size, self.context.device)
-
-    def bind(self, *tensors: Tensor) -> None:
-        given = [(tuple(tensor.shape[1:]), tensor.dtype) for tensor in tensors]
-        if given != [((width,), self.spec.dtype) for width in self.spec.widths]:
-            raise ValueError(f"{self.name} needs {self.spec}, but got slots of {given}.")
-        self.tensors = tensors
-
-    def plan(self, step: Step) -> StatePlan:
-        plan = step.plans[self.name]
-        assert isinstance(plan, StatePlan)
-        return plan

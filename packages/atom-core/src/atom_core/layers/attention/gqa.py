@@ -1,16 +1,15 @@
 """Grouped-query self-attention."""
 
-from typing import Literal
-
 from torch import Tensor
 
 from atom_core.checkpoint.config import Config
-from atom_core.checkpoint.sharding import Materializer, ShardedModule, shard_parameter
-from atom_core.kernels.arguments import HeadNorms
-from atom_core.layers.attention.cache import ChunkedCache, PagedCache
+from atom_core.checkpoint.sharding import Materializer, ShardedModule
+from atom_core.checkpoint.stored_rope import has_interleaved_rows
+from atom_core.kernels.arguments import Angles, HeadNorms
+from atom_core.layers.attention.cache import PagedCache
 from atom_core.layers.attention.rope import CosSin, RopeNames
-from atom_core.layers.context import Context, declare_weight
-from atom_core.layers.linear import Linear, MergedLinear, channels, project, shard_together, shifted
+from atom_core.layers.context import Context
+from atom_core.layers.linear import Linear, channels, project, shard_together
 from atom_core.layers.norm import RMSNorm, ShardedRMSNorm
 from atom_core.parallel.groups import Group
 from atom_core.runtime.cache import CacheSpec
@@ -56,16 +55,15 @@ def attend_both_ways(
 
 
 class Attention(ShardedModule):
-    """Causal GQA (Ainslie et al., 2023) with RoPE over a paged cache, from and to [tokens, hidden_size].
+    """GQA (Ainslie et al., 2023) with RoPE over a paged cache, from and to [tokens, hidden_size].
 
-    `qk_norm` normalizes queries and keys head by head, or over all heads at once. `sinks` adds a learned score to
-    each head's softmax. If `gated`, `q_proj` follows each head's query with a sigmoid gate for that head's output.
-    If `merged`, the three projections are stored as one weight. `soft_cap` bounds the scores, unless it is 0.
-    `rope` tells whether to rotate, or in a model with a `RopeSet`, by which of its members.
-    It turns neighbouring channels if `interleaved`. A `chunked` window starts at each multiple of its length.
-    `in_features` is the input's width, if that is not the hidden size.
-    A config with `is_causal` off gets attention in both directions, and no cache.
+    `qk_norm` is the class of a norm for each head of queries and keys. `rope` tells whether to rotate, or in a model
+    with a `RopeSet`, by which of its members. A config with `is_causal` off gets attention in both directions, and no
+    cache. A family that differs otherwise overrides `build_inputs`, `build_cache`, `attend` or `attend_to_cache`.
     """
+
+    is_sparse = False
+    """Whether it may choose its keys from the whole context, so that a draft cannot give it a window."""
 
     def __init__(
         self,
@@ -74,118 +72,88 @@ class Attention(ShardedModule):
         *,
         qkv_bias: bool = False,
         output_bias: bool = False,
-        qk_norm: Literal["head", "whole"] | None = None,
+        qk_norm: type[RMSNorm] | None = None,
         window: int | None = None,
-        chunked: bool = False,
-        sinks: bool = False,
         scale: float | None = None,
-        soft_cap: float = 0.0,
-        gated: bool = False,
-        merged: bool = False,
         rope: bool | RopeNames = True,
-        interleaved: bool = False,
-        in_features: int = 0,
-        norm: type[RMSNorm] = RMSNorm,
     ) -> None:
         super().__init__()
         hidden_size = config.integer("hidden_size")
-        in_features = in_features or hidden_size
-        num_heads = config.integer("num_attention_heads")
-        head_dim = head_dim_of(config)
-        num_kv_heads = config.integer("num_key_value_heads", num_heads)
-        if num_heads % num_kv_heads:
-            raise config.invalid("num_key_value_heads", f"must divide the {num_heads} attention heads")
-
         self.context = context
-        self.head_dim = head_dim
-        self.local_heads = context.groups.tp.share(num_heads, "attention heads")
-        self.local_kv_heads = _local_kv_heads(context.groups.tp, num_kv_heads)
-        self.qk_norm = qk_norm
-        self.gated = gated
-        self.reordered_by_gguf = config.flag("gguf_interleaved_rope", False)
-        self.interleaved = interleaved or self.reordered_by_gguf
-        self.scale = scale or head_dim**-0.5
-        self.soft_cap = soft_cap
+        self.head_dim = head_dim_of(config)
+        self.num_heads = config.integer("num_attention_heads")
+        self.num_kv_heads = config.integer("num_key_value_heads", self.num_heads)
+        if self.num_heads % self.num_kv_heads:
+            raise config.invalid("num_key_value_heads", f"must divide the {self.num_heads} attention heads")
+        self.local_heads = context.groups.tp.share(self.num_heads, "attention heads")
+        self.local_kv_heads = _local_kv_heads(context.groups.tp, self.num_kv_heads)
+        self.scale = scale or self.head_dim**-0.5
         self.rope = rope
+        self.has_interleaved_rows = has_interleaved_rows(config)
+        self.interleaved = self.has_interleaved_rows
+        """Whether RoPE turns neighbouring channels."""
+        self.soft_cap = 0.0
+        self.sinks: Tensor | None = None
+        """These two are as the `attention` op takes them."""
 
-        q_channels = channels(self.local_heads, head_dim)
-        kv_channels = channels(self.local_kv_heads, head_dim)
-        q_proj_dim = 2 * head_dim if gated else head_dim
-        q_rows = channels(self.local_heads, q_proj_dim)
-        q_size = num_heads * q_proj_dim
-        kv_size = num_kv_heads * head_dim
-        self._inputs: tuple[Linear, ...]
-        if merged:
-            parts = [q_rows, shifted(kv_channels, q_size), shifted(kv_channels, q_size + kv_size)]
-            self.qkv_proj = MergedLinear(in_features, q_size + 2 * kv_size, parts, qkv_bias)
-            self._inputs = (self.qkv_proj,)
-        else:
-            self.q_proj = Linear(in_features, q_size, qkv_bias, rows=q_rows)
-            self.k_proj = Linear(in_features, kv_size, qkv_bias, rows=kv_channels)
-            self.v_proj = Linear(in_features, kv_size, qkv_bias, rows=kv_channels)
-            self._inputs = (self.q_proj, self.k_proj, self.v_proj)
-        self.o_proj = Linear(num_heads * head_dim, hidden_size, output_bias, columns=q_channels)
-        if qk_norm == "head":
-            self.q_norm = norm(context, head_dim, config.number("rms_norm_eps"))
-            self.k_norm = norm(context, head_dim, config.number("rms_norm_eps"))
-        elif qk_norm == "whole":
-            self.q_norm = ShardedRMSNorm(context, num_heads * head_dim, config.number("rms_norm_eps"), q_channels)
-            self.k_norm = ShardedRMSNorm(context, num_kv_heads * head_dim, config.number("rms_norm_eps"), kv_channels)
-        self.sinks = declare_weight(num_heads) if sinks else None
-        spec = CacheSpec("kv", len(self.local_kv_heads), (head_dim, head_dim), context.cache_dtype, window)
-        is_causal = config.flag("is_causal", True)
-        if not is_causal and (window or sinks or soft_cap):
+        self.inputs = self.build_inputs(hidden_size, qkv_bias)
+        q_channels = channels(self.local_heads, self.head_dim)
+        self.o_proj = Linear(self.num_heads * self.head_dim, hidden_size, output_bias, columns=q_channels)
+        self.has_head_norms = qk_norm is not None
+        if qk_norm:
+            self.q_norm = qk_norm(context, self.head_dim, config.number("rms_norm_eps"))
+            self.k_norm = qk_norm(context, self.head_dim, config.number("rms_norm_eps"))
+        spec = CacheSpec("kv", len(self.local_kv_heads), (self.head_dim, self.head_dim), context.cache_dtype, window)
+        self.cache = self.build_cache(spec) if config.flag("is_causal", True) else None
+        if window:
+            self.require_causal(config)
+
+    def build_inputs(self, in_features: int, bias: bool) -> tuple[Linear, ...]:
+        """Declares the projections whose outputs, side by side, are the queries, the keys and the values."""
+        kv_size = self.num_kv_heads * self.head_dim
+        kv_channels = channels(self.local_kv_heads, self.head_dim)
+        q_channels = channels(self.local_heads, self.head_dim)
+        self.q_proj = Linear(in_features, self.num_heads * self.head_dim, bias, rows=q_channels)
+        self.k_proj = Linear(in_features, kv_size, bias, rows=kv_channels)
+        self.v_proj = Linear(in_features, kv_size, bias, rows=kv_channels)
+        return self.q_proj, self.k_proj, self.v_proj
+
+    def build_cache(self, spec: CacheSpec) -> PagedCache:
+        return PagedCache(self.context, len(self.local_heads), spec)
+
+    def require_causal(self, config: Config) -> None:
+        """Called by a layer that has a window, sinks or a soft cap."""
+        if self.cache is None:
             raise config.invalid("is_causal", "ATOM has windows, sinks and soft caps only in causal attention")
-        cache_class = ChunkedCache if chunked else PagedCache
-        self.cache = cache_class(context, len(self.local_heads), spec) if is_causal else None
 
     def shard(self, materializer: Materializer) -> None:
-        shard_together(self.context, materializer, *self._inputs)
-        if self.sinks is not None:
-            shard_parameter(self, "sinks", materializer, self.local_heads)
+        shard_together(self.context, materializer, *self.inputs)
 
     def forward(self, x: Tensor, cos_sin: CosSin, step: Step) -> Tensor:
         context = self.context
-        kernels = context.kernels
         num_kv_heads = len(self.local_kv_heads)
-        qkv = project(context, context.buffers.qkv, x, *self._inputs)
-        qkv = qkv.unflatten(1, (-1, self.head_dim))
+        qkv = project(context, context.buffers.qkv, x, *self.inputs).unflatten(1, (-1, self.head_dim))
         queries, keys, values = qkv.tensor_split([-2 * num_kv_heads, -num_kv_heads], dim=1)
-        gates = None
-        if self.gated:
-            gates = queries[:, 1::2]
-            queries = queries[:, ::2]
-
-        self.prepare_values(values)
-        for_queries, for_keys = self.angles(cos_sin)
-        cache = self.cache
-        if kernels.fuses and cache and cache.stores_as_given and self.qk_norm != "whole" and for_keys is for_queries:
-            norms = HeadNorms(self.q_norm.weight, self.k_norm.weight, self.q_norm.epsilon) if self.qk_norm else None
-            plan = cache.bound_plan(step)
-            key_cache, value_cache = cache.tensors
-            kernels.rope_and_cache(
-                queries, keys, values, norms, for_keys, self.interleaved, key_cache, value_cache, plan
-            )
-            out = self.attend_to_cache(queries, plan)
-        else:
-            if self.qk_norm:
-                self.q_norm.in_place(queries.flatten(1) if self.qk_norm == "whole" else queries)
-                self.k_norm.in_place(keys.flatten(1) if self.qk_norm == "whole" else keys)
-            if (
-                for_keys is not None and for_keys is for_queries and not self.gated
-            ):  # side by side, so one op turns both
-                kernels.rope(qkv[:, :-num_kv_heads], for_keys, self.interleaved)
-            else:
-                self._rotate(queries, for_queries)
-                self._rotate(keys, for_keys)
-            out = self._attend(queries, keys, values, step)
-
-        if gates is not None:
-            kernels.sigmoid_gate(out, gates)
+        out = self.attend(queries, keys, values, self.angles(cos_sin), step)
         return context.sum_over_tp(project(context, context.buffers.update, out.flatten(1), self.o_proj))
 
-    def prepare_values(self, values: Tensor) -> None:
-        """For a subclass that changes them, in place, before they are cached."""
+    def angles(self, cos_sin: CosSin) -> Angles:
+        """This layer's, among those of the step."""
+        if not self.rope:
+            return Angles(None, None, self.interleaved)
+        if isinstance(cos_sin, Tensor):
+            return Angles(cos_sin, cos_sin, self.interleaved)
+        assert isinstance(self.rope, RopeNames)
+        return Angles(cos_sin[self.rope.queries], cos_sin[self.rope.keys] if self.rope.keys else None, self.interleaved)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, angles: Angles, step: Step) -> Tensor:
+        """All that lies between the projections. Each tensor is [tokens, heads, head_dim], and may be overwritten."""
+        norms = HeadNorms(self.q_norm.weight, self.k_norm.weight, self.q_norm.epsilon) if self.has_head_norms else None
+        if self.cache is None:
+            self.context.kernels.norm_and_rope(queries, keys, norms, angles)
+            return attend_both_ways(self.context, step, queries, keys, values, self.scale)
+        plan = self.cache.rope_and_write(step, queries, keys, values, norms, angles)
+        return self.attend_to_cache(queries, plan)
 
     def attend_to_cache(self, queries: Tensor, plan: CachePlan) -> Tensor:
         """[tokens, heads, head_dim], once the step's keys and values are written."""
@@ -198,20 +166,25 @@ class Attention(ShardedModule):
         self.cache.rescale_output(out)
         return out
 
-    def angles(self, cos_sin: CosSin) -> tuple[Tensor | None, Tensor | None]:
-        """Those of the queries, and those of the keys."""
-        if not self.rope:
-            return None, None
-        if isinstance(cos_sin, Tensor):
-            return cos_sin, cos_sin
-        assert isinstance(self.rope, RopeNames)
-        return cos_sin[self.rope.queries], cos_sin[self.rope.keys] if self.rope.keys else None
 
-    def _rotate(self, heads: Tensor, angles: Tensor | None) -> None:
-        if angles is not None:
-            self.context.kernels.rope(heads, angles, self.interleaved)
+class WholeNormAttention(Attention):
+    """Has one norm over all heads of queries, and one over all heads of keys."""
 
-    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
-        if self.cache is None:
-            return attend_both_ways(self.context, step, queries, keys, values, self.scale)
-        return self.attend_to_cache(queries, self.cache.write(step, keys, values))
+    def __init__(
+        self,
+        config: Config,
+        context: Context,
+        *,
+        bias: bool = False,
+        window: int | None = None,
+        rope: bool | RopeNames = True,
+    ) -> None:
+        super().__init__(config, context, qkv_bias=bias, output_bias=bias, window=window, rope=rope)
+        epsilon = config.number("rms_norm_eps")
+        self.q_norm = ShardedRMSNorm(context, self.q_proj.out_features, epsilon, self.q_proj.rows)
+        self.k_norm = ShardedRMSNorm(context, self.k_proj.out_features, epsilon, self.k_proj.rows)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, angles: Angles, step: Step) -> Tensor:
+        self.q_norm.in_place(queries.flatten(1))
+        self.k_norm.in_place(keys.flatten(1))
+        return super().attend(queries, keys, values, angles, step)

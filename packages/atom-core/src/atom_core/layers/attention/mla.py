@@ -37,6 +37,19 @@ class LatentCache(PagedCache):
     def new_plan(self, page_size: int) -> CachePlan:
         return self.context.kernels.latent_plan(self.shape, page_size, self.index_topk)
 
+    def rope_and_write_latents(
+        self, step: Step, queries: Tensor, rows: Tensor, norm: RMSNorm, cos_sin: Tensor | None, interleaved: bool
+    ) -> CachePlan:
+        """As `rope_and_write`. `queries` are the rotary channels alone."""
+        kernels = self.context.kernels
+        if not self.stores_as_given or cos_sin is None or self.index_topk:
+            kernels.norm_and_rope_latents(queries, rows, norm.weight, norm.epsilon, cos_sin, interleaved)
+            return self.write(step, rows)
+        plan = self.bound_plan(step)
+        (cache,) = self.tensors
+        kernels.rope_and_cache_latents(queries, rows, norm.weight, norm.epsilon, cos_sin, interleaved, cache, plan)
+        return plan
+
 
 class Indexer(nn.Module):
     """DeepSeek-V3.2's lightning indexer: chooses the rows that each token attends to. Its keys are not made FP8."""
@@ -138,7 +151,12 @@ class LatentAttention(ShardedModule):
         new_rows = projected[:, None, q_proj.local_out_features :]
 
         queries = self._queries(q_latent)
-        plan = self._rotate_and_cache(queries[..., shape.qk_nope_head_dim :], new_rows, cos_sin, step)
+        if self.indexer and cos_sin is not None:
+            self.indexer.finish_keys(new_rows[..., latent_width:], cos_sin)
+        rotary_queries = queries[..., shape.qk_nope_head_dim :]
+        plan = self.cache.rope_and_write_latents(
+            step, rotary_queries, new_rows, self.kv_a_layernorm, cos_sin, self.interleaved
+        )
 
         (cache,) = self.cache.tensors
         latents, index_keys = cache.tensor_split([latent_width], dim=-1)
@@ -152,25 +170,6 @@ class LatentAttention(ShardedModule):
         if self.g_proj:
             context.kernels.sigmoid_gate(out.flatten(1), project(context, context.buffers.queries, x, self.g_proj))
         return context.sum_over_tp(project(context, context.buffers.update, out.flatten(1), self.o_proj))
-
-    def _rotate_and_cache(self, rotary_queries: Tensor, rows: Tensor, cos_sin: Tensor | None, step: Step) -> CachePlan:
-        kernels = self.context.kernels
-        norm = self.kv_a_layernorm
-        rank = self.shape.kv_lora_rank
-        if kernels.fuses and self.cache.stores_as_given and cos_sin is not None and not self.cache.index_topk:
-            plan = self.cache.bound_plan(step)
-            (cache,) = self.cache.tensors
-            kernels.rope_and_cache_latents(
-                rotary_queries, rows, norm.weight, norm.epsilon, cos_sin, self.interleaved, cache, plan
-            )
-            return plan
-        norm.in_place(rows[..., :rank])
-        if cos_sin is not None:
-            kernels.rope(rotary_queries, cos_sin, self.interleaved)
-            kernels.rope(rows[..., rank:], cos_sin, self.interleaved)
-            if self.indexer:
-                self.indexer.finish_keys(rows[..., rank + self.shape.qk_rope_head_dim :], cos_sin)
-        return self.cache.write(step, rows)
 
     def _queries(self, q_latent: Tensor) -> Tensor:
         """[tokens, num_heads, qk_head_dim]. With no `q_lora_rank`, the first projection has already made them."""

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.stored_rope import frequency_divisors
 from atom_core.errors import UnsupportedError
 from atom_core.kernels.arguments import Growth
+from atom_core.kernels.features import Feature
 from atom_core.layers.attention.rope_scaling import SCALINGS, yarn_gain
 from atom_core.layers.context import Context
 from atom_core.runtime.long_context import LengthRule
@@ -60,8 +62,8 @@ class Rope(nn.Module):
             raise config.invalid("head_dim", f"RoPE cannot pair up {rotary_dim} channels")
         exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32, device=context.device) / rotary_dim
         unscaled = 1.0 / parameters.number("rope_theta") ** exponents
-        if config.has("gguf_rope_factors"):
-            unscaled /= unscaled.new_tensor(config.numbers("gguf_rope_factors", len(unscaled)))
+        if divisors := frequency_divisors(config, len(unscaled)):
+            unscaled /= unscaled.new_tensor(divisors)
         self.frequencies, self.scale, beyond = SCALINGS[kind](unscaled, parameters)
         self.max_length = max(beyond.rule.original, context.context_length) if beyond else None
         self.beyond = beyond if beyond and context.context_length > beyond.rule.original else None
@@ -69,7 +71,8 @@ class Rope(nn.Module):
         if not (self.frequencies.isfinite().all() and self._at_length(context.context_length).isfinite().all()):
             raise parameters.invalid("factor", "that makes the frequencies overflow")
         if self.beyond:
-            context.require_cpu(f"{kind} RoPE beyond its original {self.beyond.rule.original} tokens")
+            original = self.beyond.rule.original
+            context.require(Feature.PYTHON_IN_STEP, f"{kind} RoPE beyond its original {original} tokens")
         if context.groups.pcp.size > 1:
             self.require_original_length("under PCP")
 
@@ -121,22 +124,6 @@ class MultiAxisRope(Rope):
         self.axes = torch.tensor(axes, device=context.device)
         if context.images:  # whose positions do not count tokens
             self.require_original_length("with images")
-
-
-class QueryGrowth(nn.Module):
-    """Llama 4's temperature, as a RoPE that turns nothing and only scales. It counts positions from 1."""
-
-    def __init__(self, context: Context, head_dim: int, growth: Growth) -> None:
-        super().__init__()
-        self.context = context
-        self.growth = growth
-        self.frequencies = torch.zeros(head_dim // 2, dtype=torch.float32, device=context.device)
-        self._cos_sin = context.buffers.new(torch.float32)
-
-    def forward(self, positions: Tensor) -> Tensor:
-        cos_sin = self._cos_sin(len(positions), 2, len(self.frequencies))
-        self.context.kernels.rope_angles(cos_sin, positions, self.frequencies, 1.0, offset=1, growth=self.growth)
-        return cos_sin
 
 
 class RopeSet(nn.ModuleDict):

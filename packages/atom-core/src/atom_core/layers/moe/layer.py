@@ -1,13 +1,9 @@
 """The MoE layer of every family."""
 
-import torch
 from torch import Tensor, nn
 
-from atom_core.checkpoint.claims import Claims, Fetch
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.experts import ExpertLayout, Stacks
-from atom_core.checkpoint.plan import Binder, SelfLoading
-from atom_core.checkpoint.sharding import Materializer
 from atom_core.kernels.moe import SILU, Activation, Routing
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.linear import Linear, project
@@ -15,30 +11,6 @@ from atom_core.layers.mlp import GatedMLP, require_silu
 from atom_core.layers.moe.experts import Experts
 from atom_core.parallel.choice import choose_exchange
 from atom_core.parallel.exchange import Routed
-
-
-class HashRouter(SelfLoading):
-    """Each token's experts by its id alone, from a table of [vocab_size, top_k]."""
-
-    def __init__(self, context: Context, vocab_size: int, top_k: int) -> None:
-        super().__init__()
-        self.context = context
-        self.ids = declare_weight(vocab_size, top_k)
-
-    def claim(self, claims: Claims, path: str) -> Binder:
-        claims.take(f"{path}.ids", (torch.int64, torch.int32), tuple(self.ids.shape))
-
-        def bind(fetch: Fetch) -> None:
-            self.ids = nn.Parameter(fetch(f"{path}.ids"), requires_grad=False)
-
-        return bind
-
-    def shard(self, materializer: Materializer) -> None:
-        self.ids = nn.Parameter(materializer.tensor(self.ids).int(), requires_grad=False)
-
-    def forward(self, topk_ids: Tensor) -> None:
-        token_ids = self.context.buffers.token_ids(len(topk_ids))
-        self.context.kernels.embed(topk_ids, self.ids, token_ids)
 
 
 class MoE(nn.Module):
@@ -85,7 +57,6 @@ class MoE(nn.Module):
         layout = ExpertLayout(num_experts, expert_size or hidden_size, intermediate_size, gpt_oss_layout, stacks)
         self.experts = Experts(context, layout, activation)
         self.shared_expert_gate = Linear(hidden_size, 1, min_bits=16) if shared_gate else None
-        self.hashed = HashRouter(context, config.integer("vocab_size"), top_k) if routing.preset else None
         self.exchange = choose_exchange(
             context.groups, context.device, num_experts, top_k, context.max_tokens, context.dtype
         )
@@ -95,17 +66,17 @@ class MoE(nn.Module):
             self.shared_experts = GatedMLP(config, context, shared_intermediate_size, bias, activation)
 
     def forward(self, x: Tensor) -> Tensor:
-        tokens = self._route(x)
+        tokens = self.route(x)
         shared = self.shared_experts
         if not shared or self.exchange or self.shared_expert_gate:
-            return self._all_experts(tokens, self._shared_experts(x))
+            return self.all_experts(tokens, self.shared_output(x))
         out = self.context.buffers.moe_out(*x.shape)
         self.context.kernels.moe_with_shared(
             out, x, tokens.ids, tokens.weights, self.experts.table, self.activation, shared.weights, shared.workspace(x)
         )
         return self.context.sum_over_tp(out)
 
-    def _all_experts(self, tokens: Routed, shared_out: Tensor | None = None) -> Tensor:
+    def all_experts(self, tokens: Routed, shared_out: Tensor | None = None) -> Tensor:
         """The routed experts of every rank, added to `shared_out`."""
         out = self.context.buffers.moe_out(*tokens.x.shape)
         if self.exchange:
@@ -114,21 +85,21 @@ class MoE(nn.Module):
             self._local_experts(out, tokens, shared_out)
         return self.context.sum_over_tp(out)
 
-    def _router_logits(self, x: Tensor) -> Tensor:
+    def router_logits(self, x: Tensor) -> Tensor:
+        """float32 [tokens, experts]."""
         return project(self.context, self.context.buffers.router_logits, x, self.gate)
 
-    def _route(self, x: Tensor) -> Routed:
+    def route(self, x: Tensor) -> Routed:
+        """Chooses each token's experts, and their weights."""
         context = self.context
-        logits = self._router_logits(x)
+        logits = self.router_logits(x)
         topk_ids = context.buffers.topk_ids(len(x), self.top_k)
         topk_weights = context.buffers.topk_weights(len(x), self.top_k)
-        if self.hashed:
-            self.hashed(topk_ids)
         context.kernels.route(topk_ids, topk_weights, logits, self.e_score_correction_bias, self.routing)
         return Routed(x, topk_ids, topk_weights)
 
-    def _shared_experts(self, x: Tensor) -> Tensor | None:
-        """This rank's term of their output."""
+    def shared_output(self, x: Tensor) -> Tensor | None:
+        """This rank's term of the shared experts' output."""
         if self.shared_experts is None:
             return None
         out = self.shared_experts.partial(x)

@@ -11,8 +11,8 @@ from atom_core.checkpoint.plan import Binder, SelfLoading
 from atom_core.checkpoint.sharding import Materializer, ShardedModule
 from atom_core.kernels.arguments import DeltaGates
 from atom_core.kernels.interface import FLOAT_DTYPES
-from atom_core.layers.attention.cache import StateCache
 from atom_core.layers.context import Context, declare_weight
+from atom_core.layers.recurrent.cache import StateCache
 from atom_core.runtime.state import StatePlan
 from atom_core.runtime.step import Step
 
@@ -97,12 +97,9 @@ class RecurrentLayer(ShardedModule):
             heads_and_dim = x.shape[1:]
             kernels.causal_conv(x, filters.unflatten(1, heads_and_dim), state.unflatten(2, heads_and_dim), segments)
 
-        num_v_heads, k_head_dim, v_head_dim = self.state_shape
+        num_v_heads, _, v_head_dim = self.state_shape
         out = self.context.buffers.delta_out(len(inputs.queries), num_v_heads, v_head_dim)
         values = inputs.values.unflatten(2, (-1, v_head_dim))
-        if kernels.wants_state_transposed():
-            recurrent_state = recurrent_state.unflatten(1, (num_v_heads, v_head_dim, k_head_dim)).mT
-        else:
-            recurrent_state = recurrent_state.unflatten(1, self.state_shape)
+        recurrent_state = kernels.layout.state_view(recurrent_state, *self.state_shape)
         kernels.delta_rule(out, inputs.queries, inputs.keys, values, self.gates(inputs), recurrent_state, segments)
         return out

@@ -9,16 +9,23 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from atom_core.checkpoint.config import Config
-from atom_core.checkpoint.sharding import Materializer, ShardedModule
-from atom_core.kernels.matrix import Matrix
 from atom_core.layers.attention.rope import cos_sin_of
 from atom_core.layers.context import Context, declare_weight
-from atom_core.layers.norm import LayerNorm, OffsetRMSNorm
+from atom_core.layers.norm import LayerNorm
 from atom_core.layers.vision.vit import Dense, NormedMLP, VisionShape, build_blocks
 from atom_core.runtime.images import ImageGeometry
 
 
 class VisionEncoder(nn.Module):
+    """What a host calls, with its image processor's pixels and grids. It returns each image's embeddings."""
+
+    shape: VisionShape
+    geometry: ImageGeometry
+    deepstack: Sequence[int] = ()
+    """The layers after which it makes further tokens, for the language model's first layers."""
+
+
+class NativeResolutionEncoder(VisionEncoder):
     """A ViT with 2-D RoPE, at each image's own resolution, and a merger that makes its patches into tokens.
 
     Patches arrive in "blocks", one token's after another's (Qwen3-VL), or in the image's "rows" (MoonViT). The two
@@ -93,53 +100,6 @@ class VisionEncoder(nn.Module):
             grid.movedim(2, 0)[None], (height, width), mode=mode, align_corners=not self.in_rows
         )
         return stretched[0].flatten(1).T.to(self.context.dtype)
-
-
-class SiglipEncoder(ShardedModule):
-    """SigLIP (Zhai et al., 2023) on square crops of one size, with Gemma 3's projector, which averages patches."""
-
-    deepstack: Sequence[int] = ()
-
-    def __init__(self, config: Config, context: Context, shape: VisionShape, out_features: int) -> None:
-        super().__init__()
-        hidden_size = shape.hidden_size
-        channels, patch_size, _ = shape.patch
-        (num_patches,) = shape.position_table
-        self.context = context
-        self.shape = shape
-        self.side = math.isqrt(num_patches)
-        crop = (channels, self.side * patch_size, self.side * patch_size)
-        self.geometry = ImageGeometry(math.prod(shape.patch), shape.merge, crop, num_patches // math.prod(shape.merge))
-        self.patches = Dense(context, hidden_size, *shape.patch)
-        self.positions = declare_weight(num_patches, hidden_size)
-        self.blocks = build_blocks(config, context, shape)
-        self.norm = LayerNorm(context, hidden_size, shape.epsilon)
-        self.projector_norm = OffsetRMSNorm(context, hidden_size, shape.merger_epsilon)
-        self.projector = declare_weight(hidden_size, out_features)
-
-    def shard(self, materializer: Materializer) -> None:
-        self.positions = nn.Parameter(materializer.tensor(self.positions), requires_grad=False)
-        self._projector = Matrix(materializer.tensor(self.projector).T.contiguous())
-        del self.projector
-
-    def forward(self, pixels: Tensor, crop_counts: Tensor | None = None) -> list[Tensor]:
-        """The embeddings of each image, from all their crops. By default each crop is an image."""
-        images = pixels.split_with_sizes([1] * len(pixels) if crop_counts is None else crop_counts.tolist())
-        return [torch.cat([self._embed(crop) for crop in crops]) for crops in images]
-
-    def _embed(self, crop: Tensor) -> Tensor:
-        context = self.context
-        _, patch_size, _ = self.shape.patch
-        patches = functional.unfold(crop.to(context.device, context.dtype), patch_size, stride=patch_size)
-        x = self.patches(patches.T.contiguous()) + self.positions.to(context.dtype)
-        for block in self.blocks:
-            x = block(x)
-        grid = self.norm(x, x).T.unflatten(1, (self.side, self.side))
-        pooled = functional.avg_pool2d(grid.float(), self.shape.merge).flatten(1).T.contiguous()
-        self.projector_norm.in_place(pooled)
-        out: Tensor = x.new_empty(len(pooled), len(self._projector.weight))
-        context.kernels.linear(out, pooled, [self._projector])
-        return out
 
 
 def token_positions(length: int, images: Sequence[tuple[int, Sequence[int]]], merge: int) -> Tensor:

@@ -20,13 +20,14 @@ from atom_core.errors import (
     UnsupportedError,
     cannot_load,
 )
+from atom_core.kernels.features import Feature
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Decoder, Multipliers
-from atom_core.layers.draft import DraftHead, HyperDraftHead
+from atom_core.layers.draft import DraftHead
 from atom_core.layers.embedding import Embedding, LMHead
 from atom_core.layers.encoder import Encoder
 from atom_core.layers.pooling import Classifier
-from atom_core.layers.vision.encoder import SiglipEncoder, VisionEncoder
+from atom_core.layers.vision.encoder import VisionEncoder
 from atom_core.models.base import skipped
 
 # A decoder saved alone, as AutoModel does it.
@@ -150,10 +151,10 @@ class Family(Loadable):
     def build_classifier(self, config: Config, context: Context) -> Classifier:
         return Classifier(config, context, has_dense=False)
 
-    def build_vision_encoder(self, whole: Config, context: Context) -> VisionEncoder | SiglipEncoder | None:
+    def build_vision_encoder(self, whole: Config, context: Context) -> VisionEncoder | None:
         return None
 
-    def build_draft_head(self, config: Config, context: Context) -> DraftHead | HyperDraftHead:
+    def build_draft_head(self, config: Config, context: Context) -> DraftHead:
         raise NotImplementedError
 
     def multipliers(self, config: Config) -> Multipliers:
@@ -211,7 +212,7 @@ class Family(Loadable):
     def _check_vision_encoder(self) -> None:
         context = self.context
         if context.images and self.images_see_ahead:
-            context.require_cpu("images whose tokens see one another")
+            context.require(Feature.IMAGE_SPANS, "images whose tokens see one another")
         num_fed = len(self.vision_encoder.deepstack) if self.vision_encoder else 0
         if num_fed > len(context.groups.local_layers(self.num_layers)):
             raise UnsupportedError(f"ATOM needs the {num_fed} layers that take images in one stage. Use fewer stages.")

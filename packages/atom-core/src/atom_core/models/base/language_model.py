@@ -8,11 +8,12 @@ from torch import Tensor
 
 from atom_core.checkpoint.config import Config
 from atom_core.errors import UnsupportedError
+from atom_core.kernels.features import Feature
 from atom_core.kernels.replay import Replays
 from atom_core.layers.attention.rope import Rope, length_rule_of
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Decoder
-from atom_core.layers.draft import DraftHead, HyperDraftHead
+from atom_core.layers.draft import DraftHead
 from atom_core.layers.encoder import Encoder
 from atom_core.layers.moe.layer import MoE
 from atom_core.models.base.caches import ModelCaches
@@ -29,7 +30,7 @@ class LanguageModel(Family):
     def __init__(self, whole: Config, context: Context) -> None:
         super().__init__(whole, context)
         self._caches = ModelCaches(self, context.groups.pcp)
-        self._replays = Replays(context.kernels, can_record=not self.on_transformers)
+        self._replays = Replays(None if self.on_transformers else context.kernels.recorder)
         self._exchanges_tokens = any(isinstance(module, MoE) and module.exchange for module in self.modules())
         limited = (module for module in self.modules() if isinstance(module, Rope | Encoder))
         self.max_length = min((module.max_length for module in limited if module.max_length), default=None)
@@ -168,8 +169,11 @@ class LanguageModel(Family):
         for config in (whole, whole.language_model):
             if self.is_causal and not config.flag("is_causal", True):
                 raise config.invalid("is_causal", "ATOM has only causal attention for this architecture")
+        if self.is_causal:
+            return
+        self.context.require(Feature.BIDIRECTIONAL_ATTENTION, "attention in both directions")
         groups = self.context.groups
-        if not self.is_causal and (groups.pp.size * groups.pcp.size > 1 or self.kernels.uses("triton")):
+        if groups.pp.size * groups.pcp.size > 1:
             raise UnsupportedError("ATOM attends in both directions only on its CPU kernels, and not under PP or PCP.")
 
     def _look_up(self, out: Tensor, token_ids: Tensor) -> None:
@@ -249,7 +253,7 @@ class LanguageModel(Family):
 
     def _draft(self, embeddings: Tensor, prior_hidden: Tensor, positions: Tensor, step: Step) -> Tensor:
         (head,) = self.mtp.values()
-        assert isinstance(head, DraftHead | HyperDraftHead)
+        assert isinstance(head, DraftHead)
         return head.draft(embeddings, prior_hidden, positions, step)
 
     def _spoil_if_files_changed(self, result: Tensor) -> None:

@@ -11,6 +11,7 @@ from atom_core.checkpoint.mapping import MappedFiles
 from atom_core.checkpoint.peft import MERGE, StoredFactors, read_lora
 from atom_core.checkpoint.watch import FileWatch
 from atom_core.errors import UnsupportedError, cannot_load
+from atom_core.kernels.features import Feature
 from atom_core.layers.attention.gqa import Attention
 from atom_core.layers.attention.mla import LatentAttention
 from atom_core.layers.encoder import EncoderLayer
@@ -26,7 +27,8 @@ _ADAPTABLE = (Attention, LatentAttention, GatedMLP, EncoderLayer)
 
 def plan_lora(model: Family, folder: Path) -> dict[str, StoredFactors]:
     """By the path of each linear layer. It reads no weights, and raises CheckpointError for what does not fit."""
-    if model.context.groups.pcp.size > 1 or model.kernels.uses("triton"):
+    model.context.require(Feature.LORA, "LoRA")
+    if model.context.groups.pcp.size > 1:
         raise UnsupportedError("ATOM runs LoRA only on its CPU kernels, and not under PCP.")
     linears = _adaptable_linears(model)
     skipped = re.compile("|".join(model.skipped))
@@ -97,7 +99,7 @@ def _in_stored_order(model: nn.Module, path: str, outputs: Tensor) -> Tensor:
     """Some GGUF files interleave the two halves of each query and key, and an adapter has transformers' order."""
     parent_path, _, name = path.rpartition(".")
     parent = model.get_submodule(parent_path)
-    if not (isinstance(parent, Attention) and parent.reordered_by_gguf and name in ("q_proj", "k_proj")):
+    if not (isinstance(parent, Attention) and parent.has_interleaved_rows and name in ("q_proj", "k_proj")):
         return outputs
     halves: Tensor = outputs.unflatten(0, (-1, 2, parent.head_dim // 2))
     return halves.transpose(1, 2).flatten(0, 2)

@@ -139,6 +139,8 @@ class CompressedAttention(ShardedModule):
         self.o_b_proj = Linear(o_groups * o_lora_rank, hidden_size, columns=channels(local_groups, o_lora_rank))
         self.sinks = declare_weight(num_heads)
         self._q_norm_weight = torch.ones(head_dim, device=context.device)  # that norm has no weight of its own
+        self._compressed_rows = context.buffers.named("compressed_rows")
+        self._low_rank_out = context.buffers.named("low_rank_out")
 
         self.compressor = Compressor(config, context, head_dim, ratio, overlaps=indexed) if ratio else None
         self.indexer = CompressedIndexer(config, context, ratio) if indexed else None
@@ -196,7 +198,7 @@ class CompressedAttention(ShardedModule):
 
     def _compress(self, step: Step, pending: Sequence[Tensor], plan: CachePlan, cos_sin: Tensor) -> list[Cached]:
         """Stores a row for each block that ends in this step. Returns each compressor's part of that cache."""
-        new_rows = self.context.buffers.compressed(len(cos_sin), 1, sum(self._older_widths))
+        new_rows = self._compressed_rows(len(cos_sin), 1, sum(self._older_widths))
         parts = new_rows.split_with_sizes(self._older_widths, dim=-1)
         for compressor, out, its_pending in zip(self._compressors, parts, pending, strict=True):
             compressor(out, its_pending, plan, cos_sin)
@@ -207,7 +209,7 @@ class CompressedAttention(ShardedModule):
     def _project_groups(self, attention_out: Tensor) -> Tensor:
         """Each group of heads has a low-rank projection of its own."""
         matrices = self.o_a_proj.matrices
-        out = self.context.buffers.low_rank_out(len(attention_out), self.o_a_proj.local_out_features)
+        out = self._low_rank_out(len(attention_out), self.o_a_proj.local_out_features)
         outputs = out.chunk(len(matrices), dim=1)
         inputs = attention_out.chunk(len(matrices), dim=1)
         for group_out, group_in, matrix in zip(outputs, inputs, matrices, strict=True):

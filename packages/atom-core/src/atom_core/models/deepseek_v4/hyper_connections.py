@@ -2,16 +2,23 @@
 
 from collections.abc import Callable, Mapping
 
+import torch
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
 from atom_core.errors import UnsupportedError
 from atom_core.kernels.arguments import HyperConnectionWeights
 from atom_core.kernels.matrix import Matrix
+from atom_core.layers.buffers import Buffer
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.decoder import Decoder, DecoderLayer
 from atom_core.layers.norm import RMSNorm
 from atom_core.runtime.step import Step
+
+
+def residual_copies(context: Context) -> Buffer:
+    """The residual's memory, which the stack and the draft head share."""
+    return context.buffers.named("hc_residual")
 
 
 class HyperConnection(nn.Module):
@@ -33,13 +40,16 @@ class HyperConnection(nn.Module):
         self.norm_epsilon = config.number("rms_norm_eps")
         self.epsilon = config.number("hc_eps")
         self.sinkhorn_iters = config.integer("hc_sinkhorn_iters")
+        self._hc_logits = context.buffers.named("hc_logits", torch.float32)
+        self._hc_mixing = context.buffers.named("hc_mixing", torch.float32)
+        self._hc_out = context.buffers.named("hc_out")
 
     def pre(self, residual: Tensor) -> Tensor:
         context = self.context
         num_tokens, _, hidden_size = residual.shape
-        logits = context.buffers.hc_logits(num_tokens, len(self.fn))
+        logits = self._hc_logits(num_tokens, len(self.fn))
         context.kernels.linear(logits, residual.flatten(1), [Matrix(self.fn)])
-        out = context.buffers.hc_out(num_tokens, hidden_size)
+        out = self._hc_out(num_tokens, hidden_size)
         mixing = self._mixing(num_tokens) if self.has_post else None
         weights = HyperConnectionWeights(
             base=self.base,
@@ -55,7 +65,7 @@ class HyperConnection(nn.Module):
         self.context.kernels.hc_post(residual, update, self._mixing(len(residual)))
 
     def _mixing(self, num_tokens: int) -> Tensor:
-        return self.context.buffers.hc_mixing(num_tokens, self.hc_mult * (self.hc_mult + 1))
+        return self._hc_mixing(num_tokens, self.hc_mult * (self.hc_mult + 1))
 
 
 class HyperLayer(DecoderLayer):
@@ -110,4 +120,4 @@ class HyperDecoder(Decoder):
         return hidden
 
     def _residual(self, num_tokens: int, hidden_size: int) -> Tensor:
-        return self.context.buffers.hc_residual(num_tokens, self.hc_head.hc_mult, hidden_size)
+        return residual_copies(self.context)(num_tokens, self.hc_head.hc_mult, hidden_size)

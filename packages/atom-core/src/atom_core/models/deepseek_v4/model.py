@@ -8,17 +8,15 @@ from torch import nn
 
 from atom_core.checkpoint.config import Config
 from atom_core.errors import NO_HEAD_REMEDY, CheckpointError, cannot_load
-from atom_core.kernels.moe import Activation, Routing
 from atom_core.layers.attention.rope import Rope
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Decoder
-from atom_core.layers.draft import HyperDraftHead
-from atom_core.layers.mlp import require_silu
-from atom_core.layers.moe.layer import MoE
 from atom_core.layers.norm import RMSNorm
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.models.deepseek_v4.attention import CompressedAttention, CompressedRope
+from atom_core.models.deepseek_v4.draft_head import HyperDraftHead
 from atom_core.models.deepseek_v4.hyper_connections import HyperDecoder, HyperLayer
+from atom_core.models.deepseek_v4.moe import HashableMoE
 
 _INDEXED = "compressed_sparse_attention"
 _RATIOS = {"sliding_attention": 0, _INDEXED: 4, "heavily_compressed_attention": 128}
@@ -87,7 +85,7 @@ class DeepseekV4(LanguageModel):
         def new_layer(index: int) -> nn.Module:
             kind = kinds[index]
             attention = CompressedAttention(config, context, ratios[kind], indexed=kind == _INDEXED)
-            experts = _experts(config, context, hashed=_routes_by_hash(config, index))
+            experts = HashableMoE(config, context, hashed=_routes_by_hash(config, index))
             return HyperLayer(config, context, new_norm, attention, experts)
 
         ropes = {ratio: CompressedRope(_rope(config, context, ratio > 0), ratio) for ratio in ratios.values()}
@@ -97,7 +95,7 @@ class DeepseekV4(LanguageModel):
         new_norm = partial(RMSNorm, context, self.hidden_size, config.number("rms_norm_eps"))
         rope = CompressedRope(_rope(config, context, compressed=False), ratio=0)
         attention = CompressedAttention(config, context, ratio=0, indexed=False)
-        return HyperDraftHead(config, context, rope, new_norm, attention, _experts(config, context, hashed=False))
+        return HyperDraftHead(config, context, rope, new_norm, attention, HashableMoE(config, context, hashed=False))
 
     def foreign_parts(self) -> Mapping[str, CheckpointError]:
         error = cannot_load("its draft head is a DSpark one, and ATOM drafts only with MTP heads", NO_HEAD_REMEDY)
@@ -137,21 +135,3 @@ def _rope(config: Config, context: Context, compressed: bool) -> Rope:
 def _routes_by_hash(config: Config, layer: int) -> bool:
     default = "hash_moe" if layer < config.integer("num_hash_layers", 3, minimum=0) else "moe"
     return config.per_layer("mlp_layer_types", layer, ("moe", "hash_moe"), default) == "hash_moe"
-
-
-def _experts(config: Config, context: Context, hashed: bool) -> nn.Module:
-    if config.text("scoring_func", "sqrtsoftplus") != "sqrtsoftplus":
-        raise config.invalid("scoring_func", "ATOM supports only sqrtsoftplus for this architecture")
-    require_silu(config)
-    routing = Routing("sqrtsoftplus", scale=config.number("routed_scaling_factor", 1.5), preset=hashed)
-    intermediate_size = config.integer("moe_intermediate_size")
-    activation = Activation(limit=config.number("swiglu_limit", 10.0))
-    return MoE(
-        config,
-        context,
-        routing,
-        intermediate_size,
-        correction_bias=not hashed,
-        shared_intermediate_size=intermediate_size,
-        activation=activation,
-    )

@@ -11,11 +11,10 @@ from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import Binder, SelfLoading
 from atom_core.checkpoint.sharding import Materializer
 from atom_core.errors import cannot_load
-from atom_core.layers.attention.gqa import Attention
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Decoder
-from atom_core.layers.draft import EagleDecoder, EagleLayer
 from atom_core.layers.embedding import Embedding
+from atom_core.models.eagle3.stack import EagleAttention, EagleDecoder, EagleLayer
 from atom_core.models.llama import Llama
 from atom_core.runtime.step import Step
 
@@ -59,7 +58,7 @@ class Eagle3(Llama):
     def build_decoder(self, config: Config, context: Context) -> Decoder:
         new_norm = self.norms(config, context)
         bias = config.flag("attention_bias", False)
-        attention = Attention(config, context, qkv_bias=bias, in_features=2 * self.hidden_size)
+        attention = EagleAttention(config, context, qkv_bias=bias)
         layer = EagleLayer(
             new_norm, attention, self.mlp(config, context, 0), config.flag("norm_before_residual", False)
         )

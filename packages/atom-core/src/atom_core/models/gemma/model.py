@@ -16,9 +16,9 @@ from atom_core.layers.decoder import Multipliers, SandwichLayer
 from atom_core.layers.embedding import rounded_root
 from atom_core.layers.mlp import GatedMLP, activation_of
 from atom_core.layers.norm import OffsetRMSNorm, RMSNorm
-from atom_core.layers.vision.encoder import SiglipEncoder
 from atom_core.layers.vision.vit import VisionShape
 from atom_core.models.base.family import LLAVA_RENAMES
+from atom_core.models.gemma.vision import SiglipEncoder
 from atom_core.models.llama import Llama
 
 _VISION_RENAMES = {
@@ -37,6 +37,18 @@ _VISION_RENAMES = {
     ".fc1.": ".up.",
     ".fc2.": ".down.",
 }
+
+
+class CappedAttention(Attention):
+    """Gemma 2's, whose scores have a soft cap."""
+
+    def __init__(self, config: Config, context: Context, window: int | None) -> None:
+        bias = config.flag("attention_bias", False)
+        scale = config.number("query_pre_attn_scalar") ** -0.5
+        super().__init__(config, context, qkv_bias=bias, output_bias=bias, window=window, scale=scale)
+        self.soft_cap = config.number("attn_logit_softcapping", 0.0)
+        if self.soft_cap:
+            self.require_causal(config)
 
 
 class Gemma2(Llama):
@@ -69,16 +81,7 @@ class Gemma2(Llama):
         return config.number("final_logit_softcapping", 0.0)
 
     def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
-        bias = config.flag("attention_bias", False)
-        return Attention(
-            config,
-            context,
-            qkv_bias=bias,
-            output_bias=bias,
-            window=layer_window(config, layer, slides_by_default=layer % 2 == 0),
-            scale=config.number("query_pre_attn_scalar") ** -0.5,
-            soft_cap=config.number("attn_logit_softcapping", 0.0),
-        )
+        return CappedAttention(config, context, layer_window(config, layer, slides_by_default=layer % 2 == 0))
 
     def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:
         return GatedMLP(config, context, config.integer("intermediate_size"), activation=self.activation(config))
@@ -116,8 +119,7 @@ class Gemma3(Gemma2):
             context,
             qkv_bias=bias,
             output_bias=bias,
-            qk_norm="head",
-            norm=self.norm,
+            qk_norm=self.norm,
             window=layer_window(config, layer, slides_by_default=slides),
             scale=config.number("query_pre_attn_scalar") ** -0.5,
             rope=RopeNames(kind, kind),

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
+from atom_core.kernels.arguments import Angles
 from atom_core.layers.attention.gqa import Attention
 from atom_core.layers.attention.rope import CosSin, RopeNames
 from atom_core.layers.context import Context
@@ -19,15 +20,16 @@ class NormedAttention(Attention):
     ) -> None:
         bias = config.flag("attention_bias", False)
         super().__init__(
-            config, context, qkv_bias=bias, output_bias=bias, qk_norm="head", window=window, scale=1.0, rope=rope
+            config, context, qkv_bias=bias, output_bias=bias, qk_norm=RMSNorm, window=window, scale=1.0, rope=rope
         )
         self.v_norm = UnitRMSNorm(context, self.head_dim, config.number("rms_norm_eps"))
         if values_from_keys:
             del self.v_proj
-            self._inputs = (self.q_proj, self.k_proj, self.k_proj)
+            self.inputs = (self.q_proj, self.k_proj, self.k_proj)
 
-    def prepare_values(self, values: Tensor) -> None:
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, angles: Angles, step: Step) -> Tensor:
         self.v_norm.in_place(values)
+        return super().attend(queries, keys, values, angles, step)
 
 
 class SharedCacheAttention(nn.Module):
@@ -49,7 +51,7 @@ class SharedCacheAttention(nn.Module):
     def forward(self, x: Tensor, cos_sin: CosSin, step: Step) -> Tensor:
         context = self.context
         (source,) = self._source
-        angles, _ = source.angles(cos_sin)
+        angles = source.angles(cos_sin).queries
         assert source.cache
         assert angles is not None
         queries = project(context, context.buffers.queries, x, self.q_proj).unflatten(1, (-1, source.head_dim))

@@ -11,11 +11,11 @@ from atom_core.layers.attention.rope import RopeNames, rope_by_layer_kind
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Decoder
 from atom_core.layers.mlp import GatedMLP
-from atom_core.layers.moe_variants import SelfNormingMoE
 from atom_core.layers.norm import RMSNorm
 from atom_core.models.base.family import LANGUAGE_MODEL_RENAMES
 from atom_core.models.gemma.model import Gemma2
 from atom_core.models.gemma4.attention import NormedAttention, SharedCacheAttention
+from atom_core.models.gemma4.moe import SelfNormingMoE
 from atom_core.models.gemma4.stack import LayerInput, LayerInputDecoder, ScaledSandwichLayer
 
 _FULL = "full_attention"

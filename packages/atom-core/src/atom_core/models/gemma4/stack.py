@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
@@ -16,7 +17,7 @@ from atom_core.runtime.step import Step
 
 
 class LayerInputDecoder(Decoder):
-    """Before its layers it fills `buffers.layer_inputs`, from a second table and from the tokens' embeddings."""
+    """Before its layers it fills their inputs, from a second table and from the tokens' embeddings."""
 
     def __init__(
         self, config: Config, context: Context, rope: nn.Module, new_layer: Callable[[int], nn.Module], norm: RMSNorm
@@ -31,14 +32,16 @@ class LayerInputDecoder(Decoder):
         self.embed_tokens_per_layer = Embedding(context, vocab_size, all_inputs)
         self.per_layer_model_projection = Linear(config.integer("hidden_size"), all_inputs, min_bits=8)
         self.per_layer_projection_norm = RMSNorm(context, self.input_size, config.number("rms_norm_eps"))
+        self._layer_inputs = context.buffers.named("layer_inputs", torch.float32)
+        self._layer_embeddings = context.buffers.named("layer_embeddings")
 
     def forward(self, residual: Tensor, positions: Tensor, step: Step) -> Tensor:
         kernels = self.context.kernels
         buffers = self.context.buffers
-        inputs = project(self.context, buffers.layer_inputs, residual, self.per_layer_model_projection)
+        inputs = project(self.context, self._layer_inputs, residual, self.per_layer_model_projection)
         kernels.scale(inputs, inputs, residual.shape[1] ** -0.5)
         self.per_layer_projection_norm.in_place(inputs.unflatten(1, (-1, self.input_size)))
-        looked_up = buffers.layer_embeddings(*inputs.shape)
+        looked_up = self._layer_embeddings(*inputs.shape)
         self.embed_tokens_per_layer(looked_up, buffers.token_ids(len(inputs)))
         kernels.scale(inputs, looked_up, self._table_scale, addend=inputs)
         kernels.scale(inputs, inputs, 0.5**0.5)
@@ -46,7 +49,7 @@ class LayerInputDecoder(Decoder):
 
 
 class LayerInput(nn.Module):
-    """An update from one layer's share of `buffers.layer_inputs`, which the residual gates."""
+    """An update from one layer's share of what `LayerInputDecoder` has made, which the residual gates."""
 
     def __init__(self, config: Config, context: Context, layer: int, activation: Activation) -> None:
         super().__init__()
@@ -59,10 +62,11 @@ class LayerInput(nn.Module):
         self.gate = Linear(hidden_size, input_size)
         self.projection = Linear(input_size, hidden_size)
         self.norm = RMSNorm(context, hidden_size, config.number("rms_norm_eps"))
+        self._layer_inputs = context.buffers.named("layer_inputs", torch.float32)
 
     def forward(self, residual: Tensor) -> Tensor:
         context = self.context
-        own_input = context.buffers.layer_inputs(len(residual), self.all_inputs)[:, self.channels]
+        own_input = self._layer_inputs(len(residual), self.all_inputs)[:, self.channels]
         gate = project(context, context.buffers.gate_up, residual, self.gate)
         context.kernels.gated_activation(gate, gate, own_input, self.activation)
         update = project(context, context.buffers.update, gate, self.projection)
@@ -89,6 +93,7 @@ class ScaledSandwichLayer(SandwichLayer):
             self.post_feedforward_layernorm_2 = new_norm()
         self.layer_input = layer_input
         self.layer_scalar = declare_weight(1)
+        self._wide_residual = self.context.buffers.named("wide_residual", torch.float32)
 
     def forward(self, residual: Tensor, update: Tensor | None, cos_sin: CosSin, step: Step) -> None:
         kernels = self.context.kernels
@@ -101,7 +106,7 @@ class ScaledSandwichLayer(SandwichLayer):
             self.post_feedforward_layernorm_2.in_place(moe_out)
             kernels.scale(mlp_out, moe_out, addend=mlp_out)
         self.post_feedforward_layernorm.in_place(mlp_out)
-        total = self.context.buffers.wide_residual(*residual.shape)  # so that these steps round only once
+        total = self._wide_residual(*residual.shape)  # so that these steps round only once
         kernels.scale(total, mlp_out, addend=residual)
         if self.layer_input:
             kernels.scale(total, self.layer_input(total), addend=total)

@@ -6,9 +6,11 @@ from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.sharding import Materializer, ShardedModule
+from atom_core.kernels.features import Feature
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.decoder import Decoder, DecoderLayer
 from atom_core.layers.norm import RMSNorm
+from atom_core.models.kimi_linear.ops import mix_residuals
 from atom_core.runtime.step import Step
 
 
@@ -21,7 +23,7 @@ class Blend(ShardedModule):
         self.epsilon = like.epsilon
         self.norm = declare_weight(len(like.weight))
         self.proj = declare_weight(1, len(like.weight))
-        self.context.require_cpu("attention residuals")
+        self.context.require(Feature.CUSTOM_OPS, "attention residuals")
 
     def shard(self, materializer: Materializer) -> None:
         self._query = materializer.tensor(self.norm).float() * materializer.tensor(self.proj)[0].float()
@@ -29,7 +31,7 @@ class Blend(ShardedModule):
 
     def forward(self, blocks: Tensor) -> Tensor:
         out = self.context.buffers.residual(len(blocks), blocks.shape[2])
-        self.context.kernels.mix_residuals(out, blocks, self._query, self.epsilon)
+        self.context.kernels.custom(mix_residuals, out, blocks, self._query, self.epsilon)
         return out
 
 
@@ -52,12 +54,13 @@ class BlendingDecoder(Decoder):
         super().__init__(config, context, None, new_layer, norm)
         self.layers_per_block = config.integer("attn_res_block_size")
         self.output_attn_res = Blend(norm)
+        self._block_residuals = context.buffers.named("block_residuals")
 
     def forward(self, residual: Tensor, positions: Tensor, step: Step) -> Tensor:
         kernels = self.context.kernels
         num_tokens, hidden_size = residual.shape
         num_blocks = 1 + -(-len(self.layers) // self.layers_per_block)
-        all_blocks = self.context.buffers.block_residuals(num_tokens, num_blocks, hidden_size)
+        all_blocks = self._block_residuals(num_tokens, num_blocks, hidden_size)
         blocks = all_blocks[:, :1]
         kernels.scale(blocks[:, 0], residual)
         for index, layer in enumerate(self.layers.values()):

@@ -1,5 +1,6 @@
 """Kimi Delta Attention (Kimi Team, 2025): the delta rule, with a decay for each channel of a key."""
 
+import torch
 from torch import Tensor, nn
 
 from atom_core.checkpoint.claims import Claims, Fetch
@@ -7,6 +8,7 @@ from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import Binder, SelfLoading
 from atom_core.checkpoint.sharding import Materializer, shard_parameter
 from atom_core.kernels.arguments import DeltaGates
+from atom_core.kernels.features import Feature
 from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.linear import Linear, channels, project, shifted
@@ -41,7 +43,7 @@ class KimiDeltaAttention(RecurrentLayer):
     """From and to [tokens, hidden_size]. The decays have a projection of low rank, and so may the output's gate."""
 
     def __init__(self, config: Config, context: Context) -> None:
-        context.require_cpu("Kimi Delta Attention")
+        context.require(Feature.DECAY_BY_CHANNEL, "Kimi Delta Attention")
         section = config.section("linear_attn_config")
         num_heads = section.integer("num_heads", config.integer("linear_num_heads"))
         head_dim = section.integer("head_dim", config.integer("linear_head_dim"))
@@ -71,6 +73,8 @@ class KimiDeltaAttention(RecurrentLayer):
         self.dt_bias = declare_weight(size)
         self.o_norm = RMSNorm(context, head_dim, config.number("rms_norm_eps"))
         self.o_proj = Linear(size, hidden_size, columns=rows)
+        self._delta_time_steps = context.buffers.named("delta_time_steps", torch.float32)
+        self._delta_output_gates = context.buffers.named("delta_output_gates")
 
     def shard(self, materializer: Materializer) -> None:
         shard_parameter(self, "dt_bias", materializer, self.q_proj.rows)
@@ -84,9 +88,9 @@ class KimiDeltaAttention(RecurrentLayer):
         projected = project(context, context.buffers.delta_projected, x, *self._inputs)
         sizes = [linear.local_out_features for linear in self._inputs]
         queries, keys, values, betas, low_rank_steps, output_gates = projected.split_with_sizes(sizes, dim=1)
-        time_steps = project(context, context.buffers.delta_time_steps, low_rank_steps, self.f_b_proj)
+        time_steps = project(context, self._delta_time_steps, low_rank_steps, self.f_b_proj)
         if self.g_b_proj:
-            output_gates = project(context, context.buffers.delta_output_gates, output_gates, self.g_b_proj)
+            output_gates = project(context, self._delta_output_gates, output_gates, self.g_b_proj)
 
         num_heads = self.b_proj.local_out_features
         by_head = (part.unflatten(1, (num_heads, -1)) for part in (queries, keys, values, betas, time_steps))

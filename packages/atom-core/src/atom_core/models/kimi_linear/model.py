@@ -6,16 +6,17 @@ from typing import Any, ClassVar
 from torch import nn
 
 from atom_core.checkpoint.config import Config
+from atom_core.kernels.features import Feature
 from atom_core.kernels.moe import SILU, Activation, Routing
 from atom_core.layers.attention.mla import LatentAttention
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Decoder, DecoderLayer
 from atom_core.layers.mlp import GatedMLP, require_silu
 from atom_core.layers.moe.layer import MoE
-from atom_core.layers.moe_variants import LatentMoE
 from atom_core.models.base.family import LANGUAGE_MODEL_RENAMES
 from atom_core.models.kimi_linear.attention_residuals import BlendingDecoder, BlendingLayer
 from atom_core.models.kimi_linear.delta_attention import KimiDeltaAttention
+from atom_core.models.kimi_linear.moe import LatentMoE
 from atom_core.models.llama import Llama
 from atom_core.models.mixtral import Mixtral
 
@@ -137,6 +138,6 @@ def _activation(config: Config, context: Context) -> Activation:
     if config.text("hidden_act", "silu") != "situ":
         require_silu(config)
         return SILU
-    context.require_cpu("the activation situ")
+    context.require(Feature.CAPPED_ACTIVATION, "the activation situ")
     gate_cap = config.number("activation_situ_beta", 1.0)
     return Activation(gate_cap=gate_cap, up_cap=config.number("activation_situ_linear_beta", 0.0))

@@ -7,14 +7,14 @@ from torch import nn
 
 from atom_core.checkpoint.config import Config
 from atom_core.kernels.arguments import Growth
-from atom_core.layers.attention.gqa import Attention, head_dim_of
-from atom_core.layers.attention.rope import QueryGrowth, Rope, RopeNames, RopeSet
+from atom_core.layers.attention.gqa import head_dim_of
+from atom_core.layers.attention.rope import Rope, RopeNames, RopeSet
 from atom_core.layers.context import Context
 from atom_core.layers.mlp import GatedMLP
-from atom_core.layers.moe_variants import InputWeightedMoE
-from atom_core.layers.norm import UnitRMSNorm
 from atom_core.models.base.family import LLAVA_RENAMES
 from atom_core.models.llama import Llama
+from atom_core.models.llama4.attention import ChunkedAttention, QueryGrowth
+from atom_core.models.llama4.moe import InputWeightedMoE
 from atom_core.models.smollm import has_rope
 
 
@@ -47,23 +47,17 @@ class Llama4(Llama):
         return RopeSet({"rotating": rope, "growing": QueryGrowth(context, head_dim, growth)})
 
     def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
-        bias = config.flag("attention_bias", False)
         rotates = has_rope(config, layer)
         default = "chunked_attention" if rotates and config.has("attention_chunk_size") else "full_attention"
         chunked = (
             config.per_layer("layer_types", layer, ("full_attention", "chunked_attention"), default) != "full_attention"
         )
-        return Attention(
+        return ChunkedAttention(
             config,
             context,
-            qkv_bias=bias,
-            output_bias=bias,
-            qk_norm="head" if rotates and config.flag("use_qk_norm", True) else None,
-            norm=UnitRMSNorm,
-            window=config.integer("attention_chunk_size") if chunked else None,
-            chunked=chunked,
+            chunk_size=config.integer("attention_chunk_size") if chunked else None,
             rope=RopeNames("rotating", "rotating") if rotates else _grows(config) and RopeNames("growing", keys=None),
-            interleaved=True,
+            has_qk_norm=rotates and config.flag("use_qk_norm", True),
         )
 
     def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:

@@ -6,9 +6,8 @@ from typing import Any, ClassVar
 from torch import nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.kernels.arguments import KeyBlocks
 from atom_core.kernels.moe import Activation, Routing
-from atom_core.layers.attention.gqa import Attention, head_dim_of
+from atom_core.layers.attention.gqa import Attention, WholeNormAttention, head_dim_of
 from atom_core.layers.attention.rope import Rope
 from atom_core.layers.context import Context
 from atom_core.layers.mlp import GatedMLP
@@ -16,6 +15,7 @@ from atom_core.layers.moe.layer import MoE
 from atom_core.layers.norm import OffsetRMSNorm
 from atom_core.models.base.family import LLAVA_RENAMES
 from atom_core.models.llama import Llama
+from atom_core.models.minimax.ops import KeyBlocks
 from atom_core.models.minimax.sparse_attention import BlockSparseAttention, IndexShape
 from atom_core.models.mixtral import Mixtral
 
@@ -39,7 +39,7 @@ class MiniMaxM2(Llama):
     def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
         if config.text("qk_norm_type", "per_layer") != "per_layer":
             raise config.invalid("qk_norm_type", "ATOM supports only per_layer")
-        return Attention(config, context, qk_norm="whole")
+        return WholeNormAttention(config, context)
 
     def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:
         if config.text("scoring_func", "sigmoid") != "sigmoid":
@@ -87,7 +87,7 @@ class MiniMaxM3(MiniMaxM2):
     def attention(self, config: Config, context: Context, layer: int) -> nn.Module:
         sparse_layers = [index for index in range(self.num_layers) if _is_sparse(config, index)]
         if not sparse_layers:
-            return Attention(config, context, qk_norm="head", norm=self.norm)
+            return Attention(config, context, qk_norm=self.norm)
         return BlockSparseAttention(config, context, _index_shape(config), sparse=layer in sparse_layers)
 
     def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:

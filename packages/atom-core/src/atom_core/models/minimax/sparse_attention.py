@@ -6,12 +6,13 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.kernels.arguments import KeyBlocks
+from atom_core.kernels.features import Feature
 from atom_core.layers.attention.gqa import Attention
 from atom_core.layers.attention.rope import CosSin
 from atom_core.layers.context import Context
 from atom_core.layers.linear import Linear, channels, project
 from atom_core.layers.norm import OffsetRMSNorm
+from atom_core.models.minimax.ops import KeyBlocks, block_attention, block_topk
 from atom_core.runtime.step import CachePlan, Step
 
 
@@ -46,7 +47,7 @@ class BlockIndexer(nn.Module):
         self.k_norm.in_place(key)
         context.kernels.rope(heads, cos_sin)
         context.kernels.write_cache(key_cache, key.expand_as(queries), plan)
-        context.kernels.block_topk(topk_blocks, queries, key_cache, plan, self.shape.blocks)
+        context.kernels.custom(block_topk, topk_blocks, queries, key_cache, plan, self.shape.blocks)
 
 
 class BlockSparseAttention(Attention):
@@ -55,9 +56,11 @@ class BlockSparseAttention(Attention):
     A layer that is not `sparse` has the same rows, since some hosts give all layers one shape.
     """
 
+    is_sparse = True
+
     def __init__(self, config: Config, context: Context, shape: IndexShape, sparse: bool) -> None:
-        super().__init__(config, context, qk_norm="head", norm=OffsetRMSNorm)
-        context.require_cpu("block-sparse attention")
+        super().__init__(config, context, qk_norm=OffsetRMSNorm)
+        context.require(Feature.CUSTOM_OPS, "block-sparse attention")
         if self.cache is None:
             raise config.invalid("is_causal", "ATOM has only causal attention for this architecture")
         widths = (self.head_dim + shape.head_dim, self.head_dim)
@@ -80,7 +83,9 @@ class BlockSparseAttention(Attention):
         out = self.context.buffers.attention_out(*queries.shape)
         topk_blocks = self._topk_blocks(len(queries))
         block_size = self.indexer.shape.blocks.size
-        self.context.kernels.block_attention(out, queries, keys, values, plan, self.scale, topk_blocks, block_size)
+        self.context.kernels.custom(
+            block_attention, out, queries, keys, values, plan, self.scale, topk_blocks, block_size
+        )
         return out
 
     def _topk_blocks(self, num_tokens: int) -> Tensor:

@@ -7,13 +7,14 @@ from torch import nn
 
 from atom_core.checkpoint.config import Config
 from atom_core.kernels.moe import Routing
-from atom_core.layers.attention.gqa import Attention, head_dim_of
+from atom_core.layers.attention.gqa import head_dim_of
 from atom_core.layers.attention.rope import MultiAxisRope, Rope
 from atom_core.layers.context import Context
 from atom_core.layers.moe.layer import MoE
 from atom_core.layers.norm import OffsetRMSNorm
 from atom_core.layers.vision.encoder import VisionEncoder
 from atom_core.models.llama import Llama
+from atom_core.models.qwen_next.attention import GatedAttention
 from atom_core.models.qwen_next.delta_net import DeltaNet
 from atom_core.models.qwen_vl import VISION_RENAMES, build_qwen_vision_encoder
 
@@ -55,7 +56,7 @@ class Qwen3Next(Llama):
         if kind == "linear_attention":
             return DeltaNet(config, context, self.stored_by_head)
         bias = config.flag("attention_bias", False)
-        return Attention(config, context, qkv_bias=bias, output_bias=bias, qk_norm="head", gated=True, norm=self.norm)
+        return GatedAttention(config, context, qkv_bias=bias, output_bias=bias, qk_norm=self.norm)
 
     def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:
         if layer in config.integers("mlp_only_layers", []) or (layer + 1) % config.integer("decoder_sparse_step", 1):

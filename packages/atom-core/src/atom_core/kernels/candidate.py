@@ -1,0 +1,28 @@
+"""What the tuner asks of the back ends that it chooses among."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from atom_core.kernels.interface import Kernels
+from atom_core.kernels.matrix import Matrix
+from atom_core.kernels.recorder import Action, Recorder
+
+
+class Candidate(Kernels):
+    """A back end that competes with others on one device, op by op."""
+
+    def takes(self, op: str, *arguments: Any) -> bool:
+        """Whether the op runs with arguments of these shapes and types."""
+        return True
+
+    def variants(self) -> Sequence["Candidate"]:
+        """The same kernels with other tiles. They take this one's plans and expert tables."""
+        return ()
+
+    def rounds_inputs(self, matrices: Sequence[Matrix]) -> bool:
+        """Whether a matmul with these rounds its activations to FP8."""
+        return False
+
+    def record_op(self, op: Action, recorder: Recorder) -> None:
+        """Runs a call of one of its ops. The recording repeats it, while its plans keep their `launch_shape`."""
+        recorder.call(op)

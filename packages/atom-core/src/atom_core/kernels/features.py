@@ -1,0 +1,46 @@
+"""What only some back ends take. A back end lists its own, and a model says which it needs."""
+
+from collections.abc import Collection, Mapping
+from enum import Enum, auto
+
+from atom_core.errors import UnsupportedError
+
+
+class Feature(Enum):
+    """An op, a form of an op's arguments, or a way of running a model."""
+
+    BIDIRECTIONAL_ATTENTION = auto()
+    """`packed_attention` and `gelu`."""
+    CAPPED_ACTIVATION = auto()
+    """`Activation.gate_cap` and `up_cap`."""
+    CHUNKED_ATTENTION = auto()
+    """`chunked_plan`."""
+    CONVERTED_WEIGHTS = auto()
+    """Matrices that are converted as they load, or that have terms besides scales and zeros."""
+    CUSTOM_OPS = auto()
+    """`custom`."""
+    DECAY_BY_CHANNEL = auto()
+    """In `DeltaGates`, with `min_log_decay`."""
+    IMAGE_SPANS = auto()
+    """`PagedBatch.image_spans`."""
+    LORA = auto()
+    """`add_low_rank`."""
+    PYTHON_IN_STEP = auto()
+    """Python that reads a step's data, which a captured graph would leave out."""
+    QUANTIZED_EMBEDDINGS = auto()
+    """`embed_quantized`."""
+
+
+Needs = Mapping[Feature, str]
+"""Features, each with the part of a model that needs it, in words for a message."""
+
+ON_CPU = frozenset(Feature)
+ON_GPU: frozenset[Feature] = frozenset()
+"""It is here, and not with the GPU back ends, because a host's front process asks before it imports any of them."""
+
+
+def require(features: Collection[Feature], needs: Needs) -> None:
+    """Raises UnsupportedError for the first need that a back end with these features does not meet."""
+    for feature, user in needs.items():
+        if feature not in features:
+            raise UnsupportedError(f"ATOM runs {user} only on a CPU. Unset ATOM_GPU and ATOM_KERNELS.")
