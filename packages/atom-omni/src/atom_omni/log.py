@@ -1,4 +1,4 @@
-"""The adapter's logger."""
+"""The plugin's logger."""
 
 import logging
 

@@ -54,7 +54,7 @@ def _method(owner: type, name: str) -> str:
 
 
 def _offer_direct_mmap() -> None:
-    """Omni's own list of adapters for it is closed."""
+    """Omni's own list of direct-mmap adapters for it is closed."""
     from atom_omni.direct_mmap import preflight
 
     patching.wrap(f"{_DIFFUSION}.model_loader.diffusers_loader:build_checkpoint_mmap_plan", preflight.plan)

@@ -37,11 +37,3 @@ def unreadable(error: Exception) -> RequestError:
     return RequestError(
         f"ATOM cannot serve this request, because SGLang failed to read it: {error!r:.300}. Check its fields."
     )
-
-
-def require_lora() -> None:
-    """Raises unless the server was started for adapters."""
-    from sglang.srt.runtime_context import get_lora
-
-    if not get_lora().enable_lora:
-        raise RequestError("ATOM does not support LoRA on a server that was started without it. Give --enable-lora.")

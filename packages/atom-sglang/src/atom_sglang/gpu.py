@@ -9,9 +9,11 @@ import torch
 from atom_core.checkpoint.config import Config
 from atom_core.errors import CheckpointError, UnsupportedError
 from atom_core.speculation import loading
-from atom_sglang import checkpoint, installation, refusals, speculation
+from atom_sglang import installation
+from atom_sglang.guards import refusals
 from atom_sglang.log import logger
 from atom_sglang.names import SERVING
+from atom_sglang.translation import checkpoint, speculation
 
 
 def resolve_arguments(resolve_once: Any, args: Any) -> Any:

@@ -19,9 +19,11 @@ def install(on_gpu: bool = False) -> None:
     from sglang.srt.layers.sampler import register_sampler_backend
     from sglang.srt.server_args import ServerArgs, add_attention_backend_choices
 
-    from atom_sglang import arguments, checkpoint, patches, speculation
-    from atom_sglang.attention import AtomBackend
-    from atom_sglang.sampler import AtomSampler
+    from atom_sglang import patches
+    from atom_sglang.guards import arguments
+    from atom_sglang.translation import checkpoint, speculation
+    from atom_sglang.translation.attention import AtomBackend
+    from atom_sglang.translation.sampler import AtomSampler
 
     offer_models()
     patches.apply(on_gpu)
@@ -34,6 +36,6 @@ def install(on_gpu: bool = False) -> None:
 
 
 def _draft_worker(server_args: object) -> type:
-    from atom_sglang.draft_worker import DraftWorker
+    from atom_sglang.translation.draft_loop import DraftWorker
 
     return DraftWorker

@@ -10,30 +10,23 @@ from atom_core import registry
 from atom_core.hosting import chat_templates, patching, releases
 from atom_core.hosting.patching import Patch
 from atom_core.parallel import amd
-from atom_sglang import (
+from atom_sglang import compat, failures, launch, release_check
+from atom_sglang.guards import admission, controls, embedding_requests, isolation, ollama, routes
+from atom_sglang.guards.lora import acquire as acquire_loras
+from atom_sglang.log import logger
+from atom_sglang.names import host_name
+from atom_sglang.translation import (
     cache_size,
     checkpoint,
-    compat,
-    controls,
-    embedding_requests,
-    failures,
     gguf,
     hidden_states,
-    isolation,
-    launch,
     long_context,
     lora,
-    ollama,
     pacing,
     penalties,
     pools,
-    release_check,
-    requests,
-    routes,
     sampler,
 )
-from atom_sglang.log import logger
-from atom_sglang.names import host_name
 
 _SRT = "sglang.srt"
 _CONFIG = f"{_SRT}.configs.model_config"
@@ -106,9 +99,9 @@ def _start() -> Iterator[Patch]:
 
 
 def _requests() -> Iterator[Patch]:
-    yield Patch(f"{_FRONT}.generate_request", requests.generate, "checks each request")
-    yield Patch(f"{_FRONT}._validate_one_request", requests.check_prompt, "checks each prompt")
-    for target, feature in requests.refused_fields():
+    yield Patch(f"{_FRONT}.generate_request", admission.generate, "checks each request")
+    yield Patch(f"{_FRONT}._validate_one_request", admission.check_prompt, "checks each prompt")
+    for target, feature in admission.refused_fields():
         yield Patch(target, None, f"refuses {feature.description}", install=_require)
 
     reason = "answers a malformed request with status 400"
@@ -184,7 +177,9 @@ def _cpu() -> Iterator[Patch]:
     target = f"{_SRT}.model_executor.model_runner:adjust_config_with_unaligned_cpu_tp"
     yield Patch(target, _unchanged, "keeps SGLang from padding heads and widths")
     yield Patch(f"{_RUNNER}.init_lora_manager", lora.attach, "runs LoRA adapters in ATOM's model")
-    yield Patch(f"{_FRONT}._resolve_lora_path", lora.acquire, "reloads an evicted adapter for all who wait for it")
+    yield Patch(
+        f"{_FRONT}._resolve_lora_path", acquire_loras, "reloads an evicted LoRA adapter for all who wait for it"
+    )
     yield Patch(
         f"{_SRT}.arg_groups.lora_hook:check_lora_speculative_compatibility",
         _skip,

@@ -20,7 +20,7 @@ class AtomCpuPlatform(CpuSRTPlatform):
     capabilities = PlatformCapabilities()
 
     def apply_server_args_defaults(self, server_args: Any) -> None:
-        from atom_sglang import arguments
+        from atom_sglang.guards import arguments
 
         loaded = installation.install.cache_info().currsize
         installation.install()
@@ -31,7 +31,7 @@ class AtomCpuPlatform(CpuSRTPlatform):
         arguments.apply_cpu_defaults(server_args)
 
     def post_load_model(self, model: Any) -> None:
-        from atom_sglang.model import AtomModel
+        from atom_sglang.translation.model import AtomModel
 
         if not isinstance(model, AtomModel):
             raise UnavailableError(
@@ -42,7 +42,7 @@ class AtomCpuPlatform(CpuSRTPlatform):
         return NAME
 
     def get_kv_pool_cls(self, *, kind: str) -> type | None:
-        from atom_sglang import pools
+        from atom_sglang.translation import pools
 
         return pools.BY_KIND.get(kind)
 

@@ -18,8 +18,9 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import RequestStatus
 
 from atom_core.hosting.sampling import ALL_BANNED
-from atom_vllm import checkpoint, compat, lora
+from atom_vllm import compat
 from atom_vllm.log import logger, shorten_paths
+from atom_vllm.translation import checkpoint, lora_digests
 
 OVERFLOWED = (
     "ATOM cannot choose a token, because this request makes a score infinite. "
@@ -81,7 +82,7 @@ def watch_step(sample_tokens: Callable[..., Any], runner: Any, *args: Any, **kwa
     if pending is not None and runner.is_last_pp_rank:
         pending.atom_scores = pieces
         pending.atom_core = runner.get_model().core
-        pending.atom_lost_adapters = dict(runner.lora_state.failures) if runner.lora_config else {}
+        pending.atom_lost_loras = dict(runner.lora_state.failures) if runner.lora_config else {}
     return pending
 
 
@@ -100,7 +101,7 @@ def find_causes(get_output: Callable[..., Any], pending: Any) -> Any:
     for request_id, logprobs in _prompt_scores(output):
         if logprobs.isnan().any():
             causes[request_id] = explain()
-    causes |= pending.atom_lost_adapters
+    causes |= pending.atom_lost_loras
     if not causes:
         return output
     return _OutputWithFailures(**{one.name: getattr(output, one.name) for one in fields(output)}, causes=causes)
@@ -120,8 +121,8 @@ def end_requests(update: Callable[..., Any], scheduler: Any, scheduler_output: A
     pooled = zip(model_runner_output.req_ids, model_runner_output.pooler_output or (), strict=False)
     spoiled += [request_id for request_id, result in pooled if result is not None and not result.isfinite().all()]
     if spoiled and scheduler.lora_config:
-        # Any other NaN would come again from the same tokens, but that of a lost adapter would not.
-        _forget_pages(scheduler, scheduler_output, lora.noted_digests(scheduler_output).keys() & spoiled)
+        # Any other NaN would come again from the same tokens, but that of a lost LoRA adapter would not.
+        _forget_pages(scheduler, scheduler_output, lora_digests.noted_digests(scheduler_output).keys() & spoiled)
     failed = scheduler.finish_requests(list(causes), RequestStatus.FINISHED_ERROR) if causes else ()
     by_client = update(scheduler, scheduler_output, model_runner_output)
     for outputs in by_client.values():

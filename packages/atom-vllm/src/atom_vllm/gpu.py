@@ -7,8 +7,10 @@ from vllm.config import CompilationMode, CUDAGraphMode
 
 from atom_core.errors import CheckpointError, UnsupportedError
 from atom_core.hosting import startup
-from atom_vllm import checkpoint, compat, refusals
+from atom_vllm import compat
+from atom_vllm.guards import refusals
 from atom_vllm.log import logger
+from atom_vllm.translation import checkpoint
 
 
 def take_over(vllm_config: Any) -> None:
@@ -60,7 +62,7 @@ def offer_config(apply_defaults: Any, platform: type, vllm_config: Any) -> None:
 
 def propose_with_the_core(load_model: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:
     """Before vLLM's own proposer would load a head of its own."""
-    from atom_vllm.proposers import Proposer
+    from atom_vllm.translation.draft_loop import Proposer
 
     if runner.speculative_config and checkpoint.is_served(runner.vllm_config):
         runner.speculator = Proposer(runner)

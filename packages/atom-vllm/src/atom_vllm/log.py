@@ -1,4 +1,4 @@
-"""The adapter's logger, and messages that are fit for a client."""
+"""The plugin's logger, and messages that are fit for a client."""
 
 import logging
 import re

@@ -1,6 +1,6 @@
 """The table of ATOM's patches of vLLM, which it applies only where it serves. Some subjects bring their own rows.
 
-Each row says what the change does. A missing essential one stops the start, and a missing courtesy is a warning.
+Each row says what the change does. A missing essential one stops the start, and a missing optional one is a warning.
 """
 
 import functools
@@ -23,7 +23,7 @@ _INPUTS = "vllm.v1.engine.input_processor:InputProcessor"
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _LLM = "vllm.entrypoints.llm:LLM"
 
-_courtesy = functools.partial(Patch, essential=False)
+_optional = functools.partial(Patch, essential=False)
 
 
 @functools.cache
@@ -54,12 +54,13 @@ def apply_to_worker() -> None:
 
 
 def _of_arguments() -> Iterator[Patch]:
-    from atom_vllm import arguments, gguf
+    from atom_vllm.guards import arguments
+    from atom_vllm.translation import gguf
 
     yield Patch("vllm.config.model:get_config", arguments.screen_config, "lets the core judge config.json first")
     yield Patch(f"{_ARGUMENTS}.create_engine_config", arguments.screen_arguments, "refuses unsupported options")
     for method in ("create_engine_config", "create_model_config"):
-        yield _courtesy(f"{_ARGUMENTS}.{method}", gguf.substitute_folder, "lets vLLM start from a GGUF file")
+        yield _optional(f"{_ARGUMENTS}.{method}", gguf.substitute_folder, "lets vLLM start from a GGUF file")
     yield Patch(f"{_ARGUMENTS}.create_speculative_config", arguments.screen_speculation, "hands drafts to the core")
     yield from _if_present(
         Patch("vllm.config.vllm:HAS_TRITON", True, "keeps the V2 runner without Triton", install=patching.assign),
@@ -73,13 +74,13 @@ def _of_arguments() -> Iterator[Patch]:
 
 def _of_start() -> Iterator[Patch]:
     from atom_core.hosting import loopback
-    from atom_vllm import start
+    from atom_vllm import launch
 
     core = "vllm.v1.engine.core"
-    yield Patch(f"{core}:EngineCore.__init__", start.start_engine, "checks an untested release at start")
+    yield Patch(f"{core}:EngineCore.__init__", launch.start_engine, "checks an untested release at start")
     yield Patch(
         f"{core}:EngineCoreProc.run_engine_core",
-        staticmethod(start.run_engine_core),
+        staticmethod(launch.run_engine_core),
         "applies the patches before an engine's process starts its engine",
         install=patching.assign,
     )
@@ -87,31 +88,31 @@ def _of_start() -> Iterator[Patch]:
         yield Patch(f"{module}:TCPStore", loopback.Store, "keeps a rendezvous on loopback", install=patching.assign)
     yield Patch(
         "vllm.v1.engine.utils:launch_core_engines",
-        start.launch_engines,
+        launch.launch_engines,
         "keeps ranks on loopback, and shows their refusals",
         install=_wrap_with_importers,
     )
     planning = "vllm.v1.core.kv_cache_planning"
     module = planning if importlib.util.find_spec(planning) else "vllm.v1.core.kv_cache_utils"
-    yield _courtesy(f"{module}:_check_enough_kv_cache_memory", start.refuse_small_cache, "advises on a small cache")
+    yield _optional(f"{module}:_check_enough_kv_cache_memory", launch.refuse_small_cache, "advises on a small cache")
 
 
 def _of_inputs() -> Iterator[Patch]:
     from atom_core.hosting import chat_templates
-    from atom_vllm import admission
+    from atom_vllm.guards import admission
 
     yield from chat_templates.PATCHES
     renderer = "vllm.renderers.base:BaseRenderer"
     yield Patch(f"{_INPUTS}.assign_request_id", admission.admit_parser_options, "checks a chat template's options")
-    yield _courtesy("vllm.exceptions:VLLMValidationError.__init__", admission.reword, "advises no refused flag")
-    yield _courtesy(f"{renderer}._process_embeds", admission.refuse_embeddings, "refuses prompt embeddings by name")
+    yield _optional("vllm.exceptions:VLLMValidationError.__init__", admission.reword, "advises no refused flag")
+    yield _optional(f"{renderer}._process_embeds", admission.refuse_embeddings, "refuses prompt embeddings by name")
     for target in (f"{renderer}._process_multimodal", "vllm.multimodal.media.connector:MediaConnector._load_data_url"):
-        yield _courtesy(target, admission.read_media, "gives a bad image the status 400")
+        yield _optional(target, admission.read_media, "gives a bad image the status 400")
     yield from _of_routes()
 
 
 def _of_routes() -> Iterator[Patch]:
-    from atom_vllm import routes
+    from atom_vllm.guards import routes
 
     # Not on vLLM's app itself, which every process would then have to import.
     yield Patch("fastapi:FastAPI.build_middleware_stack", routes.build_app, "bounds what a batch of prompts returns")
@@ -128,28 +129,30 @@ def _of_routes() -> Iterator[Patch]:
 
 
 def _of_scheduler() -> Iterator[Patch]:
-    from atom_vllm import lora, pacing, scheduling
+    from atom_vllm.translation import lora_digests, pacing, scheduling
 
     yield Patch(f"{_SCHEDULER}.__init__", scheduling.schedule_drafts, "schedules only the drafts that were made")
     yield Patch(f"{_SCHEDULER}._try_schedule_encoder_inputs", scheduling.stop_before_a_cut_image, "keeps images whole")
-    yield Patch(f"{_SCHEDULER}.schedule", lora.note_requests, "lets a request keep its LoRA adapter")
+    yield Patch(f"{_SCHEDULER}.schedule", lora_digests.note_requests, "lets a request keep its LoRA adapter")
     for method, wrapper in (
         ("__init__", pacing.attach),
         ("schedule", pacing.schedule),
         ("update_from_output", pacing.time_step),
     ):
-        yield _courtesy(f"{_SCHEDULER}.{method}", wrapper, "keeps a stream moving beside a long prompt")
+        yield _optional(f"{_SCHEDULER}.{method}", wrapper, "keeps a stream moving beside a long prompt")
 
 
 def _of_engine() -> Iterator[Patch]:
     """What keeps one request or call from harming others. Each leaves an engine with vLLM's own model as it is."""
-    from atom_vllm import admission, controls, embedding_requests, failures, long_context
+    from atom_vllm import failures
+    from atom_vllm.guards import admission, controls, embedding_requests
+    from atom_vllm.translation import long_context
 
     yield from embedding_requests.PATCHES
     yield from long_context.PATCHES
     # The platform's own hook for requests is told neither the engine nor the finished request.
     yield Patch(f"{_INPUTS}.process_inputs", admission.admit, "checks each request")
-    yield _courtesy(f"{_INPUTS}._validate_lora", admission.check_lora, "names the flag that LoRA needs")
+    yield _optional(f"{_INPUTS}._validate_lora", admission.check_lora, "names the flag that LoRA needs")
     yield Patch(f"{_SCHEDULER}.update_from_output", failures.end_requests, "ends a request that has no sound answer")
     yield Patch(
         "vllm.v1.engine.output_processor:OutputProcessor.process_outputs",
@@ -158,26 +161,27 @@ def _of_engine() -> Iterator[Patch]:
     )
     for loop in ("_run_engine", "_run_tiling_engine"):
         yield Patch(f"{_LLM}.{loop}", failures.raise_to_caller, "raises for a prompt that failed")
-    yield _courtesy(
+    yield _optional(
         "vllm.entrypoints.openai.models.serving:OpenAIServingModels.load_lora_adapter",
         controls.load_lora,
         "gives a LoRA adapter that does not fit the status 400",
     )
     for method in ("encode", "score"):
-        yield _courtesy(f"{_LLM}.{method}", controls.pool, "names the flag that pooling needs")
+        yield _optional(f"{_LLM}.{method}", controls.pool, "names the flag that pooling needs")
     for engine in ("vllm.v1.engine.llm_engine:LLMEngine", "vllm.v1.engine.async_llm:AsyncLLM"):
         yield Patch(f"{engine}.sleep", controls.sleep, "refuses to release the weights")
         yield Patch(f"{engine}.collective_rpc", controls.call_workers, "refuses to change the weights")
         yield Patch(f"{engine}.add_lora", controls.add_lora, "checks a LoRA adapter before a worker loads it")
         for method in ("remove_lora", "pin_lora"):
-            yield _courtesy(f"{engine}.{method}", controls.change_lora, "names the flag that LoRA needs")
+            yield _optional(f"{engine}.{method}", controls.change_lora, "names the flag that LoRA needs")
         if releases.VLLM.expects(release := f"{engine}.release_kv_cache_memory"):
             yield Patch(release, controls.release, "refuses to release the cache")
 
 
 def _of_gpu(platform: type) -> Iterator[Patch]:
     from atom_core.parallel import amd
-    from atom_vllm import arguments, gpu
+    from atom_vllm import gpu
+    from atom_vllm.guards import arguments
 
     defaults = f"{platform.__module__}:{platform.__name__}.apply_config_platform_defaults"
     yield Patch("vllm.config.model:get_config", arguments.note_config, "keeps config.json for the core")
@@ -205,7 +209,7 @@ def _of_runner() -> Iterator[Patch]:
 
 
 def _of_worker() -> Iterator[Patch]:
-    from atom_vllm import limits
+    from atom_vllm.guards import limits
     from atom_vllm.runner_ops import wrappers
 
     bounds = "bounds the memory for a prompt's logits"
@@ -216,7 +220,7 @@ def _of_worker() -> Iterator[Patch]:
         Patch(f"{_PROMPT_LOGPROBS}:CHUNK_SIZE", limits.PROMPT_ROWS, bounds, install=patching.assign),
     )
     yield Patch(f"{_PROMPT_LOGPROBS}:compute_prompt_logprobs_with_chunking", limits.score_prompt_in_pieces, bounds)
-    yield _courtesy(f"{_RUNNER}.sample.sampler:Sampler.sample", wrappers.sample_plainly, "speeds up plain sampling")
+    yield _optional(f"{_RUNNER}.sample.sampler:Sampler.sample", wrappers.sample_plainly, "speeds up plain sampling")
     yield Patch(f"{_REJECTION}:rejection_sample", wrappers.verify, "verifies drafts without Triton")
     yield Patch(f"{_RUNNER}.model_runner:init_speculator", _skip, "leaves out vLLM's proposers, which need Triton")
     for target, replacement in runner_replacements().items():

@@ -23,7 +23,8 @@ class AtomCpuPlatform(Platform):
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
-        from atom_vllm import compat, patches, refusals
+        from atom_vllm import compat, patches
+        from atom_vllm.guards import refusals
 
         patches.apply_to_config()
         if (media := compat.option(vllm_config, "model_config.multimodal_config")) is not None:
@@ -35,7 +36,8 @@ class AtomCpuPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
-        from atom_vllm import checkpoint, refusals
+        from atom_vllm.guards import refusals
+        from atom_vllm.translation import checkpoint
 
         vllm_config.parallel_config.disable_custom_all_reduce = True
         if vllm_config.parallel_config.worker_cls == "auto":

@@ -8,8 +8,8 @@ from importlib.metadata import entry_points
 from atom_core import registry
 from atom_core.hosting import exits, releases
 from atom_core.settings import Settings
-from atom_vllm.class_names import model_class_name
 from atom_vllm.log import forward_core_logs, logger
+from atom_vllm.names import model_class_name
 
 PLATFORM = "atom_vllm.platform.AtomCpuPlatform"
 
@@ -52,9 +52,9 @@ def register() -> None:
     exits.print_refusals_plainly()
     patches.apply_to_config()
     for row in registry.architectures().values():
-        ModelRegistry.register_model(row.name, f"atom_vllm.model:{model_class_name(row)}")
+        ModelRegistry.register_model(row.name, f"atom_vllm.translation.model:{model_class_name(row)}")
     for name in registry.head_names():  # vLLM only inspects these. A head is built as a part of its model.
-        ModelRegistry.register_model(name, "atom_vllm.model:AtomModel")
+        ModelRegistry.register_model(name, "atom_vllm.translation.model:AtomModel")
     # vLLM's other caches of classes and model info are keyed by the registered entry, so they cannot go stale.
     if loader_utils := sys.modules.get("vllm.model_executor.model_loader.utils"):
         loader_utils._MODEL_ARCH_BY_HASH.clear()
@@ -68,7 +68,7 @@ def _register_on_gpu(platform: type) -> None:
         releases.VLLM.warn_of_newer_on_gpu(logger)
         return
     forward_core_logs()
-    importlib.import_module("atom_vllm.loader")  # which registers it
+    importlib.import_module("atom_vllm.installation")  # which registers the loader
     patches.apply_on_gpu(platform)
 
 

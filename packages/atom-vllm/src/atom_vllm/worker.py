@@ -17,21 +17,22 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-import atom_vllm.loader  # noqa: F401
+import atom_vllm.installation  # noqa: F401
 from atom_core.checkpoint.pooling import Mode, Pooling
 from atom_core.errors import UnsupportedError
 from atom_core.hosting import exits, host_check, startup
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.images import image_spans
-from atom_vllm import checkpoint, compat, long_context, ranks
-from atom_vllm.adapters import AdapterManager, RequestAdapters
-from atom_vllm.attention import AtomBackend
+from atom_vllm import compat
 from atom_vllm.log import logger
-from atom_vllm.proposers import Drafts, Proposer
+from atom_vllm.translation import checkpoint, long_context, ranks
+from atom_vllm.translation.attention import AtomBackend
+from atom_vllm.translation.draft_loop import Drafts, Proposer
+from atom_vllm.translation.lora import LoraManager, RequestLoras
 
 
 class AtomRunner(GPUModelRunner):
-    """vLLM's V2 model runner, with ATOM's proposers and adapters."""
+    """vLLM's V2 model runner, with ATOM's proposers and LoRA."""
 
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
         super().__init__(vllm_config, device)
@@ -75,12 +76,12 @@ class AtomRunner(GPUModelRunner):
         return image_spans(starts, batch.num_scheduled_tokens.tolist(), images)
 
     def load_lora_model(self, model: Any, vllm_config: Any, device: torch.device) -> Any:
-        self.lora_manager = AdapterManager(model.core, self.lora_config.max_cpu_loras)
-        self.lora_state = RequestAdapters(self.max_num_reqs, self.lora_manager, model.core)
+        self.lora_manager = LoraManager(model.core, self.lora_config.max_cpu_loras)
+        self.lora_state = RequestLoras(self.max_num_reqs, self.lora_manager, model.core)
         return model
 
     def maybe_dummy_run_with_lora(self, *args: Any, **kwargs: Any) -> contextlib.AbstractContextManager[None]:
-        """Adapters need no warming up."""
+        """LoRA adapters need no warming up."""
         self.model.lora_runs = ()
         return contextlib.nullcontext()
 

@@ -4,7 +4,7 @@ _STEP_SECONDS = 1.2
 _FIRST_TOKENS = 64
 _MIN_TOKENS = 32  # with fewer, a step only waits for its weights
 _MAX_GROWTH = 4
-_PANEL_TOKENS = 16  # the products take as long for one token of a panel as for all
+_PANEL_TOKENS = 16  # the matmuls take as long for one token of a panel as for all
 
 
 class Pacer:
@@ -18,9 +18,9 @@ class Pacer:
 
         A prompt gets at least half of it, since a large batch alone may use up the time.
         """
-        least = max(_MIN_TOKENS, num_decoding)
-        tokens = max(self._tokens, least)
-        if (in_whole_panels := tokens - (tokens + beside) % _PANEL_TOKENS) >= least:
+        min_tokens = max(_MIN_TOKENS, num_decoding)
+        tokens = max(self._tokens, min_tokens)
+        if (in_whole_panels := tokens - (tokens + beside) % _PANEL_TOKENS) >= min_tokens:
             tokens = in_whole_panels
         return -(-tokens // multiple_of) * multiple_of
 

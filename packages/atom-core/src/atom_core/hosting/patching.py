@@ -1,4 +1,4 @@
-"""Changes a host where it has no extension point. A patch is data, and is essential or a courtesy."""
+"""Changes a host where it has no extension point. A patch is data, and is essential or optional."""
 
 import functools
 import importlib
@@ -89,7 +89,7 @@ class Patch:
 
 
 def apply(patches: Iterable[Patch], logger: logging.Logger) -> None:
-    """Installs them in order. A courtesy that does not fit is a warning, and any other stops the start."""
+    """Installs them in order. An optional one that does not fit is a warning, and any other stops the start."""
     missing = []
     for patch in patches:
         try:

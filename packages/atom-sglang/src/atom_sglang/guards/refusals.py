@@ -1,0 +1,73 @@
+"""Refuses the options that ATOM would not honour. Each is named, before any weight is read."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from sglang.srt.environ import envs
+
+from atom_core.errors import UnsupportedError
+from atom_core.hosting import patching, releases
+from atom_core.hosting.options import flags, refuse_unclassified
+from atom_core.runtime.cache import FP8_CACHE_NAMES
+from atom_sglang import compat
+from atom_sglang.guards import options
+
+_CACHE_DTYPES = {"bf16": "bfloat16"}
+
+
+def check(server_args: Any) -> None:
+    """Refuse all that is unsupported in the record of what the user gave, at once."""
+    given = _given(server_args)
+    refused = [
+        feature.refusal(flags([name])) for feature in options.FEATURES for name in feature.names if name in given
+    ]
+    for name, choices in options.CHOICES.items():
+        if name in given and given[name] not in choices:
+            allowed = " or ".join(map(str, choices))
+            refused.append(f"ATOM does not support {flags([name])} {given[name]}. Leave it out, or give {allowed}.")
+    refused += _of_the_server(server_args)
+    if refused:
+        raise UnsupportedError("\n".join(refused))
+    refuse_unclassified(given, options.CLASSIFIED)
+
+
+def _given(server_args: Any) -> dict[str, Any]:
+    """The options that differ from their defaults. To turn off what has no default asks for nothing."""
+    defaults = msgspec.structs.asdict(type(server_args)(model_path=server_args.model_path))
+    return {
+        name: value
+        for name, default in defaults.items()
+        if not name.startswith("_") and (value := getattr(server_args, name)) != default and (value or default)
+    }
+
+
+def _of_the_server(server_args: Any) -> Iterator[str]:
+    if compat.replicas(server_args) > 1:
+        yield "ATOM does not support whole replicas (--dp-size). Use --attn-dp-size."
+    for variable in ("SGLANG_RUST_SERVER", "SGLANG_GRPC_PORT"):
+        if hasattr(envs, variable) and getattr(envs, variable).get():
+            yield f"ATOM can check only the requests of SGLang's Python server. Unset {variable}."
+    if server_args.tokenizer_worker_num > 1:
+        workers_load_plugins = patching.exists("sglang.srt.entrypoints.http_server:load_plugins")
+        if releases.SGLANG.is_newer or not workers_load_plugins:
+            yield "ATOM cannot check several tokenizer workers in this SGLang. Leave out --tokenizer-worker-num."
+
+
+def check_model(args: Any, model_config: Any) -> None:
+    """Refuse options that do not suit this model."""
+    if model_config.atom_has_state and args.page_size != 1 and not args.disable_radix_cache:
+        raise UnsupportedError(
+            "With recurrent layers, ATOM supports the radix cache only at --page-size 1. "
+            "Give that, or --disable-radix-cache."
+        )
+    if args.page_size % model_config.atom_page_unit:
+        raise UnsupportedError(
+            f"ATOM needs a multiple of {model_config.atom_page_unit} as this model's --page-size. Leave it out."
+        )
+    dtype = str(model_config.dtype).removeprefix("torch.")
+    if _CACHE_DTYPES.get(args.kv_cache_dtype, args.kv_cache_dtype) not in ("auto", dtype, *FP8_CACHE_NAMES):
+        raise UnsupportedError(
+            f"ATOM does not support the cache dtype {args.kv_cache_dtype} for a {dtype} model. "
+            "Leave out --kv-cache-dtype, or give fp8_e4m3."
+        )

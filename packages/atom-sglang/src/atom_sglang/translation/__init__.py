@@ -1,0 +1,1 @@
+"""Translates between SGLang and the core: checkpoints, steps, caches and process groups."""

@@ -1,0 +1,65 @@
+"""The start of an engine: a refusal reaches the user, ranks meet on loopback, and an untested release is checked."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from vllm.plugins import load_general_plugins
+from vllm.v1.engine.core import EngineCoreProc
+
+from atom_core.errors import NoRoomError
+from atom_core.hosting import exits, loopback, releases
+from atom_vllm.log import logger
+from atom_vllm.translation import checkpoint
+
+_run_engine_core = EngineCoreProc.run_engine_core
+
+
+def run_engine_core(*args: Any, **kwargs: Any) -> Any:
+    """An engine's process begins here. vLLM would load the plugins from within the call that `start_engine` wraps."""
+    load_general_plugins()
+    return _run_engine_core(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def launch_engines(launch: Callable[..., Any], vllm_config: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    """Wraps the front process's wait for its engines."""
+    with exits.collecting(), _addresses(vllm_config), launch(vllm_config, *args, **kwargs) as launched:
+        yield launched
+
+
+def start_engine(initialize: Callable[..., None], engine: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+    """Wraps the constructor of an engine, which starts its workers."""
+    with exits.relaying(), exits.collecting(), _addresses(vllm_config):
+        initialize(engine, vllm_config, *args, **kwargs)
+        if releases.VLLM.is_newer and checkpoint.is_served(vllm_config):
+            from atom_vllm import release_check
+
+            try:
+                release_check.run(engine)
+            except Exception:
+                engine.shutdown()
+                raise
+            if not vllm_config.parallel_config.data_parallel_index:
+                releases.VLLM.warn_of_newer(logger)
+
+
+def _addresses(vllm_config: Any) -> contextlib.AbstractContextManager[None]:
+    """Loopback, unless a rank may be on another machine."""
+    parallel = vllm_config.parallel_config
+    launchers = {parallel.distributed_executor_backend, parallel.data_parallel_backend}
+    is_local = parallel.nnodes == 1 and parallel.data_parallel_master_ip == loopback.ADDRESS
+    if is_local and launchers <= {"uni", "mp"}:
+        return loopback.by_default({"VLLM_HOST_IP": loopback.ADDRESS})
+    return contextlib.nullcontext()
+
+
+def refuse_small_cache(check: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Wraps vLLM's exact check of the cache's size, for what the estimate from the headers has let pass."""
+    try:
+        check(*args, **kwargs)
+    except ValueError as error:
+        raise NoRoomError(
+            "ATOM's cache is too small for one request of the context length. "
+            "Lower --max-model-len, give --max-model-len -1 to have it fitted, or give the cache more memory."
+        ) from error

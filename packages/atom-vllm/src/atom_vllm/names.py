@@ -1,0 +1,13 @@
+"""The names that vLLM knows ATOM's model classes by. Naming one imports none of vLLM's models."""
+
+from atom_core import registry
+
+
+def model_class_name(row: registry.Architecture) -> str:
+    """A model that takes images has a class of its own, for its processor. The others share one for each kind."""
+    if registry.Capability.MULTIMODAL in row.capabilities:
+        return row.name
+    if row.only_pools:
+        encoder = "Encoder" if registry.Capability.ENCODER in row.capabilities else ""
+        return f"{encoder}{'Classifier' if registry.Capability.CLASSIFIER in row.capabilities else 'Model'}"
+    return "HybridModel" if registry.Capability.HYBRID in row.capabilities else "AtomModel"

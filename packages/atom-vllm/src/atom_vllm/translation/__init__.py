@@ -1,0 +1,1 @@
+"""Translates between vLLM and the core: checkpoints, steps, caches and process groups."""

@@ -1,0 +1,230 @@
+"""The model classes that vLLM sees. They differ by capability, never by architecture.
+
+vLLM caches what it learns from these classes on disk until this file changes, so their interfaces must be decided here.
+"""
+
+import importlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.exceptions import VLLMValidationError
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.models.interfaces import SupportsLoRA, SupportsMultiModal
+from vllm.model_executor.models.registry import _VLLM_MODELS
+from vllm.sequence import IntermediateTensors
+
+from atom_core import backbone, registry
+from atom_core.hosting.images import grids_in
+from atom_core.layers.vision.encoder import token_positions
+from atom_core.runtime.long_context import RopeRun
+from atom_core.runtime.lora import LoraRun
+from atom_core.runtime.step import Step
+from atom_core.speculation.speculator import Speculator
+from atom_core.standalone.rehearsal import rehearse
+from atom_vllm.translation import checkpoint, host_kernels, ranks
+from atom_vllm.translation.attention import CacheLayer, StateLayer
+
+_RESIDUAL = "residual"
+
+
+class AtomModel(nn.Module, SupportsLoRA):
+    """Turns vLLM's forward context into a `Step` for the core's model."""
+
+    supports_pp = True
+    lora_runs: Sequence[LoraRun] = ()
+    """Of the next step. The runner sets them."""
+    rope_runs: Sequence[RopeRun] = ()
+    """Likewise."""
+    speculator: Speculator | None = None
+    """The loader sets it."""
+    tokens_across_dp: Sequence[int] | None = None
+    """Of the latest step."""
+    deepstack: Tensor | None = None
+    """Of the next step, if it has images."""
+
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        super().__init__()
+        limits = checkpoint.backbone_of(vllm_config, ranks.running(vllm_config))
+        selected = backbone.select(replace(limits, lent_attention=host_kernels.attention()))
+        self.core = checkpoint.build(selected, vllm_config)
+        self.caches = {
+            name: (StateLayer if spec.kind == "state" else CacheLayer)(self.core, name)
+            for name, spec in self.core.cache_specs.items()
+        }
+        vllm_config.compilation_config.static_forward_context.update(self.caches)
+
+    def embed_input_ids(self, input_ids: Tensor) -> Tensor:
+        return self.core.embed(input_ids)
+
+    def make_empty_intermediate_tensors(self, batch_size: int, dtype: torch.dtype, device: torch.device) -> Any:
+        return IntermediateTensors(
+            {_RESIDUAL: torch.zeros(batch_size, self.core.hidden_size, dtype=dtype, device=device)}
+        )
+
+    def forward(
+        self,
+        input_ids: Tensor | None,
+        positions: Tensor,
+        intermediate_tensors: Any = None,
+        inputs_embeds: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        sequence_ends: Tensor | None = None,
+    ) -> Any:
+        context = get_forward_context()
+        embeddings = inputs_embeds if intermediate_tensors is None else intermediate_tensors[_RESIDUAL]
+        self.tokens_across_dp = context.dp_metadata and context.dp_metadata.num_tokens_across_dp_cpu.tolist()
+        # Given embeddings, vLLM leaves the ids out, and the core only counts them.
+        ids = torch.atleast_2d(positions)[0] if input_ids is None else input_ids
+        step = Step(
+            ids,
+            positions,
+            context.attn_metadata,
+            embeddings,
+            self.tokens_across_dp,
+            deepstack=self.deepstack,
+            sequence_ends=sequence_ends,
+            token_types=token_type_ids,
+            loras=self.lora_runs,
+            rope_runs=self.rope_runs,
+        )
+        self.deepstack = None
+        is_planned = self.caches.keys() <= (context.attn_metadata or {}).keys()
+        hidden = self.core(step) if is_planned else self._without_plans(len(ids))
+        return hidden if self.core.context.groups.is_last_stage else IntermediateTensors({_RESIDUAL: hidden})
+
+    def _without_plans(self, num_tokens: int) -> Tensor:
+        """A dummy step. Before any cache exists, vLLM is measuring what a GPU needs besides."""
+        if not self.core.has_caches_bound:
+            rehearse(self.core, backbone.current().max_requests)
+        return self.core.context.buffers.residual(num_tokens, self.core.hidden_size).zero_()
+
+    def compute_logits(self, hidden_states: Tensor) -> Tensor:
+        """A row with any value that is not finite becomes all NaN, so that no mask can hide it from `failures`."""
+        logits = self.core.logits(hidden_states)
+        return logits.add_(logits.sum(dim=1, keepdim=True).mul_(0))
+
+
+class PoolingModel(AtomModel):
+    """A model that embeds or classifies, through vLLM's own poolers."""
+
+    is_pooling_model = True
+
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        from atom_vllm.translation.pooling import build_pooler
+
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        self.pooler = build_pooler(vllm_config, self.core)
+
+    def forward(self, input_ids: Tensor | None, positions: Tensor, *args: Any, **kwargs: Any) -> Any:
+        hidden = super().forward(input_ids, positions, *args, **kwargs)
+        # A pooler may keep views of them, and the next step overwrites the core's buffer.
+        return hidden.clone() if isinstance(hidden, Tensor) else hidden
+
+    @staticmethod
+    def get_model_state_cls() -> Any:
+        from atom_vllm.translation.pooling import PoolingState
+
+        return PoolingState
+
+
+class EncoderModel(PoolingModel):
+    """One that attends in both directions."""
+
+    default_seq_pooling_type = "CLS"
+
+
+class Classifier(PoolingModel):
+    """A decoder with a score for each label, which also ranks pairs of texts."""
+
+    score_type = "cross-encoder"
+
+
+class EncoderClassifier(EncoderModel, Classifier):
+    """The same on an encoder."""
+
+
+class HybridModel(AtomModel):
+    """A model with recurrent layers, whose state vLLM sizes before it builds the model."""
+
+    is_hybrid = True
+
+    @classmethod
+    def get_mamba_state_shape_from_config(cls, vllm_config: Any) -> list[tuple[int]]:
+        core = checkpoint.planned(vllm_config)
+        return [(width,) for width in next(spec for spec in core.cache_specs.values() if spec.kind == "state").widths]
+
+    @classmethod
+    def get_mamba_state_dtype_from_config(cls, vllm_config: Any) -> tuple[torch.dtype, ...]:
+        return torch.float32, torch.float32
+
+    @staticmethod
+    def get_model_state_cls() -> Any:
+        """Not vLLM's for hybrids, which copies state from block to block. The core reads one and writes the next."""
+        from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+
+        return DefaultModelState
+
+
+class VisionModel(AtomModel, SupportsMultiModal):
+    """A model that takes images."""
+
+    supports_mrope = True
+
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)
+        # Not from the vision encoder, which only the first stage has. Multi-axis positions merge squares of patches.
+        geometry = checkpoint.image_geometry(vllm_config)
+        self._merge_size = max(geometry.merge) if geometry else 1
+
+    def get_language_model(self) -> Any:
+        return self
+
+    def embed_multimodal(self, pixel_values: Tensor, **inputs: Tensor) -> list[Tensor]:
+        assert self.core.vision_encoder
+        embeddings: list[Tensor] = self.core.vision_encoder(pixel_values, grids_in(inputs))
+        return embeddings
+
+    def embed_input_ids(
+        self, input_ids: Tensor, multimodal_embeddings: Any = None, *, is_multimodal: Any = None
+    ) -> Tensor:
+        self.deepstack = None
+        if multimodal_embeddings is None or not len(multimodal_embeddings):
+            return self.core.embed(input_ids)
+        is_multimodal = is_multimodal.to(input_ids.device, non_blocking=True)  # vLLM makes it on the CPU
+        embeddings = self.core.embed(input_ids.masked_fill(is_multimodal, 0))
+        embeddings[is_multimodal], deepstack = self.core.split_embeddings(torch.cat(list(multimodal_embeddings)))
+        if deepstack is not None:
+            self.deepstack = deepstack.new_zeros(len(input_ids), *deepstack.shape[1:])
+            self.deepstack[is_multimodal] = deepstack
+        return embeddings
+
+    def get_mrope_input_positions(self, input_tokens: list[int], mm_features: list[Any]) -> tuple[Tensor, int]:
+        images = [(image.mm_position.offset, grids_in(image.data).data.tolist()) for image in mm_features]
+        positions = token_positions(len(input_tokens), images, self._merge_size)
+        return positions, int(positions.max()) + 1 - len(input_tokens)
+
+
+def __getattr__(name: str) -> type:
+    """The class for an architecture that takes images. vLLM's own model of that name lends it its processor."""
+    row = registry.architectures().get(name)
+    if row is None:
+        raise AttributeError(name)
+    module, class_name = _VLLM_MODELS[row.alias or name]
+    own = getattr(
+        importlib.import_module(module if module.startswith("vllm.") else f"vllm.model_executor.models.{module}"),
+        class_name,
+    )
+
+    def placeholder(modality: str, index: int) -> Any:
+        # A model that counts images and video as one kind escapes the limit of no video.
+        if modality == "video":
+            raise VLLMValidationError("ATOM does not support video. Send its frames as images.", parameter=modality)
+        return own.get_placeholder_str(modality, index)
+
+    lent = {"_processor_factory": own._processor_factory, "get_placeholder_str": staticmethod(placeholder)}
+    bases = (VisionModel, HybridModel) if registry.Capability.HYBRID in row.capabilities else (VisionModel,)
+    made = globals()[name] = type(name, bases, {"__module__": __name__, **lent})
+    return made
