@@ -23,7 +23,7 @@ def test_its_checkpoints_load(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("module", "with_atom"), [("vllm.model_executor.models.llama", True), ("atom_vllm.model", False)]
+    ("module", "with_atom"), [("vllm.model_executor.models.llama", True), ("atom_vllm.translation.model", False)]
 )
 def test_it_never_compares_a_model_with_itself(module, with_atom):
     with pytest.raises(gpu_report.Failure, match="WRONG MODEL"):

@@ -34,7 +34,7 @@ def test_it_serves_with_one_warning_and_refuses_what_is_subtly_wrong(tiny, newer
     script = f"""{_PRELUDE}
 from unittest import mock
 from sglang.srt.sampling import penalties
-from atom_sglang import attention
+from atom_sglang.translation import attention
 
 model = {str(tiny("llama"))!r}
 with engine(model, log_level="warning") as llm:

@@ -11,7 +11,7 @@ import pytest
 import requests
 
 from atom_core.hosting.sampling import ALL_BANNED
-from atom_sglang.routes import NO_PARSER
+from atom_sglang.guards.routes import NO_PARSER
 from tests import checkpoints, odd_requests, reference, servers
 from tests.odd_requests import Route, send
 from tests.sglang import request_fields

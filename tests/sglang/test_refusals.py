@@ -12,7 +12,7 @@ from sglang.srt.server_args import ServerArgs
 from atom_core import CheckpointError, Runner
 from atom_core.errors import NoRoomError, UnsupportedError
 from atom_core.hosting.source import Source
-from atom_sglang import options
+from atom_sglang.guards import options
 from tests import checkpoints
 from tests.faults import FAULTS, bloat_config
 from tests.sglang.engines import engine, generate

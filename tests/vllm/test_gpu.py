@@ -76,7 +76,7 @@ def test_vllms_renaming_of_a_format_is_not_taken_for_the_users(tmp_path):
 def test_the_mask_of_images_may_be_on_another_device_than_the_tokens():
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    from atom_vllm.model import VisionModel
+    from atom_vllm.translation.model import VisionModel
 
     core = SimpleNamespace(
         embed=lambda ids: torch.empty(len(ids), 8, device=ids.device), split_embeddings=lambda rows: (rows, None)
@@ -96,7 +96,7 @@ def test_the_fused_all_reduce_is_called_as_vllm_and_flashinfer_define_it():
     from vllm.distributed.device_communicators import flashinfer_all_reduce
 
     from atom_core.parallel.groups import Group
-    from atom_vllm import lending
+    from atom_vllm.translation import host_kernels
 
     assert flashinfer_all_reduce.fi_ar_available
     workspace = mock.create_autospec(comm.TRTLLMAllReduceFusionWorkspace, instance=True)
@@ -106,7 +106,9 @@ def test_the_fused_all_reduce_is_called_as_vllm_and_flashinfer_define_it():
         mock.patch.object(comm, "allreduce_fusion", autospec=True) as fusion,
     ):
         for most_bytes in (x.nbytes - 1, x.nbytes):
-            ran = lending._sum_and_norm(flashinfer_all_reduce, Group(0, 2), most_bytes, out, x, x[0], 1e-6, residual)
+            ran = host_kernels._sum_and_norm(
+                flashinfer_all_reduce, Group(0, 2), most_bytes, out, x, x[0], 1e-6, residual
+            )
             assert ran == fusion.called == (most_bytes == x.nbytes)
 
 

@@ -12,7 +12,7 @@ from tests.vllm.engines import engine, generate
 def test_a_prompts_logits_come_in_pieces_and_its_size_is_limited(tiny, monkeypatch):
     from vllm.exceptions import VLLMValidationError
 
-    from atom_vllm.limits import PROMPT_ROWS
+    from atom_vllm.guards.limits import PROMPT_ROWS
 
     rows = []
     logits = LanguageModel.logits

@@ -134,7 +134,7 @@ def test_a_refusal_in_the_engines_process_is_the_last_line_of_vllm_serve(tiny, t
 def test_a_model_that_pools_is_checked_too(tmp_path, warnings, monkeypatch, name):
     from vllm.distributed import cleanup_dist_env_and_memory
 
-    from atom_vllm.pooling import PoolingState
+    from atom_vllm.translation.pooling import PoolingState
 
     folder = pooling.save(name, tmp_path)
     with engine(folder, max_model_len=32):

@@ -39,7 +39,7 @@ from atom_core import backbone
 assert type(current_platform).__name__ == "AtomCpuPlatform"
 load_general_plugins()
 assert backbone.current().host == "standalone"
-assert not {"atom_core.models", "atom_vllm.model", "atom_vllm.worker"} & set(sys.modules)
+assert not {"atom_core.models", "atom_vllm.translation.model", "atom_vllm.worker"} & set(sys.modules)
 """)
 
 
@@ -63,7 +63,7 @@ def test_registering_again_replaces_whatever_vllm_had_cached(tiny):
     from vllm.config import ModelConfig
     from vllm.model_executor.model_loader.utils import get_model_architecture
 
-    from atom_vllm.model import AtomModel
+    from atom_vllm.translation.model import AtomModel
 
     plugin.register()
     config = ModelConfig(str(tiny("qwen3")), skip_tokenizer_init=True)

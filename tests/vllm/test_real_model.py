@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from atom_core import backbone
-from atom_vllm.admission import LONGEST_LISTS
+from atom_vllm.guards.admission import LONGEST_LISTS
 from tests import reference
 from tests.reference import PASSAGE, REAL_MODEL
 from tests.vllm.engines import engine, generate, metric, tokens_of

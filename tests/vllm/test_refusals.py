@@ -75,7 +75,7 @@ def test_a_huge_config_is_refused_before_vllm_parses_it(tiny, tmp_path):
 def test_a_refused_option_that_vllm_drops_is_an_error(tiny, monkeypatch):
     from vllm import EngineArgs
 
-    from atom_vllm import refusals
+    from atom_vllm.guards import refusals
 
     config = EngineArgs(str(tiny("llama")), skip_tokenizer_init=True).create_engine_config()
     refusals.check(config)
@@ -87,7 +87,7 @@ def test_a_refused_option_that_vllm_drops_is_an_error(tiny, monkeypatch):
 def test_every_option_of_a_tested_release_is_classified_once():
     from vllm import AsyncEngineArgs
 
-    from atom_vllm import options, refusals
+    from atom_vllm.guards import options, refusals
 
     assert {field.name for field in dataclasses.fields(AsyncEngineArgs)} <= refusals.CLASSIFIED
     refused = {name for feature in refusals._FEATURES for name in feature.arguments}
@@ -98,7 +98,7 @@ def test_no_option_counts_as_set_on_a_bare_command_line():
     from vllm import AsyncEngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    from atom_vllm import options
+    from atom_vllm.guards import options
 
     parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
     arguments = AsyncEngineArgs.from_cli_args(parser.parse_args(["--model", "/", "--no-enable-prefix-caching"]))
@@ -108,7 +108,7 @@ def test_no_option_counts_as_set_on_a_bare_command_line():
 def test_an_option_that_atom_does_not_know_is_named_only_if_it_is_set(tiny, monkeypatch):
     from vllm import EngineArgs
 
-    from atom_vllm import refusals
+    from atom_vllm.guards import refusals
 
     monkeypatch.setattr(refusals, "CLASSIFIED", refusals.CLASSIFIED - {"stream_interval"})
     EngineArgs(str(tiny("llama")), skip_tokenizer_init=True).create_engine_config()

@@ -25,7 +25,7 @@ def assert_serves(folder, original, **options):
 def test_vllm_reads_each_config_as_transformers_saves_it(tiny, name):
     from vllm import EngineArgs
 
-    from atom_vllm import checkpoint
+    from atom_vllm.translation import checkpoint
 
     arguments = EngineArgs(str(tiny(name)), skip_tokenizer_init=True, language_model_only=True, max_model_len=256)
     config = arguments.create_engine_config()
