@@ -8,6 +8,7 @@ import torch
 
 from atom_core.checkpoint.config import Config
 from atom_core.errors import CheckpointError, UnsupportedError
+from atom_core.hosting.refusals import NO_LORA_ON_GPU
 from atom_core.speculation import loading
 from atom_sglang import installation
 from atom_sglang.guards import refusals
@@ -28,7 +29,7 @@ def take_over(args: Any) -> None:
     try:
         refusals.check(args)
         if args.enable_lora or args.lora_paths:
-            raise UnsupportedError("On a GPU, ATOM does not support LoRA.")
+            raise UnsupportedError(NO_LORA_ON_GPU)
         source = checkpoint.source_of(args)
         config = Config.read(source.folder(weights=False))
         options = speculation.options_of(args)

@@ -13,7 +13,6 @@ from typing import Any
 from sglang.srt.managers.io_struct import EmbeddingReqInput, GenerateReqInput, RpcReqInput, RpcReqOutput
 from sglang.srt.runtime_context import get_schedule
 
-from atom_core.errors import IncompatibleHostError
 from atom_core.hosting import host_check, releases
 from atom_core.hosting.host_check import Answer, Probe
 from atom_sglang.log import logger
@@ -33,7 +32,7 @@ def run(manager: Any) -> None:
     manager.event_loop = None
     manager.asyncio_tasks.clear()
     if fault:
-        raise IncompatibleHostError(f"SGLang {releases.SGLANG.installed} failed the check at start. {fault}")
+        raise releases.SGLANG.failed_check(fault)
     releases.SGLANG.warn_of_newer(logger)
 
 

@@ -7,6 +7,7 @@ from vllm.config import CompilationMode, CUDAGraphMode
 
 from atom_core.errors import CheckpointError, UnsupportedError
 from atom_core.hosting import startup
+from atom_core.hosting.refusals import NO_LORA_ON_GPU
 from atom_vllm import compat
 from atom_vllm.guards import refusals
 from atom_vllm.log import logger
@@ -24,7 +25,7 @@ def take_over(vllm_config: Any) -> None:
         if vllm_config.speculative_config:
             refusals.check_speculation_on_gpu(vllm_config.speculative_config)
         if vllm_config.lora_config:
-            raise UnsupportedError("On a GPU, ATOM does not support LoRA. Drop --enable-lora.")
+            raise UnsupportedError(f"{NO_LORA_ON_GPU} Drop --enable-lora.")
         refusals.check(vllm_config)
         checkpoint.take_over(vllm_config)
     except (CheckpointError, UnsupportedError) as reason:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from vllm import PoolingParams, SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 
-from atom_core.errors import IncompatibleHostError, RefusalError
+from atom_core.errors import RefusalError
 from atom_core.hosting import host_check, releases
 from atom_core.hosting.host_check import Answer, Probe
 
@@ -25,7 +25,6 @@ class _Piece(NamedTuple):
 
 def run(engine: Any) -> None:
     """Raises unless the engine answers as ATOM does alone. It leaves nothing behind in the prefix cache."""
-    failure = f"vLLM {releases.VLLM.installed} failed the check at start."
     pools = engine.vllm_config.model_config.runner_type == "pooling"
     try:
         faults = _check_pooling(engine) if pools else _check_generation(engine)
@@ -33,9 +32,9 @@ def run(engine: Any) -> None:
     except RefusalError:
         raise
     except Exception as error:
-        raise IncompatibleHostError(f"{failure} It raised {error!r}.") from error
+        raise releases.VLLM.failed_check(f"It raised {error!r}.") from error
     if fault := next(filter(None, faults), None):
-        raise IncompatibleHostError(f"{failure} {fault}")
+        raise releases.VLLM.failed_check(fault)
 
 
 def _check_generation(engine: Any) -> list[str | None]:

@@ -36,6 +36,10 @@ class Releases:
         if self.installed.release < Version(self.oldest).release:
             raise IncompatibleHostError(f"{self.host} {self.installed} is older than {self.oldest}.")
 
+    def failed_check(self, fault: str) -> IncompatibleHostError:
+        """The refusal of a newer release whose answers are not ATOM's."""
+        return IncompatibleHostError(f"{self.host} {self.installed} failed the check at start. {fault}")
+
     def warn_of_newer(self, logger: logging.Logger) -> None:
         """Call this once, after the check at start has passed."""
         logger.warning(

@@ -10,7 +10,6 @@ from atom_core.errors import NoRoomError
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.budget import GIB, MIB, cache_budget
 from atom_core.settings import Settings
-from atom_core.speculation.records import Options
 from atom_core.speculation.speculator import Speculator
 
 _MOST_SHRINKING = 8  # from float32 to 4 bits
@@ -112,22 +111,6 @@ def cache_bytes(
 def leave_room_for_drafts(size: int, speculator: Speculator | None) -> int:
     """The part of a cache's `size` that is left beside a drafter's own caches."""
     return int(size / (1 + speculator.cache_overhead)) if speculator else size
-
-
-def announce_model(logger: logging.Logger, name: str, model: LanguageModel) -> None:
-    """Logs what is served, and on which kernels."""
-    logger.info("ATOM is serving %s as %s.%s", name, type(model).__module__, type(model).__name__)
-    if model.on_transformers:
-        logger.info("ATOM uses its Transformers back end: transformers' code runs on ATOM's kernels and cache.")
-    logger.info("ATOM kernels: %s, in %s", model.context.kernels.describe(), model.context.dtype)
-    if quantize := Settings.from_environment().quantize:
-        logger.info("ATOM quantized the weights to %s, and they now take %.2f GiB", quantize, model.weight_bytes / GIB)
-
-
-def announce_speculation(logger: logging.Logger, options: Options) -> None:
-    """Logs where drafts come from. A host's own log may name another method."""
-    source = f" from {options.model}" if options.model else ""
-    logger.info("ATOM speculates by %s%s, with up to %d drafts", options.method, source, options.max_drafts)
 
 
 def announce_cache(logger: logging.Logger, size: int, pages: int, page_size: int) -> None:

@@ -11,15 +11,16 @@ from sglang.srt.managers.io_struct import EmbeddingReqInput, GenerateReqInput
 from sglang.srt.runtime_context import get_serving
 
 from atom_core.hosting import releases
+from atom_core.hosting.refusals import SEND_TOKENS, Feature
 from atom_sglang import errors
 from atom_sglang.errors import RequestError
 from atom_sglang.guards import fields, limits, lora
-from atom_sglang.guards.options import LEAVE_OUT, Feature
+from atom_sglang.guards.options import LEAVE_OUT
 from atom_sglang.log import logger
 
 _WATERMARKING = Feature("watermarking", LEAVE_OUT, ("watermark",))
 _FEATURES = (
-    Feature("embeddings as input", "Send text or token ids.", ("input_embeds", "positional_embed_overrides")),
+    Feature("embeddings as input", SEND_TOKENS, ("input_embeds", "positional_embed_overrides")),
     Feature("video or audio", "Send text and images.", ("video_data", "audio_data")),
     Feature("a client's hashes of images, which decide what others find in the cache", LEAVE_OUT, ("mm_hashes",)),
     _WATERMARKING,
@@ -50,7 +51,7 @@ _FEATURES = (
     Feature("setting SGLang's internal fields", LEAVE_OUT, ("http_worker_ipc", "lora_id")),
 )
 _OF_EMBEDDINGS = (
-    Feature("embeddings as input", "Send text or token ids.", ("embed_overrides", "embed_override_token_id")),
+    Feature("embeddings as input", SEND_TOKENS, ("embed_overrides", "embed_override_token_id")),
     Feature("auxiliary outputs", LEAVE_OUT, ("return_pooled_hidden_states",)),
 )
 _BEAM_SEARCH = Feature("beam search", "Sample several answers with n.", ())

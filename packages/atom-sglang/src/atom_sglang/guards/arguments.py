@@ -10,11 +10,9 @@ from sglang.srt.arg_groups.model_override_base import model_config_of, resolving
 from sglang.srt.arg_groups.overrides import declare_resolution, record_foreign_defaults
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 
-from atom_core.errors import NoVisionEncoderError
 from atom_core.hosting import startup
-from atom_core.hosting.images import require_axes
+from atom_core.hosting.loader import check_checkpoint
 from atom_core.runtime.budget import logit_rows
-from atom_core.speculation import loading
 from atom_sglang import compat
 from atom_sglang.guards import refusals
 from atom_sglang.names import NAME
@@ -113,13 +111,14 @@ def _check_checkpoint(server_args: Any, step: Step, on_gpu: bool) -> None:
     refusals.check_model(args, model_config)
     backbone = checkpoint.backbone_of(args, model_config, ranks.planned(args), planning=True)
     model = checkpoint.build(backbone, model_config)
-    require_axes(model, model_config.model_is_mrope)
-    try:
-        stored_bytes = checkpoint.source_of(server_args).check(model)
-    except NoVisionEncoderError as error:
-        raise NoVisionEncoderError(f"{error} In SGLang, that is --language-model-only.") from None
-    if model_config.atom_speculation:
-        loading.check(model_config.atom_speculation, backbone, model)
+    stored_bytes = check_checkpoint(
+        checkpoint.source_of(server_args),
+        model,
+        backbone,
+        model_config.atom_speculation,
+        host_name="SGLang",
+        host_has_axes=model_config.model_is_mrope,
+    )
     if not on_gpu:
         startup.check_cache(
             model,

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 from pydantic import BaseModel
 
 from atom_core.errors import UnsupportedError
+from atom_core.hosting.refusals import Feature
 from atom_sglang.errors import RequestError
 from atom_sglang.guards import fields, lora
-from atom_sglang.guards.options import Feature
 
 _FEATURES = (
     Feature(

@@ -1,16 +1,14 @@
 """Holds a request, with all of its prompts and samples, to the limits on what it may return."""
 
-from contextvars import ContextVar
 from typing import Any
 
 from sglang.srt.sampling.sampling_params import SamplingParams
 
-from atom_core.hosting.limits import Tally
+from atom_core.hosting.limits import begin_request, count_prompt, max_new_tokens
 from atom_sglang.errors import RequestError
 
 # Each is a request of its own in three processes, however short it is.
-_MOST_SEQUENCES = 2**17
-_tally: ContextVar[Tally] = ContextVar("tally")
+_MAX_SEQUENCES = 2**17
 
 
 def begin(request: Any) -> None:
@@ -19,12 +17,12 @@ def begin(request: Any) -> None:
     is_batch = isinstance(prompts, list) and prompts and isinstance(prompts[0], list | str)
     given = request.sampling_params if isinstance(request.sampling_params, list) else [request.sampling_params or {}]
     count = (len(prompts) if is_batch else 1) * max((sampling.get("n", 1) for sampling in given), default=1)
-    if count > _MOST_SEQUENCES:
+    if count > _MAX_SEQUENCES:
         raise RequestError(
-            f"ATOM takes at most {_MOST_SEQUENCES} sequences in a request, and this one has {count}. "
+            f"ATOM takes at most {_MAX_SEQUENCES} sequences in a request, and this one has {count}. "
             "Ask for fewer samples or prompts."
         )
-    _tally.set(Tally())
+    begin_request()
 
 
 def add_prompt(prompt: Any, length: int, manager: Any) -> None:
@@ -33,8 +31,7 @@ def add_prompt(prompt: Any, length: int, manager: Any) -> None:
     sampling = (manager.preferred_sampling_params or {}) | prompt.sampling_params
     wanted = sampling.get("max_new_tokens", SamplingParams().max_new_tokens)
     length = min(length, config.context_len)
-    room = config.context_len - length
-    new_tokens = room if wanted is None or sampling.get("use_remaining_context") else min(wanted, room)
+    new_tokens = max_new_tokens(None if sampling.get("use_remaining_context") else wanted, length, config.context_len)
 
     numbers = 0
     if prompt.return_logprob:
@@ -44,9 +41,6 @@ def add_prompt(prompt: Any, length: int, manager: Any) -> None:
     if prompt.return_hidden_states:
         numbers += (length + new_tokens if prompt.return_hidden_states is True else 1) * config.hidden_size
 
-    samples = sampling.get("n", 1)
-    tally = _tally.get(Tally())
-    tally.add(logprobs=samples * numbers, tokens=samples * (length + new_tokens))
-    if excess := tally.excess():
+    if excess := count_prompt(tokens=length + new_tokens, logprobs=numbers, samples=sampling.get("n", 1)):
         note = " Each number of a hidden state counts as a logprob." if prompt.return_hidden_states else ""
         raise RequestError(excess + note)

@@ -3,21 +3,8 @@
 An option that is in no table is refused too, once a user sets it. So a new or a renamed one is never ignored.
 """
 
-from typing import NamedTuple
-
+from atom_core.hosting.refusals import Feature, classified
 from atom_sglang.names import NAME
-
-
-class Feature(NamedTuple):
-    """Something that ATOM lacks, what to do instead, and SGLang's names for the ways to ask for it."""
-
-    description: str
-    remedy: str
-    names: tuple[str, ...]
-
-    def refusal(self, asked_by: str) -> str:
-        """The message for one who asked through the option, field or call `asked_by`."""
-        return f"ATOM does not support {self.description} ({asked_by}). {self.remedy}"
 
 
 def _names(text: str) -> tuple[str, ...]:
@@ -138,8 +125,8 @@ CHOICES: dict[str, tuple[object, ...]] = {
 
 # Refused with any other value than their default.
 FEATURES = (
-    Feature("loading adapters beside a step", LEAVE_OUT, ("enable_lora_overlap_loading",)),
-    Feature("adapters for experts", LEAVE_OUT, ("experts_shared_outer_loras", "lora_use_virtual_experts")),
+    Feature("loading LoRA adapters beside a step", LEAVE_OUT, ("enable_lora_overlap_loading",)),
+    Feature("LoRA adapters for experts", LEAVE_OUT, ("experts_shared_outer_loras", "lora_use_virtual_experts")),
     Feature(
         "SGLang's quantization",
         "Leave it out: a quantized checkpoint needs no option, and ATOM_QUANTIZE quantizes on load.",
@@ -280,7 +267,7 @@ FEATURES = (
         """),
     ),
     Feature(
-        "a separate server for the image encoder",
+        "a separate server for the vision encoder",
         LEAVE_OUT,
         _names("""
             enable_adaptive_dispatch_to_encoder encoder_bootstrap_port encoder_only encoder_register_urls
@@ -380,4 +367,4 @@ FEATURES = (
     ),
 )
 
-CLASSIFIED = frozenset({*HONOURED, *CHOICES, *(name for feature in FEATURES for name in feature.names)})
+CLASSIFIED = classified(FEATURES, HONOURED, CHOICES)

@@ -8,12 +8,9 @@ from sglang.srt.environ import envs
 
 from atom_core.errors import UnsupportedError
 from atom_core.hosting import patching, releases
-from atom_core.hosting.options import flags, refuse_unclassified
-from atom_core.runtime.cache import FP8_CACHE_NAMES
+from atom_core.hosting.refusals import cache_dtype_refusal, flags, refuse_all, refuse_unclassified, unsupported
 from atom_sglang import compat
 from atom_sglang.guards import options
-
-_CACHE_DTYPES = {"bf16": "bfloat16"}
 
 
 def check(server_args: Any) -> None:
@@ -25,10 +22,9 @@ def check(server_args: Any) -> None:
     for name, choices in options.CHOICES.items():
         if name in given and given[name] not in choices:
             allowed = " or ".join(map(str, choices))
-            refused.append(f"ATOM does not support {flags([name])} {given[name]}. Leave it out, or give {allowed}.")
+            refused.append(unsupported(f"{flags([name])} {given[name]}", f"Leave it out, or give {allowed}."))
     refused += _of_the_server(server_args)
-    if refused:
-        raise UnsupportedError("\n".join(refused))
+    refuse_all(refused, separator="\n")
     refuse_unclassified(given, options.CLASSIFIED)
 
 
@@ -44,7 +40,7 @@ def _given(server_args: Any) -> dict[str, Any]:
 
 def _of_the_server(server_args: Any) -> Iterator[str]:
     if compat.replicas(server_args) > 1:
-        yield "ATOM does not support whole replicas (--dp-size). Use --attn-dp-size."
+        yield unsupported("whole replicas (--dp-size)", "Use --attn-dp-size.")
     for variable in ("SGLANG_RUST_SERVER", "SGLANG_GRPC_PORT"):
         if hasattr(envs, variable) and getattr(envs, variable).get():
             yield f"ATOM can check only the requests of SGLang's Python server. Unset {variable}."
@@ -65,9 +61,6 @@ def check_model(args: Any, model_config: Any) -> None:
         raise UnsupportedError(
             f"ATOM needs a multiple of {model_config.atom_page_unit} as this model's --page-size. Leave it out."
         )
-    dtype = str(model_config.dtype).removeprefix("torch.")
-    if _CACHE_DTYPES.get(args.kv_cache_dtype, args.kv_cache_dtype) not in ("auto", dtype, *FP8_CACHE_NAMES):
-        raise UnsupportedError(
-            f"ATOM does not support the cache dtype {args.kv_cache_dtype} for a {dtype} model. "
-            "Leave out --kv-cache-dtype, or give fp8_e4m3."
-        )
+    remedy = "Leave out --kv-cache-dtype, or give fp8_e4m3."
+    if refusal := cache_dtype_refusal(args.kv_cache_dtype, model_config.dtype, remedy):
+        raise UnsupportedError(refusal)

@@ -9,8 +9,7 @@ from sglang.srt.model_loader.loader import BaseModelLoader
 from atom_core import backbone
 from atom_core.errors import UnavailableError
 from atom_core.hosting import startup
-from atom_core.speculation.loading import load_speculator
-from atom_core.standalone.rehearsal import rehearse
+from atom_core.hosting.loader import load_checkpoint
 from atom_sglang.log import logger
 from atom_sglang.names import SERVING
 from atom_sglang.translation import checkpoint, ranks
@@ -35,9 +34,9 @@ class AtomLoader(BaseModelLoader):
             raise UnavailableError(
                 f"{architecture} resolved to {model_class}, not to ATOM's model. Remove the plugin that replaced it."
             )
-        on_cpu = SERVING not in os.environ
-        groups = ranks.running(on_gpu=not on_cpu)
-        if on_cpu:
+        on_gpu = SERVING in os.environ
+        groups = ranks.running(on_gpu)
+        if not on_gpu:
             ranks.claim_share()
             startup.claim_threads()
             # Some of SGLang's helpers would keep the first request that needs them waiting for a compiler.
@@ -45,13 +44,10 @@ class AtomLoader(BaseModelLoader):
 
         selected = backbone.select(checkpoint.backbone_of(resolving_view(get_server_args()), model_config, groups))
         core = checkpoint.build(selected, model_config)
-        model_config.atom_source.load(core)
-        startup.announce_model(logger, model_config.model_path, core)
-        if not on_cpu:
-            rehearse(core, selected.max_requests)  # before SGLang gives the memory that is left to its pools
+        speculator = load_checkpoint(
+            model_config.atom_source, core, selected, model_config.atom_speculation, logger=logger, on_gpu=on_gpu
+        )
         model: AtomModel = model_class(core, model_config.hf_text_config, model_config.atom_pooling)
-        if options := model_config.atom_speculation:
-            model.speculator = load_speculator(options, selected, core)
-            startup.announce_speculation(logger, options)
+        model.speculator = speculator
         model.shared_experts_config = resolve_shared_experts_config(model_class, model_config.hf_config, None)
         return model.eval()

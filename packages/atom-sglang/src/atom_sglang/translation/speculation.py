@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from atom_core.errors import UnsupportedError
+from atom_core.hosting.refusals import unknown_speculation
 from atom_core.speculation.records import Method, Options
 from atom_sglang import compat
 
@@ -28,10 +29,7 @@ def options_of(server_args: Any) -> Options | None:
         return None
     method = _METHODS.get(server_args.speculative_algorithm.upper())
     if method is None:
-        raise UnsupportedError(
-            f"ATOM does not support speculative decoding with {server_args.speculative_algorithm}. "
-            f"Use {', '.join(_METHODS)}."
-        )
+        raise unknown_speculation(server_args.speculative_algorithm, _METHODS)
     if method in ("mtp", "ngram") and draft not in (None, server_args.model_path):
         raise UnsupportedError(
             f"ATOM does not support {server_args.speculative_algorithm} with a draft checkpoint. "

@@ -13,10 +13,10 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from atom_core.hosting.images import grids_in
+from atom_core.hosting.refusals import SEND_TOKENS
 from atom_core.runtime.images import ImageGeometry
 from atom_vllm import compat
 from atom_vllm.guards import limits, lora
-from atom_vllm.guards.refusals import SEND_TOKENS
 from atom_vllm.translation import checkpoint
 
 # The sizes of the model runner's tables. Of its 128 stop tokens, some are kept for the model's own.

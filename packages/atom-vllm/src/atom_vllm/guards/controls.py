@@ -9,7 +9,7 @@ from typing import Any
 from vllm.exceptions import VLLMValidationError
 
 from atom_vllm.guards import lora
-from atom_vllm.guards.refusals import PAUSE
+from atom_vllm.guards.options import PAUSE
 from atom_vllm.translation import checkpoint
 
 _LORA_METHODS = ("add_lora", "remove_lora", "pin_lora")

@@ -1,20 +1,17 @@
 """Bounds the memory that one request can take: the logits for its prompt, and what it returns."""
 
 from collections.abc import Awaitable, Callable
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.exceptions import VLLMValidationError
 
-from atom_core.hosting.limits import Tally
+from atom_core.hosting.limits import begin_request, count_prompt, max_new_tokens
 
 PROMPT_ROWS = 64
 """Of logits at once. They take 64 MiB with the largest vocabularies, and are enough to keep a matmul busy."""
 _MIN_TOKENS = 256  # about what the state of a sample takes, however short it is
-
-_of_http_request: ContextVar[Tally] = ContextVar("tally")
 
 App = Callable[[Any, Any, Any], Awaitable[None]]
 
@@ -23,7 +20,7 @@ def tally_each_request(app: App) -> App:
     """Wraps a server. It hands the engine each prompt of a batch apart, but keeps all their answers."""
 
     async def tallied(scope: Any, receive: Any, send: Any) -> None:
-        _of_http_request.set(Tally())
+        begin_request()
         await app(scope, receive, send)
 
     return tallied
@@ -36,32 +33,28 @@ def check_size(params: Any, prompt_length: int, model_config: Any) -> None:
         """At one position: the token's own logprob, and those of the top tokens."""
         return 0 if top is None else 1 + (model_config.get_vocab_size() if top < 0 else top)
 
-    new_tokens = min(params.max_tokens, model_config.max_model_len - prompt_length)
+    new_tokens = max_new_tokens(params.max_tokens, prompt_length, model_config.max_model_len)
     for_each_new_token = reported(params.logprobs) + len(params.logprob_token_ids or ())
     for_the_prompt = prompt_length * reported(params.prompt_logprobs)
     if (listed := getattr(params, "prompt_logprob_token_ids", None)) is not None:
         for_the_prompt += len(listed) * len(listed[0])
     # Beam search sends many such requests in turn, and keeps none.
     is_one_step = params.n == 1 and params.max_tokens == 1 and not for_the_prompt
-    tally = Tally() if is_one_step else _of_http_request.get(Tally())
-    tally.add(
-        logprobs=params.n * (for_the_prompt + new_tokens * for_each_new_token),
-        tokens=params.n * max(prompt_length + new_tokens, _MIN_TOKENS),
+    excess = count_prompt(
+        tokens=max(prompt_length + new_tokens, _MIN_TOKENS),
+        logprobs=for_the_prompt + new_tokens * for_each_new_token,
+        samples=params.n,
+        alone=is_one_step,
     )
-    _refuse_excess(tally)
+    if excess:
+        raise VLLMValidationError(excess)
 
 
 def check_pooled_size(params: Any, prompt_length: int, model_config: Any) -> None:
     """As `check_size`, for an input to pool. Each number of its result counts as a token."""
     rows = prompt_length if params.task in ("token_embed", "token_classify") else 1
-    tally = _of_http_request.get(Tally())
-    tally.add(logprobs=0, tokens=prompt_length + rows * model_config.get_hidden_size())
-    _refuse_excess(tally)
-
-
-def _refuse_excess(tally: Tally) -> None:
-    if refusal := tally.excess():
-        raise VLLMValidationError(refusal)
+    if excess := count_prompt(tokens=prompt_length + rows * model_config.get_hidden_size()):
+        raise VLLMValidationError(excess)
 
 
 def score_prompt_in_pieces(

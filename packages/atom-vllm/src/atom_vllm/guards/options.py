@@ -1,9 +1,16 @@
-"""vLLM's engine options, by what they do under ATOM. `refusals` has the rest, and any other is refused as unknown."""
+"""vLLM's engine options, by what they do under ATOM. One that is in no table is refused as unknown."""
 
 import dataclasses
 from typing import Any
 
 from vllm.engine.arg_utils import AsyncEngineArgs
+
+from atom_core.hosting.refusals import SEND_TOKENS, Feature, classified
+
+PAUSE = "To pause the engine, sleep at level 0. To get its memory back, stop it."
+LEAVE_OUT = "Start without it."
+_MAPPED = "Start without it: the weights are mapped from their files."
+_CACHE_SIZE = "Size the cache with --kv-cache-memory-bytes."
 
 # vLLM carries these out around the model, or ATOM reads them. `refusals.check` limits the values of some.
 _MODEL = """
@@ -85,6 +92,71 @@ _OF_THE_REFUSED = """
     video_pruning_rate video_pruning_method
 """
 WITHOUT_EFFECT = frozenset(f"{_KERNELS} {_DEVICES} {_LOADING} {_OF_THE_REFUSED}".split())
+
+
+@dataclasses.dataclass(frozen=True)
+class EngineFeature(Feature):
+    """Its names are fields of vLLM's EngineArgs, which are also its flags."""
+
+    paths: tuple[str, ...] = ()
+    """In vLLM's config, for one that was made without arguments. Releases differ in which they have."""
+
+
+def _switch(description: str, path: str, remedy: str = LEAVE_OUT) -> EngineFeature:
+    """A feature whose argument has the name of its place in the config."""
+    return EngineFeature(description, remedy, (path.rpartition(".")[2],), (path,))
+
+
+FEATURES = (
+    EngineFeature(
+        "leaving out parts of LoRA adapters", LEAVE_OUT, ("lora_target_modules",), ("lora_config.target_modules",)
+    ),
+    _switch("LoRA adapters for images", "lora_config.default_mm_loras"),
+    _switch("LoRA adapters for images", "lora_config.enable_tower_connector_lora"),
+    EngineFeature("KV connectors", LEAVE_OUT, ("kv_transfer_config",), ("kv_transfer_config.kv_connector",)),
+    EngineFeature("encoder cache connectors", LEAVE_OUT, ("ec_transfer_config",), ("ec_transfer_config.ec_connector",)),
+    EngineFeature("micro-batches", LEAVE_OUT, ("enable_dbo", "ubatch_size"), ("parallel_config.use_ubatching",)),
+    EngineFeature(
+        "returning routed experts",
+        LEAVE_OUT,
+        ("enable_return_routed_experts", "aux_output_config"),
+        ("model_config.enable_return_routed_experts", "aux_output_config.enabled"),
+    ),
+    _switch("watermarking", "watermark_config"),
+    _switch("weight transfer", "weight_transfer_config", "Start a new engine for each checkpoint."),
+    _switch("KV offloading", "cache_config.kv_offloading_size", _CACHE_SIZE),
+    _switch("the extensible KV cache", "cache_config.enable_extensible_kv_cache", _CACHE_SIZE),
+    _switch("weight offloading", "offload_config.uva.cpu_offload_gb", _MAPPED),
+    _switch("weight offloading", "offload_config.prefetch.offload_group_size", _MAPPED),
+    _switch("sleep mode", "model_config.enable_sleep_mode", f"{LEAVE_OUT} {PAUSE}"),
+    _switch("prompt embeddings", "model_config.enable_prompt_embeds", f"{LEAVE_OUT} {SEND_TOKENS}"),
+    _switch("image embeddings", "model_config.multimodal_config.enable_mm_embeds", f"{LEAVE_OUT} Send images."),
+    _switch("trace replay", "model_config.enable_trace_replay"),
+    _switch("sampling masks", "model_config.return_sampling_mask"),
+    _switch("expert load balancing", "parallel_config.enable_eplb"),
+    _switch("elastic EP", "parallel_config.enable_elastic_ep"),
+    _switch("fault tolerance", "parallel_config.enable_fault_tolerance"),
+    _switch("sharded sampling", "parallel_config.enable_batch_sharded_sampling"),
+    _switch("holding prefills", "scheduler_config.enable_prefill_hold", f"{LEAVE_OUT} ATOM paces prompts itself."),
+    _switch("checkpoints of the process", "model_config.checkpoint_prepare_on_startup"),
+    _switch("dropping the weights' pages", "load_config.release_weight_page_cache", _MAPPED),
+    _switch("an 8-bit cache for only some layers", "cache_config.kv_cache_dtype_skip_layers"),
+    _switch("replaying recurrent state", "cache_config.use_replayssm"),
+    _switch("serving the vision encoder alone", "model_config.multimodal_config.mm_encoder_only"),
+    _switch("other model classes", "model_config.model_class_overrides"),
+    # For these, vLLM's config does not tell the user's choice from its own.
+    EngineFeature("copying weights from other engines", _MAPPED, ("model_share_config",)),
+    EngineFeature("weights in object storage", "Download the checkpoint, and give its folder.", ("model_weights",)),
+    EngineFeature("vLLM's quantizers", "To quantize while loading, set ATOM_QUANTIZE.", ("quantization_config",)),
+    EngineFeature("binding ranks by GPU", f"{LEAVE_OUT} ATOM keeps each rank to a NUMA node itself.", ("numa_bind",)),
+    EngineFeature(
+        "prefix hits within a block", LEAVE_OUT, ("prefix_match_unit", "enable_mamba_fine_grained_prefix_cache")
+    ),
+    EngineFeature("extra checkpoints of recurrent state", LEAVE_OUT, ("enable_mamba_shared_prefix_checkpoint",)),
+    EngineFeature("diffusion language models", LEAVE_OUT, ("diffusion_config",)),
+    EngineFeature("Engram tables", LEAVE_OUT, ("engram_config",)),
+)
+CLASSIFIED = classified(FEATURES, HONOURED, WITHOUT_EFFECT)
 
 
 def given(arguments: Any) -> list[str]:

@@ -8,9 +8,9 @@ from vllm import envs
 from vllm.config import CUDAGraphMode
 
 from atom_core.backbone import Backbone
-from atom_core.errors import NoVisionEncoderError, UnsupportedError
+from atom_core.errors import UnsupportedError
 from atom_core.hosting import startup
-from atom_core.hosting.images import require_axes
+from atom_core.hosting.loader import check_checkpoint
 from atom_core.hosting.source import Source, build_screened
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.parallel.groups import Groups
@@ -46,15 +46,17 @@ def take_over(vllm_config: Any) -> None:
     load_config.load_format = _LOAD_FORMATS[load_config.load_format]
     core = planned(vllm_config)
     on_gpu = vllm_config.device_config.device_type != "cpu"
-    try:
-        stored_bytes = source_of(vllm_config.model_config, load_config).check(core, on_gpu)
-    except NoVisionEncoderError as error:
-        raise NoVisionEncoderError(f"{error} In vLLM, that is --language-model-only.") from None
+    stored_bytes = check_checkpoint(
+        source_of(vllm_config.model_config, load_config),
+        core,
+        _planning_backbone(vllm_config),
+        speculation_of(vllm_config),
+        host_name="vLLM",
+        host_has_axes=vllm_config.model_config.uses_mrope,
+        on_gpu=on_gpu,
+    )
     _check_task(vllm_config, core)
-    if options := speculation_of(vllm_config):
-        loading.check(options, _planning_backbone(vllm_config), core, on_gpu)
     if core.vision_encoder:
-        require_axes(core, vllm_config.model_config.uses_mrope)
         vllm_config.additional_config[_IMAGE_GEOMETRY] = core.vision_encoder.geometry._asdict()
         if core.images_see_ahead:
             _keep_images_whole(vllm_config.scheduler_config)

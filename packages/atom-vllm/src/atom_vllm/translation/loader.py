@@ -7,10 +7,8 @@ from vllm.model_executor.model_loader import BaseModelLoader
 from vllm.model_executor.model_loader.utils import get_model_architecture
 
 from atom_core import backbone, registry
-from atom_core.hosting import startup
+from atom_core.hosting.loader import load_checkpoint
 from atom_core.settings import Settings
-from atom_core.speculation.loading import load_speculator
-from atom_core.standalone.rehearsal import rehearse
 from atom_vllm.log import logger
 from atom_vllm.names import model_class_name
 from atom_vllm.translation import model as models
@@ -39,11 +37,9 @@ class AtomLoader(BaseModelLoader):
         if model_config.runner_type == "pooling":  # in place of what vLLM makes of a decoder
             model_class = models.PoolingModel
         model: AtomModel = model_class(vllm_config=vllm_config, prefix=prefix)
-        self.load_weights(model, model_config)
-        startup.announce_model(logger, model_config.model, model.core)
-        if options := speculation_of(vllm_config):
-            model.speculator = load_speculator(options, backbone.current(), model.core)
-            startup.announce_speculation(logger, options)
-        if on_gpu:
-            rehearse(model.core, backbone.current().max_requests)
+        source = source_of(model_config, self.load_config)
+        speculation = speculation_of(vllm_config)
+        model.speculator = load_checkpoint(
+            source, model.core, backbone.current(), speculation, logger=logger, on_gpu=on_gpu
+        )
         return model.eval()

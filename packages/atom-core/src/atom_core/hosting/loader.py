@@ -1,0 +1,73 @@
+"""The sequence by which every plugin loads a model: checks in the front process, then the weights in each worker."""
+
+import logging
+
+from atom_core.backbone import Backbone
+from atom_core.errors import NoVisionEncoderError
+from atom_core.hosting.images import require_axes
+from atom_core.hosting.source import Source
+from atom_core.models.base.language_model import LanguageModel
+from atom_core.runtime.budget import GIB
+from atom_core.settings import Settings
+from atom_core.speculation import loading
+from atom_core.speculation.records import Options
+from atom_core.speculation.speculator import Speculator
+from atom_core.standalone.rehearsal import rehearse
+
+
+def check_checkpoint(
+    source: Source,
+    model: LanguageModel,
+    backbone: Backbone,
+    speculation: Options | None,
+    *,
+    host_name: str,
+    host_has_axes: bool,
+    on_gpu: bool = False,
+) -> int:
+    """In the front process, on the `model` that `backbone` has planned. Returns the stored size of its weights."""
+    try:
+        stored_bytes = source.check(model, on_gpu)
+    except NoVisionEncoderError as error:
+        raise NoVisionEncoderError(f"{error} In {host_name}, that is --language-model-only.") from None
+    if speculation:
+        loading.check(speculation, backbone, model, on_gpu)
+    require_axes(model, host_has_axes)
+    return stored_bytes
+
+
+def load_checkpoint(
+    source: Source,
+    model: LanguageModel,
+    backbone: Backbone,
+    speculation: Options | None,
+    *,
+    logger: logging.Logger,
+    on_gpu: bool,
+) -> Speculator | None:
+    """In a worker: binds the weights of the `model` that `backbone` has built, and those of any drafter."""
+    source.load(model)
+    _announce_model(logger, source.model, model)
+    speculator = None
+    if speculation:
+        speculator = loading.load_speculator(speculation, backbone, model)
+        _announce_speculation(logger, speculation)
+    if on_gpu:
+        rehearse(model, backbone.max_requests)  # before the host gives the memory that is left to its cache
+    return speculator
+
+
+def _announce_model(logger: logging.Logger, name: str, model: LanguageModel) -> None:
+    """Logs what is served, and on which kernels."""
+    logger.info("ATOM is serving %s as %s.%s", name, type(model).__module__, type(model).__name__)
+    if model.on_transformers:
+        logger.info("ATOM uses its Transformers back end: transformers' code runs on ATOM's kernels and cache.")
+    logger.info("ATOM kernels: %s, in %s", model.context.kernels.describe(), model.context.dtype)
+    if quantize := Settings.from_environment().quantize:
+        logger.info("ATOM quantized the weights to %s, and they now take %.2f GiB", quantize, model.weight_bytes / GIB)
+
+
+def _announce_speculation(logger: logging.Logger, options: Options) -> None:
+    """Logs where drafts come from. A host's own log may name another method."""
+    source = f" from {options.model}" if options.model else ""
+    logger.info("ATOM speculates by %s%s, with up to %d drafts", options.method, source, options.max_drafts)
