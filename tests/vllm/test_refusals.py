@@ -87,11 +87,11 @@ def test_a_refused_option_that_vllm_drops_is_an_error(tiny, monkeypatch):
 def test_every_option_of_a_tested_release_is_classified_once():
     from vllm import AsyncEngineArgs
 
-    from atom_vllm.guards import options, refusals
+    from atom_vllm.guards import options
 
-    assert {field.name for field in dataclasses.fields(AsyncEngineArgs)} <= refusals.CLASSIFIED
-    refused = {name for feature in refusals._FEATURES for name in feature.arguments}
-    assert len(refusals.CLASSIFIED) == len(options.HONOURED) + len(options.WITHOUT_EFFECT) + len(refused)
+    assert {field.name for field in dataclasses.fields(AsyncEngineArgs)} <= options.CLASSIFIED
+    refused = {name for feature in options.FEATURES for name in feature.names}
+    assert len(options.CLASSIFIED) == len(options.HONOURED) + len(options.WITHOUT_EFFECT) + len(refused)
 
 
 def test_no_option_counts_as_set_on_a_bare_command_line():
@@ -108,9 +108,9 @@ def test_no_option_counts_as_set_on_a_bare_command_line():
 def test_an_option_that_atom_does_not_know_is_named_only_if_it_is_set(tiny, monkeypatch):
     from vllm import EngineArgs
 
-    from atom_vllm.guards import refusals
+    from atom_vllm.guards import options
 
-    monkeypatch.setattr(refusals, "CLASSIFIED", refusals.CLASSIFIED - {"stream_interval"})
+    monkeypatch.setattr(options, "CLASSIFIED", options.CLASSIFIED - {"stream_interval"})
     EngineArgs(str(tiny("llama")), skip_tokenizer_init=True).create_engine_config()
     with pytest.raises(UnsupportedError, match="ATOM does not know --stream-interval"):
         EngineArgs(str(tiny("llama")), skip_tokenizer_init=True, stream_interval=2).create_engine_config()
