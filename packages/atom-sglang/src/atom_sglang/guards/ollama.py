@@ -25,7 +25,7 @@ _LOAD_OPTIONS = ("num_ctx", "num_batch", "num_gpu", "main_gpu", "num_thread", "u
 
 
 class _Manager:
-    """Stands between one request's route and the tokenizer manager."""
+    """Sits between one request's route and the tokenizer manager."""
 
     def __init__(self, manager: Any, sampling: dict[str, Any]) -> None:
         self._manager = manager

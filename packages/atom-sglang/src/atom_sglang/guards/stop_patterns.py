@@ -1,4 +1,8 @@
-"""Bounds the cost of a stop pattern. The scheduler searches for it after every token, and all requests wait."""
+"""Bounds the cost of a stop pattern. The scheduler searches for it after every token, and all requests wait.
+
+The `regex` library's timeout cannot do this. Each TP rank's scheduler searches for itself, so a clock could end a
+request on only some ranks. Nor does that timeout cover compiling, where `a{1000000}` alone takes 260 MB.
+"""
 
 import math
 import re

@@ -11,7 +11,7 @@ Specs = Mapping[str, CacheSpec]
 
 
 def is_needed(specs: Specs) -> bool:
-    """Whether some row stands for several tokens."""
+    """Whether some row covers several tokens."""
     return any(spec.tokens_per_row > 1 for spec in specs.values())
 
 

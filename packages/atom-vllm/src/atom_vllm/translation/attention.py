@@ -38,7 +38,7 @@ def _page_of(spec: CacheSpec, every: set[CacheSpec], block_size: int) -> tuple[i
 
 
 class CacheLayer(AttentionLayerBase):
-    """Stands for one of the core's caches, so that vLLM allocates it. It computes nothing."""
+    """Represents one of the core's caches, so that vLLM allocates it. It computes nothing."""
 
     builder: "PlanBuilder"
 
@@ -83,7 +83,7 @@ def _without_drafts(vllm_config: Any) -> Any:
 
 
 class StateLayer(MambaBase):
-    """Stands for one recurrent layer's state, so that vLLM allocates it. It computes nothing."""
+    """Represents one recurrent layer's state, so that vLLM allocates it. It computes nothing."""
 
     mamba_type = MambaAttentionBackendEnum.GDN_ATTN
     builder: "PlanBuilder"

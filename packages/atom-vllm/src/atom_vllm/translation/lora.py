@@ -115,11 +115,10 @@ class RequestLoras(LoraState):
         if lora_request is None:
             return
         try:
-            self._hold(
-                lora_digests.stamped_digest(lora_request), self._manager.use(lora_request, self._held.get(req_id))
-            )
+            lora = self._manager.use(lora_request, self._held.get(req_id))
+            self._hold(lora_digests.stamped_digest(lora_request), lora)
         except CheckpointError as error:
-            logger.error("A request for the adapter %s will fail. %s", lora_request.lora_name, error)
+            logger.error("A request for the LoRA adapter %s will fail. %s", lora_request.lora_name, error)
             self.failures[req_id] = str(error)
 
     def remove_request(self, req_id: str) -> None:
