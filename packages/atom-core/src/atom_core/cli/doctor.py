@@ -149,8 +149,8 @@ def _aiter() -> Iterator[Problem]:
 
 def describe(report: dict[str, Any]) -> str:
     """The report, as text."""
-    available = text.size(report["available_bytes"])
-    total = text.size(report["memory_bytes"])
+    available = machine.format_bytes(report["available_bytes"])
+    total = machine.format_bytes(report["memory_bytes"])
     lines = {
         "ATOM": f"{report['atom']}, on torch {report['torch']}",
         "CPU": f"{report['cpu']} ({', '.join(report['instruction_sets'])})",

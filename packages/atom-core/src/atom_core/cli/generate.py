@@ -16,7 +16,7 @@ from atom_core.standalone.runner import Runner
 
 def stream(name: str, prompt: str, max_tokens: int, dtype: str | None, raw: bool) -> None:
     """Prints the answer as it comes."""
-    text.progress(f"Loading {name}")
+    text.TerminalProgress().stage(f"Loading {name}")
     load = functools.partial(Runner, name, getattr(torch, dtype) if dtype else None)
     runner = load()  # first, since its refusals say more than a tokenizer's
     tokenizer, ids = _encode(name, prompt, raw)

@@ -12,10 +12,11 @@ from atom_core.checkpoint.plan import plan_load, stored_tensors
 from atom_core.checkpoint.safetensors import BlockTensor, StoredTensor, headers_without_weights
 from atom_core.checkpoint.transformers_classes import find_row
 from atom_core.cli import text
-from atom_core.cli.rounded import HEAD, bits_by_tensor, owner_of, rounded_bytes
 from atom_core.errors import NoVisionEncoderError, UnsupportedError
+from atom_core.machine import format_bytes
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.parallel.groups import Groups
+from atom_core.quantization.rounded import HEAD, bits_by_tensor, owner_of, rounded_bytes
 from atom_core.settings import Settings
 from atom_core.standalone.pooled import is_for_pooling
 from atom_core.standalone.runner import declared_dtype
@@ -102,7 +103,7 @@ def _task(report: dict[str, Any]) -> str:
 
 def describe(report: dict[str, Any]) -> str:
     """The report, as text."""
-    stored = ", ".join(f"{text.size(size)} of {dtype}" for dtype, size in report["bytes_by_dtype"].items())
+    stored = ", ".join(f"{format_bytes(size)} of {dtype}" for dtype, size in report["bytes_by_dtype"].items())
     rounding = f", rounded to {report['quantize']} on load" if report["quantize"] else ""
     path = ", on the Transformers back end if it passes the checks as it loads" if report["general"] else ""
     summary = {
@@ -113,5 +114,5 @@ def describe(report: dict[str, Any]) -> str:
         "Stored": f"{stored}, in {report['tensors']:,} tensors ({report['skipped_tensors']:,} skipped)",
     }
     heading = "TP", "Weights per rank", "Cache per token and rank", "State per request and rank"
-    rows = ((tp, *map(text.size, sizes)) for tp, *sizes in map(dict.values, report["per_rank"]))
+    rows = ((tp, *map(format_bytes, sizes)) for tp, *sizes in map(dict.values, report["per_rank"]))
     return f"{text.fields(summary)}\n\n{text.table(heading, rows)}"

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from atom_core.cli.text import TerminalProgress
 from atom_core.errors import CheckpointError, UnavailableError, UnsupportedError
 
 # Errors whose message is enough, with no traceback.
@@ -77,8 +78,9 @@ def inspect(model: str, as_json: bool) -> None:
 def verify(model: str, tokens: int, dtype: str | None, as_json: bool) -> None:
     """Check MODEL against transformers, and the kernels that serve it. Exits with 1 on a difference."""
     from atom_core.cli import verify
+    from atom_core.verification.verify import compare
 
-    _show(report := verify.compare(model, tokens, dtype), as_json, verify.describe)
+    _show(report := compare(model, tokens, dtype, TerminalProgress()), as_json, verify.describe)
     sys.exit(not report["matches"])
 
 
@@ -103,9 +105,10 @@ def generate(model: str, prompt: str, max_tokens: int, dtype: str | None, raw: b
 @_json
 def bench(model: str, threads: tuple[int, ...], tokens: int, dtype: str | None, as_json: bool) -> None:
     """Time MODEL's prefill and decode, beside this machine's limits."""
+    from atom_core.benchmark import measure
     from atom_core.cli import bench
 
-    _show(bench.measure(model, threads, tokens, dtype), as_json, bench.describe)
+    _show(measure(model, threads, tokens, dtype, TerminalProgress()), as_json, bench.describe)
 
 
 @atom.command()
@@ -116,5 +119,6 @@ def bench(model: str, threads: tuple[int, ...], tokens: int, dtype: str | None, 
 def quantize(model: str, out: Path, bits: int, as_json: bool) -> None:
     """Write MODEL to the new folder OUT, as a compressed-tensors checkpoint."""
     from atom_core.cli import quantize
+    from atom_core.quantization.writer import write
 
-    _show(quantize.write(model, out, bits), as_json, quantize.describe)
+    _show(write(model, out, bits, TerminalProgress()), as_json, quantize.describe)

@@ -1,22 +1,24 @@
 """Formatting that the subcommands share."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import click
 
+from atom_core.progress import Progress
 
-def progress(message: str) -> None:
+
+class TerminalProgress(Progress):
     """On standard error, so that the report can be piped."""
-    click.echo(f"{message}...", err=True)
 
+    def stage(self, message: str) -> None:
+        click.echo(f"{message}...", err=True)
 
-def size(count: float) -> str:
-    """A number of bytes, in binary units."""
-    for unit in ("bytes", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.4g} {unit}"
-        count /= 1024
-    return f"{count:.4g} TiB"
+    @contextlib.contextmanager
+    def bar(self, label: str, length: int) -> Iterator[Callable[[int], None]]:
+        with click.progressbar(length=length, label=label, file=sys.stderr) as bar:
+            yield bar.update
 
 
 def fields(values: Mapping[str, object]) -> str:

@@ -1,4 +1,4 @@
-"""Rounds a twin's weights as ATOM_QUANTIZE rounds ATOM's."""
+"""Rounds the reference's weights as ATOM_QUANTIZE rounds ATOM's."""
 
 from pathlib import Path
 from typing import Any
@@ -10,18 +10,18 @@ from torch.nn.functional import pad
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import plan_load
-from atom_core.cli.rounded import HEAD, bits_by_tensor
-from atom_core.cli.twin_weights import unpack
 from atom_core.kernels.matrix import GROUP
 from atom_core.layers.context import Context
 from atom_core.layers.moe.experts import Experts
+from atom_core.quantization.rounded import HEAD, bits_by_tensor
 from atom_core.transformers_backend.modules import are_plain_experts, linear_weights
+from atom_core.verification.reference_weights import unpack
 
 _SMALLEST_SCALE = 2.0**-24  # of float16
 
 
 class Rounding:
-    """Rounds some weights before the twin loads them, and some after."""
+    """Rounds some weights before the reference loads them, and some after."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -42,8 +42,8 @@ class Rounding:
         self._context.kernels.quantize(codes, scales, rows, bits)
         half = 2 ** (bits - 1)
         rounded = (unpack(codes, bits).view(groups.shape).float() - half) * scales[..., None]
-        # Rounding moves weights by about a third of a step. A whole step is a fault of the quantizer: the twin then
-        # keeps the true weights, so that the fault shows as a difference.
+        # Rounding moves weights by about a third of a step. A whole step is a fault of the quantizer: the reference
+        # then keeps the true weights, so that the fault shows as a difference.
         steps = groups.abs().amax(-1, keepdim=True) / half + half * _SMALLEST_SCALE
         is_sound = (rounded - groups).square().mean() <= steps.square().mean()
         return rounded.flatten(1)[:, :columns].reshape(weight.shape).cpu() if is_sound else weight.float()

@@ -1,4 +1,4 @@
-"""A checkpoint's twin: the same model in transformers, with plain float32 weights and no rounding of activations."""
+"""A checkpoint's reference: the same model in transformers, with plain float32 weights and activations."""
 
 from pathlib import Path
 from typing import Any
@@ -6,17 +6,17 @@ from typing import Any
 import torch
 import transformers
 
-from atom_core import machine
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import gguf_of
-from atom_core.cli import text, twin_gguf, twin_weights
-from atom_core.cli.twin_rounding import Rounding
 from atom_core.layers.context import Task
+from atom_core.machine import format_bytes, usable_memory
+from atom_core.verification import reference_gguf, reference_weights
+from atom_core.verification.reference_rounding import Rounding
 
 _FORMAT_KEYS = ("quantization_config", "compression_config", "quantization")
 
 
-def load_twin(folder: Path, rounding: Rounding | None = None, task: Task = "generate") -> Any:
+def load_reference(folder: Path, rounding: Rounding | None = None, task: Task = "generate") -> Any:
     """transformers reads a plain checkpoint by itself. It gets any other as dequantized tensors."""
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     declared = _take_weight_format(config) or dict(Config.read(folder).format_section.values)
@@ -31,12 +31,12 @@ def load_twin(folder: Path, rounding: Rounding | None = None, task: Task = "gene
         if gguf := gguf_of(folder):
             if rounding:
                 raise ValueError("a GGUF file is compared only without ATOM_QUANTIZE")
-            tensors = twin_gguf.read_tensors(gguf, outline)
+            tensors = reference_gguf.read_tensors(gguf, outline)
         else:
-            tensors = twin_weights.dequantize_all(twin_weights.read_tensors(folder), declared)
+            tensors = reference_weights.dequantize_all(reference_weights.read_tensors(folder), declared)
         if rounding:
             rounding.round_stored(tensors)
-        twin_weights.stack_fused_experts(tensors, inputs_first=config.model_type == "gpt_oss")
+        reference_weights.stack_fused_experts(tensors, inputs_first=config.model_type == "gpt_oss")
         model, loading = type(outline).from_pretrained(None, state_dict=tensors, **options)
     else:
         model, loading = type(outline).from_pretrained(folder, use_safetensors=True, **options)
@@ -65,8 +65,8 @@ def _require_memory(outline: Any, from_tensors: bool) -> None:
     needed = 4 * outline.num_parameters()
     if from_tensors:  # transformers stacks the experts while the tensors that it was given are still held
         needed += 4 * sum(weight.numel() for weight in outline.parameters() if weight.ndim == 3)
-    if needed > (available := machine.usable_memory().available):
-        raise MemoryError(f"it needs {text.size(needed)} in float32, and {text.size(available)} is available")
+    if needed > (available := usable_memory().available):
+        raise MemoryError(f"it needs {format_bytes(needed)} in float32, and {format_bytes(available)} is available")
 
 
 def _require_weights(model: Any, missing: set[str]) -> None:

@@ -9,11 +9,11 @@ from torch import Tensor
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import plan_load
-from atom_core.cli.verify_ops import OpWatch
-from atom_core.cli.verify_steps import in_steps, random_tokens, token_errors
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.standalone.runner import declared_dtype
+from atom_core.verification.ops import OpWatch
+from atom_core.verification.steps import in_steps, random_tokens, token_errors
 
 OUTPUT_BOUND = 0.25
 """For the median token. Rounding adds up over layers and tips choices of experts, so only the ops' bounds are tight."""
@@ -55,21 +55,6 @@ def compare_serving(folder: Path, exact: LanguageModel, dtype: torch.dtype, toke
         "output_bound": OUTPUT_BOUND,
         "ops": ops,
     }
-
-
-def describe_serving(serving: dict[str, Any]) -> str:
-    """That part of the report, in a sentence or two."""
-    opening = f"In {serving['dtype']}, the kernels that serve"
-    if serving["fault"]:
-        return f"{opening} fail. {serving['fault']}"
-    sentences = [f"{opening} pass: the output is off by {serving['output_error']:.1%} at the median token."]
-    if ops := serving["ops"]:
-        closest = max(ops, key=lambda op: op["median"] / op["bounds"]["median"])
-        sentences.append(
-            f"The op nearest its bound of {closest['bounds']['median']:.2%} is {closest['op']}, "
-            f"at {closest['median']:.2%}."
-        )
-    return " ".join(sentences)
 
 
 def _as_served(folder: Path, exact: LanguageModel, dtype: torch.dtype, ids: Tensor) -> tuple[Tensor, str | None]:

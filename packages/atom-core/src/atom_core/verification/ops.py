@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from atom_core.cli.verify_steps import LARGEST_ERROR
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable
+from atom_core.verification.steps import LARGEST_ERROR
 
 # Every other method that returns nothing is an op.
 _NOT_OPS = {"repack", "prepare", "quantize", "call", "sum_before_next_op", "all_reduce", "all_gather"}
@@ -28,7 +28,7 @@ _OPS = [
 
 
 class Measures(NamedTuple):
-    """Of the differences between an op's outputs and their twins, each as a share of a token's length."""
+    """Of the differences between an op's outputs and their references, each as a share of a token's length."""
 
     median: float
     worst: float
@@ -36,7 +36,7 @@ class Measures(NamedTuple):
     """The median of the part that lies along the true output. Rounding has next to none, and a wrong scale is all."""
 
 
-# One rounding to 8 bits moves a product by about 0.7%, and an MLP has two. A token with an outlier moves by far more.
+# One rounding to 8 bits moves a matmul by about 0.7%, and an MLP has two. A token with an outlier moves by far more.
 _INTEGER_BOUNDS = Measures(median=0.04, worst=0.3, bias=0.01)
 
 
@@ -94,7 +94,7 @@ class OpWatch:
         ]
 
     def _repack(self, repack: Callable[[Matrix], None], matrix: Matrix) -> None:
-        """A repacked matrix gives up its rows, which the twin computes from."""
+        """A repacked matrix gives up its rows, which the reference computes from."""
         assert matrix.packed is not None
         self._unpacked[matrix.packed.data_ptr()] = matrix._replace(packed=None).map(torch.clone)
         repack(matrix)
@@ -106,25 +106,28 @@ class OpWatch:
         expert_map: Tensor,
         activation: Activation | None = None,
     ) -> ExpertTable:
-        twins = _Twins(self._unpacked, self._tables)
-        exact_table = self._exact.expert_table(twins.of(experts), expert_map, activation)
+        arguments = _ReferenceArguments(self._unpacked, self._tables)
+        exact_table = self._exact.expert_table(arguments.of(experts), expert_map, activation)
         table = make_table(experts, expert_map, activation)
-        self._tables[table] = _ExactTable(exact_table, twins.is_integer)
+        self._tables[table] = _ExactTable(exact_table, arguments.is_integer)
         return table
 
     def _compare(self, name: str, op: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        twins = _Twins(self._unpacked, self._tables)
-        getattr(self._exact, name)(*twins.of(args), **{key: twins.of(value) for key, value in kwargs.items()})
-        # An op's outputs are whatever its twin has written, which in a cache is only a few rows.
-        outputs = [(own, twin, _changed(own.to(twin.dtype), twin)) for own, twin in twins.tensors.values()]
+        arguments = _ReferenceArguments(self._unpacked, self._tables)
+        getattr(self._exact, name)(*arguments.of(args), **{key: arguments.of(value) for key, value in kwargs.items()})
+        # An op's outputs are whatever its reference has written, which in a cache is only a few rows.
+        outputs = [
+            (own, reference, _changed(own.to(reference.dtype), reference))
+            for own, reference in arguments.tensors.values()
+        ]
         op(*args, **kwargs)
-        for own, twin, is_written in outputs:
+        for own, reference, is_written in outputs:
             if is_written.any():
-                kind = _Kind(name, twins.is_integer, own.shape)
-                self._differences.setdefault(kind, []).append(_differences(own, twin, is_written))
+                kind = _Kind(name, arguments.is_integer, own.shape)
+                self._differences.setdefault(kind, []).append(_differences(own, reference, is_written))
 
 
-class _Twins:
+class _ReferenceArguments:
     """The arguments of one call, as the float32 kernels take them."""
 
     def __init__(self, unpacked: dict[int, Matrix], tables: dict[ExpertTable, _ExactTable]) -> None:

@@ -1,0 +1,1 @@
+"""Writes quantized checkpoints, and tells which tensors quantizing rounds."""
