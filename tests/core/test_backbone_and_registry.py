@@ -24,7 +24,8 @@ assert "LlamaForCausalLM" in atom_core.registry.architectures()
 assert not [name for name in sys.modules if name.startswith(("torch", "vllm", "sglang", "atom_core.models"))]
 
 import importlib, pkgutil, torch
-on_demand = ("atom_core.cli", *("atom_core.kernels." + name for name in ("triton", "aiter", "nvidia", "checked")))
+gpu_kernels = ["atom_core.kernels." + name for name in ("triton", "aiter", "nvidia", "checked")]
+on_demand = ("atom_core.cli", "atom_core.verification", *gpu_kernels)
 
 def import_under(package, but):
     for module in pkgutil.iter_modules(package.__path__, package.__name__ + "."):

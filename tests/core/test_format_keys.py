@@ -9,7 +9,7 @@ import transformers
 from atom_core import CheckpointError, Runner
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.formats import read_weight_format
-from atom_core.cli import verify
+from atom_core.verification import verify
 from tests import reference
 from tests.checkpoints import edit_config, edit_tensors
 from tests.core.test_models import TOKENS, assert_logits

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from atom_core import Runner, scratch
-from atom_core.cli import quantize
+from atom_core.quantization import writer
 from tests import checkpoints
 from tests.core.test_cli import run
 from tests.core.test_models import TOKENS, assert_logits
@@ -36,7 +36,7 @@ def save(name, folder, **changes):
     ids=str,
 )
 def test_transformers_loads_it_and_agrees(tmp_path, monkeypatch, name, bits, changes):
-    monkeypatch.setattr(quantize, "_SHARD_BYTES", 100_000)
+    monkeypatch.setattr(writer, "_SHARD_BYTES", 100_000)
     source = save(name, tmp_path, **changes)
     (source / "tokenizer.json").write_text("{}")
     report = run("quantize", source, tmp_path / "out", "--bits", bits, "--json")
@@ -68,7 +68,7 @@ def test_it_overwrites_nothing_and_quantizes_nothing_twice(tmp_path):
 
 
 def test_a_failure_leaves_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(quantize, "_SHARD_BYTES", 1000)
+    monkeypatch.setattr(writer, "_SHARD_BYTES", 1000)
     source = save("llama", tmp_path)
     name = "model.layers.1.self_attn.v_proj.weight"
     checkpoints.edit_tensors(source, lambda tensors: tensors[name][0].fill_(torch.nan))
@@ -83,14 +83,14 @@ def test_a_signal_leaves_nothing(tmp_path, monkeypatch, number):
         os.kill(os.getpid(), number)
 
     source = save("llama", tmp_path)
-    monkeypatch.setattr(quantize, "_copy_other_files", interrupted)
+    monkeypatch.setattr(writer, "_copy_other_files", interrupted)
     earlier = signal.signal(number, signal.SIG_DFL)
     try:
         with pytest.raises(SystemExit, match=str(128 + number)):
-            quantize.write(str(source), tmp_path / "out", bits=4)
+            writer.write(str(source), tmp_path / "out", bits=4)
         assert list(tmp_path.iterdir()) == [source]
         signal.signal(number, signal.SIG_IGN)  # as under nohup
-        quantize.write(str(source), tmp_path / "out", bits=4)
+        writer.write(str(source), tmp_path / "out", bits=4)
     finally:
         signal.signal(number, earlier)
     assert sorted(tmp_path.iterdir()) == [tmp_path / "out", source]

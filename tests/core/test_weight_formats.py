@@ -14,9 +14,9 @@ from atom_core import CheckpointError, Runner
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.formats import read_weight_format
-from atom_core.cli import verify
 from atom_core.errors import UnsupportedError
 from atom_core.hosting.source import Source
+from atom_core.verification import verify
 from tests import checkpoints, reference
 from tests.checkpoints import edit_config, edit_tensors
 from tests.core.test_checkpoint import json_values
