@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from atom_core.checkpoint.pooling import Pooling
+from atom_core.comparison import relative_error
 from atom_core.hosting import sampling
 from atom_core.layers.pooling import pool
 from atom_core.models.base.language_model import LanguageModel
@@ -154,8 +155,8 @@ def find_pooled_fault(
     else:
         given = functional.normalize(given)
         expected = functional.normalize(expected[:, : given.shape[1]])
-    error = float((given - expected).norm() / expected.norm())
-    if not error <= (bound := _bound(torch.finfo(model.context.dtype).eps, model.context.dtype)):
+    error = float(relative_error(given, expected))
+    if error > (bound := _bound(torch.finfo(model.context.dtype).eps, model.context.dtype)):
         return f"Its results are off by {error:.2g} of their length, where rounding explains {bound:.2g}."
     return None
 

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
+from atom_core.comparison import OP_TOLERANCES, relative_error
+
 logger = logging.getLogger(__name__)
 
 _PROBED_TOKENS = 4
-_TOLERANCE = 2e-2
+_TOLERANCE = OP_TOLERANCES[torch.bfloat16]  # in float16 too, since each rank's term is rounded
 
 
 class SumAndNorm(Protocol):
@@ -49,9 +51,7 @@ class CheckedSumAndNorm:
         if not self._fused(out, x, weight, epsilon, residual):
             return False
         pairs = ((residual, total), (out, rms_norm(total, weight.shape, weight, epsilon)))
-        agrees = all(
-            torch.dist(ours.float(), right.float()) <= _TOLERANCE * right.float().norm() for ours, right in pairs
-        )
+        agrees = all(relative_error(actual, expected) <= _TOLERANCE for actual, expected in pairs)
         num_wrong = torch.full_like(x, not agrees)
         self._all_reduce(num_wrong)
         if is_wrong := bool(num_wrong.any()):

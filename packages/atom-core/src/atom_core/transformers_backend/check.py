@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from atom_core.comparison import MODEL_TOLERANCE, relative_error
 from atom_core.errors import UnsupportedError, cannot_load
 from atom_core.kernels.choice import choose_kernels
 from atom_core.layers.attention.cache import PagedCache
@@ -21,9 +22,6 @@ from atom_core.transformers_backend.attention_block import Block
 from atom_core.transformers_backend.probes import AttentionLayer
 from atom_core.transformers_backend.swaps import ATTENTION, OUTPUT_LAYER, SwappedModel
 from atom_core.transformers_backend.widened import in_float32
-
-TOLERANCE = 1e-3
-"""For any token, as a share of the length of its logits less their mean."""
 
 _TOKENS = 16
 # ATOM gets the prompt as several requests of one step, out of order. A convolution, a bias by distance or a position
@@ -45,10 +43,10 @@ def check_swaps(model: Any, layers: Sequence[AttentionLayer], blocks: Sequence[B
         try:
             for seed in range(_MAX_PROMPTS):
                 trial = _Trial(model, swapped, caches, seed)
-                if trial.error(names) <= TOLERANCE:
+                if trial.error(names) <= MODEL_TOLERANCE:
                     return
             errors = ((name, trial.error(names[: index + 1])) for index, name in enumerate(names))
-            name, error = next((name, error) for name, error in errors if not error <= TOLERANCE)
+            name, error = next((name, error) for name, error in errors if error > MODEL_TOLERANCE)
         finally:
             swapped.apply([])
     raise UnsupportedError(f"with ATOM's {name} it differs from transformers' own logits by {error:.1%}")
@@ -83,8 +81,8 @@ class _Trial:
             logits = self._as_users_call_it()[step.positions]
         expected = self._expected[step.positions].double()
         # Some models add a large constant to all logits, which would hide a difference.
-        lengths = (expected - expected.mean(1, keepdim=True)).norm(dim=1).clamp(min=1e-20)
-        return float(((logits - expected).norm(dim=1) / lengths).max())
+        centered = expected - expected.mean(1, keepdim=True)
+        return float(relative_error(logits, expected, dim=1, relative_to=centered).max())
 
     def _as_users_call_it(self) -> Tensor:
         logits: Tensor = self._model(input_ids=self._token_ids[None]).logits[0]

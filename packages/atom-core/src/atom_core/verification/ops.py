@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from atom_core.comparison import relative_error
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import Matrix
@@ -171,7 +172,8 @@ def _differences(actual: Tensor, expected: Tensor, is_written: Tensor) -> Tensor
     actual, expected = (
         values.reshape(is_written.shape)[rows].double().where(is_written[rows], 0) for values in (actual, expected)
     )
-    difference = actual - expected
-    lengths = expected.norm(dim=1).clamp(min=shortest * expected.shape[1] ** 0.5)
-    shares = torch.stack([difference.norm(dim=1) / lengths, (difference * expected).sum(1) / lengths**2], dim=1)
+    min_norm = shortest * expected.shape[1] ** 0.5
+    errors = relative_error(actual, expected, dim=1, min_norm=min_norm)
+    biases = ((actual - expected) * expected).sum(1) / expected.norm(dim=1).clamp(min=min_norm) ** 2
+    shares = torch.stack([errors, biases], dim=1)
     return shares.nan_to_num(LARGEST_ERROR).clamp(-LARGEST_ERROR, LARGEST_ERROR)

@@ -1,11 +1,11 @@
 """The tokens and the steps that `atom verify` runs, and how it measures a difference."""
 
-import math
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
+from atom_core.comparison import relative_error
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.standalone.pages import Chunk, PagePool, page_size_for
 
@@ -45,5 +45,4 @@ def token_errors(actual: Tensor, expected: Tensor) -> Tensor:
     """Each token's difference, as a share of its length."""
     # In float64, where the squares of large but finite values do not overflow.
     expected = expected.flatten(1).double()
-    shares: Tensor = (actual.flatten(1) - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)
-    return shares.nan_to_num(math.inf).clamp(max=LARGEST_ERROR)
+    return relative_error(actual.flatten(1), expected, dim=1).clamp(max=LARGEST_ERROR)

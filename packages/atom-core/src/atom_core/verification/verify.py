@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor
 
 from atom_core.checkpoint.files import locate
+from atom_core.comparison import MODEL_TOLERANCE
 from atom_core.errors import UnsupportedError
 from atom_core.layers.context import Task
 from atom_core.layers.encoder import Encoder
@@ -22,8 +23,6 @@ from atom_core.verification.reference_rounding import ModuleRounding, Rounding, 
 from atom_core.verification.serving import compare_serving, default_dtype
 from atom_core.verification.steps import in_steps, random_tokens, token_errors
 
-TOLERANCE = 1e-3
-"""For any token, as a share of the length of transformers' vector."""
 SERVING_STAGE = "serving"
 """The last stage."""
 
@@ -60,7 +59,7 @@ def compare(name: str, tokens: int, dtype: str | None = None, progress: Progress
     if runner.model.context.task == "generate" and cause is None:
         with_decodes = token_errors(in_steps(runner.model, ids), theirs["logits"])
         errors["logits"] = max(errors["logits"], float(with_decodes.max()))
-    first = next((stage for stage, error in errors.items() if error > TOLERANCE), None)
+    first = next((stage for stage, error in errors.items() if error > MODEL_TOLERANCE), None)
 
     serving = None
     serving_dtype = getattr(torch, dtype) if dtype else default_dtype(folder, isinstance(runner, PooledRunner))
@@ -73,7 +72,7 @@ def compare(name: str, tokens: int, dtype: str | None = None, progress: Progress
         "matches": first is None,
         "first_difference": first,
         "kernels": runner.model.kernels.describe(),
-        "tolerance": TOLERANCE,
+        "tolerance": MODEL_TOLERANCE,
         "errors": errors,
         "quantization": quantization,
         "non_finite": {**non_finite, "cause": cause} if any(non_finite.values()) else None,

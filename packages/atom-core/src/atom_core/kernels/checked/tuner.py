@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from atom_core.comparison import FP8_OP_TOLERANCE, OP_TOLERANCES, error_where_finite
 from atom_core.kernels.checked.probes import TIMED_STEPS, ProbeStep
 from atom_core.kernels.checked.verdicts import Verdicts
 from atom_core.kernels.interface import Kernels
@@ -23,9 +24,6 @@ logger = logging.getLogger(__name__)
 REFERENCE = ReferenceKernels()
 TUNING_SECONDS = 60.0
 """Once a model has spent this long on it, each further op takes its first right kernel until the next start."""
-# The most that a result may differ by, as a share of its length, for the coarsest type in the op.
-_TOLERANCES = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
-_FP8_TOLERANCE = 8e-2
 
 Timer = Callable[[Callable[[], object]], float]
 """Gives the seconds that a function keeps the device busy."""
@@ -122,7 +120,7 @@ class Tuner:
         try:
             error = self._verdicts.error(label)
             if error is None:
-                min_tolerance = _FP8_TOLERANCE if backend.rounds_inputs(contest.matrices) else 0
+                min_tolerance = FP8_OP_TOLERANCE if backend.rounds_inputs(contest.matrices) else 0
                 error = max(
                     _error_in_tolerances(_outcome(contest.trial(backend, step)), expected(step), min_tolerance)
                     for step in steps
@@ -157,13 +155,6 @@ def _outcome(trial: Trial) -> list[Tensor]:
 
 def _error_in_tolerances(actual: list[Tensor], expected: list[Tensor], min_tolerance: float) -> float:
     """The greatest relative error of any result, as a multiple of the tolerance. A misplaced NaN counts as infinite."""
-    tolerance = max(min_tolerance, *(_TOLERANCES[tensor.dtype] for tensor in expected if tensor.dtype != FP8))
-    errors = []
-    for result, reference in zip(map(Tensor.float, actual), map(Tensor.float, expected), strict=True):
-        is_finite = reference.isfinite()
-        if not is_finite.equal(result.isfinite()):
-            return math.inf
-        finite_reference = reference.where(is_finite, 0)
-        length = finite_reference.square().sum().sqrt().clamp(min=1e-30)
-        errors.append(torch.dist(result.where(is_finite, 0), finite_reference) / length)
-    return float(torch.stack(errors).nan_to_num(math.inf, math.inf).max()) / tolerance
+    tolerance = max(min_tolerance, *(OP_TOLERANCES[tensor.dtype] for tensor in expected if tensor.dtype != FP8))
+    errors = [error_where_finite(result, reference) for result, reference in zip(actual, expected, strict=True)]
+    return float(torch.stack(errors).max()) / tolerance

@@ -6,6 +6,7 @@ import itertools
 import torch
 from torch import Tensor
 
+from atom_core.comparison import relative_error
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.matrix import GROUP, Encoding, Matrix
 
@@ -16,6 +17,7 @@ _CPU = torch.device("cpu")
 _ROWS = 90
 _COLUMNS = 19 * GROUP
 _TOKEN_COUNTS = (1, 5, 9, 50)
+_TOLERANCE = 1e-5  # nothing is rounded, so only the order of the sums differs
 _ENCODINGS = (
     Encoding.PLAIN,
     Encoding.OFFSET_INT8,
@@ -42,8 +44,7 @@ def first_fault(kernels: CpuKernels) -> str | None:
         x = _activations(num_tokens, generator)
         matrix = _matrix(encoding, generator)
         expected = _product(portable, x, matrix)
-        error = (_product(kernels, x, matrix) - expected).abs().max()
-        if not error <= 1e-5 * expected.abs().max():
+        if relative_error(_product(kernels, x, matrix), expected, by_largest=True) > _TOLERANCE:
             return f"its product of {num_tokens} tokens with {encoding.name} weights is wrong"
     return None
 
