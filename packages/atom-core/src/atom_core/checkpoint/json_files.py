@@ -38,6 +38,11 @@ def too_large(subject: str, count: int, things: str, limit: int) -> CheckpointEr
     )
 
 
+def invalid_json(origin: str, error: Exception) -> CheckpointError:
+    """The refusal of a file, or a part of one, that does not parse."""
+    return cannot_load(f"{origin} is not valid JSON: {error}", "Correct it, or download it again.")
+
+
 def read_json(path: Path, max_bytes: int = limits.CONFIG_BYTES) -> dict[str, Any]:
     """The JSON object in a file."""
     parsed: dict[str, Any] = _read(path, max_bytes, dict)
@@ -54,7 +59,7 @@ def _read(path: Path, max_bytes: int, kind: type) -> Any:
     with opened(path) as (file, size):
         if size > max_bytes:
             raise too_large(str(path), size, "bytes", max_bytes)
-        parsed = parse_json(file.read(), str(path), limits.JSON_ITEMS, limits.JSON_ITEMS, kind)
+        parsed = _parse(file.read(), str(path), kind)
     level: list[Any] = [parsed]
     for _ in range(limits.JSON_DEPTH):
         inner = (item for one in level for item in (one.values() if isinstance(one, dict) else one))
@@ -64,17 +69,17 @@ def _read(path: Path, max_bytes: int, kind: type) -> Any:
     return parsed
 
 
-def parse_json(content: bytes, origin: str, max_items: int, max_containers: int, kind: type = dict) -> Any:
-    """The JSON object, or list, in `content`. Errors call it `origin`."""
+def _parse(content: bytes, origin: str, kind: type) -> Any:
+    """A config has no fixed schema and may hold Infinity, so a typed decoder could neither bound nor read it."""
     # Parsing costs by the item, which may be only two bytes long. Counting the punctuation is nearly free.
-    if (items := content.count(b",")) > max_items:
-        raise too_large(origin, items, "items", max_items)
-    if (containers := content.count(b"{") + content.count(b"[")) > max_containers:
-        raise too_large(origin, containers, "objects and lists", max_containers)
+    counts = {"items": content.count(b","), "objects and lists": content.count(b"{") + content.count(b"[")}
+    for things, count in counts.items():
+        if count > limits.JSON_ITEMS:
+            raise too_large(origin, count, things, limits.JSON_ITEMS)
     try:
         parsed = json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise cannot_load(f"{origin} is not valid JSON: {error}", "Correct it, or download it again.") from error
+        raise invalid_json(origin, error) from error
     if not isinstance(parsed, kind):
         raise cannot_load(f"{origin} must hold a JSON {'object' if kind is dict else 'list'}")
     return parsed

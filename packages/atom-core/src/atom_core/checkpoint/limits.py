@@ -5,6 +5,8 @@ CONFIG_BYTES = 16_000_000
 INDEX_BYTES = 48_000_000
 HEADER_BYTES = 48_000_000
 """Of all shards together."""
+ENTRY_BYTES = 65_536
+"""Of one tensor's entry in a header, which usually has about 80."""
 TENSORS = 320_000
 """Kimi-K2 has 69,120 expert matrices, and a format stores up to four tensors for each."""
 JSON_ITEMS = TENSORS + 80_000

@@ -5,25 +5,24 @@ The safetensors library gives no offsets, and its errors name neither the file n
 
 import contextlib
 import gc
+import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
+import msgspec
 import torch
 
 from atom_core.checkpoint import limits
 from atom_core.checkpoint.files import locate, read_index, refuse_lora, weight_files
-from atom_core.checkpoint.json_files import opened, parse_json, too_large
+from atom_core.checkpoint.json_files import invalid_json, opened, too_large
 from atom_core.checkpoint.names import SINGLE_FILE
 from atom_core.errors import CheckpointError, cannot_load
 
 _LENGTH_BYTES = 8
-# An entry is an object with two lists, and most have two or three axes.
-_CONTAINERS_PER_TENSOR = 3
-_ITEMS_PER_TENSOR = 6
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -64,6 +63,24 @@ class BlockTensor(StoredTensor):
     columns: int
 
 
+_Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+
+
+class _Entry(msgspec.Struct):
+    """What a header says of one tensor."""
+
+    dtype: str
+    shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=limits.AXES)]
+    data_offsets: tuple[_Size, _Size]
+
+
+class _Name(str):
+    """A key of a header. msgspec asks a hook for each value of a type that it does not know."""
+
+
+_ENTRY_DECODER = msgspec.json.Decoder(_Entry)
+
+
 def read_headers(folder: Path, single_file: str = SINGLE_FILE) -> dict[str, StoredTensor]:
     """Every tensor of a checkpoint, by its stored name."""
     refuse_lora(folder)
@@ -82,15 +99,11 @@ def _check_limits(folder: Path, paths: Iterable[Path]) -> None:
     for path in paths:
         header, _ = _read_header_bytes(path)
         num_bytes += len(header)
-        num_tensors += _count_tensors(header)
+        num_tensors += header.count(b"data_offsets")
         if num_bytes > limits.HEADER_BYTES:
             raise too_large(str(folder), num_bytes, "or more bytes of headers", limits.HEADER_BYTES)
         if num_tensors > limits.TENSORS:
             raise too_large(str(folder), num_tensors, "or more tensors", limits.TENSORS)
-
-
-def _count_tensors(header: bytes) -> int:
-    return header.count(b"data_offsets")
 
 
 @contextlib.contextmanager
@@ -143,7 +156,7 @@ def headers_without_weights(model: str) -> dict[str, StoredTensor]:
             f"fetching the safetensors headers of {model} failed: {error}", "Download the model, and give its folder."
         ) from error
     copies = (
-        _parse_entry(name, vars(entry), folder / file, 0)
+        _parse_entry(name, msgspec.json.encode(vars(entry)), folder / file, 0)
         for file, header in files.items()
         for name, entry in header.tensors.items()
     )
@@ -153,16 +166,9 @@ def headers_without_weights(model: str) -> dict[str, StoredTensor]:
 def read_header(path: Path) -> dict[str, StoredTensor]:
     """The tensors of one file, which they must fill exactly."""
     content, size = _read_header_bytes(path)
-    num_tensors = _count_tensors(content)
-    header = parse_json(
-        content,
-        f"the header of {path}",
-        max_items=_ITEMS_PER_TENSOR * num_tensors + limits.JSON_ITEMS,
-        max_containers=_CONTAINERS_PER_TENSOR * num_tensors + limits.JSON_ITEMS,
-    )
-    header.pop("__metadata__", None)
+    entries = _split_header(content, f"the header of {path}")
     start = _LENGTH_BYTES + len(content)
-    tensors = {name: _parse_entry(name, entry, path, start) for name, entry in header.items()}
+    tensors = {name: _parse_entry(name, entry, path, start) for name, entry in entries.items()}
     end = start
     for offset, num_bytes, name in sorted((tensor.offset, tensor.bytes, name) for name, tensor in tensors.items()):
         if offset != end:
@@ -189,21 +195,38 @@ def _read_header_bytes(path: Path) -> tuple[bytes, int]:
         return file.read(length), size
 
 
-def _parse_entry(name: str, entry: Any, path: Path, start: int) -> StoredTensor:
+def _split_header(content: bytes, origin: str) -> dict[str, msgspec.Raw]:
+    """Each tensor's entry, still unparsed. The metadata is skipped, so however large it is, it takes no memory."""
+    names_before = itertools.count()
+
+    def count_name(kind: type, name: str) -> _Name:
+        if (count := next(names_before)) > limits.TENSORS:
+            raise too_large(origin, count, "or more tensors", limits.TENSORS)
+        return _Name(name)
+
     try:
-        dtype = entry["dtype"]
-        shape = entry["shape"]
-        begin, end = entry["data_offsets"]
-    except (KeyError, TypeError, ValueError):
-        raise _malformed(name, path) from None
-    if type(dtype) is not str or type(shape) is not list or not _are_sizes(shape, begin, end):
+        entries = msgspec.json.decode(content, type=dict[_Name, msgspec.Raw], dec_hook=count_name)
+    except msgspec.ValidationError as error:
+        raise cannot_load(f"{origin} must hold a JSON object") from error
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise invalid_json(origin, error) from error
+    return {str(name): entry for name, entry in entries.items() if name != "__metadata__"}
+
+
+def _parse_entry(name: str, encoded: bytes | msgspec.Raw, path: Path, start: int) -> StoredTensor:
+    if len(encoded) > limits.ENTRY_BYTES:  # msgspec builds a list before it checks its length
         raise _malformed(name, path)
-    if dtype not in _DTYPES:
+    try:
+        entry = _ENTRY_DECODER.decode(encoded)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        raise _malformed(name, path) from None
+    if entry.dtype not in _DTYPES:
         raise cannot_load(
-            f"{name} in {path} has the type {dtype}, which ATOM does not support",
+            f"{name} in {path} has the type {entry.dtype}, which ATOM does not support",
             "Use the model's unquantized checkpoint.",
         )
-    tensor = StoredTensor(name, path, start + begin, _DTYPES[dtype], tuple(shape))
+    begin, end = entry.data_offsets
+    tensor = StoredTensor(name, path, start + begin, _DTYPES[entry.dtype], entry.shape)
     if tensor.bytes != end - begin:
         raise _malformed(name, path)
     return tensor
@@ -211,7 +234,3 @@ def _parse_entry(name: str, entry: Any, path: Path, start: int) -> StoredTensor:
 
 def _malformed(name: str, path: Path) -> CheckpointError:
     return cannot_load(f"{path} is corrupt: the header's entry for {name} is malformed")
-
-
-def _are_sizes(shape: list[Any], *offsets: Any) -> bool:
-    return len(shape) <= limits.AXES and all(type(size) is int and 0 <= size < 2**63 for size in (*shape, *offsets))
