@@ -25,7 +25,7 @@ class SharedPlan(CachePlan):
         maker: Callable[..., CachePlan] = getattr(backend, self.op)
         return maker
 
-    def twin(self) -> "SharedPlan":
+    def new_alike(self) -> "SharedPlan":
         """A plan like this one with buffers of its own, so that a probe leaves the real step alone."""
         return SharedPlan(self._best, self.op, self.arguments, self.page_size)
 

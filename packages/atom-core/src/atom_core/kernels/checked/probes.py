@@ -159,7 +159,7 @@ class Probe:
         return torch.arange(self._num_pages(plan)).flip(0).view(-1, len(self._step)).T.contiguous()
 
     def _planned(self, plan: SharedPlan) -> SharedPlan:
-        """A twin of the plan, updated for this step."""
+        """A new plan like this one, updated for this step."""
         page_size = plan.page_size
         page_table = self._page_table(plan)
         query_starts = torch.tensor(self._query_starts)
@@ -173,9 +173,9 @@ class Probe:
             page_table=page_table.to(self._device),
             slots=slots.to(self._device),
         )
-        twin = plan.twin()
-        twin.update(batch)
-        return twin
+        probe_plan = plan.new_alike()
+        probe_plan.update(batch)
+        return probe_plan
 
     def _topk_ids(self, like: Tensor) -> Tensor:
         num_experts = self._num_experts or self._given["logits"].shape[1]
