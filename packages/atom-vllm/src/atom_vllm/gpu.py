@@ -7,8 +7,11 @@ from vllm.config import CompilationMode, CUDAGraphMode
 
 from atom_core.errors import CheckpointError, UnsupportedError
 from atom_core.hosting import startup
-from atom_vllm import checkpoint, compat, refusals
+from atom_core.hosting.refusals import NO_LORA_ON_GPU
+from atom_vllm import compat
+from atom_vllm.guards import refusals
 from atom_vllm.log import logger
+from atom_vllm.translation import checkpoint
 
 
 def take_over(vllm_config: Any) -> None:
@@ -22,7 +25,7 @@ def take_over(vllm_config: Any) -> None:
         if vllm_config.speculative_config:
             refusals.check_speculation_on_gpu(vllm_config.speculative_config)
         if vllm_config.lora_config:
-            raise UnsupportedError("On a GPU, ATOM does not support LoRA. Drop --enable-lora.")
+            raise UnsupportedError(f"{NO_LORA_ON_GPU} Drop --enable-lora.")
         refusals.check(vllm_config)
         checkpoint.take_over(vllm_config)
     except (CheckpointError, UnsupportedError) as reason:
@@ -60,7 +63,7 @@ def offer_config(apply_defaults: Any, platform: type, vllm_config: Any) -> None:
 
 def propose_with_the_core(load_model: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:
     """Before vLLM's own proposer would load a head of its own."""
-    from atom_vllm.proposers import Proposer
+    from atom_vllm.translation.draft_loop import Proposer
 
     if runner.speculative_config and checkpoint.is_served(runner.vllm_config):
         runner.speculator = Proposer(runner)

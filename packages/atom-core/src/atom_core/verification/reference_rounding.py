@@ -1,0 +1,97 @@
+"""Rounds the reference's weights as ATOM_QUANTIZE rounds ATOM's."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from atom_core.backbone import Backbone
+from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.plan import plan_load
+from atom_core.kernels.matrix import GROUP
+from atom_core.layers.context import Context
+from atom_core.layers.moe.experts import Experts
+from atom_core.quantization.rounded import HEAD, bits_by_tensor
+from atom_core.transformers_backend.modules import are_plain_experts, linear_weights
+from atom_core.verification.reference_weights import unpack
+
+_SMALLEST_SCALE = 2.0**-24  # of float16
+
+
+class Rounding:
+    """Rounds some weights before the reference loads them, and some after."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def round_stored(self, tensors: dict[str, Tensor]) -> None:
+        """Under the checkpoint's names."""
+
+    def round_loaded(self, model: Any) -> None:
+        raise NotImplementedError
+
+    def _rounded(self, weight: Tensor, bits: int) -> Tensor:
+        """`weight` is [..., outputs, inputs]."""
+        columns = weight.shape[-1]
+        rows = weight.reshape(-1, columns).to(self._context.device, torch.float32).contiguous()
+        groups = pad(rows, (0, -columns % GROUP)).unflatten(1, (-1, GROUP))
+        scales = rows.new_empty(groups.shape[:2], dtype=torch.float16)
+        codes = rows.new_empty(len(rows), groups.shape[1] * GROUP * bits // 8, dtype=torch.uint8)
+        self._context.kernels.quantize(codes, scales, rows, bits)
+        half = 2 ** (bits - 1)
+        rounded = (unpack(codes, bits).view(groups.shape).float() - half) * scales[..., None]
+        # Rounding moves weights by about a third of a step. A whole step is a fault of the quantizer: the reference
+        # then keeps the true weights, so that the fault shows as a difference.
+        steps = groups.abs().amax(-1, keepdim=True) / half + half * _SMALLEST_SCALE
+        is_sound = (rounded - groups).square().mean() <= steps.square().mean()
+        return rounded.flatten(1)[:, :columns].reshape(weight.shape).cpu() if is_sound else weight.float()
+
+
+class TensorRounding(Rounding):
+    """Which of a checkpoint's tensors ATOM quantizes on load, and to how many bits."""
+
+    def __init__(self, folder: Path, context: Context, bits: int) -> None:
+        super().__init__(context)
+        model = Backbone(device=None, images=False, pools=context.task != "generate").build(
+            Config.read(folder), torch.float32
+        )
+        tensors = plan_load(model, folder).tensors
+        rounded = bits_by_tensor(model, tensors, bits)
+        # The head may be tied to the embeddings, which stay as they are. So it is rounded once it is loaded.
+        self._head_bits = rounded.pop(HEAD, None)
+        self._bits = {tensors[name].name: own_bits for name, own_bits in rounded.items()}
+        is_gpt_oss = any(isinstance(module, Experts) and module.layout.gpt_oss for module in model.modules())
+        self._inputs_first = {tensors[name].name for name in rounded if is_gpt_oss and name.endswith("_proj")}
+
+    def round_stored(self, tensors: dict[str, Tensor]) -> None:
+        """All but the head, under the checkpoint's names."""
+        for name, bits in self._bits.items():
+            if name in self._inputs_first:
+                tensors[name] = self._rounded(tensors[name].mT, bits).mT.contiguous()
+            else:
+                tensors[name] = self._rounded(tensors[name], bits)
+
+    def round_loaded(self, model: Any) -> None:
+        head = model.get_output_embeddings()
+        if head and self._head_bits:
+            head.weight = nn.Parameter(self._rounded(head.weight.detach(), self._head_bits), requires_grad=False)
+
+
+class ModuleRounding(Rounding):
+    """On the Transformers back end ATOM quantizes the modules of a loaded model."""
+
+    def __init__(self, context: Context, bits: int) -> None:
+        super().__init__(context)
+        self._bits = bits
+
+    def round_loaded(self, model: Any) -> None:
+        for module, weight, min_bits in linear_weights(model):
+            if min_bits <= 8:
+                rounded = self._rounded(weight, max(self._bits, min_bits))
+                # A new parameter, since the old one may also be the embeddings. GPT-2's lies transposed.
+                module.weight = nn.Parameter(rounded if type(module) is nn.Linear else rounded.T, requires_grad=False)
+        for experts in filter(are_plain_experts, model.modules()):
+            for stack in (experts.gate_up_proj, experts.down_proj):
+                stack.data = self._rounded(stack.data, self._bits)
