@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 
 from atom_core.kernels.arguments import Cached, HeadNorms, HyperConnectionWeights, LatentShape
+from atom_core.kernels.encodings import Encoding
 from atom_core.kernels.interface import Kernels
-from atom_core.kernels.matrix import Encoding, Matrix
+from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, Routing
 from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.kernels.triton.library_plan import LibraryPlan

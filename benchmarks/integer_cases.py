@@ -8,8 +8,9 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from atom_core.checkpoint.gguf.blocks import to_matrix
 from atom_core.checkpoint.sharding import Materializer
+from atom_core.kernels.encodings import Encoding
 from atom_core.kernels.interface import Kernels
-from atom_core.kernels.matrix import Encoding, Matrix
+from atom_core.kernels.matrix import Matrix
 from benchmarks.cases import Case, Weights, linear, moe, noise
 
 

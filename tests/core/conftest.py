@@ -11,7 +11,7 @@ import torch
 
 from atom_core.kernels.cpu import native
 from atom_core.kernels.cpu.backend import CpuKernels
-from atom_core.kernels.matrix import Encoding
+from atom_core.kernels.encodings import Encoding
 from tests.core.tensors import random_matrix
 
 ON_ARM = platform.machine() == "aarch64"

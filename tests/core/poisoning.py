@@ -9,8 +9,9 @@ import random
 import torch
 
 from atom_core.kernels.arguments import Cached, DeltaGates, HyperConnectionWeights, LatentShape
+from atom_core.kernels.encodings import Encoding
 from atom_core.kernels.interface import FLOAT_DTYPES
-from atom_core.kernels.matrix import Encoding, Matrix
+from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, Routing
 from tests.core import batches
 from tests.core.tensors import random_matrix, strided

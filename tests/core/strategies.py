@@ -2,8 +2,8 @@
 
 from hypothesis import strategies as st
 
+from atom_core.kernels.encodings import Encoding
 from atom_core.kernels.interface import FLOAT_DTYPES
-from atom_core.kernels.matrix import Encoding
 
 dtypes = st.sampled_from(FLOAT_DTYPES)
 storages = st.sampled_from([*FLOAT_DTYPES, *list(Encoding)[1:]])

@@ -2,8 +2,9 @@
 
 import torch
 
+from atom_core.kernels.encodings import Encoding
 from atom_core.kernels.interface import FLOAT_DTYPES
-from atom_core.kernels.matrix import Encoding, Matrix
+from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.kernels.reference.dequantize import float_scales
 

@@ -8,7 +8,7 @@ import transformers
 
 from atom_core import CheckpointError, Runner
 from atom_core.checkpoint.config import Config
-from atom_core.checkpoint.formats import read_weight_format
+from atom_core.checkpoint.formats.quantization_config import read_weight_format
 from atom_core.cli import verify
 from tests import reference
 from tests.checkpoints import edit_config, edit_tensors

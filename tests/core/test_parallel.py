@@ -12,7 +12,8 @@ from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import bind_random, plan_load
 from atom_core.errors import UnsupportedError
-from atom_core.kernels.matrix import Encoding, Matrix
+from atom_core.kernels.encodings import Encoding
+from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.reference.dequantize import dequantize
 from atom_core.parallel.choice import METHODS, choose_exchange
 from atom_core.parallel.exchange import AllGather, AllToAll

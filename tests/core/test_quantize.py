@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from atom_core import CheckpointError, Runner
 from atom_core.kernels.cpu.backend import CpuKernels
-from atom_core.kernels.matrix import Encoding, Matrix
+from atom_core.kernels.encodings import Encoding
+from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.reference.dequantize import dequantize
 from tests import checkpoints, reference
 from tests.checkpoints import prompt

@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from atom_core.kernels.arguments import LatentShape
 from atom_core.kernels.cpu import self_check
-from atom_core.kernels.matrix import GROUP, Encoding, Matrix
+from atom_core.kernels.encodings import Encoding
+from atom_core.kernels.matrix import GROUP, Matrix
 from atom_core.kernels.moe import Activation, Expert
 from atom_core.kernels.reference.dequantize import dequantize
 from tests.core import batches

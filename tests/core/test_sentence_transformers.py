@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from atom_core import CheckpointError
-from atom_core.checkpoint.pooling import Pooling, read_activation, read_pooling
-from atom_core.checkpoint.text_settings import read_text_settings
+from atom_core.checkpoint.sentence_transformers.pooling import Pooling, read_activation, read_pooling
+from atom_core.checkpoint.sentence_transformers.text_settings import read_text_settings
 from atom_core.hosting.source import Source
 from atom_core.hosting.texts import TextEncoder
 from atom_core.standalone.pooled import PooledRunner

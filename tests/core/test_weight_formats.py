@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from atom_core import CheckpointError, Runner
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
-from atom_core.checkpoint.formats import read_weight_format
+from atom_core.checkpoint.formats.quantization_config import read_weight_format
 from atom_core.cli import verify
 from atom_core.errors import UnsupportedError
 from atom_core.hosting.source import Source

@@ -15,7 +15,8 @@ from atom_core.kernels.aiter import backend, library
 from atom_core.kernels.aiter.weights import native_fp8
 from atom_core.kernels.arguments import Capacity
 from atom_core.kernels.choice import choose_kernels
-from atom_core.kernels.matrix import Encoding, Matrix
+from atom_core.kernels.encodings import Encoding
+from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Routing
 from atom_core.kernels.triton.backend import TritonKernels
 from tests import checkpoints, quantization, reference

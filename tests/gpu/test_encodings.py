@@ -5,7 +5,8 @@ import torch
 
 from atom_core.kernels.aiter.weights import WeightForm, weight_form
 from atom_core.kernels.arguments import Capacity
-from atom_core.kernels.matrix import ENCODINGS, Encoding, EncodingSpec, Matrix
+from atom_core.kernels.encodings import ENCODINGS, Encoding, EncodingSpec
+from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.triton.backend import TritonKernels
 from tests.core.tensors import REFERENCE
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from atom_core.kernels.arguments import Cached, Capacity, DeltaGates, HeadNorms, HyperConnectionWeights, LatentShape
+from atom_core.kernels.encodings import Encoding
 from atom_core.kernels.interface import FLOAT_DTYPES
-from atom_core.kernels.matrix import Encoding
 from atom_core.kernels.moe import GELU_TANH, Activation, Expert, Routing
 from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.kernels.triton.launching import Launcher, target_of

@@ -13,7 +13,8 @@ from atom_core import machine
 from atom_core.errors import UnavailableError
 from atom_core.kernels.arguments import Capacity, DeltaGates, LatentShape, LentAttention
 from atom_core.kernels.choice import _for_gpu, choose_kernels
-from atom_core.kernels.matrix import Encoding, Matrix
+from atom_core.kernels.encodings import Encoding
+from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import SILU, Expert
 from atom_core.kernels.nvidia.flash_attention import FlashAttentionKernels
 from atom_core.kernels.nvidia.flashinfer import FlashInferKernels

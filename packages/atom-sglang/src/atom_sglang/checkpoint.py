@@ -11,7 +11,7 @@ from sglang.srt.configs.model_config import AttentionArch, ModelConfig
 from atom_core import registry
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
-from atom_core.checkpoint.pooling import declares_pooling
+from atom_core.checkpoint.sentence_transformers.pooling import declares_pooling
 from atom_core.errors import UnsupportedError
 from atom_core.hosting.source import Source, build_screened
 from atom_core.models.base.language_model import LanguageModel

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from sglang.srt.managers.io_struct import EmbeddingReqInput
 
-from atom_core.checkpoint.pooling import Pooling
+from atom_core.checkpoint.sentence_transformers.pooling import Pooling
 from atom_core.hosting import patching, releases
 from atom_core.hosting.patching import Patch
 from atom_core.hosting.texts import NO_CHATS, Encoded, TextEncoder

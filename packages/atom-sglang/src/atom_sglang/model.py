@@ -13,7 +13,7 @@ from sglang.srt.model_executor.forward_context import get_attn_backend
 from torch import Tensor, nn
 from torch.nn import functional
 
-from atom_core.checkpoint.pooling import Pooling
+from atom_core.checkpoint.sentence_transformers.pooling import Pooling
 from atom_core.errors import UnsupportedError
 from atom_core.hosting.images import grids_in
 from atom_core.layers.pooling import pool

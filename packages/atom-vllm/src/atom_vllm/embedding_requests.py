@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 from vllm.exceptions import VLLMValidationError
 
-from atom_core.checkpoint.pooling import Pooling, read_pooling
-from atom_core.checkpoint.text_settings import TextSettings
+from atom_core.checkpoint.sentence_transformers.pooling import Pooling, read_pooling
+from atom_core.checkpoint.sentence_transformers.text_settings import TextSettings
 from atom_core.hosting.patching import Patch
 from atom_core.hosting.source import Source
 from atom_core.hosting.texts import NO_CHATS, TextEncoder

@@ -18,7 +18,7 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 
 import atom_vllm.loader  # noqa: F401
-from atom_core.checkpoint.pooling import Mode, Pooling
+from atom_core.checkpoint.sentence_transformers.pooling import Mode, Pooling
 from atom_core.errors import UnsupportedError
 from atom_core.hosting import exits, host_check, startup
 from atom_core.models.base.language_model import LanguageModel

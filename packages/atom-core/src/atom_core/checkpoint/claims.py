@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 import torch
 from torch import Tensor
 
-from atom_core.checkpoint.formats import WeightFormat
+from atom_core.checkpoint.formats.weight_format import WeightFormat
 from atom_core.checkpoint.safetensors import BlockTensor, StoredTensor
 from atom_core.errors import CheckpointError, cannot_load
 

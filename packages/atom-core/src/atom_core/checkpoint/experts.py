@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from atom_core.checkpoint.claims import Claims, Fetch, Shape
+from atom_core.checkpoint.formats.stored_matrix import StoredMatrix
 from atom_core.checkpoint.lazy import LazyMatrix
 from atom_core.checkpoint.matrices import claim_matrix, stored_name
-from atom_core.checkpoint.stored import StoredMatrix
 
 
 class LazyExpert(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from atom_core.checkpoint.reordering import sort_by_group
+from atom_core.checkpoint.formats.activation_order import sort_by_group
 from atom_core.kernels.matrix import Matrix
 
 

@@ -1,15 +1,15 @@
 """Finds the tensors that make up one matrix, or a stack of them, in whichever layout they are stored."""
 
-from atom_core.checkpoint import rows, words
 from atom_core.checkpoint.claims import Claims, Shape
+from atom_core.checkpoint.formats import gptq_awq, row_major
+from atom_core.checkpoint.formats.stored_matrix import StoredMatrix
 from atom_core.checkpoint.gguf import matrices as gguf
-from atom_core.checkpoint.stored import StoredMatrix
 from atom_core.kernels.interface import FLOAT_DTYPES
 
 
 def stored_name(claims: Claims, stem: str) -> str | None:
     """The name of a matrix's values, if the checkpoint has them."""
-    names = (*rows.value_names(stem), words.value_name(stem), gguf.keys_name(stem))
+    names = (*row_major.value_names(stem), gptq_awq.value_name(stem), gguf.keys_name(stem))
     return next((name for name in names if name in claims.stored), None)
 
 
@@ -24,8 +24,8 @@ def claim_matrix(claims: Claims, stem: str, shape: Shape, bias: str | None, tran
     if bias:
         claims.take(bias, FLOAT_DTYPES, shape[:-1])
     values = stored_name(claims, stem) or stem
-    if values == words.value_name(stem) and claims.weight_format.packing and len(shape) == 2:
-        return words.claim(claims, stem, shape, bias)
+    if values == gptq_awq.value_name(stem) and claims.weight_format.packing and len(shape) == 2:
+        return gptq_awq.claim(claims, stem, shape, bias)
     if gguf.holds(claims, stem):
         return gguf.claim(claims, stem, shape, bias)
-    return rows.claim(claims, stem, values, shape, bias, transposed)
+    return row_major.claim(claims, stem, values, shape, bias, transposed)

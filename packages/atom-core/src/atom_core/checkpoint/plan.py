@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from atom_core.checkpoint.claims import Claims, Fetch
 from atom_core.checkpoint.files import gguf_of
-from atom_core.checkpoint.formats import WeightFormat
+from atom_core.checkpoint.formats.weight_format import WeightFormat
 from atom_core.checkpoint.mapping import MappedFiles
 from atom_core.checkpoint.matrices import is_quantized
 from atom_core.checkpoint.safetensors import StoredTensor, read_headers

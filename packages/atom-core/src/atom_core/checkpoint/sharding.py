@@ -12,8 +12,9 @@ from atom_core.checkpoint.arena import Arena
 from atom_core.checkpoint.lazy import LazyMatrix
 from atom_core.checkpoint.mapping import MappedFiles
 from atom_core.errors import CheckpointError
+from atom_core.kernels.encodings import Encoding
 from atom_core.kernels.interface import Kernels
-from atom_core.kernels.matrix import GROUP, Encoding, Matrix, side_by_side
+from atom_core.kernels.matrix import GROUP, Matrix, side_by_side
 from atom_core.kernels.reference.dequantize import dequantize
 from atom_core.settings import Settings
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from atom_core.checkpoint.pooling import Pooling
+from atom_core.checkpoint.sentence_transformers.pooling import Pooling
 from atom_core.hosting import sampling
 from atom_core.layers.pooling import pool
 from atom_core.models.base.language_model import LanguageModel

@@ -11,13 +11,17 @@ import torch
 
 from atom_core import registry
 from atom_core.backbone import Backbone
-from atom_core.checkpoint import formats
 from atom_core.checkpoint.config import FORMAT_KEYS, Config
 from atom_core.checkpoint.files import locate, refuse_lora
+from atom_core.checkpoint.formats.quantization_config import read_weight_format
 from atom_core.checkpoint.names import CONFIG
 from atom_core.checkpoint.plan import bind_random, plan_load
-from atom_core.checkpoint.pooling import Pooling
-from atom_core.checkpoint.text_settings import TextSettings, read_text_settings, require_chat_template
+from atom_core.checkpoint.sentence_transformers.pooling import Pooling
+from atom_core.checkpoint.sentence_transformers.text_settings import (
+    TextSettings,
+    read_text_settings,
+    require_chat_template,
+)
 from atom_core.checkpoint.transformers_classes import find_row
 from atom_core.errors import CheckpointError, UnsupportedError, cannot_load
 from atom_core.hosting import overrides
@@ -156,7 +160,7 @@ def _values(stored: Config | None, hf_config: Any, read_plain: Callable[[], Any]
 
 def _judge(config: Config) -> registry.Architecture:
     row = find_row(config)
-    formats.read_weight_format(config)
+    read_weight_format(config)
     return row
 
 

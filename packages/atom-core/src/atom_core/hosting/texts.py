@@ -4,7 +4,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from atom_core.checkpoint.text_settings import TextSettings
+from atom_core.checkpoint.sentence_transformers.text_settings import TextSettings
 
 NO_CHATS = "ATOM applies this checkpoint's prompt, template and case only to plain text. Send each input as a string."
 _PAIR_ROLES = ("query", "document")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.checkpoint.pooling import Mode
+from atom_core.checkpoint.sentence_transformers.pooling import Mode
 from atom_core.layers.context import Context
 from atom_core.layers.linear import Linear
 from atom_core.runtime.step import Step

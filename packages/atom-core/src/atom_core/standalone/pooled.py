@@ -12,7 +12,7 @@ from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import locate
 from atom_core.checkpoint.plan import plan_load
-from atom_core.checkpoint.pooling import declares_pooling
+from atom_core.checkpoint.sentence_transformers.pooling import declares_pooling
 from atom_core.checkpoint.transformers_classes import find_row
 from atom_core.layers.pooling import pool
 from atom_core.standalone.pages import Chunk, PagePool

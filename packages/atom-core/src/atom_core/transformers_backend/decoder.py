@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from atom_core import registry
 from atom_core.checkpoint.claims import Claims, Fetch
-from atom_core.checkpoint.formats import WeightFormat
+from atom_core.checkpoint.formats.weight_format import WeightFormat
 from atom_core.checkpoint.plan import Binder, SelfLoading
 from atom_core.checkpoint.sharding import Materializer
 from atom_core.errors import CheckpointError, cannot_load

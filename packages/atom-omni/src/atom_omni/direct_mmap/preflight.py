@@ -11,7 +11,7 @@ from vllm_omni.diffusion.model_loader import host_weight_plan as omni
 from vllm_omni.diffusion.offloader.offload_plan import get_offload_plan
 
 from atom_core.checkpoint.claims import Claims
-from atom_core.checkpoint.formats import WeightFormat
+from atom_core.checkpoint.formats.weight_format import WeightFormat
 from atom_core.checkpoint.safetensors import StoredTensor, read_headers
 from atom_core.errors import CheckpointError
 from atom_omni.direct_mmap import Adapter, Policy, adapters

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from atom_core.kernels.matrix import Encoding, Matrix
+from atom_core.kernels.encodings import Encoding
+from atom_core.kernels.matrix import Matrix
 
 _BLOCK = 32
 _SUPER_BLOCK = 256

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from atom_core.checkpoint.claims import Claims, Fetch, Shape
+from atom_core.checkpoint.formats.stored_matrix import StoredMatrix
 from atom_core.checkpoint.gguf.blocks import BLOCK_TYPES, to_matrix
 from atom_core.checkpoint.lazy import LazyMatrix
 from atom_core.checkpoint.safetensors import BlockTensor, StoredTensor
-from atom_core.checkpoint.stored import StoredMatrix
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.reference.dequantize import dequantize
 

@@ -13,7 +13,8 @@ from atom_core.kernels.aiter import library, shapes
 from atom_core.kernels.aiter.plans import PersistentLatentPlan
 from atom_core.kernels.aiter.weights import AiterExperts, Fp8Weight, WeightForm, native_fp8, weight_form
 from atom_core.kernels.arguments import LatentShape
-from atom_core.kernels.matrix import Encoding, Matrix
+from atom_core.kernels.encodings import Encoding
+from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
 from atom_core.kernels.reference.moe import is_routable
 from atom_core.kernels.triton.backend import LibraryKernels, TritonKernels, split_by_matrix

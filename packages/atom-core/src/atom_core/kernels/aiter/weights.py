@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from atom_core.kernels.matrix import Matrix, encoding_spec
+from atom_core.kernels.encodings import encoding_spec
+from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Expert, ExpertTable
 from atom_core.kernels.reference.dequantize import float_scales
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from atom_core.kernels.cpu.backend import CpuKernels
-from atom_core.kernels.matrix import GROUP, Encoding, Matrix
+from atom_core.kernels.encodings import Encoding
+from atom_core.kernels.matrix import GROUP, Matrix
 
 UNPROVEN_ISAS = ("amx", "i8mm", "dotprod")
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from atom_core.kernels.matrix import E8M0_BIAS, NONLINEAR_LEVELS, Encoding, EncodingSpec, Matrix, encoding_spec
+from atom_core.kernels.encodings import NONLINEAR_LEVELS, Encoding, EncodingSpec, encoding_spec
+from atom_core.kernels.matrix import E8M0_BIAS, Matrix
 
 _E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from atom_core.kernels.matrix import FP8_BLOCK, Encoding, Matrix
+from atom_core.kernels.encodings import Encoding
+from atom_core.kernels.matrix import FP8_BLOCK, Matrix
 from atom_core.kernels.triton.common import cdiv, load_float, next_power_of_2
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.kernels.triton.small_floats import encode_e4m3

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from atom_core.kernels.matrix import E8M0_BIAS, NONLINEAR_LEVELS, Matrix, NumberFormat, encoding_spec
+from atom_core.kernels.encodings import NONLINEAR_LEVELS, NumberFormat, encoding_spec
+from atom_core.kernels.matrix import E8M0_BIAS, Matrix
 from atom_core.kernels.triton.common import dot, load_float
 from atom_core.kernels.triton.small_floats import as_e4m3, decode_e2m1, decode_e4m3
 from atom_core.kernels.triton.views import RowView, row_ptr, view

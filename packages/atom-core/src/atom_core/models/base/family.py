@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 from torch import nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.checkpoint.formats import read_weight_format
+from atom_core.checkpoint.formats.quantization_config import read_weight_format
 from atom_core.checkpoint.plan import Loadable, replace_parts
-from atom_core.checkpoint.pooling import Mode, Pooling, check_task, read_activation, read_pooling
-from atom_core.checkpoint.text_settings import read_text_settings
+from atom_core.checkpoint.sentence_transformers.pooling import Mode, Pooling, check_task, read_activation, read_pooling
+from atom_core.checkpoint.sentence_transformers.text_settings import read_text_settings
 from atom_core.errors import (
     NO_HEAD_REMEDY,
     NO_VISION_ENCODER,

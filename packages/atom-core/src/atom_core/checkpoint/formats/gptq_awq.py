@@ -1,4 +1,4 @@
-"""GPTQ's and AWQ's matrices, which are stored with their inputs first, in 32-bit words of 4 or 8 bits a weight.
+"""GPTQ and AWQ. Their matrices are stored with their inputs first, in 32-bit words of 4 or 8 bits a weight.
 
 GPTQ packs a word along the inputs, and AWQ along the outputs. Both pack their zero points along the outputs.
 """
@@ -10,20 +10,99 @@ import torch
 from torch import Tensor
 
 from atom_core.checkpoint.claims import Claims, Fetch, Shape
-from atom_core.checkpoint.formats import Packing
+from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.formats.config_keys import COMMON_KEYS, KnownKeys
+from atom_core.checkpoint.formats.stored_matrix import StoredMatrix
+from atom_core.checkpoint.formats.weight_format import Packing, WeightFormat, unsupported
 from atom_core.checkpoint.lazy import LazyMatrix
-from atom_core.checkpoint.stored import StoredMatrix
 from atom_core.errors import cannot_load
+from atom_core.kernels.encodings import Encoding
 from atom_core.kernels.interface import FLOAT_DTYPES
-from atom_core.kernels.matrix import BLOCK_UNIT, Encoding, Matrix
+from atom_core.kernels.matrix import BLOCK_UNIT, Matrix
+
+_CALIBRATION = """
+    damp_percent damp_auto_increment static_groups true_sequential act_group_aware hyb_act mse v2 v2_alpha gptaq foem
+    dataset tokenizer batch_size pad_token_id model_seqlen cache_block_outputs block_name_to_quantize
+    module_name_preceding_first_block modules_in_block_to_quantize model_name_or_path model_file_base_name
+    meta method device pack_impl offload_to_disk offload_to_disk_path lm_head """
+# auto-round adds these to the files that it exports as GPTQ or AWQ.
+_TUNING = """
+    autoround_version provider iters lr minmax_lr nsamples n_samples seqlen train_bs nblocks n_blocks amp scale_dtype
+    gradient_accumulate_steps low_gpu_mem_usage enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input
+    use_quant_input quant_block_list to_quant_block_names enable_alg_ext
+    act_bits act_data_type act_dynamic act_group_size act_sym """
+_KERNELS = """
+    backend use_exllama disable_exllama exllama_config use_cuda_fp16 max_input_length
+    do_fuse fuse_max_seq_len modules_to_fuse """
+_LAYOUT = "bits group_size sym desc_act format checkpoint_format "
+_SHARED_KEYS = COMMON_KEYS + _CALIBRATION + _TUNING + _KERNELS + _LAYOUT
+_SHARED_VALUES = {"pack_dtype": ("int32", "torch.int32"), "data_type": ("int",)}
+
+_GPTQ_OVERRIDE_KEYS = KnownKeys(_CALIBRATION + "bits group_size sym desc_act", _SHARED_VALUES)
+AWQ_KEYS = KnownKeys(_SHARED_KEYS + "w_bit q_group_size zero_point version", _SHARED_VALUES | {"desc_act": (False,)})
+GPTQ_KEYS = KnownKeys(_SHARED_KEYS + "dynamic is_marlin_format", _SHARED_VALUES)
 
 # The nibble of an AWQ word that holds each of its eight outputs.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 
 
+def read_awq_config(section: Config) -> WeightFormat:
+    """AutoAWQ's own file, transformers and GPTQModel spell its keys in three ways."""
+    bits = section.integer(section.first_of("w_bit", "bits"))
+    layouts = {section.text(key, "gemm").lower() for key in ("version", "format", "checkpoint_format")}
+    if section.text("backend", "") == "llm-awq":
+        layouts.add("llm-awq")
+    if bits != 4 or layouts != {"gemm"}:
+        raise unsupported(f"awq {' '.join(layouts - {'gemm'}) or 'gemm'} in {bits} bits")
+    group_size = _group_size(section, section.first_of("q_group_size", "group_size"), "awq")
+    symmetric = False if section.flag("zero_point", True) else None
+    return WeightFormat(packing=Packing("awq", bits, group_size, symmetric))
+
+
+def read_gptq_config(section: Config) -> WeightFormat:
+    """Version 1 stores each zero point less one."""
+    bits = section.integer("bits")
+    layout = section.text(section.first_of("checkpoint_format", "format"), "gptq").lower()
+    if section.flag("is_marlin_format", False):
+        layout = "marlin"
+    if bits not in (4, 8) or layout not in ("gptq", "gptq_v2"):
+        raise unsupported(f"gptq ({layout}) in {bits} bits")
+    for key in ("rotation", "adapter"):
+        if section.values.get(key):
+            raise unsupported(f"gptq with {key}")
+    group_size = _group_size(section, "group_size", "gptq")
+    packing = Packing(
+        "gptq",
+        bits,
+        group_size,
+        symmetric=_gptq_symmetry(section),
+        reordered=section.flag("desc_act", False) and group_size is not None,
+        zeros_less_one=layout == "gptq",
+    )
+    return WeightFormat(packing=packing)
+
+
+def _gptq_symmetry(section: Config) -> bool | None:
+    """GPTQModel's `dynamic` overrides settings by module. The tensors show the bits, the groups and their order."""
+    dynamic = section.section("dynamic")
+    overrides = [dynamic.section(pattern) for pattern in dynamic.values if dynamic.values[pattern]]
+    for override in overrides:
+        _GPTQ_OVERRIDE_KEYS.check(override)
+    stated = {one.flag("sym") for one in (section, *overrides) if one.has("sym")}
+    return stated.pop() if section.has("sym") and len(stated) == 1 else None
+
+
+def _group_size(section: Config, key: str, method: str) -> int | None:
+    if section.values.get(key) == -1:
+        return None
+    if section.integer(key, 128) % BLOCK_UNIT:
+        raise unsupported(f"{method} with groups of {section.integer(key)}")
+    return section.integer(key, 128)
+
+
 @dataclass(frozen=True)
-class _Words(StoredMatrix):
+class _PackedMatrix(StoredMatrix):
     module: str
     packing: Packing
     bits: int
@@ -73,7 +152,7 @@ class _Words(StoredMatrix):
     def _zeros(self, words: Tensor) -> Tensor:
         """[outputs, groups], counted from the middle code."""
         if self.packing.zeros_less_one:
-            words = words + _ONE_IN_EACH_FIELD[self.bits]  # to the whole word, since a zero of 0 has borrowed
+            words = words + _ONE_IN_EACH_FIELD[self.bits]  # to the whole word, since a zero of 0 took 1 from the next
         fields = words[..., None] >> torch.arange(0, 32, self.bits, dtype=torch.int32) & (1 << self.bits) - 1
         if self.packing.method == "awq":
             fields = fields[..., _AWQ_NIBBLES]
@@ -109,7 +188,7 @@ def claim(claims: Claims, stem: str, shape: Shape, bias: str | None) -> StoredMa
     stored_bits: dict[Shape, int] = {(columns // 8, rows): 4, (columns // 4, rows): 8}
     bits = 4 if is_awq else stored_bits.get(claims.stored[values].shape, packing.bits)
     per_word = 32 // bits
-    group_size = _group_size(claims, f"{module}.scales", columns, packing.group_size or columns)
+    group_size = _stored_group_size(claims, f"{module}.scales", columns, packing.group_size or columns)
     num_groups = -(-columns // group_size)
 
     if rows % per_word or columns % (2 if is_awq else per_word):
@@ -126,10 +205,10 @@ def claim(claims: Claims, stem: str, shape: Shape, bias: str | None) -> StoredMa
     if stray_bias:
         claims.take(stray_bias, FLOAT_DTYPES, (rows,))
     claims.cpu_only = packing.method.upper()
-    return _Words(shape, values, bias, module, packing, bits, group_size, has_group_ids, stray_bias)
+    return _PackedMatrix(shape, values, bias, module, packing, bits, group_size, has_group_ids, stray_bias)
 
 
-def _group_size(claims: Claims, scales: str, columns: int, declared: int) -> int:
+def _stored_group_size(claims: Claims, scales: str, columns: int, declared: int) -> int:
     stored_shape = claims.stored[scales].shape if scales in claims.stored else ()
     num_groups = stored_shape[0] if stored_shape else 0
     if num_groups in (0, -(-columns // declared)) or columns % num_groups:

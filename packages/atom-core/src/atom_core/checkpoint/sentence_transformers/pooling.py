@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.names import CONFIG, MODULES
-from atom_core.checkpoint.sentence_files import (
+from atom_core.checkpoint.sentence_transformers.files import (
     kind_of,
     lacks,
     read_model_settings,
@@ -21,7 +21,7 @@ from atom_core.checkpoint.sentence_files import (
     refuse_other_keys,
     require_values,
 )
-from atom_core.checkpoint.text_settings import read_text_settings
+from atom_core.checkpoint.sentence_transformers.text_settings import read_text_settings
 from atom_core.errors import cannot_load
 
 Mode = Literal["first", "last", "mean"]

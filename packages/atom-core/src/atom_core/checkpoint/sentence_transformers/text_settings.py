@@ -8,7 +8,7 @@ from typing import Any, Literal
 from atom_core.checkpoint import limits
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.names import CONFIG, MODULES
-from atom_core.checkpoint.sentence_files import (
+from atom_core.checkpoint.sentence_transformers.files import (
     lacks,
     read_model_settings,
     read_optional,

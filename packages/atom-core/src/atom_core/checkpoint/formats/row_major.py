@@ -1,4 +1,4 @@
-"""Matrices that are stored row by row, with their scales in tensors beside them. Most formats are."""
+"""Matrices that are stored row by row, beside any scales: unquantized ones, and all formats but GPTQ, AWQ and GGUF."""
 
 import functools
 from dataclasses import dataclass
@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from atom_core.checkpoint.claims import Claims, Fetch, Shape, same_but_for_ones
-from atom_core.checkpoint.formats import Scheme
+from atom_core.checkpoint.formats.stored_matrix import StoredMatrix
+from atom_core.checkpoint.formats.weight_format import Scheme
 from atom_core.checkpoint.lazy import LazyMatrix
-from atom_core.checkpoint.stored import StoredMatrix
+from atom_core.kernels.encodings import Encoding
 from atom_core.kernels.interface import FLOAT_DTYPES
-from atom_core.kernels.matrix import BLOCK_UNIT, Encoding, Matrix
+from atom_core.kernels.matrix import BLOCK_UNIT, Matrix
 
 # What each format appends to the name that the unquantized weight would have.
 _VALUES = ("", "_packed", "_blocks")
