@@ -54,7 +54,7 @@ def _quantized(format_name: str, rows: int, columns: int, bias: bool = False) ->
     )
 
 
-def _product(format_name: str, num_tokens: int, rows: int = 18432, columns: int = 7168) -> Case:
+def _matmul(format_name: str, num_tokens: int, rows: int = 18432, columns: int = 7168) -> Case:
     def calls(kernels: Kernels) -> list[Call]:
         out = noise(num_tokens, rows)
         x = noise(num_tokens, columns)
@@ -287,8 +287,8 @@ def gpu_cases() -> Iterator[Case]:
     """Every case that `benchmarks.gpu_kernels` times, and that the tests compile."""
     yield from (case for case in cases() if "without projections" not in case.name)
     yield from frontier_cases()
-    yield from (_product(format_name, num_tokens) for format_name in _FORMATS for num_tokens in (1, 512))
-    yield _product("INT4", num_tokens=1, rows=4096, columns=14336)
+    yield from (_matmul(format_name, num_tokens) for format_name in _FORMATS for num_tokens in (1, 512))
+    yield _matmul("INT4", num_tokens=1, rows=4096, columns=14336)
     for num_tokens in (8, 512):
         wide_experts = partial(_experts, num_tokens=num_tokens, top_k=8, hidden_size=7168, intermediate_size=2048)
         yield wide_experts("FP8", _DEEPSEEK_V3_ROUTING, num_experts=256)

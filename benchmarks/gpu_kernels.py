@@ -23,7 +23,7 @@ def seconds(run: Callable[[], object]) -> float:
 
 
 def measure_limits() -> Limits:
-    """The bandwidth of a large sum, and the arithmetic of a large product, both in torch."""
+    """The bandwidth of a large sum, and the arithmetic of a large matmul, both in torch."""
     large = torch.ones(1 << 29, dtype=torch.float32)
     square = torch.randn(8192, 8192, dtype=DTYPE)
     return Limits(large.nbytes / seconds(large.sum), 2 * len(square) ** 3 / seconds(lambda: square @ square))

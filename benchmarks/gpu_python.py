@@ -1,6 +1,6 @@
 """The Python that a GPU's step costs where no graph has captured it. It needs no GPU: launches are left out.
 
-Run it with TRITON_INTERPRET=1. The widths are tiny, so that torch's own products cost next to nothing.
+Run it with TRITON_INTERPRET=1. The widths are tiny, so that torch's own matmuls cost next to nothing.
 """
 
 import argparse

@@ -3,8 +3,8 @@ project(atom_cpu LANGUAGES CXX)
 
 find_package(OpenMP REQUIRED)
 file(GLOB_RECURSE common_sources CONFIGURE_DEPENDS csrc/*.cpp)
-file(GLOB product_sources CONFIGURE_DEPENDS csrc/products/*.cpp)
-list(REMOVE_ITEM common_sources ${product_sources})
+file(GLOB matmul_sources CONFIGURE_DEPENDS csrc/matmul/*.cpp)
+list(REMOVE_ITEM common_sources ${matmul_sources})
 
 function(configure target)
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
@@ -19,7 +19,7 @@ function(configure target)
   endif()
 endfunction()
 
-# A family is a width of vectors. Its builds differ only in their products, and share the rest.
+# A family is a width of vectors. Its builds differ only in their matmuls, and share the rest.
 function(add_family family)
   add_library(${family}_common OBJECT ${common_sources})
   configure(${family}_common ${ARGN})
@@ -29,14 +29,14 @@ endfunction()
 # Each instruction set is a whole library, and Python loads one of them. Within a single library the
 # linker could hand an AVX-512 copy of an inline function to the portable path.
 function(add_kernels isa family)
-  add_library(atom_${isa} MODULE ${product_sources} $<TARGET_OBJECTS:${family}_common>)
+  add_library(atom_${isa} MODULE ${matmul_sources} $<TARGET_OBJECTS:${family}_common>)
   configure(atom_${isa} ${${family}_flags} ${ARGN})
   target_link_options(atom_${isa} PRIVATE -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/csrc/exports.map)
   install(TARGETS atom_${isa} LIBRARY DESTINATION atom_core/kernels/cpu)
 endfunction()
 
 if(ATOM_EMULATE)
-  # For tests: the vector width, tiles and products of the widest builds, in instructions that any CPU runs.
+  # For tests: the vector width, tiles and matmuls of the widest builds, in instructions that any CPU runs.
   add_family(emulated -DATOM_EMULATE -O1 -Wno-psabi)
   add_kernels(avx512bf16 emulated)
   add_kernels(amx emulated -DATOM_AMX)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/latent_plan.h"
-#include "products/matmul.h"
+#include "matmul/matmul.h"
 #include "runtime/op.h"
 
 namespace atom {

@@ -3,7 +3,7 @@
 #include "attention/latent.h"
 #include "attention/paged.h"
 #include "attention/sparse.h"
-#include "products/transposed.h"
+#include "matmul/transposed.h"
 
 namespace atom {
 namespace {

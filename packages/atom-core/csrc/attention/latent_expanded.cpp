@@ -54,7 +54,7 @@ class ExpandedHead : LatentAttention {
     plan.for_each_key(piece_, first_key, num_keys,
                       [&](int64_t i, int64_t page, int64_t offset) { latents[i] = cache.at(page, offset); });
     Scratch scratch;
-    // Products take no FP8.
+    // Matmuls take no FP8.
     const DType dtype = cache.dtype == ATOM_FLOAT8 ? ATOM_FLOAT32 : cache.dtype;
     if (dtype != cache.dtype)
       for (const char*& latent : std::span(latents, num_keys)) {

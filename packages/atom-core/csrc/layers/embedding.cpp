@@ -1,5 +1,5 @@
 // Looks up the rows of an embedding table, or of a rank's shard of one.
-#include "products/matrix.h"
+#include "matmul/matrix.h"
 #include "runtime/op.h"
 
 namespace atom {

@@ -1,4 +1,4 @@
-// Intel's AMX: eight registers, each a tile of up to 16 rows of 64 bytes, and products of whole tiles.
+// Intel's AMX: eight registers, each a tile of up to 16 rows of 64 bytes, and matmuls of whole tiles.
 //
 // The instructions are in assembly, because GCC's intrinsics do not tell the compiler which memory they touch.
 // Tests on a CPU without them build the emulation below, which follows Intel's reference.
@@ -18,7 +18,7 @@ constexpr bool kHasAmx = false;
 constexpr int64_t kAmxRows = 16;
 constexpr int64_t kAmxRowBytes = 64;
 
-// The tile registers of this thread, for as long as it lives. Products are C += A B, with these roles.
+// The tile registers of this thread, for as long as it lives. A matmul is C += A B, with these roles.
 class AmxRegisters {
  public:
   static constexpr int kC = 0;  // four tiles

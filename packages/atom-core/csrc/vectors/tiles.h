@@ -1,4 +1,4 @@
-// The two register tiles that every float product here is made of.
+// The two register tiles that every float matmul here is made of.
 #pragma once
 
 #include <type_traits>

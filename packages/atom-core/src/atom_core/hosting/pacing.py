@@ -4,7 +4,7 @@ _STEP_SECONDS = 1.2
 _FIRST_TOKENS = 64
 _MIN_TOKENS = 32  # with fewer, a step only waits for its weights
 _MAX_GROWTH = 4
-_PANEL_TOKENS = 16  # the products take as long for one token of a panel as for all
+_PANEL_TOKENS = 16  # the matmuls take as long for one token of a panel as for all
 
 
 class Pacer:

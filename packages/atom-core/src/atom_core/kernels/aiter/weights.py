@@ -44,7 +44,7 @@ class Fp8Weight(NamedTuple):
 
 
 def native_fp8(aiter: Any, matrix: Matrix) -> Fp8Weight:
-    """The matrix for AITER's FP8 products. Its bytes may change, but still mean the same to every other back end."""
+    """The matrix for AITER's FP8 matmuls. Its bytes may change, but still mean the same to every other back end."""
     assert matrix.scales is not None
     scales = float_scales(matrix.scales)
     if aiter.dtypes.fp8 == torch.float8_e4m3fnuz:

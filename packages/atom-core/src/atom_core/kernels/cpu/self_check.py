@@ -1,4 +1,4 @@
-"""A build whose hardware the tests seldom or never see proves its products against the portable ones before use."""
+"""A build whose hardware the tests seldom or never see proves its matmuls against the portable ones before use."""
 
 import functools
 import itertools
@@ -36,16 +36,16 @@ def fault_of_build(isa: str) -> str | None:
 
 
 def first_fault(kernels: CpuKernels) -> str | None:
-    """The first product on which these kernels differ from the portable ones."""
+    """The first matmul on which these kernels differ from the portable ones."""
     portable = CpuKernels(_CPU, "portable", threads=1)
     generator = torch.Generator(_CPU).manual_seed(0)
     for encoding, num_tokens in itertools.product(_ENCODINGS, _TOKEN_COUNTS):
         x = _activations(num_tokens, generator)
         matrix = _matrix(encoding, generator)
-        expected = _product(portable, x, matrix)
-        error = (_product(kernels, x, matrix) - expected).abs().max()
+        expected = _matmul(portable, x, matrix)
+        error = (_matmul(kernels, x, matrix) - expected).abs().max()
         if not error <= 1e-5 * expected.abs().max():
-            return f"its product of {num_tokens} tokens with {encoding.name} weights is wrong"
+            return f"its matmul of {num_tokens} tokens with {encoding.name} weights is wrong"
     return None
 
 
@@ -65,7 +65,7 @@ def _matrix(encoding: Encoding, generator: torch.Generator) -> Matrix:
     return Matrix(codes, scales=scales, encoding=encoding, columns=_COLUMNS, block_columns=GROUP)
 
 
-def _product(kernels: CpuKernels, x: Tensor, matrix: Matrix) -> Tensor:
+def _matmul(kernels: CpuKernels, x: Tensor, matrix: Matrix) -> Tensor:
     if size := kernels.packed_size(matrix):
         matrix = matrix._replace(packed=x.new_empty(size, dtype=torch.uint8))
         kernels.repack(matrix)

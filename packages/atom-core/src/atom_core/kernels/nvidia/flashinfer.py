@@ -25,8 +25,8 @@ from atom_core.runtime.step import CachePlan
 
 _MODULES = ("decode", "prefill", "mla", "gdn_prefill", "gemm", "fused_moe")
 _WORKSPACE_BYTES = 256 << 20
-# From 32 tokens on its FP8 product takes another kernel, which vLLM found to cost accuracy.
-_MOST_PRODUCT_TOKENS = 31
+# From 32 tokens on its FP8 matmul takes another kernel, which vLLM found to cost accuracy.
+_MAX_MATMUL_TOKENS = 31
 _LEAST_EXPERT_SCALE = 1e-10
 
 
@@ -88,18 +88,18 @@ class FlashInferKernels(LibraryKernels):
         return any(matrix.is_block_fp8 for matrix in matrices)
 
     def linear(self, out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> None:
-        if len(x) > _MOST_PRODUCT_TOKENS:
+        if len(x) > _MAX_MATMUL_TOKENS:
             super().linear(out, x, matrices)
             return
         (matrix,) = matrices
-        product = self._library.gemm.fp8_blockscale_gemm_sm90(
+        result = self._library.gemm.fp8_blockscale_gemm_sm90(
             input=x.contiguous(),
             weight=matrix.weight.view(FP8),
             weight_scale=matrix.scales,
             out=out if out.is_contiguous() else None,
         )
         if not out.is_contiguous():
-            out.copy_(product)
+            out.copy_(result)
 
     def attention(
         self,

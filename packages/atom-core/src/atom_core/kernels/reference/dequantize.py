@@ -12,7 +12,7 @@ from atom_core.kernels.matrix import E8M0_BIAS, Matrix
 _E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
-def product(x: Tensor, matrix: Matrix) -> Tensor:
+def matmul(x: Tensor, matrix: Matrix) -> Tensor:
     """x [num_tokens, in_features] times the matrix, plus its bias, in float32."""
     bias = None if matrix.bias is None else matrix.bias.float()
     return functional.linear(x.float(), dequantize(matrix), bias)

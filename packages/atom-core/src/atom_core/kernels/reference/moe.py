@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing, Scoring
-from atom_core.kernels.reference.dequantize import product
+from atom_core.kernels.reference.dequantize import matmul
 
 _SCORINGS: dict[Scoring, Callable[[Tensor], Tensor]] = {
     "softmax": lambda logits: logits.softmax(-1),
@@ -80,6 +80,6 @@ class ReferenceExperts(ExpertTable):
         for local_id in local_ids[local_ids >= 0].unique().tolist():
             expert = self.experts[local_id]
             tokens, choices = torch.where(local_ids == local_id)
-            activated = activate(product(x[tokens], expert.gate), product(x[tokens], expert.up), activation)
-            total.index_add_(0, tokens, product(activated, expert.down) * topk_weights[tokens, choices, None])
+            activated = activate(matmul(x[tokens], expert.gate), matmul(x[tokens], expert.up), activation)
+            total.index_add_(0, tokens, matmul(activated, expert.down) * topk_weights[tokens, choices, None])
         return total

@@ -1,4 +1,4 @@
-"""The gated delta rule on a chunk of tokens, as matrix products (Yang et al., 2024).
+"""The gated delta rule on a chunk of tokens, as matmuls (Yang et al., 2024).
 
 Each token adds key * delta to the state, where its delta is beta times what the state does not yet recall of its value.
 A delta thus depends on the chunk's earlier ones, through a triangular system that is solved for all of them at once.
@@ -14,7 +14,7 @@ from atom_core.kernels.triton.common import is_finite
 def _invert(lower: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """The inverse of the identity plus a strictly lower triangle, by doubling the blocks on its diagonal.
 
-    A series in powers of `lower` would take as many products, and cancel badly where keys repeat.
+    A series in powers of `lower` would take as many matmuls, and cancel badly where keys repeat.
     """
     row = tl.arange(0, lower.shape[0])[:, None]
     column = tl.arange(0, lower.shape[0])[None, :]
@@ -42,7 +42,7 @@ def delta_chunk(
     row = tl.arange(0, keys.shape[0])[:, None]
     column = tl.arange(0, keys.shape[0])[None, :]
 
-    # A product would carry a NaN to earlier tokens too. So it is left out, and put back where it belongs.
+    # A matmul would carry a NaN to earlier tokens too. So it is left out, and put back where it belongs.
     marks = tl.sum(keys * 0, axis=1, keep_dims=True) + tl.sum(values * 0, axis=1, keep_dims=True) + betas
     is_sound = is_finite(marks) & (log_decays == log_decays)
     first_spoiled = tl.min(tl.where(is_sound, keys.shape[0], row))

@@ -1,4 +1,4 @@
-"""The activations of a product: as they are, or rounded to FP8 for a device that multiplies that twice as fast."""
+"""The activations of a matmul: as they are, or rounded to FP8 for a device that multiplies that twice as fast."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ _NARROWEST_SCALED_SUM = 64
 
 
 class Inputs(NamedTuple):
-    """What a product reads, and how many columns it takes in a turn of its loop."""
+    """What a matmul reads, and how many columns it takes in a turn of its loop."""
 
     x: Tensor
     scales: RowView | None
@@ -29,7 +29,7 @@ class Inputs(NamedTuple):
 
 
 def meets_fp8_inputs(launch: Launcher, matrix: Matrix) -> bool:
-    """Whether a product of this matrix with many 16-bit tokens rounds them."""
+    """Whether a matmul of this matrix with many 16-bit tokens rounds them."""
     has_whole_groups = matrix.block_columns % FP8_BLOCK == 0 or matrix.block_columns >= matrix.columns
     is_fp8 = matrix.encoding is Encoding.FP8 and matrix.zeros is None
     return launch.rounds_activations and launch.target.has_fp8 and is_fp8 and has_whole_groups
@@ -86,7 +86,7 @@ def load_input_tile(
 ) -> tl.tensor:
     """Activations [BLOCK_K, tokens], from pointers [1, tokens] to each token's first.
 
-    They are transposed since weights are the left factor of a product. The right one wastes less on a few tokens.
+    They are transposed since weights are the left factor of a matmul. The right one wastes less on a few tokens.
     """
     column = (first_column + tl.arange(0, BLOCK_K))[:, None]
     return tl.load(tokens + column, token_mask & (column < LAYOUT.in_features), other=0)

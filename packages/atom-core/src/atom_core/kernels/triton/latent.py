@@ -1,7 +1,7 @@
 """Expanded MLA, for prompts: each head's keys and values are made from the latents, and meet plain attention.
 
-At DeepSeek's sizes a query and a key then cost 320 products, where absorbed ones cost 1,088. The workspace is bounded,
-so the plan leaves absorbed any request whose context does not fit beside the others'.
+At DeepSeek's sizes a query and a key then cost 320 multiply-adds, where absorbed ones cost 1,088. The workspace is
+bounded, so the plan leaves absorbed any request whose context does not fit beside the others'.
 """
 
 import torch
@@ -29,7 +29,7 @@ from atom_core.kernels.triton.targets import TileKind
 from atom_core.kernels.triton.views import CacheView, HeadView, RowView, head_ptr, paged_row_ptr, row_ptr, view
 from atom_core.kernels.triton.weights import (
     MatrixView,
-    add_product,
+    add_matmul,
     dot_dtype,
     matrix_view,
     triton_dtype,
@@ -68,7 +68,7 @@ def _expand(
         acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
         for first_column in range(0, SHAPE.kv_lora_rank, BLOCK_K):
             inputs = widened(load_input_tile(latents, key_mask, first_column, LAYOUT, BLOCK_K), dtype, NATIVE_FP8)
-            acc = add_product(acc, matrix, row, feature < FEATURES, first_column, inputs, None, LAYOUT, DOT_DTYPE)
+            acc = add_matmul(acc, matrix, row, feature < FEATURES, first_column, inputs, None, LAYOUT, DOT_DTYPE)
 
         out_rows = head_ptr(out, tl.load(expansion.first_rows + request) + key, head) + feature
         is_key = feature < SHAPE.qk_nope_head_dim

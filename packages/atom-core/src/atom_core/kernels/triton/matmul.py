@@ -1,4 +1,4 @@
-"""Products with weights as they are stored. M counts tokens, N a matrix's rows, and K its columns."""
+"""Matmuls with weights as they are stored. M counts tokens, N a matrix's rows, and K its columns."""
 
 import torch
 import triton
@@ -14,7 +14,7 @@ from atom_core.kernels.triton.targets import Tile, TileKind
 from atom_core.kernels.triton.views import HeadView, RowView, head_ptr, row_ptr, view
 from atom_core.kernels.triton.weights import (
     MatrixView,
-    add_product,
+    add_matmul,
     dot_dtype,
     load_bias_tile,
     load_weight_tile,
@@ -37,7 +37,7 @@ def _is_wanted(token: tl.tensor, num_tokens: tl.tensor, wanted: tl.tensor | None
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
-def _product(
+def _matmul(
     out: HeadView,
     x: HeadView,
     x_scales: RowView | None,
@@ -73,7 +73,7 @@ def _product(
         first_column = split * COLUMNS_PER_SPLIT + offset
         inputs = load_input_tile(head_ptr(x, token, head), token_mask, first_column, LAYOUT, BLOCK_K)
         scales = load_input_scales(x_scales, token, token_mask, first_column // BLOCK_K)
-        acc = add_product(acc, matrix, row, row_mask, first_column, inputs, scales, LAYOUT, DOT_DTYPE)
+        acc = add_matmul(acc, matrix, row, row_mask, first_column, inputs, scales, LAYOUT, DOT_DTYPE)
     store_float(head_ptr(out, token, tl.program_id(2)) + feature, acc, token_mask & row_mask)
 
 
@@ -147,7 +147,7 @@ def _multiply(
     num_tokens, heads_or_splits, out_features = out.shape
     _, num_heads, in_features = inputs.x.shape
     launch(
-        _product,
+        _matmul,
         grid=(cdiv(num_tokens, tile.block_m), cdiv(out_features, tile.block_n), heads_or_splits),
         tile=tile,
         out=view(HeadView, out),

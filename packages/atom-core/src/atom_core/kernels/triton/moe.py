@@ -1,4 +1,4 @@
-"""Fused MoE, as a grouped matrix product. A pair is a token with one of its top_k choices.
+"""Fused MoE, as a grouped matmul. A pair is a token with one of its top_k choices.
 
 `_sort` lists each expert's pairs. `_multiply` runs twice: for gate and up with the activation, and then for down.
 `_mix` sums each token's results. Experts stay where they were loaded, behind a table of addresses.
@@ -23,7 +23,7 @@ from atom_core.kernels.triton.targets import TileKind
 from atom_core.kernels.triton.views import RowView, optional_view, row_ptr, view
 from atom_core.kernels.triton.weights import (
     MatrixView,
-    add_product,
+    add_matmul,
     dot_dtype,
     load_bias_tile,
     matrix_view,
@@ -212,9 +212,9 @@ def _multiply(
         for first_column in range(0, LAYOUT.in_features, BLOCK_K):
             inputs = load_input_tile(row_ptr(x, source), pair_mask, first_column, LAYOUT, BLOCK_K)
             scales = load_input_scales(x_scales, source, pair_mask, first_column // BLOCK_K)
-            acc = add_product(acc, matrix, row, row_mask, first_column, inputs, scales, LAYOUT, DOT_DTYPE)
+            acc = add_matmul(acc, matrix, row, row_mask, first_column, inputs, scales, LAYOUT, DOT_DTYPE)
             if activation is not None:
-                gate = add_product(gate, gate_matrix, row, row_mask, first_column, inputs, scales, LAYOUT, DOT_DTYPE)
+                gate = add_matmul(gate, gate_matrix, row, row_mask, first_column, inputs, scales, LAYOUT, DOT_DTYPE)
 
         if activation is not None:
             acc = activate(gate, acc, activation)
@@ -272,7 +272,7 @@ def _sort_pairs(launch: Launcher, topk_ids: Tensor, table: TritonExperts) -> _So
     return sorted_pairs
 
 
-def _grouped_product(
+def _grouped_matmul(
     launch: Launcher,
     out: Tensor,
     x: Tensor,
@@ -335,8 +335,8 @@ def moe(
         intermediate_size = len(table.experts[0].up.weight)
         activated = launch.scratch("activated", num_pairs, intermediate_size, dtype=x.dtype)
         gating = arguments_of(activation)
-        _grouped_product(launch, activated, x, table, sorted_pairs, activation=gating, pairs_per_input=top_k)
-        _grouped_product(launch, pair_results, activated, table, sorted_pairs, activation=None, pairs_per_input=1)
+        _grouped_matmul(launch, activated, x, table, sorted_pairs, activation=gating, pairs_per_input=top_k)
+        _grouped_matmul(launch, pair_results, activated, table, sorted_pairs, activation=None, pairs_per_input=1)
 
     block_dim = min(next_power_of_2(hidden_size), _MIX_ELEMENTS)
     block_tokens = _MIX_ELEMENTS // block_dim

@@ -31,11 +31,11 @@ class Tile(NamedTuple):
     block_n: int
     """Output features, keys, or the channels of a value."""
     block_k: int
-    """Input features in one turn of a product's loop."""
+    """Input features in one turn of a matmul's loop."""
     num_warps: int
     num_stages: int
     most_splits: int = 1
-    """A product with too few tiles to fill the device may cut its inputs into this many parts (split-K)."""
+    """A matmul with too few tiles to fill the device may cut its inputs into this many parts (split-K)."""
 
 
 @dataclass(frozen=True)

@@ -178,7 +178,7 @@ def load_weight_tile(
 
 
 @triton.jit
-def add_product(
+def add_matmul(
     acc: tl.tensor,
     matrix: MatrixView,
     row: tl.tensor,
@@ -211,7 +211,7 @@ def add_product(
 def load_bias_tile(
     matrix: MatrixView, row: tl.tensor, row_mask: tl.tensor, LAYOUT: tl.constexpr, BLOCK_M: tl.constexpr
 ) -> tl.tensor:
-    """The accumulator [rows, BLOCK_M] that a product starts from: the bias, or zeros."""
+    """The accumulator [rows, BLOCK_M] that a matmul starts from: the bias, or zeros."""
     acc = tl.zeros((row.shape[0], BLOCK_M), tl.float32)
     if LAYOUT.has_bias:
         acc += load_float(matrix.bias + row, row_mask)

@@ -1,0 +1,172 @@
+// How the codes of each encoding lie in a strip, and how their products with rounded activations are summed.
+#pragma once
+
+#include <array>
+
+#include "matmul/strips.h"
+#include "vectors/math.h"
+
+namespace atom {
+
+constexpr int32_t kRounderBits = std::bit_cast<int32_t>(kRounder);
+
+// A way to sum takes bytes of weights that lie kOffset above their values, kQuads at a time. `start` is as in
+// RoundedGroup.
+struct ByteSums {
+  static constexpr int kOffset = kByteOffset;
+  static constexpr int kQuads = 1;
+  static ATOM_INLINE Ints begin(Ints start) { return kByteOffset ? start : Ints{} + kRounderBits; }
+  static ATOM_INLINE Ints add(Ints sums, const Bits* weights, const Bits* inputs) {
+    return add_byte_dot(sums, *weights, *inputs);
+  }
+  static ATOM_INLINE Ints finish(Ints sums, Ints) { return sums; }
+};
+
+#if defined(__AVX2__) && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
+// Without VNNI, codes of fewer than 8 bits stay in the bottom of their bytes, where their products cannot saturate.
+constexpr bool kCodesFillTops = false;
+
+template <int bits>
+struct NarrowSums {
+  static constexpr int kOffset = 1 << (bits - 1);
+  static constexpr int kQuads = 2;  // whose products still fit 16 bits
+  static ATOM_INLINE Ints begin(Ints start) {
+    // Unsigned, since the bits of a NaN would overflow.
+    return Ints((Bits(start) - kRounderBits) * (kOffset / kWeightOffset) + kRounderBits);
+  }
+  static ATOM_INLINE Ints add(Ints sums, const Bits* weights, const Bits* inputs) {
+    return add_halves(sums, add_pairs(add_pairs(Ints{}, weights[0], inputs[0]), weights[1], inputs[1]));
+  }
+  static ATOM_INLINE Ints finish(Ints sums, Ints) { return sums; }
+};
+
+template <>
+struct NarrowSums<4> {
+  static constexpr int kOffset = kWeightOffset;
+  static constexpr int kQuads = 1;
+  static ATOM_INLINE Ints begin(Ints) { return Ints{}; }
+  static ATOM_INLINE Ints add(Ints sums, const Bits* weights, const Bits* inputs) {
+    return add_pairs(sums, *weights, *inputs);
+  }
+  static ATOM_INLINE Ints finish(Ints sums, Ints start) { return sum_halves(sums) + start; }
+};
+#else
+// In the top of a byte, a code has the offset and the sign of any other byte.
+constexpr bool kCodesFillTops = true;
+
+template <int bits>
+using NarrowSums = ByteSums;
+#endif
+
+// Codes give quad `q` of a strip's group as bytes, whose values times kGain are the weights before their scale.
+// These have a vector for each quad. Others are decoded into them when many tokens will meet them.
+template <class Summing>
+struct ByteCodes {
+  using Sums = Summing;
+  static constexpr int kBits = 8;
+  static constexpr float kGain = 1;
+  static ATOM_INLINE Bits quad(const char* group, int q) { return read<Bits>(group + q * kVectorBytes); }
+};
+
+// Integers of 4, 5 or 6 bits. The first quads have a vector each, and the others are cut up to fill the spare bits.
+template <int bits>
+class NarrowCodes {
+ public:
+  using Sums = NarrowSums<bits>;
+  static constexpr int kBits = bits;
+  static constexpr float kGain = kCodesFillTops ? 1.0f / (1 << (8 - bits)) : 1;
+
+  static ATOM_INLINE Bits quad(const char* group, int q) {
+    Bits codes{};
+    each_piece(q, [&](int vector, int shift, uint32_t mask) {
+      codes |= shifted(read<Bits>(group + vector * kVectorBytes), shift) & mask;
+    });
+    return codes;
+  }
+
+  // From a vector for each quad, with unsigned codes in the bottom of their bytes.
+  static void pack(const Bits* quads, char* group) {
+    constexpr uint32_t kSigns = kByteDot == ByteDot::sdot ? 0x80808080 : 0;
+    Bits vectors[bits] = {};
+    ATOM_UNROLL for (int q = 0; q < kQuadsPerGroup; q++) {
+      const Bits codes = ((quads[q] & field(0, bits)) << kCodeBit) ^ kSigns;
+      each_piece(q, [&](int vector, int shift, uint32_t mask) { vectors[vector] |= shifted(codes & mask, -shift); });
+    }
+    std::memcpy(group, vectors, sizeof(vectors));
+  }
+
+ private:
+  static constexpr int kSpare = 8 - bits;
+  // Where in a byte a code starts, and where the spare bits do.
+  static constexpr int kCodeBit = kCodesFillTops ? kSpare : 0;
+  static constexpr int kSpareBit = kCodesFillTops ? 0 : bits;
+
+  static constexpr uint32_t field(int first, int count) { return (((1u << count) - 1) << first) * 0x01010101; }
+  static ATOM_INLINE Bits shifted(Bits words, int left) { return left < 0 ? words >> -left : words << left; }
+
+  // Calls `body` with a vector, how far left to shift it, and the bits of the quad that it then gives.
+  template <class Body>
+  static ATOM_INLINE void each_piece(int q, Body&& body) {
+    if (q < bits) return body(q, 0, field(kCodeBit, bits));
+    const int start = (q - bits) * bits;  // among the spare bits of all the vectors
+    ATOM_UNROLL for (int vector = 0; vector < bits; vector++) {
+      const int first = std::max(start, vector * kSpare);
+      const int count = std::min(start + bits, (vector + 1) * kSpare) - first;
+      const int in_code = kCodeBit + first - start;
+      const int in_vector = kSpareBit + first - vector * kSpare;
+      if (count > 0) body(vector, in_code - in_vector, field(in_code, count));
+    }
+  }
+};
+
+// Nibbles that stand for `levels` over `divisor`. A vector holds two quads, the first in its low nibbles.
+template <const Levels& levels, int divisor>
+struct TableCodes {
+  using Sums = ByteSums;
+  static constexpr int kBits = 4;
+  static constexpr float kGain = 1.0f / divisor;
+  static constexpr auto kTable = [] {
+    std::array<uint8_t, kVectorBytes> table;
+    for (int i = 0; i < kVectorBytes; i++) table[i] = kByteOffset + levels[i % levels.size()];
+    return table;
+  }();
+
+  static ATOM_INLINE Bits quad(const char* group, int q) {
+    return look_up(read<Bytes>(&kTable), read<Bits>(group + q / 2 * kVectorBytes) >> q % 2 * 4 & 0x0f0f0f0f);
+  }
+
+  static void pack(const Bits* quads, char* group) {
+    for (int q = 0; q < kQuadsPerGroup; q += 2) write(group + q / 2 * kVectorBytes, quads[q] | quads[q + 1] << 4);
+  }
+};
+
+using Int8Codes = ByteCodes<ByteSums>;
+using Fp4Codes = TableCodes<kDoubledFp4Levels, 2>;
+
+// Calls `body` with the codes into which an encoding is repacked.
+template <class Body>
+void with_codes(AtomEncoding encoding, Body&& body) {
+  switch (encoding) {
+    case ATOM_ENCODING_INT8:
+    case ATOM_ENCODING_OFFSET_INT8:
+      return body(Int8Codes{});
+    case ATOM_ENCODING_OFFSET_INT6:
+      return body(NarrowCodes<6>{});
+    case ATOM_ENCODING_OFFSET_INT5:
+    case ATOM_ENCODING_UINT5:
+      return body(NarrowCodes<5>{});
+    case ATOM_ENCODING_OFFSET_INT4:
+    case ATOM_ENCODING_UINT4:
+      return body(NarrowCodes<4>{});
+    case ATOM_ENCODING_FP4:
+      return body(Fp4Codes{});
+    case ATOM_ENCODING_NONLINEAR4:
+      return body(TableCodes<kNonlinearLevels, 1>{});
+    case ATOM_ENCODING_PLAIN:
+    case ATOM_ENCODING_FP8:
+      break;
+  }
+  fail("only integers and FP4 are repacked");
+}
+
+}  // namespace atom

@@ -1,0 +1,195 @@
+// Turns the rows of a quantized matrix into float32.
+#include <algorithm>
+#include <array>
+
+#include "matmul/matrix.h"
+#include "vectors/lanes.h"
+
+namespace atom {
+namespace {
+
+using PairBytes = int8_t __attribute__((vector_size(2 * kLanes)));
+using PairBits = uint16_t __attribute__((vector_size(4 * kLanes)));
+
+// One nibble per lane, the low one of each byte first. Bits above the nibble are left in place.
+ATOM_INLINE Bits nibbles(const char* from) {
+  const Bits lanes = __builtin_convertvector(lane_numbers(), Bits);
+  Bits words = Bits{} + (kLanes == 4 ? read<uint16_t>(from) : read<uint32_t>(from));
+  if constexpr (kLanes == 16) words = lanes < 8 ? words : Bits{} + read<uint32_t>(from + 4);
+  return words >> (lanes % 8 * 4);
+}
+
+// A decoder turns kBits bits per lane into values, which times kGain are the stored numbers.
+struct Fp8 {
+  static constexpr int kBits = 8;
+  static constexpr float kGain = kE4m3Gain;
+
+  // Twice a vector's codes fill one register as float16, so a pair costs little more than one.
+  static ATOM_INLINE std::array<Vec, 2> decode_pair(const char* from) {
+#if defined(__AVX512F__)
+    const PairBits codes = PairBits(_mm512_cvtepi8_epi16(read<__m256i>(from)));
+#elif defined(__AVX2__)
+    const PairBits codes = PairBits(_mm256_cvtepi8_epi16(read<__m128i>(from)));
+#else
+    const PairBits codes = __builtin_convertvector(read<PairBytes>(from), PairBits);
+#endif
+    const PairBits bits = e4m3_as_f16(codes);
+    const f16* halves = reinterpret_cast<const f16*>(&bits);
+    return {load(halves), load(halves + kLanes)};
+  }
+
+  static ATOM_INLINE Vec decode(const char* from) {
+    char padded[2 * kLanes] = {};
+    std::memcpy(padded, from, kLanes);
+    return decode_pair(padded)[0];
+  }
+};
+
+struct Int8 {
+  static constexpr int kBits = 8;
+  static constexpr float kGain = 1;
+  static ATOM_INLINE Vec decode(const char* from) { return __builtin_convertvector(signed_bytes(from), Vec); }
+};
+
+struct OffsetInt8 : Int8 {
+  static ATOM_INLINE Vec decode(const char* from) { return __builtin_convertvector(signed_bytes(from) ^ -128, Vec); }
+};
+
+template <int bits>
+struct NarrowInt : Int8 {
+  static ATOM_INLINE Vec decode(const char* from) {
+    return to_floats((signed_bytes(from) & ((1 << bits) - 1)) - (1 << (bits - 1)));
+  }
+};
+
+struct OffsetInt4 {
+  static constexpr int kBits = 4;
+  static constexpr float kGain = 1;
+  static ATOM_INLINE Vec decode(const char* from) { return __builtin_convertvector(Ints(nibbles(from) & 15) - 8, Vec); }
+};
+
+struct Nonlinear4 : OffsetInt4 {
+  static ATOM_INLINE Vec decode(const char* from) {
+    const Bits codes = nibbles(from) & 15;
+    Vec levels;
+    for (int lane = 0; lane < kLanes; lane++) levels[lane] = kNonlinearLevels[codes[lane]];
+    return levels;
+  }
+};
+
+struct Fp4 {
+  static constexpr int kBits = 4;
+  static constexpr float kGain = 1;
+  static ATOM_INLINE Vec decode(const char* from) {
+    const Bits codes = nibbles(from);
+    const Bits sign = codes << 28 & 0x80000000;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    return Vec(sign | Bits(_mm256_permutevar8x32_ps(Vec{0, 0.5f, 1, 1.5f, 2, 3, 4, 6}, __m256i(codes))));
+#else
+    const Bits magnitude = codes & 7;
+    return Vec(sign | (magnitude < 2 ? -magnitude & 0x3f000000 : (magnitude << 22) + 0x3f000000));
+#endif
+  }
+};
+
+// Bytes are powers of two, as MX formats store them.
+ATOM_INLINE float scale_at(DType dtype, const char* scale) {
+  switch (dtype) {
+    case ATOM_UINT8:
+      return std::bit_cast<float>(std::max<uint32_t>(read<uint8_t>(scale) << 23, 1 << 22));
+    case ATOM_INT8:
+      return read<int8_t>(scale);
+    case ATOM_BFLOAT16:
+      return std::bit_cast<float>(uint32_t(read<uint16_t>(scale)) << 16);
+    case ATOM_FLOAT16:
+      return load_first(reinterpret_cast<const f16*>(scale), 1)[0];
+    default:
+      return read<float>(scale);
+  }
+}
+
+// A block's weights are (decoded - zero) * scale - min.
+struct BlockTerms {
+  float scale, zero = 0, min = 0;
+};
+
+ATOM_INLINE BlockTerms with_other_terms(const Matrix& matrix, int64_t scale_row, int64_t block, float scale) {
+  const auto at = [&](const Tensor& tensor, int64_t index) {
+    return scale_at(tensor.dtype, tensor.at(scale_row, index));
+  };
+  BlockTerms terms{.scale = scale, .zero = -float(matrix.centre)};
+  if (matrix.zeros) terms.zero += at(matrix.zeros, block);
+  if (matrix.mins) terms.min = at(matrix.mins, block);
+  if (!matrix.super_scales) return terms;
+  const int64_t super = block * matrix.columns_per_scale / matrix.columns_per_super;
+  terms.scale *= at(matrix.super_scales, super);
+  if (matrix.mins) terms.min *= at(matrix.super_mins, super);
+  return terms;
+}
+
+template <class Decoder, bool has_only_scales>
+void decode_row(const Matrix& matrix, int64_t row, int64_t column, int64_t count, float* to) {
+  constexpr int64_t kBytesPerVector = kLanes * Decoder::kBits / 8;
+  const int64_t columns_per_scale = matrix.columns_per_scale;
+  const DType scale_type = matrix.scales.dtype;
+  const int64_t scale_step = matrix.scales.stride[1] * matrix.scales.item_size;
+  const int64_t scale_row = matrix.scale_row(row);
+  const char* scales = matrix.scales.at(scale_row);
+  const char* codes = matrix.at(row, column);
+
+  int64_t i = 0;
+  for (int64_t block = column / columns_per_scale; i < count; block++) {
+    const float scale = scale_at(scale_type, scales + block * scale_step) * Decoder::kGain;
+    const BlockTerms terms = has_only_scales ? BlockTerms{scale} : with_other_terms(matrix, scale_row, block, scale);
+    const auto weights = [&](Vec decoded) { return (decoded - terms.zero) * terms.scale - terms.min; };
+    const int64_t end = std::min(count, (block + 1) * columns_per_scale - column);
+    if constexpr (requires { Decoder::decode_pair(codes); })
+      for (; i + 2 * kLanes <= end; i += 2 * kLanes, codes += 2 * kBytesPerVector) {
+        const auto [first, second] = Decoder::decode_pair(codes);
+        store(to + i, weights(first));
+        store(to + i + kLanes, weights(second));
+      }
+    for (; i + kLanes <= end; i += kLanes, codes += kBytesPerVector) store(to + i, weights(Decoder::decode(codes)));
+    if (i < end) {
+      char padded[kBytesPerVector] = {};
+      std::memcpy(padded, codes, matrix.bytes_of(end - i));
+      store(to + i, lane_numbers() < float(end - i) ? weights(Decoder::decode(padded)) : Vec{});
+      return;
+    }
+  }
+}
+
+template <class Decoder>
+void decode_row(const Matrix& matrix, int64_t row, int64_t column, int64_t count, float* to) {
+  if (matrix.is_symmetric() && !matrix.super_scales) decode_row<Decoder, true>(matrix, row, column, count, to);
+  else decode_row<Decoder, false>(matrix, row, column, count, to);
+}
+
+}  // namespace
+
+void Matrix::dequantize_row(int64_t row, int64_t column, int64_t count, float* to) const {
+  switch (encoding) {
+    case ATOM_ENCODING_PLAIN:
+      return widen(weight.dtype, at(row, column), count, to);
+    case ATOM_ENCODING_FP8:
+      return decode_row<Fp8>(*this, row, column, count, to);
+    case ATOM_ENCODING_INT8:
+      return decode_row<Int8>(*this, row, column, count, to);
+    case ATOM_ENCODING_OFFSET_INT8:
+      return decode_row<OffsetInt8>(*this, row, column, count, to);
+    case ATOM_ENCODING_OFFSET_INT6:
+      return decode_row<NarrowInt<6>>(*this, row, column, count, to);
+    case ATOM_ENCODING_OFFSET_INT5:
+    case ATOM_ENCODING_UINT5:
+      return decode_row<NarrowInt<5>>(*this, row, column, count, to);
+    case ATOM_ENCODING_NONLINEAR4:
+      return decode_row<Nonlinear4>(*this, row, column, count, to);
+    case ATOM_ENCODING_OFFSET_INT4:
+    case ATOM_ENCODING_UINT4:
+      return decode_row<OffsetInt4>(*this, row, column, count, to);
+    case ATOM_ENCODING_FP4:
+      return decode_row<Fp4>(*this, row, column, count, to);
+  }
+}
+
+}  // namespace atom

@@ -1,0 +1,149 @@
+// Microkernels for a few tokens, which are bound by memory: dot products with the rows of weights where they lie.
+#include "matmul/microkernels.h"
+#include "matmul/spread_rows.h"
+
+namespace atom {
+namespace {
+
+// A reader adds to a tile the dot products of the cache line of weights that starts at column k.
+template <class T>
+struct InOrder {
+  using Stored = T;
+
+  template <class Tile>
+  static ATOM_INLINE void add_line(Tile& sums, const float* const* x, const T* const* rows, int64_t k) {
+    ATOM_UNROLL for (size_t i = 0; i < kCacheLine / sizeof(T); i += kLanes)
+      sums.add([&](int token) { return load(x[token] + k + i); }, [&](int r) { return load(rows[r] + k + i); });
+  }
+};
+
+// For Format::split_rows. One shift or mask widens a vector of bfloat16, where keeping their order takes two steps.
+struct EvensThenOdds {
+  using Stored = bf16;
+
+  template <class Tile>
+  static ATOM_INLINE void add_line(Tile& sums, const float* const* x, const bf16* const* rows, int64_t k) {
+    sums.add([&](int token) { return load(x[token] + k); }, [&](int r) { return Vec(read<Bits>(rows[r] + k) << 16); });
+    sums.add([&](int token) { return load(x[token] + k + kLanes); },
+             [&](int r) { return Vec(read<Bits>(rows[r] + k) & 0xffff0000); });
+  }
+};
+
+// For Format::bf16_rows.
+struct InPairs {
+  using Stored = bf16;
+
+  template <class Tile>
+  static ATOM_INLINE void add_line(Tile& sums, const float* const* x, const bf16* const* rows, int64_t k) {
+    sums.add([&](int token) { return load(x[token] + k / 2); }, [&](int r) { return read<Vec>(rows[r] + k); },
+             [](Vec sum, Vec a, Vec b) { return add_bf16_dot(sum, Bits(a), Bits(b)); });
+  }
+};
+
+// More tokens than fit one tile take several passes over its rows. Each pass prefetches its part of the next rows.
+struct Prefetch {
+  int64_t offset;  // from each row, in bytes
+  int64_t step;    // for each cache line that is read
+};
+
+template <class Reader, int inputs, int rows>
+__attribute__((noinline)) void dot_tile(const Matmul& matmul, const SpreadRows<rows>& spread, int64_t tile,
+                                        int64_t first_token, Prefetch ahead) {
+  using T = typename Reader::Stored;
+  constexpr int64_t kPerLine = kCacheLine / sizeof(T);
+  const int64_t num_columns = matmul.matrix.columns;
+  const T* weights[rows];
+  ATOM_UNROLL for (int r = 0; r < rows; r++)
+    weights[r] = reinterpret_cast<const T*>(matmul.matrix.weight.at(spread.row(tile, r)));
+  const float* x[inputs];
+  ATOM_UNROLL for (int i = 0; i < inputs; i++)
+    x[i] = matmul.x.row(first_token + i);
+
+  DotTile<inputs, rows> sums;
+  int64_t k = 0;
+  for (; k + kPerLine <= num_columns; k += kPerLine, ahead.offset += ahead.step) {
+    // With one input Intel's cores run ahead by themselves. AMD's, which read in pairs, gain a quarter on short rows.
+    if constexpr (inputs > 1 || std::is_same_v<Reader, InPairs>) {
+      ATOM_UNROLL for (int r = 0; r < rows; r++)
+        prefetch_to_l1(weights[r], ahead.offset);
+    }
+    Reader::add_line(sums, x, weights, k);
+  }
+  // Only Format::rows may end inside a line.
+  for (; k < num_columns; k += kLanes) {
+    Vec tails[rows];
+    for (int r = 0; r < rows; r++) tails[r] = load_first(weights[r] + k, std::min(kLanes, num_columns - k));
+    sums.add([&](int token) { return load(x[token] + k); }, [&](int r) { return tails[r]; });
+  }
+  spread.add_to_output(sums, tile, first_token);
+}
+
+template <class Reader, int rows>
+void dot_block(const Matmul& matmul) {
+  const int64_t num_tokens = matmul.x.num_tokens();
+  const int64_t tokens_per_pass = even_part(num_tokens, kDotInputs);
+  const int64_t step = ceil_div(kCacheLine, ceil_div(num_tokens, tokens_per_pass));
+  const int64_t lines_per_row = matmul.matrix.bytes_of(matmul.matrix.columns) / kCacheLine;
+  const SpreadRows<rows> spread(matmul);
+  for (int64_t tile = 0; tile < spread.num_tiles(); tile++) {
+    Prefetch ahead{.offset = spread.bytes_to_next(tile), .step = step};
+    for (int64_t token = 0; token < num_tokens; token += tokens_per_pass) {
+      with_count<kDotInputs>(std::min(tokens_per_pass, num_tokens - token),
+                             [&](auto inputs) { dot_tile<Reader, inputs>(matmul, spread, tile, token, ahead); });
+      ahead.offset += step * lines_per_row;
+    }
+  }
+}
+
+}  // namespace
+
+void dot_plain_rows(const Matmul& matmul) {
+  constexpr int64_t kRegistersForWidening = 2;
+  const int64_t inputs = even_part(matmul.x.num_tokens(), kDotInputs);
+  const bool whole_tile_fits = inputs * (kDotRows + 1) + kRegistersForWidening <= kRegisters;
+  with_float_type(matmul.matrix.weight.dtype, [&]<class T>(T) {
+    if (kRegisters == 32 || whole_tile_fits) dot_block<InOrder<T>, kDotRows>(matmul);
+    else dot_block<InOrder<T>, kDotRows - 1>(matmul);
+  });
+}
+
+void dot_split_rows(const Matmul& matmul) {
+  if constexpr (kLanes == 16) dot_block<EvensThenOdds, kDotRows>(matmul);
+  else fail("split rows need vectors of a cache line, and got a block of ", matmul.num_rows, " rows");
+}
+
+void dot_bf16_rows(const Matmul& matmul) {
+  if constexpr (kHasBf16Dot) dot_block<InPairs, kDotRows>(matmul);
+  else fail("this build has no bfloat16 matmuls, and got a block of ", matmul.num_rows, " rows");
+}
+
+// Quantized rows are decoded into L1 a chunk at a time, once for all tokens.
+void dot_dequantized_rows(const Matmul& matmul) {
+  constexpr int64_t kChunk = 1024;
+  constexpr int64_t kStride = padded_stride(kChunk);
+  const Matrix& matrix = matmul.matrix;
+  const Activations& x = matmul.x;
+  Scratch scratch;
+  float* weights = scratch.floats(kDotRows * kStride);
+  const SpreadRows<kDotRows> spread(matmul);
+  for (int64_t tile = 0; tile < spread.num_tiles(); tile++)
+    for (int64_t k = 0; k < matrix.columns; k += kChunk) {
+      const int64_t depth = std::min(kChunk, matrix.columns - k);
+      for (int r = 0; r < kDotRows; r++) {
+        const int64_t row = spread.row(tile, r);
+        for (int64_t byte = 0; byte < matrix.bytes_of(depth); byte += kCacheLine)
+          prefetch_to_l1(matrix.at(row, k), matrix.row_bytes() + byte);
+        matrix.dequantize_row(row, k, depth, weights + r * kStride);
+      }
+      for (int64_t first_token = 0; first_token < x.num_tokens(); first_token += kDotInputs)
+        with_count<kDotInputs>(x.num_tokens() - first_token, [&](auto inputs) {
+          DotTile<inputs> sums;
+          for (int64_t i = 0; i < depth; i += kLanes)
+            sums.add([&](int token) { return load(x.row(first_token + token) + k + i); },
+                     [&](int r) { return load(weights + r * kStride + i); });
+          spread.add_to_output(sums, tile, first_token);
+        });
+    }
+}
+
+}  // namespace atom

@@ -1,0 +1,50 @@
+// A weight matrix with one row for each output, as kernels/matrix.py describes it.
+#pragma once
+
+#include "matmul/encodings.h"
+#include "runtime/tensor.h"
+
+namespace atom {
+
+struct Matrix {
+  Matrix(const AtomMatrix& stored);
+
+  // Raises unless the tensors fit each other and this shape.
+  void check(const char* name, int64_t expected_rows, int64_t expected_columns) const;
+  // The same for the rows as stored, which a repacked matrix may have given up.
+  void check_rows(const char* name, int64_t expected_rows, int64_t expected_columns) const;
+  void check_packed_size(int64_t bytes) const;
+
+  int64_t rows() const { return weight.shape[0]; }
+  int64_t row_bytes() const { return weight.stride[0] * weight.item_size; }
+  int64_t bytes_of(int64_t num_columns) const { return (num_columns * bits + 7) / 8; }
+  const char* at(int64_t row, int64_t column = 0) const { return weight.at(row) + bytes_of(column); }
+  // The row of `scales` and `zeros` that a row of weights uses.
+  int64_t scale_row(int64_t row) const { return (row + scale_row_offset) / rows_per_scale; }
+
+  // `count` weights as float32, padded with zeros to whole vectors. `column` must start a vector.
+  void dequantize_row(int64_t row, int64_t column, int64_t count, float* to) const;
+  // The same for a whole row, which a repacked matrix can give too.
+  void dequantize_whole_row(int64_t row, float* to) const;
+
+  // Whether a weight is its code's distance from the middle one, times one scale.
+  bool is_symmetric() const { return !zeros && !mins && centre == 0; }
+
+  Tensor weight, bias, scales, zeros, mins;
+  Tensor super_scales, super_mins;
+  Tensor order;   // the input that each column meets, or -1. Without it they are in order.
+  Tensor packed;  // the same weights in Strips, if it was repacked
+  AtomEncoding encoding;
+  int64_t bits;  // of one weight in a row
+  int64_t code_bits, centre;
+  int64_t num_inputs;
+  int64_t columns;  // as stored, which with an order includes its padding
+  int64_t rows_per_scale, columns_per_scale, columns_per_super;
+  int64_t scale_row_offset;  // how far into its block of one scale the first row lies
+
+ private:
+  void check_inputs(const char* name, int64_t expected) const;
+  void check_scales() const;
+};
+
+}  // namespace atom

@@ -1,0 +1,29 @@
+// One layer's experts on this rank.
+#pragma once
+
+#include <vector>
+
+#include "matmul/matrix.h"
+
+namespace atom {
+
+struct Expert {
+  explicit Expert(const AtomExpert& stored) : gate(stored.gate), up(stored.up), down(stored.down) {}
+
+  void check(int64_t hidden_size, int64_t intermediate_size) const;
+
+  Matrix gate, up, down;
+};
+
+struct ExpertTable final : AtomObject {
+  static constexpr int64_t kNotLocal = -1;
+
+  ExpertTable(const AtomExpert* stored, int64_t num_experts, const Tensor& expert_map);
+
+  std::vector<Expert> experts;
+  std::vector<int64_t> local_index;  // by global id: the place in `experts`, or kNotLocal
+  int64_t hidden_size = 0;
+  int64_t intermediate_size = 0;
+};
+
+}  // namespace atom
