@@ -27,7 +27,7 @@ def compiled(name, cases):
 
 @pytest.mark.parametrize("name", ["sm_90", "gfx942"])
 def test_latent_decode(name):
-    assert compiled(name, "MLA V3, FP8, 64") == {"cut_step", "_absorb", "_attend", "_merge", "_product"}
+    assert compiled(name, "MLA V3, FP8, 64") == {"cut_step", "_absorb", "_attend", "_merge", "_matmul"}
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
 from atom_core.kernels.reference import block_sparse, hyper_connections, moe, recurrent, sparse
 from atom_core.kernels.reference.attention import ReferencePlan, attend
-from atom_core.kernels.reference.dequantize import dequantize, product
+from atom_core.kernels.reference.dequantize import dequantize, matmul
 from atom_core.kernels.reference.quantize import quantize
 from atom_core.runtime.step import CachePlan
 
@@ -38,7 +38,7 @@ class ReferenceKernels(Kernels):
         self.embed_shard(out, dequantize(table), token_ids, first_id, vocab_size)
 
     def linear(self, out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> None:
-        out.copy_(torch.cat([product(x, matrix) for matrix in matrices], dim=-1))
+        out.copy_(torch.cat([matmul(x, matrix) for matrix in matrices], dim=-1))
 
     def add_low_rank(self, out: Tensor, x: Tensor, token_loras: Tensor, updates: Sequence[LowRank]) -> None:
         for update in updates:
@@ -182,7 +182,7 @@ class ReferenceKernels(Kernels):
 
         def attend_to(rows: Tensor, tokens: slice, visible: Tensor) -> None:
             """Nothing is absorbed: each row of the cache becomes a key and a value for each head."""
-            expanded = product(rows[:, :kv_lora_rank], kv_b_proj).unflatten(1, (num_heads, nope_dim + v_head_dim))
+            expanded = matmul(rows[:, :kv_lora_rank], kv_b_proj).unflatten(1, (num_heads, nope_dim + v_head_dim))
             key_rope = rows[:, None, kv_lora_rank:].expand(-1, num_heads, -1)
             keys = torch.cat([expanded[..., :nope_dim], key_rope], dim=-1)
             values = expanded[..., nope_dim:]
