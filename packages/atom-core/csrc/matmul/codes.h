@@ -26,29 +26,38 @@ struct ByteSums {
 // Without VNNI, codes of fewer than 8 bits stay in the bottom of their bytes, where their products cannot saturate.
 constexpr bool kCodesFillTops = false;
 
+// RoundedGroup's `start`, for weights that lie half the range of `bits` above their values.
+template <int bits>
+ATOM_INLINE Ints start_for(Ints start) {
+  static_assert(kWeightOffset == 1 << (4 - 1));
+  // Unsigned, since the bits of a NaN would overflow.
+  const Bits correction = Bits(start) - kRounderBits;
+  if constexpr (bits >= 4) return Ints((correction << (bits - 4)) + kRounderBits);
+  else return Ints(Bits(Ints(correction) >> (4 - bits)) + kRounderBits);
+}
+
 template <int bits>
 struct NarrowSums {
   static constexpr int kOffset = 1 << (bits - 1);
   static constexpr int kQuads = 2;  // whose products still fit 16 bits
-  static ATOM_INLINE Ints begin(Ints start) {
-    // Unsigned, since the bits of a NaN would overflow.
-    return Ints((Bits(start) - kRounderBits) * (kOffset / kWeightOffset) + kRounderBits);
-  }
+  static ATOM_INLINE Ints begin(Ints start) { return start_for<bits>(start); }
   static ATOM_INLINE Ints add(Ints sums, const Bits* weights, const Bits* inputs) {
     return add_halves(sums, add_pairs(add_pairs(Ints{}, weights[0], inputs[0]), weights[1], inputs[1]));
   }
   static ATOM_INLINE Ints finish(Ints sums, Ints) { return sums; }
 };
 
-template <>
-struct NarrowSums<4> {
-  static constexpr int kOffset = kWeightOffset;
+// The products of a whole group fit 16 bits.
+template <int bits>
+  requires(bits <= 4)
+struct NarrowSums<bits> {
+  static constexpr int kOffset = 1 << (bits - 1);
   static constexpr int kQuads = 1;
   static ATOM_INLINE Ints begin(Ints) { return Ints{}; }
   static ATOM_INLINE Ints add(Ints sums, const Bits* weights, const Bits* inputs) {
     return add_pairs(sums, *weights, *inputs);
   }
-  static ATOM_INLINE Ints finish(Ints sums, Ints start) { return sum_halves(sums) + start; }
+  static ATOM_INLINE Ints finish(Ints sums, Ints start) { return sum_halves(sums) + start_for<bits>(start); }
 };
 #else
 // In the top of a byte, a code has the offset and the sign of any other byte.
@@ -68,7 +77,7 @@ struct ByteCodes {
   static ATOM_INLINE Bits quad(const char* group, int q) { return read<Bits>(group + q * kVectorBytes); }
 };
 
-// Integers of 4, 5 or 6 bits. The first quads have a vector each, and the others are cut up to fill the spare bits.
+// Integers of up to 6 bits. The first quads have a vector each, and the others are cut up to fill the spare bits.
 template <int bits>
 class NarrowCodes {
  public:
@@ -140,33 +149,31 @@ struct TableCodes {
   }
 };
 
-using Int8Codes = ByteCodes<ByteSums>;
-using Fp4Codes = TableCodes<kDoubledFp4Levels, 2>;
+inline constexpr Levels kDoubledFp4Levels{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
-// Calls `body` with the codes into which an encoding is repacked.
+// The codes into which a row of kEncodings is repacked.
+template <int row>
+auto codes_of() {
+  constexpr Encoding kEncoding = kEncodings[row];
+  if constexpr (kEncoding.number_format == ATOM_NUMBER_E2M1) return TableCodes<kDoubledFp4Levels, 2>{};
+  else if constexpr (kEncoding.number_format == ATOM_NUMBER_NONLINEAR) return TableCodes<kLevelsOf<row>, 1>{};
+  else if constexpr (kEncoding.bits == 8) return ByteCodes<ByteSums>{};
+  else return NarrowCodes<kEncoding.bits>{};
+}
+
+// Calls `body` with `row` as a constant, if its encoding is one that is repacked.
 template <class Body>
-void with_codes(AtomEncoding encoding, Body&& body) {
-  switch (encoding) {
-    case ATOM_ENCODING_INT8:
-    case ATOM_ENCODING_OFFSET_INT8:
-      return body(Int8Codes{});
-    case ATOM_ENCODING_OFFSET_INT6:
-      return body(NarrowCodes<6>{});
-    case ATOM_ENCODING_OFFSET_INT5:
-    case ATOM_ENCODING_UINT5:
-      return body(NarrowCodes<5>{});
-    case ATOM_ENCODING_OFFSET_INT4:
-    case ATOM_ENCODING_UINT4:
-      return body(NarrowCodes<4>{});
-    case ATOM_ENCODING_FP4:
-      return body(Fp4Codes{});
-    case ATOM_ENCODING_NONLINEAR4:
-      return body(TableCodes<kNonlinearLevels, 1>{});
-    case ATOM_ENCODING_PLAIN:
-    case ATOM_ENCODING_FP8:
-      break;
-  }
-  fail("only integers and FP4 are repacked");
+void with_repacked_encoding(int row, Body&& body) {
+  with_encoding(row, [&]<int kRow>(std::integral_constant<int, kRow> constant) {
+    if constexpr (kEncodings[kRow].is_repacked()) body(constant);
+    else fail("only integers and FP4 are repacked");
+  });
+}
+
+// Calls `body` with the codes of a row of kEncodings.
+template <class Body>
+void with_codes(int row, Body&& body) {
+  with_repacked_encoding(row, [&]<int kRow>(std::integral_constant<int, kRow>) { body(codes_of<kRow>()); });
 }
 
 }  // namespace atom

@@ -55,25 +55,26 @@ struct OffsetInt8 : Int8 {
   static ATOM_INLINE Vec decode(const char* from) { return __builtin_convertvector(signed_bytes(from) ^ -128, Vec); }
 };
 
-template <int bits>
-struct NarrowInt : Int8 {
+// Unsigned codes in the bottom of their bytes or nibbles, counted from the middle one.
+template <int bits, int stored_bits>
+struct NarrowInt {
+  static constexpr int kBits = stored_bits;
+  static constexpr float kGain = 1;
   static ATOM_INLINE Vec decode(const char* from) {
-    return to_floats((signed_bytes(from) & ((1 << bits) - 1)) - (1 << (bits - 1)));
+    const Ints codes = stored_bits == 4 ? Ints(nibbles(from)) : signed_bytes(from);
+    return to_floats((codes & ((1 << bits) - 1)) - (1 << (bits - 1)));
   }
 };
 
-struct OffsetInt4 {
+template <const Levels& levels>
+struct Nonlinear4 {
   static constexpr int kBits = 4;
   static constexpr float kGain = 1;
-  static ATOM_INLINE Vec decode(const char* from) { return __builtin_convertvector(Ints(nibbles(from) & 15) - 8, Vec); }
-};
-
-struct Nonlinear4 : OffsetInt4 {
   static ATOM_INLINE Vec decode(const char* from) {
     const Bits codes = nibbles(from) & 15;
-    Vec levels;
-    for (int lane = 0; lane < kLanes; lane++) levels[lane] = kNonlinearLevels[codes[lane]];
-    return levels;
+    Vec values;
+    for (int lane = 0; lane < kLanes; lane++) values[lane] = levels[codes[lane]];
+    return values;
   }
 };
 
@@ -91,6 +92,18 @@ struct Fp4 {
 #endif
   }
 };
+
+// The decoder of a row of kEncodings.
+template <int row>
+auto decoder_of() {
+  constexpr Encoding kEncoding = kEncodings[row];
+  if constexpr (kEncoding.number_format == ATOM_NUMBER_E4M3) return Fp8{};
+  else if constexpr (kEncoding.number_format == ATOM_NUMBER_E2M1) return Fp4{};
+  else if constexpr (kEncoding.number_format == ATOM_NUMBER_NONLINEAR) return Nonlinear4<kLevelsOf<row>>{};
+  else if constexpr (kEncoding.number_format == ATOM_NUMBER_SIGNED) return Int8{};
+  else if constexpr (kEncoding.bits == 8) return OffsetInt8{};
+  else return NarrowInt<kEncoding.bits, kEncoding.stored_bits()>{};
+}
 
 // Bytes are powers of two, as MX formats store them.
 ATOM_INLINE float scale_at(DType dtype, const char* scale) {
@@ -168,28 +181,10 @@ void decode_row(const Matrix& matrix, int64_t row, int64_t column, int64_t count
 }  // namespace
 
 void Matrix::dequantize_row(int64_t row, int64_t column, int64_t count, float* to) const {
-  switch (encoding) {
-    case ATOM_ENCODING_PLAIN:
-      return widen(weight.dtype, at(row, column), count, to);
-    case ATOM_ENCODING_FP8:
-      return decode_row<Fp8>(*this, row, column, count, to);
-    case ATOM_ENCODING_INT8:
-      return decode_row<Int8>(*this, row, column, count, to);
-    case ATOM_ENCODING_OFFSET_INT8:
-      return decode_row<OffsetInt8>(*this, row, column, count, to);
-    case ATOM_ENCODING_OFFSET_INT6:
-      return decode_row<NarrowInt<6>>(*this, row, column, count, to);
-    case ATOM_ENCODING_OFFSET_INT5:
-    case ATOM_ENCODING_UINT5:
-      return decode_row<NarrowInt<5>>(*this, row, column, count, to);
-    case ATOM_ENCODING_NONLINEAR4:
-      return decode_row<Nonlinear4>(*this, row, column, count, to);
-    case ATOM_ENCODING_OFFSET_INT4:
-    case ATOM_ENCODING_UINT4:
-      return decode_row<OffsetInt4>(*this, row, column, count, to);
-    case ATOM_ENCODING_FP4:
-      return decode_row<Fp4>(*this, row, column, count, to);
-  }
+  with_encoding(encoding_row, [&]<int kRow>(std::integral_constant<int, kRow>) {
+    if constexpr (kEncodings[kRow].is_plain()) widen(weight.dtype, at(row, column), count, to);
+    else decode_row<decltype(decoder_of<kRow>())>(*this, row, column, count, to);
+  });
 }
 
 }  // namespace atom

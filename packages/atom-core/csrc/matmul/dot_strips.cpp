@@ -263,11 +263,12 @@ void multiply_strips(const Matmul& matmul) {
   if constexpr (kByteDot != ByteDot::none) {
     std::fill_n(matmul.out.row(0), matmul.x.num_tokens() * matmul.out.stride(), 0.0f);
     Scratch scratch;
-    with_codes(matmul.matrix.encoding, [&]<class Codes>(Codes) {
-      // Six bits always come in half groups, so they need no tiles for whole ones.
-      if constexpr (Codes::kBits == 6) StripMatmul<Codes, 2>(matmul, scratch).run();
-      else if (std::is_same_v<Codes, Fp4Codes> && Strips::has_half_groups(matmul.matrix))
-        StripMatmul<Fp4Codes, 2>(matmul, scratch).run();
+    with_repacked_encoding(matmul.matrix.encoding_row, [&]<int row>(std::integral_constant<int, row>) {
+      using Codes = decltype(codes_of<row>());
+      constexpr ScaledBy kScaledBy = kEncodings[row].scaled_by;
+      if constexpr (kScaledBy == ScaledBy::groups) StripMatmul<Codes, 1>(matmul, scratch).run();
+      else if constexpr (kScaledBy == ScaledBy::half_groups) StripMatmul<Codes, 2>(matmul, scratch).run();
+      else if (Strips::has_half_groups(matmul.matrix)) StripMatmul<Codes, 2>(matmul, scratch).run();
       else StripMatmul<Codes, 1>(matmul, scratch).run();
     });
   }

@@ -122,9 +122,9 @@ class WordDot {
 
 // A span must hold whole groups, whose offset is all that is taken out, and the last span must fit the row.
 bool dot_words_takes(const Matrix& matrix) {
-  const bool is_offset = matrix.encoding == ATOM_ENCODING_OFFSET_INT4 || matrix.encoding == ATOM_ENCODING_OFFSET_INT8;
+  const bool fills_words = matrix.encoding().is_unsigned() && matrix.encoding().bits == matrix.bits;
   const bool has_float_scales = matrix.scales.item_size > 1 && !matrix.super_scales;
-  return is_offset && matrix.is_symmetric() && has_float_scales && matrix.columns_per_scale == kGroup &&
+  return fills_words && matrix.is_symmetric() && has_float_scales && matrix.columns_per_scale == kGroup &&
          matrix.columns % kGroup == 0 && matrix.columns >= WordDot<4>::kSpan;
 }
 

@@ -47,7 +47,7 @@ bool takes_split_rows(const Request& request) {
   return kLanes == 16 && is_bf16(request.matrix) && request.matrix.columns % (2 * kLanes) == 0;
 }
 
-bool takes_plain_rows(const Request& request) { return request.matrix.encoding == ATOM_ENCODING_PLAIN; }
+bool takes_plain_rows(const Request& request) { return request.matrix.encoding().is_plain(); }
 
 bool takes_words(const Request& request) {
   return request.num_tokens <= kMaxWordTokens && dot_words_takes(request.matrix);

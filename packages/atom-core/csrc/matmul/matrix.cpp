@@ -19,11 +19,10 @@ Matrix::Matrix(const AtomMatrix& stored)
       super_mins(stored.super_mins),
       order(stored.order),
       packed(stored.packed),
-      encoding(stored.encoding),
-      bits(spec_of(stored).stored_bits),
-      code_bits(spec_of(stored).code_bits),
-      centre(spec_of(stored).centre),
-      num_inputs(encoding == ATOM_ENCODING_PLAIN ? weight.shape[1] : stored.columns),
+      encoding_row(find_encoding(stored.encoding)),
+      bits(encoding().is_plain() ? 8 * weight.item_size : encoding().stored_bits()),
+      centre(encoding().is_unsigned() ? (int64_t{1} << (encoding().bits - 1)) - stored.encoding.offset : 0),
+      num_inputs(encoding().is_plain() ? weight.shape[1] : stored.columns),
       columns(order ? order.shape[0] : num_inputs),
       rows_per_scale(stored.block_rows),
       columns_per_scale(stored.block_columns),
@@ -63,7 +62,7 @@ void Matrix::check_packed_size(int64_t bytes) const {
 void Matrix::check_rows(const char* name, int64_t expected_rows, int64_t expected_columns) const {
   require(expected_columns > 0, name, " needs at least one column");
   if (bias) bias.expect_floats("bias", {rows()});
-  if (encoding == ATOM_ENCODING_PLAIN) {
+  if (encoding().is_plain()) {
     require(!order, "only quantized weights have an order");
     return weight.expect_floats(name, {expected_rows, expected_columns});
   }

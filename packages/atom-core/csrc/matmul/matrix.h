@@ -15,6 +15,7 @@ struct Matrix {
   void check_rows(const char* name, int64_t expected_rows, int64_t expected_columns) const;
   void check_packed_size(int64_t bytes) const;
 
+  const Encoding& encoding() const { return kEncodings[encoding_row]; }
   int64_t rows() const { return weight.shape[0]; }
   int64_t row_bytes() const { return weight.stride[0] * weight.item_size; }
   int64_t bytes_of(int64_t num_columns) const { return (num_columns * bits + 7) / 8; }
@@ -32,11 +33,11 @@ struct Matrix {
 
   Tensor weight, bias, scales, zeros, mins;
   Tensor super_scales, super_mins;
-  Tensor order;   // the input that each column meets, or -1. Without it they are in order.
-  Tensor packed;  // the same weights in Strips, if it was repacked
-  AtomEncoding encoding;
-  int64_t bits;  // of one weight in a row
-  int64_t code_bits, centre;
+  Tensor order;      // the input that each column meets, or -1. Without it they are in order.
+  Tensor packed;     // the same weights in Strips, if it was repacked
+  int encoding_row;  // of kEncodings
+  int64_t bits;      // of one weight in a row
+  int64_t centre;    // the value of the middle code, from which the kernels count
   int64_t num_inputs;
   int64_t columns;  // as stored, which with an order includes its padding
   int64_t rows_per_scale, columns_per_scale, columns_per_super;

@@ -20,10 +20,9 @@ template <class Codes>
 void pack_group(const Matrix& matrix, const Bits* words, char* to) {
   if constexpr (Codes::kBits == 8) {
     // Flipping its top bit moves a code's offset.
-    const bool is_offset = matrix.encoding == ATOM_ENCODING_OFFSET_INT8;
-    const uint32_t signs = is_offset == bool(kByteOffset) ? 0 : 0x80808080;
+    const uint32_t signs = matrix.encoding().is_unsigned() == bool(kByteOffset) ? 0 : 0x80808080;
     for (int q = 0; q < kQuadsPerGroup; q++) write(to + q * kVectorBytes, words[q] ^ signs);
-  } else if constexpr (Codes::kBits == 4) {
+  } else if constexpr (Codes::kBits <= 4) {
     Bits quads[kQuadsPerGroup];
     ATOM_UNROLL for (int q = 0; q < kQuadsPerGroup; q++)
       quads[q] = spread_nibbles(words[q / 2] >> q % 2 * 16);
@@ -73,8 +72,8 @@ bool Strips::has_half_groups(const Matrix& matrix) {
 }
 
 bool Strips::suit(const Matrix& matrix) {
-  const bool fits_bytes = matrix.encoding != ATOM_ENCODING_PLAIN && matrix.encoding != ATOM_ENCODING_FP8;
-  const bool may_halve = matrix.encoding == ATOM_ENCODING_FP4 || matrix.encoding == ATOM_ENCODING_OFFSET_INT6;
+  const bool fits_bytes = matrix.encoding().is_repacked();
+  const bool may_halve = matrix.encoding().scaled_by != ScaledBy::groups;
   const bool takes_blocks = !has_half_groups(matrix) || (may_halve && matrix.is_symmetric());
   const bool has_supers = !matrix.super_scales || matrix.columns_per_super > 0;
   return kByteDot != ByteDot::none && fits_bytes && takes_blocks && has_supers && matrix.columns_per_scale > 0 &&
@@ -93,7 +92,9 @@ Strips::Strips(const Matrix& matrix)
 
 // Tells apart the layouts that have one size.
 int64_t Strips::signature() const {
-  return matrix_.columns << 32 | kLanes << 24 | int(kByteDot) << 16 | matrix_.encoding << 8 | matrix_.scales.dtype;
+  const int64_t build = kLanes << 2 | int(kByteDot);
+  const int64_t encoding = matrix_.encoding_row << 8 | uint8_t(matrix_.centre);
+  return matrix_.columns << 32 | build << 24 | encoding << 8 | matrix_.scales.dtype;
 }
 
 void Strips::check() const {
@@ -119,7 +120,7 @@ void Strips::pack(int64_t strip) const {
   Scratch scratch;
   Bits* words = scratch.take<Bits>(num_groups_ * matrix_.bits);
   transpose_codes(rows, words);
-  with_codes(matrix_.encoding, [&]<class Codes>(Codes) {
+  with_codes(matrix_.encoding_row, [&]<class Codes>(Codes) {
     for (int64_t g = 0; g < num_groups_; g++) pack_group<Codes>(matrix_, words + g * matrix_.bits, codes(strip, g));
   });
 }
@@ -150,7 +151,7 @@ void Strips::dequantize_row(int64_t row, float* to) const {
   const Spans blocks{.first = 0, .count = num_blocks_, .columns = matrix_.columns_per_scale};
   widen_scales<1>(*this, strip, blocks, steps);
   widen_offsets(*this, strip, /*num_strips=*/1, offsets);
-  with_codes(matrix_.encoding, [&]<class Codes>(Codes) {
+  with_codes(matrix_.encoding_row, [&]<class Codes>(Codes) {
     constexpr int kOffset = Codes::Sums::kOffset;
     for (int64_t column = 0; column < matrix_.columns; column += 4) {
       const uint32_t quad = Codes::quad(codes(strip, column / kGroup), column % kGroup / 4)[lane];

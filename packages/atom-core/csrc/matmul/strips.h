@@ -44,7 +44,7 @@ class Strips {
   int64_t count() const { return ceil_div(matrix_.rows(), kLanes); }
   int64_t total_bytes() const { return kHeaderBytes + count() * strip_bytes_; }
   int64_t strip_bytes() const { return strip_bytes_; }
-  int64_t group_bytes() const { return matrix_.code_bits * kVectorBytes; }
+  int64_t group_bytes() const { return matrix_.encoding().bits * kVectorBytes; }
   int64_t num_groups() const { return num_groups_; }
   int64_t centre() const { return matrix_.centre; }
   int64_t num_blocks() const { return num_blocks_; }

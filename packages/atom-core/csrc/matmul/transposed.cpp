@@ -77,7 +77,7 @@ void multiply_transposed(const TransposedMatmul& matmul) {
   for (int64_t token = 0; token < matmul.num_tokens; token++)
     std::fill_n(matmul.out + token * matmul.out_stride, round_up(matmul.columns.count, kLanes), 0.0f);
   const bool in_whole_tiles = matmul.columns.count % kLanes == 0 && matmul.num_rows % kDotRows == 0;
-  if (matmul.num_tokens == 1 && matrix.encoding == ATOM_ENCODING_PLAIN && in_whole_tiles)
+  if (matmul.num_tokens == 1 && matrix.encoding().is_plain() && in_whole_tiles)
     with_float_type(matrix.weight.dtype, [&]<class T>(T) { add_stored_rows<T>(matmul); });
   else add_dequantized_rows(matmul);
 }

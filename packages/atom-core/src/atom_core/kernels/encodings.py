@@ -1,66 +1,69 @@
-"""The weight encodings."""
+"""The table of weight encodings. Each back end decodes from a row's fields, and refuses a row that it cannot read."""
 
-from enum import IntEnum
-from typing import Literal, NamedTuple
+import math
+from dataclasses import dataclass
+from enum import Enum, unique
+from typing import Literal
 
 NumberFormat = Literal["plain", "signed", "unsigned", "e4m3", "e2m1", "nonlinear"]
 """How a code is read: as a float of the tensor's own dtype, an integer, a small float, or an index of levels."""
-NONLINEAR_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-"""Those of GGUF's IQ4_NL."""
 
 
-class EncodingSpec(NamedTuple):
-    """What one stored code means. Four-bit codes come two to a byte, the low nibble first."""
+@dataclass(frozen=True)
+class EncodingSpec:
+    """What one stored code means, before any zero point or scale."""
 
     number_format: NumberFormat
-    bits: int | None
-    """Of one code. None if the tensor's dtype decides."""
+    bits: int = 0
+    """Of one code. 0 if the tensor's dtype decides."""
     offset: int = 0
     """How far an unsigned code lies above its value."""
-    mask: int = 0xFF
-    """The bits of an unsigned code that count. A back end that repacks may leave out the others."""
+    levels: tuple[int, ...] = ()
+    """The value of each nonlinear code: 16 integers that fit int8."""
+    on_gpus: bool = False
+    """Whether the GPU kernels take it. Set it once their tests have passed with it on a GPU."""
+
+    @property
+    def stored_bits(self) -> int:
+        """A code lies in the bottom of a nibble if it fits one, low nibble first, and otherwise of a byte.
+
+        The bits above it are ignored.
+        """
+        return 4 if 0 < self.bits <= 4 else 8 * math.ceil(self.bits / 8)
 
 
-class Encoding(IntEnum):
-    """How a matrix stores its weights. ENCODINGS describes each, and the C++ kernels use the same numbers."""
+@unique
+class Encoding(Enum):
+    """How a matrix stores its weights. The CPU kernels take those that fit a row of csrc/matmul/encodings.h."""
 
-    PLAIN = 0
-    FP8 = 1
-    INT8 = 2
-    OFFSET_INT8 = 3
-    OFFSET_INT4 = 4
-    FP4 = 5
-    UINT4 = 6
-    UINT5 = 7
-    OFFSET_INT5 = 8
-    OFFSET_INT6 = 9
-    NONLINEAR4 = 10
+    PLAIN = EncodingSpec("plain", on_gpus=True)
+    FP8 = EncodingSpec("e4m3", bits=8, on_gpus=True)  # with its NaN, and no infinity
+    INT8 = EncodingSpec("signed", bits=8, on_gpus=True)
+    OFFSET_INT8 = EncodingSpec("unsigned", bits=8, offset=128, on_gpus=True)
+    OFFSET_INT4 = EncodingSpec("unsigned", bits=4, offset=8, on_gpus=True)
+    FP4 = EncodingSpec("e2m1", bits=4, on_gpus=True)
+    UINT4 = EncodingSpec("unsigned", bits=4, on_gpus=True)
+    UINT5 = EncodingSpec("unsigned", bits=5, on_gpus=True)
+    OFFSET_INT5 = EncodingSpec("unsigned", bits=5, offset=16, on_gpus=True)
+    OFFSET_INT6 = EncodingSpec("unsigned", bits=6, offset=32, on_gpus=True)
+    NONLINEAR4 = EncodingSpec(  # GGUF's IQ4_NL
+        "nonlinear",
+        bits=4,
+        levels=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
+        on_gpus=True,
+    )
+
+    def __repr__(self) -> str:
+        return str(self)
 
     @property
     def values_per_byte(self) -> int:
         """Or, if plain, per element of the tensor."""
-        bits = encoding_spec(self).bits
-        return 1 if bits is None else 8 // bits
-
-
-ENCODINGS: dict[Encoding, EncodingSpec] = {
-    Encoding.PLAIN: EncodingSpec("plain", bits=None),
-    Encoding.FP8: EncodingSpec("e4m3", bits=8),  # with its NaN, and no infinity
-    Encoding.INT8: EncodingSpec("signed", bits=8),
-    Encoding.OFFSET_INT8: EncodingSpec("unsigned", bits=8, offset=128),
-    Encoding.OFFSET_INT4: EncodingSpec("unsigned", bits=4, offset=8),
-    Encoding.FP4: EncodingSpec("e2m1", bits=4),
-    Encoding.UINT4: EncodingSpec("unsigned", bits=4),
-    Encoding.UINT5: EncodingSpec("unsigned", bits=8, mask=0x1F),
-    Encoding.OFFSET_INT5: EncodingSpec("unsigned", bits=8, offset=16, mask=0x1F),
-    Encoding.OFFSET_INT6: EncodingSpec("unsigned", bits=8, offset=32, mask=0x3F),
-    Encoding.NONLINEAR4: EncodingSpec("nonlinear", bits=4),
-}
-"""The one table of weight encodings. A back end decodes from it, and refuses an entry that it does not know."""
+        return 2 if encoding_spec(self).stored_bits == 4 else 1
 
 
 def encoding_spec(encoding: Encoding) -> EncodingSpec:
-    """The encoding's entry in ENCODINGS."""
-    if encoding not in ENCODINGS:
+    """The encoding's row."""
+    if not isinstance(encoding, Encoding):
         raise ValueError(f"{encoding!r} is not a known weight encoding.")
-    return ENCODINGS[encoding]
+    return encoding.value

@@ -10,7 +10,7 @@ from atom_core.checkpoint.claims import Claims, Fetch, Shape, same_but_for_ones
 from atom_core.checkpoint.formats.stored_matrix import StoredMatrix
 from atom_core.checkpoint.formats.weight_format import Scheme
 from atom_core.checkpoint.lazy import LazyMatrix
-from atom_core.kernels.encodings import Encoding
+from atom_core.kernels.encodings import Encoding, encoding_spec
 from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.kernels.matrix import BLOCK_UNIT, Matrix
 
@@ -122,6 +122,8 @@ def claim(claims: Claims, stem: str, values: str, shape: Shape, bias: str | None
         )
 
     scheme = min(schemes, key=misfits)
+    if not encoding_spec(scheme.encoding).on_gpus:
+        claims.cpu_only = f"{scheme.encoding.name} weights"
     claims.take(values, [scheme.stored_dtype], _packed(values, shape, scheme))
     claims.take(scales, _scale_dtypes(scheme), _blocks(shape, scheme), loose=True)
     if stem + _SHAPE in claims.stored:

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 
 from atom_core.errors import CheckpointError
-from atom_core.kernels.encodings import Encoding
+from atom_core.kernels.encodings import Encoding, encoding_spec
 from atom_core.kernels.interface import FLOAT_DTYPES
 
 _UNQUANTIZED = "unquantized"
 _BESIDE_COMPRESSED = ("_scale", "_zero_point", "_shape", "_g_idx", "_global_scale")
+# The dtype of the tensor that holds a number format's codes. Any others are packed into int32.
+_CONTAINERS = {"e4m3": torch.float8_e4m3fn, "signed": torch.int8, "e2m1": torch.uint8}
 
 
 @dataclass(frozen=True)
@@ -32,26 +34,13 @@ class Scheme:
 
     @property
     def stored_dtype(self) -> torch.dtype:
-        return self.container or _STORAGE[self.encoding].dtype
+        return self.container or _CONTAINERS.get(encoding_spec(self.encoding).number_format, torch.int32)
 
     @property
     def values_per_item(self) -> int:
-        return _STORAGE[self.encoding].values_per_item
+        return self.stored_dtype.itemsize * self.encoding.values_per_byte
 
 
-class _Storage(NamedTuple):
-    dtype: torch.dtype
-    values_per_item: int
-
-
-# The tensor that checkpoints pack each encoding into.
-_STORAGE = {
-    Encoding.FP8: _Storage(torch.float8_e4m3fn, values_per_item=1),
-    Encoding.INT8: _Storage(torch.int8, values_per_item=1),
-    Encoding.OFFSET_INT8: _Storage(torch.int32, values_per_item=4),
-    Encoding.OFFSET_INT4: _Storage(torch.int32, values_per_item=8),
-    Encoding.FP4: _Storage(torch.uint8, values_per_item=2),
-}
 MXFP4 = Scheme(Encoding.FP4, block_columns=32)
 NVFP4 = Scheme(Encoding.FP4, block_columns=16, global_scale=True)
 FP8_BY_TENSOR = Scheme(Encoding.FP8, block_rows=None)

@@ -23,21 +23,25 @@ typedef struct {
   int64_t stride[4];
 } AtomTensor;
 
-// The encodings and the fields of kernels/matrix.py.
+// A row of kernels/encodings.py. csrc/matmul/encodings.h lists those that the kernels are compiled for.
 typedef enum {
-  ATOM_ENCODING_PLAIN,
-  ATOM_ENCODING_FP8,
-  ATOM_ENCODING_INT8,
-  ATOM_ENCODING_OFFSET_INT8,
-  ATOM_ENCODING_OFFSET_INT4,
-  ATOM_ENCODING_FP4,
-  ATOM_ENCODING_UINT4,
-  ATOM_ENCODING_UINT5,
-  ATOM_ENCODING_OFFSET_INT5,
-  ATOM_ENCODING_OFFSET_INT6,
-  ATOM_ENCODING_NONLINEAR4,
+  ATOM_NUMBER_PLAIN,
+  ATOM_NUMBER_SIGNED,
+  ATOM_NUMBER_UNSIGNED,
+  ATOM_NUMBER_E4M3,
+  ATOM_NUMBER_E2M1,
+  ATOM_NUMBER_NONLINEAR,
+} AtomNumber;
+
+typedef struct {
+  char name[32];
+  AtomNumber number_format;
+  int32_t bits;
+  int32_t offset;
+  int8_t levels[16];
 } AtomEncoding;
 
+// The fields of kernels/matrix.py.
 typedef struct {
   AtomTensor weight;
   AtomTensor bias;

@@ -14,6 +14,7 @@ import cffi
 import torch
 
 from atom_core.errors import UnavailableError
+from atom_core.kernels.encodings import Encoding, encoding_spec
 from atom_core.settings import CPU_ISAS
 
 _DTYPE_NAMES = {
@@ -72,6 +73,7 @@ class Library:
         except OSError as error:
             raise UnavailableError(f"the CPU kernels did not load: {error}") from error
         self._dtypes = {dtype: self.constant(name) for dtype, name in _DTYPE_NAMES.items()}
+        self._encodings: dict[Encoding, Any] = {}
         self._absent = _ffi().new("AtomTensor*")[0]
         os.register_at_fork(before=self.functions.atom_stop_threads)
 
@@ -128,6 +130,8 @@ class Library:
         match c_type.kind:
             case "struct" if c_type.cname == "AtomTensor":
                 return self._describe(value)
+            case "struct" if c_type.cname == "AtomEncoding":
+                return self._describe_encoding(value)
             case "struct":
                 return {name: self._convert(getattr(value, name), field.type) for name, field in c_type.fields}
             case "enum":
@@ -143,6 +147,19 @@ class Library:
                 return [self._convert(item, c_type.item) for item in value]
             case _:
                 return value
+
+    def _describe_encoding(self, encoding: Encoding) -> Any:
+        if encoding not in self._encodings:
+            spec = encoding_spec(encoding)
+            fields = {
+                "name": encoding.name.encode(),
+                "number_format": self._convert(spec.number_format, _ffi().typeof("AtomNumber")),
+                "bits": spec.bits,
+                "offset": spec.offset,
+                "levels": spec.levels,
+            }
+            self._encodings[encoding] = _ffi().new("AtomEncoding*", fields)[0]
+        return self._encodings[encoding]
 
     def _describe(self, tensor: torch.Tensor | None) -> Any:
         if tensor is None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from atom_core.kernels.cpu.backend import CpuKernels
-from atom_core.kernels.encodings import Encoding
+from atom_core.kernels.encodings import Encoding, encoding_spec
 from atom_core.kernels.matrix import GROUP, Matrix
 
 UNPROVEN_ISAS = ("amx", "i8mm", "dotprod")
@@ -17,14 +17,8 @@ _CPU = torch.device("cpu")
 _ROWS = 90
 _COLUMNS = 19 * GROUP
 _TOKEN_COUNTS = (1, 5, 9, 50)
-_ENCODINGS = (
-    Encoding.PLAIN,
-    Encoding.OFFSET_INT8,
-    Encoding.OFFSET_INT6,
-    Encoding.OFFSET_INT5,
-    Encoding.OFFSET_INT4,
-    Encoding.FP4,
-)
+# FP8 is decoded to floats in every build, and signed bytes are repacked just as unsigned ones are.
+_ENCODINGS = [encoding for encoding in Encoding if encoding_spec(encoding).number_format not in ("e4m3", "signed")]
 
 
 @functools.cache

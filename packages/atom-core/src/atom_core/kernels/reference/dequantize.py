@@ -1,4 +1,4 @@
-"""What the bytes of a Matrix mean, for each entry of ENCODINGS."""
+"""What the bytes of a Matrix mean, in each encoding."""
 
 from typing import assert_never
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from atom_core.kernels.encodings import NONLINEAR_LEVELS, Encoding, EncodingSpec, encoding_spec
+from atom_core.kernels.encodings import Encoding, EncodingSpec, encoding_spec
 from atom_core.kernels.matrix import E8M0_BIAS, Matrix
 
 _E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
@@ -59,21 +59,21 @@ def _decode(stored: Tensor, spec: EncodingSpec) -> Tensor:
                 raise ValueError(f"The reference cannot read signed codes of {spec.bits} bits.")
             return stored.view(torch.int8).float()
         case "unsigned":
-            return (_unpack(stored, spec) & spec.mask).float() - spec.offset
+            return (_unpack(stored, spec) & (1 << spec.bits) - 1).float() - spec.offset
         case "e4m3":
             return _unpack(stored, spec).view(torch.float8_e4m3fn).float()
         case "e2m1":
             magnitudes = torch.tensor(_E2M1_MAGNITUDES, device=stored.device)
             return torch.cat([magnitudes, -magnitudes])[_unpack(stored, spec).long()]
         case "nonlinear":
-            return torch.tensor(NONLINEAR_LEVELS, device=stored.device).float()[_unpack(stored, spec).long()]
+            return torch.tensor(spec.levels, device=stored.device).float()[_unpack(stored, spec).long()]
         case _:
             assert_never(spec.number_format)
 
 
 def _unpack(stored: Tensor, spec: EncodingSpec) -> Tensor:
     """One code to a byte."""
-    match spec.bits:
+    match spec.stored_bits:
         case 8:
             return stored
         case 4:

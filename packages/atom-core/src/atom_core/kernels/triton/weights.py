@@ -8,14 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from atom_core.kernels.encodings import NONLINEAR_LEVELS, NumberFormat, encoding_spec
+from atom_core.kernels.encodings import NumberFormat, encoding_spec
 from atom_core.kernels.matrix import E8M0_BIAS, Matrix
 from atom_core.kernels.triton.common import dot, load_float
 from atom_core.kernels.triton.small_floats import as_e4m3, decode_e2m1, decode_e4m3
 from atom_core.kernels.triton.views import RowView, row_ptr, view
 
 _E8M0_BIAS = tl.constexpr(E8M0_BIAS)
-_NONLINEAR_LEVELS = tl.constexpr(NONLINEAR_LEVELS)
 
 
 class MatrixView(NamedTuple):
@@ -32,9 +31,10 @@ class WeightLayout(NamedTuple):
     """The part of a Matrix that is compiled into a kernel, as its LAYOUT. It begins with the EncodingSpec."""
 
     number_format: NumberFormat
-    bits: int | None
+    bits: int
+    stored_bits: int
     offset: int
-    mask: int
+    levels: tuple[int, ...]
     in_features: int
     block_rows: int
     block_columns: int
@@ -60,6 +60,8 @@ def matrix_view(matrix: Matrix) -> MatrixView:
 def weight_layout(matrix: Matrix, block_k: int, has_fp8: bool = False) -> WeightLayout:
     """The matrix's layout, for tiles of `block_k` columns."""
     spec = encoding_spec(matrix.encoding)
+    if not spec.on_gpus:
+        raise ValueError(f"Triton does not take {matrix.encoding.name} weights.")
     if not matrix.has_only_scales_and_zeros:
         raise ValueError("Triton does not take a matrix with mins, super-blocks or an order.")
     in_features = matrix.columns or matrix.weight.shape[1]
@@ -67,8 +69,9 @@ def weight_layout(matrix: Matrix, block_k: int, has_fp8: bool = False) -> Weight
     return WeightLayout(
         number_format=spec.number_format,
         bits=spec.bits,
+        stored_bits=spec.stored_bits,
         offset=spec.offset,
-        mask=spec.mask,
+        levels=spec.levels,
         in_features=in_features,
         block_rows=matrix.block_rows,
         block_columns=block_columns,
@@ -94,12 +97,12 @@ def _load_codes(
     rows: tl.tensor, row_mask: tl.tensor, first_column: tl.tensor, LAYOUT: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
     """int32 [rows, BLOCK_K], one code in each."""
-    if LAYOUT.bits == 4:
+    if LAYOUT.stored_bits == 4:
         byte = (first_column // 2 + tl.arange(0, BLOCK_K // 2))[None, :]
         packed = tl.load(rows + byte, row_mask & (byte < (LAYOUT.in_features + 1) // 2), other=0).to(tl.int32)
         codes = tl.interleave(packed & 15, packed >> 4)
     else:
-        tl.static_assert(LAYOUT.bits == 8, "Triton cannot unpack codes of this many bits.")
+        tl.static_assert(LAYOUT.stored_bits == 8, "Triton cannot unpack codes of this many bits.")
         byte = (first_column + tl.arange(0, BLOCK_K))[None, :]
         codes = tl.load(rows + byte, row_mask & (byte < LAYOUT.in_features), other=0).to(tl.int32)
     return codes
@@ -123,13 +126,13 @@ def _decode(codes: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
     elif LAYOUT.number_format == "nonlinear":
         values = tl.zeros(codes.shape, tl.float32)
         for code in tl.static_range(16):
-            values = tl.where(codes == code, _NONLINEAR_LEVELS[code], values)
+            values = tl.where(codes == code, LAYOUT.levels[code], values)
     elif LAYOUT.number_format == "signed":
         tl.static_assert(LAYOUT.bits == 8, "Triton cannot read signed codes of this many bits.")
         values = _to_float(codes ^ 128, 128)
     else:
         tl.static_assert(LAYOUT.number_format == "unsigned", "Triton cannot decode this number format.")
-        values = _to_float(codes & LAYOUT.mask, LAYOUT.offset)
+        values = _to_float(codes & ((1 << LAYOUT.bits) - 1), LAYOUT.offset)
     return values
 
 
