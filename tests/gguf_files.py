@@ -13,10 +13,11 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from atom_core.checkpoint.gguf.blocks import BLOCK_TYPES
 from tests import checkpoints
 from tests.reference import PASSAGE
 
-TYPES = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "MXFP4", "F16", "BF16"]
+TYPES = [*BLOCK_TYPES, "F16", "BF16"]
 TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}<|im_start|>"
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 
@@ -58,8 +59,12 @@ _KEYS = {
     "attention.q_lora_rank": "q_lora_rank",
     "attention.kv_lora_rank": "kv_lora_rank",
 }
-# Where a block has its float16 scales.
-_HALVES = {"Q4_1": [0, 2], "Q5_1": [0, 2], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
+
+
+def _places_of_halves(kind):
+    """Where a block has its float16 scales."""
+    sizes = BLOCK_TYPES[kind].field_bytes
+    return [sum(sizes[:field]) for field, size in enumerate(sizes) if size == 2]
 
 
 def random_blocks(kind, *shape, size=0.06):
@@ -76,7 +81,7 @@ def random_blocks(kind, *shape, size=0.06):
     halves = (torch.rand(len(blocks), 2) / 4 + 1) * torch.tensor([1, ratios.get(kind, 1)])
 
     def with_scales(factor):
-        for place, half in zip(_HALVES.get(kind, [0]), (halves * factor).half().T, strict=False):
+        for place, half in zip(_places_of_halves(kind), (halves * factor).half().T, strict=False):
             blocks[:, place : place + 2] = torch.tensor(half.numpy().copy().view("uint8")).view(-1, 2)
         return blocks.view(*shape[:-1], -1).numpy()
 

@@ -14,7 +14,7 @@ from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, Routing
 from tests.core import batches
-from tests.core.tensors import random_matrix, strided
+from tests.core.tensors import QUANTIZED_ON_GPUS, random_matrix, strided
 
 NON_FINITE = (math.nan, math.inf, -math.inf)
 
@@ -242,7 +242,7 @@ def _one_token(trial):
 def products(kernels, trial):
     tokens, token, alone = _one_token(trial)
     columns = trial.choice([128, trial.randint(1, 100)])
-    matrix = random_matrix(trial.randint(1, 60), columns, trial.choice([*FLOAT_DTYPES, *list(Encoding)[1:]]))
+    matrix = random_matrix(trial.randint(1, 60), columns, trial.choice([*FLOAT_DTYPES, *QUANTIZED_ON_GPUS]))
     x = trial.floats(tokens, columns)
 
     def run():
@@ -267,7 +267,7 @@ def stored_nans(kernels, trial):
 
     floats = torch.full((5, 4), 0.01, dtype=trial.dtype)
     powers = torch.full((5, 4), 120, dtype=torch.uint8)
-    encoding = trial.choice(list(Encoding)[1:])
+    encoding = trial.choice(QUANTIZED_ON_GPUS)
     trial.assert_contained(lambda: product(Encoding.FP8, floats), codes, everyone, trial.choice([0x7F, 0xFF]))
     trial.assert_contained(lambda: product(encoding, floats), floats, everyone)
     trial.assert_contained(lambda: product(Encoding.FP4, powers), powers, everyone, 0xFF)

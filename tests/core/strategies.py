@@ -2,11 +2,11 @@
 
 from hypothesis import strategies as st
 
-from atom_core.kernels.encodings import Encoding
 from atom_core.kernels.interface import FLOAT_DTYPES
+from tests.core.tensors import QUANTIZED
 
 dtypes = st.sampled_from(FLOAT_DTYPES)
-storages = st.sampled_from([*FLOAT_DTYPES, *list(Encoding)[1:]])
+storages = st.sampled_from([*FLOAT_DTYPES, *QUANTIZED])
 seeds = st.integers(0, 2**31)
 # (query tokens, tokens already cached) for each request
 ragged_requests = st.lists(

@@ -2,13 +2,15 @@
 
 import torch
 
-from atom_core.kernels.encodings import Encoding
+from atom_core.kernels.encodings import Encoding, encoding_spec
 from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.kernels.reference.dequantize import float_scales
 
 REFERENCE = ReferenceKernels()
+QUANTIZED = [encoding for encoding in Encoding if encoding is not Encoding.PLAIN]
+QUANTIZED_ON_GPUS = [encoding for encoding in QUANTIZED if encoding_spec(encoding).on_gpus]
 
 
 def strided(*shape, dtype=torch.float32, scale=1.0):
@@ -27,15 +29,17 @@ def random_matrix(rows, columns, stored, bias=False, block_widths=(16, 32, 48, 1
     if not isinstance(stored, Encoding):
         return Matrix(strided(rows, columns, dtype=stored, scale=columns**-0.5), biases)
 
-    four_bits = stored.values_per_byte == 2
+    spec = encoding_spec(stored)
+    four_bits = spec.stored_bits == 4
     codes = torch.randint(256, (rows + 2, (-(-columns // 2) if four_bits else columns) + 3), dtype=torch.uint8)[:, 1:-2]
     if stored is Encoding.FP8:
         codes[codes & 0x7F == 0x7F] = 0  # NaN
     block = _one_of(1, 5, 128), _one_of(*block_widths, columns)
     grid = -(-(rows + 2) // block[0]), -(-columns // block[1])
-    scales = (torch.rand(grid) + 0.5) * columns**-0.5 / (6 if four_bits and stored is not Encoding.NONLINEAR4 else 100)
+    scales = (torch.rand(grid) + 0.5) * columns**-0.5 / (6 if four_bits and not spec.levels else 100)
     scales = (scales.log2() + 127).to(torch.uint8) if stored is Encoding.FP4 else scales.to(_one_of(*FLOAT_DTYPES))
-    zeros = torch.randint(-8, 8, grid, dtype=torch.int8) if "INT" in stored.name and _one_of(True, False) else None
+    is_integer = spec.number_format in ("signed", "unsigned")
+    zeros = torch.randint(-8, 8, grid, dtype=torch.int8) if is_integer and _one_of(True, False) else None
     return Matrix(codes, None, scales, zeros, stored, columns, *block).rows(2, rows + 2)._replace(bias=biases)
 
 

@@ -66,6 +66,10 @@ def test_blocks_decode_as_the_gguf_package_decodes_them(kind, rows, width, seed)
         assert torch.equal(dequantize(blocks.to_matrix(kind, torch.tensor(stored), 256 * width)), expected)
 
 
+def test_no_released_type_is_lost():
+    assert set(TYPES) >= {"Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "MXFP4"}
+
+
 @pytest.mark.parametrize("kind", TYPES)
 def test_each_type_matches_its_twin_and_stays_small(tmp_path, kind):
     file, twin = save_with_twin("llama-tied-biased", [kind], tmp_path)

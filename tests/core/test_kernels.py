@@ -6,11 +6,11 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from atom_core.kernels.arguments import Growth
-from atom_core.kernels.encodings import Encoding
+from atom_core.kernels.encodings import Encoding, EncodingSpec
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import GELU_TANH, SILU, Activation
 from tests.core.strategies import dtypes, seeds, storages
-from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, random_matrix, strided
+from tests.core.tensors import QUANTIZED, REFERENCE, assert_margins_intact, assert_matches, random_matrix, strided
 
 
 @given(
@@ -48,7 +48,7 @@ def test_linear_reads_weights_at_odd_addresses(cpu, tokens, stored):
 
 
 @pytest.mark.parametrize("tokens", [1, 40])
-@pytest.mark.parametrize("encoding", list(Encoding)[1:])
+@pytest.mark.parametrize("encoding", QUANTIZED)
 def test_every_code_decodes_exactly(cpu, encoding, tokens):
     codes = torch.arange(256, dtype=torch.uint8)
     codes[codes & 0x7F == 0x7F] = 0  # FP8's NaN
@@ -57,6 +57,14 @@ def test_every_code_decodes_exactly(cpu, encoding, tokens):
     cpu.linear(actual, torch.ones(tokens, 1), [matrix])
     REFERENCE.linear(expected, torch.ones(tokens, 1), [matrix])
     assert torch.equal(actual, expected)
+
+
+@pytest.mark.parametrize("spec", [EncodingSpec("unsigned", 7), EncodingSpec("nonlinear", 4, levels=tuple(range(16)))])
+def test_an_encoding_that_is_not_compiled_is_refused_by_name(cpu, monkeypatch, spec):
+    monkeypatch.setattr(Encoding.UINT4, "_value_", spec)
+    monkeypatch.setattr(cpu._library, "_encodings", {})
+    with pytest.raises(ValueError, match="not compiled for the weight encoding UINT4"):
+        cpu.linear(torch.empty(1, 4), torch.ones(1, 32), [random_matrix(4, 32, Encoding.UINT4)])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from atom_core.kernels.arguments import LatentShape
 from atom_core.kernels.cpu import self_check
-from atom_core.kernels.encodings import Encoding
+from atom_core.kernels.encodings import Encoding, encoding_spec
 from atom_core.kernels.matrix import GROUP, Matrix
 from atom_core.kernels.moe import Activation, Expert
 from atom_core.kernels.reference.dequantize import dequantize
@@ -18,7 +18,7 @@ from tests.core import batches
 from tests.core.strategies import dtypes, seeds
 from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, random_matrix, strided
 
-ENCODINGS = [encoding for encoding in Encoding if encoding not in (Encoding.PLAIN, Encoding.FP8)]
+ENCODINGS = [encoding for encoding in Encoding if encoding_spec(encoding).number_format not in ("plain", "e4m3")]
 encodings = st.sampled_from(ENCODINGS)
 token_counts = st.integers(0, 7) | st.integers(0, 50)
 

@@ -5,10 +5,10 @@ import torch
 
 from atom_core.kernels.aiter.weights import WeightForm, weight_form
 from atom_core.kernels.arguments import Capacity
-from atom_core.kernels.encodings import ENCODINGS, Encoding, EncodingSpec
+from atom_core.kernels.encodings import Encoding, EncodingSpec
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.triton.backend import TritonKernels
-from tests.core.tensors import REFERENCE
+from tests.core.tensors import QUANTIZED_ON_GPUS, REFERENCE
 
 _UNKNOWN = len(Encoding)
 _BYTES = [0x00, 0x38, 0xC1, 0x97]
@@ -38,20 +38,43 @@ def one_row(encoding, columns):
 
 
 def weights_of(kernels, matrix, device):
-    """Read through a product with the identity."""
+    """Read through a matmul with the identity."""
     out = torch.empty(matrix.columns, 1, device=device)
     kernels.linear(out, torch.eye(matrix.columns, device=device), [matrix.map(lambda tensor: tensor.to(device))])
     return out[:, 0].tolist()
 
 
-def test_the_table_has_every_encoding():
-    assert list(ENCODINGS) == list(Encoding)
+def redefined(monkeypatch, spec):
+    monkeypatch.setattr(Encoding.UINT4, "_value_", spec)
+    return Encoding.UINT4
 
 
-@pytest.mark.parametrize("encoding", [one for one in Encoding if one is not Encoding.PLAIN], ids=lambda one: one.name)
+def test_every_encoding_on_gpus_has_its_values_worked_out():
+    assert set(_VALUES) == set(QUANTIZED_ON_GPUS)
+
+
+@pytest.mark.parametrize("encoding", _VALUES, ids=lambda one: one.name)
 def test_each_encoding_is_decoded(kernels, device, encoding):
     matrix = one_row(encoding, len(_BYTES) * encoding.values_per_byte)
     assert weights_of(kernels, matrix, device) == _VALUES[encoding]
+
+
+@pytest.mark.parametrize(
+    ("spec", "values"),
+    [
+        (EncodingSpec("unsigned", bits=2, offset=2, on_gpus=True), [-2, -2, -2, 1, -1, -2, 1, -1]),
+        (EncodingSpec("nonlinear", bits=4, levels=tuple(range(0, 48, 3)), on_gpus=True), [0, 0, 24, 9, 3, 36, 21, 27]),
+    ],
+    ids=["int2", "levels"],
+)
+def test_a_row_is_all_that_other_codes_need(kernels, device, monkeypatch, spec, values):
+    assert weights_of(kernels, one_row(redefined(monkeypatch, spec), 8), device) == values
+
+
+def test_triton_refuses_a_new_row_by_name(device, monkeypatch):
+    encoding = redefined(monkeypatch, EncodingSpec("unsigned", bits=2))
+    with pytest.raises(ValueError, match="does not take UINT4 weights"):
+        weights_of(TritonKernels(device, Capacity()), one_row(encoding, 8), device)
 
 
 def test_an_encoding_outside_the_table_is_refused(kernels, device):
@@ -62,16 +85,16 @@ def test_an_encoding_outside_the_table_is_refused(kernels, device):
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        (EncodingSpec("e5m2", bits=8), "e5m2|cannot decode this number format"),
-        (EncodingSpec("unsigned", bits=2, offset=2), "cannot unpack codes"),
-        (EncodingSpec("signed", bits=4), "cannot read signed codes"),
+        (EncodingSpec("e5m2", bits=8, on_gpus=True), "e5m2|cannot decode this number format"),
+        (EncodingSpec("unsigned", bits=12, on_gpus=True), "cannot unpack codes"),
+        (EncodingSpec("signed", bits=4, on_gpus=True), "cannot read signed codes"),
     ],
-    ids=["e5m2", "uint2", "int4"],
+    ids=["e5m2", "uint12", "int4"],
 )
 def test_a_new_entry_is_refused_until_it_is_implemented(kernels, device, monkeypatch, spec, message):
-    monkeypatch.setitem(ENCODINGS, _UNKNOWN, spec)
+    encoding = redefined(monkeypatch, spec)
     with pytest.raises(Exception, match=message):  # Triton's compiler and its interpreter raise different classes
-        weights_of(kernels, one_row(_UNKNOWN, 4), device)
+        weights_of(kernels, one_row(encoding, 4), device)
 
 
 def test_triton_refuses_terms_that_it_would_leave_out(device):
@@ -94,6 +117,6 @@ def test_aiter_takes_plain_and_fp8_and_leaves_the_rest_to_triton():
 def test_aiter_refuses_an_unknown_encoding(monkeypatch):
     with pytest.raises(ValueError, match="not a known weight encoding"):
         weight_form(in_square_blocks(_UNKNOWN))
-    monkeypatch.setitem(ENCODINGS, _UNKNOWN, EncodingSpec("e5m2", bits=8))
+    encoding = redefined(monkeypatch, EncodingSpec("e5m2", bits=8))
     with pytest.raises(AssertionError, match="e5m2"):
-        weight_form(in_square_blocks(_UNKNOWN))
+        weight_form(in_square_blocks(encoding))

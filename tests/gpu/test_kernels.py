@@ -18,11 +18,11 @@ from atom_core.runtime.cache import FP8
 from atom_core.runtime.state import ONE_PAGE
 from atom_core.runtime.step import PagedBatch
 from tests.core import batches
-from tests.core.tensors import REFERENCE, random_matrix, strided
+from tests.core.tensors import QUANTIZED_ON_GPUS, REFERENCE, random_matrix, strided
 
 DECODE = [(1, 0), (0, 9), (1, 290), (2, 70)]
 PREFILL = [(14, 0), (1, 140), (0, 0), (5, 67), (3, 62)]
-STORAGES = [*FLOAT_DTYPES, *list(Encoding)[1:]]
+STORAGES = [*FLOAT_DTYPES, *QUANTIZED_ON_GPUS]
 steps = pytest.mark.parametrize("requests", [DECODE, PREFILL], ids=["decode", "prefill"])
 
 
@@ -333,7 +333,7 @@ def test_routing(compare, routing):
 
 
 @pytest.mark.parametrize(
-    ("stored", "tokens"), [(None, 3), (None, 90), *((encoding, 9) for encoding in list(Encoding)[1:])]
+    ("stored", "tokens"), [(None, 3), (None, 90), *((encoding, 9) for encoding in QUANTIZED_ON_GPUS)]
 )
 def test_moe(compare, dtype, stored, tokens):
     def case(kernels, draw):
