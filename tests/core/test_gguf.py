@@ -157,7 +157,7 @@ def test_a_file_that_is_replaced_is_read_again(small, tmp_path):
         ({"llama.block_count": 2}, {}, "Missing tensors"),
         ({"llama.feed_forward_length": 512}, {}, r"ffn_gate.weight has shape \[256, 256\], expected \[512, 256\]"),
         ({}, {"blk.0.attn_gate.weight": (np.ones(4, "float32"), "F32")}, "Unexpected tensors: blk.0.attn_gate"),
-        ({}, {"blk.0.ffn_up.weight": (np.zeros((256, 84), "uint8"), "Q2_K")}, "type Q2_K"),
+        ({}, {"blk.0.ffn_up.weight": (np.zeros((256, 292), "uint8"), "Q8_K")}, "type Q8_K"),
         ({}, {"output_norm.weight": (np.zeros(144, "uint8"), "Q4_K")}, "quantized"),
     ],
 )
