@@ -3,10 +3,10 @@
 from hypothesis import strategies as st
 
 from atom_core.kernels.interface import FLOAT_DTYPES
-from atom_core.kernels.matrix import Encoding
+from tests.core.tensors import QUANTIZED
 
 dtypes = st.sampled_from(FLOAT_DTYPES)
-storages = st.sampled_from([*FLOAT_DTYPES, *list(Encoding)[1:]])
+storages = st.sampled_from([*FLOAT_DTYPES, *QUANTIZED])
 seeds = st.integers(0, 2**31)
 # (query tokens, tokens already cached) for each request
 ragged_requests = st.lists(

@@ -66,6 +66,10 @@ def test_blocks_decode_as_the_gguf_package_decodes_them(kind, rows, width, seed)
         assert torch.equal(dequantize(blocks.to_matrix(kind, torch.tensor(stored), 256 * width)), expected)
 
 
+def test_no_released_type_is_lost():
+    assert set(TYPES) >= {"Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "MXFP4"}
+
+
 @pytest.mark.parametrize("kind", TYPES)
 def test_each_type_matches_its_twin_and_stays_small(tmp_path, kind):
     file, twin = save_with_twin("llama-tied-biased", [kind], tmp_path)
@@ -153,7 +157,7 @@ def test_a_file_that_is_replaced_is_read_again(small, tmp_path):
         ({"llama.block_count": 2}, {}, "Missing tensors"),
         ({"llama.feed_forward_length": 512}, {}, r"ffn_gate.weight has shape \[256, 256\], expected \[512, 256\]"),
         ({}, {"blk.0.attn_gate.weight": (np.ones(4, "float32"), "F32")}, "Unexpected tensors: blk.0.attn_gate"),
-        ({}, {"blk.0.ffn_up.weight": (np.zeros((256, 84), "uint8"), "Q2_K")}, "type Q2_K"),
+        ({}, {"blk.0.ffn_up.weight": (np.zeros((256, 292), "uint8"), "Q8_K")}, "type Q8_K"),
         ({}, {"output_norm.weight": (np.zeros(144, "uint8"), "Q4_K")}, "quantized"),
     ],
 )

@@ -16,7 +16,7 @@ class Feature(Enum):
     CHUNKED_ATTENTION = auto()
     """`chunked_plan`."""
     CONVERTED_WEIGHTS = auto()
-    """Matrices that are converted as they load, or that have terms besides scales and zeros."""
+    """Matrices that are converted as they load, have terms besides scales and zeros, or lack `on_gpus`."""
     CUSTOM_OPS = auto()
     """`custom`."""
     DECAY_BY_CHANNEL = auto()

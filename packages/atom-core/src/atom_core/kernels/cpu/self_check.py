@@ -1,4 +1,4 @@
-"""A build whose hardware the tests seldom or never see proves its products against the portable ones before use."""
+"""A build whose hardware the tests seldom or never see proves its matmuls against the portable ones before use."""
 
 import functools
 import itertools
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from atom_core.comparison import relative_error
 from atom_core.kernels.cpu.backend import CpuKernels
-from atom_core.kernels.matrix import GROUP, Encoding, Matrix
+from atom_core.kernels.encodings import Encoding, encoding_spec
+from atom_core.kernels.matrix import GROUP, Matrix
 
 UNPROVEN_ISAS = ("amx", "i8mm", "dotprod")
 
@@ -18,14 +19,8 @@ _ROWS = 90
 _COLUMNS = 19 * GROUP
 _TOKEN_COUNTS = (1, 5, 9, 50)
 _TOLERANCE = 1e-5  # nothing is rounded, so only the order of the sums differs
-_ENCODINGS = (
-    Encoding.PLAIN,
-    Encoding.OFFSET_INT8,
-    Encoding.OFFSET_INT6,
-    Encoding.OFFSET_INT5,
-    Encoding.OFFSET_INT4,
-    Encoding.FP4,
-)
+# FP8 is decoded to floats in every build, and signed bytes are repacked just as unsigned ones are.
+_ENCODINGS = [encoding for encoding in Encoding if encoding_spec(encoding).number_format not in ("e4m3", "signed")]
 
 
 @functools.cache
@@ -37,15 +32,15 @@ def fault_of_build(isa: str) -> str | None:
 
 
 def first_fault(kernels: CpuKernels) -> str | None:
-    """The first product on which these kernels differ from the portable ones."""
+    """The first matmul on which these kernels differ from the portable ones."""
     portable = CpuKernels(_CPU, "portable", threads=1)
     generator = torch.Generator(_CPU).manual_seed(0)
     for encoding, num_tokens in itertools.product(_ENCODINGS, _TOKEN_COUNTS):
         x = _activations(num_tokens, generator)
         matrix = _matrix(encoding, generator)
-        expected = _product(portable, x, matrix)
-        if relative_error(_product(kernels, x, matrix), expected, by_largest=True) > _TOLERANCE:
-            return f"its product of {num_tokens} tokens with {encoding.name} weights is wrong"
+        expected = _matmul(portable, x, matrix)
+        if relative_error(_matmul(kernels, x, matrix), expected, by_largest=True) > _TOLERANCE:
+            return f"its matmul of {num_tokens} tokens with {encoding.name} weights is wrong"
     return None
 
 
@@ -65,7 +60,7 @@ def _matrix(encoding: Encoding, generator: torch.Generator) -> Matrix:
     return Matrix(codes, scales=scales, encoding=encoding, columns=_COLUMNS, block_columns=GROUP)
 
 
-def _product(kernels: CpuKernels, x: Tensor, matrix: Matrix) -> Tensor:
+def _matmul(kernels: CpuKernels, x: Tensor, matrix: Matrix) -> Tensor:
     if size := kernels.layout.packed_size(matrix):
         matrix = matrix._replace(packed=x.new_empty(size, dtype=torch.uint8))
         kernels.layout.repack(matrix)
