@@ -34,7 +34,7 @@ serve-sglang serve-sglang-oldest: serve-%: env-%
 serve-vllm: env-vllm
 	$(MAIN)/vllm serve $(MODEL) --host 127.0.0.1 $(ARGS)
 
-KERNEL_TESTS := $(addprefix tests/core/test_,kernels.py attention.py moe.py frontier_kernels.py rounded_products.py block_terms.py)
+KERNEL_TESTS := $(addprefix tests/core/test_,kernels.py attention.py moe.py family_kernels.py rounded_matmuls.py block_terms.py)
 # Both need GCC. ThreadSanitizer also needs addresses that are not randomized.
 WITH_ASAN = env LD_PRELOAD='$(shell c++ -print-file-name=libasan.so) $(shell c++ -print-file-name=libstdc++.so)' \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 $(MAIN)/pytest --capture=sys
@@ -112,7 +112,7 @@ gpu-offline: env-vllm
 gpu-test: env-vllm env-sglang-oldest
 	@$(MAIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch finds no GPU")'
 	$(MAIN)/pytest tests/gpu --ignore tests/gpu/test_targets.py $(ARGS)
-	ATOM_GPU=1 $(MAIN)/pytest tests/vllm/test_tiny_models.py tests/vllm/test_frontier.py tests/vllm/test_gpu.py $(ARGS)
+	ATOM_GPU=1 $(MAIN)/pytest tests/vllm/test_models.py tests/vllm/test_caches.py tests/vllm/test_gpu.py $(ARGS)
 	ATOM_GPU=1 $(SGLANG_OLDEST)/pytest tests/sglang/test_models.py tests/sglang/test_failures.py $(ARGS)
 
 gpu-report: env-vllm

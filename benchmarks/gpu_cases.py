@@ -14,7 +14,7 @@ from atom_core.kernels.moe import Activation, Expert, Routing
 from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.kernels.triton.library_plan import LibraryPlan
 from benchmarks.cases import DTYPE, PAGE_SIZE, Call, Case, attention, cases, noise, paged_batch, rotation
-from benchmarks.frontier_cases import frontier_cases
+from benchmarks.family_cases import family_cases
 
 
 class _Format(NamedTuple):
@@ -285,7 +285,7 @@ def _others(num_tokens: int = 64) -> Iterator[Case]:
 def gpu_cases() -> Iterator[Case]:
     """Every case that `benchmarks.gpu_kernels` times, and that the tests compile."""
     yield from (case for case in cases() if "without projections" not in case.name)
-    yield from frontier_cases()
+    yield from family_cases()
     yield from (_product(format_name, num_tokens) for format_name in _FORMATS for num_tokens in (1, 512))
     yield _product("INT4", num_tokens=1, rows=4096, columns=14336)
     for num_tokens in (8, 512):

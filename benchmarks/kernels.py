@@ -14,7 +14,7 @@ from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.machine import usable_cores
 from atom_core.settings import Settings
 from benchmarks.cases import DTYPE, Case, cases, run_all
-from benchmarks.frontier_cases import frontier_cases
+from benchmarks.family_cases import family_cases
 from benchmarks.integer_cases import integer_cases
 
 _TRIALS = 9
@@ -57,7 +57,7 @@ def main() -> None:
     kernels = choose_kernels(torch.device("cpu"), DTYPE)
     print(f"Kernels: {kernels.describe()}\n")
     print("| Kernel | Time, µs | GB/s | GFLOPS | Share of limit | Times torch |\n|---|--:|--:|--:|---|--:|")
-    for case in (*cases(), *integer_cases(), *frontier_cases()):
+    for case in (*cases(), *integer_cases(), *family_cases()):
         if not re.search(only, case.name):
             continue
         seconds, limits = time_beside_limits(case, kernels, threads)

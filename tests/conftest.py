@@ -14,6 +14,8 @@ os.environ.update(
     ATOM_FIXED_DRAFTS="1",  # drafts seldom pay in a tiny model, and would be dropped
 )
 
+pytest.register_assert_rewrite(*(f"tests.support.{name}" for name in ("core", "gpu", "hosts", "kernels", "models")))
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
@@ -40,8 +42,8 @@ def own_cache(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """tiny(name) is the folder of a checkpoint from tests.checkpoints. Copy it before changing it."""
-    from tests import checkpoints
+    """tiny(name) is the folder of a checkpoint from `checkpoints.TINY`. Copy it before changing it."""
+    from tests.support.models import checkpoints
 
     root = tmp_path_factory.mktemp("tiny")
 
@@ -56,6 +58,6 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def striding(tmp_path_factory):
     """The folders of a target that has learned to count in strides, and of its trained EAGLE3 head."""
-    from tests import eagle
+    from tests.support.models import eagle
 
     return eagle.WithEagle().learn_to_stride().save(tmp_path_factory.mktemp("striding"))

@@ -12,10 +12,10 @@ import torch
 from atom_core.kernels.cpu import native
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.matrix import Encoding
-from tests.core.tensors import random_matrix
+from tests.support.kernels.tensors import random_matrix
 
 ON_ARM = platform.machine() == "aarch64"
-# Builds of one vector width differ only in their products.
+# Builds of one vector width differ only in their matmuls.
 WIDTHS = ["portable"] if ON_ARM else ["avx512bf16", "avx2", "portable"]
 VARIANTS = ["i8mm", "dotprod"] if ON_ARM else ["amx", "avx512vnni", "avx512", "avxvnni"]
 EMULATED = ["amx", "avx512bf16"]
@@ -69,15 +69,15 @@ def cpu(request, build_of):
 
 @pytest.fixture(scope="session", params=_builds(WIDTHS + VARIANTS))
 def every_cpu(request, build_of):
-    """Every build, for tests of the products."""
+    """Every build, for tests of the matmuls."""
     return build_of(request.param)
 
 
 @pytest.fixture(scope="session")
 def rounding(every_cpu):
-    """Each build that has integer products, set to use them."""
+    """Each build that has integer matmuls, set to use them."""
     kernels = copy.copy(every_cpu)
     kernels.rounds_activations = True
     if not kernels.packed_size(random_matrix(1, 32, Encoding.INT8, block_widths=[32])):
-        pytest.skip("this build has no integer products")
+        pytest.skip("this build has no integer matmuls")
     return kernels

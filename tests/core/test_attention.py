@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from atom_core.kernels.arguments import KeyBlocks, LatentShape
 from atom_core.runtime.cache import FP8
-from tests.core import batches
-from tests.core.strategies import dtypes, page_sizes, ragged_requests, seeds, storages
-from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, random_matrix, strided
+from tests.support.kernels import batches
+from tests.support.kernels.tensors import REFERENCE, assert_margins_intact, assert_matches, random_matrix, strided
+from tests.support.strategies import dtypes, page_sizes, ragged_requests, seeds, storages
 
 _PLAIN = {
     "kv_heads": 1,

@@ -6,7 +6,7 @@ import pytest
 from atom_core import Runner, backbone, registry
 from atom_core.backbone import Backbone
 from atom_core.settings import Settings
-from tests import checkpoints
+from tests.support.models import checkpoints
 
 
 @pytest.fixture(autouse=True)

@@ -8,17 +8,16 @@ from hypothesis import strategies as st
 from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.moe import Expert
 from atom_core.kernels.reference.dequantize import dequantize
-from tests.core.strategies import dtypes, seeds
-from tests.core.tensors import REFERENCE, assert_matches, in_any_order, random_matrix, strided, with_more_terms
-from tests.core.test_rounded_products import (
-    encodings,
-    product,
-    repacked,
-    rounded,
-    run_experts,
-    token_counts,
-    whole_groups,
+from tests.support.kernels.matmuls import encodings, matmul, repacked, rounded, run_experts, token_counts, whole_groups
+from tests.support.kernels.tensors import (
+    REFERENCE,
+    assert_matches,
+    in_any_order,
+    random_matrix,
+    strided,
+    with_more_terms,
 )
+from tests.support.strategies import dtypes, seeds
 
 sizes = st.integers(1, 150)
 widths = st.integers(1, 700)
@@ -30,23 +29,23 @@ def in_half_groups(rows, columns, encoding):
 
 
 @given(tokens=token_counts, inputs=widths, outputs=sizes, encoding=encodings, dtype=dtypes, seed=seeds)
-def test_exact_products(cpu, tokens, inputs, outputs, encoding, dtype, seed):
+def test_exact_matmuls(cpu, tokens, inputs, outputs, encoding, dtype, seed):
     torch.manual_seed(seed)
     x = strided(tokens, inputs, dtype=dtype)
     matrices = [with_more_terms(random_matrix(outputs, inputs + padding, encoding)) for padding in (0, 0, 37)]
     matrices[1:] = [in_any_order(matrix, inputs) for matrix in matrices[1:]]
-    assert_matches(product(cpu, x, matrices, dtype), product(REFERENCE, x, matrices, dtype))
+    assert_matches(matmul(cpu, x, matrices, dtype), matmul(REFERENCE, x, matrices, dtype))
 
 
 @given(tokens=token_counts, inputs=widths, outputs=sizes, encoding=encodings, seed=seeds)
 @example(20, 4100, 70, Encoding.UINT4, 0)
-def test_rounded_products(rounding, tokens, inputs, outputs, encoding, seed):
+def test_rounded_matmuls(rounding, tokens, inputs, outputs, encoding, seed):
     torch.manual_seed(seed)
     x = strided(tokens, inputs, dtype=torch.bfloat16)
     matrices = [with_more_terms(whole_groups(outputs, inputs, encoding))]
     matrices += [in_half_groups(outputs, inputs, halved) for halved in (Encoding.FP4, Encoding.OFFSET_INT6)]
     packed = [repacked(rounding, matrix).without_rows() for matrix in matrices]
-    assert_matches(product(rounding, x, packed, torch.float16), product(REFERENCE, rounded(x), matrices, torch.float16))
+    assert_matches(matmul(rounding, x, packed, torch.float16), matmul(REFERENCE, rounded(x), matrices, torch.float16))
 
 
 @given(tokens=token_counts, inputs=widths, padding=st.integers(0, 70), encoding=encodings, seed=seeds)
@@ -55,8 +54,8 @@ def test_inputs_are_rounded_in_the_order_of_the_columns(rounding, tokens, inputs
     x = strided(tokens, inputs, dtype=torch.bfloat16)
     plain = whole_groups(20, inputs + padding, encoding)
     matrix = in_any_order(plain, inputs)
-    expected = product(REFERENCE, rounded(x[:, matrix.order] * (matrix.order >= 0)), [plain], torch.float16)
-    assert_matches(product(rounding, x, [repacked(rounding, matrix).without_rows()], torch.float16), expected)
+    expected = matmul(REFERENCE, rounded(x[:, matrix.order] * (matrix.order >= 0)), [plain], torch.float16)
+    assert_matches(matmul(rounding, x, [repacked(rounding, matrix).without_rows()], torch.float16), expected)
 
 
 @given(tokens=token_counts, hidden=sizes, width=sizes, encoding=encodings, seed=seeds)
@@ -110,4 +109,4 @@ def test_terms_that_do_not_fit_are_refused(cpu, fields, message):
     codes = torch.zeros(4, 64, dtype=torch.uint8)
     matrix = Matrix(codes, scales=torch.ones(4, 2), encoding=Encoding.INT8, columns=64, block_columns=32, **fields)
     with pytest.raises(ValueError, match=message):
-        product(cpu, torch.ones(1, 64), [matrix], torch.float32)
+        matmul(cpu, torch.ones(1, 64), [matrix], torch.float32)

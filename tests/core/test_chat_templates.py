@@ -11,8 +11,8 @@ from transformers.utils import chat_template_utils
 
 from atom_core.checkpoint.files import locate
 from atom_core.hosting import chat_templates, patching
-from tests import gguf_files, reference
-from tests.core.test_cli import run
+from tests.support.cli import run
+from tests.support.models import gguf_files, reference
 
 CHAT = [{"role": "user", "content": "a b"}]
 _LOOPS = "{% for a in range(99999) %}{% for b in range(99999) %}BODY{% endfor %}{% endfor %}"

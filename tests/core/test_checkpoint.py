@@ -13,10 +13,10 @@ from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.mapping import MappedFiles
 from atom_core.checkpoint.safetensors import read_header
-from tests import checkpoints
-from tests.checkpoints import edit_config, edit_tensors, prompt
-from tests.core.strategies import json_values
-from tests.faults import FAULTS
+from tests.support.models import checkpoints
+from tests.support.models.checkpoints import edit_config, edit_tensors, prompt
+from tests.support.models.faults import FAULTS
+from tests.support.strategies import json_values
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"

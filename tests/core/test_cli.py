@@ -6,22 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from click.testing import CliRunner
 
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import plan_load
 from atom_core.cli import bench
-from atom_core.cli.main import atom
 from atom_core.parallel.groups import Groups
-from tests import checkpoints, quantization, reference
-from tests.faults import FAULTS
-
-
-def run(*arguments, status=0):
-    result = CliRunner().invoke(atom, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return json.loads(result.stdout) if "--json" in arguments else result.stdout or result.stderr
+from tests.support.cli import run
+from tests.support.models import checkpoints, quantization, reference
+from tests.support.models.faults import FAULTS
 
 
 def test_the_installed_command_lists_models_without_torch():
@@ -53,8 +46,8 @@ def test_inspect_predicts_what_a_rank_keeps(tiny, name):
 
 def test_inspect_leaves_out_a_tp_size_that_the_format_cannot_take(tmp_path):
     sizes = {"num_attention_heads": 4, "head_dim": 32, "moe_intermediate_size": 96}
-    quantized, twin = quantization.save_with_twin("qwen3-moe", "compressed int4", tmp_path, **sizes)
-    reports = [run("inspect", folder, "--json") for folder in (quantized, twin)]
+    quantized, dequantized = quantization.save_pair("qwen3-moe", "compressed int4", tmp_path, **sizes)
+    reports = [run("inspect", folder, "--json") for folder in (quantized, dequantized)]
     assert [(one["format"], [rank["tp"] for rank in one["per_rank"]]) for one in reports] == [
         ("compressed-tensors", [1, 2]),
         ("unquantized", [1, 2, 4]),

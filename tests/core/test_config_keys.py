@@ -8,7 +8,7 @@ import torch
 from atom_core import CheckpointError, Runner
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
-from tests import checkpoints
+from tests.support.models import checkpoints
 
 
 def build_with(folder, key, value):

@@ -14,8 +14,8 @@ from atom_core.checkpoint.plan import plan_load
 from atom_core.runtime.state import StatePlan
 from atom_core.runtime.step import PagedBatch
 from atom_core.standalone.pages import Chunk, PagePool
-from tests import checkpoints, heads, quantization, reference
-from tests.checkpoints import prompt
+from tests.support.models import checkpoints, heads, quantization, reference
+from tests.support.models.checkpoints import prompt
 
 _LENGTH = 41
 _PAGES = range(6)
@@ -77,8 +77,8 @@ def test_head_against_transformers_own(tmp_path, name):
 
 def test_an_unquantized_head_in_an_fp8_model(tmp_path):
     """It has no scales, and the ignore list does not name it."""
-    quantized, twin = quantization.save_with_twin("deepseek-v3", "fp8 blocks", tmp_path, num_hidden_layers=4)
-    plain = load_file(twin / "model.safetensors")
+    quantized, dequantized = quantization.save_pair("deepseek-v3", "fp8 blocks", tmp_path, num_hidden_layers=4)
+    plain = load_file(dequantized / "model.safetensors")
     head = {name: tensor.bfloat16() for name, tensor in plain.items() if name.startswith("model.layers.3.")}
     width = len(plain["model.norm.weight"])
     head |= {
@@ -91,10 +91,10 @@ def test_an_unquantized_head_in_an_fp8_model(tmp_path):
             del tensors[name]
         tensors |= head
 
-    for folder in (quantized, twin):
+    for folder in (quantized, dequantized):
         checkpoints.edit_tensors(folder, swap)
         checkpoints.edit_config(folder, num_hidden_layers=3, num_nextn_predict_layers=1)
-    actual, expected = (drafted(folder, prompt(_LENGTH + 2), _LENGTH) for folder in (quantized, twin))
+    actual, expected = (drafted(folder, prompt(_LENGTH + 2), _LENGTH) for folder in (quantized, dequantized))
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 

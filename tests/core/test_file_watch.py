@@ -11,7 +11,7 @@ import pytest
 from atom_core import Runner
 from atom_core.checkpoint import watch
 from atom_core.checkpoint.notifications import Notifications
-from tests import checkpoints
+from tests.support.models import checkpoints
 
 _PLACE = 1_234_567
 

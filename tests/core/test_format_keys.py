@@ -10,11 +10,11 @@ from atom_core import CheckpointError, Runner
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.formats import read_weight_format
 from atom_core.cli import verify
-from tests import reference
-from tests.checkpoints import edit_config, edit_tensors
-from tests.core.test_models import TOKENS, assert_logits
-from tests.core.test_weight_formats import _changed, assert_matches_twin
-from tests.quantization import FORMATS, save_with_twin
+from tests.support.core.formats import assert_matches_dequantized, changed_config
+from tests.support.core.logits import TOKENS, assert_logits
+from tests.support.models import reference
+from tests.support.models.checkpoints import edit_config, edit_tensors
+from tests.support.models.quantization import FORMATS, save_pair
 
 _WEIGHTS = "config_groups.group_0.weights"
 
@@ -28,8 +28,8 @@ def redeclare(folder, **keys):
 @pytest.mark.parametrize("weight_format", FORMATS)
 def test_an_unknown_setting_is_refused_unless_it_is_off(weight_format):
     with pytest.raises(CheckpointError, match="novel is 'on'"):
-        read_weight_format(_changed(weight_format, "novel", "on"))
-    assert read_weight_format(_changed(weight_format, "novel", None)).is_quantized
+        read_weight_format(changed_config(weight_format, "novel", "on"))
+    assert read_weight_format(changed_config(weight_format, "novel", None)).is_quantized
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_an_unknown_setting_is_refused_unless_it_is_off(weight_format):
 )
 def test_a_setting_that_is_not_honoured_is_refused(weight_format, path, value):
     with pytest.raises(CheckpointError, match=f"{path.rpartition('.')[2]}|svdquant"):
-        read_weight_format(_changed(weight_format, path, value))
+        read_weight_format(changed_config(weight_format, path, value))
 
 
 @pytest.mark.parametrize(
@@ -84,14 +84,14 @@ def test_every_key_that_transformers_writes_is_known(method, declare):
     ],
 )
 def test_a_quantized_model_that_transformers_saved_again(tmp_path, name, weight_format, was_run):
-    quantized, twin = save_with_twin(name, weight_format, tmp_path)
+    quantized, dequantized = save_pair(name, weight_format, tmp_path)
     if "compressed" in weight_format:
         redeclare(quantized, quantization_status="compressed")
     model = transformers.AutoModelForCausalLM.from_pretrained(quantized)
     if was_run:
         model(torch.tensor([TOKENS[:2]]))
     model.save_pretrained(tmp_path / "again")
-    assert_logits(Runner(tmp_path / "again", torch.float32).logits(TOKENS), reference.logits(twin, TOKENS))
+    assert_logits(Runner(tmp_path / "again", torch.float32).logits(TOKENS), reference.logits(dequantized, TOKENS))
     if was_run:
         assert verify.compare(str(tmp_path / "again"), tokens=8)["matches"]
 
@@ -102,7 +102,7 @@ def test_a_quantized_model_that_transformers_saved_again(tmp_path, name, weight_
     ids=["as the second version", "never written", "as the first version", "not said to be symmetric"],
 )
 def test_a_symmetric_zero_point_is_the_middle_however_it_is_stored(tmp_path, keys, stored):
-    quantized, twin = save_with_twin("llama", "gptq symmetric", tmp_path)
+    quantized, dequantized = save_pair("llama", "gptq symmetric", tmp_path)
     redeclare(quantized, **keys)
 
     def store(tensors):
@@ -110,15 +110,15 @@ def test_a_symmetric_zero_point_is_the_middle_however_it_is_stored(tmp_path, key
             tensors[name].view(torch.uint8).fill_(0x11 * stored)
 
     edit_tensors(quantized, store)
-    assert_matches_twin(quantized, twin)
+    assert_matches_dequantized(quantized, dequantized)
     if not keys:
         assert verify.compare(str(quantized), tokens=8)["matches"]
 
 
 def test_zero_points_that_contradict_the_config(tmp_path):
-    quantized, twin = save_with_twin("llama", "gptq reordered", tmp_path)
+    quantized, dequantized = save_pair("llama", "gptq reordered", tmp_path)
     redeclare(quantized, sym=True)
     with pytest.raises(CheckpointError, match=r'zero points of .* differ.*"sym"'):
         Runner(quantized)
     redeclare(quantized, dynamic={"+:.*proj": {"sym": False}, "-:lm_head": {}})
-    assert_matches_twin(quantized, twin)
+    assert_matches_dequantized(quantized, dequantized)

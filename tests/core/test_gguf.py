@@ -18,13 +18,12 @@ from atom_core.checkpoint.gguf import blocks, omissions
 from atom_core.checkpoint.names import GGUF_LINK
 from atom_core.kernels.reference.dequantize import dequantize
 from benchmarks.ranks import Layout
-from tests import gguf_files, reference
-from tests.core.strategies import seeds
-from tests.core.test_cli import run
-from tests.core.test_models import TOKENS, assert_logits, in_chunks
-from tests.core.test_parallel import assert_like_one_rank
-from tests.core.test_rounded_models import assert_near
-from tests.gguf_files import TYPES, save_with_twin, write
+from tests.support.cli import run
+from tests.support.core.logits import TOKENS, assert_logits, assert_near, in_chunks
+from tests.support.core.parallel import assert_like_one_rank
+from tests.support.models import gguf_files, reference
+from tests.support.models.gguf_files import TYPES, save_pair, write
+from tests.support.strategies import seeds
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 
@@ -67,9 +66,9 @@ def test_blocks_decode_as_the_gguf_package_decodes_them(kind, rows, width, seed)
 
 
 @pytest.mark.parametrize("kind", TYPES)
-def test_each_type_matches_its_twin_and_stays_small(tmp_path, kind):
-    file, twin = save_with_twin("llama-tied-biased", [kind], tmp_path)
-    expected = reference.logits(twin, TOKENS)
+def test_each_type_matches_its_dequantized_copy_and_stays_small(tmp_path, kind):
+    file, dequantized = save_pair("llama-tied-biased", [kind], tmp_path)
+    expected = reference.logits(dequantized, TOKENS)
     assert_logits(Runner(file, torch.float32).logits(TOKENS), expected)
     rounded = Runner(file, torch.float16)
     assert_near(rounded, expected)
@@ -78,9 +77,9 @@ def test_each_type_matches_its_twin_and_stays_small(tmp_path, kind):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_in_mixed_types(tmp_path, name):
-    file, twin = save_with_twin(name, TYPES[:-1], tmp_path)
+    file, dequantized = save_pair(name, TYPES[:-1], tmp_path)
     runner = Runner(file, torch.float32)
-    expected = reference.logits(twin, TOKENS)
+    expected = reference.logits(dequantized, TOKENS)
     assert_logits(runner.logits(TOKENS), expected)
     assert_logits(in_chunks(runner.model, 1), expected)
     assert run("verify", file, "--json")["matches"]
@@ -100,7 +99,7 @@ def test_keys_as_other_converters_write_them(tmp_path):
 
 def test_ranks_cut_through_super_blocks(tmp_path):
     names = ["llama-tied-biased", "granite-moe", "deepseek-v2-lite"]
-    files = [save_with_twin(name, ["Q4_K", "Q6_K", "Q5_K"], tmp_path / name)[0] for name in names]
+    files = [save_pair(name, ["Q4_K", "Q6_K", "Q5_K"], tmp_path / name)[0] for name in names]
     assert_like_one_rank([locate(file) for file in files], [Layout(tp=2), Layout(tp=2, ep=2), Layout(pp=2)])
 
 

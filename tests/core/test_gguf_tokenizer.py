@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 
 from atom_core import CheckpointError, Runner
 from atom_core.checkpoint.files import locate
-from tests import gguf_files, reference
-from tests.gguf_files import write
+from tests.support.models import gguf_files, reference
+from tests.support.models.gguf_files import write
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 

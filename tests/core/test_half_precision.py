@@ -5,9 +5,9 @@ import torch
 import transformers
 
 from atom_core import Runner
-from tests import checkpoints
-from tests.core.test_models import TOKENS, in_chunks
-from tests.core.test_non_finite import FAMILIES
+from tests.support.core.logits import TOKENS, in_chunks, without_choices
+from tests.support.models import checkpoints
+from tests.support.models.checkpoints import ONE_OF_EACH_FAMILY
 
 HALVES = (torch.bfloat16, torch.float16)
 
@@ -40,23 +40,7 @@ def their_errors(name, folder, dtype, prompts, exact):
     return errors(their_logits(folder, dtype, prompts), exact, dtype)
 
 
-def without_choices(name):
-    """Changes to a config that make each token take every expert and every row."""
-    _, options = checkpoints.TINY[name]
-    if options.get("num_experts_per_tok") == 1:
-        return {"num_local_experts": 1}
-    experts = options.get("n_routed_experts") or options.get("num_experts") or options.get("num_local_experts")
-    everything = {
-        "num_experts_per_tok": experts,
-        "top_k_experts": experts,
-        "topk_group": options.get("n_group"),
-        "index_topk": len(TOKENS),
-        "index_topk_blocks": len(TOKENS),
-    }
-    return {key: value for key, value in everything.items() if key in options}
-
-
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", ONE_OF_EACH_FAMILY)
 def test_every_token_where_rounding_can_tip_no_choice(tmp_path, name):
     folder = save(name, tmp_path, **without_choices(name))
     exact = their_logits(folder, torch.float32, [TOKENS])
@@ -70,7 +54,7 @@ def test_every_token_where_rounding_can_tip_no_choice(tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in FAMILIES if without_choices(name)])
+@pytest.mark.parametrize("name", [name for name in ONE_OF_EACH_FAMILY if without_choices(name)])
 def test_the_median_token_where_it_can(tmp_path, name):
     """A tipped choice of experts or rows moves a token far, in transformers as in ATOM, so this takes many tokens."""
     folder = save(name, tmp_path)

@@ -13,7 +13,7 @@ from atom_core.kernels import choice
 from atom_core.kernels.cpu import native, self_check
 from atom_core.kernels.matrix import Matrix
 from atom_core.runtime.step import PagedBatch
-from tests.core.tensors import REFERENCE
+from tests.support.kernels.tensors import REFERENCE
 
 T = torch.tensor
 BATCH = PagedBatch(query_starts=T([0, 2]), context_lens=T([6]), page_table=T([[0, 1]]), slots=T([4, 5]))

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from atom_core.kernels.arguments import Growth
 from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.moe import GELU_TANH, SILU, Activation
-from tests.core.strategies import dtypes, seeds, storages
-from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, random_matrix, strided
+from tests.support.kernels.tensors import REFERENCE, assert_margins_intact, assert_matches, random_matrix, strided
+from tests.support.strategies import dtypes, seeds, storages
 
 
 @given(

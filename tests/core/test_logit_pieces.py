@@ -8,9 +8,9 @@ from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime import budget
 from atom_core.speculation.drafter import Draft
 from atom_core.speculation.records import NO_TOKEN, Options
-from tests import reference
-from tests.checkpoints import VOCABULARY, prompt
-from tests.drafting import Host
+from tests.support.core.drafting import Host
+from tests.support.models import reference
+from tests.support.models.checkpoints import VOCABULARY, prompt
 
 PROMPTS = [prompt(19, seed=1), prompt(1, seed=2), prompt(30, seed=3)]
 

@@ -16,9 +16,9 @@ from atom_core.runtime.long_context import cache_salt
 from atom_core.speculation.records import NO_TOKEN, Options
 from atom_core.standalone.pages import Chunk, PagePool
 from atom_core.standalone.pooled import PooledRunner
-from tests import checkpoints, long_context, reference
-from tests.drafting import Host
-from tests.long_context import CONTEXT, NEW_TOKENS, ORIGINAL, PROMPTS, TEXT
+from tests.support.core.drafting import Host
+from tests.support.models import checkpoints, long_context, reference
+from tests.support.models.long_context import CONTEXT, NEW_TOKENS, ORIGINAL, PROMPTS, TEXT
 
 _DYNAMIC = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 500.0}
 

@@ -1,4 +1,4 @@
-"""Adapters that PEFT wrote, side by side in one batch, against their merged twins."""
+"""Adapters that PEFT wrote, side by side in one batch, against the models that they were merged into."""
 
 import contextlib
 import json
@@ -18,9 +18,9 @@ from atom_core.runtime.lora import LoraRun
 from atom_core.standalone.pages import Chunk, PagePool
 from atom_core.standalone.pooled import PooledRunner
 from benchmarks.ranks import Layout, Rank, on_ranks
-from tests import adapters, checkpoints, gguf_files, pooling, quantization, reference
-from tests.core.strategies import dtypes, json_values, seeds
-from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, strided
+from tests.support.kernels.tensors import REFERENCE, assert_margins_intact, assert_matches, strided
+from tests.support.models import adapters, checkpoints, gguf_files, pooling, quantization, reference
+from tests.support.strategies import dtypes, json_values, seeds
 
 TOKENS = checkpoints.prompt(13)
 _STEPS = [(0, 9), (9, 10), (10, 11), (11, 12), (12, 13)]
@@ -73,9 +73,9 @@ def logits_side_by_side(model, chosen):
     return [torch.cat(own) for own in logits]
 
 
-def assert_like_twins(actual, twins):
-    for logits, twin in zip(actual, twins, strict=True):
-        torch.testing.assert_close(logits, reference.logits(twin, TOKENS), atol=1e-4, rtol=0)
+def assert_like_merged(actual, merged_folders):
+    for logits, folder in zip(actual, merged_folders, strict=True):
+        torch.testing.assert_close(logits, reference.logits(folder, TOKENS), atol=1e-4, rtol=0)
     assert (actual[0] - actual[1]).abs().max() > 0.1
 
 
@@ -85,7 +85,7 @@ def check(served, base, root, kinds=adapters.KINDS, **options):
     loaded = [load_lora(model, one.adapter) for one in saved]
     for one in saved:
         shutil.rmtree(one.adapter)
-    assert_like_twins(logits_side_by_side(model, [None, *loaded]), [base, *(one.merged for one in saved)])
+    assert_like_merged(logits_side_by_side(model, [None, *loaded]), [base, *(one.merged for one in saved)])
 
 
 @pytest.mark.parametrize("name", ["llama-tied-biased", "qwen3", "gemma3", "olmo2"])
@@ -106,12 +106,12 @@ def test_other_kinds_of_projection(tiny, tmp_path, name, targets):
 
 
 def test_on_a_quantized_base(tmp_path):
-    check(*quantization.save_with_twin("llama", "compressed int4", tmp_path), tmp_path)
+    check(*quantization.save_pair("llama", "compressed int4", tmp_path), tmp_path)
 
 
 @pytest.mark.usefixtures("own_cache")
 def test_on_a_gguf_file_that_reorders_queries_and_keys(tmp_path):
-    check(*gguf_files.save_with_twin("llama", ["Q8_0", "Q4_K"], tmp_path), tmp_path)
+    check(*gguf_files.save_pair("llama", ["Q8_0", "Q4_K"], tmp_path), tmp_path)
 
 
 @torch.inference_mode()
@@ -136,7 +136,7 @@ def test_tp(tiny, tmp_path, name):
         return logits_side_by_side(model, [None, load_lora(model, saved.adapter)])
 
     for actual in on_ranks(2, work):
-        assert_like_twins(actual, [base, saved.merged])
+        assert_like_merged(actual, [base, saved.merged])
 
 
 def test_a_spoiled_lora_harms_only_its_own_tokens(tiny):

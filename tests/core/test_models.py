@@ -21,24 +21,13 @@ from atom_core.layers.mlp import GatedMLP
 from atom_core.layers.vision.encoder import token_positions
 from atom_core.runtime.images import image_spans
 from atom_core.standalone.pages import Chunk, PagePool
-from tests import checkpoints, quantization, reference
-from tests.checkpoints import TINY, prompt
+from tests.support.core.logits import PAGES, TOKENS, assert_logits, in_chunks
+from tests.support.models import checkpoints, quantization, reference
+from tests.support.models.checkpoints import TINY, prompt
 
-TOKENS = prompt(90)
-PAGES = [7, 3, 11, 0, 5, 9, 1, 2, 10, 4, 8, 6]
 MOE = [name for name, (_, options) in TINY.items() if "num_experts_per_tok" in options]
 CONFIGS = Path(__file__).parents[3] / "shared/configs"
 RELEASED = sorted([*CONFIGS.glob("*.json"), *CONFIGS.glob("wanted/Qwen--*.json")])
-
-
-def assert_logits(actual, expected):
-    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
-
-
-def in_chunks(model, size):
-    pool = PagePool(model, pages=12, page_size=8)
-    chunks = (Chunk(TOKENS[start : start + size], start, PAGES) for start in range(0, len(TOKENS), size))
-    return torch.cat([model.logits(*pool.run([chunk])) for chunk in chunks])
 
 
 @pytest.mark.parametrize("back_end", ["cpu", "reference"])
@@ -158,8 +147,8 @@ def test_a_soft_cap_does_not_hide_an_infinite_logit(tiny, tmp_path):
 
 @pytest.mark.parametrize("weight_format", ["fp8 blocks", "compressed int4"])
 def test_merged_projections_that_are_quantized(tmp_path, weight_format):
-    quantized, twin = quantization.save_with_twin("phi3", weight_format, tmp_path)
-    assert_logits(Runner(quantized, torch.float32).logits(TOKENS), reference.logits(twin, TOKENS))
+    quantized, dequantized = quantization.save_pair("phi3", weight_format, tmp_path)
+    assert_logits(Runner(quantized, torch.float32).logits(TOKENS), reference.logits(dequantized, TOKENS))
 
 
 def test_windows_without_layer_types(tiny, tmp_path):
@@ -403,9 +392,9 @@ def test_deepseek_v4_as_released(tmp_path):
     kinds = {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}}
     checkpoints.random_model(
         "deepseek-v4", hidden_size=96, moe_intermediate_size=64, intermediate_size=64, **kinds
-    ).save_pretrained(twin := tmp_path / "twin")
-    folder = checkpoints.copy(twin, tmp_path)
-    twins = {}
+    ).save_pretrained(dequantized := tmp_path / "dequantized")
+    folder = checkpoints.copy(dequantized, tmp_path)
+    exact_weights = {}
 
     def release(tensors):
         for key in list(tensors):
@@ -421,19 +410,19 @@ def test_deepseek_v4_as_released(tmp_path):
             if ".experts." in name:
                 blocks, scales, exact = quantization.random_mxfp4(1, *stored["weight"].shape)
                 stored = {"weight": blocks[0].flatten(1).view(torch.int8), "scale": scales[0]}
-                twins[key] = exact[0].T.contiguous()
+                exact_weights[key] = exact[0].T.contiguous()
             elif re.search(r"attn\.w|shared_experts", name):
                 values = (stored["weight"] * 256).to(torch.float8_e4m3fn)
                 scales = torch.full([-(-size // 128) for size in values.shape], 127 - 8, dtype=torch.uint8)
                 stored = {"weight": values, "scale": scales}
-                twins[key] = values.float() / 256
+                exact_weights[key] = values.float() / 256
             tensors[name] = stored["weight"]
             if "scale" in stored:
                 tensors[name.replace(".weight", ".scale")] = stored["scale"].view(torch.float8_e8m0fnu)
         tensors["mtp.0.norm.weight"] = torch.ones(96)
 
     checkpoints.edit_tensors(folder, release)
-    checkpoints.edit_tensors(twin, lambda tensors: tensors.update(twins))
+    checkpoints.edit_tensors(dequantized, lambda tensors: tensors.update(exact_weights))
     checkpoints.edit_config(
         folder,
         ["layer_types", "mlp_layer_types", "compress_rates", "rope_parameters", "partial_rotary_factor"],
@@ -443,4 +432,4 @@ def test_deepseek_v4_as_released(tmp_path):
         rope_scaling={"type": "yarn", "factor": 8, "original_max_position_embeddings": 64},
         quantization_config={"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]},
     )
-    assert_logits(Runner(folder).logits(prompt(300)), reference.logits(twin, prompt(300)))
+    assert_logits(Runner(folder).logits(prompt(300)), reference.logits(dequantized, prompt(300)))

@@ -9,8 +9,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from atom_core.kernels.moe import GELU_TANH, SILU, Activation, Expert, Mlp, MlpWorkspace, Routing
-from tests.core.strategies import dtypes, seeds, storages
-from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, random_matrix, strided
+from tests.support.kernels.tensors import REFERENCE, assert_margins_intact, assert_matches, random_matrix, strided
+from tests.support.strategies import dtypes, seeds, storages
 
 
 def route(kernels, logits, bias, routing, chosen):

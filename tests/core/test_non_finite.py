@@ -8,13 +8,12 @@ from safetensors.torch import load_file, save_file
 
 from atom_core import CheckpointError, Runner
 from atom_core.standalone.pages import Chunk, PagePool
-from tests import checkpoints
-from tests.checkpoints import prompt
-from tests.core.poisoning import CASES, Trial
-from tests.core.tensors import REFERENCE
-from tests.marks import slow_except
+from tests.support.kernels.poisoning import CASES, Trial
+from tests.support.kernels.tensors import REFERENCE
+from tests.support.marks import slow_except
+from tests.support.models import checkpoints
+from tests.support.models.checkpoints import ONE_OF_EACH_FAMILY, prompt
 
-FAMILIES = list({family: name for name, (family, _) in reversed(checkpoints.TINY.items())}.values())
 _QUICK = ("llama", "gpt-oss", "deepseek-v32", "qwen3-next", "gemma4")
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
 
@@ -38,7 +37,7 @@ def raw_logits(model, pool, chunks):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", ONE_OF_EACH_FAMILY)
 def test_a_nan_embedding_spares_earlier_tokens_and_other_requests(tiny, tmp_path, name, dtype):
     ids = prompt(45)
     neighbour_chunk = Chunk(prompt(30, seed=1), 0, range(6, 10))
@@ -66,7 +65,7 @@ def test_a_nan_embedding_spares_earlier_tokens_and_other_requests(tiny, tmp_path
     assert torch.equal(raw_logits(model, pool, chunks)[0], clean)
 
 
-@pytest.mark.parametrize("name", slow_except(_QUICK, FAMILIES))
+@pytest.mark.parametrize("name", slow_except(_QUICK, ONE_OF_EACH_FAMILY))
 def test_a_nan_weight_never_gives_other_finite_logits(tiny, tmp_path, name):
     def logits(folder):
         model = Runner(folder).model

@@ -11,7 +11,7 @@ from atom_core.hosting.overrides import apply, overlay, values_of
 from atom_core.hosting.source import Source, build_screened
 from atom_core.layers.attention.rope import rope_parameters
 from atom_core.standalone.pages import Chunk, PagePool
-from tests import checkpoints
+from tests.support.models import checkpoints
 
 _LINEAR = {"rope_type": "linear", "factor": 2.0}
 _YARN = {"rope_type": "yarn", "factor": 4.0}

@@ -1,7 +1,5 @@
 """Each layout on real gloo ranks, against one rank."""
 
-import functools
-
 import pytest
 import torch
 from hypothesis import given
@@ -19,8 +17,8 @@ from atom_core.parallel.exchange import AllGather, AllToAll
 from atom_core.parallel.groups import Group, Groups, TokenBounds
 from atom_core.standalone.pages import Chunk
 from benchmarks.ranks import Layout, Rank, on_ranks
-from tests import checkpoints, quantization
-from tests.checkpoints import prompt
+from tests.support.core.parallel import assert_like_one_rank
+from tests.support.models import checkpoints, quantization
 
 _FOUR_HEADS = {"num_attention_heads": 4, "hidden_size": 96}
 _MLA = {"num_attention_heads": 4, "num_key_value_heads": 4}
@@ -37,45 +35,6 @@ _FOUR += [
         {"pcp": 2, "tp": 2, "ep": 4},
     )
 ]
-# Each DP rank's chunks, step by step. Sizes recur, so that steps are replayed beside unequal and empty ranks.
-_SCHEDULES = [[9, 1, 1, 1, 0, 1, 0, 9], [0, 14, 1, 5, 1, 1, 0, 1], [3, 3, 3, 3, 0, 0, 0, 2], [0, 0, 0, 0, 0, 0, 0, 1]]
-
-
-def logits_by_dp_rank(folder, groups):
-    rank = Rank(folder, groups, torch.float32, 16, 8)
-    lengths = _SCHEDULES[groups.dp.rank]
-    tokens = prompt(sum(lengths), groups.dp.rank)
-    done = 0
-    logits = []
-    for length in lengths:
-        hidden = rank.run([Chunk(tokens[done : done + length], done, range(16))] if length else [])
-        done += length
-        assert rank.model.context.bounds is None
-        if hidden is not None:
-            logits.append(rank.model.logits(hidden))
-    return groups.dp.rank, torch.cat(logits) if logits else None
-
-
-def assert_like_one_rank(folders, layouts):
-    def work():
-        all_groups = [layout.groups() for layout in layouts]
-        return {
-            (folder, layout): logits_by_dp_rank(folder, groups)
-            for folder in folders
-            for layout, groups in zip(layouts, all_groups, strict=True)
-        }
-
-    @functools.cache
-    def expected(folder, dp_rank):
-        return Runner(folder, torch.float32).logits(prompt(sum(_SCHEDULES[dp_rank]), dp_rank))
-
-    compared = set()
-    for results in on_ranks(layouts[0].ranks, work):
-        for (folder, layout), (dp_rank, logits) in results.items():
-            if logits is not None:
-                assert (logits - expected(folder, dp_rank)).abs().max() < 1e-4, (folder, str(layout))
-                compared.add((folder, layout))
-    assert len(compared) == len(folders) * len(layouts)
 
 
 def save(name, folder, **changes):
@@ -89,7 +48,7 @@ def test_layouts(tmp_path, layouts):
 
     The MLA one has a routed scale of 2.5 and a shared expert. In FP8, ranks cut an expert's one block of 128.
     """
-    fp8, _ = quantization.save_with_twin(
+    fp8, _ = quantization.save_pair(
         "deepseek-v3", "fp8 blocks", tmp_path, moe_intermediate_size=128, intermediate_size=320, **_MLA
     )
     dense = save("llama-tied-biased", tmp_path, num_key_value_heads=1, **_FOUR_HEADS)
@@ -115,7 +74,7 @@ def test_a_norm_over_replicated_heads(tmp_path):
 
 def test_every_weight_format(tmp_path):
     folders = [
-        quantization.save_with_twin(
+        quantization.save_pair(
             "gpt-oss" if name == "mxfp4" else "qwen3-moe-some-dense", name, tmp_path / name, **sizes
         )[0]
         for name in quantization.FORMATS
@@ -127,8 +86,8 @@ def test_every_weight_format(tmp_path):
 def test_ranks_take_unequal_parts_where_equal_ones_would_cut_a_block(tmp_path):
     """As GPT-OSS's experts of 2880 channels need on 8 ranks."""
     sizes = {"intermediate_size": 160, "num_key_value_heads": 4, **_FOUR_HEADS}
-    experts, _ = quantization.save_with_twin("gpt-oss", "mxfp4", tmp_path / "experts", **sizes)
-    dense, _ = quantization.save_with_twin("qwen3", "compressed int4", tmp_path / "dense", **sizes)
+    experts, _ = quantization.save_pair("gpt-oss", "mxfp4", tmp_path / "experts", **sizes)
+    dense, _ = quantization.save_pair("qwen3", "compressed int4", tmp_path / "dense", **sizes)
     assert_like_one_rank([experts, dense], [Layout(tp=4)])
 
 
@@ -198,7 +157,7 @@ def test_a_size_that_does_not_divide_is_refused(tiny, name, groups, message):
 
 
 def test_a_cut_inside_a_group_of_scales_is_refused_by_the_plan(tmp_path):
-    folder, _ = quantization.save_with_twin("qwen3-moe", "compressed int4", tmp_path)
+    folder, _ = quantization.save_pair("qwen3-moe", "compressed int4", tmp_path)
     with pytest.raises(UnsupportedError, match=r"24 columns of .*down_proj.* only by 16"):
         plan_load(build(folder, Groups.planned(dp=4)), folder)
 

@@ -11,11 +11,11 @@ from atom_core.errors import UnsupportedError
 from atom_core.parallel.groups import Groups
 from atom_core.standalone.pooled import PooledRunner
 from benchmarks.ranks import Layout, on_ranks
-from tests import checkpoints, pooling
-from tests.core.strategies import dtypes, seeds
-from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, strided
-from tests.core.test_cli import run
-from tests.pooling import INPUTS, assert_close
+from tests.support.cli import run
+from tests.support.kernels.tensors import REFERENCE, assert_margins_intact, assert_matches, strided
+from tests.support.models import checkpoints, pooling
+from tests.support.models.pooling import INPUTS, assert_close
+from tests.support.strategies import dtypes, seeds
 
 
 @given(tokens=st.integers(1, 20), width=st.integers(1, 200), scale=st.sampled_from([1, 30]), dtype=dtypes, seed=seeds)

@@ -11,11 +11,11 @@ from atom_core import CheckpointError, Runner
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.reference.dequantize import dequantize
-from tests import checkpoints, reference
-from tests.checkpoints import prompt
-from tests.core.strategies import dtypes, seeds
-from tests.core.tensors import REFERENCE, assert_margins_intact, assert_matches, strided
-from tests.core.test_models import TOKENS, assert_logits, in_chunks
+from tests.support.core.logits import TOKENS, assert_logits, in_chunks
+from tests.support.kernels.tensors import REFERENCE, assert_margins_intact, assert_matches, strided
+from tests.support.models import checkpoints, reference
+from tests.support.models.checkpoints import prompt
+from tests.support.strategies import dtypes, seeds
 
 bit_counts = st.sampled_from([4, 8])
 
@@ -45,7 +45,7 @@ def test_quantize_is_as_close_as_its_reference_and_closer_than_plain_rounding(cp
 @given(st.integers(1, 4), st.integers(1, 110), st.integers(1, 40), bit_counts, dtypes, seeds)
 @example(1, 50, 129, 4, torch.float16, 0)
 @example(2, 3, 261, 8, torch.float32, 0)
-def test_products_with_groups_of_32(cpu, tokens, rows, groups, bits, scale_dtype, seed):
+def test_matmuls_with_groups_of_32(cpu, tokens, rows, groups, bits, scale_dtype, seed):
     torch.manual_seed(seed)
     x = strided(tokens, 32 * groups)
     matrix = quantized(REFERENCE, torch.randn(rows, 32 * groups) / (32 * groups) ** 0.5, bits, scale_dtype)
@@ -63,7 +63,7 @@ def test_products_with_groups_of_32(cpu, tokens, rows, groups, bits, scale_dtype
     st.sampled_from([16, 48]) | st.integers(1, 300),
     seeds,
 )
-def test_products_of_bfloat16_in_pairs(every_cpu, tokens, rows, pairs, seed):
+def test_matmuls_of_bfloat16_in_pairs(every_cpu, tokens, rows, pairs, seed):
     torch.manual_seed(seed)
     x = torch.randn(tokens, 2 * pairs).bfloat16()
     weight = (torch.randn(rows, 2 * pairs) / pairs**0.5).bfloat16()
@@ -74,7 +74,7 @@ def test_products_of_bfloat16_in_pairs(every_cpu, tokens, rows, pairs, seed):
     assert_matches(actual, expected)
 
 
-def save_rounded_twin(source, folder, bits):
+def save_rounded_copy(source, folder, bits):
     """The checkpoint with the weights that quantizing leaves: every projection rounded, and the head in 8 bits."""
     kernels = CpuKernels(torch.device("cpu"))
 
@@ -95,14 +95,14 @@ def save_rounded_twin(source, folder, bits):
 
 
 @pytest.mark.parametrize("name", ["llama-tied-biased", "gpt-oss", "deepseek-v3"])
-def test_models_shrink_and_match_a_twin_with_the_same_rounded_weights(tiny, tmp_path, monkeypatch, name):
+def test_models_shrink_and_match_a_copy_with_the_same_rounded_weights(tiny, tmp_path, monkeypatch, name):
     stored = (tiny(name) / "model.safetensors").read_bytes()
     sizes = {32: Runner(tiny(name)).model.weight_bytes}
     for bits in (8, 4):
         monkeypatch.setenv("ATOM_QUANTIZE", f"int{bits}")
         runner = Runner(tiny(name))
         sizes[bits] = runner.model.weight_bytes
-        expected = reference.logits(save_rounded_twin(tiny(name), tmp_path / str(bits), bits), TOKENS)
+        expected = reference.logits(save_rounded_copy(tiny(name), tmp_path / str(bits), bits), TOKENS)
         assert_logits(runner.logits(TOKENS), expected)
         assert_logits(in_chunks(runner.model, 1), expected)
     assert sizes[32] * 0.6 > sizes[8] > sizes[4]

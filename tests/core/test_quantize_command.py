@@ -11,9 +11,9 @@ import transformers
 
 from atom_core import Runner, scratch
 from atom_core.cli import quantize
-from tests import checkpoints
-from tests.core.test_cli import run
-from tests.core.test_models import TOKENS, assert_logits
+from tests.support.cli import run
+from tests.support.core.logits import TOKENS, assert_logits
+from tests.support.models import checkpoints
 
 SIZES = {"hidden_size": 96, "intermediate_size": 128}
 

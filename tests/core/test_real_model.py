@@ -4,8 +4,8 @@ import sys
 import torch
 
 from atom_core import Runner
-from tests import reference
-from tests.reference import PASSAGE, REAL_MODEL
+from tests.support.models import reference
+from tests.support.models.reference import PASSAGE, REAL_MODEL
 
 
 def test_greedy_tokens_in_float32():

@@ -9,28 +9,20 @@ import torch
 from atom_core import Runner, machine
 from atom_core.hosting import startup
 from atom_core.kernels.cpu import native
-from tests import checkpoints, reference
-from tests.core.test_half_precision import without_choices
-from tests.core.test_models import TOKENS, in_chunks
-from tests.core.test_non_finite import FAMILIES
-from tests.quantization import FORMATS, save_with_twin
+from tests.support.core.logits import (
+    TOKENS,
+    assert_near,
+    median_error,
+    without_choices,
+)
+from tests.support.models import checkpoints, reference
+from tests.support.models.checkpoints import ONE_OF_EACH_FAMILY
+from tests.support.models.quantization import FORMATS, save_pair
 
-pytestmark = pytest.mark.skipif(native.runnable_isas() == ["portable"], reason="this CPU has no integer products")
-
-# Each rounding moves its values by half a percent. A misread layout moves the logits by all of their length.
-LARGEST_MEDIAN_ERROR = 0.05
-
-
-def median_error(logits, exact):
-    return float(((logits - exact).norm(dim=1) / exact.norm(dim=1)).median())
+pytestmark = pytest.mark.skipif(native.runnable_isas() == ["portable"], reason="this CPU has no integer matmuls")
 
 
-def assert_near(runner, exact):
-    assert median_error(runner.logits(TOKENS), exact) < LARGEST_MEDIAN_ERROR
-    assert median_error(in_chunks(runner.model, 1), exact) < LARGEST_MEDIAN_ERROR
-
-
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", ONE_OF_EACH_FAMILY)
 def test_every_family_stays_near_its_exact_self(tmp_path, monkeypatch, name):
     checkpoints.random_model(name, **without_choices(name)).save_pretrained(tmp_path)
     monkeypatch.setenv("ATOM_QUANTIZE", "int4")
@@ -38,9 +30,9 @@ def test_every_family_stays_near_its_exact_self(tmp_path, monkeypatch, name):
 
 
 @pytest.mark.parametrize("weight_format", [name for name in FORMATS if "fp8" not in name and name != "mxfp4"])
-def test_every_format_stays_near_its_twin(tmp_path, weight_format):
-    quantized, twin = save_with_twin("deepseek-v3", weight_format, tmp_path, **without_choices("deepseek-v3"))
-    assert_near(Runner(quantized, torch.float16), reference.logits(twin, TOKENS))
+def test_every_format_stays_near_its_dequantized_copy(tmp_path, weight_format):
+    quantized, dequantized = save_pair("deepseek-v3", weight_format, tmp_path, **without_choices("deepseek-v3"))
+    assert_near(Runner(quantized, torch.float16), reference.logits(dequantized, TOKENS))
 
 
 def test_the_setting_keeps_activations_exact(tiny, monkeypatch):
@@ -69,14 +61,14 @@ def test_copies_of_weights_are_not_set_aside_again_when_the_cache_is_sized(tiny,
 @pytest.mark.parametrize("on_load", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["stored", "on load"])
 def test_repacked_weights_are_resident_once(tmp_path, monkeypatch, on_load):
     sizes = {"hidden_size": 1024, "moe_intermediate_size": 2048}
-    quantized, twin = save_with_twin("deepseek-v3", "quark mxfp4", tmp_path, **sizes)
+    quantized, dequantized = save_pair("deepseek-v3", "quark mxfp4", tmp_path, **sizes)
     monkeypatch.setenv("ATOM_QUANTIZE", "int4" if on_load else "")
     script = f"""
 import psutil, torch
 from atom_core import Runner
 
 def run():
-    runner = Runner({str(twin if on_load else quantized)!r}, torch.bfloat16)
+    runner = Runner({str(dequantized if on_load else quantized)!r}, torch.bfloat16)
     runner.generate([list(range(40))], 3)
     return runner
 

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from atom_core import CheckpointError, Runner
-from tests import checkpoints, reference
-from tests.checkpoints import edit_tensors, prompt
+from tests.support.models import checkpoints, reference
+from tests.support.models.checkpoints import edit_tensors, prompt
 
 PROMPTS = [prompt(20 + seed, seed) for seed in range(4)]
 

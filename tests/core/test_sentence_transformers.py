@@ -14,10 +14,18 @@ from atom_core.checkpoint.text_settings import read_text_settings
 from atom_core.hosting.source import Source
 from atom_core.hosting.texts import TextEncoder
 from atom_core.standalone.pooled import PooledRunner
-from tests import checkpoints, pooling, sentences
-from tests.core.strategies import json_values
-from tests.pooling import assert_close
-from tests.sentences import CASES, LONG_TEXT, OTHER_TEXT, TEXT, edit_json, transformer_settings, write_json
+from tests.support.models import checkpoints, pooling, sentences
+from tests.support.models.pooling import assert_close
+from tests.support.models.sentences import (
+    CASES,
+    LONG_TEXT,
+    OTHER_TEXT,
+    TEXT,
+    edit_json,
+    transformer_settings,
+    write_json,
+)
+from tests.support.strategies import json_values
 
 TRANSFORMER = "sentence_bert_config.json"
 SETTINGS = "config_sentence_transformers.json"

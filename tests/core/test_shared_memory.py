@@ -13,7 +13,7 @@ from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.parallel import shared_memory
 from atom_core.standalone.pages import Chunk
 from benchmarks.ranks import Layout, Rank, on_ranks
-from tests.core.tensors import assert_margins_intact, strided
+from tests.support.kernels.tensors import assert_margins_intact, strided
 
 # The last takes several rounds, and its rows cross from one to the next.
 _SHAPES = [(0, 8), (1, 1), (3, 2049), (16, 1024), (301, 2500)]

@@ -22,7 +22,7 @@ def test_each_commit_runs_the_quick_tests_and_its_own_slow_ones(tmp_path):
     (tmp_path / "test_suite.py").write_text(SUITE)
 
     def chosen(seed, count):
-        command = [sys.executable, "-m", "pytest", "-p", "tests.slices", "--collect-only", "-q", tmp_path]
+        command = [sys.executable, "-m", "pytest", "-p", "tests.support.slices", "--collect-only", "-q", tmp_path]
         options = ["--slow-sample", str(count), "--sample-seed", seed]
         lines = subprocess.check_output([*command, *options], env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}, text=True)
         return {line.partition("::")[2] for line in lines.splitlines() if "::" in line}

@@ -14,30 +14,8 @@ from atom_core.errors import UnsupportedError
 from atom_core.speculation.ngrams import find_match
 from atom_core.speculation.records import NO_TOKEN, Options
 from atom_core.speculation.verify import count_new_tokens
-from tests import checkpoints, eagle, heads, reference
-from tests.checkpoints import prompt
-from tests.drafting import Host
-
-PROMPTS = [prompt(19, seed=1), prompt(1, seed=2), prompt(30, seed=3)]
-
-
-@torch.no_grad()
-def greedy_drafts(pair, text, count):
-    """Those of the plain statement of a head."""
-    ids = torch.tensor([text])
-    _, prior = pair.model(ids[:, :-1])
-    for _ in range(count):
-        logits, own = pair.head(ids[:, 1:], prior)
-        ids = torch.cat([ids, logits[:, -1:].argmax(-1)], dim=1)
-        prior = torch.cat([prior, own[:, -1:]], dim=1)
-    return ids[0, -count:].tolist()
-
-
-def assert_drafts_as_stated(host, pair, steps=3, prompts=PROMPTS):
-    host.start(prompts)
-    for _ in range(steps):
-        host.step()
-        assert host.drafts.tolist() == [greedy_drafts(pair, text, host.speculator.max_drafts) for text in host.texts]
+from tests.support.core.drafting import PROMPTS, Host, assert_drafts_as_stated
+from tests.support.models import checkpoints, eagle, heads, reference
 
 
 @pytest.mark.parametrize("name", ["deepseek-v3", "deepseek-v4", "qwen3.5"])

@@ -13,10 +13,10 @@ from atom_core.kernels.cpu import native
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.standalone.pages import Chunk, PagePool, page_size_for
 from benchmarks import cores
-from tests import reference
-from tests.checkpoints import TINY, prompt
-from tests.core.strategies import seeds
-from tests.core.tensors import REFERENCE
+from tests.support.kernels.tensors import REFERENCE
+from tests.support.models import reference
+from tests.support.models.checkpoints import TINY, prompt
+from tests.support.strategies import seeds
 
 _PAGES = range(12)
 _TOKENS = prompt(60)

@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 
 from atom_core import Runner
 from atom_core.checkpoint.lazy import LazyMatrix
-from atom_core.cli import twin_weights
+from atom_core.cli import dequantized_weights
 from atom_core.kernels.cpu.backend import CpuKernels
-from tests import checkpoints, reference
-from tests.core.test_cli import run
-from tests.quantization import FORMATS, save_with_twin
+from tests.support.cli import run
+from tests.support.models import checkpoints, reference
+from tests.support.models.quantization import FORMATS, save_pair
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -58,9 +58,9 @@ def test_verify_names_the_first_wrong_layer(tiny, monkeypatch, name, weight, sta
 
 @pytest.mark.parametrize("weight_format", FORMATS)
 def test_each_format_is_dequantized_as_its_makers_do_and_passes(tmp_path, weight_format):
-    quantized, twin = save_with_twin("gpt-oss" if weight_format == "mxfp4" else "llama", weight_format, tmp_path)
-    tensors = twin_weights.dequantize_all(twin_weights.read_tensors(quantized), FORMATS[weight_format][1])
-    torch.testing.assert_close(tensors, load_file(twin / "model.safetensors"), atol=0, rtol=0)
+    quantized, dequantized = save_pair("gpt-oss" if weight_format == "mxfp4" else "llama", weight_format, tmp_path)
+    tensors = dequantized_weights.dequantize_all(dequantized_weights.read_tensors(quantized), FORMATS[weight_format][1])
+    torch.testing.assert_close(tensors, load_file(dequantized / "model.safetensors"), atol=0, rtol=0)
     assert run("verify", quantized, "--json")["quantization"] is None
 
 
@@ -69,14 +69,14 @@ def test_each_format_is_dequantized_as_its_makers_do_and_passes(tmp_path, weight
     [("deepseek-v3", "fp8 blocks", False), ("qwen3-moe", "fp8 blocks", True), ("mixtral", "compressed int4", False)],
 )
 def test_quantized_experts_in_shards(tmp_path, name, weight_format, stacked):
-    quantized, _ = save_with_twin(name, weight_format, tmp_path, stacked)
+    quantized, _ = save_pair(name, weight_format, tmp_path, stacked)
     checkpoints.shard(quantized)
     assert run("verify", quantized, "--json")["matches"]
 
 
 @pytest.mark.parametrize("weight_format", ["compressed fp8 channel", "compressed int8"])
 def test_activations_are_not_rounded(tmp_path, weight_format):
-    quantized, _ = save_with_twin("llama", weight_format, tmp_path)
+    quantized, _ = save_pair("llama", weight_format, tmp_path)
     declared = copy.deepcopy(FORMATS[weight_format][1])
     group = declared["config_groups"]["group_0"]
     group["input_activations"] = {**group["weights"], "strategy": "token", "dynamic": True}
@@ -86,7 +86,7 @@ def test_activations_are_not_rounded(tmp_path, weight_format):
 
 @pytest.mark.parametrize("weight_format", ["fp8 blocks", "compressed int4", "quark mxfp4"])
 def test_a_misread_format_is_caught(tmp_path, monkeypatch, weight_format):
-    quantized, _ = save_with_twin("llama", weight_format, tmp_path)
+    quantized, _ = save_pair("llama", weight_format, tmp_path)
     inputs = LazyMatrix.inputs
 
     def with_scales_reversed(self, columns):
@@ -110,7 +110,7 @@ def test_quantizing_on_load_is_a_cost_and_no_fault(tiny, monkeypatch, name):
 
 
 def test_quantizing_the_rest_of_a_quantized_checkpoint(tmp_path, monkeypatch):
-    quantized, _ = save_with_twin("gpt-oss", "mxfp4", tmp_path)
+    quantized, _ = save_pair("gpt-oss", "mxfp4", tmp_path)
     monkeypatch.setenv("ATOM_QUANTIZE", "int4")
     assert "That quantization error moves the logits by" in run("verify", quantized)
 
@@ -142,7 +142,7 @@ def test_a_nan_in_atom_alone_is_a_difference(tiny, monkeypatch):
 
 
 def test_weights_that_transformers_misses_are_not_drawn_at_random(tmp_path, monkeypatch):
-    quantized, _ = save_with_twin("llama", "fp8 blocks", tmp_path)
-    tensors = {name: tensor for name, tensor in twin_weights.read_tensors(quantized).items() if UP not in name}
-    monkeypatch.setattr(twin_weights, "read_tensors", lambda folder: tensors)
+    quantized, _ = save_pair("llama", "fp8 blocks", tmp_path)
+    tensors = {name: tensor for name, tensor in dequantized_weights.read_tensors(quantized).items() if UP not in name}
+    monkeypatch.setattr(dequantized_weights, "read_tensors", lambda folder: tensors)
     assert f"does not find 1 of its weights, such as {UP}" in run("verify", quantized, status=1)

@@ -5,11 +5,11 @@ import torch
 
 from atom_core.kernels.cpu import native
 from atom_core.kernels.cpu.backend import CpuKernels
-from tests import checkpoints, reference
-from tests.core.test_cli import run
-from tests.quantization import save_with_twin
+from tests.support.cli import run
+from tests.support.models import checkpoints, reference
+from tests.support.models.quantization import save_pair
 
-needs_integers = pytest.mark.skipif(native.runnable_isas() == ["portable"], reason="this CPU has no integer products")
+needs_integers = pytest.mark.skipif(native.runnable_isas() == ["portable"], reason="this CPU has no integer matmuls")
 
 
 def spoil(monkeypatch, op, applies, change):
@@ -74,9 +74,9 @@ def test_a_fault_of_replays(tiny, monkeypatch):
 
 @needs_integers
 @pytest.mark.parametrize("source", ["stored", "on load", "Transformers back end"])
-def test_integer_products_that_are_two_percent_off(tiny, tmp_path, monkeypatch, source):
+def test_integer_matmuls_that_are_two_percent_off(tiny, tmp_path, monkeypatch, source):
     if source == "stored":
-        folder, _ = save_with_twin("llama", "compressed int4", tmp_path)
+        folder, _ = save_pair("llama", "compressed int4", tmp_path)
     else:
         folder = tiny("llama" if source == "on load" else "gpt2")
         monkeypatch.setenv("ATOM_QUANTIZE", "int8")

@@ -1,4 +1,3 @@
-import copy
 import json
 import re
 import shutil
@@ -17,28 +16,19 @@ from atom_core.checkpoint.formats import read_weight_format
 from atom_core.cli import verify
 from atom_core.errors import UnsupportedError
 from atom_core.hosting.source import Source
-from tests import checkpoints, reference
-from tests.checkpoints import edit_config, edit_tensors
-from tests.core.test_checkpoint import json_values
-from tests.core.test_models import TOKENS, assert_logits, in_chunks
-from tests.quantization import FORMATS, save_with_twin
+from tests.support.core.formats import assert_matches_dequantized, changed_config
+from tests.support.models import checkpoints
+from tests.support.models.checkpoints import edit_config, edit_tensors
+from tests.support.models.quantization import FORMATS, save_pair
+from tests.support.strategies import json_values
 
 MODULE = "model.layers.1.mlp.experts.2.up_proj"
 EXPERT = f"{MODULE}.weight"
 
 
-def assert_matches_twin(quantized, twin):
-    runner = Runner(quantized)
-    expected = reference.logits(twin, TOKENS)
-    assert runner.model.weight_bytes < 0.8 * (twin / "model.safetensors").stat().st_size
-    assert_logits(runner.logits(TOKENS), expected)
-    # Single tokens take MLA's absorbed form and the other matrix kernel.
-    assert_logits(in_chunks(runner.model, 1), expected)
-
-
 @pytest.mark.parametrize("weight_format", [name for name in FORMATS if name != "mxfp4"])
 def test_dense_layers_experts_and_mla(tmp_path, weight_format):
-    assert_matches_twin(*save_with_twin("deepseek-v3", weight_format, tmp_path))
+    assert_matches_dequantized(*save_pair("deepseek-v3", weight_format, tmp_path))
 
 
 @pytest.mark.parametrize("back_end", ["cpu", "reference"])
@@ -60,21 +50,21 @@ def test_dense_layers_experts_and_mla(tmp_path, weight_format):
 )
 def test_other_layouts(tmp_path, monkeypatch, name, weight_format, options, back_end):
     monkeypatch.setenv("ATOM_KERNELS", back_end)
-    assert_matches_twin(*save_with_twin(name, weight_format, tmp_path, **options))
+    assert_matches_dequantized(*save_pair(name, weight_format, tmp_path, **options))
 
 
 def test_576_rows_in_blocks_of_128(tmp_path):
-    assert_matches_twin(*save_with_twin("deepseek-v3", "fp8 blocks", tmp_path, kv_lora_rank=512, qk_rope_head_dim=64))
+    assert_matches_dequantized(*save_pair("deepseek-v3", "fp8 blocks", tmp_path, kv_lora_rank=512, qk_rope_head_dim=64))
 
 
 def test_weights_stay_packed_in_the_mapped_file(tmp_path):
     sizes = {"hidden_size": 768, "moe_intermediate_size": 1024}
-    quantized, _ = save_with_twin("deepseek-v3", "quark mxfp4", tmp_path, **sizes)
+    quantized, _ = save_pair("deepseek-v3", "quark mxfp4", tmp_path, **sizes)
     script = f"""
 import psutil
 from atom_core import Runner
 
-Runner({str(tmp_path / "twin")!r}).generate([list(range(40))], 3)  # so that the code itself is resident
+Runner({str(tmp_path / "dequantized")!r}).generate([list(range(40))], 3)  # so that the code itself is resident
 before = psutil.Process().memory_info().rss
 runner = Runner({str(quantized)!r})
 runner.generate([list(range(40))], 3)
@@ -96,7 +86,7 @@ print(psutil.Process().memory_info().rss - before, runner.model.weight_bytes)
     ids=["no scales", "misshapen scales", "scales beside plain weights", "another FP8"],
 )
 def test_broken_quantized_tensor(tmp_path, change, message):
-    quantized, _ = save_with_twin("qwen3-moe", "fp8 blocks", tmp_path)
+    quantized, _ = save_pair("qwen3-moe", "fp8 blocks", tmp_path)
     edit_tensors(quantized, change)
     with pytest.raises(CheckpointError, match=re.escape(message)):
         Runner(quantized)
@@ -116,7 +106,7 @@ def test_broken_quantized_tensor(tmp_path, change, message):
     ids=["no order", "no zeros", "a group too many", "misshapen"],
 )
 def test_broken_gptq_tensor(tmp_path, change, message):
-    quantized, _ = save_with_twin("qwen3-moe", "gptq reordered", tmp_path)
+    quantized, _ = save_pair("qwen3-moe", "gptq reordered", tmp_path)
     edit_tensors(quantized, change)
     with pytest.raises(CheckpointError, match=re.escape(message)):
         Runner(quantized)
@@ -124,7 +114,7 @@ def test_broken_gptq_tensor(tmp_path, change, message):
 
 def test_gptq_as_older_tools_wrote_it(tmp_path):
     """Declared in a file of its own, and with a bias of zeros for every layer."""
-    quantized, twin = save_with_twin("llama", "gptq reordered", tmp_path)
+    quantized, dequantized = save_pair("llama", "gptq reordered", tmp_path)
     edit_config(quantized, ["quantization_config"])
     (quantized / "quantize_config.json").write_text('{"bits": 4, "group_size": 64, "desc_act": true}')
 
@@ -133,21 +123,21 @@ def test_gptq_as_older_tools_wrote_it(tmp_path):
         tensors.update({name.replace("scales", "bias"): tensor[0] * 0 for name, tensor in scales.items()})
 
     edit_tensors(quantized, add_biases)
-    assert_matches_twin(quantized, twin)
+    assert_matches_dequantized(quantized, dequantized)
 
 
 def test_what_only_a_cpu_runs_is_refused_for_a_gpu(tmp_path):
-    quantized, _ = save_with_twin("llama", "modelopt nvfp4", tmp_path)
+    quantized, _ = save_pair("llama", "modelopt nvfp4", tmp_path)
     with pytest.raises(UnsupportedError, match="NVFP4 only on a CPU"):
         Source(str(quantized)).check(Backbone().build(Config.read(quantized), torch.float32), on_gpu=True)
 
 
 def test_a_plain_tensor_needs_no_place_in_the_ignore_list(tmp_path):
-    quantized, twin = save_with_twin("qwen3-moe", "fp8 blocks", tmp_path)
+    quantized, dequantized = save_pair("qwen3-moe", "fp8 blocks", tmp_path)
     plain = {}
-    edit_tensors(twin, lambda tensors: plain.update({EXPERT: tensors[EXPERT]}))
+    edit_tensors(dequantized, lambda tensors: plain.update({EXPERT: tensors[EXPERT]}))
     edit_tensors(quantized, lambda tensors: (tensors.pop(f"{EXPERT}_scale_inv"), tensors.update(plain)))
-    assert_matches_twin(quantized, twin)
+    assert_matches_dequantized(quantized, dequantized)
 
 
 @pytest.mark.parametrize(
@@ -155,22 +145,13 @@ def test_a_plain_tensor_needs_no_place_in_the_ignore_list(tmp_path):
     [("fp8 blocks", "modules_to_not_convert", "self_attn.o_proj"), ("compressed int4", "ignore", "re:.*o_proj")],
 )
 def test_ignore_list_is_checked_against_the_tensors_even_when_nested(tmp_path, weight_format, key, entry):
-    quantized, twin = save_with_twin("qwen3-moe", weight_format, tmp_path, stacked=weight_format == "fp8 blocks")
+    quantized, dequantized = save_pair("qwen3-moe", weight_format, tmp_path, stacked=weight_format == "fp8 blocks")
     section = json.loads((quantized / "config.json").read_text())["quantization_config"]
     edit_config(quantized, ["quantization_config"], text_config={"quantization_config": section})
-    assert_matches_twin(quantized, twin)
+    assert_matches_dequantized(quantized, dequantized)
     edit_config(quantized, text_config={"quantization_config": {**section, key: [entry]}})
     with pytest.raises(CheckpointError, match=r"leaves them out: model\.layers\.0\.self_attn\.o_proj"):
         Runner(quantized)
-
-
-def _changed(weight_format, path, value):
-    config = section = copy.deepcopy(FORMATS[weight_format][1])
-    *parents, key = path.split(".")
-    for parent in parents:
-        section = section[parent]
-    section[key] = value
-    return Config({"quantization_config": config})
 
 
 @pytest.mark.parametrize(
@@ -195,7 +176,7 @@ def _changed(weight_format, path, value):
 )
 def test_other_formats_are_refused_by_name(weight_format, path, value, name):
     with pytest.raises(CheckpointError, match=f"does not support the weight format .*{name}"):
-        read_weight_format(_changed(weight_format, path, value))
+        read_weight_format(changed_config(weight_format, path, value))
 
 
 def _paths(section, prefix=""):
@@ -221,7 +202,7 @@ def _paths(section, prefix=""):
 def test_a_damaged_format_is_read_or_refused(weight_format, data, value):
     path = data.draw(st.sampled_from(list(_paths(FORMATS[weight_format][1]))))
     try:
-        schemes = read_weight_format(_changed(weight_format, path, value)).schemes
+        schemes = read_weight_format(changed_config(weight_format, path, value)).schemes
     except CheckpointError:
         return
     assert all(size is None or size > 0 for scheme in schemes for size in (scheme.block_rows, scheme.block_columns))
@@ -231,23 +212,23 @@ def test_a_damaged_format_is_read_or_refused(weight_format, data, value):
 def test_gpt_oss_as_quark_writes_it(tmp_path, weight_format):
     """One linear layer per expert. They are square here, so only the names can tell their orientation."""
     quantize, config = FORMATS[weight_format]
-    twin = tmp_path / "twin"
+    dequantized = tmp_path / "dequantized"
     quantized = tmp_path / "quantized"
-    checkpoints.save("gpt-oss", twin)
-    shutil.copytree(twin, quantized)
-    twins = {}
+    checkpoints.save("gpt-oss", dequantized)
+    shutil.copytree(dequantized, quantized)
+    exact_weights = {}
 
     def cut_stacks(tensors):
         for key in [key for key in tensors if key.endswith(("gate_up_proj", "down_proj"))]:
             experts, part = key.rsplit(".", 1)
             results = [quantize(weight.T.contiguous()) for weight in tensors.pop(key)]
-            twins[key] = torch.stack([weight.T for _, weight in results])
+            exact_weights[key] = torch.stack([weight.T for _, weight in results])
             for i, ((stored, _), bias) in enumerate(zip(results, tensors.pop(f"{key}_bias"), strict=True)):
                 tensors[f"{experts}.{i}.{part}.bias"] = bias.clone()
                 tensors.update({f"{experts}.{i}.{part}.weight{suffix}": stored[suffix] for suffix in stored})
 
     edit_tensors(quantized, cut_stacks)
     edit_config(quantized, quantization_config=config)
-    edit_tensors(twin, lambda tensors: tensors.update(twins))
-    assert_matches_twin(quantized, twin)
+    edit_tensors(dequantized, lambda tensors: tensors.update(exact_weights))
+    assert_matches_dequantized(quantized, dequantized)
     assert verify.compare(str(quantized), tokens=20)["matches"]

@@ -8,7 +8,7 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-    import tests.interpreter  # noqa: F401
+    import tests.support.gpu.interpreter  # noqa: F401
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def own_verdicts(tmp_path, monkeypatch):
 
 def _pretend(monkeypatch, library, target):
     from atom_core.kernels.triton.targets import TARGETS
-    from tests.gpu import stand_ins
+    from tests.support.gpu import stand_ins
 
     stand_ins.install(monkeypatch, target)
     monkeypatch.setitem(TARGETS, "interpreter", replace(TARGETS["interpreter"], name=target))

@@ -18,22 +18,20 @@ from atom_core.kernels.choice import choose_kernels
 from atom_core.kernels.matrix import Encoding, Matrix
 from atom_core.kernels.moe import Routing
 from atom_core.kernels.triton.backend import TritonKernels
-from tests import checkpoints, quantization, reference
-from tests.core import batches
-from tests.core.tensors import REFERENCE
-from tests.gpu import stand_ins
-from tests.gpu.stand_ins import aiter as stand_in
-from tests.gpu.test_models import load, logits
+from tests.support.gpu import stand_ins
+from tests.support.gpu.half_precision import HEADS, IDS, WIDTHS, assert_tokens_within, save
+from tests.support.gpu.models import load, logits
+from tests.support.gpu.stand_ins import aiter as stand_in
+from tests.support.kernels import batches
+from tests.support.kernels.tensors import REFERENCE
+from tests.support.models import quantization
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-ins run on a CPU")
 
 _CPU = torch.device("cpu")
-IDS = checkpoints.prompt(20)
-_WIDTHS = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128}
-HEADS = {**_WIDTHS, "head_dim": 64, "num_attention_heads": 4}
 _EVERY_EXPERT = {**HEADS, "num_experts": 4, "num_experts_per_tok": 4}
 _LATENT = {
-    **_WIDTHS,
+    **WIDTHS,
     "num_attention_heads": 16,
     "num_key_value_heads": 16,
     "q_lora_rank": 128,
@@ -43,26 +41,6 @@ _LATENT = {
     "v_head_dim": 16,
     "num_hidden_layers": 2,
 }
-
-
-def save(name, folder, sizes):
-    checkpoints.random_model(name, **sizes).bfloat16().save_pretrained(folder)
-    return folder
-
-
-def assert_tokens_within(bound, actual, folder):
-    """Every token, as a share of its length. A wrong layout gives about 1.
-
-    Where a router leaves experts out, 16 bits may tip a close choice. That excuses two tokens, but no step of decode.
-    """
-    expected = reference.logits(folder, IDS)
-    errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
-    config = reference.load(folder).config
-    experts = getattr(config, "n_routed_experts", None) or getattr(config, "num_experts", 0)
-    excused = 2 if experts > getattr(config, "num_experts_per_tok", 0) else 0
-    assert errors.isfinite().all()
-    assert (errors[:-2] > bound).sum() <= excused, errors
-    assert errors[-2:].max() <= bound, errors
 
 
 @pytest.mark.parametrize(
@@ -121,11 +99,11 @@ def test_a_large_batch_shares_a_bounded_workspace(on_amd, monkeypatch):
 @pytest.mark.parametrize("target", library.TARGETS)
 def test_fp8(on_amd, tmp_path, caplog, target):
     on_amd(target)
-    quantized, twin = quantization.save_with_twin("qwen3-moe", "fp8 blocks", tmp_path, **_EVERY_EXPERT)
+    quantized, dequantized = quantization.save_pair("qwen3-moe", "fp8 blocks", tmp_path, **_EVERY_EXPERT)
     model, pool = load(quantized, _CPU, torch.bfloat16, 16)
     logits(model, pool, IDS)
     stand_ins.calls.clear()
-    assert_tokens_within(0.15, logits(model, pool, IDS), twin)  # its activations are rounded to FP8 too
+    assert_tokens_within(0.15, logits(model, pool, IDS), dequantized)  # its activations are rounded to FP8 too
     assert {"gemm_a8w8_blockscale", "fused_moe"} <= set(stand_ins.calls)
     assert "shuffle_weight" not in stand_ins.calls
     assert "not using" not in caplog.text

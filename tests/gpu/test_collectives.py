@@ -22,12 +22,12 @@ from atom_core.parallel.exchange import AllGather, Routed
 from atom_core.parallel.groups import Group, Groups
 from atom_core.standalone.rehearsal import rehearse
 from benchmarks.ranks import Layout, on_ranks
-from tests import reference
-from tests.core.tensors import REFERENCE
-from tests.gpu import stand_ins
-from tests.gpu.test_aiter import HEADS, IDS, assert_tokens_within, save
-from tests.gpu.test_models import load, logits
-from tests.servers import free_port
+from tests.support.gpu import stand_ins
+from tests.support.gpu.half_precision import HEADS, IDS, assert_tokens_within, save
+from tests.support.gpu.models import load, logits
+from tests.support.kernels.tensors import REFERENCE
+from tests.support.models import reference
+from tests.support.servers import free_port
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-ins run on a CPU")
 

@@ -7,7 +7,7 @@ from atom_core.kernels.aiter.weights import WeightForm, weight_form
 from atom_core.kernels.arguments import Capacity
 from atom_core.kernels.matrix import ENCODINGS, Encoding, EncodingSpec, Matrix
 from atom_core.kernels.triton.backend import TritonKernels
-from tests.core.tensors import REFERENCE
+from tests.support.kernels.tensors import REFERENCE
 
 _UNKNOWN = len(Encoding)
 _BYTES = [0x00, 0x38, 0xC1, 0x97]
@@ -37,7 +37,7 @@ def one_row(encoding, columns):
 
 
 def weights_of(kernels, matrix, device):
-    """Read through a product with the identity."""
+    """Read through a matmul with the identity."""
     out = torch.empty(matrix.columns, 1, device=device)
     kernels.linear(out, torch.eye(matrix.columns, device=device), [matrix.map(lambda tensor: tensor.to(device))])
     return out[:, 0].tolist()

@@ -17,11 +17,10 @@ from atom_core.kernels.triton.plan import SPARE_EXPANDED_ROWS
 from atom_core.runtime.cache import FP8
 from atom_core.runtime.state import ONE_PAGE
 from atom_core.runtime.step import PagedBatch
-from tests.core import batches
-from tests.core.tensors import REFERENCE, random_matrix, strided
+from tests.support.gpu.steps import DECODE, PREFILL, cached
+from tests.support.kernels import batches
+from tests.support.kernels.tensors import REFERENCE, random_matrix, strided
 
-DECODE = [(1, 0), (0, 9), (1, 290), (2, 70)]
-PREFILL = [(14, 0), (1, 140), (0, 0), (5, 67), (3, 62)]
 STORAGES = [*FLOAT_DTYPES, *list(Encoding)[1:]]
 steps = pytest.mark.parametrize("requests", [DECODE, PREFILL], ids=["decode", "prefill"])
 
@@ -51,17 +50,6 @@ def compare(device, request):
             torch.testing.assert_close(actual, expected, atol=bound * actual.is_floating_point(), rtol=0)
 
     return run
-
-
-def cached(kernels, requests, plan, page_size, heads, width, dtype, window=None, ratio=1, count=1):
-    """Caches that hold this step's rows. Every row that no token may read holds NaN."""
-    batch, pages, filled = batches.ragged_batch(requests, page_size, window, padding=2)
-    plan.update(batch)
-    held = filled[(filled + 1) % ratio == 0] // ratio
-    caches = [batches.sparse_cache(pages, page_size // ratio, heads, width, dtype, held) for _ in range(count)]
-    for cache in caches:
-        kernels.write_cache(cache, strided(len(batch.slots), heads, width, dtype=dtype), plan)
-    return len(batch.slots), *caches
 
 
 def selection(requests, most, ratio=1):
@@ -95,7 +83,7 @@ def test_row_ops(compare, dtype, most):
 
 @pytest.mark.parametrize("tokens", [3, 70])
 @pytest.mark.parametrize("stored", STORAGES, ids=str)
-def test_products(compare, dtype, stored, tokens):
+def test_matmuls(compare, dtype, stored, tokens):
     def case(kernels, draw):
         columns = draw(200, 330)
         rows = [draw(1, 140), draw(1, 20)]
@@ -108,7 +96,7 @@ def test_products(compare, dtype, stored, tokens):
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, Encoding.FP8, Encoding.UINT4], ids=str)
-def test_a_product_split_by_its_inputs(compare, stored):
+def test_a_matmul_split_by_its_inputs(compare, stored):
     def case(kernels, draw):
         columns = draw(1200, 1500)
         out = strided(3, 40)
@@ -144,7 +132,7 @@ def test_native_fp8(device, tokens, is_rounded):
         kernels.linear(actual, x, matrices)
         REFERENCE.linear(expected, in_fp8_groups(x) if is_rounded else x, matrices)
     assert not actual[1].isfinite().any()
-    # A device sums FP8 products in 14 bits. The rounding itself costs 3%.
+    # A device sums FP8 matmuls in 14 bits. The rounding itself costs 3%.
     torch.testing.assert_close(actual[2:], expected[2:], atol=2e-3 * float(expected[2:].abs().max()), rtol=0)
 
 

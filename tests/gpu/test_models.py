@@ -5,58 +5,27 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
-from atom_core.backbone import Backbone
-from atom_core.checkpoint.config import Config
-from atom_core.checkpoint.plan import plan_load
 from atom_core.errors import UnsupportedError
 from atom_core.kernels.arguments import Capacity
 from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.runtime.step import PagedBatch
-from atom_core.standalone.pages import Chunk, PagePool
-from tests import checkpoints, fp8_cache, quantization, reference
-from tests.core.test_fp8_cache import assert_rounds_as_torch
-from tests.marks import slow_except
+from atom_core.standalone.pages import Chunk
+from tests.support.gpu.models import TRACED, Trace, load, logits
+from tests.support.kernels.fp8 import assert_rounds_as_torch
+from tests.support.marks import slow_except
+from tests.support.models import checkpoints, fp8_cache, quantization, reference
 
 _FAMILIES = {
     family: name for name, (family, _) in checkpoints.TINY.items() if name not in checkpoints.CPU_ONLY
 }.values()
 _QUICK = ("gpt-oss", "glm-dsa")
-_DATA_READS = {
-    "item",
-    "tolist",
-    "numpy",
-    "cpu",
-    "nonzero",
-    "unique",
-    "masked_select",
-    "__bool__",
-    "__int__",
-    "__index__",
-}
 
 
 @pytest.fixture(autouse=True)
 def on_triton(monkeypatch):
     monkeypatch.setenv("ATOM_KERNELS", "triton")
-
-
-def load(folder, device, dtype=torch.float32, page_size=8, groups=None, **options):
-    limits = {"max_tokens": 64, "max_requests": 4, "max_context": 128}
-    backbone = Backbone(device=device.type, groups=groups, images=False, **limits | options)
-    model = backbone.build(Config.read(folder), dtype)
-    plan_load(model, folder).bind(device)
-    return model, PagePool(model, 12, page_size)
-
-
-@torch.inference_mode()
-def logits(model, pool, ids):
-    """A prompt, and two steps of decode."""
-    spans = ((0, len(ids) - 2), (len(ids) - 2, len(ids) - 1), (len(ids) - 1, len(ids)))
-    return torch.cat([model.logits(pool.run([Chunk(ids[a:b], a, [3, 1, 5, 2, 4])])[0]).cpu() for a, b in spans])
 
 
 @pytest.mark.parametrize("name", slow_except(_QUICK, _FAMILIES))
@@ -76,9 +45,11 @@ def test_a_family_with_an_op_that_gpus_lack_is_refused(tiny, device, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("weight_format", ["fp8 blocks", "compressed int4 asymmetric"])
 def test_quantized_weights(tmp_path, device, weight_format):
-    quantized, twin = quantization.save_with_twin("deepseek-v3", weight_format, tmp_path)
+    quantized, dequantized = quantization.save_pair("deepseek-v3", weight_format, tmp_path)
     ids = checkpoints.prompt(6)
-    torch.testing.assert_close(logits(*load(quantized, device), ids), reference.logits(twin, ids), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        logits(*load(quantized, device), ids), reference.logits(dequantized, ids), atol=1e-4, rtol=0
+    )
 
 
 def test_rounding_to_fp8(device):
@@ -91,25 +62,6 @@ def test_an_8_bit_cache(tmp_path, device, name):
     ids = checkpoints.prompt(20)
     actual = logits(*load(folder, device, fp8_cache=True), ids)
     fp8_cache.assert_rounded_alike(actual, fp8_cache.logits(folder, ids), reference.logits(folder, ids))
-
-
-class Trace(TorchFunctionMode):
-    """Every launch with its addresses, and every call of torch with its shapes."""
-
-    def __init__(self):
-        super().__init__()
-        self.events = []
-
-    def launch(self, kernel, grid, arguments, options):
-        self.events.append(
-            (kernel, grid, [one.data_ptr() if torch.is_tensor(one) else one for one in tree_leaves(arguments)])
-        )
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        assert function.__name__ not in _DATA_READS
-        result = function(*args, **kwargs or {})
-        self.events.append((function.__name__, [one.shape for one in tree_leaves(result) if torch.is_tensor(one)]))
-        return result
 
 
 _DECODES = [[([5], 0, [1]), ([6], 30, [2, 3, 4, 5])], [([9], 47, [6, 7, 8, 9, 10, 11]), ([1], 3, [0])]]
@@ -153,9 +105,6 @@ def traces_of(model, pool, batches, monkeypatch, pad=lambda *both: both):
                 model(step)
             traces.append(trace.events)
     return traces[-len(batches) :]
-
-
-TRACED = ["gpt-oss", "deepseek-v3", "glm-dsa", "deepseek-v4", "qwen3.5-moe"]
 
 
 @pytest.mark.parametrize("name", TRACED)

@@ -4,7 +4,7 @@ import pytest
 
 from atom_core.kernels.arguments import Capacity
 from atom_core.kernels.triton.backend import TritonKernels
-from tests.core.poisoning import CASES, Trial
+from tests.support.kernels.poisoning import CASES, Trial
 
 # The interpreter is slow, so `make test` takes only seeds that are known to need one of the kernels' guards.
 _QUICK = {

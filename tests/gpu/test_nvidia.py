@@ -20,13 +20,13 @@ from atom_core.kernels.nvidia.flashinfer import FlashInferKernels
 from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.runtime.cache import FP8
 from atom_core.settings import Settings
-from tests import quantization
-from tests.core.tensors import REFERENCE, random_matrix
-from tests.gpu import stand_ins
-from tests.gpu.stand_ins import nvidia
-from tests.gpu.test_aiter import HEADS, IDS, assert_tokens_within, save
-from tests.gpu.test_kernels import DECODE, PREFILL, cached
-from tests.gpu.test_models import load, logits
+from tests.support.gpu import stand_ins
+from tests.support.gpu.half_precision import HEADS, IDS, assert_tokens_within, save
+from tests.support.gpu.models import load, logits
+from tests.support.gpu.stand_ins import nvidia
+from tests.support.gpu.steps import DECODE, PREFILL, cached
+from tests.support.kernels.tensors import REFERENCE, random_matrix
+from tests.support.models import quantization
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-ins run on a CPU")
 
@@ -122,7 +122,7 @@ def test_the_delta_rule(compare, length, used):
 
 
 @pytest.mark.parametrize(("num_tokens", "used"), [(31, {"fp8_blockscale_gemm_sm90"}), (32, set())])
-def test_flashinfers_fp8_product_takes_only_few_tokens(on_nvidia, num_tokens, used):
+def test_flashinfers_fp8_matmul_takes_only_few_tokens(on_nvidia, num_tokens, used):
     on_nvidia()
     weight = torch.randn(128, 128).to(FP8)
     blocks = {"columns": 128, "block_rows": 128, "block_columns": 128}
@@ -155,11 +155,11 @@ def test_dead_fp8_experts_give_no_nan(on_nvidia):
 def test_an_fp8_moe(on_nvidia, tmp_path, caplog):
     on_nvidia()
     sizes = HEADS | {"num_experts": 4, "num_experts_per_tok": 4, "num_hidden_layers": 1}
-    quantized, twin = quantization.save_with_twin("qwen3-moe", "fp8 blocks", tmp_path, **sizes)
+    quantized, dequantized = quantization.save_pair("qwen3-moe", "fp8 blocks", tmp_path, **sizes)
     model, pool = load(quantized, _CPU, _HALF, 16)
     logits(model, pool, IDS)
     stand_ins.calls.clear()  # of the self-check
-    assert_tokens_within(0.04, logits(model, pool, IDS), twin)
+    assert_tokens_within(0.04, logits(model, pool, IDS), dequantized)
     assert set(stand_ins.calls) == {
         "fp8_blockscale_gemm_sm90",
         "cutlass_fused_moe",

@@ -10,7 +10,7 @@ from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import plan_load
 from benchmarks import gpu_report, random_weights
-from tests.gpu.test_tuner import Race
+from tests.support.gpu.race import Race
 
 _NARROW = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128, "vocab_size": 256}
 _NARROW |= {"num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 2}

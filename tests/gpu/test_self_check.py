@@ -12,8 +12,8 @@ from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.standalone.pages import Chunk
-from tests import checkpoints, reference
-from tests.gpu.test_models import TRACED, load, logits
+from tests.support.gpu.models import TRACED, load, logits
+from tests.support.models import checkpoints, reference
 
 
 class Suspect(TritonKernels):

@@ -8,11 +8,10 @@ import torch
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.speculation.records import Options, Requests, Verified
 from atom_core.speculation.verify import count_new_tokens
-from tests import heads
-from tests.checkpoints import prompt
-from tests.core.test_speculation import assert_drafts_as_stated
-from tests.drafting import Host
-from tests.gpu.test_models import Trace
+from tests.support.core.drafting import Host, assert_drafts_as_stated
+from tests.support.gpu.models import Trace
+from tests.support.models import heads
+from tests.support.models.checkpoints import prompt
 
 _DRAFTS = 2
 

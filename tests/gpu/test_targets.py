@@ -17,7 +17,7 @@ _GPUS = ["sm_80", "sm_90", "sm_100", "gfx942", "gfx950"]
 
 def compiled(name, cases):
     """The first tiles may not spill. The tuner will find out whether the others pay for doing so."""
-    command = [sys.executable, "-m", "tests.gpu.compiling", name, cases]
+    command = [sys.executable, "-m", "tests.support.gpu.compiling", name, cases]
     printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
     kernels = list(map(json.loads, printed.splitlines()))
     assert [one for one in kernels if one["shared"] > TARGETS[name].shared_bytes] == []

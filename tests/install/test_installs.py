@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import reference
+from tests.support.models import reference
 
 ROOT = Path(__file__).parents[2]
 UV = ROOT / ".tools/bin/uv"
@@ -21,12 +21,12 @@ llm = vllm.LLM({reference.REAL_MODEL!r}, max_model_len=128, kv_cache_memory_byte
 print(llm.chat([dict(role="user", content={_QUESTION!r})], vllm.SamplingParams(temperature=0))[0].outputs[0].text)
 """,
     "atom-sglang": f"""
-from tests.sglang.engines import engine
+from tests.support.sglang.engines import engine
 with engine({reference.REAL_MODEL!r}, skip_tokenizer_init=False) as llm:
     print(llm.generate("The capital of France is", dict(temperature=0, max_new_tokens=12))["text"])
 """,
 }
-# These two requests borrow from their suites.
+# These two requests use their suites' helpers.
 _TEST_TOOLS = {"atom-sglang": ["pytest"], "atom-omni": ["pytest", "hypothesis"]}
 # As docs/install.md gives them.
 _OPTIONS = {"atom-sglang": ["--excludes", ROOT / "packages/atom-sglang/cpu-excludes.txt"]}

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from tests import reference, servers
-from tests.checkpoints import prompt
-from tests.vllm.engines import SERVER_FLAGS
+from tests.support import servers
+from tests.support.models import reference
+from tests.support.models.checkpoints import prompt
+from tests.support.vllm.engines import SERVER_FLAGS
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
 # SGLang takes ranks that share /dev/shm for neighbours, and would wait for them on loopback.
@@ -58,7 +59,7 @@ def test_vllm_tp_across_two_nodes(tiny, tmp_path, nodes):
     serve += ["--enable-expert-parallel", "--nnodes", 2, "--master-addr", ADDRESSES[0]]
     commands = [[*serve, "--host", "127.0.0.1"], [*serve, "--headless"]]
     client = "openai.OpenAI(base_url='http://127.0.0.1:8000/v1', api_key='none')"
-    script = f"import openai; from tests.vllm.engines import complete; print(complete({client}, {ids}, 12))"
+    script = f"import openai; from tests.support.vllm.engines import complete; print(complete({client}, {ids}, 12))"
     answer = ask_cluster(nodes, commands, "Application startup complete", script, tmp_path)
     assert [answer] == reference.greedy(model, [ids], 12)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import servers
+from tests.support import servers
 
 os.environ["VLLM_CACHE_ROOT"] = str(Path(sys.prefix, "vllm-cache"))
 
@@ -12,7 +12,7 @@ os.environ["VLLM_CACHE_ROOT"] = str(Path(sys.prefix, "vllm-cache"))
 @pytest.fixture(scope="session")
 def pipeline(tmp_path_factory):
     """pipeline(name) is the folder of a tiny random pipeline."""
-    from tests.omni import pipelines
+    from tests.support.omni import pipelines
 
     root = tmp_path_factory.mktemp("pipelines")
 

@@ -11,7 +11,7 @@ import pypi_simple
 import pytest
 import torch
 
-from tests.omni.test_moe import LAYOUTS, on_layout
+from tests.support.omni.layouts import LAYOUTS, on_layout
 
 VERSION = "0.30.0rc2"
 

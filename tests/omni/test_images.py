@@ -14,8 +14,9 @@ from transformers import AutoTokenizer
 
 from atom_core import backbone
 from atom_core.kernels.cpu.backend import CpuKernels
-from tests import checkpoints, servers
-from tests.omni.pipelines import PROMPT, levels_apart, reference_image
+from tests.support import servers
+from tests.support.models import checkpoints
+from tests.support.omni.pipelines import PROMPT, levels_apart, reference_image
 
 
 def draw(folder, sampling, **options):

@@ -1,5 +1,5 @@
 import sys
 
-from tests import outside
+from tests.support.models import outside
 
 sys.path.append(str(outside.SITE))

@@ -7,9 +7,9 @@ import torch
 
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime import budget
-from tests import letters, reference
-from tests.checkpoints import VOCABULARY, prompt
-from tests.sglang.engines import call, engine, generate, together
+from tests.support.models import letters, reference
+from tests.support.models.checkpoints import VOCABULARY, prompt
+from tests.support.sglang.engines import call, engine, generate, together
 
 pytestmark = pytest.mark.every_version
 

@@ -7,9 +7,9 @@ import pytest
 from fastapi import HTTPException
 
 from atom_core.hosting.sampling import ALL_BANNED
-from tests import checkpoints, reference
-from tests.checkpoints import VOCABULARY, prompt
-from tests.sglang.engines import call, engine, generate, together, tokens_of
+from tests.support.models import checkpoints, reference
+from tests.support.models.checkpoints import VOCABULARY, prompt
+from tests.support.sglang.engines import call, engine, generate, together, tokens_of
 
 pytestmark = pytest.mark.every_version
 

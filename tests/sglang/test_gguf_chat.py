@@ -1,6 +1,7 @@
 import pytest
 
-from tests import gguf_chats, servers
+from tests.support import servers
+from tests.support.hosts import gguf_chats
 
 
 @pytest.mark.slow

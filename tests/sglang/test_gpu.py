@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests import checkpoints
-from tests.sglang.test_plugin import run_python
+from tests.support.models import checkpoints
+from tests.support.processes import run_python
 
 
 @pytest.mark.parametrize("architecture", ["LlamaForCausalLM", "GemmaForCausalLM"])

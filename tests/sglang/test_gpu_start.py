@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests import reference
-from tests.checkpoints import prompt
-from tests.sglang.test_plugin import run_python
+from tests.support.models import reference
+from tests.support.models.checkpoints import prompt
+from tests.support.processes import run_python
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU needs no stand-in")]
 
@@ -24,8 +24,8 @@ def test_graphs_serve_padded_decodes(tiny, tmp_path, name, layout):
     prompts = [prompt(9), prompt(20), prompt(2)]
     expected = reference.greedy(tiny(name), prompts, 3)
     script = f"""
-from tests.sglang import absent_gpu
-from tests.sglang.engines import engine, generate, tokens_of
+from tests.support.sglang import absent_gpu
+from tests.support.sglang.engines import engine, generate, tokens_of
 
 limits = {{"chunked_prefill_size": 32, "max_running_requests": 8, "cuda_graph_bs_decode": [2, 4]}}
 with engine({str(tiny(name))!r}, **limits, **{layout}) as llm:

@@ -4,9 +4,9 @@ import pytest
 
 from atom_core.errors import UnsupportedError
 from atom_core.runtime.long_context import cache_salt
-from tests import long_context
-from tests.long_context import CONTEXT, NEW_TOKENS, ORIGINAL, PROMPTS, TEXT
-from tests.sglang.engines import engine, generate
+from tests.support.models import long_context
+from tests.support.models.long_context import CONTEXT, NEW_TOKENS, ORIGINAL, PROMPTS, TEXT
+from tests.support.sglang.engines import engine, generate
 
 # Prompts are cut, and the cache cannot hold all requests at once.
 _OPTIONS = {

@@ -6,9 +6,9 @@ import pytest
 from sglang.srt.managers.io_struct import GenerateReqInput, LoadLoRAAdapterReqInput, UnloadLoRAAdapterReqInput
 
 from atom_core.runtime import budget
-from tests import adapters, reference
-from tests.checkpoints import VOCABULARY, prompt
-from tests.sglang.engines import call, engine, generate, together, tokens_of
+from tests.support.models import adapters, reference
+from tests.support.models.checkpoints import VOCABULARY, prompt
+from tests.support.sglang.engines import call, engine, generate, together, tokens_of
 
 IDS = prompt(90)
 

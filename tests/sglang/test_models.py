@@ -6,25 +6,10 @@ import pytest
 import torch
 
 from atom_core.errors import UnsupportedError
-from tests import checkpoints, fp8_cache, gguf_files, outside, quantization, reference
-from tests.checkpoints import prompt
-from tests.reference import REAL_MOE
-from tests.sglang.engines import engine, generate, tokens_of
-
-PROMPTS = [prompt(length, seed=length) for length in (1, 9, 150, 33)]
-
-
-def assert_like_transformers(llm, model, prompts, max_tokens):
-    expected = reference.greedy(model, prompts, max_tokens)
-    for _ in range(2):
-        outputs = generate(llm, prompts, max_tokens, {"return_logprob": True})
-        assert tokens_of(outputs) == expected
-        for ids, output in zip(prompts, outputs, strict=True):
-            tokens = output["output_ids"]
-            rows = reference.logits(model, ids + tokens).log_softmax(-1)[len(ids) - 1 : -1]
-            reported = [entry[0] for entry in output["meta_info"]["output_token_logprobs"]]
-            assert reported == pytest.approx(rows[range(len(tokens)), tokens].tolist(), abs=1e-4)
-    assert max(output["meta_info"]["cached_tokens"] for output in outputs) >= 64
+from tests.support.models import checkpoints, fp8_cache, gguf_files, outside, quantization, reference
+from tests.support.models.checkpoints import prompt
+from tests.support.models.reference import REAL_MOE
+from tests.support.sglang.engines import PROMPTS, assert_like_transformers, engine, generate, tokens_of
 
 
 @pytest.mark.parametrize(
@@ -88,17 +73,17 @@ def test_larger_models(model):
 
 @pytest.mark.parametrize(("name", "weight_format"), [("deepseek-v3", "fp8 blocks"), ("gpt-oss", "mxfp4")])
 def test_quantized_weights_load_with_no_switch(tmp_path, name, weight_format):
-    quantized, twin = quantization.save_with_twin(name, weight_format, tmp_path)
+    quantized, dequantized = quantization.save_pair(name, weight_format, tmp_path)
     with engine(quantized) as llm:
-        assert tokens_of(generate(llm, PROMPTS, 10)) == reference.greedy(twin, PROMPTS, 10)
+        assert tokens_of(generate(llm, PROMPTS, 10)) == reference.greedy(dequantized, PROMPTS, 10)
 
 
 @pytest.mark.every_version
 @pytest.mark.usefixtures("own_cache")
 def test_a_gguf_file_serves_text_alone(tmp_path):
-    file, twin = gguf_files.save_with_twin("granite-moe", gguf_files.TYPES[:-1], tmp_path)
+    file, dequantized = gguf_files.save_pair("granite-moe", gguf_files.TYPES[:-1], tmp_path)
     text = "<|im_start|>the lighthouse 12<|im_end|><|im_start|>"
-    (expected,) = reference.greedy(twin, [gguf_files.tokenizer().encode(text).ids], 10)
+    (expected,) = reference.greedy(dequantized, [gguf_files.tokenizer().encode(text).ids], 10)
     with engine(file, skip_tokenizer_init=False) as llm:
         output = llm.generate(text, {"temperature": 0, "max_new_tokens": 10, "ignore_eos": True})
         assert llm.tokenizer_manager.served_model_name == str(file)

@@ -7,16 +7,17 @@ from pathlib import Path
 import pytest
 import requests
 
-from tests import reference, servers
-from tests.checkpoints import prompt
-from tests.sglang.test_plugin import run_python
+from tests.support import servers
+from tests.support.models import reference
+from tests.support.models.checkpoints import prompt
+from tests.support.processes import run_python
 
 WARNING = "is newer than"
 _PRELUDE = """
 import logging, pytest
 from sglang.srt.plugins import load_plugins
 from atom_core.errors import IncompatibleHostError, UnsupportedError
-from tests.sglang.engines import engine, generate, tokens_of
+from tests.support.sglang.engines import engine, generate, tokens_of
 """
 
 

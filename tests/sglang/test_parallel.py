@@ -4,10 +4,10 @@ import psutil
 import pytest
 
 from atom_sglang import launch
-from tests import reference, servers
-from tests.reference import REAL_MOE
-from tests.sglang.engines import engine, generate, tokens_of
-from tests.sglang.test_models import PROMPTS, assert_like_transformers
+from tests.support import servers
+from tests.support.models import reference
+from tests.support.models.reference import REAL_MOE
+from tests.support.sglang.engines import PROMPTS, assert_like_transformers, engine, generate, tokens_of
 
 
 @pytest.mark.parametrize(

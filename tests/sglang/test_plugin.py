@@ -1,7 +1,5 @@
 import functools
 import json
-import os
-import subprocess
 import sys
 from importlib.metadata import requires
 from pathlib import Path
@@ -11,13 +9,9 @@ from packaging.requirements import Requirement
 
 from atom_core.hosting import releases
 from atom_sglang import installation, plugin
-from tests import outside, reference
-from tests.checkpoints import prompt
-
-
-def run_python(script, **variables):
-    command = [sys.executable, "-c", script]
-    return subprocess.run(command, check=True, env=os.environ | variables, stdout=subprocess.PIPE, text=True).stdout
+from tests.support.models import outside, reference
+from tests.support.models.checkpoints import prompt
+from tests.support.processes import run_python
 
 
 def test_disabled_plugin_leaves_sglang_untouched():
@@ -45,7 +39,7 @@ assert type(current_platform).__module__ == "atom_vllm.platform"
 
 from sglang.srt.managers.scheduler import Scheduler
 from atom_core import backbone
-from tests.sglang.engines import engine, generate, tokens_of
+from tests.support.sglang.engines import engine, generate, tokens_of
 
 Scheduler.handle_freeze_gc = lambda *_: print(backbone.current().host, file=open({str(tmp_path / "backbone")!r}, "w"))
 with engine({str(tiny("llama"))!r}) as llm:
@@ -65,7 +59,7 @@ def test_a_release_that_is_too_old_is_announced(monkeypatch, caplog):
 
 
 def test_a_failed_install_stops_the_start(tiny, monkeypatch):
-    from tests.sglang.engines import engine
+    from tests.support.sglang.engines import engine
 
     @functools.cache
     def fail():

@@ -11,11 +11,12 @@ from fastapi import HTTPException
 
 from atom_core import CheckpointError
 from atom_sglang.errors import RequestError
-from tests import checkpoints, pooling, sentences, servers
-from tests.marks import slow_except
-from tests.pooling import INPUTS, assert_close
-from tests.sentences import LONG_TEXT, OTHER_TEXT, TEXT
-from tests.sglang.engines import engine, generate
+from tests.support import servers
+from tests.support.marks import slow_except
+from tests.support.models import checkpoints, pooling, sentences
+from tests.support.models.pooling import INPUTS, assert_close
+from tests.support.models.sentences import LONG_TEXT, OTHER_TEXT, TEXT
+from tests.support.sglang.engines import engine, generate
 
 _QUICK = ("xlm-roberta", "qwen3-classifier")
 _OWN_SIZES = {"context_length": None, "max_total_tokens": None}

@@ -5,10 +5,9 @@ import json
 
 import pytest
 
-from tests import reference
-from tests.reference import PASSAGE, REAL_MODEL
-from tests.sglang.engines import engine, generate, tokens_of
-from tests.sglang.test_models import assert_like_transformers
+from tests.support.models import reference
+from tests.support.models.reference import PASSAGE, REAL_MODEL
+from tests.support.sglang.engines import assert_like_transformers, engine, generate, tokens_of
 
 PROMPT = reference.tokenizer().encode("My favourite animal is the")
 

@@ -13,9 +13,9 @@ from atom_core import CheckpointError, Runner
 from atom_core.errors import NoRoomError, UnsupportedError
 from atom_core.hosting.source import Source
 from atom_sglang import options
-from tests import checkpoints
-from tests.faults import FAULTS, bloat_config
-from tests.sglang.engines import engine, generate
+from tests.support.models import checkpoints
+from tests.support.models.faults import FAULTS, bloat_config
+from tests.support.sglang.engines import engine, generate
 
 OPTIONS = {field.name for field in msgspec.structs.fields(ServerArgs) if not field.name.startswith("_")}
 

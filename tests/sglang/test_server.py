@@ -12,9 +12,10 @@ import openai
 import pytest
 
 from benchmarks import fairness
-from tests import checkpoints, servers
-from tests.faults import FAULTS
-from tests.reference import REAL_MODEL
+from tests.support import servers
+from tests.support.models import checkpoints
+from tests.support.models.faults import FAULTS
+from tests.support.models.reference import REAL_MODEL
 
 
 @pytest.fixture(scope="module")

@@ -4,9 +4,8 @@ import pytest
 
 from atom_core import CheckpointError
 from atom_core.errors import UnsupportedError
-from tests import checkpoints, eagle, heads, images, letters, reference
-from tests.sglang.engines import engine, generate, tokens_of
-from tests.sglang.test_models import PROMPTS, assert_like_transformers
+from tests.support.models import checkpoints, eagle, heads, images, letters, reference
+from tests.support.sglang.engines import PROMPTS, assert_like_transformers, engine, generate, tokens_of
 
 _COUNTING = [
     [token % heads.CYCLE for token in range(start, start + length)] for start, length in ((0, 5), (9, 70), (3, 1))

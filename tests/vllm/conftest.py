@@ -2,7 +2,7 @@ import os
 import sys
 from pathlib import Path
 
-from tests import outside
+from tests.support.models import outside
 
 sys.path.append(str(outside.SITE))
 # vLLM's cache of model info is not keyed by its version, so each environment gets its own.

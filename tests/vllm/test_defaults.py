@@ -3,14 +3,15 @@
 import pytest
 import torch
 
-from tests import checkpoints, defaults, reference
-from tests.vllm.engines import engine, generate, metric, tokens_of
+from tests.support.hosts import defaults
+from tests.support.models import checkpoints, reference
+from tests.support.vllm.engines import engine, generate, metric, tokens_of
 
 
 @pytest.mark.every_version
 @pytest.mark.parametrize("case", defaults.ERROR_FACTORS)
 def test_bfloat16_and_the_integer_kernels(tmp_path, case):
-    served, twin = defaults.save(case, tmp_path)
+    served, dequantized = defaults.save(case, tmp_path)
     with engine(served, dtype="auto", skip_tokenizer_init=True) as llm:
         assert llm.llm_engine.model_config.dtype == torch.bfloat16
         sampling = {"temperature": 0, "max_tokens": defaults.NEW_TOKENS, "logprobs": 0, "prompt_logprobs": 0}
@@ -20,7 +21,7 @@ def test_bfloat16_and_the_integer_kernels(tmp_path, case):
         (completion,) = output.outputs
         rows = [*output.prompt_logprobs[1:], *completion.logprobs]
         answers.append((completion.token_ids, [entry.logprob for row in rows for entry in row.values()]))
-    defaults.assert_near_transformers(case, twin, answers)
+    defaults.assert_near_transformers(case, dequantized, answers)
 
 
 def test_adaptive_drafts_change_no_token(tiny, monkeypatch):

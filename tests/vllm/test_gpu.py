@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from atom_core.hosting.source import Source
-from tests import checkpoints, quantization, reference
-from tests.checkpoints import prompt
-from tests.vllm.test_plugin import run_python
+from tests.support.models import checkpoints, quantization, reference
+from tests.support.models.checkpoints import prompt
+from tests.support.processes import run_python
 
 
 @pytest.mark.slow
@@ -18,7 +18,7 @@ def test_an_engine_on_the_triton_kernels(tiny):
     expected = reference.greedy(tiny("gpt-oss"), prompts, 3)
     script = f"""
 import torch
-from tests.vllm.engines import engine, generate, tokens_of
+from tests.support.vllm.engines import engine, generate, tokens_of
 
 with engine({str(tiny("gpt-oss"))!r}, skip_tokenizer_init=True, max_num_batched_tokens=18, max_num_seqs=2) as llm:
     assert "triton" in llm.apply_model(lambda model: model.core.kernels.describe())[0]
@@ -62,7 +62,7 @@ def test_vllms_renaming_of_a_format_is_not_taken_for_the_users(tmp_path):
 
     from atom_vllm import gpu
 
-    folder, _ = quantization.save_with_twin("gpt-oss", "mxfp4", tmp_path)
+    folder, _ = quantization.save_pair("gpt-oss", "mxfp4", tmp_path)
     config = EngineArgs(str(folder), skip_tokenizer_init=True).create_engine_config()
     config.load_config.load_format = "auto"
     hf_config = Source(str(folder)).note_config(lambda: AutoConfig.from_pretrained(folder))

@@ -7,10 +7,11 @@ import openai
 import pytest
 import torch
 
-from tests import images, reference, servers
-from tests.checkpoints import prompt
-from tests.vllm.engines import SERVER_FLAGS, complete
-from tests.vllm.test_plugin import run_python
+from tests.support import servers
+from tests.support.models import images, reference
+from tests.support.models.checkpoints import prompt
+from tests.support.processes import run_python
+from tests.support.vllm.engines import SERVER_FLAGS, complete
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU needs no stand-in")]
 
@@ -38,14 +39,14 @@ def test_graphs_serve_prompts_and_decodes(tiny, name, layout):
     prompts = [prompt(9), prompt(27), prompt(2)]
     expected = reference.greedy(tiny(name), prompts, 2)
     script = f"""
-from tests.vllm import absent_gpu
-from tests import graphs
-from tests.vllm.engines import engine, generate, tokens_of
+from tests.support.vllm import absent_gpu
+from tests.support.gpu import graphs
+from tests.support.vllm.engines import engine, generate, tokens_of
 
 with engine(
     {str(tiny(name))!r},
     skip_tokenizer_init=True,
-    worker_cls="tests.vllm.absent_gpu.Worker",
+    worker_cls="tests.support.vllm.absent_gpu.Worker",
     max_num_batched_tokens=24,
     max_num_seqs=3,
     compilation_config={{"cudagraph_capture_sizes": [3, 24]}},
@@ -67,8 +68,8 @@ with engine(
 def test_vllm_finds_a_hybrids_pages_to_clear(tiny):
     """They may have held float32 state, in which FlashAttention's whole tiles would meet NaNs."""
     script = f"""
-from tests.vllm import absent_gpu
-from tests.vllm.engines import engine
+from tests.support.vllm import absent_gpu
+from tests.support.vllm.engines import engine
 
 def addresses(worker):
     runner = worker.model_runner
@@ -81,7 +82,7 @@ def addresses(worker):
 with engine(
     {str(tiny("qwen3-next"))!r},
     skip_tokenizer_init=True,
-    worker_cls="tests.vllm.absent_gpu.Worker",
+    worker_cls="tests.support.vllm.absent_gpu.Worker",
     max_num_batched_tokens=8,
     max_num_seqs=1,
     enforce_eager=True,
@@ -97,14 +98,15 @@ def test_an_image(tiny, tmp_path):
     picture = images.PICTURES[0]
     _, expected = images.greedy(tiny("qwen3.5"), [picture], 3)
     script = f"""
-from tests.vllm import absent_gpu
-from tests import graphs, images
-from tests.vllm.engines import engine, tokens_of
+from tests.support.vllm import absent_gpu
+from tests.support.gpu import graphs
+from tests.support.models import images
+from tests.support.vllm.engines import engine, tokens_of
 from vllm import SamplingParams
 
 with engine(
     {str(images.save(tiny("qwen3.5"), tmp_path))!r},
-    worker_cls="tests.vllm.absent_gpu.Worker",
+    worker_cls="tests.support.vllm.absent_gpu.Worker",
     max_num_batched_tokens=32,
     max_num_seqs=1,
     kernel_config={{"enable_jit_warmup": False}},
@@ -123,7 +125,7 @@ def test_dp_attention(tiny, tmp_path):
     port = servers.free_port()
     flags = {
         "--port": port,
-        "--worker-cls": "tests.vllm.absent_gpu.Worker",
+        "--worker-cls": "tests.support.vllm.absent_gpu.Worker",
         "--data-parallel-size": 2,
         "--api-server-count": 1,
         "--max-model-len": 64,
@@ -132,7 +134,7 @@ def test_dp_attention(tiny, tmp_path):
         "--compilation-config": json.dumps({"cudagraph_capture_sizes": [2, 16]}),
         "--kernel-config": json.dumps({"enable_jit_warmup": False}),
     }
-    program = "from tests.vllm import absent_gpu; from vllm.entrypoints.cli.main import main; main()"
+    program = "from tests.support.vllm import absent_gpu; from vllm.entrypoints.cli.main import main; main()"
     command = [sys.executable, "-c", program, "serve", tiny("qwen3-moe"), *SERVER_FLAGS, "--host", "127.0.0.1"]
     command += ["--enable-expert-parallel", *(part for pair in flags.items() for part in pair)]
     log = tmp_path / "log"

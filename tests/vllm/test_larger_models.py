@@ -1,8 +1,8 @@
 import pytest
 
-from tests import reference
-from tests.reference import REAL_MOE
-from tests.vllm.engines import engine, generate, tokens_of
+from tests.support.models import reference
+from tests.support.models.reference import REAL_MOE
+from tests.support.vllm.engines import engine, generate, tokens_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.heavy]
 

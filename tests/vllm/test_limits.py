@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from atom_core.models.base.language_model import LanguageModel
-from tests import checkpoints, reference
-from tests.vllm.engines import engine, generate
+from tests.support.models import checkpoints, reference
+from tests.support.vllm.engines import engine, generate
 
 
 @pytest.mark.every_version

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from atom_core.runtime.long_context import cache_salt
-from tests import long_context
-from tests.long_context import CONTEXT, NEW_TOKENS, ORIGINAL, PROMPTS, TEXT
-from tests.vllm.engines import engine, generate, metric
+from tests.support.models import long_context
+from tests.support.models.long_context import CONTEXT, NEW_TOKENS, ORIGINAL, PROMPTS, TEXT
+from tests.support.vllm.engines import engine, generate, metric
 
 _BLOCK = 16
 # Prompts are cut, and the cache cannot hold all requests at once.

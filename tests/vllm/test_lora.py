@@ -5,9 +5,10 @@ import shutil
 import httpx
 import pytest
 
-from tests import adapters, pooling, reference, servers
-from tests.checkpoints import prompt
-from tests.vllm.engines import SERVER_FLAGS, engine, metric, tokens_of
+from tests.support import servers
+from tests.support.models import adapters, pooling, reference
+from tests.support.models.checkpoints import prompt
+from tests.support.vllm.engines import SERVER_FLAGS, engine, metric, tokens_of
 
 IDS = prompt(40)
 

@@ -9,8 +9,9 @@ import torch
 from atom_core.errors import IncompatibleHostError
 from atom_core.hosting import releases
 from atom_vllm.log import logger
-from tests import checkpoints, pooling, reference, servers
-from tests.vllm.engines import SERVER_FLAGS, complete, engine, generate, tokens_of
+from tests.support import servers
+from tests.support.models import checkpoints, pooling, reference
+from tests.support.vllm.engines import SERVER_FLAGS, complete, engine, generate, tokens_of
 
 IDS = checkpoints.prompt(20)
 WARNING = "vLLM 9.0.0 is newer than"

@@ -4,9 +4,9 @@ import pytest
 from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind
 
-from tests import reference
-from tests.checkpoints import prompt
-from tests.vllm.engines import engine
+from tests.support.models import reference
+from tests.support.models.checkpoints import prompt
+from tests.support.vllm.engines import engine
 
 pytestmark = pytest.mark.every_version
 

@@ -4,9 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests import reference, servers
-from tests.checkpoints import prompt
-from tests.vllm.engines import SERVER_FLAGS, complete, engine, generate, tokens_of
+from tests.support import servers
+from tests.support.models import reference
+from tests.support.models.checkpoints import prompt
+from tests.support.vllm.engines import SERVER_FLAGS, complete, engine, generate, tokens_of
 
 PROMPTS = [prompt(length, seed=length) for length in (1, 9, 70, 33)]
 

@@ -10,13 +10,10 @@ import pytest
 
 from atom_core.hosting import patching, releases
 from atom_vllm import plugin
-from tests import outside
+from tests.support.models import outside
+from tests.support.processes import run_python
 
 pytestmark = pytest.mark.every_version
-
-
-def run_python(script, **variables):
-    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | variables)
 
 
 @pytest.fixture

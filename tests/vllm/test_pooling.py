@@ -6,11 +6,12 @@ import torch
 
 from atom_core import CheckpointError
 from atom_core.errors import UnsupportedError
-from tests import checkpoints, pooling, sentences, servers
-from tests.marks import slow_except
-from tests.pooling import INPUTS, assert_close
-from tests.sentences import LONG_TEXT, OTHER_TEXT, TEXT
-from tests.vllm.engines import engine
+from tests.support import servers
+from tests.support.marks import slow_except
+from tests.support.models import checkpoints, pooling, sentences
+from tests.support.models.pooling import INPUTS, assert_close
+from tests.support.models.sentences import LONG_TEXT, OTHER_TEXT, TEXT
+from tests.support.vllm.engines import engine
 
 PROMPTS = [{"prompt_token_ids": ids} for ids in INPUTS]
 _QUICK = ("xlm-roberta", "gte-qwen2")

@@ -7,9 +7,9 @@ import torch
 
 from atom_core import backbone
 from atom_vllm.admission import LONGEST_LISTS
-from tests import reference
-from tests.reference import PASSAGE, REAL_MODEL
-from tests.vllm.engines import engine, generate, metric, tokens_of
+from tests.support.models import reference
+from tests.support.models.reference import PASSAGE, REAL_MODEL
+from tests.support.vllm.engines import engine, generate, metric, tokens_of
 
 pytestmark = pytest.mark.every_version
 

@@ -9,8 +9,8 @@ import pytest
 from atom_core import CheckpointError, Runner
 from atom_core.errors import NoRoomError, UnsupportedError
 from atom_core.hosting import releases
-from tests import checkpoints
-from tests.faults import FAULTS, bloat_config
+from tests.support.models import checkpoints
+from tests.support.models.faults import FAULTS, bloat_config
 
 pytestmark = pytest.mark.every_version
 
@@ -119,7 +119,7 @@ def test_an_option_that_atom_does_not_know_is_named_only_if_it_is_set(tiny, monk
 def test_a_small_cache_is_refused_from_the_headers_with_advice_that_works(tiny):
     from vllm import EngineArgs
 
-    from tests.vllm.engines import engine, generate
+    from tests.support.vllm.engines import engine, generate
 
     options = {"skip_tokenizer_init": True, "dtype": "float32", "kv_cache_memory_bytes": 90_000}
     with pytest.raises(NoRoomError, match="one request of 256 tokens") as refusal:

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tests import servers
-from tests.reference import REAL_MODEL
-from tests.servers import chat
+from tests.support import servers
+from tests.support.models.reference import REAL_MODEL
+from tests.support.servers import chat
 
 FLAGS = [
     *("--kv-cache-memory-bytes", str(256 << 20)),

@@ -5,9 +5,9 @@ import torch
 
 from atom_core import CheckpointError
 from atom_core.errors import UnsupportedError
-from tests import checkpoints, eagle, heads, images, letters, reference, servers
-from tests.vllm.engines import SERVER_FLAGS, complete, engine, generate, metric, tokens_of
-from tests.vllm.test_tiny_models import PROMPTS
+from tests.support import servers
+from tests.support.models import checkpoints, eagle, heads, images, letters, reference
+from tests.support.vllm.engines import PROMPTS, SERVER_FLAGS, complete, engine, generate, metric, tokens_of
 
 _OPTIONS = {"block_size": 16, "max_num_batched_tokens": 48, "max_num_seqs": 8, "disable_log_stats": False}
 _COUNTING = [

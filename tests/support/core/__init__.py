@@ -1,0 +1,1 @@
+"""Ways to run the core without a host, and to judge its logits."""

@@ -1,0 +1,1 @@
+"""What the suite for both hosts shares."""

@@ -1,0 +1,1 @@
+"""Inputs for kernels, and comparisons with their references."""

@@ -1,0 +1,1 @@
+"""Tiny checkpoints of each kind, and what transformers computes with them."""

@@ -1,0 +1,145 @@
+"""The tiny vision models with a tokenizer and a processor, and what transformers answers about images."""
+
+import base64
+import io
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from tokenizers import Tokenizer, models
+
+from tests.support.models import checkpoints, reference
+from tests.support.models.checkpoints import GEMMA_IMAGE_TOKENS, IMAGE, IMAGE_END, IMAGE_START, VOCABULARY, prompt
+
+_QWEN_MARKS = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
+_KIMI_MARKS = ["<|media_pad|>", "<|video_pad|>", "<|media_begin|>", "<|media_end|>"]
+_GEMMA_MARKS = ["<image_soft_token>", "<unused>", "<start_of_image>", "<end_of_image>"]
+# Gemma puts a blank line on each side of an image, and vLLM looks for the tokens that those merge into.
+_BLANK_LINES = ["\n", "\n\n\n", "\n\n\n\n", "\n\n"]
+_HALF = [0.5] * 3
+
+
+def picture(height, width):
+    return Image.fromarray(np.random.default_rng(height).integers(256, size=(height, width, 3), dtype=np.uint8))
+
+
+PICTURES = [picture(16, 24), picture(32, 8)]
+
+
+def url(image):
+    image.save(file := io.BytesIO(), "PNG")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+CORRUPT = url(PICTURES[0])[:122]
+VIDEO = f"data:video/jpeg;base64,{url(PICTURES[0]).partition(',')[2]}"
+
+
+def _word(token):
+    return f"[{token}]"
+
+
+def save(tiny_folder, tmp_path):
+    """A copy that hosts can prepare images for."""
+    folder = checkpoints.copy(tiny_folder, tmp_path)
+    kimi = "kimi" in tiny_folder.name
+    gemma = "gemma" in tiny_folder.name
+    marks = _GEMMA_MARKS if gemma else _KIMI_MARKS if kimi else _QWEN_MARKS
+    # As added tokens, which survive whatever class a host rebuilds the tokenizer with.
+    vocabulary = [*map(_word, range(VOCABULARY)), *marks]
+    if gemma:
+        vocabulary[VOCABULARY - len(_BLANK_LINES) : VOCABULARY] = _BLANK_LINES
+    words = Tokenizer(models.BPE({word: i for i, word in enumerate(vocabulary)}, []))
+    words.add_tokens(vocabulary[:VOCABULARY])
+    image = marks[2] if gemma else f"{marks[2]}{marks[0]}{marks[3]}"
+    template = (
+        "{% for message in messages %}{% for part in message['content'] %}"
+        "{% if part['type'] == 'text' %}{{ part['text'] }}{% else %}" + image + "{% endif %}{% endfor %}{% endfor %}"
+    )
+    named_marks = {"image_token": marks[0], "boi_token": marks[2], "eoi_token": marks[3]}
+    special = (
+        {"extra_special_tokens": named_marks, "pad_token": marks[1]} if gemma else {"additional_special_tokens": marks}
+    )
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template, **special)
+    if gemma:
+        parts = _gemma_crops(), tokenizer
+        transformers.Gemma3Processor(
+            *parts, chat_template=template, image_seq_length=GEMMA_IMAGE_TOKENS
+        ).save_pretrained(folder)
+        return folder
+    if kimi:
+        tokenizer.save_pretrained(folder)
+        _add_remote_processor(folder)
+        return folder
+    sizes = {
+        "patch_size": 4,
+        "merge_size": 2,
+        "image_mean": _HALF,
+        "image_std": _HALF,
+        "size": {"shortest_edge": 64, "longest_edge": 4096},
+    }
+    parts = transformers.Qwen2VLImageProcessor(**sizes), tokenizer, transformers.Qwen3VLVideoProcessor(**sizes)
+    transformers.Qwen3VLProcessor(*parts, chat_template=template).save_pretrained(folder)
+    return folder
+
+
+def _gemma_crops():
+    return transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32})
+
+
+def _add_remote_processor(folder):
+    """Kimi's processor is code that its checkpoint brings, and hosts read the released config."""
+    shutil.copy(Path(__file__).with_name("outside") / "patch_processor.py", folder)
+    limits = {
+        "in_patch_limit": 256,
+        "patch_limit_on_one_side": 64,
+        "fixed_output_tokens": None,
+        "temporal_merge_kernel_size": 4,
+        "in_patch_limit_each_frame": 256,
+        "in_patch_limit_video": None,
+    }
+    config = {
+        "auto_map": {"AutoImageProcessor": "patch_processor.Patches", "AutoProcessor": "patch_processor.Processor"},
+        "media_proc_cfg": {"patch_size": 4, "merge_kernel_size": 2, "image_mean": _HALF, "image_std": _HALF, **limits},
+    }
+    (folder / "preprocessor_config.json").write_text(json.dumps(config))
+    checkpoints.edit_config(folder, media_placeholder_token_id=IMAGE, use_unified_vision_chunk=True)
+
+
+def messages(urls):
+    parts = [{"type": "text", "text": "".join(map(_word, prompt(5)))}]
+    for address in urls:
+        parts += [{"type": "image_url", "image_url": {"url": address}}, {"type": "text", "text": "[7][8]"}]
+    return [{"role": "user", "content": parts}]
+
+
+@torch.inference_mode()
+def greedy(tiny_folder, pictures, max_tokens):
+    """The prompt that `messages` must become, and the answer to it."""
+    ids = prompt(5)
+    kimi = "kimi" in tiny_folder.name
+    gemma = "gemma" in tiny_folder.name
+    margin = [VOCABULARY - 1] if gemma else []
+    for image in pictures:
+        num_tokens = GEMMA_IMAGE_TOKENS if gemma else image.height * image.width // 64
+        ids += [*margin, IMAGE_START, *[IMAGE] * num_tokens, IMAGE_END, *margin, 7, 8]
+    sizes = {"patch_size": 4, "merge_size": 2, "image_mean": _HALF, "image_std": _HALF, "do_resize": False}
+    if kimi:
+        from tests.support.models.outside.patch_processor import patches
+
+        inputs = dict(zip(("pixel_values", "image_grid_thw"), patches(pictures), strict=True))
+    elif gemma:
+        pixels = _gemma_crops()(pictures, return_tensors="pt").pixel_values
+        inputs = {"pixel_values": pixels, "token_type_ids": (torch.tensor([ids]) == IMAGE).long()}
+    else:
+        inputs = dict(transformers.Qwen2VLImageProcessor(**sizes)(pictures, return_tensors="pt"))
+        inputs["mm_token_type_ids"] = (torch.tensor([ids]) == IMAGE).long()
+    tokens = torch.tensor([ids])
+    output = reference.load(tiny_folder).generate(
+        tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=max_tokens, do_sample=False, **inputs
+    )
+    return ids, output[0, len(ids) :].tolist()

@@ -1,0 +1,1 @@
+"""Pipelines and workers of vllm-omni."""

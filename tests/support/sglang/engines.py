@@ -1,0 +1,66 @@
+import asyncio
+import contextlib
+import multiprocessing
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.support import servers
+from tests.support.models import reference
+from tests.support.models.checkpoints import prompt
+
+
+@contextlib.contextmanager
+def engine(model, **options):
+    """A real engine. Its processes fork from this one, so that SGLang is imported once. The server's are spawned."""
+    import sglang
+    from sglang.srt.plugins import load_plugins
+
+    load_plugins()
+    defaults = {"dtype": "float32", "context_length": 256, "max_total_tokens": 2048, "skip_tokenizer_init": True}
+    multiprocessing.set_start_method("spawn" if torch.cuda.is_available() else "fork", force=True)
+    with mock.patch.object(multiprocessing, "set_start_method"):
+        started = sglang.Engine(model_path=str(model), port=servers.free_port(), **defaults | options)
+        try:
+            yield started
+        finally:
+            started.shutdown()
+
+
+def generate(llm, prompts, max_tokens, request=None, **sampling):
+    sampling = {"temperature": 0, "max_new_tokens": max_tokens} | sampling
+    return llm.generate(input_ids=prompts, sampling_params=sampling, **request or {})
+
+
+def tokens_of(outputs):
+    return [output["output_ids"] for output in outputs]
+
+
+def together(llm, *calls):
+    """What each call of `async_generate` returns or raises, when all run at once."""
+
+    async def run():
+        return await asyncio.gather(*(llm.async_generate(**call) for call in calls), return_exceptions=True)
+
+    return llm.loop.run_until_complete(run())
+
+
+def call(ids, request=None, **sampling):
+    return {"input_ids": ids, "sampling_params": {"temperature": 0, "max_new_tokens": 12} | sampling, **(request or {})}
+
+
+PROMPTS = [prompt(length, seed=length) for length in (1, 9, 150, 33)]
+
+
+def assert_like_transformers(llm, model, prompts, max_tokens):
+    expected = reference.greedy(model, prompts, max_tokens)
+    for _ in range(2):
+        outputs = generate(llm, prompts, max_tokens, {"return_logprob": True})
+        assert tokens_of(outputs) == expected
+        for ids, output in zip(prompts, outputs, strict=True):
+            tokens = output["output_ids"]
+            rows = reference.logits(model, ids + tokens).log_softmax(-1)[len(ids) - 1 : -1]
+            reported = [entry[0] for entry in output["meta_info"]["output_token_logprobs"]]
+            assert reported == pytest.approx(rows[range(len(tokens)), tokens].tolist(), abs=1e-4)
+    assert max(output["meta_info"]["cached_tokens"] for output in outputs) >= 64

@@ -1,0 +1,1 @@
+"""vLLM through its own API."""
