@@ -67,7 +67,7 @@ def logits_side_by_side(model, chosen):
     logits = [[] for _ in chosen]
     for start, end in _STEPS:
         order = list(range(len(chosen)))[:: (-1) ** start]
-        hidden = pool.run([Chunk(TOKENS[start:end], start, [i], adapter=chosen[i]) for i in order])
+        hidden = pool.run([Chunk(TOKENS[start:end], start, [i], lora=chosen[i]) for i in order])
         for i, own in zip(order, hidden, strict=True):
             logits[i].append(model.logits(own))
     return [torch.cat(own) for own in logits]

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from atom_core import Runner
 from atom_core.checkpoint.lazy import LazyMatrix
-from atom_core.cli import dequantized_weights
+from atom_core.cli import twin_weights
 from atom_core.kernels.cpu.backend import CpuKernels
 from tests.support.cli import run
 from tests.support.models import checkpoints, reference
@@ -59,7 +59,7 @@ def test_verify_names_the_first_wrong_layer(tiny, monkeypatch, name, weight, sta
 @pytest.mark.parametrize("weight_format", FORMATS)
 def test_each_format_is_dequantized_as_its_makers_do_and_passes(tmp_path, weight_format):
     quantized, dequantized = save_pair("gpt-oss" if weight_format == "mxfp4" else "llama", weight_format, tmp_path)
-    tensors = dequantized_weights.dequantize_all(dequantized_weights.read_tensors(quantized), FORMATS[weight_format][1])
+    tensors = twin_weights.dequantize_all(twin_weights.read_tensors(quantized), FORMATS[weight_format][1])
     torch.testing.assert_close(tensors, load_file(dequantized / "model.safetensors"), atol=0, rtol=0)
     assert run("verify", quantized, "--json")["quantization"] is None
 
@@ -143,6 +143,6 @@ def test_a_nan_in_atom_alone_is_a_difference(tiny, monkeypatch):
 
 def test_weights_that_transformers_misses_are_not_drawn_at_random(tmp_path, monkeypatch):
     quantized, _ = save_pair("llama", "fp8 blocks", tmp_path)
-    tensors = {name: tensor for name, tensor in dequantized_weights.read_tensors(quantized).items() if UP not in name}
-    monkeypatch.setattr(dequantized_weights, "read_tensors", lambda folder: tensors)
+    tensors = {name: tensor for name, tensor in twin_weights.read_tensors(quantized).items() if UP not in name}
+    monkeypatch.setattr(twin_weights, "read_tensors", lambda folder: tensors)
     assert f"does not find 1 of its weights, such as {UP}" in run("verify", quantized, status=1)
