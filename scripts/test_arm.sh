@@ -21,5 +21,4 @@ cp -r packages/atom-core/src/atom_core $site
 $cmake --install $root/kernels --prefix $site
 
 PYTHONPATH=$site exec qemu-aarch64 -cpu max,sve=off,sme=off,pauth=off -L /usr/aarch64-linux-gnu $root/python/bin/python3.11 -m pytest \
-    tests/core/test_kernels.py tests/core/test_rounded_matmuls.py tests/core/test_moe.py \
-    tests/core/test_attention.py tests/core/test_family_kernels.py "$@"
+    tests/core/test_*kernels.py tests/core/test_rounded_matmuls.py tests/core/test_moe.py tests/core/test_attention.py "$@"

@@ -10,20 +10,10 @@ from hypothesis import strategies as st
 from atom_core.kernels.arguments import Cached, DeltaGates, HyperConnectionWeights, LatentShape
 from atom_core.kernels.moe import GELU_TANH, Routing
 from tests.support.kernels import batches
-from tests.support.kernels.tensors import REFERENCE, assert_matches, random_matrix, strided
+from tests.support.kernels.tensors import assert_like_reference, random_matrix, strided
 from tests.support.strategies import dtypes, seeds
 
 requests = st.lists(st.tuples(st.integers(0, 3) | st.integers(0, 40), st.integers(0, 200)), max_size=3)
-
-
-def assert_like_reference(cpu, seed, run):
-    results = []
-    for kernels in (cpu, REFERENCE):
-        torch.manual_seed(seed)
-        results.append(run(kernels))
-    for actual, expected in zip(*results, strict=True):
-        assert actual.isfinite().all()
-        assert_matches(actual, expected)
 
 
 def cached(kernels, requests, width, dtype, ratio=1, window=None, plan=None):

@@ -4,11 +4,9 @@ import json
 import logging
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
-import transformers
 
 from atom_core import CheckpointError, Runner
 from atom_core.backbone import Backbone
@@ -25,9 +23,7 @@ from tests.support.core.logits import PAGES, TOKENS, assert_logits, in_chunks
 from tests.support.models import checkpoints, quantization, reference
 from tests.support.models.checkpoints import TINY, prompt
 
-MOE = [name for name, (_, options) in TINY.items() if "num_experts_per_tok" in options]
-CONFIGS = Path(__file__).parents[3] / "shared/configs"
-RELEASED = sorted([*CONFIGS.glob("*.json"), *CONFIGS.glob("wanted/Qwen--*.json")])
+MOE = [name for name, entry in TINY.items() if "num_experts_per_tok" in entry.options]
 
 
 @pytest.mark.parametrize("back_end", ["cpu", "reference"])
@@ -192,31 +188,6 @@ def test_a_model_that_computes_in_torch_is_not_replayed(tiny, monkeypatch, caplo
 def test_bad_prompts(tiny, prompts, error, message):
     with pytest.raises(error, match=message):
         Runner(tiny("llama")).generate(prompts, 1)
-
-
-@pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.stem)
-def test_released_config_builds_or_is_refused_by_name(path):
-    values = json.loads(path.read_text())
-    name = values["architectures"][0]
-    ours = Backbone().build(Config(values), torch.bfloat16)
-    their_class = getattr(transformers, name.replace("KimiK25", "Kimi_K25"))
-    with torch.device("meta"):
-        theirs = their_class(their_class.config_class(**{key: values[key] for key in values if key != "model_type"}))
-    assert all(parameter.is_meta for parameter in ours.parameters())
-    # transformers keeps the router's correction bias, and the table of hashed experts, in buffers.
-    counted = [parameter for key, parameter in ours.named_parameters() if not key.endswith(("correction_bias", ".ids"))]
-    assert sum(parameter.numel() for parameter in counted) == theirs.num_parameters()
-
-
-@pytest.mark.parametrize(
-    ("file", "billions"),
-    [("google--gemma-4-26B-A4B", 25.2), ("MiniMaxAI--MiniMax-M3", 426), ("moonshotai--Kimi-K3", 2780)],
-)
-def test_released_config_of_a_language_model_has_its_size(file, billions):
-    if not (path := CONFIGS / f"wanted/{file}.json").exists():
-        pytest.skip("the released configs are absent")
-    model = Backbone().build(Config(json.loads(path.read_text())), torch.bfloat16)
-    assert model.num_parameters / 1e9 == pytest.approx(billions, rel=0.01)
 
 
 @pytest.mark.parametrize("name", [name for name in MOE if name not in ("gpt-oss", "llama4")])

@@ -66,7 +66,7 @@ def overridden(folder, overrides):
 
 
 _STRETCH = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
-_HYBRID_ROPE = checkpoints.TINY["qwen3.5"][1]["rope_parameters"]
+_HYBRID_ROPE = checkpoints.TINY["qwen3.5"].options["rope_parameters"]
 _WINDOWS = {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}
 
 

@@ -58,7 +58,7 @@ def test_layouts(tmp_path, layouts):
 
 
 def test_every_family(tiny):
-    families = {family: name for name, (family, _) in checkpoints.TINY.items()}
+    families = {entry.family: name for name, entry in checkpoints.TINY.items()}
     assert_like_one_rank(
         [tiny(name) for name in (*families.values(), "kimi-k3")], [Layout(tp=2), Layout(tp=2, ep=2), Layout(dp=2, ep=2)]
     )

@@ -18,7 +18,7 @@ from tests.support.marks import slow_except
 from tests.support.models import checkpoints, fp8_cache, quantization, reference
 
 _FAMILIES = {
-    family: name for name, (family, _) in checkpoints.TINY.items() if name not in checkpoints.CPU_ONLY
+    entry.family: name for name, entry in checkpoints.TINY.items() if name not in checkpoints.CPU_ONLY
 }.values()
 _QUICK = ("gpt-oss", "glm-dsa")
 

@@ -72,3 +72,14 @@ def assert_matches(actual, expected):
     torch.testing.assert_close(
         actual.float(), expected.float(), atol=2e-5, rtol=max(1e-5, torch.finfo(actual.dtype).eps)
     )
+
+
+def assert_like_reference(cpu, seed, run):
+    """`run(kernels)` draws its inputs and returns its outputs. It runs on a CPU build, and on the reference."""
+    results = []
+    for kernels in (cpu, REFERENCE):
+        torch.manual_seed(seed)
+        results.append(run(kernels))
+    for actual, expected in zip(*results, strict=True):
+        assert actual.isfinite().all()
+        assert_matches(actual, expected)

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -81,14 +82,14 @@ _MARKS = {
     "vision_start_token_id": IMAGE_START,
     "vision_end_token_id": IMAGE_END,
 }
-_VISION = {"hidden_size": 48, "intermediate_size": 40, "patch_size": 4}
+_VIT = {"hidden_size": 48, "intermediate_size": 40, "patch_size": 4}
 _VISION = {
     "Qwen3_5": {
-        "vision_config": {**_VISION, "depth": 2, "num_heads": 2, "out_hidden_size": 72, "num_position_embeddings": 25}
+        "vision_config": {**_VIT, "depth": 2, "num_heads": 2, "out_hidden_size": 72, "num_position_embeddings": 25}
     },
     "Kimi_K25": {
         "vision_config": {
-            **_VISION,
+            **_VIT,
             "num_hidden_layers": 2,
             "num_attention_heads": 2,
             "pos_emb_height": 5,
@@ -98,7 +99,7 @@ _VISION = {
         "tie_word_embeddings": False,
     },
 }
-_SMALL_VISION = {**_VISION, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
+_SMALL_VIT = {**_VIT, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
 _VISION["Qwen3_5Moe"] = _VISION["Qwen3_5"]
 _VISION["Qwen3VL"] = _VISION["Qwen3VLMoe"] = {
     "vision_config": {**_VISION["Qwen3_5"]["vision_config"], "depth": 3, "deepstack_visual_indexes": [0, 2]}
@@ -106,7 +107,7 @@ _VISION["Qwen3VL"] = _VISION["Qwen3VLMoe"] = {
 # An image has more tokens than the window.
 GEMMA_IMAGE_TOKENS = 16
 _VISION["Gemma3"] = {
-    "vision_config": {**_SMALL_VISION, "num_hidden_layers": 2, "image_size": 32, "vision_use_head": False},
+    "vision_config": {**_SMALL_VIT, "num_hidden_layers": 2, "image_size": 32, "vision_use_head": False},
     "mm_tokens_per_image": GEMMA_IMAGE_TOKENS,
     "tie_word_embeddings": False,
 }
@@ -115,7 +116,7 @@ _GEMMA_MARKS = {"image_token_index": IMAGE, "boi_token_index": IMAGE_START, "eoi
 _UNSEEN = {
     "Gemma4": {
         "vision_config": {
-            **_VISION,
+            **_VIT,
             "num_hidden_layers": 1,
             "num_attention_heads": 2,
             "num_key_value_heads": 2,
@@ -125,14 +126,14 @@ _UNSEEN = {
     },
     "Llama4": {
         "vision_config": {
-            **_SMALL_VISION,
+            **_SMALL_VIT,
             "projector_input_dim": 24,
             "projector_output_dim": 24,
             "vision_output_dim": 24,
         }
     },
-    "MiniMaxM3VL": {"vision_config": _SMALL_VISION, "projector_hidden_size": 24},
-    "Mistral3": {"vision_config": {**_SMALL_VISION, "head_dim": 24}, "tie_word_embeddings": False},
+    "MiniMaxM3VL": {"vision_config": _SMALL_VIT, "projector_hidden_size": 24},
+    "Mistral3": {"vision_config": {**_SMALL_VIT, "head_dim": 24}, "tie_word_embeddings": False},
 }
 _TWO_KINDS = {"sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 32}
 _GEMMA = {**_TWO_KINDS, "query_pre_attn_scalar": 20, "tie_word_embeddings": False}
@@ -259,101 +260,113 @@ def _mla_yarn(all_channels):
     return {**_MLA, "max_position_embeddings": 2560, "rope_parameters": _rope("yarn", **yarn)["rope_parameters"]}
 
 
+class Tiny(NamedTuple):
+    """An entry in `TINY` is all that a model needs to be compared with transformers, on each back end and layout."""
+
+    family: str
+    """As in the name of transformers' config class."""
+    options: dict
+    """What differs from `COMMON`."""
+    cpu_only: bool = False
+    """It has an op that the GPU kernels lack."""
+    one_stage: bool = False
+    """Its layers pass on more than the residual, so PP cannot split it."""
+
+
 TINY = {
-    "llama": ("Llama", {}),
-    "llama-tied-biased": ("Llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
-    "llama-one-head-each": ("Llama", {"num_key_value_heads": 6, "head_dim": 20}),
-    "rope-theta": ("Llama", _rope("default", rope_theta=500000.0)),
-    "rope-linear": ("Llama", _rope("linear", factor=4.0)),
-    "rope-llama3": ("Llama", _rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **_YARN)),
-    "rope-yarn": ("Qwen3", _rope("yarn", **_YARN)),
-    "rope-yarn-fractional": ("Llama", _rope("yarn", truncate=False, beta_fast=4.0, beta_slow=0.5, **_YARN)),
-    "rope-yarn-equal-mscales": ("Llama", _rope("yarn", mscale=1.0, mscale_all_dim=1.0, **_YARN)),
-    "rope-yarn-unequal-mscales": ("Llama", _rope("yarn", mscale=1.0, mscale_all_dim=0.707, **_YARN)),
-    "rope-yarn-given-factor": ("Qwen2", _rope("yarn", attention_factor=1.4, **_YARN)),
-    "rope-dynamic": ("Llama", _rope("dynamic", factor=4.0)),
-    "mistral": ("Mistral", {"sliding_window": 11}),
-    "mistral-no-window": ("Mistral", {"sliding_window": None}),
-    "ministral": ("Ministral", _TWO_KINDS),
-    "ministral3": ("Ministral3", _MINISTRAL3),
-    "mistral3": ("Mistral3", {"model_type": "mistral", "sliding_window": None}),
-    "mistral3-of-ministral3": ("Mistral3", {"model_type": "ministral3", **_MINISTRAL3}),
-    "smollm3": ("SmolLM3", {"no_rope_layer_interval": 2, "tie_word_embeddings": False}),
-    "smollm3-windows": ("SmolLM3", {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 11}),
-    "phi3": ("Phi3", {"sliding_window": 11, "num_hidden_layers": 3}),
-    "phi3-longrope": ("Phi3", {**_LONGROPE, "tie_word_embeddings": True}),
-    "olmo2": ("Olmo2", {}),
-    "olmo3": ("Olmo3", {**_TWO_KINDS, **_rope_by_kind(500.0, rope_type="yarn", **_YARN)}),
-    "gemma2": ("Gemma2", {**_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
-    "gemma3": ("Gemma3Text", _GEMMA3),
-    "gemma3-tied": ("Gemma3Text", {**_GEMMA3, "tie_word_embeddings": True}),
-    "gemma3-with-vision": ("Gemma3", _GEMMA3),
-    "gemma4": ("Gemma4Text", _GEMMA4_SMALL),
-    "gemma4-moe": ("Gemma4", _GEMMA4_MOE),
-    "llama4": ("Llama4Text", _LLAMA4),
-    "llama4-text-only": ("Llama4", {**_LLAMA4, "use_qk_norm": False, "interleave_moe_layer_step": 2}),
-    "qwen3-vl": ("Qwen3VL", _VL),
-    "qwen3-vl-moe": ("Qwen3VLMoe", {**_QWEN_MOE, **_VL}),
-    "minimax-m3": ("MiniMaxM3VLText", _M3),
-    "minimax-m3-text-only": ("MiniMaxM3VL", {**_M3, "index_local_blocks": 2}),
-    "kimi-linear": ("KimiLinear", KIMI_LINEAR),
-    "qwen2": ("Qwen2", {"sliding_window": 11, "use_sliding_window": False, "max_window_layers": 0}),
-    "qwen2-mixed-windows": ("Qwen2", {"sliding_window": 11, "use_sliding_window": True, "max_window_layers": 1}),
-    "qwen3": ("Qwen3", {"head_dim": 16}),
-    "qwen3-biased": ("Qwen3", {"head_dim": 16, "attention_bias": True, "tie_word_embeddings": True}),
-    "mixtral": ("Mixtral", {**_EXPERTS, "sliding_window": 30}),
-    "qwen3-moe": ("Qwen3Moe", {**_QWEN_MOE, "norm_topk_prob": True}),
-    "qwen3-moe-some-dense": (
+    "llama": Tiny("Llama", {}),
+    "llama-tied-biased": Tiny("Llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+    "llama-one-head-each": Tiny("Llama", {"num_key_value_heads": 6, "head_dim": 20}),
+    "rope-theta": Tiny("Llama", _rope("default", rope_theta=500000.0)),
+    "rope-linear": Tiny("Llama", _rope("linear", factor=4.0)),
+    "rope-llama3": Tiny("Llama", _rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **_YARN)),
+    "rope-yarn": Tiny("Qwen3", _rope("yarn", **_YARN)),
+    "rope-yarn-fractional": Tiny("Llama", _rope("yarn", truncate=False, beta_fast=4.0, beta_slow=0.5, **_YARN)),
+    "rope-yarn-equal-mscales": Tiny("Llama", _rope("yarn", mscale=1.0, mscale_all_dim=1.0, **_YARN)),
+    "rope-yarn-unequal-mscales": Tiny("Llama", _rope("yarn", mscale=1.0, mscale_all_dim=0.707, **_YARN)),
+    "rope-yarn-given-factor": Tiny("Qwen2", _rope("yarn", attention_factor=1.4, **_YARN)),
+    "rope-dynamic": Tiny("Llama", _rope("dynamic", factor=4.0)),
+    "mistral": Tiny("Mistral", {"sliding_window": 11}),
+    "mistral-no-window": Tiny("Mistral", {"sliding_window": None}),
+    "ministral": Tiny("Ministral", _TWO_KINDS),
+    "ministral3": Tiny("Ministral3", _MINISTRAL3),
+    "mistral3": Tiny("Mistral3", {"model_type": "mistral", "sliding_window": None}),
+    "mistral3-of-ministral3": Tiny("Mistral3", {"model_type": "ministral3", **_MINISTRAL3}),
+    "smollm3": Tiny("SmolLM3", {"no_rope_layer_interval": 2, "tie_word_embeddings": False}),
+    "smollm3-windows": Tiny("SmolLM3", {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 11}),
+    "phi3": Tiny("Phi3", {"sliding_window": 11, "num_hidden_layers": 3}),
+    "phi3-longrope": Tiny("Phi3", {**_LONGROPE, "tie_word_embeddings": True}),
+    "olmo2": Tiny("Olmo2", {}),
+    "olmo3": Tiny("Olmo3", {**_TWO_KINDS, **_rope_by_kind(500.0, rope_type="yarn", **_YARN)}),
+    "gemma2": Tiny("Gemma2", {**_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": Tiny("Gemma3Text", _GEMMA3),
+    "gemma3-tied": Tiny("Gemma3Text", {**_GEMMA3, "tie_word_embeddings": True}),
+    "gemma3-with-vision": Tiny("Gemma3", _GEMMA3),
+    "gemma4": Tiny("Gemma4Text", _GEMMA4_SMALL, one_stage=True),
+    "gemma4-moe": Tiny("Gemma4", _GEMMA4_MOE),
+    "llama4": Tiny("Llama4Text", _LLAMA4, cpu_only=True),
+    "llama4-text-only": Tiny(
+        "Llama4", {**_LLAMA4, "use_qk_norm": False, "interleave_moe_layer_step": 2}, cpu_only=True
+    ),
+    "qwen3-vl": Tiny("Qwen3VL", _VL),
+    "qwen3-vl-moe": Tiny("Qwen3VLMoe", {**_QWEN_MOE, **_VL}),
+    "minimax-m3": Tiny("MiniMaxM3VLText", _M3, cpu_only=True),
+    "minimax-m3-text-only": Tiny("MiniMaxM3VL", {**_M3, "index_local_blocks": 2}, cpu_only=True),
+    "kimi-linear": Tiny("KimiLinear", KIMI_LINEAR, cpu_only=True),
+    "qwen2": Tiny("Qwen2", {"sliding_window": 11, "use_sliding_window": False, "max_window_layers": 0}),
+    "qwen2-mixed-windows": Tiny("Qwen2", {"sliding_window": 11, "use_sliding_window": True, "max_window_layers": 1}),
+    "qwen3": Tiny("Qwen3", {"head_dim": 16}),
+    "qwen3-biased": Tiny("Qwen3", {"head_dim": 16, "attention_bias": True, "tie_word_embeddings": True}),
+    "mixtral": Tiny("Mixtral", {**_EXPERTS, "sliding_window": 30}),
+    "qwen3-moe": Tiny("Qwen3Moe", {**_QWEN_MOE, "norm_topk_prob": True}),
+    "qwen3-moe-some-dense": Tiny(
         "Qwen3Moe",
         {**_QWEN_MOE, "num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
     ),
-    "qwen2-moe": ("Qwen2Moe", _SHARED),
-    "granite": ("Granite", _MULTIPLIERS),
-    "granite-moe": ("GraniteMoe", {**_EXPERTS, **_MULTIPLIERS}),
-    "gpt-oss": ("GptOss", {**_GPT_OSS, **_rope("yarn", truncate=False, **_YARN)}),
-    "glm4-moe": ("Glm4Moe", {**_GROUPED, "head_dim": 16, "attention_bias": True, "use_qk_norm": True}),
-    "minimax-m2": ("MiniMaxM2", {**_EXPERTS, "head_dim": 16, "partial_rotary_factor": 0.5}),
-    "deepseek-v3": ("DeepseekV3", _mla_yarn(1.0)),
-    "deepseek-v3-unequal-mscales": ("DeepseekV3", _mla_yarn(0.707)),
-    "deepseek-v3-split-rope": (
+    "qwen2-moe": Tiny("Qwen2Moe", _SHARED),
+    "granite": Tiny("Granite", _MULTIPLIERS),
+    "granite-moe": Tiny("GraniteMoe", {**_EXPERTS, **_MULTIPLIERS}),
+    "gpt-oss": Tiny("GptOss", {**_GPT_OSS, **_rope("yarn", truncate=False, **_YARN)}),
+    "glm4-moe": Tiny("Glm4Moe", {**_GROUPED, "head_dim": 16, "attention_bias": True, "use_qk_norm": True}),
+    "minimax-m2": Tiny("MiniMaxM2", {**_EXPERTS, "head_dim": 16, "partial_rotary_factor": 0.5}),
+    "deepseek-v3": Tiny("DeepseekV3", _mla_yarn(1.0)),
+    "deepseek-v3-unequal-mscales": Tiny("DeepseekV3", _mla_yarn(0.707)),
+    "deepseek-v3-split-rope": Tiny(
         "DeepseekV3",
         {**_MLA, "rope_interleave": False, "attention_bias": True, "n_group": 1, "topk_group": 1},
     ),
-    "deepseek-v2": ("DeepseekV2", {**_mla_yarn(0.707), "topk_method": "group_limited_greedy", "mlp_bias": True}),
-    "deepseek-v2-lite": (
+    "deepseek-v2": Tiny("DeepseekV2", {**_mla_yarn(0.707), "topk_method": "group_limited_greedy", "mlp_bias": True}),
+    "deepseek-v2-lite": Tiny(
         "DeepseekV2",
         {**_MLA, "q_lora_rank": None, "n_shared_experts": 2, "routed_scaling_factor": 1.0},
     ),
-    "glm4-moe-lite": ("Glm4MoeLite", {**_MLA, "n_group": 1, "topk_group": 1}),
-    "deepseek-v32": ("DeepseekV32", {**_mla_yarn(1.0), **_INDEXER}),
-    "glm-dsa": ("GlmMoeDsa", {**_MLA, **_INDEXER, "indexer_types": ["full", "full", "shared"]}),
-    "deepseek-v4": ("DeepseekV4", _V4),
-    "qwen3-next": ("Qwen3Next", {**_SHARED, **_HYBRID}),
-    "qwen3.5": ("Qwen3_5", {**_HYBRID, **_AXES}),
-    "qwen3.5-moe": ("Qwen3_5Moe", {**_SHARED, **_HYBRID, **_AXES}),
-    "kimi-k2.5": ("Kimi_K25", _mla_yarn(1.0)),
+    "glm4-moe-lite": Tiny("Glm4MoeLite", {**_MLA, "n_group": 1, "topk_group": 1}),
+    "deepseek-v32": Tiny("DeepseekV32", {**_mla_yarn(1.0), **_INDEXER}),
+    "glm-dsa": Tiny("GlmMoeDsa", {**_MLA, **_INDEXER, "indexer_types": ["full", "full", "shared"]}),
+    "deepseek-v4": Tiny("DeepseekV4", _V4, one_stage=True),
+    "qwen3-next": Tiny("Qwen3Next", {**_SHARED, **_HYBRID}),
+    "qwen3.5": Tiny("Qwen3_5", {**_HYBRID, **_AXES}),
+    "qwen3.5-moe": Tiny("Qwen3_5Moe", {**_SHARED, **_HYBRID, **_AXES}),
+    "kimi-k2.5": Tiny("Kimi_K25", _mla_yarn(1.0)),
 }
 # These have no row, and run on the Transformers back end.
 WITHOUT_ROW = {
-    "gpt2": ("GPT2", {"scale_attn_by_inverse_layer_idx": True}),
-    "gpt-neox": ("GPTNeoX", {"hidden_size": 96}),
-    "gemma": ("Gemma", {"head_dim": 16}),
-    "cohere2": ("Cohere2", {**_TWO_KINDS, "head_dim": 12, "logit_scale": 0.7}),
-    "starcoder2": ("Starcoder2", {"sliding_window": 11}),
-    "phi": ("Phi", {}),
-    "opt": ("OPT", {"ffn_dim": 100, "word_embed_proj_dim": 40}),
-    "glm4": ("Glm4", {"head_dim": 16}),
-    "olmoe": ("Olmoe", {"num_experts": 8, "num_experts_per_tok": 3}),
-    "ernie-moe": ("Ernie4_5_Moe", {"moe_num_experts": 8, "moe_k": 3, "moe_intermediate_size": 40}),
+    "gpt2": Tiny("GPT2", {"scale_attn_by_inverse_layer_idx": True}),
+    "gpt-neox": Tiny("GPTNeoX", {"hidden_size": 96}),
+    "gemma": Tiny("Gemma", {"head_dim": 16}),
+    "cohere2": Tiny("Cohere2", {**_TWO_KINDS, "head_dim": 12, "logit_scale": 0.7}),
+    "starcoder2": Tiny("Starcoder2", {"sliding_window": 11}),
+    "phi": Tiny("Phi", {}),
+    "opt": Tiny("OPT", {"ffn_dim": 100, "word_embed_proj_dim": 40}),
+    "glm4": Tiny("Glm4", {"head_dim": 16}),
+    "olmoe": Tiny("Olmoe", {"num_experts": 8, "num_experts_per_tok": 3}),
+    "ernie-moe": Tiny("Ernie4_5_Moe", {"moe_num_experts": 8, "moe_k": 3, "moe_intermediate_size": 40}),
 }
-ONE_OF_EACH_FAMILY = list({family: name for name, (family, _) in reversed(TINY.items())}.values())
-HYBRIDS = [
-    name for name, (_, options) in TINY.items() if options.keys() & {"linear_num_key_heads", "linear_attn_config"}
-]
-# Those whose layers pass on more than the residual, and those with an op that the GPU kernels lack.
-ONE_STAGE = ["deepseek-v4", "gemma4"]
-CPU_ONLY = [name for name in TINY if name.startswith(("llama4", "minimax-m3", "kimi-linear"))]
-SEEING = [name for name, (family, _) in TINY.items() if family in _VISION]
+ONE_OF_EACH_FAMILY = list({tiny.family: name for name, tiny in reversed(TINY.items())}.values())
+HYBRIDS = [name for name, tiny in TINY.items() if tiny.options.keys() & {"linear_num_key_heads", "linear_attn_config"}]
+ONE_STAGE = [name for name, tiny in TINY.items() if tiny.one_stage]
+CPU_ONLY = [name for name, tiny in TINY.items() if tiny.cpu_only]
+SEEING = [name for name, tiny in TINY.items() if tiny.family in _VISION]
 # These need no other kind of cache, but hosts go by an architecture's name too.
 SLOW_IN_HOSTS = [
     pytest.param(name, marks=pytest.mark.slow)
@@ -399,7 +412,7 @@ def _is_stored_less_one(family, norm):
 
 
 def random_model(name, **changes):
-    family, options = (TINY | WITHOUT_ROW)[name]
+    family, options, *_ = (TINY | WITHOUT_ROW)[name]
     torch.manual_seed(0)
     values = {**COMMON, **json.loads(json.dumps(options)), **changes}
     auto = transformers.AutoModelForCausalLM

@@ -198,7 +198,7 @@ def write(path, metadata, tensors, **options):
 
 def contents(name, kinds, **changes):
     """A file's metadata and tensors, and the model that they decode to. Matrices take the kinds in turn."""
-    family, options = checkpoints.TINY[name]
+    family, options, *_ = checkpoints.TINY[name]
     architecture = _ARCHITECTURES[family]
     sizes = dict(_SIZES)
     if "moe_intermediate_size" in options:
