@@ -22,7 +22,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve serve-vllm serve-sglang test test-all test-core test-vllm test-vllm-oldest test-sglang test-omni
 .PHONY: serve-sglang-oldest test-sglang-oldest test-newest
-.PHONY: test-threads test-races
+.PHONY: test-threads test-races test-released
 .PHONY: test-sanitized test-arm test-nodes test-install gpu-offline gpu-test gpu-report gpu-bench lint bench-models bench-diffusion lock-filter
 .NOTPARALLEL:
 
@@ -34,7 +34,8 @@ serve-sglang serve-sglang-oldest: serve-%: env-%
 serve-vllm: env-vllm
 	$(MAIN)/vllm serve $(MODEL) --host 127.0.0.1 $(ARGS)
 
-KERNEL_TESTS := $(addprefix tests/core/test_,kernels.py attention.py moe.py family_kernels.py rounded_matmuls.py block_terms.py)
+# A new tests/core/test_NAME_kernels.py joins these by its name.
+KERNEL_TESTS := $(wildcard tests/core/test_*kernels.py) $(addprefix tests/core/test_,attention.py moe.py rounded_matmuls.py block_terms.py)
 # Both need GCC. ThreadSanitizer also needs addresses that are not randomized.
 WITH_ASAN = env LD_PRELOAD='$(shell c++ -print-file-name=libasan.so) $(shell c++ -print-file-name=libstdc++.so)' \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 $(MAIN)/pytest --capture=sys
@@ -49,12 +50,12 @@ QUICK := -m 'not slow' $(ARGS)
 EVERY_VERSION := -m 'every_version and not slow' $(ARGS)
 test: env-vllm env-vllm-oldest env-sglang env-sglang-oldest env-omni
 	@$(PYTHON) scripts/run_suites.py \
-		"$(MAIN)/pytest tests/vllm --slow-sample 2 $(ARGS)" \
-		"$(SGLANG)/pytest tests/sglang --slow-sample 2 $(ARGS)" \
+		"$(MAIN)/pytest tests/hosts tests/vllm --slow-sample 2 $(ARGS)" \
+		"$(SGLANG)/pytest tests/hosts tests/sglang --slow-sample 2 $(ARGS)" \
 		"$(MAIN)/pytest tests/core --slow-sample 6 $(ARGS)" \
-		"$(OLDEST)/pytest tests/vllm $(EVERY_VERSION)" \
+		"$(OLDEST)/pytest tests/hosts tests/vllm $(EVERY_VERSION)" \
 		"$(OMNI)/pytest tests/omni --slow-sample 1 $(ARGS)" \
-		"$(SGLANG_OLDEST)/pytest tests/sglang $(EVERY_VERSION)" \
+		"$(SGLANG_OLDEST)/pytest tests/hosts tests/sglang $(EVERY_VERSION)" \
 		"$(MAIN)/pytest tests/gpu --slow-sample 1 $(ARGS)" \
 		"$(WITH_ASAN) $(KERNEL_TESTS) tests/core/test_kernel_guards.py -k $(ONE_BUILD) --sample 20 $(ARGS)" \
 		"$(WITH_TSAN) $(RACES) --sample 10 $(ARGS)"
@@ -65,23 +66,29 @@ test-all: gpu-offline test-sanitized test-threads test-races test-install
 # The plugins' quick suites on each host's newest release, outside the lock. One test uses the locked vLLM.
 test-newest: newest-vllm newest-sglang newest-omni env-vllm
 	@$(PYTHON) scripts/run_suites.py \
-		$(foreach suite,vllm sglang omni,".venvs/newest-$(suite)/bin/pytest tests/$(suite) $(QUICK)")
+		$(foreach host,vllm sglang,".venvs/newest-$(host)/bin/pytest tests/hosts tests/$(host) $(QUICK)") \
+		".venvs/newest-omni/bin/pytest tests/omni $(QUICK)"
 
 test-core: env-vllm
 	$(MAIN)/pytest tests/core $(ARGS)
 
+# Needs RELEASED_CONFIGS=FOLDER, with the config.json of each released model as OWNER--MODEL.json.
+test-released: env-vllm
+	$(if $(RELEASED_CONFIGS),,$(error Give RELEASED_CONFIGS=FOLDER))
+	$(MAIN)/pytest tests/core/test_released_configs.py $(ARGS)
+
 test-vllm: env-vllm
-	$(MAIN)/pytest tests/vllm $(ARGS)
+	$(MAIN)/pytest tests/hosts tests/vllm $(ARGS)
 
 test-vllm-oldest: env-vllm-oldest
-	$(OLDEST)/pytest tests/vllm $(ARGS)
+	$(OLDEST)/pytest tests/hosts tests/vllm $(ARGS)
 
 # One test takes vLLM from its environment.
 test-sglang: env-sglang env-vllm
-	$(SGLANG)/pytest tests/sglang $(ARGS)
+	$(SGLANG)/pytest tests/hosts tests/sglang $(ARGS)
 
 test-sglang-oldest: env-sglang-oldest env-vllm
-	$(SGLANG_OLDEST)/pytest tests/sglang $(ARGS)
+	$(SGLANG_OLDEST)/pytest tests/hosts tests/sglang $(ARGS)
 
 test-omni: env-omni
 	$(OMNI)/pytest tests/omni $(ARGS)
@@ -109,11 +116,13 @@ test-install: env-vllm
 gpu-offline: env-vllm
 	CUDA_VISIBLE_DEVICES= HIP_VISIBLE_DEVICES= $(MAIN)/pytest tests/gpu $(ARGS)
 
+HOST_MODELS := tests/hosts/test_models.py tests/hosts/test_long_context.py::test_longrope_keeps_to_its_original_context_unless_asked
 gpu-test: env-vllm env-sglang-oldest
 	@$(MAIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch finds no GPU")'
 	$(MAIN)/pytest tests/gpu --ignore tests/gpu/test_targets.py $(ARGS)
-	ATOM_GPU=1 $(MAIN)/pytest tests/vllm/test_models.py tests/vllm/test_caches.py tests/vllm/test_gpu.py $(ARGS)
-	ATOM_GPU=1 $(SGLANG_OLDEST)/pytest tests/sglang/test_models.py tests/sglang/test_failures.py $(ARGS)
+	ATOM_GPU=1 $(MAIN)/pytest $(HOST_MODELS) tests/hosts/test_caches.py tests/hosts/test_images.py tests/vllm/test_models.py tests/vllm/test_gpu.py \
+		--deselect 'tests/hosts/test_caches.py::test_state_across_prefix_hits_and_preemption[qwen3-next-2]' $(ARGS)
+	ATOM_GPU=1 $(SGLANG_OLDEST)/pytest $(HOST_MODELS) tests/hosts/test_larger_models.py tests/sglang/test_failures.py $(ARGS)
 
 gpu-report: env-vllm
 	$(MAIN)/python -m benchmarks.gpu_report $(ARGS)

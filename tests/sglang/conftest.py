@@ -1,5 +1,3 @@
-import sys
+from tests.support import environment
 
-from tests.support.models import outside
-
-sys.path.append(str(outside.SITE))
+environment.prepare_for("sglang")

@@ -7,7 +7,11 @@ from tests.support.models import reference
 from tests.support.models.checkpoints import prompt
 from tests.support.processes import run_python
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU needs no stand-in")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.heavy,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU needs no stand-in"),
+]
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,14 @@
 """SGLang with its number raised and its code unchanged, or changed in one place."""
 
-import os
 import sys
 from pathlib import Path
 
 import pytest
-import requests
 
 from tests.support import servers
 from tests.support.models import reference
 from tests.support.models.checkpoints import prompt
-from tests.support.processes import run_python
+from tests.support.processes import run_python, with_newer_release
 
 WARNING = "is newer than"
 _PRELUDE = """
@@ -23,11 +21,7 @@ from tests.support.sglang.engines import engine, generate, tokens_of
 
 @pytest.fixture(scope="module")
 def newer(tmp_path_factory):
-    """The variables under which Python finds a later release's metadata first."""
-    root = tmp_path_factory.mktemp("newer")
-    (root / "sglang-9.0.0.dist-info").mkdir()
-    (root / "sglang-9.0.0.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: sglang\nVersion: 9.0.0\n")
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))}
+    return with_newer_release("sglang", tmp_path_factory.mktemp("newer"))
 
 
 def test_it_serves_with_one_warning_and_refuses_what_is_subtly_wrong(tiny, newer, capfd):
@@ -67,6 +61,7 @@ for broken, message in (
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_other_layouts_and_tasks_pass_the_check(tiny, newer, capfd):
     cases = [
         (str(tiny("deepseek-v3")), {"tp_size": 2, "attn_dp_size": 2, "ep_size": 2}),
@@ -81,16 +76,6 @@ for model, options in {cases}:
 """
     run_python(script, **newer)
     assert capfd.readouterr().err.count(WARNING) == len(cases)
-
-
-@pytest.mark.slow
-def test_the_server_checks_before_it_serves(tiny, newer, tmp_path):
-    flags = ("--model-path", tiny("llama"), "--skip-tokenizer-init", "--dtype", "float32")
-    with servers.server("sglang", *flags, log=tmp_path / "log", ready="ready to roll", **newer) as client:
-        body = {"input_ids": prompt(9), "sampling_params": {"temperature": 0, "max_new_tokens": 8}}
-        reply = requests.post(str(client.base_url).replace("/v1/", "/generate"), json=body, timeout=60)
-    assert [reply.json()["output_ids"]] == reference.greedy(tiny("llama"), [prompt(9)], 8)
-    assert (tmp_path / "log").read_text().count(WARNING) == 1
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 import functools
 import json
+import os
 import sys
 from importlib.metadata import requires
 from pathlib import Path
@@ -8,10 +9,11 @@ import pytest
 from packaging.requirements import Requirement
 
 from atom_core.hosting import releases
-from atom_sglang import installation, plugin
+from atom_sglang import installation, launch, plugin
 from tests.support.models import outside, reference
 from tests.support.models.checkpoints import prompt
 from tests.support.processes import run_python
+from tests.support.sglang.engines import engine
 
 
 def test_disabled_plugin_leaves_sglang_untouched():
@@ -59,7 +61,6 @@ def test_a_release_that_is_too_old_is_announced(monkeypatch, caplog):
 
 
 def test_a_failed_install_stops_the_start(tiny, monkeypatch):
-    from tests.support.sglang.engines import engine
 
     @functools.cache
     def fail():
@@ -72,3 +73,11 @@ def test_a_failed_install_stops_the_start(tiny, monkeypatch):
 
 def test_the_adapter_names_no_model():
     assert not outside.families_named_in(Path(plugin.__file__).parent)
+
+
+def test_ranks_keep_to_loopback_with_no_variable_set(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    with launch.meeting_locally():
+        assert (os.environ["GLOO_SOCKET_IFNAME"], os.environ["SGLANG_HOST_IP"]) == ("lo", "127.0.0.1")
+        assert os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"].startswith("file://")
+    assert not os.environ

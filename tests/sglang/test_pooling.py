@@ -4,22 +4,19 @@ import importlib.util
 import json
 
 import httpx
+import openai
 import pytest
 import torch
 import transformers
-from fastapi import HTTPException
 
-from atom_core import CheckpointError
 from atom_sglang.errors import RequestError
 from tests.support import servers
 from tests.support.marks import slow_except
 from tests.support.models import checkpoints, pooling, sentences
 from tests.support.models.pooling import INPUTS, assert_close
 from tests.support.models.sentences import LONG_TEXT, OTHER_TEXT, TEXT
-from tests.support.sglang.engines import engine, generate
+from tests.support.sglang.engines import engine
 
-_QUICK = ("xlm-roberta", "qwen3-classifier")
-_OWN_SIZES = {"context_length": None, "max_total_tokens": None}
 _WITH_TEXT = {"skip_tokenizer_init": False, "context_length": None}
 _ROUTES = {
     "embeddings": ("openai.serving_embedding", "OpenAIServingEmbedding", "EmbeddingRequest"),
@@ -57,23 +54,6 @@ def pooled(llm, inputs):
     answers = llm.tokenizer_manager.generate_request(EmbeddingReqInput(input_ids=inputs), None)
     outputs = llm.loop.run_until_complete(anext(answers))
     return torch.tensor([output["embedding"] for output in outputs]).view(len(inputs), -1)
-
-
-@pytest.mark.every_version
-@pytest.mark.parametrize("name", slow_except(_QUICK, pooling.TINY))
-def test_tiny(tmp_path, name):
-    expected = pooling.expected(name, pooling.save(name, tmp_path))
-    needs_flag = pooling.TINY[name][0].endswith("ForCausalLM")
-    with engine(tmp_path, context_length=None, chunked_prefill_size=64, is_embedding=needs_flag) as llm:
-        for _ in range(2):
-            assert_close(pooled(llm, INPUTS), expected)
-        for bad in ([2] * (129 if "roberta" in name else 131), [999]):
-            with pytest.raises((ValueError, RequestError)):
-                pooled(llm, [bad])
-        with pytest.raises(RequestError, match="generates no text"):
-            generate(llm, [[2]], 1)
-        assert_close(pooled(llm, INPUTS[:1]), expected[:1])
-        assert_close(pooled(llm, pooling.PADDED), pooling.expected(name, tmp_path, pooling.PADDED))
 
 
 @pytest.mark.every_version
@@ -150,48 +130,13 @@ def test_a_model_that_generates_refuses_to_pool(tiny, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_advice_for_remote_code_works(tmp_path):
-    expected = sentences.save_remote_embedder(tmp_path)
-    options = {"is_embedding": True, **_WITH_TEXT}
-    with pytest.raises(CheckpointError, match="--json-model-override-args"), engine(tmp_path, **options):
-        pass
-    with engine(tmp_path, json_model_override_args='{"is_causal": false}', **options) as llm:
-        assert_close([llm.encode(TEXT)["embedding"]], expected)
-
-
-@pytest.mark.slow
-def test_a_llama_tokenizer_that_was_saved_again_keeps_its_ends(tmp_path):
+def test_a_llama_tokenizer_that_transformers_5_saved_keeps_its_ends(tmp_path):
     """transformers 5 saves no add_eos_token, and SGLang then drops the token that an embedder like e5-mistral reads."""
     pooling.save("e5-mistral", tmp_path)
     vocabulary = {word: index for index, word in enumerate(["<unk>", "<s>", "</s>", "▁", "a"])}
     transformers.LlamaTokenizer(vocabulary, [], add_bos_token=True, add_eos_token=True).save_pretrained(tmp_path)
     with engine(tmp_path, **_WITH_TEXT) as llm:
         assert_close([llm.encode("a")["embedding"]], pooling.expected("e5-mistral", tmp_path, [[1, 3, 4, 2]]))
-
-
-@pytest.mark.parametrize("model", [pooling.EMBEDDERS[0], pytest.param(pooling.EMBEDDERS[1], marks=pytest.mark.slow)])
-def test_a_real_embedder(model):
-    with engine(model, skip_tokenizer_init=False, **_OWN_SIZES) as llm:
-        assert llm.tokenizer_manager.model_config.atom_longest_input == (256 if "MiniLM" in model else 512)
-        outputs = llm.encode(pooling.TEXTS)
-    assert_close([output["embedding"] for output in outputs], pooling.real_embeddings(model))
-
-
-@pytest.mark.every_version
-def test_a_real_reranker():
-    with engine(pooling.RERANKER, skip_tokenizer_init=False, **_OWN_SIZES) as llm:
-        outputs = llm.rerank([[pooling.QUERY, text] for text in pooling.TEXTS])
-    assert_close([output["embedding"] for output in outputs], pooling.real_scores())
-
-
-@pytest.mark.slow
-def test_an_embedding_that_is_not_finite_fails_alone(tmp_path):
-    expected = pooling.expected("bert", pooling.save("bert", tmp_path), [[2, 3]])
-    pooling.spoil_token(tmp_path, 4)
-    with engine(tmp_path, context_length=None, tp_size=2) as llm:
-        with pytest.raises(HTTPException, match=r"500: .*not finite"):
-            pooled(llm, [[4]])
-        assert_close(pooled(llm, [[2, 3]]), expected)
 
 
 def post(folder, checkpoint, route, **body):
@@ -226,3 +171,13 @@ def test_a_server_starts_with_a_template_that_takes_only_pairs(tmp_path):
 def test_the_native_route_refuses_to_classify_with_an_embedder(tmp_path):
     with pytest.raises(httpx.HTTPStatusError, match="400"):
         post(tmp_path, pooling.save("bert", tmp_path / "model"), "/classify", input_ids=[2, 3])
+
+
+@pytest.mark.slow
+def test_a_model_that_embeds_refuses_a_stream_before_it_begins(tiny, tmp_path):
+    flags = ("--model-path", tiny("llama"), "--skip-tokenizer-init", "--is-embedding")
+    with servers.server("sglang", *flags, log=tmp_path / "log", ready="ready to roll") as client:
+        for path in ("/generate", "/v1/responses", "/v1/messages"):
+            url = str(client.base_url).replace("/v1/", path)
+            with pytest.raises(openai.BadRequestError, match="ATOM generates no text"):
+                client.post(url, cast_to=object, body={"input_ids": [1, 2], "stream": True})

@@ -1,72 +1,21 @@
-"""Errors reach the caller of Engine(...), from the front process, before any other starts."""
+"""ATOM knows each of SGLang's options, and a refusal reaches the caller of Engine(...) from any process."""
 
 import gc
-import re
-import time
 
 import msgspec
 import psutil
 import pytest
 from sglang.srt.server_args import ServerArgs
 
-from atom_core import CheckpointError, Runner
-from atom_core.errors import NoRoomError, UnsupportedError
+from atom_core import CheckpointError
+from atom_core.errors import UnsupportedError
 from atom_core.hosting.source import Source
 from atom_sglang import options
-from tests.support.models import checkpoints
-from tests.support.models.faults import FAULTS, bloat_config
-from tests.support.sglang.engines import engine, generate
+from tests.support.models import long_context
+from tests.support.models.long_context import CONTEXT, ORIGINAL
+from tests.support.sglang.engines import engine
 
 OPTIONS = {field.name for field in msgspec.structs.fields(ServerArgs) if not field.name.startswith("_")}
-
-
-@pytest.mark.parametrize("fault", FAULTS)
-def test_broken_checkpoint_gets_the_cores_words(tiny, tmp_path, fault):
-    folder = checkpoints.copy(tiny("llama"), tmp_path)
-    FAULTS[fault][0](folder)
-    with pytest.raises(CheckpointError) as standalone:
-        Runner(folder)
-    before = set(psutil.Process().children())
-    with pytest.raises(CheckpointError, match=re.escape(str(standalone.value))), engine(folder):
-        pass
-    assert set(psutil.Process().children()) <= before
-
-
-@pytest.mark.every_version
-def test_a_huge_config_is_refused_before_sglang_parses_it(tiny, tmp_path):
-    with pytest.raises(UnsupportedError), engine(tiny("llama"), kv_cache_dtype="fp8_e5m2"):  # pays for the imports
-        pass
-    bloat_config(folder := checkpoints.copy(tiny("llama"), tmp_path))
-    started = time.process_time()
-    with pytest.raises(CheckpointError, match=r"config\.json has \d+ bytes, and ATOM reads at most"), engine(folder):
-        pass
-    assert time.process_time() - started < 2
-
-
-@pytest.mark.parametrize(
-    ("given", "message"),
-    [
-        ({"kv_cache_dtype": "fp8_e5m2"}, "cache dtype fp8_e5m2"),
-        ({"quantization": "fp8"}, "--quantization"),
-        ({"load_format": "gguf"}, "--load-format gguf"),
-        ({"speculative_algorithm": "DFLASH"}, "speculative decoding with DFLASH"),
-        ({"pp_size": 2}, "--pp-size 2"),
-        ({"dp_size": 2}, "--dp-size"),
-        ({"tp_size": 4}, "6 attention heads do not divide among 4 ranks"),
-        ({"enable_lora_overlap_loading": True}, "--enable-lora-overlap-loading"),
-        ({"attention_backend": "triton"}, "--attention-backend triton"),
-        ({"model_impl": "transformers", "tp_size": 2}, "Transformers back end only on one rank"),
-        ({"moe_runner_backend": "triton"}, "--moe-runner-backend"),
-        ({"dllm_algorithm": "LowConfidence"}, r"\(--dllm-algorithm\)\. Leave it out"),
-        ({"mamba_ssm_dtype": "bfloat16"}, "--mamba-ssm-dtype bfloat16. Leave it out, or give float32"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-@pytest.mark.every_version
-def test_unsupported_feature_is_named(tiny, given, message):
-    with pytest.raises(UnsupportedError, match=message) as refusal, engine(tiny("llama"), **given):
-        pass
-    assert "ATOM" in str(refusal.value)
 
 
 @pytest.mark.skipif("lm_head_vp_size" not in OPTIONS, reason="These options came with SGLang 1.0.")
@@ -101,18 +50,6 @@ def test_an_option_that_atom_does_not_know_is_named(tiny, monkeypatch):
         engine(tiny("llama"), stream_interval=2).__enter__()
 
 
-@pytest.mark.every_version
-def test_a_cache_too_small_is_found_before_loading_and_the_advice_works(tiny):
-    before = set(psutil.Process().children())
-    with pytest.raises(NoRoomError, match="one request of 256 tokens") as refusal:
-        engine(tiny("llama"), max_total_tokens=100).__enter__()
-    assert set(psutil.Process().children()) <= before
-    length = int(re.search(r"--context-length (\d+)", str(refusal.value))[1])
-    with engine(tiny("llama"), max_total_tokens=100, context_length=length) as llm:
-        (output,) = generate(llm, [checkpoints.prompt(length - 20)], 18)
-    assert len(output["output_ids"]) == 18
-
-
 @pytest.mark.parametrize(
     "layout", [{}, pytest.param({"tp_size": 2, "attn_dp_size": 2}, marks=pytest.mark.slow)], ids=str
 )
@@ -128,3 +65,15 @@ def test_a_refusal_in_a_scheduler_is_raised_to_the_caller(tiny, monkeypatch, cap
     assert set(psutil.Process().children(recursive=True)) <= before
     assert "Traceback" not in capfd.readouterr().err
     gc.collect()  # which would never return if the front process had kept its sockets
+
+
+def test_a_page_that_would_cut_a_compressed_row_is_refused(tiny):
+    with pytest.raises(UnsupportedError, match="a multiple of 8"), engine(tiny("deepseek-v4"), page_size=4):
+        pass
+
+
+def test_a_streaming_session_is_refused_beyond_the_original_length(tmp_path):
+    folder = long_context.save("dynamic", tmp_path)
+    refused = pytest.raises(UnsupportedError, match=f"enable-streaming-session.*at most {ORIGINAL}")
+    with refused, engine(folder, enable_streaming_session=True, context_length=CONTEXT):
+        pass

@@ -13,7 +13,11 @@ from tests.support.models.checkpoints import prompt
 from tests.support.processes import run_python
 from tests.support.vllm.engines import SERVER_FLAGS, complete
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU needs no stand-in")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.heavy,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU needs no stand-in"),
+]
 
 _VARIABLES = {
     "ATOM_GPU": "1",

@@ -1,4 +1,4 @@
-"""LoRA through vLLM's own flags, calls and routes."""
+"""LoRA adapters whose files change, and vLLM's routes that load them."""
 
 import shutil
 
@@ -8,55 +8,13 @@ import pytest
 from tests.support import servers
 from tests.support.models import adapters, pooling, reference
 from tests.support.models.checkpoints import prompt
-from tests.support.vllm.engines import SERVER_FLAGS, engine, metric, tokens_of
+from tests.support.vllm.engines import SERVER_FLAGS, engine, metric
 
 IDS = prompt(40)
 
 
-def generate(llm, lora_requests):
-    from vllm import SamplingParams
-
-    prompts = [{"prompt_token_ids": IDS}] * len(lora_requests)
-    sampling = SamplingParams(temperature=0, max_tokens=12)
-    return llm.generate(prompts, sampling, lora_request=lora_requests, use_tqdm=False)
-
-
 def greedy(*models):
     return [reference.greedy(model, [IDS], 12)[0] for model in models]
-
-
-@pytest.mark.every_version
-def test_adapters(tiny, tmp_path):
-    from vllm.exceptions import VLLMValidationError
-    from vllm.lora.request import LoRARequest
-
-    base = tiny("llama")
-    first, second = (adapters.save(base, tmp_path / kind, kind) for kind in adapters.KINDS)
-    requests = [LoRARequest("first", 1, str(first.adapter)), None, LoRARequest("second", 2, str(second.adapter))]
-    expected = greedy(first.merged, base, second.merged)
-    assert len({tuple(tokens) for tokens in expected}) == 3
-    options = {"enable_lora": True, "max_loras": 2, "block_size": 16, "max_num_batched_tokens": 32, "max_num_seqs": 8}
-    with engine(base, skip_tokenizer_init=True, **options) as llm:
-        for _ in range(2):
-            assert tokens_of(outputs := generate(llm, requests)) == expected
-        assert all(output.num_cached_tokens for output in outputs)
-        assert llm.llm_engine.list_loras() == {1, 2}
-
-        # Other weights under the same name, number and path must not find the cache of the old ones.
-        shutil.copytree(second.adapter, first.adapter, dirs_exist_ok=True)
-        assert tokens_of(generate(llm, requests[:1])) == expected[2:]
-
-        # The loaded copy outlives its files. Once that is gone too, only its own request fails.
-        shutil.rmtree(second.adapter)
-        assert tokens_of(generate(llm, requests[2:])) == expected[2:]
-        assert llm.llm_engine.remove_lora(2)
-        with pytest.raises(RuntimeError, match="1 of 2 prompts failed"):
-            generate(llm, requests[1:])
-
-        dora = adapters.save(base, tmp_path / "dora", "plain", use_dora=True)
-        with pytest.raises(VLLMValidationError, match="use_dora"):
-            generate(llm, [LoRARequest("dora", 3, str(dora.adapter))])
-        assert tokens_of(generate(llm, [None])) == expected[1:2]
 
 
 class Steps:

@@ -11,7 +11,8 @@ from atom_core.hosting import releases
 from atom_vllm.log import logger
 from tests.support import servers
 from tests.support.models import checkpoints, pooling, reference
-from tests.support.vllm.engines import SERVER_FLAGS, complete, engine, generate, tokens_of
+from tests.support.processes import with_newer_release
+from tests.support.vllm.engines import SERVER_FLAGS, engine, generate, tokens_of
 
 IDS = checkpoints.prompt(20)
 WARNING = "vLLM 9.0.0 is newer than"
@@ -25,14 +26,6 @@ def warnings(monkeypatch):
     messages = []
     monkeypatch.setattr(logger, "warning", lambda message, *values: messages.append(message % values))
     return messages
-
-
-@pytest.fixture
-def raised_number(tmp_path):
-    """The same for other processes, as their variables."""
-    (info := tmp_path / "site" / "vllm-9.0.0.dist-info").mkdir(parents=True)
-    (info / "METADATA").write_text("Name: vllm\nVersion: 9.0.0\n")
-    return {"PYTHONPATH": str(info.parent)}
 
 
 @pytest.mark.parametrize(
@@ -105,17 +98,9 @@ def test_a_replaced_function_that_is_subtly_wrong_stops_the_start(
     assert not warnings
 
 
-@pytest.mark.slow
-def test_data_parallel_ranks_check_together(tiny, tmp_path, raised_number):
-    flags = (tiny("qwen3-moe"), *SERVER_FLAGS, "-dp", 2, "--enable-expert-parallel")
-    log = tmp_path / "log"
-    with servers.server("vllm", *flags, log=log, ready="startup complete", **raised_number) as client:
-        assert [complete(client, IDS, 8)] == reference.greedy(tiny("qwen3-moe"), [IDS], 8)
-    assert log.read_text().count(WARNING) == 1
-
-
-def test_a_refusal_in_the_engines_process_is_the_last_line_of_vllm_serve(tiny, tmp_path, raised_number):
-    Path(raised_number["PYTHONPATH"], "sitecustomize.py").write_text(
+def test_a_refusal_in_the_engines_process_is_the_last_line_of_vllm_serve(tiny, tmp_path):
+    newer = with_newer_release("vllm", tmp_path / "site")
+    (tmp_path / "site/sitecustomize.py").write_text(
         "from atom_vllm.runner_ops import logprobs\n"
         "def rolled(num_tokens, query_start_loc, idx_mapping, num_computed_tokens, all_token_ids):\n"
         "    return right(num_tokens, query_start_loc, idx_mapping, num_computed_tokens, all_token_ids).roll(1)\n"
@@ -124,7 +109,7 @@ def test_a_refusal_in_the_engines_process_is_the_last_line_of_vllm_serve(tiny, t
     )
     command = [Path(sys.executable).with_name("vllm"), "serve", tiny("llama"), *SERVER_FLAGS]
     command += ["--host", "127.0.0.1", "--port", servers.free_port()]
-    with servers.process(command, tmp_path / "log", **raised_number) as server:
+    with servers.process(command, tmp_path / "log", **newer) as server:
         assert server.wait(timeout=400) == 1
     log = (tmp_path / "log").read_text()
     assert "vLLM 9.0.0 failed the check at start. Its logprobs are off" in log.splitlines()[-1]

@@ -4,7 +4,6 @@ import httpx
 import pytest
 import torch
 
-from atom_core import CheckpointError
 from atom_core.errors import UnsupportedError
 from tests.support import servers
 from tests.support.marks import slow_except
@@ -14,7 +13,6 @@ from tests.support.models.sentences import LONG_TEXT, OTHER_TEXT, TEXT
 from tests.support.vllm.engines import engine
 
 PROMPTS = [{"prompt_token_ids": ids} for ids in INPUTS]
-_QUICK = ("xlm-roberta", "gte-qwen2")
 
 
 def embedded(llm, prompts, **options):
@@ -33,17 +31,6 @@ def pooled(llm, name, inputs=INPUTS):
         outputs = llm.classify(prompts, pooling_params=PoolingParams(use_activation=False), use_tqdm=False)
         return [output.outputs.probs for output in outputs]
     return embedded(llm, prompts)
-
-
-@pytest.mark.every_version
-@pytest.mark.parametrize("name", slow_except(_QUICK, pooling.TINY))
-def test_tiny(tmp_path, name):
-    expected = pooling.expected(name, pooling.save(name, tmp_path))
-    with engine(tmp_path, max_model_len=None) as llm:
-        assert llm.llm_engine.model_config.max_model_len == (128 if "roberta" in name else 130)
-        for _ in range(2):
-            assert_close(pooled(llm, name), expected)
-        assert_close(pooled(llm, name, pooling.PADDED), pooling.expected(name, tmp_path, pooling.PADDED))
 
 
 @pytest.mark.every_version
@@ -79,22 +66,6 @@ def test_a_cross_encoders_settings(tmp_path, name):
     assert_close(padded, pooling.expected("qwen3-reranker", tmp_path, pooling.PADDED))
 
 
-def test_the_advice_for_remote_code_works(tmp_path):
-    expected = sentences.save_remote_embedder(tmp_path)
-    with pytest.raises(CheckpointError, match="--hf-overrides"), engine(tmp_path, max_model_len=None):
-        pass
-    with engine(tmp_path, max_model_len=None, hf_overrides={"is_causal": False}) as llm:
-        assert_close(embedded(llm, TEXT), expected)
-
-
-@pytest.mark.slow
-def test_the_default_dtype_is_close_to_float32():
-    with engine(pooling.EMBEDDERS[0], dtype="auto", max_model_len=None) as llm:
-        actual = torch.tensor(embedded(llm, pooling.TEXTS))
-    # Ten times float16's rounding of a unit vector.
-    assert (actual - pooling.real_embeddings(pooling.EMBEDDERS[0])).norm(dim=1).max() < 10 * 2**-11
-
-
 def test_a_decoder_embeds_in_chunks_and_after_a_prefix_hit(tmp_path):
     expected = pooling.expected("e5-mistral", pooling.save("e5-mistral", tmp_path))
     (tmp_path / "modules.json").unlink()
@@ -103,38 +74,6 @@ def test_a_decoder_embeds_in_chunks_and_after_a_prefix_hit(tmp_path):
         assert_close(pooled(llm, "e5-mistral"), expected)
         assert_close(pooled(llm, "e5-mistral"), expected)
         assert llm.embed(PROMPTS[3], use_tqdm=False)[0].num_cached_tokens > 0
-
-
-@pytest.mark.parametrize("model", [pooling.EMBEDDERS[0], pytest.param(pooling.EMBEDDERS[1], marks=pytest.mark.slow)])
-def test_a_real_embedder(model):
-    with engine(model, max_model_len=None) as llm:
-        assert llm.llm_engine.model_config.max_model_len == (256 if "MiniLM" in model else 512)
-        outputs = llm.embed(pooling.TEXTS, use_tqdm=False)
-    assert_close([output.outputs.embedding for output in outputs], pooling.real_embeddings(model))
-
-
-@pytest.mark.every_version
-def test_a_real_reranker():
-    from vllm import PoolingParams
-    from vllm.exceptions import VLLMValidationError
-
-    with engine(pooling.RERANKER) as llm:
-        outputs = llm.score(pooling.QUERY, pooling.TEXTS, use_tqdm=False)
-        instructed = PoolingParams(extra_kwargs={"chat_template_kwargs": {"instruction": "Be strict."}})
-        with pytest.raises(VLLMValidationError, match="no template to put an instruction"):
-            scored(llm, TEXT, OTHER_TEXT, pooling_params=instructed)
-    assert_close([output.outputs.score for output in outputs], pooling.real_scores())
-
-
-def test_an_embedding_that_is_not_finite_is_an_error(tmp_path):
-    from atom_vllm.failures import FailedRequestsError
-
-    pooling.spoil_token(pooling.save("bert", tmp_path), 4)
-    with (
-        engine(tmp_path, max_model_len=None) as llm,
-        pytest.raises(FailedRequestsError, match=r"1 of 2 prompts failed, the first at index 1.*not finite"),
-    ):
-        llm.embed([{"prompt_token_ids": [2, 3]}, {"prompt_token_ids": [4]}], use_tqdm=False)
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def assert_near(runner, exact):
 
 def without_choices(name):
     """Changes to a config that make each token take every expert and every row."""
-    _, options = checkpoints.TINY[name]
+    options = checkpoints.TINY[name].options
     if options.get("num_experts_per_tok") == 1:
         return {"num_local_experts": 1}
     experts = options.get("n_routed_experts") or options.get("num_experts") or options.get("num_local_experts")

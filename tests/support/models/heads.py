@@ -11,6 +11,7 @@ from tests.support.models import checkpoints
 
 NAMES = ["deepseek-v3", "glm4-moe", "deepseek-v32", "glm-dsa", "deepseek-v4", "qwen3-next", "qwen3.5", "qwen3.5-moe"]
 CYCLE = 23
+COUNTING = [[token % CYCLE for token in range(start, start + length)] for start, length in ((0, 5), (9, 70), (3, 1))]
 _LAST = {"layer_types": "full_attention", "indexer_types": "full", "mlp_layer_types": "moe"}
 _LAYERS = 3
 
@@ -22,7 +23,7 @@ class WithHead(nn.Module):
         super().__init__()
         self.name = name
         self.lanes = name == "deepseek-v4"
-        options = checkpoints.TINY[name][1]
+        options = checkpoints.TINY[name].options
         last = _LAST | ({"layer_types": "sliding_attention"} if self.lanes else {})
         longer = {key: [*options[key], kind] for key, kind in last.items() if key in options}
         self.whole = checkpoints.random_model(name, num_hidden_layers=_LAYERS + 1, **longer)

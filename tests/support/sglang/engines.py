@@ -3,12 +3,9 @@ import contextlib
 import multiprocessing
 from unittest import mock
 
-import pytest
 import torch
 
 from tests.support import servers
-from tests.support.models import reference
-from tests.support.models.checkpoints import prompt
 
 
 @contextlib.contextmanager
@@ -48,19 +45,3 @@ def together(llm, *calls):
 
 def call(ids, request=None, **sampling):
     return {"input_ids": ids, "sampling_params": {"temperature": 0, "max_new_tokens": 12} | sampling, **(request or {})}
-
-
-PROMPTS = [prompt(length, seed=length) for length in (1, 9, 150, 33)]
-
-
-def assert_like_transformers(llm, model, prompts, max_tokens):
-    expected = reference.greedy(model, prompts, max_tokens)
-    for _ in range(2):
-        outputs = generate(llm, prompts, max_tokens, {"return_logprob": True})
-        assert tokens_of(outputs) == expected
-        for ids, output in zip(prompts, outputs, strict=True):
-            tokens = output["output_ids"]
-            rows = reference.logits(model, ids + tokens).log_softmax(-1)[len(ids) - 1 : -1]
-            reported = [entry[0] for entry in output["meta_info"]["output_token_logprobs"]]
-            assert reported == pytest.approx(rows[range(len(tokens)), tokens].tolist(), abs=1e-4)
-    assert max(output["meta_info"]["cached_tokens"] for output in outputs) >= 64
