@@ -11,10 +11,10 @@ import torch
 from atom_core.kernels.cpu import native
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.encodings import Encoding
-from tests.core.tensors import random_matrix, with_rounding
+from tests.support.kernels.tensors import random_matrix, with_rounding
 
 ON_ARM = platform.machine() == "aarch64"
-# Builds of one vector width differ only in their products.
+# Builds of one vector width differ only in their matmuls.
 WIDTHS = ["portable"] if ON_ARM else ["avx512bf16", "avx2", "portable"]
 VARIANTS = ["i8mm", "dotprod"] if ON_ARM else ["amx", "avx512vnni", "avx512", "avxvnni"]
 EMULATED = ["amx", "avx512bf16"]
@@ -68,14 +68,14 @@ def cpu(request, build_of):
 
 @pytest.fixture(scope="session", params=_builds(WIDTHS + VARIANTS))
 def every_cpu(request, build_of):
-    """Every build, for tests of the products."""
+    """Every build, for tests of the matmuls."""
     return build_of(request.param)
 
 
 @pytest.fixture(scope="session")
 def rounding(every_cpu):
-    """Each build that has integer products, set to use them."""
+    """Each build that has integer matmuls, set to use them."""
     kernels = with_rounding(every_cpu)
     if not kernels.layout.packed_size(random_matrix(1, 32, Encoding.INT8, block_widths=[32])):
-        pytest.skip("this build has no integer products")
+        pytest.skip("this build has no integer matmuls")
     return kernels

@@ -9,8 +9,15 @@ from atom_core.kernels.arguments import Growth
 from atom_core.kernels.encodings import Encoding, EncodingSpec
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import GELU_TANH, SILU, Activation
-from tests.core.strategies import dtypes, seeds, storages
-from tests.core.tensors import QUANTIZED, REFERENCE, assert_margins_intact, assert_matches, random_matrix, strided
+from tests.support.kernels.tensors import (
+    QUANTIZED,
+    REFERENCE,
+    assert_margins_intact,
+    assert_matches,
+    random_matrix,
+    strided,
+)
+from tests.support.strategies import dtypes, seeds, storages
 
 
 @given(

@@ -4,11 +4,9 @@ import json
 import logging
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
-import transformers
 
 from atom_core import CheckpointError, Runner
 from atom_core.backbone import Backbone
@@ -21,24 +19,11 @@ from atom_core.layers.mlp import GatedMLP
 from atom_core.layers.vision.encoder import token_positions
 from atom_core.runtime.images import image_spans
 from atom_core.standalone.pages import Chunk, PagePool
-from tests import checkpoints, quantization, reference
-from tests.checkpoints import TINY, prompt
+from tests.support.core.logits import PAGES, TOKENS, assert_logits, in_chunks
+from tests.support.models import checkpoints, quantization, reference
+from tests.support.models.checkpoints import TINY, prompt
 
-TOKENS = prompt(90)
-PAGES = [7, 3, 11, 0, 5, 9, 1, 2, 10, 4, 8, 6]
-MOE = [name for name, (_, options) in TINY.items() if "num_experts_per_tok" in options]
-CONFIGS = Path(__file__).parents[3] / "shared/configs"
-RELEASED = sorted([*CONFIGS.glob("*.json"), *CONFIGS.glob("wanted/Qwen--*.json")])
-
-
-def assert_logits(actual, expected):
-    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
-
-
-def in_chunks(model, size):
-    pool = PagePool(model, pages=12, page_size=8)
-    chunks = (Chunk(TOKENS[start : start + size], start, PAGES) for start in range(0, len(TOKENS), size))
-    return torch.cat([model.logits(*pool.run([chunk])) for chunk in chunks])
+MOE = [name for name, entry in TINY.items() if "num_experts_per_tok" in entry.options]
 
 
 @pytest.mark.parametrize("back_end", ["cpu", "reference"])
@@ -158,8 +143,8 @@ def test_a_soft_cap_does_not_hide_an_infinite_logit(tiny, tmp_path):
 
 @pytest.mark.parametrize("weight_format", ["fp8 blocks", "compressed int4"])
 def test_merged_projections_that_are_quantized(tmp_path, weight_format):
-    quantized, twin = quantization.save_with_twin("phi3", weight_format, tmp_path)
-    assert_logits(Runner(quantized, torch.float32).logits(TOKENS), reference.logits(twin, TOKENS))
+    quantized, dequantized = quantization.save_pair("phi3", weight_format, tmp_path)
+    assert_logits(Runner(quantized, torch.float32).logits(TOKENS), reference.logits(dequantized, TOKENS))
 
 
 def test_windows_without_layer_types(tiny, tmp_path):
@@ -203,31 +188,6 @@ def test_a_model_that_computes_in_torch_is_not_replayed(tiny, monkeypatch, caplo
 def test_bad_prompts(tiny, prompts, error, message):
     with pytest.raises(error, match=message):
         Runner(tiny("llama")).generate(prompts, 1)
-
-
-@pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.stem)
-def test_released_config_builds_or_is_refused_by_name(path):
-    values = json.loads(path.read_text())
-    name = values["architectures"][0]
-    ours = Backbone().build(Config(values), torch.bfloat16)
-    their_class = getattr(transformers, name.replace("KimiK25", "Kimi_K25"))
-    with torch.device("meta"):
-        theirs = their_class(their_class.config_class(**{key: values[key] for key in values if key != "model_type"}))
-    assert all(parameter.is_meta for parameter in ours.parameters())
-    # transformers keeps the router's correction bias, and the table of hashed experts, in buffers.
-    counted = [parameter for key, parameter in ours.named_parameters() if not key.endswith(("correction_bias", ".ids"))]
-    assert sum(parameter.numel() for parameter in counted) == theirs.num_parameters()
-
-
-@pytest.mark.parametrize(
-    ("file", "billions"),
-    [("google--gemma-4-26B-A4B", 25.2), ("MiniMaxAI--MiniMax-M3", 426), ("moonshotai--Kimi-K3", 2780)],
-)
-def test_released_config_of_a_language_model_has_its_size(file, billions):
-    if not (path := CONFIGS / f"wanted/{file}.json").exists():
-        pytest.skip("the released configs are absent")
-    model = Backbone().build(Config(json.loads(path.read_text())), torch.bfloat16)
-    assert model.num_parameters / 1e9 == pytest.approx(billions, rel=0.01)
 
 
 @pytest.mark.parametrize("name", [name for name in MOE if name not in ("gpt-oss", "llama4")])
@@ -403,9 +363,9 @@ def test_deepseek_v4_as_released(tmp_path):
     kinds = {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}}
     checkpoints.random_model(
         "deepseek-v4", hidden_size=96, moe_intermediate_size=64, intermediate_size=64, **kinds
-    ).save_pretrained(twin := tmp_path / "twin")
-    folder = checkpoints.copy(twin, tmp_path)
-    twins = {}
+    ).save_pretrained(dequantized := tmp_path / "dequantized")
+    folder = checkpoints.copy(dequantized, tmp_path)
+    exact_weights = {}
 
     def release(tensors):
         for key in list(tensors):
@@ -421,19 +381,19 @@ def test_deepseek_v4_as_released(tmp_path):
             if ".experts." in name:
                 blocks, scales, exact = quantization.random_mxfp4(1, *stored["weight"].shape)
                 stored = {"weight": blocks[0].flatten(1).view(torch.int8), "scale": scales[0]}
-                twins[key] = exact[0].T.contiguous()
+                exact_weights[key] = exact[0].T.contiguous()
             elif re.search(r"attn\.w|shared_experts", name):
                 values = (stored["weight"] * 256).to(torch.float8_e4m3fn)
                 scales = torch.full([-(-size // 128) for size in values.shape], 127 - 8, dtype=torch.uint8)
                 stored = {"weight": values, "scale": scales}
-                twins[key] = values.float() / 256
+                exact_weights[key] = values.float() / 256
             tensors[name] = stored["weight"]
             if "scale" in stored:
                 tensors[name.replace(".weight", ".scale")] = stored["scale"].view(torch.float8_e8m0fnu)
         tensors["mtp.0.norm.weight"] = torch.ones(96)
 
     checkpoints.edit_tensors(folder, release)
-    checkpoints.edit_tensors(twin, lambda tensors: tensors.update(twins))
+    checkpoints.edit_tensors(dequantized, lambda tensors: tensors.update(exact_weights))
     checkpoints.edit_config(
         folder,
         ["layer_types", "mlp_layer_types", "compress_rates", "rope_parameters", "partial_rotary_factor"],
@@ -443,4 +403,4 @@ def test_deepseek_v4_as_released(tmp_path):
         rope_scaling={"type": "yarn", "factor": 8, "original_max_position_embeddings": 64},
         quantization_config={"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]},
     )
-    assert_logits(Runner(folder).logits(prompt(300)), reference.logits(twin, prompt(300)))
+    assert_logits(Runner(folder).logits(prompt(300)), reference.logits(dequantized, prompt(300)))

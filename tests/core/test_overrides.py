@@ -11,7 +11,7 @@ from atom_core.hosting.overrides import apply, overlay, values_of
 from atom_core.hosting.source import Source, build_screened
 from atom_core.layers.attention.rope import rope_parameters
 from atom_core.standalone.pages import Chunk, PagePool
-from tests import checkpoints
+from tests.support.models import checkpoints
 
 _LINEAR = {"rope_type": "linear", "factor": 2.0}
 _YARN = {"rope_type": "yarn", "factor": 4.0}
@@ -66,7 +66,7 @@ def overridden(folder, overrides):
 
 
 _STRETCH = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
-_HYBRID_ROPE = checkpoints.TINY["qwen3.5"][1]["rope_parameters"]
+_HYBRID_ROPE = checkpoints.TINY["qwen3.5"].options["rope_parameters"]
 _WINDOWS = {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}
 
 

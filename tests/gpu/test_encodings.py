@@ -8,7 +8,7 @@ from atom_core.kernels.arguments import Capacity
 from atom_core.kernels.encodings import Encoding, EncodingSpec
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.triton.backend import TritonKernels
-from tests.core.tensors import QUANTIZED_ON_GPUS, REFERENCE
+from tests.support.kernels.tensors import QUANTIZED_ON_GPUS, REFERENCE
 
 _UNKNOWN = len(Encoding)
 _BYTES = [0x00, 0x38, 0xC1, 0x97]

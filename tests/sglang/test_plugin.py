@@ -1,7 +1,6 @@
 import functools
 import json
 import os
-import subprocess
 import sys
 from importlib.metadata import requires
 from pathlib import Path
@@ -10,14 +9,11 @@ import pytest
 from packaging.requirements import Requirement
 
 from atom_core.hosting import releases
-from atom_sglang import installation, plugin
-from tests import outside, reference
-from tests.checkpoints import prompt
-
-
-def run_python(script, **variables):
-    command = [sys.executable, "-c", script]
-    return subprocess.run(command, check=True, env=os.environ | variables, stdout=subprocess.PIPE, text=True).stdout
+from atom_sglang import installation, launch, plugin
+from tests.support.models import outside, reference
+from tests.support.models.checkpoints import prompt
+from tests.support.processes import run_python
+from tests.support.sglang.engines import engine
 
 
 def test_disabled_plugin_leaves_sglang_untouched():
@@ -45,7 +41,7 @@ assert type(current_platform).__module__ == "atom_vllm.platform"
 
 from sglang.srt.managers.scheduler import Scheduler
 from atom_core import backbone
-from tests.sglang.engines import engine, generate, tokens_of
+from tests.support.sglang.engines import engine, generate, tokens_of
 
 Scheduler.handle_freeze_gc = lambda *_: print(backbone.current().host, file=open({str(tmp_path / "backbone")!r}, "w"))
 with engine({str(tiny("llama"))!r}) as llm:
@@ -65,7 +61,6 @@ def test_a_release_that_is_too_old_is_announced(monkeypatch, caplog):
 
 
 def test_a_failed_install_stops_the_start(tiny, monkeypatch):
-    from tests.sglang.engines import engine
 
     @functools.cache
     def fail():
@@ -78,3 +73,11 @@ def test_a_failed_install_stops_the_start(tiny, monkeypatch):
 
 def test_the_adapter_names_no_model():
     assert not outside.families_named_in(Path(plugin.__file__).parent)
+
+
+def test_ranks_keep_to_loopback_with_no_variable_set(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    with launch.meeting_locally():
+        assert (os.environ["GLOO_SOCKET_IFNAME"], os.environ["SGLANG_HOST_IP"]) == ("lo", "127.0.0.1")
+        assert os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"].startswith("file://")
+    assert not os.environ

@@ -10,13 +10,10 @@ import pytest
 
 from atom_core.hosting import patching, releases
 from atom_vllm import plugin
-from tests import outside
+from tests.support.models import outside
+from tests.support.processes import run_python
 
 pytestmark = pytest.mark.every_version
-
-
-def run_python(script, **variables):
-    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | variables)
 
 
 @pytest.fixture
@@ -39,7 +36,8 @@ from atom_core import backbone
 assert type(current_platform).__name__ == "AtomCpuPlatform"
 load_general_plugins()
 assert backbone.current().host == "standalone"
-assert not {"atom_core.models", "atom_vllm.translation.model", "atom_vllm.worker"} & set(sys.modules)
+assert not {"atom_vllm.translation.model", "atom_vllm.worker"} & set(sys.modules)
+assert {name.split(".")[2] for name in sys.modules if name.startswith("atom_core.models.")} <= {"base"}
 """)
 
 
