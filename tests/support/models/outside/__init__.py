@@ -30,8 +30,6 @@ def families_named_in(package):
     words = "".join(path.read_text().lower() for path in package.rglob("*.py"))
     for name in ("is_deepseek_v4_arch", "deepseek_v4_fp4_indexer", "_is_qwen3_reranker_template", "ollama", "philox"):
         words = words.replace(name, "")
-    families = {
-        row.target.partition(":")[0].removesuffix(".model").rpartition(".")[2]
-        for row in registry.architectures().values()
-    }
+    modules = (row.target.partition(":")[0] for row in registry.architectures().values())
+    families = {module.removesuffix(".model").rpartition(".")[2] for module in modules}
     return [family for family in {*families, "gptoss", "forcausallm"} if family in words]
