@@ -3,7 +3,7 @@
 from hypothesis import strategies as st
 
 from atom_core.kernels.interface import FLOAT_DTYPES
-from tests.core.tensors import QUANTIZED
+from tests.support.kernels.tensors import QUANTIZED
 
 dtypes = st.sampled_from(FLOAT_DTYPES)
 storages = st.sampled_from([*FLOAT_DTYPES, *QUANTIZED])
