@@ -6,6 +6,7 @@ import pytest
 from atom_core import Runner, backbone, registry
 from atom_core.backbone import Backbone
 from atom_core.settings import Settings
+from atom_core.standalone.rehearsal import rehearse
 from tests.support.models import checkpoints
 
 
@@ -91,3 +92,12 @@ def test_bad_setting_is_named(monkeypatch, variable, value):
 def test_threads_setting(tiny, monkeypatch):
     monkeypatch.setenv("ATOM_THREADS", "5")
     assert "5 threads" in Runner(tiny("llama")).model.context.kernels.describe()
+
+
+def test_a_rehearsal_needs_no_triton(tiny, monkeypatch):
+    """A GPU host rehearses even where ATOM has fallen back to its reference for want of Triton."""
+    monkeypatch.setitem(sys.modules, "atom_core.kernels.checked.backend", None)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    model = Runner(tiny("llama")).model
+    rehearse(model, max_requests=2)
+    assert not model.has_caches_bound

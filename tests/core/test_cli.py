@@ -17,7 +17,7 @@ from tests.support.models import checkpoints, quantization, reference
 from tests.support.models.faults import FAULTS
 
 
-def test_the_installed_command_lists_models_without_torch():
+def test_the_installed_command_lists_the_documented_models_without_torch():
     command = [sys.executable, "-X", "importtime", Path(sys.executable).with_name("atom"), "models"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert " torch\n" not in done.stderr

@@ -147,7 +147,7 @@ def test_the_activation_of_an_older_cross_encoder(library, tmp_path, values):
     assert_close(in_atom(tmp_path, pairs), results_of(in_library(library, tmp_path), pairs))
 
 
-def test_remote_code_that_may_attend_both_ways(tmp_path):
+def test_remote_code_that_may_attend_bidirectionally(tmp_path):
     wanted = sentences.save_remote_embedder(tmp_path)
     with pytest.raises(CheckpointError, match=r'modeling_qwen.*"is_causal": false'):
         PooledRunner(tmp_path, torch.float32)

@@ -5,13 +5,13 @@ import torch
 
 from atom_core.kernels import choice
 from atom_core.kernels.arguments import Capacity
-from atom_core.kernels.candidate import Candidate
 from atom_core.kernels.checked.backend import CheckedKernels
 from atom_core.kernels.checked.tuner import Tuner
 from atom_core.kernels.interface import Kernels
 from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.kernels.triton.launching import Launcher
+from atom_core.kernels.tuning import Candidate
 from atom_core.standalone.pages import Chunk
 from tests.support.gpu.models import TRACED, load, logits
 from tests.support.models import checkpoints, reference

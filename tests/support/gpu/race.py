@@ -2,11 +2,11 @@
 
 import torch
 
-from atom_core.kernels.candidate import Candidate
 from atom_core.kernels.checked import probes
 from atom_core.kernels.checked.backend import CheckedKernels
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.reference.backend import ReferenceKernels
+from atom_core.kernels.tuning import Candidate
 
 _DECODE_TOKENS = len(probes.TIMED_STEPS[0])
 

@@ -203,12 +203,12 @@ class BlockAttention final : public Op {
 }  // namespace
 }  // namespace atom
 
-AtomObject* atom_block_topk(AtomTensor topk_blocks, AtomTensor queries, AtomTensor keys, AtomObject* plan,
-                            AtomKeyBlocks blocks) {
+AtomObject* atom_custom_block_topk(AtomTensor topk_blocks, AtomTensor queries, AtomTensor keys, AtomObject* plan,
+                                   AtomKeyBlocks blocks) {
   return atom::create<atom::BlockTopk>(topk_blocks, queries, keys, plan, blocks);
 }
 
-AtomObject* atom_block_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values,
-                                 AtomObject* plan, float scale, AtomTensor topk_blocks, int64_t block_size) {
+AtomObject* atom_custom_block_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values,
+                                        AtomObject* plan, float scale, AtomTensor topk_blocks, int64_t block_size) {
   return atom::create<atom::BlockAttention>(out, queries, keys, values, plan, scale, topk_blocks, block_size);
 }

@@ -63,6 +63,6 @@ class MixResiduals final : public Op {
 }  // namespace
 }  // namespace atom
 
-AtomObject* atom_mix_residuals(AtomTensor out, AtomTensor residuals, AtomTensor query, float epsilon) {
+AtomObject* atom_custom_mix_residuals(AtomTensor out, AtomTensor residuals, AtomTensor query, float epsilon) {
   return atom::create<atom::MixResiduals>(out, residuals, query, epsilon);
 }

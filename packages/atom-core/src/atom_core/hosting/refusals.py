@@ -16,7 +16,7 @@ NO_LORA_ON_GPU = "On a GPU, ATOM does not support LoRA."
 
 
 @dataclass(frozen=True)
-class Feature:
+class HostFeature:
     """Something that ATOM lacks, what to do instead, and the host's names for the ways to ask for it."""
 
     description: str
@@ -38,7 +38,7 @@ def flags(names: Iterable[str]) -> str:
     return ", ".join(f"--{name.replace('_', '-')}" for name in names)
 
 
-def classified(features: Iterable[Feature], *others: Iterable[str]) -> frozenset[str]:
+def classified(features: Iterable[HostFeature], *others: Iterable[str]) -> frozenset[str]:
     """Every option that a plugin knows what to do with: those of its refused `features`, and of its other tables."""
     return frozenset(name for feature in features for name in feature.names).union(*others)
 

@@ -7,11 +7,11 @@ import torch
 from atom_core import machine
 from atom_core.errors import UnavailableError
 from atom_core.kernels.arguments import Capacity, LentAttention
-from atom_core.kernels.candidate import Candidate
 from atom_core.kernels.cpu import native, self_check
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.interface import FLOAT_DTYPES, Kernels
 from atom_core.kernels.reference.backend import ReferenceKernels
+from atom_core.kernels.tuning import Candidate, TunedKernels
 from atom_core.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -89,4 +89,4 @@ def _for_gpu(
 
 def backend_names(kernels: Kernels) -> list[str]:
     """The back ends that its ops may run on."""
-    return [backend.name for backend in getattr(kernels, "backends", [kernels])]
+    return [backend.name for backend in kernels.backends] if isinstance(kernels, TunedKernels) else [kernels.name]

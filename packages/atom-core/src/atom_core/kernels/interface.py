@@ -25,7 +25,7 @@ from atom_core.kernels.arguments import (
     LowRank,
 )
 from atom_core.kernels.features import Feature
-from atom_core.kernels.layout import WeightLayout
+from atom_core.kernels.layout import MemoryLayout
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Mlp, MlpWorkspace, Routing
 from atom_core.kernels.recorder import Action, Recorder
@@ -46,7 +46,7 @@ class Kernels(ABC):
     name: ClassVar[str]
     features: ClassVar[frozenset[Feature]]
     """Those of the optional ops and arguments that it takes."""
-    layout = WeightLayout()
+    layout = MemoryLayout()
     recorder: Recorder | None = None
     """None if it cannot replay a step."""
 
@@ -82,9 +82,9 @@ class Kernels(ABC):
     def custom(self, op: Callable[Arguments, None], *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
         """An op that only one family has. `op` lives beside that model, and defines it in torch.
 
-        The CPU runs `atom_NAME` of atom.h in its place, where NAME is the function's.
+        The CPU runs `atom_custom_NAME` of atom.h in its place, where NAME is the function's.
         """
-        raise NotImplementedError
+        raise NotImplementedError(f"The layer that calls {op.__name__} must require Feature.CUSTOM_OPS.")
 
     def chunked_plan(self, num_heads: int, num_kv_heads: int, page_size: int, chunk_size: int) -> CachePlan:
         """As `attention_plan`, but a token sees back only to the last multiple of `chunk_size`."""

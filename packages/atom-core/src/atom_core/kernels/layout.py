@@ -7,7 +7,7 @@ from torch import Tensor
 from atom_core.kernels.matrix import Matrix, side_by_side
 
 
-class WeightLayout:
+class MemoryLayout:
     """Loading asks it about each matrix. This one computes from the views of the checkpoint as they are."""
 
     def join(self, parts: Iterable[Matrix]) -> Matrix | None:
@@ -30,7 +30,7 @@ class WeightLayout:
         return slots.view(len(slots), num_heads, k_head_dim, v_head_dim)
 
 
-class GpuLayout(WeightLayout):
+class GpuLayout(MemoryLayout):
     """Joins matrices, since each costs a launch. If it `transposes_state`, a key's channels lie side by side."""
 
     def __init__(self, transposes_state: bool = False) -> None:

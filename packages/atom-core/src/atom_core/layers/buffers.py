@@ -35,7 +35,7 @@ class Buffers:
         self._max_tokens = max_tokens
         self._dtype = dtype
         self._device = device
-        self._by_name: dict[str, Buffer] = {}
+        self._named: dict[tuple[str, torch.dtype], Buffer] = {}
 
         # A step's inputs.
         self.token_ids = self.new(torch.int64)
@@ -85,7 +85,8 @@ class Buffers:
         return Buffer(self._max_tokens, dtype or self._dtype, self._device)
 
     def named(self, name: str, dtype: torch.dtype | None = None) -> Buffer:
-        """A buffer of one family's own. All the layers that ask for this name get the same one."""
-        if name not in self._by_name:
-            self._by_name[name] = self.new(dtype)
-        return self._by_name[name]
+        """A buffer of one family's own. All the layers that ask for this name and dtype get the same one."""
+        key = (name, dtype or self._dtype)
+        if key not in self._named:
+            self._named[key] = self.new(dtype)
+        return self._named[key]

@@ -55,8 +55,8 @@ class Context:
 
     def require(self, feature: Feature, user: str) -> None:
         """Called by a layer that only some back ends can run. `user` names it in the refusal."""
+        features.require(self.kernels.features, {feature: user})
         self.needs[feature] = user
-        features.require(self.kernels.features, self.needs)
 
     def require_one_stage(self, feature: str) -> None:
         """Called by a model whose layers pass on more than the residual."""

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.layers.attention.gqa import attend_both_ways
+from atom_core.layers.attention.gqa import attend_bidirectionally
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.embedding import Embedding
 from atom_core.layers.linear import Linear, channels, project
@@ -45,7 +45,7 @@ class EncoderLayer(nn.Module):
         context = self.context
         qkv = project(context, context.buffers.qkv, residual, self.q_proj, self.k_proj, self.v_proj)
         queries, keys, values = qkv.unflatten(1, (-1, self.head_dim)).chunk(3, dim=1)
-        attended = attend_both_ways(context, step, queries, keys, values, self.head_dim**-0.5)
+        attended = attend_bidirectionally(context, step, queries, keys, values, self.head_dim**-0.5)
         self._add_and_normalize(residual, attended.flatten(1), self.o_proj, self.attention_norm)
 
         intermediate = project(context, context.buffers.gate_up, residual, self.up_proj)

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 import torch
 
+from atom_core.kernels.tuning import TunedKernels
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.standalone.guest import run_alike
 from atom_core.standalone.pages import Chunk, PagePool, page_size_for
@@ -13,14 +14,12 @@ from atom_core.standalone.pages import Chunk, PagePool, page_size_for
 @torch.inference_mode()
 def rehearse(model: LanguageModel, max_requests: int) -> None:
     """The longest prompt and the largest batch, on caches that are freed afterwards. Every rank must call this."""
-    from atom_core.kernels.checked.backend import CheckedKernels  # which imports Triton
-
     kernels = model.kernels
     page_size = page_size_for(model)
     max_tokens = model.context.max_tokens
     pages = range(-(-max_tokens // page_size))
     pool = PagePool(model, len(pages), page_size, state_pages=1)
-    with kernels.rehearsal() if isinstance(kernels, CheckedKernels) else nullcontext():
+    with kernels.rehearsal() if isinstance(kernels, TunedKernels) else nullcontext():
         _run(model, pool, [Chunk([0] * max_tokens, 0, pages)])
         # They all write the same row, which nothing reads later.
         _run(model, pool, [Chunk([0], 0, [0])] * min(max_requests, max_tokens))

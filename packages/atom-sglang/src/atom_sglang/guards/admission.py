@@ -11,27 +11,29 @@ from sglang.srt.managers.io_struct import EmbeddingReqInput, GenerateReqInput
 from sglang.srt.runtime_context import get_serving
 
 from atom_core.hosting import releases
-from atom_core.hosting.refusals import SEND_TOKENS, Feature
+from atom_core.hosting.refusals import SEND_TOKENS, HostFeature
 from atom_sglang import errors
 from atom_sglang.errors import RequestError
 from atom_sglang.guards import fields, limits, lora
 from atom_sglang.guards.options import LEAVE_OUT
 from atom_sglang.log import logger
 
-_WATERMARKING = Feature("watermarking", LEAVE_OUT, ("watermark",))
+_WATERMARKING = HostFeature("watermarking", LEAVE_OUT, ("watermark",))
 _FEATURES = (
-    Feature("embeddings as input", SEND_TOKENS, ("input_embeds", "positional_embed_overrides")),
-    Feature("video or audio", "Send text and images.", ("video_data", "audio_data")),
-    Feature("a client's hashes of images, which decide what others find in the cache", LEAVE_OUT, ("mm_hashes",)),
+    HostFeature("embeddings as input", SEND_TOKENS, ("input_embeds", "positional_embed_overrides")),
+    HostFeature("video or audio", "Send text and images.", ("video_data", "audio_data")),
+    HostFeature("a client's hashes of images, which decide what others find in the cache", LEAVE_OUT, ("mm_hashes",)),
     _WATERMARKING,
-    Feature("attention to later tokens", LEAVE_OUT, ("bidir_prefix_len", "decision_layout")),
-    Feature(
+    HostFeature("attention to later tokens", LEAVE_OUT, ("bidir_prefix_len", "decision_layout")),
+    HostFeature(
         "scores at chosen positions",
         "Ask for the prompt's logprobs with logprob_start_len.",
         ("multi_item_delimiter_indices", "token_indices_to_pool"),
     ),
-    Feature("auxiliary outputs", LEAVE_OUT, ("return_sampling_mask", "return_routed_experts", "return_indexer_topk")),
-    Feature(
+    HostFeature(
+        "auxiliary outputs", LEAVE_OUT, ("return_sampling_mask", "return_routed_experts", "return_indexer_topk")
+    ),
+    HostFeature(
         "disaggregation",
         LEAVE_OUT,
         (
@@ -48,17 +50,17 @@ _FEATURES = (
             "num_items_assigned",
         ),
     ),
-    Feature("setting SGLang's internal fields", LEAVE_OUT, ("http_worker_ipc", "lora_id")),
+    HostFeature("setting SGLang's internal fields", LEAVE_OUT, ("http_worker_ipc", "lora_id")),
 )
 _OF_EMBEDDINGS = (
-    Feature("embeddings as input", SEND_TOKENS, ("embed_overrides", "embed_override_token_id")),
-    Feature("auxiliary outputs", LEAVE_OUT, ("return_pooled_hidden_states",)),
+    HostFeature("embeddings as input", SEND_TOKENS, ("embed_overrides", "embed_override_token_id")),
+    HostFeature("auxiliary outputs", LEAVE_OUT, ("return_pooled_hidden_states",)),
 )
-_BEAM_SEARCH = Feature("beam search", "Sample several answers with n.", ())
+_BEAM_SEARCH = HostFeature("beam search", "Sample several answers with n.", ())
 _NOT_IN_EVERY_RELEASE = ("bidir_prefix_len", "decision_layout", "encoder_handoff")
 
 
-def refused_fields() -> Iterator[tuple[str, Feature]]:
+def refused_fields() -> Iterator[tuple[str, HostFeature]]:
     """Each field that SGLang must have for a refusal to hold, as "module:attribute"."""
     for kind, features in ((GenerateReqInput, _FEATURES), (EmbeddingReqInput, _OF_EMBEDDINGS)):
         for feature in features:

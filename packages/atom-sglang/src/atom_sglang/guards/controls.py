@@ -8,15 +8,15 @@ from typing import Any, NoReturn
 from pydantic import BaseModel
 
 from atom_core.errors import UnsupportedError
-from atom_core.hosting.refusals import Feature
+from atom_core.hosting.refusals import HostFeature
 from atom_sglang.errors import RequestError
 from atom_sglang.guards import fields, lora
 
 _FEATURES = (
-    Feature(
+    HostFeature(
         "LoRA adapters from tensors", "Save the adapter, and load its folder.", ("load_lora_adapter_from_tensors",)
     ),
-    Feature(
+    HostFeature(
         "changing weights while serving",
         "Save the new checkpoint to another folder, and restart the server on it.",
         (
@@ -31,7 +31,7 @@ _FEATURES = (
             "destroy_weights_update_group",
         ),
     ),
-    Feature(
+    HostFeature(
         "reading weights from a server",
         "Read the checkpoint's files.",
         (
@@ -41,22 +41,22 @@ _FEATURES = (
             "send_weights_to_remote_instance",
         ),
     ),
-    Feature(
+    HostFeature(
         "releasing a server's memory",
         "Stop the server, and start it again when it is needed.",
         ("release_memory_occupation", "resume_memory_occupation", "checkpoint_prepare", "checkpoint_restore"),
     ),
-    Feature(
+    HostFeature(
         "cache tiers",
         "There is one cache, which flush_cache empties.",
         ("attach_hicache_storage", "detach_hicache_storage", "clear_hicache_storage", "update_cache_linker"),
     ),
-    Feature(
+    HostFeature(
         "a corpus of n-grams from outside a request",
         "Put the text in the prompt.",
         ("add_external_corpus", "remove_external_corpus", "list_external_corpora"),
     ),
-    Feature(
+    HostFeature(
         "recording or moving experts",
         "Leave out this call: the experts stay where they were loaded.",
         (
@@ -66,7 +66,7 @@ _FEATURES = (
             "scale_elastic_ep",
         ),
     ),
-    Feature("disaggregation", "Leave out this call: one server both prefills and decodes.", ("pd_role_switch",)),
+    HostFeature("disaggregation", "Leave out this call: one server both prefills and decodes.", ("pd_role_switch",)),
 )
 NOT_IN_EVERY_RELEASE = ("checkpoint_prepare", "checkpoint_restore", "plugin_weight_update", "update_cache_linker")
 _CHECKED: dict[str, type[BaseModel]] = {

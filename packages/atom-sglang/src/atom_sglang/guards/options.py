@@ -3,7 +3,7 @@
 An option that is in no table is refused too, once a user sets it. So a new or a renamed one is never ignored.
 """
 
-from atom_core.hosting.refusals import Feature, classified
+from atom_core.hosting.refusals import HostFeature, classified
 from atom_sglang.names import NAME
 
 
@@ -125,9 +125,9 @@ CHOICES: dict[str, tuple[object, ...]] = {
 
 # Refused with any other value than their default.
 FEATURES = (
-    Feature("loading LoRA adapters beside a step", LEAVE_OUT, ("enable_lora_overlap_loading",)),
-    Feature("LoRA adapters for experts", LEAVE_OUT, ("experts_shared_outer_loras", "lora_use_virtual_experts")),
-    Feature(
+    HostFeature("loading LoRA adapters beside a step", LEAVE_OUT, ("enable_lora_overlap_loading",)),
+    HostFeature("LoRA adapters for experts", LEAVE_OUT, ("experts_shared_outer_loras", "lora_use_virtual_experts")),
+    HostFeature(
         "SGLang's quantization",
         "Leave it out: a quantized checkpoint needs no option, and ATOM_QUANTIZE quantizes on load.",
         _names("""
@@ -135,7 +135,7 @@ FEATURES = (
             quantization quantization_param_path quantize_and_serve rl_quant_profile
         """),
     ),
-    Feature(
+    HostFeature(
         "other ways to read a checkpoint",
         "Leave it out, and give a plain folder of safetensors files.",
         _names("""
@@ -150,7 +150,7 @@ FEATURES = (
             weight_loader_prefetch_num_threads
         """),
     ),
-    Feature(
+    HostFeature(
         "offloading",
         LEAVE_OUT,
         _names("""
@@ -161,7 +161,7 @@ FEATURES = (
             ple_offload_backend ple_offload_dir ple_offload_embedding
         """),
     ),
-    Feature(
+    HostFeature(
         "cache tiers",
         "Leave it out, and size the one cache with --max-total-tokens.",
         _names("""
@@ -176,7 +176,7 @@ FEATURES = (
             unified_cache_external_linker_backend unified_cache_external_linker_config
         """),
     ),
-    Feature(
+    HostFeature(
         "other cache layouts",
         LEAVE_OUT,
         _names("""
@@ -189,20 +189,20 @@ FEATURES = (
             swa_prefix_tails uses_mamba_radix_cache
         """),
     ),
-    Feature(
+    HostFeature(
         "batch-invariant kernels",
         "Leave it out: a request's seed is honoured without it.",
         ("enable_deterministic_inference", "rl_on_policy_target"),
     ),
-    Feature(
+    HostFeature(
         "compilation", LEAVE_OUT, _names("enable_torch_compile enable_torch_compile_debug_mode torch_compile_max_bs")
     ),
-    Feature(
+    HostFeature(
         "saving a process or its graphs",
         LEAVE_OUT,
         _names("checkpoint_prepare_on_startup cuda_graph_persistence cuda_graph_persistence_config"),
     ),
-    Feature(
+    HostFeature(
         "graphs for prompts",
         LEAVE_OUT,
         _names("""
@@ -210,7 +210,7 @@ FEATURES = (
             cuda_graph_prefill_max_context
         """),
     ),
-    Feature(
+    HostFeature(
         "overlapping batches",
         LEAVE_OUT,
         _names("""
@@ -218,8 +218,8 @@ FEATURES = (
             tbo_token_distribution_threshold
         """),
     ),
-    Feature("diffusion language models", LEAVE_OUT, _names("dllm_algorithm dllm_algorithm_config dllm_fdfo")),
-    Feature(
+    HostFeature("diffusion language models", LEAVE_OUT, _names("dllm_algorithm dllm_algorithm_config dllm_fdfo")),
+    HostFeature(
         "looping over layers",
         LEAVE_OUT,
         _names("""
@@ -227,7 +227,7 @@ FEATURES = (
             training_free_loop
         """),
     ),
-    Feature(
+    HostFeature(
         "moving or recording experts",
         LEAVE_OUT,
         _names("""
@@ -239,7 +239,7 @@ FEATURES = (
             expert_distribution_recorder_mode init_expert_location max_ep_size mooncake_ib_device
         """),
     ),
-    Feature(
+    HostFeature(
         "other ways to divide the model",
         "Leave it out, and divide the model with --tp-size, --attn-dp-size and --ep-size.",
         _names("""
@@ -252,7 +252,7 @@ FEATURES = (
             shared_experts_tp_size
         """),
     ),
-    Feature(
+    HostFeature(
         "disaggregation",
         LEAVE_OUT,
         _names("""
@@ -266,7 +266,7 @@ FEATURES = (
             optimistic_prefill_attempts
         """),
     ),
-    Feature(
+    HostFeature(
         "a separate server for the vision encoder",
         LEAVE_OUT,
         _names("""
@@ -274,7 +274,7 @@ FEATURES = (
             encoder_transfer_backend encoder_urls language_only
         """),
     ),
-    Feature(
+    HostFeature(
         "the gRPC server, whose requests it cannot check",
         "Leave it out, and use HTTP.",
         _names("""
@@ -282,20 +282,20 @@ FEATURES = (
             smg_http_sidecar_port
         """),
     ),
-    Feature("other ways to launch", LEAVE_OUT, ("gated_launch_port", "use_ray")),
-    Feature(
+    HostFeature("other ways to launch", LEAVE_OUT, ("gated_launch_port", "use_ray")),
+    HostFeature(
         "a client's hashes of images, which decide what others find in the cache",
         LEAVE_OUT,
         ("trust_mm_content_hashes",),
     ),
-    Feature(
+    HostFeature(
         "other ways to process images",
         "Leave it out. To serve text alone, give --language-model-only.",
         _names("disable_multimodal enable_precise_embedding_interpolation enable_token_space_processor"),
     ),
-    Feature("splitting documents", LEAVE_OUT, _names("uocr_doc_page_window uocr_doc_split uocr_max_page_tokens")),
-    Feature("audio", LEAVE_OUT, ("asr_max_buffer_seconds", "asr_max_concurrent_sessions")),
-    Feature(
+    HostFeature("splitting documents", LEAVE_OUT, _names("uocr_doc_page_window uocr_doc_split uocr_max_page_tokens")),
+    HostFeature("audio", LEAVE_OUT, ("asr_max_buffer_seconds", "asr_max_concurrent_sessions")),
+    HostFeature(
         "watermarking",
         LEAVE_OUT,
         _names("""
@@ -305,8 +305,8 @@ FEATURES = (
             watermark_num_candidates watermark_skip_first_ngram_calls
         """),
     ),
-    Feature("multi-item scoring", "Leave it out: /v1/score works without it.", ("enable_mis",)),
-    Feature(
+    HostFeature("multi-item scoring", "Leave it out: /v1/score works without it.", ("enable_mis",)),
+    HostFeature(
         "auxiliary outputs",
         LEAVE_OUT,
         _names("""
@@ -315,7 +315,7 @@ FEATURES = (
             sampling_mask_max_tokens
         """),
     ),
-    Feature(
+    HostFeature(
         "SGLang's probes of its own models",
         "Leave it out. `atom verify` compares a model layer by layer.",
         _names("""
@@ -324,7 +324,7 @@ FEATURES = (
             msprobe_dump_config
         """),
     ),
-    Feature(
+    HostFeature(
         "this kind of speculation",
         LEAVE_OUT,
         _names("""
@@ -344,7 +344,7 @@ FEATURES = (
             uno_lora_path
         """),
     ),
-    Feature(
+    HostFeature(
         "a choice among SGLang's own kernels",
         "Leave it out: ATOM chooses its own.",
         _names("""

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.engine.arg_utils import AsyncEngineArgs
 
-from atom_core.hosting.refusals import SEND_TOKENS, Feature, classified
+from atom_core.hosting.refusals import SEND_TOKENS, HostFeature, classified
 
 PAUSE = "To pause the engine, sleep at level 0. To get its memory back, stop it."
 LEAVE_OUT = "Start without it."
@@ -95,7 +95,7 @@ WITHOUT_EFFECT = frozenset(f"{_KERNELS} {_DEVICES} {_LOADING} {_OF_THE_REFUSED}"
 
 
 @dataclasses.dataclass(frozen=True)
-class EngineFeature(Feature):
+class EngineFeature(HostFeature):
     """Its names are fields of vLLM's EngineArgs, which are also its flags."""
 
     paths: tuple[str, ...] = ()

@@ -13,17 +13,17 @@ import torch
 from torch import Tensor, nn
 
 from atom_core.kernels.arguments import Cached, DeltaGates, HeadNorms, HyperConnectionWeights, LatentShape
-from atom_core.kernels.candidate import Candidate
 from atom_core.kernels.checked.plan import SharedPlan
 from atom_core.kernels.checked.probes import POISONED_STEPS, STEPS, TIMED_STEPS, Probe, ProbeStep, expert_steps
 from atom_core.kernels.checked.tuner import REFERENCE, TUNING_SECONDS, Choice, Contest, Timer, Trial, Tuner
 from atom_core.kernels.checked.verdicts import Verdicts
 from atom_core.kernels.features import ON_GPU
 from atom_core.kernels.interface import Kernels
-from atom_core.kernels.layout import GpuLayout, WeightLayout
+from atom_core.kernels.layout import GpuLayout, MemoryLayout
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable
 from atom_core.kernels.recorder import Action, Recorder
+from atom_core.kernels.tuning import Candidate, TunedKernels
 from atom_core.runtime.state import StatePlan
 from atom_core.runtime.step import CachePlan
 
@@ -59,7 +59,7 @@ class _Unsummed(NamedTuple):
 class _SharedLayout(GpuLayout):
     """Every back end's kernels read the same memory, so each one's wishes hold for all."""
 
-    def __init__(self, layouts: Sequence[WeightLayout]) -> None:
+    def __init__(self, layouts: Sequence[MemoryLayout]) -> None:
         super().__init__(any(isinstance(one, GpuLayout) and one.transposes_state for one in layouts))
         self._layouts = layouts
 
@@ -97,7 +97,7 @@ def _chosen_by_shape(cls: type["CheckedKernels"]) -> type["CheckedKernels"]:
 
 
 @_chosen_by_shape
-class CheckedKernels(Kernels):
+class CheckedKernels(TunedKernels):
     """No kernel runs on a real step before it has agreed with the reference, which takes what none of them does."""
 
     name = "checked"

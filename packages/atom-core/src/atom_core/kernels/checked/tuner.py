@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from atom_core.comparison import FP8_OP_TOLERANCE, OP_TOLERANCES, error_where_finite
-from atom_core.kernels.candidate import Candidate
 from atom_core.kernels.checked.probes import TIMED_STEPS, ProbeStep
 from atom_core.kernels.checked.verdicts import Verdicts
 from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.kernels.triton.backend import LibraryKernels
+from atom_core.kernels.tuning import Candidate
 from atom_core.runtime.cache import FP8
 
 logger = logging.getLogger(__name__)

@@ -217,14 +217,14 @@ AtomObject* atom_gated_activation(AtomTensor out, AtomTensor gate, AtomTensor up
 AtomObject* atom_gelu(AtomTensor x);
 AtomObject* atom_sigmoid_gate(AtomTensor x, AtomTensor gate);
 AtomObject* atom_multiply(AtomTensor x, AtomTensor factors);
-AtomObject* atom_mix_residuals(AtomTensor out, AtomTensor residuals, AtomTensor query, float epsilon);
+AtomObject* atom_custom_mix_residuals(AtomTensor out, AtomTensor residuals, AtomTensor query, float epsilon);
 AtomObject* atom_write_cache(AtomTensor cache, AtomTensor rows, AtomObject* plan);
 AtomObject* atom_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, AtomObject* plan,
                            float scale, AtomTensor sinks, float soft_cap);
-AtomObject* atom_block_topk(AtomTensor topk_blocks, AtomTensor queries, AtomTensor keys, AtomObject* plan,
-                            AtomKeyBlocks blocks);
-AtomObject* atom_block_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values,
-                                 AtomObject* plan, float scale, AtomTensor topk_blocks, int64_t block_size);
+AtomObject* atom_custom_block_topk(AtomTensor topk_blocks, AtomTensor queries, AtomTensor keys, AtomObject* plan,
+                                   AtomKeyBlocks blocks);
+AtomObject* atom_custom_block_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values,
+                                        AtomObject* plan, float scale, AtomTensor topk_blocks, int64_t block_size);
 AtomObject* atom_full_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, float scale);
 AtomObject* atom_packed_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values,
                                   AtomTensor sequence_ends, float scale);

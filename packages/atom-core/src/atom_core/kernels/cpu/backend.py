@@ -123,14 +123,15 @@ class CpuKernels(Kernels):
         self._run("all_gather", out, x, channel)
 
     def custom(self, op: Callable[Arguments, None], *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
-        if not self._library.has(op.__name__):
+        name = f"custom_{op.__name__}"
+        if not self._library.has(name):
             _warn_of_reference(op.__name__)
             self.call(functools.partial(op, *args, **kwargs))
             return
         bound = inspect.signature(op).bind(*args, **kwargs)
         bound.apply_defaults()
-        arguments = (self._handle(one, CpuPlan) if isinstance(one, CachePlan) else one for one in bound.args)
-        self._run(op.__name__, *arguments)
+        given = bound.arguments.values()
+        self._run(name, *(self._handle(one, CpuPlan) if isinstance(one, CachePlan) else one for one in given))
 
     def embed(self, out: Tensor, table: Tensor, token_ids: Tensor) -> None:
         self.embed_shard(out, table, token_ids, 0, len(table))
@@ -362,7 +363,7 @@ class CpuKernels(Kernels):
 
 @functools.cache
 def _warn_of_reference(op: str) -> None:
-    logger.warning("ATOM is falling back to its slow reference for %s, because its build has no atom_%s.", op, op)
+    logger.warning("ATOM is falling back to its slow reference for %s: its build has no atom_custom_%s.", op, op)
 
 
 def _with_heads(x: Tensor | None) -> Tensor | None:

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from atom_core.kernels.cpu import native
-from atom_core.kernels.layout import WeightLayout
+from atom_core.kernels.layout import MemoryLayout
 from atom_core.kernels.matrix import Matrix
 
 
-class StripLayout(WeightLayout):
+class StripLayout(MemoryLayout):
     """`run` runs a native op by its name."""
 
     def __init__(self, library: native.Library, run: Callable[[str, Matrix], None]) -> None:

@@ -92,6 +92,8 @@ class Library:
         """Calls `atom_<name>`, and raises its error if it fails."""
         function = getattr(self.functions, f"atom_{name}")
         parameters = _ffi().typeof(function).args
+        if len(arguments) != len(parameters):
+            raise TypeError(f"atom.h gives atom_{name} {len(parameters)} arguments, but it got {len(arguments)}.")
         result = function(*(self._convert(*pair) for pair in zip(arguments, parameters, strict=True)))
         if not result:
             raise self._error(f"{name}: ")

@@ -16,7 +16,6 @@ from atom_core.kernels.arguments import (
     HyperConnectionWeights,
     LatentShape,
 )
-from atom_core.kernels.candidate import Candidate
 from atom_core.kernels.features import ON_GPU
 from atom_core.kernels.layout import GpuLayout
 from atom_core.kernels.matrix import Matrix
@@ -42,6 +41,7 @@ from atom_core.kernels.triton.plan import PlannedCache, TritonPlan
 from atom_core.kernels.triton.routing import route
 from atom_core.kernels.triton.shared_key_attention import shared_key_attention
 from atom_core.kernels.triton.state_plan import TritonStatePlan
+from atom_core.kernels.tuning import Candidate
 from atom_core.runtime.state import StatePlan
 from atom_core.runtime.step import CachePlan
 

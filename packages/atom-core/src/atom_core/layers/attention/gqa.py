@@ -43,7 +43,7 @@ def _local_kv_heads(tp: Group, num_kv_heads: int) -> range:
     return range(first, first + 1)
 
 
-def attend_both_ways(
+def attend_bidirectionally(
     context: Context, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scale: float
 ) -> Tensor:
     """Every token sees all of its own request, which must be whole in this step. There is no cache."""
@@ -151,7 +151,7 @@ class Attention(ShardedModule):
         norms = HeadNorms(self.q_norm.weight, self.k_norm.weight, self.q_norm.epsilon) if self.has_head_norms else None
         if self.cache is None:
             self.context.kernels.norm_and_rope(queries, keys, norms, angles)
-            return attend_both_ways(self.context, step, queries, keys, values, self.scale)
+            return attend_bidirectionally(self.context, step, queries, keys, values, self.scale)
         plan = self.cache.rope_and_write(step, queries, keys, values, norms, angles)
         return self.attend_to_cache(queries, plan)
 

@@ -174,7 +174,7 @@ class LanguageModel(Family):
         self.context.require(Feature.BIDIRECTIONAL_ATTENTION, "attention in both directions")
         groups = self.context.groups
         if groups.pp.size * groups.pcp.size > 1:
-            raise UnsupportedError("ATOM attends in both directions only on its CPU kernels, and not under PP or PCP.")
+            raise UnsupportedError("ATOM does not attend in both directions under PP or PCP. Use TP instead.")
 
     def _look_up(self, out: Tensor, token_ids: Tensor) -> None:
         self.model.embed_tokens(out, token_ids)

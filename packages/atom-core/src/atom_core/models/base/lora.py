@@ -29,7 +29,7 @@ def plan_lora(model: Family, folder: Path) -> dict[str, StoredFactors]:
     """By the path of each linear layer. It reads no weights, and raises CheckpointError for what does not fit."""
     model.context.require(Feature.LORA, "LoRA")
     if model.context.groups.pcp.size > 1:
-        raise UnsupportedError("ATOM runs LoRA only on its CPU kernels, and not under PCP.")
+        raise UnsupportedError("ATOM does not run LoRA under PCP. Use TP instead.")
     linears = _adaptable_linears(model)
     skipped = re.compile("|".join(model.skipped))
     planned = {}

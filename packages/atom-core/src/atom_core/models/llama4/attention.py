@@ -49,7 +49,7 @@ class ChunkedCache(PagedCache):
         return self.context.kernels.chunked_plan(self.query_heads, self.spec.num_kv_heads, page_size, self.spec.window)
 
 
-class ChunkedAttention(Attention):
+class Llama4Attention(Attention):
     """Its window, if it has one, is a chunk. RoPE turns neighbouring channels, and any QK norm has no weight."""
 
     def __init__(

@@ -13,7 +13,7 @@ from atom_core.layers.context import Context
 from atom_core.layers.mlp import GatedMLP
 from atom_core.models.base.family import LLAVA_RENAMES
 from atom_core.models.llama import Llama
-from atom_core.models.llama4.attention import ChunkedAttention, QueryGrowth
+from atom_core.models.llama4.attention import Llama4Attention, QueryGrowth
 from atom_core.models.llama4.moe import InputWeightedMoE
 from atom_core.models.smollm import has_rope
 
@@ -52,7 +52,7 @@ class Llama4(Llama):
         chunked = (
             config.per_layer("layer_types", layer, ("full_attention", "chunked_attention"), default) != "full_attention"
         )
-        return ChunkedAttention(
+        return Llama4Attention(
             config,
             context,
             chunk_size=config.integer("attention_chunk_size") if chunked else None,

@@ -1,6 +1,7 @@
-"""What the tuner asks of the back ends that it chooses among."""
+"""The two sides of tuning: a back end that chooses among others, and those others."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from atom_core.kernels.interface import Kernels
@@ -26,3 +27,13 @@ class Candidate(Kernels):
     def record_op(self, op: Action, recorder: Recorder) -> None:
         """Runs a call of one of its ops. The recording repeats it, while its plans keep their `launch_shape`."""
         recorder.call(op)
+
+
+class TunedKernels(Kernels):
+    """Runs each op on the best of its `backends`."""
+
+    backends: Sequence[Candidate]
+
+    def rehearsal(self) -> AbstractContextManager[None]:
+        """Steps inside it run on caches that are not the ones to be served."""
+        raise NotImplementedError
