@@ -133,7 +133,7 @@ def test_what_cannot_be_done_is_named(tmp_path, tiny):
     bert = pooling.save("bert", tmp_path / "bert")
     with pytest.raises(CheckpointError, match="BertModel embeds or classifies"):
         Runner(bert)
-    with pytest.raises(UnsupportedError, match="not under PP or PCP"):
+    with pytest.raises(UnsupportedError, match="in both directions under PP or PCP"):
         PooledRunner(bert, torch.float32, Backbone(groups=Groups.planned(pcp=2)))
     with pytest.raises(UnsupportedError, match="does not pool the hidden states of Qwen3Next"):
         PooledRunner(tiny("qwen3-next"), torch.float32)
