@@ -81,9 +81,10 @@ def end_chats_with_a_plain_token(folder):
 def test_extreme_requests_with_images_and_drafts(tmp_path):
     folder = images.save(heads.WithHead("qwen3.5").save(tmp_path / "qwen3.5"), tmp_path)
     end_chats_with_a_plain_token(folder)
-    # Without an end of sequence, one of vLLM's grammar back ends adds a token that the model lacks.
+    # Qwen's tokenizer class would add a token for these that the model lacks, which a grammar back end cannot take.
+    roles = dict.fromkeys(("eos_token", "pad_token", "unk_token"), "[197]")
     settings = folder / "tokenizer_config.json"
-    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"eos_token": "[197]"}))
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | roles))
     flags = (*_FLAGS, *_CACHE, "--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}')
     with servers.server("vllm", folder, *flags, log=tmp_path / "log", **_OPTIONS) as client:
         assert_survives(client, images.messages([images.url(images.PICTURES[0])]), combinations=300)
