@@ -71,7 +71,7 @@ def test_a_rope_of_another_kind_is_left_to_the_model(tiny, monkeypatch):
 
 
 def test_the_commands_and_random_weights(tiny):
-    assert "general" in run("inspect", tiny("gpt2"))
+    assert "Transformers back end" in run("inspect", tiny("gpt2"))
     assert run("inspect", tiny("gpt2"), "--json")["parameters"] == reference.load(tiny("gpt2")).num_parameters()
     assert "ATOM matches transformers" in run("verify", tiny("gpt2"))
     model = Backbone().build(Config.read(tiny("gpt2")), torch.float32)
