@@ -105,6 +105,21 @@ def test_fused_ops_see_each_others_results_whatever_rows_they_share(cpu, offsets
     assert torch.equal(actual, expected)
 
 
+def test_held_threads_serve_any_count_of_ops_and_outlive_a_failure(cpu):
+    table = torch.randn(50, 4096, generator=torch.manual_seed(0))
+    ids = torch.arange(50).flip(0)
+    out = torch.empty_like(table)
+    with cpu.holding_threads():
+        for factor in range(1, 4):
+            with pytest.raises(ValueError, match="token"), cpu.holding_threads():
+                cpu.embed(out, table, ids + 1)
+            cpu.embed(out, table, ids)
+            cpu.scale(out, out, factor)
+            assert torch.equal(out, table[ids] * factor)
+    cpu.scale(out, table)
+    assert torch.equal(out, table)
+
+
 @pytest.mark.parametrize(
     ("items", "threads", "seconds"),
     [([1] * 8, 4, 2), ([1] * 9, 4, 3), ([1] * 3, 8, 1), ([6, 1, 1, 1, 1, 1, 1, 1], 2, 7), ([], 4, 0)],

@@ -1,5 +1,7 @@
 #include "runtime/crew.h"
 
+#include <utility>
+
 #include "runtime/boundary.h"
 
 namespace atom {
@@ -27,7 +29,10 @@ void Crew::run_phase(Job prologue, Job items) {
 
   work(0, phase);
   progressed_.wait([&] { return items_done() == items_announced_; });
-  if (failed_) std::rethrow_exception(failure_);
+  if (failed_) {
+    failed_ = false;  // the crew may go on to other ops
+    std::rethrow_exception(std::exchange(failure_, nullptr));
+  }
 }
 
 void Crew::dismiss() {

@@ -1,40 +1,59 @@
 // Runs a list of ops on OpenMP's threads. They are torch's too, so that two pools never fight for the cores.
 #include <omp.h>
 
+#include <optional>
 #include <thread>
 
 #include "runtime/crew.h"
 #include "runtime/team.h"
 
+// The two halves of `#pragma omp parallel`, in libgomp's stable ABI. Between them the caller may return to Python.
+extern "C" void GOMP_parallel_start(void (*body)(void*), void* data, unsigned num_threads);
+extern "C" void GOMP_parallel_end();
+
 namespace atom {
 namespace {
 
-std::exception_ptr lead(Crew& crew, int64_t team_size, std::span<AtomObject*> ops) noexcept {
-  std::exception_ptr failure;
-  try {
-    Team(crew, team_size).run_ops(ops);
-  } catch (...) {
-    failure = std::current_exception();
+// A parallel region, whose other threads help the one that opened it. Closing it waits for every one of them, which
+// beside a busy process can take a whole time slice.
+class Region {
+ public:
+  explicit Region(int64_t num_threads) : crew_(num_threads) {
+#ifdef __SANITIZE_THREAD__
+    // ThreadSanitizer cannot see how OpenMP starts and joins its threads.
+    for (int64_t thread = 1; thread < num_threads; thread++) helpers_.emplace_back(&Crew::help, &crew_, thread);
+#else
+    GOMP_parallel_start([](void* crew) { static_cast<Crew*>(crew)->help(omp_get_thread_num()); }, &crew_, num_threads);
+#endif
   }
-  crew.dismiss();
-  return failure;
-}
+
+  ~Region() {
+    crew_.dismiss();
+#ifndef __SANITIZE_THREAD__
+    GOMP_parallel_end();
+#endif
+  }
+
+  void run(std::span<AtomObject*> ops, int64_t team_size) { Team(crew_, team_size).run_ops(ops); }
+
+ private:
+  Crew crew_;
+  std::vector<std::jthread> helpers_;
+};
+
+thread_local std::optional<Region> held_region;
+thread_local int64_t num_holds = 0;
 
 void run_ops(std::span<AtomObject*> ops, int64_t team_size, int64_t num_threads) {
   require(team_size > 0 && num_threads > 0, "ops need at least one thread");
-  Crew crew(num_threads);
-  std::exception_ptr failure;
-#ifdef __SANITIZE_THREAD__
-  // ThreadSanitizer cannot see how OpenMP starts and joins its threads.
-  std::vector<std::jthread> helpers;
-  for (int64_t thread = 1; thread < num_threads; thread++) helpers.emplace_back(&Crew::help, &crew, thread);
-  failure = lead(crew, team_size, ops);
-#else
-#pragma omp parallel num_threads(num_threads)
-  if (omp_get_thread_num() == 0) failure = lead(crew, team_size, ops);
-  else crew.help(omp_get_thread_num());
-#endif
-  if (failure) std::rethrow_exception(failure);
+  if (held_region) held_region->run(ops, team_size);
+  else Region(num_threads).run(ops, team_size);
+}
+
+void hold_threads(int64_t num_threads) {
+  require(num_threads > 0, "ops need at least one thread");
+  if (num_holds == 0) held_region.emplace(num_threads);
+  num_holds++;
 }
 
 }  // namespace
@@ -42,6 +61,14 @@ void run_ops(std::span<AtomObject*> ops, int64_t team_size, int64_t num_threads)
 
 bool atom_run(AtomObject** ops, int64_t num_ops, int64_t team_size, int64_t num_threads) {
   return atom::succeeds([&] { atom::run_ops({ops, size_t(num_ops)}, team_size, num_threads); });
+}
+
+bool atom_hold_threads(int64_t num_threads) {
+  return atom::succeeds([&] { atom::hold_threads(num_threads); });
+}
+
+void atom_release_threads() {
+  if (--atom::num_holds == 0) atom::held_region.reset();
 }
 
 // OpenMP's workers do not survive a fork, and a child that still counted on them would wait for ever.

@@ -9,6 +9,7 @@ no others. No op turns a NaN into a number.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar, ParamSpec
 
 import torch
@@ -60,6 +61,13 @@ class Kernels(ABC):
             self.recorder.call(action)
         else:
             action()
+
+    def holding_threads(self) -> AbstractContextManager[None]:
+        """Around a run of ops with Python between them, so that a back end need not gather its threads after each.
+
+        Inside it torch may have only one thread.
+        """
+        return nullcontext()
 
     def sum_before_next_op(self, x: Tensor, all_reduce: Callable[[Tensor], None], fused: Callable[..., bool]) -> None:
         """`all_reduce` x. If the next op is its `rms_norm`, a back end may leave both to `fused`, a `SumAndNorm`."""

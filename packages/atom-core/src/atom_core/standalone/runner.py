@@ -104,11 +104,11 @@ class Runner:
                     decodes[index] = Chunk(text[-1:], len(text) - 1, pages[index])
                     continue
                 cached[index] = rope_length
-                with self._using(pool):
+                with self._using(pool), self.model.holding_threads():
                     *_, hidden = self._prefill(pool, text, pages[index], len(prompts[index]))
                     new_tokens |= self._greedy(hidden[-1:], [index])
             if decodes:
-                with self._using(pool):
+                with self._using(pool), self.model.holding_threads():
                     hidden = torch.cat(list(pool.run(list(decodes.values()))))
                     new_tokens |= self._greedy(hidden, list(decodes))
             yield new_tokens

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -65,6 +66,10 @@ class TransformersModel(LanguageModel):
 
     def build_decoder(self, config: Config, context: Context) -> Any:
         return TransformersDecoder(self._model_class, self._hf_config, context)
+
+    def holding_threads(self) -> AbstractContextManager[None]:
+        """What transformers computes needs torch's threads."""
+        return nullcontext()
 
     def own_name(self, stored_name: str) -> str:
         return stored_name

@@ -162,6 +162,10 @@ bool atom_cpu_runs(const char* isa);
 bool atom_run(AtomObject** ops, int64_t num_ops, int64_t team_size, int64_t num_threads);
 void atom_stop_threads(void);
 
+// Between these two, all of the calling thread's ops share one parallel region. They may be nested.
+bool atom_hold_threads(int64_t num_threads);
+void atom_release_threads(void);
+
 // Runs ops on one thread, divided as for `num_threads`. Each phase is timed as the leader's work before it, the parts
 // of its prologue, and its items. The timings last until the thread's next trace.
 typedef enum { ATOM_PIECE_LEADER, ATOM_PIECE_PROLOGUE, ATOM_PIECE_ITEM } AtomPiece;

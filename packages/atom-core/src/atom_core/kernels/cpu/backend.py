@@ -105,6 +105,14 @@ class CpuKernels(Kernels):
         return f"{self.name} ({self.isa}, {self.threads} threads)"
 
     @contextlib.contextmanager
+    def holding_threads(self) -> Iterator[None]:
+        self._library.call("hold_threads", min(self.threads, self.max_running))
+        try:
+            yield
+        finally:
+            self._library.functions.atom_release_threads()
+
+    @contextlib.contextmanager
     def tracing(self) -> Iterator[list[native.Phase]]:
         """Inside this, ops run on one thread, still divided as for all. Gives the list of their phases."""
         self._traced = []

@@ -1,6 +1,7 @@
 """A language model, as hosts see it."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import torch
@@ -105,7 +106,8 @@ class LanguageModel(Family):
             self.context.bounds = groups.token_bounds(num_tokens, step.tokens_across_dp)
         self.context.loras = loras
         try:
-            hidden = self._replays.run(replay_key, lambda: self._compute(step))
+            with self.holding_threads():
+                hidden = self._replays.run(replay_key, lambda: self._compute(step))
         finally:
             self.context.bounds = None
             self.context.loras = ()
@@ -114,6 +116,10 @@ class LanguageModel(Family):
         if not groups.is_last_stage or self.context.task != "generate":
             self._spoil_if_files_changed(hidden)
         return hidden
+
+    def holding_threads(self) -> AbstractContextManager[None]:
+        """`Kernels.holding_threads`. A host may put it around a whole step, with its logits."""
+        return self.kernels.holding_threads()
 
     def hidden_for_draft(self, hidden: Tensor) -> Tensor:
         """What the draft head takes from the pass that has just returned `hidden`, be it the model's or its own."""
