@@ -16,12 +16,13 @@ import torch
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import bind_random
+from atom_core.decoding.batches import Chunk
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.cpu.native import Phase
 from atom_core.machine import usable_cores
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.step import Step
-from atom_core.standalone.pages import Chunk, PagePool
+from atom_core.standalone.pages import PagePool
 from benchmarks import mla_model
 from benchmarks.workload import BATCH, COLUMNS, PREFILL_TOKENS
 

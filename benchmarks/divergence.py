@@ -14,8 +14,9 @@ from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import locate
 from atom_core.checkpoint.plan import plan_load
+from atom_core.decoding.batches import Chunk
 from atom_core.machine import usable_cores
-from atom_core.standalone.pages import Chunk, PagePool
+from atom_core.standalone.pages import PagePool
 from atom_core.standalone.runner import declared_dtype
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.models import FILES, MODELS, checkpoint

@@ -15,13 +15,14 @@ import torch
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import bind_random
+from atom_core.decoding.batches import Chunk
 from atom_core.kernels import choice
 from atom_core.kernels.arguments import Capacity
 from atom_core.kernels.checked.backend import CheckedKernels
 from atom_core.kernels.checked.tuner import Tuner
 from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.kernels.triton.launching import Launcher
-from atom_core.standalone.pages import Chunk, PagePool
+from atom_core.standalone.pages import PagePool
 
 _CPU = torch.device("cpu")
 _LAYERS = (4, 36)

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from atom_core.checkpoint.files import locate
-from atom_core.standalone.pages import Chunk
+from atom_core.decoding.batches import Chunk
 from benchmarks.ranks import Layout, Rank, on_ranks
 from benchmarks.workload import BATCH
 

@@ -19,9 +19,10 @@ from atom_core import machine
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import plan_load
+from atom_core.decoding.batches import Chunk
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.parallel.groups import Group, Groups
-from atom_core.standalone.pages import Chunk, PagePool
+from atom_core.standalone.pages import PagePool
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ import torch
 from atom_core import Runner, machine
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import locate
+from atom_core.decoding.batches import Chunk
 from atom_core.hosting.startup import bytes_per_token
-from atom_core.standalone.pages import Chunk, PagePool
+from atom_core.standalone.pages import PagePool
 from benchmarks.ranks import on_ranks
 from benchmarks.workload import BATCH, PREFILL_TOKENS
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from atom_core import Runner
-from atom_core.standalone.pages import Chunk, PagePool
+from atom_core.decoding.batches import Chunk
+from atom_core.standalone.pages import PagePool
 from benchmarks.models import MODELS, checkpoint
 from benchmarks.workload import CONTEXT_TOKENS, TEXT
 

@@ -11,9 +11,10 @@ from atom_core import CheckpointError, Runner
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import plan_load
+from atom_core.decoding.batches import Chunk
 from atom_core.runtime.state import StatePlan
 from atom_core.runtime.step import PagedBatch
-from atom_core.standalone.pages import Chunk, PagePool
+from atom_core.standalone.pages import PagePool
 from tests.support.models import checkpoints, heads, quantization, reference
 from tests.support.models.checkpoints import prompt
 

@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 from atom_core import Runner
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
+from atom_core.decoding.batches import Chunk
 from atom_core.errors import UnsupportedError
 from atom_core.kernels import features
 from atom_core.parallel.groups import Group, Groups
 from atom_core.runtime.long_context import cache_salt
 from atom_core.speculation.records import NO_TOKEN, Options
-from atom_core.standalone.pages import Chunk, PagePool
+from atom_core.standalone.pages import PagePool
 from atom_core.standalone.pooled import PooledRunner
 from tests.support.core.drafting import Host
 from tests.support.models import checkpoints, long_context, reference

@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from atom_core import CheckpointError, Runner
+from atom_core.decoding.batches import Chunk
 from atom_core.kernels.arguments import LowRank
 from atom_core.models.base.lora import load_lora, plan_lora, spoiled_lora
 from atom_core.runtime.lora import LoraRun
-from atom_core.standalone.pages import Chunk, PagePool
+from atom_core.standalone.pages import PagePool
 from atom_core.standalone.pooled import PooledRunner
 from benchmarks.ranks import Layout, Rank, on_ranks
 from tests.support.kernels.tensors import REFERENCE, assert_margins_intact, assert_matches, strided

@@ -13,12 +13,13 @@ from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import plan_load
 from atom_core.checkpoint.safetensors import read_headers
+from atom_core.decoding.batches import Chunk
 from atom_core.errors import UnsupportedError
 from atom_core.hosting.source import Source
 from atom_core.layers.mlp import GatedMLP
 from atom_core.layers.vision.encoder import token_positions
 from atom_core.runtime.images import image_spans
-from atom_core.standalone.pages import Chunk, PagePool
+from atom_core.standalone.pages import PagePool
 from tests.support.core.logits import PAGES, TOKENS, assert_logits, in_chunks
 from tests.support.models import checkpoints, quantization, reference
 from tests.support.models.checkpoints import TINY, prompt

@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from atom_core import CheckpointError, Runner
-from atom_core.standalone.pages import Chunk, PagePool
+from atom_core.decoding.batches import Chunk
+from atom_core.standalone.pages import PagePool
 from tests.support.kernels.poisoning import CASES, Trial
 from tests.support.kernels.tensors import REFERENCE
 from tests.support.marks import slow_except

@@ -6,11 +6,12 @@ import transformers
 
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
+from atom_core.decoding.batches import Chunk
 from atom_core.errors import UnsupportedError
 from atom_core.hosting.overrides import apply, overlay, values_of
 from atom_core.hosting.source import Source, build_screened
 from atom_core.layers.attention.rope import rope_parameters
-from atom_core.standalone.pages import Chunk, PagePool
+from atom_core.standalone.pages import PagePool
 from tests.support.models import checkpoints
 
 _LINEAR = {"rope_type": "linear", "factor": 2.0}

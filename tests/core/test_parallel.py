@@ -9,6 +9,7 @@ from atom_core import Runner
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import bind_random, plan_load
+from atom_core.decoding.batches import Chunk
 from atom_core.errors import UnsupportedError
 from atom_core.kernels.encodings import Encoding
 from atom_core.kernels.matrix import Matrix
@@ -16,7 +17,6 @@ from atom_core.kernels.reference.dequantize import dequantize
 from atom_core.parallel.choice import METHODS, choose_exchange
 from atom_core.parallel.exchange import AllGather, AllToAll
 from atom_core.parallel.groups import Group, Groups, TokenBounds
-from atom_core.standalone.pages import Chunk
 from benchmarks.ranks import Layout, Rank, on_ranks
 from tests.support.core.parallel import assert_like_one_rank
 from tests.support.models import checkpoints, quantization

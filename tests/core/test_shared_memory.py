@@ -8,10 +8,10 @@ import pytest
 import torch
 from torch import distributed
 
+from atom_core.decoding.batches import Chunk
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.parallel import shared_memory
-from atom_core.standalone.pages import Chunk
 from benchmarks.ranks import Layout, Rank, on_ranks
 from tests.support.kernels.tensors import assert_margins_intact, strided
 

@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from atom_core import Runner
+from atom_core.decoding.batches import Chunk
 from atom_core.kernels.choice import choose_kernels
 from atom_core.kernels.cpu import native
 from atom_core.kernels.cpu.backend import CpuKernels
-from atom_core.standalone.pages import Chunk, PagePool, page_size_for
+from atom_core.standalone.pages import PagePool, page_size_for
 from benchmarks import cores
 from tests.support.kernels.tensors import REFERENCE
 from tests.support.models import reference

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from atom_core.decoding.batches import Chunk
 from atom_core.errors import UnsupportedError
 from atom_core.kernels.arguments import Capacity
 from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.runtime.step import PagedBatch
-from atom_core.standalone.pages import Chunk
 from tests.support.gpu.models import TRACED, Trace, load, logits
 from tests.support.kernels.fp8 import assert_rounds_as_torch
 from tests.support.marks import slow_except

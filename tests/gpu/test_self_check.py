@@ -3,6 +3,7 @@ import logging
 import pytest
 import torch
 
+from atom_core.decoding.batches import Chunk
 from atom_core.kernels import choice
 from atom_core.kernels.arguments import Capacity
 from atom_core.kernels.checked.backend import CheckedKernels
@@ -12,7 +13,6 @@ from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.kernels.tuning import Candidate
-from atom_core.standalone.pages import Chunk
 from tests.support.gpu.models import TRACED, load, logits
 from tests.support.models import checkpoints, reference
 

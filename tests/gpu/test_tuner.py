@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from atom_core.decoding.batches import Chunk
 from atom_core.kernels import choice
 from atom_core.kernels.arguments import Capacity
 from atom_core.kernels.checked import probes, tuner
@@ -17,7 +18,7 @@ from atom_core.kernels.triton import moe
 from atom_core.kernels.triton.backend import TritonKernels
 from atom_core.kernels.triton.launching import Launcher
 from atom_core.kernels.triton.targets import TileKind
-from atom_core.standalone.pages import Chunk, PagePool
+from atom_core.standalone.pages import PagePool
 from atom_core.standalone.rehearsal import rehearse
 from tests.support.gpu.models import load
 from tests.support.gpu.race import Race

@@ -6,10 +6,11 @@ import torch
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import plan_load
+from atom_core.decoding.batches import Chunk
 from atom_core.speculation.loading import load_speculator
 from atom_core.speculation.records import NO_TOKEN, Requests, Verified
 from atom_core.speculation.verify import count_new_tokens
-from atom_core.standalone.pages import Chunk, PagePool
+from atom_core.standalone.pages import PagePool
 from tests.support.models.checkpoints import prompt
 
 PAGE_SIZE = 8

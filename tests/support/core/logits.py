@@ -2,7 +2,8 @@
 
 import torch
 
-from atom_core.standalone.pages import Chunk, PagePool
+from atom_core.decoding.batches import Chunk
+from atom_core.standalone.pages import PagePool
 from tests.support.models import checkpoints
 from tests.support.models.checkpoints import prompt
 

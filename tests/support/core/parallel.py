@@ -5,7 +5,7 @@ import functools
 import torch
 
 from atom_core import Runner
-from atom_core.standalone.pages import Chunk
+from atom_core.decoding.batches import Chunk
 from benchmarks.ranks import Rank, on_ranks
 from tests.support.models.checkpoints import prompt
 

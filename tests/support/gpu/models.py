@@ -7,7 +7,8 @@ from torch.utils._pytree import tree_leaves
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import plan_load
-from atom_core.standalone.pages import Chunk, PagePool
+from atom_core.decoding.batches import Chunk
+from atom_core.standalone.pages import PagePool
 
 _DATA_READS = {
     "item",

@@ -10,13 +10,14 @@ import torch
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import locate
+from atom_core.decoding.batches import Chunk
 from atom_core.errors import UnavailableError
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.cpu.limits import Limits
 from atom_core.layers.moe.layer import MoE
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.progress import SILENT, Progress
-from atom_core.standalone.pages import Chunk, PagePool, page_size_for
+from atom_core.standalone.pages import PagePool, page_size_for
 from atom_core.standalone.runner import Runner
 
 _BATCH = 16

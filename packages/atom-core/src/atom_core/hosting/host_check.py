@@ -9,16 +9,16 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from atom_core.checkpoint.sentence_transformers.pooling import Pooling
 from atom_core.comparison import relative_error
-from atom_core.hosting import sampling
+from atom_core.kernels.sampling import SamplingKernels
 from atom_core.layers.pooling import pool
 from atom_core.models.base.language_model import LanguageModel
+from atom_core.runtime.sampling import Sampling
 from atom_core.standalone.guest import hidden_states
 
 NEW_TOKENS = 16
@@ -112,7 +112,7 @@ def find_fault(
         errors.append((torch.tensor(answer.logprobs) - logprobs).abs())
         noise.append((_logprobs(model.logits(other_hidden), sequence) - logprobs).abs())
         for position in range(len(probe.prompt) - 1, len(logits)):
-            expected = _choose(logits[position].numpy(), probe, sequence[: position + 1], penalizes_prompt)
+            expected = _choose(logits[position], probe, sequence[: position + 1], penalizes_prompt)
             if expected == sequence[position + 1]:
                 num_agreeing += 1
             elif errors[-1][position] < _SAME:
@@ -170,19 +170,25 @@ def _logprobs(logits: Tensor, sequence: Sequence[int]) -> Tensor:
     return logits.log_softmax(-1)[range(len(logits)), sequence[1:]]
 
 
-def _choose(logits: sampling.Scores, probe: Probe, before: Sequence[int], penalizes_prompt: bool) -> int:
-    scores = logits.copy()
-    for token, bias in probe.logit_bias.items():
-        scores[token] += bias
-    output = np.array(before[len(probe.prompt) :], dtype=np.int64)
-    seen = np.array(before) if penalizes_prompt else output
-    scores[seen] *= np.where(scores[seen] > 0, 1 / probe.repetition_penalty, probe.repetition_penalty)
-    counts = np.bincount(output, minlength=len(scores))
-    scores -= probe.frequency_penalty * counts + probe.presence_penalty * (counts > 0)
-    if not probe.temperature:
-        return int(scores.argmax())
-    scores /= probe.temperature
-    sampling.keep_min_p(scores, probe.min_p)
-    sampling.keep_top_k(scores, probe.top_k or len(scores))
-    sampling.keep_top_p(scores, probe.top_p)
-    return sampling.draw(scores, probe.seed, len(before) - 1)
+def _choose(logits: Tensor, probe: Probe, before: Sequence[int], penalizes_prompt: bool) -> int:
+    """By the ops' definitions, and so with none of the code that has served the probe."""
+    sampling = Sampling(
+        logit_bias=probe.logit_bias,
+        repetition_penalty=probe.repetition_penalty,
+        frequency_penalty=probe.frequency_penalty,
+        presence_penalty=probe.presence_penalty,
+        temperature=probe.temperature,
+        min_p=probe.min_p,
+        top_k=probe.top_k or 0,
+        top_p=probe.top_p,
+        seed=probe.seed,
+        penalizes_prompt=penalizes_prompt,
+    )
+    ops = SamplingKernels()
+    plan = ops.new_plan()
+    plan.update([ops.rules(sampling, torch.tensor(before), len(probe.prompt))])
+    token = torch.zeros(1, dtype=torch.int64)
+    arguments = (token, logits[None].clone(), plan, torch.tensor([len(before)]))
+    ops.apply_rules(*arguments)
+    ops.choose(*arguments)
+    return int(token)

@@ -30,9 +30,10 @@ from atom_core.kernels.layout import MemoryLayout
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Mlp, MlpWorkspace, Routing
 from atom_core.kernels.recorder import Action, Recorder
+from atom_core.kernels.sampling import SamplingKernels
 from atom_core.runtime.channel import Channel
 from atom_core.runtime.state import StatePlan
-from atom_core.runtime.step import CachePlan
+from atom_core.runtime.step import CachePlan, PagedBatch
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 UNRANKED = -2
@@ -48,6 +49,7 @@ class Kernels(ABC):
     features: ClassVar[frozenset[Feature]]
     """Those of the optional ops and arguments that it takes."""
     layout = MemoryLayout()
+    sampling = SamplingKernels()
     recorder: Recorder | None = None
     """None if it cannot replay a step."""
 
@@ -124,6 +126,20 @@ class Kernels(ABC):
     def state_plan(self, max_tokens: int, page_size: int, device: torch.device) -> StatePlan:
         """The plan whose `segments` the recurrent ops take."""
         return StatePlan(max_tokens, page_size, device)
+
+    def plan_decode(self, plan: CachePlan, context_lens: Tensor, page_table: Tensor, page_size: int) -> None:
+        """Updates the plan for a step of one token from each request, its last. See Feature.PLANS_IN_REPLAY."""
+        positions = context_lens.long() - 1
+        pages = page_table.gather(1, positions[:, None] // page_size)[:, 0].long()
+        slots = pages * page_size + positions % page_size
+        plan.update(PagedBatch(torch.arange(len(slots) + 1), context_lens, page_table, slots))
+
+    def scale_logits(self, logits: Tensor, cap: float, factor: float) -> None:
+        """In place, in float32: cap * tanh(logits / cap) unless the cap is 0, and then the factor."""
+        if cap:
+            # tanh would hide an overflow.
+            logits.copy_((logits / cap).tanh_().mul_(cap).where(logits.isfinite(), torch.nan))
+        logits.mul_(factor)
 
     def multiply(self, x: Tensor, factors: Tensor) -> None:
         """x *= factors, in the shapes of `sigmoid_gate`."""

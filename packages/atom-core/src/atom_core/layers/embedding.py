@@ -1,5 +1,7 @@
 """The two ends of a language model, each divided among TP ranks by vocabulary."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -15,6 +17,9 @@ from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.linear import Linear
 
 _TABLE = "model.embed_tokens.weight"
+
+Allocate = Callable[..., Tensor]
+"""Gives float32 memory of the shape that it is called with."""
 
 
 def rounded_root(size: int, dtype: torch.dtype) -> float:
@@ -114,21 +119,27 @@ class LMHead(Linear):
         self.matrix = embedding.quantized
         del self.weight
 
-    def local_logits(self, hidden: Tensor) -> Tensor:
-        """This rank's columns in float32, padded to the same number on every rank."""
-        padded_size = -(-self.vocab_size // self.context.groups.tp.size)
-        out = torch.empty(len(hidden), padded_size, dtype=torch.float32, device=hidden.device)
+    def local_logits(self, hidden: Tensor, allocate: Allocate) -> Tensor:
+        """This rank's columns, padded to the same number on every rank."""
+        out = allocate(len(hidden), -(-self.vocab_size // self.context.groups.tp.size))
         self.context.kernels.linear(out[:, : self.local_out_features], hidden, [self.matrix])
         return out
 
-    def gather(self, local_logits: Tensor) -> Tensor:
+    def gather(self, local_logits: Tensor, allocate: Allocate) -> Tensor:
         """[tokens, vocab_size], from every rank's `local_logits`."""
         tp = self.context.groups.tp
         if tp.size == 1:
             return local_logits
-        by_rank = local_logits.new_empty(tp.size, *local_logits.shape)
-        if tp.channel:
-            self.context.kernels.all_gather(by_rank, local_logits, tp.channel)
-        else:
+        num_tokens, width = local_logits.shape
+        out = allocate(num_tokens, tp.size, width)
+
+        def through_host() -> None:
+            by_rank = local_logits.new_empty(tp.size, num_tokens, width)
             tp.all_gather(by_rank.flatten(0, 1), local_logits)
-        return by_rank.transpose(0, 1).flatten(1)[:, : self.vocab_size].contiguous()
+            out.copy_(by_rank.transpose(0, 1))
+
+        if tp.channel:
+            self.context.kernels.all_gather(out.transpose(0, 1), local_logits, tp.channel)
+        else:
+            self.context.kernels.call(through_host)
+        return out.flatten(1)[:, : self.vocab_size]

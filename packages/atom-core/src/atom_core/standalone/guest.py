@@ -5,10 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
+from atom_core.decoding.batches import Chunk
+from atom_core.decoding.ranks import run_stage
 from atom_core.models.base.language_model import LanguageModel
-from atom_core.standalone.pages import Chunk, PagePool, page_size_for
+from atom_core.runtime.step import Step
+from atom_core.standalone.pages import PagePool, page_size_for
 
 
 @torch.inference_mode()
@@ -28,7 +31,8 @@ def hidden_states(
             chunks = [
                 Chunk(sequences[index][span.start : span.stop], span.start, pages[index]) for index, span in spans
             ]
-            hidden = _run(model, pool, chunks).split_with_sizes([len(span) for _, span in spans])
+            joined = run_stage(model, plan_alike(model, pool, chunks))
+            hidden = joined.split_with_sizes([len(span) for _, span in spans])
             for (index, _), states in zip(spans, hidden, strict=True):
                 pieces[index].append(states.clone())
     return [torch.cat(states) for states in pieces]
@@ -63,26 +67,9 @@ def _steps(
         yield spans
 
 
-def _run(model: LanguageModel, pool: PagePool, chunks: Sequence[Chunk]) -> Tensor:
-    groups = model.context.groups
-    stages = groups.pp
-    residual = None
-    if not groups.is_first_stage:
-        residual = torch.empty(
-            sum(len(chunk.token_ids) for chunk in chunks), model.hidden_size, dtype=model.context.dtype
-        )
-        distributed.recv(residual, group=stages.handle, group_src=stages.rank - 1)
-    hidden = run_alike(model, pool, chunks, residual)
-    if not groups.is_last_stage:
-        distributed.send(hidden.contiguous(), group=stages.handle, group_dst=stages.rank + 1)
-    return hidden
-
-
-def run_alike(model: LanguageModel, pool: PagePool, chunks: Sequence[Chunk], residual: Tensor | None) -> Tensor:
-    """One step, which every DP and PCP rank runs too. `residual` is what the stage before has computed."""
+def plan_alike(model: LanguageModel, pool: PagePool, chunks: Sequence[Chunk]) -> Step:
+    """A step that every DP and PCP rank runs too."""
     groups = model.context.groups
     step, batch = pool.describe(chunks)
     pool.plan(replace(batch, slots=batch.slots.repeat(groups.pcp.size)))
-    across_dp = [len(step.token_ids)] * groups.dp.size
-    hidden: Tensor = model(replace(step, tokens_across_dp=across_dp, embeddings=residual))
-    return hidden
+    return replace(step, tokens_across_dp=[len(step.token_ids)] * groups.dp.size)

@@ -14,8 +14,9 @@ from atom_core.checkpoint.files import locate
 from atom_core.checkpoint.plan import plan_load
 from atom_core.checkpoint.sentence_transformers.pooling import declares_pooling
 from atom_core.checkpoint.transformers_classes import find_row
+from atom_core.decoding.batches import Chunk
 from atom_core.layers.pooling import pool
-from atom_core.standalone.pages import Chunk, PagePool
+from atom_core.standalone.pages import PagePool
 
 
 def is_for_pooling(folder: Path) -> bool:

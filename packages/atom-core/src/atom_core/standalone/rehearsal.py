@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 
+from atom_core.decoding.batches import Chunk
 from atom_core.kernels.tuning import TunedKernels
 from atom_core.models.base.language_model import LanguageModel
-from atom_core.standalone.guest import run_alike
-from atom_core.standalone.pages import Chunk, PagePool, page_size_for
+from atom_core.standalone.guest import plan_alike
+from atom_core.standalone.pages import PagePool, page_size_for
 
 
 @torch.inference_mode()
@@ -32,6 +34,6 @@ def _run(model: LanguageModel, pool: PagePool, chunks: Sequence[Chunk]) -> None:
     if not context.groups.is_first_stage:
         num_tokens = sum(len(chunk.token_ids) for chunk in chunks)
         residual = torch.zeros(num_tokens, model.hidden_size, dtype=context.dtype, device=context.device)
-    hidden = run_alike(model, pool, chunks, residual)
+    hidden = model(replace(plan_alike(model, pool, chunks), embeddings=residual))
     if context.groups.is_last_stage:
         model.logits(hidden[: len(chunks)])

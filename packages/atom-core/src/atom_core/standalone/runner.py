@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, islice, pairwise
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,10 +19,14 @@ from atom_core.checkpoint.files import locate
 from atom_core.checkpoint.json_files import read_json
 from atom_core.checkpoint.names import CONFIG, GENERATION_CONFIG
 from atom_core.checkpoint.plan import plan_load
+from atom_core.decoding.forward import forward
+from atom_core.decoding.loop import DecodeLoop, explain
+from atom_core.decoding.request import Request, Work
 from atom_core.errors import cannot_load
 from atom_core.runtime.budget import logit_rows
+from atom_core.runtime.sampling import Fault, Sampling
 from atom_core.settings import Settings
-from atom_core.standalone.pages import Chunk, PagePool, page_size_for
+from atom_core.standalone.pages import PagePool, page_size_for
 
 logger = logging.getLogger(__name__)
 
@@ -60,12 +65,17 @@ class Runner:
         prompt = self._checked(token_ids)
         pool, (pages,) = self._allocate([len(prompt)])
         logits = torch.empty(len(prompt), self.model.vocab_size, dtype=torch.float32)
-        positions = range(len(prompt))
+        request = Request(prompt, len(prompt), len(prompt), [np.asarray(pages)] * len(pool.groups))
         with self._using(pool):
-            for hidden in self._prefill(pool, prompt, pages, len(prompt)):
-                for own_positions, piece in self._logits_in_pieces(hidden, "position", positions):
-                    logits[own_positions[0] : own_positions[-1] + 1] = piece
-                positions = positions[len(hidden) :]
+            while request.num_computed < request.length:
+                hidden = forward(self.model, pool.groups, [self._next_chunk(request)]).hidden
+                for piece in hidden.split(logit_rows(self.model.vocab_size)):
+                    rows = logits[request.num_computed : request.num_computed + len(piece)]
+                    is_finite = rows.copy_(self.model.logits(piece)).isfinite().all(-1).tolist()
+                    if not all(is_finite):
+                        position = request.num_computed + is_finite.index(False)
+                        raise self._no_token(f"position {position}", Fault.NOT_FINITE)
+                    request.num_computed += len(piece)
         return logits
 
     def generate(self, prompts: Sequence[Sequence[int]], max_tokens: int) -> list[list[int]]:
@@ -76,48 +86,56 @@ class Runner:
         waiting = iter(checked.items())
         while batch := dict(islice(waiting, self.model.context.max_tokens)):
             for new_tokens in self._steps(batch, max_tokens):
-                for index, token in new_tokens.items():
-                    outputs[index].append(token)
+                for index, tokens in new_tokens.items():
+                    outputs[index] += tokens
         return outputs
 
     def stream(self, prompt: Sequence[int], max_tokens: int) -> Iterator[int]:
-        """As `generate`, for one prompt and a token at a time."""
+        """As `generate`, for one prompt and a token at a time. They are computed up to 50 ms ahead."""
         _check_max_tokens(max_tokens)
-        return (new_tokens[0] for new_tokens in self._steps({0: self._checked(prompt)}, max_tokens))
+        return (token for new_tokens in self._steps({0: self._checked(prompt)}, max_tokens) for token in new_tokens[0])
 
-    @torch.inference_mode()
-    def _steps(self, prompts: Mapping[int, list[int]], max_tokens: int) -> Iterator[dict[int, int]]:
-        """After each step, the new token of each prompt that was still running, under that prompt's key."""
+    def _steps(self, prompts: Mapping[int, list[int]], max_tokens: int) -> Iterator[dict[int, list[int]]]:
+        """After each step, the new tokens of the prompts in it, under their keys."""
         if max_tokens == 0:
             return
         pool, page_ranges = self._allocate([len(prompt) + max_tokens for prompt in prompts.values()])
-        pages = dict(zip(prompts, page_ranges, strict=True))
-        texts = {index: list(prompt) for index, prompt in prompts.items()}
-        # The RoPE length that each one's cache was computed with.
-        cached: dict[int, int] = {}
-        for _ in range(max_tokens):
-            new_tokens: dict[int, int] = {}
-            decodes: dict[int, Chunk] = {}
-            for index, text in texts.items():
-                rope_length = self._rope_length(len(prompts[index]), len(text))
-                if cached.get(index) == rope_length:
-                    decodes[index] = Chunk(text[-1:], len(text) - 1, pages[index])
-                    continue
-                cached[index] = rope_length
-                with self._using(pool), self.model.holding_threads():
-                    *_, hidden = self._prefill(pool, text, pages[index], len(prompts[index]))
-                    new_tokens |= self._greedy(hidden[-1:], [index])
-            if decodes:
-                with self._using(pool), self.model.holding_threads():
-                    hidden = torch.cat(list(pool.run(list(decodes.values()))))
-                    new_tokens |= self._greedy(hidden, list(decodes))
-            yield new_tokens
-            for index, token in new_tokens.items():
-                texts[index].append(token)
-                if token in self._stop_ids:
-                    del texts[index]
-            if not texts:
-                break
+        loop = DecodeLoop(self.model, pool.groups)
+        running = {
+            index: Request(
+                prompt,
+                num_prompt_tokens=len(prompt),
+                max_length=len(prompt) + max_tokens,
+                pages=[np.asarray(pages)] * len(pool.groups),
+                sampling=Sampling(),
+                stop_tokens=self._stop_ids,
+            )
+            for (index, prompt), pages in zip(prompts.items(), page_ranges, strict=True)
+        }
+        while running:
+            work = self._schedule(running)
+            rope_lengths = {index: self._rope_length(running[index]) for index in work}
+            with self._using(pool):
+                outcomes = dict(zip(work, loop.step(list(work.values()), may_burst=True), strict=True))
+            for index, outcome in outcomes.items():
+                request = running[index]
+                if outcome.fault:
+                    raise self._no_token(f"prompt {index}", outcome.fault)
+                if outcome.tokens and (outcome.tokens[-1] in self._stop_ids or request.length == request.max_length):
+                    del running[index]
+                elif self._rope_length(request) != rope_lengths[index]:
+                    request.num_computed = 0
+            yield {index: outcome.tokens for index, outcome in outcomes.items()}
+
+    def _schedule(self, running: Mapping[int, Request]) -> dict[int, Work]:
+        """A chunk of the first request that has a prompt to read, or else a decode of each."""
+        for index, request in running.items():
+            if request.num_computed < max(request.num_prompt_tokens, request.length - 1):
+                return {index: self._next_chunk(request)}
+        return {index: Work(request, 1) for index, request in running.items()}
+
+    def _next_chunk(self, request: Request) -> Work:
+        return Work(request, min(request.length - request.num_computed, self.model.context.max_tokens))
 
     @contextlib.contextmanager
     def _using(self, pool: PagePool) -> Iterator[None]:
@@ -128,40 +146,13 @@ class Runner:
                 self._bound_pool = pool
             yield
 
-    def _greedy(self, hidden: Tensor, prompt_indexes: Sequence[int]) -> dict[int, int]:
-        tokens: dict[int, int] = {}
-        for indexes, logits in self._logits_in_pieces(hidden, "prompt", prompt_indexes):
-            tokens.update(zip(indexes, logits.argmax(-1).tolist(), strict=True))
-        return tokens
+    def _no_token(self, place: str, fault: Fault) -> Exception:
+        self.model.files.check()
+        return FloatingPointError(f"At {place}: {explain(self.model, fault)}")
 
-    def _logits_in_pieces(
-        self, hidden: Tensor, row_kind: str, row_numbers: Sequence[int]
-    ) -> Iterator[tuple[Sequence[int], Tensor]]:
-        """Finite logits, each piece with the numbers of its rows."""
-        start = 0
-        for piece in hidden.split(logit_rows(self.model.vocab_size)):
-            numbers = row_numbers[start : start + len(piece)]
-            logits = self.model.logits(piece)
-            self._require_finite(logits, row_kind, numbers)
-            yield numbers, logits
-            start += len(piece)
-
-    def _require_finite(self, logits: Tensor, row_kind: str, row_numbers: Sequence[int]) -> None:
-        is_finite = logits.isfinite().all(-1).tolist()
-        if not all(is_finite):
-            self.model.files.check()
-            first = row_numbers[is_finite.index(False)]
-            raise FloatingPointError(f"At {row_kind} {first}: {self.model.explain_non_finite()}")
-
-    def _prefill(self, pool: PagePool, text: list[int], pages: range, num_prompt_tokens: int) -> Iterator[Tensor]:
-        size = self.model.context.max_tokens
-        rope_length = self._rope_length(num_prompt_tokens, len(text))
-        for start in range(0, len(text), size):
-            yield from pool.run([Chunk(text[start : start + size], start, pages, rope_length=rope_length)])
-
-    def _rope_length(self, num_prompt_tokens: int, num_tokens: int) -> int:
+    def _rope_length(self, request: Request) -> int:
         rule = self.model.length_rule
-        return rule.rope_length(num_prompt_tokens, num_tokens) if rule else 0
+        return rule.rope_length(request.num_prompt_tokens, request.length) if rule else 0
 
     def _allocate(self, lengths: list[int]) -> tuple[PagePool, list[range]]:
         if (limit := self.model.max_length) and max(lengths) > limit:

@@ -89,7 +89,7 @@ class TransformersModel(LanguageModel):
     def _build_lm_head(self) -> None:
         """It is a part of transformers' model."""
 
-    def _compute(self, step: Step) -> Tensor:
+    def compute(self, step: Step) -> Tensor:
         buffers = self.context.buffers
         num_tokens = len(step.token_ids)
         hidden: Tensor = self.model(buffers.token_ids(num_tokens), buffers.positions(num_tokens), step)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from atom_core.comparison import relative_error
+from atom_core.decoding.batches import Chunk
 from atom_core.models.base.language_model import LanguageModel
-from atom_core.standalone.pages import Chunk, PagePool, page_size_for
+from atom_core.standalone.pages import PagePool, page_size_for
 
 LARGEST_ERROR = 1e9
 """Also stands for a value that is not finite, which JSON cannot hold."""

@@ -145,7 +145,40 @@ typedef struct {
   int64_t sinkhorn_iters;
 } AtomHyperConnectionWeights;
 
-// An op, a plan or a table of experts. It points to its arguments, which must outlive it.
+// The records of runtime/sampling.py. Lists that are empty are absent, and negative thinking_tokens mean no budget.
+typedef struct {
+  AtomTensor allowed_tokens;
+  AtomTensor biased_tokens;
+  AtomTensor biases;
+  float repetition_penalty;
+  float frequency_penalty;
+  float presence_penalty;
+  int64_t min_tokens;
+  AtomTensor stop_tokens;
+  AtomTensor bad_word_tokens;
+  AtomTensor bad_word_ends;
+  int64_t thinking_tokens;
+  AtomTensor opening;
+  AtomTensor natural_end;
+  AtomTensor closing;
+  float temperature;
+  float min_p;
+  int64_t top_k;
+  double top_p;
+  uint64_t seed;
+  bool penalizes_prompt;
+  bool bias_last;
+  bool top_p_first;
+  bool stops_if_forced;
+} AtomSampling;
+
+typedef struct {
+  AtomTensor tokens;
+  AtomTensor values;
+  AtomTensor ranks;
+} AtomLogprobs;
+
+// An op, a plan, a table of experts or a request's rules. It points to its arguments, which must outlive it.
 typedef struct AtomObject AtomObject;
 void atom_release(AtomObject* object);
 
@@ -196,6 +229,11 @@ AtomObject* atom_latent_plan(AtomLatentShape shape, int64_t page_size, int64_t i
 bool atom_update_plan(AtomObject* plan, AtomTensor query_starts, AtomTensor context_lens, AtomTensor page_table,
                       AtomTensor slots, AtomTensor image_spans);
 AtomObject* atom_expert_table(const AtomExpert* experts, int64_t num_experts, AtomTensor expert_map);
+
+// A request's rules of sampling, and those of each row of a step.
+AtomObject* atom_sampling_rules(AtomSampling sampling, AtomTensor token_ids, int64_t num_prompt_tokens);
+AtomObject* atom_sampling_plan(void);
+bool atom_update_sampling_plan(AtomObject* plan, AtomObject** rows, int64_t num_rows);
 
 // The size of a matrix once it is repacked, or 0 if this build computes from its rows.
 bool atom_packed_size(AtomMatrix matrix, int64_t* bytes);
@@ -253,6 +291,14 @@ AtomObject* atom_hc_pre(AtomTensor out, AtomTensor mixing, AtomTensor residual, 
 AtomObject* atom_hc_post(AtomTensor residual, AtomTensor update, AtomTensor mixing);
 AtomObject* atom_all_reduce(AtomTensor x, AtomChannel channel);
 AtomObject* atom_all_gather(AtomTensor out, AtomTensor x, AtomChannel channel);
+AtomObject* atom_plan_decode(AtomObject* plan, AtomTensor context_lens, AtomTensor page_table, int64_t page_size);
+AtomObject* atom_plan_state(AtomTensor segments, AtomTensor context_lens, AtomTensor page_table, int64_t page_size);
+AtomObject* atom_scale_logits(AtomTensor logits, float cap, float factor);
+AtomObject* atom_apply_rules(AtomTensor tokens, AtomTensor scores, AtomObject* plan, AtomTensor lengths,
+                             AtomTensor masks, AtomTensor banned, AtomTensor raw);
+AtomObject* atom_choose(AtomTensor tokens, AtomTensor scores, AtomObject* plan, AtomTensor lengths,
+                        AtomTensor tempered);
+AtomObject* atom_logprobs(AtomLogprobs out, AtomTensor scores, AtomTensor tokens, AtomTensor asked, bool as_logits);
 
 // While a mapping is guarded, a read past the end of its file gives zeros in place of SIGBUS.
 typedef struct AtomMappingGuard AtomMappingGuard;

@@ -23,12 +23,14 @@ from atom_core.kernels.arguments import (
 from atom_core.kernels.cpu import native
 from atom_core.kernels.cpu.layout import StripLayout
 from atom_core.kernels.cpu.recorder import CpuRecorder
+from atom_core.kernels.cpu.sampling import CpuSampling
 from atom_core.kernels.features import ON_CPU
 from atom_core.kernels.interface import Arguments, Kernels
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Mlp, MlpWorkspace, Routing
 from atom_core.machine import usable_cores
 from atom_core.runtime.channel import Channel
+from atom_core.runtime.state import StatePlan
 from atom_core.runtime.step import CachePlan, PagedBatch
 
 logger = logging.getLogger(__name__)
@@ -97,6 +99,7 @@ class CpuKernels(Kernels):
         self.rounds_activations = rounds_activations
         self._library = library or native.library(self.isa)
         self.recorder = CpuRecorder(self._execute)
+        self.sampling = CpuSampling(self._library, self._run)
         if rounds_activations:
             self.layout = StripLayout(self._library, self._run)
         self._traced: list[native.Phase] | None = None
@@ -202,6 +205,15 @@ class CpuKernels(Kernels):
 
     def chunked_plan(self, num_heads: int, num_kv_heads: int, page_size: int, chunk_size: int) -> CachePlan:
         return self._paged_plan(num_heads, num_kv_heads, page_size, chunk_size, chunked=True)
+
+    def plan_decode(self, plan: CachePlan, context_lens: Tensor, page_table: Tensor, page_size: int) -> None:
+        if isinstance(plan, StatePlan):
+            self._run("plan_state", plan.segments, context_lens, page_table, page_size)
+        else:
+            self._run("plan_decode", self._handle(plan, CpuPlan, CpuLatentPlan), context_lens, page_table, page_size)
+
+    def scale_logits(self, logits: Tensor, cap: float, factor: float) -> None:
+        self._run("scale_logits", logits, cap, factor)
 
     def write_cache(self, cache: Tensor, rows: Tensor, plan: CachePlan) -> None:
         self._run("write_cache", cache, rows, self._handle(plan, CpuPlan, CpuLatentPlan))

@@ -1,8 +1,9 @@
 """A language model, as hosts see it."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,9 +13,11 @@ from atom_core.errors import UnsupportedError
 from atom_core.kernels.features import Feature
 from atom_core.kernels.replay import Replays
 from atom_core.layers.attention.rope import Rope, length_rule_of
+from atom_core.layers.buffers import Buffer
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Decoder
 from atom_core.layers.draft import DraftHead
+from atom_core.layers.embedding import Allocate
 from atom_core.layers.encoder import Encoder
 from atom_core.layers.moe.layer import MoE
 from atom_core.models.base.caches import ModelCaches
@@ -31,7 +34,7 @@ class LanguageModel(Family):
     def __init__(self, whole: Config, context: Context) -> None:
         super().__init__(whole, context)
         self._caches = ModelCaches(self, context.groups.pcp)
-        self._replays = Replays(None if self.on_transformers else context.kernels.recorder)
+        self.replays = Replays(None if self.on_transformers else context.kernels.recorder)
         self._exchanges_tokens = any(isinstance(module, MoE) and module.exchange for module in self.modules())
         limited = (module for module in self.modules() if isinstance(module, Rope | Encoder))
         self.max_length = min((module.max_length for module in limited if module.max_length), default=None)
@@ -63,17 +66,17 @@ class LanguageModel(Family):
         if not (isinstance(self.model, Decoder) and self.model.can_tap):
             raise UnsupportedError("ATOM does not support an EAGLE3 head on this model. Speculate in another way.")
         self.model.tapped_layers = layers
-        self._replays.clear()
+        self.replays.clear()
 
     def bind_cache(self, name: str, *tensors: Tensor) -> None:
         """Takes the host's memory for one cache: a tensor for each width of its spec."""
         self._caches.by_name[name].bind(*tensors)
-        self._replays.clear()
+        self.replays.clear()
 
     def unbind_cache(self, name: str) -> None:
         """Lets go of that memory."""
         self._caches.by_name[name].tensors = ()
-        self._replays.clear()
+        self.replays.clear()
 
     @property
     def bound_caches(self) -> dict[str, Sequence[Tensor]]:
@@ -93,29 +96,48 @@ class LanguageModel(Family):
 
         Before the last pipeline stage they are the residual, which the next takes as `step.embeddings`.
         """
+        with self.loaded(step) as shape:
+            hidden = self.replays.run(shape, lambda: self.compute(step))
+        if self.classifier and not self.is_causal:
+            self.classifier.pass_over_padding(hidden, step)
+        if not self.context.groups.is_last_stage or self.context.task != "generate":
+            self._spoil_if_files_changed(hidden)
+        return hidden
+
+    @contextmanager
+    def loaded(self, step: Step) -> Iterator[Hashable]:
+        """Puts a step's inputs in the buffers, for `compute`. Gives its shape: steps of one shape run the same ops."""
         num_tokens = step.token_ids.shape[0]
-        groups = self.context.groups
         self._copy_inputs(step)
         plans = [step.plans.get(name) for name in self._caches.by_name]
         loras = self._copy_loras(step)
         num_sequences = 0 if self.is_causal else self._copy_sequences(step)
         given = (step.embeddings is None, step.deepstack is None, step.prior_hidden is None or step.prior_hidden.shape)
         launch_shapes = [plan.launch_shape() for plan in dict.fromkeys(plans) if plan]
-        replay_key = (num_tokens, num_sequences, given, loras, *plans, *launch_shapes)
         if self._exchanges_tokens:
-            self.context.bounds = groups.token_bounds(num_tokens, step.tokens_across_dp)
+            self.context.bounds = self.context.groups.token_bounds(num_tokens, step.tokens_across_dp)
         self.context.loras = loras
         try:
             with self.holding_threads():
-                hidden = self._replays.run(replay_key, lambda: self._compute(step))
+                yield (num_tokens, num_sequences, given, loras, *plans, *launch_shapes)
         finally:
             self.context.bounds = None
             self.context.loras = ()
-        if self.classifier and not self.is_causal:
-            self.classifier.pass_over_padding(hidden, step)
-        if not groups.is_last_stage or self.context.task != "generate":
-            self._spoil_if_files_changed(hidden)
-        return hidden
+
+    def compute(self, step: Step) -> Tensor:
+        """What is recorded and replayed. It takes only shapes and plans from `step`, and values from the buffers."""
+        num_tokens = step.token_ids.shape[0]
+        buffers = self.context.buffers
+        positions = buffers.positions(num_tokens, *self.position_axes)
+        residual = buffers.residual(num_tokens, self.hidden_size)
+        if step.embeddings is None:
+            self._look_up(residual, buffers.token_ids(num_tokens))
+        if self._multipliers.embeddings != 1 and self.context.groups.is_first_stage:
+            self.kernels.scale(residual, residual, self._multipliers.embeddings)
+        if step.prior_hidden is None:
+            hidden: Tensor = self.model(residual, positions, step)
+            return hidden
+        return self._draft(residual, buffers.prior_hidden(*step.prior_hidden.shape), positions, step)
 
     def holding_threads(self) -> AbstractContextManager[None]:
         """`Kernels.holding_threads`. A host may put it around a whole step, with its logits."""
@@ -128,7 +150,7 @@ class LanguageModel(Family):
 
     def release_loras(self) -> None:
         """After a host has dropped a LoRA, whose weights the recorded steps would keep alive."""
-        self._replays.clear()
+        self.replays.clear()
 
     def commit_accepted(self, plans: Mapping[str, CachePlan], num_rejected: Tensor) -> None:
         """After a step that verified drafts: moves recurrent state past all but each request's last `num_rejected`.
@@ -150,13 +172,14 @@ class LanguageModel(Family):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, vocab_size], always in float32: rounding them to 16 bits would make ties among the top tokens."""
-        local_logits = self.lm_head.local_logits(hidden)
+        allocate = partial(torch.empty, dtype=torch.float32, device=hidden.device)
+        local_logits = self.lm_head.local_logits(hidden, allocate)
         self._spoil_if_files_changed(local_logits)
-        if cap := self._logit_cap:
-            # tanh would hide an overflow.
-            local_logits = (local_logits / cap).tanh_().mul_(cap).where(local_logits.isfinite(), torch.nan)
-        logits = self.lm_head.gather(local_logits)
-        return logits if self._multipliers.logits == 1 else logits.mul_(self._multipliers.logits)
+        return self._whole_logits(local_logits, allocate).contiguous()
+
+    def logits_in(self, buffer: Buffer, hidden: Tensor) -> Tensor:
+        """As `logits`, by ops alone, for a replay. Its caller must look for damaged `files`."""
+        return self._whole_logits(self.lm_head.local_logits(hidden, buffer), buffer)
 
     def explain_non_finite(self) -> str:
         """The cause and the remedy, for the error of a request whose logits are not finite."""
@@ -181,6 +204,11 @@ class LanguageModel(Family):
         groups = self.context.groups
         if groups.pp.size * groups.pcp.size > 1:
             raise UnsupportedError("ATOM does not attend in both directions under PP or PCP. Use TP instead.")
+
+    def _whole_logits(self, local_logits: Tensor, allocate: Allocate) -> Tensor:
+        if self._logit_cap or self._multipliers.logits != 1:
+            self.kernels.scale_logits(local_logits, self._logit_cap or 0.0, self._multipliers.logits)
+        return self.lm_head.gather(local_logits, allocate)
 
     def _look_up(self, out: Tensor, token_ids: Tensor) -> None:
         self.model.embed_tokens(out, token_ids)
@@ -241,21 +269,6 @@ class LanguageModel(Family):
                     token_loras[start : start + num_tokens] = loras.index(lora)
                 start += num_tokens
         return loras
-
-    def _compute(self, step: Step) -> Tensor:
-        """What is recorded and replayed. It takes only shapes and plans from `step`, and values from the buffers."""
-        num_tokens = step.token_ids.shape[0]
-        buffers = self.context.buffers
-        positions = buffers.positions(num_tokens, *self.position_axes)
-        residual = buffers.residual(num_tokens, self.hidden_size)
-        if step.embeddings is None:
-            self._look_up(residual, buffers.token_ids(num_tokens))
-        if self._multipliers.embeddings != 1 and self.context.groups.is_first_stage:
-            self.kernels.scale(residual, residual, self._multipliers.embeddings)
-        if step.prior_hidden is None:
-            hidden: Tensor = self.model(residual, positions, step)
-            return hidden
-        return self._draft(residual, buffers.prior_hidden(*step.prior_hidden.shape), positions, step)
 
     def _draft(self, embeddings: Tensor, prior_hidden: Tensor, positions: Tensor, step: Step) -> Tensor:
         (head,) = self.mtp.values()
