@@ -125,8 +125,8 @@ def test_the_logprobs_of_a_prompt_over_its_chunks(tiny):
     queries = [PromptQuery(0, np.array([TOP])), PromptQuery(3, listed), PromptQuery(29, np.array([TOP]))]
     _, outcome = Host(tiny("llama")).add(ids, prompt_queries=queries)
     expected = reference.logits(tiny("llama"), ids)[:-1].log_softmax(1)
-    top, of_listed, empty = outcome.prompt_logprobs
+    top, of_listed, empty = (answer for _, answer in outcome.prompt_logprobs)
     assert top.tokens.tolist() == [list(pair) for pair in zip(ids[1:], expected.argmax(1).tolist(), strict=True)]
     torch.testing.assert_close(top.values, expected.gather(1, top.tokens.long()), atol=1e-4, rtol=0)
     torch.testing.assert_close(of_listed.values[:, 1:], expected[3:].gather(1, torch.tensor(listed)), atol=1e-4, rtol=0)
-    assert empty is None
+    assert empty.values.shape == (0, 2)

@@ -6,7 +6,7 @@ import httpx
 import openai
 import pytest
 
-from atom_core.hosting.sampling import ALL_BANNED
+from atom_core.runtime.sampling import ALL_BANNED
 from tests.support import fuzzing, servers
 from tests.support.fuzzing import Route
 from tests.support.models import fragile, heads, images

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from atom_core.hosting.sampling import ALL_BANNED
+from atom_core.runtime.sampling import ALL_BANNED
 from tests.support import fuzzing
 from tests.support.models import checkpoints, fragile, heads, reference
 from tests.support.models.fragile import END, POISON

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from atom_core.decoding.prompt_logprobs import PROMPT_ROWS
 from atom_core.models.base.language_model import LanguageModel
 from tests.support.models import checkpoints, reference
 from tests.support.vllm.engines import engine, generate
@@ -11,8 +12,6 @@ from tests.support.vllm.engines import engine, generate
 @pytest.mark.every_version
 def test_a_prompts_logits_come_in_pieces_and_its_size_is_limited(tiny, monkeypatch):
     from vllm.exceptions import VLLMValidationError
-
-    from atom_vllm.guards.limits import PROMPT_ROWS
 
     rows = []
     logits = LanguageModel.logits

@@ -1,8 +1,10 @@
 """On a release that ATOM is not tested with, it checks the host at start, and then warns once or refuses."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -16,7 +18,6 @@ from tests.support.vllm.engines import SERVER_FLAGS, engine, generate, tokens_of
 
 IDS = checkpoints.prompt(20)
 WARNING = "vLLM 9.0.0 is newer than"
-_RUNNER = "vllm.v1.worker.gpu"
 
 
 @pytest.fixture
@@ -48,49 +49,56 @@ def test_it_serves_with_one_warning(tiny, warnings, name, options):
         assert [tokens] == reference.greedy(tiny(name), [IDS], 8)
 
 
-def a_later_position(original, idx_mapping, query_start_loc, num_computed_tokens, pos, seq_lens):
-    original(idx_mapping, query_start_loc, num_computed_tokens, pos, seq_lens)
-    pos[pos >= 64] += 1
+def shared_pages(request):
+    request.pages = [[1] * len(pages) for pages in request.pages]
 
 
-def a_warmer_draw(original, logits, expanded_idx_mapping, temperature):
-    original(logits, expanded_idx_mapping, temperature * 1.15)
+def a_warmer_draw(request):
+    request.sampling = replace(request.sampling, temperature=request.sampling.temperature * 1.15)
 
 
-def a_milder_penalty(original, logits, mapping, token_ids, local_pos, repetition, frequency, *others):
-    original(logits, mapping, token_ids, local_pos, repetition, frequency * 0.85, *others)
+def a_milder_penalty(request):
+    request.sampling = replace(request.sampling, frequency_penalty=request.sampling.frequency_penalty * 0.85)
 
 
-def an_earlier_target(original, *arguments):
-    return original(*arguments).roll(1)
+def other_prompt_tokens(request):
+    request.token_ids[: request.length] = np.roll(request.token_ids[: request.length], 1)
 
 
-def no_count_of_tokens(original, num_sampled, *others, single_token=False):
-    """What ignoring `single_token` does, where the uninitialized memory holds zeros."""
-    return original(torch.zeros_like(num_sampled), *others)
+def no_count_of_tokens(request):
+    """The request then never reaches its newest token."""
+    request.length += 1
+    request.max_length += 1
+
+
+def misread(monkeypatch, fault):
+    """As if a field of vLLM's requests had changed its meaning."""
+    from atom_vllm.translation.requests import Translator
+
+    translate = Translator.request
+
+    def translate_wrongly(*arguments):
+        fault(request := translate(*arguments))
+        return request
+
+    monkeypatch.setattr(Translator, "request", translate_wrongly)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    ("target", "fault", "finding"),
+    ("fault", "finding"),
     [
-        ("model_runner:prepare_pos_seq_lens", a_later_position, "logprobs are off"),
-        ("sample.states:apply_temperature", a_warmer_draw, "it chose token"),
-        ("sample.penalties:apply_penalties", a_milder_penalty, "frequency and presence penalties"),
-        ("sample.prompt_logprob:get_prompt_logprobs_token_ids", an_earlier_target, "logprobs are off"),
-        ("sample.sampler:get_num_sampled_and_rejected", no_count_of_tokens, "It raised"),
+        (shared_pages, "logprobs are off"),
+        (a_warmer_draw, "it chose token"),
+        (a_milder_penalty, "frequency and presence penalties"),
+        (other_prompt_tokens, "logprobs are off"),
+        (no_count_of_tokens, "It raised"),
     ],
 )
-def test_a_replaced_function_that_is_subtly_wrong_stops_the_start(
-    tiny, warnings, monkeypatch, target, fault, finding, dtype
-):
+def test_a_request_that_is_subtly_misread_stops_the_start(tiny, warnings, monkeypatch, fault, finding, dtype):
     from vllm.distributed import cleanup_dist_env_and_memory
 
-    import atom_vllm.worker  # noqa: F401
-
-    module, name = f"{_RUNNER}.{target}".split(":")
-    original = getattr(sys.modules[module], name)
-    monkeypatch.setattr(sys.modules[module], name, lambda *args, **kwargs: fault(original, *args, **kwargs))
+    misread(monkeypatch, fault)
     refused = pytest.raises(IncompatibleHostError, match=rf"vLLM 9\.0\.0 failed the check at start.*{finding}")
     with refused, engine(tiny("llama"), skip_tokenizer_init=True, dtype=dtype):
         pass
@@ -101,11 +109,9 @@ def test_a_replaced_function_that_is_subtly_wrong_stops_the_start(
 def test_a_refusal_in_the_engines_process_is_the_last_line_of_vllm_serve(tiny, tmp_path):
     newer = with_newer_release("vllm", tmp_path / "site")
     (tmp_path / "site/sitecustomize.py").write_text(
-        "from atom_vllm.runner_ops import logprobs\n"
-        "def rolled(num_tokens, query_start_loc, idx_mapping, num_computed_tokens, all_token_ids):\n"
-        "    return right(num_tokens, query_start_loc, idx_mapping, num_computed_tokens, all_token_ids).roll(1)\n"
-        "right = logprobs.next_prompt_tokens\n"
-        "logprobs.next_prompt_tokens = rolled\n"
+        "from atom_core.decoding import prompt_logprobs\n"
+        "right = prompt_logprobs.joined\n"
+        "prompt_logprobs.joined = lambda pieces: (rows := right(pieces))._replace(values=rows.values.roll(1))\n"
     )
     command = [Path(sys.executable).with_name("vllm"), "serve", tiny("llama"), *SERVER_FLAGS]
     command += ["--host", "127.0.0.1", "--port", servers.free_port()]
@@ -120,18 +126,11 @@ def test_a_refusal_in_the_engines_process_is_the_last_line_of_vllm_serve(tiny, t
 def test_a_model_that_pools_is_checked_too(tmp_path, warnings, monkeypatch, name):
     from vllm.distributed import cleanup_dist_env_and_memory
 
-    from atom_vllm.translation.pooling import PoolingState
-
     folder = pooling.save(name, tmp_path)
     with engine(folder, max_model_len=32):
         assert len(warnings) == 1
 
-    def with_second_types(state, *arguments):
-        inputs = prepare(state, *arguments)
-        return inputs | {"token_type_ids": torch.ones(arguments[0].num_tokens_after_padding, dtype=torch.int32)}
-
-    prepare = PoolingState.prepare_inputs
-    monkeypatch.setattr(PoolingState, "prepare_inputs", with_second_types)
+    misread(monkeypatch, lambda request: setattr(request, "token_types", torch.ones(request.length, dtype=torch.int64)))
     refused = pytest.raises(IncompatibleHostError, match="Its results are off")
     with refused, engine(folder, max_model_len=32):
         pass

@@ -1,8 +1,5 @@
 import logging
-import os
 import re
-import subprocess
-import sys
 from importlib.metadata import requires
 from pathlib import Path
 
@@ -114,24 +111,11 @@ def test_the_adapter_names_no_model():
     assert not outside.families_named_in(Path(plugin.__file__).parent)
 
 
-def test_a_patch_whose_target_changed_refuses():
-    from atom_vllm import patches
-
-    with pytest.raises(patching.MovedError, match=r"cdiv takes \['a', 'b'\]"):
-        patches._replace("vllm.utils.math_utils:cdiv", lambda other, parameters: 0)
-
-
 def test_no_courtesy_is_missing_in_a_tested_release(caplog):
     from atom_vllm import patches, worker  # noqa: F401
 
-    groups = (patches._of_arguments, patches._of_start, patches._of_inputs, patches._of_scheduler, patches._of_engine)
-    courtesies = [patch for group in (*groups, patches._of_worker) for patch in group() if not patch.essential]
+    groups = (patches._of_arguments, patches._of_start, patches._of_inputs, patches._of_engine)
+    courtesies = [patch for group in groups for patch in group() if not patch.essential]
     patching.apply(courtesies, logging.root)
     assert len(courtesies) > 10
     assert not caplog.messages
-
-
-def test_runner_ops_match_the_triton_kernels_that_they_replace():
-    """In a process of its own: Triton's interpreter must be switched on before anything imports Triton."""
-    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("against_triton.py")]
-    subprocess.run(command, check=True, env=os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""})

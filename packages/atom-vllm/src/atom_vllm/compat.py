@@ -1,7 +1,6 @@
 """Where releases of vLLM differ in what ATOM calls. Each function asks what the installed one has."""
 
 import functools
-import inspect
 from typing import TYPE_CHECKING, Any
 
 from atom_core.hosting import patching
@@ -39,13 +38,23 @@ def chosen_memory_fraction(cache_config: Any) -> float | None:
     return None if fraction == type(cache_config)().gpu_memory_utilization else fraction
 
 
-@functools.cache
-def lists_logprobs_of_drafts() -> bool:
-    """Older releases ignore `logprob_token_ids` in any step that has drafts, and pass only a count of logprobs."""
-    from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
+def page_size(cache_group: Any) -> int:
+    """Older releases keep it with the group's spec."""
+    return int(getattr(cache_group, "kv_cache_spec", cache_group).block_size)
 
-    report = getattr(RejectionSampler, "_get_logprobs_tensors", None)
-    return report is None or "expanded_idx_mapping" in inspect.signature(report).parameters
+
+def second_text(pooling_params: Any, num_tokens: int) -> range | None:
+    """Where it lies in a pair of texts. Older releases give only its start."""
+    bounds = (pooling_params.extra_kwargs or {}).get("compressed_token_type_ids")
+    if bounds is None:
+        return None
+    return range(bounds, num_tokens) if isinstance(bounds, int) else range(*bounds)
+
+
+@functools.cache
+def drops_tokens_after_stop() -> bool:
+    """Older releases cut only the text at a stop string, and count and report all the tokens of its step."""
+    return patching.exists("vllm.v1.engine.output_processor:OutputProcessor._trim_surplus_tokens")
 
 
 def bounds_streamed_input() -> bool:

@@ -1,11 +1,12 @@
-"""Fails a request whose scores allow no answer, and no other request. It runs on a GPU as it does on a CPU.
+"""Fails a request whose scores allow no answer, and no other request.
 
+On a CPU the core finds the cause, and on a GPU these wrappers of vLLM's sampler do.
 The cause travels with the runner's output to the scheduler, then as a stop reason to the front end, which raises it.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field, fields
+from dataclasses import fields
 from http import HTTPStatus
 from math import inf, isfinite
 from typing import Any
@@ -13,24 +14,19 @@ from typing import Any
 from torch import Tensor
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 from vllm.outputs import PoolingRequestOutput
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
-from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.request import RequestStatus
+from vllm.v1.engine import FinishReason
 
-from atom_core.hosting.sampling import ALL_BANNED
+from atom_core.runtime.sampling import ALL_BANNED, OVERFLOW
 from atom_vllm import compat
 from atom_vllm.log import logger, shorten_paths
-from atom_vllm.translation import checkpoint, lora_digests
+from atom_vllm.translation import checkpoint
+from atom_vllm.translation.outputs import StepOutput
 
-OVERFLOWED = (
-    "ATOM cannot choose a token, because this request makes a score infinite. "
-    "Use a smaller logit_bias, or a repetition_penalty nearer to 1."
-)
 BAD_GRAMMAR = (
     "ATOM cannot follow this request's grammar, which does not compile or leads to a dead end. "
     "Correct or simplify the schema, pattern or grammar."
 )
-_OWN_DOING = (ALL_BANNED, OVERFLOWED, BAD_GRAMMAR)
+OWN_DOING = (ALL_BANNED, OVERFLOW, BAD_GRAMMAR)
 NOT_FINITE_OUTPUT = (
     "ATOM computed an embedding or a score that is not finite. Either an activation overflowed float16, which "
     "--dtype bfloat16 avoids, or a weight is NaN or its file has changed, which `atom verify` finds. "
@@ -49,23 +45,13 @@ class FailedRequestsError(RuntimeError):
         self.outputs = outputs
 
 
-@dataclass
-class _OutputWithFailures(ModelRunnerOutput):
-    causes: dict[str, str] = field(default_factory=dict)
-
-
-def note_choice(scores: Tensor, tokens: Tensor) -> None:
-    """Keep the scores that `tokens` [requests] have in `scores` [requests, vocabulary], to be judged later."""
+def watch_sampler(sample: Callable[..., Any], sampler: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps the sampler of a step without drafts, and keeps its tokens' scores to be judged later."""
+    tokens, scores = sample(sampler, *args, **kwargs)
     if (pieces := _chosen_scores.get(None)) is not None:
         in_range = tokens.view(-1, 1).clamp(0, scores.shape[1] - 1)  # a GPU's sampler promises nothing for NaN
         # The runner waits for its own copies, which it queues after this one.
         pieces.append(scores.gather(1, in_range).to("cpu", non_blocking=True))
-
-
-def watch_sampler(sample: Callable[..., Any], sampler: Any, *args: Any, **kwargs: Any) -> Any:
-    """Wraps the sampler of a step without drafts."""
-    tokens, scores = sample(sampler, *args, **kwargs)
-    note_choice(scores, tokens)
     return tokens, scores
 
 
@@ -82,7 +68,6 @@ def watch_step(sample_tokens: Callable[..., Any], runner: Any, *args: Any, **kwa
     if pending is not None and runner.is_last_pp_rank:
         pending.atom_scores = pieces
         pending.atom_core = runner.get_model().core
-        pending.atom_lost_loras = dict(runner.lora_state.failures) if runner.lora_config else {}
     return pending
 
 
@@ -97,59 +82,18 @@ def find_causes(get_output: Callable[..., Any], pending: Any) -> Any:
     for request_id, tokens, score in zip(output.req_ids, output.sampled_token_ids, scores, strict=True):
         # The model makes a row all NaN if any of it is not finite, so an infinity is the request's own doing.
         if tokens and not isfinite(score):
-            causes[request_id] = {-inf: ALL_BANNED, inf: OVERFLOWED}.get(score) or explain()
+            causes[request_id] = {-inf: ALL_BANNED, inf: OVERFLOW}.get(score) or explain()
     for request_id, logprobs in _prompt_scores(output):
         if logprobs.isnan().any():
             causes[request_id] = explain()
-    causes |= pending.atom_lost_loras
     if not causes:
         return output
-    return _OutputWithFailures(**{one.name: getattr(output, one.name) for one in fields(output)}, causes=causes)
+    return StepOutput(**{one.name: getattr(output, one.name) for one in fields(output)}, causes=causes)
 
 
 def _prompt_scores(output: Any) -> list[tuple[str, Tensor]]:
     top = [(request_id, rows.logprobs) for request_id, rows in output.prompt_logprobs_dict.items() if rows is not None]
     return top + list(compat.listed_prompt_logprobs(output).items())
-
-
-def end_requests(update: Callable[..., Any], scheduler: Any, scheduler_output: Any, model_runner_output: Any) -> Any:
-    """Wraps the scheduler's update. It then passes over the failed requests, as over any that was aborted in flight."""
-    if not checkpoint.is_served(scheduler.vllm_config):
-        return update(scheduler, scheduler_output, model_runner_output)
-    causes = model_runner_output.causes if isinstance(model_runner_output, _OutputWithFailures) else {}
-    spoiled = [request_id for request_id, cause in causes.items() if cause not in _OWN_DOING]
-    pooled = zip(model_runner_output.req_ids, model_runner_output.pooler_output or (), strict=False)
-    spoiled += [request_id for request_id, result in pooled if result is not None and not result.isfinite().all()]
-    if spoiled and scheduler.lora_config:
-        # Any other NaN would come again from the same tokens, but that of a lost LoRA adapter would not.
-        _forget_pages(scheduler, scheduler_output, lora_digests.noted_digests(scheduler_output).keys() & spoiled)
-    failed = scheduler.finish_requests(list(causes), RequestStatus.FINISHED_ERROR) if causes else ()
-    by_client = update(scheduler, scheduler_output, model_runner_output)
-    for outputs in by_client.values():
-        for output in outputs.outputs:
-            # Connectors are refused, which leaves the scheduler only grammars to fail a request for.
-            if output.finish_reason == FinishReason.ERROR:
-                output.stop_reason = BAD_GRAMMAR
-    for request in failed:
-        last_word = EngineCoreOutput(
-            request_id=request.request_id,
-            new_token_ids=[],
-            finish_reason=FinishReason.ERROR,
-            stop_reason=causes[request.request_id],
-            events=request.take_events(),
-            trace_headers=request.trace_headers,
-        )
-        compat.append_output(by_client.setdefault(request.client_index, EngineCoreOutputs()), last_word)
-    return by_client
-
-
-def _forget_pages(scheduler: Any, scheduler_output: Any, request_ids: Collection[str]) -> None:
-    """vLLM offers a page to other requests as soon as it is scheduled, and these requests' pages may hold NaN."""
-    cache = scheduler.kv_cache_manager
-    # A request that was aborted during its step has already given its pages back.
-    tables = [new.block_ids for new in scheduler_output.scheduled_new_reqs if new.req_id in request_ids]
-    tables += [cache.get_block_ids(request_id) for request_id in request_ids if request_id in scheduler.requests]
-    cache.evict_blocks({page for table in tables for group in table for page in group})
 
 
 def raise_to_clients(
@@ -173,7 +117,7 @@ def raise_to_clients(
         # Nobody is left to read the other samples of the same request.
         whole_request = state.parent_req or state
         processed.reqs_to_abort.extend(processor.abort_requests([whole_request.request_id], internal=True))
-        if cause in _OWN_DOING:
+        if cause in OWN_DOING:
             state.queue.put(VLLMValidationError(cause))
         else:
             logger.error("Request %s failed: %s", state.request_id, cause)

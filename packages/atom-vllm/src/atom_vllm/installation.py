@@ -1,4 +1,4 @@
-"""Puts ATOM's loader into vLLM's registry. Importing this does so."""
+"""Puts ATOM's loader into vLLM's registry, for its own runner on a GPU. Importing this does so."""
 
 from typing import Any
 

@@ -1,123 +1,82 @@
-"""vLLM's worker and its stock model runner, on a CPU."""
+"""A rank of vLLM's on a CPU."""
 
-from atom_vllm import patches
-
-# Before the imports below, which capture some of what is patched.
-patches.apply_to_worker()
-
-import contextlib
+import gc
 from collections.abc import Sequence
-from types import SimpleNamespace
+from datetime import timedelta
 from typing import Any
 
 import torch
+from vllm.config import set_current_vllm_config
+from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment, set_custom_all_reduce
+from vllm.distributed.utils import get_worker_rank_suffix
+from vllm.profiler.wrapper import TorchProfilerWrapper
 from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.utils.torch_utils import set_random_seed
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
-from vllm.v1.worker.worker_base import CompilationTimes
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-import atom_vllm.installation  # noqa: F401
 from atom_core.checkpoint.sentence_transformers.pooling import Mode, Pooling
 from atom_core.errors import UnsupportedError
 from atom_core.hosting import exits, host_check, startup
 from atom_core.models.base.language_model import LanguageModel
-from atom_core.runtime.images import image_spans
 from atom_vllm import compat
 from atom_vllm.log import logger
-from atom_vllm.translation import checkpoint, long_context, ranks
+from atom_vllm.runner import AtomRunner
+from atom_vllm.translation import checkpoint, ranks
 from atom_vllm.translation.attention import AtomBackend
-from atom_vllm.translation.draft_loop import Drafts, Proposer
-from atom_vllm.translation.lora import LoraManager, RequestLoras
+from atom_vllm.translation.loader import AtomLoader
+from atom_vllm.translation.model import AtomModel
 
 
-class AtomRunner(GPUModelRunner):
-    """vLLM's V2 model runner, with ATOM's proposers and LoRA."""
+class AtomWorker(WorkerBase):
+    """Starts a rank, sizes its cache from the machine's memory, and answers the calls of vLLM's executor."""
 
-    def __init__(self, vllm_config: Any, device: torch.device) -> None:
-        super().__init__(vllm_config, device)
-        self._images: dict[str, list[range]] = {}
-        """The positions of each request's images. Later pipeline stages have no other record of them."""
-        if self.speculative_config:
-            self.speculator = Proposer(self)
-            self.draft_tokens_handler = Drafts()
-
-    def prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
-        if self.model.speculator:
-            self.model.speculator.begin_step()
-        batch = super().prepare_inputs(*args, **kwargs)
-        if batch.num_draft_tokens:
-            has_drafts = torch.from_numpy(batch.num_draft_tokens_per_req > 0)
-            for layer in self.model.caches.values():
-                layer.builder.has_drafts = has_drafts
-        if self.model.core.images_see_ahead and self._images:
-            spans = self._image_spans(batch)
-            for layer in self.model.caches.values():
-                layer.builder.image_spans = spans
-        if self.lora_config:
-            self.model.lora_runs = self.lora_state.runs(batch)
-        self.model.rope_runs = long_context.rope_runs(self.model.core, self.req_states, batch)
-        return batch
-
-    def add_requests(self, scheduler_output: Any) -> None:
-        if self.lora_config:
-            self.lora_state.begin_step(scheduler_output)
-        super().add_requests(scheduler_output)
-        for request_id in scheduler_output.finished_req_ids:
-            self._images.pop(request_id, None)
-        for request in scheduler_output.scheduled_new_reqs:
-            places = (image.mm_position for image in request.mm_features)
-            if images := [range(first, last + 1) for place in places for first, last in place.extract_embeds_range()]:
-                self._images[request.req_id] = images
-
-    def _image_spans(self, batch: Any) -> torch.Tensor | None:
-        starts = self.req_states.num_computed_tokens.gpu[batch.idx_mapping].tolist()
-        images = [self._images.get(request_id, ()) for request_id in batch.req_ids]
-        return image_spans(starts, batch.num_scheduled_tokens.tolist(), images)
-
-    def load_lora_model(self, model: Any, vllm_config: Any, device: torch.device) -> Any:
-        self.lora_manager = LoraManager(model.core, self.lora_config.max_cpu_loras)
-        self.lora_state = RequestLoras(self.max_num_reqs, self.lora_manager, model.core)
-        return model
-
-    def maybe_dummy_run_with_lora(self, *args: Any, **kwargs: Any) -> contextlib.AbstractContextManager[None]:
-        """LoRA adapters need no warming up."""
-        self.model.lora_runs = ()
-        return contextlib.nullcontext()
-
-    def _set_active_loras(self, *args: Any, **kwargs: Any) -> None:
-        """`prepare_inputs` has named them."""
-
-    def _init_kv_zero_meta(self) -> None:
-        """vLLM clears each new page for kernels that read past a request's end. The core's never do."""
-        self.kv_block_zeroer = SimpleNamespace(zero_block_ids=lambda pages: None)
-
-
-class AtomWorker(Worker):
-    """Starts a rank on the CPU, and sizes its cache from the machine's memory."""
+    model_runner: AtomRunner
+    _scheduled: Any = None
+    _profiler: Any = None
 
     @exits.relaying()
     def init_device(self) -> None:
+        parallel = self.parallel_config
         self.device = torch.device("cpu")
-        ranks.claim_share(self.parallel_config, self.vllm_config.additional_config, self.rank)
-        init_worker_distributed_environment(
-            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        ranks.claim_share(parallel, self.vllm_config.additional_config, self.rank)
+        set_custom_all_reduce(False)
+        seconds = parallel.distributed_timeout_seconds
+        timeout = None if seconds is None else timedelta(seconds=seconds)
+        method = self.distributed_init_method or "env://"
+        init_distributed_environment(parallel.world_size, self.rank, method, self.local_rank, "gloo", timeout)
+        ensure_model_parallel_initialized(
+            parallel.tensor_parallel_size, parallel.pipeline_parallel_size, parallel.prefill_context_parallel_size
         )
         set_random_seed(self.model_config.seed)
-        self.model_runner = AtomRunner(self.vllm_config, self.device)
+
+    @exits.relaying()
+    def load_model(self) -> None:
+        startup.claim_threads()
+        with set_current_vllm_config(self.vllm_config):
+            model = AtomLoader(self.load_config).load_model(self.vllm_config, self.model_config)
+        self.model_runner = AtomRunner(self.vllm_config, model)
+
+    def get_model(self) -> AtomModel:
+        return self.model_runner.model
 
     @property
     def _core(self) -> LanguageModel:
-        core: LanguageModel = self.model_runner.get_model().core
-        return core
+        return self.get_model().core
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        pools = self.model_runner.pooling is not None
+        return tuple(sorted(self.get_model().pooler.get_supported_tasks())) if pools else ("generate",)
+
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+        return {name: layer.get_kv_cache_config(self.vllm_config) for name, layer in self.get_model().caches.items()}
+
+    def get_kv_cache_spec(self) -> dict[str, Any]:
+        """What older releases call in its place."""
+        return {name: layer.get_kv_cache_spec(self.vllm_config) for name, layer in self.get_model().caches.items()}
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         """vLLM would look for a back end of its own if the model has no cache."""
         return [layout.name for layout in AtomBackend.supported_kv_cache_layouts()]
-
-    @exits.relaying()
-    def load_model(self, *args: Any, **kwargs: Any) -> None:
-        super().load_model(*args, **kwargs)
 
     @exits.relaying()
     def determine_available_memory(self) -> int:
@@ -128,12 +87,14 @@ class AtomWorker(Worker):
             page_size=self.cache_config.block_size,
             exact=checkpoint.exact_cache_bytes(self.cache_config),
             fraction=compat.chosen_memory_fraction(self.cache_config),
-            speculator=self.model_runner.get_model().speculator,
+            speculator=self.get_model().speculator,
         )
+
+    def update_max_model_len(self, max_model_len: int) -> None:
+        self.model_config.max_model_len = max_model_len
 
     @exits.relaying()
     def initialize_from_config(self, kv_cache_config: Any) -> None:
-        startup.claim_threads()
         drafts = self.vllm_config.num_speculative_tokens
         state_page = self.cache_config.mamba_block_size
         if state_page and drafts >= state_page:
@@ -141,28 +102,86 @@ class AtomWorker(Worker):
                 f"ATOM needs a block of recurrent state to outlast {drafts} draft tokens. "
                 "Use a --block-size above that, or fewer drafts."
             )
-        super().initialize_from_config(kv_cache_config)
+        self.model_runner.allocate_caches(kv_cache_config)
         if size := max((tensor.size for tensor in kv_cache_config.kv_cache_tensors), default=0):
             startup.announce_cache(logger, size, kv_cache_config.num_blocks, self.cache_config.block_size)
 
     def compile_or_warm_up_model(self) -> Any:
         """Nothing is compiled. One step pages the weights in, so that the first request does not wait for the disk."""
-        _, hidden = self.model_runner._dummy_run(1)
-        if hidden is not None and self._core.context.task == "generate":
-            self.model_runner.get_model().compute_logits(hidden)
-        set_random_seed(self.model_config.seed)
+        self.execute_dummy_batch()
+        context = self._core.context
+        if context.task == "generate" and context.groups.is_last_stage:
+            self._core.logits(torch.zeros(1, self._core.hidden_size, dtype=context.dtype))
         freeze_gc_heap()
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
+    def execute_model(self, scheduler_output: Any) -> Any:
+        """A step that samples waits for `sample_tokens`, which brings the masks of its grammars."""
+        if self._profiler:
+            self._profiler.step()
+        if self.model_runner.pooling or not scheduler_output.total_num_scheduled_tokens:
+            return self.model_runner.run(scheduler_output)
+        self._scheduled = scheduler_output
+        return None
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        scheduled = self._scheduled
+        self._scheduled = None
+        return self.model_runner.run(scheduled, grammar_output)
+
+    def take_draft_token_ids(self) -> Any:
+        drafts = self.model_runner.drafts
+        self.model_runner.drafts = None
+        return drafts
+
+    def execute_dummy_batch(self) -> None:
+        self.model_runner.run_idle_step()
+
+    probe_forward = execute_dummy_batch
+
+    def reset_encoder_cache(self) -> None:
+        self.model_runner.encoded_images.clear()
+
+    def release_late_interaction_query_cache(self, query_keys: list[str]) -> None:
+        if self.model_runner.pooling:
+            self.model_runner.pooling.late_interaction.release_queries(query_keys)
+
+    def add_lora(self, lora_request: Any) -> bool:
+        return self.model_runner.lora_manager.add(lora_request)
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return self.model_runner.lora_manager.remove(lora_id)
+
+    def pin_lora(self, lora_id: int) -> bool:
+        return self.model_runner.lora_manager.pin(lora_id)
+
+    def list_loras(self) -> set[int]:
+        return self.model_runner.lora_manager.numbers()
+
+    def profile(self, is_start: bool = True, profile_prefix: str | None = None, **limits: Any) -> None:
+        config = self.vllm_config.profiler_config
+        if config.profiler != "torch":
+            raise UnsupportedError("On a CPU, ATOM profiles only with --profiler-config.profiler=torch.")
+        if is_start:
+            name = "_".join(filter(None, (profile_prefix, get_worker_rank_suffix(global_rank=self.rank))))
+            options = {"profiler_kwargs": kwargs} if (kwargs := limits.pop("profiler_kwargs", None)) else {}
+            self._profiler = self._profiler or TorchProfilerWrapper(config, name, self.local_rank, ["CPU"], **options)
+            self._profiler.start(**limits)
+        elif self._profiler:
+            self._profiler.stop()
+            self._profiler = None
+
+    def shutdown(self) -> None:
+        """An engine in the caller's process leaves its model and caches to be freed."""
+        gc.unfreeze()
+        if self._profiler:
+            self._profiler.shutdown()
+        self.compilation_config.static_forward_context.clear()
+        vars(self).pop("model_runner", None)
+
     def report_plain_logprobs(self, plain: bool) -> None:
-        """For the check at start, which needs the model's own logprobs, whatever the engine's options make of them."""
-        runner = self.model_runner
-        if plain:
-            self._masked_token_ids = getattr(runner, "masked_token_ids", None)
-        runner.masked_token_ids = None if plain else self._masked_token_ids
-        if runner.is_last_pp_rank:
-            mode = "raw_logprobs" if plain else self.model_config.logprobs_mode
-            runner.sampler.logprobs_mode = runner.prompt_logprobs_worker.logprobs_mode = mode
+        """For the check at start."""
+        self.model_runner.start_loop(plain)
 
     def find_fault(self, probes: Sequence[host_check.Probe], answers: Sequence[host_check.Answer]) -> str | None:
         has_own_rules = bool(self.model_config.logits_processors)
@@ -170,10 +189,3 @@ class AtomWorker(Worker):
 
     def find_pooled_fault(self, inputs: list[list[int]], outputs: list[list[float]], mode: Mode) -> str | None:
         return host_check.find_pooled_fault(self._core, inputs, outputs, Pooling(mode))
-
-    def list_loras(self) -> set[int]:
-        numbers: set[int] = super().list_loras() if self.lora_config else set()
-        return numbers
-
-    def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()

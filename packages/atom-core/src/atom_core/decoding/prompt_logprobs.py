@@ -29,13 +29,15 @@ def score_prompt(model: LanguageModel, request: Request, hidden: Tensor, outcome
             if wanted := range(max(positions.start, query.first), positions.stop):
                 pieces.append(_answer(model, request, query, wanted, logits[-len(wanted) :], as_logits))
     if start + len(hidden) >= request.num_prompt_tokens:
-        outcome.prompt_logprobs = [joined(pieces) if pieces else None for pieces in request.prompt_logprobs]
-        request.prompt_queries = request.prompt_logprobs = []
+        for query, pieces in zip(request.prompt_queries, request.prompt_logprobs, strict=True):
+            outcome.prompt_logprobs.append((query, joined([_unfilled(0, query), *pieces])))
+        request.prompt_queries = ()
+        request.prompt_logprobs = []
 
 
 def joined(pieces: Sequence[Logprobs]) -> Logprobs:
     """Their rows, end to end."""
-    return pieces[0] if len(pieces) == 1 else Logprobs._make(map(torch.cat, zip(*pieces, strict=True)))
+    return Logprobs._make(map(torch.cat, zip(*pieces, strict=True)))
 
 
 def _answer(
@@ -45,12 +47,16 @@ def _answer(
         asked = np.tile(query.asked, (len(positions), 1))
     else:
         asked = query.asked[positions.start - query.first : positions.stop - query.first]
-    shape = (len(positions), 1 + asked.shape[1])
-    out = Logprobs(
-        torch.empty(shape, dtype=torch.int32),
-        torch.empty(shape, dtype=torch.float32),
-        torch.empty(len(positions), dtype=torch.int32),
-    )
+    out = _unfilled(len(positions), query)
     following = torch.from_numpy(request.token_ids[positions.start + 1 : positions.stop + 1]).long()
     model.kernels.sampling.logprobs(out, logits, following, torch.from_numpy(asked), as_logits)
     return out
+
+
+def _unfilled(num_rows: int, query: PromptQuery) -> Logprobs:
+    shape = (num_rows, 1 + query.asked.shape[-1])
+    return Logprobs(
+        tokens=torch.empty(shape, dtype=torch.int32),
+        values=torch.empty(shape, dtype=torch.float32),
+        ranks=torch.empty(num_rows, dtype=torch.int32),
+    )

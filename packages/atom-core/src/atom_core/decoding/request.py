@@ -104,8 +104,8 @@ class Outcome:
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
-    """Pieces that together have a row for each token, if the request has `asked`."""
-    prompt_logprobs: list[Logprobs | None] = field(default_factory=list)
-    """Once the prompt is whole, the answer to each of `prompt_queries`. None if no position was computed."""
+    """One row for each token, if the request has `asked`."""
+    prompt_logprobs: list[tuple[PromptQuery, Logprobs]] = field(default_factory=list)
+    """Once the prompt is whole, each of `prompt_queries`, with a row for each of its positions that was computed."""
     fault: Fault | None = None
     """Why the request must fail. It then has no tokens."""

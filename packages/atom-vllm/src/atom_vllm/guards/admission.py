@@ -184,9 +184,6 @@ def _check_sampling(params: Any, vllm_config: Any) -> None:
     for name in ("logprobs", "prompt_logprobs"):
         if (getattr(params, name) or 0) > vocab_size:
             raise _refusal(name, f"has only {vocab_size} tokens to report {name} for", "Ask for fewer.")
-    if params.logprob_token_ids and vllm_config.speculative_config and not compat.lists_logprobs_of_drafts():
-        cause = "supports logprob_token_ids with speculative decoding only from vLLM 0.34"
-        raise _refusal("logprob_token_ids", cause, "Upgrade vLLM, or use logprobs.")
 
 
 def _check_image(image: Any, prompt_length: int, geometry: ImageGeometry | None) -> None:

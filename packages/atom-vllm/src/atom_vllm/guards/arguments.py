@@ -7,7 +7,7 @@ from typing import Any
 from atom_core.hosting.source import Source
 from atom_vllm import compat
 from atom_vllm.guards import refusals
-from atom_vllm.translation import checkpoint, pacing
+from atom_vllm.translation import checkpoint
 
 
 def screen_config(
@@ -39,7 +39,7 @@ def _readers(
 def screen_arguments(create: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps the making of the config."""
     refusals.check_arguments(arguments)
-    pacing.note_arguments(arguments)
+    checkpoint.note_step_size(arguments)
     checkpoint.note_implementation(arguments)
     # vLLM's search for a draft model parses config.json, whatever its size, before `get_config` is called.
     Source(arguments.model, arguments.revision, token=arguments.hf_token).stored_config()

@@ -1,16 +1,12 @@
-"""Bounds the memory that one request can take: the logits for its prompt, and what it returns."""
+"""Bounds the memory that one request can take with what it returns."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-import torch
-from torch import Tensor
 from vllm.exceptions import VLLMValidationError
 
 from atom_core.hosting.limits import begin_request, count_prompt, max_new_tokens
 
-PROMPT_ROWS = 64
-"""Of logits at once. They take 64 MiB with the largest vocabularies, and are enough to keep a matmul busy."""
 _MIN_TOKENS = 256  # about what the state of a sample takes, however short it is
 
 App = Callable[[Any, Any, Any], Awaitable[None]]
@@ -55,12 +51,3 @@ def check_pooled_size(params: Any, prompt_length: int, model_config: Any) -> Non
     rows = prompt_length if params.task in ("token_embed", "token_classify") else 1
     if excess := count_prompt(tokens=prompt_length + rows * model_config.get_hidden_size()):
         raise VLLMValidationError(excess)
-
-
-def score_prompt_in_pieces(
-    score: Callable[..., Any], prompt_token_ids: Tensor, prompt_hidden_states: Tensor, *args: Any, **kwargs: Any
-) -> tuple[Tensor, ...]:
-    """Wraps the logprobs of a step's prompts, whose logits vLLM would compute for 1,024 tokens at once."""
-    pieces = zip(prompt_token_ids.split(PROMPT_ROWS), prompt_hidden_states.split(PROMPT_ROWS), strict=True)
-    results = [score(token_ids, hidden, *args, **kwargs) for token_ids, hidden in pieces]
-    return tuple(torch.cat(parts) for parts in zip(*results, strict=True))

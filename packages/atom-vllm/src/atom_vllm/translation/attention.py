@@ -124,7 +124,7 @@ class StateLayer(MambaBase):
 
 
 class PlanBuilder(AttentionMetadataBuilder):
-    """vLLM calls this once a step for each group of like layers. Their metadata is the core's plan."""
+    """On a GPU, vLLM calls this once a step for each group of like layers. Their metadata is the core's plan."""
 
     _cudagraph_support = AttentionCGSupport.ALWAYS
 
@@ -136,22 +136,10 @@ class PlanBuilder(AttentionMetadataBuilder):
         self.page_size: int = kv_cache_spec.block_size
         (plan,) = set(layers[0].model.new_plans(layer_names, self.page_size).values())
         self.plan: CachePlan = plan
-        self.has_drafts: torch.Tensor | None = None
-        """Of the next step alone. vLLM's metadata does not say which requests have drafts."""
-        self.image_spans: torch.Tensor | None = None
-        """Likewise."""
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> CachePlan:
         step = common_attn_metadata
-        self.batch = PagedBatch(
-            step.query_start_loc,
-            step.seq_lens,
-            step.block_table_tensor,
-            step.slot_mapping,
-            self.has_drafts,
-            self.image_spans,
-        )
-        self.has_drafts = self.image_spans = None
+        self.batch = PagedBatch(step.query_start_loc, step.seq_lens, step.block_table_tensor, step.slot_mapping)
         self.plan.update(self.batch)
         return self.plan
 

@@ -17,10 +17,11 @@ from atom_core.parallel.groups import Groups
 from atom_core.runtime.budget import GIB
 from atom_core.runtime.cache import FP8_CACHE_NAMES
 from atom_core.runtime.images import ImageGeometry
+from atom_core.runtime.long_context import LengthRule
 from atom_core.speculation import loading
 from atom_core.speculation.records import Options
 from atom_vllm import compat
-from atom_vllm.translation import long_context, ranks
+from atom_vllm.translation import ranks
 
 MAPPED = "atom"
 RANDOM = "atom_dummy"
@@ -28,6 +29,8 @@ _ON_TRANSFORMERS = "atom_on_transformers"
 _DRAFT = "atom_draft"
 _TABLE_PADDING = 128
 _IMAGE_GEOMETRY = "atom_image_geometry"
+_LENGTH_RULE = "atom_length_rule"
+_PACED = "atom_paced"
 _LOAD_FORMATS = {"auto": MAPPED, "hf": MAPPED, "safetensors": MAPPED, "dummy": RANDOM, MAPPED: MAPPED, RANDOM: RANDOM}
 
 
@@ -61,7 +64,8 @@ def take_over(vllm_config: Any) -> None:
         if core.images_see_ahead:
             _keep_images_whole(vllm_config.scheduler_config)
     _check_length(vllm_config.model_config, core)
-    long_context.note_rule(vllm_config, core)
+    if core.length_rule:
+        vllm_config.additional_config[_LENGTH_RULE] = core.length_rule._asdict()
     if not on_gpu:
         _check_cache(vllm_config, core, stored_bytes)
 
@@ -131,6 +135,24 @@ def image_geometry(vllm_config: Any) -> ImageGeometry | None:
     """None for a model that runs without a vision encoder."""
     noted = vllm_config.additional_config.get(_IMAGE_GEOMETRY)
     return ImageGeometry(**noted) if noted else None
+
+
+def length_rule(vllm_config: Any) -> LengthRule | None:
+    """The model's, for the scheduler, which has no model."""
+    noted = vllm_config.additional_config.get(_LENGTH_RULE)
+    return LengthRule(**noted) if noted else None
+
+
+def note_step_size(arguments: Any) -> None:
+    """Before vLLM fills in its own default, after which nothing tells that from the user's choice."""
+    sizes = ("max_num_batched_tokens", "max_num_scheduled_tokens", "long_prefill_token_threshold")
+    if not any(getattr(arguments, name) for name in sizes):
+        arguments.additional_config = arguments.additional_config | {_PACED: True}
+
+
+def is_paced(vllm_config: Any) -> bool:
+    """Whether the user has left the size of a step to ATOM."""
+    return _PACED in vllm_config.additional_config
 
 
 def planned(vllm_config: Any) -> LanguageModel:

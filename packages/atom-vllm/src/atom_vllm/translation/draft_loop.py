@@ -1,39 +1,15 @@
-"""Translates between vLLM's model runner and the core's draft loop."""
+"""Translates between vLLM's model runner on a GPU and the core's draft loop."""
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from atom_core.runtime.step import Step
 from atom_core.speculation.records import NO_TOKEN, Requests, Verified
 from atom_core.speculation.speculator import Speculator
 from atom_vllm.translation.attention import PlanBuilder
-
-
-class Drafts:
-    """Hands drafts to the scheduler. vLLM's own handler would schedule the full count, even where there are none."""
-
-    def __init__(self) -> None:
-        self._latest: Any = None
-
-    def set_draft_tokens(self, input_batch: Any, draft_tokens: Tensor) -> None:
-        drafts = [[token for token in row if token >= 0] for row in draft_tokens.tolist()]
-        self._latest = DraftTokenIds(input_batch.req_ids, drafts)
-
-    def get_draft_tokens(self) -> Any:
-        latest = self._latest
-        self._latest = None
-        return latest
-
-    def begin_step(self, scheduler_output: Any) -> None:
-        """Drafts are taken after every step, so none is ever stale."""
-
-    def discard(self, req_id: str) -> None:
-        """The scheduler ignores a finished request's."""
 
 
 class Proposer(BaseSpeculator):
@@ -67,21 +43,15 @@ class Proposer(BaseSpeculator):
         num_sampled: Tensor,
         num_rejected: Tensor,
         *unused: Any,
-        dummy_run: bool = False,
         **also_unused: Any,
     ) -> Tensor:
         """[num_requests, max_drafts], padded with -1."""
         speculator = self._speculator
-        drafts = torch.full((input_batch.num_reqs, speculator.max_drafts), NO_TOKEN, device=num_sampled.device)
         if attn_metadata is None:  # vLLM is measuring a GPU's memory, before any cache exists
-            return drafts
+            return torch.full((input_batch.num_reqs, speculator.max_drafts), NO_TOKEN, device=num_sampled.device)
         speculator.commit(self._verified(input_batch, attn_metadata, last_hidden_states, num_sampled, num_rejected))
-        if drafts.is_cpu:
-            wanting = torch.from_numpy(np.flatnonzero(num_sampled.numpy() * (not dummy_run)))
-        else:  # which requests are still in their prompts is known only on the device
-            wanting = torch.arange(len(drafts), device=drafts.device)
-        drafts[wanting] = speculator.propose(self._requests(input_batch, wanting, num_rejected))
-        return drafts
+        # For all, since which requests are still in their prompts is known only on the device.
+        return speculator.propose(self._requests(input_batch, num_rejected))
 
     @property
     def _speculator(self) -> Speculator:
@@ -99,22 +69,16 @@ class Proposer(BaseSpeculator):
         rows = batch.idx_mapping[: batch.num_reqs].long()
         axes = self.runner.model_state.rope_state
         positions = batch.positions[: len(hidden)] if axes is None else axes.get_positions(len(hidden))
-        across_dp = self.runner.model.tokens_across_dp if hidden.is_cpu else None
-        step = Step(batch.input_ids[: len(hidden)], positions, plans, tokens_across_dp=across_dp)
+        step = Step(batch.input_ids[: len(hidden)], positions, plans)
         next_in_prompt = states.next_prefill_tokens.view(-1, states.max_num_reqs)[0, rows]
         next_tokens = torch.where(num_sampled > 0, states.last_sampled_tokens[rows, 0], next_in_prompt)
         return Verified(step, self._builder.batch, hidden, rows, num_rejected, next_tokens)
 
-    def _requests(self, batch: Any, wanting: Tensor, num_rejected: Tensor) -> Requests:
+    def _requests(self, batch: Any, num_rejected: Tensor) -> Requests:
         runner = self.runner
-        rows = batch.idx_mapping[wanting].long()
+        rows = batch.idx_mapping[: batch.num_reqs].long()
         paged = self._builder.batch
-        lengths = (paged.context_lens[: batch.num_reqs] - num_rejected)[wanting]
+        lengths = paged.context_lens[: batch.num_reqs] - num_rejected
         num_pages = runner.block_tables.num_blocks.gpu[self._group, rows]
         capacities = (num_pages * self._builder.page_size).clamp(1, runner.max_model_len)
-
-        def histories() -> list[Any]:
-            tokens = runner.req_states.all_token_ids.gpu.numpy()
-            return [tokens[row, : length + 1] for row, length in zip(rows.tolist(), lengths.tolist(), strict=True)]
-
-        return Requests(rows, lengths, capacities, paged.page_table[wanting], histories)
+        return Requests(rows, lengths, capacities, paged.page_table[: batch.num_reqs], histories=list)

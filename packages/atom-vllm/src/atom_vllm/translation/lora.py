@@ -4,14 +4,12 @@ import functools
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
-from vllm.v1.worker.gpu.lora_utils import LoraState
-
 from atom_core.checkpoint import peft
 from atom_core.checkpoint.files import locate_lora
 from atom_core.errors import CheckpointError, cannot_load
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.models.base.lora import load_lora, spoiled_lora
-from atom_core.runtime.lora import Lora, LoraRun
+from atom_core.runtime.lora import Lora
 from atom_vllm.log import logger
 from atom_vllm.translation import lora_digests
 
@@ -22,7 +20,7 @@ class _Loaded(NamedTuple):
 
 
 class LoraManager:
-    """Replaces vLLM's manager. Above its capacity, it drops the unpinned adapter that was used longest ago."""
+    """The loaded adapters. Above its capacity, it drops the unpinned adapter that was used longest ago."""
 
     def __init__(self, core: LanguageModel, capacity: int) -> None:
         self._core = core
@@ -30,7 +28,7 @@ class LoraManager:
         self._loaded: OrderedDict[int, _Loaded] = OrderedDict()
         self._pinned: set[int] = set()
 
-    def add_adapter(self, lora_request: Any) -> bool:
+    def add(self, lora_request: Any) -> bool:
         number = lora_request.lora_int_id
         folder = locate_lora(lora_request.lora_path)
         digest = peft.digest(folder)
@@ -45,17 +43,17 @@ class LoraManager:
         self._core.release_loras()
         return True
 
-    def remove_adapter(self, number: int) -> bool:
+    def remove(self, number: int) -> bool:
         self._pinned.discard(number)
         self._core.release_loras()
         return self._loaded.pop(number, None) is not None
 
-    def pin_adapter(self, number: int) -> bool:
+    def pin(self, number: int) -> bool:
         if number in self._loaded:
             self._pinned.add(number)
         return number in self._loaded
 
-    def list_adapters(self) -> set[int]:
+    def numbers(self) -> set[int]:
         return set(self._loaded)
 
     def find(self, digest: str) -> Lora | None:
@@ -74,17 +72,16 @@ class LoraManager:
             return self._loaded[number].lora
         if held:
             return held
-        self.add_adapter(lora_request)
+        self.add(lora_request)
         if self._loaded[number].digest != digest:
             raise cannot_load(f"{lora_request.lora_path} changed while the request waited", "Send it again.")
         return self._loaded[number].lora
 
 
-class RequestLoras(LoraState):
+class RequestLoras:
     """A request keeps a loaded adapter from its arrival to its end, even if that is dropped or replaced meanwhile."""
 
-    def __init__(self, max_num_reqs: int, manager: LoraManager, core: LanguageModel) -> None:
-        super().__init__(max_num_reqs)
+    def __init__(self, manager: LoraManager, core: LanguageModel) -> None:
         self._manager = manager
         self._core = core
         self._digests: dict[str, str] = {}
@@ -94,8 +91,8 @@ class RequestLoras(LoraState):
         self.failures: dict[str, str] = {}
         """The cause, for each running request whose adapter could not be loaded."""
 
-    def begin_step(self, scheduler_output: Any) -> None:
-        digests = lora_digests.noted_digests(scheduler_output)
+    def begin_step(self, digests: dict[str, str]) -> None:
+        """`digests` are those of all unfinished requests, by id."""
         if digests == self._digests:
             return
         before = set(self._held.values())
@@ -109,25 +106,16 @@ class RequestLoras(LoraState):
         if any(not self._manager.has(lora) for lora in before.difference(self._held.values())):
             self._core.release_loras()
 
-    def add_request(self, req_id: str, req_index: int, lora_request: Any) -> None:
-        """This runs within a step, where an error would end the engine."""
-        super().add_request(req_id, req_index, lora_request)
-        if lora_request is None:
-            return
+    def lora_of(self, request_id: str, lora_request: Any) -> Lora:
+        """This runs within a step, where an error would end the engine. So a lost adapter is one that gives NaN."""
         try:
-            lora = self._manager.use(lora_request, self._held.get(req_id))
-            self._hold(lora_digests.stamped_digest(lora_request), lora)
+            lora = self._manager.use(lora_request, self._held.get(request_id))
         except CheckpointError as error:
             logger.error("A request for the LoRA adapter %s will fail. %s", lora_request.lora_name, error)
-            self.failures[req_id] = str(error)
-
-    def remove_request(self, req_id: str) -> None:
-        super().remove_request(req_id)
-        self.failures.pop(req_id, None)
-
-    def runs(self, batch: Any) -> list[LoraRun]:
-        loras = [self._spoiled if req_id in self.failures else self._held.get(req_id) for req_id in batch.req_ids]
-        return list(map(LoraRun, loras, batch.num_scheduled_tokens.tolist()))
+            self.failures[request_id] = str(error)
+            return self._spoiled
+        self._hold(lora_digests.stamped_digest(lora_request), lora)
+        return lora
 
     @functools.cached_property
     def _spoiled(self) -> Lora:

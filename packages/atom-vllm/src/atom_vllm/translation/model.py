@@ -4,7 +4,6 @@ vLLM caches what it learns from these classes on disk until this file changes, s
 """
 
 import importlib
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,8 +18,6 @@ from vllm.sequence import IntermediateTensors
 from atom_core import backbone, registry
 from atom_core.hosting.images import grids_in
 from atom_core.layers.vision.encoder import token_positions
-from atom_core.runtime.long_context import RopeRun
-from atom_core.runtime.lora import LoraRun
 from atom_core.runtime.step import Step
 from atom_core.speculation.speculator import Speculator
 from atom_core.standalone.rehearsal import rehearse
@@ -31,17 +28,11 @@ _RESIDUAL = "residual"
 
 
 class AtomModel(nn.Module, SupportsLoRA):
-    """Turns vLLM's forward context into a `Step` for the core's model."""
+    """Holds the core's model. On a GPU, it also turns vLLM's forward context into a `Step`."""
 
     supports_pp = True
-    lora_runs: Sequence[LoraRun] = ()
-    """Of the next step. The runner sets them."""
-    rope_runs: Sequence[RopeRun] = ()
-    """Likewise."""
     speculator: Speculator | None = None
     """The loader sets it."""
-    tokens_across_dp: Sequence[int] | None = None
-    """Of the latest step."""
     deepstack: Tensor | None = None
     """Of the next step, if it has images."""
 
@@ -70,26 +61,13 @@ class AtomModel(nn.Module, SupportsLoRA):
         positions: Tensor,
         intermediate_tensors: Any = None,
         inputs_embeds: Tensor | None = None,
-        token_type_ids: Tensor | None = None,
-        sequence_ends: Tensor | None = None,
     ) -> Any:
         context = get_forward_context()
         embeddings = inputs_embeds if intermediate_tensors is None else intermediate_tensors[_RESIDUAL]
-        self.tokens_across_dp = context.dp_metadata and context.dp_metadata.num_tokens_across_dp_cpu.tolist()
+        across_dp = context.dp_metadata and context.dp_metadata.num_tokens_across_dp_cpu.tolist()
         # Given embeddings, vLLM leaves the ids out, and the core only counts them.
         ids = torch.atleast_2d(positions)[0] if input_ids is None else input_ids
-        step = Step(
-            ids,
-            positions,
-            context.attn_metadata,
-            embeddings,
-            self.tokens_across_dp,
-            deepstack=self.deepstack,
-            sequence_ends=sequence_ends,
-            token_types=token_type_ids,
-            loras=self.lora_runs,
-            rope_runs=self.rope_runs,
-        )
+        step = Step(ids, positions, context.attn_metadata, embeddings, across_dp, deepstack=self.deepstack)
         self.deepstack = None
         is_planned = self.caches.keys() <= (context.attn_metadata or {}).keys()
         hidden = self.core(step) if is_planned else self._without_plans(len(ids))
@@ -117,17 +95,6 @@ class PoolingModel(AtomModel):
 
         super().__init__(vllm_config=vllm_config, prefix=prefix)
         self.pooler = build_pooler(vllm_config, self.core)
-
-    def forward(self, input_ids: Tensor | None, positions: Tensor, *args: Any, **kwargs: Any) -> Any:
-        hidden = super().forward(input_ids, positions, *args, **kwargs)
-        # A pooler may keep views of them, and the next step overwrites the core's buffer.
-        return hidden.clone() if isinstance(hidden, Tensor) else hidden
-
-    @staticmethod
-    def get_model_state_cls() -> Any:
-        from atom_vllm.translation.pooling import PoolingState
-
-        return PoolingState
 
 
 class EncoderModel(PoolingModel):

@@ -89,9 +89,15 @@ def _as_record(sampling: Sampling) -> Any:
         "natural_end": budget.natural_end,
         "closing": budget.closing,
     }
-    fields: dict[str, Any] = {name: torch.tensor(values) if values else None for name, values in lists.items()}
+    counts = {"min_tokens": sampling.min_tokens, "top_k": sampling.top_k, "thinking_tokens": budget.num_tokens}
+    fields: dict[str, Any] = {name: _clamped(count) for name, count in counts.items()}
+    fields |= {name: torch.tensor(list(map(_clamped, values))) if values else None for name, values in lists.items()}
     biases = list(sampling.logit_bias.values())
     fields["biases"] = torch.tensor(biases, dtype=torch.float32) if biases else None
-    fields["thinking_tokens"] = budget.num_tokens
     fields["seed"] = sampling.seed % 2**64
     return SimpleNamespace(**vars(sampling) | fields)
+
+
+def _clamped(number: int) -> int:
+    """A count or an id this large means the same as any larger one."""
+    return max(-1, min(int(number), 2**62))
