@@ -124,11 +124,31 @@ def test_a_patch_whose_target_changed_refuses():
 def test_no_courtesy_is_missing_in_a_tested_release(caplog):
     from atom_vllm import patches, worker  # noqa: F401
 
-    groups = (patches._of_arguments, patches._of_start, patches._of_inputs, patches._of_scheduler, patches._of_engine)
-    courtesies = [patch for group in (*groups, patches._of_worker) for patch in group() if not patch.essential]
+    courtesies = [patch for patch in (*patches.on_cpu(), *patches._of_worker()) if not patch.essential]
     patching.apply(courtesies, logging.root)
-    assert len(courtesies) > 10
+    assert len(courtesies) > 3
     assert not caplog.messages
+
+
+def test_few_patches_remain_on_a_cpu():
+    from atom_vllm import patches
+
+    targets = {patch.target for patch in patches.on_cpu()}
+    # vLLM 0.30 needs two more to keep its V2 runner.
+    assert len({target for target in targets if not target.startswith("vllm.config.vllm:")}) <= 25
+    assert not [target for target in targets if target.startswith("vllm.v1.worker.gpu")]
+
+
+def test_each_subclass_in_a_registry_overrides_what_vllm_has():
+    from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, MediaConnector
+    from vllm.renderers.hf import HfRenderer
+    from vllm.renderers.registry import RENDERER_REGISTRY
+
+    plugin.register()
+    renderer = RENDERER_REGISTRY.load_renderer_cls("hf")
+    for name in ("render_cmpl", "render_chat", "_process_embeds", "_process_multimodal"):
+        assert getattr(renderer, name) is not getattr(HfRenderer, name)
+    assert MEDIA_CONNECTOR_REGISTRY.name2class["http"]._load_data_url is not MediaConnector._load_data_url
 
 
 def test_runner_ops_match_the_triton_kernels_that_they_replace():

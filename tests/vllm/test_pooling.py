@@ -66,6 +66,15 @@ def test_a_cross_encoders_settings(tmp_path, name):
     assert_close(padded, pooling.expected("qwen3-reranker", tmp_path, pooling.PADDED))
 
 
+def test_a_score_that_is_not_finite_raises(tmp_path):
+    from atom_vllm.failures import FailedRequestsError
+
+    folder = sentences.save("prefix", tmp_path)
+    checkpoints.edit_tensors(folder, lambda tensors: [tensor.fill_(torch.nan) for tensor in tensors.values()])
+    with engine(folder, max_model_len=None) as llm, pytest.raises(FailedRequestsError, match="not finite"):
+        scored(llm, TEXT, OTHER_TEXT)
+
+
 def test_a_decoder_embeds_in_chunks_and_after_a_prefix_hit(tmp_path):
     expected = pooling.expected("e5-mistral", pooling.save("e5-mistral", tmp_path))
     (tmp_path / "modules.json").unlink()

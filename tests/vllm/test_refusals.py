@@ -59,3 +59,14 @@ def test_a_small_cache_is_refused_from_the_headers(tiny):
     options = {"skip_tokenizer_init": True, "dtype": "float32", "kv_cache_memory_bytes": 90_000}
     with pytest.raises(NoRoomError, match="one request of 256 tokens"):
         EngineArgs(str(tiny("llama")), max_model_len=256, **options).create_engine_config()
+
+
+def test_a_small_cache_that_only_vllm_can_judge_gets_advice_too(tiny):
+    from vllm.distributed import cleanup_dist_env_and_memory
+
+    from tests.support.vllm.engines import engine
+
+    small = {"skip_tokenizer_init": True, "block_size": 16, "num_gpu_blocks_override": 2}
+    with pytest.raises(NoRoomError, match="Lower --max-model-len"), engine(tiny("llama"), **small):
+        pass
+    cleanup_dist_env_and_memory()

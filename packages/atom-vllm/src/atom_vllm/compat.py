@@ -2,8 +2,10 @@
 
 import functools
 import inspect
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from atom_core.errors import IncompatibleHostError
 from atom_core.hosting import patching
 
 if TYPE_CHECKING:
@@ -63,6 +65,12 @@ def append_output(outputs: Any, output: Any) -> None:
     outputs.outputs.append(output)
     if (packed := getattr(outputs, "packed_logprobs", None)) is not None:
         packed.cu_num_generated_tokens.append(len(packed.logprobs))
+
+
+def require_methods(stock: type, names: Iterable[str]) -> None:
+    """For those that ATOM overrides. If one were renamed, vLLM would go around ATOM's without a word."""
+    if missing := [name for name in names if not hasattr(stock, name)]:
+        raise IncompatibleHostError(f"Its {stock.__name__} lacks {', '.join(missing)}, which ATOM must override.")
 
 
 def has(config: Any, path: str) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
-from vllm.outputs import PoolingRequestOutput
+from vllm.outputs import PoolingOutput, RequestOutput, ScoringOutput
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import RequestStatus
@@ -182,7 +182,7 @@ def raise_to_clients(
 
 
 def raise_to_caller(run_engine: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> Any:
-    """Wraps the loop of `LLM`. It raises only once the other prompts have their answers."""
+    """Wraps `LLM`'s loop for text, and its calls that pool. It raises only once the other prompts are answered."""
     outputs = run_engine(llm, *args, **kwargs)
     if not checkpoint.is_served(llm.llm_engine.vllm_config):
         return outputs
@@ -198,7 +198,11 @@ def raise_to_caller(run_engine: Callable[..., Any], llm: Any, *args: Any, **kwar
 
 
 def _cause_of_failure(output: Any) -> str | None:
-    if isinstance(output, PoolingRequestOutput):
+    if isinstance(output.outputs, PoolingOutput):
         return None if output.outputs.data.isfinite().all() else NOT_FINITE_OUTPUT
+    if isinstance(output.outputs, ScoringOutput):
+        return None if isfinite(output.outputs.score) else NOT_FINITE_OUTPUT
+    if not isinstance(output, RequestOutput):  # an IO processor plugin has made a result of its own
+        return None
     failed = (sample for sample in output.outputs if sample.finish_reason == "error")
     return next((sample.stop_reason or "vLLM has logged the cause." for sample in failed), None)

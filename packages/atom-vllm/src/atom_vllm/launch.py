@@ -1,6 +1,7 @@
 """The start of an engine: a refusal reaches the user, ranks meet on loopback, and an untested release is checked."""
 
 import contextlib
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,7 +31,7 @@ def launch_engines(launch: Callable[..., Any], vllm_config: Any, *args: Any, **k
 
 def start_engine(initialize: Callable[..., None], engine: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
     """Wraps the constructor of an engine, which starts its workers."""
-    with exits.relaying(), exits.collecting(), _addresses(vllm_config):
+    with exits.relaying(), exits.collecting(), _addresses(vllm_config), _refusing_small_cache():
         initialize(engine, vllm_config, *args, **kwargs)
         if releases.VLLM.is_newer and checkpoint.is_served(vllm_config):
             from atom_vllm import release_check
@@ -54,11 +55,14 @@ def _addresses(vllm_config: Any) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext()
 
 
-def refuse_small_cache(check: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """Wraps vLLM's exact check of the cache's size, for what the estimate from the headers has let pass."""
+@contextlib.contextmanager
+def _refusing_small_cache() -> Iterator[None]:
+    """vLLM checks the cache's size exactly, and so may find what the estimate from the headers has let pass."""
     try:
-        check(*args, **kwargs)
+        yield
     except ValueError as error:
+        if traceback.extract_tb(error.__traceback__)[-1].name != "_check_enough_kv_cache_memory":
+            raise
         raise NoRoomError(
             "ATOM's cache is too small for one request of the context length. "
             "Lower --max-model-len, give --max-model-len -1 to have it fitted, or give the cache more memory."

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from atom_core.hosting import patching, releases
+from atom_core.hosting import patching
 from atom_core.hosting.patching import MovedError, Patch
 from atom_vllm.log import logger
 
@@ -22,14 +22,23 @@ _ARGUMENTS = "vllm.engine.arg_utils:EngineArgs"
 _INPUTS = "vllm.v1.engine.input_processor:InputProcessor"
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _LLM = "vllm.entrypoints.llm:LLM"
+_CLIENT = "vllm.v1.engine.core_client:EngineCoreClient"
 
 _optional = functools.partial(Patch, essential=False)
+
+
+def on_cpu() -> list[Patch]:
+    """The rows that ATOM applies on a CPU. Several may share a target."""
+    return [*_of_arguments(), *_of_start(), *_of_inputs(), *_of_scheduler(), *_of_engine()]
 
 
 @functools.cache
 def apply_to_config() -> None:
     """On a CPU, in every process."""
-    patching.apply([*_of_arguments(), *_of_start(), *_of_inputs(), *_of_scheduler(), *_of_engine()], logger)
+    from atom_vllm.guards import renderers
+
+    patching.apply(on_cpu(), logger)
+    renderers.register()
 
 
 def apply_on_gpu(platform: type) -> None:
@@ -55,13 +64,10 @@ def apply_to_worker() -> None:
 
 def _of_arguments() -> Iterator[Patch]:
     from atom_vllm.guards import arguments
-    from atom_vllm.translation import gguf
 
     yield Patch("vllm.config.model:get_config", arguments.screen_config, "lets the core judge config.json first")
     yield Patch(f"{_ARGUMENTS}.create_engine_config", arguments.screen_arguments, "refuses unsupported options")
-    for method in ("create_engine_config", "create_model_config"):
-        yield _optional(f"{_ARGUMENTS}.{method}", gguf.substitute_folder, "lets vLLM start from a GGUF file")
-    yield Patch(f"{_ARGUMENTS}.create_speculative_config", arguments.screen_speculation, "hands drafts to the core")
+    yield Patch(f"{_ARGUMENTS}.create_model_config", arguments.screen_model, "hands GGUF and drafts to the core")
     yield from _if_present(
         Patch("vllm.config.vllm:HAS_TRITON", True, "keeps the V2 runner without Triton", install=patching.assign),
         Patch(
@@ -84,47 +90,34 @@ def _of_start() -> Iterator[Patch]:
         "applies the patches before an engine's process starts its engine",
         install=patching.assign,
     )
-    for module in ("vllm.distributed.utils", "torch.distributed.rendezvous"):
-        yield Patch(f"{module}:TCPStore", loopback.Store, "keeps a rendezvous on loopback", install=patching.assign)
+    store = "torch.distributed:TCPStore.__init__"
+    yield Patch(store, loopback.initialize_store, "keeps a rendezvous on loopback", install=patching.assign)
     yield Patch(
         "vllm.v1.engine.utils:launch_core_engines",
         launch.launch_engines,
         "keeps ranks on loopback, and shows their refusals",
         install=_wrap_with_importers,
     )
-    planning = "vllm.v1.core.kv_cache_planning"
-    module = planning if importlib.util.find_spec(planning) else "vllm.v1.core.kv_cache_utils"
-    yield _optional(f"{module}:_check_enough_kv_cache_memory", launch.refuse_small_cache, "advises on a small cache")
 
 
 def _of_inputs() -> Iterator[Patch]:
     from atom_core.hosting import chat_templates
-    from atom_vllm.guards import admission
+    from atom_vllm.guards import admission, embedding_requests, routes
 
     yield from chat_templates.PATCHES
-    renderer = "vllm.renderers.base:BaseRenderer"
+    length = "vllm.config.model:ModelConfig.get_and_verify_max_len"
+    yield Patch(length, embedding_requests.adopt_settings, "pools as the checkpoint's files say")
+    yield Patch(
+        "vllm.entrypoints.pooling.embed.io_processor:EmbedIOProcessor._get_request_factory_cohere_online",
+        embedding_requests.choose_prompt,
+        "gives a text the prompt that its request names",
+    )
     yield Patch(f"{_INPUTS}.assign_request_id", admission.admit_parser_options, "checks a chat template's options")
     yield _optional("vllm.exceptions:VLLMValidationError.__init__", admission.reword, "advises no refused flag")
-    yield _optional(f"{renderer}._process_embeds", admission.refuse_embeddings, "refuses prompt embeddings by name")
-    for target in (f"{renderer}._process_multimodal", "vllm.multimodal.media.connector:MediaConnector._load_data_url"):
-        yield _optional(target, admission.read_media, "gives a bad image the status 400")
-    yield from _of_routes()
-
-
-def _of_routes() -> Iterator[Patch]:
-    from atom_vllm.guards import routes
-
-    # Not on vLLM's app itself, which every process would then have to import.
-    yield Patch("fastapi:FastAPI.build_middleware_stack", routes.build_app, "bounds what a batch of prompts returns")
     yield Patch(
         "vllm.renderers.online_renderer:OnlineRenderer.preprocess_chat",
         routes.require_tool_parser,
         "refuses tools without a parser on every route",
-    )
-    yield Patch(
-        "vllm.entrypoints.openai.chat_completion.batch_serving:OpenAIServingChatBatch.render_batch_chat_request",
-        routes.refuse_batched_tools,
-        "refuses tools in a batch of chats",
     )
 
 
@@ -145,37 +138,29 @@ def _of_scheduler() -> Iterator[Patch]:
 def _of_engine() -> Iterator[Patch]:
     """What keeps one request or call from harming others. Each leaves an engine with vLLM's own model as it is."""
     from atom_vllm import failures
-    from atom_vllm.guards import admission, controls, embedding_requests
+    from atom_vllm.guards import admission, controls, routes
     from atom_vllm.translation import long_context
 
-    yield from embedding_requests.PATCHES
     yield from long_context.PATCHES
     # The platform's own hook for requests is told neither the engine nor the finished request.
     yield Patch(f"{_INPUTS}.process_inputs", admission.admit, "checks each request")
-    yield _optional(f"{_INPUTS}._validate_lora", admission.check_lora, "names the flag that LoRA needs")
     yield Patch(f"{_SCHEDULER}.update_from_output", failures.end_requests, "ends a request that has no sound answer")
     yield Patch(
         "vllm.v1.engine.output_processor:OutputProcessor.process_outputs",
         failures.raise_to_clients,
         "tells a client why its request failed",
     )
-    for loop in ("_run_engine", "_run_tiling_engine"):
-        yield Patch(f"{_LLM}.{loop}", failures.raise_to_caller, "raises for a prompt that failed")
-    yield _optional(
-        "vllm.entrypoints.openai.models.serving:OpenAIServingModels.load_lora_adapter",
-        controls.load_lora,
-        "gives a LoRA adapter that does not fit the status 400",
-    )
+    for method in ("_run_engine", "encode", "score"):
+        yield Patch(f"{_LLM}.{method}", failures.raise_to_caller, "raises for a prompt that failed")
     for method in ("encode", "score"):
-        yield _optional(f"{_LLM}.{method}", controls.pool, "names the flag that pooling needs")
+        yield _optional(f"{_LLM}.{method}", controls.pool, "names the flag or the call that pooling needs")
+    # Not on vLLM's app itself, which every process would then have to import.
+    yield Patch("fastapi:FastAPI.build_middleware_stack", routes.build_app, "checks each HTTP request as a whole")
+    for method in ("make_client", "make_async_mp_client"):
+        yield Patch(f"{_CLIENT}.{method}", controls.guard_client, "refuses to release memory or change the weights")
+    # Not in the client: by then the engine has given the adapter's number away.
     for engine in ("vllm.v1.engine.llm_engine:LLMEngine", "vllm.v1.engine.async_llm:AsyncLLM"):
-        yield Patch(f"{engine}.sleep", controls.sleep, "refuses to release the weights")
-        yield Patch(f"{engine}.collective_rpc", controls.call_workers, "refuses to change the weights")
         yield Patch(f"{engine}.add_lora", controls.add_lora, "checks a LoRA adapter before a worker loads it")
-        for method in ("remove_lora", "pin_lora"):
-            yield _optional(f"{engine}.{method}", controls.change_lora, "names the flag that LoRA needs")
-        if releases.VLLM.expects(release := f"{engine}.release_kv_cache_memory"):
-            yield Patch(release, controls.release, "refuses to release the cache")
 
 
 def _of_gpu(platform: type) -> Iterator[Patch]:
@@ -184,7 +169,7 @@ def _of_gpu(platform: type) -> Iterator[Patch]:
     from atom_vllm.guards import arguments
 
     defaults = f"{platform.__module__}:{platform.__name__}.apply_config_platform_defaults"
-    yield Patch("vllm.config.model:get_config", arguments.note_config, "keeps config.json for the core")
+    yield Patch("vllm.config.model:get_config", arguments.screen_config, "keeps config.json for the core")
     yield Patch(defaults, gpu.offer_config, "decides whose model serves")
     yield Patch(f"{_RUNNER}.model_runner:GPUModelRunner.load_model", gpu.propose_with_the_core, "drafts in the core")
     yield Patch(

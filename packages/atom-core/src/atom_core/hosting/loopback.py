@@ -12,24 +12,35 @@ from torch import distributed
 ADDRESS = "127.0.0.1"
 # Gloo would otherwise listen on the address of the machine's name.
 _INTERFACES = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-_serving: weakref.WeakValueDictionary[int, "Store"] = weakref.WeakValueDictionary()
+_serving: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_initialize_stock_store = distributed.TCPStore.__init__
+
+
+def initialize_store(
+    store: Any,
+    host_name: str,
+    port: int,
+    world_size: int | None = None,
+    is_master: bool = False,
+    *others: Any,
+    **options: Any,
+) -> None:
+    """torch's constructor of a rendezvous listens on every interface. Given loopback, this one keeps to it."""
+    joins_a_server = options.get("multi_tenant") and port in _serving
+    serves = is_master and host_name in (ADDRESS, "localhost") and not joins_a_server
+    if serves and options.get("master_listen_fd") is None:
+        listener = socket.create_server((ADDRESS, port))
+        port = listener.getsockname()[1]
+        options["master_listen_fd"] = listener.detach()
+    _initialize_stock_store(store, host_name, port, world_size, is_master, *others, **options)
+    if serves:
+        _serving[store.port] = store
 
 
 class Store(distributed.TCPStore):  # type: ignore[name-defined,misc]
-    """torch's rendezvous listens on every interface, whatever its address. Given loopback, this one keeps to it."""
+    """A rendezvous that keeps to loopback if that is its address."""
 
-    def __init__(
-        self, host_name: str, port: int, world_size: int | None = None, is_master: bool = False, **options: Any
-    ) -> None:
-        joins_a_server = options.get("multi_tenant") and port in _serving
-        serves = is_master and host_name in (ADDRESS, "localhost") and not joins_a_server
-        if serves and options.get("master_listen_fd") is None:
-            listener = socket.create_server((ADDRESS, port))
-            port = listener.getsockname()[1]
-            options["master_listen_fd"] = listener.detach()
-        super().__init__(host_name, port, world_size, is_master, **options)
-        if serves:
-            _serving[self.port] = self
+    __init__ = initialize_store
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from numbers import Integral
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
 import torch
@@ -47,15 +47,17 @@ def admit(
     if not checkpoint.is_served(config):
         return process_inputs(processor, request_id, prompt, params, *args, **kwargs)
     if getattr(params, "trace_decode_token_ids", None):
-        raise _refusal("trace_decode_token_ids", "does not support trace replay", "Use prompt_logprobs to score text.")
+        raise refusal("trace_decode_token_ids", "does not support trace replay", "Use prompt_logprobs to score text.")
+    if kwargs.get("lora_request") is not None:  # vLLM's own error names no flag
+        lora.require_enabled(config)
     try:
         request = process_inputs(processor, request_id, prompt, params, *args, **kwargs)
     except (OverflowError, TypeError, ValueError) as error:  # which a server would report as its own fault
         raise _unreadable(error, params) from error
     if request.prompt_embeds is not None:
-        raise _unsupported("prompt_embeds")
+        raise unsupported_input("prompt_embeds")
     if request.resumable and not compat.bounds_streamed_input():
-        raise _refusal(
+        raise refusal(
             "prompt", "supports streamed input only from vLLM 0.35", "Upgrade vLLM, or send the whole prompt."
         )
     _check_prompt(request.prompt_token_ids, config.model_config.get_vocab_size())
@@ -64,6 +66,8 @@ def admit(
     if request.lora_request is not None:
         lora.stamp(request, config)
     if request.sampling_params is None:  # it embeds or classifies
+        # A classifier reads the last token that is not padding.
+        del request.prompt_token_ids[processor.renderer.pooling.unpadded_length(request.prompt_token_ids) :]
         limits.check_pooled_size(request.pooling_params, len(request.prompt_token_ids), config.model_config)
         return request
     _check_sampling(request.sampling_params, config)
@@ -86,31 +90,6 @@ def admit_parser_options(assign_request_id: Callable[..., None], request: Any) -
     assign_request_id(request)
 
 
-def read_media(original: Callable[..., Any], reader: Any, *args: Any, **kwargs: Any) -> Any:
-    """Wraps the decoding and the processing of media, whose errors a server would report as its own fault."""
-    try:
-        return original(reader, *args, **kwargs)
-    except (ArithmeticError, AssertionError, LookupError, RuntimeError) as error:
-        remedy = "Check the image and mm_processor_kwargs, and do not truncate its prompt."
-        raise _refusal("image", f"cannot prepare this request's image ({error})", remedy) from error
-    except ValueError as error:
-        if "--enable-mm-embeds" in str(error):
-            raise _unsupported("image_embeds") from error
-        raise
-
-
-def refuse_embeddings(original: Callable[..., Any], renderer: Any, prompt: Any) -> NoReturn:
-    """Wraps the rendering of prompt embeddings."""
-    raise _unsupported("prompt_embeds")
-
-
-def check_lora(validate: Callable[..., None], processor: Any, lora_request: Any) -> None:
-    """Wraps vLLM's check of a request's LoRA adapter, whose own error names no flag."""
-    if lora_request is not None and checkpoint.is_served(processor.vllm_config):
-        lora.require_enabled(processor.vllm_config)
-    validate(processor, lora_request)
-
-
 def reword(
     initialize: Callable[..., None], error: Any, message: str, *, parameter: Any = None, value: Any = None
 ) -> None:
@@ -118,12 +97,14 @@ def reword(
     initialize(error, _UNSUPPORTED_INPUTS.get(parameter, message), parameter=parameter, value=value)
 
 
-def _unsupported(parameter: str) -> Exception:
+def unsupported_input(parameter: str) -> Exception:
+    """The error for embeddings or video in a request."""
     error: Exception = VLLMValidationError(_UNSUPPORTED_INPUTS[parameter], parameter=parameter)
     return error
 
 
-def _refusal(parameter: str, cause: str, remedy: str) -> Exception:
+def refusal(parameter: str, cause: str, remedy: str) -> Exception:
+    """The error for one field of a request. `cause` is worded to follow "ATOM"."""
     error: Exception = VLLMValidationError(f"ATOM {cause}. {remedy}", parameter=parameter)
     return error
 
@@ -141,7 +122,7 @@ def _unreadable(error: Exception, *structs: Any) -> Exception:
     names = (_first_unsendable(struct) for struct in structs if isinstance(struct, msgspec.Struct))
     name = next(filter(None, names), "this request")
     remedy = "Use the documented types, integers of at most 64 bits, and valid Unicode."
-    return _refusal(name, f"cannot pass {name} to the engine ({error})", remedy)
+    return refusal(name, f"cannot pass {name} to the engine ({error})", remedy)
 
 
 def _first_unsendable(struct: Any) -> str | None:
@@ -157,43 +138,41 @@ def _check_prompt(token_ids: Any, vocab_size: int) -> None:
     for token in token_ids:
         if not (isinstance(token, Integral) and 0 <= int(token) < vocab_size):
             cause = f"finds the token id {token!r} out of vocabulary"
-            raise _refusal("prompt", cause, f"Use integers from 0 to {vocab_size - 1}.")
+            raise refusal("prompt", cause, f"Use integers from 0 to {vocab_size - 1}.")
 
 
 def _check_sampling(params: Any, vllm_config: Any) -> None:
     for name, longest in LONGEST_LISTS.items():
         if len(getattr(params, name) or ()) > longest and (name != "stop_token_ids" or params.min_tokens):
-            raise _refusal(name, f"takes at most {longest} entries in {name}", "Shorten the list.")
+            raise refusal(name, f"takes at most {longest} entries in {name}", "Shorten the list.")
     for name in ("kv_transfer_params", "ec_transfer_params"):
         if not isinstance((params.extra_args or {}).get(name), dict | None):
-            raise _refusal(name, f"has no connector to read {name}", "Leave it out.")
+            raise refusal(name, f"has no connector to read {name}", "Leave it out.")
     most_tokens = envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS
     if sum(map(len, params.bad_words_token_ids or ())) > most_tokens:
-        raise _refusal("bad_words", f"takes at most {most_tokens} tokens in bad_words", "Shorten the list.")
+        raise refusal("bad_words", f"takes at most {most_tokens} tokens in bad_words", "Shorten the list.")
     if params.seed is not None and not -(2**63) <= params.seed <= 2**63 - params.n:
         cause = "needs the seeds of all n samples, which count up from seed, to fit in 64 bits"
-        raise _refusal("seed", cause, "Use a seed nearer to 0.")
+        raise refusal("seed", cause, "Use a seed nearer to 0.")
     if not _FLOAT32.tiny <= params.repetition_penalty <= _FLOAT32.max:
-        raise _refusal("repetition_penalty", "needs a repetition_penalty that fits float32", "Use one nearer to 1.")
+        raise refusal("repetition_penalty", "needs a repetition_penalty that fits float32", "Use one nearer to 1.")
     if not all(bias <= _FLOAT32.max for bias in (params.logit_bias or {}).values()):
-        raise _refusal(
-            "logit_bias", "cannot add a logit_bias of NaN or infinity", "Use allowed_token_ids to force one."
-        )
+        raise refusal("logit_bias", "cannot add a logit_bias of NaN or infinity", "Use allowed_token_ids to force one.")
 
     vocab_size = vllm_config.model_config.get_vocab_size()
     for name in ("logprobs", "prompt_logprobs"):
         if (getattr(params, name) or 0) > vocab_size:
-            raise _refusal(name, f"has only {vocab_size} tokens to report {name} for", "Ask for fewer.")
+            raise refusal(name, f"has only {vocab_size} tokens to report {name} for", "Ask for fewer.")
     if params.logprob_token_ids and vllm_config.speculative_config and not compat.lists_logprobs_of_drafts():
         cause = "supports logprob_token_ids with speculative decoding only from vLLM 0.34"
-        raise _refusal("logprob_token_ids", cause, "Upgrade vLLM, or use logprobs.")
+        raise refusal("logprob_token_ids", cause, "Upgrade vLLM, or use logprobs.")
 
 
 def _check_image(image: Any, prompt_length: int, geometry: ImageGeometry | None) -> None:
     """A request can change how its images are cut into patches, or bring patches of its own."""
     if geometry is None or image.data is None or not _fits_vision_encoder(image, prompt_length, geometry):
         remedy = "Send the image itself, and leave the patch and merge sizes out of mm_processor_kwargs."
-        raise _refusal("image", "got an image whose patches do not fit the model's vision encoder", remedy)
+        raise refusal("image", "got an image whose patches do not fit the model's vision encoder", remedy)
 
 
 def _fits_vision_encoder(image: Any, prompt_length: int, geometry: ImageGeometry) -> bool:

@@ -1,29 +1,17 @@
 """Bounds the memory that one request can take: the logits for its prompt, and what it returns."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.exceptions import VLLMValidationError
 
-from atom_core.hosting.limits import begin_request, count_prompt, max_new_tokens
+from atom_core.hosting.limits import count_prompt, max_new_tokens
 
 PROMPT_ROWS = 64
 """Of logits at once. They take 64 MiB with the largest vocabularies, and are enough to keep a matmul busy."""
 _MIN_TOKENS = 256  # about what the state of a sample takes, however short it is
-
-App = Callable[[Any, Any, Any], Awaitable[None]]
-
-
-def tally_each_request(app: App) -> App:
-    """Wraps a server. It hands the engine each prompt of a batch apart, but keeps all their answers."""
-
-    async def tallied(scope: Any, receive: Any, send: Any) -> None:
-        begin_request()
-        await app(scope, receive, send)
-
-    return tallied
 
 
 def check_size(params: Any, prompt_length: int, model_config: Any) -> None:

@@ -17,8 +17,6 @@ from atom_core.models.base.lora import plan_lora
 from atom_vllm.log import shorten_paths
 from atom_vllm.translation import checkpoint, lora_digests
 
-NOT_ENABLED = "LoRA on an engine that was started without it. Start it with --enable-lora."
-
 
 @dataclass(frozen=True)
 class _Checked:
@@ -33,7 +31,8 @@ _checked: dict[tuple[str, str], _Checked] = {}
 def require_enabled(vllm_config: Any) -> None:
     """Raises on an engine that was started without LoRA."""
     if vllm_config.lora_config is None:
-        raise VLLMValidationError(f"ATOM does not support {NOT_ENABLED}", parameter="lora_request")
+        message = "ATOM does not support LoRA on an engine that was started without it. Start it with --enable-lora."
+        raise VLLMValidationError(message, parameter="lora_request")
 
 
 def check(vllm_config: Any, path: str) -> str:
