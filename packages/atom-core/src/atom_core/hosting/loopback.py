@@ -13,7 +13,7 @@ ADDRESS = "127.0.0.1"
 # Gloo would otherwise listen on the address of the machine's name.
 _INTERFACES = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 _serving: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_initialize_stock_store = distributed.TCPStore.__init__
+_initialize_stock_store = distributed.TCPStore.__init__  # type: ignore[attr-defined]
 
 
 def initialize_store(
