@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
-from vllm.outputs import PoolingRequestOutput
+from vllm.outputs import PoolingOutput
 from vllm.v1.engine import FinishReason
 
 from atom_core.runtime.sampling import ALL_BANNED, OVERFLOW
@@ -126,7 +126,7 @@ def raise_to_clients(
 
 
 def raise_to_caller(run_engine: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> Any:
-    """Wraps the loop of `LLM`. It raises only once the other prompts have their answers."""
+    """Wraps the loops of `LLM`. It raises only once the other prompts are answered."""
     outputs = run_engine(llm, *args, **kwargs)
     if not checkpoint.is_served(llm.llm_engine.vllm_config):
         return outputs
@@ -142,7 +142,7 @@ def raise_to_caller(run_engine: Callable[..., Any], llm: Any, *args: Any, **kwar
 
 
 def _cause_of_failure(output: Any) -> str | None:
-    if isinstance(output, PoolingRequestOutput):
+    if isinstance(output.outputs, PoolingOutput):
         return None if output.outputs.data.isfinite().all() else NOT_FINITE_OUTPUT
     failed = (sample for sample in output.outputs if sample.finish_reason == "error")
     return next((sample.stop_reason or "vLLM has logged the cause." for sample in failed), None)
