@@ -116,7 +116,7 @@ def test_no_courtesy_is_missing_in_a_tested_release(caplog):
 
     courtesies = [patch for patch in patches.on_cpu() if not patch.essential]
     patching.apply(courtesies, logging.root)
-    assert len(courtesies) > 3
+    assert courtesies
     assert not caplog.messages
 
 

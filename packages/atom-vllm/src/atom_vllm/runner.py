@@ -21,7 +21,6 @@ from atom_vllm import compat
 from atom_vllm.scheduler import notes_of
 from atom_vllm.translation import outputs
 from atom_vllm.translation.lora import LoraManager, RequestLoras
-from atom_vllm.translation.model import AtomModel
 from atom_vllm.translation.pooling import PoolingRequests
 from atom_vllm.translation.processors import Processors
 from atom_vllm.translation.requests import Translator
@@ -30,7 +29,8 @@ from atom_vllm.translation.requests import Translator
 class AtomRunner:
     """Keeps the core's record of each running request in step with the scheduler's."""
 
-    def __init__(self, vllm_config: Any, model: AtomModel) -> None:
+    def __init__(self, vllm_config: Any, model: Any) -> None:
+        """`model` is an `AtomModel` of any kind."""
         self.model = model
         self.drafts: Any = None
         """For the next step, until the engine takes them."""

@@ -24,7 +24,6 @@ from atom_vllm.runner import AtomRunner
 from atom_vllm.translation import checkpoint, ranks
 from atom_vllm.translation.attention import AtomBackend
 from atom_vllm.translation.loader import AtomLoader
-from atom_vllm.translation.model import AtomModel
 
 
 class AtomWorker(WorkerBase):
@@ -56,12 +55,13 @@ class AtomWorker(WorkerBase):
             model = AtomLoader(self.load_config).load_model(self.vllm_config, self.model_config)
         self.model_runner = AtomRunner(self.vllm_config, model)
 
-    def get_model(self) -> AtomModel:
+    def get_model(self) -> Any:
         return self.model_runner.model
 
     @property
     def _core(self) -> LanguageModel:
-        return self.get_model().core
+        core: LanguageModel = self.get_model().core
+        return core
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         pools = self.model_runner.pooling is not None
@@ -177,7 +177,7 @@ class AtomWorker(WorkerBase):
         if self._profiler:
             self._profiler.shutdown()
         self.compilation_config.static_forward_context.clear()
-        vars(self).pop("model_runner", None)
+        self.model_runner = None  # type: ignore[assignment]
 
     def report_plain_logprobs(self, plain: bool) -> None:
         """For the check at start."""

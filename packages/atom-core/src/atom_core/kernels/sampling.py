@@ -121,7 +121,7 @@ class SamplingKernels:
             shift = 0 if as_logits else best + np.log(np.exp(row_scores - best).sum())
             out.tokens.numpy()[row] = wanted.clip(min=0)
             out.values.numpy()[row] = np.where(wanted == UNUSED, -np.inf, row_scores[wanted.clip(min=0)] - shift)
-            out.ranks[row] = np.count_nonzero(row_scores >= row_scores[token])
+            out.ranks[row] = int(np.count_nonzero(row_scores >= row_scores[token]))
 
 
 def _within(token_ids: Sequence[int] | Array, scores: Array) -> Array:
