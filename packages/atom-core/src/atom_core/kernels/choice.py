@@ -10,6 +10,7 @@ from atom_core.kernels.arguments import Capacity, LentAttention
 from atom_core.kernels.cpu import native, self_check
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.interface import FLOAT_DTYPES, Kernels
+from atom_core.kernels.layout import MemoryLayout
 from atom_core.kernels.reference.backend import ReferenceKernels
 from atom_core.kernels.tuning import Candidate, TunedKernels
 from atom_core.settings import Settings
@@ -37,6 +38,15 @@ def choose_kernels(
             raise
         logger.warning("ATOM is falling back to its slow reference kernels: %s", reason)
         return ReferenceKernels()
+
+
+def host_layout() -> MemoryLayout:
+    """Converts weights on the CPU for a model on another device, with as many threads as its host has left torch."""
+    try:
+        return CpuKernels(torch.device("cpu"), Settings.from_environment().cpu_isa, torch.get_num_threads()).layout
+    except UnavailableError as reason:
+        logger.warning("ATOM is converting weights with its slow reference kernels: %s", reason)
+        return ReferenceKernels().layout
 
 
 def _for_cpu(device: torch.device, dtype: torch.dtype, settings: Settings) -> Kernels:

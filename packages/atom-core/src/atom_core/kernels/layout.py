@@ -4,11 +4,20 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
+from atom_core.kernels.bits import BitSelection, select_bits
 from atom_core.kernels.matrix import Matrix, side_by_side
 
 
 class MemoryLayout:
     """Loading asks it about each matrix. This one computes from the views of the checkpoint as they are."""
+
+    def select_bits(self, rows: Tensor, selection: BitSelection) -> Tensor:
+        """For a format's reader: new rows of bytes, from rows [count, bytes] on the CPU."""
+        return select_bits(rows, selection)
+
+    def copy(self, out: Tensor, weight: Tensor) -> None:
+        """Fills a contiguous tensor of the weight's shape and dtype."""
+        out.copy_(weight)
 
     def join(self, parts: Iterable[Matrix]) -> Matrix | None:
         """One matrix for several that meet the same input, or None to keep them apart. Each part is read on demand."""

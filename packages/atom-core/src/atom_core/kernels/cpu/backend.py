@@ -21,7 +21,7 @@ from atom_core.kernels.arguments import (
     LowRank,
 )
 from atom_core.kernels.cpu import native
-from atom_core.kernels.cpu.layout import StripLayout
+from atom_core.kernels.cpu.layout import CpuLayout, StripLayout
 from atom_core.kernels.cpu.recorder import CpuRecorder
 from atom_core.kernels.features import ON_CPU
 from atom_core.kernels.interface import Arguments, Kernels
@@ -97,8 +97,7 @@ class CpuKernels(Kernels):
         self.rounds_activations = rounds_activations
         self._library = library or native.library(self.isa)
         self.recorder = CpuRecorder(self._execute)
-        if rounds_activations:
-            self.layout = StripLayout(self._library, self._run)
+        self.layout = (StripLayout if rounds_activations else CpuLayout)(self._library, self._run)
         self._traced: list[native.Phase] | None = None
 
     def describe(self) -> str:
