@@ -49,7 +49,7 @@ def gguf_weights(kind: str) -> Weights:
         materializer = Materializer(torch.clone, kernels)
         # These bytes make every float16 a small, normal number.
         stored = torch.randint(4, 16, (rows, columns // block_columns * block_bytes), dtype=torch.uint8)
-        matrix = to_matrix(kind, stored, columns)
+        matrix = to_matrix(kind, stored, columns, kernels.layout)
         return [materializer.matrix(matrix.map(torch.clone)) for _ in range(count)]
 
     return Weights(kind, block_bytes / block_columns, matrices)

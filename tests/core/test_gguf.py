@@ -21,6 +21,7 @@ from benchmarks.ranks import Layout
 from tests.support.cli import run
 from tests.support.core.logits import TOKENS, assert_logits, assert_near, in_chunks
 from tests.support.core.parallel import assert_like_one_rank
+from tests.support.kernels.tensors import REFERENCE
 from tests.support.models import gguf_files, reference
 from tests.support.models.gguf_files import TYPES, save_pair, write
 from tests.support.strategies import seeds
@@ -56,13 +57,13 @@ def sound(small, tmp_path_factory):
 
 
 @given(kind=st.sampled_from(list(blocks.BLOCK_TYPES)), rows=st.integers(1, 9), width=st.integers(1, 3), seed=seeds)
-def test_blocks_decode_as_the_gguf_package_decodes_them(kind, rows, width, seed):
+def test_blocks_decode_as_the_gguf_package_decodes_them(cpu, kind, rows, width, seed):
     torch.manual_seed(seed)
     stored = gguf_files.random_blocks(kind, rows, 256 * width)
     expected = torch.tensor(gguf.dequantize(stored, gguf.GGMLQuantizationType[kind]))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(blocks, "_BYTES_AT_A_TIME", 1000)
-        assert torch.equal(dequantize(blocks.to_matrix(kind, torch.tensor(stored), 256 * width)), expected)
+    for kernels in (REFERENCE, cpu):
+        matrix = blocks.to_matrix(kind, torch.tensor(stored), 256 * width, kernels.layout)
+        assert torch.equal(dequantize(matrix), expected)
 
 
 def test_no_released_type_is_lost():

@@ -44,14 +44,17 @@ class AtomModelRunner(DiffusionModelRunner):
 
     def _quantize(self, layers: list[Any]) -> None:
         """Only the transformers, and not their routers."""
-        materializer = Materializer(lambda weight: weight, kernels_on(self.device))
+        kernels = kernels_on(self.device)
+        materializer = Materializer(lambda weight: weight, kernels)
         modules = {
             module: name for dit in ModuleDiscovery.discover(self.pipeline).dits for name, module in dit.named_modules()
         }
-        linear.quantize([layer for layer in layers if not modules.get(layer, ".gate").endswith(".gate")], materializer)
-        for module in modules:
-            if hasattr(module, "atom_quantize"):
-                module.atom_quantize(materializer)
+        chosen = [layer for layer in layers if not modules.get(layer, ".gate").endswith(".gate")]
+        with kernels.holding_threads():
+            linear.quantize(chosen, materializer)
+            for module in modules:
+                if hasattr(module, "atom_quantize"):
+                    module.atom_quantize(materializer)
 
 
 patches.apply_to_runner(AtomModelRunner)

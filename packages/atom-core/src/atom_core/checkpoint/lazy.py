@@ -6,27 +6,31 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from atom_core.checkpoint.formats.activation_order import sort_by_group
+from atom_core.kernels.layout import MemoryLayout
 from atom_core.kernels.matrix import Matrix
 
 
 @dataclass(frozen=True)
 class LazyMatrix:
-    """`read` gives the whole matrix, either as views of its file or as a conversion of its `sources`."""
+    """`read` gives the whole matrix, either as views of its file or as a conversion of its `sources`.
 
-    read: Callable[[], Matrix]
+    It leaves the bulk of a conversion to the layout that it is given, since torch may have only one thread.
+    """
+
+    read: Callable[[MemoryLayout], Matrix]
     sources: Sequence[Tensor] = ()
     group_ids: Tensor | None = None
     """The block of scales that each input uses, if the format lets them be in any order."""
 
     @classmethod
     def of(cls, matrix: Matrix) -> "LazyMatrix":
-        return cls(lambda: matrix)
+        return cls(lambda _: matrix)
 
     def rows(self, start: int, stop: int, step: int = 1) -> "LazyMatrix":
-        return replace(self, read=lambda: self.read().rows(start, stop, step))
+        return replace(self, read=lambda layout: self.read(layout).rows(start, stop, step))
 
-    def inputs(self, columns: range) -> Matrix:
+    def inputs(self, columns: range, layout: MemoryLayout) -> Matrix:
         """Reads it, and keeps these inputs."""
         if self.group_ids is None:
-            return self.read().inputs(columns.start, columns.stop)
-        return sort_by_group(self.read(), self.group_ids, columns)
+            return self.read(layout).inputs(columns.start, columns.stop)
+        return sort_by_group(self.read(layout), self.group_ids, columns, layout)

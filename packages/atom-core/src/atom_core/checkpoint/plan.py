@@ -8,6 +8,7 @@ import functools
 import logging
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -25,6 +26,7 @@ from atom_core.checkpoint.sharding import Materializer, ShardedModule, shard_mod
 from atom_core.checkpoint.watch import FileWatch
 from atom_core.errors import CheckpointError, cannot_load
 from atom_core.kernels import features
+from atom_core.kernels.choice import host_layout
 from atom_core.kernels.interface import FLOAT_DTYPES, Kernels
 from atom_core.settings import Settings
 
@@ -48,6 +50,10 @@ class Loadable(nn.Module):
     """The part of those that is not copied out of the files."""
     files = FileWatch([])
     """The checkpoint's files, for as long as the weights are views of them."""
+
+    def holding_threads(self) -> AbstractContextManager[None]:
+        """`Kernels.holding_threads`. A host may put it around a whole step, with its logits."""
+        return self.kernels.holding_threads()
 
     def own_name(self, stored_name: str) -> str:
         """What the model calls a stored tensor."""
@@ -100,7 +106,8 @@ class LoadPlan:
         files = MappedFiles(watch)
         for binder in self.binders:
             binder(lambda name: files.view(self.tensors[name]))
-        _shard(self.model, Materializer(lambda shard: shard.to(device), self.model.kernels, files))
+        converter = None if device.type == "cpu" else host_layout()
+        _shard(self.model, Materializer(lambda shard: shard.to(device), self.model.kernels, files, converter))
         files.release_neighbours()
         watch.check()
         if device.type == "cpu" and not Settings.from_environment().huge_pages:
@@ -163,7 +170,9 @@ def bind_random(model: Loadable, device: torch.device, dtype: torch.dtype) -> No
 
 
 def _shard(model: Loadable, materializer: Materializer) -> None:
-    shard_model(model, materializer)
+    # Thousands of parallel regions would each end by waiting for a thread, which a busy machine may not be running.
+    with model.holding_threads():
+        shard_model(model, materializer)
     model.weight_bytes = materializer.bytes
     model.mapped_weight_bytes = materializer.mapped_bytes
 

@@ -14,6 +14,7 @@ from atom_core.checkpoint.mapping import MappedFiles
 from atom_core.errors import CheckpointError
 from atom_core.kernels.encodings import Encoding
 from atom_core.kernels.interface import Kernels
+from atom_core.kernels.layout import MemoryLayout
 from atom_core.kernels.matrix import GROUP, Matrix
 from atom_core.kernels.reference.dequantize import dequantize
 from atom_core.settings import Settings
@@ -32,6 +33,7 @@ class Materializer:
 
     `materialize` puts a shard on the model's device, which on a CPU leaves it in its file. A tied weight is done once.
     A shard that was only read to make something else gives its pages back to the `files`.
+    Formats are unpacked on the CPU, by the kernels' own layout unless another is given as the `converter`.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class Materializer:
         materialize: Callable[[Tensor], Tensor],
         kernels: Kernels,
         files: MappedFiles | None = None,
+        converter: MemoryLayout | None = None,
     ) -> None:
         settings = Settings.from_environment()
         self.bytes = 0
@@ -47,6 +50,7 @@ class Materializer:
         self._materialize = materialize
         self._kernels = kernels
         self._files = files or MappedFiles()
+        self._converter = converter or kernels.layout
         # A file's pages lie on the node of whoever read them first. A copy lies on the node that makes it.
         self._copies_weights = settings.huge_pages or machine.ranks_divide_nodes()
         self._quantize_bits = int(settings.quantize.removeprefix("int")) if settings.quantize else None
@@ -77,7 +81,7 @@ class Materializer:
 
     def read(self, stored: LazyMatrix, columns: range, min_bits: int = 4, keep_rows: bool = False) -> Matrix:
         """As `matrix`, for these inputs of a stored one."""
-        shard = stored.inputs(columns)
+        shard = stored.inputs(columns, self._converter)
         if not stored.sources:
             return self.matrix(shard, min_bits, keep_rows)
         if keep_rows and shard.order is not None:  # no op reads such rows transposed
@@ -94,7 +98,7 @@ class Materializer:
 
     def read_joined(self, parts: Sequence[LazyMatrix], columns: range, min_bits: int) -> Matrix | None:
         """As `read`, for several that meet the same input. None unless the back end joins them into one."""
-        joined = self._kernels.layout.join(part.inputs(columns) for part in parts)
+        joined = self._kernels.layout.join(part.inputs(columns, self._converter) for part in parts)
         if joined is None:
             return None
         with self.not_retaining():
@@ -103,7 +107,7 @@ class Materializer:
     def _alone(self, tensor: Tensor) -> Tensor:
         """A view of a converted tensor would keep all of it alive."""
         is_part = not self._files.holds(tensor) and tensor.nbytes < tensor.untyped_storage().nbytes()
-        return tensor.clone(memory_format=torch.contiguous_format) if is_part else tensor
+        return self._copied(tensor.new_empty(tensor.shape), tensor) if is_part else tensor
 
     def matrix(self, shard: Matrix, min_bits: int = 4, keep_rows: bool = False) -> Matrix:
         """Quantized if the user asks for that, to at least `min_bits`, and in the layout that the kernels want.
@@ -133,7 +137,7 @@ class Materializer:
         if not weight.is_meta:
             self._kernels.quantize(values, scales, weight, bits)
             self._files.release(shard)
-            if not scales.isfinite().all():
+            if not scales.sum(dtype=torch.float32).isfinite():  # far cheaper than testing each
                 raise CheckpointError(
                     "ATOM_QUANTIZE cannot take this model: it has weights too large for float16 scales, or not finite. "
                     "Unset ATOM_QUANTIZE."
@@ -157,7 +161,11 @@ class Materializer:
         return packed
 
     def _in_huge_pages(self, tensor: Tensor) -> Tensor:
-        return self._arena.empty(tensor.shape, tensor.dtype).copy_(tensor) if tensor.is_cpu else tensor
+        return self._copied(self._arena.empty(tensor.shape, tensor.dtype), tensor) if tensor.is_cpu else tensor
+
+    def _copied(self, out: Tensor, tensor: Tensor) -> Tensor:
+        self._converter.copy(out, tensor)
+        return out
 
 
 class ShardedModule(nn.Module):

@@ -66,8 +66,9 @@ class TransformersDecoder(SelfLoading):
         with self._refusing():
             blocks = find_blocks(model, self.context.kernels)
             check_swaps(model, self._layers, blocks, self.context)
-        self._swapped = SwappedModel(model, self.context, self._caches, blocks, materializer.matrix)
-        self._swapped.apply(self._swapped.swaps)
+        with self.context.kernels.holding_threads():  # only now, since the check needs torch's threads
+            self._swapped = SwappedModel(model, self.context, self._caches, blocks, materializer.matrix)
+            self._swapped.apply(self._swapped.swaps)
 
     def forward(self, token_ids: Tensor, positions: Tensor, step: Step) -> Tensor:
         assert self._swapped

@@ -2,13 +2,14 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from atom_core.errors import cannot_load
+from atom_core.kernels.bits import BitSelection, bit_indices
+from atom_core.kernels.layout import MemoryLayout
 from atom_core.kernels.matrix import GROUP, Matrix
 
 
-def sort_by_group(matrix: Matrix, group_ids: Tensor, columns: range) -> Matrix:
+def sort_by_group(matrix: Matrix, group_ids: Tensor, columns: range, layout: MemoryLayout) -> Matrix:
     """Some inputs of the matrix, with each group's side by side. A group that they hold only part of is padded."""
     assert matrix.scales is not None
     if torch.equal(group_ids.long(), torch.arange(matrix.columns) // matrix.block_columns):
@@ -25,7 +26,7 @@ def sort_by_group(matrix: Matrix, group_ids: Tensor, columns: range) -> Matrix:
     order = torch.full((int((sizes + padding).sum()),), -1).index_copy_(0, places, inputs)
     blocks = torch.repeat_interleave((sizes + padding) // block_columns)
     return matrix._replace(
-        weight=_gather_codes(matrix, order.clamp(min=0) + columns.start),
+        weight=_gather_codes(matrix, order.clamp(min=0) + columns.start, layout),
         bias=None if columns.start else matrix.bias,
         scales=matrix.scales[:, blocks],
         zeros=None if matrix.zeros is None else matrix.zeros[:, blocks],
@@ -35,10 +36,6 @@ def sort_by_group(matrix: Matrix, group_ids: Tensor, columns: range) -> Matrix:
     )
 
 
-def _gather_codes(matrix: Matrix, columns: Tensor) -> Tensor:
-    if matrix.encoding.values_per_byte == 1:
-        return matrix.weight[:, columns]
-    pairs = functional.pad(columns, (0, len(columns) % 2)).view(-1, 2)
-    low, high = (matrix.weight[:, half // 2] >> (half % 2 * 4).to(torch.uint8) for half in pairs.T)
-    packed: Tensor = low & 15 | high << 4
-    return packed
+def _gather_codes(matrix: Matrix, columns: Tensor, layout: MemoryLayout) -> Tensor:
+    codes = bit_indices(matrix.weight.shape[1]).view(-1, 8 // matrix.encoding.values_per_byte)
+    return layout.select_bits(matrix.weight, BitSelection.of(codes[columns]))

@@ -16,9 +16,11 @@ from atom_core.checkpoint.formats.stored_matrix import StoredMatrix
 from atom_core.checkpoint.formats.weight_format import Packing, WeightFormat, unsupported
 from atom_core.checkpoint.lazy import LazyMatrix
 from atom_core.errors import cannot_load
+from atom_core.kernels.bits import BitSelection, bit_indices, widened
 from atom_core.kernels.encodings import Encoding
 from atom_core.kernels.features import Feature
 from atom_core.kernels.interface import FLOAT_DTYPES
+from atom_core.kernels.layout import MemoryLayout
 from atom_core.kernels.matrix import BLOCK_UNIT, Matrix
 
 _CALIBRATION = """
@@ -124,10 +126,15 @@ class _PackedMatrix(StoredMatrix):
         group_ids = fetch(f"{self.module}.g_idx") if self.has_group_ids else None
         return [LazyMatrix(functools.partial(self._convert, bias, *sources), sources, group_ids)]
 
-    def _convert(self, bias: Tensor | None, words: Tensor, scales: Tensor, zero_words: Tensor) -> Matrix:
-        zeros = self._zeros(zero_words)
+    def _convert(
+        self, bias: Tensor | None, words: Tensor, scales: Tensor, zero_words: Tensor, layout: MemoryLayout
+    ) -> Matrix:
+        zeros = self._zeros(zero_words, layout)
+        rows = _transposed(words).view(torch.uint8)
+        if self.packing.method == "awq":
+            rows = layout.select_bits(rows, _awq_rows(len(words))).view(self.shape[0], -1)
         return Matrix(
-            weight=_awq_rows(words) if self.packing.method == "awq" else _transposed(words).view(torch.uint8),
+            weight=rows,
             bias=bias,
             scales=_transposed(scales),
             zeros=None if self._is_symmetric(zeros) else zeros,
@@ -150,27 +157,35 @@ class _PackedMatrix(StoredMatrix):
             )
         return True
 
-    def _zeros(self, words: Tensor) -> Tensor:
+    def _zeros(self, words: Tensor, layout: MemoryLayout) -> Tensor:
         """[outputs, groups], counted from the middle code."""
         if self.packing.zeros_less_one:
             words = words + _ONE_IN_EACH_FIELD[self.bits]  # to the whole word, since a zero of 0 took 1 from the next
-        fields = words[..., None] >> torch.arange(0, 32, self.bits, dtype=torch.int32) & (1 << self.bits) - 1
-        if self.packing.method == "awq":
-            fields = fields[..., _AWQ_NIBBLES]
-        return _transposed((fields.flatten(1) - (1 << self.bits - 1)).to(torch.int8))
+        selection = _zero_points(self.packing.method, self.bits, words.shape[1])
+        fields = layout.select_bits(words.view(torch.uint8), selection)
+        return _transposed((fields - (1 << self.bits - 1)).view(torch.int8))
 
 
 def _transposed(tensor: Tensor) -> Tensor:
     return tensor.T.clone(memory_format=torch.contiguous_format)
 
 
-def _awq_rows(words: Tensor) -> Tensor:
-    """[inputs, outputs / 8] words become [outputs, inputs / 2] bytes."""
-    even_inputs, odd_inputs = words.view(torch.uint8).unflatten(0, (-1, 2)).unbind(1)
-    of_low_nibbles = _transposed(even_inputs & 0x0F | odd_inputs << 4)
-    of_high_nibbles = _transposed(even_inputs >> 4 | odd_inputs & 0xF0)
-    by_nibble = torch.stack([of_low_nibbles, of_high_nibbles], dim=1).view(words.shape[1], 8, -1)
-    return by_nibble[:, _AWQ_NIBBLES].flatten(0, 1)
+def _fields(method: str, bits: int, num_words: int) -> Tensor:
+    """[words, fields, bits]: the indices of the bits in a row of words that are packed along the outputs."""
+    fields = bit_indices(4 * num_words).view(num_words, -1, bits)
+    return fields[:, _AWQ_NIBBLES] if method == "awq" else fields
+
+
+@functools.lru_cache(maxsize=16)
+def _zero_points(method: str, bits: int, num_words: int) -> BitSelection:
+    """One to a byte."""
+    return BitSelection.of(widened(_fields(method, bits, num_words), 8))
+
+
+@functools.lru_cache(maxsize=16)
+def _awq_rows(num_inputs: int) -> BitSelection:
+    """A word for each input becomes the rows of its eight outputs, one after another."""
+    return BitSelection.of(_fields("awq", 4, num_inputs).transpose(0, 1))
 
 
 def value_name(stem: str) -> str:

@@ -10,9 +10,11 @@ from atom_core.checkpoint.claims import Claims, Fetch, Shape, same_but_for_ones
 from atom_core.checkpoint.formats.stored_matrix import StoredMatrix
 from atom_core.checkpoint.formats.weight_format import Scheme
 from atom_core.checkpoint.lazy import LazyMatrix
+from atom_core.kernels.bits import BitSelection, bit_indices, widened
 from atom_core.kernels.encodings import Encoding, encoding_spec
 from atom_core.kernels.features import Feature
 from atom_core.kernels.interface import FLOAT_DTYPES
+from atom_core.kernels.layout import MemoryLayout
 from atom_core.kernels.matrix import BLOCK_UNIT, Matrix
 
 # What each format appends to the name that the unquantized weight would have.
@@ -56,33 +58,32 @@ class _Quantized(StoredMatrix):
 
     def bind(self, fetch: Fetch) -> list[LazyMatrix]:
         views = self._views(fetch)
-        if self.global_scale:
-            stored = fetch(self.global_scale).float().view(len(views))
-            factors = 1 / stored if self.global_scale.endswith(_GLOBAL_DIVISOR) else stored
-            return [
-                LazyMatrix(functools.partial(_with_global_scale, view, factor), sources=view.tensors)
-                for view, factor in zip(views, factors, strict=True)
-            ]
-        if self.group_ids:
-            (view,) = views
-            return [LazyMatrix(lambda: view, sources=view.tensors, group_ids=fetch(self.group_ids))]
-        return [LazyMatrix.of(view) for view in views]
+        count = len(views)
+        absent = [None] * count
+        zeros = fetch(self.zeros).view(count, -1) if self.zeros else absent
+        factors = _global_factors(fetch, self.global_scale).view(count) if self.global_scale else absent
+        group_ids = fetch(self.group_ids) if self.group_ids else None
+        is_converted = self.global_scale or self.group_ids
+        return [
+            LazyMatrix(
+                functools.partial(_read, view, own_zeros, factor), view.tensors if is_converted else (), group_ids
+            )
+            for view, own_zeros, factor in zip(views, zeros, factors, strict=True)
+        ]
 
     def _views(self, fetch: Fetch) -> list[Matrix]:
-        """Only packed zero points are copied."""
+        """Without their zero points, which may be packed."""
         rows, columns = self.shape[-2:]
         count = self.shape[0] if len(self.shape) == 3 else 1
         biases = fetch(self.bias).view(count, rows) if self.bias else [None] * count
         grid = (count, *_blocks(self.shape, self.scheme)[-2:])
         packed = fetch(self.values).view(count, rows, -1).view(torch.uint8)
         scales = _as_bytes(fetch(self.scales).view(grid))
-        zeros = _zeros(fetch(self.zeros), self.scheme, grid) if self.zeros else [None] * count
         return [
             Matrix(
                 weight=packed[i],
                 bias=biases[i],
                 scales=scales[i],
-                zeros=zeros[i],
                 encoding=self.scheme.encoding,
                 columns=columns,
                 block_rows=self.scheme.block_rows or rows,
@@ -168,11 +169,28 @@ def _claim_global_scale(claims: Claims, stem: str, shape: Shape) -> str:
     return name
 
 
+def _global_factors(fetch: Fetch, name: str) -> Tensor:
+    stored = fetch(name).float()
+    return stored.reciprocal() if name.endswith(_GLOBAL_DIVISOR) else stored
+
+
+def _read(view: Matrix, stored_zeros: Tensor | None, factor: Tensor | None, layout: MemoryLayout) -> Matrix:
+    matrix = view if stored_zeros is None else view._replace(zeros=_zeros(stored_zeros, view, layout))
+    return matrix if factor is None else _with_global_scale(matrix, factor)
+
+
 def _with_global_scale(matrix: Matrix, factor: Tensor) -> Matrix:
-    """bfloat16 holds each E4M3 scale exactly."""
     assert matrix.scales is not None
+    codes = matrix.scales.view(torch.uint8).flatten().int()
+    scales = _every_e4m3().index_select(0, codes).view(matrix.scales.shape)
     factors = factor.repeat(len(matrix.weight), 1)
-    return matrix._replace(scales=matrix.scales.bfloat16(), super_scales=factors, super_columns=matrix.columns)
+    return matrix._replace(scales=scales, super_scales=factors, super_columns=matrix.columns)
+
+
+@functools.cache
+def _every_e4m3() -> Tensor:
+    """bfloat16 holds each exactly. Looking them up is several times as fast as torch's conversion."""
+    return torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).bfloat16()
 
 
 def _blocks(shape: Shape, scheme: Scheme) -> Shape:
@@ -200,12 +218,19 @@ def _claim_zeros(claims: Claims, name: str, blocks: Shape, scheme: Scheme) -> st
     return name
 
 
-def _zeros(stored: Tensor, scheme: Scheme, grid: Shape) -> Tensor:
+def _zeros(stored: Tensor, matrix: Matrix, layout: MemoryLayout) -> Tensor:
+    assert matrix.scales is not None
+    rows, columns = matrix.scales.shape
     if stored.dtype == torch.int8:
-        return stored.view(grid)
-    # Packed like the values, but down the rows.
-    bits = 32 // scheme.values_per_item
-    count, rows, columns = grid
-    shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=stored.device)[:, None]
-    unsigned: Tensor = stored.view(count, -1, 1, columns) >> shifts & (2**bits - 1)
-    return (unsigned.flatten(1, 2)[:, :rows] - (1 << bits - 1)).to(torch.int8)
+        return stored.view(rows, columns)
+    bits = encoding_spec(matrix.encoding).bits
+    words = stored.view(-1, columns)
+    unsigned = layout.select_bits(words.view(torch.uint8), _rows_of_zeros(bits, columns)).view(-1, columns)
+    return (unsigned[:rows] - (1 << bits - 1)).view(torch.int8)
+
+
+@functools.lru_cache(maxsize=16)
+def _rows_of_zeros(bits: int, columns: int) -> BitSelection:
+    """They are packed like the values, but down the rows. So a row of words becomes several rows of bytes."""
+    fields = bit_indices(4 * columns).view(columns, -1, bits)
+    return BitSelection.of(widened(fields.transpose(0, 1), 8))

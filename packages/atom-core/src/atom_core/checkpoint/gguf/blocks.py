@@ -1,26 +1,38 @@
-"""Takes apart GGML's blocks, in which scales and codes alternate, into the tensors of a Matrix."""
+"""Takes apart GGML's blocks, in which scales and codes alternate, into the tensors of a Matrix.
 
+Each type's function gets the indices of its fields' bits, as [bytes, 8], and says which of them make up each tensor.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from atom_core.kernels.bits import BitSelection, bit_indices, widened
 from atom_core.kernels.encodings import Encoding
+from atom_core.kernels.layout import MemoryLayout
 from atom_core.kernels.matrix import Matrix
 
 _BLOCK = 32
 _SUPER_BLOCK = 256
 
 
-class _Parts(NamedTuple):
-    """Each is [blocks, ...]. Codes of four bits are already two to a byte."""
+class _Part(NamedTuple):
+    """What one block gives to one of the tensors."""
 
-    codes: Tensor
-    scales: Tensor
-    mins: Tensor | None = None
-    super_scales: Tensor | None = None
-    super_mins: Tensor | None = None
+    selection: BitSelection
+    dtype: torch.dtype
+    is_negated: bool = False
+
+
+class _Parts(NamedTuple):
+    codes: _Part
+    scales: _Part
+    mins: _Part | None = None
+    super_scales: _Part | None = None
+    super_mins: _Part | None = None
 
 
 class BlockType(NamedTuple):
@@ -32,63 +44,44 @@ class BlockType(NamedTuple):
     split: Callable[..., _Parts]
     block_columns: int = _BLOCK
 
-    def matrix(self, rows: Tensor, columns: int) -> Matrix:
-        """`rows` are [outputs, bytes]. Nothing in the result is a view of them."""
-        blocks = rows.view(-1, sum(self.field_bytes))
-        parts = self.split(*blocks.split_with_sizes(self.field_bytes, dim=1))
 
-        def by_row(part: Tensor | None) -> Tensor | None:
-            return None if part is None else part.view(len(rows), -1)
-
-        return Matrix(
-            weight=parts.codes.view(len(rows), -1),
-            scales=by_row(parts.scales),
-            mins=by_row(parts.mins),
-            super_scales=by_row(parts.super_scales),
-            super_mins=by_row(parts.super_mins),
-            encoding=self.encoding,
-            columns=columns,
-            block_columns=self.block_columns,
-            super_columns=0 if parts.super_scales is None else _SUPER_BLOCK,
-        )
+def _as(dtype: torch.dtype, bits: Tensor) -> _Part:
+    return _Part(BitSelection.of(bits), dtype)
 
 
-def _copy(field: Tensor, dtype: torch.dtype = torch.uint8) -> Tensor:
-    return field.clone(memory_format=torch.contiguous_format).view(dtype)
+def _half(field: Tensor) -> _Part:
+    return _as(torch.float16, field)
 
 
-def _half(field: Tensor) -> Tensor:
-    return _copy(field, torch.float16)
+def _negated_half(field: Tensor) -> _Part:
+    return _half(field)._replace(is_negated=True)
 
 
 def _planes(field: Tensor, run: int, bits: int) -> Tensor:
-    """One code to a byte. Each `run` bytes hold that many codes in their lowest bits, then the next in those above."""
-    runs = _copy(field).view(-1, run)
-    return torch.stack([runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], dim=1).view(len(field), -1)
+    """[codes, bits]. Each `run` bytes hold that many codes in their lowest bits, then the next in those above."""
+    return field.view(-1, run, 8 // bits, bits).transpose(1, 2).reshape(-1, bits)
 
 
-def _nibbles(field: Tensor, run: int) -> Tensor:
-    """As `_planes`, but with consecutive codes sharing a byte."""
-    pairs = _copy(field, torch.int16).view(-1, run // 2)
-    planes = (pairs & 0x0F0F, pairs >> 4 & 0x0F0F)
-    return torch.stack([(plane | plane >> 4).to(torch.uint8) for plane in planes], dim=1)
+def _codes(*planes: Tensor) -> _Part:
+    """From their lowest bits to their highest. A code takes a nibble if it fits one, and otherwise a byte."""
+    bits = torch.cat(planes, dim=1)
+    return _as(torch.uint8, widened(bits, 4 if bits.shape[1] <= 4 else 8))
 
 
-def _five_bits(high: Tensor, low: Tensor) -> Tensor:
-    codes: Tensor = _planes(low, run=16, bits=4) | _planes(high, run=1, bits=1) << 4
-    return codes
+def _five_bits(high: Tensor, low: Tensor) -> _Part:
+    return _codes(_planes(low, run=16, bits=4), _planes(high, run=1, bits=1))
 
 
 def _q8_0(scale: Tensor, codes: Tensor) -> _Parts:
-    return _Parts(_copy(codes), _half(scale))
+    return _Parts(_codes(codes), _half(scale))
 
 
 def _q4_0(scale: Tensor, codes: Tensor) -> _Parts:
-    return _Parts(_nibbles(codes, run=16), _half(scale))
+    return _Parts(_codes(_planes(codes, run=16, bits=4)), _half(scale))
 
 
 def _q4_1(scale: Tensor, lowest: Tensor, codes: Tensor) -> _Parts:
-    return _Parts(_nibbles(codes, run=16), _half(scale), mins=-_half(lowest))
+    return _Parts(_codes(_planes(codes, run=16, bits=4)), _half(scale), mins=_negated_half(lowest))
 
 
 def _q5_0(scale: Tensor, high: Tensor, low: Tensor) -> _Parts:
@@ -96,38 +89,42 @@ def _q5_0(scale: Tensor, high: Tensor, low: Tensor) -> _Parts:
 
 
 def _q5_1(scale: Tensor, lowest: Tensor, high: Tensor, low: Tensor) -> _Parts:
-    return _Parts(_five_bits(high, low), _half(scale), mins=-_half(lowest))
+    return _Parts(_five_bits(high, low), _half(scale), mins=_negated_half(lowest))
 
 
 def _mxfp4(power: Tensor, codes: Tensor) -> _Parts:
-    return _Parts(_nibbles(codes, run=16), _copy(power))
+    return _Parts(_codes(_planes(codes, run=16, bits=4)), _as(torch.uint8, power))
 
 
-def _with_six_bit_terms(codes: Tensor, super_scale: Tensor, super_min: Tensor, terms: Tensor) -> _Parts:
+def _with_six_bit_terms(codes: _Part, super_scale: Tensor, super_min: Tensor, terms: Tensor) -> _Parts:
     """Twelve bytes hold eight scales and eight mins. The last four of each have their top bits above the first four."""
-    scales, mins, low_bits = (_copy(third, torch.int32) for third in terms.chunk(3, dim=1))
+    scales, mins, low_bits = terms.chunk(3)
 
-    def all_eight(first: Tensor, last_low: Tensor) -> Tensor:
-        last = last_low & 0x0F0F0F0F | first >> 2 & 0x30303030
-        return torch.cat([first & 0x3F3F3F3F, last], dim=1).view(torch.int8)
+    def all_eight(first: Tensor, last_low: Tensor) -> _Part:
+        last = torch.cat([last_low, first[:, 6:]], dim=1)
+        return _as(torch.int8, widened(torch.cat([first[:, :6], last]), 8))
 
     return _Parts(
-        codes, all_eight(scales, low_bits), all_eight(mins, low_bits >> 4), _half(super_scale), _half(super_min)
+        codes,
+        all_eight(scales, low_bits[:, :4]),
+        all_eight(mins, low_bits[:, 4:]),
+        _half(super_scale),
+        _half(super_min),
     )
 
 
 def _q4_k(super_scale: Tensor, super_min: Tensor, terms: Tensor, codes: Tensor) -> _Parts:
-    return _with_six_bit_terms(_nibbles(codes, run=32), super_scale, super_min, terms)
+    return _with_six_bit_terms(_codes(_planes(codes, run=32, bits=4)), super_scale, super_min, terms)
 
 
 def _q5_k(super_scale: Tensor, super_min: Tensor, terms: Tensor, high: Tensor, low: Tensor) -> _Parts:
-    codes = _planes(low, run=32, bits=4) | _planes(high, run=32, bits=1) << 4
+    codes = _codes(_planes(low, run=32, bits=4), _planes(high, run=32, bits=1))
     return _with_six_bit_terms(codes, super_scale, super_min, terms)
 
 
 def _q6_k(low: Tensor, high: Tensor, scales: Tensor, super_scale: Tensor) -> _Parts:
-    codes = _planes(low, run=64, bits=4) | _planes(high, run=32, bits=2) << 4
-    return _Parts(codes, _copy(scales, torch.int8), super_scales=_half(super_scale))
+    codes = _codes(_planes(low, run=64, bits=4), _planes(high, run=32, bits=2))
+    return _Parts(codes, _as(torch.int8, scales), super_scales=_half(super_scale))
 
 
 BLOCK_TYPES = {
@@ -142,18 +139,32 @@ BLOCK_TYPES = {
     "IQ4_NL": BlockType(Encoding.NONLINEAR4, (2, 16), _q4_0),
     "MXFP4": BlockType(Encoding.FP4, (1, 16), _mxfp4),
 }
-_BYTES_AT_A_TIME = 1 << 20
 
 
-def to_matrix(kind: str, rows: Tensor, columns: int) -> Matrix:
-    """A few rows at a time, so that the steps in between stay in the cache, and take no memory to speak of."""
-    step = max(1, _BYTES_AT_A_TIME // rows.shape[1])
-    first = BLOCK_TYPES[kind].matrix(rows[:step], columns)
-    if len(rows) <= step:
-        return first
-    whole = first.map(lambda tensor: tensor.new_empty(len(rows), tensor.shape[1]))
-    for start in range(0, len(rows), step):
-        piece = BLOCK_TYPES[kind].matrix(rows[start : start + step], columns) if start else first
-        for target, source in zip(whole.tensors, piece.tensors, strict=True):
-            target[start : start + step] = source
-    return whole
+@functools.cache
+def _parts_of(block_type: BlockType) -> _Parts:
+    sizes = block_type.field_bytes
+    return block_type.split(*bit_indices(sum(sizes)).split_with_sizes(sizes))
+
+
+def to_matrix(kind: str, rows: Tensor, columns: int, layout: MemoryLayout) -> Matrix:
+    """`rows` are [outputs, bytes]. Nothing in the result is a view of them."""
+    block_type = BLOCK_TYPES[kind]
+    parts = _parts_of(block_type)
+    blocks = rows.view(-1, sum(block_type.field_bytes))
+
+    def unpack(part: _Part) -> Tensor:
+        tensor = layout.select_bits(blocks, part.selection).view(part.dtype).view(len(rows), -1)
+        return tensor.neg_() if part.is_negated else tensor
+
+    return Matrix(
+        weight=unpack(parts.codes),
+        scales=unpack(parts.scales),
+        mins=unpack(parts.mins) if parts.mins else None,
+        super_scales=unpack(parts.super_scales) if parts.super_scales else None,
+        super_mins=unpack(parts.super_mins) if parts.super_mins else None,
+        encoding=block_type.encoding,
+        columns=columns,
+        block_columns=block_type.block_columns,
+        super_columns=_SUPER_BLOCK if parts.super_scales else 0,
+    )

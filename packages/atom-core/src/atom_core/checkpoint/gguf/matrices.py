@@ -12,6 +12,7 @@ from atom_core.checkpoint.gguf.blocks import BLOCK_TYPES, to_matrix
 from atom_core.checkpoint.lazy import LazyMatrix
 from atom_core.checkpoint.safetensors import BlockTensor, StoredTensor
 from atom_core.kernels.features import Feature
+from atom_core.kernels.layout import MemoryLayout
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.reference.dequantize import dequantize
 
@@ -27,7 +28,11 @@ class _Blocks(StoredMatrix):
     def bind(self, fetch: Fetch) -> list[LazyMatrix]:
         rows = fetch(self.values)
         bias = fetch(self.bias) if self.bias else None
-        return [LazyMatrix(lambda: to_matrix(self.kind, rows, self.shape[-1])._replace(bias=bias), sources=[rows])]
+
+        def read(layout: MemoryLayout) -> Matrix:
+            return to_matrix(self.kind, rows, self.shape[-1], layout)._replace(bias=bias)
+
+        return [LazyMatrix(read, sources=[rows])]
 
 
 @dataclass(frozen=True)
@@ -48,14 +53,15 @@ class _KeysAndValues(StoredMatrix):
         sources = [fetch(self.values), fetch(self.outputs_name)]
         return [LazyMatrix(functools.partial(self._join, *sources), sources)]
 
-    def _join(self, keys: Tensor, outputs: Tensor) -> Matrix:
-        return Matrix(torch.cat([_floats(self.keys, keys).mT, _floats(self.outputs, outputs)], dim=1).flatten(0, 1))
+    def _join(self, keys: Tensor, outputs: Tensor, layout: MemoryLayout) -> Matrix:
+        halves = [_floats(self.keys, keys, layout).mT, _floats(self.outputs, outputs, layout)]
+        return Matrix(torch.cat(halves, dim=1).flatten(0, 1))
 
 
-def _floats(stored: StoredTensor, view: Tensor) -> Tensor:
+def _floats(stored: StoredTensor, view: Tensor, layout: MemoryLayout) -> Tensor:
     if not isinstance(stored, BlockTensor):
         return view.float()
-    return dequantize(to_matrix(stored.kind, view.flatten(0, -2), stored.columns)).view(_shape_of(stored))
+    return dequantize(to_matrix(stored.kind, view.flatten(0, -2), stored.columns, layout)).view(_shape_of(stored))
 
 
 def _shape_of(stored: StoredTensor) -> Shape:

@@ -1,7 +1,6 @@
 """A language model, as hosts see it."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import torch
@@ -116,10 +115,6 @@ class LanguageModel(Family):
         if not groups.is_last_stage or self.context.task != "generate":
             self._spoil_if_files_changed(hidden)
         return hidden
-
-    def holding_threads(self) -> AbstractContextManager[None]:
-        """`Kernels.holding_threads`. A host may put it around a whole step, with its logits."""
-        return self.kernels.holding_threads()
 
     def hidden_for_draft(self, hidden: Tensor) -> Tensor:
         """What the draft head takes from the pass that has just returned `hidden`, be it the model's or its own."""
