@@ -1,13 +1,16 @@
-"""Decode and prefill on cores that ATOM must share: with busy processes, and with too many threads of its own."""
+"""Decode, prefill and loading on cores that ATOM must share: with busy processes, or too many threads of its own."""
 
 import argparse
 import contextlib
+import gc
+import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count, islice
 from statistics import median
+from unittest import mock
 
 import torch
 
@@ -59,9 +62,27 @@ def median_rates(runner: Runner, job: Callable[[Runner], float], counts: Sequenc
     return [median(rates[threads]) for threads in counts]
 
 
-def print_rows(label: str, runner: Runner, counts: Sequence[int], rounds: int) -> None:
+def median_load_rates(model: str, counts: Sequence[int], rounds: int) -> list[float]:
+    """Megabytes of weights per second, from a warm page cache, for each count of threads. They take turns."""
+    Runner(model)
+    rates: dict[int, list[float]] = {threads: [] for threads in counts}
+    for _ in range(rounds):
+        for threads in counts:
+            torch.set_num_threads(min(threads, usable_cores()))
+            with mock.patch.dict(os.environ, ATOM_THREADS=str(threads)):
+                start = time.perf_counter()
+                runner = Runner(model)
+                rates[threads].append(runner.model.weight_bytes / 1e6 / (time.perf_counter() - start))
+            del runner
+            gc.collect()
+    return [median(rates[threads]) for threads in counts]
+
+
+def print_rows(label: str, runner: Runner, to_load: str | None, counts: Sequence[int], rounds: int) -> None:
     """Each count of threads is compared with the first."""
     by_job = [median_rates(runner, job, counts, rounds) for job in (decode_rate, prefill_rate)]
+    if to_load:
+        by_job.append(median_load_rates(to_load, counts, rounds))
     for row, threads in enumerate(counts):
         cells = (f"{rates[row]:.0f} | {rates[row] / rates[0]:.2f}" for rates in by_job)
         print(f"| {label} | {threads} | {' | '.join(cells)} |", flush=True)
@@ -71,14 +92,17 @@ def main() -> None:
     """Prints the table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--load", help="also time the loading of this quantized file or model, or under ATOM_QUANTIZE")
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     cores = usable_cores()
     runner = Runner(arguments.model)
-    print("| Beside | Threads | Decode, tokens/s | Ratio | Prefill, tokens/s | Ratio |\n|---|--:|--:|--:|--:|--:|")
-    print_rows("Nothing", runner, [cores, 4 * cores], arguments.rounds)
+    jobs = ["Decode, tokens/s", "Prefill, tokens/s", *(["Loading, MB/s"] if arguments.load else [])]
+    print("| Beside | Threads |", *(f"{job} | Ratio |" for job in jobs))
+    print("|---|--:|" + "--:|--:|" * len(jobs))
+    print_rows("Nothing", runner, arguments.load, [cores, 4 * cores], arguments.rounds)
     with busy_processes(cores):
-        print_rows(f"{cores} busy processes", runner, [1, cores], arguments.rounds)
+        print_rows(f"{cores} busy processes", runner, arguments.load, [1, cores], arguments.rounds)
 
 
 if __name__ == "__main__":
