@@ -7,6 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from atom_core import Runner
+from atom_core.backbone import Backbone
+from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.files import locate
+from atom_core.checkpoint.plan import plan_load
 from atom_core.kernels import bits
 from atom_core.kernels.bits import ZERO, BitSelection, bit_indices
 from atom_core.kernels.cpu import native
@@ -63,14 +67,9 @@ def test_bad_selection(cpu, rows, moves, message):
         cpu.layout.select_bits(rows, BitSelection(moves))
 
 
-@pytest.mark.usefixtures("own_cache")
-@pytest.mark.parametrize(("kind", "quantize"), [("Q4_K", None), ("BF16", "int4")])
-def test_a_load_gathers_its_threads_once(tmp_path, monkeypatch, kind, quantize):
-    """Each gathering waits for any thread that a busy machine is not running."""
-    file, _ = save_pair("llama-tied-biased", [kind], tmp_path)
-    Runner(file, torch.bfloat16)  # any self-check is done by now
-    if quantize:
-        monkeypatch.setenv("ATOM_QUANTIZE", quantize)
+@pytest.fixture
+def native_calls(monkeypatch):
+    """The name of each, in order."""
     names = []
     call = native.Library.call
 
@@ -79,6 +78,26 @@ def test_a_load_gathers_its_threads_once(tmp_path, monkeypatch, kind, quantize):
         return call(library, name, *arguments)
 
     monkeypatch.setattr(native.Library, "call", noting)
+    return names
+
+
+@pytest.mark.usefixtures("own_cache")
+@pytest.mark.parametrize(("kind", "quantize"), [("Q4_K", None), ("BF16", "int4")])
+def test_a_load_gathers_its_threads_once(tmp_path, monkeypatch, native_calls, kind, quantize):
+    """Each gathering waits for any thread that a busy machine is not running."""
+    file, _ = save_pair("llama-tied-biased", [kind], tmp_path)
+    if quantize:
+        monkeypatch.setenv("ATOM_QUANTIZE", quantize)
     Runner(file, torch.bfloat16)
-    assert names.count("hold_threads") == 1
-    assert names.index("hold_threads") < names.index("quantize" if quantize else "select_bits")
+    assert native_calls.count("hold_threads") == 1
+    assert native_calls.index("hold_threads") < native_calls.index("quantize" if quantize else "select_bits")
+
+
+@pytest.mark.usefixtures("own_cache")
+def test_a_model_on_another_device_is_unpacked_by_the_cpu_kernels(tmp_path, monkeypatch, native_calls):
+    monkeypatch.setenv("ATOM_KERNELS", "reference")
+    file, _ = save_pair("llama-tied-biased", ["Q4_K"], tmp_path)
+    folder = locate(file)
+    model = Backbone().build(Config.read(folder), torch.bfloat16)
+    plan_load(model, folder).bind(torch.device("meta"))
+    assert "select_bits" in native_calls

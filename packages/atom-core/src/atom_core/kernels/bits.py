@@ -39,7 +39,7 @@ class BitSelection(NamedTuple):
         sources = indices >> 3
         shifts = places - (indices & 7)
         is_pending = indices != ZERO
-        moves = []
+        moves: list[Tensor] = []
         while not moves or is_pending.any():
             first = is_pending.byte().argmax(dim=1, keepdim=True)
             source = sources.gather(1, first).clamp(min=0)

@@ -119,7 +119,8 @@ class _PackedMatrix(StoredMatrix):
         return BLOCK_UNIT if self.group_size < self.shape[-1] else 8 // self.bits
 
     def bind(self, fetch: Fetch) -> list[LazyMatrix]:
-        sources = [fetch(f"{self.module}.{part}") for part in ("qweight", "scales", "qzeros")]
+        words, scales, zero_words = (fetch(f"{self.module}.{part}") for part in ("qweight", "scales", "qzeros"))
+        sources = (words, scales, zero_words)
         bias = fetch(self.bias) if self.bias else None
         if self.stray_bias and fetch(self.stray_bias).any():
             bias = fetch(self.stray_bias)

@@ -26,6 +26,7 @@ _GROUP_IDS = "_g_idx"
 _GLOBAL_FACTOR = "_scale_2"
 _GLOBAL_DIVISOR = "_global_scale"
 _POWER_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
+_LOOKUPS_AT_A_TIME = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -181,15 +182,21 @@ def _read(view: Matrix, stored_zeros: Tensor | None, factor: Tensor | None, layo
 
 def _with_global_scale(matrix: Matrix, factor: Tensor) -> Matrix:
     assert matrix.scales is not None
-    codes = matrix.scales.view(torch.uint8).flatten().int()
-    scales = _every_e4m3().index_select(0, codes).view(matrix.scales.shape)
     factors = factor.repeat(len(matrix.weight), 1)
-    return matrix._replace(scales=scales, super_scales=factors, super_columns=matrix.columns)
+    return matrix._replace(scales=_to_bfloat16(matrix.scales), super_scales=factors, super_columns=matrix.columns)
+
+
+def _to_bfloat16(e4m3: Tensor) -> Tensor:
+    """It holds each exactly. Looking them up, a few at a time, is several times as fast as torch's conversion."""
+    out = e4m3.new_empty(e4m3.numel(), dtype=torch.bfloat16)
+    codes = e4m3.view(torch.uint8).flatten()
+    for target, piece in zip(out.split(_LOOKUPS_AT_A_TIME), codes.split(_LOOKUPS_AT_A_TIME), strict=True):
+        torch.index_select(_every_e4m3(), 0, piece.int(), out=target)
+    return out.view(e4m3.shape)
 
 
 @functools.cache
 def _every_e4m3() -> Tensor:
-    """bfloat16 holds each exactly. Looking them up is several times as fast as torch's conversion."""
     return torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).bfloat16()
 
 

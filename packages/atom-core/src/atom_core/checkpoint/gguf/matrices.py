@@ -50,7 +50,7 @@ class _KeysAndValues(StoredMatrix):
         return 1
 
     def bind(self, fetch: Fetch) -> list[LazyMatrix]:
-        sources = [fetch(self.values), fetch(self.outputs_name)]
+        sources = (fetch(self.values), fetch(self.outputs_name))
         return [LazyMatrix(functools.partial(self._join, *sources), sources)]
 
     def _join(self, keys: Tensor, outputs: Tensor, layout: MemoryLayout) -> Matrix:
