@@ -1,7 +1,7 @@
 """A language model, as hosts see it."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -138,10 +138,6 @@ class LanguageModel(Family):
             hidden: Tensor = self.model(residual, positions, step)
             return hidden
         return self._draft(residual, buffers.prior_hidden(*step.prior_hidden.shape), positions, step)
-
-    def holding_threads(self) -> AbstractContextManager[None]:
-        """`Kernels.holding_threads`. A host may put it around a whole step, with its logits."""
-        return self.kernels.holding_threads()
 
     def hidden_for_draft(self, hidden: Tensor) -> Tensor:
         """What the draft head takes from the pass that has just returned `hidden`, be it the model's or its own."""
