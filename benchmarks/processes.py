@@ -2,13 +2,29 @@
 
 import json
 import os
+import random
+import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+# A host binds its ports long after they are chosen, so they lie below those that the kernel and SGLang hand out.
+PORTS = range(10000, 21000)
+DERIVED_PORTS = 256
+
+
+def free_port() -> int:
+    """Free along with the ports that SGLang derives from it."""
+    for first in random.SystemRandom().sample(PORTS, 100):
+        with suppress(OSError):
+            for port in range(first, first + DERIVED_PORTS):
+                socket.create_server(("127.0.0.1", port)).close()
+            return first
+    raise OSError(f"Found no {DERIVED_PORTS} free ports in a row in {PORTS}.")
 
 
 @contextmanager

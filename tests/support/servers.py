@@ -3,9 +3,7 @@
 import contextlib
 import ipaddress
 import os
-import random
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -14,19 +12,7 @@ from pathlib import Path
 import openai
 import psutil
 
-# A host binds its ports long after they are chosen, so they lie below those that the kernel and SGLang hand out.
-PORTS = range(10000, 21000)
-DERIVED_PORTS = 256
-
-
-def free_port():
-    """Free along with the ports that SGLang derives from it."""
-    for first in random.SystemRandom().sample(PORTS, 100):
-        with contextlib.suppress(OSError):
-            for port in range(first, first + DERIVED_PORTS):
-                socket.create_server(("127.0.0.1", port)).close()
-            return first
-    raise OSError(f"Found no {DERIVED_PORTS} free ports in a row in {PORTS}.")
+from benchmarks.processes import free_port
 
 
 @contextlib.contextmanager
