@@ -23,7 +23,8 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: serve serve-vllm serve-sglang test test-all test-core test-vllm test-vllm-oldest test-sglang test-omni
 .PHONY: serve-sglang-oldest test-sglang-oldest test-newest
 .PHONY: test-threads test-races test-released
-.PHONY: test-sanitized test-arm test-nodes test-install gpu-offline gpu-test gpu-report gpu-bench lint bench-models bench-diffusion lock-filter
+.PHONY: test-sanitized test-arm test-nodes test-install gpu-offline gpu-test gpu-report gpu-bench lint lock-filter
+.PHONY: bench-models bench-served bench-host_cost bench-diffusion
 .NOTPARALLEL:
 
 serve: serve-$(HOST)
@@ -143,8 +144,8 @@ lint: env-vllm
 bench-%: env-vllm
 	$(MAIN)/python -m benchmarks.$* $(ARGS)
 
-bench-models: env-vllm env-sglang
-	$(MAIN)/python -m benchmarks.models --sglang $(SGLANG)/python $(ARGS)
+bench-models bench-served bench-host_cost: bench-%: env-vllm env-sglang
+	$(MAIN)/python -m benchmarks.$* --sglang $(SGLANG)/python $(ARGS)
 
 bench-diffusion: env-omni
 	$(OMNI)/python -m benchmarks.diffusion $(ARGS)
