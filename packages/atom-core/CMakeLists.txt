@@ -3,7 +3,7 @@ project(atom_cpu LANGUAGES CXX)
 
 find_package(OpenMP REQUIRED)
 file(GLOB_RECURSE common_sources CONFIGURE_DEPENDS csrc/*.cpp)
-file(GLOB matmul_sources CONFIGURE_DEPENDS csrc/matmul/*.cpp)
+file(GLOB matmul_sources CONFIGURE_DEPENDS csrc/matmul/*.cpp csrc/attention/softmax.cpp)
 list(REMOVE_ITEM common_sources ${matmul_sources})
 
 function(configure target)
@@ -19,7 +19,7 @@ function(configure target)
   endif()
 endfunction()
 
-# A family is a width of vectors. Its builds differ only in their matmuls, and share the rest.
+# A family is a width of vectors. Its builds differ only in their matmuls, attention's included, and share the rest.
 function(add_family family)
   add_library(${family}_common OBJECT ${common_sources})
   configure(${family}_common ${ARGN})

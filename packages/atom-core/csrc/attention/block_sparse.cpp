@@ -3,27 +3,23 @@
 #include <numeric>
 
 #include "attention/cached_rows.h"
+#include "attention/listed.h"
 #include "attention/paged.h"
 #include "vectors/lanes.h"
 
 namespace atom {
 namespace {
 
-using Piece = AttentionPlan::Piece;
-
 int64_t num_visible_blocks(const AttentionPlan& plan, int64_t token, int64_t block_size) {
   return token < plan.num_real_tokens ? plan.places[token].position / block_size + 1 : 0;
 }
 
-// The keys of one block that a token sees.
-Piece block_of(const AttentionPlan& plan, int64_t token, int64_t block, int64_t block_size) {
+// Calls body(i, page, offset) for the keys of one block that a token sees.
+template <class Body>
+void for_each_key(const AttentionPlan& plan, int64_t token, int64_t block, int64_t block_size, Body&& body) {
   const AttentionPlan::TokenPlace& place = plan.places[token];
-  return {.first_token = token,
-          .num_tokens = 1,
-          .position = place.position,
-          .key_begin = block * block_size,
-          .key_end = std::min((block + 1) * block_size, place.position + 1),
-          .page_origin = place.page_origin};
+  const int64_t first = block * block_size;
+  plan.for_each_key(place.page_origin, first, std::min(block_size, place.position + 1 - first), body);
 }
 
 void check_choice(const Tensor& topk_blocks, int64_t num_tokens, const AttentionPlan& plan, int64_t block_size) {
@@ -85,13 +81,13 @@ class BlockTopk final : public Op {
     const int64_t end_block = std::min(first_block + kBlocksPerItem, visible - blocks_.num_local);
     for (int64_t block = first_block; block < end_block; block++)
       with_float_type(keys_.dtype, [&]<class T>(T) {
-        scores[block] = best_product<T>(query, block_of(plan_, token, block, blocks_.size), head);
+        scores[block] = best_product<T>(query, token, block, head);
       });
   }
 
   // NaN if any product is not finite.
   template <class T>
-  float best_product(const float* query, const Piece& block, int64_t head) const {
+  float best_product(const float* query, int64_t token, int64_t block, int64_t head) const {
     const int64_t head_dim = keys_.width();
     float best = -kInfinity;
     bool all_finite = true;
@@ -105,7 +101,7 @@ class BlockTopk final : public Op {
       all_finite &= std::isfinite(product);
       best = std::max(best, product);
     };
-    plan_.for_each_key(block, block.key_begin, block.key_end - block.key_begin, visit);
+    for_each_key(plan_, token, block, blocks_.size, visit);
     return all_finite ? best : kNaN;
   }
 
@@ -146,6 +142,7 @@ class BlockAttention final : public Op {
                    .values = values,
                    .sinks = {},
                    .plan = object_as<AttentionPlan>(plan),
+                   .may_round = out.dtype == ATOM_BFLOAT16,
                    .scale = scale},
         topk_blocks_(topk_blocks),
         block_size_(block_size) {
@@ -187,12 +184,26 @@ class BlockAttention final : public Op {
 
   void attend(int64_t token, int64_t head) const {
     Scratch scratch;
-    Piece* pieces = scratch.take<Piece>(topk_blocks_.width());
+    const AttentionPlan& plan = attention_.plan;
+    const int64_t most_keys = topk_blocks_.width() * std::min(block_size_, plan.max_context);
+    const char** keys = scratch.take<const char*>(most_keys);
+    const char** values = scratch.take<const char*>(most_keys);
     size_t count = 0;
     for (int64_t i = 0; i < topk_blocks_.width(); i++)
       if (const int32_t block = chosen(token, head, i); block >= 0)
-        pieces[count++] = block_of(attention_.plan, token, block, block_size_);
-    attention_.attend_token(token, head, {pieces, count});
+        for_each_key(plan, token, block, block_size_, [&](int64_t, int64_t page, int64_t offset) {
+          keys[count] = attention_.keys.at(page, offset, head);
+          values[count++] = attention_.values.at(page, offset, head);
+        });
+    const ListedAttention listed{.keys = {keys, count},
+                                 .values = {values, count},
+                                 .cache_dtype = attention_.keys.dtype,
+                                 .out = attention_.out,
+                                 .queries = attention_.queries,
+                                 .sinks = {},
+                                 .may_round = attention_.may_round,
+                                 .scale = attention_.scale};
+    listed.run(token, head * plan.group_size, plan.group_size);
   }
 
   PagedAttention attention_;

@@ -82,7 +82,7 @@ class IndexerTopk final : public Op {
 
       Vec totals[kOuterRows] = {};
       for (int64_t head = 0; head < padded_heads; head += kPanel) {
-        next.prefetch(ceil_div(kOuterRows * kPanel, padded_heads));
+        next.prefetch(ceil_div(kOuterRows * head_dim * keys_.cache.item_size * kPanel, padded_heads));
         OuterTile<kOuterRows, 2> tile;
         tile.clear();
         tile.add({.data = keys, .row_stride = stride}, {.data = query_panels + head * stride, .stride = kPanel},

@@ -1,4 +1,4 @@
-// MLA (DeepSeek-V2) over a paged cache of latents. Its plan picks one of two forms for each request.
+// MLA (DeepSeek-V2) over a paged cache of latents. Its plan picks one of two forms for each token.
 #pragma once
 
 #include "attention/latent_plan.h"
@@ -14,6 +14,7 @@ struct LatentAttention {
   AtomLatentShape shape;
   float scale;
 
+  bool may_round() const { return out.dtype == ATOM_BFLOAT16; }
   int64_t first_key_row(int64_t head) const { return head * (shape.qk_nope_head_dim + shape.v_head_dim); }
   int64_t first_value_row(int64_t head) const { return first_key_row(head) + shape.qk_nope_head_dim; }
 

@@ -23,8 +23,23 @@ class AbsorbedPass : LatentAttention {
 
   void run(Team& team) const {
     for_each_head(team, shape.kv_lora_rank, &AbsorbedPass::absorb_queries);
+    const Tensor latent_queries = AtomTensor{.data = reinterpret_cast<char*>(latents_),
+                                             .dtype = ATOM_FLOAT32,
+                                             .item_size = sizeof(float),
+                                             .rank = 3,
+                                             .shape = {num_tokens_, shape.num_heads, cache.width()},
+                                             .stride = {stride_, num_tokens_ * stride_, 1}};
+    const PagedAttention dense{.out = latent_queries.first_channels(shape.kv_lora_rank),
+                               .queries = latent_queries,
+                               .keys = cache,
+                               .values = cache.first_channels(shape.kv_lora_rank),
+                               .sinks = {},
+                               .plan = plan,
+                               .may_round = may_round(),
+                               .scale = scale};
     Scratch scratch;
-    attend(team, scratch);
+    if (topk_indices) attend_to_chosen(team, dense);
+    else dense.start(team, scratch);
     for_each_head(team, shape.v_head_dim, &AbsorbedPass::project_values);
   }
 
@@ -71,27 +86,12 @@ class AbsorbedPass : LatentAttention {
     }
   }
 
-  void attend(Team& team, Scratch& scratch) const {
-    const Tensor latent_queries = AtomTensor{.data = reinterpret_cast<char*>(latents_),
-                                             .dtype = ATOM_FLOAT32,
-                                             .item_size = sizeof(float),
-                                             .rank = 3,
-                                             .shape = {num_tokens_, shape.num_heads, cache.width()},
-                                             .stride = {stride_, num_tokens_ * stride_, 1}};
-    const Tensor results = latent_queries.first_channels(shape.kv_lora_rank);
-    if (topk_indices) {
-      const SparseAttention sparse{
-          .indexed = CachedRows("cache", cache, plan, kAny), .topk_indices = topk_indices, .scale = scale};
-      return sparse.run(team, results, latent_queries, num_tokens_, tokens_);
-    }
-    const PagedAttention paged{.out = results,
-                               .queries = latent_queries,
-                               .keys = cache,
-                               .values = cache.first_channels(shape.kv_lora_rank),
-                               .sinks = {},
-                               .plan = plan,
-                               .scale = scale};
-    paged.start(team, scratch);
+  void attend_to_chosen(Team& team, const PagedAttention& dense) const {
+    const SparseAttention sparse{.indexed = CachedRows("cache", cache, plan, kAny),
+                                 .topk_indices = topk_indices,
+                                 .may_round = dense.may_round,
+                                 .scale = scale};
+    sparse.run(team, dense.out, dense.queries, num_tokens_, tokens_);
   }
 
   void project_values(int64_t head, int64_t first, int64_t count, Columns channels) const {

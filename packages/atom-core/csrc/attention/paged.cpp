@@ -1,171 +1,109 @@
 #include "attention/paged.h"
 
-#include "attention/online_softmax.h"
-
 namespace atom {
 namespace {
 
 using Piece = AttentionPlan::Piece;
+using Query = AttentionPlan::Query;
 
 // One call's work on the pieces of its plan.
-class PieceRunner : PagedAttention {
+class PieceRunner {
  public:
   PieceRunner(const PagedAttention& attention, float* partials)
-      : PagedAttention(attention),
-        head_dim_(keys.width()),
-        v_head_dim_(values.width()),
-        values_in_keys_(values.data == keys.data && v_head_dim_ <= head_dim_ &&
-                        std::equal(keys.stride, keys.stride + 3, values.stride)),
-        partials_(partials) {}
+      : op_(attention), plan_(attention.plan), v_head_dim_(attention.values.width()), partials_(partials) {}
 
-  int64_t num_items() const { return plan.pieces.size() * plan.num_kv_heads; }
+  int64_t num_items() const { return plan_.pieces.size() * plan_.num_kv_heads; }
 
   void attend(int64_t item) const {
     const Piece& piece = piece_of(item);
     const int64_t kv_head = kv_head_of(item);
-    const int64_t num_rows = piece.num_tokens * plan.group_size;
     Scratch scratch;
-    OnlineSoftmax softmax(shape_of(piece), scratch);
-    read_queries(softmax, piece, kv_head);
+    Softmax softmax({.num_rows = piece.num_queries * plan_.group_size,
+                     .num_blocks = piece.keys.end_block() - piece.keys.first_block(),
+                     .head_dim = op_.keys.width(),
+                     .v_head_dim = v_head_dim_,
+                     .cache_dtype = op_.keys.dtype,
+                     .may_round = op_.may_round,
+                     .scale = op_.scale,
+                     .soft_cap = op_.soft_cap},
+                    scratch);
+    for_each_row(piece, kv_head, [&](int64_t row, const Query& query, int64_t head) {
+      softmax.set_row(row, op_.queries.dtype, op_.queries.at(query.token, head), query.seen);
+    });
+
     // The next item is usually this thread's too.
-    const bool is_last = item + 1 == num_items();
-    add_keys(softmax, piece, kv_head, is_last ? nullptr : &piece_of(item + 1), kv_head_of(item + 1));
+    KeyBlock upcoming;
+    const int64_t next = std::min(item + 1, num_items() - 1);
+    upcoming.index = piece_of(next).keys.first_block();
+    upcoming.held = piece_of(next).keys.in_block(upcoming.index);
+    find(piece_of(next), kv_head_of(next), upcoming);
+    softmax.add_keys(piece.keys, [&](KeyBlock& block) { find(piece, kv_head, block); }, &upcoming);
     softmax.finish();
 
-    if (piece.partial_row != AttentionPlan::kNotSplit) {
-      std::copy_n(softmax.results(), num_rows * RowResult::size(v_head_dim_), partial(kv_head, piece.partial_row));
-      return;
-    }
-    for (int64_t row = 0; row < num_rows; row++) write_row(softmax.result(row), piece.first_token, kv_head, row);
-  }
-
-  void attend_pieces(int64_t token, int64_t kv_head, std::span<const Piece> pieces) const {
-    const Piece query{.first_token = token,
-                      .num_tokens = 1,
-                      .position = plan.places[token].position,
-                      .key_begin = 0,
-                      .key_end = 0,
-                      .page_origin = 0};
-    Scratch scratch;
-    OnlineSoftmax softmax(shape_of(query), scratch);
-    read_queries(softmax, query, kv_head);
-    for (size_t i = 0; i < pieces.size(); i++)
-      add_keys(softmax, pieces[i], kv_head, i + 1 < pieces.size() ? &pieces[i + 1] : nullptr, kv_head);
-    softmax.finish();
-    for (int64_t row = 0; row < plan.group_size; row++) {
-      if (pieces.empty()) softmax.result(row).row_sum() = kNaN;
-      write_row(softmax.result(row), token, kv_head, row);
-    }
+    for_each_row(piece, kv_head, [&](int64_t row, const Query& query, int64_t head) {
+      if (piece.partial == AttentionPlan::kNotSplit) write(softmax.result(row), query, head);
+      else std::copy_n(softmax.result(row).data(), RowResult::size(v_head_dim_), partial(query, head, piece.partial));
+    });
   }
 
   // Merging goes by head, since a single request with one KV head may be all that there is.
-  int64_t num_merged_heads() const { return plan.merges.size() * plan.num_kv_heads * plan.group_size; }
+  int64_t num_merged_rows() const { return plan_.split_queries.size() * num_heads(); }
 
   void merge(int64_t index) const {
-    const int64_t num_heads = plan.num_kv_heads * plan.group_size;
-    const AttentionPlan::Merge& splits = plan.merges[index / num_heads];
-    const int64_t kv_head = index % num_heads / plan.group_size;
-    const int64_t num_rows = splits.num_tokens * plan.group_size;
-    for (int64_t row = index % plan.group_size; row < num_rows; row += plan.group_size) {
-      const RowResult merged(partial(kv_head, splits.partial_row + row), v_head_dim_);
-      for (int64_t split = 1; split < splits.num_splits; split++)
-        merged.merge({partial(kv_head, splits.partial_row + split * num_rows + row), v_head_dim_});
-      write_row(merged, splits.first_token, kv_head, row);
+    const Query& query = plan_.queries[plan_.split_queries[index / num_heads()]];
+    const int64_t head = index % num_heads();
+    PairwiseOrder order;
+    float* stack[PairwiseOrder::kMaxDepth];
+    for (int64_t i = 0; i < query.num_partials; i++) {
+      int64_t top = order.depth();
+      stack[top] = partial(query, head, i);
+      const int64_t* block = &plan_.partial_blocks[query.first_partial + i];
+      order.push(block[0]);
+      order.pop_before(i + 1 < query.num_partials ? block[1] : PairwiseOrder::kEnd);
+      for (; top >= order.depth(); top--) RowResult(stack[top - 1], v_head_dim_).merge({stack[top], v_head_dim_});
     }
+    write({partial(query, head, 0), v_head_dim_}, query, head);
   }
 
  private:
-  const Piece& piece_of(int64_t item) const { return plan.pieces[item % plan.pieces.size()]; }
-  int64_t kv_head_of(int64_t item) const { return item / plan.pieces.size(); }
+  int64_t num_heads() const { return plan_.num_kv_heads * plan_.group_size; }
+  const Piece& piece_of(int64_t item) const { return plan_.pieces[item % plan_.pieces.size()]; }
+  int64_t kv_head_of(int64_t item) const { return item / plan_.pieces.size(); }
 
-  // A token that sees ahead is placed that much later, with a window that much longer.
-  OnlineSoftmax::Shape shape_of(const Piece& piece) const {
-    return {.num_rows = piece.num_tokens * plan.group_size,
-            .group_size = plan.group_size,
-            .position = piece.position + piece.lead,
-            .window = plan.window ? plan.window + piece.lead : 0,
-            .head_dim = head_dim_,
-            .v_head_dim = v_head_dim_};
+  template <class Body>
+  void for_each_row(const Piece& piece, int64_t kv_head, Body&& body) const {
+    int64_t row = 0;
+    for (const Query& query : std::span(plan_.queries).subspan(piece.first_query, piece.num_queries))
+      for (int64_t member = 0; member < plan_.group_size; member++) body(row++, query, kv_head * plan_.group_size + member);
   }
 
-  void read_queries(OnlineSoftmax& softmax, const Piece& piece, int64_t kv_head) const {
-    for (int64_t row = 0; row < piece.num_tokens * plan.group_size; row++)
-      widen(queries.dtype, row_of(queries, piece.first_token, kv_head, row), head_dim_, softmax.query(row));
-    softmax.start(scale, soft_cap);
-  }
-
-  // The start of any `next_piece` is prefetched beside the last block.
-  void add_keys(OnlineSoftmax& softmax, const Piece& piece, int64_t kv_head, const Piece* next_piece,
-                int64_t next_kv_head) const {
-    const bool reads_in_place = softmax.has_few_rows() && head_dim_ % kLanes == 0 && v_head_dim_ % kLanes == 0;
-    for (int64_t first_key = piece.key_begin; first_key < piece.key_end; first_key += kBlockKeys) {
-      StoredBlock block;
-      find_block(piece, kv_head, first_key, block);
-      Lookahead next;
-      if (first_key + kBlockKeys < piece.key_end) look_ahead(piece, kv_head, first_key + kBlockKeys, next);
-      else if (next_piece) look_ahead(*next_piece, next_kv_head, next_piece->key_begin, next);
-      if (reads_in_place) softmax.add_block(block, keys.dtype, next);
-      else add_widened(softmax, block, next);
-      next.prefetch_rest();
-    }
-  }
-
-  void find_block(const Piece& piece, int64_t kv_head, int64_t first_key, StoredBlock& block) const {
-    block.first_key = first_key;
-    block.num_keys = std::min(kBlockKeys, piece.key_end - first_key);
-    plan.for_each_key(piece, first_key, block.num_keys, [&](int64_t i, int64_t page, int64_t offset) {
-      block.keys[i] = keys.at(page, offset, kv_head);
-      block.values[i] = values.at(page, offset, kv_head);
+  void find(const Piece& piece, int64_t kv_head, KeyBlock& block) const {
+    const auto [begin, end] = block.held;
+    const int64_t first = piece.first_slot + block.index * kBlockKeys + begin;
+    // Copies, which the stores below cannot change.
+    const Tensor keys = op_.keys;
+    const Tensor values = op_.values;
+    const char** key_rows = block.keys + begin;
+    const char** value_rows = block.values + begin;
+    plan_.for_each_key(piece.page_origin, first, end - begin, [&](int64_t i, int64_t page, int64_t offset) {
+      key_rows[i] = keys.at(page, offset, kv_head);
+      value_rows[i] = values.at(page, offset, kv_head);
     });
   }
 
-  void look_ahead(const Piece& piece, int64_t kv_head, int64_t first_key, Lookahead& next) const {
-    const int64_t num_keys = std::min(kBlockKeys, piece.key_end - first_key);
-    plan.for_each_key(piece, first_key, num_keys, [&](int64_t, int64_t page, int64_t offset) {
-      next.add(keys.at(page, offset, kv_head), head_dim_ * keys.item_size);
-      if (!values_in_keys_) next.add(values.at(page, offset, kv_head), v_head_dim_ * values.item_size);
-    });
+  float* partial(const Query& query, int64_t head, int64_t index) const {
+    const int64_t place = head * plan_.partial_blocks.size() + query.first_partial + index;
+    return partials_ + place * RowResult::size(v_head_dim_);
   }
 
-  void add_widened(OnlineSoftmax& softmax, const StoredBlock& block, Lookahead& next) const {
-    const int64_t key_stride = padded_stride(head_dim_);
-    const int64_t value_stride = values_in_keys_ ? key_stride : padded_stride(v_head_dim_);
-    Scratch scratch;
-    float* wide_keys = scratch.floats(kBlockKeys * key_stride);
-    float* wide_values = values_in_keys_ ? wide_keys : scratch.floats(kBlockKeys * value_stride);
-    with_cache_type(keys.dtype, [&]<class T>(T) {
-      for (int64_t i = 0; i < block.num_keys; i++) {
-        widen(reinterpret_cast<const T*>(block.keys[i]), head_dim_, wide_keys + i * key_stride);
-        if (!values_in_keys_)
-          widen(reinterpret_cast<const T*>(block.values[i]), v_head_dim_, wide_values + i * value_stride);
-      }
-    });
-    softmax.add_block({.keys = wide_keys,
-                       .values = wide_values,
-                       .key_stride = key_stride,
-                       .value_stride = value_stride,
-                       .first_key = block.first_key,
-                       .num_keys = block.num_keys},
-                      next);
+  void write(const RowResult& result, const Query& query, int64_t head) const {
+    result.write_normalized(op_.out.dtype, op_.out.at(query.token, head), op_.sinks, head);
   }
 
-  int64_t head_of(int64_t kv_head, int64_t row) const { return kv_head * plan.group_size + row % plan.group_size; }
-
-  char* row_of(const Tensor& tensor, int64_t first_token, int64_t kv_head, int64_t row) const {
-    return tensor.at(first_token + row / plan.group_size, head_of(kv_head, row));
-  }
-
-  float* partial(int64_t kv_head, int64_t row) const {
-    return partials_ + (kv_head * plan.num_partial_rows + row) * RowResult::size(v_head_dim_);
-  }
-
-  void write_row(const RowResult& result, int64_t first_token, int64_t kv_head, int64_t row) const {
-    result.write_normalized(out.dtype, row_of(out, first_token, kv_head, row), sinks, head_of(kv_head, row));
-  }
-
-  int64_t head_dim_, v_head_dim_;
-  bool values_in_keys_;
-  float* partials_;  // the results of split pieces
+  const PagedAttention& op_;
+  const AttentionPlan& plan_;
+  int64_t v_head_dim_;
+  float* partials_;  // [heads][partial results]
 };
 
 class Attention final : public FusingOp {
@@ -178,6 +116,7 @@ class Attention final : public FusingOp {
                    .values = values,
                    .sinks = sinks,
                    .plan = object_as<AttentionPlan>(plan),
+                   .may_round = out.dtype == ATOM_BFLOAT16,
                    .scale = scale,
                    .soft_cap = soft_cap} {
     attention_.check();
@@ -211,20 +150,15 @@ void PagedAttention::run(Team& team) const {
 }
 
 void PagedAttention::start(Team& team, Scratch& scratch) const {
-  const int64_t num_partial_rows = plan.num_kv_heads * plan.num_partial_rows;
+  const int64_t num_partial_rows = plan.num_kv_heads * plan.group_size * plan.partial_blocks.size();
   const PieceRunner runner(*this, scratch.floats(num_partial_rows * RowResult::size(values.width())));
   team.for_each(runner.num_items(), [&](int64_t item) { runner.attend(item); });
-  if (plan.merges.empty()) return;
-  const int64_t num_partial_floats = num_partial_rows * values.width();
-  team.defer({.num_rows = runner.num_merged_heads(),
-              .row_size = num_partial_floats / runner.num_merged_heads(),
+  if (num_partial_rows == 0) return;
+  team.defer({.num_rows = runner.num_merged_rows(),
+              .row_size = num_partial_rows * values.width() / runner.num_merged_rows(),
               .body = [runner](int64_t first, int64_t end) {
                 for (int64_t index = first; index < end; index++) runner.merge(index);
               }});
-}
-
-void PagedAttention::attend_token(int64_t token, int64_t kv_head, std::span<const Piece> pieces) const {
-  PieceRunner(*this, /*partials=*/nullptr).attend_pieces(token, kv_head, pieces);
 }
 
 void clear_padding(const Tensor& out, const AttentionPlan& plan) {

@@ -1,8 +1,6 @@
 // Causal attention over a paged cache, piece by piece of a plan.
 #pragma once
 
-#include <span>
-
 #include "attention/plan.h"
 #include "runtime/op.h"
 
@@ -12,15 +10,14 @@ namespace atom {
 struct PagedAttention {
   Tensor out, queries, keys, values, sinks;
   const AttentionPlan& plan;
+  bool may_round;  // as Softmax takes it
   float scale;
   float soft_cap = 0;
 
   void check() const;
   void run(Team& team) const;
-  // The same, but the merging of split contexts is deferred. `scratch` must last until that is done.
+  // The same, but the merging of split contexts is deferred. This and `scratch` must last until that is done.
   void start(Team& team, Scratch& scratch) const;
-  // On the calling thread: one KV head of one token, over the keys of all these pieces. With none it writes NaN.
-  void attend_token(int64_t token, int64_t kv_head, std::span<const AttentionPlan::Piece> pieces) const;
 };
 
 // Writes zeros for the tokens that only pad the step.

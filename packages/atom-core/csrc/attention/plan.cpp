@@ -5,10 +5,12 @@
 namespace atom {
 namespace {
 
-constexpr int64_t kPieceRows = 96;  // query rows that share widened keys
-constexpr int64_t kMinKeysPerSplit = 32;
+constexpr int64_t kPieceRows = 192;       // query rows that share packed keys
+constexpr int64_t kMaxSharingTokens = 8;  // of a request: a decode and its drafts
+constexpr int64_t kMinSharedBlocks = 2;
 constexpr int64_t kPiecesPerThread = 4;
-constexpr int64_t kCostWorthAPiece = 16 * 1024;  // keys times query rows
+constexpr int64_t kCostOfReadingAKey = 12;       // against multiplying it by one row
+constexpr int64_t kCostWorthAPiece = 16 * 1024;  // in those multiplications
 
 int64_t checked_group_size(int64_t num_heads, int64_t num_kv_heads) {
   require(num_kv_heads > 0 && num_heads > 0 && num_heads % num_kv_heads == 0, num_heads,
@@ -31,13 +33,14 @@ AttentionPlan::AttentionPlan(int64_t num_heads, int64_t num_kv_heads, int64_t pa
 }
 
 void AttentionPlan::update(const Tensor& query_starts, const Tensor& context_lens, const Tensor& page_table,
-                           const Tensor& new_slots, const Tensor& image_spans) {
+                           const Tensor& new_slots, const Tensor& image_spans, const Tensor& prompt_lens) {
   valid_ = false;
   context_lens.expect_integers("context_lens", {kAny});
   const int64_t num_requests = context_lens.shape[0];
   query_starts.expect_integers("query_starts", {num_requests + 1});
   page_table.expect_integers("page_table", {num_requests, kAny});
   new_slots.expect_integers("slots", {kAny});
+  if (prompt_lens) prompt_lens.expect_integers("prompt_lens", {num_requests});
   const int64_t num_tokens = new_slots.shape[0];
 
   clear();
@@ -56,14 +59,17 @@ void AttentionPlan::update(const Tensor& query_starts, const Tensor& context_len
     const int64_t end = query_starts.integer(request + 1);
     require(first <= end && end <= num_tokens, "query_starts must rise, and stay within the ", num_tokens, " tokens");
     if (end == first) continue;
-    const Piece whole = read_request(first, end - first, context_lens.integer(request), page_table, request);
-    for (int64_t i = 0; i < whole.num_tokens; i++)
-      places.push_back({.page_origin = whole.page_origin, .position = whole.position + i});
-    max_context = std::max(max_context, whole.key_end);
-    add_request(whole);
+    const int64_t context = context_lens.integer(request);
+    const Run run = read_request(first, end - first, context, page_table, request);
+    for (int64_t i = 0; i < run.num_tokens; i++)
+      places.push_back({.page_origin = run.page_origin, .position = run.position + i});
+    max_context = std::max(max_context, context);
+    const int64_t prompt_len = prompt_lens ? prompt_lens.integer(request) : run.num_tokens > 1 ? context : 0;
+    add_request(run, std::clamp(prompt_len, run.position, context) - run.position);
   }
   num_real_tokens = query_starts.integer(num_requests);
-  split_long_pieces();
+  add_short_requests();
+  cut_tasks();
   valid_ = true;
 }
 
@@ -84,18 +90,20 @@ void AttentionPlan::read_images(const Tensor& image_spans, int64_t num_tokens) {
 }
 
 void AttentionPlan::clear() {
-  unsplit_.clear();
+  short_requests_.clear();
+  tasks_.clear();
+  queries.clear();
   pieces.clear();
-  merges.clear();
+  split_queries.clear();
+  partial_blocks.clear();
   places.clear();
   pages.clear();
   slots.clear();
   pages_needed_ = 0;
   max_context = 0;
-  num_partial_rows = 0;
 }
 
-AttentionPlan::Piece AttentionPlan::read_request(int64_t first_token, int64_t num_tokens, int64_t context,
+AttentionPlan::Run AttentionPlan::read_request(int64_t first_token, int64_t num_tokens, int64_t context,
                                                  const Tensor& page_table, int64_t request) {
   require(num_tokens <= context, "request ", request, " has ", num_tokens, " query tokens but a context of ", context);
   require(context <= page_table.shape[1] * page_size, "request ", request, " has a context of ", context,
@@ -111,79 +119,136 @@ AttentionPlan::Piece AttentionPlan::read_request(int64_t first_token, int64_t nu
     pages_needed_ = std::max(pages_needed_, page + 1);
     pages.push_back(page);
   }
-  return {.first_token = first_token,
-          .num_tokens = num_tokens,
-          .position = position,
-          .key_begin = first_key(position),
-          .key_end = context,
-          .page_origin = page_origin};
+  return {.first_token = first_token, .num_tokens = num_tokens, .position = position, .page_origin = page_origin};
 }
 
-AttentionPlan::Piece AttentionPlan::part_of(const Piece& request, int64_t skipped, int64_t max_tokens) const {
-  Piece part = request;
-  part.first_token += skipped;
-  part.position += skipped;
-  part.num_tokens = std::min(max_tokens, request.num_tokens - skipped);
-  part.key_begin = first_key(part.position);
-  part.key_end = part.position + part.num_tokens;
-  part.cost = (part.key_end - part.key_begin) * round_up(part.num_tokens * group_size, kLanes);
-  return part;
+void AttentionPlan::add_request(const Run& request, int64_t) {
+  const int64_t last_token = request.first_token + request.num_tokens - 1;
+  require(image_ends_[last_token] <= last_token + 1, "an image must lie within one request");
+  if (!window && request.num_tokens <= kMaxSharingTokens) return short_requests_.push_back(request);
+  const int64_t tokens_per_piece = even_part(request.num_tokens, std::max<int64_t>(1, kPieceRows / group_size));
+  for (int64_t done = 0; done < request.num_tokens; done += tokens_per_piece)
+    tasks_.push_back(add_queries(request.after(done, tokens_per_piece)));
 }
 
-void AttentionPlan::add_request(const Piece& request) {
-  const int64_t tokens_per_piece = std::max<int64_t>(1, kPieceRows / group_size);
-  for (int64_t done = 0; done < request.num_tokens; done += unsplit_.back().num_tokens) {
-    const int64_t first_token = request.first_token + done;
-    const int64_t image_end = image_ends_[first_token];
-    int64_t most = std::min(tokens_per_piece, request.num_tokens - done);
-    if (chunked) most = std::min(most, window - (request.position + done) % window);
-    int64_t num_tokens = 1;
-    while (num_tokens < most && image_ends_[first_token + num_tokens] == image_end) num_tokens++;
+// A token of an image also sees the rest of it.
+AttentionPlan::Task AttentionPlan::add_queries(const Run& run) {
+  const int64_t first_query = queries.size();
+  for (int64_t i = 0; i < run.num_tokens; i++) {
+    const int64_t token = run.first_token + i;
+    const int64_t position = run.position + i;
+    const int64_t end = position + std::max<int64_t>(1, image_ends_[token] - token);
+    queries.push_back({.token = token, .seen = {.begin = first_key(position), .end = end}});
+  }
+  return {.first_query = first_query,
+          .num_queries = run.num_tokens,
+          .keys = {.begin = queries[first_query].seen.begin, .end = queries.back().seen.end},
+          .page_origin = run.page_origin};
+}
 
-    Piece part = part_of(request, done, num_tokens);
-    if (image_end) {
-      require(image_end <= request.first_token + request.num_tokens, "an image must lie within one request");
-      part.lead = image_end - first_token - 1;
-      part.key_end = part.position + part.lead + 1;
+// In the order of their pages, requests with a common prefix are neighbours.
+void AttentionPlan::add_short_requests() {
+  const auto pages_of = [&](const Run& run) {
+    return std::span(pages).subspan(run.page_origin, run.position / page_size + 1);
+  };
+  std::ranges::sort(short_requests_, std::ranges::lexicographical_compare, pages_of);
+  std::vector<Task> requests;
+  for (const Run& request : short_requests_) requests.push_back(add_queries(request));
+  share_keys(requests, /*first_block=*/0);
+}
+
+// The whole blocks that two requests have in the same pages. Each keeps at least one key for itself.
+int64_t AttentionPlan::common_blocks(const Task& a, const Task& b) const {
+  const int64_t most_keys = std::min(a.keys.end, b.keys.end) - 1;
+  const auto own = std::span(pages).subspan(a.page_origin, ceil_div(most_keys, page_size));
+  const int64_t common_pages = std::mismatch(own.begin(), own.end(), &pages[b.page_origin]).first - own.begin();
+  return std::min(most_keys, common_pages * page_size) / kBlockKeys;
+}
+
+// Adds the tasks of some requests from `first_block` on, so that common keys are read once.
+void AttentionPlan::share_keys(std::span<const Task> requests, int64_t first_block) {
+  while (!requests.empty()) {
+    size_t count = 1;
+    int64_t end_block = INT64_MAX;
+    for (; count < requests.size(); count++) {
+      const int64_t common = common_blocks(requests[count - 1], requests[count]);
+      if (common < first_block + kMinSharedBlocks) break;
+      end_block = std::min(end_block, common);
     }
-    unsplit_.push_back(part);
+    Task task = requests[0];
+    task.keys.begin = first_block * kBlockKeys;
+    if (count > 1) {
+      task.num_queries = requests[count - 1].first_query + requests[count - 1].num_queries - task.first_query;
+      task.keys.end = end_block * kBlockKeys;
+      task.ends_context = false;
+    }
+    tasks_.push_back(task);
+    if (count > 1) share_keys(requests.first(count), end_block);
+    requests = requests.subspan(count);
   }
 }
 
-// Flash-decoding: cuts the keys of any piece that is more than its fair part of the step. That also bounds the number
-// of partial results.
-void AttentionPlan::split_long_pieces() {
+int64_t AttentionPlan::cost_of(int64_t num_queries, KeyRange keys) const {
+  return (keys.end - keys.begin) * (num_queries * group_size + kCostOfReadingAKey);
+}
+
+// Cuts the keys of any task that is more than its fair part of the step. That also bounds the number of partial results.
+void AttentionPlan::cut_tasks() {
   int64_t total_cost = 0;
-  for (const Piece& piece : unsplit_) total_cost += piece.cost * num_kv_heads;
+  for (const Task& task : tasks_) total_cost += cost_of(task.num_queries, task.keys) * num_kv_heads;
   // Smaller pieces even out better, but each has a fixed cost, which a short step cannot afford.
   const int64_t affordable = std::clamp<int64_t>(total_cost / num_threads / kCostWorthAPiece, 1, kPiecesPerThread);
   const int64_t fair_cost = num_threads == 1 ? total_cost : ceil_div(total_cost, affordable * num_threads);
 
-  for (const Piece& piece : unsplit_) {
-    const int64_t num_keys = piece.key_end - piece.key_begin;
-    const int64_t num_splits = std::min(ceil_div(piece.cost, fair_cost), num_keys / kMinKeysPerSplit);
-    if (num_splits <= 1) {
-      pieces.push_back(piece);
+  for (const Task& task : tasks_) {
+    const bool is_whole = task.ends_context && task.keys.begin == queries[task.first_query].seen.begin;
+    const bool has_one_block = task.keys.first_block() + 1 == task.keys.end_block();
+    if (is_whole && (has_one_block || cost_of(task.num_queries, task.keys) <= fair_cost)) {
+      pieces.push_back({.first_query = task.first_query,
+                        .num_queries = task.num_queries,
+                        .keys = task.keys,
+                        .page_origin = task.page_origin});
       continue;
     }
-    merges.push_back({.first_token = piece.first_token,
-                      .num_tokens = piece.num_tokens,
-                      .partial_row = num_partial_rows,
-                      .num_splits = num_splits});
-    for (int64_t i = 0; i < num_splits; i++) {
-      Piece split = piece;
-      split.key_begin = piece.key_begin + num_keys * i / num_splits;
-      split.key_end = piece.key_begin + num_keys * (i + 1) / num_splits;
-      split.partial_row = num_partial_rows;
-      split.cost = piece.cost / num_splits;
-      num_partial_rows += piece.num_tokens * group_size;
-      pieces.push_back(split);
-    }
+    const uint64_t fair_blocks = fair_cost / cost_of(task.num_queries, {.begin = 0, .end = kBlockKeys});
+    cut(task, std::bit_floor(std::max<uint64_t>(1, fair_blocks)));
   }
+  number_partials();
   // Cheap pieces go last, where they even out the threads' finishing times.
-  std::sort(pieces.begin(), pieces.end(), [](const Piece& a, const Piece& b) {
-    return std::tie(b.cost, a.first_token, a.key_begin) < std::tie(a.cost, b.first_token, b.key_begin);
+  std::ranges::sort(pieces, {}, [&](const Piece& piece) {
+    return std::tuple(-cost_of(piece.num_queries, piece.keys), piece.first_query, piece.keys.begin);
   });
+}
+
+// Into nodes of PairwiseOrder: a power of two of blocks, from a multiple of that. The last of a context may be cut short.
+void AttentionPlan::cut(const Task& task, int64_t max_blocks) {
+  const auto own_queries = std::span(queries).subspan(task.first_query, task.num_queries);
+  for (int64_t block = task.keys.first_block(), size; block < task.keys.end_block(); block += size) {
+    size = max_blocks;
+    while (block % size || (!task.ends_context && block + size > task.keys.end_block())) size /= 2;
+    pieces.push_back({.first_query = task.first_query,
+                      .num_queries = task.num_queries,
+                      .keys = {.begin = std::max(task.keys.begin, block * kBlockKeys),
+                               .end = std::min(task.keys.end, (block + size) * kBlockKeys)},
+                      .page_origin = task.page_origin,
+                      .partial = own_queries[0].num_partials});
+    for (Query& query : own_queries) query.num_partials++;
+  }
+}
+
+void AttentionPlan::number_partials() {
+  int64_t num_partials = 0;
+  for (size_t index = 0; index < queries.size(); index++) {
+    if (queries[index].num_partials == 0) continue;
+    split_queries.push_back(index);
+    queries[index].first_partial = num_partials;
+    num_partials += queries[index].num_partials;
+  }
+  partial_blocks.resize(num_partials);
+  for (const Piece& piece : pieces)
+    if (piece.partial != kNotSplit)
+      for (const Query& query : std::span(queries).subspan(piece.first_query, piece.num_queries))
+        partial_blocks[query.first_partial + piece.partial] = piece.keys.first_block();
 }
 
 void AttentionPlan::check_fits(int64_t num_tokens, const Tensor& cache) const {
@@ -201,8 +266,8 @@ AtomObject* atom_attention_plan(int64_t num_heads, int64_t num_kv_heads, int64_t
 }
 
 bool atom_update_plan(AtomObject* plan, AtomTensor query_starts, AtomTensor context_lens, AtomTensor page_table,
-                      AtomTensor slots, AtomTensor image_spans) {
+                      AtomTensor slots, AtomTensor image_spans, AtomTensor prompt_lens) {
   return atom::succeeds([&] {
-    atom::object_as<atom::AttentionPlan>(plan).update(query_starts, context_lens, page_table, slots, image_spans);
+    atom::object_as<atom::AttentionPlan>(plan).update(query_starts, context_lens, page_table, slots, image_spans, prompt_lens);
   });
 }

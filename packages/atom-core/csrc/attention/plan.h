@@ -1,10 +1,10 @@
 // How one step's attention is divided among threads. Made once a step and shared by the layers of a cache group.
 #pragma once
 
-#include <algorithm>
+#include <span>
 #include <vector>
 
-#include "runtime/tensor.h"
+#include "attention/softmax.h"
 
 namespace atom {
 
@@ -13,21 +13,31 @@ class AttentionPlan : public AtomObject {
  public:
   static constexpr int64_t kNotSplit = -1;
 
-  // Consecutive query tokens of one request against a range of its keys. Each KV head does every piece.
-  struct Piece {
+  // Consecutive tokens of one request.
+  struct Run {
     int64_t first_token, num_tokens;  // in the flat batch
     int64_t position;                 // of the first token, in its request
-    int64_t key_begin, key_end;
     int64_t page_origin;              // pages[page_origin + key / page_size] holds a key
-    int64_t partial_row = kNotSplit;  // where the result waits for the rest of its context
-    int64_t cost = 0;
-    int64_t lead = 0;  // a token also sees this many after itself, up to key_end
+
+    Run after(int64_t skipped, int64_t max_tokens) const {
+      return {first_token + skipped, std::min(max_tokens, num_tokens - skipped), position + skipped, page_origin};
+    }
   };
 
-  // Query tokens whose context was split, and the consecutive partial results that make it up.
-  struct Merge {
-    int64_t first_token, num_tokens;
-    int64_t partial_row, num_splits;
+  // A token, and the keys that it sees. If several pieces have some of those, each leaves it a partial result.
+  struct Query {
+    int64_t token;
+    KeyRange seen;
+    int64_t first_partial = 0, num_partials = 0;
+  };
+
+  // Consecutive queries against some keys: all that they see, or one node of PairwiseOrder. Each KV head does every piece.
+  struct Piece {
+    int64_t first_query, num_queries;
+    KeyRange keys;
+    int64_t page_origin;
+    int64_t partial = kNotSplit;  // which of each query's it makes
+    int64_t first_slot = 0;       // how far into its page key 0 lies
   };
 
   struct TokenPlace {
@@ -38,8 +48,9 @@ class AttentionPlan : public AtomObject {
   AttentionPlan(int64_t num_heads, int64_t num_kv_heads, int64_t page_size, int64_t window, int64_t num_threads,
                 bool chunked = false);
 
+  // Without `prompt_lens`, a request's only token counts as generated, and several count as a prompt.
   void update(const Tensor& query_starts, const Tensor& context_lens, const Tensor& page_table, const Tensor& slots,
-              const Tensor& image_spans);
+              const Tensor& image_spans, const Tensor& prompt_lens);
 
   // Raises unless the planned step has this many tokens and stays inside the cache.
   void check_fits(int64_t num_tokens, const Tensor& cache) const;
@@ -49,11 +60,11 @@ class AttentionPlan : public AtomObject {
     return chunked ? position / window * window : std::max<int64_t>(0, position - window + 1);
   }
 
-  // Calls body(i, page, offset) for `count` keys of a piece's request, from `first` on.
+  // Calls body(i, page, offset) for `count` keys of a request, from `first` on.
   template <class Body>
-  ATOM_INLINE void for_each_key(const Piece& piece, int64_t first, int64_t count, Body&& body) const {
+  ATOM_INLINE void for_each_key(int64_t page_origin, int64_t first, int64_t count, Body&& body) const {
     const int64_t size = page_size;
-    int64_t index = piece.page_origin + first / size;
+    int64_t index = page_origin + first / size;
     int64_t offset = first % size;
     for (int64_t i = 0; i < count; index++) {
       const int64_t page = pages[index];
@@ -64,32 +75,46 @@ class AttentionPlan : public AtomObject {
 
   const int64_t num_kv_heads, group_size, page_size, window, num_threads;
   const bool chunked;
+  std::vector<Query> queries;
   std::vector<Piece> pieces;
-  std::vector<Merge> merges;
-  std::vector<TokenPlace> places;  // of each real token
-  std::vector<int64_t> pages;      // the requests' page tables, end to end
+  std::vector<int64_t> split_queries;   // those that have partial results
+  std::vector<int64_t> partial_blocks;  // where the keys of each partial result start
+  std::vector<TokenPlace> places;       // of each real token
+  std::vector<int64_t> pages;           // the requests' page tables, end to end
   std::vector<int64_t> slots;
   int64_t max_context = 0;
-  int64_t num_real_tokens = 0;   // the rest is padding
-  int64_t num_partial_rows = 0;  // for each KV head
+  int64_t num_real_tokens = 0;  // the rest is padding
 
  protected:
   virtual bool takes_images() const { return !chunked; }
   virtual void clear();
-  virtual void add_request(const Piece& request);
-
-  // At most `max_tokens` of a request's queries, after the first `skipped`, with the keys that they see.
-  Piece part_of(const Piece& request, int64_t skipped, int64_t max_tokens) const;
+  // The first `num_prompt_tokens` of the run are its request's prompt, and the others were generated.
+  virtual void add_request(const Run& request, int64_t num_prompt_tokens);
 
  private:
-  Piece read_request(int64_t first_token, int64_t num_tokens, int64_t context, const Tensor& page_table,
-                     int64_t request);
+  // Consecutive queries against a range of keys, before that is cut into pieces.
+  struct Task {
+    int64_t first_query, num_queries;
+    KeyRange keys;
+    int64_t page_origin;
+    bool ends_context = true;
+  };
+
+  Run read_request(int64_t first_token, int64_t num_tokens, int64_t context, const Tensor& page_table, int64_t request);
   void read_images(const Tensor& image_spans, int64_t num_tokens);
-  void split_long_pieces();
+  Task add_queries(const Run& run);
+  void add_short_requests();
+  int64_t common_blocks(const Task& a, const Task& b) const;
+  void share_keys(std::span<const Task> requests, int64_t first_block);
+  int64_t cost_of(int64_t num_queries, KeyRange keys) const;
+  void cut_tasks();
+  void cut(const Task& task, int64_t max_blocks);
+  void number_partials();
 
   // For each token, where in the step its image ends, or 0 for text.
   std::vector<int64_t> image_ends_;
-  std::vector<Piece> unsplit_;
+  std::vector<Run> short_requests_;  // which may share keys with others
+  std::vector<Task> tasks_;
   int64_t pages_needed_ = 0;
   bool valid_ = false;
 };

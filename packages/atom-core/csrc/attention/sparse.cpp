@@ -2,19 +2,14 @@
 
 #include <span>
 
-#include "attention/online_softmax.h"
+#include "attention/listed.h"
 #include "attention/paged.h"
 
 namespace atom {
 namespace {
 
-// The addresses of the rows that one token reads.
-struct KeyList {
-  std::span<const char*> keys;
-  bool unranked = false;  // the indexer could not choose
-};
-
-KeyList list_keys(const SparseAttention& op, int64_t token, Scratch& scratch) {
+// The addresses of the rows that one token reads, or none if the indexer could not choose.
+std::span<const char*> list_keys(const SparseAttention& op, int64_t token, Scratch& scratch) {
   const int64_t recent_end = op.recent ? op.recent.num_visible(token) : 0;
   const int64_t num_recent = std::min(recent_end, op.window);
   const int64_t num_visible = op.indexed ? op.indexed.num_visible(token) : 0;
@@ -25,32 +20,10 @@ KeyList list_keys(const SparseAttention& op, int64_t token, Scratch& scratch) {
   for (int64_t i = 0; i < num_candidates; i++) {
     const int64_t row = op.topk_indices ? op.topk_indices.integer(token, i) : i;
     require(row < num_visible, "token ", token, " selects row ", row, ", but sees only ", num_visible);
-    if (row == kUnranked) return {.keys = {keys, count}, .unranked = true};
+    if (row == kUnranked) return {};
     if (row >= 0) keys[count++] = op.indexed.at(token, row);
   }
-  return {.keys = {keys, count}};
-}
-
-void add_keys(OnlineSoftmax& softmax, std::span<const char*> keys, const Tensor& cache) {
-  const int64_t num_keys = keys.size();
-  const int64_t head_dim = cache.width();
-  const int64_t stride = padded_stride(head_dim);
-  Scratch scratch;
-  float* wide = scratch.floats(kBlockKeys * stride);
-  for (int64_t first = 0; first < num_keys; first += kBlockKeys) {
-    const int64_t end = std::min(first + kBlockKeys, num_keys);
-    for (int64_t key = first; key < end; key++) widen(cache.dtype, keys[key], head_dim, wide + (key - first) * stride);
-    Lookahead next;
-    for (int64_t key = end; key < std::min(end + kBlockKeys, num_keys); key++)
-      next.add(keys[key], head_dim * cache.item_size);
-    softmax.add_block({.keys = wide,
-                       .values = wide,
-                       .key_stride = stride,
-                       .value_stride = stride,
-                       .first_key = first,
-                       .num_keys = end - first},
-                      next);
-  }
+  return {keys, count};
 }
 
 class SharedKeyAttention final : public Op {
@@ -60,7 +33,7 @@ class SharedKeyAttention final : public Op {
                      float scale, const Tensor& sinks)
       : out_(out),
         queries_(queries),
-        attention_{.window = window, .topk_indices = topk_indices, .sinks = sinks, .scale = scale} {
+        attention_{.window = window, .topk_indices = topk_indices, .sinks = sinks, .may_round = out.dtype == ATOM_BFLOAT16, .scale = scale} {
     queries.expect_floats("queries", {kAny, kAny, kAny});
     const int64_t head_dim = queries.width();
     out.expect_floats("out", {queries.shape[0], queries.shape[1], head_dim});
@@ -97,37 +70,29 @@ class SharedKeyAttention final : public Op {
 
 void SparseAttention::run(Team& team, const Tensor& out, const Tensor& queries, int64_t num_tokens,
                           const int64_t* tokens) const {
-  constexpr int64_t kMaxHeadsPerItem = 4 * kPanel;
+  constexpr int64_t kMaxHeadsPerItem = 128;
+  constexpr int64_t kMinHeadsPerItem = 8;
   const int64_t num_heads = queries.shape[1];
   if (num_tokens == 0 || num_heads == 0) return;
-  // Threads divide a token's heads only as far as they must, since each widens the keys again.
+  // Threads divide a token's heads only as far as they must, since each packs the keys again.
   const int64_t threads_per_token = ceil_div(team.size(), num_tokens);
-  const int64_t heads_per_item = std::min(round_up(ceil_div(num_heads, threads_per_token), kLanes), kMaxHeadsPerItem);
+  const int64_t heads_per_item = std::clamp(ceil_div(num_heads, threads_per_token), kMinHeadsPerItem, kMaxHeadsPerItem);
   const int64_t items_per_token = ceil_div(num_heads, heads_per_item);
 
   team.for_each(num_tokens * items_per_token, [&](int64_t item) {
     const int64_t i = item / items_per_token;
     const int64_t first_head = item % items_per_token * heads_per_item;
-    const int64_t num_rows = std::min(heads_per_item, num_heads - first_head);
     Scratch scratch;
-    const KeyList list = list_keys(*this, tokens ? tokens[i] : i, scratch);
-    // The token stands after its listed keys, and so sees them all.
-    OnlineSoftmax softmax({.num_rows = num_rows,
-                           .group_size = num_rows,
-                           .position = int64_t(list.keys.size()),
-                           .window = 0,
-                           .head_dim = queries.width(),
-                           .v_head_dim = out.width()},
-                          scratch);
-    for (int64_t row = 0; row < num_rows; row++)
-      widen(queries.dtype, queries.at(i, first_head + row), queries.width(), softmax.query(row));
-    softmax.start(scale);
-    add_keys(softmax, list.keys, (indexed ? indexed : recent).cache);
-    softmax.finish();
-    for (int64_t row = 0; row < num_rows; row++) {
-      if (list.unranked) softmax.result(row).row_sum() = kNaN;
-      softmax.result(row).write_normalized(out.dtype, out.at(i, first_head + row), sinks, first_head + row);
-    }
+    const std::span<const char*> keys = list_keys(*this, tokens ? tokens[i] : i, scratch);
+    const ListedAttention listed{.keys = keys,
+                                 .values = keys,
+                                 .cache_dtype = (indexed ? indexed : recent).cache.dtype,
+                                 .out = out,
+                                 .queries = queries,
+                                 .sinks = sinks,
+                                 .may_round = may_round,
+                                 .scale = scale};
+    listed.run(i, first_head, std::min(heads_per_item, num_heads - first_head));
   });
 }
 

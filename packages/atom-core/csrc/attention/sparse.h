@@ -14,6 +14,7 @@ struct SparseAttention {
   CachedRows indexed = {};
   Tensor topk_indices = {};
   Tensor sinks = {};
+  bool may_round;  // as Softmax takes it
   float scale;
 
   // Row i of `queries` and of `out`, which may overlay them, is the token `tokens[i]`, or i if there is no list.

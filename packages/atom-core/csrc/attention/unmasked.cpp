@@ -1,4 +1,4 @@
-// Attention with no mask and no cache. The keys are one page, and the queries stand after the last that they see.
+// Attention with no mask and no cache. The keys are one page.
 #include "attention/paged.h"
 
 namespace atom {
@@ -14,6 +14,7 @@ class UnmaskedAttention : public Op {
                    .values = values,
                    .sinks = {},
                    .plan = plan_,
+                   .may_round = out.dtype == ATOM_BFLOAT16,
                    .scale = scale} {
     attention_.check();
     require(keys.shape[0] == 1, "keys must be one page");
@@ -25,16 +26,18 @@ class UnmaskedAttention : public Op {
     int64_t begin, end;
   };
 
+  // Queries must come in order.
   void let_see(Range queries, Range keys) const {
     constexpr int64_t kPieceRows = 256;
     const int64_t tokens_per_piece = ceil_div(kPieceRows, plan_.group_size);
+    const KeyRange all{.begin = 0, .end = keys.end - keys.begin};
+    for (int64_t token = queries.begin; token < queries.end; token++) plan_.queries.push_back({.token = token, .seen = all});
     for (int64_t first = queries.begin; first < queries.end; first += tokens_per_piece)
-      plan_.pieces.push_back({.first_token = first,
-                              .num_tokens = std::min(tokens_per_piece, queries.end - first),
-                              .position = keys.end,
-                              .key_begin = keys.begin,
-                              .key_end = keys.end,
-                              .page_origin = 0});
+      plan_.pieces.push_back({.first_query = first,
+                              .num_queries = std::min(tokens_per_piece, queries.end - first),
+                              .keys = all,
+                              .page_origin = 0,
+                              .first_slot = keys.begin});
   }
 
   mutable AttentionPlan plan_;
@@ -62,6 +65,7 @@ class PackedAttention final : public UnmaskedAttention {
 
   void run(Team& team) const override {
     const int64_t num_tokens = attention_.queries.shape[0];
+    plan_.queries.clear();
     plan_.pieces.clear();
     Range sequence{0, 0};
     for (int64_t i = 0; i < ends_.shape[0]; i++) {

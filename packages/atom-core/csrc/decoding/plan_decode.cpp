@@ -54,7 +54,7 @@ class PlanAttention final : public PlanDecode {
       const int64_t position = newest_position(request);
       slots[request] = page_of(request, position) * page_size_ + position % page_size_;
     }
-    plan_.update(view_of(query_starts), context_lens_, page_table_, view_of(slots), Tensor());
+    plan_.update(view_of(query_starts), context_lens_, page_table_, view_of(slots), /*image_spans=*/{}, /*prompt_lens=*/{});
   }
 
  private:

@@ -85,7 +85,7 @@ class EmbedQuantized final : public Lookup {
  private:
   void copy_row(int64_t row, char* to) const override {
     Scratch scratch;
-    float* wide = scratch.floats(table_.columns);
+    float* wide = scratch.floats(round_up(table_.columns, kGroup));
     table_.dequantize_whole_row(row, wide);
     narrow(wide, table_.columns, out_.dtype, to);
   }

@@ -1,5 +1,7 @@
 #include "matmul/activations.h"
 
+#include "matmul/segments.h"
+
 namespace atom {
 namespace {
 
@@ -13,28 +15,13 @@ int64_t token_bytes_of(Format format, int64_t num_columns) {
   return padded_stride(words) * sizeof(float);
 }
 
-void split_evens_from_odds(float* row, int64_t count) {
-  for (int64_t k = 0; k < count; k += 2 * kLanes) {
-    const Vec low = load(row + k);
-    const Vec high = load(row + k + kLanes);
-    store(row + k, shuffle<kEvens>(low, high));
-    store(row + k + kLanes, shuffle<kOdds>(low, high));
-  }
-}
-
-// Writes `count` elements of each of kLanes rows as one lane of a panel.
+// The vector of Format::split_rows that starts at `k`.
 template <class T>
-void transpose_into_lanes(const void* const* rows, int64_t count, float* lanes) {
-  for (int64_t k = 0; k < count; k += kLanes) {
-    Vec square[kLanes];
-    ATOM_UNROLL for (int i = 0; i < kLanes; i++) {
-      const T* from = static_cast<const T*>(rows[i]) + k;
-      square[i] = k + kLanes <= count ? load(from) : load_first(from, count - k);
-    }
-    transpose(square);
-    ATOM_UNROLL for (int i = 0; i < kLanes; i++)
-      store(lanes + (k + i) * kPanel, square[i]);
-  }
+ATOM_INLINE Vec load_split(const T* row, int64_t k) {
+  const T* both = row + k / (2 * kLanes) * (2 * kLanes);
+  const Vec low = load(both);
+  const Vec high = load(both + kLanes);
+  return k & kLanes ? shuffle<kOdds>(low, high) : shuffle<kEvens>(low, high);
 }
 
 }  // namespace
@@ -109,19 +96,42 @@ void Activations::pack_row(int64_t token, Columns columns, DType dtype, const vo
     return;
   }
   float* to = row(token) + columns.first;
-  widen(dtype, static_cast<const char*>(source), columns.count, to);
-  if (format_ == Format::split_rows) split_evens_from_odds(to, columns.count);
+  if (format_ == Format::rows) return widen(dtype, static_cast<const char*>(source), columns.count, to);
+  with_float_type(dtype, [&]<class T>(T) {
+    for (int64_t k = 0; k < columns.count; k += kLanes) store(to + k, load_split(static_cast<const T*>(source), k));
+  });
+}
+
+// `load_words(i, k)` is the vector of token i that starts k after the first of `words`.
+template <class Load>
+void Activations::transpose_into_lanes(int64_t first_token, Columns words, Load&& load_words) const {
+  const int64_t first_lane = first_token % kPanel;
+  const int64_t num_words = is_bf16(format_) ? num_columns_ / 2 : num_columns_;
+  for (int64_t k = 0; k < words.count; k += kLanes) {
+    Vec square[kLanes];
+    ATOM_UNROLL for (int i = 0; i < kLanes; i++)
+      square[i] = load_words(i, k);
+    transpose(square);
+    const int64_t word = words.first + k;
+    const Places places = format_ == Format::amx_panels ? Places{word, 1} : places_of_vector(word, num_words);
+    float* lanes = panel(first_token - first_lane, places.first) + first_lane;
+    ATOM_UNROLL for (int i = 0; i < kLanes; i++)
+      store(lanes + i * places.step * kPanel, square[i]);
+  }
 }
 
 void Activations::pack_lanes(int64_t first_token, Columns columns, DType dtype, const void* const* sources) const {
-  const int64_t first_lane = first_token % kPanel;
-  const int64_t panel_start = first_token - first_lane;
-  if (format_ == Format::bf16_panels) {
-    // Pairs are moved as if they were floats, whose bits a transpose leaves alone.
-    return transpose_into_lanes<f32>(sources, columns.count / 2, panel(panel_start, columns.first / 2) + first_lane);
-  }
+  auto pack_words = [&]<class T>(T, Columns words) {
+    transpose_into_lanes(first_token, words, [&](int i, int64_t k) {
+      return load_up_to(static_cast<const T*>(sources[i]) + k, words.count - k);
+    });
+  };
+  // Pairs are moved as if they were floats, whose bits a transpose leaves alone.
+  if (is_bf16(format_)) return pack_words(f32{}, {.first = columns.first / 2, .count = columns.count / 2});
   with_float_type(dtype, [&]<class T>(T) {
-    transpose_into_lanes<T>(sources, columns.count, panel(panel_start, columns.first) + first_lane);
+    if (format_ == Format::panels) return pack_words(T{}, columns);
+    transpose_into_lanes(first_token, columns,
+                         [&](int i, int64_t k) { return load_split(static_cast<const T*>(sources[i]), k); });
   });
 }
 

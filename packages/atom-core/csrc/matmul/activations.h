@@ -21,20 +21,27 @@ enum class Format {
   // For repacked matrices, at any number of tokens.
   rounded,        // a RoundedGroup for each kGroup columns
   rounded_twice,  // those, and then as many for what they left over
-  // For many tokens, in panels of [columns][kPanel tokens]. One weight then meets a vector of tokens.
-  panels,       // float32
-  bf16_panels,  // each 32-bit word is two consecutive columns of bfloat16
+  // For many tokens, in panels of [words][kPanel tokens]. One weight then meets a vector of tokens. The first three
+  // have the words of the formats of rows, in the order of segments.h.
+  panels,
+  split_panels,
+  bf16_panels,
+  amx_panels,  // bfloat16, in the order of the columns
 };
 
 constexpr bool is_rounded(Format format) { return format == Format::rounded || format == Format::rounded_twice; }
-constexpr bool is_bf16(Format format) { return format == Format::bf16_rows || format == Format::bf16_panels; }
+constexpr bool is_split(Format format) { return format == Format::split_rows || format == Format::split_panels; }
+constexpr bool is_in_panels(Format format) { return format >= Format::panels; }
+
+// Whether each 32-bit word is two consecutive columns.
+constexpr bool is_bf16(Format format) {
+  return format == Format::bf16_rows || format == Format::bf16_panels || format == Format::amx_panels;
+}
 
 // Columns that are packed apart from the others must start at a multiple of this.
 constexpr int64_t column_unit(Format format) {
-  return is_rounded(format) ? kGroup : format == Format::split_rows || is_bf16(format) ? 2 * kLanes : kLanes;
+  return is_rounded(format) ? kGroup : is_split(format) || is_bf16(format) ? 2 * kLanes : kLanes;
 }
-
-constexpr bool is_in_panels(Format format) { return format == Format::panels || format == Format::bf16_panels; }
 
 struct Columns {
   int64_t first, count;
@@ -102,6 +109,8 @@ class Activations {
   void pack_rows(int64_t part, Columns columns, DType dtype, const void* const* sources) const;
   void pack_row(int64_t token, Columns columns, DType dtype, const void* source) const;
   void pack_lanes(int64_t first_token, Columns columns, DType dtype, const void* const* sources) const;
+  template <class Load>
+  void transpose_into_lanes(int64_t first_token, Columns words, Load&& load_words) const;
 
   Format format_;
   int64_t num_tokens_, num_columns_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "matmul/codes.h"
+#include "matmul/strip_scales.h"
 
 namespace atom {
 
@@ -10,7 +11,8 @@ ATOM_INLINE Vec scaled(Ints sums, const RoundedGroup& x) {
   return fused_multiply_add(Vec(sums), splat(x.scale), splat(x.shift));
 }
 
-// A group is one span of columns that share a scale, or two.
+// A group is one span of columns that share a scale, or two. Every total takes its groups in order, and of each the
+// spans and then the offset. So it has the same bits in a tile of any shape.
 template <class Codes, int spans, int inputs, int strips>
 class ByteTile {
  public:
@@ -18,11 +20,20 @@ class ByteTile {
     each([&](int i, int s) { totals[i][s] = Vec{}; });
   }
 
-  // `x(i)` is an input's group, `codes(s)` a strip's, and `scales` has a vector for each span and strip.
+  // `x(i)` is an input's group, `codes(s)` a strip's, and `scales` has a vector for each strip.
   template <class Input, class Strip>
-  ATOM_INLINE void add(Input&& x, Strip&& codes, const float* scales) {
-    ATOM_UNROLL for (int span = 0; span < spans; span++)
-      add_span(x, codes, span, scales + span * strips * kLanes);
+  ATOM_INLINE void add_span(Input&& x, Strip&& codes, int span, const Vec* scales) {
+    Ints sums[inputs][strips];
+    sum_span(sums, x, codes, span);
+    each([&](int i, int s) {
+      totals[i][s] = multiply_add(scaled(Sums::finish(sums[i][s], start_of(x(i), span)), x(i)), scales[s], totals[i][s]);
+    });
+  }
+
+  // Each of a group's weights is larger by its strip's offset.
+  template <class Input>
+  ATOM_INLINE void add_offsets(Input&& x, const Vec* offsets) {
+    each([&](int i, int s) { totals[i][s] = multiply_add(splat(x(i).sum), offsets[s], totals[i][s]); });
   }
 
   template <class Body>
@@ -46,9 +57,8 @@ class ByteTile {
   }
 
   template <class Input, class Strip>
-  ATOM_INLINE void add_span(Input&& x, Strip&& codes, int span, const float* scales) {
+  static ATOM_INLINE void sum_span(Ints (&sums)[inputs][strips], Input&& x, Strip&& codes, int span) {
     const int first_quad = span * kQuadsPerSpan;
-    Ints sums[inputs][strips];
     each([&](int i, int s) { sums[i][s] = Sums::begin(start_of(x(i), span)); });
 #if defined(__ARM_FEATURE_MATMUL_INT8)
     add_pairs_of_inputs(sums, x, codes, first_quad);
@@ -67,9 +77,6 @@ class ByteTile {
           sums[i][s] = Sums::add(sums[i][s], weights[s], quads);
       }
     }
-    each([&](int i, int s) {
-      totals[i][s] += scaled(Sums::finish(sums[i][s], start_of(x(i), span)), x(i)) * load(scales + s * kLanes);
-    });
   }
 
 #if defined(__ARM_FEATURE_MATMUL_INT8)
@@ -98,5 +105,18 @@ class ByteTile {
   static constexpr int kPairedInputs = 0;
 #endif
 };
+
+// Calls `body` with the codes of these strips, and the count of spans in a group as a constant.
+template <class Body>
+void with_spans(const Strips& strips, Body&& body) {
+  if constexpr (kByteDot != ByteDot::none)
+    with_repacked_encoding(strips.encoding_row, [&]<int row>(std::integral_constant<int, row>) {
+      constexpr ScaledBy kScaledBy = kEncodings[row].scaled_by;
+      if constexpr (kScaledBy != ScaledBy::groups)
+        if (kScaledBy == ScaledBy::half_groups || strips.has_half_groups())
+          return body(codes_of<row>(), std::integral_constant<int, 2>{});
+      if constexpr (kScaledBy != ScaledBy::half_groups) body(codes_of<row>(), std::integral_constant<int, 1>{});
+    });
+}
 
 }  // namespace atom

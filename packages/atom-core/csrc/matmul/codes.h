@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "matmul/strips.h"
+#include "matmul/matrix.h"
 #include "vectors/math.h"
 
 namespace atom {

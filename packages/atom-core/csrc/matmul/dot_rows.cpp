@@ -1,5 +1,6 @@
 // Microkernels for a few tokens, which are bound by memory: dot products with the rows of weights where they lie.
 #include "matmul/microkernels.h"
+#include "matmul/segments.h"
 #include "matmul/spread_rows.h"
 
 namespace atom {
@@ -9,6 +10,7 @@ namespace {
 template <class T>
 struct InOrder {
   using Stored = T;
+  using Words = Floats;
 
   template <class Tile>
   static ATOM_INLINE void add_line(Tile& sums, const float* const* x, const T* const* rows, int64_t k) {
@@ -20,23 +22,25 @@ struct InOrder {
 // For Format::split_rows. One shift or mask widens a vector of bfloat16, where keeping their order takes two steps.
 struct EvensThenOdds {
   using Stored = bf16;
+  using Words = Floats;
 
   template <class Tile>
   static ATOM_INLINE void add_line(Tile& sums, const float* const* x, const bf16* const* rows, int64_t k) {
-    sums.add([&](int token) { return load(x[token] + k); }, [&](int r) { return Vec(read<Bits>(rows[r] + k) << 16); });
+    sums.add([&](int token) { return load(x[token] + k); }, [&](int r) { return first_of_pairs(read<Bits>(rows[r] + k)); });
     sums.add([&](int token) { return load(x[token] + k + kLanes); },
-             [&](int r) { return Vec(read<Bits>(rows[r] + k) & 0xffff0000); });
+             [&](int r) { return second_of_pairs(read<Bits>(rows[r] + k)); });
   }
 };
 
 // For Format::bf16_rows.
 struct InPairs {
   using Stored = bf16;
+  using Words = Pairs;
 
   template <class Tile>
   static ATOM_INLINE void add_line(Tile& sums, const float* const* x, const bf16* const* rows, int64_t k) {
-    sums.add([&](int token) { return load(x[token] + k / 2); }, [&](int r) { return read<Vec>(rows[r] + k); },
-             [](Vec sum, Vec a, Vec b) { return add_bf16_dot(sum, Bits(a), Bits(b)); });
+    sums.template add<Pairs>([&](int token) { return load(x[token] + k / 2); },
+                             [&](int r) { return read<Vec>(rows[r] + k); });
   }
 };
 
@@ -59,23 +63,31 @@ __attribute__((noinline)) void dot_tile(const Matmul& matmul, const SpreadRows<r
   ATOM_UNROLL for (int i = 0; i < inputs; i++)
     x[i] = matmul.x.row(first_token + i);
 
-  DotTile<inputs, rows> sums;
-  int64_t k = 0;
-  for (; k + kPerLine <= num_columns; k += kPerLine, ahead.offset += ahead.step) {
-    // With one input Intel's cores run ahead by themselves. AMD's, which read in pairs, gain a quarter on short rows.
-    if constexpr (inputs > 1 || std::is_same_v<Reader, InPairs>) {
-      ATOM_UNROLL for (int r = 0; r < rows; r++)
-        prefetch_to_l1(weights[r], ahead.offset);
+  Quad totals[inputs] = {};
+  for (int64_t k = 0; k < num_columns;) {
+    const int64_t end = std::min(num_columns, k + kSegmentWords * Reader::Words::kColumns);
+    DotTile<inputs, rows> sums;
+    for (; k + kPerLine <= end; k += kPerLine, ahead.offset += ahead.step) {
+      // With one input Intel's cores run ahead by themselves. AMD's, which read in pairs, gain a quarter on short rows.
+      if constexpr (inputs > 1 || std::is_same_v<Reader, InPairs>) {
+        ATOM_UNROLL for (int r = 0; r < rows; r++)
+          prefetch_to_l1(weights[r], ahead.offset);
+      }
+      Reader::add_line(sums, x, weights, k);
     }
-    Reader::add_line(sums, x, weights, k);
+    // Only Format::rows may end inside a line.
+    if constexpr (std::is_same_v<Reader, InOrder<T>>)
+      for (; k < end; k += kLanes) {
+        Vec tails[rows];
+        for (int r = 0; r < rows; r++) tails[r] = load_up_to(weights[r] + k, end - k);
+        sums.add([&](int token) { return load(x[token] + k); }, [&](int r) { return tails[r]; });
+      }
+    else k = end;
+    ATOM_UNROLL for (int i = 0; i < inputs; i++)
+      totals[i] += sums.totals(i);
   }
-  // Only Format::rows may end inside a line.
-  for (; k < num_columns; k += kLanes) {
-    Vec tails[rows];
-    for (int r = 0; r < rows; r++) tails[r] = load_first(weights[r] + k, std::min(kLanes, num_columns - k));
-    sums.add([&](int token) { return load(x[token] + k); }, [&](int r) { return tails[r]; });
-  }
-  spread.add_to_output(sums, tile, first_token);
+  ATOM_UNROLL for (int i = 0; i < inputs; i++)
+    spread.add_to_output(totals[i], tile, first_token + i);
 }
 
 template <class Reader, int rows>
@@ -117,18 +129,17 @@ void dot_bf16_rows(const Matmul& matmul) {
   else fail("this build has no bfloat16 matmuls, and got a block of ", matmul.num_rows, " rows");
 }
 
-// Quantized rows are decoded into L1 a chunk at a time, once for all tokens.
+// Quantized rows are decoded into L1 a segment at a time, once for all tokens.
 void dot_dequantized_rows(const Matmul& matmul) {
-  constexpr int64_t kChunk = 1024;
-  constexpr int64_t kStride = padded_stride(kChunk);
+  constexpr int64_t kStride = padded_stride(kSegmentWords);
   const Matrix& matrix = matmul.matrix;
   const Activations& x = matmul.x;
   Scratch scratch;
   float* weights = scratch.floats(kDotRows * kStride);
   const SpreadRows<kDotRows> spread(matmul);
   for (int64_t tile = 0; tile < spread.num_tiles(); tile++)
-    for (int64_t k = 0; k < matrix.columns; k += kChunk) {
-      const int64_t depth = std::min(kChunk, matrix.columns - k);
+    for (int64_t k = 0; k < matrix.columns; k += kSegmentWords) {
+      const int64_t depth = std::min(kSegmentWords, matrix.columns - k);
       for (int r = 0; r < kDotRows; r++) {
         const int64_t row = spread.row(tile, r);
         for (int64_t byte = 0; byte < matrix.bytes_of(depth); byte += kCacheLine)
@@ -141,7 +152,8 @@ void dot_dequantized_rows(const Matmul& matmul) {
           for (int64_t i = 0; i < depth; i += kLanes)
             sums.add([&](int token) { return load(x.row(first_token + token) + k + i); },
                      [&](int r) { return load(weights + r * kStride + i); });
-          spread.add_to_output(sums, tile, first_token);
+          ATOM_UNROLL for (int i = 0; i < inputs.value; i++)
+            spread.add_to_output(sums.totals(i), tile, first_token + i);
         });
     }
 }

@@ -54,7 +54,6 @@ struct BlockRows {
 };
 
 struct Microkernel {
-  bool (*takes)(const Request& request);
   Format format;
   BlockRows block_rows;
   void (*multiply)(const Matmul& matmul);

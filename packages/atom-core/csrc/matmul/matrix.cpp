@@ -1,7 +1,5 @@
 #include "matmul/matrix.h"
 
-#include "matmul/strips.h"
-
 namespace atom {
 namespace {
 
@@ -27,7 +25,9 @@ Matrix::Matrix(const AtomMatrix& stored)
       rows_per_scale(stored.block_rows),
       columns_per_scale(stored.block_columns),
       columns_per_super(stored.super_columns),
-      scale_row_offset(stored.first_row) {}
+      scale_row_offset(stored.first_row) {
+  if (Strips::suit(*this)) strips = Strips(*this);
+}
 
 void Matrix::check_inputs(const char* name, int64_t expected) const {
   require(num_inputs == expected, name, " has ", num_inputs, " columns, expected ", expected);
@@ -46,11 +46,11 @@ void Matrix::check(const char* name, int64_t expected_rows, int64_t expected_col
   weight.expect_shape(name, {expected_rows, kAny});
   check_inputs(name, expected_columns);
   require(Strips::suit(*this), name, " was repacked by another build");
-  Strips(*this).check();
+  strips.check(*this);
 }
 
 void Matrix::dequantize_whole_row(int64_t row, float* to) const {
-  if (packed) Strips(*this).dequantize_row(row, to);
+  if (packed) strips.dequantize_row(row, to);
   else dequantize_row(row, 0, columns, to);
 }
 

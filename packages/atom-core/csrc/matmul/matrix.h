@@ -2,6 +2,7 @@
 #pragma once
 
 #include "matmul/encodings.h"
+#include "matmul/strips.h"
 #include "runtime/tensor.h"
 
 namespace atom {
@@ -25,7 +26,7 @@ struct Matrix {
 
   // `count` weights as float32, padded with zeros to whole vectors. `column` must start a vector.
   void dequantize_row(int64_t row, int64_t column, int64_t count, float* to) const;
-  // The same for a whole row, which a repacked matrix can give too.
+  // The same for a whole row, which a repacked matrix can give too. It writes whole groups.
   void dequantize_whole_row(int64_t row, float* to) const;
 
   // Whether a weight is its code's distance from the middle one, times one scale.
@@ -42,6 +43,7 @@ struct Matrix {
   int64_t columns;  // as stored, which with an order includes its padding
   int64_t rows_per_scale, columns_per_scale, columns_per_super;
   int64_t scale_row_offset;  // how far into its block of one scale the first row lies
+  Strips strips;             // if they suit it
 
  private:
   void check_inputs(const char* name, int64_t expected) const;

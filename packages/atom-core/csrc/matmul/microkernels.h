@@ -11,15 +11,16 @@ void dot_split_rows(const Matmul& matmul);
 void dot_bf16_rows(const Matmul& matmul);
 void dot_dequantized_rows(const Matmul& matmul);
 
-// dot_words.cpp
-bool dot_words_takes(const Matrix& matrix);
-void dot_words(const Matmul& matmul);
+// stream_strips.cpp
+constexpr int kMaxStreamedInputs = 8;
+void stream_strips(const Matmul& matmul);
 
-// dot_strips.cpp
-void multiply_strips(const Matmul& matmul);
+// sweep_strips.cpp
+void sweep_strips(const Matmul& matmul);
 
 // panels.cpp
 void multiply_panels(const Matmul& matmul);
+void multiply_split_panels(const Matmul& matmul);
 void multiply_bf16_panels(const Matmul& matmul);
 void multiply_amx_panels(const Matmul& matmul);
 

@@ -1,20 +1,18 @@
 // Microkernels for many tokens, which are bound by arithmetic.
 //
-// A chunk of each row is copied to L1, as float32 or as pairs of bfloat16. A tile then broadcasts each weight
+// A segment of each row is copied to L1, as float32 or as pairs of bfloat16. A tile then broadcasts each weight
 // against a panel's vectors of tokens, so a weight is decoded once for all of them. The sums are [row][token], and are
 // transposed at the end.
 #include "matmul/microkernels.h"
+#include "matmul/segments.h"
 #include "vectors/amx.h"
 
 namespace atom {
 namespace {
 
-constexpr int64_t kChunk = 256;                 // words of a row at a time: a panel of them fits L1
-constexpr int64_t kChunkStride = kChunk + 16;   // keeps a tile's rows out of each other's cache sets
 constexpr int64_t kResidentBytes = 192 * 1024;  // activations that stay in L2 while the weights pass
-constexpr int64_t kWordsBetweenPrefetches = 32;
 
-// Memory to ask for while a tile computes: `num_rows` rows, each `step` bytes further for every burst of words.
+// Memory to ask for while a tile computes: `num_rows` rows, each `step` bytes further in every burst.
 struct Stream {
   const char* start;
   int64_t num_rows, row_bytes, step;
@@ -35,48 +33,51 @@ struct Prefetch {
   }
 };
 
-// The tiles that pass one panel each ask for a part of the next, unless all panels stay in L2.
-Stream part_of_panel(const float* panel, int64_t tile, int64_t num_tiles, bool is_resident) {
-  const int64_t step = round_up(ceil_div(kWordsBetweenPrefetches * kPanel * sizeof(float), num_tiles), kCacheLine);
-  return {.start = reinterpret_cast<const char*>(panel) + tile * step * (kChunk / kWordsBetweenPrefetches),
-          .num_rows = is_resident ? 0 : 1,
-          .row_bytes = 0,
-          .step = step};
-}
-
-// A tile adds `depth` words of its kRows rows, times `vectors` of a panel's tokens, to their sums.
-template <bool in_bf16>
+// A tile adds `depth` words of its kRows rows, times `vectors` of a panel's tokens, to their sums. Those are at most
+// kWords, and it prefetches in kBursts. The rows lie padded_stride(kWords) apart.
+template <Format format>
 struct VectorTile {
+  using Words = std::conditional_t<is_bf16(format), Pairs, Floats>;
+  static constexpr Format kFormat = format;
   static constexpr int64_t kRows = kOuterRows;
-  static constexpr int64_t kColumnsPerWord = in_bf16 ? 2 : 1;
+  static constexpr int64_t kWords = kSegmentWords;
+  static constexpr int64_t kBursts = kLanes;
+  static constexpr int64_t kPanelsTogether = 2;  // that pass a tile's rows while those are in L1
 
+  // It makes the sum of each lane of a dot product in turn, and adds those pairwise.
   template <int vectors>
   __attribute__((noinline)) void add(const float* weights, const float* panel, int64_t depth, bool is_first,
                                      float* sums, Prefetch ahead) {
-    OuterTile<kRows, vectors> tile;
-    if (is_first) tile.clear();
-    else tile.load_from(sums, kPanel);
-    auto add_words = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
-      const Scalars a{.data = weights + k, .row_stride = kChunkStride};
-      const Vectors b{.data = panel + k * kPanel, .stride = kPanel};
-      if constexpr (in_bf16) tile.add_bf16(a, b, count);
-      else tile.add(a, b, count);
-    };
-    int64_t k = 0;
-    for (; k + kWordsBetweenPrefetches <= depth; k += kWordsBetweenPrefetches) {
+    using Tile = OuterTile<kRows, vectors>;
+    const int64_t chain = ceil_div(depth, kLanes);
+    Vec waiting[std::countr_zero(uint64_t{kLanes})][kRows][vectors];
+    for (int64_t lane = 0; lane < kLanes; lane++) {
       ahead.issue();
-      add_words(k, kWordsBetweenPrefetches);
+      Tile tile;
+      tile.clear();
+      tile.template add<Words>({.data = weights + lane, .row_stride = padded_stride(kWords), .step = kLanes},
+                               {.data = panel + lane * chain * kPanel, .stride = kPanel}, chain);
+      int level = 0;
+      for (; lane >> level & 1; level++) tile.each([&](int r, int v) { tile.acc[r][v] += waiting[level][r][v]; });
+      if (lane + 1 < kLanes) {
+        tile.each([&](int r, int v) { waiting[level][r][v] = tile.acc[r][v]; });
+        continue;
+      }
+      if (!is_first) tile.each([&](int r, int v) { tile.acc[r][v] += load(sums + r * kPanel + v * kLanes); });
+      tile.store_to(sums, kPanel);
     }
-    add_words(k, depth - k);
-    tile.store_to(sums, kPanel);
   }
 };
 
 // A panel is already what AMX wants for B, and rows of weights are A. Both are padded with zeros to whole tiles.
 struct AmxTile {
+  static constexpr Format kFormat = Format::amx_panels;
   static constexpr int64_t kRows = 2 * kAmxRows;
-  static constexpr int64_t kColumnsPerWord = 2;
-  static constexpr int64_t kWords = kAmxRowBytes / sizeof(float);
+  static constexpr int64_t kWords = 256;  // a panel of them fits L1
+  static constexpr int64_t kWordsPerStep = kAmxRowBytes / sizeof(float);
+  static constexpr int64_t kBursts = kWords / kWordsPerStep;
+  static constexpr int64_t kPanelsTogether = 1;
+  static constexpr int64_t kStride = padded_stride(kWords);
   static constexpr int64_t kPanelBytes = kPanel * sizeof(float);
   static constexpr int kA = AmxRegisters::kA;
   static constexpr int kB = AmxRegisters::kB;
@@ -97,11 +98,11 @@ struct AmxTile {
       if (is_first) amx.clear<c>();
       else amx.load<c>(sums_at(rows, tokens), kPanelBytes);
     });
-    for (int64_t k = 0; k < depth; k += kWords) {
-      if (k % kWordsBetweenPrefetches == 0) ahead.issue();
+    for (int64_t k = 0; k < depth; k += kWordsPerStep) {
+      ahead.issue();
       each([&]<int c, int rows, int tokens> {
         if (tokens == 0)
-          amx.load<kA + rows>(weights + rows * kAmxRows * kChunkStride + k, kChunkStride * sizeof(float));
+          amx.load<kA + rows>(weights + rows * kAmxRows * kStride + k, kStride * sizeof(float));
         if (rows == 0) amx.load<kB + tokens>(panel + k * kPanel + tokens * kLanes, kPanelBytes);
         amx.add_bf16<c, kA + rows, kB + tokens>();
       });
@@ -112,66 +113,121 @@ struct AmxTile {
   AmxRegisters amx;
 };
 
+// Copies `count` words of a row, from word `k` on, and pads them to whole vectors.
+template <Format format>
+void copy_words(const Matrix& matrix, int64_t row, int64_t k, int64_t count, float* to) {
+  if constexpr (is_bf16(format)) {
+    widen(reinterpret_cast<const f32*>(matrix.at(row)) + k, count, to);
+  } else if constexpr (is_split(format)) {
+    for (int64_t i = 0; i < count; i += 2 * kLanes) {
+      const Bits pairs = read<Bits>(matrix.at(row, k + i));
+      store(to + i, first_of_pairs(pairs));
+      store(to + i + kLanes, second_of_pairs(pairs));
+    }
+  } else {
+    matrix.dequantize_row(row, k, count, to);
+  }
+}
+
 template <class Tile>
-void multiply_block(const Matmul& matmul) {
-  constexpr int64_t kColumnsPerWord = Tile::kColumnsPerWord;
-  Tile tile;
-  const Matrix& matrix = matmul.matrix;
-  const Activations& x = matmul.x;
-  const int64_t num_words = matrix.columns / kColumnsPerWord;
-  const int64_t padded_rows = round_up(round_up(matmul.num_rows, Tile::kRows), kLanes);
+class PanelMatmul {
+ public:
+  PanelMatmul(const Matmul& matmul, Scratch& scratch)
+      : matmul_(matmul),
+        x_(matmul.x),
+        num_words_(matmul.matrix.columns / kColumnsPerWord),
+        padded_rows_(round_up(round_up(matmul.num_rows, Tile::kRows), kLanes)),
+        is_resident_(x_.bytes() <= kResidentBytes),
+        rows_per_sweep_(is_resident_ ? Tile::kRows : padded_rows_),
+        weights_(scratch.floats(rows_per_sweep_ * kStride)),
+        sums_(scratch.floats(round_up(x_.num_tokens(), kPanel) * padded_rows_)) {}
+
   // Activations that fit L2 can be read again for every tile of rows, and the weights then pass in order.
   // Larger ones are read once for the whole block.
-  const bool is_resident = x.bytes() <= kResidentBytes;
-  const int64_t rows_per_sweep = is_resident ? Tile::kRows : padded_rows;
-  Scratch scratch;
-  float* weights = scratch.floats(rows_per_sweep * kChunkStride);
-  float* sums = scratch.floats(round_up(x.num_tokens(), kPanel) * padded_rows);  // [panel][padded_rows][kPanel]
+  void run() {
+    for (int64_t top = 0; top < matmul_.num_rows; top += rows_per_sweep_)
+      for (int64_t k = 0; k < num_words_; k += Tile::kWords) sweep(top, k);
+    for (int64_t token = 0; token < x_.num_tokens(); token += kPanel)
+      transpose(sums_ + token * padded_rows_, kPanel, matmul_.num_rows, std::min(kPanel, x_.num_tokens() - token),
+                matmul_.out.row(token), matmul_.out.stride());
+  }
 
-  for (int64_t top = 0; top < matmul.num_rows; top += rows_per_sweep) {
-    const int64_t first_row = matmul.first_row + top;
-    const int64_t num_rows = std::min(rows_per_sweep, matmul.num_rows - top);
-    const int64_t num_tiles = ceil_div(num_rows, Tile::kRows);
-    for (int64_t k = 0; k < num_words; k += kChunk) {
-      const int64_t depth = std::min(kChunk, num_words - k);
-      for (int64_t r = 0; r < num_rows; r++) {
-        float* to = weights + r * kChunkStride;
-        if constexpr (kColumnsPerWord == 2)
-          widen(reinterpret_cast<const f32*>(matrix.at(first_row + r)) + k, depth, to);
-        else matrix.dequantize_row(first_row + r, k, depth, to);
-      }
+ private:
+  static constexpr int64_t kColumnsPerWord = is_bf16(Tile::kFormat) ? 2 : 1;
+  static constexpr int64_t kStride = padded_stride(Tile::kWords);
+  static constexpr int64_t kTokensTogether = Tile::kPanelsTogether * kPanel;
 
-      const char* next_chunk =
-          k + depth < num_words ? matrix.at(first_row, (k + depth) * kColumnsPerWord) : matrix.at(first_row + num_rows);
-      for (int64_t token = 0; token < x.num_tokens(); token += kPanel) {
-        const float* next_panel = token + kPanel < x.num_tokens() ? x.panel(token + kPanel, k) : x.panel(0, k + depth);
-        for (int64_t r = 0; r < num_rows; r += Tile::kRows) {
-          const Prefetch ahead{.weights = {.start = next_chunk + r * matrix.row_bytes(),
+  // Some rows' words from `k` on, times all tokens.
+  void sweep(int64_t top, int64_t k) {
+    const Matrix& matrix = matmul_.matrix;
+    const int64_t first_row = matmul_.first_row + top;
+    const int64_t num_rows = std::min(rows_per_sweep_, matmul_.num_rows - top);
+    const int64_t depth = std::min(Tile::kWords, num_words_ - k);
+    for (int64_t r = 0; r < num_rows; r++)
+      copy_words<Tile::kFormat>(matrix, first_row + r, k, depth, weights_ + r * kStride);
+
+    const char* next_words =
+        k + depth < num_words_ ? matrix.at(first_row, (k + depth) * kColumnsPerWord) : matrix.at(first_row + num_rows);
+    for (int64_t first = 0; first < x_.num_tokens(); first += kTokensTogether)
+      for (int64_t r = 0; r < num_rows; r += Tile::kRows)
+        for (int64_t token = first; token < std::min(first + kTokensTogether, x_.num_tokens()); token += kPanel) {
+          const Prefetch ahead{.weights = {.start = next_words + r * matrix.row_bytes(),
                                            .num_rows = token == 0 ? Tile::kRows : 0,
                                            .row_bytes = matrix.row_bytes(),
-                                           .step = matrix.bytes_of(kWordsBetweenPrefetches * kColumnsPerWord)},
-                               .panel = part_of_panel(next_panel, r / Tile::kRows, num_tiles, is_resident)};
-          float* tile_sums = sums + token * padded_rows + (top + r) * kPanel;
-          with_count<2>(ceil_div(x.num_tokens() - token, kLanes), [&](auto vectors) {
-            tile.template add<vectors>(weights + r * kChunkStride, x.panel(token, k), depth, /*is_first=*/k == 0,
-                                       tile_sums, ahead);
+                                           .step = matrix.bytes_of(Tile::kWords / Tile::kBursts * kColumnsPerWord)},
+                               .panel = part_of_next_panel(token, k, r / Tile::kRows, ceil_div(num_rows, Tile::kRows))};
+          with_count<2>(ceil_div(x_.num_tokens() - token, kLanes), [&](auto vectors) {
+            tile_.template add<vectors>(weights_ + r * kStride, x_.panel(token, k), depth, /*is_first=*/k == 0,
+                                        sums_ + token * padded_rows_ + (top + r) * kPanel, ahead);
           });
         }
-      }
-    }
   }
-  for (int64_t token = 0; token < x.num_tokens(); token += kPanel)
-    transpose(sums + token * padded_rows, kPanel, matmul.num_rows, std::min(kPanel, x.num_tokens() - token),
-              matmul.out.row(token), matmul.out.stride());
+
+  // The tiles that pass one panel each ask for a part of a later one, unless all panels stay in L2.
+  Stream part_of_next_panel(int64_t token, int64_t k, int64_t tile, int64_t num_tiles) const {
+    constexpr int64_t kBytesPerBurst = Tile::kWords / Tile::kBursts * kPanel * sizeof(float);
+    const int64_t later = token + kTokensTogether;
+    const float* panel = later < x_.num_tokens() ? x_.panel(later, k) : x_.panel(token % kTokensTogether, k + Tile::kWords);
+    const int64_t step = round_up(ceil_div(kBytesPerBurst, num_tiles), kCacheLine);
+    return {.start = reinterpret_cast<const char*>(panel) + tile * step * Tile::kBursts,
+            .num_rows = is_resident_ ? 0 : 1,
+            .row_bytes = 0,
+            .step = step};
+  }
+
+  const Matmul& matmul_;
+  const Activations& x_;
+  int64_t num_words_, padded_rows_;
+  bool is_resident_;
+  int64_t rows_per_sweep_;
+  float* weights_;
+  float* sums_;  // [panel][padded_rows][kPanel]
+  Tile tile_;
+};
+
+template <class Tile>
+void multiply_block(const Matmul& matmul) {
+  Scratch scratch;
+  PanelMatmul<Tile>(matmul, scratch).run();
 }
 
 }  // namespace
 
-void multiply_panels(const Matmul& matmul) { multiply_block<VectorTile<false>>(matmul); }
-void multiply_bf16_panels(const Matmul& matmul) { multiply_block<VectorTile<kHasBf16Dot>>(matmul); }
+void multiply_panels(const Matmul& matmul) { multiply_block<VectorTile<Format::panels>>(matmul); }
+
+void multiply_split_panels(const Matmul& matmul) {
+  if constexpr (kLanes == 16) multiply_block<VectorTile<Format::split_panels>>(matmul);
+  else fail("split panels need vectors of a cache line, and got a block of ", matmul.num_rows, " rows");
+}
+
+void multiply_bf16_panels(const Matmul& matmul) {
+  if constexpr (kHasBf16Dot) multiply_block<VectorTile<Format::bf16_panels>>(matmul);
+  else fail("this build has no bfloat16 matmuls, and got a block of ", matmul.num_rows, " rows");
+}
 
 void multiply_amx_panels(const Matmul& matmul) {
-  multiply_block<std::conditional_t<kHasAmx, AmxTile, VectorTile<kHasBf16Dot>>>(matmul);
+  if constexpr (kHasAmx) multiply_block<AmxTile>(matmul);
+  else fail("this build has no AMX, and got a block of ", matmul.num_rows, " rows");
 }
 
 }  // namespace atom

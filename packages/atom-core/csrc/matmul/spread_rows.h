@@ -29,14 +29,10 @@ class SpreadRows {
     return (tile + 1 < num_tiles_ ? 1 : matmul_.num_rows - tile) * matmul_.matrix.row_bytes();
   }
 
-  template <int inputs>
-  ATOM_INLINE void add_to_output(const DotTile<inputs, rows_per_tile>& sums, int64_t tile, int64_t first_token) const {
-    ATOM_UNROLL for (int i = 0; i < inputs; i++) {
-      const Quad totals = sums.totals(i);
-      float* out = matmul_.out.row(first_token + i);
-      ATOM_UNROLL for (int r = 0; r < rows_per_tile; r++)
-        if (in_block(tile, r) < matmul_.num_rows) out[in_block(tile, r)] += totals[r];
-    }
+  ATOM_INLINE void add_to_output(Quad totals, int64_t tile, int64_t token) const {
+    float* out = matmul_.out.row(token);
+    ATOM_UNROLL for (int r = 0; r < rows_per_tile; r++)
+      if (in_block(tile, r) < matmul_.num_rows) out[in_block(tile, r)] += totals[r];
   }
 
  private:

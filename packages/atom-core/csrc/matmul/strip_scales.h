@@ -1,78 +1,72 @@
-// Widens the scales, mins and zeros of a few strips into float32.
+// Reads the scales, mins and zeros of a few strips as float32.
 #pragma once
 
 #include "matmul/strips.h"
 
 namespace atom {
 
-// Consecutive ranges of columns, none of which reaches across two blocks.
-struct Spans {
-  int64_t first, count;
-  int64_t columns;  // of each
-};
-
-// A vector for each of some strips, side by side, and a row of those for each span.
-struct SpanVectors {
-  float* data;
-  int64_t stride;
-};
-
-// Calls `body` with a function that loads a vector. Unsigned bytes are powers of two, as MX formats store them.
-template <class Body>
-ATOM_INLINE void with_loader(DType dtype, Body&& body) {
-  if (dtype == ATOM_UINT8)
-    return body([](const char* from) { return Vec(max((signed_bytes(from) & 0xff) << 23, Ints{} + (1 << 22))); });
-  if (dtype == ATOM_INT8) return body([](const char* from) { return to_floats(signed_bytes(from)); });
-  with_float_type(dtype,
-                  [&]<class T>(T) { body([](const char* from) { return load(reinterpret_cast<const T*>(from)); }); });
+// Unsigned bytes are powers of two, as MX formats store them.
+ATOM_INLINE Vec load_terms(DType dtype, const char* from) {
+  if (dtype == ATOM_INT8) return to_floats(signed_bytes(from));
+  if (dtype == ATOM_FLOAT16) return load(reinterpret_cast<const f16*>(from));
+  if (dtype == ATOM_BFLOAT16) return load(reinterpret_cast<const bf16*>(from));
+  if (dtype == ATOM_UINT8) return Vec(max((signed_bytes(from) & 0xff) << 23, Ints{} + (1 << 22)));
+  return read<Vec>(from);
 }
 
-// The factors of one super-block, or ones if there are none.
-ATOM_INLINE Vec super_factors(const StripField& supers, int64_t strip, int64_t index) {
-  Vec factors = splat(1.0f);
-  if (supers) with_loader(supers.dtype, [&](auto load_values) { factors = load_values(supers.at(strip, index)); });
-  return factors;
-}
-
-// Fills `to` with `change(s, values)`, of the field's values for each span and each strip `s`.
-template <int width, class Change>
-ATOM_INLINE void widen_field(const StripField field, int64_t strip, const Spans spans, SpanVectors to,
-                             Change&& change) {
-  const int64_t spans_per_block = ceil_div(field.columns, spans.columns);
-  const int64_t block = spans_per_block == 1 ? spans.first : spans.first / spans_per_block;
-  const char* stored = field.at(strip, block);
-  int64_t left_in_block = (block + 1) * spans_per_block - spans.first;
-  with_loader(field.dtype, [&](auto load_values) {
-    for (int64_t span = 0; span < spans.count; span++, to.data += to.stride) {
-      ATOM_UNROLL for (int s = 0; s < width; s++)
-        store(to.data + s * kLanes, change(s, load_values(stored + s * field.strip_bytes)));
-      if (--left_in_block == 0) {
-        left_in_block = spans_per_block;
-        stored += field.block_bytes;
-      }
-    }
-  });
-}
-
-// The scales of the blocks, times those of their super-blocks if there are any.
+// A weight is its level, as its codes give it, times its scale, plus its offset.
 template <int width>
-void widen_scales(const Strips& strips, int64_t strip, Spans spans, SpanVectors to) {
-  const StripField supers = strips.super_scales();
-  if (!supers) return widen_field<width>(strips.scales(), strip, spans, to, [](int, Vec values) { return values; });
-  const int64_t spans_per_super = ceil_div(supers.columns, spans.columns);
-  const int64_t end = spans.first + spans.count;
-  for (int64_t super = spans.first / spans_per_super; spans.first < end; super++) {
-    Vec factors[width];
-    ATOM_UNROLL for (int s = 0; s < width; s++)
-      factors[s] = super_factors(supers, strip + s, super);
-    spans.count = std::min(end, (super + 1) * spans_per_super) - spans.first;
-    widen_field<width>(strips.scales(), strip, spans, to, [&](int s, Vec values) { return values * factors[s]; });
-    spans.first += spans.count;
-    to.data += spans.count * to.stride;
+class StripScales {
+ public:
+  ATOM_INLINE StripScales(const Strips& strips, float gain)
+      : supers_(strips.supers),
+        blocks_(strips.blocks),
+        strip_bytes_(strips.strip_bytes),
+        has_offsets_(strips.has_offsets()),
+        gain_(gain),
+        inverse_gain_(1 / gain),
+        centre_(strips.centre / gain) {
+    ATOM_UNROLL for (int s = 0; s < width; s++) {
+      scale_factors_[s] = splat(gain);
+      min_factors_[s] = splat(1.0f);
+    }
   }
-}
 
-// The weight that the middle code stands for, in each block.
-void widen_offsets(const Strips& strips, int64_t first_strip, int64_t num_strips, SpanVectors to);
+  bool has_offsets() const { return has_offsets_; }
+
+  // A record's columns must be read in order, from its first.
+  ATOM_INLINE void read_scales(const char* record, int64_t column, Vec* scales) {
+    if (supers_ && (column & (supers_.columns() - 1)) == 0) read_supers(record + supers_.at(column));
+    const char* block = record + blocks_.at(column);
+    ATOM_UNROLL for (int s = 0; s < width; s++)
+      scales[s] = load_terms(blocks_.dtype, block + s * strip_bytes_) * scale_factors_[s];
+  }
+
+  // Those of the column whose `scales` were read last.
+  ATOM_INLINE void read_offsets(const char* record, int64_t column, const Vec* scales, Vec* offsets) const {
+    const char* block = record + blocks_.at(column);
+    ATOM_UNROLL for (int s = 0; s < width; s++, block += strip_bytes_) {
+      Vec steps = splat(centre_);
+      if (blocks_.zeros) steps -= to_floats(signed_bytes(block + blocks_.zeros)) * inverse_gain_;
+      const Vec mins = blocks_.mins ? load_terms(blocks_.dtype, block + blocks_.mins) * min_factors_[s] : Vec{};
+      offsets[s] = multiply_add(scales[s], steps, -mins);
+    }
+  }
+
+ private:
+  ATOM_INLINE void read_supers(const char* super) {
+    ATOM_UNROLL for (int s = 0; s < width; s++, super += strip_bytes_) {
+      scale_factors_[s] = load_terms(supers_.dtype, super) * gain_;
+      if (supers_.mins) min_factors_[s] = load_terms(supers_.dtype, super + supers_.mins);
+    }
+  }
+
+  RecordBlocks supers_, blocks_;
+  int64_t strip_bytes_;
+  bool has_offsets_;
+  float gain_, inverse_gain_;  // powers of two
+  float centre_;               // in levels
+  Vec scale_factors_[width], min_factors_[width];
+};
 
 }  // namespace atom

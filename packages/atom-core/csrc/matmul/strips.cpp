@@ -1,5 +1,7 @@
 #include "matmul/strips.h"
 
+#include <numeric>
+
 #include "matmul/codes.h"
 #include "matmul/strip_scales.h"
 #include "runtime/op.h"
@@ -32,18 +34,78 @@ void pack_group(const Matrix& matrix, const Bits* words, char* to) {
   }
 }
 
-// Writes a row of `from` for each lane, with each column's lanes together.
-template <class T>
-void interleave_rows(const Tensor& from, const int64_t* rows, char* to, int64_t column_bytes) {
-  for (int64_t lane = 0; lane < kLanes; lane++)
-    for (int64_t column = 0; column < from.width(); column++)
-      write(to + column * column_bytes + lane * sizeof(T), read<T>(from.at(rows[lane], column)));
+// Puts each row's 32-bit words into a lane. Padding columns may hold any code, since they meet activations of zero.
+void transpose_codes(const Matrix& matrix, const int64_t* rows, Bits* to) {
+  const int64_t row_bytes = matrix.bytes_of(matrix.columns);
+  const int64_t num_words = ceil_div(matrix.columns, kGroup) * matrix.bits;
+  for (int64_t word = 0; word < num_words; word += kLanes) {
+    const int64_t first_byte = std::min(4 * word, row_bytes);
+    Vec square[kLanes] = {};
+    for (int64_t lane = 0; lane < kLanes; lane++) {
+      const char* from = matrix.at(rows[lane]) + first_byte;
+      if (first_byte + kVectorBytes <= row_bytes) square[lane] = read<Vec>(from);
+      else std::memcpy(&square[lane], from, row_bytes - first_byte);
+    }
+    transpose(square);
+    for (int64_t i = 0; i < std::min(kLanes, num_words - word); i++) to[word + i] = Bits(square[i]);
+  }
 }
 
-void interleave_rows(const Tensor& from, const int64_t* rows, const StripField& field, int64_t strip) {
-  if (from.item_size == 1) interleave_rows<uint8_t>(from, rows, field.at(strip), field.block_bytes);
-  if (from.item_size == 2) interleave_rows<uint16_t>(from, rows, field.at(strip), field.block_bytes);
-  if (from.item_size == 4) interleave_rows<uint32_t>(from, rows, field.at(strip), field.block_bytes);
+// Writes one column of `from`, with a row in each lane.
+void gather_lanes(const Tensor& from, const int64_t* rows, int64_t column, char* to) {
+  auto gather = [&]<class T>(T) {
+    for (int64_t lane = 0; lane < kLanes; lane++) write(to + lane * sizeof(T), read<T>(from.at(rows[lane], column)));
+  };
+  if (from.item_size == 1) gather(uint8_t{});
+  if (from.item_size == 2) gather(uint16_t{});
+  if (from.item_size == 4) gather(uint32_t{});
+}
+
+// A matrix's blocks or its super-blocks, as its rows have them.
+struct StoredBlocks {
+  Tensor scales, mins, zeros;
+  int64_t columns;  // of each
+
+  static StoredBlocks of(const Matrix& matrix) {
+    return {.scales = matrix.scales, .mins = matrix.mins, .zeros = matrix.zeros, .columns = matrix.columns_per_scale};
+  }
+
+  static StoredBlocks supers_of(const Matrix& matrix) {
+    return {.scales = matrix.super_scales, .mins = matrix.super_mins, .zeros = {}, .columns = matrix.columns_per_super};
+  }
+
+  RecordBlocks in_records(const Matrix& matrix, int64_t offset) const {
+    if (!scales) return {};
+    const int64_t width = columns < matrix.columns ? std::gcd(columns, kRecordColumns) : kRecordColumns;
+    const int16_t mins_offset = kLanes * scales.item_size;
+    const int16_t zeros_offset = mins_offset + kLanes * mins.item_size;
+    return {.dtype = scales.dtype,
+            .column_bits = int16_t(std::countr_zero(uint64_t(width))),
+            .offset = int16_t(offset),
+            .bytes = int16_t(zeros_offset + kLanes * zeros.item_size),
+            .mins = mins ? mins_offset : int16_t{},
+            .zeros = zeros ? zeros_offset : int16_t{}};
+  }
+
+  // Padding columns take the last block's.
+  void pack(const RecordBlocks& layout, const int64_t* rows, int64_t first_column, int64_t num_columns,
+            char* record) const {
+    if (!scales) return;
+    for (int64_t column = 0; column < num_columns; column += layout.columns()) {
+      const int64_t block = std::min((first_column + column) / columns, scales.width() - 1);
+      char* to = record + layout.at(column);
+      gather_lanes(scales, rows, block, to);
+      gather_lanes(mins, rows, block, to + layout.mins);
+      gather_lanes(zeros, rows, block, to + layout.zeros);
+    }
+  }
+};
+
+// Tells apart the layouts that have one size.
+int64_t signature_of(const Matrix& matrix) {
+  const int64_t build = kLanes << 2 | int(kByteDot);
+  const int64_t encoding = matrix.encoding_row << 8 | uint8_t(matrix.centre);
+  return matrix.columns << 32 | build << 24 | encoding << 8 | matrix.scales.dtype;
 }
 
 class Repack final : public Op {
@@ -51,13 +113,13 @@ class Repack final : public Op {
   explicit Repack(const AtomMatrix& matrix) : matrix_(matrix) {
     matrix_.check_rows("weight", kAny, matrix_.num_inputs);
     require(Strips::suit(matrix_), "this build has no integer kernel for this matrix");
-    matrix_.check_packed_size(Strips(matrix_).total_bytes());
+    matrix_.check_packed_size(matrix_.strips.total_bytes(matrix_.rows()));
   }
 
   void run(Team& team) const override {
-    const Strips strips(matrix_);
-    team.for_rows(strips.count(), strips.strip_bytes(), [&](int64_t first, int64_t end) {
-      for (int64_t strip = first; strip < end; strip++) strips.pack(strip);
+    const Strips& strips = matrix_.strips;
+    team.for_rows(ceil_div(matrix_.rows(), kLanes), strips.strip_bytes, [&](int64_t first, int64_t end) {
+      for (int64_t strip = first; strip < end; strip++) strips.pack(matrix_, strip);
     });
   }
 
@@ -67,99 +129,82 @@ class Repack final : public Op {
 
 }  // namespace
 
-bool Strips::has_half_groups(const Matrix& matrix) {
-  return matrix.columns_per_scale % kGroup != 0 && matrix.columns_per_scale < matrix.columns;
-}
-
 bool Strips::suit(const Matrix& matrix) {
-  const bool fits_bytes = matrix.encoding().is_repacked();
-  const bool may_halve = matrix.encoding().scaled_by != ScaledBy::groups;
-  const bool takes_blocks = !has_half_groups(matrix) || (may_halve && matrix.is_symmetric());
-  const bool has_supers = !matrix.super_scales || matrix.columns_per_super > 0;
-  return kByteDot != ByteDot::none && fits_bytes && takes_blocks && has_supers && matrix.columns_per_scale > 0 &&
-         matrix.rows() > 0;
+  const auto fits = [&](int64_t block, int64_t unit) {
+    return block > 0 && (block % unit == 0 || block >= matrix.columns);
+  };
+  const bool may_halve = matrix.encoding().scaled_by != ScaledBy::groups && matrix.is_symmetric();
+  const int64_t unit = may_halve ? kGroup / 2 : kGroup;
+  const bool takes_supers = !matrix.super_scales || fits(matrix.columns_per_super, unit);
+  return kByteDot != ByteDot::none && matrix.encoding().is_repacked() && fits(matrix.columns_per_scale, unit) &&
+         takes_supers && matrix.rows() > 0 && matrix.columns > 0;
 }
 
 Strips::Strips(const Matrix& matrix)
-    : matrix_(matrix),
-      num_groups_(ceil_div(matrix.columns, kGroup)),
-      num_blocks_(ceil_div(matrix.columns, matrix.columns_per_scale)),
-      super_bytes_(bytes_of(matrix.super_scales) + bytes_of(matrix.super_mins)),
-      block_bytes_(bytes_of(matrix.scales) + bytes_of(matrix.mins) + bytes_of(matrix.zeros)),
-      blocks_offset_(matrix.super_scales ? ceil_div(matrix.columns, matrix.columns_per_super) * super_bytes_ : 0),
-      codes_offset_(round_up(blocks_offset_ + num_blocks_ * block_bytes_, kCacheLine)),
-      strip_bytes_(codes_offset_ + num_groups_ * group_bytes()) {}
-
-// Tells apart the layouts that have one size.
-int64_t Strips::signature() const {
-  const int64_t build = kLanes << 2 | int(kByteDot);
-  const int64_t encoding = matrix_.encoding_row << 8 | uint8_t(matrix_.centre);
-  return matrix_.columns << 32 | build << 24 | encoding << 8 | matrix_.scales.dtype;
+    : num_groups(ceil_div(matrix.columns, kGroup)),
+      encoding_row(matrix.encoding_row),
+      centre(matrix.centre),
+      supers(StoredBlocks::supers_of(matrix).in_records(matrix, 0)),
+      blocks(StoredBlocks::of(matrix).in_records(matrix, supers.end(kRecordColumns))),
+      data_(matrix.packed.data) {
+  const auto bytes_of = [&](int64_t groups) {
+    return codes_offset(groups) + groups * matrix.encoding().bits * kVectorBytes;
+  };
+  const int64_t last = num_records() - 1;
+  record_bytes = bytes_of(kRecordGroups);
+  strip_bytes = last * record_bytes + bytes_of(groups_in(last));
 }
 
-void Strips::check() const {
-  matrix_.check_packed_size(total_bytes());
-  require(read<int64_t>(matrix_.packed.data) == signature(), "this matrix was repacked by another build");
+void Strips::check(const Matrix& matrix) const {
+  matrix.check_packed_size(total_bytes(matrix.rows()));
+  require(read<int64_t>(data_) == signature_of(matrix), "this matrix was repacked by another build");
 }
 
-void Strips::pack(int64_t strip) const {
-  if (strip == 0) write(matrix_.packed.data, signature());
+void Strips::pack(const Matrix& matrix, int64_t strip) const {
+  if (strip == 0) write(data_, signature_of(matrix));
   // The last strip repeats the last row.
   int64_t rows[kLanes];
   int64_t scale_rows[kLanes];
   for (int64_t lane = 0; lane < kLanes; lane++) {
-    rows[lane] = std::min(strip * kLanes + lane, matrix_.rows() - 1);
-    scale_rows[lane] = matrix_.scale_row(rows[lane]);
+    rows[lane] = std::min(strip * kLanes + lane, matrix.rows() - 1);
+    scale_rows[lane] = matrix.scale_row(rows[lane]);
   }
-  interleave_rows(matrix_.super_scales, scale_rows, super_scales(), strip);
-  interleave_rows(matrix_.super_mins, scale_rows, super_mins(), strip);
-  interleave_rows(matrix_.scales, scale_rows, scales(), strip);
-  interleave_rows(matrix_.mins, scale_rows, mins(), strip);
-  interleave_rows(matrix_.zeros, scale_rows, zeros(), strip);
-
   Scratch scratch;
-  Bits* words = scratch.take<Bits>(num_groups_ * matrix_.bits);
-  transpose_codes(rows, words);
-  with_codes(matrix_.encoding_row, [&]<class Codes>(Codes) {
-    for (int64_t g = 0; g < num_groups_; g++) pack_group<Codes>(matrix_, words + g * matrix_.bits, codes(strip, g));
-  });
-}
-
-// Puts each row's 32-bit words into a lane. Padding columns may hold any code, since they meet activations of zero.
-void Strips::transpose_codes(const int64_t* rows, Bits* to) const {
-  const int64_t row_bytes = matrix_.bytes_of(matrix_.columns);
-  const int64_t num_words = num_groups_ * matrix_.bits;
-  for (int64_t word = 0; word < num_words; word += kLanes) {
-    const int64_t first_byte = std::min(4 * word, row_bytes);
-    Vec square[kLanes] = {};
-    for (int64_t lane = 0; lane < kLanes; lane++) {
-      const char* from = matrix_.at(rows[lane]) + first_byte;
-      if (first_byte + kVectorBytes <= row_bytes) square[lane] = read<Vec>(from);
-      else std::memcpy(&square[lane], from, row_bytes - first_byte);
-    }
-    transpose(square);
-    for (int64_t i = 0; i < std::min(kLanes, num_words - word); i++) to[word + i] = Bits(square[i]);
+  Bits* words = scratch.take<Bits>(num_groups * matrix.bits);
+  transpose_codes(matrix, rows, words);
+  const StoredBlocks stored_supers = StoredBlocks::supers_of(matrix);
+  const StoredBlocks stored_blocks = StoredBlocks::of(matrix);
+  for (int64_t index = 0; index < num_records(); index++) {
+    char* record = at(strip, index);
+    const int64_t groups = groups_in(index);
+    stored_supers.pack(supers, scale_rows, index * kRecordColumns, groups * kGroup, record);
+    stored_blocks.pack(blocks, scale_rows, index * kRecordColumns, groups * kGroup, record);
+    with_codes(encoding_row, [&]<class Codes>(Codes) {
+      for (int64_t g = 0; g < groups; g++, words += matrix.bits)
+        pack_group<Codes>(matrix, words, record + codes_offset(groups) + g * Codes::kBits * kVectorBytes);
+    });
   }
 }
 
 void Strips::dequantize_row(int64_t row, float* to) const {
-  const int64_t strip = row / kLanes;
   const int64_t lane = row % kLanes;
-  Scratch scratch;
-  const SpanVectors steps{.data = scratch.floats(num_blocks_ * kLanes), .stride = kLanes};
-  const SpanVectors offsets{.data = scratch.floats(num_blocks_ * kLanes), .stride = kLanes};
-  const Spans blocks{.first = 0, .count = num_blocks_, .columns = matrix_.columns_per_scale};
-  widen_scales<1>(*this, strip, blocks, steps);
-  widen_offsets(*this, strip, /*num_strips=*/1, offsets);
-  with_codes(matrix_.encoding_row, [&]<class Codes>(Codes) {
+  with_codes(encoding_row, [&]<class Codes>(Codes) {
     constexpr int kOffset = Codes::Sums::kOffset;
-    for (int64_t column = 0; column < matrix_.columns; column += 4) {
-      const uint32_t quad = Codes::quad(codes(strip, column / kGroup), column % kGroup / 4)[lane];
-      const int64_t place = column / blocks.columns * kLanes + lane;
-      for (int i = 0; i < 4; i++) {
-        const uint8_t byte = quad >> 8 * i;
-        const int level = kOffset ? byte - kOffset : int8_t(byte);
-        to[column + i] = level * Codes::kGain * steps.data[place] + offsets.data[place];
+    StripScales<1> terms(*this, Codes::kGain);
+    for (int64_t index = 0; index < num_records(); index++) {
+      const char* record = at(row / kLanes, index);
+      const char* codes = record + codes_offset(groups_in(index));
+      for (int64_t column = 0; column < groups_in(index) * kGroup; column += 4) {
+        Vec scales, offsets;
+        terms.read_scales(record, column, &scales);
+        terms.read_offsets(record, column, &scales, &offsets);
+        const char* group = codes + column / kGroup * Codes::kBits * kVectorBytes;
+        const uint32_t quad = Codes::quad(group, column % kGroup / 4)[lane];
+        for (int i = 0; i < 4; i++) {
+          const uint8_t byte = quad >> 8 * i;
+          const int level = kOffset ? byte - kOffset : int8_t(byte);
+          *to++ = level * scales[lane] + offsets[lane];
+        }
       }
     }
   });
@@ -170,7 +215,7 @@ void Strips::dequantize_row(int64_t row, float* to) const {
 bool atom_packed_size(AtomMatrix stored, int64_t* bytes) {
   return atom::succeeds([&] {
     const atom::Matrix matrix(stored);
-    *bytes = atom::Strips::suit(matrix) ? atom::Strips(matrix).total_bytes() : 0;
+    *bytes = atom::Strips::suit(matrix) ? matrix.strips.total_bytes(matrix.rows()) : 0;
   });
 }
 

@@ -1,79 +1,77 @@
-// The layout into which integer matrices are repacked. A strip is kLanes rows, one to each lane of its vectors:
+// The layout into which integer matrices are repacked. A strip is kLanes rows, one to each lane of its vectors. It is a
+// record for every kRecordColumns columns, so that a matmul reads it from start to end. A record holds:
 //
 //   for each super-block: [kLanes] scales, and as many mins if there are any
 //   for each block: [kLanes] scales, and as many mins and zeros if there are any, all in the dtypes that they came in
 //   then the codes: [groups][vectors][kLanes][4 bytes]
 //
-// A group has as many vectors as a code has bits. codes.h says where its quads lie in them.
+// A block that does not divide a record is stored as several that do. A group has as many vectors as a code has bits.
+// codes.h says where its quads lie in them.
 #pragma once
 
-#include "matmul/matrix.h"
 #include "matmul/rounding.h"
 
 namespace atom {
 
-constexpr int64_t kVectorBytes = 4 * kLanes;
+struct Matrix;
 
-// One value for each block, or each super-block, of every strip.
-struct StripField {
-  DType dtype;
-  int64_t columns;  // of a block
-  char* first;
-  int64_t block_bytes, strip_bytes;
+constexpr int64_t kVectorBytes = 4 * kLanes;
+constexpr int64_t kRecordGroups = 8;
+constexpr int64_t kRecordColumns = kRecordGroups * kGroup;
+
+// The blocks of a record, or its super-blocks.
+struct RecordBlocks {
+  DType dtype = ATOM_ABSENT;  // of the scales and the mins
+  int16_t column_bits = std::countr_zero(uint64_t{kRecordColumns});
+  int16_t offset = 0, bytes = 0;  // of the first in its record, and of each
+  int16_t mins = 0, zeros = 0;    // where those follow a block's scales, or 0 if there are none
 
   explicit operator bool() const { return dtype != ATOM_ABSENT; }
-  char* at(int64_t strip, int64_t block = 0) const { return first + strip * strip_bytes + block * block_bytes; }
+  int64_t columns() const { return int64_t{1} << column_bits; }
+  // Where in a record the block of one of its columns starts.
+  int64_t at(int64_t column) const { return offset + (column >> column_bits) * bytes; }
+  int64_t end(int64_t num_columns) const { return at(round_up(num_columns, columns())); }
 };
 
+// Small, since a step of decode reads one for each matrix, and finds none in a cache.
 class Strips {
  public:
   // Whether this build has an integer kernel for the matrix.
   static bool suit(const Matrix& matrix);
-  // Whether its scales change in the middle of a group.
-  static bool has_half_groups(const Matrix& matrix);
 
+  Strips() = default;
   explicit Strips(const Matrix& matrix);
 
   // Raises unless `matrix.packed` holds what this build would write.
-  void check() const;
+  void check(const Matrix& matrix) const;
   // Writes a strip from the matrix's rows.
-  void pack(int64_t strip) const;
-  // One row as float32. It writes whole quads.
+  void pack(const Matrix& matrix, int64_t strip) const;
+  // One row as float32. It writes whole groups.
   void dequantize_row(int64_t row, float* to) const;
 
-  int64_t count() const { return ceil_div(matrix_.rows(), kLanes); }
-  int64_t total_bytes() const { return kHeaderBytes + count() * strip_bytes_; }
-  int64_t strip_bytes() const { return strip_bytes_; }
-  int64_t group_bytes() const { return matrix_.encoding().bits * kVectorBytes; }
-  int64_t num_groups() const { return num_groups_; }
-  int64_t centre() const { return matrix_.centre; }
-  int64_t num_blocks() const { return num_blocks_; }
+  int64_t total_bytes(int64_t num_rows) const { return kHeaderBytes + ceil_div(num_rows, kLanes) * strip_bytes; }
+  int64_t num_records() const { return ceil_div(num_groups, kRecordGroups); }
+  int64_t groups_in(int64_t record) const { return std::min(kRecordGroups, num_groups - record * kRecordGroups); }
+  char* at(int64_t strip, int64_t record = 0) const {
+    return data_ + kHeaderBytes + strip * strip_bytes + record * record_bytes;
+  }
+  // Where the codes start in a record of this many groups.
+  int64_t codes_offset(int64_t groups) const { return round_up(blocks.end(groups * kGroup), kVectorBytes); }
 
-  StripField super_scales() const { return of_supers(matrix_.super_scales, 0); }
-  StripField super_mins() const { return of_supers(matrix_.super_mins, bytes_of(matrix_.super_scales)); }
-  StripField scales() const { return of_blocks(matrix_.scales, 0); }
-  StripField mins() const { return of_blocks(matrix_.mins, bytes_of(matrix_.scales)); }
-  StripField zeros() const { return of_blocks(matrix_.zeros, bytes_of(matrix_.scales) + bytes_of(matrix_.mins)); }
-  char* codes(int64_t strip, int64_t group = 0) const { return start(strip) + codes_offset_ + group * group_bytes(); }
+  // Whether its scales change in the middle of a group.
+  bool has_half_groups() const { return blocks.columns() < kGroup; }
+  // Whether the middle code stands for anything but zero.
+  bool has_offsets() const { return centre != 0 || blocks.mins || blocks.zeros; }
+
+  int64_t strip_bytes = 0;
+  int32_t record_bytes = 0, num_groups = 0;
+  int16_t encoding_row = 0, centre = 0;
+  RecordBlocks supers, blocks;
 
  private:
   static constexpr int64_t kHeaderBytes = kCacheLine;
 
-  static int64_t bytes_of(const Tensor& field) { return kLanes * field.item_size; }
-  char* start(int64_t strip) const { return matrix_.packed.data + kHeaderBytes + strip * strip_bytes_; }
-  StripField of_supers(const Tensor& field, int64_t offset) const {
-    return {field.dtype, matrix_.columns_per_super, start(0) + offset, super_bytes_, strip_bytes_};
-  }
-  StripField of_blocks(const Tensor& field, int64_t offset) const {
-    return {field.dtype, matrix_.columns_per_scale, start(0) + blocks_offset_ + offset, block_bytes_, strip_bytes_};
-  }
-  int64_t signature() const;
-  void transpose_codes(const int64_t* rows, Bits* to) const;
-
-  const Matrix& matrix_;
-  int64_t num_groups_, num_blocks_;
-  int64_t super_bytes_, block_bytes_;
-  int64_t blocks_offset_, codes_offset_, strip_bytes_;
+  char* data_ = nullptr;
 };
 
 }  // namespace atom

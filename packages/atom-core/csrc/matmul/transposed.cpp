@@ -1,4 +1,4 @@
-// Both ways here take rows that lie far apart, each continuing a sequential read, as SpreadRows does.
+// Every sum takes the rows in order, however many tokens there are.
 #include "matmul/transposed.h"
 
 #include <algorithm>
@@ -9,31 +9,33 @@
 namespace atom {
 namespace {
 
+constexpr int64_t kRowsAhead = 8;
+
 // For one token and plain weights, read where they lie.
 template <class T>
 void add_stored_rows(const TransposedMatmul& matmul) {
-  const int64_t spacing = matmul.num_rows / kDotRows;
-  const int64_t num_columns = matmul.columns.count;
+  const int64_t ahead = kRowsAhead * matmul.matrix.row_bytes();
   float* out = matmul.out;
-  for (int64_t top = 0; top < spacing; top++) {
+  for (int64_t top = 0; top < matmul.num_rows; top += kDotRows) {
     const T* rows[kDotRows];
     Vec factors[kDotRows];
     for (int r = 0; r < kDotRows; r++) {
-      rows[r] =
-          reinterpret_cast<const T*>(matmul.matrix.at(matmul.first_row + top + r * spacing, matmul.columns.first));
-      factors[r] = splat(matmul.x[top + r * spacing]);
+      rows[r] = reinterpret_cast<const T*>(matmul.matrix.at(matmul.first_row + top + r, matmul.columns.first));
+      factors[r] = splat(matmul.x[top + r]);
     }
-    for (int64_t c = 0; c < num_columns; c += kLanes) {
+    for (int64_t c = 0; c < matmul.columns.count; c += kLanes) {
       Vec total = load(out + c);
-      ATOM_UNROLL for (int r = 0; r < kDotRows; r++)
-        total += factors[r] * load(rows[r] + c);
+      ATOM_UNROLL for (int r = 0; r < kDotRows; r++) {
+        prefetch_to_l1(rows[r] + c, ahead);
+        total = multiply_add(factors[r], load(rows[r] + c), total);
+      }
       store(out + c, total);
     }
   }
 }
 
-// Adds `num_rows` rows of float32, whose factors for the first token start at `x` and lie `x_step` apart.
-void add_rows(const TransposedMatmul& matmul, Vectors rows, int64_t num_rows, const float* x, int64_t x_step) {
+// Adds `num_rows` rows of float32, whose factors for the first token start at `x`.
+void add_rows(const TransposedMatmul& matmul, Vectors rows, int64_t num_rows, const float* x) {
   constexpr int64_t kVectors = 4;
   const int64_t num_columns = round_up(matmul.columns.count, kLanes);
   for (int64_t c = 0; c < num_columns; c += kVectors * kLanes)
@@ -41,7 +43,7 @@ void add_rows(const TransposedMatmul& matmul, Vectors rows, int64_t num_rows, co
       with_count<kVectors>((num_columns - c) / kLanes, [&](auto vectors) {
         with_count<kDotInputs>(matmul.num_tokens - token, [&](auto inputs) {
           float* out = matmul.out + token * matmul.out_stride + c;
-          const Scalars factors{.data = x + token * matmul.x_stride, .row_stride = matmul.x_stride, .step = x_step};
+          const Scalars factors{.data = x + token * matmul.x_stride, .row_stride = matmul.x_stride};
           OuterTile<inputs, vectors> tile;
           tile.load_from(out, matmul.out_stride);
           tile.add(factors, {.data = rows.data + c, .stride = rows.stride}, num_rows);
@@ -52,21 +54,19 @@ void add_rows(const TransposedMatmul& matmul, Vectors rows, int64_t num_rows, co
 
 void add_dequantized_rows(const TransposedMatmul& matmul) {
   const Matrix& matrix = matmul.matrix;
-  const int64_t rows_at_a_time = matmul.num_tokens <= kDotInputs ? kDotRows : 32;
-  const int64_t spacing = ceil_div(matmul.num_rows, rows_at_a_time);
+  const int64_t rows_at_a_time = matmul.num_tokens <= kDotInputs ? 8 : 32;
   const int64_t stride = padded_stride(matmul.columns.count);
   Scratch scratch;
   float* weights = scratch.floats(rows_at_a_time * stride);
-  for (int64_t top = 0; top < spacing; top++) {
-    const int64_t num_rows = ceil_div(matmul.num_rows - top, spacing);
+  for (int64_t top = 0; top < matmul.num_rows; top += rows_at_a_time) {
+    const int64_t num_rows = std::min(rows_at_a_time, matmul.num_rows - top);
     for (int64_t r = 0; r < num_rows; r++) {
-      const int64_t row = matmul.first_row + top + r * spacing;
-      if (top + 1 < spacing)
-        for (int64_t byte = 0; byte < matrix.bytes_of(matmul.columns.count); byte += kCacheLine)
-          prefetch_to_l1(matrix.at(row + 1, matmul.columns.first), byte);
+      const int64_t row = matmul.first_row + top + r;
+      for (int64_t byte = 0; byte < matrix.bytes_of(matmul.columns.count); byte += kCacheLine)
+        prefetch_to_l1(matrix.at(row, matmul.columns.first), kRowsAhead * matrix.row_bytes() + byte);
       matrix.dequantize_row(row, matmul.columns.first, matmul.columns.count, weights + r * stride);
     }
-    add_rows(matmul, {.data = weights, .stride = stride}, num_rows, matmul.x + top, spacing);
+    add_rows(matmul, {.data = weights, .stride = stride}, num_rows, matmul.x + top);
   }
 }
 

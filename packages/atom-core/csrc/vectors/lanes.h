@@ -57,13 +57,16 @@ ATOM_INLINE bool all_finite(const float* from, int64_t count) {
   return sum(zeros) == 0.0f;
 }
 
-// The sums of four vectors, for much less than four calls of sum.
+// The sums of four vectors, for much less than four calls of sum. Lanes are added pairwise, neighbours first.
 ATOM_INLINE Quad sums(Vec a, Vec b, Vec c, Vec d) {
   constexpr auto evens = [](int i) { return i / 4 * 4 + i % 2 * 2 + (i & 2 ? int(kLanes) : 0); };
   constexpr auto odds = [](int i) { return i / 4 * 4 + i % 2 * 2 + 1 + (i & 2 ? int(kLanes) : 0); };
   const Vec ab = shuffle<evens>(a, b) + shuffle<odds>(a, b);
   const Vec cd = shuffle<evens>(c, d) + shuffle<odds>(c, d);
-  return sum_to_quad(shuffle<evens>(ab, cd) + shuffle<odds>(ab, cd));
+  Vec total = shuffle<evens>(ab, cd) + shuffle<odds>(ab, cd);
+  if constexpr (kLanes > 4) total += shuffle<[](int i) { return i ^ 4; }>(total, total);
+  if constexpr (kLanes > 8) total += shuffle<[](int i) { return i ^ 8; }>(total, total);
+  return read<Quad>(&total);
 }
 
 // Of Vec or Ints. A NaN may be passed over.
@@ -72,20 +75,36 @@ ATOM_INLINE auto max_lane(V x) {
   return fold(x, [](V a, V b) { return max(a, b); })[0];
 }
 
-// One stage swaps one bit of the row number with that bit of the lane number.
-template <int bit = 1>
+// First each square of four by four is transposed where it lies, and then those squares change places. Every shuffle is
+// one cheap instruction.
 ATOM_INLINE void transpose(Vec (&rows)[kLanes]) {
-  if constexpr (bit < kLanes) {
-    constexpr auto low = [](int i) { return i & bit ? int(kLanes) + i - bit : i; };
-    constexpr auto high = [](int i) { return i & bit ? int(kLanes) + i : i + bit; };
-    ATOM_UNROLL for (int r = 0; r < kLanes; r++) {
-      if (r & bit) continue;
-      const Vec a = rows[r];
-      const Vec b = rows[r + bit];
-      rows[r] = shuffle<low>(a, b);
-      rows[r + bit] = shuffle<high>(a, b);
+  constexpr int kQuads = kLanes / 4;
+  constexpr auto low_words = [](int i) { return i / 4 * 4 + i % 4 / 2 + i % 2 * int(kLanes); };
+  constexpr auto high_words = [](int i) { return i / 4 * 4 + i % 4 / 2 + i % 2 * int(kLanes) + 2; };
+  constexpr auto low_pairs = [](int i) { return i / 4 * 4 + i % 2 + i % 4 / 2 * int(kLanes); };
+  constexpr auto high_pairs = [](int i) { return i / 4 * 4 + i % 2 + i % 4 / 2 * int(kLanes) + 2; };
+  constexpr auto even_quads = [](int i) { return i / 4 * 8 + i % 4; };
+  constexpr auto odd_quads = [](int i) { return i / 4 * 8 + i % 4 + 4; };
+  ATOM_UNROLL for (int r = 0; r < kLanes; r += 4) {
+    const Vec ab_low = shuffle<low_words>(rows[r], rows[r + 1]);
+    const Vec ab_high = shuffle<high_words>(rows[r], rows[r + 1]);
+    const Vec cd_low = shuffle<low_words>(rows[r + 2], rows[r + 3]);
+    const Vec cd_high = shuffle<high_words>(rows[r + 2], rows[r + 3]);
+    rows[r] = shuffle<low_pairs>(ab_low, cd_low);
+    rows[r + 1] = shuffle<high_pairs>(ab_low, cd_low);
+    rows[r + 2] = shuffle<low_pairs>(ab_high, cd_high);
+    rows[r + 3] = shuffle<high_pairs>(ab_high, cd_high);
+  }
+  ATOM_UNROLL for (int r = 0; r < 4; r++) {
+    ATOM_UNROLL for (int round = 1; round < kQuads; round *= 2) {
+      Vec next[kQuads];
+      ATOM_UNROLL for (int q = 0; q < kQuads / 2; q++) {
+        next[q] = shuffle<even_quads>(rows[8 * q + r], rows[8 * q + 4 + r]);
+        next[q + kQuads / 2] = shuffle<odd_quads>(rows[8 * q + r], rows[8 * q + 4 + r]);
+      }
+      ATOM_UNROLL for (int q = 0; q < kQuads; q++)
+        rows[4 * q + r] = next[q];
     }
-    transpose<2 * bit>(rows);
   }
 }
 

@@ -26,6 +26,19 @@ ATOM_INLINE Vec exp(Vec x) {
   return x < -87.0f ? Vec{} : series * power_of_two;
 }
 
+// Within 6e-5, for what is then rounded to bfloat16. `x` must not be positive.
+ATOM_INLINE Vec rough_exp(Vec x) {
+  constexpr float kLog2E = 0x1.715476p0f;
+  constexpr float kLn2 = 0x1.62e43p-1f;
+  const Vec shifted = x * kLog2E + kRounder;
+  const Vec remainder = x - (shifted - kRounder) * kLn2;
+  Vec series = splat(1.0f / 24);
+  ATOM_UNROLL for (float term : {1.0f / 6, 0.5f, 1.0f, 1.0f})
+    series = series * remainder + term;
+  const Vec power_of_two = Vec((Bits(shifted) << 23) + 0x3f800000);
+  return x < -87.0f ? Vec{} : series * power_of_two;
+}
+
 ATOM_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
 
 // Within 2e-7, which is not a relative bound near 0.

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "vectors/lanes.h"
+#include "vectors/words.h"
 
 namespace atom {
 
@@ -53,27 +54,23 @@ struct OuterTile {
     each([&](int r, int v) { store(c + r * stride + v * kLanes, acc[r][v]); });
   }
 
+  template <class Words = Floats>
   ATOM_INLINE void add(Scalars a, Vectors b, int64_t depth) {
     ATOM_UNROLL_4 for (int64_t k = 0; k < depth; k++, a.data += a.step, b.data += b.stride) {
+      const auto add_product = [&](int r, int v) {
+        const Vec word = Vec(Bits{} + read<uint32_t>(a.data + r * a.row_stride));
+        acc[r][v] = Words::add_product(acc[r][v], word, load(b.data + v * kLanes));
+      };
       // The inner loop's operands stay in registers, so it is the shorter side.
       if constexpr (vectors <= rows) {
-        each([&](int r, int v) { acc[r][v] += splat(a.data[r * a.row_stride]) * load(b.data + v * kLanes); });
+        each(add_product);
       } else {
         ATOM_UNROLL for (int v = 0; v < vectors; v++) {
           ATOM_UNROLL for (int r = 0; r < rows; r++)
-            acc[r][v] += splat(a.data[r * a.row_stride]) * load(b.data + v * kLanes);
+            add_product(r, v);
         }
       }
     }
-  }
-
-  // The same where each float stands for two bfloat16.
-  ATOM_INLINE void add_bf16(Scalars a, Vectors b, int64_t depth) {
-    ATOM_UNROLL_4 for (int64_t k = 0; k < depth; k++, a.data += a.step, b.data += b.stride)
-      each([&](int r, int v) {
-        const Bits pair = Bits{} + read<uint32_t>(a.data + r * a.row_stride);
-        acc[r][v] = add_bf16_dot(acc[r][v], pair, read<Bits>(b.data + v * kLanes));
-      });
   }
 
   template <class Body>
@@ -96,20 +93,15 @@ struct DotTile {
   }
 
   // One vector `input(i)` of each input against the matching vector `row(r)` of each row.
-  template <class Input, class Row>
+  template <class Words = Floats, class Input, class Row>
   ATOM_INLINE void add(Input&& input, Row&& row) {
-    add(input, row, [](Vec sum, Vec a, Vec b) { return sum + a * b; });
-  }
-
-  template <class Input, class Row, class MultiplyAdd>
-  ATOM_INLINE void add(Input&& input, Row&& row, MultiplyAdd&& multiply_add) {
     Vec x[inputs];
     ATOM_UNROLL for (int i = 0; i < inputs; i++)
       x[i] = input(i);
     ATOM_UNROLL for (int r = 0; r < rows; r++) {
       const Vec values = row(r);
       ATOM_UNROLL for (int i = 0; i < inputs; i++)
-        acc[i][r] = multiply_add(acc[i][r], values, x[i]);
+        acc[i][r] = Words::add_product(acc[i][r], values, x[i]);
     }
   }
 

@@ -109,6 +109,15 @@ ATOM_INLINE Vec fused_multiply_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// a * b + c, rounded in one way wherever it stands: once if the build has an instruction for that, and otherwise twice.
+ATOM_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
+#if defined(__AVX2__) || defined(__aarch64__)
+  return fused_multiply_add(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
 // Each lane of a and b holds two bfloat16. Adds both of their products.
 ATOM_INLINE Vec add_bf16_dot(Vec sums, Bits a, Bits b) {
 #if defined(__AVX512BF16__)
@@ -258,6 +267,12 @@ ATOM_INLINE Vec load_first(const T* from, int64_t count) {
   std::memcpy(padded, from, count * sizeof(T));
 #endif
   return load(reinterpret_cast<const T*>(&padded));
+}
+
+// The same, for a count that may be more than a vector.
+template <class T>
+ATOM_INLINE Vec load_up_to(const T* from, int64_t count) {
+  return count >= kLanes ? load(from) : load_first(from, count);
 }
 
 template <class T>

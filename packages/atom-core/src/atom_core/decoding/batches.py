@@ -29,6 +29,8 @@ class Chunk(NamedTuple):
     lora: Lora | None = None
     rope_length: int | None = None
     """Its request's, in a model with a `length_rule`. None suits a whole prompt, and a decode."""
+    prompt_len: int | None = None
+    """Its request's. `PagedBatch.prompt_lens` has these if every chunk does."""
 
     @property
     def positions(self) -> NDArray[np.int64]:
@@ -73,12 +75,14 @@ def batch_of(chunks: Sequence[Chunk], page_size: int, device: torch.device) -> P
         page_indexes, offsets = np.divmod(chunk.positions, page_size)
         slots.append(own_pages[: len(chunk.pages)][page_indexes] * page_size + offsets)
     has_drafts = [chunk.has_drafts for chunk in chunks]
+    prompt_lens = [chunk.prompt_len for chunk in chunks]
     return PagedBatch(
         query_starts=_joined([[0, *accumulate(len(chunk.token_ids) for chunk in chunks)]], device),
         context_lens=_joined([[chunk.start + len(chunk.token_ids) for chunk in chunks]], device),
         page_table=torch.from_numpy(pages).to(device),
         slots=_joined(slots, device),
         has_drafts=torch.tensor(has_drafts, device=device) if any(has_drafts) else None,
+        prompt_lens=None if None in prompt_lens else _joined([prompt_lens], device),
     )
 
 

@@ -62,6 +62,7 @@ def _chunk(model: LanguageModel, work: Work) -> Chunk:
         has_drafts=bool(work.drafts),
         lora=request.lora,
         rope_length=rule and rule.rope_length(request.num_prompt_tokens, request.length),
+        prompt_len=request.num_prompt_tokens,
     )
 
 

@@ -29,6 +29,11 @@ class PagedBatch:
     """[requests]: True where a request ends in draft tokens. Its recurrent state waits for `commit_accepted`."""
     image_spans: Tensor | None = None
     """[images, 2]: rising ranges of the step's tokens, within each of which a token also sees the later ones."""
+    prompt_lens: Tensor | None = None
+    """[requests]. A back end may take another path for a prompt's tokens than for generated ones.
+
+    Without these, a request's only token in the step counts as generated, and several count as a prompt.
+    """
 
 
 class CachePlan(ABC):

@@ -190,8 +190,7 @@ AtomErrorKind atom_error_kind(void);
 // Whether this CPU runs the build of that name. Ask the portable build, before loading another.
 bool atom_cpu_runs(const char* isa);
 
-// Runs ops in order, inside one parallel region.
-// The work is divided for `team_size`, which alone bears on the results.
+// Runs ops in order, inside one parallel region. The work is divided for `team_size`.
 bool atom_run(AtomObject** ops, int64_t num_ops, int64_t team_size, int64_t num_threads);
 void atom_stop_threads(void);
 
@@ -227,7 +226,7 @@ AtomObject* atom_attention_plan(int64_t num_heads, int64_t num_kv_heads, int64_t
                                 bool chunked, int64_t num_threads);
 AtomObject* atom_latent_plan(AtomLatentShape shape, int64_t page_size, int64_t index_topk, int64_t num_threads);
 bool atom_update_plan(AtomObject* plan, AtomTensor query_starts, AtomTensor context_lens, AtomTensor page_table,
-                      AtomTensor slots, AtomTensor image_spans);
+                      AtomTensor slots, AtomTensor image_spans, AtomTensor prompt_lens);
 AtomObject* atom_expert_table(const AtomExpert* experts, int64_t num_experts, AtomTensor expert_map);
 
 // A request's rules of sampling, and those of each row of a step.

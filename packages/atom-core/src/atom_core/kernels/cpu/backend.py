@@ -53,11 +53,12 @@ class CpuPlan(CachePlan):
             batch.page_table,
             batch.slots,
             batch.image_spans,
+            batch.prompt_lens,
         )
 
 
 class CpuLatentPlan(CpuPlan):
-    """Also says which form of MLA each request takes."""
+    """Also says which form of MLA each token takes."""
 
 
 @dataclass(eq=False)

@@ -1,0 +1,43 @@
+// What a 32-bit word of an operand holds, and so how the tiles multiply two of them.
+#pragma once
+
+#include "vectors/vec.h"
+
+namespace atom {
+
+struct Floats {
+  static constexpr int64_t kColumns = 1;
+  static ATOM_INLINE Vec add_product(Vec sums, Vec a, Vec b) { return multiply_add(a, b, sums); }
+};
+
+// Two consecutive bfloat16.
+struct Pairs {
+  static constexpr int64_t kColumns = 2;
+  static ATOM_INLINE Vec add_product(Vec sums, Vec a, Vec b) { return add_bf16_dot(sums, Bits(a), Bits(b)); }
+};
+
+ATOM_INLINE Vec first_of_pairs(Bits pairs) { return Vec(pairs << 16); }
+ATOM_INLINE Vec second_of_pairs(Bits pairs) { return Vec(pairs & 0xffff0000); }
+
+// Rounds two vectors, laid end to end, to one of Pairs.
+ATOM_INLINE Vec to_pairs(Vec low, Vec high) {
+#if defined(__AVX512BF16__)
+  return Vec(_mm512_cvtne2ps_pbh(high, low));
+#else
+  bf16 both[2 * kLanes];
+  store(both, low);
+  store(both + kLanes, high);
+  return read<Vec>(both);
+#endif
+}
+
+// Intel's cores run the bfloat16 dot product no faster than the two multiply-adds that it stands for.
+ATOM_INLINE bool bf16_dot_pays() {
+#if defined(__AVX512BF16__)
+  return !__builtin_cpu_is("intel");
+#else
+  return kHasBf16Dot;
+#endif
+}
+
+}  // namespace atom
