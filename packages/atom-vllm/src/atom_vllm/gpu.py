@@ -34,6 +34,8 @@ def take_over(vllm_config: Any) -> None:
         return
     if model_config.multimodal_config is not None:
         refusals.restrict_media(model_config.multimodal_config)
+        # vLLM's own model of this name may take raw pixels and normalize them itself. The core's does not.
+        model_config.multimodal_config.mm_device_do_normalize = False
     if compat.has(vllm_config, "cache_config.enable_extensible_kv_cache"):  # which vLLM would turn on after this
         vllm_config.cache_config.enable_extensible_kv_cache = False
     # vLLM sizes state by its own model of this name, and the core's is all float32.
