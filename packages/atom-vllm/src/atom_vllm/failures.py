@@ -11,6 +11,7 @@ from http import HTTPStatus
 from math import inf, isfinite
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 from vllm.outputs import PoolingOutput
@@ -49,10 +50,43 @@ def watch_sampler(sample: Callable[..., Any], sampler: Any, *args: Any, **kwargs
     """Wraps the sampler of a step without drafts, and keeps its tokens' scores to be judged later."""
     tokens, scores = sample(sampler, *args, **kwargs)
     if (pieces := _chosen_scores.get(None)) is not None:
-        in_range = tokens.view(-1, 1).clamp(0, scores.shape[1] - 1)  # a GPU's sampler promises nothing for NaN
-        # The runner waits for its own copies, which it queues after this one.
-        pieces.append(scores.gather(1, in_range).to("cpu", non_blocking=True))
+        _keep(pieces, scores.gather(1, _in_range(tokens.view(-1, 1), scores)))
     return tokens, scores
+
+
+def watch_verifier(
+    verify: Callable[..., Any],
+    sampler: Any,
+    logits: Tensor,
+    draft_logits: Any,
+    draft_sampled: Tensor,
+    pos: Tensor,
+    cu_num_logits: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """The same for a step with drafts, where `tokens` is [requests, max_drafts + 1].
+
+    A request's tokens end before any later one that is unsound. That one counts only if the next step gets to it.
+    """
+    scores, tokens, counts = verify(sampler, logits, draft_logits, draft_sampled, pos, cu_num_logits, *args, **kwargs)
+    if (pieces := _chosen_scores.get(None)) is None:
+        return scores, tokens, counts
+    rows = cu_num_logits[:-1, None] + torch.arange(tokens.shape[1], device=tokens.device)
+    chosen = scores[rows.clamp(max=len(scores) - 1), _in_range(tokens, scores)]
+    _keep(pieces, chosen[:, :1])
+    num_sound = chosen.isfinite().cumprod(1).sum(1, dtype=counts.dtype)
+    return scores, tokens, counts.minimum(num_sound.clamp(min=1))
+
+
+def _in_range(tokens: Tensor, scores: Tensor) -> Tensor:
+    """A GPU's sampler promises nothing for NaN."""
+    return tokens.clamp(0, scores.shape[1] - 1)
+
+
+def _keep(pieces: list[Tensor], chosen: Tensor) -> None:
+    """The runner waits for its own copies, which it queues after this one."""
+    pieces.append(chosen.to("cpu", non_blocking=True))
 
 
 def watch_step(sample_tokens: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:

@@ -159,6 +159,7 @@ def _of_runner() -> Iterator[Patch]:
 
     finds = "finds logits that are not finite"
     yield Patch(f"{_RUNNER}.sample.sampler:Sampler.sample", failures.watch_sampler, finds)
+    yield Patch(f"{_RUNNER}.spec_decode.rejection_sampler:RejectionSampler._verify", failures.watch_verifier, finds)
     yield Patch(f"{_RUNNER}.model_runner:GPUModelRunner.sample_tokens", failures.watch_step, finds)
     yield Patch(f"{_RUNNER}.async_utils:AsyncOutput.get_output", failures.find_causes, finds)
 
