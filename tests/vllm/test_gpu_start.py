@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support import servers
-from tests.support.models import images, reference
+from tests.support.models import checkpoints, fragile, heads, images, reference
 from tests.support.models.checkpoints import prompt
 from tests.support.processes import run_python
 from tests.support.vllm.engines import SERVER_FLAGS, complete
@@ -120,6 +120,62 @@ with engine(
     messages = images.messages([{images.url(picture)!r}])
     assert tokens_of(llm.chat(messages, SamplingParams(temperature=0, max_tokens=3))) == [{expected}]
     assert len(graphs.replayed) == 2
+"""
+    run_python(script, **_VARIABLES)
+
+
+def test_a_request_whose_logits_are_nan_fails_alone(tmp_path):
+    folder = fragile.save(tmp_path)
+    prompts = [[1, 2, 3], [1, fragile.POISON, 2]]
+    script = f"""
+from tests.support.vllm import absent_gpu
+import pytest
+from atom_vllm.failures import FailedRequestsError
+from tests.support.vllm.engines import engine, generate, tokens_of
+
+with engine(
+    {str(folder)!r},
+    worker_cls="tests.support.vllm.absent_gpu.Worker",
+    max_num_batched_tokens=8,
+    max_num_seqs=2,
+    enforce_eager=True,
+    kernel_config={{"enable_jit_warmup": False}},
+) as llm:
+    with pytest.raises(FailedRequestsError, match="1 of 2 .* index 1. .* logits that are not finite") as caught:
+        generate(llm, {prompts}, temperature=0, max_tokens=3)
+    assert tokens_of(caught.value.outputs) == {[*reference.greedy(folder, prompts[:1], 3), []]}
+"""
+    run_python(script, **_VARIABLES)
+
+
+def test_a_head_drafts(tmp_path):
+    """The model counts. The second request's sixth token is a draft that makes NaN, and only its seventh fails."""
+    folder = heads.WithHead("glm4-moe").learn_to_count().save(tmp_path)
+    prompts = [[10, 11, 12], [1, 2, 3]]
+    expected, doomed = reference.greedy(folder, prompts, 7)
+    checkpoints.edit_tensors(folder, lambda tensors: tensors["model.embed_tokens.weight"][doomed[5]].fill_(torch.nan))
+    script = f"""
+from tests.support.vllm import absent_gpu
+import pytest
+from atom_vllm.failures import FailedRequestsError
+from tests.support.vllm.engines import engine, generate, metric, tokens_of
+
+with engine(
+    {str(folder)!r},
+    skip_tokenizer_init=True,
+    worker_cls="tests.support.vllm.absent_gpu.Worker",
+    speculative_config={{"method": "mtp", "num_speculative_tokens": 2}},
+    max_num_batched_tokens=8,
+    max_num_seqs=2,
+    compilation_config={{"cudagraph_capture_sizes": [6]}},
+    kernel_config={{"enable_jit_warmup": False}},
+    disable_log_stats=False,
+) as llm:
+    with pytest.raises(FailedRequestsError, match="1 of 2 .* index 1. .* logits that are not finite") as caught:
+        generate(llm, {prompts}, temperature=0, max_tokens=7)
+    tokens = tokens_of(caught.value.outputs)
+    assert tokens == {[expected, doomed[:6]]}, tokens
+    assert metric(llm, "vllm:spec_decode_num_accepted_tokens") == 7  # of 8, as the last one's successor is NaN
 """
     run_python(script, **_VARIABLES)
 
