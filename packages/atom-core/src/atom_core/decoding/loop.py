@@ -131,7 +131,7 @@ class DecodeLoop:
         is_last_stage = model.context.groups.is_last_stage
         rows: list[list[Row]] = []
         hidden_rows: list[int] = []
-        last_tokens = accumulate(one.num_tokens for one in work)
+        last_tokens = list(accumulate(one.num_tokens for one in work))
         for one, outcome, end, last_token in zip(work, outcomes, ends, last_tokens, strict=True):
             request = one.request
             if request.prompt_queries and is_last_stage:
@@ -145,9 +145,11 @@ class DecodeLoop:
         choices = iter(self._sample(computed, hidden_rows, [row for own in rows for row in own]))
         chosen = [[next(choices) for _ in own] for own in rows]
         counts = _count_new(work, [[token for token, _ in own] for own in chosen])
-        for one, outcome, own, num_new in zip(work, outcomes, chosen, counts, strict=True):
+        for one, outcome, own, num_new, last_token in zip(work, outcomes, chosen, counts, last_tokens, strict=True):
             if own:
                 _accept(one.request, outcome, *zip(*own[:num_new], strict=True))
+            if own and one.request.wants_hidden and not one.request.fault:
+                outcome.hidden.extend(computed.hidden[last_token - len(own) :][:num_new].clone())
         if self._speculator:
             self._commit(self._speculator, computed, [one.request for one in work], ends)
 

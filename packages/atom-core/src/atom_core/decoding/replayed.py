@@ -36,7 +36,8 @@ class ReplayedDecode:
 
     def takes(self, work: Sequence[Work]) -> bool:
         """`work` must be one decode for each request."""
-        return self._is_possible and len(work) <= self._sampler.max_rows
+        wants_hidden = any(one.request.wants_hidden for one in work)
+        return self._is_possible and len(work) <= self._sampler.max_rows and not wants_hidden
 
     @contextlib.contextmanager
     def loaded(self, work: Sequence[Work]) -> Iterator[Callable[[], list[int]]]:

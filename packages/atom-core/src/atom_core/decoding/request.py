@@ -56,6 +56,8 @@ class Request:
     """Whether the sampler's `processor` changes its scores."""
     asked: NDArray[Any] | None = None
     """The logprobs to report beside each new token's own: token ids, or TOP. None reports none at all."""
+    wants_hidden: bool = False
+    """Whether its outcomes have `hidden`."""
     prompt_queries: Sequence[PromptQuery] = ()
     lora: Lora | None = None
     images: Sequence[Image] = ()
@@ -105,6 +107,8 @@ class Outcome:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
     """Pieces that together have a row for each token, if the request has `asked`."""
+    hidden: list[Tensor] = field(default_factory=list)
+    """For each token, the hidden state [hidden_size] that it was chosen from, if the request `wants_hidden`."""
     prompt_logprobs: list[Logprobs | None] = field(default_factory=list)
     """Once the prompt is whole, the answer to each of `prompt_queries`. None if no position was computed."""
     fault: Fault | None = None
