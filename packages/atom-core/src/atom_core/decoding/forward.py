@@ -25,12 +25,14 @@ class Pass(NamedTuple):
     """[tokens, hidden_size], valid until the next pass."""
 
 
-def forward(model: LanguageModel, groups: Sequence[CacheGroup], work: Sequence[Work]) -> Pass:
+def forward(
+    model: LanguageModel, groups: Sequence[CacheGroup], work: Sequence[Work], across_dp: Sequence[int] | None = None
+) -> Pass:
     """It leaves `num_computed` as it was. With no work it runs a token of padding, as an idle DP rank must."""
     context = model.context
     chunks = [_chunk(model, one) for one in work]
     step = step_of(model, chunks, {name: plan for group in groups for name, plan in group.plans.items()})
-    step = _with_extras(model, step, work)
+    step = _with_extras(model, replace(step, tokens_across_dp=across_dp), work)
     spans = _image_spans(work) if model.images_see_ahead else None
     shares = None
     if context.groups.pcp.size > 1 or not work:

@@ -44,11 +44,14 @@ class DecodeLoop:
         self._votes = torch.zeros(1, 1, dtype=torch.float32)
 
     @torch.inference_mode()
-    def step(self, work: Sequence[Work], may_burst: bool = False) -> list[Outcome]:
+    def step(
+        self, work: Sequence[Work], may_burst: bool = False, tokens_across_dp: Sequence[int] | None = None
+    ) -> list[Outcome]:
         """The outcome of each request. Only those of the last pipeline stage count.
 
         If it `may_burst`, a step of nothing but decodes is repeated for up to BURST_SECONDS, until a request has
         a stop token, its greatest length or no room in its pages. Every request then has as many new tokens.
+        `tokens_across_dp` is as in `Step`.
         """
         outcomes = [Outcome(fault=one.request.fault) for one in work]
         live = [outcome for outcome in outcomes if not outcome.fault]
@@ -57,9 +60,9 @@ class DecodeLoop:
         most_steps = min(map(self._room, work)) if may_burst and only_decodes and self._is_alone else 1
         with self._model.holding_threads():
             if only_decodes and self._replayed.takes(work):
-                self._replay(work, live, most_steps)
+                self._replay(work, live, most_steps, tokens_across_dp)
             else:
-                self._repeat(lambda: self._any_step(work, live), work, most_steps)
+                self._repeat(lambda: self._any_step(work, live, tokens_across_dp), work, most_steps)
         return outcomes
 
     @torch.inference_mode()
@@ -110,8 +113,10 @@ class DecodeLoop:
             return vote
         return bool(context.sum_over_tp(self._votes.fill_(vote)))
 
-    def _replay(self, work: Sequence[Work], outcomes: Sequence[Outcome], most_steps: int) -> None:
-        with self._replayed.loaded(work) as replay:
+    def _replay(
+        self, work: Sequence[Work], outcomes: Sequence[Outcome], most_steps: int, across_dp: Sequence[int] | None
+    ) -> None:
+        with self._replayed.loaded(work, across_dp) as replay:
 
             def next_step() -> None:
                 for index, token in enumerate(replay()):
@@ -122,12 +127,12 @@ class DecodeLoop:
             for outcome in outcomes:
                 _fail(outcome, Fault.NOT_FINITE)
 
-    def _any_step(self, work: Sequence[Work], outcomes: Sequence[Outcome]) -> None:
+    def _any_step(self, work: Sequence[Work], outcomes: Sequence[Outcome], across_dp: Sequence[int] | None) -> None:
         model = self._model
         if self._speculator:
             self._speculator.begin_step()
         ends = [one.request.num_computed + one.num_tokens for one in work]
-        computed = forward(model, self._groups, work)
+        computed = forward(model, self._groups, work, across_dp)
         is_last_stage = model.context.groups.is_last_stage
         rows: list[list[Row]] = []
         hidden_rows: list[int] = []

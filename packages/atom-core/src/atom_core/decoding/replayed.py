@@ -40,7 +40,7 @@ class ReplayedDecode:
         return self._is_possible and len(work) <= self._sampler.max_rows and not wants_hidden
 
     @contextlib.contextmanager
-    def loaded(self, work: Sequence[Work]) -> Iterator[Callable[[], list[int]]]:
+    def loaded(self, work: Sequence[Work], across_dp: Sequence[int] | None) -> Iterator[Callable[[], list[int]]]:
         """Gives what runs the next step and returns its tokens. Each must be added to its request before another."""
         model = self._model
         requests = [one.request for one in work]
@@ -52,6 +52,7 @@ class ReplayedDecode:
             torch.from_numpy(np.array([request.token_ids[request.num_computed] for request in requests])),
             torch.from_numpy(np.array([request.num_computed + request.position_shift for request in requests])),
             self._plans,
+            tokens_across_dp=across_dp,
             loras=[LoraRun(request.lora, 1) for request in requests],
         )
         token_ids = model.context.buffers.token_ids(len(work))
