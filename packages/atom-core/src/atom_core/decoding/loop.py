@@ -66,6 +66,16 @@ class DecodeLoop:
         return outcomes
 
     @torch.inference_mode()
+    def choose(self, work: Sequence[Work], logits: torch.Tensor) -> list[Outcome]:
+        """A token for each request, where the host has run the model itself. It overwrites `logits`, a row for each."""
+        outcomes = [Outcome(fault=one.request.fault) for one in work]
+        choices = self._sample([_rows(one)[0] for one in work], logits.__getitem__)
+        for one, outcome, (token, logprobs) in zip(work, outcomes, choices, strict=True):
+            if not outcome.fault:
+                _accept(one.request, outcome, [token], [logprobs])
+        return outcomes
+
+    @torch.inference_mode()
     def propose(self, requests: Sequence[Request]) -> list[list[int]]:
         """Drafts for the next step of requests that have just had a token. Call it after every step."""
         assert self._speculator
@@ -147,7 +157,8 @@ class DecodeLoop:
             rows.append(_rows(one) if is_sampled else [])
             hidden_rows += range(last_token - len(rows[-1]), last_token)
 
-        choices = iter(self._sample(computed, hidden_rows, [row for own in rows for row in own]))
+        all_rows = [row for own in rows for row in own]
+        choices = iter(self._sample(all_rows, lambda piece: model.logits(computed.hidden[hidden_rows[piece]]).cpu()))
         chosen = [[next(choices) for _ in own] for own in rows]
         counts = _count_new(work, [[token for token, _ in own] for own in chosen])
         for one, outcome, own, num_new, last_token in zip(work, outcomes, chosen, counts, last_tokens, strict=True):
@@ -158,14 +169,14 @@ class DecodeLoop:
         if self._speculator:
             self._commit(self._speculator, computed, [one.request for one in work], ends)
 
-    def _sample(self, computed: Pass, hidden_rows: list[int], rows: list[Row]) -> list[tuple[int, Logprobs | None]]:
+    def _sample(self, rows: list[Row], logits_of: Callable[[slice], torch.Tensor]) -> list[tuple[int, Logprobs | None]]:
         sampler = self._sampler
         choices = []
         for first in range(0, len(rows), sampler.max_rows):
             piece = slice(first, first + sampler.max_rows)
             sampler.load(rows[piece])
             tokens = torch.empty(len(rows[piece]), dtype=torch.int64)
-            sampler.run(tokens, self._model.logits(computed.hidden[hidden_rows[piece]]).cpu())
+            sampler.run(tokens, logits_of(piece))
             choices += [(token, sampler.logprobs(index)) for index, token in enumerate(tokens.tolist())]
         return choices
 
