@@ -32,8 +32,8 @@ class Row(NamedTuple):
 class SamplerOptions:
     """What a host sets for all its requests."""
 
-    logprobs_of: Literal["raw", "tempered", "final"] = "raw"
-    """The model's logits, the scores after the temperature, or those that the token was drawn from."""
+    logprobs_of: Literal["raw", "untempered", "tempered", "final"] = "raw"
+    """The model's logits, the scores just before or after the temperature, or those that the token was drawn from."""
     reports_logits: bool = False
     """Leaves logprobs unnormalized."""
     banned_tokens: Sequence[int] = ()
@@ -90,12 +90,14 @@ class Sampler:
         options = self.options
         num_rows = len(self._rows)
         stage = options.logprobs_of if self._num_asked else None
-        reported = self._copy_of_scores(num_rows, self._vocab_size) if stage in ("raw", "tempered") else logits
+        reported = logits if stage in (None, "final") else self._copy_of_scores(num_rows, self._vocab_size)
         masks = self._mask_words() if self._has_masks else None
         raw = reported if stage == "raw" else None
         ops.apply_rules(tokens, logits, self._plan, self.lengths, masks, self._banned, raw)
         if self._has_processor and (processor := options.processor):
             self._kernels.call(lambda: processor(logits, self._current_rows()))
+        if stage == "untempered":
+            self._kernels.call(lambda: reported.copy_(logits))
         ops.choose(tokens, logits, self._plan, self.lengths, reported if stage == "tempered" else None)
         if self._num_asked:
             asked = self._asked(num_rows, self._num_asked)
