@@ -53,11 +53,6 @@ def test_the_model_is_atoms_and_nothing_is_interpreted(llm):
     assert "TRITON_INTERPRET" not in os.environ
 
 
-@pytest.mark.only_on("sglang")
-def test_the_overlap_scheduler_is_on(llm):
-    assert not llm.native.get_server_info()["disable_overlap_schedule"]
-
-
 def test_greedy_tokens_and_logprobs_cold_and_after_a_prefix_hit(llm):
     assert_like_transformers(llm, REAL_MODEL, reference.mixed_prompts(), 24, min_cached=96)
 

@@ -10,7 +10,7 @@ import wave
 import pytest
 import requests
 
-from atom_core.hosting.sampling import ALL_BANNED
+from atom_core.runtime.sampling import ALL_BANNED
 from atom_sglang.guards.routes import NO_PARSER
 from tests.support import fuzzing, servers
 from tests.support.fuzzing import Route, send

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from fastapi import HTTPException
 
-from atom_core.hosting.sampling import ALL_BANNED
+from atom_core.runtime.sampling import ALL_BANNED
 from tests.support.models import checkpoints, reference
 from tests.support.models.checkpoints import VOCABULARY, prompt
 from tests.support.sglang.engines import call, engine, generate, together, tokens_of
@@ -58,7 +58,6 @@ class TestOneRank:
     def llm(self, windowed):
         options = {"chunked_prefill_size": 32, "page_size": 4, "enable_custom_logit_processor": True}
         with engine(windowed, enable_return_hidden_states=True, **options) as llm:
-            assert not llm.get_server_info()["disable_overlap_schedule"]
             yield llm
 
     def test_logits_that_are_not_finite(self, llm, windowed):

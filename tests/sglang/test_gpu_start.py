@@ -39,3 +39,21 @@ with engine({str(tiny(name))!r}, **limits, **{layout}) as llm:
     replays = tmp_path / "replays"
     run_python(script, ATOM_KERNELS="triton", TRITON_INTERPRET="1", REPLAYS=str(replays))
     assert len(replays.read_text()) >= 2
+
+
+def test_drafts_are_verified_by_sglangs_sampler(tiny):
+    prompts = [prompt(9), prompt(2)]
+    expected = reference.greedy(tiny("llama"), prompts, 6)
+    script = f"""
+from tests.support.sglang import absent_gpu
+from tests.support.sglang.engines import engine, generate, tokens_of
+
+model = {str(tiny("llama"))!r}
+drafts = {{"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": model}}
+absent_gpu.without_graphs()
+with engine(model, chunked_prefill_size=32, max_running_requests=8, **drafts) as llm:
+    outputs = generate(llm, {prompts}, 6)
+    assert tokens_of(outputs) == {expected}, outputs
+    assert outputs[0]["meta_info"]["spec_verify_ct"] == 1
+"""
+    run_python(script, ATOM_KERNELS="triton", TRITON_INTERPRET="1")

@@ -27,9 +27,9 @@ def newer(tmp_path_factory):
 def test_it_serves_with_one_warning_and_refuses_what_is_subtly_wrong(tiny, newer, capfd):
     """All in one process, which imports SGLang once."""
     script = f"""{_PRELUDE}
+import dataclasses
 from unittest import mock
-from sglang.srt.sampling import penalties
-from atom_sglang.translation import attention
+from atom_sglang.translation import attention, requests
 
 model = {str(tiny("llama"))!r}
 with engine(model, log_level="warning") as llm:
@@ -41,16 +41,18 @@ with engine(model, log_level="warning") as llm:
 with pytest.raises(UnsupportedError, match="--training-free-loop"), engine(model, training_free_loop="{{}}"):
     pass
 
-scale, plan = penalties.apply_scaling_penalties, attention.AtomBackend._plan
+sampling, pages = requests._sampling, attention.AtomBackend.pages
 
-def plan_without_the_newest_key(backend, batch, counts):
-    if batch.forward_mode.is_decode():
-        batch.out_cache_loc = batch.out_cache_loc * 0
-    plan(backend, batch, counts)
+def with_a_milder_penalty(*args):
+    rules = sampling(*args)
+    return dataclasses.replace(rules, repetition_penalty=rules.repetition_penalty**0.5)
+
+def pages_of_the_first(backend, rows, lengths):
+    return pages(backend, rows[:1].expand(len(rows)), lengths)
 
 for broken, message in (
-    (mock.patch.object(penalties, "apply_scaling_penalties", lambda x, by: scale(x, by**0.5)), "repetition penalty"),
-    (mock.patch.object(attention.AtomBackend, "_plan", plan_without_the_newest_key), "logprobs are off|check ended"),
+    (mock.patch.object(requests, "_sampling", with_a_milder_penalty), "repetition penalty"),
+    (mock.patch.object(attention.AtomBackend, "pages", pages_of_the_first), "logprobs are off|check ended"),
 ):
     with broken, pytest.raises(IncompatibleHostError, match=message), engine(model, log_level="warning"):
         pass

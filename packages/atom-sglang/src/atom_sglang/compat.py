@@ -48,12 +48,6 @@ def samples_by_batch() -> bool:
     return patching.exists("sglang.srt.sampling.penaltylib:BatchedPenalizerOrchestrator")
 
 
-def seeds(sampling_info: Any) -> "Tensor | None":
-    """A seed for each row. It may be None if no request brought one."""
-    found: Tensor | None = sampling_info.sampling_seed if samples_by_batch() else sampling_info.sampling_seeds
-    return found
-
-
 def apply_custom_processors(sampler: Any, logits: "Tensor", sampling_info: Any) -> Any:
     """Runs them now, if the sampler would do that itself. Returns the sampling info for what is left to do."""
     if not getattr(sampling_info, "has_custom_logit_processor", False):

@@ -2,10 +2,10 @@
 
 A step notes a fault for each row on the model's device, and makes the row harmless. The scheduler reads the notes
 when it takes the step's tokens, so it waits for a GPU only after a chunk of a prompt that goes on.
+On a CPU the core's sampler finds the faults, and only a prompt's own logits are judged here.
 """
 
-import enum
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 from typing import Any
 
@@ -13,26 +13,16 @@ import torch
 from sglang.srt.managers.schedule_batch import FINISH_ABORT
 from torch import Tensor
 
-from atom_core.hosting import sampling
+from atom_core.decoding.loop import explain
+from atom_core.decoding.request import Outcome
+from atom_core.runtime.sampling import BANNED_BELOW, Fault
 from atom_sglang import compat
 from atom_sglang.errors import RequestError
 
-# Below this a bias has swamped the model's own logits in float32, so that all tokens tie.
-_BANNED_BELOW = -1e6
 # Above this a logit overflows at the lowest temperature.
 _OVERFLOW_ABOVE = 1e32
-_OVERFLOW = (
-    "ATOM cannot choose a token, because this request's bias, penalties or logit processor made the logits overflow. "
-    "Use milder values."
-)
 _ERROR_TYPE = "AtomLogitsError"
-
-
-class _Fault(enum.IntEnum):
-    NONE = 0
-    NOT_FINITE = 1
-    ALL_BANNED = 2
-    OVERFLOW = 3
+_NO_FAULT = 0
 
 
 class _Faults:
@@ -43,12 +33,12 @@ class _Faults:
         self._on_host = self._codes
         self._copied = torch.cuda.Event() if logits.is_cuda else None
 
-    def note(self, fault: _Fault, rows: Tensor, logits: Tensor) -> None:
+    def note(self, fault: Fault, rows: Tensor, logits: Tensor) -> None:
         """`rows` is a mask. Those rows of `logits` become zeros, which every sampler can draw from."""
         if logits.is_cpu and not rows.any():
             return
         logits.masked_fill_(rows[:, None], 0)
-        self._codes.masked_fill_(rows & (self._codes == _Fault.NONE), fault)
+        self._codes.masked_fill_(rows & (self._codes == _NO_FAULT), fault)
         if self._copied is not None:
             self._on_host = self._codes.to("cpu", non_blocking=True)
             self._copied.record()
@@ -56,12 +46,27 @@ class _Faults:
     @property
     def is_sound(self) -> Tensor:
         """A mask of the rows with no fault."""
-        return self._codes == _Fault.NONE
+        return self._codes == _NO_FAULT
 
     def read(self) -> list[int]:
         if self._copied is not None:
             self._copied.synchronize()
         return self._on_host.tolist()
+
+
+class _Found(list[int]):
+    """As `_Faults`, once they are known."""
+
+    def read(self) -> list[int]:
+        return self
+
+
+def note_outcomes(logits_output: Any, outcomes: Sequence[Outcome]) -> None:
+    """Takes the faults that the core has found, in the rows that have none yet."""
+    noted = getattr(logits_output, "atom_faults", None)
+    earlier = [_NO_FAULT] * len(outcomes) if noted is None else noted.read()
+    pairs = zip(earlier, outcomes, strict=True)
+    logits_output.atom_faults = _Found(fault or outcome.fault or _NO_FAULT for fault, outcome in pairs)
 
 
 def after_forward(original: Any, runner: Any, forward_batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -77,7 +82,7 @@ def judge_logits(logits_output: Any) -> None:
     logits = logits_output.next_token_logits
     logits_output.atom_faults = _Faults(logits)
     finite = logits.amax(dim=-1).isfinite() & logits.amin(dim=-1).isfinite()
-    logits_output.atom_faults.note(_Fault.NOT_FINITE, ~finite, logits)
+    logits_output.atom_faults.note(Fault.NOT_FINITE, ~finite, logits)
 
 
 def before_sampling(
@@ -87,8 +92,8 @@ def before_sampling(
     logits = logits_output.next_token_logits
     sampling_info = compat.apply_custom_processors(sampler, logits, sampling_info)
     row_max = logits.amax(dim=-1)
-    logits_output.atom_faults.note(_Fault.ALL_BANNED, row_max < _BANNED_BELOW, logits)
-    logits_output.atom_faults.note(_Fault.OVERFLOW, row_max.isnan() | (row_max > _OVERFLOW_ABOVE), logits)
+    logits_output.atom_faults.note(Fault.ALL_BANNED, row_max < BANNED_BELOW, logits)
+    logits_output.atom_faults.note(Fault.OVERFLOW, row_max.isnan() | (row_max > _OVERFLOW_ABOVE), logits)
     return original(sampler, logits_output, sampling_info, *args, **kwargs)
 
 
@@ -99,7 +104,7 @@ def after_chunk(original: Any, scheduler: Any, batch: Any, *args: Any, **kwargs:
     if request is not None and batch.forward_mode.is_extend() and request in batch.reqs:
         row = batch.reqs.index(request)
         if scheduler.is_generation:
-            is_spoiled = result.logits_output.atom_faults.read()[row] == _Fault.NOT_FINITE
+            is_spoiled = result.logits_output.atom_faults.read()[row] == Fault.NOT_FINITE
         else:
             is_spoiled = not result.embeddings[row].isfinite().all()
         request.skip_radix_cache_insert |= is_spoiled
@@ -141,7 +146,7 @@ def _faulty_requests(batch: Any, result: Any) -> Iterator[tuple[Any, int]]:
             result.copy_done.synchronize()
         for request, logprobs in zip(batch.reqs, prompt_logprobs(result), strict=True):
             if request.return_logprob and not logprobs.isfinite().all():
-                yield request, _Fault.NOT_FINITE
+                yield request, Fault.NOT_FINITE
     for request, fault in zip(batch.reqs, output.atom_faults.read(), strict=True):
         if fault and not compat.prompt_continues(request, batch):
             yield request, fault
@@ -150,7 +155,7 @@ def _faulty_requests(batch: Any, result: Any) -> Iterator[tuple[Any, int]]:
 def _faulty_pooled_requests(batch: Any, result: Any) -> Iterator[tuple[Any, int]]:
     for request, pooled in zip(batch.reqs, result.embeddings, strict=True):
         if not pooled.isfinite().all() and not compat.prompt_continues(request, batch):
-            yield request, _Fault.NOT_FINITE
+            yield request, Fault.NOT_FINITE
 
 
 def prompt_logprobs(result: Any) -> tuple[Tensor, ...]:
@@ -161,8 +166,6 @@ def prompt_logprobs(result: Any) -> tuple[Tensor, ...]:
 
 
 def _reason(fault: int, scheduler: Any) -> Any:
-    if fault == _Fault.NOT_FINITE:
-        message = scheduler.tp_worker.model_runner.model.core.explain_non_finite()
-        return FINISH_ABORT(message, HTTPStatus.INTERNAL_SERVER_ERROR, _ERROR_TYPE)
-    message = sampling.ALL_BANNED if fault == _Fault.ALL_BANNED else _OVERFLOW
-    return FINISH_ABORT(message, HTTPStatus.BAD_REQUEST, _ERROR_TYPE)
+    message = explain(scheduler.tp_worker.model_runner.model.core, Fault(fault))
+    status = HTTPStatus.INTERNAL_SERVER_ERROR if fault == Fault.NOT_FINITE else HTTPStatus.BAD_REQUEST
+    return FINISH_ABORT(message, status, _ERROR_TYPE)

@@ -3,7 +3,7 @@
 import functools
 import os
 
-from atom_sglang.names import NAME
+from atom_sglang.names import NAME, SERVING
 
 
 def offer_models() -> None:
@@ -16,26 +16,26 @@ def install(on_gpu: bool = False) -> None:
     """Once in each process in which ATOM serves."""
     from sglang.srt.configs.model_config import register_model_config_factory
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
-    from sglang.srt.layers.sampler import register_sampler_backend
+    from sglang.srt.layers.sampler import Sampler, register_sampler_backend
     from sglang.srt.server_args import ServerArgs, add_attention_backend_choices
 
     from atom_sglang import patches
     from atom_sglang.guards import arguments
     from atom_sglang.translation import checkpoint, speculation
     from atom_sglang.translation.attention import AtomBackend
-    from atom_sglang.translation.sampler import AtomSampler
 
     offer_models()
     patches.apply(on_gpu)
     register_model_config_factory(ServerArgs, checkpoint.model_config)
     add_attention_backend_choices([NAME])
     register_attention_backend(NAME)(AtomBackend)
-    register_sampler_backend(NAME, AtomSampler)
+    register_sampler_backend(NAME, Sampler)  # under this name it never draws: the core does
     speculation.register(_draft_worker)
     arguments.register_hooks(on_gpu)
 
 
 def _draft_worker(server_args: object) -> type:
     from atom_sglang.translation.draft_loop import DraftWorker
+    from atom_sglang.translation.gpu_drafts import GpuDraftWorker
 
-    return DraftWorker
+    return GpuDraftWorker if SERVING in os.environ else DraftWorker

@@ -25,7 +25,8 @@ from atom_sglang.translation import (
     pacing,
     penalties,
     pools,
-    sampler,
+    seeds,
+    steps,
 )
 
 _SRT = "sglang.srt"
@@ -94,7 +95,6 @@ def _start() -> Iterator[Patch]:
         yield Patch(f"{process}.__init__", launch.relay_refusal, "hands a refusal to the caller", essential=False)
     if releases.SGLANG.is_newer:
         reason = "compares a newer release's answers with ATOM's own"
-        yield Patch(f"{_RUNNER}.sample", release_check.report_plain_logprobs, reason)
         yield Patch(f"{_SCHEDULER}.handle_rpc_request", release_check.compare, reason)
 
 
@@ -132,19 +132,13 @@ def _answers() -> Iterator[Patch]:
     yield Patch(f"{_REQUEST}._compute_max_prefix_len", hidden_states.limit_prefix, reason)
     yield Patch(f"{_RESULTS}._append_prefill_hidden_states", hidden_states.collect, reason)
     if compat.samples_by_batch():
-        reason = "counts every generated token for the penalties"
-        counters = f"{_SRT}.sampling.penaltylib:BatchedPenalizerOrchestrator"
-        yield Patch(f"{counters}.__init__", penalties.count_nothing, reason)
-        yield Patch(f"{_SRT}.model_executor.forward_batch_info:ForwardBatch.init_new", penalties.add_to_step, reason)
-    else:
-        target = f"{_SRT}.sampling.sampling_params_pool:_any_row_with_seed"
-        yield Patch(target, sampler.any_row_with_seed, "honours seeds under speculation")
+        target = f"{_SRT}.sampling.penaltylib:BatchedPenalizerOrchestrator.__init__"
+        yield Patch(target, penalties.count_nothing, "leaves the counting for the penalties to ATOM")
 
 
 def _failures() -> Iterator[Patch]:
     reason = "fails a request whose logits hold no token"
     yield Patch(f"{_RUNNER}.forward", failures.after_forward, reason)
-    yield Patch(f"{_SRT}.layers.sampler:Sampler.forward", failures.before_sampling, reason)
     yield Patch(f"{_SCHEDULER}.process_batch_result", failures.before_results, reason)
     yield Patch(f"{_REQUEST}.update_finish_state", failures.finish, reason)
     yield Patch(f"{_FRONT}._handle_abort_finish_reason", failures.report, reason)
@@ -160,19 +154,39 @@ def _isolation() -> Iterator[Patch]:
         yield Patch(matches, isolation.matches_exactly, reason)
     else:
         yield Patch(f"{_SCHEDULER}.abort_request", isolation.abort_exactly, reason)
-    if not patching.exists(f"{_RESULTS}._rows_still_in_batch"):
-        target = f"{_RESULTS}.process_batch_result_prefill"
-        yield Patch(target, isolation.drop_unread_logprobs, "keeps a prompt's logprobs with their request")
 
 
 def _gpu() -> Iterator[Patch]:
     target = f"{_SRT}.distributed.parallel_state:GroupCoordinator.graph_capture"
     yield Patch(target, amd.capturing, "lets AITER's all-reduce be captured")
     yield Patch(_AVAILABLE_BYTES, cache_size.on_gpu, "leaves room for a drafter's caches")
+    yield from host_steps()
+
+
+def host_steps() -> Iterator[Patch]:
+    """For SGLang's own sampler and its overlap scheduler, which only a GPU uses."""
+    reason = "fails a request whose rules leave no token"
+    yield Patch(f"{_SRT}.layers.sampler:Sampler.forward", failures.before_sampling, reason)
+    if compat.samples_by_batch():
+        target = f"{_SRT}.model_executor.forward_batch_info:ForwardBatch.init_new"
+        yield Patch(target, penalties.add_to_step, "counts every generated token for the penalties")
+    else:
+        target = f"{_SRT}.sampling.sampling_params_pool:_any_row_with_seed"
+        yield Patch(target, seeds.any_row_with_seed, "honours seeds under speculation")
+    if not patching.exists(f"{_RESULTS}._rows_still_in_batch"):
+        target = f"{_RESULTS}.process_batch_result_prefill"
+        yield Patch(target, isolation.drop_unread_logprobs, "keeps a prompt's logprobs with their request")
 
 
 def _cpu() -> Iterator[Patch]:
     yield from _entrances(gguf.substitute_folder)
+    reason = "runs each decode in ATOM's loop, and chooses every token there"
+    yield Patch(f"{_SCHEDULER}.init_model_worker", steps.attach, reason)
+    yield Patch(f"{_SRT}.managers.tp_worker:TpModelWorker.forward_batch_generation", steps.run, reason)
+    target = f"{_SRT}.managers.prefill_delayer:PrefillDelayer.__init__"
+    yield Patch(target, steps.allow_delayer, "allows the prefill delayer without overlap", essential=False)
+    reason = "flushes the cache right after the last answer"
+    yield Patch(f"{_SCHEDULER}.flush_cache", steps.drop_finished, reason, essential=False)
     yield Patch(_AVAILABLE_BYTES, cache_size.on_cpu, "sizes the cache within the process's memory")
     target = f"{_SRT}.model_executor.model_runner:adjust_config_with_unaligned_cpu_tp"
     yield Patch(target, _unchanged, "keeps SGLang from padding heads and widths")
@@ -192,13 +206,11 @@ def _cpu() -> Iterator[Patch]:
     yield Patch(f"{_SCHEDULER}.get_new_batch_prefill", pacing.choose_prompts, reason, essential=False)
     yield Patch(f"{_SCHEDULER}.run_batch", pacing.time_step, reason, essential=False)
 
-    reason = "assigns the slots for drafts without a GPU's kernels"
+    reason = "assigns the slots for bursts and drafts without a GPU's kernels"
     yield Patch(f"{_SRT}.mem_cache.allocation:assign_req_to_token_pool_func", pools.assign_slots, reason)
     yield Patch(f"{_SRT}.mem_cache.allocation:get_last_loc", pools.last_slots, reason)
     if compat.samples_by_batch():
-        yield Patch(f"{_FRONT}._send_one_request", sampler.vary_seeds, "gives each of n samples its own seed")
-        target = f"{_SRT}.sampling.sampling_batch_info:SamplingBatchInfo.from_schedule_batch"
-        yield Patch(target, sampler.with_seeds, "honours a request's seed")
+        yield Patch(f"{_FRONT}._send_one_request", seeds.vary_seeds, "gives each of n samples its own seed")
         yield Patch(
             f"{_SRT}.model_executor.forward_batch_info:_is_cpu",
             True,

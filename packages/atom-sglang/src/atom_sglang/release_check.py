@@ -36,27 +36,17 @@ def run(manager: Any) -> None:
     releases.SGLANG.warn_of_newer(logger)
 
 
-def report_plain_logprobs(original: Any, runner: Any, logits_output: Any, *args: Any, **kwargs: Any) -> Any:
-    """Wraps sampling. Until the check is over, a token's logprob is the model's own, before any rule."""
-    if hasattr(runner, "atom_is_checked"):
-        return original(runner, logits_output, *args, **kwargs)
-    logprobs = logits_output.next_token_logits.log_softmax(-1)
-    tokens = original(runner, logits_output, *args, **kwargs)
-    logits_output.next_token_logprobs = logprobs[range(len(tokens)), tokens.long()]
-    return tokens
-
-
 def compare(original: Any, scheduler: Any, recv_req: Any) -> Any:
     """Wraps a scheduler's handling of remote calls, which reach all ranks at once."""
     if recv_req.method != _METHOD:
         return original(scheduler, recv_req)
     runner = scheduler.tp_worker.model_runner
-    runner.atom_is_checked = True
     asked, answers = json.loads(recv_req.parameters["results"])
     core = runner.model.core
     if pooling := runner.model_config.atom_pooling:
         fault = host_check.find_pooled_fault(core, asked, answers, pooling)
     else:
+        scheduler.tp_worker.atom_steps.start_loop(is_checking=False)
         probes = [_probe(fields) for fields in asked]
         fault = host_check.find_fault(core, probes, [Answer(**fields) for fields in answers], penalizes_prompt=False)
     return RpcReqOutput(success=fault is None, message=fault or "")

@@ -53,6 +53,8 @@ def apply_cpu_defaults(args: Any) -> None:
     """As `apply_defaults`, with ATOM's sampler and what a CPU needs."""
     apply_defaults(args, _CPU_DEFAULTS)
     args.sampling_backend = NAME
+    # No device works while the scheduler does, and a burst must know each request's newest token.
+    args.disable_overlap_schedule = True
     # An idle scheduler would otherwise spin on a core.
     args.sleep_on_idle = True
     # SGLang only counts these entries: without them it allows one rank for each NUMA node.
@@ -81,7 +83,7 @@ def _skip_model_adjustments(server_args: Any, step: Step, on_gpu: bool) -> None:
     if not model_config.is_generation:
         declare_resolution(server_args, NAME, is_embedding=True)
     elif not on_gpu and server_args.max_running_requests is None:
-        # SGLang samples a whole step at once, and one request's samples can fill a step.
+        # SGLang makes the logits of a step's prompts at once, and one request's samples can fill a step.
         rows = logit_rows(model_config.vocab_size) * compat.attention_dp_size(server_args)
         declare_resolution(server_args, NAME, max_running_requests=min(_CPU_DEFAULTS["max_running_requests"], rows))
     if model_config.atom_needs_whole_inputs:

@@ -10,6 +10,8 @@ from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from torch import Tensor
 from torch.nn.functional import pad
 
+from atom_core.decoding.batches import CacheGroup
+from atom_core.decoding.request import Pages
 from atom_core.hosting import startup
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.images import image_spans
@@ -74,6 +76,18 @@ class AtomBackend(AttentionBackend):
         state_plans = core.new_plans(states, ONE_PAGE)
         self._state_plans = set(state_plans.values())
         self.plans = state_plans | {name: plan for group in self._groups for name, plan in group.plans.items()}
+        self.cache_groups = [CacheGroup(group.plans, self._page_size) for group in self._groups]
+        """For the decode loop, which plans its own steps."""
+        if states:
+            self.cache_groups.append(CacheGroup(state_plans, ONE_PAGE))
+
+    def pages(self, rows: Tensor, lengths: Sequence[int]) -> list[Sequence[Pages]]:
+        """For each request, the pages of its first tokens in each of the `cache_groups`."""
+        tables = [self._page_table(group, rows, max(lengths)).numpy() for group in self._groups]
+        if self._state_plans:
+            tables.append(self.req_to_token_pool.get_mamba_indices(rows).numpy()[:, None])
+        counts = (-(-length // self._page_size) for length in lengths)
+        return [[table[index, :count] for table in tables] for index, count in enumerate(counts)]
 
     def num_pages(self, name: str) -> int:
         return self._num_pages[name]

@@ -47,7 +47,7 @@ class LoraManager:
 
     def prepare_lora_batch(self, forward_batch: ForwardBatch) -> None:
         runs = zip(forward_batch.lora_ids, query_lengths(forward_batch), strict=False)
-        self._model.lora_runs = [LoraRun(self._lora_of(lora_id), count) for lora_id, count in runs]
+        self._model.lora_runs = [LoraRun(self.lora_of(lora_id), count) for lora_id, count in runs]
 
     def reset_lora_batch(self) -> None:
         self._model.lora_runs = []
@@ -58,13 +58,13 @@ class LoraManager:
     def fetch_new_loras(self, *args: Any, **kwargs: Any) -> None:
         """There is no device to fetch them to."""
 
+    def lora_of(self, lora_id: str | None) -> Lora | None:
+        """An aborted request may run one more step after its adapter has gone."""
+        return self._loras[lora_id] if lora_id in self._loras else spoiled_lora(self._model.core)
+
     def _load(self, lora_ref: Any) -> None:
         self._loras[lora_ref.lora_id] = load_lora(self._model.core, locate_lora(lora_ref.lora_path))
         self.lora_refs[lora_ref.lora_id] = lora_ref
-
-    def _lora_of(self, lora_id: str | None) -> Lora | None:
-        # An aborted request may run one more step after its adapter has gone.
-        return self._loras[lora_id] if lora_id in self._loras else spoiled_lora(self._model.core)
 
     def _result(self, error: str = "") -> Any:
         loaded = {lora_ref.lora_name: lora_ref.lora_path for lora_ref in self.lora_refs.values()}

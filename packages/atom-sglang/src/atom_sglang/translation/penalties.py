@@ -1,6 +1,7 @@
 """Penalties from each request's own tokens, where SGLang keeps its counts with the batch.
 
 Those counts lag by a token under the overlap scheduler, and start again from zero after a retraction.
+On a CPU the core's sampler applies the penalties, so no step there needs `add_to_step`.
 """
 
 import copy
@@ -54,11 +55,12 @@ def _penalize(request: Any, generated: Tensor, added: Tensor, scales: Tensor) ->
     added.index_add_(0, generated, added.new_full(generated.shape, -sampling.frequency_penalty))
     scales.index_fill_(0, generated, sampling.repetition_penalty)
     if len(generated) < sampling.min_new_tokens:
-        added[[token for token in _stop_tokens(request) if token is not None and token < len(added)]] = -math.inf
+        added[[token for token in stop_tokens(request) if token < len(added)]] = -math.inf
 
 
-def _stop_tokens(request: Any) -> set[int | None]:
+def stop_tokens(request: Any) -> set[int]:
+    """Those that end a request, and that `min_new_tokens` bans."""
     tokens = {*(request.sampling_params.stop_token_ids or ()), *(request.eos_token_ids or ())}
     if request.tokenizer is not None:
         tokens.update([request.tokenizer.eos_token_id], request.tokenizer.additional_stop_token_ids or ())
-    return tokens
+    return tokens - {None}

@@ -43,7 +43,7 @@ def assign_slots(
     out_cache_loc: Tensor,
     batch_size: int,
 ) -> None:
-    """Notes the slots that speculation keeps ahead of each request. SGLang has only a compiled kernel for this."""
+    """Notes the slots that a burst or a drafter takes ahead. SGLang has only a compiled kernel for this."""
     slots_by_request = out_cache_loc.split_with_sizes((end_offset - start_offset).tolist())
     for row, start, slots in zip(req_pool_indices.tolist(), start_offset.tolist(), slots_by_request, strict=True):
         req_to_token[row, start : start + len(slots)] = slots

@@ -1,4 +1,4 @@
-"""Chooses the tokens of a step that has drafts. SGLang's own sampler takes each depth as if it were a step."""
+"""Chooses the tokens of a GPU's step that has drafts. SGLang's sampler takes each depth as if it were a step."""
 
 import copy
 from collections import Counter
@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
-from sglang.srt.runtime_context import get_server_args
 from torch import Tensor
 
 from atom_core.runtime.budget import logit_rows
 from atom_core.speculation.records import NO_TOKEN
 from atom_core.speculation.verify import count_new_tokens
 from atom_sglang import compat, failures
-from atom_sglang.translation import penalties
+from atom_sglang.translation import grammars, penalties
 
 # Each holds an item for each row of logits.
 _LOGPROB_LISTS = (
@@ -39,8 +38,7 @@ def may_have_drafts(request: Any) -> bool:
     """False if its choice of a token needs something that SGLang updates only between steps."""
     if compat.samples_by_batch() and penalties.is_penalized(request):
         return False
-    cannot_roll_back = request.grammar is not None and get_server_args().grammar_backend == "outlines"
-    return not (request.custom_logit_processor or cannot_roll_back)
+    return not request.custom_logit_processor and grammars.can_roll_back(request.grammar)
 
 
 def choose(runner: Any, requests: Sequence[Any], forward_batch: Any, hidden: Tensor, drafts: Tensor) -> Verdict:
