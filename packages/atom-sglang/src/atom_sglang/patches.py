@@ -185,8 +185,8 @@ def _cpu() -> Iterator[Patch]:
     yield Patch(f"{_SRT}.managers.tp_worker:TpModelWorker.forward_batch_generation", steps.run, reason)
     target = f"{_SRT}.managers.prefill_delayer:PrefillDelayer.__init__"
     yield Patch(target, steps.allow_delayer, "allows the prefill delayer without overlap", essential=False)
-    reason = "flushes the cache right after the last answer"
-    yield Patch(f"{_SCHEDULER}.flush_cache", steps.drop_finished, reason, essential=False)
+    reason = "makes the scheduler idle as soon as it has sent its last answer"
+    yield Patch(f"{_SCHEDULER}.process_batch_result", steps.come_to_rest, reason, essential=False)
     yield Patch(_AVAILABLE_BYTES, cache_size.on_cpu, "sizes the cache within the process's memory")
     target = f"{_SRT}.model_executor.model_runner:adjust_config_with_unaligned_cpu_tp"
     yield Patch(target, _unchanged, "keeps SGLang from padding heads and widths")

@@ -90,6 +90,8 @@ class Bursts:
             batch.seq_lens = batch.seq_lens + extra
             batch.seq_lens_cpu = batch.seq_lens_cpu + extra
             batch.orig_seq_lens = batch.orig_seq_lens + extra
+            for _ in range(max(counts)):
+                self._scheduler.new_token_ratio_tracker.decay_step()
             # The scheduler would do this only after it has looked for room, and might retract for want of it.
             batch.maybe_evict_swa()
         return [own[count] for own, count in zip(new, counts, strict=True)], sum(counts)

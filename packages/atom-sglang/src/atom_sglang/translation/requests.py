@@ -21,10 +21,10 @@ class _Request(Request):
     """The client's own logit processor."""
 
 
-def request_of(req: Any) -> Request:
+def request_of(req: Any, vocab_size: int) -> Request:
     """It is made at the end of the prompt, and then lasts through retractions. Its caller gives it pages."""
     if not hasattr(req, "atom_request"):
-        req.atom_request = _new_request(req)
+        req.atom_request = _new_request(req, vocab_size)
     request: Request = req.atom_request
     return request
 
@@ -36,13 +36,14 @@ def run_processors(scores: Tensor, rows: Sequence[Row]) -> None:
             own_scores.copy_(row.request.process(own_scores))
 
 
-def _new_request(req: Any) -> Request:
+def _new_request(req: Any, vocab_size: int) -> Request:
     params = req.sampling_params
     stop_tokens = penalties.stop_tokens(req)
     process = _processor(req)
+    tokens = np.concatenate([np.array(req.origin_input_ids, np.int64), np.array(req.output_ids, np.int64)])
     asked = [TOP] * req.logprob.top_logprobs_num + list(req.logprob.token_ids_logprob or ())
     return _Request(
-        [*req.origin_input_ids, *req.output_ids],
+        tokens.clip(max=vocab_size - 1),  # an image has its hash in place of its tokens
         num_prompt_tokens=len(req.origin_input_ids),
         max_length=len(req.origin_input_ids) + params.max_new_tokens,
         pages=(),

@@ -78,7 +78,7 @@ class Steps:
         """With the user's drafter. SGLang then keeps slots ahead itself, and takes a padded row of tokens."""
         self._place(batch)
         wanting = [req for req in batch.reqs if not req.custom_logit_processor and grammars.can_roll_back(req.grammar)]
-        drafts = dict(zip(wanting, self._loop.propose(list(map(requests.request_of, wanting))), strict=True))
+        drafts = dict(zip(wanting, self._loop.propose([req.atom_request for req in wanting]), strict=True))
         outcomes = self._loop.step([self._work(req, drafts.get(req, ())) for req in batch.reqs])
 
         new = list(map(answers.new_tokens, outcomes))
@@ -99,9 +99,10 @@ class Steps:
 
     def _work(self, req: Any, drafts: Sequence[int] = ()) -> Work:
         """With the drafts that the request's length and its grammar allow."""
-        request = requests.request_of(req)
+        vocab_size = self._model.core.vocab_size
+        request = requests.request_of(req, vocab_size)
         drafts = drafts[: request.max_length - request.length - 1]
-        masks = grammars.masks_of(req.grammar, drafts, self._model.core.vocab_size)
+        masks = grammars.masks_of(req.grammar, drafts, vocab_size)
         if masks is not None:
             drafts = drafts[: len(masks) - 1]
         return Work(request, 1 + len(drafts), drafts, masks)
@@ -155,10 +156,14 @@ def allow_delayer(initialize: Callable[..., None], delayer: Any, *args: Any, **k
         initialize(delayer, *args, **kwargs)
 
 
-def drop_finished(flush_cache: Callable[..., bool], scheduler: Any, *args: Any, **kwargs: Any) -> bool:
-    """Without overlap, SGLang reads a call that follows an answer while that request still counts as running."""
-    for batch in (scheduler.running_batch, scheduler.last_batch):
-        if batch is not None and batch.reqs and all(req.finished() for req in batch.reqs):
-            batch.filter_batch()
-            scheduler.running_batch.batch_is_full = False
-    return flush_cache(scheduler, *args, **kwargs)
+def come_to_rest(process_result: Callable[..., None], scheduler: Any, batch: Any, result: Any) -> None:
+    """SGLang reads its next calls before it sees that no request is left, and a quick client has made one by then.
+
+    It would refuse to flush the cache, and admit requests as warily as after its last retraction.
+    """
+    process_result(scheduler, batch, result)
+    if batch.reqs and all(req.finished() for req in batch.reqs):
+        batch.filter_batch()
+        scheduler.running_batch.batch_is_full = False
+        if scheduler.running_batch.is_empty() and not (scheduler.waiting_queue or scheduler.chunked_req):
+            scheduler.new_token_ratio_tracker.reset()
