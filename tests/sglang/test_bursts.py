@@ -1,4 +1,4 @@
-"""A burst gives what steps of one token give. A request with a logit processor always takes those."""
+"""A burst gives what steps of one token give."""
 
 import contextlib
 
@@ -13,33 +13,32 @@ from tests.support.sglang.engines import call, engine, generate, together, token
 pytestmark = pytest.mark.every_version
 
 PROMPT = prompt(9)
+STEPWISE = "stepwise"
 SAMPLED = {"temperature": 3, "sampling_seed": 5, "repetition_penalty": 1.3, "ignore_eos": True, "max_new_tokens": 40}
 REPORTS = {"return_logprob": True, "top_logprobs_num": 2, "token_ids_logprob": [3, 7], "return_hidden_states": True}
 
 
 @contextlib.contextmanager
 def bursting(model, **options):
-    """Its bursts end by their counts, and never by the clock."""
+    """Its bursts end by their counts, and never by the clock. The request called STEPWISE gets none."""
     from atom_sglang.translation import bursts
+
+    def borrow(self, batch, original=bursts.Bursts.borrow):
+        if batch.reqs[0].rid != STEPWISE:
+            original(self, batch)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loop, "BURST_SECONDS", 1e6)
         patch.setattr(bursts, "BURST_SECONDS", 1e6)
+        patch.setattr(bursts.Bursts, "borrow", borrow)
         with engine(model, enable_custom_logit_processor=True, enable_return_hidden_states=True, **options) as llm:
             generate(llm, [[1]], 4, ignore_eos=True)  # the first burst is short
             yield llm
 
 
-def stepwise(ids, request=None, **sampling):
-    from sglang.srt.sampling.custom_logit_processor import DisallowedTokensLogitsProcessor
-
-    processor = {"custom_logit_processor": DisallowedTokensLogitsProcessor.to_str()}
-    return call(ids, processor | (request or {}), custom_params={"token_ids": []}, **sampling)
-
-
 def assert_as_stepwise(llm, ids, **sampling):
     """Returns the answer."""
-    (expected,) = together(llm, stepwise(ids, REPORTS, **sampling))
+    (expected,) = together(llm, call(ids, REPORTS | {"rid": STEPWISE}, **sampling))
     (output,) = together(llm, call(ids, REPORTS, **sampling))
     assert (output["text"], output["output_ids"]) == (expected["text"], expected["output_ids"])
     info = output["meta_info"]
@@ -81,6 +80,26 @@ class TestOneEngine:
         ):
             assert 1 < len(assert_as_stepwise(llm, PROMPT, **rules | end)["output_ids"]) < 20
 
+    @pytest.mark.parametrize("ignore_eos", [False, True])
+    def test_a_grammar_ends_inside_a_burst(self, llm, ignore_eos):
+        rules = SAMPLED | {"regex": letters.PATTERN, "ignore_eos": ignore_eos}
+        assert len(list(llm.generate(**call(PROMPT, {"stream": True}, **rules)))) <= 2
+        output = assert_as_stepwise(llm, PROMPT, **rules)
+        assert output["output_ids"][12] == letters.END
+        beside_another, _ = together(llm, call(PROMPT, **rules), call(prompt(5), **SAMPLED))
+        assert beside_another["output_ids"] == output["output_ids"]
+
+    def test_a_logit_processor_sees_each_token_so_far(self, llm):
+        from sglang.srt.sampling.custom_logit_processor import CustomLogitProcessor
+
+        class Counting(CustomLogitProcessor):
+            def __call__(self, logits, custom_param_list):
+                logits[0, len(custom_param_list[0]["__req__"].output_ids)] += 1000
+                return logits
+
+        (output,) = generate(llm, [PROMPT], 20, {"custom_logit_processor": Counting.to_str()}, custom_params={})
+        assert output["output_ids"] == list(range(20))
+
     def test_the_context_length_ends_a_burst(self, llm):
         output = assert_as_stepwise(llm, prompt(50), **SAMPLED | {"max_new_tokens": None})
         assert output["meta_info"]["finish_reason"]["type"] == "length"
@@ -114,7 +133,7 @@ def test_a_hybrid_keeps_its_state_at_a_stop_string(tiny, tmp_path):
 @pytest.mark.parametrize("backend", ["llguidance", "outlines"])
 def test_the_masks_of_other_grammar_backends(tiny, tmp_path, backend):
     folder = letters.with_tokenizer(tiny("llama"), tmp_path)
-    with engine(folder, skip_tokenizer_init=False, grammar_backend=backend) as llm:
+    with bursting(folder, skip_tokenizer_init=False, grammar_backend=backend) as llm:
         outputs = generate(llm, [PROMPT], 30, regex=letters.PATTERN)
     assert tokens_of(outputs) == [letters.greedy(tiny("llama"), PROMPT)]
 

@@ -14,7 +14,6 @@ from sglang.srt.managers.schedule_batch import FINISH_ABORT
 from torch import Tensor
 
 from atom_core.decoding.loop import explain
-from atom_core.decoding.request import Outcome
 from atom_core.runtime.sampling import BANNED_BELOW, Fault
 from atom_sglang import compat
 from atom_sglang.errors import RequestError
@@ -61,12 +60,11 @@ class _Found(list[int]):
         return self
 
 
-def note_outcomes(logits_output: Any, outcomes: Sequence[Outcome]) -> None:
+def note_found(logits_output: Any, faults: Sequence[Fault | None]) -> None:
     """Takes the faults that the core has found, in the rows that have none yet."""
     noted = getattr(logits_output, "atom_faults", None)
-    earlier = [_NO_FAULT] * len(outcomes) if noted is None else noted.read()
-    pairs = zip(earlier, outcomes, strict=True)
-    logits_output.atom_faults = _Found(fault or outcome.fault or _NO_FAULT for fault, outcome in pairs)
+    earlier = [_NO_FAULT] * len(faults) if noted is None else noted.read()
+    logits_output.atom_faults = _Found(old or new or _NO_FAULT for old, new in zip(earlier, faults, strict=True))
 
 
 def after_forward(original: Any, runner: Any, forward_batch: Any, *args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from atom_core.decoding.request import Outcome
+from atom_core.runtime.sampling import Fault
 
 _LOWEST_LOGPROB = np.finfo(np.float32).min
 """SGLang reports this for a banned token, since JSON has no infinity."""
@@ -24,6 +25,7 @@ class NewToken(NamedTuple):
     logprobs: NDArray[np.float32] | None = None
     """Of `asked_tokens`."""
     hidden: Tensor | None = None
+    fault: Fault | None = None
 
 
 NO_ANSWER = NewToken(0)
@@ -33,7 +35,7 @@ NO_ANSWER = NewToken(0)
 def new_tokens(outcome: Outcome) -> list[NewToken]:
     """At least one."""
     if not outcome.tokens:
-        return [NO_ANSWER]
+        return [NO_ANSWER._replace(fault=outcome.fault)]
     nothing = [None] * len(outcome.tokens)
     asked_tokens = [row for piece in outcome.logprobs for row in piece.tokens.numpy()]
     logprobs = [row for piece in outcome.logprobs for row in np.maximum(piece.values.numpy(), _LOWEST_LOGPROB)]

@@ -44,6 +44,20 @@ def masks_of(grammar: Any, drafts: Sequence[int], vocab_size: int) -> NDArray[np
     return words[:num_masks]
 
 
+def advance(grammar: Any, token: int) -> bool:
+    """Gives a grammar, or None, a token, unless it would end or fail there. Returns whether it did."""
+    if grammar is None:
+        return True
+    try:
+        grammar.accept_token(token)
+    except ValueError:  # which the scheduler will meet again, and report
+        return False
+    if grammar.is_terminated():
+        grammar.rollback(1)
+        return False
+    return True
+
+
 def _allows(words: NDArray[np.int32], token: int) -> bool:
     word, bit = divmod(token, _WORD_BITS)
     return word < len(words) and bool(words[word] >> bit & 1)

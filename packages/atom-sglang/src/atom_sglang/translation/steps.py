@@ -48,17 +48,20 @@ class Steps:
         """A step in which every request has only its newest token to compute."""
         if self._model.speculator:
             return self._verify(batch)
-        work = [self._work(req) for req in batch.reqs]
-        if self._bursts.are_possible(batch):
-            has_room = self._bursts.borrow(batch, work)
-            self._place(batch)
-            with self._bursts.timing(work):
-                outcomes = self._loop.step(work, may_burst=has_room)
-        else:
-            self._place(batch)
-            outcomes = self._loop.step(work, tokens_across_dp=self._tokens_across_dp(batch))
-        last, num_early = self._bursts.settle(batch, list(map(answers.new_tokens, outcomes)))
-        output = self._output(batch, outcomes)
+        self._bursts.borrow(batch)
+        self._place(batch)
+        across_dp = self._tokens_across_dp(batch)
+
+        def decode(reqs: Sequence[Any], may_burst: bool) -> list[Outcome]:
+            outcomes = self._loop.step(list(map(self._work, reqs)), may_burst, across_dp)
+            for req in reqs:
+                # A fault that waits for the next step has already spoiled any recurrent state.
+                req.skip_radix_cache_insert |= req.atom_request.fault is not None
+            return outcomes
+
+        last, num_early = self._bursts.run(batch, decode)
+        output = LogitsProcessorOutput(None)
+        failures.note_found(output, [one.fault for one in last])
         tokens = answers.report(output, batch.reqs, last)
         # SGLang counts these among the generated tokens, and reports no speculation for them.
         return GenerationBatchResult(logits_output=output, next_token_ids=tokens, num_correct_drafts=num_early)
@@ -71,7 +74,7 @@ class Steps:
         outcomes = [Outcome() for _ in batch.reqs]
         for row, outcome in zip(rows, chosen, strict=True):
             outcomes[row] = outcome
-        failures.note_outcomes(output, outcomes)
+        failures.note_found(output, [outcome.fault for outcome in outcomes])
         return answers.report(output, batch.reqs, [answers.new_tokens(outcome)[0] for outcome in outcomes])
 
     def _verify(self, batch: Any) -> Any:
@@ -85,7 +88,8 @@ class Steps:
         counts = torch.tensor(list(map(len, new)))
         width = max(map(len, new))
         padded = [one for own in new for one in own + [answers.NO_ANSWER] * (width - len(own))]
-        output = self._output(batch, outcomes)
+        output = LogitsProcessorOutput(None)
+        failures.note_found(output, [outcome.fault for outcome in outcomes])
         tokens = answers.report(output, [req for req in batch.reqs for _ in range(width)], padded)
         if output.next_token_logprobs is not None:
             output.next_token_logprobs = output.next_token_logprobs.view(-1, width)
@@ -121,14 +125,6 @@ class Steps:
         """Padded as on the ranks that go through SGLang's runner in this step."""
         tp_size = self._model.core.context.groups.tp.size
         return [ceil_align(count, tp_size) for count in batch.global_num_tokens or ()]
-
-    def _output(self, batch: Any, outcomes: Sequence[Outcome]) -> Any:
-        for req in batch.reqs:
-            # A fault that waits for the next step has already spoiled any recurrent state.
-            req.skip_radix_cache_insert |= req.atom_request.fault is not None
-        output = LogitsProcessorOutput(None)
-        failures.note_outcomes(output, outcomes)
-        return output
 
 
 def attach(initialize: Callable[..., None], scheduler: Any) -> None:
