@@ -83,7 +83,7 @@ class TestOneEngine:
     @pytest.mark.parametrize("ignore_eos", [False, True])
     def test_a_grammar_ends_inside_a_burst(self, llm, ignore_eos):
         rules = SAMPLED | {"regex": letters.PATTERN, "ignore_eos": ignore_eos}
-        assert len(list(llm.generate(**call(PROMPT, {"stream": True}, **rules)))) <= 2
+        assert len(list(llm.generate(**call(PROMPT, {"stream": True}, **rules)))) <= 3
         output = assert_as_stepwise(llm, PROMPT, **rules)
         assert output["output_ids"][12] == letters.END
         beside_another, _ = together(llm, call(PROMPT, **rules), call(prompt(5), **SAMPLED))

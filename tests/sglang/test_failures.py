@@ -152,7 +152,7 @@ def test_nan_stays_in_its_request_on_many_ranks(tmp_path, name, options):
 
 
 def test_prompt_logprobs_stay_with_their_request_under_retraction(tiny):
-    """The overlap scheduler may retract a request between launching its prompt and reading the result."""
+    """Its prompt is computed again, and must not be reported again."""
     prompts = [prompt(5 + 7 * index % 23, seed=index) for index in range(40)]
     with engine(tiny("llama"), max_total_tokens=160, context_length=128, schedule_conservativeness=0.01) as llm:
         outputs = generate(llm, prompts, 25, {"return_logprob": True, "logprob_start_len": 0})

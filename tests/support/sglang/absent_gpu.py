@@ -53,7 +53,7 @@ def without_graphs():
 
 def _with_host_steps(args, apply_cpu_defaults=arguments.apply_cpu_defaults):
     apply_cpu_defaults(args)
-    args.disable_overlap_schedule = False
+    args.disable_overlap_schedule = args.speculative_algorithm is not None
     args.sampling_backend = "pytorch"
 
 

@@ -27,6 +27,7 @@ from atom_sglang.translation import (
     pools,
     seeds,
     steps,
+    tool_calls,
 )
 
 _SRT = "sglang.srt"
@@ -187,6 +188,7 @@ def _cpu() -> Iterator[Patch]:
     yield Patch(target, steps.allow_delayer, "allows the prefill delayer without overlap", essential=False)
     reason = "makes the scheduler idle as soon as it has sent its last answer"
     yield Patch(f"{_SCHEDULER}.process_batch_result", steps.come_to_rest, reason, essential=False)
+    yield from tool_calls.patches()
     yield Patch(_AVAILABLE_BYTES, cache_size.on_cpu, "sizes the cache within the process's memory")
     target = f"{_SRT}.model_executor.model_runner:adjust_config_with_unaligned_cpu_tp"
     yield Patch(target, _unchanged, "keeps SGLang from padding heads and widths")

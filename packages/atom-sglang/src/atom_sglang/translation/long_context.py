@@ -4,18 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import resolving_view
-from sglang.srt.arg_groups.overrides import declare_resolution
 
 from atom_core.errors import UnsupportedError
 from atom_core.hosting.patching import Patch
 from atom_core.runtime.long_context import LengthRule, RopeRun, cache_salt
-from atom_sglang.names import NAME
 
 _SCHEDULER = "sglang.srt.managers.scheduler:Scheduler"
 
 
 def resolve_arguments(server_args: Any, rule: LengthRule | None) -> None:
-    """In the front process: turns off or refuses what would keep a request on pages that no longer suit it."""
+    """In the front process: refuses what would keep a request on pages that no longer suit it."""
     if rule is None:
         return
     if resolving_view(server_args).enable_streaming_session:
@@ -23,8 +21,6 @@ def resolve_arguments(server_args: Any, rule: LengthRule | None) -> None:
             "ATOM cannot keep a streaming session's cache beyond the original context of dynamic RoPE or LongRoPE. "
             f"Leave out --enable-streaming-session, or use a --context-length of at most {rule.original}."
         )
-    if rule.recomputes:  # it would launch a step before it knows that the request has to start again
-        declare_resolution(server_args, NAME, disable_overlap_schedule=True)
 
 
 def _salt(add_to_queue: Callable[..., Any], scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
