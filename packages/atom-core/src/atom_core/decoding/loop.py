@@ -44,11 +44,14 @@ class DecodeLoop:
         self._votes = torch.zeros(1, 1, dtype=torch.float32)
 
     @torch.inference_mode()
-    def step(self, work: Sequence[Work], may_burst: bool = False) -> list[Outcome]:
+    def step(
+        self, work: Sequence[Work], may_burst: bool = False, tokens_across_dp: Sequence[int] | None = None
+    ) -> list[Outcome]:
         """The outcome of each request. Only those of the last pipeline stage count.
 
         If it `may_burst`, a step of nothing but decodes is repeated for up to BURST_SECONDS, until a request has
         a stop token, its greatest length or no room in its pages. Every request then has as many new tokens.
+        `tokens_across_dp` is as in `Step`.
         """
         outcomes = [Outcome(fault=one.request.fault) for one in work]
         live = [outcome for outcome in outcomes if not outcome.fault]
@@ -57,9 +60,19 @@ class DecodeLoop:
         most_steps = min(map(self._room, work)) if may_burst and only_decodes and self._is_alone else 1
         with self._model.holding_threads():
             if only_decodes and self._replayed.takes(work):
-                self._replay(work, live, most_steps)
+                self._replay(work, live, most_steps, tokens_across_dp)
             else:
-                self._repeat(lambda: self._any_step(work, live), work, most_steps)
+                self._repeat(lambda: self._any_step(work, live, tokens_across_dp), work, most_steps)
+        return outcomes
+
+    @torch.inference_mode()
+    def choose(self, work: Sequence[Work], logits: torch.Tensor) -> list[Outcome]:
+        """A token for each request, where the host has run the model itself. It overwrites `logits`, a row for each."""
+        outcomes = [Outcome(fault=one.request.fault) for one in work]
+        choices = self._sample([_rows(one)[0] for one in work], logits.__getitem__)
+        for one, outcome, (token, logprobs) in zip(work, outcomes, choices, strict=True):
+            if not outcome.fault:
+                _accept(one.request, outcome, [token], [logprobs])
         return outcomes
 
     @torch.inference_mode()
@@ -110,8 +123,10 @@ class DecodeLoop:
             return vote
         return bool(context.sum_over_tp(self._votes.fill_(vote)))
 
-    def _replay(self, work: Sequence[Work], outcomes: Sequence[Outcome], most_steps: int) -> None:
-        with self._replayed.loaded(work) as replay:
+    def _replay(
+        self, work: Sequence[Work], outcomes: Sequence[Outcome], most_steps: int, across_dp: Sequence[int] | None
+    ) -> None:
+        with self._replayed.loaded(work, across_dp) as replay:
 
             def next_step() -> None:
                 for index, token in enumerate(replay()):
@@ -122,16 +137,16 @@ class DecodeLoop:
             for outcome in outcomes:
                 _fail(outcome, Fault.NOT_FINITE)
 
-    def _any_step(self, work: Sequence[Work], outcomes: Sequence[Outcome]) -> None:
+    def _any_step(self, work: Sequence[Work], outcomes: Sequence[Outcome], across_dp: Sequence[int] | None) -> None:
         model = self._model
         if self._speculator:
             self._speculator.begin_step()
         ends = [one.request.num_computed + one.num_tokens for one in work]
-        computed = forward(model, self._groups, work)
+        computed = forward(model, self._groups, work, across_dp)
         is_last_stage = model.context.groups.is_last_stage
         rows: list[list[Row]] = []
         hidden_rows: list[int] = []
-        last_tokens = accumulate(one.num_tokens for one in work)
+        last_tokens = list(accumulate(one.num_tokens for one in work))
         for one, outcome, end, last_token in zip(work, outcomes, ends, last_tokens, strict=True):
             request = one.request
             if request.prompt_queries and is_last_stage:
@@ -142,23 +157,26 @@ class DecodeLoop:
             rows.append(_rows(one) if is_sampled else [])
             hidden_rows += range(last_token - len(rows[-1]), last_token)
 
-        choices = iter(self._sample(computed, hidden_rows, [row for own in rows for row in own]))
+        all_rows = [row for own in rows for row in own]
+        choices = iter(self._sample(all_rows, lambda piece: model.logits(computed.hidden[hidden_rows[piece]]).cpu()))
         chosen = [[next(choices) for _ in own] for own in rows]
         counts = _count_new(work, [[token for token, _ in own] for own in chosen])
-        for one, outcome, own, num_new in zip(work, outcomes, chosen, counts, strict=True):
+        for one, outcome, own, num_new, last_token in zip(work, outcomes, chosen, counts, last_tokens, strict=True):
             if own:
                 _accept(one.request, outcome, *zip(*own[:num_new], strict=True))
+            if own and one.request.wants_hidden and not one.request.fault:
+                outcome.hidden.extend(computed.hidden[last_token - len(own) :][:num_new].clone())
         if self._speculator:
             self._commit(self._speculator, computed, [one.request for one in work], ends)
 
-    def _sample(self, computed: Pass, hidden_rows: list[int], rows: list[Row]) -> list[tuple[int, Logprobs | None]]:
+    def _sample(self, rows: list[Row], logits_of: Callable[[slice], torch.Tensor]) -> list[tuple[int, Logprobs | None]]:
         sampler = self._sampler
         choices = []
         for first in range(0, len(rows), sampler.max_rows):
             piece = slice(first, first + sampler.max_rows)
             sampler.load(rows[piece])
             tokens = torch.empty(len(rows[piece]), dtype=torch.int64)
-            sampler.run(tokens, self._model.logits(computed.hidden[hidden_rows[piece]]).cpu())
+            sampler.run(tokens, logits_of(piece))
             choices += [(token, sampler.logprobs(index)) for index, token in enumerate(tokens.tolist())]
         return choices
 
