@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count, islice
+from itertools import count
 from statistics import median
 from unittest import mock
 
@@ -34,9 +34,9 @@ def busy_processes(number: int) -> Iterator[None]:
 
 
 def decode_rate(runner: Runner) -> float:
-    """Tokens per second, once the step has been recorded."""
-    stream = runner.stream(range(500, 508), 3 + _TOKENS)
-    list(islice(stream, 3))
+    """Tokens per second, after the first."""
+    stream = runner.stream(range(500, 508), 1 + _TOKENS)
+    next(stream)
     start = time.perf_counter()
     return len(list(stream)) / (time.perf_counter() - start)
 
