@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from fastapi import HTTPException
 
-from atom_core.hosting.sampling import ALL_BANNED
+from atom_core.runtime.sampling import ALL_BANNED
 from tests.support.models import checkpoints, reference
 from tests.support.models.checkpoints import VOCABULARY, prompt
 from tests.support.sglang.engines import call, engine, generate, together, tokens_of
@@ -58,7 +58,6 @@ class TestOneRank:
     def llm(self, windowed):
         options = {"chunked_prefill_size": 32, "page_size": 4, "enable_custom_logit_processor": True}
         with engine(windowed, enable_return_hidden_states=True, **options) as llm:
-            assert not llm.get_server_info()["disable_overlap_schedule"]
             yield llm
 
     def test_logits_that_are_not_finite(self, llm, windowed):
@@ -153,7 +152,7 @@ def test_nan_stays_in_its_request_on_many_ranks(tmp_path, name, options):
 
 
 def test_prompt_logprobs_stay_with_their_request_under_retraction(tiny):
-    """The overlap scheduler may retract a request between launching its prompt and reading the result."""
+    """Its prompt is computed again, and must not be reported again."""
     prompts = [prompt(5 + 7 * index % 23, seed=index) for index in range(40)]
     with engine(tiny("llama"), max_total_tokens=160, context_length=128, schedule_conservativeness=0.01) as llm:
         outputs = generate(llm, prompts, 25, {"return_logprob": True, "logprob_start_len": 0})
