@@ -142,7 +142,7 @@ class BlockAttention final : public Op {
                    .values = values,
                    .sinks = {},
                    .plan = object_as<AttentionPlan>(plan),
-                   .may_round = out.dtype == ATOM_BFLOAT16,
+                   .may_round = object_as<AttentionPlan>(plan).may_round(out.dtype),
                    .scale = scale},
         topk_blocks_(topk_blocks),
         block_size_(block_size) {

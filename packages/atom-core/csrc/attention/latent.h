@@ -14,7 +14,7 @@ struct LatentAttention {
   AtomLatentShape shape;
   float scale;
 
-  bool may_round() const { return out.dtype == ATOM_BFLOAT16; }
+  bool may_round() const { return plan.may_round(out.dtype); }
   int64_t first_key_row(int64_t head) const { return head * (shape.qk_nope_head_dim + shape.v_head_dim); }
   int64_t first_value_row(int64_t head) const { return first_key_row(head) + shape.qk_nope_head_dim; }
 

@@ -8,8 +8,8 @@ constexpr int64_t kMinExpandedTokens = 256;
 
 }  // namespace
 
-LatentPlan::LatentPlan(const AtomLatentShape& shape, int64_t page_size, int64_t index_topk, int64_t num_threads)
-    : AttentionPlan(shape.num_heads, /*num_kv_heads=*/1, page_size, /*window=*/0, num_threads),
+LatentPlan::LatentPlan(const AtomLatentShape& shape, int64_t page_size, int64_t index_topk, int64_t num_threads, bool rounds_activations)
+    : AttentionPlan(shape.num_heads, /*num_kv_heads=*/1, page_size, /*window=*/0, num_threads, rounds_activations),
       shape(shape),
       index_topk(index_topk) {
   require(shape.kv_lora_rank > 0 && shape.qk_nope_head_dim > 0 && shape.qk_rope_head_dim >= 0 && shape.v_head_dim > 0,
@@ -47,6 +47,6 @@ void LatentPlan::expand(const Run& run) {
 
 }  // namespace atom
 
-AtomObject* atom_latent_plan(AtomLatentShape shape, int64_t page_size, int64_t index_topk, int64_t num_threads) {
-  return atom::create<atom::LatentPlan>(shape, page_size, index_topk, num_threads);
+AtomObject* atom_latent_plan(AtomLatentShape shape, int64_t page_size, int64_t index_topk, int64_t num_threads, bool rounds_activations) {
+  return atom::create<atom::LatentPlan>(shape, page_size, index_topk, num_threads, rounds_activations);
 }

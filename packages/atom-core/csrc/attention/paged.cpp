@@ -14,6 +14,13 @@ class PieceRunner {
 
   int64_t num_items() const { return plan_.pieces.size() * plan_.num_kv_heads; }
 
+  Account account() const {
+    const int64_t width = op_.keys.width() + (op_.values.data == op_.keys.data ? 0 : v_head_dim_);
+    int64_t num_keys = 0;
+    for (const Piece& piece : plan_.pieces) num_keys += piece.keys.end - piece.keys.begin;
+    return {.name = "attention", .bytes = num_keys * plan_.num_kv_heads * width * op_.keys.item_size};
+  }
+
   void attend(int64_t item) const {
     const Piece& piece = piece_of(item);
     const int64_t kv_head = kv_head_of(item);
@@ -116,7 +123,7 @@ class Attention final : public FusingOp {
                    .values = values,
                    .sinks = sinks,
                    .plan = object_as<AttentionPlan>(plan),
-                   .may_round = out.dtype == ATOM_BFLOAT16,
+                   .may_round = object_as<AttentionPlan>(plan).may_round(out.dtype),
                    .scale = scale,
                    .soft_cap = soft_cap} {
     attention_.check();
@@ -152,6 +159,7 @@ void PagedAttention::run(Team& team) const {
 void PagedAttention::start(Team& team, Scratch& scratch) const {
   const int64_t num_partial_rows = plan.num_kv_heads * plan.group_size * plan.partial_blocks.size();
   const PieceRunner runner(*this, scratch.floats(num_partial_rows * RowResult::size(values.width())));
+  team.account([&] { return runner.account(); });
   team.for_each(runner.num_items(), [&](int64_t item) { runner.attend(item); });
   if (num_partial_rows == 0) return;
   team.defer({.num_rows = runner.num_merged_rows(),

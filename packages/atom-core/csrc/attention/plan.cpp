@@ -21,12 +21,13 @@ int64_t checked_group_size(int64_t num_heads, int64_t num_kv_heads) {
 }  // namespace
 
 AttentionPlan::AttentionPlan(int64_t num_heads, int64_t num_kv_heads, int64_t page_size, int64_t window,
-                             int64_t num_threads, bool chunked)
+                             int64_t num_threads, bool rounds_activations, bool chunked)
     : num_kv_heads(num_kv_heads),
       group_size(checked_group_size(num_heads, num_kv_heads)),
       page_size(page_size),
       window(window),
       num_threads(num_threads),
+      rounds_activations(rounds_activations),
       chunked(chunked) {
   require(page_size > 0 && window >= 0 && num_threads > 0, "page size, window and threads must be positive");
   require(window || !chunked, "chunks need a length");
@@ -261,8 +262,8 @@ void AttentionPlan::check_fits(int64_t num_tokens, const Tensor& cache) const {
 }  // namespace atom
 
 AtomObject* atom_attention_plan(int64_t num_heads, int64_t num_kv_heads, int64_t page_size, int64_t window,
-                                bool chunked, int64_t num_threads) {
-  return atom::create<atom::AttentionPlan>(num_heads, num_kv_heads, page_size, window, num_threads, chunked);
+                                bool chunked, int64_t num_threads, bool rounds_activations) {
+  return atom::create<atom::AttentionPlan>(num_heads, num_kv_heads, page_size, window, num_threads, rounds_activations, chunked);
 }
 
 bool atom_update_plan(AtomObject* plan, AtomTensor query_starts, AtomTensor context_lens, AtomTensor page_table,

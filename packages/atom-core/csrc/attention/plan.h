@@ -46,7 +46,7 @@ class AttentionPlan : public AtomObject {
 
   // A `chunked` window does not slide, but starts at each multiple of its length.
   AttentionPlan(int64_t num_heads, int64_t num_kv_heads, int64_t page_size, int64_t window, int64_t num_threads,
-                bool chunked = false);
+                bool rounds_activations, bool chunked = false);
 
   // Without `prompt_lens`, a request's only token counts as generated, and several count as a prompt.
   void update(const Tensor& query_starts, const Tensor& context_lens, const Tensor& page_table, const Tensor& slots,
@@ -54,6 +54,9 @@ class AttentionPlan : public AtomObject {
 
   // Raises unless the planned step has this many tokens and stays inside the cache.
   void check_fits(int64_t num_tokens, const Tensor& cache) const;
+
+  // As Softmax takes it, in a model of this dtype.
+  bool may_round(DType dtype) const { return rounds_activations && dtype == ATOM_BFLOAT16; }
 
   int64_t first_key(int64_t position) const {
     if (!window) return 0;
@@ -74,7 +77,7 @@ class AttentionPlan : public AtomObject {
   }
 
   const int64_t num_kv_heads, group_size, page_size, window, num_threads;
-  const bool chunked;
+  const bool rounds_activations, chunked;
   std::vector<Query> queries;
   std::vector<Piece> pieces;
   std::vector<int64_t> split_queries;   // those that have partial results

@@ -6,15 +6,15 @@ namespace {
 
 class UnmaskedAttention : public Op {
  public:
-  UnmaskedAttention(const Tensor& out, const Tensor& queries, const Tensor& keys, const Tensor& values, float scale)
-      : plan_(queries.shape[1], keys.shape[2], /*page_size=*/keys.shape[1], /*window=*/0, /*num_threads=*/1),
+  UnmaskedAttention(const Tensor& out, const Tensor& queries, const Tensor& keys, const Tensor& values, float scale, bool rounds_activations)
+      : plan_(queries.shape[1], keys.shape[2], /*page_size=*/keys.shape[1], /*window=*/0, /*num_threads=*/1, rounds_activations),
         attention_{.out = out,
                    .queries = queries,
                    .keys = keys,
                    .values = values,
                    .sinks = {},
                    .plan = plan_,
-                   .may_round = out.dtype == ATOM_BFLOAT16,
+                   .may_round = plan_.may_round(out.dtype),
                    .scale = scale} {
     attention_.check();
     require(keys.shape[0] == 1, "keys must be one page");
@@ -46,8 +46,8 @@ class UnmaskedAttention : public Op {
 
 class FullAttention final : public UnmaskedAttention {
  public:
-  FullAttention(const Tensor& out, const Tensor& queries, const Tensor& keys, const Tensor& values, float scale)
-      : UnmaskedAttention(out, queries, keys, values, scale) {
+  FullAttention(const Tensor& out, const Tensor& queries, const Tensor& keys, const Tensor& values, float scale, bool rounds_activations)
+      : UnmaskedAttention(out, queries, keys, values, scale, rounds_activations) {
     let_see({0, queries.shape[0]}, {0, keys.shape[1]});
   }
 
@@ -57,8 +57,8 @@ class FullAttention final : public UnmaskedAttention {
 class PackedAttention final : public UnmaskedAttention {
  public:
   PackedAttention(const Tensor& out, const Tensor& queries, const Tensor& keys, const Tensor& values,
-                  const Tensor& sequence_ends, float scale)
-      : UnmaskedAttention(out, queries, keys, values, scale), ends_(sequence_ends) {
+                  const Tensor& sequence_ends, float scale, bool rounds_activations)
+      : UnmaskedAttention(out, queries, keys, values, scale, rounds_activations), ends_(sequence_ends) {
     keys.expect_shape("keys", {1, queries.shape[0], kAny, kAny});
     sequence_ends.expect_integers("sequence_ends", {kAny});
   }
@@ -86,11 +86,11 @@ class PackedAttention final : public UnmaskedAttention {
 }  // namespace
 }  // namespace atom
 
-AtomObject* atom_full_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, float scale) {
-  return atom::create<atom::FullAttention>(out, queries, keys, values, scale);
+AtomObject* atom_full_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, float scale, bool rounds_activations) {
+  return atom::create<atom::FullAttention>(out, queries, keys, values, scale, rounds_activations);
 }
 
 AtomObject* atom_packed_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values,
-                                  AtomTensor sequence_ends, float scale) {
-  return atom::create<atom::PackedAttention>(out, queries, keys, values, sequence_ends, scale);
+                                  AtomTensor sequence_ends, float scale, bool rounds_activations) {
+  return atom::create<atom::PackedAttention>(out, queries, keys, values, sequence_ends, scale, rounds_activations);
 }

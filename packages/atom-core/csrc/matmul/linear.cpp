@@ -60,10 +60,17 @@ class Linear final : public FusingOp {
       num_outputs += matrix.rows();
     }
     const Blocks blocks(extents, team.size());
+    team.account([&] { return account(); });
     team.for_each(blocks.count(), [&](int64_t item) {
       const Block block = blocks[item];
       run_block(projections[block.matmul], block, out);
     });
+  }
+
+  Account account() const {
+    Account account{.name = "linear " + std::to_string(out_.width()) + " x " + std::to_string(x_.width())};
+    for (const Matrix& matrix : matrices_) account.bytes += matrix.total_bytes();
+    return account;
   }
 
   static void run_block(const Projection& projection, const Block& block, const Tensor& out) {

@@ -54,6 +54,13 @@ void Matrix::dequantize_whole_row(int64_t row, float* to) const {
   else dequantize_row(row, 0, columns, to);
 }
 
+int64_t Matrix::row_major_bytes() const {
+  int64_t total = rows() * bytes_of(columns);
+  for (const Tensor& terms : {scales, zeros, mins, super_scales, super_mins})
+    total += terms.shape[0] * terms.shape[1] * terms.item_size;
+  return total;
+}
+
 void Matrix::check_packed_size(int64_t bytes) const {
   packed.expect_shape("packed", {bytes});
   require(packed.dtype == ATOM_UINT8 && packed.stride[0] == 1, "packed must be consecutive bytes");

@@ -24,6 +24,10 @@ struct Matrix {
   // The row of `scales` and `zeros` that a row of weights uses.
   int64_t scale_row(int64_t row) const { return (row + scale_row_offset) / rows_per_scale; }
 
+  // What a matmul reads of it.
+  int64_t total_bytes() const { return packed ? packed.shape[0] : row_major_bytes(); }
+  int64_t row_major_bytes() const;
+
   // `count` weights as float32, padded with zeros to whole vectors. `column` must start a vector.
   void dequantize_row(int64_t row, int64_t column, int64_t count, float* to) const;
   // The same for a whole row, which a repacked matrix can give too. It writes whole groups.

@@ -32,6 +32,12 @@ Upcoming block_after(int64_t item, const Blocks& blocks, const std::vector<Proje
   return {.matrix = &projections[next.matmul].matrix, .first_row = next.first_row};
 }
 
+int64_t bytes_of(const std::vector<Projection>& projections) {
+  int64_t bytes = 0;
+  for (const Projection& projection : projections) bytes += projection.matrix.total_bytes();
+  return bytes;
+}
+
 class MlpPass {
  public:
   MlpPass(const Tensor& x, std::span<const MlpBatch> batches) : x_(x), batches_(batches) {}
@@ -44,11 +50,13 @@ class MlpPass {
     std::vector<Extent> extents(batches_.size());
     for (size_t i = 0; i < batches_.size(); i++) extents[i] = gate_extent(i);
     const Blocks gate_blocks(extents, team.size());
+    team.account([&] { return Account{"MLP, gate and up", bytes_of(gates_) + bytes_of(ups_)}; });
     team.for_each(gate_blocks.count(), [&](int64_t item) { activate(gate_blocks, item); });
     defer_reordering(team);
 
     for (size_t i = 0; i < batches_.size(); i++) extents[i] = down_extent(i);
     const Blocks down_blocks(extents, team.size());
+    team.account([&] { return Account{"MLP, down", bytes_of(downs_)}; });
     team.for_each(down_blocks.count(), [&](int64_t item) { project_down(down_blocks, item); });
   }
 

@@ -34,7 +34,7 @@ class Region {
 #endif
   }
 
-  void run(std::span<AtomObject*> ops, int64_t team_size) { Team(crew_, team_size).run_ops(ops); }
+  void run(std::span<AtomObject*> ops, int64_t team_size, Ledger* ledger) { Team(crew_, team_size, ledger).run_ops(ops); }
 
  private:
   Crew crew_;
@@ -44,10 +44,10 @@ class Region {
 thread_local std::optional<Region> held_region;
 thread_local int64_t num_holds = 0;
 
-void run_ops(std::span<AtomObject*> ops, int64_t team_size, int64_t num_threads) {
+void run_ops(std::span<AtomObject*> ops, int64_t team_size, int64_t num_threads, Ledger* ledger = nullptr) {
   require(team_size > 0 && num_threads > 0, "ops need at least one thread");
-  if (held_region) held_region->run(ops, team_size);
-  else Region(num_threads).run(ops, team_size);
+  if (held_region) held_region->run(ops, team_size, ledger);
+  else Region(num_threads).run(ops, team_size, ledger);
 }
 
 void hold_threads(int64_t num_threads) {
@@ -61,6 +61,18 @@ void hold_threads(int64_t num_threads) {
 
 bool atom_run(AtomObject** ops, int64_t num_ops, int64_t team_size, int64_t num_threads) {
   return atom::succeeds([&] { atom::run_ops({ops, size_t(num_ops)}, team_size, num_threads); });
+}
+
+bool atom_profile(AtomObject** ops, int64_t num_ops, int64_t team_size, int64_t num_threads, AtomProfile* profile) {
+  thread_local std::vector<AtomLedgerEntry> latest;
+  return atom::succeeds([&] {
+    atom::Ledger ledger;
+    ledger.entries = std::move(latest);  // for its memory
+    ledger.entries.clear();
+    atom::run_ops({ops, size_t(num_ops)}, team_size, num_threads, &ledger);
+    latest = std::move(ledger.entries);
+    *profile = {.entries = latest.data(), .count = std::ssize(latest)};
+  });
 }
 
 bool atom_hold_threads(int64_t num_threads) {

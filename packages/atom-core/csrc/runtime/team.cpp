@@ -35,6 +35,7 @@ void Team::defer(RowWork work) {
 void Team::finish_deferred() { run_phase({}); }
 
 void Team::run_phase(Job items) {
+  if (ledger_) ledger_->begin_phase();
   const int64_t num_parts = deferred_.num_parts(size_);
   const auto run_part = [&](int64_t part) { deferred_.run_part(part, num_parts); };
   const Job prologue = Job::of(num_parts, run_part);
@@ -46,6 +47,7 @@ void Team::run_phase(Job items) {
     if (items.count > 0) executor_.run_phase({}, items);
   }
   deferred_.clear();
+  if (ledger_) ledger_->end_phase(items.count > 0);
 }
 
 }  // namespace atom

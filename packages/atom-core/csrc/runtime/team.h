@@ -5,6 +5,7 @@
 #include <span>
 
 #include "runtime/executor.h"
+#include "runtime/ledger.h"
 #include "runtime/prologue.h"
 
 namespace atom {
@@ -12,12 +13,18 @@ namespace atom {
 // The leader's handle on the team.
 class Team {
  public:
-  Team(Executor& executor, int64_t size) : executor_(executor), size_(size) {}
+  Team(Executor& executor, int64_t size, Ledger* ledger = nullptr) : executor_(executor), size_(size), ledger_(ledger) {}
 
   void run_ops(std::span<AtomObject*> ops);
 
-  // The threads to divide work for. Results may depend on this, but never on which thread takes which item.
+  // The threads to divide work for. No result depends on this.
   int64_t size() const { return size_; }
+
+  // In a profile, `describe()` gives the Account of the next phase.
+  template <class Describe>
+  void account(Describe&& describe) {
+    if (ledger_) ledger_->open(describe());
+  }
 
   // One phase: any deferred work, and then body(item) for each item below count. Returns when all are done.
   // A thread takes consecutive items where it can, which keeps its prefetches useful.
@@ -47,6 +54,7 @@ class Team {
 
   Executor& executor_;
   int64_t size_;
+  Ledger* ledger_;
   Prologue deferred_;
 };
 

@@ -1,7 +1,7 @@
 """What this machine gives for a model, beside its limits."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -11,12 +11,16 @@ from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import locate
 from atom_core.decoding.batches import Chunk
+from atom_core.decoding.loop import DecodeLoop
+from atom_core.decoding.request import Request, Work
 from atom_core.errors import UnavailableError
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.cpu.limits import Limits
+from atom_core.kernels.cpu.native import LedgerEntry
 from atom_core.layers.moe.layer import MoE
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.progress import SILENT, Progress
+from atom_core.runtime.sampling import Sampling
 from atom_core.standalone.pages import PagePool, page_size_for
 from atom_core.standalone.runner import Runner
 
@@ -39,13 +43,7 @@ def measure(
     name: str, threads: Sequence[int], prompt_tokens: int, dtype: str | None, progress: Progress = SILENT
 ) -> dict[str, Any]:
     """The report, with a row for each count of threads. By default those halve from the usable cores down."""
-    progress.stage(f"Loading {name}")
-    model = Runner(name, getattr(torch, dtype) if dtype else None).model
-    kernels = model.kernels
-    if not isinstance(kernels, CpuKernels):
-        raise UnavailableError(f"`atom bench` times the CPU kernels, but this model runs on {kernels.describe()}.")
-    if model.on_transformers:
-        raise UnavailableError(f"`atom bench` cannot count the work of {name}, which uses the Transformers back end.")
+    model, kernels = _load(name, dtype, progress)
     cost = _token_cost(model, Config.read(locate(name, weights=False)))
     counts = sorted(set(threads) or {max(1, kernels.threads >> halvings) for halvings in range(4)})
     _decode_rate(model, 1)  # reads the weights in from their files
@@ -81,6 +79,63 @@ def measure(
         "batch_size": _BATCH,
         "rows": rows,
     }
+
+
+def profile(name: str, threads: int | None, context: int, dtype: str | None, progress: Progress = SILENT) -> dict[str, Any]:
+    """An account of one token of single decode, after `context` tokens. Phases of one kind share a row."""
+    model, kernels = _load(name, dtype, progress)
+    kernels.threads = threads or kernels.threads
+    progress.stage("Measuring")
+    decode = _decoder(model, context)
+    steps: list[list[LedgerEntry]] = []
+    trials = []
+    for _ in range(_LIMIT_TRIALS):
+        trials.append(Limits.trial(kernels.threads))
+        for _ in range(_DECODE_STEPS):
+            with kernels.profiling() as entries:
+                decode()
+            steps.append(entries)
+    return {
+        "isa": kernels.isa,
+        "dtype": str(model.context.dtype).removeprefix("torch."),
+        "threads": kernels.threads,
+        "context": context,
+        "bytes_per_second": Limits.best(trials).bytes_per_second,
+        "phases": [_phase_row(kind, steps) for kind in dict.fromkeys(entry.name for entry in steps[-1])],
+    }
+
+
+def _phase_row(kind: str, steps: Sequence[Sequence[LedgerEntry]]) -> dict[str, Any]:
+    """Medians over the steps."""
+    by_step = [[entry for entry in entries if entry.name == kind] for entries in steps]
+    sums = {
+        field: median(sum(getattr(entry, field) for entry in entries) for entries in by_step)
+        for field in ("bytes", "seconds", "leader_seconds")
+    }
+    return {"name": kind, "count": len(by_step[-1]), **sums}
+
+
+def _decoder(model: LanguageModel, context: int) -> Callable[[], object]:
+    """Reads a prompt, and returns what then runs a step of decode. Sampled tokens change an MoE's experts as text does."""
+    length = context + 1 + _LIMIT_TRIALS * _DECODE_STEPS
+    pool, (chunk,) = _new_requests(model, 1, length)
+    pages = [chunk.pages] * len(pool.groups)
+    request = Request(chunk.token_ids[:context], context, length, pages, sampling=Sampling(temperature=1))
+    loop = DecodeLoop(model, pool.groups)
+    while request.num_computed < context:
+        loop.step([Work(request, min(context - request.num_computed, model.context.max_tokens))])
+    return lambda: loop.step([Work(request, 1)])
+
+
+def _load(name: str, dtype: str | None, progress: Progress) -> tuple[LanguageModel, CpuKernels]:
+    progress.stage(f"Loading {name}")
+    model = Runner(name, getattr(torch, dtype) if dtype else None).model
+    kernels = model.kernels
+    if not isinstance(kernels, CpuKernels):
+        raise UnavailableError(f"`atom bench` times the CPU kernels, but this model runs on {kernels.describe()}.")
+    if model.on_transformers:
+        raise UnavailableError(f"`atom bench` cannot count the work of {name}, which uses the Transformers back end.")
+    return model, kernels
 
 
 def _token_cost(model: LanguageModel, config: Config) -> _TokenCost:

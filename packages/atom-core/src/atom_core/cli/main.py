@@ -102,13 +102,20 @@ def generate(model: str, prompt: str, max_tokens: int, dtype: str | None, raw: b
 @click.option("--threads", multiple=True, type=click.IntRange(1, 1024), help="A count to try. May be repeated.")
 @click.option("--tokens", default=512, type=click.IntRange(1, 2048), show_default=True, help="Length of the prompt.")
 @_dtype
+@click.option("--profile", is_flag=True, help="Account for one token of decode after the prompt, phase by phase.")
 @_json
-def bench(model: str, threads: tuple[int, ...], tokens: int, dtype: str | None, as_json: bool) -> None:
+def bench(model: str, threads: tuple[int, ...], tokens: int, dtype: str | None, profile: bool, as_json: bool) -> None:
     """Time MODEL's prefill and decode, beside this machine's limits."""
-    from atom_core.benchmark import measure
+    from atom_core import benchmark
     from atom_core.cli import bench
 
-    _show(measure(model, threads, tokens, dtype, TerminalProgress()), as_json, bench.describe)
+    if not profile:
+        _show(benchmark.measure(model, threads, tokens, dtype, TerminalProgress()), as_json, bench.describe)
+        return
+    if len(threads) > 1:
+        raise click.UsageError("--profile takes one count of --threads.")
+    report = benchmark.profile(model, threads[0] if threads else None, tokens, dtype, TerminalProgress())
+    _show(report, as_json, bench.describe_profile)
 
 
 @atom.command()

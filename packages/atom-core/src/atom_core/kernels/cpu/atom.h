@@ -214,6 +214,21 @@ typedef struct {
 
 bool atom_trace(AtomObject** ops, int64_t num_ops, int64_t num_threads, AtomTrace* trace);
 
+// As atom_run, with an entry for each phase. Those last until the thread's next profile.
+typedef struct {
+  char name[48];
+  int64_t bytes;
+  double leader_seconds;  // since the phase before
+  double seconds;
+} AtomLedgerEntry;
+
+typedef struct {
+  const AtomLedgerEntry* entries;
+  int64_t count;
+} AtomProfile;
+
+bool atom_profile(AtomObject** ops, int64_t num_ops, int64_t team_size, int64_t num_threads, AtomProfile* profile);
+
 // One trial of each of the machine's limits: bytes read, and float32 operations, in a second.
 double atom_read_rate(AtomTensor memory, int64_t num_threads);
 double atom_arithmetic_rate(int64_t num_threads);
@@ -223,8 +238,8 @@ int64_t atom_channel_bytes(int64_t num_ranks);
 
 // Plans, and a layer's experts. A window or an index_topk of 0 means none.
 AtomObject* atom_attention_plan(int64_t num_heads, int64_t num_kv_heads, int64_t page_size, int64_t window,
-                                bool chunked, int64_t num_threads);
-AtomObject* atom_latent_plan(AtomLatentShape shape, int64_t page_size, int64_t index_topk, int64_t num_threads);
+                                bool chunked, int64_t num_threads, bool rounds_activations);
+AtomObject* atom_latent_plan(AtomLatentShape shape, int64_t page_size, int64_t index_topk, int64_t num_threads, bool rounds_activations);
 bool atom_update_plan(AtomObject* plan, AtomTensor query_starts, AtomTensor context_lens, AtomTensor page_table,
                       AtomTensor slots, AtomTensor image_spans, AtomTensor prompt_lens);
 AtomObject* atom_expert_table(const AtomExpert* experts, int64_t num_experts, AtomTensor expert_map);
@@ -267,9 +282,9 @@ AtomObject* atom_custom_block_topk(AtomTensor topk_blocks, AtomTensor queries, A
                                    AtomKeyBlocks blocks);
 AtomObject* atom_custom_block_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values,
                                         AtomObject* plan, float scale, AtomTensor topk_blocks, int64_t block_size);
-AtomObject* atom_full_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, float scale);
+AtomObject* atom_full_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, float scale, bool rounds_activations);
 AtomObject* atom_packed_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values,
-                                  AtomTensor sequence_ends, float scale);
+                                  AtomTensor sequence_ends, float scale, bool rounds_activations);
 AtomObject* atom_latent_attention(AtomTensor out, AtomTensor queries, AtomTensor cache, AtomMatrix kv_b_proj,
                                   AtomObject* plan, float scale, AtomTensor topk_indices);
 AtomObject* atom_indexer_topk(AtomTensor topk_indices, AtomTensor queries, AtomTensor head_weights, AtomTensor keys,

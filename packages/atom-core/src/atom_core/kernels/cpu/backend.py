@@ -22,7 +22,7 @@ from atom_core.kernels.arguments import (
 )
 from atom_core.kernels.cpu import native
 from atom_core.kernels.cpu.layout import CpuLayout, StripLayout
-from atom_core.kernels.cpu.recorder import CpuRecorder
+from atom_core.kernels.cpu.recorder import CpuRecorder, Execute
 from atom_core.kernels.cpu.sampling import CpuSampling
 from atom_core.kernels.features import ON_CPU
 from atom_core.kernels.interface import Arguments, Kernels
@@ -72,7 +72,7 @@ class CpuKernels(Kernels):
     """Takes every shape and float dtype. The thread count is its own, since hosts lower torch's while serving.
 
     If it `rounds_activations`, it repacks integer and FP4 matrices, and multiplies those in 8 bits. It may then also
-    round to bfloat16 between the two halves of an expert, as a dense layer does.
+    round to bfloat16 between the two halves of an expert, as a dense layer does, and inside attention, as GPUs do.
     """
 
     name = "cpu"
@@ -95,21 +95,21 @@ class CpuKernels(Kernels):
         if self.isa not in runnable:
             raise UnavailableError(f"this CPU does not run {isa}, only {' and '.join(runnable)}")
         self.threads = threads or usable_cores()
-        # More threads than CPUs would only take turns. The work is still divided for all, so results do not change.
+        # More threads than CPUs would only take turns.
         self.max_running = len(os.sched_getaffinity(0))
         self.rounds_activations = rounds_activations
         self._library = library or native.library(self.isa)
         self.recorder = CpuRecorder(self._execute)
         self.layout = (StripLayout if rounds_activations else CpuLayout)(self._library, self._run)
         self.sampling = CpuSampling(self._library, self._run)
-        self._traced: list[native.Phase] | None = None
+        self._instrumented: Execute | None = None
 
     def describe(self) -> str:
         return f"{self.name} ({self.isa}, {self.threads} threads)"
 
     @contextlib.contextmanager
     def holding_threads(self) -> Iterator[None]:
-        self._library.call("hold_threads", min(self.threads, self.max_running))
+        self._library.call("hold_threads", self._num_running)
         try:
             yield
         finally:
@@ -118,11 +118,20 @@ class CpuKernels(Kernels):
     @contextlib.contextmanager
     def tracing(self) -> Iterator[list[native.Phase]]:
         """Inside this, ops run on one thread, still divided as for all. Gives the list of their phases."""
-        self._traced = []
-        try:
-            yield self._traced
-        finally:
-            self._traced = None
+        phases: list[native.Phase] = []
+        with self._executing(lambda program: phases.extend(self._library.trace(program, self.threads))):
+            yield phases
+
+    @contextlib.contextmanager
+    def profiling(self) -> Iterator[list[native.LedgerEntry]]:
+        """Gives the list of the phases that run inside this, on their real threads."""
+        entries: list[native.LedgerEntry] = []
+
+        def execute(program: native.Program) -> None:
+            entries.extend(self._library.profile(program, self.threads, self._num_running))
+
+        with self._executing(execute):
+            yield entries
 
     def channel_bytes(self, num_ranks: int) -> int:
         return int(self._library.call("channel_bytes", num_ranks))
@@ -232,15 +241,16 @@ class CpuKernels(Kernels):
         self._run("attention", out, queries, keys, values, self._handle(plan, CpuPlan), scale, sinks, soft_cap)
 
     def full_attention(self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> None:
-        self._run("full_attention", out, queries, keys[None], values[None], scale)
+        self._run("full_attention", out, queries, keys[None], values[None], scale, self.rounds_activations)
 
     def packed_attention(
         self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, sequence_ends: Tensor, scale: float
     ) -> None:
-        self._run("packed_attention", out, queries, keys[None], values[None], sequence_ends, scale)
+        self._run("packed_attention", out, queries, keys[None], values[None], sequence_ends, scale, self.rounds_activations)
 
     def latent_plan(self, shape: LatentShape, page_size: int, index_topk: int = 0) -> CachePlan:
-        return CpuLatentPlan(self._library.create("latent_plan", shape, page_size, index_topk, self.threads))
+        sizes = (shape, page_size, index_topk)
+        return CpuLatentPlan(self._library.create("latent_plan", *sizes, self.threads, self.rounds_activations))
 
     def latent_attention(
         self,
@@ -356,7 +366,7 @@ class CpuKernels(Kernels):
         self._run("hc_post", residual, update, mixing)
 
     def _paged_plan(self, *sizes: int, chunked: bool) -> CachePlan:
-        return CpuPlan(self._library.create("attention_plan", *sizes, chunked, self.threads))
+        return CpuPlan(self._library.create("attention_plan", *sizes, chunked, self.threads, self.rounds_activations))
 
     def _plan_of(self, cached: Cached) -> native.Handle:
         return self._handle(cached.plan, CpuPlan, CpuLatentPlan)
@@ -375,10 +385,22 @@ class CpuKernels(Kernels):
         self.recorder.call_native(self._library.create(name, *arguments))
 
     def _execute(self, program: native.Program) -> None:
-        if self._traced is None:
-            self._library.run(program, self.threads, min(self.threads, self.max_running))
+        if self._instrumented:
+            self._instrumented(program)
         else:
-            self._traced += self._library.trace(program, self.threads)
+            self._library.run(program, self.threads, self._num_running)
+
+    @contextlib.contextmanager
+    def _executing(self, execute: Execute) -> Iterator[None]:
+        self._instrumented = execute
+        try:
+            yield
+        finally:
+            self._instrumented = None
+
+    @property
+    def _num_running(self) -> int:
+        return min(self.threads, self.max_running)
 
 
 @functools.cache

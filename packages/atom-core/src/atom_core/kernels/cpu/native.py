@@ -64,6 +64,17 @@ class Phase(NamedTuple):
     items: list[float]
 
 
+class LedgerEntry(NamedTuple):
+    """One phase on the real threads."""
+
+    name: str
+    bytes: int
+    """Of weights and caches."""
+    seconds: float
+    """With the leader's work before it."""
+    leader_seconds: float
+
+
 class Library:
     """One build of the kernels. Arguments are converted to the types that atom.h declares, or refused."""
 
@@ -111,6 +122,16 @@ class Library:
     def run(self, program: Program, team_size: int, threads: int) -> None:
         if not self.functions.atom_run(program.pointers, len(program.ops), team_size, threads):
             raise self._error()
+
+    def profile(self, program: Program, team_size: int, threads: int) -> list[LedgerEntry]:
+        """As `run`, with an account of each phase."""
+        profile = _ffi().new("AtomProfile*")
+        if not self.functions.atom_profile(program.pointers, len(program.ops), team_size, threads, profile):
+            raise self._error()
+        return [
+            LedgerEntry(_ffi().string(one.name).decode(), one.bytes, one.leader_seconds + one.seconds, one.leader_seconds)
+            for one in (profile.entries[0 : profile.count] if profile.count else ())
+        ]
 
     def trace(self, program: Program, threads: int) -> list[Phase]:
         """Runs on one thread, with the work divided as for `threads`."""
