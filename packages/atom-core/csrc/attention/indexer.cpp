@@ -3,7 +3,6 @@
 #include <functional>
 
 #include "attention/cached_rows.h"
-#include "attention/lookahead.h"
 #include "runtime/op.h"
 #include "vectors/tiles.h"
 
@@ -74,15 +73,14 @@ class IndexerTopk final : public Op {
 
     for (int64_t first = begin; first < end; first += kOuterRows) {
       const int64_t num_keys = std::min(kOuterRows, end - first);
-      for (int64_t k = 0; k < num_keys; k++)
+      for (int64_t k = 0; k < num_keys; k++) {
         widen(keys_.cache.dtype, keys_.at(token, first + k), head_dim, keys + k * stride);
-      Lookahead next;
-      for (int64_t row = first + num_keys; row < std::min(end, first + 2 * kOuterRows); row++)
-        next.add(keys_.at(token, row), head_dim * keys_.cache.item_size);
+        const char* later = keys_.at(token, std::min(first + k + kOuterRows, end - 1));
+        for (int64_t byte = 0; byte < head_dim * keys_.cache.item_size; byte += kCacheLine) prefetch_to_l2(later, byte);
+      }
 
       Vec totals[kOuterRows] = {};
       for (int64_t head = 0; head < padded_heads; head += kPanel) {
-        next.prefetch(ceil_div(kOuterRows * head_dim * keys_.cache.item_size * kPanel, padded_heads));
         OuterTile<kOuterRows, 2> tile;
         tile.clear();
         tile.add({.data = keys, .row_stride = stride}, {.data = query_panels + head * stride, .stride = kPanel},

@@ -41,9 +41,8 @@ class PieceRunner {
     // The next item is usually this thread's too.
     KeyBlock upcoming;
     const int64_t next = std::min(item + 1, num_items() - 1);
-    upcoming.index = piece_of(next).keys.first_block();
-    upcoming.held = piece_of(next).keys.in_block(upcoming.index);
-    find(piece_of(next), kv_head_of(next), upcoming);
+    const Piece& next_piece = piece_of(next);
+    upcoming.locate(next_piece.keys, next_piece.keys.first_block(), [&](KeyBlock& block) { find(next_piece, kv_head_of(next), block); });
     softmax.add_keys(piece.keys, [&](KeyBlock& block) { find(piece, kv_head, block); }, &upcoming);
     softmax.finish();
 

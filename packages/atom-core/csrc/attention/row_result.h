@@ -17,11 +17,14 @@ class RowResult {
   float& row_sum() const { return acc_[round_up(v_head_dim_, kLanes) + 1]; }
 
   // Adds the result of the same row over later keys. A result over no keys changes no bit.
-  void merge(const RowResult& later) const;
+  // With a `count`, it does so for that many rows, which lie back to back on both sides.
+  void merge(const RowResult& later, int64_t count = 1) const;
   // Divides by the sum, which a head's sink joins if there are `sinks`.
   void write_normalized(DType dtype, char* to, const Tensor& sinks = {}, int64_t head = 0) const;
 
  private:
+  RowResult after(int64_t rows) const { return {acc_ + rows * size(v_head_dim_), v_head_dim_}; }
+
   float* acc_;
   int64_t v_head_dim_;
 };

@@ -2,6 +2,8 @@
 // made of the same tile, which broadcasts a few rows' queries or probabilities.
 #include "attention/softmax.h"
 
+#include <functional>
+
 #include "vectors/math.h"
 #include "vectors/tiles.h"
 
@@ -37,6 +39,14 @@ ATOM_INLINE Vec interleave(Vec a, Vec b) {
   }(std::make_integer_sequence<int, 2 * kLanes>{});
 }
 
+// Each of a block's four steps asks for a quarter of the next block, as it passes `bytes` of the keys or of the values.
+template <int64_t bytes>
+ATOM_INLINE void read_ahead(Lookahead& next) {
+  constexpr int kBursts = ceil_div(bytes / 2, Lookahead::kLinesPerBurst * kCacheLine);
+  ATOM_UNROLL for (int i = 0; i < kBursts; i++)
+    next.burst();
+}
+
 // `b` is [depth][kTileWidth].
 template <class Words, int rows, int vectors>
 __attribute__((noinline)) void multiply_tile(Scalars a, const float* b, int64_t depth, float* out, int64_t out_stride,
@@ -45,7 +55,7 @@ __attribute__((noinline)) void multiply_tile(Scalars a, const float* b, int64_t 
   OuterTile<rows, vectors> tile;
   tile.clear();
   for (; depth >= kBurst; depth -= kBurst, a.data += kBurst, b += kBurst * kTileWidth) {
-    next.prefetch(kBurst * vectors * kLanes * Words::kColumns);
+    read_ahead<kBurst * vectors * kLanes * Words::kColumns * sizeof(bf16)>(next);
     tile.template add<Words>({.data = a.data, .row_stride = a.row_stride}, {.data = b, .stride = kTileWidth}, kBurst);
   }
   tile.template add<Words>({.data = a.data, .row_stride = a.row_stride}, {.data = b, .stride = kTileWidth}, depth);
@@ -71,23 +81,25 @@ class Softmax::BlockPass {
         keys_(scratch.floats(key_steps_ * kBlockKeys)),
         values_(scratch.floats(round_up(shape_.v_head_dim, kTileWidth) * kValueSteps)),
         scores_(scratch.floats(kRowsTogether * kBlockKeys)),
-        depth_(softmax.order_.depth()) {}
+        depth_(softmax.order_.depth()),
+        all_see_all_(softmax.seen_by_all_.begin <= block.index * kBlockKeys + block.held.begin &&
+                     softmax.seen_by_all_.end >= block.index * kBlockKeys + block.held.end) {}
 
   void run() {
     softmax_.order_.push(block_.index);
     softmax_.order_.pop_before(block_.index + 1);
     with_cache_type(shape_.cache_dtype, [&]<class T>(T) { pack_keys<T>(); });
-    pack_values(block_.held);
-    const bool masking_is_safe = all_see_all() || values_are_finite();
+    pack_values(block_);
+    const bool masking_is_safe = all_see_all_ || values_are_finite();
     const int64_t rows_together = masking_is_safe ? kRowsTogether : 1;
     for (int64_t first = 0; first < shape_.num_rows; first += rows_together) {
       const Rows rows{.first = first, .count = std::min(rows_together, shape_.num_rows - first)};
-      if (!masking_is_safe) pack_values(seen_by(first));
+      if (!masking_is_safe) pack_values_seen_by(first);
       score(rows);
-      for (int64_t row = first; row < first + rows.count; row++) soften(row, scores_ + (row - first) * kBlockKeys);
+      for (int64_t i = 0; i < rows.count; i += kLanes)
+        soften({.first = first + i, .count = std::min(kLanes, rows.count - i)}, scores_ + i * kBlockKeys);
       add_values(rows);
-      for (int64_t row = first; row < first + rows.count; row++)
-        softmax_.merge_down(row, depth_, softmax_.order_.depth());
+      softmax_.merge_down(first, rows.count, depth_, softmax_.order_.depth());
     }
   }
 
@@ -101,10 +113,12 @@ class Softmax::BlockPass {
     return {.begin = std::max(seen.begin, block_.held.begin), .end = std::min(seen.end, block_.held.end)};
   }
 
-  bool all_see_all() const {
-    for (int64_t row = 0; row < shape_.num_rows; row++)
-      if (seen_by(row) != block_.held) return false;
-    return true;
+  KeyRange seen_by_any(Rows rows) const {
+    KeyRange any{.begin = kBlockKeys, .end = 0};
+    for (int64_t row = rows.first; row < rows.first + rows.count; row++)
+      if (const KeyRange seen = seen_by(row); !seen.empty())
+        any = {.begin = std::min(any.begin, seen.begin), .end = std::max(any.end, seen.end)};
+    return any.empty() ? KeyRange{} : any;
   }
 
   // Calls `body` with the first row of each tile, its count of rows as a constant, and the keys that any of them sees.
@@ -114,15 +128,12 @@ class Softmax::BlockPass {
     const int64_t per_tile = even_part(rows.count, kTileRows);
     for (int64_t first = rows.first; first < end; first += per_tile) {
       const int64_t count = std::min(per_tile, end - first);
-      KeyRange any{.begin = kBlockKeys, .end = 0};
-      for (int64_t row = first; row < first + count; row++)
-        if (const KeyRange seen = seen_by(row); !seen.empty())
-          any = {.begin = std::min(any.begin, seen.begin), .end = std::max(any.end, seen.end)};
-      with_count<kTileRows>(count, [&](auto constant) { body(first, constant, any.empty() ? KeyRange{} : any); });
+      const KeyRange seen = all_see_all_ ? block_.held : seen_by_any({.first = first, .count = count});
+      with_count<kTileRows>(count, [&](auto constant) { body(first, constant, seen); });
     }
   }
 
-  // Into [kBlockKeys / kTileWidth][steps][kTileWidth]. A key that the block lacks repeats another, and is masked.
+  // Into [kBlockKeys / kTileWidth][steps][kTileWidth].
   template <class T>
   void pack_keys() {
     // Pairs take half the shuffles, even if they are split afterwards.
@@ -131,11 +142,10 @@ class Softmax::BlockPass {
     const auto [begin, end] = block_.held;
     const int64_t head_dim = shape_.head_dim;
     for (int64_t first = begin / kLanes * kLanes; first < end; first += kLanes) {
-      const T* rows[kLanes];
-      for (int i = 0; i < kLanes; i++) rows[i] = reinterpret_cast<const T*>(block_.keys[std::clamp(first + i, begin, end - 1)]);
+      const T* const* rows = reinterpret_cast<const T* const*>(block_.keys + first);
       float* to = keys_ + first / kTileWidth * key_steps_ * kTileWidth + first % kTileWidth;
       for (int64_t c = 0; c < head_dim; c += kChannels) {
-        next_.prefetch(kLanes * kChannels * sizeof(T) * 5 / 8);
+        read_ahead<kLanes * kChannels * sizeof(T)>(next_);
         Vec square[kLanes];
         const auto load_square = [&](int64_t count) __attribute__((always_inline)) {
           ATOM_UNROLL for (int i = 0; i < kLanes; i++)
@@ -157,31 +167,44 @@ class Softmax::BlockPass {
     }
   }
 
-  // Into [channels / kTileWidth][kValueSteps][kTileWidth]. The other half of a pair at an end repeats its own.
-  void pack_values(KeyRange keys) {
-    if (keys.empty()) return;
+  // Into [channels / kTileWidth][kValueSteps][kTileWidth].
+  void pack_values(const KeyBlock& block) {
+    constexpr int64_t kKeysTogether = 16;
+    constexpr int64_t kChannels = 2 * kLanes;
+    const auto [begin, end] = block.held;
     const int64_t width = shape_.v_head_dim;
+    float* const packed = values_;
     with_cache_type(shape_.cache_dtype, [&]<class T>(T) {
-      const auto row = [&](int64_t key) {
-        return reinterpret_cast<const T*>(block_.values[std::clamp(key, keys.begin, keys.end - 1)]);
-      };
-      for (int64_t step = keys.begin / Words::kColumns; step < ceil_div(keys.end, Words::kColumns); step++) {
-        next_.prefetch(width * sizeof(T) * Words::kColumns * 3 / 8);
-        const T* first = row(step * Words::kColumns);
-        const T* second = row(step * Words::kColumns + 1);
-        for (uint64_t c = 0; c < uint64_t(width); c += kLanes * Words::kColumns) {
-          float* to = values_ + (c / kTileWidth * kValueSteps + step) * kTileWidth + c % kTileWidth;
-          if constexpr (kInPairs) {
-            const Vec a = load_pairs(first + c, width - c);
-            const Vec b = load_pairs(second + c, width - c);
-            store(to, interleave<0>(a, b));
-            store(to + kLanes, interleave<kLanes>(a, b));
-          } else {
-            store(to, load_up_to(first + c, width - c));
-          }
+      for (int64_t first = begin / kKeysTogether * kKeysTogether; first < end; first += kKeysTogether)
+        for (int64_t c = 0; c < width; c += kChannels) {
+          read_ahead<kKeysTogether * kChannels * sizeof(T)>(next_);
+          const T* const* rows = reinterpret_cast<const T* const*>(block.values + first);
+          float* to = packed + (c / kTileWidth * kValueSteps + first / Words::kColumns) * kTileWidth + c % kTileWidth;
+          const auto pack_channels = [&](int64_t count) __attribute__((always_inline)) {
+            ATOM_UNROLL_4 for (int key = 0; key < kKeysTogether; key += Words::kColumns, to += kTileWidth) {
+              if constexpr (kInPairs) {
+                const Vec a = load_pairs(rows[key] + c, count);
+                const Vec b = load_pairs(rows[key + 1] + c, count);
+                store(to, interleave<0>(a, b));
+                store(to + kLanes, interleave<kLanes>(a, b));
+              } else {
+                store(to, load_up_to(rows[key] + c, count));
+                if (count > kLanes) store(to + kLanes, load_up_to(rows[key] + c + kLanes, count - kLanes));
+              }
+            }
+          };
+          if (c + kChannels <= width) pack_channels(kChannels);
+          else pack_channels(width - c);
         }
-      }
     });
+  }
+
+  void pack_values_seen_by(int64_t row) {
+    KeyBlock own = block_;
+    own.held = seen_by(row);
+    if (own.held.empty()) return;
+    own.repeat_ends();
+    pack_values(own);
   }
 
   bool values_are_finite() const {
@@ -211,36 +234,54 @@ class Softmax::BlockPass {
       });
   }
 
-  // Turns a row's scores into words of probabilities, and writes its statistics.
-  ATOM_INLINE void soften(int64_t row, float* scores) const {
-    const KeyRange seen = seen_by(row);
-    const bool sees_all = seen.end - seen.begin == kBlockKeys;
-    Vec scaled[kBlockVectors];
+  // Turns the scores of up to kLanes rows into words of probabilities, and writes their statistics.
+  void soften(Rows rows, float* scores) const {
+    const bool is_whole = all_see_all_ && block_.held == KeyRange{0, kBlockKeys};
+    Vec by_row[kLanes];
+    std::fill(by_row + rows.count, by_row + kLanes, Vec{});
+    for (int64_t i = 0; i < rows.count; i++)
+      by_row[i] = is_whole ? scale_scores</*masks=*/false>({}, scores + i * kBlockKeys)
+                           : scale_scores</*masks=*/true>(seen_by(rows.first + i), scores + i * kBlockKeys);
+    float maxima[kLanes];
+    store(maxima, fold_each(by_row, [](Vec a, Vec b) { return max(a, b); }));
+    for (int64_t i = 0; i < rows.count; i++) by_row[i] = exponentiate(scores + i * kBlockKeys, maxima[i]);
+    float sums[kLanes];
+    store(sums, fold_each(by_row, std::plus<>()));
+    for (int64_t i = 0; i < rows.count; i++) {
+      const RowResult result = softmax_.stacked(rows.first + i, depth_);
+      result.row_max() = maxima[i];
+      result.row_sum() = sums[i];
+    }
+  }
+
+  // Returns the largest in each lane. A score that is not finite becomes NaN, and one that is not `seen` minus infinity.
+  template <bool masks>
+  ATOM_INLINE Vec scale_scores(KeyRange seen, float* scores) const {
+    const float scale = shape_.scale;
+    const float soft_cap = shape_.soft_cap;
     Vec maxima = splat(kLowestMax);
     ATOM_UNROLL for (int v = 0; v < kBlockVectors; v++) {
-      Vec score = nan_unless_finite(load(scores + v * kLanes) * shape_.scale);
-      if (shape_.soft_cap) score = shape_.soft_cap * tanh(score * (1 / shape_.soft_cap));
+      Vec score = nan_unless_finite(load(scores + v * kLanes) * scale);
+      if (soft_cap) score = soft_cap * tanh(score * (1 / soft_cap));
       const Vec keys = lane_numbers() + float(v * kLanes);
-      if (!sees_all) score = (keys >= float(seen.begin)) & (keys < float(seen.end)) ? score : splat(-kInfinity);
-      scaled[v] = score;
+      if (masks) score = (keys >= float(seen.begin)) & (keys < float(seen.end)) ? score : splat(-kInfinity);
+      store(scores + v * kLanes, score);
       maxima = max(score, maxima);
     }
-    const float row_max = max_lane(maxima);
+    return maxima;
+  }
+
+  // Returns the sums of each lane.
+  static ATOM_INLINE Vec exponentiate(float* scores, float row_max) {
+    const auto relative = [&](int v) { return load(scores + v * kLanes) - row_max; };
     Vec sums{};
     ATOM_UNROLL for (int v = 0; v < kBlockVectors; v += Words::kColumns) {
-      if constexpr (kInPairs) {
-        const Vec pairs = to_pairs(rough_exp(scaled[v] - row_max), rough_exp(scaled[v + 1] - row_max));
-        store(scores + v / 2 * kLanes, pairs);
-        sums = Words::add_product(sums, pairs, to_pairs(splat(1.0f), splat(1.0f)));
-      } else {
-        const Vec probabilities = exp(scaled[v] - row_max);
-        store(scores + v * kLanes, probabilities);
-        sums += probabilities;
-      }
+      const Vec words = kInPairs ? to_pairs(rough_exp(relative(v)), rough_exp(relative(v + 1))) : exp(relative(v));
+      const Vec ones = kInPairs ? to_pairs(splat(1.0f), splat(1.0f)) : splat(1.0f);
+      store(scores + v / Words::kColumns * kLanes, words);
+      sums = Words::add_product(sums, words, ones);
     }
-    const RowResult result = softmax_.stacked(row, depth_);
-    result.row_max() = row_max;
-    result.row_sum() = sum(sums);
+    return sums;
   }
 
   void add_values(Rows rows) {
@@ -265,6 +306,7 @@ class Softmax::BlockPass {
   float *keys_, *values_;
   float* scores_;  // [kRowsTogether][kBlockKeys]
   int64_t depth_;  // where this block's results go
+  bool all_see_all_;
 };
 
 Softmax::Softmax(const Shape& shape, Scratch& scratch)
@@ -279,6 +321,7 @@ Softmax::Softmax(const Shape& shape, Scratch& scratch)
 
 void Softmax::set_row(int64_t row, DType dtype, const char* query, KeyRange seen) {
   seen_[row] = seen;
+  seen_by_all_ = {.begin = std::max(seen_by_all_.begin, seen.begin), .end = std::min(seen_by_all_.end, seen.end)};
   float* to = queries_ + row * query_stride_;
   if (!in_pairs_) return widen(dtype, query, shape_.head_dim, to);
   with_float_type(dtype, [&]<class T>(T) {
@@ -288,25 +331,18 @@ void Softmax::set_row(int64_t row, DType dtype, const char* query, KeyRange seen
 }
 
 void Softmax::add_block(const KeyBlock& block, const KeyBlock* next) {
-  Lookahead ahead;
-  if (next) {
-    const int64_t item_size = shape_.cache_dtype == ATOM_FLOAT8 ? 1 : float_size(shape_.cache_dtype);
-    for (int64_t i = next->held.begin; i < next->held.end; i++) ahead.add(next->keys[i], shape_.head_dim * item_size);
-    for (int64_t i = next->held.begin; i < next->held.end; i++)
-      if (next->values[i] != next->keys[i]) ahead.add(next->values[i], shape_.v_head_dim * item_size);
-  }
+  const int64_t item_size = shape_.cache_dtype == ATOM_FLOAT8 ? 1 : float_size(shape_.cache_dtype);
+  Lookahead ahead(next, shape_.head_dim * item_size, shape_.v_head_dim * item_size);
   Scratch scratch;
   if (!in_pairs_) BlockPass<Floats>(*this, block, ahead, scratch).run();
   else if constexpr (kHasBf16Dot) BlockPass<Pairs>(*this, block, ahead, scratch).run();
-  ahead.prefetch_rest();
+  ahead.finish();
 }
 
-void Softmax::merge_down(int64_t row, int64_t top, int64_t depth) const {
-  for (; top >= depth; top--) stacked(row, top - 1).merge(stacked(row, top));
+void Softmax::merge_down(int64_t first_row, int64_t num_rows, int64_t top, int64_t depth) const {
+  for (; top >= depth; top--) stacked(first_row, top - 1).merge(stacked(first_row, top), num_rows);
 }
 
-void Softmax::finish() {
-  for (int64_t row = 0; row < shape_.num_rows; row++) merge_down(row, order_.depth() - 1, /*depth=*/1);
-}
+void Softmax::finish() { merge_down(0, shape_.num_rows, order_.depth() - 1, /*depth=*/1); }
 
 }  // namespace atom

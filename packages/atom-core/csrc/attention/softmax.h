@@ -4,33 +4,11 @@
 // runs in one lane and in order. So a row's result does not depend on the other rows.
 #pragma once
 
-#include "attention/lookahead.h"
+#include "attention/key_block.h"
 #include "attention/row_result.h"
 #include "runtime/scratch.h"
 
 namespace atom {
-
-struct KeyRange {
-  int64_t begin, end;
-
-  bool empty() const { return begin >= end; }
-  bool operator==(const KeyRange&) const = default;
-  int64_t first_block() const { return begin / kBlockKeys; }
-  int64_t end_block() const { return ceil_div(end, kBlockKeys); }
-
-  // The part in one block, counted from the block's start.
-  KeyRange in_block(int64_t block) const {
-    return {.begin = std::clamp<int64_t>(begin - block * kBlockKeys, 0, kBlockKeys),
-            .end = std::clamp<int64_t>(end - block * kBlockKeys, 0, kBlockKeys)};
-  }
-};
-
-// Where the keys and values of one block are stored.
-struct KeyBlock {
-  int64_t index;
-  KeyRange held;  // the other addresses are not set
-  const char *keys[kBlockKeys], *values[kBlockKeys];
-};
 
 // A masked key has weight 0, but 0 times NaN is NaN. So a value that is not finite meets only the rows that see it.
 class Softmax {
@@ -49,17 +27,14 @@ class Softmax {
   // Each row needs this before any block.
   void set_row(int64_t row, DType dtype, const char* query, KeyRange seen);
 
-  // Blocks must follow each other. `find(block)` fills in the addresses of a block's `held` keys. Any `upcoming` block
+  // Blocks must follow each other. `find` is as KeyBlock::locate takes it. Any `upcoming` block
   // is prefetched beside the last.
   template <class Find>
   void add_keys(KeyRange keys, Find&& find, const KeyBlock* upcoming = nullptr) {
     KeyBlock blocks[2];
     const auto found = [&](int64_t index) {
-      KeyBlock& block = blocks[index % 2];
-      block.index = index;
-      block.held = keys.in_block(index);
-      find(block);
-      return &block;
+      blocks[index % 2].locate(keys, index, find);
+      return &blocks[index % 2];
     };
     const KeyBlock* block = keys.empty() ? nullptr : found(keys.first_block());
     while (block) {
@@ -81,8 +56,8 @@ class Softmax {
   RowResult stacked(int64_t row, int64_t depth) const {
     return {results_ + (depth * shape_.num_rows + row) * result_stride_, shape_.v_head_dim};
   }
-  // Merges a row's results from depth `top` down, until `depth` are left.
-  void merge_down(int64_t row, int64_t top, int64_t depth) const;
+  // Merges some rows' results from depth `top` down, until `depth` are left.
+  void merge_down(int64_t first_row, int64_t num_rows, int64_t top, int64_t depth) const;
 
   Shape shape_;
   bool in_pairs_;
@@ -90,6 +65,7 @@ class Softmax {
   float* queries_;  // [rows][words]
   KeyRange* seen_;  // by row
   float* results_;  // [depth][rows][result_stride]
+  KeyRange seen_by_all_{.begin = 0, .end = INT64_MAX};
   PairwiseOrder order_;
 };
 

@@ -1,6 +1,7 @@
 #include "matmul/rounding.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "vectors/lanes.h"
 #include "vectors/math.h"
@@ -9,50 +10,71 @@ namespace atom {
 namespace {
 
 constexpr int64_t kVectorsPerGroup = kGroup / kLanes;
-using GroupValues = Vec[kVectorsPerGroup];
 
-ATOM_INLINE float scale_of(const GroupValues& values) {
+// Up to kLanes groups, whose scales and sums then each take one lane of a vector.
+struct Groups {
+  Vec values[kLanes][kVectorsPerGroup];
+  int64_t count;
+};
+
+ATOM_INLINE Vec scales_of(const Groups& groups) {
   constexpr float kSmallest = 1e-30f;  // keeps the scale and its inverse normal
   // As integers, a NaN is larger than any number.
-  Ints magnitudes = Ints(splat(kSmallest));
-  ATOM_UNROLL for (const Vec& value : values)
-    magnitudes = max(magnitudes, Ints(value) & 0x7fffffff);
-  const float largest = std::bit_cast<float>(max_lane(magnitudes));
-  const float scale = largest < kInfinity ? largest * (1.0f / 127) : kNaN;
-  // Without its last two bits, its product with kRounder is exact.
-  return std::bit_cast<float>(std::bit_cast<uint32_t>(scale) & ~3u);
+  Ints magnitudes[kLanes];
+  ATOM_UNROLL for (int g = 0; g < kLanes; g++) {
+    magnitudes[g] = Ints(splat(kSmallest));
+    if (g >= groups.count) continue;
+    ATOM_UNROLL for (const Vec& value : groups.values[g])
+      magnitudes[g] = max(magnitudes[g], Ints(value) & 0x7fffffff);
+  }
+  const Vec largest = Vec(fold_each(magnitudes, [](Ints a, Ints b) { return max(a, b); }));
+  const Vec scales = largest < kInfinity ? largest * (1.0f / 127) : splat(kNaN);
+  // Without its last two bits, a scale's product with kRounder is exact.
+  return Vec(Bits(scales) & ~3u);
 }
 
-// Leaves the rounding errors in `values`.
-ATOM_INLINE void round_group(GroupValues& values, RoundedGroup& group) {
-  const float scale = scale_of(values);
-  const float inverse = 1 / scale;
-  Vec half_sums[2] = {};
-  ATOM_UNROLL for (int v = 0; v < kVectorsPerGroup; v++) {
-    const Vec shifted = fused_multiply_add(values[v], splat(inverse), splat(kRounder));
-    const Vec levels = shifted - kRounder;
-    store_low_bytes(group.levels + v * kLanes, Ints(shifted));
-    half_sums[2 * v / kVectorsPerGroup] += levels;
-    values[v] -= levels * scale;
+// Leaves the rounding errors in the values.
+void round_each(Groups& groups, RoundedGroup* to) {
+  const Vec scales = scales_of(groups);
+  const Vec inverses = 1.0f / scales;
+  Vec halves[2][kLanes] = {};
+  for (int64_t g = 0; g < groups.count; g++) {
+    ATOM_UNROLL for (int v = 0; v < kVectorsPerGroup; v++) {
+      Vec& value = groups.values[g][v];
+      const Vec shifted = fused_multiply_add(value, splat(inverses[g]), splat(kRounder));
+      const Vec levels = shifted - kRounder;
+      store_low_bytes(to[g].levels + v * kLanes, Ints(shifted));
+      halves[2 * v / kVectorsPerGroup][g] += levels;
+      value -= levels * scales[g];
+    }
   }
-  const float level_sum = sum(half_sums[0] + half_sums[1]);
-  group.half_start = std::bit_cast<int32_t>(kRounder - kWeightOffset * sum(half_sums[0]));
-  group.start = std::bit_cast<int32_t>(kRounder - kWeightOffset * level_sum);
-  group.scale = scale;
-  group.shift = -kRounder * scale;
-  group.sum = level_sum * scale;
+  const Vec half_sums = fold_each(halves[0], std::plus<>());
+  const Vec level_sums = half_sums + fold_each(halves[1], std::plus<>());
+  const Ints half_starts = Ints(kRounder - float(kWeightOffset) * half_sums);
+  const Ints starts = Ints(kRounder - float(kWeightOffset) * level_sums);
+  const Vec shifts = -kRounder * scales;
+  const Vec sums = level_sums * scales;
+  for (int64_t g = 0; g < groups.count; g++) {
+    to[g].start = starts[g];
+    to[g].scale = scales[g];
+    to[g].shift = shifts[g];
+    to[g].sum = sums[g];
+    to[g].half_start = half_starts[g];
+  }
 }
 
 template <class T>
-void round_all(const T* from, int64_t count, RoundedGroup* groups, RoundedGroup* residuals) {
-  for (int64_t g = 0; g * kGroup < count; g++) {
-    GroupValues values;
-    ATOM_UNROLL for (int v = 0; v < kVectorsPerGroup; v++) {
-      const int64_t first = std::min(g * kGroup + v * kLanes, count);
-      values[v] = first + kLanes <= count ? load(from + first) : load_first(from + first, count - first);
+void round_all(const T* from, int64_t count, RoundedGroup* rounded, RoundedGroup* residuals) {
+  const int64_t num_groups = ceil_div(count, kGroup);
+  for (int64_t first = 0; first < num_groups; first += kLanes) {
+    Groups groups;
+    groups.count = std::min(kLanes, num_groups - first);
+    for (int64_t v = 0; v < groups.count * kVectorsPerGroup; v++) {
+      const int64_t column = std::min(first * kGroup + v * kLanes, count);
+      groups.values[v / kVectorsPerGroup][v % kVectorsPerGroup] = load_up_to(from + column, count - column);
     }
-    round_group(values, groups[g]);
-    if (residuals) round_group(values, residuals[g]);
+    round_each(groups, rounded + first);
+    if (residuals) round_each(groups, residuals + first);
   }
 }
 

@@ -39,6 +39,19 @@ ATOM_INLINE V fold(V x, Combine combine) {
   }
 }
 
+// Lane i of the result combines all lanes of vectors[i], for much less than a fold of each. It overwrites them.
+template <class V, class Combine>
+ATOM_INLINE V fold_each(V (&vectors)[kLanes], Combine combine) {
+  ATOM_UNROLL for (int count = kLanes / 2; count > 0; count /= 2) {
+    ATOM_UNROLL for (int i = 0; i < count; i++) {
+      const Vec a = Vec(vectors[2 * i]);
+      const Vec b = Vec(vectors[2 * i + 1]);
+      vectors[i] = combine(V(shuffle<kEvens>(a, b)), V(shuffle<kOdds>(a, b)));
+    }
+  }
+  return vectors[0];
+}
+
 // The sum of the vector's quarters.
 ATOM_INLINE Quad sum_to_quad(Vec x) {
   const Vec folded = fold<4>(x, [](Vec a, Vec b) { return a + b; });

@@ -213,7 +213,9 @@ ATOM_INLINE Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
 
 // The low byte of each lane.
 ATOM_INLINE void store_low_bytes(void* to, Ints x) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  write(to, _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(x)));
+#elif defined(__AVX2__)
   const __m256i gathered = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400));
   write(to, _mm256_permutevar8x32_epi32(gathered, _mm256_set1_epi64x(int64_t{4} << 32))[0]);
 #else
