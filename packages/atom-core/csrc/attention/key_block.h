@@ -64,8 +64,15 @@ class Lookahead {
 
   ATOM_INLINE void burst() {
     if (is_done()) return;
-    ATOM_UNROLL for (int i = 0; i < kLinesPerBurst; i++)
-      prefetch_to_l2(now_.next[i], byte_);
+    // Memory is fastest in order, so rows that lie back to back are asked for as one.
+    const char* first = now_.next[0];
+    if (now_.next[kLinesPerBurst - 1] - first == (kLinesPerBurst - 1) * now_.row_bytes) {
+      ATOM_UNROLL for (int i = 0; i < kLinesPerBurst; i++)
+        prefetch_to_l1(first, byte_ * kLinesPerBurst + i * kCacheLine);
+    } else {
+      ATOM_UNROLL for (int i = 0; i < kLinesPerBurst; i++)
+        prefetch_to_l2(now_.next[i], byte_);
+    }
     byte_ += kCacheLine;
     if (byte_ < now_.row_bytes) return;
     byte_ = 0;

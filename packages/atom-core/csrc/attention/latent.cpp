@@ -25,7 +25,7 @@ class LatentAttentionOp final : public FusingOp {
     // The absorbed form reads the rows, repacked or not. Strips serve only if no strip spans two heads.
     kv_b_proj.check_rows("kv_b_proj", mla_.first_key_row(shape.num_heads), shape.kv_lora_rank);
     kv_b_proj.check("kv_b_proj", kAny, shape.kv_lora_rank);
-    if (shape.qk_nope_head_dim % kLanes || shape.v_head_dim % kLanes) mla_.kv_b_proj.packed = {};
+    if (shape.qk_nope_head_dim % kStripRows || shape.v_head_dim % kStripRows) mla_.kv_b_proj.packed = {};
     require(bool(topk_indices) == (mla_.plan.index_topk > 0), "topk_indices and a sparse plan go together");
     if (topk_indices) cache.expect_floats("a sparse cache", {kAny, kAny, kAny, kAny});
     if (topk_indices) topk_indices.expect_integers("topk_indices", {queries.shape[0], mla_.plan.index_topk});

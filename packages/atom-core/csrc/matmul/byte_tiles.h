@@ -1,4 +1,4 @@
-// The register tile of the integer matmuls: one group of a few tokens, times that group of a few strips.
+// The register tile of the integer matmuls: one group of a few tokens, times that group of a strip.
 #pragma once
 
 #include "matmul/codes.h"
@@ -13,42 +13,46 @@ ATOM_INLINE Vec scaled(Ints sums, const RoundedGroup& x) {
 
 // A group is one span of columns that share a scale, or two. Every total takes its groups in order, and of each the
 // spans and then the offset. So it has the same bits in a tile of any shape.
-template <class Codes, int spans, int inputs, int strips>
+template <class Codes, int spans, int inputs>
 class ByteTile {
  public:
+  static constexpr int64_t kGroupBytes = kStripVectors * Codes::kBits * kVectorBytes;
+
   ATOM_INLINE ByteTile() {
-    each([&](int i, int s) { totals[i][s] = Vec{}; });
+    each([&](int i, int v) { totals[i][v] = Vec{}; });
   }
 
-  // `x(i)` is an input's group, `codes(s)` a strip's, and `scales` has a vector for each strip.
-  template <class Input, class Strip>
-  ATOM_INLINE void add_span(Input&& x, Strip&& codes, int span, const Vec* scales) {
-    Ints sums[inputs][strips];
+  // `x(i)` is an input's group, and `codes` is the strip's.
+  template <class Input>
+  ATOM_INLINE void add_span(Input&& x, const char* codes, int span, const StripValues& scales) {
+    Ints sums[inputs][kStripVectors];
     sum_span(sums, x, codes, span);
-    each([&](int i, int s) {
-      totals[i][s] = multiply_add(scaled(Sums::finish(sums[i][s], start_of(x(i), span)), x(i)), scales[s], totals[i][s]);
+    each([&](int i, int v) {
+      totals[i][v] = multiply_add(scaled(Sums::finish(sums[i][v], start_of(x(i), span)), x(i)), scales[v], totals[i][v]);
     });
   }
 
-  // Each of a group's weights is larger by its strip's offset.
+  // Each of a group's weights is larger by its row's offset.
   template <class Input>
-  ATOM_INLINE void add_offsets(Input&& x, const Vec* offsets) {
-    each([&](int i, int s) { totals[i][s] = multiply_add(splat(x(i).sum), offsets[s], totals[i][s]); });
+  ATOM_INLINE void add_offsets(Input&& x, const StripValues& offsets) {
+    each([&](int i, int v) { totals[i][v] = multiply_add(splat(x(i).sum), offsets[v], totals[i][v]); });
   }
 
   template <class Body>
   static ATOM_INLINE void each(Body&& body) {
     ATOM_UNROLL for (int i = 0; i < inputs; i++) {
-      ATOM_UNROLL for (int s = 0; s < strips; s++)
-        body(i, s);
+      ATOM_UNROLL for (int v = 0; v < kStripVectors; v++)
+        body(i, v);
     }
   }
 
-  Vec totals[inputs][strips];
+  Vec totals[inputs][kStripVectors];
 
  private:
   using Sums = typename Codes::Sums;
   static constexpr int kQuadsPerSpan = kQuadsPerGroup / spans;
+
+  static ATOM_INLINE Bits quad(const char* codes, int v, int q) { return Codes::quad(codes + v * Codes::kBits * kVectorBytes, q); }
 
   static ATOM_INLINE Ints start_of(const RoundedGroup& x, int span) {
     if (spans == 1) return Ints{} + x.start;
@@ -56,25 +60,25 @@ class ByteTile {
     return span == 0 ? first : x.start - first + kRounderBits;
   }
 
-  template <class Input, class Strip>
-  static ATOM_INLINE void sum_span(Ints (&sums)[inputs][strips], Input&& x, Strip&& codes, int span) {
+  template <class Input>
+  static ATOM_INLINE void sum_span(Ints (&sums)[inputs][kStripVectors], Input&& x, const char* codes, int span) {
     const int first_quad = span * kQuadsPerSpan;
-    each([&](int i, int s) { sums[i][s] = Sums::begin(start_of(x(i), span)); });
+    each([&](int i, int v) { sums[i][v] = Sums::begin(start_of(x(i), span)); });
 #if defined(__ARM_FEATURE_MATMUL_INT8)
     add_pairs_of_inputs(sums, x, codes, first_quad);
 #endif
     ATOM_UNROLL for (int q = first_quad; q < first_quad + kQuadsPerSpan; q += Sums::kQuads) {
-      Bits weights[strips][Sums::kQuads];
-      ATOM_UNROLL for (int s = 0; s < strips; s++) {
+      Bits weights[kStripVectors][Sums::kQuads];
+      ATOM_UNROLL for (int v = 0; v < kStripVectors; v++) {
         ATOM_UNROLL for (int j = 0; j < Sums::kQuads; j++)
-          weights[s][j] = Codes::quad(codes(s), q + j);
+          weights[v][j] = quad(codes, v, q + j);
       }
       ATOM_UNROLL for (int i = kPairedInputs; i < inputs; i++) {
         Bits quads[Sums::kQuads];
         ATOM_UNROLL for (int j = 0; j < Sums::kQuads; j++)
           quads[j] = Bits{} + read<uint32_t>(x(i).levels + 4 * (q + j));
-        ATOM_UNROLL for (int s = 0; s < strips; s++)
-          sums[i][s] = Sums::add(sums[i][s], weights[s], quads);
+        ATOM_UNROLL for (int v = 0; v < kStripVectors; v++)
+          sums[i][v] = Sums::add(sums[i][v], weights[v], quads);
       }
     }
   }
@@ -83,21 +87,21 @@ class ByteTile {
   static constexpr int kPairedInputs = inputs / 2 * 2;
 
   // SMMLA multiplies eight columns of two inputs by eight columns of two rows, at twice the rate of SDOT.
-  template <class Input, class Strip>
-  static ATOM_INLINE void add_pairs_of_inputs(Ints (&sums)[inputs][strips], Input&& x, Strip&& codes, int first_quad) {
-    ATOM_UNROLL for (int s = 0; s < strips; s++) {
+  template <class Input>
+  static ATOM_INLINE void add_pairs_of_inputs(Ints (&sums)[inputs][kStripVectors], Input&& x, const char* codes, int first_quad) {
+    ATOM_UNROLL for (int v = 0; v < kStripVectors; v++) {
       ATOM_UNROLL for (int i = 0; i < kPairedInputs; i += 2) {
         int32x4_t first_rows{};
         int32x4_t last_rows{};
         ATOM_UNROLL for (int q = first_quad; q < first_quad + kQuadsPerSpan; q += 2) {
-          const uint32x4_t left = uint32x4_t(Codes::quad(codes(s), q));
-          const uint32x4_t right = uint32x4_t(Codes::quad(codes(s), q + 1));
+          const uint32x4_t left = uint32x4_t(quad(codes, v, q));
+          const uint32x4_t right = uint32x4_t(quad(codes, v, q + 1));
           const int8x16_t both = vcombine_s8(vld1_s8(x(i).levels + 4 * q), vld1_s8(x(i + 1).levels + 4 * q));
           first_rows = vmmlaq_s32(first_rows, both, int8x16_t(vzip1q_u32(left, right)));
           last_rows = vmmlaq_s32(last_rows, both, int8x16_t(vzip2q_u32(left, right)));
         }
-        sums[i][s] += Ints(vzip1q_s64(int64x2_t(first_rows), int64x2_t(last_rows)));
-        sums[i + 1][s] += Ints(vzip2q_s64(int64x2_t(first_rows), int64x2_t(last_rows)));
+        sums[i][v] += Ints(vzip1q_s64(int64x2_t(first_rows), int64x2_t(last_rows)));
+        sums[i + 1][v] += Ints(vzip2q_s64(int64x2_t(first_rows), int64x2_t(last_rows)));
       }
     }
   }

@@ -9,8 +9,8 @@ namespace {
 
 // Up to here dot products are faster than panels, most of whose lanes would be empty.
 constexpr int64_t kMaxDotTokens = kLanes == 4 ? 3 : kLanes == 8 ? 12 : 24;
-constexpr BlockRows kStreamed{.best = 512, .unit = 2 * kLanes};
-constexpr BlockRows kSwept{.best = 64, .unit = kLanes};
+constexpr BlockRows kStreamed{.best = 512, .unit = kStripRows};
+constexpr BlockRows kSwept{.best = 64, .unit = kStripRows};
 constexpr BlockRows kAmx{.best = 64, .unit = 2 * kAmxRows};
 constexpr BlockRows kOuter{.best = 48, .unit = kOuterRows};
 constexpr BlockRows kDots{.best = 128, .unit = 2 * kDotRows};

@@ -10,11 +10,11 @@
 
 namespace atom {
 
-// [tokens][rows of a block]. Both are padded to whole vectors.
+// [tokens][rows of a block]. Tokens are padded to a whole vector, and rows to whole strips.
 class Results {
  public:
   Results(int64_t num_tokens, int64_t num_rows, Scratch& scratch)
-      : stride_(round_up(num_rows, kLanes)), data_(scratch.floats(round_up(num_tokens, kLanes) * stride_)) {}
+      : stride_(round_up(num_rows, kStripRows)), data_(scratch.floats(round_up(num_tokens, kLanes) * stride_)) {}
 
   float* row(int64_t token) const { return data_ + token * stride_; }
   int64_t stride() const { return stride_; }

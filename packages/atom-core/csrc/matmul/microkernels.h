@@ -12,7 +12,7 @@ void dot_bf16_rows(const Matmul& matmul);
 void dot_dequantized_rows(const Matmul& matmul);
 
 // stream_strips.cpp
-constexpr int kMaxStreamedInputs = 8;
+constexpr int kMaxStreamedInputs = kRegisters / 4;
 void stream_strips(const Matmul& matmul);
 
 // sweep_strips.cpp

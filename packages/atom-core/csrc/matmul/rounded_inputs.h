@@ -25,7 +25,7 @@ void with_rounded_inputs(const Matmul& matmul, Body&& body) {
     inputs[token] = {.groups = matmul.x.row<RoundedGroup>(token), .out = matmul.out.row(token)};
   for (int64_t token = 0; token < num_residuals; token++)
     residuals[token] = {.groups = inputs[token].groups + matmul.matrix.strips.num_groups,
-                        .out = scratch.floats(matmul.num_rows)};
+                        .out = scratch.floats(matmul.out.stride())};
 
   body(std::span<const RoundedInput>(inputs, num_tokens + num_residuals));
 
@@ -37,8 +37,8 @@ void with_rounded_inputs(const Matmul& matmul, Body&& body) {
 // The first strip that the thread will probably read after this matmul's.
 inline const char* upcoming_strip(const Matmul& matmul) {
   const auto [matrix, first_row] = matmul.upcoming;
-  if (matrix && matrix->packed) return matrix->strips.at(first_row / kLanes);
-  return matmul.matrix.strips.at(ceil_div(matmul.first_row + matmul.num_rows, kLanes));
+  if (matrix && matrix->packed) return matrix->strips.at(first_row / kStripRows);
+  return matmul.matrix.strips.at(ceil_div(matmul.first_row + matmul.num_rows, kStripRows));
 }
 
 }  // namespace atom

@@ -51,10 +51,10 @@ void transpose_codes(const Matrix& matrix, const int64_t* rows, Bits* to) {
   }
 }
 
-// Writes one column of `from`, with a row in each lane.
-void gather_lanes(const Tensor& from, const int64_t* rows, int64_t column, char* to) {
+// Writes one column of `from`, for the rows of a strip.
+void gather_column(const Tensor& from, const int64_t* rows, int64_t column, char* to) {
   auto gather = [&]<class T>(T) {
-    for (int64_t lane = 0; lane < kLanes; lane++) write(to + lane * sizeof(T), read<T>(from.at(rows[lane], column)));
+    for (int64_t r = 0; r < kStripRows; r++) write(to + r * sizeof(T), read<T>(from.at(rows[r], column)));
   };
   if (from.item_size == 1) gather(uint8_t{});
   if (from.item_size == 2) gather(uint16_t{});
@@ -77,12 +77,12 @@ struct StoredBlocks {
   RecordBlocks in_records(const Matrix& matrix, int64_t offset) const {
     if (!scales) return {};
     const int64_t width = columns < matrix.columns ? std::gcd(columns, kRecordColumns) : kRecordColumns;
-    const int16_t mins_offset = kLanes * scales.item_size;
-    const int16_t zeros_offset = mins_offset + kLanes * mins.item_size;
+    const int16_t mins_offset = kStripRows * scales.item_size;
+    const int16_t zeros_offset = mins_offset + kStripRows * mins.item_size;
     return {.dtype = scales.dtype,
             .column_bits = int16_t(std::countr_zero(uint64_t(width))),
             .offset = int16_t(offset),
-            .bytes = int16_t(zeros_offset + kLanes * zeros.item_size),
+            .bytes = int16_t(zeros_offset + kStripRows * zeros.item_size),
             .mins = mins ? mins_offset : int16_t{},
             .zeros = zeros ? zeros_offset : int16_t{}};
   }
@@ -94,9 +94,9 @@ struct StoredBlocks {
     for (int64_t column = 0; column < num_columns; column += layout.columns()) {
       const int64_t block = std::min((first_column + column) / columns, scales.width() - 1);
       char* to = record + layout.at(column);
-      gather_lanes(scales, rows, block, to);
-      gather_lanes(mins, rows, block, to + layout.mins);
-      gather_lanes(zeros, rows, block, to + layout.zeros);
+      gather_column(scales, rows, block, to);
+      gather_column(mins, rows, block, to + layout.mins);
+      gather_column(zeros, rows, block, to + layout.zeros);
     }
   }
 };
@@ -118,7 +118,7 @@ class Repack final : public Op {
 
   void run(Team& team) const override {
     const Strips& strips = matrix_.strips;
-    team.for_rows(ceil_div(matrix_.rows(), kLanes), strips.strip_bytes, [&](int64_t first, int64_t end) {
+    team.for_rows(ceil_div(matrix_.rows(), kStripRows), strips.strip_bytes, [&](int64_t first, int64_t end) {
       for (int64_t strip = first; strip < end; strip++) strips.pack(matrix_, strip);
     });
   }
@@ -148,7 +148,7 @@ Strips::Strips(const Matrix& matrix)
       blocks(StoredBlocks::of(matrix).in_records(matrix, supers.end(kRecordColumns))),
       data_(matrix.packed.data) {
   const auto bytes_of = [&](int64_t groups) {
-    return codes_offset(groups) + groups * matrix.encoding().bits * kVectorBytes;
+    return codes_offset(groups) + groups * kStripVectors * matrix.encoding().bits * kVectorBytes;
   };
   const int64_t last = num_records() - 1;
   record_bytes = bytes_of(kRecordGroups);
@@ -163,15 +163,18 @@ void Strips::check(const Matrix& matrix) const {
 void Strips::pack(const Matrix& matrix, int64_t strip) const {
   if (strip == 0) write(data_, signature_of(matrix));
   // The last strip repeats the last row.
-  int64_t rows[kLanes];
-  int64_t scale_rows[kLanes];
-  for (int64_t lane = 0; lane < kLanes; lane++) {
-    rows[lane] = std::min(strip * kLanes + lane, matrix.rows() - 1);
-    scale_rows[lane] = matrix.scale_row(rows[lane]);
+  int64_t rows[kStripRows];
+  int64_t scale_rows[kStripRows];
+  for (int64_t r = 0; r < kStripRows; r++) {
+    rows[r] = std::min(strip * kStripRows + r, matrix.rows() - 1);
+    scale_rows[r] = matrix.scale_row(rows[r]);
   }
   Scratch scratch;
-  Bits* words = scratch.take<Bits>(num_groups * matrix.bits);
-  transpose_codes(matrix, rows, words);
+  Bits* words[kStripVectors];
+  for (int v = 0; v < kStripVectors; v++) {
+    words[v] = scratch.take<Bits>(num_groups * matrix.bits);
+    transpose_codes(matrix, rows + v * kLanes, words[v]);
+  }
   const StoredBlocks stored_supers = StoredBlocks::supers_of(matrix);
   const StoredBlocks stored_blocks = StoredBlocks::of(matrix);
   for (int64_t index = 0; index < num_records(); index++) {
@@ -180,30 +183,32 @@ void Strips::pack(const Matrix& matrix, int64_t strip) const {
     stored_supers.pack(supers, scale_rows, index * kRecordColumns, groups * kGroup, record);
     stored_blocks.pack(blocks, scale_rows, index * kRecordColumns, groups * kGroup, record);
     with_codes(encoding_row, [&]<class Codes>(Codes) {
-      for (int64_t g = 0; g < groups; g++, words += matrix.bits)
-        pack_group<Codes>(matrix, words, record + codes_offset(groups) + g * Codes::kBits * kVectorBytes);
+      char* to = record + codes_offset(groups);
+      for (int64_t g = index * kRecordGroups; g < index * kRecordGroups + groups; g++)
+        for (int v = 0; v < kStripVectors; v++, to += Codes::kBits * kVectorBytes)
+          pack_group<Codes>(matrix, words[v] + g * matrix.bits, to);
     });
   }
 }
 
 void Strips::dequantize_row(int64_t row, float* to) const {
+  const int64_t v = row % kStripRows / kLanes;
   const int64_t lane = row % kLanes;
   with_codes(encoding_row, [&]<class Codes>(Codes) {
     constexpr int kOffset = Codes::Sums::kOffset;
-    StripScales<1> terms(*this, Codes::kGain);
+    StripScales<Codes> terms(*this);
     for (int64_t index = 0; index < num_records(); index++) {
-      const char* record = at(row / kLanes, index);
+      const char* record = at(row / kStripRows, index);
       const char* codes = record + codes_offset(groups_in(index));
       for (int64_t column = 0; column < groups_in(index) * kGroup; column += 4) {
-        Vec scales, offsets;
-        terms.read_scales(record, column, &scales);
-        terms.read_offsets(record, column, &scales, &offsets);
-        const char* group = codes + column / kGroup * Codes::kBits * kVectorBytes;
+        const StripValues scales = terms.scales(record, column);
+        const StripValues offsets = terms.offsets(record, column, scales);
+        const char* group = codes + (column / kGroup * kStripVectors + v) * Codes::kBits * kVectorBytes;
         const uint32_t quad = Codes::quad(group, column % kGroup / 4)[lane];
         for (int i = 0; i < 4; i++) {
           const uint8_t byte = quad >> 8 * i;
           const int level = kOffset ? byte - kOffset : int8_t(byte);
-          *to++ = level * scales[lane] + offsets[lane];
+          *to++ = level * scales[v][lane] + offsets[v][lane];
         }
       }
     }

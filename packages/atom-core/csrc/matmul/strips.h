@@ -1,12 +1,11 @@
-// The layout into which integer matrices are repacked. A strip is kLanes rows, one to each lane of its vectors. It is a
-// record for every kRecordColumns columns, so that a matmul reads it from start to end. A record holds:
+// The layout into which integer matrices are repacked. A strip is kStripRows rows, one to each lane of two vectors. It
+// is a record for every kRecordColumns columns, so that a matmul reads one stream of consecutive bytes. A record holds:
 //
-//   for each super-block: [kLanes] scales, and as many mins if there are any
-//   for each block: [kLanes] scales, and as many mins and zeros if there are any, all in the dtypes that they came in
-//   then the codes: [groups][vectors][kLanes][4 bytes]
+//   for each super-block: [kStripRows] scales, and as many mins if there are any
+//   for each block: [kStripRows] scales, and as many mins and zeros if there are any, all in the dtypes that they came in
+//   then the codes: [groups][kStripVectors][bits of a code][kLanes][4 bytes]
 //
-// A block that does not divide a record is stored as several that do. A group has as many vectors as a code has bits.
-// codes.h says where its quads lie in them.
+// A block that does not divide a record is stored as several that do. codes.h says where a group's quads lie.
 #pragma once
 
 #include "matmul/rounding.h"
@@ -16,6 +15,8 @@ namespace atom {
 struct Matrix;
 
 constexpr int64_t kVectorBytes = 4 * kLanes;
+constexpr int kStripVectors = 2;  // which share each broadcast of an input
+constexpr int64_t kStripRows = kStripVectors * kLanes;
 constexpr int64_t kRecordGroups = 8;
 constexpr int64_t kRecordColumns = kRecordGroups * kGroup;
 
@@ -49,7 +50,7 @@ class Strips {
   // One row as float32. It writes whole groups.
   void dequantize_row(int64_t row, float* to) const;
 
-  int64_t total_bytes(int64_t num_rows) const { return kHeaderBytes + ceil_div(num_rows, kLanes) * strip_bytes; }
+  int64_t total_bytes(int64_t num_rows) const { return kHeaderBytes + ceil_div(num_rows, kStripRows) * strip_bytes; }
   int64_t num_records() const { return ceil_div(num_groups, kRecordGroups); }
   int64_t groups_in(int64_t record) const { return std::min(kRecordGroups, num_groups - record * kRecordGroups); }
   char* at(int64_t strip, int64_t record = 0) const {
