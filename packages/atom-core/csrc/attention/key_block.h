@@ -48,18 +48,16 @@ struct KeyBlock {
   const char *keys[kBlockKeys], *values[kBlockKeys];
 };
 
-// Asks memory for the next block a few lines at a time, which keeps it busy during the arithmetic.
+// Asks memory for what is read next, a few lines at a time, which keeps it busy during the arithmetic.
 class Lookahead {
  public:
   static constexpr int kLinesPerBurst = 8;
 
-  // There may be no `block`.
-  Lookahead(const KeyBlock* block, int64_t key_bytes, int64_t value_bytes) {
-    if (!block) return;
-    const int64_t first = block->held.begin / kLinesPerBurst * kLinesPerBurst;
-    now_ = {.next = block->keys + first, .end = block->keys + block->held.end, .row_bytes = key_bytes};
-    if (block->values[first] != block->keys[first])
-      later_ = {.next = block->values + first, .end = block->values + block->held.end, .row_bytes = value_bytes};
+  // It keeps `lead` rows ahead of a block's keys and then its values, in whole bursts. There may be no `next` block.
+  Lookahead(const KeyBlock& block, const KeyBlock* next, int64_t lead, int64_t key_bytes, int64_t value_bytes) {
+    add(block, lead, INT64_MAX, key_bytes, value_bytes);
+    if (next) add(*next, 0, lead, key_bytes, value_bytes);
+    now_ = parts_[0];
   }
 
   ATOM_INLINE void burst() {
@@ -77,7 +75,14 @@ class Lookahead {
     if (byte_ < now_.row_bytes) return;
     byte_ = 0;
     now_.next += kLinesPerBurst;
-    if (is_done()) now_ = std::exchange(later_, {});
+    if (is_done()) now_ = parts_[++part_];
+  }
+
+  template <int64_t bytes>
+  ATOM_INLINE void ask_for() {
+    constexpr int kBursts = ceil_div(bytes, kLinesPerBurst * kCacheLine);
+    ATOM_UNROLL for (int i = 0; i < kBursts; i++)
+      burst();
   }
 
   void finish() {
@@ -91,9 +96,24 @@ class Lookahead {
     int64_t row_bytes = 0;
   };
 
+  // A range of a block's rows, counted through its keys and then its values.
+  void add(const KeyBlock& block, int64_t begin, int64_t end, int64_t key_bytes, int64_t value_bytes) {
+    const int64_t first = block.held.begin / kLinesPerBurst * kLinesPerBurst;
+    const int64_t count = round_up(block.held.end - first, kLinesPerBurst);
+    const auto add_part = [&](const char* const* rows, int64_t skipped, int64_t row_bytes) {
+      const Rows part{.next = rows + first + std::clamp<int64_t>(begin - skipped, 0, count),
+                      .end = rows + first + std::clamp<int64_t>(end - skipped, 0, count),
+                      .row_bytes = row_bytes};
+      if (part.next < part.end) parts_[num_parts_++] = part;
+    };
+    add_part(block.keys, 0, key_bytes);
+    if (block.values[0] != block.keys[0]) add_part(block.values, count, value_bytes);
+  }
+
   bool is_done() const { return now_.next >= now_.end; }
 
-  Rows now_, later_;
+  Rows now_, parts_[5];  // which end in an empty one
+  int64_t part_ = 0, num_parts_ = 0;
   int64_t byte_ = 0;
 };
 

@@ -6,6 +6,10 @@ namespace {
 using Piece = AttentionPlan::Piece;
 using Query = AttentionPlan::Query;
 
+ATOM_INLINE void fill_evenly(const char** addresses, int64_t count, const char* first, int64_t step) {
+  for (int64_t i = 0; i < count; i++) addresses[i] = first + i * step;
+}
+
 // One call's work on the pieces of its plan.
 class PieceRunner {
  public:
@@ -86,14 +90,13 @@ class PieceRunner {
   void find(const Piece& piece, int64_t kv_head, KeyBlock& block) const {
     const auto [begin, end] = block.held;
     const int64_t first = piece.first_slot + block.index * kBlockKeys + begin;
-    // Copies, which the stores below cannot change.
-    const Tensor keys = op_.keys;
-    const Tensor values = op_.values;
-    const char** key_rows = block.keys + begin;
-    const char** value_rows = block.values + begin;
-    plan_.for_each_key(piece.page_origin, first, end - begin, [&](int64_t i, int64_t page, int64_t offset) {
-      key_rows[i] = keys.at(page, offset, kv_head);
-      value_rows[i] = values.at(page, offset, kv_head);
+    const Tensor& keys = op_.keys;
+    const Tensor& values = op_.values;
+    const int64_t key_step = keys.stride[1] * keys.item_size;
+    const int64_t value_step = values.stride[1] * values.item_size;
+    plan_.for_each_page(piece.page_origin, first, end - begin, [&](int64_t done, int64_t page, int64_t offset, int64_t count) {
+      fill_evenly(block.keys + begin + done, count, keys.at(page, offset, kv_head), key_step);
+      fill_evenly(block.values + begin + done, count, values.at(page, offset, kv_head), value_step);
     });
   }
 

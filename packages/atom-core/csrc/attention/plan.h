@@ -63,17 +63,21 @@ class AttentionPlan : public AtomObject {
     return chunked ? position / window * window : std::max<int64_t>(0, position - window + 1);
   }
 
-  // Calls body(i, page, offset) for `count` keys of a request, from `first` on.
+  // For `count` keys of a request, from `first` on, calls body(keys before, page, offset, keys in it) for each page.
+  template <class Body>
+  ATOM_INLINE void for_each_page(int64_t page_origin, int64_t first, int64_t count, Body&& body) const {
+    const int64_t size = page_size;
+    const int64_t* page = &pages[page_origin + first / size];
+    for (int64_t done = 0, offset = first % size; done < count; done += size - offset, offset = 0)
+      body(done, *page++, offset, std::min(size - offset, count - done));
+  }
+
+  // The same with body(i, page, offset) for each key.
   template <class Body>
   ATOM_INLINE void for_each_key(int64_t page_origin, int64_t first, int64_t count, Body&& body) const {
-    const int64_t size = page_size;
-    int64_t index = page_origin + first / size;
-    int64_t offset = first % size;
-    for (int64_t i = 0; i < count; index++) {
-      const int64_t page = pages[index];
-      for (; offset < size && i < count; offset++) body(i++, page, offset);
-      offset = 0;
-    }
+    for_each_page(page_origin, first, count, [&](int64_t done, int64_t page, int64_t offset, int64_t in_page) {
+      for (int64_t i = 0; i < in_page; i++) body(done + i, page, offset + i);
+    });
   }
 
   const int64_t num_kv_heads, group_size, page_size, window, num_threads;

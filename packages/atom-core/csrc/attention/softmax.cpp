@@ -1,9 +1,9 @@
 // A block's keys are transposed, so that a lane is a key. For its values a lane is a channel. Both products are then
-// made of the same tile, which broadcasts a few rows' queries or probabilities.
+// made of the same tile, which broadcasts a few rows' queries or probabilities. Many rows share a packed copy
+// of the block. A few are bound by memory, and take its words as they are read.
 #include "attention/softmax.h"
 
-#include <functional>
-
+#include "attention/cached_words.h"
 #include "vectors/math.h"
 #include "vectors/tiles.h"
 
@@ -12,42 +12,17 @@ namespace {
 
 // Finite, so that a row which sees no key subtracts it without making a NaN.
 constexpr float kLowestMax = std::numeric_limits<float>::lowest();
-constexpr int kTileRows = kRegisters == 32 ? 6 : 3;
-constexpr int kTileVectors = 4;
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = kRegisters / 8;
 constexpr int64_t kTileWidth = kTileVectors * kLanes;
 constexpr int64_t kRowsTogether = 48;  // whose scores stay in L1
+constexpr int kMaxStreamingRows = kRegisters == 32 ? 4 : 3;
+constexpr int64_t kValuesTogether = 16;
+constexpr int kStreamedVectors = 4;  // of values
+constexpr int64_t kStreamedWidth = kStreamedVectors * kLanes;
 constexpr int64_t kBlockVectors = kBlockKeys / kLanes;
 
-// Two vectors of elements as one of Pairs, with zeros from `count` on.
-template <class T>
-ATOM_INLINE Vec load_pairs(const T* from, int64_t count) {
-  if constexpr (std::is_same_v<T, bf16>)
-    if (count >= 2 * kLanes) return read<Vec>(from);
-  return to_pairs(load_up_to(from, count), count > kLanes ? load_up_to(from + kLanes, count - kLanes) : Vec{});
-}
-
-// Each word of the result is an element of `a` and the same of `b`, from element `first` on.
-template <int first>
-ATOM_INLINE Vec interleave(Vec a, Vec b) {
-  using Halves = uint16_t __attribute__((vector_size(sizeof(Vec))));
-  return [&]<int... i>(std::integer_sequence<int, i...>) __attribute__((always_inline)) {
-#if defined(__clang__)
-    return Vec(__builtin_shufflevector(Halves(a), Halves(b), (first + i / 2 + i % 2 * 2 * kLanes)...));
-#else
-    return Vec(__builtin_shuffle(Halves(a), Halves(b), Halves{(first + i / 2 + i % 2 * 2 * kLanes)...}));
-#endif
-  }(std::make_integer_sequence<int, 2 * kLanes>{});
-}
-
-// Each of a block's four steps asks for a quarter of the next block, as it passes `bytes` of the keys or of the values.
-template <int64_t bytes>
-ATOM_INLINE void read_ahead(Lookahead& next) {
-  constexpr int kBursts = ceil_div(bytes / 2, Lookahead::kLinesPerBurst * kCacheLine);
-  ATOM_UNROLL for (int i = 0; i < kBursts; i++)
-    next.burst();
-}
-
-// `b` is [depth][kTileWidth].
+// `b` is [depth][kTileWidth]. Packing asks ahead for half the bytes that it passes, and the tiles for the rest.
 template <class Words, int rows, int vectors>
 __attribute__((noinline)) void multiply_tile(Scalars a, const float* b, int64_t depth, float* out, int64_t out_stride,
                                              Lookahead& next) {
@@ -55,10 +30,46 @@ __attribute__((noinline)) void multiply_tile(Scalars a, const float* b, int64_t 
   OuterTile<rows, vectors> tile;
   tile.clear();
   for (; depth >= kBurst; depth -= kBurst, a.data += kBurst, b += kBurst * kTileWidth) {
-    read_ahead<kBurst * vectors * kLanes * Words::kColumns * sizeof(bf16)>(next);
+    next.ask_for<kBurst * vectors * kLanes * Words::kColumns>();
     tile.template add<Words>({.data = a.data, .row_stride = a.row_stride}, {.data = b, .stride = kTileWidth}, kBurst);
   }
   tile.template add<Words>({.data = a.data, .row_stride = a.row_stride}, {.data = b, .stride = kTileWidth}, depth);
+  tile.store_to(out, out_stride);
+}
+
+// Adds to some rows' scores of kLanes keys the products of a few channels.
+template <class Words, class T, int rows>
+__attribute__((noinline)) void add_keys_tile(Scalars queries, const char* const* keys, int64_t channel, float* scores) {
+  using Cached = CachedWords<Words, T>;
+  OuterTile<rows, 1> tile;
+  tile.load_from(scores, kBlockKeys);
+  const float* own[rows];
+  ATOM_UNROLL for (int r = 0; r < rows; r++)
+    own[r] = queries.data + r * queries.row_stride;
+  Cached::of_keys(keys, channel, Cached::kKeyChannels, [&](int step, Vec words) {
+    ATOM_UNROLL for (int r = 0; r < rows; r++)
+      tile.acc[r][0] = Words::add_product(tile.acc[r][0], broadcast_word(own[r] + step), words);
+  });
+  tile.store_to(scores, kBlockKeys);
+}
+
+// Adds kValuesTogether values to kStreamedWidth channels of some rows' results.
+template <class Words, class T, int rows>
+__attribute__((noinline)) void add_values_tile(const float* probabilities, const char* const* values, int64_t channel,
+                                               bool is_first, float* out, int64_t out_stride) {
+  using Cached = CachedWords<Words, T>;
+  OuterTile<rows, kStreamedVectors> tile;
+  if (is_first) tile.clear();
+  else tile.load_from(out, out_stride);
+  for (int key = 0; key < kValuesTogether; key += Words::kColumns, probabilities++) {
+    ATOM_UNROLL for (int half = 0; half < kStreamedVectors; half += 2)
+      Cached::of_values(values + key, channel + half * kLanes, Cached::kValueChannels, [&](int v, Vec words) {
+        ATOM_UNROLL for (int r = 0; r < rows; r++) {
+          Vec& sums = tile.acc[r][half + v];
+          sums = Words::add_product(sums, broadcast_word(probabilities + r * kBlockKeys), words);
+        }
+      });
+  }
   tile.store_to(out, out_stride);
 }
 
@@ -88,25 +99,74 @@ class Softmax::BlockPass {
   void run() {
     softmax_.order_.push(block_.index);
     softmax_.order_.pop_before(block_.index + 1);
-    with_cache_type(shape_.cache_dtype, [&]<class T>(T) { pack_keys<T>(); });
-    pack_values(block_);
-    const bool masking_is_safe = all_see_all_ || values_are_finite();
-    const int64_t rows_together = masking_is_safe ? kRowsTogether : 1;
-    for (int64_t first = 0; first < shape_.num_rows; first += rows_together) {
-      const Rows rows{.first = first, .count = std::min(rows_together, shape_.num_rows - first)};
-      if (!masking_is_safe) pack_values_seen_by(first);
-      score(rows);
-      for (int64_t i = 0; i < rows.count; i += kLanes)
-        soften({.first = first + i, .count = std::min(kLanes, rows.count - i)}, scores_ + i * kBlockKeys);
-      add_values(rows);
-      softmax_.merge_down(first, rows.count, depth_, softmax_.order_.depth());
-    }
+    const bool has_whole_tiles = shape_.head_dim % (2 * kLanes) == 0 && shape_.v_head_dim % kStreamedWidth == 0;
+    if (shape_.num_rows > kMaxStreamingRows || !all_see_all_ || !has_whole_tiles) return run_packed();
+    with_stored_type([&]<class T>(T) {
+      with_count<kMaxStreamingRows>(shape_.num_rows, [&](auto rows) {
+        stream_keys<T, rows>();
+        soften<rows>(/*first_row=*/0);
+        stream_values<T, rows>();
+      });
+    });
+    softmax_.merge_down(0, shape_.num_rows, depth_, softmax_.order_.depth());
   }
 
  private:
   struct Rows {
     int64_t first, count;
   };
+
+  template <class Body>
+  ATOM_INLINE void with_stored_type(Body&& body) const {
+    if constexpr (!kInPairs) with_cache_type(shape_.cache_dtype, body);
+    else if (shape_.cache_dtype == ATOM_FLOAT8) body(e4m3{});
+    else body(bf16{});
+  }
+
+  template <class T, int rows>
+  void stream_keys() {
+    using Cached = CachedWords<Words, T>;
+    const auto [begin, end] = block_.held;
+    std::fill_n(scores_, rows * kBlockKeys, 0.0f);
+    for (int64_t key = begin / kLanes * kLanes; key < end; key += kLanes)
+      for (int64_t c = 0; c < shape_.head_dim; c += Cached::kKeyChannels) {
+        next_.ask_for<kLanes * Cached::kKeyChannels * sizeof(T)>();
+        const Scalars queries{.data = softmax_.queries_ + c / Words::kColumns, .row_stride = softmax_.query_stride_};
+        add_keys_tile<Words, T, rows>(queries, block_.keys + key, c, scores_ + key);
+      }
+  }
+
+  template <class T, int rows>
+  void stream_values() {
+    const auto [begin, end] = block_.held;
+    float* const results = softmax_.stacked(0, depth_).data();
+    const int64_t start = begin / kValuesTogether * kValuesTogether;
+    for (int64_t key = start; key < end; key += kValuesTogether)
+      for (int64_t c = 0; c < shape_.v_head_dim; c += kStreamedWidth) {
+        next_.ask_for<kValuesTogether * kStreamedWidth * sizeof(T)>();
+        add_values_tile<Words, T, rows>(scores_ + key / Words::kColumns, block_.values + key, c, key == start,
+                                        results + c, softmax_.result_stride_);
+      }
+  }
+
+  void run_packed() {
+    with_stored_type([&]<class T>(T) { pack_keys<T>(); });
+    for (int64_t first = 0; first < shape_.num_rows; first += kRowsTogether) {
+      const Rows rows{.first = first, .count = std::min(kRowsTogether, shape_.num_rows - first)};
+      score(rows);
+      for (int64_t i = 0; i < rows.count; i += 4)
+        with_count<4>(rows.count - i, [&](auto count) { soften<count>(first + i); });
+      if (first == 0) {
+        pack_values(block_);
+        masking_is_safe_ = all_see_all_ || values_are_finite();
+      }
+      if (masking_is_safe_) add_values(rows);
+      else add_values_row_by_row(rows);
+      softmax_.merge_down(first, rows.count, depth_, softmax_.order_.depth());
+    }
+  }
+
+  float* scores_of(int64_t row) const { return scores_ + row % kRowsTogether * kBlockKeys; }
 
   KeyRange seen_by(int64_t row) const {
     const KeyRange seen = softmax_.seen_[row].in_block(block_.index);
@@ -136,75 +196,37 @@ class Softmax::BlockPass {
   // Into [kBlockKeys / kTileWidth][steps][kTileWidth].
   template <class T>
   void pack_keys() {
-    // Pairs take half the shuffles, even if they are split afterwards.
-    constexpr bool kReadsPairs = kInPairs || std::is_same_v<T, bf16>;
-    constexpr int64_t kChannels = kReadsPairs ? 2 * kLanes : kLanes;
+    using Cached = CachedWords<Words, T>;
     const auto [begin, end] = block_.held;
     const int64_t head_dim = shape_.head_dim;
-    for (int64_t first = begin / kLanes * kLanes; first < end; first += kLanes) {
-      const T* const* rows = reinterpret_cast<const T* const*>(block_.keys + first);
-      float* to = keys_ + first / kTileWidth * key_steps_ * kTileWidth + first % kTileWidth;
-      for (int64_t c = 0; c < head_dim; c += kChannels) {
-        read_ahead<kLanes * kChannels * sizeof(T)>(next_);
-        Vec square[kLanes];
-        const auto load_square = [&](int64_t count) __attribute__((always_inline)) {
-          ATOM_UNROLL for (int i = 0; i < kLanes; i++)
-            square[i] = kReadsPairs ? load_pairs(rows[i] + c, count) : load_up_to(rows[i] + c, count);
-        };
-        if (c + kChannels <= head_dim) load_square(kChannels);
-        else load_square(head_dim - c);
-        transpose(square);
-        ATOM_UNROLL for (int i = 0; i < kLanes; i++, to += kTileWidth) {
-          if constexpr (kReadsPairs && !kInPairs) {
-            store(to, first_of_pairs(Bits(square[i])));
-            to += kTileWidth;
-            store(to, second_of_pairs(Bits(square[i])));
-          } else {
-            store(to, square[i]);
-          }
-        }
+    for (int64_t first = begin / kLanes * kLanes; first < end; first += kLanes)
+      for (int64_t c = 0; c < head_dim; c += Cached::kKeyChannels) {
+        next_.ask_for<kLanes * Cached::kKeyChannels * sizeof(T) / 2>();
+        float* to = keys_ + (first / kTileWidth * key_steps_ + c / Words::kColumns) * kTileWidth + first % kTileWidth;
+        const auto keep = [&](int step, Vec words) { store(to + step * kTileWidth, words); };
+        if (c + Cached::kKeyChannels <= head_dim) Cached::of_keys(block_.keys + first, c, Cached::kKeyChannels, keep);
+        else Cached::of_keys(block_.keys + first, c, head_dim - c, keep);
       }
-    }
   }
 
   // Into [channels / kTileWidth][kValueSteps][kTileWidth].
   void pack_values(const KeyBlock& block) {
-    constexpr int64_t kKeysTogether = 16;
-    constexpr int64_t kChannels = 2 * kLanes;
     const auto [begin, end] = block.held;
     const int64_t width = shape_.v_head_dim;
-    float* const packed = values_;
-    with_cache_type(shape_.cache_dtype, [&]<class T>(T) {
-      for (int64_t first = begin / kKeysTogether * kKeysTogether; first < end; first += kKeysTogether)
-        for (int64_t c = 0; c < width; c += kChannels) {
-          read_ahead<kKeysTogether * kChannels * sizeof(T)>(next_);
-          const T* const* rows = reinterpret_cast<const T* const*>(block.values + first);
-          float* to = packed + (c / kTileWidth * kValueSteps + first / Words::kColumns) * kTileWidth + c % kTileWidth;
+    with_stored_type([&]<class T>(T) {
+      using Cached = CachedWords<Words, T>;
+      for (int64_t first = begin / kValuesTogether * kValuesTogether; first < end; first += kValuesTogether)
+        for (int64_t c = 0; c < width; c += Cached::kValueChannels) {
+          next_.ask_for<kValuesTogether * Cached::kValueChannels * sizeof(T) / 2>();
+          float* to = values_ + (c / kTileWidth * kValueSteps + first / Words::kColumns) * kTileWidth + c % kTileWidth;
           const auto pack_channels = [&](int64_t count) __attribute__((always_inline)) {
-            ATOM_UNROLL_4 for (int key = 0; key < kKeysTogether; key += Words::kColumns, to += kTileWidth) {
-              if constexpr (kInPairs) {
-                const Vec a = load_pairs(rows[key] + c, count);
-                const Vec b = load_pairs(rows[key + 1] + c, count);
-                store(to, interleave<0>(a, b));
-                store(to + kLanes, interleave<kLanes>(a, b));
-              } else {
-                store(to, load_up_to(rows[key] + c, count));
-                if (count > kLanes) store(to + kLanes, load_up_to(rows[key] + c + kLanes, count - kLanes));
-              }
-            }
+            ATOM_UNROLL_4 for (int key = 0; key < kValuesTogether; key += Words::kColumns, to += kTileWidth)
+              Cached::of_values(block.values + first + key, c, count, [&](int v, Vec words) { store(to + v * kLanes, words); });
           };
-          if (c + kChannels <= width) pack_channels(kChannels);
+          if (c + Cached::kValueChannels <= width) pack_channels(Cached::kValueChannels);
           else pack_channels(width - c);
         }
     });
-  }
-
-  void pack_values_seen_by(int64_t row) {
-    KeyBlock own = block_;
-    own.held = seen_by(row);
-    if (own.held.empty()) return;
-    own.repeat_ends();
-    pack_values(own);
   }
 
   bool values_are_finite() const {
@@ -229,28 +251,28 @@ class Softmax::BlockPass {
         with_count<kTileVectors>(ceil_div(seen.end - key, kLanes), [&](auto vectors) {
           multiply_tile<Words, count.value, vectors>({.data = softmax_.queries_ + first * stride, .row_stride = stride},
                                                      keys_ + key * key_steps_, depth,
-                                                     scores_ + (first - rows.first) * kBlockKeys + key, kBlockKeys, next_);
+                                                     scores_of(first) + key, kBlockKeys, next_);
         });
       });
   }
 
-  // Turns the scores of up to kLanes rows into words of probabilities, and writes their statistics.
-  void soften(Rows rows, float* scores) const {
+  // Turns the scores of up to four rows into words of probabilities, and writes their statistics.
+  template <int rows>
+  void soften(int64_t first_row) const {
     const bool is_whole = all_see_all_ && block_.held == KeyRange{0, kBlockKeys};
-    Vec by_row[kLanes];
-    std::fill(by_row + rows.count, by_row + kLanes, Vec{});
-    for (int64_t i = 0; i < rows.count; i++)
-      by_row[i] = is_whole ? scale_scores</*masks=*/false>({}, scores + i * kBlockKeys)
-                           : scale_scores</*masks=*/true>(seen_by(rows.first + i), scores + i * kBlockKeys);
-    float maxima[kLanes];
-    store(maxima, fold_each(by_row, [](Vec a, Vec b) { return max(a, b); }));
-    for (int64_t i = 0; i < rows.count; i++) by_row[i] = exponentiate(scores + i * kBlockKeys, maxima[i]);
-    float sums[kLanes];
-    store(sums, fold_each(by_row, std::plus<>()));
-    for (int64_t i = 0; i < rows.count; i++) {
-      const RowResult result = softmax_.stacked(rows.first + i, depth_);
-      result.row_max() = maxima[i];
-      result.row_sum() = sums[i];
+    float* scores = scores_of(first_row);
+    float maxima[rows];
+    ATOM_UNROLL for (int r = 0; r < rows; r++)
+      maxima[r] = max_lane(is_whole ? scale_scores</*masks=*/false>({}, scores + r * kBlockKeys)
+                                    : scale_scores</*masks=*/true>(seen_by(first_row + r), scores + r * kBlockKeys));
+    Vec by_lane[4] = {};
+    ATOM_UNROLL for (int r = 0; r < rows; r++)
+      by_lane[r] = exponentiate(scores + r * kBlockKeys, maxima[r]);
+    const Quad totals = sums(by_lane[0], by_lane[1], by_lane[2], by_lane[3]);
+    ATOM_UNROLL for (int r = 0; r < rows; r++) {
+      const RowResult result = softmax_.stacked(first_row + r, depth_);
+      result.row_max() = maxima[r];
+      result.row_sum() = totals[r];
     }
   }
 
@@ -272,11 +294,15 @@ class Softmax::BlockPass {
   }
 
   // Returns the sums of each lane.
-  static ATOM_INLINE Vec exponentiate(float* scores, float row_max) {
-    const auto relative = [&](int v) { return load(scores + v * kLanes) - row_max; };
+  ATOM_INLINE Vec exponentiate(float* scores, float row_max) const {
+    const bool is_rough = kInPairs || shape_.may_round;
+    const auto probabilities = [&](int v) __attribute__((always_inline)) {
+      const Vec relative = load(scores + v * kLanes) - row_max;
+      return is_rough ? rough_exp(relative) : exp(relative);
+    };
     Vec sums{};
     ATOM_UNROLL for (int v = 0; v < kBlockVectors; v += Words::kColumns) {
-      const Vec words = kInPairs ? to_pairs(rough_exp(relative(v)), rough_exp(relative(v + 1))) : exp(relative(v));
+      const Vec words = kInPairs ? to_pairs(probabilities(v), probabilities(v + 1)) : probabilities(v);
       const Vec ones = kInPairs ? to_pairs(splat(1.0f), splat(1.0f)) : splat(1.0f);
       store(scores + v / Words::kColumns * kLanes, words);
       sums = Words::add_product(sums, words, ones);
@@ -288,7 +314,7 @@ class Softmax::BlockPass {
     for (int64_t v = 0; v < value_vectors_; v += kTileVectors)
       for_each_tile(rows, [&](int64_t first, auto count, KeyRange seen) {
         const int64_t step = seen.begin / Words::kColumns;
-        const Scalars probabilities{.data = scores_ + (first - rows.first) * kBlockKeys + step, .row_stride = kBlockKeys};
+        const Scalars probabilities{.data = scores_of(first) + step, .row_stride = kBlockKeys};
         with_count<kTileVectors>(value_vectors_ - v, [&](auto vectors) {
           multiply_tile<Words, count.value, vectors>(
               probabilities, values_ + (v / kTileVectors * kValueSteps + step) * kTileWidth,
@@ -296,6 +322,19 @@ class Softmax::BlockPass {
               softmax_.result_stride_, next_);
         });
       });
+  }
+
+  // Each row meets only the values that it sees, and one that sees nothing amiss gets the very same bits.
+  void add_values_row_by_row(Rows rows) {
+    for (int64_t row = rows.first; row < rows.first + rows.count; row++) {
+      KeyBlock own = block_;
+      own.held = seen_by(row);
+      if (!own.held.empty()) {
+        own.repeat_ends();
+        pack_values(own);
+      }
+      add_values({.first = row, .count = 1});
+    }
   }
 
   Softmax& softmax_;
@@ -307,6 +346,7 @@ class Softmax::BlockPass {
   float* scores_;  // [kRowsTogether][kBlockKeys]
   int64_t depth_;  // where this block's results go
   bool all_see_all_;
+  bool masking_is_safe_ = true;
 };
 
 Softmax::Softmax(const Shape& shape, Scratch& scratch)
@@ -332,7 +372,8 @@ void Softmax::set_row(int64_t row, DType dtype, const char* query, KeyRange seen
 
 void Softmax::add_block(const KeyBlock& block, const KeyBlock* next) {
   const int64_t item_size = shape_.cache_dtype == ATOM_FLOAT8 ? 1 : float_size(shape_.cache_dtype);
-  Lookahead ahead(next, shape_.head_dim * item_size, shape_.v_head_dim * item_size);
+  const int64_t lead = shape_.num_rows <= kMaxStreamingRows ? kBlockKeys : 2 * kBlockKeys;
+  Lookahead ahead(block, next, lead, shape_.head_dim * item_size, shape_.v_head_dim * item_size);
   Scratch scratch;
   if (!in_pairs_) BlockPass<Floats>(*this, block, ahead, scratch).run();
   else if constexpr (kHasBf16Dot) BlockPass<Pairs>(*this, block, ahead, scratch).run();

@@ -26,7 +26,7 @@ ATOM_INLINE Vec exp(Vec x) {
   return x < -87.0f ? Vec{} : series * power_of_two;
 }
 
-// Within 6e-5, for what is then rounded to bfloat16. `x` must not be positive.
+// Within 6e-5, for what ends in bfloat16. `x` must not be positive.
 ATOM_INLINE Vec rough_exp(Vec x) {
   constexpr float kLog2E = 0x1.715476p0f;
   constexpr float kLn2 = 0x1.62e43p-1f;

@@ -58,7 +58,7 @@ struct OuterTile {
   ATOM_INLINE void add(Scalars a, Vectors b, int64_t depth) {
     ATOM_UNROLL_4 for (int64_t k = 0; k < depth; k++, a.data += a.step, b.data += b.stride) {
       const auto add_product = [&](int r, int v) {
-        const Vec word = Vec(Bits{} + read<uint32_t>(a.data + r * a.row_stride));
+        const Vec word = broadcast_word(a.data + r * a.row_stride);
         acc[r][v] = Words::add_product(acc[r][v], word, load(b.data + v * kLanes));
       };
       // The inner loop's operands stay in registers, so it is the shorter side.

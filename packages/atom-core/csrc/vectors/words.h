@@ -16,6 +16,15 @@ struct Pairs {
   static ATOM_INLINE Vec add_product(Vec sums, Vec a, Vec b) { return add_bf16_dot(sums, Bits(a), Bits(b)); }
 };
 
+// Its bits, whatever they are, in every lane.
+ATOM_INLINE Vec broadcast_word(const float* from) {
+#if defined(__AVX512F__)
+  return _mm512_set1_ps(read<float>(from));  // an integer would go through a general register
+#else
+  return Vec(Bits{} + read<uint32_t>(from));
+#endif
+}
+
 ATOM_INLINE Vec first_of_pairs(Bits pairs) { return Vec(pairs << 16); }
 ATOM_INLINE Vec second_of_pairs(Bits pairs) { return Vec(pairs & 0xffff0000); }
 
