@@ -84,8 +84,8 @@ def makespan(items: Sequence[float], threads: int) -> float:
 
 
 def modelled_seconds(phase: Phase, threads: int) -> float:
-    """Only threads that hold an item take part in the prologue."""
-    if threads == 1:
+    """Only threads that hold an item take part in the prologue. The leader does a phase of one piece by itself."""
+    if threads == 1 or max(len(phase.items), len(phase.prologue)) == 1:
         return phase.leader + sum(phase.prologue) + sum(phase.items)
     seconds = phase.leader + PHASE_SECONDS + makespan(phase.items, threads)
     if phase.prologue:

@@ -14,9 +14,10 @@ ATOM_INLINE void fill_evenly(const char** addresses, int64_t count, const char* 
 class PieceRunner {
  public:
   PieceRunner(const PagedAttention& attention, float* partials)
-      : op_(attention), plan_(attention.plan), v_head_dim_(attention.values.width()), partials_(partials) {}
+      : op_(attention), plan_(attention.plan), v_head_dim_(attention.values.width()), heads_per_item_(plan_.heads_per_item()),
+ parts_per_group_(ceil_div(plan_.group_size, heads_per_item_)), partials_(partials) {}
 
-  int64_t num_items() const { return plan_.pieces.size() * plan_.num_kv_heads; }
+  int64_t num_items() const { return plan_.pieces.size() * plan_.num_kv_heads * parts_per_group_; }
 
   Account account() const {
     const int64_t width = op_.keys.width() + (op_.values.data == op_.keys.data ? 0 : v_head_dim_);
@@ -29,7 +30,7 @@ class PieceRunner {
     const Piece& piece = piece_of(item);
     const int64_t kv_head = kv_head_of(item);
     Scratch scratch;
-    Softmax softmax({.num_rows = piece.num_queries * plan_.group_size,
+    Softmax softmax({.num_rows = piece.num_queries * heads_of(item).count,
                      .num_blocks = piece.keys.end_block() - piece.keys.first_block(),
                      .head_dim = op_.keys.width(),
                      .v_head_dim = v_head_dim_,
@@ -38,7 +39,7 @@ class PieceRunner {
                      .scale = op_.scale,
                      .soft_cap = op_.soft_cap},
                     scratch);
-    for_each_row(piece, kv_head, [&](int64_t row, const Query& query, int64_t head) {
+    for_each_row(item, [&](int64_t row, const Query& query, int64_t head) {
       softmax.set_row(row, op_.queries.dtype, op_.queries.at(query.token, head), query.seen);
     });
 
@@ -50,7 +51,7 @@ class PieceRunner {
     softmax.add_keys(piece.keys, [&](KeyBlock& block) { find(piece, kv_head, block); }, &upcoming);
     softmax.finish();
 
-    for_each_row(piece, kv_head, [&](int64_t row, const Query& query, int64_t head) {
+    for_each_row(item, [&](int64_t row, const Query& query, int64_t head) {
       if (piece.partial == AttentionPlan::kNotSplit) write(softmax.result(row), query, head);
       else std::copy_n(softmax.result(row).data(), RowResult::size(v_head_dim_), partial(query, head, piece.partial));
     });
@@ -76,15 +77,27 @@ class PieceRunner {
   }
 
  private:
+  struct Heads {
+    int64_t first, count;
+  };
+
   int64_t num_heads() const { return plan_.num_kv_heads * plan_.group_size; }
-  const Piece& piece_of(int64_t item) const { return plan_.pieces[item % plan_.pieces.size()]; }
-  int64_t kv_head_of(int64_t item) const { return item / plan_.pieces.size(); }
+  const Piece& piece_of(int64_t item) const { return plan_.pieces[item / parts_per_group_ % plan_.pieces.size()]; }
+  int64_t kv_head_of(int64_t item) const { return item / parts_per_group_ / plan_.pieces.size(); }
+
+  Heads heads_of(int64_t item) const {
+    const int64_t in_group = item % parts_per_group_ * heads_per_item_;
+    return {.first = kv_head_of(item) * plan_.group_size + in_group,
+            .count = std::min(heads_per_item_, plan_.group_size - in_group)};
+  }
 
   template <class Body>
-  void for_each_row(const Piece& piece, int64_t kv_head, Body&& body) const {
+  void for_each_row(int64_t item, Body&& body) const {
+    const Piece& piece = piece_of(item);
+    const Heads heads = heads_of(item);
     int64_t row = 0;
     for (const Query& query : std::span(plan_.queries).subspan(piece.first_query, piece.num_queries))
-      for (int64_t member = 0; member < plan_.group_size; member++) body(row++, query, kv_head * plan_.group_size + member);
+      for (int64_t head = heads.first; head < heads.first + heads.count; head++) body(row++, query, head);
   }
 
   void find(const Piece& piece, int64_t kv_head, KeyBlock& block) const {
@@ -111,7 +124,7 @@ class PieceRunner {
 
   const PagedAttention& op_;
   const AttentionPlan& plan_;
-  int64_t v_head_dim_;
+  int64_t v_head_dim_, heads_per_item_, parts_per_group_;
   float* partials_;  // [heads][partial results]
 };
 

@@ -252,6 +252,11 @@ void AttentionPlan::number_partials() {
         partial_blocks[query.first_partial + piece.partial] = piece.keys.first_block();
 }
 
+int64_t AttentionPlan::heads_per_item() const {
+  const int64_t threads_per_piece = num_threads / std::max<int64_t>(1, pieces.size() * num_kv_heads);
+  return ceil_div(group_size, std::max<int64_t>(1, threads_per_piece));
+}
+
 void AttentionPlan::check_fits(int64_t num_tokens, const Tensor& cache) const {
   require(valid_, "no step has been planned");
   require(num_tokens == int64_t(slots.size()), "the step has ", num_tokens, " tokens, but its plan has ", slots.size());

@@ -80,6 +80,9 @@ class AttentionPlan : public AtomObject {
     });
   }
 
+  // Threads that outnumber the pieces also divide the heads of a group, which changes no result.
+  int64_t heads_per_item() const;
+
   const int64_t num_kv_heads, group_size, page_size, window, num_threads;
   const bool rounds_activations, chunked;
   std::vector<Query> queries;

@@ -15,7 +15,7 @@ Blocks::Blocks(std::span<const Extent> matmuls, int64_t num_threads) {
   int64_t total_cost = 0;
   for (const Extent& matmul : matmuls) total_cost += matmul.num_rows * cost_of_row(matmul.num_tokens);
   // The last item of a phase keeps all other threads waiting, which matters more the more there are.
-  const int64_t items_per_thread = std::min(kMaxItemsPerThread, 4 * num_threads);
+  const int64_t items_per_thread = std::min(kMaxItemsPerThread, 2 * num_threads);
   const int64_t fair_cost = 1 + total_cost / (items_per_thread * num_threads);
 
   grids_.reserve(matmuls.size());

@@ -62,6 +62,9 @@ struct NarrowInt {
   static constexpr float kGain = 1;
   static ATOM_INLINE Vec decode(const char* from) {
     const Ints codes = stored_bits == 4 ? Ints(nibbles(from)) : signed_bytes(from);
+#if defined(__AVX512F__)
+    if constexpr (bits == 4) return _mm512_maskz_permutexvar_ps(0xffff, __m512i(codes), lane_numbers() - 8.0f);
+#endif
     return to_floats((codes & ((1 << bits) - 1)) - (1 << (bits - 1)));
   }
 };
@@ -92,6 +95,12 @@ struct Fp4 {
 #endif
   }
 };
+
+template <class Decoder>
+ATOM_INLINE std::array<Vec, 2> decode_pair(const char* from) {
+  if constexpr (requires { Decoder::decode_pair(from); }) return Decoder::decode_pair(from);
+  else return {Decoder::decode(from), Decoder::decode(from + kLanes * Decoder::kBits / 8)};
+}
 
 // The decoder of a row of kEncodings.
 template <int row>
@@ -140,28 +149,57 @@ ATOM_INLINE BlockTerms with_other_terms(const Matrix& matrix, int64_t scale_row,
   return terms;
 }
 
+// Reads the terms of a row's blocks in turn. Where those are only floats side by side, it widens a vector at a time.
+template <bool has_only_scales>
+class RowTerms {
+ public:
+  RowTerms(const Matrix& matrix, int64_t row, int64_t first_block, float gain)
+      : matrix_(matrix), scale_row_(matrix.scale_row(row)), block_(first_block), gain_(gain) {}
+
+  ATOM_INLINE BlockTerms next() {
+    if (used_ == kLanes) widen_scales();
+    const float scale = scales_[used_++];
+    const int64_t block = block_++;
+    return has_only_scales ? BlockTerms{scale} : with_other_terms(matrix_, scale_row_, block, scale);
+  }
+
+ private:
+  void widen_scales() {
+    const Tensor& stored = matrix_.scales;
+    const int64_t count = std::min(kLanes, stored.width() - block_);
+    if (stored.item_size > 1) widen(stored.dtype, stored.at(scale_row_, block_), count, scales_);
+    else
+      for (int64_t i = 0; i < count; i++) scales_[i] = scale_at(stored.dtype, stored.at(scale_row_, block_ + i));
+    store(scales_, load(scales_) * gain_);
+    used_ = 0;
+  }
+
+  const Matrix& matrix_;
+  int64_t scale_row_, block_;
+  float gain_;
+  float scales_[kLanes] = {};
+  int64_t used_ = kLanes;
+};
+
 template <class Decoder, bool has_only_scales>
 void decode_row(const Matrix& matrix, int64_t row, int64_t column, int64_t count, float* to) {
   constexpr int64_t kBytesPerVector = kLanes * Decoder::kBits / 8;
   const int64_t columns_per_scale = matrix.columns_per_scale;
-  const DType scale_type = matrix.scales.dtype;
-  const int64_t scale_step = matrix.scales.stride[1] * matrix.scales.item_size;
-  const int64_t scale_row = matrix.scale_row(row);
-  const char* scales = matrix.scales.at(scale_row);
+  const int64_t first_block = column / columns_per_scale;
+  RowTerms<has_only_scales> blocks(matrix, row, first_block, Decoder::kGain);
   const char* codes = matrix.at(row, column);
 
   int64_t i = 0;
-  for (int64_t block = column / columns_per_scale; i < count; block++) {
-    const float scale = scale_at(scale_type, scales + block * scale_step) * Decoder::kGain;
-    const BlockTerms terms = has_only_scales ? BlockTerms{scale} : with_other_terms(matrix, scale_row, block, scale);
+  for (int64_t block_end = (first_block + 1) * columns_per_scale - column; i < count; block_end += columns_per_scale) {
+    const BlockTerms terms = blocks.next();
     const auto weights = [&](Vec decoded) { return (decoded - terms.zero) * terms.scale - terms.min; };
-    const int64_t end = std::min(count, (block + 1) * columns_per_scale - column);
-    if constexpr (requires { Decoder::decode_pair(codes); })
-      for (; i + 2 * kLanes <= end; i += 2 * kLanes, codes += 2 * kBytesPerVector) {
-        const auto [first, second] = Decoder::decode_pair(codes);
-        store(to + i, weights(first));
-        store(to + i + kLanes, weights(second));
-      }
+    const int64_t end = std::min(count, block_end);
+    for (; i + 2 * kLanes <= end; i += 2 * kLanes, codes += 2 * kBytesPerVector) {
+      const auto [first, second] = decode_pair<Decoder>(codes);
+      store(to + i, weights(first));
+      store(to + i + kLanes, weights(second));
+    }
+    if (i == end) continue;
     for (; i + kLanes <= end; i += kLanes, codes += kBytesPerVector) store(to + i, weights(Decoder::decode(codes)));
     if (i < end) {
       char padded[kBytesPerVector] = {};

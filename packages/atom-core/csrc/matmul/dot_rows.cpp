@@ -6,6 +6,8 @@
 namespace atom {
 namespace {
 
+constexpr int64_t kBytesAhead = 1536;  // in each row of a tile
+
 // A reader adds to a tile the dot products of the cache line of weights that starts at column k.
 template <class T>
 struct InOrder {
@@ -44,10 +46,22 @@ struct InPairs {
   }
 };
 
-// More tokens than fit one tile take several passes over its rows. Each pass prefetches its part of the next rows.
+// Where a tile prefetches, from each of its rows. Beyond a row's end it goes on in the row that follows.
 struct Prefetch {
-  int64_t offset;  // from each row, in bytes
+  int64_t offset;  // in bytes
   int64_t step;    // for each cache line that is read
+  int64_t row_bytes, bytes_to_next;
+  bool bypasses_l2;
+
+  template <int rows, class T>
+  ATOM_INLINE void issue(const T* const (&weights)[rows]) {
+    const int64_t bytes = offset < row_bytes ? offset : offset - row_bytes + bytes_to_next;
+    offset += step;
+    ATOM_UNROLL for (int r = 0; r < rows; r++) {
+      if (bypasses_l2) prefetch_past_l2(weights[r], bytes);
+      else prefetch_to_l1(weights[r], bytes);
+    }
+  }
 };
 
 template <class Reader, int inputs, int rows>
@@ -67,12 +81,9 @@ __attribute__((noinline)) void dot_tile(const Matmul& matmul, const SpreadRows<r
   for (int64_t k = 0; k < num_columns;) {
     const int64_t end = std::min(num_columns, k + kSegmentWords * Reader::Words::kColumns);
     DotTile<inputs, rows> sums;
-    for (; k + kPerLine <= end; k += kPerLine, ahead.offset += ahead.step) {
+    for (; k + kPerLine <= end; k += kPerLine) {
       // With one input Intel's cores run ahead by themselves. AMD's, which read in pairs, gain a quarter on short rows.
-      if constexpr (inputs > 1 || std::is_same_v<Reader, InPairs>) {
-        ATOM_UNROLL for (int r = 0; r < rows; r++)
-          prefetch_to_l1(weights[r], ahead.offset);
-      }
+      if constexpr (inputs > 1 || std::is_same_v<Reader, InPairs>) ahead.issue(weights);
       Reader::add_line(sums, x, weights, k);
     }
     // Only Format::rows may end inside a line.
@@ -95,14 +106,20 @@ void dot_block(const Matmul& matmul) {
   const int64_t num_tokens = matmul.x.num_tokens();
   const int64_t tokens_per_pass = even_part(num_tokens, kDotInputs);
   const int64_t step = ceil_div(kCacheLine, ceil_div(num_tokens, tokens_per_pass));
-  const int64_t lines_per_row = matmul.matrix.bytes_of(matmul.matrix.columns) / kCacheLine;
+  const int64_t row_bytes = matmul.matrix.bytes_of(matmul.matrix.columns);
+  // More tokens than fit one tile take several passes over its rows. Each pass prefetches its part of the next rows.
+  const bool has_one_pass = num_tokens == tokens_per_pass;
   const SpreadRows<rows> spread(matmul);
   for (int64_t tile = 0; tile < spread.num_tiles(); tile++) {
-    Prefetch ahead{.offset = spread.bytes_to_next(tile), .step = step};
+    Prefetch ahead{.offset = has_one_pass ? std::min(kBytesAhead, row_bytes) : row_bytes,
+                   .step = step,
+                   .row_bytes = row_bytes,
+                   .bytes_to_next = spread.bytes_to_next(tile),
+                   .bypasses_l2 = has_one_pass && may_bypass_l2(matmul)};
     for (int64_t token = 0; token < num_tokens; token += tokens_per_pass) {
       with_count<kDotInputs>(std::min(tokens_per_pass, num_tokens - token),
                              [&](auto inputs) { dot_tile<Reader, inputs>(matmul, spread, tile, token, ahead); });
-      ahead.offset += step * lines_per_row;
+      ahead.offset += step * (row_bytes / kCacheLine);
     }
   }
 }

@@ -9,28 +9,33 @@
 namespace atom {
 namespace {
 
-constexpr int64_t kBytesAhead = 4096;  // about what one core reads while one read is on its way
+constexpr int64_t kBytesAhead = 6144;  // about what one core reads while one read is on its way
 
 // Walks ahead of a block's strips, and from their end into those of the next block.
 class ReadAhead {
  public:
-  ReadAhead(const char* first, int64_t bytes, const char* upcoming, int64_t bytes_per_group)
-      : first_(first), upcoming_(upcoming), bytes_(bytes), step_(bytes_per_group) {}
+  ATOM_INLINE ReadAhead(const Matmul& matmul, const char* first, int64_t bytes)
+      : first_(first), upcoming_(upcoming_strip(matmul)), bytes_(bytes), bypasses_l2_(may_bypass_l2(matmul)) {}
 
-  // Asks for one group's share of the bytes, which should lie within `lines`. `offset` is the group's place in the block.
+  // Asks for the lines that lie kBytesAhead after an offset in the block.
   template <int lines>
   ATOM_INLINE void issue(int64_t offset) const {
     const int64_t ahead = offset + kBytesAhead;
     const char* base = ahead < bytes_ ? first_ : upcoming_;
-    ATOM_UNROLL for (int line = 0; line < lines; line++)
-      prefetch_to_l1(base, (ahead < bytes_ ? ahead : ahead - bytes_) + line * kCacheLine);
+    const int64_t start = ahead < bytes_ ? ahead : ahead - bytes_;
+    if (bypasses_l2_) {
+      ATOM_UNROLL for (int line = 0; line < lines; line++)
+        prefetch_past_l2(base, start + line * kCacheLine);
+    } else {
+      ATOM_UNROLL for (int line = 0; line < lines; line++)
+        prefetch_to_l1(base, start + line * kCacheLine);
+    }
   }
-
-  int64_t step() const { return step_; }
 
  private:
   const char *first_, *upcoming_;
-  int64_t bytes_, step_;
+  int64_t bytes_;
+  bool bypasses_l2_;
 };
 
 template <class Codes, int spans, int inputs>
@@ -40,7 +45,8 @@ __attribute__((noinline)) void stream(const Matmul& matmul, const RoundedInput* 
   const Strips strips = matmul.matrix.strips;
   const int64_t num_strips = ceil_div(matmul.num_rows, kStripRows);
   const char* const first = strips.at(matmul.first_row / kStripRows);
-  const ReadAhead ahead(first, num_strips * strips.strip_bytes, upcoming_strip(matmul), strips.record_bytes / kRecordGroups);
+  const ReadAhead ahead(matmul, first, num_strips * strips.strip_bytes);
+  const int64_t bytes_per_group = strips.record_bytes / kRecordGroups;  // with its share of the scales
   const RoundedGroup* groups[inputs];
   ATOM_UNROLL for (int i = 0; i < inputs; i++)
     groups[i] = x[i].groups;
@@ -64,7 +70,7 @@ __attribute__((noinline)) void stream(const Matmul& matmul, const RoundedInput* 
         }
         if (terms.has_offsets()) tile.add_offsets(input, terms.offsets(record, column, scales));
         codes += Tile::kGroupBytes;
-        offset += ahead.step();
+        offset += bytes_per_group;
       }
     }
     tile.each([&](int i, int v) { store(x[i].out + strip * kStripRows + v * kLanes, tile.totals[i][v]); });
