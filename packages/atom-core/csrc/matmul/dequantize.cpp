@@ -8,9 +8,6 @@
 namespace atom {
 namespace {
 
-using PairBytes = int8_t __attribute__((vector_size(2 * kLanes)));
-using PairBits = uint16_t __attribute__((vector_size(4 * kLanes)));
-
 // One nibble per lane, the low one of each byte first. Bits above the nibble are left in place.
 ATOM_INLINE Bits nibbles(const char* from) {
   const Bits lanes = __builtin_convertvector(lane_numbers(), Bits);
@@ -24,19 +21,7 @@ struct Fp8 {
   static constexpr int kBits = 8;
   static constexpr float kGain = kE4m3Gain;
 
-  // Twice a vector's codes fill one register as float16, so a pair costs little more than one.
-  static ATOM_INLINE std::array<Vec, 2> decode_pair(const char* from) {
-#if defined(__AVX512F__)
-    const PairBits codes = PairBits(_mm512_cvtepi8_epi16(read<__m256i>(from)));
-#elif defined(__AVX2__)
-    const PairBits codes = PairBits(_mm256_cvtepi8_epi16(read<__m128i>(from)));
-#else
-    const PairBits codes = __builtin_convertvector(read<PairBytes>(from), PairBits);
-#endif
-    const PairBits bits = e4m3_as_f16(codes);
-    const f16* halves = reinterpret_cast<const f16*>(&bits);
-    return {load(halves), load(halves + kLanes)};
-  }
+  static ATOM_INLINE std::array<Vec, 2> decode_pair(const char* from) { return load_e4m3_pair(from); }
 
   static ATOM_INLINE Vec decode(const char* from) {
     char padded[2 * kLanes] = {};

@@ -9,8 +9,15 @@ namespace {
 constexpr int64_t kBytesAhead = 1536;  // in each row of a tile
 
 // A reader adds to a tile the dot products of the cache line of weights that starts at column k.
+struct PlainReader {
+  PlainReader(const Matrix&, Scratch&) {}
+  // Makes this row of the matrix row `r` of the tile.
+  void begin_row(int, int64_t) {}
+};
+
 template <class T>
-struct InOrder {
+struct InOrder : PlainReader {
+  using PlainReader::PlainReader;
   using Stored = T;
   using Words = Floats;
 
@@ -22,7 +29,8 @@ struct InOrder {
 };
 
 // For Format::split_rows. One shift or mask widens a vector of bfloat16, where keeping their order takes two steps.
-struct EvensThenOdds {
+struct EvensThenOdds : PlainReader {
+  using PlainReader::PlainReader;
   using Stored = bf16;
   using Words = Floats;
 
@@ -35,7 +43,8 @@ struct EvensThenOdds {
 };
 
 // For Format::bf16_rows.
-struct InPairs {
+struct InPairs : PlainReader {
+  using PlainReader::PlainReader;
   using Stored = bf16;
   using Words = Pairs;
 
@@ -44,6 +53,41 @@ struct InPairs {
     sums.template add<Pairs>([&](int token) { return load(x[token] + k / 2); },
                              [&](int r) { return read<Vec>(rows[r] + k); });
   }
+};
+
+// For Format::rows. A weight has the bits that Matrix::dequantize_row gives it.
+class ScaledFp8 {
+ public:
+  using Stored = e4m3;
+  using Words = Floats;
+
+  ScaledFp8(const Matrix& matrix, Scratch& scratch)
+      : matrix_(matrix),
+        block_bits_(std::bit_width(uint64_t(matrix.columns_per_scale - 1))),
+        stride_(round_up(matrix.scales.width(), kLanes)),
+        scales_(scratch.floats(kDotRows * stride_)) {}
+
+  void begin_row(int r, int64_t row) {
+    float* to = scales_ + r * stride_;
+    widen(matrix_.scales.dtype, matrix_.scales.at(matrix_.scale_row(row)), matrix_.scales.width(), to);
+    for (int64_t i = 0; i < stride_; i += kLanes) store(to + i, load(to + i) * kE4m3Gain);
+  }
+
+  template <class Tile>
+  ATOM_INLINE void add_line(Tile& sums, const float* const* x, const e4m3* const* rows, int64_t k) const {
+    const float* scales = scales_ + (k >> block_bits_);
+    ATOM_UNROLL for (int64_t i = 0; i < kCacheLine; i += 2 * kLanes) {
+      ATOM_UNROLL for (int half = 0; half < 2; half++)
+        sums.add([&](int token) { return load(x[token] + k + i + half * kLanes); },
+                 [&](int r) { return load_e4m3_pair(rows[r] + k + i)[half] * scales[r * stride_]; });
+    }
+  }
+
+ private:
+  const Matrix& matrix_;
+  int block_bits_;
+  int64_t stride_;
+  float* scales_;  // [kDotRows][stride]
 };
 
 // Where a tile prefetches, from each of its rows. Beyond a row's end it goes on in the row that follows.
@@ -65,7 +109,7 @@ struct Prefetch {
 };
 
 template <class Reader, int inputs, int rows>
-__attribute__((noinline)) void dot_tile(const Matmul& matmul, const SpreadRows<rows>& spread, int64_t tile,
+__attribute__((noinline)) void dot_tile(const Matmul& matmul, const Reader reader, const SpreadRows<rows>& spread, int64_t tile,
                                         int64_t first_token, Prefetch ahead) {
   using T = typename Reader::Stored;
   constexpr int64_t kPerLine = kCacheLine / sizeof(T);
@@ -83,8 +127,8 @@ __attribute__((noinline)) void dot_tile(const Matmul& matmul, const SpreadRows<r
     DotTile<inputs, rows> sums;
     for (; k + kPerLine <= end; k += kPerLine) {
       // With one input Intel's cores run ahead by themselves. AMD's, which read in pairs, gain a quarter on short rows.
-      if constexpr (inputs > 1 || std::is_same_v<Reader, InPairs>) ahead.issue(weights);
-      Reader::add_line(sums, x, weights, k);
+      if constexpr (inputs > 1 || std::is_same_v<Reader, InPairs> || std::is_same_v<Reader, ScaledFp8>) ahead.issue(weights);
+      reader.add_line(sums, x, weights, k);
     }
     // Only Format::rows may end inside a line.
     if constexpr (std::is_same_v<Reader, InOrder<T>>)
@@ -110,7 +154,10 @@ void dot_block(const Matmul& matmul) {
   // More tokens than fit one tile take several passes over its rows. Each pass prefetches its part of the next rows.
   const bool has_one_pass = num_tokens == tokens_per_pass;
   const SpreadRows<rows> spread(matmul);
+  Scratch scratch;
+  Reader reader(matmul.matrix, scratch);
   for (int64_t tile = 0; tile < spread.num_tiles(); tile++) {
+    for (int r = 0; r < rows; r++) reader.begin_row(r, spread.row(tile, r));
     Prefetch ahead{.offset = has_one_pass ? std::min(kBytesAhead, row_bytes) : row_bytes,
                    .step = step,
                    .row_bytes = row_bytes,
@@ -118,7 +165,7 @@ void dot_block(const Matmul& matmul) {
                    .bypasses_l2 = has_one_pass && may_bypass_l2(matmul)};
     for (int64_t token = 0; token < num_tokens; token += tokens_per_pass) {
       with_count<kDotInputs>(std::min(tokens_per_pass, num_tokens - token),
-                             [&](auto inputs) { dot_tile<Reader, inputs>(matmul, spread, tile, token, ahead); });
+                             [&](auto inputs) { dot_tile<Reader, inputs>(matmul, reader, spread, tile, token, ahead); });
       ahead.offset += step * (row_bytes / kCacheLine);
     }
   }
@@ -146,7 +193,18 @@ void dot_bf16_rows(const Matmul& matmul) {
   else fail("this build has no bfloat16 matmuls, and got a block of ", matmul.num_rows, " rows");
 }
 
-// Quantized rows are decoded into L1 a segment at a time, once for all tokens.
+// No line of weights may span two scales.
+bool dot_fp8_rows_takes(const Matrix& matrix) {
+  const uint64_t block = matrix.columns_per_scale;
+  const bool has_whole_lines = matrix.columns % kCacheLine == 0 && block >= kCacheLine &&
+                               (std::has_single_bit(block) || matrix.columns_per_scale >= matrix.columns);
+  const bool has_only_float_scales = matrix.is_symmetric() && !matrix.super_scales && matrix.scales.item_size > 1;
+  return matrix.encoding().number_format == ATOM_NUMBER_E4M3 && has_whole_lines && has_only_float_scales;
+}
+
+void dot_fp8_rows(const Matmul& matmul) { dot_block<ScaledFp8, kDotRows>(matmul); }
+
+// Other quantized rows are decoded into L1 a segment at a time, once for all tokens.
 void dot_dequantized_rows(const Matmul& matmul) {
   constexpr int64_t kStride = padded_stride(kSegmentWords);
   const Matrix& matrix = matmul.matrix;

@@ -1,6 +1,7 @@
 // The vector type of this build, and its loads and stores. Kernels are written once against it.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <cstring>
@@ -245,6 +246,22 @@ ATOM_INLINE Vec load(const e4m3* from) {
 #endif
   const HalfBits halves = e4m3_as_f16(codes);
   return load(reinterpret_cast<const f16*>(&halves)) * kE4m3Gain;
+}
+
+// Two vectors, without kE4m3Gain. Their codes fill one register as float16, so they cost little more than one.
+ATOM_INLINE std::array<Vec, 2> load_e4m3_pair(const void* from) {
+  using PairBits = uint16_t __attribute__((vector_size(4 * kLanes)));
+#if defined(__AVX512F__)
+  const PairBits codes = PairBits(_mm512_cvtepi8_epi16(read<__m256i>(from)));
+#elif defined(__AVX2__)
+  const PairBits codes = PairBits(_mm256_cvtepi8_epi16(read<__m128i>(from)));
+#else
+  using PairBytes = int8_t __attribute__((vector_size(2 * kLanes)));
+  const PairBits codes = __builtin_convertvector(read<PairBytes>(from), PairBits);
+#endif
+  const PairBits bits = e4m3_as_f16(codes);
+  const f16* halves = reinterpret_cast<const f16*>(&bits);
+  return {load(halves), load(halves + kLanes)};
 }
 
 // What is too large becomes 448, and what is not finite NaN.
