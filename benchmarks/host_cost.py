@@ -1,10 +1,11 @@
 """What a host costs: single streaming decode over HTTP, beside `Runner.stream` with no host on the same prompt."""
 
 import argparse
+import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import count
+from itertools import count, pairwise
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -21,7 +22,10 @@ CASES: dict[str, Request] = {
     "logprobs": {"temperature": 0, "logprobs": 5},
     "grammar": {"temperature": 0, "response_format": JSON_FORMAT},
 }
-_WARM_UP_TOKENS = 8
+_WARM_UP_TOKENS = 64
+_RECORDING_TOKENS = 2
+_WITHIN_A_BURST = 1e-3
+"""Seconds between two tokens."""
 
 
 class Pair(NamedTuple):
@@ -38,7 +42,10 @@ def runner_answer(runner: Runner, prompts: Iterator[list[int]], tokens: int) -> 
         sent = time.perf_counter()
         arrivals = [time.perf_counter() for _ in runner.stream(prompt, tokens)]
         if len(arrivals) == tokens:
-            return prompt, Answer(sent, arrivals, len(prompt), tokens, first_chunk_tokens=1)
+            # Each call of a Runner records its steps anew, which a host does only once.
+            gaps = (later - earlier for earlier, later in pairwise(arrivals[_RECORDING_TOKENS:]))
+            last = next(index for index, gap in enumerate(gaps, _RECORDING_TOKENS) if gap > _WITHIN_A_BURST)
+            return prompt, Answer(sent, arrivals[last:], len(prompt), tokens, first_chunk_tokens=last + 1)
 
 
 def take_turns(
@@ -93,6 +100,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     """Prints the table."""
     arguments = parse_arguments()
+    os.environ["ATOM_DRAFTS"] = "0"  # a Runner has none
     tokenizer = load_tokenizer(arguments.model)
     passages = Passages(tokenizer)
     prompts = (passages.prose_ids(index, CONTEXT_TOKENS) for index in count())

@@ -28,10 +28,10 @@ def _no_clock(monkeypatch):
 
 
 class Host:
-    def __init__(self, folder):
+    def __init__(self, folder, may_draft=False):
         self.model = Runner(folder, torch.float32).model
         self.pool = PagePool(self.model, 8 * PAGES_EACH, PAGE_SIZE, state_by_page=True)
-        self.loop = DecodeLoop(self.model, self.pool.groups)
+        self.loop = DecodeLoop(self.model, self.pool.groups, may_draft=may_draft)
         self._num_requests = 0
 
     def add(self, ids, max_tokens=20, num_pages=PAGES_EACH, **fields):

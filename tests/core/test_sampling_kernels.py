@@ -202,8 +202,8 @@ def test_the_plan_of_recurrent_state(cpu, steps):
     actual, expected = (StatePlan(8, 4, torch.device("cpu")) for _ in range(2))
     for lengths in steps:
         page_table = torch.arange(3 * len(lengths)).view(-1, 3)
-        cpu.plan_decode(actual, torch.tensor(lengths), page_table, 4)
-        REFERENCE.plan_decode(expected, torch.tensor(lengths), page_table, 4)
+        cpu.plan_decode(actual, torch.tensor(lengths), torch.arange(len(lengths) + 1), page_table, 4)
+        REFERENCE.plan_decode(expected, torch.tensor(lengths), torch.arange(len(lengths) + 1), page_table, 4)
         assert actual.segments.equal(expected.segments)
 
 
@@ -220,7 +220,7 @@ def test_what_would_touch_other_memory_raises(cpu):
         (lambda: ops.apply_rules(one.clone(), torch.zeros(1, 40), plan, one, torch.zeros(1, 1).int()), "masks"),
         (lambda: ops.logprobs(out, torch.zeros(1, 5), one, torch.tensor([[5]])), "outside the vocabulary"),
         (lambda: plan.update([REFERENCE.sampling.rules(Sampling(), one, 1)]), "another back end"),
-        (lambda: cpu.plan_decode(attention, 5 * one, one[None], 4), "no page for position 4"),
+        (lambda: cpu.plan_decode(attention, 5 * one, torch.arange(2), one[None], 4), "no page for position 4"),
     ]:
         with pytest.raises(ValueError, match=cause):
             call()

@@ -20,6 +20,7 @@ class Settings:
     quantize: str | None = None
     exact_activations: bool = False
     huge_pages: bool = False
+    drafts: bool = True
     fixed_drafts: bool = False
     gpu: bool = False
     disable_vllm_plugin: bool = False
@@ -35,6 +36,7 @@ class Settings:
             quantize=_choice("ATOM_QUANTIZE", ("int8", "int4")),
             exact_activations=_flag("ATOM_EXACT_ACTIVATIONS"),
             huge_pages=_flag("ATOM_HUGE_PAGES"),
+            drafts=_flag("ATOM_DRAFTS", default=True),
             fixed_drafts=_flag("ATOM_FIXED_DRAFTS"),
             gpu=_flag("ATOM_GPU"),
             disable_vllm_plugin=_flag("ATOM_DISABLE_VLLM_PLUGIN"),
@@ -54,8 +56,9 @@ def _choice(variable: str, allowed: tuple[str, ...]) -> str | None:
     return value
 
 
-def _flag(variable: str) -> bool:
-    return _choice(variable, _TRUE + _FALSE) in _TRUE
+def _flag(variable: str, default: bool = False) -> bool:
+    value = _choice(variable, _TRUE + _FALSE)
+    return default if value is None else value in _TRUE
 
 
 def _count(variable: str) -> int | None:

@@ -19,7 +19,7 @@ from atom_core.decoding.sampler import SamplerOptions
 from atom_core.errors import IncompatibleHostError
 from atom_vllm import compat
 from atom_vllm.scheduler import notes_of
-from atom_vllm.translation import outputs
+from atom_vllm.translation import grammars, outputs
 from atom_vllm.translation.lora import LoraManager, RequestLoras
 from atom_vllm.translation.pooling import PoolingRequests
 from atom_vllm.translation.processors import Processors
@@ -84,22 +84,23 @@ class AtomRunner:
             self._loop.propose([])
 
     @torch.inference_mode()
-    def run(self, scheduled: Any, grammars: Any = None) -> Any:
+    def run(self, scheduled: Any, grammar_output: Any = None) -> Any:
         """One step. A KV connector would load pages after `_update`, and save them before this returns."""
         self._update(scheduled)
         request_ids = list(scheduled.num_scheduled_tokens)
         if not request_ids:
             return outputs.new_output([])
-        masks = dict(_masks(scheduled, grammars)) if grammars else {}
+        masks = dict(grammars.masks_of(scheduled, grammar_output)) if grammar_output else {}
         drafts = scheduled.scheduled_spec_decode_tokens
+        notes = notes_of(scheduled)
         work = [
-            Work(self._requests[request_id], num_tokens, drafts.get(request_id, ()), masks.get(request_id))
-            for request_id, num_tokens in scheduled.num_scheduled_tokens.items()
+            Work(self._requests[one], num_tokens, drafts.get(one, ()), masks.get(one), notes.grammars.get(one))
+            for one, num_tokens in scheduled.num_scheduled_tokens.items()
         ]
         if self.pooling:
             return self._pool(self.pooling, request_ids, work)
 
-        outcomes = dict(zip(request_ids, self._loop.step(work, notes_of(scheduled).may_burst), strict=True))
+        outcomes = dict(zip(request_ids, self._loop.step(work, notes.may_burst), strict=True))
         if self.model.speculator:
             wanting = [request_id for request_id, outcome in outcomes.items() if outcome.tokens]
             self.drafts = DraftTokenIds(wanting, self._loop.propose([self._requests[one] for one in wanting]))
@@ -123,10 +124,13 @@ class AtomRunner:
             self._remove(request_id)
         if self.pooling:
             self.pooling.late_interaction.on_requests_finished(scheduled.finished_req_ids)
-        self._loras.begin_step(notes_of(scheduled).lora_digests)
+        notes = notes_of(scheduled)
+        self._loras.begin_step(notes.lora_digests)
         for new in scheduled.scheduled_new_reqs:
             self._remove(new.req_id)  # the next piece of a streamed prompt comes as a new request
             self._add(new)
+            if new.req_id in notes.scopes:
+                self._requests[new.req_id].scope = notes.scopes[new.req_id]
         running = scheduled.scheduled_cached_reqs
         for index, request_id in enumerate(running.req_ids):
             request = self._requests[request_id]
@@ -172,16 +176,3 @@ class AtomRunner:
                 image.embeddings = self.encoded_images.get(feature.identifier)
 
 
-def _masks(scheduled: Any, grammars: Any) -> Iterator[tuple[str, NDArray[np.int32]]]:
-    """By request. Newer releases give each the rows for the most drafts, and older ones only those that it needs."""
-    request_ids = grammars.structured_output_request_ids
-    masks = grammars.grammar_bitmask
-    counts = [1 + len(scheduled.scheduled_spec_decode_tokens.get(request_id, ())) for request_id in request_ids]
-    stride, leftover = divmod(len(masks), len(counts))
-    is_packed = len(masks) == sum(counts)
-    if not is_packed and (leftover or stride < max(counts)):
-        raise IncompatibleHostError(f"It gave {len(masks)} masks to grammars that need {counts}.")
-    first = 0
-    for request_id, count in zip(request_ids, counts, strict=True):
-        yield request_id, masks[first : first + count]
-        first += count if is_packed else stride

@@ -1,7 +1,7 @@
 """What ATOM adds to vLLM's scheduler, or to the user's."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -13,9 +13,10 @@ from vllm.v1.request import RequestStatus
 
 from atom_core.errors import UnsupportedError
 from atom_core.hosting.pacing import Pacer
+from atom_core.runtime.grammar import Grammar
 from atom_core.runtime.long_context import cache_salt
 from atom_vllm import compat, failures
-from atom_vllm.translation import checkpoint, lora_digests
+from atom_vllm.translation import checkpoint, grammars, lora_digests
 
 
 class StepNotes(NamedTuple):
@@ -24,6 +25,9 @@ class StepNotes(NamedTuple):
     may_burst: bool
     lora_digests: dict[str, str]
     """Of all unfinished requests that have an adapter. Workers know nothing else of those that wait."""
+    scopes: dict[str, Hashable]
+    """Of the new requests that share a prefix cache with others."""
+    grammars: dict[str, Grammar | None]
     prompt_tokens: int
     start: float
 
@@ -82,9 +86,13 @@ class AtomScheduler(Scheduler):
         self.max_num_scheduled_tokens = most_tokens
 
         with_loras = [request for request in self.requests.values() if request.lora_request] if self.lora_config else []
+        scheduled = [self.requests[request_id] for request_id in output.num_scheduled_tokens]
+        sharing = output.scheduled_new_reqs if self.cache_config.enable_prefix_caching else ()
         output.atom_notes = StepNotes(
-            may_burst=all(_takes_bursts(self.requests[request_id]) for request_id in output.num_scheduled_tokens),
+            may_burst=all(map(_takes_bursts, scheduled)),
             lora_digests={one.request_id: lora_digests.stamped_digest(one.lora_request) for one in with_loras},
+            scopes={new.req_id: _scope(self.requests[new.req_id]) for new in sharing},
+            grammars={one.request_id: grammars.to_follow(self.vllm_config, one) for one in scheduled},
             prompt_tokens=output.total_num_scheduled_tokens - decode_tokens,
             start=time.perf_counter(),
         )
@@ -167,6 +175,12 @@ def _takes_bursts(request: Any) -> bool:
     """A prompt that is streamed would go on from recurrent state that has seen tokens past a stop."""
     params = request.sampling_params
     return params is not None and not request.resumable and (not params.stop or compat.drops_tokens_after_stop())
+
+
+def _scope(request: Any) -> Hashable:
+    """What keeps requests apart in the prefix cache."""
+    lora = request.lora_request
+    return request.cache_salt, lora and (lora.lora_name, lora_digests.stamped_digest(lora))
 
 
 def _spoiled(output: Any, causes: dict[str, str]) -> set[str]:

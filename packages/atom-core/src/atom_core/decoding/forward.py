@@ -26,9 +26,12 @@ class Pass(NamedTuple):
 
 
 def forward(
-    model: LanguageModel, groups: Sequence[CacheGroup], work: Sequence[Work], across_dp: Sequence[int] | None = None
+    model: LanguageModel, groups: Sequence[CacheGroup], work: Sequence[Work], across_dp: Sequence[int] | None = None, wanted: Sequence[int] | None = None
 ) -> Pass:
-    """It leaves `num_computed` as it was. With no work it runs a token of padding, as an idle DP rank must."""
+    """Drafts must follow their requests' tokens, and `num_computed` stays as it was.
+
+    With no work it runs a token of padding, as an idle DP rank must. With `wanted`, only those rows of `hidden` are valid.
+    """
     context = model.context
     chunks = [_chunk(model, one) for one in work]
     step = step_of(model, chunks, {name: plan for group in groups for name, plan in group.plans.items()})
@@ -38,6 +41,8 @@ def forward(
     if context.groups.pcp.size > 1 or not work:
         shares = Shares(context.groups.pcp, [one.num_tokens for one in work])
         step = shares.step(step)
+    else:
+        step = replace(step, wanted=wanted)
 
     batches = []
     for index, group in enumerate(groups):
@@ -53,8 +58,6 @@ def forward(
 
 def _chunk(model: LanguageModel, work: Work) -> Chunk:
     request = work.request
-    if work.drafts:
-        request.token_ids[request.length : request.length + len(work.drafts)] = work.drafts
     start = request.num_computed
     rule = model.length_rule
     return Chunk(

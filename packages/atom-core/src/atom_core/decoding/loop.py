@@ -2,25 +2,39 @@
 
 import time
 from collections.abc import Callable, Sequence
-from itertools import accumulate, count
+from itertools import accumulate, islice, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from atom_core.decoding.batches import CacheGroup, page_table
+from atom_core.decoding.default_drafts import DefaultDrafts
 from atom_core.decoding.forward import Pass, forward
 from atom_core.decoding.prompt_logprobs import score_prompt
 from atom_core.decoding.replayed import ReplayedDecode
 from atom_core.decoding.request import Outcome, Request, Work
-from atom_core.decoding.sampler import Row, Sampler, SamplerOptions
+from atom_core.decoding.sampler import Row, Sampler, SamplerOptions, rows_of
 from atom_core.models.base.language_model import LanguageModel
+from atom_core.runtime.grammar import Walk
 from atom_core.runtime.sampling import ALL_BANNED, OVERFLOW, Fault, Logprobs
+from atom_core.settings import Settings
 from atom_core.speculation.records import NO_TOKEN, Requests, Verified
 from atom_core.speculation.speculator import Speculator
-from atom_core.speculation.verify import count_new_tokens
 
 BURST_SECONDS = 0.047
 """With the host's own part of a step, a stream gets a piece every 50 ms."""
+
+_Replay = Callable[[Sequence[Work]], list[int]]
+
+
+class _Chosen(NamedTuple):
+    """What a step has chosen for each request."""
+
+    tokens: list[list[int]]
+    """Of each of its rows."""
+    counts: list[int]
+    """How many of those stand."""
 
 
 class DecodeLoop:
@@ -32,8 +46,9 @@ class DecodeLoop:
         groups: Sequence[CacheGroup],
         options: SamplerOptions | None = None,
         speculator: Speculator | None = None,
+        may_draft: bool = True,
     ) -> None:
-        """A `speculator` must have allocated its caches."""
+        """A `speculator` must have allocated its caches. Without one, bursts have drafts of their own if it `may_draft`."""
         self._model = model
         self._groups = groups
         self._speculator = speculator
@@ -41,7 +56,12 @@ class DecodeLoop:
         self._replayed = ReplayedDecode(model, groups, self._sampler)
         ranks = model.context.groups
         self._is_alone = ranks.pp.size * ranks.dp.size * ranks.pcp.size == 1
-        self._votes = torch.zeros(1, 1, dtype=torch.float32)
+        self._shared = torch.zeros(1, 2, dtype=torch.float32)
+        settings = Settings.from_environment()
+        self._drafts = None
+        if may_draft and settings.drafts and model.context.device.type == "cpu":
+            most_tokens = min(self._sampler.max_rows, model.context.max_tokens)
+            self._drafts = DefaultDrafts(model.vocab_size, most_tokens, settings.fixed_drafts)
 
     @torch.inference_mode()
     def step(
@@ -49,27 +69,34 @@ class DecodeLoop:
     ) -> list[Outcome]:
         """The outcome of each request. Only those of the last pipeline stage count.
 
-        If it `may_burst`, a step of nothing but decodes is repeated for up to BURST_SECONDS, until a request has
-        a stop token, its greatest length or no room in its pages. Every request then has as many new tokens.
+        If it `may_burst`, a step of nothing but decodes is repeated, with drafts of its own, for up to BURST_SECONDS.
+        That ends once a request has a stop token, its greatest length or no room in its pages.
         `tokens_across_dp` is as in `Step`.
         """
         outcomes = [Outcome(fault=one.request.fault) for one in work]
         live = [outcome for outcome in outcomes if not outcome.fault]
         work = [one for one in work if not one.request.fault]
         only_decodes = bool(work) and all(map(_is_decode, work)) and not self._speculator
-        most_steps = min(map(self._room, work)) if may_burst and only_decodes and self._is_alone else 1
         with self._model.holding_threads():
-            if only_decodes and self._replayed.takes(work):
-                self._replay(work, live, most_steps, tokens_across_dp)
-            else:
-                self._repeat(lambda: self._any_step(work, live, tokens_across_dp), work, most_steps)
+            if not only_decodes:
+                self._any_step(work, live, tokens_across_dp)
+                return outcomes
+            with self._replayed.steps(tokens_across_dp) as replay:
+                if may_burst and self._is_alone:
+                    self._burst(work, live, replay)
+                else:
+                    self._decode(work, live, replay, tokens_across_dp)
+            # A replay does not look at the files itself.
+            if self._mean_over_tp(self._model.files.damage() is not None, 0)[0]:
+                for outcome in live:
+                    _fail(outcome, Fault.NOT_FINITE)
         return outcomes
 
     @torch.inference_mode()
     def choose(self, work: Sequence[Work], logits: torch.Tensor) -> list[Outcome]:
         """A token for each request, where the host has run the model itself. It overwrites `logits`, a row for each."""
         outcomes = [Outcome(fault=one.request.fault) for one in work]
-        choices = self._sample([_rows(one)[0] for one in work], logits.__getitem__)
+        choices = self._sample([rows_of(one)[0] for one in work], logits.__getitem__)
         for one, outcome, (token, logprobs) in zip(work, outcomes, choices, strict=True):
             if not outcome.fault:
                 _accept(one.request, outcome, [token], [logprobs])
@@ -97,7 +124,7 @@ class DecodeLoop:
     def _room(self, work: Work) -> int:
         """How many decodes a request can take before its host must see it."""
         request = work.request
-        if work.masks is not None:
+        if work.masks is not None and work.grammar is None:
             return 1
         in_pages = min(len(pages) * group.page_size for pages, group in zip(request.pages, self._groups, strict=True))
         room = min(in_pages - request.num_computed, request.max_length - request.length)
@@ -106,68 +133,113 @@ class DecodeLoop:
             room = min(room, rule.original + 1 - request.length)
         return room
 
-    def _repeat(self, next_step: Callable[[], None], work: Sequence[Work], most_steps: int) -> None:
+    def _burst(self, work: Sequence[Work], outcomes: Sequence[Outcome], replay: _Replay) -> None:
         start = time.perf_counter()
-        for num_steps in count(1):
-            next_step()
-            if num_steps >= most_steps or any(_has_stopped(one.request) for one in work):
-                return
-            after_another = (time.perf_counter() - start) * (num_steps + 1) / num_steps
-            if self._on_any_rank(after_another > BURST_SECONDS):
-                return
+        walks = [Walk(one.grammar, one.masks[0]) if one.grammar and one.masks is not None else None for one in work]
+        rooms = list(map(self._room, work))
+        while True:
+            step_start = time.perf_counter()
+            work = self._next_work(work, rooms, walks)
+            chosen = self._decode(work, outcomes, replay)
+            rooms = [room - count for room, count in zip(rooms, chosen.counts, strict=True)]
+            goes_on = min(rooms) > 0 and not any(_has_stopped(one.request) for one in work)
+            if self._drafts:
+                self._drafts.learn(work, *chosen)
+            now = time.perf_counter()
+            seconds, total_seconds = self._mean_over_tp(now - step_start, now - start)
+            if self._drafts:
+                self._drafts.timed(sum(one.num_tokens for one in work), seconds)
+            if not goes_on or total_seconds + seconds > BURST_SECONDS or not _advance(walks, chosen):
+                break
+        for walk in filter(None, walks):
+            walk.rewind()
 
-    def _on_any_rank(self, vote: bool) -> bool:
+    def _next_work(self, work: Sequence[Work], rooms: Sequence[int], walks: Sequence[Walk | None]) -> list[Work]:
+        requests = [one.request for one in work]
+        drafts = self._drafts.propose(requests, rooms, walks, BURST_SECONDS) if self._drafts else [[]] * len(work)
+        return [
+            Work(one.request, 1 + len(own), own, walk.masks if walk else one.masks)
+            for one, own, walk in zip(work, drafts, walks, strict=True)
+        ]
+
+    def _mean_over_tp(self, first: float, second: float) -> Sequence[float]:
         """TP ranks must decide alike, though each has its own clock and its own view of the files."""
         context = self._model.context
         if context.groups.tp.size == 1:
-            return vote
-        return bool(context.sum_over_tp(self._votes.fill_(vote)))
+            return first, second
+        self._shared.numpy()[0] = first, second
+        return [total / context.groups.tp.size for total in context.sum_over_tp(self._shared)[0].tolist()]
 
-    def _replay(
-        self, work: Sequence[Work], outcomes: Sequence[Outcome], most_steps: int, across_dp: Sequence[int] | None
-    ) -> None:
-        with self._replayed.loaded(work, across_dp) as replay:
+    def _decode(
+        self, work: Sequence[Work], outcomes: Sequence[Outcome], replay: _Replay, across_dp: Sequence[int] | None = None
+    ) -> _Chosen:
+        if not self._replayed.takes(work):
+            return self._any_step(work, outcomes, across_dp)
+        _place_drafts(work)
+        tokens = replay(work)
+        chosen = _Chosen([], [])
+        first = 0
+        for one, outcome in zip(work, outcomes, strict=True):
+            own = tokens[first : first + one.num_tokens]
+            count = _count_new(one.drafts, own)
+            _accept(one.request, outcome, own[:count], list(map(self._sampler.logprobs, range(first, first + count))))
+            chosen.tokens.append(own)
+            chosen.counts.append(count)
+            first += one.num_tokens
+        return chosen
 
-            def next_step() -> None:
-                for index, token in enumerate(replay()):
-                    _accept(work[index].request, outcomes[index], [token], [self._sampler.logprobs(index)])
-
-            self._repeat(next_step, work, most_steps)
-        if self._on_any_rank(self._model.files.damage() is not None):
-            for outcome in outcomes:
-                _fail(outcome, Fault.NOT_FINITE)
-
-    def _any_step(self, work: Sequence[Work], outcomes: Sequence[Outcome], across_dp: Sequence[int] | None) -> None:
+    def _any_step(self, work: Sequence[Work], outcomes: Sequence[Outcome], across_dp: Sequence[int] | None) -> _Chosen:
         model = self._model
         if self._speculator:
             self._speculator.begin_step()
+        _place_drafts(work)
         ends = [one.request.num_computed + one.num_tokens for one in work]
-        computed = forward(model, self._groups, work, across_dp)
-        is_last_stage = model.context.groups.is_last_stage
-        rows: list[list[Row]] = []
-        hidden_rows: list[int] = []
-        last_tokens = list(accumulate(one.num_tokens for one in work))
-        for one, outcome, end, last_token in zip(work, outcomes, ends, last_tokens, strict=True):
-            request = one.request
-            if request.prompt_queries and is_last_stage:
-                hidden = computed.hidden[last_token - one.num_tokens : last_token]
-                score_prompt(model, request, hidden, outcome, self._sampler.options.reports_logits)
-            request.num_computed = end - len(one.drafts)
-            is_sampled = end >= request.length and is_last_stage and not outcome.fault
-            rows.append(_rows(one) if is_sampled else [])
-            hidden_rows += range(last_token - len(rows[-1]), last_token)
+        # In the step: each request's tokens, and those among them that a token is chosen after.
+        spans = [range(*bounds) for bounds in pairwise([0, *accumulate(one.num_tokens for one in work)])]
+        sampled = [
+            span[-1 - len(one.drafts) :] if end >= one.request.length else range(0)
+            for one, span, end in zip(work, spans, ends, strict=True)
+        ]
+        read = [span if one.request.prompt_queries else own for one, span, own in zip(work, spans, sampled, strict=True)]
+        wanted = [row for own in read for row in own]
+        computed = forward(model, self._groups, work, across_dp, None if self._speculator else wanted)
 
-        all_rows = [row for own in rows for row in own]
-        choices = iter(self._sample(all_rows, lambda piece: model.logits(computed.hidden[hidden_rows[piece]]).cpu()))
-        chosen = [[next(choices) for _ in own] for own in rows]
-        counts = _count_new(work, [[token for token, _ in own] for own in chosen])
-        for one, outcome, own, num_new, last_token in zip(work, outcomes, chosen, counts, last_tokens, strict=True):
-            if own:
-                _accept(one.request, outcome, *zip(*own[:num_new], strict=True))
-            if own and one.request.wants_hidden and not one.request.fault:
-                outcome.hidden.extend(computed.hidden[last_token - len(own) :][:num_new].clone())
+        is_last_stage = model.context.groups.is_last_stage
+        for index, (one, outcome, span) in enumerate(zip(work, outcomes, spans, strict=True)):
+            if one.request.prompt_queries and is_last_stage:
+                hidden = computed.hidden[span.start : span.stop]
+                score_prompt(model, one.request, hidden, outcome, self._sampler.options.reports_logits)
+            one.request.num_computed = ends[index] - len(one.drafts)
+            if outcome.fault or not is_last_stage:
+                sampled[index] = range(0)
+        chosen = self._choose_after(work, outcomes, computed.hidden, sampled)
+
+        requests = [one.request for one in work]
+        num_rejected = [end - request.num_computed for request, end in zip(requests, ends, strict=True)]
         if self._speculator:
-            self._commit(self._speculator, computed, [one.request for one in work], ends)
+            self._commit(self._speculator, computed, requests, num_rejected)
+        elif any(one.drafts for one in work):
+            model.commit_accepted(computed.step.plans, _integers(num_rejected))
+        return chosen
+
+    def _choose_after(
+        self, work: Sequence[Work], outcomes: Sequence[Outcome], hidden: torch.Tensor, sampled: Sequence[range]
+    ) -> _Chosen:
+        """Gives each request the tokens that follow its `sampled` rows of `hidden`."""
+        rows = [row for one, own in zip(work, sampled, strict=True) if own for row in rows_of(one)]
+        hidden_rows = [row for own in sampled for row in own]
+        choices = iter(self._sample(rows, lambda piece: self._model.logits(hidden[hidden_rows[piece]]).cpu()))
+        chosen = _Chosen([], [])
+        for one, outcome, own in zip(work, outcomes, sampled, strict=True):
+            own_choices = list(islice(choices, len(own)))
+            chosen.tokens.append([token for token, _ in own_choices])
+            count = _count_new(one.drafts, chosen.tokens[-1]) if own else 0
+            chosen.counts.append(count)
+            if own:
+                _accept(one.request, outcome, *zip(*own_choices[:count], strict=True))
+            if own and one.request.wants_hidden and not one.request.fault:
+                outcome.hidden.extend(hidden[own.start : own.start + count].clone())
+        return chosen
 
     def _sample(self, rows: list[Row], logits_of: Callable[[slice], torch.Tensor]) -> list[tuple[int, Logprobs | None]]:
         sampler = self._sampler
@@ -180,13 +252,13 @@ class DecodeLoop:
             choices += [(token, sampler.logprobs(index)) for index, token in enumerate(tokens.tolist())]
         return choices
 
-    def _commit(self, speculator: Speculator, computed: Pass, requests: Sequence[Request], ends: Sequence[int]) -> None:
+    def _commit(self, speculator: Speculator, computed: Pass, requests: Sequence[Request], num_rejected: Sequence[int]) -> None:
         verified = Verified(
             computed.step,
             computed.batches[self._followed_group(speculator)],
             computed.hidden,
             rows=_integers([request.row for request in requests]),
-            num_rejected=_integers([end - request.num_computed for request, end in zip(requests, ends, strict=True)]),
+            num_rejected=_integers(num_rejected),
             next_tokens=_integers([request.token_ids[request.num_computed] for request in requests]),
         )
         speculator.commit(verified)
@@ -212,23 +284,25 @@ def _has_stopped(request: Request) -> bool:
     return request.fault is not None or int(request.token_ids[request.length - 1]) in request.stop_tokens
 
 
-def _rows(work: Work) -> list[Row]:
-    """One for the newest token, and one for each draft."""
-    request = work.request
-    depths = range(1 + len(work.drafts))
-    return [Row(request, request.length + depth, None if work.masks is None else work.masks[depth]) for depth in depths]
+def _place_drafts(work: Sequence[Work]) -> None:
+    """After their requests' tokens, where the model and the rules of sampling read them."""
+    for one in work:
+        if one.drafts:
+            one.request.token_ids[one.request.length : one.request.length + len(one.drafts)] = one.drafts
 
 
-def _count_new(work: Sequence[Work], chosen: Sequence[Sequence[int]]) -> list[int]:
-    """How many of each request's chosen tokens stand."""
-    if not any(one.drafts for one in work):
-        return [1] * len(work)
-    drafts = np.full((len(work), max(len(one.drafts) for one in work)), NO_TOKEN)
-    tokens = np.full((len(work), 1 + drafts.shape[1]), NO_TOKEN)
-    for index, (one, own) in enumerate(zip(work, chosen, strict=True)):
-        drafts[index, : len(one.drafts)] = one.drafts
-        tokens[index, : len(own)] = own
-    return count_new_tokens(torch.from_numpy(drafts), torch.from_numpy(tokens.clip(min=NO_TOKEN))).tolist()
+def _advance(walks: Sequence[Walk | None], chosen: _Chosen) -> bool:
+    """Whether every grammar goes on after the new tokens."""
+    steps = zip(walks, chosen.tokens, chosen.counts, strict=True)
+    return all(walk.advance(count - 1, tokens[count - 1]) for walk, tokens, count in steps if walk)
+
+
+def _count_new(drafts: Sequence[int], chosen: Sequence[int]) -> int:
+    """As `count_new_tokens`, for one request and without tensors. A row with a `Fault` waits until it comes first."""
+    count = 1
+    while count <= len(drafts) and drafts[count - 1] == chosen[count - 1] and chosen[count] >= 0:
+        count += 1
+    return count
 
 
 def _accept(request: Request, outcome: Outcome, tokens: Sequence[int], logprobs: Sequence[Logprobs | None]) -> None:

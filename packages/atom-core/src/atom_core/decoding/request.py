@@ -1,6 +1,6 @@
 """What a host and the decode loop tell each other."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import InitVar, dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from atom_core.kernels.sampling import Rules
+from atom_core.runtime.grammar import Grammar, Mask
 from atom_core.runtime.lora import Lora
 from atom_core.runtime.sampling import Fault, Logprobs, Sampling
 from atom_core.runtime.state import MAX_VERIFIED_TOKENS
@@ -60,6 +61,8 @@ class Request:
     """Whether its outcomes have `hidden`."""
     prompt_queries: Sequence[PromptQuery] = ()
     lora: Lora | None = None
+    scope: Hashable = field(default_factory=object)
+    """Requests with an equal one share what they teach the drafter. Give that only to those that share a prefix cache."""
     images: Sequence[Image] = ()
     prompt_positions: Tensor | None = None
     """[axes, prompt tokens], for a model that places images along several axes."""
@@ -96,8 +99,10 @@ class Work(NamedTuple):
     num_tokens: int
     """How many to compute, drafts included."""
     drafts: Sequence[int] = ()
-    masks: NDArray[np.int32] | None = None
-    """A grammar's, [1 + drafts, words], with a bit set for each token that it allows."""
+    masks: Sequence[Mask] | NDArray[np.int32] | None = None
+    """A grammar's: for the next token, and after each draft."""
+    grammar: Grammar | None = None
+    """The one that has made `masks`, if the loop may follow it. Without it, a step with masks is no burst."""
 
 
 @dataclass(eq=False)

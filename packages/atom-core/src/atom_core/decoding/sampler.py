@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from atom_core.decoding.request import Request
+from atom_core.decoding.request import Request, Work
 from atom_core.kernels.sampling import Rules
 from atom_core.layers.buffers import Buffer
 from atom_core.models.base.language_model import LanguageModel
@@ -26,6 +26,13 @@ class Row(NamedTuple):
     length: int
     """How many of the request's tokens and drafts it follows."""
     mask: NDArray[np.int32] | None = None
+
+
+def rows_of(work: Work) -> list[Row]:
+    """One for the newest token, and one for each draft."""
+    request = work.request
+    depths = range(1 + len(work.drafts))
+    return [Row(request, request.length + depth, None if work.masks is None else work.masks[depth]) for depth in depths]
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ no others. No op turns a NaN into a number.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import ClassVar, ParamSpec
 
 import torch
@@ -127,12 +128,22 @@ class Kernels(ABC):
         """The plan whose `segments` the recurrent ops take."""
         return StatePlan(max_tokens, page_size, device)
 
-    def plan_decode(self, plan: CachePlan, context_lens: Tensor, page_table: Tensor, page_size: int) -> None:
-        """Updates the plan for a step of one token from each request, its last. See Feature.PLANS_IN_REPLAY."""
-        positions = context_lens.long() - 1
-        pages = page_table.gather(1, positions[:, None] // page_size)[:, 0].long()
+    def plan_decode(
+        self, plan: CachePlan, lengths: Tensor, query_starts: Tensor, page_table: Tensor, page_size: int
+    ) -> None:
+        """Updates the plan for a step of generated tokens. See Feature.PLANS_IN_REPLAY.
+
+        `lengths` [tokens] has each one's position plus 1. The others are as in `PagedBatch`, and may end in requests
+        that have no tokens. For a `StatePlan`, no request has several.
+        """
+        starts = query_starts.unique_consecutive()
+        pages_by_token = page_table[: len(starts) - 1].repeat_interleave(starts.diff(), dim=0)
+        positions = lengths.long() - 1
+        pages = pages_by_token.gather(1, positions[:, None] // page_size)[:, 0].long()
         slots = pages * page_size + positions % page_size
-        plan.update(PagedBatch(torch.arange(len(slots) + 1), context_lens, page_table, slots))
+        context_lens = lengths[starts[1:] - 1]
+        batch = PagedBatch(starts, context_lens, page_table[: len(context_lens)], slots)
+        plan.update(replace(batch, prompt_lens=torch.zeros_like(context_lens)))
 
     def scale_logits(self, logits: Tensor, cap: float, factor: float) -> None:
         """In place, in float32: cap * tanh(logits / cap) unless the cap is 0, and then the factor."""

@@ -46,11 +46,15 @@ class Buffers:
         self.token_types = self.new(torch.int64)
         self.token_loras = self.new(torch.int64)
         self.sequence_ends = self.new(torch.int64)
+        self.wanted = self.new(torch.int64)
 
         # The residual, its norm, and what attention or an MLP is about to add to it.
         self.residual = self.new()
         self.normalized = self.new()
         self.update = self.new()
+
+        # The residual and the update of the wanted tokens alone.
+        self.gathered = (self.new(), self.new())
 
         # Attention.
         self.qkv = self.new()

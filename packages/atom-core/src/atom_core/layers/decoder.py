@@ -35,27 +35,29 @@ class DecoderLayer(nn.Module):
         self.post_attention_layernorm = new_norm()
         self.mlp = mlp
 
-    def forward(self, residual: Tensor, update: Tensor | None, cos_sin: CosSin, step: Step) -> Tensor:
+    def forward(self, residual: Tensor, update: Tensor | None, cos_sin: CosSin, step: Step) -> Tensor | None:
         """Takes and returns an update not yet added to the residual: the next norm adds it in the same pass."""
-        attention_out = self.self_attn(self.input_layernorm(residual, update), cos_sin, step)
+        return self.feed_forward(residual, self.attend(residual, update, cos_sin, step))
+
+    def attend(self, residual: Tensor, update: Tensor | None, cos_sin: CosSin, step: Step) -> Tensor:
+        attention_out: Tensor = self.self_attn(self.input_layernorm(residual, update), cos_sin, step)
+        return attention_out
+
+    def feed_forward(self, residual: Tensor, attention_out: Tensor) -> Tensor:
+        """What follows attention, in which no token meets another."""
         mlp_out: Tensor = self.mlp(self.post_attention_layernorm(residual, attention_out))
         return mlp_out
 
 
-class SandwichLayer(nn.Module):
+class SandwichLayer(DecoderLayer):
     """As `DecoderLayer`, with a second norm on each update, as Gemma 2 has."""
 
     def __init__(self, new_norm: Callable[[], RMSNorm], attention: nn.Module, mlp: nn.Module) -> None:
-        super().__init__()
-        self.input_layernorm = new_norm()
-        self.self_attn = attention
-        self.post_attention_layernorm = new_norm()
+        super().__init__(new_norm, attention, mlp)
         self.pre_feedforward_layernorm = new_norm()
-        self.mlp = mlp
         self.post_feedforward_layernorm = new_norm()
 
-    def forward(self, residual: Tensor, update: Tensor | None, cos_sin: CosSin, step: Step) -> Tensor | None:
-        attention_out = self.self_attn(self.input_layernorm(residual, update), cos_sin, step)
+    def feed_forward(self, residual: Tensor, attention_out: Tensor) -> Tensor:
         self.post_attention_layernorm.in_place(attention_out)
         mlp_out: Tensor = self.mlp(self.pre_feedforward_layernorm(residual, attention_out))
         self.post_feedforward_layernorm.in_place(mlp_out)
@@ -114,6 +116,13 @@ class Decoder(nn.Module):
     def angles(self, positions: Tensor) -> CosSin | None:
         return None if self.rope is None else self.rope(positions)
 
+    @property
+    def can_narrow(self) -> bool:
+        """Whether it can take only the wanted tokens through the end of its last layer. Subclasses have other needs."""
+        last_layer = next(reversed(self.layers.values()), None)
+        is_plain = type(self) is Decoder and type(last_layer) in (DecoderLayer, SandwichLayer)
+        return is_plain and self.context.groups.is_last_stage and not self.tapped_layers
+
     def hidden_for_draft(self, hidden: Tensor) -> Tensor:
         return self._taps(hidden) if self.tapped_layers else hidden
 
@@ -131,6 +140,9 @@ class Decoder(nn.Module):
         update = None
         for index, layer in enumerate(self.layers.values()):
             self._tap(index, residual, update)
+            if step.wanted is not None and index + 1 == len(self.layers):
+                assert isinstance(layer, DecoderLayer)
+                return self._finish_wanted(layer, residual, layer.attend(residual, update, cos_sin, step), step.wanted)
             update = layer(residual, update, cos_sin, step)
             if index < len(deepstack):
                 kernels.scale(residual, deepstack[index], addend=residual)
@@ -140,6 +152,17 @@ class Decoder(nn.Module):
                 kernels.scale(residual, update, self.update_scale, addend=residual)
             return residual
         hidden: Tensor = self.norm(residual, update)
+        return hidden
+
+    def _finish_wanted(self, layer: DecoderLayer, residual: Tensor, update: Tensor, wanted: Sequence[int]) -> Tensor:
+        """Returns a row for each of `wanted`."""
+        buffers = self.context.buffers
+        narrow_residual, narrow_update = (buffer(len(wanted), residual.shape[1]) for buffer in buffers.gathered)
+        if not wanted:
+            return narrow_residual
+        self.context.kernels.embed(narrow_residual, residual, buffers.wanted(len(wanted)))
+        self.context.kernels.embed(narrow_update, update, buffers.wanted(len(wanted)))
+        hidden: Tensor = self.norm(narrow_residual, layer.feed_forward(narrow_residual, narrow_update))
         return hidden
 
     def _taps(self, like: Tensor) -> Tensor:

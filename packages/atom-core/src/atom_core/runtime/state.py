@@ -1,5 +1,6 @@
 """Where each request's recurrent state is."""
 
+from collections.abc import Hashable
 from enum import IntEnum
 
 import torch
@@ -55,9 +56,13 @@ class StatePlan(CachePlan):
         self.segments.zero_()
         self.segments[: len(segments)] = _empty_ones_last(segments)
 
+    def launch_shape(self) -> Hashable:
+        return self.draft_token_indices is not None
+
     def commit_segments(self, num_rejected: Tensor) -> list[Tensor]:
         """Tables over `draft_token_indices`, to apply in turn. Each stops at a page's end, where a hit may start."""
         batch = self._batch
+        self.draft_token_indices = None
         if batch is None or batch.has_drafts is None:
             return []
         query_lens = batch.query_starts.diff()[batch.has_drafts]

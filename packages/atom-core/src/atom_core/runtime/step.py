@@ -73,3 +73,5 @@ class Step:
     """In the order of the tokens. Those after the last run take the base model."""
     rope_runs: Sequence[RopeRun] = ()
     """Likewise, for a model with a `length_rule`. A step that only decodes needs none, since its positions tell."""
+    wanted: Sequence[int] | None = None
+    """The tokens whose hidden states will be read, if not all. The other rows of the result may hold anything."""

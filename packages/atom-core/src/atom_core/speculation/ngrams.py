@@ -21,15 +21,17 @@ class Match(NamedTuple):
 
 def find_match(history: NDArray[Any], shortest: int, longest: int) -> Match | None:
     """The latest earlier copy of the longest ending that has one."""
-    ends = np.arange(len(history) - 1)
-    found = None
-    for back in range(min(longest, len(history))):
-        ends = ends[(ends >= back) & (history[ends - back] == history[-1 - back])]
-        if not len(ends):
+    ends = (history[:-1] == history[-1]).nonzero()[0]
+    if not len(ends):
+        return None
+    length = 1
+    while length < min(longest, len(history)):
+        longer = ends[(ends >= length) & (history[ends - length] == history[-1 - length])]
+        if not len(longer):
             break
-        if back + 1 >= shortest:
-            found = Match(back + 1, history[ends[-1] + 1 :])
-    return found
+        ends = longer
+        length += 1
+    return Match(length, history[ends[-1] + 1 :]) if length >= shortest else None
 
 
 class NgramDrafter(Drafter):

@@ -100,7 +100,8 @@ class Runner:
         if max_tokens == 0:
             return
         pool, page_ranges = self._allocate([len(prompt) + max_tokens for prompt in prompts.values()])
-        loop = DecodeLoop(self.model, pool.groups)
+        # Each call has new caches, for which every size of a step with drafts would have to be recorded again.
+        loop = DecodeLoop(self.model, pool.groups, may_draft=False)
         running = {
             index: Request(
                 prompt,

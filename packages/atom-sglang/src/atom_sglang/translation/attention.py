@@ -57,6 +57,8 @@ class AtomBackend(AttentionBackend):
         self.token_to_kv_pool = runner.token_to_kv_pool
         self.rope_runs: Sequence[RopeRun] = ()
         """Of the next step. `long_context` sets them."""
+        self.prompt_lens: Sequence[int] = ()
+        """Of the next step that has prompts, in a model that generates. `steps` sets them."""
         self._page_size = runner.page_size
         core: LanguageModel = runner.model.core
         self._images_see_ahead = core.images_see_ahead
@@ -180,8 +182,16 @@ class AtomBackend(AttentionBackend):
             page_table=rows,
             slots=forward_batch.out_cache_loc[: bounds[-1]],
             image_spans=_image_spans(forward_batch, counts) if self._images_see_ahead else None,
+            prompt_lens=self._prompt_lens(forward_batch, known),
         )
         self._update(batch, max(known.tolist(), default=0), padding=len(forward_batch.input_ids) - bounds[-1])
+
+    def _prompt_lens(self, forward_batch: Any, lengths: Tensor) -> Tensor | None:
+        if not forward_batch.forward_mode.is_extend():
+            return None
+        # A step that embeds has only prompts. DP attention may add a request of padding.
+        given = self.prompt_lens[: len(lengths)]
+        return torch.tensor([*given, *lengths[len(given) :].tolist()], dtype=torch.int64)
 
     def _update(self, batch: PagedBatch, longest: int, padding: int = 0) -> None:
         """`batch` has SGLang's slots, and its requests' rows in place of their pages."""

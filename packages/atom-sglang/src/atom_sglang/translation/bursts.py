@@ -24,6 +24,9 @@ Decode = Callable[[Sequence[Any], bool], list[Outcome]]
 """A step of the loop for these requests, given whether the loop itself may burst."""
 
 _MOST_TOKENS = 64
+# Drafts may make more tokens than the last burst did.
+_GROWTH = 1.25
+_FOR_DRAFTS = 3
 _MICROSECONDS = 1_000_000
 
 
@@ -34,7 +37,7 @@ class Bursts:
         self._scheduler = scheduler
         self._groups = groups
         self._has_state = scheduler.model_config.atom_has_state
-        # As many as fitted in the time of the last. Slots that come back unused are slow to free, and scatter the rest.
+        # A few more than fitted in the time of the last. Slots that come back unused are slow to free, and scatter the rest.
         self._num_tokens = 2
 
     def borrow(self, batch: Any) -> None:
@@ -77,7 +80,7 @@ class Bursts:
             last = list(map(self._add_all_but_last, batch.reqs, map(answers.new_tokens, outcomes)))
         counts = [req.seqlen - length for req, length in zip(batch.reqs, lengths, strict=True)]
         num_steps = 1 + max(counts)
-        self._num_tokens = min(int(num_steps * BURST_SECONDS / self._seconds_since(start)), _MOST_TOKENS)
+        self._num_tokens = min(int(num_steps * _GROWTH * BURST_SECONDS / self._seconds_since(start)) + _FOR_DRAFTS, _MOST_TOKENS)
         _return_slots(batch)
         if any(counts):
             self._advance(batch, counts)
@@ -96,7 +99,7 @@ class Bursts:
         params = req.sampling_params
         # Recurrent state could not go back to a stop string.
         may_overshoot = self._has_state and (params.stop_strs or params.stop_regex_strs)
-        return bool(req.grammar is not None or req.custom_logit_processor or may_overshoot)
+        return bool(not grammars.can_follow(req.grammar) or req.custom_logit_processor or may_overshoot)
 
     def _token_by_token(self, reqs: Sequence[Any], decode: Decode, start: float) -> list[NewToken]:
         last: dict[Any, NewToken] = {}

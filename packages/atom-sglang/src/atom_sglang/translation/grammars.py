@@ -1,4 +1,4 @@
-"""The masks of SGLang's grammars, in the decode loop's form."""
+"""SGLang's grammars and their masks, in the decode loop's form."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,29 @@ import torch
 from numpy.typing import NDArray
 from sglang.srt.runtime_context import get_server_args
 
-_WORD_BITS = 32
+from atom_core.runtime.grammar import WORD_BITS, Grammar, Mask, Walk
+
+
+class HostGrammar(Grammar):
+    """One that has not ended."""
+
+    def __init__(self, grammar: Any, vocab_size: int) -> None:
+        self._grammar = grammar
+        self._vocab_size = vocab_size
+
+    def mask(self) -> Mask:
+        masks = self._grammar.allocate_vocab_mask(self._vocab_size, 1, "cpu")
+        if masks is None:  # it does not apply yet
+            return np.full(-(-self._vocab_size // WORD_BITS), -1, np.int32)
+        self._grammar.fill_vocab_mask(masks, 0)
+        words: Mask = _packed(~masks.numpy()[0]) if masks.dtype == torch.bool else masks.numpy()[0].copy()
+        return words
+
+    def accept(self, token: int) -> bool:
+        return advance(self._grammar, token)
+
+    def roll_back(self, count: int) -> None:
+        self._grammar.rollback(count)
 
 
 def can_roll_back(grammar: Any) -> bool:
@@ -16,32 +38,25 @@ def can_roll_back(grammar: Any) -> bool:
     return grammar is None or get_server_args().grammar_backend != "outlines"
 
 
-def masks_of(grammar: Any, drafts: Sequence[int], vocab_size: int) -> NDArray[np.int32] | None:
-    """A mask for the next token, and one after each of the first `drafts` that the grammar can go on from."""
-    if grammar is None or grammar.finished or grammar.is_terminated():
-        return None
-    masks = grammar.allocate_vocab_mask(vocab_size, 1 + len(drafts), "cpu")
-    if masks is None:
-        return None
-    grammar.fill_vocab_mask(masks, 0)
-    if masks.dtype == torch.bool:
-        return _packed(~masks.numpy()[:1])
+def can_follow(grammar: Any) -> bool:
+    """Whether the loop may take this grammar, or None, through a whole burst and back. One around reasoning may not."""
+    return grammar is None or type(grammar).__name__ in ("XGrammarGrammar", "GuidanceGrammar")
 
-    words: NDArray[np.int32] = masks.numpy()
-    num_masks = 1
-    num_accepted = 0
+
+def grammar_of(req: Any, vocab_size: int) -> Grammar | None:
+    """None once it has ended."""
+    grammar = req.grammar
+    return None if grammar is None or grammar.finished or grammar.is_terminated() else HostGrammar(grammar, vocab_size)
+
+
+def masks_of(grammar: Grammar, drafts: Sequence[int]) -> list[Mask]:
+    """A mask for the next token, and one after each of the first `drafts` that the grammar can go on from."""
+    walk = Walk(grammar, grammar.mask())
     for draft in drafts:
-        if not _allows(words[num_masks - 1], draft):
+        if not walk.add_draft(draft):
             break
-        grammar.accept_token(draft)
-        num_accepted += 1
-        if grammar.is_terminated():
-            break
-        grammar.fill_vocab_mask(masks, num_masks)
-        num_masks += 1
-    if num_accepted:  # the scheduler gives it the tokens that stand
-        grammar.rollback(num_accepted)
-    return words[:num_masks]
+    walk.rewind()  # the scheduler gives it the tokens that stand
+    return walk.masks
 
 
 def advance(grammar: Any, token: int) -> bool:
@@ -58,11 +73,5 @@ def advance(grammar: Any, token: int) -> bool:
     return True
 
 
-def _allows(words: NDArray[np.int32], token: int) -> bool:
-    word, bit = divmod(token, _WORD_BITS)
-    return word < len(words) and bool(words[word] >> bit & 1)
-
-
-def _packed(allowed: NDArray[np.bool_]) -> NDArray[np.int32]:
-    whole_words = np.pad(allowed, ((0, 0), (0, -allowed.shape[1] % _WORD_BITS)))
-    return np.packbits(whole_words, axis=1, bitorder="little").view(np.int32)
+def _packed(allowed: NDArray[np.bool_]) -> Mask:
+    return np.packbits(np.pad(allowed, (0, -len(allowed) % WORD_BITS)), bitorder="little").view(np.int32)

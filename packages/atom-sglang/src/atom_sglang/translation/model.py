@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any, NoReturn
 
 import torch
@@ -112,6 +113,8 @@ class AtomModel(nn.Module):
         if not self.core.is_causal:
             sequence_ends = torch.tensor(query_lengths(forward_batch), dtype=torch.int64).cumsum(0)
             step = replace(step, sequence_ends=sequence_ends, token_types=forward_batch.token_type_ids)
+        if self._reads_only_last_tokens(forward_batch):
+            step = replace(step, wanted=[end - 1 for end in accumulate(query_lengths(forward_batch))])
         hidden = self.core(step)
         self.latest = step, hidden
         if self.pooler:
@@ -120,6 +123,10 @@ class AtomModel(nn.Module):
             # The overlap scheduler reads them only after the next step, which overwrites the core's buffer.
             hidden = hidden.clone()
         return self.logits_processor(input_ids, hidden, self.core, forward_batch)
+
+    def _reads_only_last_tokens(self, forward_batch: Any) -> bool:
+        reads_more = forward_batch.return_logprob or forward_batch.capture_hidden_mode.need_capture()
+        return forward_batch.forward_mode.is_extend() and not (reads_more or self.pooler or self.speculator)
 
     def positions_of(self, forward_batch: Any) -> Tensor:
         has_axes = self.core.position_axes and forward_batch.mrope_positions is not None

@@ -1,6 +1,6 @@
 """SGLang's requests, as the decode loop takes them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,12 +49,20 @@ def _new_request(req: Any, vocab_size: int) -> Request:
         pages=(),
         sampling=_sampling(params, stop_tokens),
         stop_tokens=() if params.ignore_eos else stop_tokens,
+        scope=_scope(req),
         has_processor=process is not None,
         process=process,
         asked=np.array(asked, np.int32) if req.return_logprob else None,
         wants_hidden=bool(req.return_hidden_states),
         position_shift=_position_shift(req.multimodal_inputs),
     )
+
+
+def _scope(req: Any) -> Hashable:
+    """What keeps requests apart in the radix cache. Without one, each is alone."""
+    if get_server_args().disable_radix_cache:
+        return object()
+    return req.extra_key, getattr(req, "cache_salt", None), req.lora_id
 
 
 def _sampling(params: Any, stop_tokens: set[int]) -> Sampling:

@@ -66,6 +66,10 @@ class Steps:
         # SGLang counts these among the generated tokens, and reports no speculation for them.
         return GenerationBatchResult(logits_output=output, next_token_ids=tokens, num_correct_drafts=num_early)
 
+    def begin_prompts(self, batch: Any) -> None:
+        """Before SGLang's runner computes a step. It may hold generated tokens too, as after a retraction."""
+        self._backend.prompt_lens = [len(req.origin_input_ids) for req in batch.reqs]
+
     def choose(self, batch: Any, output: Any) -> torch.Tensor:
         """The tokens of a step that SGLang's runner has computed. Their logprobs and faults go into its `output`."""
         ends = zip(batch.reqs, batch.seq_lens_cpu.tolist(), strict=True)
@@ -106,10 +110,12 @@ class Steps:
         vocab_size = self._model.core.vocab_size
         request = requests.request_of(req, vocab_size)
         drafts = drafts[: request.max_length - request.length - 1]
-        masks = grammars.masks_of(req.grammar, drafts, vocab_size)
-        if masks is not None:
-            drafts = drafts[: len(masks) - 1]
-        return Work(request, 1 + len(drafts), drafts, masks)
+        grammar = grammars.grammar_of(req, vocab_size)
+        if grammar is None:
+            return Work(request, 1 + len(drafts), drafts)
+        masks = grammars.masks_of(grammar, drafts)
+        to_follow = grammar if grammars.can_follow(req.grammar) else None
+        return Work(request, len(masks), drafts[: len(masks) - 1], masks, to_follow)
 
     def _place(self, batch: Any) -> None:
         """Between any two steps, SGLang may give a request other pages."""
@@ -139,6 +145,7 @@ def run(forward: Callable[..., Any], worker: Any, batch: Any, *args: Any, **kwar
     steps: Steps = worker.atom_steps
     if batch.forward_mode.is_decode():
         return steps.decode(batch)
+    steps.begin_prompts(batch)
     if batch.is_prefill_only:
         return forward(worker, batch, *args, **kwargs)
     result = forward(worker, batch, *args, is_verify=True, **kwargs)  # which leaves out SGLang's sampler

@@ -215,11 +215,14 @@ class CpuKernels(Kernels):
     def chunked_plan(self, num_heads: int, num_kv_heads: int, page_size: int, chunk_size: int) -> CachePlan:
         return self._paged_plan(num_heads, num_kv_heads, page_size, chunk_size, chunked=True)
 
-    def plan_decode(self, plan: CachePlan, context_lens: Tensor, page_table: Tensor, page_size: int) -> None:
+    def plan_decode(
+        self, plan: CachePlan, lengths: Tensor, query_starts: Tensor, page_table: Tensor, page_size: int
+    ) -> None:
         if isinstance(plan, StatePlan):
-            self._run("plan_state", plan.segments, context_lens, page_table, page_size)
+            self._run("plan_state", plan.segments, lengths, page_table, page_size)
         else:
-            self._run("plan_decode", self._handle(plan, CpuPlan, CpuLatentPlan), context_lens, page_table, page_size)
+            handle = self._handle(plan, CpuPlan, CpuLatentPlan)
+            self._run("plan_decode", handle, lengths, query_starts, page_table, page_size)
 
     def scale_logits(self, logits: Tensor, cap: float, factor: float) -> None:
         self._run("scale_logits", logits, cap, factor)

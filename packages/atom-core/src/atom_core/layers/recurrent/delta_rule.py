@@ -75,7 +75,7 @@ class RecurrentLayer(ShardedModule):
     def recur(self, inputs: DeltaInputs, step: Step) -> Tensor:
         """The delta rule's output [tokens, value heads, v_head_dim]. It overwrites `inputs`."""
         plan = self.cache.plan(step)
-        if self.context.speculation:
+        if plan.draft_token_indices is not None:
             self.context.kernels.call(lambda: self._save_drafts(inputs, plan))
         return self._recur(inputs, plan.segments)
 
@@ -84,8 +84,7 @@ class RecurrentLayer(ShardedModule):
         self._recur(self._drafts, segments)
 
     def _save_drafts(self, inputs: DeltaInputs, plan: StatePlan) -> None:
-        if plan.draft_token_indices is not None:
-            self._drafts = DeltaInputs(*(part[plan.draft_token_indices] for part in inputs))
+        self._drafts = DeltaInputs(*(part[plan.draft_token_indices] for part in inputs))
 
     def _recur(self, inputs: DeltaInputs, segments: Tensor) -> Tensor:
         kernels = self.context.kernels

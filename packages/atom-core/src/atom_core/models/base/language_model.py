@@ -96,8 +96,13 @@ class LanguageModel(Family):
 
         Before the last pipeline stage they are the residual, which the next takes as `step.embeddings`.
         """
+        if step.wanted is not None and not self._narrows(step, len(step.wanted)):
+            step = replace(step, wanted=None)
         with self.loaded(step) as shape:
             hidden = self.replays.run(shape, lambda: self.compute(step))
+        if step.wanted is not None:
+            in_place = self.context.buffers.residual(len(step.token_ids), self.hidden_size)
+            hidden = in_place.index_copy_(0, self.context.buffers.wanted(len(step.wanted)), hidden)
         if self.classifier and not self.is_causal:
             self.classifier.pass_over_padding(hidden, step)
         if not self.context.groups.is_last_stage or self.context.task != "generate":
@@ -112,6 +117,7 @@ class LanguageModel(Family):
         plans = [step.plans.get(name) for name in self._caches.by_name]
         loras = self._copy_loras(step)
         num_sequences = 0 if self.is_causal else self._copy_sequences(step)
+        num_wanted = None if step.wanted is None else len(step.wanted)
         given = (step.embeddings is None, step.deepstack is None, step.prior_hidden is None or step.prior_hidden.shape)
         launch_shapes = [plan.launch_shape() for plan in dict.fromkeys(plans) if plan]
         if self._exchanges_tokens:
@@ -119,7 +125,7 @@ class LanguageModel(Family):
         self.context.loras = loras
         try:
             with self.holding_threads():
-                yield (num_tokens, num_sequences, given, loras, *plans, *launch_shapes)
+                yield (num_tokens, num_wanted, num_sequences, given, loras, *plans, *launch_shapes)
         finally:
             self.context.bounds = None
             self.context.loras = ()
@@ -190,6 +196,12 @@ class LanguageModel(Family):
             "Run `atom verify` to find the layer, and download or export the checkpoint again."
         )
 
+    def _narrows(self, step: Step, num_wanted: int) -> bool:
+        """Whether to finish the last layer only for the wanted tokens. LoRAs and images count on having all."""
+        needs_all = self._exchanges_tokens or step.deepstack is not None or any(run.lora for run in step.loras)
+        can_narrow = isinstance(self.model, Decoder) and self.model.can_narrow and self.context.device.type == "cpu"
+        return can_narrow and not needs_all and 2 * num_wanted < len(step.token_ids)
+
     def _check_direction(self, whole: Config) -> None:
         for config in (whole, whole.language_model):
             if self.is_causal and not config.flag("is_causal", True):
@@ -226,6 +238,8 @@ class LanguageModel(Family):
             buffers.prior_hidden(*step.prior_hidden.shape).copy_(step.prior_hidden)
         if step.embeddings is not None:
             buffers.residual(num_tokens, self.hidden_size).copy_(step.embeddings.view(num_tokens, self.hidden_size))
+        if step.wanted is not None:
+            buffers.wanted(len(step.wanted)).numpy()[:] = step.wanted
         if step.deepstack is not None:
             buffers.deepstack(*step.deepstack.shape).copy_(step.deepstack)
 
