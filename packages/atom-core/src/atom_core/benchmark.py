@@ -81,7 +81,9 @@ def measure(
     }
 
 
-def profile(name: str, threads: int | None, context: int, dtype: str | None, progress: Progress = SILENT) -> dict[str, Any]:
+def profile(
+    name: str, threads: int | None, context: int, dtype: str | None, progress: Progress = SILENT
+) -> dict[str, Any]:
     """An account of one token of single decode, after `context` tokens. Phases of one kind share a row."""
     model, kernels = _load(name, dtype, progress)
     kernels.threads = threads or kernels.threads

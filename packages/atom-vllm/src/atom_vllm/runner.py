@@ -1,11 +1,9 @@
 """ATOM's model runner on a CPU: from a `SchedulerOutput`, through the core's decode loop, to a `ModelRunnerOutput`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from vllm.multimodal.utils import group_and_batch_mm_kwargs
 from vllm.v1.outputs import DraftTokenIds
@@ -16,7 +14,6 @@ from atom_core.decoding.forward import forward
 from atom_core.decoding.loop import DecodeLoop, explain
 from atom_core.decoding.request import Request, Work
 from atom_core.decoding.sampler import SamplerOptions
-from atom_core.errors import IncompatibleHostError
 from atom_vllm import compat
 from atom_vllm.scheduler import notes_of
 from atom_vllm.translation import grammars, outputs
@@ -174,5 +171,3 @@ class AtomRunner:
         for request_id, features in self._features.items():
             for image, feature in zip(self._requests[request_id].images, features, strict=True):
                 image.embeddings = self.encoded_images.get(feature.identifier)
-
-

@@ -26,7 +26,11 @@ class Pass(NamedTuple):
 
 
 def forward(
-    model: LanguageModel, groups: Sequence[CacheGroup], work: Sequence[Work], across_dp: Sequence[int] | None = None, wanted: Sequence[int] | None = None
+    model: LanguageModel,
+    groups: Sequence[CacheGroup],
+    work: Sequence[Work],
+    across_dp: Sequence[int] | None = None,
+    wanted: Sequence[int] | None = None,
 ) -> Pass:
     """Drafts must follow their requests' tokens, and `num_computed` stays as it was.
 

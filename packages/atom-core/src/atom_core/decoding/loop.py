@@ -200,7 +200,9 @@ class DecodeLoop:
             span[-1 - len(one.drafts) :] if end >= one.request.length else range(0)
             for one, span, end in zip(work, spans, ends, strict=True)
         ]
-        read = [span if one.request.prompt_queries else own for one, span, own in zip(work, spans, sampled, strict=True)]
+        read = [
+            span if one.request.prompt_queries else own for one, span, own in zip(work, spans, sampled, strict=True)
+        ]
         wanted = [row for own in read for row in own]
         computed = forward(model, self._groups, work, across_dp, None if self._speculator else wanted)
 
@@ -252,7 +254,9 @@ class DecodeLoop:
             choices += [(token, sampler.logprobs(index)) for index, token in enumerate(tokens.tolist())]
         return choices
 
-    def _commit(self, speculator: Speculator, computed: Pass, requests: Sequence[Request], num_rejected: Sequence[int]) -> None:
+    def _commit(
+        self, speculator: Speculator, computed: Pass, requests: Sequence[Request], num_rejected: Sequence[int]
+    ) -> None:
         verified = Verified(
             computed.step,
             computed.batches[self._followed_group(speculator)],

@@ -70,7 +70,11 @@ class ReplayedDecode:
         sampler_shape = self._sampler.load(rows)
         lengths = self._sampler.lengths
         query_starts = self._query_starts(len(rows) + 1)
-        query_starts.numpy()[:] = [0, *accumulate(one.num_tokens for one in work), *[len(rows)] * (len(rows) - len(work))]
+        query_starts.numpy()[:] = [
+            0,
+            *accumulate(one.num_tokens for one in work),
+            *[len(rows)] * (len(rows) - len(work)),
+        ]
         tables = [self._page_table(index, work, len(rows)) for index in range(len(self._groups))]
         step = Step(
             torch.from_numpy(np.array([row.request.token_ids[row.length - 1] for row in rows])),

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 

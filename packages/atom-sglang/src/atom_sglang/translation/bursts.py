@@ -80,7 +80,9 @@ class Bursts:
             last = list(map(self._add_all_but_last, batch.reqs, map(answers.new_tokens, outcomes)))
         counts = [req.seqlen - length for req, length in zip(batch.reqs, lengths, strict=True)]
         num_steps = 1 + max(counts)
-        self._num_tokens = min(int(num_steps * _GROWTH * BURST_SECONDS / self._seconds_since(start)) + _FOR_DRAFTS, _MOST_TOKENS)
+        self._num_tokens = min(
+            int(num_steps * _GROWTH * BURST_SECONDS / self._seconds_since(start)) + _FOR_DRAFTS, _MOST_TOKENS
+        )
         _return_slots(batch)
         if any(counts):
             self._advance(batch, counts)

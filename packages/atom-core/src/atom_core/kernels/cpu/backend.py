@@ -249,7 +249,9 @@ class CpuKernels(Kernels):
     def packed_attention(
         self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, sequence_ends: Tensor, scale: float
     ) -> None:
-        self._run("packed_attention", out, queries, keys[None], values[None], sequence_ends, scale, self.rounds_activations)
+        self._run(
+            "packed_attention", out, queries, keys[None], values[None], sequence_ends, scale, self.rounds_activations
+        )
 
     def latent_plan(self, shape: LatentShape, page_size: int, index_topk: int = 0) -> CachePlan:
         sizes = (shape, page_size, index_topk)

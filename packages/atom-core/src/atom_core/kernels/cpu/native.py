@@ -129,7 +129,9 @@ class Library:
         if not self.functions.atom_profile(program.pointers, len(program.ops), team_size, threads, profile):
             raise self._error()
         return [
-            LedgerEntry(_ffi().string(one.name).decode(), one.bytes, one.leader_seconds + one.seconds, one.leader_seconds)
+            LedgerEntry(
+                _ffi().string(one.name).decode(), one.bytes, one.leader_seconds + one.seconds, one.leader_seconds
+            )
             for one in (profile.entries[0 : profile.count] if profile.count else ())
         ]
 
