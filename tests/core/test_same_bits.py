@@ -1,4 +1,4 @@
-"""A token's logits depend on the tokens before it: not on the batch, the chunks, the threads, drafts or shared pages."""
+"""A token's logits depend on the tokens before it, and not on the batch, the chunks, the threads or drafts."""
 
 import functools
 import os
@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from atom_core import Runner
@@ -113,7 +113,7 @@ def churned(model, prompts, expected, random):
 @pytest.mark.parametrize("quantize", ["", "int4"], ids=["bfloat16", "int4"])
 @pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize("name", slow_except(QUICK, ONE_OF_EACH_FAMILY))
-@settings(max_examples=3)
+@settings(max_examples=3, phases=[Phase.generate])  # a seed does not shrink
 @given(common=st.sampled_from([200, 0, 70, 300]), seed=seeds)
 def test_logits_and_tokens_are_equal_bit_for_bit(model_of, name, isa, quantize, common, seed):
     model = model_of(name, isa, quantize)

@@ -5,11 +5,11 @@
 
 namespace atom {
 
-// Whether to prefetch weights past L2. Intel's cores need L2's own prefetcher for their bandwidth. Large activations
-// would push the weights out of L1 before their use.
+// Whether to prefetch weights past L2. Intel's cores need L2's own prefetcher for their bandwidth. The activations of
+// several tokens would push the weights out of L1 before their use.
 ATOM_INLINE bool may_bypass_l2([[maybe_unused]] const Matmul& matmul) {
 #if defined(__AVX512BF16__)
-  return matmul.x.bytes() <= 20 * 1024 && __builtin_cpu_is("amd");
+  return matmul.x.num_tokens() == 1 && matmul.x.bytes() <= 20 * 1024 && __builtin_cpu_is("amd");
 #else
   return false;
 #endif

@@ -118,7 +118,7 @@ def _phase_row(kind: str, steps: Sequence[Sequence[LedgerEntry]]) -> dict[str, A
 
 
 def _decoder(model: LanguageModel, context: int) -> Callable[[], object]:
-    """Reads a prompt, and returns what then runs a step of decode. Sampled tokens change an MoE's experts as text does."""
+    """Reads a prompt, and returns what runs a step of decode. Its sampled tokens spread over an MoE's experts."""
     length = context + 1 + _LIMIT_TRIALS * _DECODE_STEPS
     pool, (chunk,) = _new_requests(model, 1, length)
     pages = [chunk.pages] * len(pool.groups)

@@ -9,10 +9,10 @@ from atom_core.speculation.estimates import Timings
 from atom_core.speculation.guesses import CONTEXT_TOKENS, Choices, Guess, Odds, guess_places
 
 _MAX_DRAFTS = 15
-_STEP_SIZES = (2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64)
+_STEP_SIZES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 """The tokens of a step with drafts. There are few, since each needs a recording."""
-_LEAST_GAIN = 1.04
-_LEAST_CHANCE = 0.1
+_LEAST_GAIN = 1.02
+_LEAST_CHANCE = 0.04
 _CONTEXT_UNIT = 512
 _REPEATS_PER_TIMING = 4
 # While guesses gain nothing, they get this share of the time.

@@ -34,7 +34,7 @@ def forward(
 ) -> Pass:
     """Drafts must follow their requests' tokens, and `num_computed` stays as it was.
 
-    With no work it runs a token of padding, as an idle DP rank must. With `wanted`, only those rows of `hidden` are valid.
+    With no work it runs a token of padding, as an idle DP rank must. `wanted` is as in `Step`.
     """
     context = model.context
     chunks = [_chunk(model, one) for one in work]

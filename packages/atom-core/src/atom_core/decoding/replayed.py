@@ -96,9 +96,10 @@ class ReplayedDecode:
             shape = (model_shape, sampler_shape, *(table.shape[1] for table in tables))
             counters = (lengths.numpy(), model.context.buffers.positions(len(rows), *model.position_axes).numpy())
             new_tokens = token_ids.numpy()
+            has_drafts = len(rows) > len(work)
 
             def next_step() -> list[int]:
-                model.replays.run(shape, ops)
+                model.replays.run(shape, ops, recurs=has_drafts)
                 for counter in counters:
                     counter += 1
                 tokens: list[int] = new_tokens.tolist()

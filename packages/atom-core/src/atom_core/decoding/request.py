@@ -62,7 +62,7 @@ class Request:
     prompt_queries: Sequence[PromptQuery] = ()
     lora: Lora | None = None
     scope: Hashable = field(default_factory=object)
-    """Requests with an equal one share what they teach the drafter. Give that only to those that share a prefix cache."""
+    """Requests with an equal one share what they teach the drafter, as they would share a prefix cache."""
     images: Sequence[Image] = ()
     prompt_positions: Tensor | None = None
     """[axes, prompt tokens], for a model that places images along several axes."""

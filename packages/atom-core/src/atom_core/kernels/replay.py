@@ -25,8 +25,11 @@ class Replays:
         self._recorder = recorder
         self._recordings: OrderedDict[Hashable, _Recording | None] = OrderedDict()
 
-    def run(self, shape: Hashable, ops: Callable[[], Tensor]) -> Tensor:
-        """The result of `ops`. Calls with an equal `shape` must run the same ops on the same buffers."""
+    def run(self, shape: Hashable, ops: Callable[[], Tensor], recurs: bool = False) -> Tensor:
+        """The result of `ops`. Calls with an equal `shape` must run the same ops on the same buffers.
+
+        A shape that surely `recurs` is recorded at once.
+        """
         if self._recorder is None:
             return ops()
         if shape not in self._recordings:
@@ -34,7 +37,8 @@ class Replays:
             self._recordings[shape] = None
             if len(self._recordings) > _MAX_SHAPES:
                 self._recordings.popitem(last=False)
-            return ops()
+            if not recurs:
+                return ops()
 
         self._recordings.move_to_end(shape)
         if recording := self._recordings[shape]:

@@ -39,7 +39,7 @@ class DecoderLayer(nn.Module):
         """Takes and returns an update not yet added to the residual: the next norm adds it in the same pass."""
         return self.feed_forward(residual, self.attend(residual, update, cos_sin, step))
 
-    def attend(self, residual: Tensor, update: Tensor | None, cos_sin: CosSin, step: Step) -> Tensor:
+    def attend(self, residual: Tensor, update: Tensor | None, cos_sin: CosSin | None, step: Step) -> Tensor:
         attention_out: Tensor = self.self_attn(self.input_layernorm(residual, update), cos_sin, step)
         return attention_out
 
@@ -119,8 +119,8 @@ class Decoder(nn.Module):
     @property
     def can_narrow(self) -> bool:
         """Whether it can take only the wanted tokens through the end of its last layer. Subclasses have other needs."""
-        last_layer = next(reversed(self.layers.values()), None)
-        is_plain = type(self) is Decoder and type(last_layer) in (DecoderLayer, SandwichLayer)
+        kinds = [type(layer) for layer in self.layers.values()]
+        is_plain = type(self) is Decoder and kinds[-1:] in ([DecoderLayer], [SandwichLayer])
         return is_plain and self.context.groups.is_last_stage and not self.tapped_layers
 
     def hidden_for_draft(self, hidden: Tensor) -> Tensor:

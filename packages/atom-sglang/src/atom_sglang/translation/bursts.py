@@ -37,7 +37,7 @@ class Bursts:
         self._scheduler = scheduler
         self._groups = groups
         self._has_state = scheduler.model_config.atom_has_state
-        # A few more than fitted in the time of the last. Slots that come back unused are slow to free, and scatter the rest.
+        # A few more than fitted in the time of the last. Unused slots are slow to free, and scatter the rest.
         self._num_tokens = 2
 
     def borrow(self, batch: Any) -> None:
@@ -80,9 +80,8 @@ class Bursts:
             last = list(map(self._add_all_but_last, batch.reqs, map(answers.new_tokens, outcomes)))
         counts = [req.seqlen - length for req, length in zip(batch.reqs, lengths, strict=True)]
         num_steps = 1 + max(counts)
-        self._num_tokens = min(
-            int(num_steps * _GROWTH * BURST_SECONDS / self._seconds_since(start)) + _FOR_DRAFTS, _MOST_TOKENS
-        )
+        fitting = num_steps * BURST_SECONDS / self._seconds_since(start)
+        self._num_tokens = min(int(_GROWTH * fitting) + _FOR_DRAFTS, _MOST_TOKENS)
         _return_slots(batch)
         if any(counts):
             self._advance(batch, counts)
