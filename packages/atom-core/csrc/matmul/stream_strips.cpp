@@ -1,7 +1,7 @@
 // The microkernel for a few tokens and a repacked matrix, which is bound by memory.
 //
-// It reads its block once, from start to end, and keeps a strip's sums in registers. All its work is in the one loop that
-// asks for the bytes ahead, so the reads in flight never drain.
+// It reads its block once, from start to end, and keeps a strip's sums in registers. All its work is in the one loop
+// that asks for the bytes ahead, so the reads in flight never drain.
 #include "matmul/byte_tiles.h"
 #include "matmul/microkernels.h"
 #include "matmul/rounded_inputs.h"
@@ -9,7 +9,10 @@
 namespace atom {
 namespace {
 
-constexpr int64_t kBytesAhead = 6144;  // about what one core reads while one read is on its way
+// A core drops a prefetch when it has too many reads in flight. So each line is asked for twice: from far enough to
+// keep the fastest memory busy, and again from about what one core reads while one read is on its way.
+constexpr int64_t kFarBytes = 12288;
+constexpr int64_t kNearBytes = 4096;
 
 // Walks ahead of a block's strips, and from their end into those of the next block.
 class ReadAhead {
@@ -17,10 +20,16 @@ class ReadAhead {
   ATOM_INLINE ReadAhead(const Matmul& matmul, const char* first, int64_t bytes)
       : first_(first), upcoming_(upcoming_strip(matmul)), bytes_(bytes), bypasses_l2_(may_bypass_l2(matmul)) {}
 
-  // Asks for the lines that lie kBytesAhead after an offset in the block.
+  // Asks for the lines that lie ahead of an offset in the block.
   template <int lines>
   ATOM_INLINE void issue(int64_t offset) const {
-    const int64_t ahead = offset + kBytesAhead;
+    ask_for<lines>(offset + kNearBytes);
+    ask_for<lines>(offset + kFarBytes);
+  }
+
+ private:
+  template <int lines>
+  ATOM_INLINE void ask_for(int64_t ahead) const {
     const char* base = ahead < bytes_ ? first_ : upcoming_;
     const int64_t start = ahead < bytes_ ? ahead : ahead - bytes_;
     if (bypasses_l2_) {
@@ -32,7 +41,6 @@ class ReadAhead {
     }
   }
 
- private:
   const char *first_, *upcoming_;
   int64_t bytes_;
   bool bypasses_l2_;

@@ -29,9 +29,8 @@ def describe_profile(report: dict[str, Any]) -> str:
     """The account of one token, for a person."""
     limit = report["bytes_per_second"]
     phases = report["phases"]
-    total: dict[str, Any] = {
-        key: sum(phase[key] for phase in phases) for key in ("count", "bytes", "seconds", "leader_seconds")
-    }
+    summed = ("count", "bytes", "seconds", "leader_seconds")
+    total: dict[str, Any] = {key: sum(phase[key] for phase in phases) for key in summed}
     heading = ["Phase", "Times", "MB", "µs", "Of those, one thread", "GB/s", "Share of limit", "Lost µs"]
     rows = [
         [

@@ -48,7 +48,7 @@ class DecodeLoop:
         speculator: Speculator | None = None,
         may_draft: bool = True,
     ) -> None:
-        """A `speculator` must have allocated its caches. Without one, bursts have drafts of their own if it `may_draft`."""
+        """A `speculator` must have allocated its caches. Without one, bursts draft if it `may_draft`."""
         self._model = model
         self._groups = groups
         self._speculator = speculator

@@ -26,7 +26,7 @@ class Feature(Enum):
     LORA = auto()
     """`add_low_rank`."""
     PLANS_IN_REPLAY = auto()
-    """A decode's plans have one `launch_shape`, so `plan_decode` and the sampler's ops can be a part of a step's replay."""
+    """A decode's plans have one `launch_shape`, so `plan_decode` and the sampler's ops can join a step's replay."""
     PYTHON_IN_STEP = auto()
     """Python that reads a step's data, which a captured graph would leave out."""
     QUANTIZED_EMBEDDINGS = auto()
