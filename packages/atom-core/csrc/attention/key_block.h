@@ -48,13 +48,13 @@ struct KeyBlock {
   const char *keys[kBlockKeys], *values[kBlockKeys];
 };
 
-// Asks memory for what is read next, a few lines at a time, which keeps it busy during the arithmetic.
-class Lookahead {
+// Prefetches a few lines at a time, ahead of the rows that are being read.
+class RowPrefetch {
  public:
   static constexpr int kLinesPerBurst = 8;
 
   // It keeps `lead` rows ahead of a block's keys and then its values, in whole bursts. There may be no `next` block.
-  Lookahead(const KeyBlock& block, const KeyBlock* next, int64_t lead, int64_t key_bytes, int64_t value_bytes) {
+  RowPrefetch(const KeyBlock& block, const KeyBlock* next, int64_t lead, int64_t key_bytes, int64_t value_bytes) {
     add(block, lead, INT64_MAX, key_bytes, value_bytes);
     if (next) add(*next, 0, lead, key_bytes, value_bytes);
     now_ = parts_[0];
@@ -76,13 +76,6 @@ class Lookahead {
     byte_ = 0;
     now_.next += kLinesPerBurst;
     if (is_done()) now_ = parts_[++part_];
-  }
-
-  template <int64_t bytes>
-  ATOM_INLINE void ask_for() {
-    constexpr int kBursts = ceil_div(bytes, kLinesPerBurst * kCacheLine);
-    ATOM_UNROLL for (int i = 0; i < kBursts; i++)
-      burst();
   }
 
   void finish() {
@@ -115,6 +108,27 @@ class Lookahead {
   Rows now_, parts_[5];  // which end in an empty one
   int64_t part_ = 0, num_parts_ = 0;
   int64_t byte_ = 0;
+};
+
+// Keeps memory busy during the arithmetic. A core drops a prefetch when it has too many reads in flight, so each line
+// is asked for twice.
+class Lookahead {
+ public:
+  Lookahead(const KeyBlock& block, const KeyBlock* next, int64_t far_lead, int64_t key_bytes, int64_t value_bytes)
+      : near_(block, next, kBlockKeys / 2, key_bytes, value_bytes),
+        far_(block, next, far_lead, key_bytes, value_bytes) {}
+
+  template <int64_t bytes>
+  ATOM_INLINE void ask_for() {
+    constexpr int kBursts = ceil_div(bytes, RowPrefetch::kLinesPerBurst * kCacheLine);
+    for (int i = 0; i < kBursts; i++) near_.burst();
+    for (int i = 0; i < kBursts; i++) far_.burst();
+  }
+
+  void finish() { far_.finish(); }
+
+ private:
+  RowPrefetch near_, far_;
 };
 
 }  // namespace atom

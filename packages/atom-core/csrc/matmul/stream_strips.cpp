@@ -11,8 +11,8 @@ namespace {
 
 // A core drops a prefetch when it has too many reads in flight. So each line is asked for twice: from far enough to
 // keep the fastest memory busy, and again from about what one core reads while one read is on its way.
-constexpr int64_t kFarBytes = 12288;
-constexpr int64_t kNearBytes = 4096;
+constexpr int64_t kFarBytes = 10240;
+constexpr int64_t kNearBytes = 3072;
 
 // Walks ahead of a block's strips, and from their end into those of the next block.
 class ReadAhead {
