@@ -29,12 +29,21 @@ def free_port() -> int:
 
 @contextmanager
 def answering(python: Path | str, module: str, *arguments: object, **variables: str) -> Iterator[Callable[[str], Any]]:
-    """Starts a module that `answerer` serves, and gives a function that sends it a line and returns its answer."""
+    """Starts a module that `answerer` serves, and gives a function that sends it a line and returns its answer.
+
+    It has no drafts by default, which would time the text in place of the kernels.
+    """
+    environment = os.environ | {"ATOM_DRAFTS": "0"} | variables
     command = [str(python), "-m", module, *map(str, arguments)]
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True, env=os.environ | variables
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            env=environment,
         ) as process,
     ):
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
@@ -127,6 +128,18 @@ def test_bench(tiny):
         # No core comes near these, but a probe that the compiler has removed does.
         assert max(row["bytes_per_second"], row["flops_per_second"]) < row["threads"] * 1e12
     assert "| Prefill 40 | Its limit |" in " ".join(bench.describe(report).split())
+
+
+def test_the_profile_accounts_for_the_bytes_of_a_token(tiny):
+    report = run("bench", tiny("llama"), "--profile", "--tokens", 40, "--json")
+    phases = {phase["name"]: phase for phase in report["phases"]}
+    stored = load_file(tiny("llama") / "model.safetensors")
+    gate_and_up = [weight for name, weight in stored.items() if "gate_proj" in name or "up_proj" in name]
+    assert phases["MLP, gate and up"]["bytes"] == sum(weight.nbytes for weight in gate_and_up)
+    assert phases["MLP, gate and up"]["count"] == phases["attention"]["count"] == len(gate_and_up) / 2
+    assert all(0 < phase["leader_seconds"] < phase["seconds"] for phase in report["phases"])
+    assert "| whole token |" in " ".join(bench.describe_profile(report).split())
+    assert "one count" in run("bench", tiny("llama"), "--profile", "--threads", 1, "--threads", 2, status=2)
 
 
 def test_mistakes_get_one_message(tiny, tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ import torch
 
 from atom_core import Runner
 from atom_core.decoding import loop as loop_module
+from atom_core.decoding.forward import forward
 from atom_core.decoding.loop import DecodeLoop
 from atom_core.decoding.prompt_logprobs import joined
 from atom_core.decoding.request import PromptQuery, Request, Work
@@ -28,10 +29,10 @@ def _no_clock(monkeypatch):
 
 
 class Host:
-    def __init__(self, folder, may_draft=False):
+    def __init__(self, folder):
         self.model = Runner(folder, torch.float32).model
         self.pool = PagePool(self.model, 8 * PAGES_EACH, PAGE_SIZE, state_by_page=True)
-        self.loop = DecodeLoop(self.model, self.pool.groups, may_draft=may_draft)
+        self.loop = DecodeLoop(self.model, self.pool.groups, may_draft=False)
         self._num_requests = 0
 
     def add(self, ids, max_tokens=20, num_pages=PAGES_EACH, **fields):
@@ -130,3 +131,17 @@ def test_the_logprobs_of_a_prompt_over_its_chunks(tiny):
     torch.testing.assert_close(top.values, expected.gather(1, top.tokens.long()), atol=1e-4, rtol=0)
     torch.testing.assert_close(of_listed.values[:, 1:], expected[3:].gather(1, torch.tensor(listed)), atol=1e-4, rtol=0)
     assert empty.values.shape == (0, 2)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3", "deepseek-v3"])
+def test_the_last_layer_finishes_only_the_wanted_tokens(tiny, name):
+    host = Host(tiny(name))
+    request = Request(prompt(30), 30, 31, [range(2)] * len(host.pool.groups))
+    whole = forward(host.model, host.pool.groups, [Work(request, 30)]).hidden.clone()
+    sizes = []
+    *_, last_layer = host.model.model.layers.values()
+    last_layer.mlp.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    for wanted in ([4, 29], [], [0, 17], [8, 9]):  # the last is replayed
+        hidden = forward(host.model, host.pool.groups, [Work(request, 30)], wanted=wanted).hidden
+        assert hidden[wanted].equal(whole[wanted])
+    assert sizes == [2, 2]

@@ -1,4 +1,4 @@
-"""Requests that come, go, share prefixes and fight for pages get the answers of an idle server."""
+"""Requests that come, go, share prefixes and fight for pages get exactly the answers of an idle server."""
 
 import random
 import re
@@ -100,16 +100,23 @@ def has_preempted(client, log):
 
 
 @pytest.mark.every_version
-@pytest.mark.parametrize("tp", [pytest.param(1, marks=pytest.mark.slow), 2])
-def test_churn(tiny, tmp_path, tp):
-    base = letters.with_tokenizer(tiny("llama"), tmp_path)
-    lora = adapters.save(tiny("llama"), tmp_path / "lora", "plain")
+@pytest.mark.parametrize(
+    ("name", "dtype", "tp", "repeats"),
+    [
+        ("llama", "float32", 2, 1),
+        pytest.param("llama", "bfloat16", 1, 4, marks=pytest.mark.slow),
+        pytest.param("deepseek-v3", "bfloat16", 1, 4, marks=pytest.mark.slow),
+    ],
+)
+def test_churn(tiny, tmp_path, name, dtype, tp, repeats):
+    base = letters.with_tokenizer(tiny(name), tmp_path)
+    lora = adapters.save(tiny(name), tmp_path / "lora", "plain", target_modules=["o_proj", "v_proj"])
     cramped = per_host(
         vllm=f"-tp {tp} --max-model-len 128 --block-size 16 --num-gpu-blocks-override 20",
         sglang=f"--tp-size {tp} --context-length 128 --max-total-tokens 320 --schedule-conservativeness 0.05",
     )
     with_lora = per_host(vllm="--enable-lora --lora-modules", sglang="--lora-paths")
-    flags = f"--served-model-name model --dtype float32 {cramped} {with_lora} lora={lora.adapter}".split()
+    flags = f"--served-model-name model --dtype {dtype} {cramped} {with_lora} lora={lora.adapter}".split()
     chance = random.Random(0)
     jobs = random_jobs(chance)
     log = tmp_path / "log"
@@ -117,13 +124,14 @@ def test_churn(tiny, tmp_path, tp):
         idle = {job: ask(client, job) for job in jobs}
         for job, answer in idle.items():
             assert len(answer.text) == answer.num_tokens == len(answer.logprobs) == job.max_tokens
-            if job.seed is None:
+            if job.seed is None and dtype == "float32":
                 assert_greedy(lora.merged if job.has_lora else base, job, answer.text)
         assert max(answer.longest_piece for answer in idle.values()) > 2, "there was no burst"
 
         cases = [*idle.items(), *(with_a_stop(job, answer, chance) for job, answer in 2 * [*idle.items()])]
         visits = [(job, expected, None) for job, expected in cases]
         visits += [(job._replace(max_tokens=70), None, chance.randint(1, 2)) for job in jobs]
+        visits *= repeats
         chance.shuffle(visits)
         with ThreadPoolExecutor(8) as pool:
             answers = list(pool.map(lambda visit: ask(client, visit[0], visit[2]), visits))
@@ -133,4 +141,4 @@ def test_churn(tiny, tmp_path, tp):
         if expected:
             assert (answer.text, answer.finish_reason) == (expected.text, expected.finish_reason), job
             assert answer.num_tokens == expected.num_tokens, job
-            assert answer.logprobs == pytest.approx(expected.logprobs, abs=1e-3), job
+            assert answer.logprobs == expected.logprobs, job

@@ -95,13 +95,14 @@ class DefaultDrafts:
             # The token after the accepted drafts is a verdict too, even on a guess that was not verified.
             for guesses, token in zip(chain.places, tokens[:count], strict=False):
                 self._odds_of(request).judge(guesses, token)
-            # And a rejected draft's row still tells what the model would choose there.
-            end = request.length - count
-            before = request.token_ids[max(0, end - CONTEXT_TOKENS) : end].tolist()
-            for token, draft in zip(tokens, (*one.drafts, 0), strict=True):
-                if token >= 0:
-                    self._choices.add(request.scope, before, token)
-                before = [*before, draft][-CONTEXT_TOKENS:]
+            first = max(0, request.length - count - CONTEXT_TOKENS)
+            text = request.token_ids[first : request.length].tolist()
+            for place in range(len(text) - count, len(text)):
+                self._choices.add(request.scope, text[:place][-CONTEXT_TOKENS:], text[place])
+            # The row of the first rejected draft tells what the model would have chosen after that.
+            if count < len(tokens) and tokens[count] >= 0:
+                before = [*text[:-1], one.drafts[count - 1]][-CONTEXT_TOKENS:]
+                self._choices.add(request.scope, before, tokens[count], only_if_new=True)
         if sum(counts) > len(counts):
             self._seconds_to_spend = 0
 

@@ -39,11 +39,13 @@ class Choices:
         self._young: dict[Hashable, tuple[int, int]] = {}
         self._old: dict[Hashable, tuple[int, int]] = {}
 
-    def add(self, scope: Hashable, before: Sequence[int], token: int) -> None:
+    def add(self, scope: Hashable, before: Sequence[int], token: int, only_if_new: bool = False) -> None:
         """`before` are the last CONTEXT_TOKENS. Nothing that is learned leaves its `scope`."""
         for start in range(len(before)):
             key = (scope, *before[start:])
             leader, votes = self._young.get(key) or self._old.get(key) or (token, 0)
+            if votes and only_if_new:
+                continue
             if leader == token:
                 self._young[key] = (token, min(votes + 1, _MOST_VOTES))
             else:
