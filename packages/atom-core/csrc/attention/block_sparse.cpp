@@ -80,9 +80,7 @@ class BlockTopk final : public Op {
     widen(queries_.dtype, queries_.at(token, head), keys_.width(), query);
     const int64_t end_block = std::min(first_block + kBlocksPerItem, visible - blocks_.num_local);
     for (int64_t block = first_block; block < end_block; block++)
-      with_float_type(keys_.dtype, [&]<class T>(T) {
-        scores[block] = best_product<T>(query, token, block, head);
-      });
+      with_float_type(keys_.dtype, [&]<class T>(T) { scores[block] = best_product<T>(query, token, block, head); });
   }
 
   // NaN if any product is not finite.

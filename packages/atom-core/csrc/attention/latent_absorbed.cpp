@@ -22,7 +22,8 @@ class AbsorbedPass : LatentAttention {
         latents_(scratch.floats(shape.num_heads * num_tokens * stride_)) {}
 
   void run(Team& team) const {
-    team.account([&] { return Account{"MLA, queries", share_of(kv_b_proj.row_major_bytes(), shape.qk_nope_head_dim)}; });
+    team.account(
+        [&] { return Account{"MLA, queries", share_of(kv_b_proj.row_major_bytes(), shape.qk_nope_head_dim)}; });
     for_each_head(team, shape.kv_lora_rank, &AbsorbedPass::absorb_queries);
     const Tensor latent_queries = AtomTensor{.data = reinterpret_cast<char*>(latents_),
                                              .dtype = ATOM_FLOAT32,
@@ -49,7 +50,9 @@ class AbsorbedPass : LatentAttention {
   using Step = void (AbsorbedPass::*)(int64_t head, int64_t first, int64_t count, Columns channels) const;
 
   // Of kv_b_proj's bytes, for this many rows of each head.
-  int64_t share_of(int64_t bytes, int64_t rows) const { return bytes * rows / (shape.qk_nope_head_dim + shape.v_head_dim); }
+  int64_t share_of(int64_t bytes, int64_t rows) const {
+    return bytes * rows / (shape.qk_nope_head_dim + shape.v_head_dim);
+  }
 
   // A team that outnumbers the heads also divides each head's `width` output channels.
   void for_each_head(Team& team, int64_t width, Step step) const {

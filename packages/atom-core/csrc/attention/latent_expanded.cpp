@@ -37,7 +37,9 @@ class ExpandedHead : LatentAttention {
 
  private:
   // A channel of a key of the chunk. Its value's follow its own.
-  char* expanded(int64_t key, int64_t channel) const { return expanded_ + key * row_bytes_ + channel * float_size(dtype_); }
+  char* expanded(int64_t key, int64_t channel) const {
+    return expanded_ + key * row_bytes_ + channel * float_size(dtype_);
+  }
 
   void start_softmax(int64_t first, Scratch& scratch) {
     const AttentionPlan::Run rows = run_.after(first, kRowsPerSoftmax);

@@ -8,7 +8,8 @@ constexpr int64_t kMinExpandedTokens = 256;
 
 }  // namespace
 
-LatentPlan::LatentPlan(const AtomLatentShape& shape, int64_t page_size, int64_t index_topk, int64_t num_threads, bool rounds_activations)
+LatentPlan::LatentPlan(const AtomLatentShape& shape, int64_t page_size, int64_t index_topk, int64_t num_threads,
+                       bool rounds_activations)
     : AttentionPlan(shape.num_heads, /*num_kv_heads=*/1, page_size, /*window=*/0, num_threads, rounds_activations),
       shape(shape),
       index_topk(index_topk) {
@@ -47,6 +48,7 @@ void LatentPlan::expand(const Run& run) {
 
 }  // namespace atom
 
-AtomObject* atom_latent_plan(AtomLatentShape shape, int64_t page_size, int64_t index_topk, int64_t num_threads, bool rounds_activations) {
+AtomObject* atom_latent_plan(AtomLatentShape shape, int64_t page_size, int64_t index_topk, int64_t num_threads,
+                             bool rounds_activations) {
   return atom::create<atom::LatentPlan>(shape, page_size, index_topk, num_threads, rounds_activations);
 }

@@ -10,7 +10,8 @@ namespace atom {
 
 class LatentPlan final : public AttentionPlan {
  public:
-  LatentPlan(const AtomLatentShape& shape, int64_t page_size, int64_t index_topk, int64_t num_threads, bool rounds_activations);
+  LatentPlan(const AtomLatentShape& shape, int64_t page_size, int64_t index_topk, int64_t num_threads,
+             bool rounds_activations);
 
   const AtomLatentShape shape;
   const int64_t index_topk;  // past this context a token reads only the rows chosen for it (0: no limit)

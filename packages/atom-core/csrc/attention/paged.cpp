@@ -14,8 +14,12 @@ ATOM_INLINE void fill_evenly(const char** addresses, int64_t count, const char* 
 class PieceRunner {
  public:
   PieceRunner(const PagedAttention& attention, float* partials)
-      : op_(attention), plan_(attention.plan), v_head_dim_(attention.values.width()), heads_per_item_(plan_.heads_per_item()),
- parts_per_group_(ceil_div(plan_.group_size, heads_per_item_)), partials_(partials) {}
+      : op_(attention),
+        plan_(attention.plan),
+        v_head_dim_(attention.values.width()),
+        heads_per_item_(plan_.heads_per_item()),
+        parts_per_group_(ceil_div(plan_.group_size, heads_per_item_)),
+        partials_(partials) {}
 
   int64_t num_items() const { return plan_.pieces.size() * plan_.num_kv_heads * parts_per_group_; }
 
@@ -47,7 +51,8 @@ class PieceRunner {
     KeyBlock upcoming;
     const int64_t next = std::min(item + 1, num_items() - 1);
     const Piece& next_piece = piece_of(next);
-    upcoming.locate(next_piece.keys, next_piece.keys.first_block(), [&](KeyBlock& block) { find(next_piece, kv_head_of(next), block); });
+    upcoming.locate(next_piece.keys, next_piece.keys.first_block(),
+                    [&](KeyBlock& block) { find(next_piece, kv_head_of(next), block); });
     softmax.add_keys(piece.keys, [&](KeyBlock& block) { find(piece, kv_head, block); }, &upcoming);
     softmax.finish();
 
@@ -107,10 +112,11 @@ class PieceRunner {
     const Tensor& values = op_.values;
     const int64_t key_step = keys.stride[1] * keys.item_size;
     const int64_t value_step = values.stride[1] * values.item_size;
-    plan_.for_each_page(piece.page_origin, first, end - begin, [&](int64_t done, int64_t page, int64_t offset, int64_t count) {
-      fill_evenly(block.keys + begin + done, count, keys.at(page, offset, kv_head), key_step);
-      fill_evenly(block.values + begin + done, count, values.at(page, offset, kv_head), value_step);
-    });
+    plan_.for_each_page(piece.page_origin, first, end - begin,
+                        [&](int64_t done, int64_t page, int64_t offset, int64_t count) {
+                          fill_evenly(block.keys + begin + done, count, keys.at(page, offset, kv_head), key_step);
+                          fill_evenly(block.values + begin + done, count, values.at(page, offset, kv_head), value_step);
+                        });
   }
 
   float* partial(const Query& query, int64_t head, int64_t index) const {

@@ -105,7 +105,7 @@ void AttentionPlan::clear() {
 }
 
 AttentionPlan::Run AttentionPlan::read_request(int64_t first_token, int64_t num_tokens, int64_t context,
-                                                 const Tensor& page_table, int64_t request) {
+                                               const Tensor& page_table, int64_t request) {
   require(num_tokens <= context, "request ", request, " has ", num_tokens, " query tokens but a context of ", context);
   require(context <= page_table.shape[1] * page_size, "request ", request, " has a context of ", context,
           " tokens, but its page table holds ", page_table.shape[1] * page_size);
@@ -193,7 +193,8 @@ int64_t AttentionPlan::cost_of(int64_t num_queries, KeyRange keys) const {
   return (keys.end - keys.begin) * (num_queries * group_size + kCostOfReadingAKey);
 }
 
-// Cuts the keys of any task that is more than its fair part of the step. That also bounds the number of partial results.
+// Cuts the keys of any task that is more than its fair part of the step. That also bounds the number of partial
+// results.
 void AttentionPlan::cut_tasks() {
   int64_t total_cost = 0;
   for (const Task& task : tasks_) total_cost += cost_of(task.num_queries, task.keys) * num_kv_heads;
@@ -221,7 +222,8 @@ void AttentionPlan::cut_tasks() {
   });
 }
 
-// Into nodes of PairwiseOrder: a power of two of blocks, from a multiple of that. The last of a context may be cut short.
+// Into nodes of PairwiseOrder: a power of two of blocks, from a multiple of that. The last of a context may be cut
+// short.
 void AttentionPlan::cut(const Task& task, int64_t max_blocks) {
   const auto own_queries = std::span(queries).subspan(task.first_query, task.num_queries);
   for (int64_t block = task.keys.first_block(), size; block < task.keys.end_block(); block += size) {
@@ -268,12 +270,14 @@ void AttentionPlan::check_fits(int64_t num_tokens, const Tensor& cache) const {
 
 AtomObject* atom_attention_plan(int64_t num_heads, int64_t num_kv_heads, int64_t page_size, int64_t window,
                                 bool chunked, int64_t num_threads, bool rounds_activations) {
-  return atom::create<atom::AttentionPlan>(num_heads, num_kv_heads, page_size, window, num_threads, rounds_activations, chunked);
+  return atom::create<atom::AttentionPlan>(num_heads, num_kv_heads, page_size, window, num_threads, rounds_activations,
+                                           chunked);
 }
 
 bool atom_update_plan(AtomObject* plan, AtomTensor query_starts, AtomTensor context_lens, AtomTensor page_table,
                       AtomTensor slots, AtomTensor image_spans, AtomTensor prompt_lens) {
   return atom::succeeds([&] {
-    atom::object_as<atom::AttentionPlan>(plan).update(query_starts, context_lens, page_table, slots, image_spans, prompt_lens);
+    atom::object_as<atom::AttentionPlan>(plan).update(query_starts, context_lens, page_table, slots, image_spans,
+                                                      prompt_lens);
   });
 }

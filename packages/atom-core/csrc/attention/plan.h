@@ -31,7 +31,8 @@ class AttentionPlan : public AtomObject {
     int64_t first_partial = 0, num_partials = 0;
   };
 
-  // Consecutive queries against some keys: all that they see, or one node of PairwiseOrder. Each KV head does every piece.
+  // Consecutive queries against some keys: all that they see, or one node of PairwiseOrder. Each KV head does every
+  // piece.
   struct Piece {
     int64_t first_query, num_queries;
     KeyRange keys;

@@ -221,7 +221,8 @@ class Softmax::BlockPass {
           float* to = values_ + (c / kTileWidth * kValueSteps + first / Words::kColumns) * kTileWidth + c % kTileWidth;
           const auto pack_channels = [&](int64_t count) __attribute__((always_inline)) {
             ATOM_UNROLL_4 for (int key = 0; key < kValuesTogether; key += Words::kColumns, to += kTileWidth)
-              Cached::of_values(block.values + first + key, c, count, [&](int v, Vec words) { store(to + v * kLanes, words); });
+              Cached::of_values(block.values + first + key, c, count,
+                                [&](int v, Vec words) { store(to + v * kLanes, words); });
           };
           if (c + Cached::kValueChannels <= width) pack_channels(Cached::kValueChannels);
           else pack_channels(width - c);
@@ -231,10 +232,12 @@ class Softmax::BlockPass {
 
   bool values_are_finite() const {
     Vec zeros{};
-    for (int64_t step = block_.held.begin / Words::kColumns; step < ceil_div(block_.held.end, Words::kColumns); step++) {
+    for (int64_t step = block_.held.begin / Words::kColumns; step < ceil_div(block_.held.end, Words::kColumns);
+         step++) {
       Vec own{};  // a chain of its own for each step, so that the additions overlap
       for (int64_t v = 0; v < value_vectors_; v++) {
-        const float* values = values_ + (v / kTileVectors * kValueSteps + step) * kTileWidth + v % kTileVectors * kLanes;
+        const float* values =
+            values_ + (v / kTileVectors * kValueSteps + step) * kTileWidth + v % kTileVectors * kLanes;
         own = Words::add_product(own, load(values), Vec{});
       }
       zeros += own;
@@ -250,8 +253,8 @@ class Softmax::BlockPass {
         if (seen.end <= key || seen.begin >= key + kTileWidth) return;
         with_count<kTileVectors>(ceil_div(seen.end - key, kLanes), [&](auto vectors) {
           multiply_tile<Words, count.value, vectors>({.data = softmax_.queries_ + first * stride, .row_stride = stride},
-                                                     keys_ + key * key_steps_, depth,
-                                                     scores_of(first) + key, kBlockKeys, next_);
+                                                     keys_ + key * key_steps_, depth, scores_of(first) + key,
+                                                     kBlockKeys, next_);
         });
       });
   }
@@ -276,7 +279,8 @@ class Softmax::BlockPass {
     }
   }
 
-  // Returns the largest in each lane. A score that is not finite becomes NaN, and one that is not `seen` minus infinity.
+  // Returns the largest in each lane. A score that is not finite becomes NaN, and one that is not `seen` minus
+  // infinity.
   template <bool masks>
   ATOM_INLINE Vec scale_scores(KeyRange seen, float* scores) const {
     const float scale = shape_.scale;

@@ -33,7 +33,11 @@ class SharedKeyAttention final : public Op {
                      float scale, const Tensor& sinks)
       : out_(out),
         queries_(queries),
-        attention_{.window = window, .topk_indices = topk_indices, .sinks = sinks, .may_round = object_as<AttentionPlan>(recent_plan).may_round(out.dtype), .scale = scale} {
+        attention_{.window = window,
+                   .topk_indices = topk_indices,
+                   .sinks = sinks,
+                   .may_round = object_as<AttentionPlan>(recent_plan).may_round(out.dtype),
+                   .scale = scale} {
     queries.expect_floats("queries", {kAny, kAny, kAny});
     const int64_t head_dim = queries.width();
     out.expect_floats("out", {queries.shape[0], queries.shape[1], head_dim});

@@ -6,8 +6,10 @@ namespace {
 
 class UnmaskedAttention : public Op {
  public:
-  UnmaskedAttention(const Tensor& out, const Tensor& queries, const Tensor& keys, const Tensor& values, float scale, bool rounds_activations)
-      : plan_(queries.shape[1], keys.shape[2], /*page_size=*/keys.shape[1], /*window=*/0, /*num_threads=*/1, rounds_activations),
+  UnmaskedAttention(const Tensor& out, const Tensor& queries, const Tensor& keys, const Tensor& values, float scale,
+                    bool rounds_activations)
+      : plan_(queries.shape[1], keys.shape[2], /*page_size=*/keys.shape[1], /*window=*/0, /*num_threads=*/1,
+              rounds_activations),
         attention_{.out = out,
                    .queries = queries,
                    .keys = keys,
@@ -31,7 +33,8 @@ class UnmaskedAttention : public Op {
     constexpr int64_t kPieceRows = 256;
     const int64_t tokens_per_piece = ceil_div(kPieceRows, plan_.group_size);
     const KeyRange all{.begin = 0, .end = keys.end - keys.begin};
-    for (int64_t token = queries.begin; token < queries.end; token++) plan_.queries.push_back({.token = token, .seen = all});
+    for (int64_t token = queries.begin; token < queries.end; token++)
+      plan_.queries.push_back({.token = token, .seen = all});
     for (int64_t first = queries.begin; first < queries.end; first += tokens_per_piece)
       plan_.pieces.push_back({.first_query = first,
                               .num_queries = std::min(tokens_per_piece, queries.end - first),
@@ -46,7 +49,8 @@ class UnmaskedAttention : public Op {
 
 class FullAttention final : public UnmaskedAttention {
  public:
-  FullAttention(const Tensor& out, const Tensor& queries, const Tensor& keys, const Tensor& values, float scale, bool rounds_activations)
+  FullAttention(const Tensor& out, const Tensor& queries, const Tensor& keys, const Tensor& values, float scale,
+                bool rounds_activations)
       : UnmaskedAttention(out, queries, keys, values, scale, rounds_activations) {
     let_see({0, queries.shape[0]}, {0, keys.shape[1]});
   }
@@ -86,7 +90,8 @@ class PackedAttention final : public UnmaskedAttention {
 }  // namespace
 }  // namespace atom
 
-AtomObject* atom_full_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, float scale, bool rounds_activations) {
+AtomObject* atom_full_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, float scale,
+                                bool rounds_activations) {
   return atom::create<atom::FullAttention>(out, queries, keys, values, scale, rounds_activations);
 }
 

@@ -39,7 +39,8 @@ class PlanDecode : public Op {
 
 class PlanAttention final : public PlanDecode {
  public:
-  PlanAttention(AtomObject* plan, const Tensor& lengths, const Tensor& query_starts, const Tensor& page_table, int64_t page_size)
+  PlanAttention(AtomObject* plan, const Tensor& lengths, const Tensor& query_starts, const Tensor& page_table,
+                int64_t page_size)
       : PlanDecode(lengths, page_table, page_size), plan_(object_as<AttentionPlan>(plan)), query_starts_(query_starts) {
     query_starts.expect_integers("query_starts", {num_tokens() + 1});
     require(page_size == plan_.page_size, "the plan is for pages of ", plan_.page_size, " tokens");
@@ -55,7 +56,8 @@ class PlanAttention final : public PlanDecode {
         slots.push_back(page_of(request, position) * page_size_ + position % page_size_);
         context_lens[request] = position + 1;
       }
-    plan_.update(query_starts_, view_of(context_lens), page_table_, view_of(slots), /*image_spans=*/{}, view_of(prompt_lens));
+    plan_.update(query_starts_, view_of(context_lens), page_table_, view_of(slots), /*image_spans=*/{},
+                 view_of(prompt_lens));
   }
 
  private:
@@ -94,7 +96,8 @@ class PlanState final : public PlanDecode {
 }  // namespace
 }  // namespace atom
 
-AtomObject* atom_plan_decode(AtomObject* plan, AtomTensor lengths, AtomTensor query_starts, AtomTensor page_table, int64_t page_size) {
+AtomObject* atom_plan_decode(AtomObject* plan, AtomTensor lengths, AtomTensor query_starts, AtomTensor page_table,
+                             int64_t page_size) {
   return atom::create<atom::PlanAttention>(plan, lengths, query_starts, page_table, page_size);
 }
 

@@ -74,8 +74,7 @@ class DeltaRule final : public Op {
     const int64_t num_v_heads = out_.shape[1];
     const int64_t num_items = segments_.checked_count() * num_v_heads;
     team.account([&] { return Account{"delta rule", num_items * k_head_dim() * v_head_dim() * state_.item_size}; });
-    team.for_each(num_items,
-                  [&](int64_t item) { run_head(segments_[item / num_v_heads], item % num_v_heads); });
+    team.for_each(num_items, [&](int64_t item) { run_head(segments_[item / num_v_heads], item % num_v_heads); });
   }
 
  private:

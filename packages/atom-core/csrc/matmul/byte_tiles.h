@@ -28,7 +28,8 @@ class ByteTile {
     Ints sums[inputs][kStripVectors];
     sum_span(sums, x, codes, span);
     each([&](int i, int v) {
-      totals[i][v] = multiply_add(scaled(Sums::finish(sums[i][v], start_of(x(i), span)), x(i)), scales[v], totals[i][v]);
+      totals[i][v] =
+          multiply_add(scaled(Sums::finish(sums[i][v], start_of(x(i), span)), x(i)), scales[v], totals[i][v]);
     });
   }
 
@@ -52,7 +53,9 @@ class ByteTile {
   using Sums = typename Codes::Sums;
   static constexpr int kQuadsPerSpan = kQuadsPerGroup / spans;
 
-  static ATOM_INLINE Bits quad(const char* codes, int v, int q) { return Codes::quad(codes + v * Codes::kBits * kVectorBytes, q); }
+  static ATOM_INLINE Bits quad(const char* codes, int v, int q) {
+    return Codes::quad(codes + v * Codes::kBits * kVectorBytes, q);
+  }
 
   static ATOM_INLINE Ints start_of(const RoundedGroup& x, int span) {
     if (spans == 1) return Ints{} + x.start;
@@ -88,7 +91,8 @@ class ByteTile {
 
   // SMMLA multiplies eight columns of two inputs by eight columns of two rows, at twice the rate of SDOT.
   template <class Input>
-  static ATOM_INLINE void add_pairs_of_inputs(Ints (&sums)[inputs][kStripVectors], Input&& x, const char* codes, int first_quad) {
+  static ATOM_INLINE void add_pairs_of_inputs(Ints (&sums)[inputs][kStripVectors], Input&& x, const char* codes,
+                                              int first_quad) {
     ATOM_UNROLL for (int v = 0; v < kStripVectors; v++) {
       ATOM_UNROLL for (int i = 0; i < kPairedInputs; i += 2) {
         int32x4_t first_rows{};

@@ -36,7 +36,8 @@ struct EvensThenOdds : PlainReader {
 
   template <class Tile>
   static ATOM_INLINE void add_line(Tile& sums, const float* const* x, const bf16* const* rows, int64_t k) {
-    sums.add([&](int token) { return load(x[token] + k); }, [&](int r) { return first_of_pairs(read<Bits>(rows[r] + k)); });
+    sums.add([&](int token) { return load(x[token] + k); },
+             [&](int r) { return first_of_pairs(read<Bits>(rows[r] + k)); });
     sums.add([&](int token) { return load(x[token] + k + kLanes); },
              [&](int r) { return second_of_pairs(read<Bits>(rows[r] + k)); });
   }
@@ -109,8 +110,8 @@ struct Prefetch {
 };
 
 template <class Reader, int inputs, int rows>
-__attribute__((noinline)) void dot_tile(const Matmul& matmul, const Reader reader, const SpreadRows<rows>& spread, int64_t tile,
-                                        int64_t first_token, Prefetch ahead) {
+__attribute__((noinline)) void dot_tile(const Matmul& matmul, const Reader reader, const SpreadRows<rows>& spread,
+                                        int64_t tile, int64_t first_token, Prefetch ahead) {
   using T = typename Reader::Stored;
   constexpr int64_t kPerLine = kCacheLine / sizeof(T);
   const int64_t num_columns = matmul.matrix.columns;
@@ -127,7 +128,8 @@ __attribute__((noinline)) void dot_tile(const Matmul& matmul, const Reader reade
     DotTile<inputs, rows> sums;
     for (; k + kPerLine <= end; k += kPerLine) {
       // With one input Intel's cores run ahead by themselves. AMD's, which read in pairs, gain a quarter on short rows.
-      if constexpr (inputs > 1 || std::is_same_v<Reader, InPairs> || std::is_same_v<Reader, ScaledFp8>) ahead.issue(weights);
+      if constexpr (inputs > 1 || std::is_same_v<Reader, InPairs> || std::is_same_v<Reader, ScaledFp8>)
+        ahead.issue(weights);
       reader.add_line(sums, x, weights, k);
     }
     // Only Format::rows may end inside a line.
@@ -164,8 +166,9 @@ void dot_block(const Matmul& matmul) {
                    .bytes_to_next = spread.bytes_to_next(tile),
                    .bypasses_l2 = has_one_pass && may_bypass_l2(matmul)};
     for (int64_t token = 0; token < num_tokens; token += tokens_per_pass) {
-      with_count<kDotInputs>(std::min(tokens_per_pass, num_tokens - token),
-                             [&](auto inputs) { dot_tile<Reader, inputs>(matmul, reader, spread, tile, token, ahead); });
+      with_count<kDotInputs>(std::min(tokens_per_pass, num_tokens - token), [&](auto inputs) {
+        dot_tile<Reader, inputs>(matmul, reader, spread, tile, token, ahead);
+      });
       ahead.offset += step * (row_bytes / kCacheLine);
     }
   }

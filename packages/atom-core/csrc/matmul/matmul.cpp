@@ -39,7 +39,9 @@ bool takes_pairs(const Request& request) {
 
 bool takes_split(const Request& request) { return kLanes == 16 && fills_vectors_of_pairs(request.matrix); }
 bool takes_plain(const Request& request) { return request.matrix.encoding().is_plain(); }
-bool takes_fp8(const Request& request) { return request.num_tokens <= kDotInputs && dot_fp8_rows_takes(request.matrix); }
+bool takes_fp8(const Request& request) {
+  return request.num_tokens <= kDotInputs && dot_fp8_rows_takes(request.matrix);
+}
 bool takes_any(const Request&) { return true; }
 
 // The first that takes a matmul gets it.
@@ -65,7 +67,10 @@ constexpr Arithmetic kArithmetics[] = {
      .max_few_tokens = kMaxDotTokens,
      .few = {Format::rows, kDots, dot_plain_rows},
      .many = {Format::panels, kOuter, multiply_panels}},
-    {.takes = takes_fp8, .max_few_tokens = kDotInputs, .few = {Format::rows, kDots, dot_fp8_rows}, .many = {}},  // as the next
+    {.takes = takes_fp8,
+     .max_few_tokens = kDotInputs,
+     .few = {Format::rows, kDots, dot_fp8_rows},
+     .many = {}},  // as the next
     {.takes = takes_any,
      .max_few_tokens = kMaxDotTokens,
      .few = {Format::rows, kDots, dot_dequantized_rows},

@@ -101,8 +101,7 @@ struct AmxTile {
     for (int64_t k = 0; k < depth; k += kWordsPerStep) {
       ahead.issue();
       each([&]<int c, int rows, int tokens> {
-        if (tokens == 0)
-          amx.load<kA + rows>(weights + rows * kAmxRows * kStride + k, kStride * sizeof(float));
+        if (tokens == 0) amx.load<kA + rows>(weights + rows * kAmxRows * kStride + k, kStride * sizeof(float));
         if (rows == 0) amx.load<kB + tokens>(panel + k * kPanel + tokens * kLanes, kPanelBytes);
         amx.add_bf16<c, kA + rows, kB + tokens>();
       });
@@ -187,7 +186,8 @@ class PanelMatmul {
   Stream part_of_next_panel(int64_t token, int64_t k, int64_t tile, int64_t num_tiles) const {
     constexpr int64_t kBytesPerBurst = Tile::kWords / Tile::kBursts * kPanel * sizeof(float);
     const int64_t later = token + kTokensTogether;
-    const float* panel = later < x_.num_tokens() ? x_.panel(later, k) : x_.panel(token % kTokensTogether, k + Tile::kWords);
+    const float* panel =
+        later < x_.num_tokens() ? x_.panel(later, k) : x_.panel(token % kTokensTogether, k + Tile::kWords);
     const int64_t step = round_up(ceil_div(kBytesPerBurst, num_tiles), kCacheLine);
     return {.start = reinterpret_cast<const char*>(panel) + tile * step * Tile::kBursts,
             .num_rows = is_resident_ ? 0 : 1,

@@ -2,8 +2,8 @@
 // is a record for every kRecordColumns columns, so that a matmul reads one stream of consecutive bytes. A record holds:
 //
 //   for each super-block: [kStripRows] scales, and as many mins if there are any
-//   for each block: [kStripRows] scales, and as many mins and zeros if there are any, all in the dtypes that they came in
-//   then the codes: [groups][kStripVectors][bits of a code][kLanes][4 bytes]
+//   for each block: [kStripRows] scales, and as many mins and zeros if there are any, all in the dtypes that they came
+//   in then the codes: [groups][kStripVectors][bits of a code][kLanes][4 bytes]
 //
 // A block that does not divide a record is stored as several that do. codes.h says where a group's quads lie.
 #pragma once

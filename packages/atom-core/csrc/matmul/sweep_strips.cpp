@@ -107,7 +107,8 @@ class Sweep {
       const char* record = strips_.at(first_strip_ + place.strip, index);
       const int64_t num_groups = strips_.groups_in(index);
       const char* codes = record + strips_.codes_offset(num_groups);
-      for (int64_t column = 0; column < num_groups * kGroup; column += kGroup, codes += kStripVectors * kCodeBytes, g++) {
+      for (int64_t column = 0; column < num_groups * kGroup;
+           column += kGroup, codes += kStripVectors * kCodeBytes, g++) {
         chunk.codes[g] = codes;
         ATOM_UNROLL for (int span = 0; span < spans; span++)
           chunk.scales[g][span] = terms.scales(record, column + span * kGroup / spans);
@@ -140,9 +141,8 @@ class Sweep {
     ChunkPrefetch ahead{.next = next_chunk, .lines = 0};
     for (int64_t first = 0; first < num_inputs; first += per_tile) {
       ahead.lines = std::min(lines_per_tile, lines_left);
-      with_count<kTileInputs>(std::min(per_tile, num_inputs - first), [&](auto count) {
-        add_tile<Reader, spans, count>(chunk, &inputs_[first], ahead);
-      });
+      with_count<kTileInputs>(std::min(per_tile, num_inputs - first),
+                              [&](auto count) { add_tile<Reader, spans, count>(chunk, &inputs_[first], ahead); });
       ahead.next += ahead.lines * chunk.num_groups * kCacheLine;
       lines_left -= ahead.lines;
     }

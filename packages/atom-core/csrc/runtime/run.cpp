@@ -34,7 +34,9 @@ class Region {
 #endif
   }
 
-  void run(std::span<AtomObject*> ops, int64_t team_size, Ledger* ledger) { Team(crew_, team_size, ledger).run_ops(ops); }
+  void run(std::span<AtomObject*> ops, int64_t team_size, Ledger* ledger) {
+    Team(crew_, team_size, ledger).run_ops(ops);
+  }
 
  private:
   Crew crew_;

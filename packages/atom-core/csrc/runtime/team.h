@@ -13,7 +13,8 @@ namespace atom {
 // The leader's handle on the team.
 class Team {
  public:
-  Team(Executor& executor, int64_t size, Ledger* ledger = nullptr) : executor_(executor), size_(size), ledger_(ledger) {}
+  Team(Executor& executor, int64_t size, Ledger* ledger = nullptr)
+      : executor_(executor), size_(size), ledger_(ledger) {}
 
   void run_ops(std::span<AtomObject*> ops);
 

@@ -307,7 +307,8 @@ ATOM_INLINE void prefetch_to_l1(const void* base, int64_t bytes = 0) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0, 3);
 }
 
-// For what is read once. It then pushes nothing out of L2, so the rest of a step, and the host, find their memory there.
+// For what is read once. It then pushes nothing out of L2, so the rest of a step, and the host, find their memory
+// there.
 ATOM_INLINE void prefetch_past_l2(const void* base, int64_t bytes = 0) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0, 0);
 }

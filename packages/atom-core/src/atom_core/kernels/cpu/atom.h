@@ -239,7 +239,8 @@ int64_t atom_channel_bytes(int64_t num_ranks);
 // Plans, and a layer's experts. A window or an index_topk of 0 means none.
 AtomObject* atom_attention_plan(int64_t num_heads, int64_t num_kv_heads, int64_t page_size, int64_t window,
                                 bool chunked, int64_t num_threads, bool rounds_activations);
-AtomObject* atom_latent_plan(AtomLatentShape shape, int64_t page_size, int64_t index_topk, int64_t num_threads, bool rounds_activations);
+AtomObject* atom_latent_plan(AtomLatentShape shape, int64_t page_size, int64_t index_topk, int64_t num_threads,
+                             bool rounds_activations);
 bool atom_update_plan(AtomObject* plan, AtomTensor query_starts, AtomTensor context_lens, AtomTensor page_table,
                       AtomTensor slots, AtomTensor image_spans, AtomTensor prompt_lens);
 AtomObject* atom_expert_table(const AtomExpert* experts, int64_t num_experts, AtomTensor expert_map);
@@ -282,7 +283,8 @@ AtomObject* atom_custom_block_topk(AtomTensor topk_blocks, AtomTensor queries, A
                                    AtomKeyBlocks blocks);
 AtomObject* atom_custom_block_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values,
                                         AtomObject* plan, float scale, AtomTensor topk_blocks, int64_t block_size);
-AtomObject* atom_full_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, float scale, bool rounds_activations);
+AtomObject* atom_full_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, float scale,
+                                bool rounds_activations);
 AtomObject* atom_packed_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values,
                                   AtomTensor sequence_ends, float scale, bool rounds_activations);
 AtomObject* atom_latent_attention(AtomTensor out, AtomTensor queries, AtomTensor cache, AtomMatrix kv_b_proj,
@@ -306,7 +308,8 @@ AtomObject* atom_hc_pre(AtomTensor out, AtomTensor mixing, AtomTensor residual, 
 AtomObject* atom_hc_post(AtomTensor residual, AtomTensor update, AtomTensor mixing);
 AtomObject* atom_all_reduce(AtomTensor x, AtomChannel channel);
 AtomObject* atom_all_gather(AtomTensor out, AtomTensor x, AtomChannel channel);
-AtomObject* atom_plan_decode(AtomObject* plan, AtomTensor lengths, AtomTensor query_starts, AtomTensor page_table, int64_t page_size);
+AtomObject* atom_plan_decode(AtomObject* plan, AtomTensor lengths, AtomTensor query_starts, AtomTensor page_table,
+                             int64_t page_size);
 AtomObject* atom_plan_state(AtomTensor segments, AtomTensor lengths, AtomTensor page_table, int64_t page_size);
 AtomObject* atom_scale_logits(AtomTensor logits, float cap, float factor);
 AtomObject* atom_apply_rules(AtomTensor tokens, AtomTensor scores, AtomObject* plan, AtomTensor lengths,
