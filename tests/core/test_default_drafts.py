@@ -9,14 +9,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from atom_core import Runner
+from atom_core.backbone import Backbone
+from atom_core.checkpoint.config import Config
 from atom_core.decoding import loop as loop_module
 from atom_core.decoding.default_drafts import DefaultDrafts
 from atom_core.decoding.loop import DecodeLoop
 from atom_core.decoding.request import Request, Work
+from atom_core.hosting.loader import default_speculation
+from atom_core.hosting.source import Source
 from atom_core.runtime.grammar import Walk
 from atom_core.runtime.sampling import Sampling
 from atom_core.speculation import guesses
+from atom_core.speculation.records import DEFAULT_HEAD
 from atom_core.standalone.pages import PagePool
+from tests.support.core import drafting
+from tests.support.models import heads, reference
 from tests.support.models.checkpoints import prompt
 
 NEW_TOKENS = 40
@@ -108,6 +115,36 @@ def test_what_a_grammar_forces_takes_no_pass_of_its_own(tiny, monkeypatch):
     assert Host(tiny("llama"), monkeypatch).answer(Spelling(host.model.vocab_size)) == tokens
 
 
+@pytest.mark.parametrize("name", ["deepseek-v3", "qwen3-next"])
+def test_an_mtp_head_drafts_what_no_guess_could(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(loop_module, "BURST_SECONDS", math.inf)
+    folder = heads.WithHead(name).learn_to_count().save(tmp_path)
+    host = drafting.Host(folder, DEFAULT_HEAD)
+    loop = DecodeLoop(host.model, host.pool.groups, speculator=host.speculator)
+    commits = []
+    commit = host.speculator.commit
+    monkeypatch.setattr(host.speculator, "commit", lambda verified: commits.append(commit(verified)))
+    ids = heads.COUNTING[0]
+    request = Request(ids, len(ids), len(ids) + 17, [range(16)] * len(host.pool.groups), sampling=Sampling())
+    (first,) = loop.step([Work(request, len(ids))], may_burst=True)
+    (others,) = loop.step([Work(request, 1)], may_burst=True)
+    assert [first.tokens + others.tokens] == reference.greedy(folder, [ids], 17)
+    assert len(commits) <= 8
+
+
+def test_only_a_head_that_would_load_is_the_default(tiny, tmp_path, monkeypatch):
+    def default(folder):
+        config = Config.read(folder)
+        return default_speculation(Source(str(folder)), Backbone(), lambda own: own.build(config, torch.float32))
+
+    with_head = heads.WithHead("deepseek-v3").save(tmp_path)
+    assert default(with_head) == DEFAULT_HEAD
+    assert default(tiny("deepseek-v3")) is None
+    assert default(tiny("llama")) is None
+    monkeypatch.setenv("ATOM_DRAFTS", "0")
+    assert default(with_head) is None
+
+
 @given(allowed=st.sets(st.integers(0, 199), max_size=12), most=st.integers(0, 12))
 def test_a_walk_lists_few_choices(allowed, most):
     mask = np.packbits(np.isin(np.arange(224), list(allowed)), bitorder="little").view(np.int32)
@@ -146,7 +183,7 @@ def gain(step_seconds, num_requests, copying):
     requests = [Request(text[:100], 100, len(text), ()) for text in texts]
     seconds = 0
     for _ in range(400):
-        proposed = drafts.propose(requests, [100] * num_requests, [None] * num_requests, 0.047)
+        proposed = drafts.propose(requests, [100] * num_requests, [None] * num_requests, [()] * num_requests, 0.047)
         work = [Work(request, 1 + len(own), own) for request, own in zip(requests, proposed, strict=True)]
         pairs = zip(texts, work, strict=True)
         chosen = [text[one.request.length :][: one.num_tokens].tolist() for text, one in pairs]

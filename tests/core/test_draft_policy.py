@@ -11,7 +11,7 @@ from atom_core.parallel.groups import Groups
 from atom_core.runtime.step import PagedBatch
 from atom_core.speculation import speculator
 from atom_core.speculation.drafter import Draft, Drafter
-from atom_core.speculation.records import NO_TOKEN, Requests, Verified
+from atom_core.speculation.records import NO_TOKEN, Options, Requests, Verified
 
 RIGHT = 0
 WRONG = 1
@@ -44,7 +44,7 @@ class Machine(Drafter):
         model = SimpleNamespace(
             context=context, mtp={}, vocab_size=1000, length_rule=None, commit_accepted=lambda plans, num_rejected: None
         )
-        self.loop = speculator.Speculator(model, self, max_drafts=6)
+        self.loop = speculator.Speculator(model, self, Options("draft_model", 6))
 
     def start(self, requests):
         for _ in itertools.count():
@@ -65,7 +65,8 @@ class Machine(Drafter):
             self.loop.begin_step()
             self.now += self.step_seconds(int(counts.sum()))
             batch = PagedBatch(torch.cat([rows[:1], counts.cumsum(0)]), rows, rows, rows)
-            step = SimpleNamespace(plans={})
+            token_ids = torch.column_stack([rows * RIGHT, drafts])
+            step = SimpleNamespace(plans={}, token_ids=token_ids[token_ids != NO_TOKEN])
             self.loop.commit(
                 Verified(step, batch, torch.empty(int(counts.sum())), rows, counts - num_new, rows * RIGHT)
             )

@@ -112,6 +112,24 @@ def test_a_trained_head_is_accepted(tmp_path, name, tp):
         assert_tokens(llm, folder, per_host(vllm=SHORT_PROMPTS, sglang=PROMPTS), 12)
 
 
+@pytest.mark.parametrize(
+    ("name", "is_fixed"),
+    [
+        pytest.param("glm4-moe", True, marks=pytest.mark.every_version),
+        *(pytest.param(name, False, marks=pytest.mark.slow) for name in ("qwen3-next", "deepseek-v4")),
+    ],
+)
+def test_a_head_drafts_with_no_flag(tmp_path, monkeypatch, name, is_fixed):
+    monkeypatch.setenv("ATOM_FIXED_DRAFTS", str(int(is_fixed)))
+    folder = heads.WithHead(name).learn_to_count().save(tmp_path / name)
+    with speculating(letters.with_tokenizer(folder, tmp_path), None, tokenizer=True) as llm:
+        assert llm.has_drafter
+        assert_greedy(llm, folder, COUNTING, 40)
+        assert_like_transformers(llm, folder, PROMPTS, 12, min_cached=0)
+        outputs = llm.generate(COUNTING[:2], 30, regex=letters.PATTERN)
+        assert tokens_of(outputs) == [letters.greedy(folder, ids) for ids in COUNTING[:2]]
+
+
 @pytest.mark.every_version_on("sglang")
 def test_partial_acceptance_on_a_hybrid(tmp_path):
     folder = heads.WithHead("qwen3-next").learn_to_count(head_learns_below=17).save(tmp_path)
@@ -209,7 +227,7 @@ def test_drafts_that_come_and_go(striding, tmp_path, monkeypatch, method, tp):
 
 
 @pytest.mark.every_version_on("sglang")
-def test_sampling_is_as_without_drafts(tmp_path):
+def test_sampling_is_as_without_drafts(tmp_path, monkeypatch):
     folder = heads.WithHead("glm4-moe").learn_to_count().save(tmp_path)
     warm = {"temperature": 1.5, "top_k": 30}
     seeded = [
@@ -229,8 +247,10 @@ def test_sampling_is_as_without_drafts(tmp_path):
             logprobs += [logprob for row in rows for logprob, *_ in row]
         return tokens_of(outputs), logprobs
 
-    with host.engine(folder) as llm:
-        expected_tokens, expected_logprobs = answers(llm)
+    with monkeypatch.context() as plain:
+        plain.setenv("ATOM_DRAFTS", "0")
+        with host.engine(folder) as llm:
+            expected_tokens, expected_logprobs = answers(llm)
     with speculating(folder, Drafts("mtp"), vllm={"max_num_seqs": 48, "max_num_batched_tokens": 256}) as llm:
         tokens, logprobs = answers(llm)
         before = llm.counts()

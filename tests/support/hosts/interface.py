@@ -115,6 +115,10 @@ class Engine(ABC):
     @abstractmethod
     def on_transformers(self): ...
 
+    @property
+    @abstractmethod
+    def has_drafter(self): ...
+
 
 def tokens_of(outputs):
     return [output.tokens for output in outputs]

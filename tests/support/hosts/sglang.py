@@ -175,5 +175,9 @@ class Engine(interface.Engine):
         return self._manager.served_model_name
 
     @property
+    def has_drafter(self):
+        return self._manager.model_config.atom_speculation is not None
+
+    @property
     def on_transformers(self):
         return self._manager.model_config.atom_on_transformers

@@ -156,6 +156,10 @@ class Engine(interface.Engine):
         return self._config.served_model_name
 
     @property
+    def has_drafter(self):
+        return all(self.native.apply_model(lambda model: model.speculator is not None))
+
+    @property
     def on_transformers(self):
         (answer,) = self.native.apply_model(lambda model: model.core.on_transformers)
         return answer

@@ -77,7 +77,7 @@ class AtomRunner:
     def run_idle_step(self) -> None:
         """A token of padding, which pages the weights in, and lets other DP ranks reach this one's experts."""
         self._loop.step([])
-        if self.model.speculator:
+        if self._loop.host_speculates:
             self._loop.propose([])
 
     @torch.inference_mode()
@@ -98,7 +98,7 @@ class AtomRunner:
             return self._pool(self.pooling, request_ids, work)
 
         outcomes = dict(zip(request_ids, self._loop.step(work, notes.may_burst), strict=True))
-        if self.model.speculator:
+        if self._loop.host_speculates:
             wanting = [request_id for request_id, outcome in outcomes.items() if outcome.tokens]
             self.drafts = DraftTokenIds(wanting, self._loop.propose([self._requests[one] for one in wanting]))
         output = outputs.generated(outcomes)

@@ -62,7 +62,7 @@ class AtomScheduler(Scheduler):
         can_cut_anywhere = config.scheduler_config.enable_chunked_prefill and not self._keeps_images_whole
         has_streams = config.model_config.runner_type == "generate"
         self._pacer = Pacer() if checkpoint.is_paced(config) and can_cut_anywhere and has_streams else None
-        if self._on_cpu and (speculation := checkpoint.speculation_of(config)):
+        if self._on_cpu and (speculation := checkpoint.speculation_of(config)) and not speculation.in_bursts:
             # Without a table of counts, vLLM would pad a new request of one token with drafts, to fit a graph.
             self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.max_num_running_reqs + 1)
             if speculation.model:  # the draft's caches need pages ahead, which n-grams do not

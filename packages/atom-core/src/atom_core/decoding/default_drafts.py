@@ -67,18 +67,27 @@ class DefaultDrafts:
         self._seconds_to_spend = 0.0
 
     def propose(
-        self, requests: Sequence[Request], rooms: Sequence[int], walks: Sequence[Walk | None], most_seconds: float
+        self,
+        requests: Sequence[Request],
+        rooms: Sequence[int],
+        walks: Sequence[Walk | None],
+        from_head: Sequence[Sequence[int]],
+        most_seconds: float,
     ) -> list[list[int]]:
-        """Each request's drafts, fewer than its room. Its walk then stands after them."""
+        """Each request's drafts, fewer than its room. Its walk then stands after them.
+
+        What an MTP head has drafted competes with the other guesses.
+        """
         self._chains = []
         self._step_costs = None
         if len(requests) >= self._most_tokens:
             return [[] for _ in requests]
         costs = self._step_costs = self._costs_of(requests)
-        if not (self._is_fixed or (costs.seconds and self._seconds_to_spend >= 0)):
+        may_guess = self._seconds_to_spend >= 0 or any(from_head)
+        if not (self._is_fixed or (costs.seconds and may_guess)):
             return [[] for _ in requests]
         self._seconds_to_spend -= _SECONDS_PER_GUESS * len(requests)
-        self._chains = list(map(self._chain, requests, rooms, walks))
+        self._chains = list(map(self._chain, requests, rooms, walks, from_head))
         counts = self._counts(costs, most_seconds)
         for walk, count in zip(walks, counts, strict=True):
             if walk:
@@ -122,14 +131,14 @@ class DefaultDrafts:
             self._costs[key] = _Costs(len(requests), self._most_tokens)
         return self._costs[key]
 
-    def _chain(self, request: Request, room: int, walk: Walk | None) -> _Chain:
+    def _chain(self, request: Request, room: int, walk: Walk | None, from_head: Sequence[int]) -> _Chain:
         chain = _Chain()
         if request.has_processor:  # which may keep a state of its own
             return chain
         odds = self._odds_of(request)
         chance = 1.0
         history = request.token_ids[: request.length]
-        for guesses in guess_places(history, self._choices, request.scope, odds, walk, self._vocab_size):
+        for guesses in guess_places(history, self._choices, request.scope, odds, walk, self._vocab_size, from_head):
             chain.places.append(guesses)
             token = guesses[0].token
             chance *= odds.of(guesses[0])

@@ -48,7 +48,7 @@ class DecodeLoop:
         speculator: Speculator | None = None,
         may_draft: bool = True,
     ) -> None:
-        """A `speculator` must have allocated its caches. Without one, bursts draft if it `may_draft`."""
+        """A `speculator` must have allocated its caches. Bursts draft if it `may_draft`."""
         self._model = model
         self._groups = groups
         self._speculator = speculator
@@ -63,6 +63,11 @@ class DecodeLoop:
             most_tokens = min(self._sampler.max_rows, model.context.max_tokens)
             self._drafts = DefaultDrafts(model.vocab_size, most_tokens, settings.fixed_drafts)
 
+    @property
+    def host_speculates(self) -> bool:
+        """Whether the host must ask for drafts with `propose`, and schedule them."""
+        return self._speculator is not None and not self._speculator.in_bursts
+
     @torch.inference_mode()
     def step(
         self, work: Sequence[Work], may_burst: bool = False, tokens_across_dp: Sequence[int] | None = None
@@ -76,7 +81,7 @@ class DecodeLoop:
         outcomes = [Outcome(fault=one.request.fault) for one in work]
         live = [outcome for outcome in outcomes if not outcome.fault]
         work = [one for one in work if not one.request.fault]
-        only_decodes = bool(work) and all(map(_is_decode, work)) and not self._speculator
+        only_decodes = bool(work) and all(map(_is_decode, work)) and not self.host_speculates
         with self._model.holding_threads():
             if not only_decodes:
                 self._any_step(work, live, tokens_across_dp)
@@ -156,7 +161,10 @@ class DecodeLoop:
 
     def _next_work(self, work: Sequence[Work], rooms: Sequence[int], walks: Sequence[Walk | None]) -> list[Work]:
         requests = [one.request for one in work]
-        drafts = self._drafts.propose(requests, rooms, walks, BURST_SECONDS) if self._drafts else [[]] * len(work)
+        drafts: list[list[int]] = [[]] * len(work)
+        if self._drafts:
+            from_head = self.propose(requests) if self._speculator else drafts
+            drafts = self._drafts.propose(requests, rooms, walks, from_head, BURST_SECONDS)
         return [
             Work(one.request, 1 + len(own), own, walk.masks if walk else one.masks)
             for one, own, walk in zip(work, drafts, walks, strict=True)
@@ -173,7 +181,7 @@ class DecodeLoop:
     def _decode(
         self, work: Sequence[Work], outcomes: Sequence[Outcome], replay: _Replay, across_dp: Sequence[int] | None = None
     ) -> _Chosen:
-        if not self._replayed.takes(work):
+        if self._speculator or not self._replayed.takes(work):
             return self._any_step(work, outcomes, across_dp)
         _place_drafts(work)
         tokens = replay(work)

@@ -1,18 +1,34 @@
 """The sequence by which every plugin loads a model: checks in the front process, then the weights in each worker."""
 
 import logging
+from collections.abc import Callable
+from dataclasses import replace
 
 from atom_core.backbone import Backbone
-from atom_core.errors import NoVisionEncoderError
+from atom_core.errors import CheckpointError, NoVisionEncoderError, UnsupportedError
 from atom_core.hosting.images import require_axes
 from atom_core.hosting.source import Source
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.budget import GIB
 from atom_core.settings import Settings
 from atom_core.speculation import loading
-from atom_core.speculation.records import Options
+from atom_core.speculation.records import DEFAULT_HEAD, Options
 from atom_core.speculation.speculator import Speculator
 from atom_core.standalone.rehearsal import rehearse
+
+
+def default_speculation(
+    source: Source, backbone: Backbone, build: Callable[[Backbone], LanguageModel]
+) -> Options | None:
+    """For a user on a CPU who has named no drafter: the checkpoint's MTP head, if it has one that would load."""
+    has_dp = backbone.groups is not None and backbone.groups.dp.size > 1
+    if not Settings.from_environment().drafts or source.random_weights or backbone.pools or has_dp:
+        return None
+    try:
+        source.check(build(replace(backbone, speculation="head", images=False)))
+    except (CheckpointError, UnsupportedError):
+        return None
+    return DEFAULT_HEAD
 
 
 def check_checkpoint(

@@ -1,4 +1,4 @@
-"""Guesses a request's next tokens with no model: from its own text, the model's earlier choices, and its grammar.
+"""Guesses a request's next tokens: from its own text, the model's earlier choices, its grammar and any MTP head.
 
 It runs in every step, so it is plain Python over a few tokens.
 """
@@ -20,6 +20,7 @@ _GENERATION_ENTRIES = 1 << 15
 _FEW_CHOICES = 24
 _PRIOR_TRIALS = 3
 _MEMORY = 0.98
+_HEAD_PRIOR = 0.7
 
 
 class Guess(NamedTuple):
@@ -82,7 +83,13 @@ class Odds:
 
 
 def guess_places(
-    history: NDArray[Any], choices: Choices, scope: Hashable, odds: Odds, walk: Walk | None, vocab_size: int
+    history: NDArray[Any],
+    choices: Choices,
+    scope: Hashable,
+    odds: Odds,
+    walk: Walk | None,
+    vocab_size: int,
+    from_head: Sequence[int],
 ) -> Iterator[list[Guess]]:
     """The guesses for each next place, likeliest first. The next place follows that one, which `walk` must take."""
     before: list[int] = history[-CONTEXT_TOKENS:].tolist()
@@ -95,6 +102,8 @@ def guess_places(
             strength = min((match.length + depth).bit_length(), _MATCH_CLASSES)
             copied = Guess(token, ("match", strength, depth > 0), 1 - 1 / (1 + strength**2 / 4))
         guesses = _combined(copied, choices.guess(scope, before))
+        if depth < len(from_head):
+            guesses.append(Guess(from_head[depth], ("head", depth), _HEAD_PRIOR))
         guesses = [guess for guess in guesses if 0 <= guess.token < vocab_size]  # a host may mark images otherwise
         if walk:
             guesses = _constrained(guesses, walk, vocab_size)
@@ -103,6 +112,8 @@ def guess_places(
         guesses.sort(key=odds.of, reverse=True)
         yield guesses
         before = [*before, guesses[0].token][-CONTEXT_TOKENS:]
+        if depth < len(from_head) and from_head[depth] != guesses[0].token:
+            from_head = ()
         depth += 1
         if copied and copied.token != guesses[0].token:
             match = None

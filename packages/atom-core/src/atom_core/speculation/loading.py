@@ -53,15 +53,15 @@ def load_speculator(options: Options, backbone: Backbone, target: LanguageModel)
     planned = _plan_draft(options, backbone, target)
     if planned is None:
         if options.method == "mtp":
-            return Speculator(target, HeadDrafter(target, target, max_rows), options.max_drafts)
+            return Speculator(target, HeadDrafter(target, target, max_rows), options)
         drafter = NgramDrafter(options.shortest_match, options.longest_match, target.vocab_size)
-        return Speculator(target, drafter, options.max_drafts)
+        return Speculator(target, drafter, options)
 
     draft = planned.model
     planned.plan.bind(draft.context.device)
     if options.method == "eagle3":
-        return Speculator(target, Eagle3Drafter(target, draft, max_rows), options.max_drafts, draft.mapped_weight_bytes)
-    return Speculator(target, ModelDrafter(target, draft), options.max_drafts, draft.mapped_weight_bytes)
+        return Speculator(target, Eagle3Drafter(target, draft, max_rows), options, draft.mapped_weight_bytes)
+    return Speculator(target, ModelDrafter(target, draft), options, draft.mapped_weight_bytes)
 
 
 def _plan_draft(options: Options, backbone: Backbone, target: LanguageModel) -> _PlannedDraft | None:

@@ -42,15 +42,16 @@ class Policy:
         """Notes the drafts [requests, depth] of these rows."""
         self._proposals = dict(zip(rows, map(Proposal, tokens, confidences), strict=True))
 
-    def judge(self, rows: Sequence[int], num_new: Sequence[int], newest_tokens: Sequence[int]) -> None:
-        """A request's newest token is also a verdict on the draft in its place, even if that was not verified."""
+    def judge(self, rows: Sequence[int], new_tokens: Sequence[Sequence[int]]) -> None:
+        """Each new token of a request is a verdict on the draft in its place, even if that was not verified."""
         if not self._proposals:
             self.acceptance.fade()
-        for row, count, newest in zip(rows, num_new, newest_tokens, strict=True):
-            if proposal := self._proposals.get(row):
-                for depth, (token, confidence) in enumerate(zip(*(part[:count] for part in proposal), strict=True)):
-                    if token != NO_TOKEN:
-                        self.acceptance.add(confidence, depth + 1 < count or token == newest)
+        for row, chosen in zip(rows, new_tokens, strict=True):
+            for draft, confidence, token in zip(*self._proposals.get(row, ((), ())), chosen, strict=False):
+                if draft != NO_TOKEN:
+                    self.acceptance.add(confidence, draft == token)
+                if draft != token:
+                    break
         self._proposals = {}
 
     def wants_another(self, survivals: NDArray[Any], num_tokens: int, seconds_spent: float) -> bool:

@@ -15,7 +15,7 @@ NO_TOKEN = -1
 
 @dataclass(frozen=True)
 class Options:
-    """What the user has asked for."""
+    """What the user has asked for, or else `DEFAULT_HEAD`."""
 
     method: Method
     max_drafts: int
@@ -29,11 +29,16 @@ class Options:
     cache_dir: str | None = None
     """For a hub name, as is `token`. Both are the target's."""
     token: str | bool | None = field(default=None, repr=False)
+    in_bursts: bool = False
+    """Whether the decode loop drafts by itself, so that the host knows of no speculation."""
 
     @property
     def kind(self) -> Literal["head", "host"]:
         """For `Backbone.speculation`."""
         return "head" if self.method == "mtp" else "host"
+
+
+DEFAULT_HEAD = Options("mtp", max_drafts=3, in_bursts=True)
 
 
 class Verified(NamedTuple):

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,15 +15,16 @@ from atom_core.runtime.budget import logit_rows
 from atom_core.settings import Settings
 from atom_core.speculation.drafter import Draft, Drafter
 from atom_core.speculation.policy import Policy
-from atom_core.speculation.records import NO_TOKEN, Requests, Verified
+from atom_core.speculation.records import NO_TOKEN, Options, Requests, Verified
 
 
 class Speculator:
     """A host calls `allocate` once. Then it calls `begin_step` before each step, `commit` after it, and `propose`."""
 
-    def __init__(self, model: LanguageModel, drafter: Drafter, max_drafts: int, draft_weight_bytes: int = 0) -> None:
+    def __init__(self, model: LanguageModel, drafter: Drafter, options: Options, draft_weight_bytes: int = 0) -> None:
         context = model.context
-        self.max_drafts = max_drafts
+        self.max_drafts = options.max_drafts
+        self.in_bursts = options.in_bursts
         self.draft_weight_bytes = draft_weight_bytes
         """Those that are mapped from the files of a head or a draft model."""
         self._model = model
@@ -62,9 +63,7 @@ class Speculator:
         if self._policy and self._step_start is not None:
             (seconds,) = self._agreed([time.perf_counter() - self._step_start])
             self._policy.steps.add(len(verified.hidden), seconds)
-            query_lens = verified.batch.query_starts[: len(verified.rows) + 1].diff()
-            num_new = (query_lens - verified.num_rejected).tolist()
-            self._policy.judge(verified.rows.tolist(), num_new, verified.next_tokens.tolist())
+            self._policy.judge(verified.rows.tolist(), _new_tokens(verified))
         self._step_start = None
 
     def propose(self, requests: Requests, other_tokens: int = 0) -> Tensor:
@@ -151,3 +150,11 @@ class Speculator:
         shared = torch.tensor(numbers, dtype=torch.float64)
         self._tp.broadcast(shared)
         return shared.tolist()
+
+
+def _new_tokens(verified: Verified) -> list[list[int]]:
+    """Of each request: its accepted drafts, and the token after them."""
+    token_ids = verified.step.token_ids.tolist()
+    spans = pairwise(verified.batch.query_starts[: len(verified.rows) + 1].tolist())
+    requests = zip(spans, verified.num_rejected.tolist(), verified.next_tokens.tolist(), strict=True)
+    return [[*token_ids[start + 1 : end - num_rejected], newest] for (start, end), num_rejected, newest in requests]

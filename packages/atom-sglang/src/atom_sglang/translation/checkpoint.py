@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -13,12 +14,14 @@ from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.sentence_transformers.pooling import declares_pooling
 from atom_core.errors import UnsupportedError
+from atom_core.hosting.loader import default_speculation
 from atom_core.hosting.source import Source, build_screened
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.parallel.groups import Groups
 from atom_core.runtime.cache import FP8_CACHE_NAMES, CacheSpec
+from atom_core.speculation.records import Options
 from atom_sglang import compat
-from atom_sglang.names import host_name
+from atom_sglang.names import SERVING, host_name
 from atom_sglang.translation import packing, ranks, speculation
 
 # SGLang keeps this many tokens of the context from a prompt, even from one that it will not continue.
@@ -83,7 +86,7 @@ def model_config(server_args: Any, **options: Any) -> Any:
     config = ModelConfig.from_server_args(resolving_view(server_args), **options)
     config.atom_source = source_of(server_args)
     model = build(planning_backbone(resolving_view(server_args), config.atom_source), config)
-    config.atom_speculation = speculation.options_of(server_args)
+    config.atom_speculation = speculation.options_of(server_args) or _default_speculation(server_args, config)
     config.atom_packs_caches = packing.is_needed(model.cache_specs)
     config.atom_page_unit = packing.page_unit(model.cache_specs)
     config.atom_on_transformers = model.on_transformers
@@ -102,6 +105,14 @@ def model_config(server_args: Any, **options: Any) -> Any:
         # A RoPE keeps to its original context unless the user asks for more.
         config.context_len = min(config.context_len, model.max_length)
     return config
+
+
+def _default_speculation(server_args: Any, config: Any) -> Options | None:
+    args = resolving_view(server_args)
+    if SERVING in os.environ or args.enable_mixed_chunk:
+        return None
+    backbone = planning_backbone(args, config.atom_source)
+    return default_speculation(config.atom_source, backbone, functools.partial(build, model_config=config))
 
 
 def planning_backbone(args: Any, source: Source) -> Backbone:

@@ -27,7 +27,7 @@ class GpuDraftWorker(DraftWorker):
 
         verdict = gpu_acceptance.choose(self.model_runner, batch.reqs, forward_batch, hidden, drafts)
         newest = verdict.tokens.gather(1, verdict.num_new[:, None] - 1)[:, 0]
-        self._commit(batch, step, hidden, counts - verdict.num_new, newest)
+        self._follower.commit(batch, step, hidden, counts - verdict.num_new, newest)
         return GenerationBatchResult(
             logits_output=verdict.logits_output,
             next_token_ids=verdict.tokens.flatten(),

@@ -5,6 +5,7 @@ Prompts themselves go through SGLang's model runner, as on a GPU, which has thei
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from atom_sglang import failures
 from atom_sglang.translation import answers, grammars, requests
 from atom_sglang.translation.attention import AtomBackend
 from atom_sglang.translation.bursts import Bursts
+from atom_sglang.translation.draft_loop import Follower
 from atom_sglang.translation.model import AtomModel
 
 
@@ -33,6 +35,9 @@ class Steps:
         self._model: AtomModel = self._runner.model
         self._backend: AtomBackend = self._runner.attn_backend
         self._bursts = Bursts(scheduler, self._model.core.context.groups)
+        speculator = self._model.speculator
+        # With the user's drafter, SGLang's worker for speculation has the follower.
+        self._follower = Follower(self._runner) if speculator and speculator.in_bursts else None
         self.start_loop(is_checking=releases.SGLANG.is_newer)
 
     def start_loop(self, is_checking: bool) -> None:
@@ -46,7 +51,7 @@ class Steps:
 
     def decode(self, batch: Any) -> Any:
         """A step in which every request has only its newest token to compute."""
-        if self._model.speculator:
+        if self._loop.host_speculates:
             return self._verify(batch)
         self._bursts.borrow(batch)
         self._place(batch)
@@ -66,11 +71,21 @@ class Steps:
         # SGLang counts these among the generated tokens, and reports no speculation for them.
         return GenerationBatchResult(logits_output=output, next_token_ids=tokens, num_correct_drafts=num_early)
 
-    def begin_prompts(self, batch: Any) -> None:
-        """Before SGLang's runner computes a step. It may hold generated tokens too, as after a retraction."""
+    def extend(self, batch: Any, forward: Callable[..., Any]) -> Any:
+        """A step that SGLang's runner computes in `forward`. It may hold generated tokens, as after a retraction."""
         self._backend.prompt_lens = [len(req.origin_input_ids) for req in batch.reqs]
+        if self._follower:
+            return self._follower.extend(batch, partial(self._extend, batch, forward))
+        return self._extend(batch, forward)
 
-    def choose(self, batch: Any, output: Any) -> torch.Tensor:
+    def _extend(self, batch: Any, forward: Callable[..., Any]) -> Any:
+        if batch.is_prefill_only:
+            return forward()
+        result = forward(is_verify=True)  # which leaves out SGLang's sampler
+        result.next_token_ids = self._choose(batch, result.logits_output)
+        return result
+
+    def _choose(self, batch: Any, output: Any) -> torch.Tensor:
         """The tokens of a step that SGLang's runner has computed. Their logprobs and faults go into its `output`."""
         ends = zip(batch.reqs, batch.seq_lens_cpu.tolist(), strict=True)
         rows = [row for row, (req, end) in enumerate(ends) if end == req.seqlen]
@@ -145,12 +160,7 @@ def run(forward: Callable[..., Any], worker: Any, batch: Any, *args: Any, **kwar
     steps: Steps = worker.atom_steps
     if batch.forward_mode.is_decode():
         return steps.decode(batch)
-    steps.begin_prompts(batch)
-    if batch.is_prefill_only:
-        return forward(worker, batch, *args, **kwargs)
-    result = forward(worker, batch, *args, is_verify=True, **kwargs)  # which leaves out SGLang's sampler
-    result.next_token_ids = steps.choose(batch, result.logits_output)
-    return result
+    return steps.extend(batch, partial(forward, worker, batch, *args, **kwargs))
 
 
 def allow_delayer(initialize: Callable[..., None], delayer: Any, *args: Any, **kwargs: Any) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from vllm import envs
@@ -10,7 +11,7 @@ from vllm.config import CUDAGraphMode
 from atom_core.backbone import Backbone
 from atom_core.errors import UnsupportedError
 from atom_core.hosting import startup
-from atom_core.hosting.loader import check_checkpoint
+from atom_core.hosting.loader import check_checkpoint, default_speculation
 from atom_core.hosting.source import Source, build_screened
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.parallel.groups import Groups
@@ -19,7 +20,7 @@ from atom_core.runtime.cache import FP8_CACHE_NAMES
 from atom_core.runtime.images import ImageGeometry
 from atom_core.runtime.long_context import LengthRule
 from atom_core.speculation import loading
-from atom_core.speculation.records import Options
+from atom_core.speculation.records import DEFAULT_HEAD, Options
 from atom_vllm import compat
 from atom_vllm.translation import ranks
 
@@ -27,6 +28,7 @@ MAPPED = "atom"
 RANDOM = "atom_dummy"
 _ON_TRANSFORMERS = "atom_on_transformers"
 _DRAFT = "atom_draft"
+_DEFAULT_HEAD = "atom_default_head"
 _TABLE_PADDING = 128
 _IMAGE_GEOMETRY = "atom_image_geometry"
 _LENGTH_RULE = "atom_length_rule"
@@ -47,10 +49,13 @@ def take_over(vllm_config: Any) -> None:
     if load_config.load_format not in _LOAD_FORMATS:
         raise UnsupportedError(f"ATOM does not support --load-format {load_config.load_format}. Use auto or dummy.")
     load_config.load_format = _LOAD_FORMATS[load_config.load_format]
-    core = planned(vllm_config)
     on_gpu = vllm_config.device_config.device_type != "cpu"
+    source = source_of(vllm_config.model_config, load_config)
+    if not (on_gpu or speculation_of(vllm_config)):
+        _note_default_head(vllm_config, source)
+    core = planned(vllm_config)
     stored_bytes = check_checkpoint(
-        source_of(vllm_config.model_config, load_config),
+        source,
         core,
         _planning_backbone(vllm_config),
         speculation_of(vllm_config),
@@ -68,6 +73,11 @@ def take_over(vllm_config: Any) -> None:
         vllm_config.additional_config[_LENGTH_RULE] = core.length_rule._asdict()
     if not on_gpu:
         _check_cache(vllm_config, core, stored_bytes)
+
+
+def _note_default_head(vllm_config: Any, source: Source) -> None:
+    if default_speculation(source, _planning_backbone(vllm_config), partial(build, vllm_config=vllm_config)):
+        vllm_config.additional_config[_DEFAULT_HEAD] = True
 
 
 def exact_cache_bytes(cache_config: Any) -> int | None:
@@ -182,7 +192,7 @@ def speculation_of(vllm_config: Any) -> Options | None:
     """In the core's terms."""
     config = vllm_config.speculative_config
     if config is None:
-        return None
+        return DEFAULT_HEAD if _DEFAULT_HEAD in vllm_config.additional_config else None
     max_drafts = config.num_speculative_tokens
     if draft := vllm_config.additional_config.get(_DRAFT):
         source = source_of(vllm_config.model_config, vllm_config.load_config)
@@ -203,7 +213,7 @@ def backbone_of(vllm_config: Any, groups: Groups) -> Backbone:
     """vLLM's device and limits, in the core's terms."""
     media = vllm_config.model_config.multimodal_config
     images = media is not None and all(media.get_limit_per_prompt(kind) for kind in ("image", "vision_chunk"))
-    speculation = vllm_config.speculative_config
+    speculation = speculation_of(vllm_config)
     # A page table is padded past the longest request.
     padding = _TABLE_PADDING * (vllm_config.cache_config.block_size or 1)
     return Backbone(
@@ -212,7 +222,7 @@ def backbone_of(vllm_config: Any, groups: Groups) -> Backbone:
         max_tokens=vllm_config.scheduler_config.max_num_batched_tokens,
         groups=groups,
         images=images,
-        speculation=speculation and ("head" if speculation.method == "mtp" else "host"),
+        speculation=speculation.kind if speculation else None,
         max_requests=vllm_config.scheduler_config.max_num_seqs,
         max_context=vllm_config.model_config.max_model_len + padding,
         captures_prompts=vllm_config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL,
