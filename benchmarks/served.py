@@ -60,7 +60,7 @@ def measure_file(gguf: Path, arguments: argparse.Namespace) -> tuple[dict[str, R
     start_seconds: dict[str, float] = {}
     with running(chosen(host_commands(gguf, arguments.sglang)), tokenizer) as hosts:
         for users in sorted({job.users for job in jobs}):
-            commands = peer_commands(gguf, users, arguments.llama_cpp, arguments.ik_llama_cpp)
+            commands = peer_commands(gguf, users, arguments.llama_cpp, arguments.ik_llama_cpp, arguments.peer_drafts)
             with running(chosen(commands), tokenizer) as peers:
                 servers = hosts | peers
                 for name, server in servers.items():
@@ -102,6 +102,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--sglang", type=Path, help="the Python of an environment with atom-sglang")
     parser.add_argument("--llama-cpp", type=Path, help="its source folder, with llama-server built in build/")
     parser.add_argument("--ik-llama-cpp", type=Path, help="the same")
+    parser.add_argument("--peer-drafts", action="store_true", help="turns on the peers' own n-gram drafts")
     parser.add_argument("--servers", nargs="+", choices=_SERVERS, help="by default vLLM and all whose paths are given")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--rounds", type=int, choices=range(1, MAX_ROUNDS + 1), default=3)

@@ -31,6 +31,16 @@ HOSTS = {"vllm": "ATOM in vLLM", "sglang": "ATOM in SGLang"}
 CONTEXT_LENGTH = 4096
 _SLOT_LENGTH = 1024
 """The context of each user of a peer, when there are several."""
+# Their defaults wait for a match of 12 tokens, which a short answer seldom has.
+_LLAMA_CPP_DRAFTS = [
+    "--spec-type",
+    "ngram-simple",
+    "--spec-ngram-simple-size-n",
+    "3",
+    "--spec-ngram-simple-size-m",
+    "8",
+]
+_IK_DRAFTS = ["--spec-type", "ngram-simple:ngram_size_n=3,ngram_size_m=8"]
 _START_SECONDS = 900
 _POLL_SECONDS = 0.1
 _SETTLE_SECONDS = 0.2
@@ -54,12 +64,17 @@ def host_commands(model: str | Path, sglang_python: Path | None) -> dict[str, Co
     return commands
 
 
-def peer_commands(gguf: Path, users: int, llama_cpp: Path | None, ik_llama_cpp: Path | None) -> dict[str, Command]:
-    """The servers of the peers whose source folders are given."""
+def peer_commands(
+    gguf: Path, users: int, llama_cpp: Path | None, ik_llama_cpp: Path | None, drafts: bool
+) -> dict[str, Command]:
+    """The servers of the peers whose source folders are given. With `drafts`, they speculate by n-grams."""
     threads = Settings.from_environment().threads or usable_cores()
     sizes = ["-c", CONTEXT_LENGTH, "--cache-ram", 0] if users == 1 else ["-c", users * _SLOT_LENGTH]
     flags = ["-m", gguf.absolute(), "-t", threads, "-fa", "on", "-np", users, *sizes]
-    peers = [(LlamaCpp.name, llama_cpp, []), (IkLlamaCpp.name, ik_llama_cpp, ["-rtr", "--jinja"])]
+    peers = [
+        (LlamaCpp.name, llama_cpp, _LLAMA_CPP_DRAFTS if drafts else []),
+        (IkLlamaCpp.name, ik_llama_cpp, ["-rtr", "--jinja", *(_IK_DRAFTS if drafts else [])]),
+    ]
     return {
         name: [source.absolute() / "build/bin/llama-server", *flags, *own_flags]
         for name, source, own_flags in peers
