@@ -10,6 +10,7 @@ from tests.support.models import (
     pooling,
     sentences,
 )
+from tests.support.models.checkpoints import prompt
 from tests.support.models.pooling import INPUTS, assert_close
 
 _QUICK = ("xlm-roberta", per_host(vllm="gte-qwen2", sglang="qwen3-classifier"))
@@ -63,6 +64,18 @@ def test_the_default_dtype_is_close_to_float32():
         actual = torch.as_tensor(llm.embed(pooling.TEXTS))
     # Ten times float16's rounding of a unit vector.
     assert (actual - pooling.real_embeddings(pooling.EMBEDDERS[0])).norm(dim=1).max() < 10 * 2**-11
+
+
+@pytest.mark.parametrize("name", slow_except(_QUICK[:1], pooling.TINY))
+def test_a_result_has_the_same_bits_in_any_batch(tmp_path, name):
+    pooling.save(name, tmp_path)
+    inputs = [prompt(3 + 7 * seed % 90, seed) for seed in range(40)]
+    needs_flag = pooling.TINY[name][0].endswith("ForCausalLM")
+    with host.engine(tmp_path, dtype="bfloat16", **_TOKEN_IDS, sglang={"is_embedding": needs_flag}) as llm:
+        pooled = llm.classify if pooling.classifies(name) else llm.embed
+        together = torch.as_tensor(pooled(inputs))
+        alone = torch.cat([torch.as_tensor(pooled([ids])) for ids in inputs])
+    assert torch.equal(together, alone)
 
 
 @pytest.mark.every_version
