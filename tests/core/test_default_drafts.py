@@ -131,6 +131,12 @@ def test_an_mtp_head_drafts_what_no_guess_could(tmp_path, monkeypatch, name):
     assert [first.tokens + others.tokens] == reference.greedy(folder, [ids], 17)
     assert len(commits) <= 8
 
+    # A request that resumes in that row, with all but its newest token cached, is not drafted from the row's state.
+    resumed = Request([*ids, *first.tokens], len(ids), len(ids) + 5, request.pages, len(ids), sampling=Sampling())
+    monkeypatch.setattr(loop_module, "BURST_SECONDS", 0)
+    monkeypatch.setattr(host.speculator, "propose", None)
+    assert loop.step([Work(resumed, 1)], may_burst=True)[0].tokens
+
 
 def test_only_a_head_that_would_load_is_the_default(tiny, tmp_path, monkeypatch):
     def default(folder):

@@ -112,8 +112,8 @@ def test_churn(tiny, tmp_path, name, dtype, tp, repeats):
     base = letters.with_tokenizer(tiny(name), tmp_path)
     lora = adapters.save(tiny(name), tmp_path / "lora", "plain", target_modules=["o_proj", "v_proj"])
     cramped = per_host(
-        vllm=f"-tp {tp} --max-model-len 128 --block-size 16 --num-gpu-blocks-override 20",
-        sglang=f"--tp-size {tp} --context-length 128 --max-total-tokens 320 --schedule-conservativeness 0.05",
+        vllm=f"-tp {tp} --max-model-len 128 --block-size 16 --num-gpu-blocks-override 12",
+        sglang=f"--tp-size {tp} --context-length 128 --max-total-tokens 192 --schedule-conservativeness 0.05",
     )
     with_lora = per_host(vllm="--enable-lora --lora-modules", sglang="--lora-paths")
     flags = f"--served-model-name model --dtype {dtype} {cramped} {with_lora} lora={lora.adapter}".split()

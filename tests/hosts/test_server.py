@@ -79,17 +79,16 @@ def test_nothing_listens_beyond_its_host(client):
 
 
 def test_chat_and_streaming(client):
-    answer = text(client)
-    assert "Paris" in answer
-    pieces = [chunk.choices[0].delta.content or "" for chunk in chat(client, stream=True)]
+    assert "Paris" in text(client)
+    story = [{"role": "user", "content": "Tell a long story."}]  # longer than a few bursts
+    pieces = [chunk.choices[0].delta.content or "" for chunk in chat(client, story, max_tokens=100, stream=True)]
     assert len(pieces) > 3
-    assert "".join(pieces) == answer
+    assert "".join(pieces) == text(client, story, max_tokens=100)
 
 
 def test_seeded_sampling(client):
     story = [{"role": "user", "content": "Invent a story."}]
-    # The first request fills the prefix cache. In bfloat16 a hit rounds differently from a miss.
-    _, first, again, other = (text(client, story, temperature=1, top_p=0.95, seed=seed) for seed in (0, 1, 1, 2))
+    first, again, other = (text(client, story, temperature=1, top_p=0.95, seed=seed) for seed in (1, 1, 2))
     assert first == again != other
 
 

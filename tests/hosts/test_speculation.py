@@ -130,6 +130,19 @@ def test_a_head_drafts_with_no_flag(tmp_path, monkeypatch, name, is_fixed):
         assert tokens_of(outputs) == [letters.greedy(folder, ids) for ids in COUNTING[:2]]
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({"vllm": {"pipeline_parallel_size": 2}}, marks=pytest.mark.only_on("vllm"), id="PP"),
+        pytest.param({"sglang": {"enable_mixed_chunk": True}}, marks=pytest.mark.only_on("sglang"), id="mixed"),
+    ],
+)
+def test_a_head_is_left_out_where_it_cannot_draft(tmp_path, options):
+    folder = heads.WithHead("glm4-moe").save(tmp_path)
+    with host.engine(folder, **options) as llm:
+        assert_tokens(llm, folder, SHORT_PROMPTS, 8)
+
+
 @pytest.mark.every_version_on("sglang")
 def test_partial_acceptance_on_a_hybrid(tmp_path):
     folder = heads.WithHead("qwen3-next").learn_to_count(head_learns_below=17).save(tmp_path)

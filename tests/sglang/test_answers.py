@@ -48,7 +48,7 @@ def retractions(outputs):
 
 def test_hidden_states_are_those_of_every_token(llm, tiny):
     generate(llm, CROWD[-1:], 1)  # for a radix hit
-    outputs = generate(llm, CROWD[::-1], 40, {"return_hidden_states": True})
+    outputs = generate(llm, CROWD[::-1], 64, {"return_hidden_states": True})
     assert retractions(outputs)
     for ids, output in zip(CROWD[::-1], outputs, strict=True):
         with torch.inference_mode():
@@ -62,7 +62,7 @@ def test_penalties_count_every_generated_token(llm, tiny):
     # Without the penalties, these biases would repeat a few tokens.
     bias = {7: 9.0, 8: 8.0, 9: 7.0}
     rules = {"frequency_penalty": 0.7, "presence_penalty": 0.5, "repetition_penalty": 1.3, "logit_bias": bias}
-    outputs = generate(llm, CROWD, 40, **rules)
+    outputs = generate(llm, CROWD, 64, **rules)
     assert retractions(outputs)
     for ids, output in zip(CROWD, outputs, strict=True):
         tokens = torch.tensor(output["output_ids"])

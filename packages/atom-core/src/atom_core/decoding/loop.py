@@ -163,7 +163,8 @@ class DecodeLoop:
         requests = [one.request for one in work]
         drafts: list[list[int]] = [[]] * len(work)
         if self._drafts:
-            from_head = self.propose(requests) if self._speculator else drafts
+            asks_head = self._speculator and all(request.has_run for request in requests)
+            from_head = self.propose(requests) if asks_head else drafts
             drafts = self._drafts.propose(requests, rooms, walks, from_head, BURST_SECONDS)
         return [
             Work(one.request, 1 + len(own), own, walk.masks if walk else one.masks)
@@ -324,6 +325,7 @@ def _accept(request: Request, outcome: Outcome, tokens: Sequence[int], logprobs:
         outcome.fault = None if outcome.tokens else request.fault
         return
     request.put(request.length, tokens)
+    request.has_run = True
     request.num_computed = request.length - 1
     outcome.tokens += tokens
     outcome.logprobs += filter(None, logprobs)

@@ -74,6 +74,8 @@ class Request:
     token_ids: NDArray[np.int32] = field(init=False)
     """The first `length` are its tokens. Any drafts follow them."""
     length: int = field(init=False)
+    has_run: bool = field(init=False, default=False)
+    """Whether the loop has given it a token. Until then, a drafter's state for its `row` is another request's."""
     rules: Rules | None = field(init=False, default=None)
     fault: Fault | None = field(init=False, default=None)
     """One that a burst has met after some tokens. It is the outcome of the next step."""

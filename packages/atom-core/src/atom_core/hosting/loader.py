@@ -7,6 +7,7 @@ from dataclasses import replace
 from atom_core.backbone import Backbone
 from atom_core.errors import CheckpointError, NoVisionEncoderError, UnsupportedError
 from atom_core.hosting.images import require_axes
+from atom_core.hosting.refusals import naming_default_head
 from atom_core.hosting.source import Source
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.budget import GIB
@@ -62,7 +63,8 @@ def load_checkpoint(
     on_gpu: bool,
 ) -> Speculator | None:
     """In a worker: binds the weights of the `model` that `backbone` has built, and those of any drafter."""
-    source.load(model)
+    with naming_default_head(speculation is not None and speculation.in_bursts):
+        source.load(model)
     _announce_model(logger, source.model, model)
     speculator = None
     if speculation:

@@ -3,12 +3,13 @@
 A host's options are allowed by list, so that one which a later release adds is never silently ignored.
 """
 
-from collections.abc import Collection, Iterable
+import contextlib
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 
-from atom_core.errors import UnsupportedError
+from atom_core.errors import CheckpointError, NoRoomError, UnsupportedError
 from atom_core.runtime.cache import FP8_CACHE_NAMES
 
 SEND_TOKENS = "Send text or token ids."
@@ -68,3 +69,14 @@ def cache_dtype_refusal(asked: str, model_dtype: torch.dtype, remedy: str) -> st
 def unknown_speculation(asked: str, methods: Iterable[str]) -> UnsupportedError:
     """The refusal of a method of speculation. `methods` are the host's names for those that ATOM has."""
     return UnsupportedError(unsupported(f"speculative decoding with {asked}", f"Use {', '.join(methods)}."))
+
+
+@contextlib.contextmanager
+def naming_default_head(is_used: bool) -> Iterator[None]:
+    """A head that nobody asked for may be why weights do not load, or why a cache does not fit."""
+    try:
+        yield
+    except (CheckpointError, NoRoomError) as error:
+        if not is_used:
+            raise
+        raise type(error)(f"{error} ATOM_DRAFTS=0 would leave out the checkpoint's MTP head.") from None

@@ -7,6 +7,7 @@ import torch
 
 from atom_core import machine
 from atom_core.errors import NoRoomError
+from atom_core.hosting.refusals import naming_default_head
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.budget import GIB, MIB, cache_budget
 from atom_core.settings import Settings
@@ -96,15 +97,16 @@ def cache_bytes(
     """
     one_request = _request_bytes(model, longest, page_size)
     with_drafts = 1 + speculator.cache_overhead if speculator else 1
-    size = cache_budget(
-        machine.usable_memory(),
-        weights=model.mapped_weight_bytes + (speculator.draft_weight_bytes if speculator else 0),
-        private=machine.private_memory(),
-        one_request=math.ceil(one_request * with_drafts),
-        all_requests=math.ceil(one_request * requests * with_drafts),
-        exact=exact and math.ceil(exact * with_drafts),
-        fraction=fraction,
-    )
+    with naming_default_head(speculator is not None and speculator.in_bursts):
+        size = cache_budget(
+            machine.usable_memory(),
+            weights=model.mapped_weight_bytes + (speculator.draft_weight_bytes if speculator else 0),
+            private=machine.private_memory(),
+            one_request=math.ceil(one_request * with_drafts),
+            all_requests=math.ceil(one_request * requests * with_drafts),
+            exact=exact and math.ceil(exact * with_drafts),
+            fraction=fraction,
+        )
     return exact or leave_room_for_drafts(size, speculator)
 
 
