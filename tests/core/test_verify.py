@@ -89,8 +89,8 @@ def test_a_misread_format_is_caught(tmp_path, monkeypatch, weight_format):
     quantized, _ = save_pair("llama", weight_format, tmp_path)
     inputs = LazyMatrix.inputs
 
-    def with_scales_reversed(self, columns):
-        matrix = inputs(self, columns)
+    def with_scales_reversed(self, columns, layout):
+        matrix = inputs(self, columns, layout)
         return matrix if matrix.scales is None else matrix._replace(scales=matrix.scales.flip(1))
 
     monkeypatch.setattr(LazyMatrix, "inputs", with_scales_reversed)
