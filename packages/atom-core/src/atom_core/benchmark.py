@@ -159,6 +159,8 @@ def _token_cost(model: LanguageModel, config: Config) -> _TokenCost:
 
 def _new_requests(model: LanguageModel, count: int, length: int) -> tuple[PagePool, list[Chunk]]:
     """Requests of random tokens, which spread over an MoE's experts as text does."""
+    if model.max_length and length > model.max_length:
+        raise UnavailableError(f"This model has positions for {model.max_length} tokens, not {length}. Lower --tokens.")
     page_size = page_size_for(model)
     pages = -(-length // page_size)
     tokens = torch.randint(model.vocab_size, (count, length), generator=torch.Generator().manual_seed(0)).tolist()
@@ -176,7 +178,9 @@ def _step_seconds(model: LanguageModel, pool: PagePool, requests: list[Chunk], t
 
 def _prefill_rate(model: LanguageModel, length: int) -> float:
     pool, requests = _new_requests(model, 1, length)
-    return length / _step_seconds(model, pool, requests, slice(0, length))
+    step = model.context.max_tokens
+    chunks = (slice(start, start + step) for start in range(0, length, step))
+    return length / sum(_step_seconds(model, pool, requests, chunk) for chunk in chunks)
 
 
 def _decode_rate(model: LanguageModel, count: int) -> float:

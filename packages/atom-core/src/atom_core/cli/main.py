@@ -100,7 +100,7 @@ def generate(model: str, prompt: str, max_tokens: int, dtype: str | None, raw: b
 @atom.command()
 @click.argument("model")
 @click.option("--threads", multiple=True, type=click.IntRange(1, 1024), help="A count to try. May be repeated.")
-@click.option("--tokens", default=512, type=click.IntRange(1, 2048), show_default=True, help="Length of the prompt.")
+@click.option("--tokens", default=512, type=click.IntRange(1), show_default=True, help="Length of the prompt.")
 @_dtype
 @click.option("--profile", is_flag=True, help="Account for one token of decode after the prompt, phase by phase.")
 @_json
