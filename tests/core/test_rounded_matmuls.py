@@ -1,5 +1,7 @@
 """The matmuls that round their activations: to 8 bits for repacked matrices, and to bfloat16 inside an expert."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import example, given
@@ -8,7 +10,7 @@ from torch.nn import functional
 
 from atom_core.kernels.arguments import LatentShape
 from atom_core.kernels.cpu import self_check
-from atom_core.kernels.encodings import Encoding
+from atom_core.kernels.encodings import Encoding, encoding_spec
 from atom_core.kernels.matrix import GROUP, Matrix
 from atom_core.kernels.moe import Expert
 from atom_core.kernels.reference.dequantize import dequantize
@@ -45,17 +47,19 @@ def test_linear(rounding, tokens, inputs, outputs, encoding, dtype, out_dtype, b
     x = strided(tokens, inputs, dtype=dtype)
     matrices = [whole_groups(rows, inputs, encoding, bias) for rows in outputs]
     packed = [repacked(rounding, matrix).without_rows() for matrix in matrices]
-    assert_matches(matmul(rounding, x, packed, out_dtype), matmul(REFERENCE, rounded(x), matrices, out_dtype))
+    assert_matches(matmul(rounding, x, packed, out_dtype), matmul(REFERENCE, rounded(x, encoding), matrices, out_dtype))
 
 
 @given(tokens=token_counts, inputs=st.integers(1, 700), outputs=st.integers(1, 150), encoding=encodings, seed=seeds)
-def test_logits_also_take_what_rounding_left_over(rounding, tokens, inputs, outputs, encoding, seed):
+def test_logits_of_8_bit_weights_also_take_what_rounding_left_over(rounding, tokens, inputs, outputs, encoding, seed):
     torch.manual_seed(seed)
     x = strided(tokens, inputs, dtype=torch.bfloat16)
     matrix = whole_groups(outputs, inputs, encoding, bias=True)
-    twice = rounded(x) + rounded(x.float() - rounded(x))
+    taken = rounded(x)
+    if encoding_spec(encoding).bits == 8:
+        taken = taken + rounded(x.float() - taken)
     actual = matmul(rounding, x, [repacked(rounding, matrix).without_rows()], torch.float32)
-    assert_matches(actual, matmul(REFERENCE, twice, [matrix], torch.float32))
+    assert_matches(actual, matmul(REFERENCE, taken, [matrix], torch.float32))
 
 
 @pytest.mark.parametrize("tokens", [1, 4, 20])
@@ -93,7 +97,10 @@ def test_repacked_and_plain_matrices_share_a_call(rounding):
     x = strided(9, 96, dtype=torch.float16)
     integers = whole_groups(20, 96, Encoding.OFFSET_INT4)
     plain = random_matrix(30, 96, torch.bfloat16)
-    expected = [matmul(REFERENCE, rounded(x), [integers], x.dtype), matmul(REFERENCE, x, [plain], x.dtype)]
+    expected = [
+        matmul(REFERENCE, rounded(x, integers.encoding), [integers], x.dtype),
+        matmul(REFERENCE, x, [plain], x.dtype),
+    ]
     assert_matches(matmul(rounding, x, [repacked(rounding, integers), plain], x.dtype), torch.cat(expected, dim=1))
 
 
@@ -138,7 +145,8 @@ def test_experts(rounding, tokens, hidden, width, encoding, seed):
     x = strided(tokens, hidden, dtype=torch.bfloat16)
     ids = (torch.rand(tokens, 2) ** 2 * 4).int()
     weights = torch.rand(tokens, 2)
-    expected, largest_term = expert_outputs(rounded(x), ids, weights, experts, rounded)
+    round_inputs = partial(rounded, encoding=encoding)
+    expected, largest_term = expert_outputs(round_inputs(x), ids, weights, experts, round_inputs)
     error = (run_experts(rounding, x, ids, weights, packed) - expected).abs()
     # The order of a sum can tip an intermediate value to the next level, which is rare.
     assert (error <= 2e-5 + 1e-5 * expected.abs() + largest_term / 127).all()

@@ -4,7 +4,7 @@ import torch
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from atom_core.kernels.encodings import Encoding
+from atom_core.kernels.encodings import Encoding, encoding_spec
 from atom_core.kernels.matrix import GROUP
 from atom_core.kernels.moe import Activation
 from tests.support.kernels.tensors import assert_margins_intact, random_matrix, strided
@@ -24,11 +24,14 @@ def repacked(kernels, matrix):
     return matrix
 
 
-def rounded(x):
-    """Each group goes to the nearest of 255 levels. Their step gives up the last two bits of its mantissa."""
+def rounded(x, encoding=Encoding.INT8):
+    """Each group goes to the nearest of 255 levels, whose step is a power of two for weights of under 8 bits."""
     groups = functional.pad(x.float(), (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
     steps = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) * (1 / 127)
-    steps = (steps.view(torch.int32) & ~3).view(torch.float32)
+    if encoding_spec(encoding).bits < 8:
+        steps = steps.double().log2().ceil().exp2().float()
+    else:
+        steps = (steps.view(torch.int32) & ~3).view(torch.float32)
     levels = (groups.double() * (1 / steps)).round().float()
     return (levels * steps).flatten(1)[:, : x.shape[1]]
 

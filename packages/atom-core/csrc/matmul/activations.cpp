@@ -89,7 +89,8 @@ void Activations::pack_row(int64_t token, Columns columns, DType dtype, const vo
   if (is_rounded(format_)) {
     RoundedGroup* groups = row<RoundedGroup>(token) + columns.first / kGroup;
     RoundedGroup* residuals = format_ == Format::rounded_twice ? groups + ceil_div(num_columns_, kGroup) : nullptr;
-    return round_groups(dtype, static_cast<const char*>(source), columns.count, groups, residuals);
+    const Steps steps = format_ == Format::rounded_coarsely ? Steps::powers_of_two : Steps::any;
+    return round_groups(dtype, static_cast<const char*>(source), columns.count, steps, groups, residuals);
   }
   if (format_ == Format::bf16_rows) {
     std::memcpy(row<bf16>(token) + columns.first, source, columns.count * sizeof(bf16));

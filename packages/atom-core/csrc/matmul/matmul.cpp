@@ -23,7 +23,17 @@ struct Arithmetic {
   Microkernel few, many;
 };
 
-bool takes_rounded_twice(const Request& request) { return request.matrix.packed && request.for_logits; }
+// Weights of fewer than 8 bits err by far more than their activations do.
+bool is_narrow(const Matrix& matrix) { return matrix.encoding().bits < 8; }
+
+bool takes_rounded_coarsely(const Request& request) {
+  return request.matrix.packed && is_narrow(request.matrix) && request.purpose == Purpose::hidden;
+}
+
+bool takes_rounded_twice(const Request& request) {
+  return request.matrix.packed && !is_narrow(request.matrix) && request.purpose == Purpose::logits;
+}
+
 bool takes_rounded(const Request& request) { return bool(request.matrix.packed); }
 
 bool is_bf16(const Matrix& matrix) { return matrix.weight.dtype == ATOM_BFLOAT16; }
@@ -46,6 +56,10 @@ bool takes_any(const Request&) { return true; }
 
 // The first that takes a matmul gets it.
 constexpr Arithmetic kArithmetics[] = {
+    {.takes = takes_rounded_coarsely,
+     .max_few_tokens = kMaxStreamedInputs,
+     .few = {Format::rounded_coarsely, kStreamed, stream_strips},
+     .many = {Format::rounded_coarsely, kSwept, sweep_strips}},
     {.takes = takes_rounded_twice,
      .max_few_tokens = kMaxStreamedInputs / 2,
      .few = {Format::rounded_twice, kStreamed, stream_strips},
