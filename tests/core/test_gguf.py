@@ -90,6 +90,21 @@ def test_each_family_in_mixed_types(tmp_path, name):
     assert run("verify", file, "--json")["matches"]
 
 
+@pytest.mark.parametrize(
+    ("kind", "dtype", "kept"),
+    [
+        ("Q8_0", torch.float32, torch.float32),
+        ("Q8_0", torch.float16, torch.bfloat16),
+        ("F16", torch.float32, torch.float16),
+    ],
+)
+def test_the_halves_of_mla_are_joined_in_16_bits_unless_that_would_spoil_exactness(tmp_path, kind, dtype, kept):
+    file, dequantized = save_pair("deepseek-v2-lite", [kind], tmp_path)
+    runner = Runner(file, dtype)
+    assert runner.model.model.layers["0"].self_attn.kv_b_proj.matrix.weight.dtype == kept
+    assert_near(runner, reference.logits(dequantized, TOKENS))
+
+
 def test_keys_as_other_converters_write_them(tmp_path):
     metadata, tensors, model = gguf_files.contents("granite", ["F16"])
     of_granite_4 = {"attention.head_count_kv": [2, 2], "ssm.state_size": 8, "expert_shared_feed_forward_length": 256}

@@ -85,7 +85,7 @@ class Materializer:
         if not stored.sources:
             return self.matrix(shard, min_bits, keep_rows)
         if keep_rows and shard.order is not None:  # no op reads such rows transposed
-            shard = Matrix(dequantize(shard), shard.bias)
+            shard = Matrix(dequantize(shard).to(self._converter.dequantized_dtype), shard.bias)
         with self.not_retaining():
             matrix = self.matrix(shard.map(self._alone), min_bits, keep_rows)
         for source in stored.sources:

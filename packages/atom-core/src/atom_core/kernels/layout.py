@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
 from atom_core.kernels.bits import BitSelection, select_bits
@@ -10,6 +11,9 @@ from atom_core.kernels.matrix import Matrix, side_by_side
 
 class MemoryLayout:
     """Loading asks it about each matrix. This one computes from the views of the checkpoint as they are."""
+
+    dequantized_dtype = torch.float32
+    """For quantized weights that no op can read in their stored form."""
 
     def select_bits(self, rows: Tensor, selection: BitSelection) -> Tensor:
         """For a format's reader: new rows of bytes, from rows [count, bytes] on the CPU."""

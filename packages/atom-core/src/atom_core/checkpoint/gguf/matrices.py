@@ -37,7 +37,7 @@ class _Blocks(StoredMatrix):
 
 @dataclass(frozen=True)
 class _KeysAndValues(StoredMatrix):
-    """MLA's kv_b_proj, which llama.cpp cuts in two. It transposes the keys' half, so the whole is made float32."""
+    """MLA's kv_b_proj, which llama.cpp cuts in two. It transposes the keys' half, so the whole is dequantized."""
 
     keys: StoredTensor
     """[heads, kv_lora_rank, qk_nope_head_dim]"""
@@ -60,8 +60,9 @@ class _KeysAndValues(StoredMatrix):
 
 def _floats(stored: StoredTensor, view: Tensor, layout: MemoryLayout) -> Tensor:
     if not isinstance(stored, BlockTensor):
-        return view.float()
-    return dequantize(to_matrix(stored.kind, view.flatten(0, -2), stored.columns, layout)).view(_shape_of(stored))
+        return view
+    matrix = to_matrix(stored.kind, view.flatten(0, -2), stored.columns, layout)
+    return dequantize(matrix).to(layout.dequantized_dtype).view(_shape_of(stored))
 
 
 def _shape_of(stored: StoredTensor) -> Shape:

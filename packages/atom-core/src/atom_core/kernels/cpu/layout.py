@@ -40,6 +40,8 @@ def _every_bit(num_bytes: int) -> BitSelection:
 class StripLayout(CpuLayout):
     """csrc/matmul/strips.h describes it."""
 
+    dequantized_dtype = torch.bfloat16  # it loses less than the rounding of activations in the other matmuls
+
     def packed_size(self, matrix: Matrix) -> int:
         return self._library.packed_size(matrix) if matrix.weight.is_cpu else 0
 
