@@ -5,15 +5,6 @@
 namespace atom {
 namespace {
 
-Tensor view_of(std::vector<int64_t>& values) {
-  return AtomTensor{.data = reinterpret_cast<char*>(values.data()),
-                    .dtype = ATOM_INT64,
-                    .item_size = sizeof(int64_t),
-                    .rank = 1,
-                    .shape = {int64_t(values.size())},
-                    .stride = {1}};
-}
-
 class PlanDecode : public Op {
  public:
   PlanDecode(const Tensor& lengths, const Tensor& page_table, int64_t page_size)

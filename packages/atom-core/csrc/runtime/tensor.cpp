@@ -35,6 +35,15 @@ float Tensor::number(int64_t i, int64_t j, int64_t k) const {
   return lanes[0];
 }
 
+Tensor view_of(std::vector<int64_t>& values) {
+  return AtomTensor{.data = reinterpret_cast<char*>(values.data()),
+                    .dtype = ATOM_INT64,
+                    .item_size = sizeof(int64_t),
+                    .rank = 1,
+                    .shape = {int64_t(values.size())},
+                    .stride = {1}};
+}
+
 void widen(DType dtype, const char* from, int64_t count, float* to) {
   with_cache_type(dtype, [&]<class T>(T) { widen(reinterpret_cast<const T*>(from), count, to); });
 }

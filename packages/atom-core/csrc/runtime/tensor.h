@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <initializer_list>
+#include <vector>
 
 #include "runtime/boundary.h"
 #include "vectors/vec.h"
@@ -54,6 +55,9 @@ struct Tensor : AtomTensor {
   void expect_cache(const char* name, Shape sizes) const;
   void expect_integers(const char* name, Shape sizes) const;
 };
+
+// Of one dimension.
+Tensor view_of(std::vector<int64_t>& values);
 
 constexpr int64_t float_size(DType dtype) { return dtype == ATOM_FLOAT32 ? 4 : 2; }
 
