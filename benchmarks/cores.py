@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch import Tensor
 
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
@@ -83,14 +84,30 @@ def makespan(items: Sequence[float], threads: int) -> float:
     return max(free_at)[0]
 
 
-def modelled_seconds(phase: Phase, threads: int) -> float:
+class Costs(NamedTuple):
+    """Where the modelled seconds of some phases go."""
+
+    items: float
+    """If they were shared evenly."""
+    uneven_items: float
+    charges: float
+    """For phases and prologues."""
+    leader: float
+    prologues: float
+
+
+def costs_of(phase: Phase, threads: int) -> Costs:
     """Only threads that hold an item take part in the prologue. The leader does a phase of one piece by itself."""
+    even = sum(phase.items) / threads
     if threads == 1 or max(len(phase.items), len(phase.prologue)) == 1:
-        return phase.leader + sum(phase.prologue) + sum(phase.items)
-    seconds = phase.leader + PHASE_SECONDS + makespan(phase.items, threads)
-    if phase.prologue:
-        seconds += PROLOGUE_SECONDS + makespan(phase.prologue, min(threads, len(phase.items)))
-    return seconds
+        return Costs(even, sum(phase.items) - even, charges=0, leader=phase.leader, prologues=sum(phase.prologue))
+    return Costs(
+        items=even,
+        uneven_items=makespan(phase.items, threads) - even,
+        charges=PHASE_SECONDS + (PROLOGUE_SECONDS if phase.prologue else 0),
+        leader=phase.leader,
+        prologues=makespan(phase.prologue, min(threads, len(phase.items))),
+    )
 
 
 def least_of(traces: Sequence[list[Phase]]) -> list[Phase]:
@@ -122,8 +139,8 @@ class Workload:
         ids = torch.randint(model.vocab_size, (requests, tokens)).tolist()
         self._chunks = [Chunk(row, _CONTEXT - tokens, range(i * pages, (i + 1) * pages)) for i, row in enumerate(ids)]
 
-    def modelled(self, threads: int, repeats: int) -> tuple[float, float]:
-        """The seconds of the step on these threads, and of the same pieces one after another."""
+    def modelled(self, threads: int, repeats: int) -> tuple[Costs, float]:
+        """The costs of the step on these threads, and the seconds of the same pieces one after another."""
         step = self._recorded_step(threads)
         bodies = []
         heads = []
@@ -135,11 +152,13 @@ class Workload:
             bodies.append(body)
             heads.append(head)
 
-        def seconds(threads: int) -> float:
-            body = sum(modelled_seconds(phase, threads) for phase in least_of(bodies))
-            return self._depth * body + sum(modelled_seconds(phase, threads) for phase in least_of(heads))
+        def total(traces: Sequence[list[Phase]], threads: int) -> Tensor:
+            return torch.tensor([costs_of(phase, threads) for phase in least_of(traces)]).sum(dim=0)
 
-        return seconds(threads), seconds(1)
+        def costs(threads: int) -> Costs:
+            return Costs(*(self._depth * total(bodies, threads) + total(heads, threads)).tolist())
+
+        return costs(threads), sum(costs(1))
 
     def measured(self, threads: int, repeats: int) -> float:
         """The seconds of the step on real threads."""
@@ -164,8 +183,8 @@ class Workload:
             self._run_layers(step)
         return step
 
-    def _run_layers(self, step: Step) -> torch.Tensor:
-        hidden: torch.Tensor = self._model(step)
+    def _run_layers(self, step: Step) -> Tensor:
+        hidden: Tensor = self._model(step)
         return hidden[-len(self._chunks) :]
 
 
@@ -181,32 +200,44 @@ def random_model(shape: Shape, quantize: str, num_layers: int = _LAYERS) -> Lang
     return model
 
 
+def _print_heading(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |\n|---|---|{'--:|' * (len(cells) - 2)}")
+
+
 @torch.inference_mode()
 def main() -> None:
-    """Prints the table."""
+    """Prints the table of efficiencies, and where the time goes."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--steps", nargs="+", choices=COLUMNS, default=list(COLUMNS))
     parser.add_argument("--threads", nargs="+", type=int, default=[8, 16, 32, 64, 128])
     parser.add_argument("--quantize", choices=["int8", "int4"], default="")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     cores = usable_cores()
-    heading = ["Modelled efficiency", "Step", *(f"{count} threads" for count in arguments.threads)]
-    heading.append(f"Measured over modelled time, on {cores} cores")
-    print(f"| {' | '.join(heading)} |\n|---|---|{'--:|' * (len(heading) - 2)}")
+    counts = (f"{count} threads" for count in arguments.threads)
+    _print_heading("Modelled efficiency", "Step", *counts, f"Measured over modelled time, on {cores} cores")
+    sizes = dict(zip(COLUMNS, ((1, PREFILL_TOKENS), (1, 1), (BATCH, 1)), strict=True))
+    accounts = []
     for name in arguments.models:
         torch.manual_seed(0)
         model = random_model(SHAPES[name], arguments.quantize)
-        for step, size in zip(COLUMNS, ((1, PREFILL_TOKENS), (1, 1), (BATCH, 1)), strict=True):
-            workload = Workload(model, SHAPES[name].num_layers, *size)
-            alone, _ = workload.modelled(1, arguments.repeats)
+        for step in arguments.steps:
+            workload = Workload(model, SHAPES[name].num_layers, *sizes[step])
+            _, alone = workload.modelled(1, arguments.repeats)
             cells = []
             for threads in arguments.threads:
-                together, in_turn = workload.modelled(threads, arguments.repeats)
+                costs, in_turn = workload.modelled(threads, arguments.repeats)
+                together = sum(costs)
+                accounts.append([name, step, str(threads), *(f"{seconds * 1e6:.0f}" for seconds in costs)])
                 cells.append(f"{in_turn / threads / together:.0%} ({alone / threads / together:.0%})")
-            check = workload.measured(cores, arguments.repeats) / workload.modelled(cores, arguments.repeats)[0]
+            check = workload.measured(cores, arguments.repeats) / sum(workload.modelled(cores, arguments.repeats)[0])
             print(f"| {name} | {step} | {' | '.join(cells)} | {check:.2f} |", flush=True)
-    print("\nIn brackets, against the step as one thread divides it, so that the cost of smaller items counts too.")
+    print("\nIn brackets, against the step as one thread divides it, so that the cost of smaller items counts too.\n")
+    causes = (field.replace("_", " ").capitalize() for field in Costs._fields)
+    _print_heading("Modelled µs", "Step", "Threads", *causes)
+    for account in accounts:
+        print(f"| {' | '.join(account)} |")
 
 
 if __name__ == "__main__":
