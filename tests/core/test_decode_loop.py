@@ -17,7 +17,7 @@ from atom_core.runtime.sampling import TOP, Fault, Sampling
 from atom_core.standalone.pages import PagePool
 from tests.support.marks import slow_except
 from tests.support.models import reference
-from tests.support.models.checkpoints import ONE_OF_EACH_FAMILY, prompt
+from tests.support.models.checkpoints import ONE_OF_EACH_FAMILY, TINY, prompt
 
 PAGE_SIZE = 16
 PAGES_EACH = 4
@@ -133,15 +133,41 @@ def test_the_logprobs_of_a_prompt_over_its_chunks(tiny):
     assert empty.values.shape == (0, 2)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3", "deepseek-v3"])
-def test_the_last_layer_finishes_only_the_wanted_tokens(tiny, name):
+def hidden_of_a_mixed_step(host, wanted=None):
+    """A prompt's second chunk, a whole prompt, and a chunk that goes on past its prompt's end: 30 tokens."""
+    work = []
+    for index, (prompt_length, start, end) in enumerate([(40, 26, 40), (10, 0, 10), (20, 17, 23)]):
+        pages = [range(index * PAGES_EACH, (index + 1) * PAGES_EACH)] * len(host.pool.groups)
+        request = Request(prompt(end, seed=index), prompt_length, end + 1, pages)
+        if start:
+            forward(host.model, host.pool.groups, [Work(request, start)], wanted=None if wanted is None else [])
+        request.num_computed = start
+        work.append(Work(request, end - start))
+    return forward(host.model, host.pool.groups, work, wanted=wanted).hidden.clone()
+
+
+@pytest.mark.parametrize("name", slow_except(["llama", "gemma3", "deepseek-v3"], TINY))
+def test_unread_tokens_change_no_bit_of_the_wanted_ones_or_of_the_cache(tiny, name):
     host = Host(tiny(name))
-    request = Request(prompt(30), 30, 31, [range(2)] * len(host.pool.groups))
-    whole = forward(host.model, host.pool.groups, [Work(request, 30)]).hidden.clone()
+    results = []
+    for wanted in (None, [13, 23, 29], [0, 14, 15], [26, 27, 28]):  # the last is replayed
+        for cache in host.pool.tensors:
+            cache.zero_()
+        results.append((hidden_of_a_mixed_step(host, wanted), [cache.clone() for cache in host.pool.tensors]))
+        rows = wanted or slice(None)
+        assert results[-1][0][rows].equal(results[0][0][rows])
+        assert all(map(torch.equal, results[-1][1], results[0][1]))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("name", ["llama", "deepseek-v3"])
+def test_the_last_layer_attends_only_for_the_wanted_tokens(tiny, monkeypatch, name, backend):
+    monkeypatch.setenv("ATOM_KERNELS", backend)
+    host = Host(tiny(name))
+    whole = hidden_of_a_mixed_step(host)
     sizes = []
     *_, last_layer = host.model.model.layers.values()
-    last_layer.mlp.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
-    for wanted in ([4, 29], [], [0, 17], [8, 9]):  # the last is replayed
-        hidden = forward(host.model, host.pool.groups, [Work(request, 30)], wanted=wanted).hidden
-        assert hidden[wanted].equal(whole[wanted])
+    for module in (last_layer.self_attn, last_layer.mlp):
+        module.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    torch.testing.assert_close(hidden_of_a_mixed_step(host, [4, 29])[[4, 29]], whole[[4, 29]], atol=1e-4, rtol=0)
     assert sizes == [2, 2]

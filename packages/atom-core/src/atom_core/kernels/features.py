@@ -25,6 +25,8 @@ class Feature(Enum):
     """`PagedBatch.image_spans`."""
     LORA = auto()
     """`add_low_rank`."""
+    NARROWED_PLANS = auto()
+    """`narrow_plan`."""
     PLANS_IN_REPLAY = auto()
     """A decode's plans have one `launch_shape`, so `plan_decode` and the sampler's ops can join a step's replay."""
     PYTHON_IN_STEP = auto()

@@ -122,6 +122,13 @@ class Kernels(ABC):
         """`full_attention` within each of several sequences that lie end to end. Tokens after the last get zeros."""
         raise NotImplementedError
 
+    def narrow_plan(self, out: CachePlan, plan: CachePlan, wanted: Tensor) -> None:
+        """Updates `out`, a plan of the same kind, for a step of only the tokens of `plan` that `wanted` lists.
+
+        Each reads the cache as it would have, and none writes to it. None may be padding, or see ahead in an image.
+        """
+        raise NotImplementedError
+
     # The ops that follow are made of others or of torch's, unless a back end has them whole.
 
     def state_plan(self, max_tokens: int, page_size: int, device: torch.device) -> StatePlan:

@@ -53,9 +53,6 @@ class Buffers:
         self.normalized = self.new()
         self.update = self.new()
 
-        # The residual and the update of the wanted tokens alone.
-        self.gathered = (self.new(), self.new())
-
         # Attention.
         self.qkv = self.new()
         self.queries = self.new()

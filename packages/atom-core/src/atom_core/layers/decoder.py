@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
+from atom_core.layers.attention.cache import CachingAttention
 from atom_core.layers.attention.rope import CosSin
 from atom_core.layers.context import Context
 from atom_core.layers.embedding import Embedding
@@ -37,11 +38,12 @@ class DecoderLayer(nn.Module):
 
     def forward(self, residual: Tensor, update: Tensor | None, cos_sin: CosSin, step: Step) -> Tensor | None:
         """Takes and returns an update not yet added to the residual: the next norm adds it in the same pass."""
-        return self.feed_forward(residual, self.attend(residual, update, cos_sin, step))
+        return self.feed_forward(residual, self.self_attn(self.attention_input(residual, update), cos_sin, step))
 
-    def attend(self, residual: Tensor, update: Tensor | None, cos_sin: CosSin | None, step: Step) -> Tensor:
-        attention_out: Tensor = self.self_attn(self.input_layernorm(residual, update), cos_sin, step)
-        return attention_out
+    def attention_input(self, residual: Tensor, update: Tensor | None) -> Tensor:
+        """Also adds the update to the residual."""
+        normalized: Tensor = self.input_layernorm(residual, update)
+        return normalized
 
     def feed_forward(self, residual: Tensor, attention_out: Tensor) -> Tensor:
         """What follows attention, in which no token meets another."""
@@ -76,14 +78,17 @@ class PostNormLayer(nn.Module):
         self._kernels = self.post_attention_layernorm.context.kernels
 
     def forward(self, residual: Tensor, update: Tensor | None, cos_sin: CosSin, step: Step) -> Tensor:
-        if update is not None:
-            self._kernels.scale(residual, update, addend=residual)
-        attention_out = self.self_attn(residual, cos_sin, step)
+        attention_out = self.self_attn(self.attention_input(residual, update), cos_sin, step)
         self.post_attention_layernorm.in_place(attention_out)
         self._kernels.scale(residual, attention_out, addend=residual)
         mlp_out: Tensor = self.mlp(residual)
         self.post_feedforward_layernorm.in_place(mlp_out)
         return mlp_out
+
+    def attention_input(self, residual: Tensor, update: Tensor | None) -> Tensor:
+        if update is not None:
+            self._kernels.scale(residual, update, addend=residual)
+        return residual
 
 
 class Decoder(nn.Module):
@@ -118,10 +123,12 @@ class Decoder(nn.Module):
 
     @property
     def can_narrow(self) -> bool:
-        """Whether it can take only the wanted tokens through the end of its last layer. Subclasses have other needs."""
-        kinds = [type(layer) for layer in self.layers.values()]
-        is_plain = type(self) is Decoder and kinds[-1:] in ([DecoderLayer], [SandwichLayer])
-        return is_plain and self.context.groups.is_last_stage and not self.tapped_layers
+        """Whether it can take only the wanted tokens through its last layer. Subclasses have other needs."""
+        if type(self) is not Decoder or not self.layers or self.tapped_layers or not self.context.groups.is_last_stage:
+            return False
+        *_, layer = self.layers.values()
+        is_plain = type(layer) in (DecoderLayer, SandwichLayer, PostNormLayer)
+        return is_plain and isinstance(layer.self_attn, CachingAttention) and layer.self_attn.can_narrow
 
     def hidden_for_draft(self, hidden: Tensor) -> Tensor:
         return self._taps(hidden) if self.tapped_layers else hidden
@@ -141,8 +148,7 @@ class Decoder(nn.Module):
         for index, layer in enumerate(self.layers.values()):
             self._tap(index, residual, update)
             if step.wanted is not None and index + 1 == len(self.layers):
-                assert isinstance(layer, DecoderLayer)
-                return self._finish_wanted(layer, residual, layer.attend(residual, update, cos_sin, step), step.wanted)
+                return self._finish_wanted(layer, residual, update, cos_sin, step)
             update = layer(residual, update, cos_sin, step)
             if index < len(deepstack):
                 kernels.scale(residual, deepstack[index], addend=residual)
@@ -154,16 +160,36 @@ class Decoder(nn.Module):
         hidden: Tensor = self.norm(residual, update)
         return hidden
 
-    def _finish_wanted(self, layer: DecoderLayer, residual: Tensor, update: Tensor, wanted: Sequence[int]) -> Tensor:
-        """Returns a row for each of `wanted`."""
-        buffers = self.context.buffers
-        narrow_residual, narrow_update = (buffer(len(wanted), residual.shape[1]) for buffer in buffers.gathered)
-        if not wanted:
-            return narrow_residual
-        self.context.kernels.embed(narrow_residual, residual, buffers.wanted(len(wanted)))
-        self.context.kernels.embed(narrow_update, update, buffers.wanted(len(wanted)))
-        hidden: Tensor = self.norm(narrow_residual, layer.feed_forward(narrow_residual, narrow_update))
+    def _finish_wanted(
+        self, layer: nn.Module, residual: Tensor, update: Tensor | None, cos_sin: CosSin | None, step: Step
+    ) -> Tensor:
+        """Returns a row for each wanted token. The others only leave their keys and values in the last layer."""
+        assert isinstance(layer, DecoderLayer | PostNormLayer)
+        attention = layer.self_attn
+        assert isinstance(attention, CachingAttention)
+        assert attention.cache
+        if not step.wanted:
+            attention.write_cache(layer.attention_input(residual, update), cos_sin, step)
+            return residual[:0]
+        wanted = self.context.buffers.wanted(len(step.wanted))
+        own_residual = self._rows(residual, wanted, "residual")
+        own_update = None if update is None else self._rows(update, wanted, "update")
+        attention.write_cache(layer.attention_input(residual, update), cos_sin, step)
+        own_step = attention.cache.narrowed(step, wanted)
+        own_update = layer(own_residual, own_update, self._angles_of(cos_sin, wanted), own_step)
+        hidden: Tensor = self.norm(own_residual, own_update)
         return hidden
+
+    def _angles_of(self, cos_sin: CosSin | None, wanted: Tensor) -> CosSin | None:
+        if isinstance(cos_sin, Tensor):
+            return self._rows(cos_sin, wanted, "angles")
+        return cos_sin and {name: self._rows(angles, wanted, f"{name} angles") for name, angles in cos_sin.items()}
+
+    def _rows(self, by_token: Tensor, wanted: Tensor, name: str) -> Tensor:
+        """A copy of the wanted tokens' rows, in a buffer of its own."""
+        rows = self.context.buffers.named(f"wanted {name}", by_token.dtype)(len(wanted), *by_token.shape[1:])
+        self.context.kernels.embed(rows.flatten(1), by_token.flatten(1), wanted)
+        return rows
 
     def _taps(self, like: Tensor) -> Tensor:
         num_tokens, hidden_size = like.shape

@@ -310,6 +310,7 @@ AtomObject* atom_all_reduce(AtomTensor x, AtomChannel channel);
 AtomObject* atom_all_gather(AtomTensor out, AtomTensor x, AtomChannel channel);
 AtomObject* atom_plan_decode(AtomObject* plan, AtomTensor lengths, AtomTensor query_starts, AtomTensor page_table,
                              int64_t page_size);
+AtomObject* atom_narrow_plan(AtomObject* out, AtomObject* plan, AtomTensor wanted);
 AtomObject* atom_plan_state(AtomTensor segments, AtomTensor lengths, AtomTensor page_table, int64_t page_size);
 AtomObject* atom_scale_logits(AtomTensor logits, float cap, float factor);
 AtomObject* atom_apply_rules(AtomTensor tokens, AtomTensor scores, AtomObject* plan, AtomTensor lengths,

@@ -224,6 +224,9 @@ class CpuKernels(Kernels):
             handle = self._handle(plan, CpuPlan, CpuLatentPlan)
             self._run("plan_decode", handle, lengths, query_starts, page_table, page_size)
 
+    def narrow_plan(self, out: CachePlan, plan: CachePlan, wanted: Tensor) -> None:
+        self._run("narrow_plan", self._handle(out, type(plan)), self._handle(plan, CpuPlan, CpuLatentPlan), wanted)
+
     def scale_logits(self, logits: Tensor, cap: float, factor: float) -> None:
         self._run("scale_logits", logits, cap, factor)
 

@@ -112,6 +112,16 @@ class ReferencePlan(CachePlan):
             )
             self.requests.append(request)
 
+    def batch_of(self, wanted: Tensor) -> PagedBatch:
+        """Some of the step's tokens, each as a request that writes nothing."""
+        tokens = [self.tokens[index] for index in wanted.tolist()]
+        return PagedBatch(
+            query_starts=torch.arange(len(tokens) + 1),
+            context_lens=torch.tensor([token.position + 1 for token in tokens]),
+            page_table=torch.stack([token.pages for token in tokens]),
+            slots=torch.full_like(wanted, -1),
+        )
+
     def write(self, cache: Tensor, rows: Tensor) -> None:
         """`Kernels.write_cache`."""
         tokens_per_row = self._page_size // cache.shape[1]

@@ -109,6 +109,10 @@ class ReferenceKernels(Kernels):
     def chunked_plan(self, num_heads: int, num_kv_heads: int, page_size: int, chunk_size: int) -> CachePlan:
         return ReferencePlan(page_size, chunk_size, chunked=True)
 
+    def narrow_plan(self, out: CachePlan, plan: CachePlan, wanted: Tensor) -> None:
+        assert isinstance(plan, ReferencePlan)
+        out.update(plan.batch_of(wanted))
+
     def write_cache(self, cache: Tensor, rows: Tensor, plan: CachePlan) -> None:
         assert isinstance(plan, ReferencePlan)
         plan.write(cache, rows)

@@ -8,8 +8,9 @@ from torch import Tensor
 from atom_core.checkpoint.cache_scales import claim_cache_scale, read_cache_scale
 from atom_core.checkpoint.claims import Claims, Fetch
 from atom_core.checkpoint.plan import Binder, SelfLoading
-from atom_core.checkpoint.sharding import Materializer
+from atom_core.checkpoint.sharding import Materializer, ShardedModule
 from atom_core.kernels.arguments import Angles, HeadNorms
+from atom_core.layers.attention.rope import CosSin
 from atom_core.layers.buffers import Buffer
 from atom_core.layers.context import Context
 from atom_core.parallel.groups import Group
@@ -132,6 +133,12 @@ class PagedCache(SelfLoading):
         plan = step.plans[self.name]
         return plan.read_plan if isinstance(plan, ContextParallelPlan) else plan
 
+    def narrowed(self, step: Step, wanted: Tensor) -> Step:
+        """A step in which these tokens alone read this cache, once their rows are written."""
+        plan = self.new_plan(page_size=self.tensors[0].shape[1])
+        self.context.kernels.narrow_plan(plan, self.bound_plan(step), wanted)
+        return replace(step, plans={self.name: plan})
+
     def rescale_output(self, out: Tensor) -> None:
         """Makes up for the scale of the values that attention has summed into `out`."""
         if self.scales[-1] != 1:
@@ -146,3 +153,18 @@ class PagedCache(SelfLoading):
         out = buffer(len(rows), pcp.size, *rows.shape[1:]).flatten(0, 1)
         self.context.kernels.call(lambda: pcp.all_gather(out, rows))
         return out
+
+
+class CachingAttention(ShardedModule):
+    """Attention in which a token needs nothing of the others but their rows in its `cache`."""
+
+    cache: PagedCache | None
+
+    @property
+    def can_narrow(self) -> bool:
+        """Whether `write_cache` for all tokens, and then a `narrowed` step, can take the place of a whole one."""
+        return self.cache is not None
+
+    def write_cache(self, x: Tensor, cos_sin: CosSin, step: Step) -> None:
+        """Only what `forward` leaves in the cache."""
+        raise NotImplementedError

@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from atom_core.checkpoint.config import Config
-from atom_core.checkpoint.sharding import Materializer, ShardedModule
+from atom_core.checkpoint.sharding import Materializer
 from atom_core.checkpoint.stored_rope import has_interleaved_rows
 from atom_core.kernels.arguments import Angles, HeadNorms
-from atom_core.layers.attention.cache import PagedCache
+from atom_core.layers.attention.cache import CachingAttention, PagedCache
 from atom_core.layers.attention.rope import CosSin, RopeNames
 from atom_core.layers.context import Context
 from atom_core.layers.linear import Linear, channels, project, shard_together
@@ -54,12 +54,13 @@ def attend_bidirectionally(
     return out
 
 
-class Attention(ShardedModule):
+class Attention(CachingAttention):
     """GQA (Ainslie et al., 2023) with RoPE over a paged cache, from and to [tokens, hidden_size].
 
     `qk_norm` is the class of a norm for each head of queries and keys. `rope` tells whether to rotate, or in a model
     with a `RopeSet`, by which of its members. A config with `is_causal` off gets attention in both directions, and no
-    cache. A family that differs otherwise overrides `build_inputs`, `build_cache`, `attend` or `attend_to_cache`.
+    cache. A family that differs otherwise overrides `build_inputs`, `build_cache`, `finish_keys_and_values`, `attend`
+    or `attend_to_cache`.
     """
 
     is_sparse = False
@@ -131,11 +132,18 @@ class Attention(ShardedModule):
 
     def forward(self, x: Tensor, cos_sin: CosSin, step: Step) -> Tensor:
         context = self.context
-        num_kv_heads = len(self.local_kv_heads)
-        qkv = project(context, context.buffers.qkv, x, *self.inputs).unflatten(1, (-1, self.head_dim))
-        queries, keys, values = qkv.tensor_split([-2 * num_kv_heads, -num_kv_heads], dim=1)
+        queries, keys, values = self._project(x, self.inputs)
         out = self.attend(queries, keys, values, self.angles(cos_sin), step)
         return context.sum_over_tp(project(context, context.buffers.update, out.flatten(1), self.o_proj))
+
+    def write_cache(self, x: Tensor, cos_sin: CosSin, step: Step) -> None:
+        assert self.cache
+        without_queries = self.inputs[1:] or self.inputs  # a merged projection makes them all the same
+        queries, keys, values = self._project(x, without_queries)
+        self.cache.rope_and_write(step, queries[:, :0], keys, values, self._head_norms(), self.angles(cos_sin))
+
+    def finish_keys_and_values(self, keys: Tensor, values: Tensor) -> None:
+        """What a family does to them in place, before any norm of each head and RoPE."""
 
     def angles(self, cos_sin: CosSin) -> Angles:
         """This layer's, among those of the step."""
@@ -148,7 +156,7 @@ class Attention(ShardedModule):
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, angles: Angles, step: Step) -> Tensor:
         """All that lies between the projections. Each tensor is [tokens, heads, head_dim], and may be overwritten."""
-        norms = HeadNorms(self.q_norm.weight, self.k_norm.weight, self.q_norm.epsilon) if self.has_head_norms else None
+        norms = self._head_norms()
         if self.cache is None:
             self.context.kernels.norm_and_rope(queries, keys, norms, angles)
             return attend_bidirectionally(self.context, step, queries, keys, values, self.scale)
@@ -165,6 +173,17 @@ class Attention(ShardedModule):
         self.context.kernels.attention(out, queries, keys, value_cache, plan, scale, self.sinks, self.soft_cap)
         self.cache.rescale_output(out)
         return out
+
+    def _project(self, x: Tensor, inputs: tuple[Linear, ...]) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values. The queries have no heads if `inputs` leave them out."""
+        num_kv_heads = len(self.local_kv_heads)
+        qkv = project(self.context, self.context.buffers.qkv, x, *inputs).unflatten(1, (-1, self.head_dim))
+        queries, keys, values = qkv.tensor_split([-2 * num_kv_heads, -num_kv_heads], dim=1)
+        self.finish_keys_and_values(keys, values)
+        return queries, keys, values
+
+    def _head_norms(self) -> HeadNorms | None:
+        return HeadNorms(self.q_norm.weight, self.k_norm.weight, self.q_norm.epsilon) if self.has_head_norms else None
 
 
 class WholeNormAttention(Attention):
@@ -184,7 +203,9 @@ class WholeNormAttention(Attention):
         self.q_norm = ShardedRMSNorm(context, self.q_proj.out_features, epsilon, self.q_proj.rows)
         self.k_norm = ShardedRMSNorm(context, self.k_proj.out_features, epsilon, self.k_proj.rows)
 
+    def finish_keys_and_values(self, keys: Tensor, values: Tensor) -> None:
+        self.k_norm.in_place(keys.flatten(1))
+
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, angles: Angles, step: Step) -> Tensor:
         self.q_norm.in_place(queries.flatten(1))
-        self.k_norm.in_place(keys.flatten(1))
         return super().attend(queries, keys, values, angles, step)

@@ -5,10 +5,10 @@ from collections.abc import Hashable
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.checkpoint.sharding import Materializer, ShardedModule
+from atom_core.checkpoint.sharding import Materializer
 from atom_core.kernels.arguments import Cached, LatentShape
-from atom_core.layers.attention.cache import PagedCache
-from atom_core.layers.attention.rope import latent_softmax_gain
+from atom_core.layers.attention.cache import CachingAttention, PagedCache
+from atom_core.layers.attention.rope import CosSin, latent_softmax_gain
 from atom_core.layers.context import Context
 from atom_core.layers.linear import Linear, channels, project, shard_together
 from atom_core.layers.norm import LayerNorm, RMSNorm
@@ -79,12 +79,14 @@ class Indexer(nn.Module):
         context.kernels.indexer_topk(topk_indices, queries, head_weights, keys)
 
 
-class LatentAttention(ShardedModule):
+class LatentAttention(CachingAttention):
     """DeepSeek-V2's MLA, from and to [tokens, hidden_size]. Only the latent is cached, and the op applies `kv_b_proj`.
 
     A `sparse` layer reads `index_topk` rows for each token: those that its indexer chooses, or if it has none,
     those that the last layer with one chose. If `gated`, a sigmoid of `g_proj` scales each head's output.
     """
+
+    cache: LatentCache
 
     def __init__(
         self,
@@ -151,12 +153,7 @@ class LatentAttention(ShardedModule):
         new_rows = projected[:, None, q_proj.local_out_features :]
 
         queries = self._queries(q_latent)
-        if self.indexer and cos_sin is not None:
-            self.indexer.finish_keys(new_rows[..., latent_width:], cos_sin)
-        rotary_queries = queries[..., shape.qk_nope_head_dim :]
-        plan = self.cache.rope_and_write_latents(
-            step, rotary_queries, new_rows, self.kv_a_layernorm, cos_sin, self.interleaved
-        )
+        plan = self._rope_and_write(queries[..., shape.qk_nope_head_dim :], new_rows, cos_sin, step)
 
         (cache,) = self.cache.tensors
         latents, index_keys = cache.tensor_split([latent_width], dim=-1)
@@ -170,6 +167,23 @@ class LatentAttention(ShardedModule):
         if self.g_proj:
             context.kernels.sigmoid_gate(out.flatten(1), project(context, context.buffers.queries, x, self.g_proj))
         return context.sum_over_tp(project(context, context.buffers.update, out.flatten(1), self.o_proj))
+
+    @property
+    def can_narrow(self) -> bool:
+        """An earlier layer's choice of rows has a row for every token."""
+        return self.indexer is not None or not self.cache.index_topk
+
+    def write_cache(self, x: Tensor, cos_sin: CosSin | None, step: Step) -> None:
+        assert cos_sin is None or isinstance(cos_sin, Tensor)
+        new_rows = project(self.context, self.context.buffers.qkv, x, *self._inputs[1:])[:, None]
+        no_queries = new_rows[:, :0, : self.shape.qk_rope_head_dim]
+        self._rope_and_write(no_queries, new_rows, cos_sin, step)
+
+    def _rope_and_write(self, rotary_queries: Tensor, rows: Tensor, cos_sin: Tensor | None, step: Step) -> CachePlan:
+        if self.indexer and cos_sin is not None:
+            self.indexer.finish_keys(rows[..., -self.indexer.head_dim :], cos_sin)
+        norm = self.kv_a_layernorm
+        return self.cache.rope_and_write_latents(step, rotary_queries, rows, norm, cos_sin, self.interleaved)
 
     def _queries(self, q_latent: Tensor) -> Tensor:
         """[tokens, num_heads, qk_head_dim]. With no `q_lora_rank`, the first projection has already made them."""

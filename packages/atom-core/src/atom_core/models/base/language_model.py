@@ -197,10 +197,12 @@ class LanguageModel(Family):
         )
 
     def _narrows(self, step: Step, num_wanted: int) -> bool:
-        """Whether to finish the last layer only for the wanted tokens. LoRAs and images count on having all."""
-        needs_all = self._exchanges_tokens or step.deepstack is not None or any(run.lora for run in step.loras)
-        can_narrow = isinstance(self.model, Decoder) and self.model.can_narrow and self.context.device.type == "cpu"
-        return can_narrow and not needs_all and 2 * num_wanted < len(step.token_ids)
+        """Whether to run the last layer only for the wanted tokens. LoRAs and images count on having all."""
+        if 2 * num_wanted >= len(step.token_ids) or Feature.NARROWED_PLANS not in self.kernels.features:
+            return False
+        has_images = step.deepstack is not None or (self.images_see_ahead and step.embeddings is not None)
+        needs_all = self._exchanges_tokens or has_images or any(run.lora for run in step.loras)
+        return not needs_all and isinstance(self.model, Decoder) and self.model.can_narrow
 
     def _check_direction(self, whole: Config) -> None:
         for config in (whole, whole.language_model):

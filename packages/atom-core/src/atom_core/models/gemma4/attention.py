@@ -3,7 +3,6 @@
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.kernels.arguments import Angles
 from atom_core.layers.attention.gqa import Attention
 from atom_core.layers.attention.rope import CosSin, RopeNames
 from atom_core.layers.context import Context
@@ -27,9 +26,8 @@ class NormedAttention(Attention):
             del self.v_proj
             self.inputs = (self.q_proj, self.k_proj, self.k_proj)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, angles: Angles, step: Step) -> Tensor:
+    def finish_keys_and_values(self, keys: Tensor, values: Tensor) -> None:
         self.v_norm.in_place(values)
-        return super().attend(queries, keys, values, angles, step)
 
 
 class SharedCacheAttention(nn.Module):

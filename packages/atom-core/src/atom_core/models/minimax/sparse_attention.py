@@ -68,11 +68,12 @@ class BlockSparseAttention(Attention):
         self.indexer = BlockIndexer(config, context, shape, self.local_kv_heads) if sparse else None
 
     def forward(self, x: Tensor, cos_sin: CosSin, step: Step) -> Tensor:
-        if self.indexer:
-            assert self.cache
-            index_keys = self.cache.tensors[0][..., self.head_dim :]
-            self.indexer(self._topk_blocks(len(x)), x, cos_sin, index_keys, self.cache.read_plan(step))
+        self._index(x, cos_sin, step)
         return super().forward(x, cos_sin, step)
+
+    def write_cache(self, x: Tensor, cos_sin: CosSin, step: Step) -> None:
+        self._index(x, cos_sin, step)
+        super().write_cache(x, cos_sin, step)
 
     def attend_to_cache(self, queries: Tensor, plan: CachePlan) -> Tensor:
         if not self.indexer:
@@ -87,6 +88,12 @@ class BlockSparseAttention(Attention):
             block_attention, out, queries, keys, values, plan, self.scale, topk_blocks, block_size
         )
         return out
+
+    def _index(self, x: Tensor, cos_sin: CosSin, step: Step) -> None:
+        if self.indexer:
+            assert self.cache
+            index_keys = self.cache.tensors[0][..., self.head_dim :]
+            self.indexer(self._topk_blocks(len(x)), x, cos_sin, index_keys, self.cache.read_plan(step))
 
     def _topk_blocks(self, num_tokens: int) -> Tensor:
         assert self.indexer
