@@ -35,6 +35,12 @@ void Team::defer(RowWork work) {
 void Team::finish_deferred() { run_phase({}); }
 
 void Team::run_phase(Job items) {
+  // The others would only wait for a prologue of one part, and then have to learn that it is done.
+  if (deferred_.num_parts(size_) == 1) {
+    deferred_.run_part(0, 1);
+    deferred_.clear();
+  }
+  if (deferred_.empty() && items.count == 0) return;
   if (ledger_) ledger_->begin_phase();
   const int64_t num_parts = deferred_.num_parts(size_);
   const auto run_part = [&](int64_t part) { deferred_.run_part(part, num_parts); };
