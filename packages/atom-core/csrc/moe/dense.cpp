@@ -22,6 +22,7 @@ class GatedMlp final : public FusingOp {
     const int64_t tokens_per_pass = round_up(even_part(num_tokens, kMaxTokensPerPass), kPanel);
     for (int64_t first = 0; first < num_tokens; first += tokens_per_pass) {
       const MlpBatch batch{.mlp = mlp_,
+                           .pattern = mlp_,
                            .activation = activation_,
                            .tokens = {},
                            .rounds_intermediate = true,

@@ -1,6 +1,7 @@
 #include "moe/mlp_pass.h"
 
 #include <numeric>
+#include <utility>
 
 #include "layers/activation.h"
 #include "matmul/blocks.h"
@@ -44,6 +45,7 @@ class MlpPass {
 
   void run(Team& team) {
     Scratch scratch;
+    prefetch_patterns();
     plan(scratch);
     defer_packing(team);
 
@@ -69,39 +71,44 @@ class MlpPass {
 
   int64_t size_of(const MlpBatch& batch) const { return batch.tokens.empty() ? x_.shape[0] : batch.tokens.size(); }
 
-  void plan(Scratch& scratch) {
+  void prefetch_patterns() const {
+    const Expert* latest = nullptr;
     for (const MlpBatch& batch : batches_)
-      for (size_t offset = 0; offset < sizeof(Expert); offset += kCacheLine) prefetch_to_l2(&batch.mlp, offset);
+      if (std::exchange(latest, &batch.pattern) != &batch.pattern)
+        for (size_t offset = 0; offset < sizeof(Expert); offset += kCacheLine) prefetch_to_l2(latest, offset);
+  }
+
+  void plan(Scratch& scratch) {
     gates_.reserve(batches_.size());
     ups_.reserve(batches_.size());
     downs_.reserve(batches_.size());
     intermediates_.reserve(batches_.size());
     for (const MlpBatch& batch : batches_) {
-      gates_.push_back(plan_projection(batch.mlp.gate, batch, scratch));
-      ups_.push_back(plan_projection(batch.mlp.up, batch, scratch));
-      const Microkernel& kernel = choose_microkernel({.matrix = batch.mlp.down,
+      const Expert& pattern = batch.pattern;
+      gates_.push_back(plan_projection(batch.mlp.gate, pattern.gate, batch, scratch));
+      ups_.push_back(plan_projection(batch.mlp.up, pattern.up, batch, scratch));
+      const Microkernel& kernel = choose_microkernel({.matrix = pattern.down,
                                                       .x_dtype = batch.rounds_intermediate ? x_.dtype : ATOM_FLOAT32,
                                                       .num_tokens = size_of(batch)});
-      const Matrix& down = batch.mlp.down;
-      const Activations packed(kernel.format, size_of(batch), down, scratch);
-      downs_.push_back({.matrix = down, .kernel = kernel, .x = packed});
-      intermediates_.push_back(down.order ? Activations(Format::rows, size_of(batch), down.num_inputs, scratch)
-                                          : packed);
+      const Activations packed(kernel.format, size_of(batch), pattern.down, scratch);
+      downs_.push_back({.matrix = batch.mlp.down, .kernel = kernel, .x = packed});
+      intermediates_.push_back(
+          pattern.down.order ? Activations(Format::rows, size_of(batch), pattern.down.num_inputs, scratch) : packed);
     }
   }
 
   // A token is packed into rows once for all its experts. Panels mix tokens, and an order is one matrix's, so
   // those are packed for each list of tokens.
-  Projection plan_projection(const Matrix& matrix, const MlpBatch& batch, Scratch& scratch) {
+  Projection plan_projection(const Matrix& matrix, const Matrix& pattern, const MlpBatch& batch, Scratch& scratch) {
     const Microkernel& kernel =
-        choose_microkernel({.matrix = matrix, .x_dtype = x_.dtype, .num_tokens = size_of(batch)});
+        choose_microkernel({.matrix = pattern, .x_dtype = x_.dtype, .num_tokens = size_of(batch)});
     const bool is_listed = !batch.tokens.empty();
-    const int32_t* tokens = is_listed && (is_in_panels(kernel.format) || matrix.order) ? batch.tokens.data() : nullptr;
+    const int32_t* tokens = is_listed && (is_in_panels(kernel.format) || pattern.order) ? batch.tokens.data() : nullptr;
     auto input = std::ranges::find_if(inputs_, [&](const Input& input) {
-      return input.packed.suit(kernel.format, matrix) && input.tokens == tokens;
+      return input.packed.suit(kernel.format, pattern) && input.tokens == tokens;
     });
     if (input == inputs_.end()) {
-      const Activations packed(kernel.format, tokens ? size_of(batch) : x_.shape[0], matrix, scratch);
+      const Activations packed(kernel.format, tokens ? size_of(batch) : x_.shape[0], pattern, scratch);
       input = inputs_.insert(input, {.packed = packed, .tokens = tokens});
     }
     const bool gathers = is_listed && !tokens;
@@ -129,7 +136,7 @@ class MlpPass {
 
   // A down projection with an order of its own needs whole rows, which no block of the first phase has.
   void defer_reordering(Team& team) const {
-    if (std::ranges::none_of(downs_, [](const Projection& down) { return bool(down.matrix.order); })) return;
+    if (std::ranges::none_of(batches_, [](const MlpBatch& batch) { return bool(batch.pattern.down.order); })) return;
     team.defer({.num_rows = std::ssize(downs_),
                 .row_size = downs_[0].x.num_tokens() * downs_[0].x.num_columns(),
                 .body = [this](int64_t first, int64_t end) {
@@ -145,14 +152,14 @@ class MlpPass {
     const Projection& gate = gates_[batch];
     const int64_t shared_unit = std::lcm(gate.kernel.block_rows.unit, ups_[batch].kernel.block_rows.unit);
     const int64_t unit = std::lcm(shared_unit, column_unit(intermediates_[batch].format()));
-    return {.num_rows = gate.matrix.rows(),
+    return {.num_rows = batches_[batch].pattern.gate.rows(),
             .num_tokens = gate.x.num_tokens(),
             .block_rows = {.best = round_up(gate.kernel.block_rows.best, unit), .unit = unit}};
   }
 
   Extent down_extent(int64_t batch) const {
     const Projection& down = downs_[batch];
-    return {.num_rows = down.matrix.rows(), .num_tokens = down.x.num_tokens(), .block_rows = down.kernel.block_rows};
+    return {.num_rows = x_.width(), .num_tokens = down.x.num_tokens(), .block_rows = down.kernel.block_rows};
   }
 
   void activate(const Blocks& blocks, int64_t item) const {

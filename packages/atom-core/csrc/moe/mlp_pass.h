@@ -13,6 +13,7 @@ namespace atom {
 // One MLP, and the tokens that go through it.
 struct MlpBatch {
   const Expert& mlp;
+  const Expert& pattern;  // one that is like it, or itself
   const AtomActivation& activation;
   std::span<const int32_t> tokens;  // rows of x. With none listed, all in order.
   bool rounds_intermediate;         // to the dtype of x, where that is faster

@@ -98,6 +98,7 @@ class Moe final : public Op {
     batches.reserve(outputs.pairs.batches().size() + 1);
     if (shared_mlp_)
       batches.push_back({.mlp = *shared_mlp_,
+                         .pattern = *shared_mlp_,
                          .activation = shared_activation_,
                          .tokens = {},
                          .rounds_intermediate = true,
@@ -106,6 +107,7 @@ class Moe final : public Op {
                          .out_dtype = ATOM_FLOAT32});
     for (const SortedPairs::Batch& batch : outputs.pairs.batches())
       batches.push_back({.mlp = batch.expert,
+                         .pattern = table_.pattern_of(batch.expert),
                          .activation = activation_,
                          .tokens = batch.tokens,
                          .rounds_intermediate = rounds_intermediate_,

@@ -12,15 +12,31 @@ namespace {
 // Every merit is at least this, NaN included, which leaves minus infinity to mean "not available".
 constexpr float kLowestMerit = std::numeric_limits<float>::lowest();
 
+void pad_with_minus_infinity(float* values, int64_t count) {
+  std::fill(values + count, values + round_up(count, kLanes), -kInfinity);
+}
+
+// Of padded values.
+float greatest(const float* values, int64_t count) {
+  Vec best = load(values);
+  for (int64_t i = kLanes; i < count; i += kLanes) best = max(best, load(values + i));
+  return max_lane(best);
+}
+
+// The first of the greatest, among padded merits.
 int32_t take_best(float* merits, int64_t count) {
-  float* best = std::max_element(merits, merits + count);
-  *best = -kInfinity;
-  return best - merits;
+  const float best = greatest(merits, count);
+  Vec negated_places = splat(-kInfinity);
+  for (int64_t i = 0; i < count; i += kLanes)
+    negated_places = max(negated_places, load(merits + i) == best ? -(lane_numbers() + float(i)) : splat(-kInfinity));
+  const int32_t place = -max_lane(negated_places);
+  merits[place] = -kInfinity;
+  return place;
 }
 
 void softmax(float* logits, int64_t count) {
-  std::fill(logits + count, logits + round_up(count, kLanes), -kInfinity);
-  const float row_max = *std::max_element(logits, logits + count);
+  pad_with_minus_infinity(logits, count);
+  const float row_max = greatest(logits, count);
   Vec row_sum{};
   for (int64_t i = 0; i < count; i += kLanes) {
     store(logits + i, exp(load(logits + i) - row_max));
@@ -48,9 +64,9 @@ class Route final : public FusingOp {
   }
 
   void run(Team& team) const override {
-    constexpr int64_t kCostOfAComparison = 4;  // scalar, against one element of a vector loop
+    constexpr int64_t kPassesForAChoice = 2;
     team.defer({.num_rows = logits_.shape[0],
-                .row_size = num_experts() * top_k() * kCostOfAComparison,
+                .row_size = num_experts() * top_k() * kPassesForAChoice,
                 .tensors = {&topk_ids_, &topk_weights_, &logits_},
                 .body = [this](int64_t first, int64_t end) { route_tokens(first, end); }});
   }
@@ -76,6 +92,7 @@ class Route final : public FusingOp {
       score(scores);
       for (int64_t i = 0; i < num_experts(); i += kLanes)
         store(merits + i, max(load(scores + i) + load(bias + i), splat(kLowestMerit)));
+      pad_with_minus_infinity(merits, num_experts());
       if (routing_.topk_groups < routing_.num_groups) drop_weak_groups(merits);
 
       float total = 1e-20f;
@@ -117,6 +134,7 @@ class Route final : public FusingOp {
       std::partial_sort_copy(members, members + size, best, best + num_best, std::greater<>());
       group_merits[group] = std::max(kLowestMerit, std::accumulate(best, best + num_best, 0.0f));
     }
+    pad_with_minus_infinity(group_merits, routing_.num_groups);
     for (int64_t i = 0; i < routing_.topk_groups; i++) take_best(group_merits, routing_.num_groups);
     for (int64_t group = 0; group < routing_.num_groups; group++) {
       const bool taken = group_merits[group] == -kInfinity;

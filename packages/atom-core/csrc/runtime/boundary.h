@@ -10,8 +10,14 @@ extern "C" {
 #include "atom.h"
 }
 
+namespace atom {
+struct Op;
+}
+
 struct AtomObject {
   virtual ~AtomObject() = default;
+  // A replay asks this of every op, and a dynamic_cast would keep the whole team waiting.
+  virtual const atom::Op* as_op() const { return nullptr; }
 };
 
 namespace atom {

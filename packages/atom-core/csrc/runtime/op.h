@@ -11,6 +11,7 @@ namespace atom {
 // A kernel bound to its arguments. The constructor checks shapes. Values, such as ids, may change from one replay to
 // the next, so `run` checks those before it writes anything. Only the team's leader calls it.
 struct Op : AtomObject {
+  const Op* as_op() const final { return this; }
   virtual void run(Team& team) const = 0;
   virtual bool takes_prologue() const { return false; }
 };

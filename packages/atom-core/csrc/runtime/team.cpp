@@ -19,9 +19,10 @@ void prefetch_first_ops(std::span<AtomObject*> ops) {
 void Team::run_ops(std::span<AtomObject*> ops) {
   for (size_t index = 0; index < ops.size(); index++) {
     prefetch_first_ops(ops.subspan(index));
-    const Op& op = object_as<Op>(ops[index]);
-    if (!op.takes_prologue()) finish_deferred();
-    op.run(*this);
+    const Op* op = ops[index] ? ops[index]->as_op() : nullptr;
+    require(op != nullptr, "only ops can be run");
+    if (!op->takes_prologue()) finish_deferred();
+    op->run(*this);
   }
   finish_deferred();
 }
