@@ -41,6 +41,7 @@ constexpr bool is_bf16(Format format) {
 
 // Columns that are packed apart from the others must start at a multiple of this.
 constexpr int64_t column_unit(Format format) {
+  if (format == Format::bf16_rows) return kLanes;
   return is_rounded(format) ? kGroup : is_split(format) || is_bf16(format) ? 2 * kLanes : kLanes;
 }
 
