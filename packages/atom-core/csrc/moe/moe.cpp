@@ -13,19 +13,19 @@ namespace {
 // The output of each MLP for each token of a pass, in float32. It lasts until the tokens' sums are made.
 class Outputs {
  public:
-  Outputs(SortedPairs sorted, int64_t num_shared_rows, int64_t hidden_size)
-      : pairs(std::move(sorted)),
+  Outputs(const ExpertTable& table, const Tensor& topk_ids, bool has_shared_mlp, int64_t hidden_size)
+      : pairs_(table, topk_ids, scratch_),
         stride_(padded_stride(hidden_size)),
-        rows_(scratch_.floats((pairs.num_slots() + num_shared_rows) * stride_)) {}
+        rows_(scratch_.floats((pairs_.num_slots() + (has_shared_mlp ? topk_ids.shape[0] : 0)) * stride_)) {}
 
+  const SortedPairs& pairs() const { return pairs_; }
   float* of_slot(int64_t slot) const { return rows_ + slot * stride_; }
-  float* of_shared_mlp(int64_t token) const { return of_slot(pairs.num_slots() + token); }
+  float* of_shared_mlp(int64_t token) const { return of_slot(pairs_.num_slots() + token); }
   int64_t row_bytes() const { return stride_ * sizeof(float); }
-
-  const SortedPairs pairs;
 
  private:
   Scratch scratch_{Scratch::kPastTheOp};
+  SortedPairs pairs_;
   int64_t stride_;
   float* rows_;
 };
@@ -81,8 +81,8 @@ class Moe final : public Op {
 
   void run_pass(Team& team, int64_t first_token, const Tensor& x) const {
     const int64_t num_tokens = x.shape[0];
-    const auto outputs = std::make_shared<const Outputs>(SortedPairs(table_, topk_ids_, first_token, num_tokens),
-                                                         shared_mlp_ ? num_tokens : 0, x.width());
+    const auto outputs = std::make_shared<const Outputs>(table_, topk_ids_.rows(first_token, num_tokens),
+                                                         shared_mlp_.has_value(), x.width());
     run_mlps(team, x, list_batches(*outputs));
     RowWork sums{.num_rows = num_tokens,
                  .row_size = topk_ids_.width() * x.width(),
@@ -95,7 +95,7 @@ class Moe final : public Op {
 
   std::vector<MlpBatch> list_batches(const Outputs& outputs) const {
     std::vector<MlpBatch> batches;
-    batches.reserve(outputs.pairs.batches().size() + 1);
+    batches.reserve(outputs.pairs().batches().size() + 1);
     if (shared_mlp_)
       batches.push_back({.mlp = *shared_mlp_,
                          .pattern = *shared_mlp_,
@@ -105,7 +105,7 @@ class Moe final : public Op {
                          .out = reinterpret_cast<char*>(outputs.of_shared_mlp(0)),
                          .out_row_bytes = outputs.row_bytes(),
                          .out_dtype = ATOM_FLOAT32});
-    for (const SortedPairs::Batch& batch : outputs.pairs.batches())
+    for (const SortedPairs::Batch& batch : outputs.pairs().batches())
       batches.push_back({.mlp = batch.expert,
                          .pattern = table_.pattern_of(batch.expert),
                          .activation = activation_,
@@ -126,7 +126,7 @@ class Moe final : public Op {
     else if (shared_) widen(shared_.dtype, shared_.at(token), hidden_size, total);
     else std::fill_n(total, round_up(hidden_size, kLanes), 0.0f);
     for (int64_t choice = 0; choice < topk_ids_.width(); choice++) {
-      const int32_t slot = outputs.pairs.slot(token_of_pass, choice);
+      const int32_t slot = outputs.pairs().slot(token_of_pass, choice);
       if (slot == SortedPairs::kNoSlot) continue;
       const float weight = read<float>(topk_weights_.at(token, choice));
       const float* values = outputs.of_slot(slot);

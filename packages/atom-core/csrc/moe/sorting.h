@@ -4,6 +4,7 @@
 #include <span>
 
 #include "moe/table.h"
+#include "runtime/scratch.h"
 
 namespace atom {
 
@@ -19,17 +20,17 @@ class SortedPairs {
     std::span<const int32_t> tokens;
   };
 
-  // Takes some rows of `topk_ids`, which must be valid. Tokens are then counted from the first of them.
-  SortedPairs(const ExpertTable& table, const Tensor& topk_ids, int64_t first_token, int64_t num_tokens);
+  // `topk_ids` must be valid. It keeps its lists in `scratch`.
+  SortedPairs(const ExpertTable& table, const Tensor& topk_ids, Scratch& scratch);
 
   const std::vector<Batch>& batches() const { return batches_; }
-  int64_t num_slots() const { return token_of_slot_.size(); }
+  int64_t num_slots() const { return num_slots_; }
   int32_t slot(int64_t token, int64_t choice) const { return slot_of_pair_[token * top_k_ + choice]; }
 
  private:
   int64_t top_k_;
-  std::vector<int32_t> slot_of_pair_;
-  std::vector<int32_t> token_of_slot_;
+  int32_t *slot_of_pair_, *token_of_slot_;
+  int64_t num_slots_ = 0;
   std::vector<Batch> batches_;
 };
 
