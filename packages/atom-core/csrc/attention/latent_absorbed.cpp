@@ -25,14 +25,8 @@ class AbsorbedPass : LatentAttention {
     team.account(
         [&] { return Account{"MLA, queries", share_of(kv_b_proj.row_major_bytes(), shape.qk_nope_head_dim)}; });
     for_each_head(team, shape.kv_lora_rank, &AbsorbedPass::absorb_queries);
-    const Tensor latent_queries = AtomTensor{.data = reinterpret_cast<char*>(latents_),
-                                             .dtype = ATOM_FLOAT32,
-                                             .item_size = sizeof(float),
-                                             .rank = 3,
-                                             .shape = {num_tokens_, shape.num_heads, cache.width()},
-                                             .stride = {stride_, num_tokens_ * stride_, 1}};
-    const PagedAttention dense{.out = latent_queries.first_channels(shape.kv_lora_rank),
-                               .queries = latent_queries,
+    const PagedAttention dense{.out = latents_as(result_dtype(), shape.kv_lora_rank),
+                               .queries = latents_as(ATOM_FLOAT32, cache.width()),
                                .keys = cache,
                                .values = cache.first_channels(shape.kv_lora_rank),
                                .sinks = {},
@@ -72,6 +66,21 @@ class AbsorbedPass : LatentAttention {
   // A head's query in the latent space, and later its result there.
   float* latent(int64_t i, int64_t head) const { return latents_ + (head * num_tokens_ + i) * stride_; }
 
+  Tensor latents_as(DType dtype, int64_t width) const {
+    const int64_t stride = stride_ * sizeof(float) / float_size(dtype);
+    return AtomTensor{.data = reinterpret_cast<char*>(latents_),
+                      .dtype = dtype,
+                      .item_size = float_size(dtype),
+                      .rank = 3,
+                      .shape = {num_tokens_, shape.num_heads, width},
+                      .stride = {stride, num_tokens_ * stride, 1}};
+  }
+
+  // Of attention's results. Weights of bfloat16 are faster with inputs of the same.
+  DType result_dtype() const {
+    return may_round() && kv_b_proj.weight.dtype == ATOM_BFLOAT16 ? ATOM_BFLOAT16 : ATOM_FLOAT32;
+  }
+
   void absorb_queries(int64_t head, int64_t first, int64_t count, Columns channels) const {
     const int64_t query_stride = padded_stride(queries.width());
     Scratch scratch;
@@ -104,10 +113,10 @@ class AbsorbedPass : LatentAttention {
 
   void project_values(int64_t head, int64_t first, int64_t count, Columns channels) const {
     const Microkernel& kernel = choose_microkernel(
-        {.matrix = kv_b_proj, .x_dtype = ATOM_FLOAT32, .num_tokens = count, .purpose = Purpose::attention});
+        {.matrix = kv_b_proj, .x_dtype = result_dtype(), .num_tokens = count, .purpose = Purpose::attention});
     Scratch scratch;
     const Activations x(kernel.format, count, shape.kv_lora_rank, scratch);
-    x.pack_all(ATOM_FLOAT32, [&](int64_t i) { return latent(first + i, head); });
+    x.pack_all(result_dtype(), [&](int64_t i) { return latent(first + i, head); });
     project(kernel, x, first_value_row(head) + channels.first, channels.count, out.dtype,
             [&](int64_t i, int64_t channel) { return out.at(tokens_[first + i], head, channels.first + channel); });
   }
