@@ -33,9 +33,8 @@ class AbsorbedPass : LatentAttention {
                                .plan = plan,
                                .may_round = may_round(),
                                .scale = scale};
-    Scratch scratch;
     if (topk_indices) attend_to_chosen(team, dense);
-    else dense.start(team, scratch);
+    else dense.run(team);
     team.account([&] { return Account{"MLA, values", share_of(kv_b_proj.total_bytes(), shape.v_head_dim)}; });
     for_each_head(team, shape.v_head_dim, &AbsorbedPass::project_values);
   }

@@ -1,5 +1,8 @@
 #include "attention/paged.h"
 
+#include <atomic>
+#include <memory>
+
 namespace atom {
 namespace {
 
@@ -13,15 +16,19 @@ ATOM_INLINE void fill_evenly(const char** addresses, int64_t count, const char* 
 // One call's work on the pieces of its plan.
 class PieceRunner {
  public:
-  PieceRunner(const PagedAttention& attention, float* partials)
+  PieceRunner(const PagedAttention& attention, Scratch& scratch)
       : op_(attention),
         plan_(attention.plan),
         v_head_dim_(attention.values.width()),
         heads_per_item_(plan_.heads_per_item()),
         parts_per_group_(ceil_div(plan_.group_size, heads_per_item_)),
-        partials_(partials) {}
+        partials_(scratch.floats(num_heads() * plan_.partial_blocks.size() * RowResult::size(v_head_dim_))),
+        counters_(scratch.take<Counter>(num_head_parts() * plan_.partial_blocks.size())) {
+    for (const int64_t index : plan_.split_queries)
+      std::uninitialized_value_construct_n(counters_of(plan_.queries[index]), num_head_parts());
+  }
 
-  int64_t num_items() const { return plan_.pieces.size() * plan_.num_kv_heads * parts_per_group_; }
+  int64_t num_items() const { return plan_.pieces.size() * num_head_parts(); }
 
   Account account() const {
     const int64_t width = op_.keys.width() + (op_.values.data == op_.keys.data ? 0 : v_head_dim_);
@@ -60,14 +67,29 @@ class PieceRunner {
       if (piece.partial == AttentionPlan::kNotSplit) write(softmax.result(row), query, head);
       else std::copy_n(softmax.result(row).data(), RowResult::size(v_head_dim_), partial(query, head, piece.partial));
     });
+    if (piece.partial != AttentionPlan::kNotSplit) merge_finished(item);
   }
 
-  // Merging goes by head, since a single request with one KV head may be all that there is.
-  int64_t num_merged_rows() const { return plan_.split_queries.size() * num_heads(); }
+ private:
+  struct Heads {
+    int64_t first, count;
+  };
 
-  void merge(int64_t index) const {
-    const Query& query = plan_.queries[plan_.split_queries[index / num_heads()]];
-    const int64_t head = index % num_heads();
+  struct alignas(kCacheLine) Counter {
+    std::atomic<int64_t> partials_done;
+  };
+
+  // The thread that leaves a query its last partial result merges them all, which saves a phase.
+  void merge_finished(int64_t item) const {
+    const Piece& piece = piece_of(item);
+    const Heads heads = heads_of(item);
+    const int64_t head_part = kv_head_of(item) * parts_per_group_ + item % parts_per_group_;
+    for (const Query& query : std::span(plan_.queries).subspan(piece.first_query, piece.num_queries))
+      if (++counters_of(query)[head_part].partials_done == query.num_partials)
+        for (int64_t head = heads.first; head < heads.first + heads.count; head++) merge(query, head);
+  }
+
+  void merge(const Query& query, int64_t head) const {
     PairwiseOrder order;
     float* stack[PairwiseOrder::kMaxDepth];
     for (int64_t i = 0; i < query.num_partials; i++) {
@@ -81,11 +103,8 @@ class PieceRunner {
     write({partial(query, head, 0), v_head_dim_}, query, head);
   }
 
- private:
-  struct Heads {
-    int64_t first, count;
-  };
-
+  Counter* counters_of(const Query& query) const { return counters_ + query.first_partial * num_head_parts(); }
+  int64_t num_head_parts() const { return plan_.num_kv_heads * parts_per_group_; }
   int64_t num_heads() const { return plan_.num_kv_heads * plan_.group_size; }
   const Piece& piece_of(int64_t item) const { return plan_.pieces[item / parts_per_group_ % plan_.pieces.size()]; }
   int64_t kv_head_of(int64_t item) const { return item / parts_per_group_ / plan_.pieces.size(); }
@@ -132,6 +151,7 @@ class PieceRunner {
   const AttentionPlan& plan_;
   int64_t v_head_dim_, heads_per_item_, parts_per_group_;
   float* partials_;  // [heads][partial results]
+  Counter* counters_;
 };
 
 class Attention final : public FusingOp {
@@ -173,21 +193,9 @@ void PagedAttention::check() const {
 
 void PagedAttention::run(Team& team) const {
   Scratch scratch;
-  start(team, scratch);
-  team.finish_deferred();
-}
-
-void PagedAttention::start(Team& team, Scratch& scratch) const {
-  const int64_t num_partial_rows = plan.num_kv_heads * plan.group_size * plan.partial_blocks.size();
-  const PieceRunner runner(*this, scratch.floats(num_partial_rows * RowResult::size(values.width())));
+  const PieceRunner runner(*this, scratch);
   team.account([&] { return runner.account(); });
   team.for_each(runner.num_items(), [&](int64_t item) { runner.attend(item); });
-  if (num_partial_rows == 0) return;
-  team.defer({.num_rows = runner.num_merged_rows(),
-              .row_size = num_partial_rows * values.width() / runner.num_merged_rows(),
-              .body = [runner](int64_t first, int64_t end) {
-                for (int64_t index = first; index < end; index++) runner.merge(index);
-              }});
 }
 
 void clear_padding(const Tensor& out, const AttentionPlan& plan) {

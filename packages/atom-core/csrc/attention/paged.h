@@ -16,8 +16,6 @@ struct PagedAttention {
 
   void check() const;
   void run(Team& team) const;
-  // The same, but the merging of split contexts is deferred. This and `scratch` must last until that is done.
-  void start(Team& team, Scratch& scratch) const;
 };
 
 // Writes zeros for the tokens that only pad the step.
