@@ -116,6 +116,20 @@ def test_a_dense_mlp_alone_and_beside_experts(every_cpu, tokens, hidden, width, 
     assert_margins_intact(actual)
 
 
+@given(stored=st.lists(storages, min_size=2, max_size=4), tokens=st.integers(1, 30), seed=seeds)
+def test_experts_that_are_stored_in_different_ways(cpu, stored, tokens, seed):
+    def run(kernels):
+        torch.manual_seed(seed)
+        experts = [expert for storage in stored for expert in random_experts(1, 64, 96, storage)]
+        table = kernels.expert_table(experts, torch.arange(len(stored)))
+        ids = torch.randint(len(stored), (tokens, 2), dtype=torch.int32)
+        x, out = (strided(tokens, 64) for _ in range(2))
+        kernels.moe(out, x, ids, torch.rand(tokens, 2) / 2, table, Activation())
+        return out
+
+    assert_matches(run(cpu), run(REFERENCE))
+
+
 @pytest.mark.parametrize("expert", [-1, 2])
 def test_bad_expert_id(cpu, expert):
     table = cpu.expert_table(random_experts(2, 8, 8), torch.arange(2))

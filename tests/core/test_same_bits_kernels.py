@@ -2,6 +2,7 @@
 
 from itertools import accumulate
 
+import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -105,6 +106,47 @@ def test_attention_that_may_round(
     requests.caches[1] = requests.caches[1].float().abs().to(cache_dtype)
     magnitudes = requests.attend(REFERENCE, spans, window, torch.float32)
     assert ((together - expected).abs() <= 3 * 2**-8 * magnitudes).all()
+
+
+@given(
+    lengths=st.lists(st.integers(12, 300), min_size=1, max_size=4),
+    page_size=st.sampled_from([1, 16]),
+    window=st.none() | st.integers(1, 100),
+    chunked=st.booleans(),
+    threads=st.sampled_from([2, 67]),
+    seed=seeds,
+)
+def test_a_narrowed_plan(cpu, lengths, page_size, window, chunked, threads, seed):
+    torch.manual_seed(seed)
+    kernels = on_threads(cpu, threads)
+    requests = Requests(lengths, 0, page_size, heads=4, width=32, dtype=torch.bfloat16)
+    queries = torch.cat([own[length - 12 : length] for own, length in zip(requests.queries, lengths, strict=True)])
+    new_plan = kernels.chunked_plan if chunked and window else kernels.attention_plan
+    whole, narrowed = (new_plan(4, 2, page_size, window) for _ in range(2))
+    query_starts = 12 * torch.arange(len(lengths) + 1)
+    whole.update(PagedBatch(query_starts, torch.tensor(lengths), requests.table, torch.full((len(queries),), -1)))
+    wanted = (torch.rand(len(queries)) < 0.5).nonzero()[:, 0]
+    kernels.narrow_plan(narrowed, whole, wanted)
+
+    def attend(queries, plan):
+        out = torch.empty_like(queries)
+        kernels.attention(out, queries, *requests.caches, plan, 0.2)
+        return out
+
+    assert attend(queries[wanted], narrowed).equal(attend(queries, whole)[wanted])
+
+
+def test_a_plan_is_narrowed_only_to_its_own_tokens_and_into_one_like_it(cpu):
+    whole, narrowed = (cpu.attention_plan(4, 2, 16, None) for _ in range(2))
+    with_padding = torch.tensor([0, 1, -1])
+    whole.update(PagedBatch(torch.tensor([0, 2]), torch.tensor([2]), torch.tensor([[0]]), with_padding))
+    for token in (-1, 2):
+        with pytest.raises(ValueError, match="is not one of the plan's 2"):
+            cpu.narrow_plan(narrowed, whole, torch.tensor([token]))
+    with pytest.raises(ValueError, match="in place"):
+        cpu.narrow_plan(whole, whole, torch.tensor([0]))
+    with pytest.raises(ValueError, match="the same pages and window"):
+        cpu.narrow_plan(cpu.attention_plan(4, 2, 8, None), whole, torch.tensor([0]))
 
 
 def test_requests_read_their_common_keys_once(cpu):

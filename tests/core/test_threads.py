@@ -64,7 +64,7 @@ def phases_of_decode(shape, num_layers, requests):
 
 
 @pytest.mark.parametrize("requests", [1, 16])
-@pytest.mark.parametrize(("name", "most"), [("Llama-3.1-8B", 6), ("Qwen3-30B-A3B", 9), ("DeepSeek-V2-Lite", 9)])
+@pytest.mark.parametrize(("name", "most"), [("Llama-3.1-8B", 5), ("Qwen3-30B-A3B", 7), ("DeepSeek-V2-Lite", 9)])
 @torch.inference_mode()
 def test_a_layer_decodes_in_few_phases(name, most, requests):
     narrow = {"hidden_size": 512, "intermediate_size": 512, "moe_intermediate_size": 64, "vocab_size": 64}
