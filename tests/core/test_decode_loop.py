@@ -13,6 +13,7 @@ from atom_core.decoding.loop import DecodeLoop
 from atom_core.decoding.prompt_logprobs import joined
 from atom_core.decoding.request import PromptQuery, Request, Work
 from atom_core.kernels.cpu import native
+from atom_core.layers.attention.gqa import Attention
 from atom_core.runtime.sampling import TOP, Fault, Sampling
 from atom_core.standalone.pages import PagePool
 from tests.support.marks import slow_except
@@ -157,6 +158,18 @@ def test_unread_tokens_change_no_bit_of_the_wanted_ones_or_of_the_cache(tiny, na
         rows = wanted or slice(None)
         assert results[-1][0][rows].equal(results[0][0][rows])
         assert all(map(torch.equal, results[-1][1], results[0][1]))
+
+
+def test_an_attention_that_changes_its_keys_in_its_own_way_takes_every_token(tiny):
+    class Doubling(Attention):
+        def attend(self, queries, keys, values, angles, step):
+            self.context.kernels.scale(keys, keys, 2.0)
+            return super().attend(queries, keys, values, angles, step)
+
+    host = Host(tiny("llama"))
+    for layer in host.model.model.layers.values():
+        layer.self_attn.__class__ = Doubling
+    assert hidden_of_a_mixed_step(host, [29])[29].equal(hidden_of_a_mixed_step(host)[29])
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

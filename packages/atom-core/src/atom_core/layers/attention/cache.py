@@ -165,6 +165,6 @@ class CachingAttention(ShardedModule):
         """Whether `write_cache` for all tokens, and then a `narrowed` step, can take the place of a whole one."""
         return self.cache is not None
 
-    def write_cache(self, x: Tensor, cos_sin: CosSin, step: Step) -> None:
+    def write_cache(self, x: Tensor, cos_sin: CosSin | None, step: Step) -> None:
         """Only what `forward` leaves in the cache."""
         raise NotImplementedError

@@ -65,6 +65,8 @@ class Attention(CachingAttention):
 
     is_sparse = False
     """Whether it may choose its keys from the whole context, so that a draft cannot give it a window."""
+    overrides_agree_with_write_cache = False
+    """For a subclass with its own `forward` or `attend`: whether those store just what `write_cache` does."""
 
     def __init__(
         self,
@@ -136,7 +138,12 @@ class Attention(CachingAttention):
         out = self.attend(queries, keys, values, self.angles(cos_sin), step)
         return context.sum_over_tp(project(context, context.buffers.update, out.flatten(1), self.o_proj))
 
-    def write_cache(self, x: Tensor, cos_sin: CosSin, step: Step) -> None:
+    @property
+    def can_narrow(self) -> bool:
+        has_overrides = type(self).forward is not Attention.forward or type(self).attend is not Attention.attend
+        return super().can_narrow and (self.overrides_agree_with_write_cache or not has_overrides)
+
+    def write_cache(self, x: Tensor, cos_sin: CosSin | None, step: Step) -> None:
         assert self.cache
         without_queries = self.inputs[1:] or self.inputs  # a merged projection makes them all the same
         queries, keys, values = self._project(x, without_queries)
@@ -145,12 +152,13 @@ class Attention(CachingAttention):
     def finish_keys_and_values(self, keys: Tensor, values: Tensor) -> None:
         """What a family does to them in place, before any norm of each head and RoPE."""
 
-    def angles(self, cos_sin: CosSin) -> Angles:
+    def angles(self, cos_sin: CosSin | None) -> Angles:
         """This layer's, among those of the step."""
         if not self.rope:
             return Angles(None, None, self.interleaved)
         if isinstance(cos_sin, Tensor):
             return Angles(cos_sin, cos_sin, self.interleaved)
+        assert cos_sin
         assert isinstance(self.rope, RopeNames)
         return Angles(cos_sin[self.rope.queries], cos_sin[self.rope.keys] if self.rope.keys else None, self.interleaved)
 
@@ -188,6 +196,8 @@ class Attention(CachingAttention):
 
 class WholeNormAttention(Attention):
     """Has one norm over all heads of queries, and one over all heads of keys."""
+
+    overrides_agree_with_write_cache = True
 
     def __init__(
         self,

@@ -57,6 +57,7 @@ class BlockSparseAttention(Attention):
     """
 
     is_sparse = True
+    overrides_agree_with_write_cache = True
 
     def __init__(self, config: Config, context: Context, shape: IndexShape, sparse: bool) -> None:
         super().__init__(config, context, qk_norm=OffsetRMSNorm)
@@ -71,7 +72,7 @@ class BlockSparseAttention(Attention):
         self._index(x, cos_sin, step)
         return super().forward(x, cos_sin, step)
 
-    def write_cache(self, x: Tensor, cos_sin: CosSin, step: Step) -> None:
+    def write_cache(self, x: Tensor, cos_sin: CosSin | None, step: Step) -> None:
         self._index(x, cos_sin, step)
         super().write_cache(x, cos_sin, step)
 
@@ -89,7 +90,7 @@ class BlockSparseAttention(Attention):
         )
         return out
 
-    def _index(self, x: Tensor, cos_sin: CosSin, step: Step) -> None:
+    def _index(self, x: Tensor, cos_sin: CosSin | None, step: Step) -> None:
         if self.indexer:
             assert self.cache
             index_keys = self.cache.tensors[0][..., self.head_dim :]

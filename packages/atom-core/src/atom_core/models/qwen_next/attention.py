@@ -11,6 +11,8 @@ from atom_core.runtime.step import Step
 class GatedAttention(Attention):
     """`q_proj` follows each head's query with that head's gate."""
 
+    overrides_agree_with_write_cache = True
+
     def build_inputs(self, in_features: int, bias: bool) -> tuple[Linear, ...]:
         super().build_inputs(in_features, bias)
         rows = channels(self.local_heads, 2 * self.head_dim)
