@@ -24,9 +24,11 @@ sizes = st.integers(1, 150)
 widths = st.integers(1, 700)
 
 
+HALVED = (Encoding.FP4, Encoding.OFFSET_INT6, Encoding.OFFSET_INT3, Encoding.UINT2)
+
+
 def in_half_groups(rows, columns, encoding):
-    matrix = with_more_terms(random_matrix(rows, columns, encoding, block_widths=(16, 48)))
-    return matrix._replace(zeros=None, mins=None, super_mins=None)
+    return with_more_terms(random_matrix(rows, columns, encoding, block_widths=(16, 48)))
 
 
 @given(tokens=token_counts, inputs=widths, outputs=sizes, encoding=encodings, dtype=dtypes, seed=seeds)
@@ -44,7 +46,7 @@ def test_rounded_matmuls(rounding, tokens, inputs, outputs, encoding, seed):
     torch.manual_seed(seed)
     x = strided(tokens, inputs, dtype=torch.bfloat16)
     matrices = [with_more_terms(whole_groups(outputs, inputs, encoding))]
-    matrices += [in_half_groups(outputs, inputs, halved) for halved in (Encoding.FP4, Encoding.OFFSET_INT6)]
+    matrices += [in_half_groups(outputs, inputs, halved) for halved in HALVED]
     packed = [repacked(rounding, matrix).without_rows() for matrix in matrices]
     expected = [matmul(REFERENCE, rounded(x, matrix.encoding), [matrix], torch.float16) for matrix in matrices]
     assert_matches(matmul(rounding, x, packed, torch.float16), torch.cat(expected, dim=1))

@@ -70,6 +70,11 @@ def test_no_released_type_is_lost():
     assert set(TYPES) >= {"Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "MXFP4"}
 
 
+# In memory each small scale takes a whole byte, NVFP4's two, and a ternary code two bits.
+WIDER_IN_MEMORY = dict.fromkeys(["Q2_K", "TQ1_0", "IQ2_XS", "IQ1_M", "IQ1_S"], 1.23)
+WIDER_IN_MEMORY |= dict.fromkeys(["NVFP4", "IQ3_XXS", "IQ2_S", "IQ2_XXS"], 1.16)
+
+
 @pytest.mark.parametrize("kind", TYPES)
 def test_each_type_matches_its_dequantized_copy_and_stays_small(tmp_path, kind):
     file, dequantized = save_pair("llama-tied-biased", [kind], tmp_path)
@@ -77,7 +82,7 @@ def test_each_type_matches_its_dequantized_copy_and_stays_small(tmp_path, kind):
     assert_logits(Runner(file, torch.float32).logits(TOKENS), expected)
     rounded = Runner(file, torch.float16)
     assert_near(rounded, expected)
-    assert rounded.model.weight_bytes < 1.05 * file.stat().st_size
+    assert rounded.model.weight_bytes < WIDER_IN_MEMORY.get(kind, 1.05) * file.stat().st_size
 
 
 @pytest.mark.parametrize("name", FAMILIES)

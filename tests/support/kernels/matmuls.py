@@ -9,7 +9,8 @@ from atom_core.kernels.matrix import GROUP
 from atom_core.kernels.moe import Activation
 from tests.support.kernels.tensors import assert_margins_intact, random_matrix, strided
 
-ENCODINGS = [encoding for encoding in Encoding if encoding not in (Encoding.PLAIN, Encoding.FP8)]
+IN_CODEBOOKS = [encoding for encoding in Encoding if encoding_spec(encoding).run]
+ENCODINGS = [encoding for encoding in Encoding if encoding not in (Encoding.PLAIN, Encoding.FP8, *IN_CODEBOOKS)]
 encodings = st.sampled_from(ENCODINGS)
 token_counts = st.integers(0, 7) | st.integers(0, 50)
 

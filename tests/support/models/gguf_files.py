@@ -61,10 +61,15 @@ _KEYS = {
 }
 
 
+# For types without a whole float16 scale: the bytes that decide a block's size, and a range that keeps it small.
+_SMALL_SCALES = {"MXFP4": ([0], 120, 123), "NVFP4": ([0, 1, 2, 3], 0, 20), "IQ1_M": ([55], 0x10, 0x20)}
+
+
 def _places_of_halves(kind):
     """Where a block has its float16 scales."""
     sizes = BLOCK_TYPES[kind].field_bytes
-    return [sum(sizes[:field]) for field, size in enumerate(sizes) if size == 2]
+    places = [sum(sizes[:field]) for field, size in enumerate(sizes) if size == 2]
+    return places[:1] if kind == "IQ4_XS" else places
 
 
 def random_blocks(kind, *shape, size=0.06):
@@ -73,11 +78,12 @@ def random_blocks(kind, *shape, size=0.06):
     if columns == 1:
         return gguf.quantize((torch.randn(shape) * size).numpy(), Type[kind])
     blocks = torch.randint(256, (int(np.prod(shape)) // columns, block_bytes), dtype=torch.uint8)
-    if kind == "MXFP4":
-        blocks[:, 0] = torch.randint(120, 123, (len(blocks),))
+    if kind in _SMALL_SCALES:
+        places, low, high = _SMALL_SCALES[kind]
+        blocks[:, places] = torch.randint(low, high, blocks[:, places].shape, dtype=torch.uint8)
         return blocks.view(*shape[:-1], -1).numpy()
     # A min that about centres the weights.
-    ratios = {"Q4_1": -7.5, "Q5_1": -15.5, "Q4_K": 7.5, "Q5_K": 15.5}
+    ratios = {"Q4_1": -7.5, "Q5_1": -15.5, "Q4_K": 7.5, "Q5_K": 15.5, "Q2_K": 1.5}
     halves = (torch.rand(len(blocks), 2) / 4 + 1) * torch.tensor([1, ratios.get(kind, 1)])
 
     def with_scales(factor):

@@ -1,13 +1,13 @@
 // The register tile of the integer matmuls: one group of a few tokens, times that group of a strip.
 #pragma once
 
-#include "matmul/codes.h"
+#include "matmul/strip_codes.h"
 #include "matmul/strip_scales.h"
 
 namespace atom {
 
 // A group is one span of columns that share a scale, or two. Every total takes its groups in order, and of each the
-// spans and then the offset. So it has the same bits in a tile of any shape.
+// spans, each followed by its offset. So it has the same bits in a tile of any shape.
 //
 // A tile for any steps also takes powers of two, with the same bits.
 template <class Codes, int spans, int inputs, Steps steps = Steps::any>
@@ -30,10 +30,10 @@ class ByteTile {
     });
   }
 
-  // Each of a group's weights is larger by its row's offset.
+  // Each of a span's weights is larger by its row's offset.
   template <class Input>
-  ATOM_INLINE void add_offsets(Input&& x, const StripValues& offsets) {
-    each([&](int i, int v) { totals[i][v] = multiply_add(splat(x(i).sum), offsets[v], totals[i][v]); });
+  ATOM_INLINE void add_offsets(Input&& x, int span, const StripValues& offsets) {
+    each([&](int i, int v) { totals[i][v] = multiply_add(sum_of(x(i), span), offsets[v], totals[i][v]); });
   }
 
   template <class Body>
@@ -59,6 +59,11 @@ class ByteTile {
     if (spans == 1) return {.origin = origin, .start = Ints{} + x.start};
     const Ints first = Ints{} + x.half_start;
     return {.origin = origin, .start = span == 0 ? first : x.start - first + origin};
+  }
+
+  static ATOM_INLINE Vec sum_of(const RoundedGroup& x, int span) {
+    if (spans == 1) return splat(x.sum);
+    return span == 0 ? splat(x.half_sum) : splat(x.sum) - x.half_sum;
   }
 
   // A group's integer sums, times the input's scale. RoundedGroup says how.
@@ -119,16 +124,16 @@ class ByteTile {
 #endif
 };
 
-// Calls `body` with the codes of these strips, and the count of spans in a group as a constant.
+// Calls `body` with the matrix's codes, and the count of spans in a group as a constant.
 template <class Body>
-void with_spans(const Strips& strips, Body&& body) {
+void with_spans(const Matrix& matrix, Body&& body) {
   if constexpr (kByteDot != ByteDot::none)
-    with_repacked_encoding(strips.encoding_row, [&]<int row>(std::integral_constant<int, row>) {
+    with_codes(matrix, [&]<int row>(const auto& codes, std::integral_constant<int, row>) {
       constexpr ScaledBy kScaledBy = kEncodings[row].scaled_by;
       if constexpr (kScaledBy != ScaledBy::groups)
-        if (kScaledBy == ScaledBy::half_groups || strips.has_half_groups())
-          return body(codes_of<row>(), std::integral_constant<int, 2>{});
-      if constexpr (kScaledBy != ScaledBy::half_groups) body(codes_of<row>(), std::integral_constant<int, 1>{});
+        if (kScaledBy == ScaledBy::half_groups || matrix.strips.has_half_groups())
+          return body(codes, std::integral_constant<int, 2>{});
+      if constexpr (kScaledBy != ScaledBy::half_groups) body(codes, std::integral_constant<int, 1>{});
     });
 }
 

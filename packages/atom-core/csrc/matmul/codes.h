@@ -131,17 +131,20 @@ class NarrowCodes {
   }
 };
 
+// What look_up needs to turn nibbles into bytes of weights.
+constexpr std::array<uint8_t, kVectorBytes> level_table(const Levels& levels) {
+  std::array<uint8_t, kVectorBytes> table;
+  for (int i = 0; i < kVectorBytes; i++) table[i] = kByteOffset + levels[i % levels.size()];
+  return table;
+}
+
 // Nibbles that stand for `levels` over `divisor`. A vector holds two quads, the first in its low nibbles.
 template <const Levels& levels, int divisor>
 struct TableCodes {
   using Sums = ByteSums;
   static constexpr int kBits = 4;
   static constexpr float kGain = 1.0f / divisor;
-  static constexpr auto kTable = [] {
-    std::array<uint8_t, kVectorBytes> table;
-    for (int i = 0; i < kVectorBytes; i++) table[i] = kByteOffset + levels[i % levels.size()];
-    return table;
-  }();
+  static constexpr auto kTable = level_table(levels);
 
   static ATOM_INLINE Bits quad(const char* group, int q) {
     return look_up(read<Bytes>(&kTable), read<Bits>(group + q / 2 * kVectorBytes) >> q % 2 * 4 & 0x0f0f0f0f);
@@ -153,30 +156,5 @@ struct TableCodes {
 };
 
 inline constexpr Levels kDoubledFp4Levels{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-
-// The codes into which a row of kEncodings is repacked.
-template <int row>
-auto codes_of() {
-  constexpr Encoding kEncoding = kEncodings[row];
-  if constexpr (kEncoding.number_format == ATOM_NUMBER_E2M1) return TableCodes<kDoubledFp4Levels, 2>{};
-  else if constexpr (kEncoding.number_format == ATOM_NUMBER_NONLINEAR) return TableCodes<kLevelsOf<row>, 1>{};
-  else if constexpr (kEncoding.bits == 8) return ByteCodes<ByteSums>{};
-  else return NarrowCodes<kEncoding.bits>{};
-}
-
-// Calls `body` with `row` as a constant, if its encoding is one that is repacked.
-template <class Body>
-void with_repacked_encoding(int row, Body&& body) {
-  with_encoding(row, [&]<int kRow>(std::integral_constant<int, kRow> constant) {
-    if constexpr (kEncodings[kRow].is_repacked()) body(constant);
-    else fail("only integers and FP4 are repacked");
-  });
-}
-
-// Calls `body` with the codes of a row of kEncodings.
-template <class Body>
-void with_codes(int row, Body&& body) {
-  with_repacked_encoding(row, [&]<int kRow>(std::integral_constant<int, kRow>) { body(codes_of<kRow>()); });
-}
 
 }  // namespace atom

@@ -17,12 +17,19 @@ using Levels = std::array<int8_t, 16>;
 // both. Those for halves also take whole groups, but more slowly. A matrix that no tiles take is multiplied in float32.
 enum class ScaledBy { groups, half_groups, either };
 
+// How an encoding's codes come from a matrix's codebook. kernels/matrix.py describes that.
+struct CodebookRuns {
+  int columns = 0;  // of each entry, or 0 without a codebook
+  bool has_signs = false;
+};
+
 // An offset is applied at run time, so encodings that differ only in theirs share a row.
 struct Encoding {
   AtomNumber number_format;
   int bits = 0;
   Levels levels = {};
   ScaledBy scaled_by = ScaledBy::groups;
+  CodebookRuns codebook = {};
 
   // What a code takes up in a row of a matrix. In strips it takes only its own bits.
   constexpr int stored_bits() const { return bits <= 4 ? 4 : 8; }
@@ -40,10 +47,30 @@ inline constexpr Encoding kEncodings[] = {
     {.number_format = ATOM_NUMBER_UNSIGNED, .bits = 6, .scaled_by = ScaledBy::half_groups},
     {.number_format = ATOM_NUMBER_UNSIGNED, .bits = 5},
     {.number_format = ATOM_NUMBER_UNSIGNED, .bits = 4},
+    {.number_format = ATOM_NUMBER_UNSIGNED, .bits = 3, .scaled_by = ScaledBy::half_groups},
+    {.number_format = ATOM_NUMBER_UNSIGNED, .bits = 2, .scaled_by = ScaledBy::half_groups},
     {.number_format = ATOM_NUMBER_E2M1, .bits = 4, .scaled_by = ScaledBy::either},
     {.number_format = ATOM_NUMBER_NONLINEAR,
      .bits = 4,
      .levels = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}},
+    {.number_format = ATOM_NUMBER_NONLINEAR,
+     .bits = 4,
+     .levels = {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15},
+     .codebook = {.columns = 4, .has_signs = true}},
+    {.number_format = ATOM_NUMBER_NONLINEAR,
+     .bits = 4,
+     .levels = {4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62},
+     .codebook = {.columns = 4, .has_signs = true}},
+    {.number_format = ATOM_NUMBER_NONLINEAR,
+     .bits = 4,
+     .levels = {8, 25, 43, 0, 0, 0, 0, 0, -8, -25, -43, 0, 0, 0, 0, 0},
+     .scaled_by = ScaledBy::either,
+     .codebook = {.columns = 8, .has_signs = true}},
+    {.number_format = ATOM_NUMBER_NONLINEAR,
+     .bits = 4,
+     .levels = {-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0},
+     .scaled_by = ScaledBy::either,
+     .codebook = {.columns = 8, .has_signs = false}},
 };
 
 constexpr bool is_implemented(const Encoding& encoding) {

@@ -105,9 +105,11 @@ void add_bias(const Matmul& matmul) {
 }  // namespace
 
 const Microkernel& choose_microkernel(const Request& request) {
+  // Only the sweep expands indices into codes.
+  const bool is_expanded = request.matrix.packed && request.matrix.codebook;
   for (const Arithmetic& arithmetic : kArithmetics)
     if (arithmetic.takes(request))
-      return request.num_tokens <= arithmetic.max_few_tokens ? arithmetic.few : arithmetic.many;
+      return request.num_tokens <= arithmetic.max_few_tokens && !is_expanded ? arithmetic.few : arithmetic.many;
   fail("no microkernel takes this matrix");
 }
 

@@ -16,6 +16,7 @@ Matrix::Matrix(const AtomMatrix& stored)
       super_scales(stored.super_scales),
       super_mins(stored.super_mins),
       order(stored.order),
+      codebook(stored.codebook),
       packed(stored.packed),
       encoding_row(find_encoding(stored.encoding)),
       bits(encoding().is_plain() ? 8 * weight.item_size : encoding().stored_bits()),
@@ -50,7 +51,7 @@ void Matrix::check(const char* name, int64_t expected_rows, int64_t expected_col
 }
 
 void Matrix::dequantize_whole_row(int64_t row, float* to) const {
-  if (packed) strips.dequantize_row(row, to);
+  if (packed) strips.dequantize_row(*this, row, to);
   else dequantize_row(row, 0, columns, to);
 }
 

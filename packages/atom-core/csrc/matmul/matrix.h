@@ -39,6 +39,7 @@ struct Matrix {
   Tensor weight, bias, scales, zeros, mins;
   Tensor super_scales, super_mins;
   Tensor order;      // the input that each column meets, or -1. Without it they are in order.
+  Tensor codebook;   // the runs of codes that may occur, if the encoding has any
   Tensor packed;     // the same weights in Strips, if it was repacked
   int encoding_row;  // of kEncodings
   int64_t bits;      // of one weight in a row

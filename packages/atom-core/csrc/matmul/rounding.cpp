@@ -65,6 +65,7 @@ void round_each(Groups& groups, Steps steps, RoundedGroup* to) {
     to[g].shift = shifts[g];
     to[g].sum = sums[g];
     to[g].half_start = half_starts[g];
+    to[g].half_sum = half_sums[g] * scales[g];
     to[g].origin = origins[g];
   }
 }

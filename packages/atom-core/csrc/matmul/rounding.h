@@ -27,6 +27,7 @@ struct RoundedGroup {
   float shift;         // -kRounder times the scale, or NaN if the group holds anything that is not finite
   float sum;           // of the rounded values, for zero points
   int32_t half_start;  // as `start`, for the first half of the levels
+  float half_sum;      // as `sum`, for that half
   int32_t origin;      // the bits of kRounder times the scale, over `factor`
 };
 

@@ -71,12 +71,12 @@ __attribute__((noinline)) void stream(const Matmul& matmul, const RoundedInput* 
       for (int64_t column = 0; column < num_groups * kGroup; column += kGroup, g++) {
         ahead.issue<kLinesPerGroup>(offset);
         const auto input = [&](int i) -> const RoundedGroup& { return groups[i][g]; };
-        StripValues scales;
         ATOM_UNROLL for (int span = 0; span < spans; span++) {
-          scales = terms.scales(record, column + span * kGroup / spans);
+          const int64_t first_column = column + span * kGroup / spans;
+          const StripValues scales = terms.scales(record, first_column);
           tile.add_span(input, codes, span, scales);
+          if (terms.has_offsets()) tile.add_offsets(input, span, terms.offsets(record, first_column, scales));
         }
-        if (terms.has_offsets()) tile.add_offsets(input, terms.offsets(record, column, scales));
         codes += Tile::kGroupBytes;
         offset += bytes_per_group;
       }
@@ -89,8 +89,10 @@ __attribute__((noinline)) void stream(const Matmul& matmul, const RoundedInput* 
 
 void stream_strips(const Matmul& matmul) {
   with_rounded_inputs(matmul, [&](std::span<const RoundedInput> x) {
-    with_spans(matmul.matrix.strips, [&]<class Codes>(Codes, auto spans) {
-      with_count<kMaxStreamedInputs>(x.size(), [&](auto inputs) { stream<Codes, spans, inputs>(matmul, &x[0]); });
+    with_spans(matmul.matrix, [&]<class Codes>(const Codes&, auto spans) {
+      if constexpr (kReadsInPlace<Codes>)
+        with_count<kMaxStreamedInputs>(x.size(), [&](auto inputs) { stream<Codes, spans, inputs>(matmul, &x[0]); });
+      else fail("codes from a codebook are not streamed");
     });
   });
 }

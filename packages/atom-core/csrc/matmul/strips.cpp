@@ -1,8 +1,10 @@
 #include "matmul/strips.h"
 
+#include <atomic>
 #include <numeric>
+#include <optional>
 
-#include "matmul/codes.h"
+#include "matmul/strip_codes.h"
 #include "matmul/strip_scales.h"
 #include "runtime/op.h"
 #include "runtime/scratch.h"
@@ -17,6 +19,13 @@ ATOM_INLINE Bits spread_nibbles(Bits words) {
   return (pairs | pairs << 4) & 0x0f0f0f0f;
 }
 
+std::array<Bits, kQuadsPerGroup> quads_of_nibbles(const Bits* words) {
+  std::array<Bits, kQuadsPerGroup> quads;
+  ATOM_UNROLL for (int q = 0; q < kQuadsPerGroup; q++)
+    quads[q] = spread_nibbles(words[q / 2] >> q % 2 * 16);
+  return quads;
+}
+
 // One group, from the words of its rows.
 template <class Codes>
 void pack_group(const Matrix& matrix, const Bits* words, char* to) {
@@ -25,10 +34,7 @@ void pack_group(const Matrix& matrix, const Bits* words, char* to) {
     const uint32_t signs = matrix.encoding().is_unsigned() == bool(kByteOffset) ? 0 : 0x80808080;
     for (int q = 0; q < kQuadsPerGroup; q++) write(to + q * kVectorBytes, words[q] ^ signs);
   } else if constexpr (Codes::kBits <= 4) {
-    Bits quads[kQuadsPerGroup];
-    ATOM_UNROLL for (int q = 0; q < kQuadsPerGroup; q++)
-      quads[q] = spread_nibbles(words[q / 2] >> q % 2 * 16);
-    Codes::pack(quads, to);
+    Codes::pack(quads_of_nibbles(words).data(), to);
   } else {
     Codes::pack(words, to);
   }
@@ -118,9 +124,14 @@ class Repack final : public Op {
 
   void run(Team& team) const override {
     const Strips& strips = matrix_.strips;
+    std::optional<CodebookPacker> packer;
+    if (matrix_.codebook) packer.emplace(matrix_);
+    std::atomic<bool> is_whole = true;
     team.for_rows(ceil_div(matrix_.rows(), kStripRows), strips.strip_bytes, [&](int64_t first, int64_t end) {
-      for (int64_t strip = first; strip < end; strip++) strips.pack(matrix_, strip);
+      for (int64_t strip = first; strip < end; strip++)
+        if (!strips.pack(matrix_, strip, packer ? &*packer : nullptr)) is_whole = false;
     });
+    require(is_whole, "the matrix has codes that its codebook lacks");
   }
 
  private:
@@ -133,23 +144,23 @@ bool Strips::suit(const Matrix& matrix) {
   const auto fits = [&](int64_t block, int64_t unit) {
     return block > 0 && (block % unit == 0 || block >= matrix.columns);
   };
-  const bool may_halve = matrix.encoding().scaled_by != ScaledBy::groups && matrix.is_symmetric();
+  const bool may_halve = matrix.encoding().scaled_by != ScaledBy::groups;
   const int64_t unit = may_halve ? kGroup / 2 : kGroup;
   const bool takes_supers = !matrix.super_scales || fits(matrix.columns_per_super, unit);
-  return kByteDot != ByteDot::none && matrix.encoding().is_repacked() && fits(matrix.columns_per_scale, unit) &&
-         takes_supers && matrix.rows() > 0 && matrix.columns > 0;
+  const bool takes_codebook = matrix.encoding().codebook.columns ? Codebook::suits(matrix) : !matrix.codebook;
+  return kByteDot != ByteDot::none && takes_codebook && matrix.encoding().is_repacked() &&
+         fits(matrix.columns_per_scale, unit) && takes_supers && matrix.rows() > 0 && matrix.columns > 0;
 }
 
 Strips::Strips(const Matrix& matrix)
     : num_groups(ceil_div(matrix.columns, kGroup)),
       encoding_row(matrix.encoding_row),
       centre(matrix.centre),
+      code_bytes(matrix.codebook ? Codebook(matrix).bytes() : matrix.encoding().bits * kVectorBytes),
       supers(StoredBlocks::supers_of(matrix).in_records(matrix, 0)),
       blocks(StoredBlocks::of(matrix).in_records(matrix, supers.end(kRecordColumns))),
       data_(matrix.packed.data) {
-  const auto bytes_of = [&](int64_t groups) {
-    return codes_offset(groups) + groups * kStripVectors * matrix.encoding().bits * kVectorBytes;
-  };
+  const auto bytes_of = [&](int64_t groups) { return codes_offset(groups) + groups * kStripVectors * code_bytes; };
   const int64_t last = num_records() - 1;
   record_bytes = bytes_of(kRecordGroups);
   strip_bytes = last * record_bytes + bytes_of(groups_in(last));
@@ -160,7 +171,7 @@ void Strips::check(const Matrix& matrix) const {
   require(read<int64_t>(data_) == signature_of(matrix), "this matrix was repacked by another build");
 }
 
-void Strips::pack(const Matrix& matrix, int64_t strip) const {
+bool Strips::pack(const Matrix& matrix, int64_t strip, const CodebookPacker* packer) const {
   if (strip == 0) write(data_, signature_of(matrix));
   // The last strip repeats the last row.
   int64_t rows[kStripRows];
@@ -175,6 +186,7 @@ void Strips::pack(const Matrix& matrix, int64_t strip) const {
     words[v] = scratch.take<Bits>(num_groups * matrix.bits);
     transpose_codes(matrix, rows + v * kLanes, words[v]);
   }
+  bool is_whole = true;
   const StoredBlocks stored_supers = StoredBlocks::supers_of(matrix);
   const StoredBlocks stored_blocks = StoredBlocks::of(matrix);
   for (int64_t index = 0; index < num_records(); index++) {
@@ -182,31 +194,35 @@ void Strips::pack(const Matrix& matrix, int64_t strip) const {
     const int64_t groups = groups_in(index);
     stored_supers.pack(supers, scale_rows, index * kRecordColumns, groups * kGroup, record);
     stored_blocks.pack(blocks, scale_rows, index * kRecordColumns, groups * kGroup, record);
-    with_codes(encoding_row, [&]<class Codes>(Codes) {
+    with_codes(matrix, [&]<class Codes>(const Codes&, auto) {
       char* to = record + codes_offset(groups);
       for (int64_t g = index * kRecordGroups; g < index * kRecordGroups + groups; g++)
-        for (int v = 0; v < kStripVectors; v++, to += Codes::kBits * kVectorBytes)
-          pack_group<Codes>(matrix, words[v] + g * matrix.bits, to);
+        for (int v = 0; v < kStripVectors; v++, to += code_bytes) {
+          const Bits* group = words[v] + g * matrix.bits;
+          if constexpr (kReadsInPlace<Codes>) pack_group<Codes>(matrix, group, to);
+          else is_whole &= packer->pack(quads_of_nibbles(group).data(), matrix.columns - g * kGroup, to);
+        }
     });
   }
+  return is_whole;
 }
 
-void Strips::dequantize_row(int64_t row, float* to) const {
+void Strips::dequantize_row(const Matrix& matrix, int64_t row, float* to) const {
   const int64_t v = row % kStripRows / kLanes;
   const int64_t lane = row % kLanes;
-  with_codes(encoding_row, [&]<class Codes>(Codes) {
+  with_codes(matrix, [&]<class Codes>(const Codes& codes, auto) {
     constexpr int kOffset = Codes::Sums::kOffset;
     StripScales<Codes> terms(*this);
+    char quads[kQuadsPerGroup * kVectorBytes];
     for (int64_t index = 0; index < num_records(); index++) {
       const char* record = at(row / kStripRows, index);
-      const char* codes = record + codes_offset(groups_in(index));
+      const char* groups = record + codes_offset(groups_in(index));
       for (int64_t column = 0; column < groups_in(index) * kGroup; column += 4) {
+        if (column % kGroup == 0) expand(codes, groups + (column / kGroup * kStripVectors + v) * code_bytes, quads);
         const StripValues scales = terms.scales(record, column);
         const StripValues offsets = terms.offsets(record, column, scales);
-        const char* group = codes + (column / kGroup * kStripVectors + v) * Codes::kBits * kVectorBytes;
-        const uint32_t quad = Codes::quad(group, column % kGroup / 4)[lane];
         for (int i = 0; i < 4; i++) {
-          const uint8_t byte = quad >> 8 * i;
+          const uint8_t byte = quads[column % kGroup / 4 * kVectorBytes + 4 * lane + i];
           const int level = kOffset ? byte - kOffset : int8_t(byte);
           *to++ = level * scales[v][lane] + offsets[v][lane];
         }

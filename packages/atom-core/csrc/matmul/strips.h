@@ -5,13 +5,15 @@
 //   for each block: [kStripRows] scales, and as many mins and zeros if there are any, all in the dtypes that they came
 //   in then the codes: [groups][kStripVectors][bits of a code][kLanes][4 bytes]
 //
-// A block that does not divide a record is stored as several that do. codes.h says where a group's quads lie.
+// A block that does not divide a record is stored as several that do. codes.h says where a group's quads lie, and
+// codebook.h what stands in their place in a matrix with a codebook.
 #pragma once
 
 #include "matmul/rounding.h"
 
 namespace atom {
 
+class CodebookPacker;
 struct Matrix;
 
 constexpr int64_t kVectorBytes = 4 * kLanes;
@@ -45,10 +47,10 @@ class Strips {
 
   // Raises unless `matrix.packed` holds what this build would write.
   void check(const Matrix& matrix) const;
-  // Writes a strip from the matrix's rows.
-  void pack(const Matrix& matrix, int64_t strip) const;
+  // Writes a strip from the matrix's rows. False if it has a codebook, which needs a packer, and a run is not in that.
+  bool pack(const Matrix& matrix, int64_t strip, const CodebookPacker* packer) const;
   // One row as float32. It writes whole groups.
-  void dequantize_row(int64_t row, float* to) const;
+  void dequantize_row(const Matrix& matrix, int64_t row, float* to) const;
 
   int64_t total_bytes(int64_t num_rows) const { return kHeaderBytes + ceil_div(num_rows, kStripRows) * strip_bytes; }
   int64_t num_records() const { return ceil_div(num_groups, kRecordGroups); }
@@ -67,6 +69,7 @@ class Strips {
   int64_t strip_bytes = 0;
   int32_t record_bytes = 0, num_groups = 0;
   int16_t encoding_row = 0, centre = 0;
+  int16_t code_bytes = 0;  // of a group of a vector of rows
   RecordBlocks supers, blocks;
 
  private:

@@ -20,7 +20,7 @@ struct Chunk {
   int64_t first_output;
   const char* codes[kChunkGroups];
   StripValues scales[kChunkGroups][2];  // by span
-  StripValues offsets[kChunkGroups];
+  StripValues offsets[kChunkGroups][2];
   bool has_offsets;
 };
 
@@ -46,20 +46,20 @@ __attribute__((noinline)) void add_tile(const Chunk& chunk, const RoundedInput* 
   for (int64_t g = 0; g < chunk.num_groups; g++) {
     ahead.issue();
     const auto input = [&](int i) -> const RoundedGroup& { return groups[i][g]; };
-    ATOM_UNROLL for (int span = 0; span < spans; span++)
+    ATOM_UNROLL for (int span = 0; span < spans; span++) {
       tile.add_span(input, chunk.codes[g], span, chunk.scales[g][span]);
-    if (chunk.has_offsets) tile.add_offsets(input, chunk.offsets[g]);
+      if (chunk.has_offsets) tile.add_offsets(input, span, chunk.offsets[g][span]);
+    }
   }
   tile.each([&](int i, int v) { store(out(i, v), tile.totals[i][v]); });
 }
 
 template <class Codes, int spans, Steps steps>
 class Sweep {
-  static constexpr int64_t kCodeBytes = Codes::kBits * kVectorBytes;  // of a group of a vector of rows
-
  public:
-  Sweep(const Matmul& matmul, std::span<const RoundedInput> inputs)
-      : matmul_(matmul),
+  Sweep(const Codes& codes, const Matmul& matmul, std::span<const RoundedInput> inputs)
+      : codes_(codes),
+        matmul_(matmul),
         strips_(matmul.matrix.strips),
         first_strip_(matmul.first_row / kStripRows),
         num_strips_(ceil_div(matmul.num_rows, kStripRows)),
@@ -75,10 +75,10 @@ class Sweep {
       const char* ahead =
           next.strip < num_strips_ ? strips_.at(first_strip_ + next.strip, next.record) : upcoming_strip(matmul_);
       read_chunk(place, chunk);
-      if (Codes::kBits < 8 && std::ssize(inputs_) >= kDecodeFrom) {
+      if (!kReadsInPlace<Codes> || (Codes::kBits < 8 && std::ssize(inputs_) >= kDecodeFrom)) {
         decode(chunk, decoded);
         pass_inputs<ByteCodes<typename Codes::Sums>>(chunk, ahead);
-      } else {
+      } else if constexpr (kReadsInPlace<Codes>) {
         pass_inputs<Codes>(chunk, ahead);
       }
     }
@@ -108,11 +108,13 @@ class Sweep {
       const int64_t num_groups = strips_.groups_in(index);
       const char* codes = record + strips_.codes_offset(num_groups);
       for (int64_t column = 0; column < num_groups * kGroup;
-           column += kGroup, codes += kStripVectors * kCodeBytes, g++) {
+           column += kGroup, codes += kStripVectors * strips_.code_bytes, g++) {
         chunk.codes[g] = codes;
-        ATOM_UNROLL for (int span = 0; span < spans; span++)
-          chunk.scales[g][span] = terms.scales(record, column + span * kGroup / spans);
-        if (terms.has_offsets()) chunk.offsets[g] = terms.offsets(record, column, chunk.scales[g][spans - 1]);
+        ATOM_UNROLL for (int span = 0; span < spans; span++) {
+          const int64_t first_column = column + span * kGroup / spans;
+          chunk.scales[g][span] = terms.scales(record, first_column);
+          if (terms.has_offsets()) chunk.offsets[g][span] = terms.offsets(record, first_column, chunk.scales[g][span]);
+        }
       }
     }
     chunk.first_group = place.record * kRecordGroups;
@@ -121,13 +123,11 @@ class Sweep {
     chunk.has_offsets = terms.has_offsets();
   }
 
-  static void decode(Chunk& chunk, char* to) {
+  void decode(Chunk& chunk, char* to) const {
     for (int64_t g = 0; g < chunk.num_groups; g++) {
       const char* from = std::exchange(chunk.codes[g], to);
-      for (int v = 0; v < kStripVectors; v++) {
-        ATOM_UNROLL for (int q = 0; q < kQuadsPerGroup; q++, to += kVectorBytes)
-          write(to, Codes::quad(from + v * kCodeBytes, q));
-      }
+      for (int v = 0; v < kStripVectors; v++, to += kQuadsPerGroup * kVectorBytes)
+        expand(codes_, from + v * strips_.code_bytes, to);
     }
   }
 
@@ -149,6 +149,7 @@ class Sweep {
     }
   }
 
+  const Codes& codes_;
   const Matmul& matmul_;
   const Strips& strips_;
   int64_t first_strip_, num_strips_;
@@ -160,11 +161,11 @@ class Sweep {
 
 void sweep_strips(const Matmul& matmul) {
   with_rounded_inputs(matmul, [&](std::span<const RoundedInput> inputs) {
-    with_spans(matmul.matrix.strips, [&]<class Codes>(Codes, auto spans) {
+    with_spans(matmul.matrix, [&]<class Codes>(const Codes& codes, auto spans) {
       if constexpr (Codes::kBits < 8)
         if (matmul.x.format() == Format::rounded_coarsely)
-          return Sweep<Codes, spans, Steps::powers_of_two>(matmul, inputs).run();
-      Sweep<Codes, spans, Steps::any>(matmul, inputs).run();
+          return Sweep<Codes, spans, Steps::powers_of_two>(codes, matmul, inputs).run();
+      Sweep<Codes, spans, Steps::any>(codes, matmul, inputs).run();
     });
   });
 }

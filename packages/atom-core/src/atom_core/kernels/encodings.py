@@ -20,6 +20,10 @@ class EncodingSpec:
     """How far an unsigned code lies above its value."""
     levels: tuple[int, ...] = ()
     """The value of each nonlinear code: 16 integers that fit int8."""
+    run: int = 0
+    """If the codes come from a matrix's codebook, how many consecutive ones an entry holds."""
+    has_signs: bool = False
+    """Whether the top bit of such a code is a sign, which the codebook leaves clear."""
     on_gpus: bool = False
     """Whether the GPU kernels take it. Set it once their tests have passed with it on a GPU."""
 
@@ -30,6 +34,16 @@ class EncodingSpec:
         The bits above it are ignored.
         """
         return 4 if 0 < self.bits <= 4 else 8 * math.ceil(self.bits / 8)
+
+
+def _eight(*levels: int) -> tuple[int, ...]:
+    return (*levels, *[0] * (8 - len(levels)))
+
+
+def _with_signs(*magnitudes: int, run: int) -> EncodingSpec:
+    positive = _eight(*magnitudes)
+    levels = (*positive, *(-level for level in positive))
+    return EncodingSpec("nonlinear", bits=4, levels=levels, run=run, has_signs=True)
 
 
 @unique
@@ -46,12 +60,20 @@ class Encoding(Enum):
     UINT5 = EncodingSpec("unsigned", bits=5, on_gpus=True)
     OFFSET_INT5 = EncodingSpec("unsigned", bits=5, offset=16, on_gpus=True)
     OFFSET_INT6 = EncodingSpec("unsigned", bits=6, offset=32, on_gpus=True)
+    OFFSET_INT3 = EncodingSpec("unsigned", bits=3, offset=4)
+    UINT2 = EncodingSpec("unsigned", bits=2)
+    TERNARY = EncodingSpec("unsigned", bits=2, offset=1)
     NONLINEAR4 = EncodingSpec(  # GGUF's IQ4_NL
         "nonlinear",
         bits=4,
         levels=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
         on_gpus=True,
     )
+    # GGUF's IQ3_S, IQ3_XXS, and its IQ2 and IQ1 types. The levels of the last are -8, 0 and 8, each plus or minus 1.
+    ODD_QUADS = _with_signs(1, 3, 5, 7, 9, 11, 13, 15, run=4)
+    QUADS = _with_signs(4, 12, 20, 28, 36, 44, 52, 62, run=4)
+    OCTETS = _with_signs(8, 25, 43, run=8)
+    TERNARY_OCTETS = EncodingSpec("nonlinear", bits=4, levels=(*_eight(-7, 1, 9), *_eight(-9, -1, 7)), run=8)
 
     def __repr__(self) -> str:
         return str(self)

@@ -53,6 +53,11 @@ class Matrix(NamedTuple):
     super_columns: int = 0
     order: Tensor | None = None
     """int32: the input that each stored column meets, or -1 for padding. Blocks then count stored columns."""
+    codebook: Tensor | None = None
+    """int32 [entries]: each run of codes that may occur, for a back end that would keep only their indices.
+
+    An entry's byte `i` has the run's code `i` in its low nibble, and any code `i + 4` in its high one.
+    """
 
     @property
     def has_only_scales_and_zeros(self) -> bool:

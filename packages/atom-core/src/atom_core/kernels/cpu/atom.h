@@ -58,6 +58,7 @@ typedef struct {
   AtomTensor super_mins;
   int64_t super_columns;
   AtomTensor order;
+  AtomTensor codebook;
 } AtomMatrix;
 
 // The records of kernels/moe.py.

@@ -57,7 +57,17 @@ def _matrix(encoding: Encoding, generator: torch.Generator) -> Matrix:
     shape = (_ROWS, _COLUMNS // encoding.values_per_byte)
     codes = torch.randint(256, shape, generator=generator, device=_CPU, dtype=torch.uint8)
     scales = torch.rand(_ROWS, _COLUMNS // GROUP, generator=generator, device=_CPU, dtype=torch.float16)
-    return Matrix(codes, scales=scales, encoding=encoding, columns=_COLUMNS, block_columns=GROUP)
+    matrix = Matrix(codes, scales=scales, encoding=encoding, columns=_COLUMNS, block_columns=GROUP)
+    return _with_codebook(matrix) if encoding_spec(encoding).run else matrix
+
+
+def _with_codebook(matrix: Matrix) -> Matrix:
+    """Every code becomes 0 or 1, so that a small codebook can list every run."""
+    entries = torch.arange(256, dtype=torch.int32, device=_CPU)
+    codebook = torch.zeros_like(entries)
+    for code in range(encoding_spec(matrix.encoding).run):
+        codebook |= (entries >> code & 1) << code % 4 * 8 + code // 4 * 4
+    return matrix._replace(weight=matrix.weight & 0x11, codebook=codebook)
 
 
 def _matmul(kernels: CpuKernels, x: Tensor, matrix: Matrix) -> Tensor:
