@@ -17,10 +17,12 @@ _FP8_SCALE = _SPREAD / 64
 FP8_FORMAT = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [FP8_BLOCK, FP8_BLOCK]}
 
 
-def _shapes(config: dict[str, Any]) -> dict[str, torch.Size]:
+def _shapes(config: dict[str, Any], with_head: bool) -> dict[str, torch.Size]:
     """By the name of each stored tensor."""
     shapes = {}
-    for name, declared in Backbone(device=None).build(Config(config), torch.bfloat16).named_parameters():
+    backbone = Backbone(device=None, speculation="head" if with_head else None)
+    for own_name, declared in backbone.build(Config(config), torch.bfloat16).named_parameters():
+        name = own_name.replace("mtp.", "model.layers.")
         module, _, stack = name.rpartition(".")
         if declared.ndim < 3:
             shapes[name] = declared.shape
@@ -31,9 +33,9 @@ def _shapes(config: dict[str, Any]) -> dict[str, torch.Size]:
     return shapes
 
 
-def save(config: dict[str, Any], folder: Path) -> None:
-    """In bfloat16, or with the projections in FP8 if the config has FP8_FORMAT."""
-    shapes = _shapes(config)
+def save(config: dict[str, Any], folder: Path, with_head: bool = False) -> None:
+    """In bfloat16, or with projections in FP8 if the config has FP8_FORMAT. An MTP head is stored as DeepSeek's is."""
+    shapes = _shapes(config, with_head)
     random = torch.Generator().manual_seed(0)
     # Windows on one draw, since drawing every weight would take minutes.
     pool_size = max(shape.numel() for shape in shapes.values()) * 9 // 8

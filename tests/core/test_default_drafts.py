@@ -19,7 +19,8 @@ from atom_core.hosting.loader import default_speculation
 from atom_core.hosting.source import Source
 from atom_core.runtime.grammar import Walk
 from atom_core.runtime.sampling import Sampling
-from atom_core.speculation import guesses
+from atom_core.speculation import choices as choices_module
+from atom_core.speculation.choices import Choices, Likeliest
 from atom_core.speculation.records import DEFAULT_HEAD
 from atom_core.standalone.pages import PagePool
 from tests.support.core import drafting
@@ -160,11 +161,11 @@ def test_a_walk_lists_few_choices(allowed, most):
 
 
 def test_the_table_of_choices_is_bounded(monkeypatch):
-    monkeypatch.setattr(guesses, "_GENERATION_ENTRIES", 30)
-    choices = guesses.Choices()
+    monkeypatch.setattr(choices_module, "_GENERATION_ENTRIES", 30)
+    choices = Choices()
     for token in range(1000):
-        choices.add("scope", [token] * 3, token)
-    known = [token for token in range(1000) if choices.guess("scope", [token] * 3)]
+        choices.add("scope", [token] * 3, Likeliest([token], [0]))
+    known = [token for token in range(1000) if list(choices.shares("scope", [token] * 3))]
     assert known == list(range(known[0], 1000))
     assert 10 <= len(known) <= 22
 
@@ -196,9 +197,9 @@ def gain(step_seconds, num_requests, copying):
         counts = list(map(loop_module._count_new, proposed, chosen))
         for request, tokens, count in zip(requests, chosen, counts, strict=True):
             request.put(request.length, tokens[:count])
-        drafts.learn(work, chosen, counts)
+        drafts.learn(work, chosen, counts, [Likeliest([token], [0]) for own in chosen for token in own].copy)
         size = sum(one.num_tokens for one in work)
-        drafts.timed(size, step_seconds(size))
+        drafts.timed(size, counts, step_seconds(size))
         seconds += step_seconds(size)
     return sum(request.length - 100 for request in requests) / seconds / (num_requests / step_seconds(num_requests))
 

@@ -9,14 +9,6 @@ namespace {
 constexpr int64_t kTop = -1;
 constexpr int64_t kUnused = -2;
 
-std::vector<Ranked> likeliest(const Scores& scores, float best, size_t count) {
-  if (count == 0) return {};
-  std::vector<Ranked> top = scores.between(scores.cut(best, count).score, kInfinity);
-  for (int32_t token = 0; top.size() < count; token++)
-    if (scores[token] == -kInfinity) top.push_back({-kInfinity, token});
-  return top;
-}
-
 float log_sum_exp(const Scores& scores, float best) {
   Vec sums{};
   scores.scan([&](int64_t, Vec x) { sums += exp(x - best); });
@@ -83,7 +75,7 @@ class Logprobs final : public Op {
     report(0, chosen, value_of(chosen));
     write(ranks_.at(row), int32_t(scores.count_at_least(scores[chosen])));
 
-    const std::vector<Ranked> top = likeliest(scores, best, num_top(row));
+    const std::vector<Ranked> top = scores.top(num_top(row));
     auto next_top = top.begin();
     for (int64_t column = 0; column < asked_.width(); column++) {
       int64_t token = asked_.integer(row, column);

@@ -55,24 +55,45 @@ int64_t Scores::count_at_least(float floor) const {
   return fold(counts, std::plus{})[0];
 }
 
-std::vector<Ranked> Scores::between(float floor, float ceiling) const {
+template <class Matches, class Body>
+void Scores::visit_blocks(Matches&& matches, Body&& body) const {
   constexpr int64_t kBlock = 8 * kLanes;  // most hold none, and are passed over at the speed of vectors
-  std::vector<Ranked> found;
   for (int64_t first = 0; first < size_; first += kBlock) {
     const int64_t end = std::min(size_, first + kBlock);
     if (end - first == kBlock) {
       Ints hits{};
-      ATOM_UNROLL for (int64_t i = 0; i < kBlock; i += kLanes) {
-        const Vec x = load(data_ + first + i);
-        hits |= (x >= floor) & (x < ceiling);
-      }
+      ATOM_UNROLL for (int64_t i = 0; i < kBlock; i += kLanes)
+        hits |= matches(load(data_ + first + i));
       if (!max_lane(-hits)) continue;
     }
-    for (int64_t token = first; token < end; token++)
-      if (data_[token] >= floor && data_[token] < ceiling) found.push_back({data_[token], int32_t(token)});
+    for (int64_t token = first; token < end; token++) body(int32_t(token));
   }
+}
+
+std::vector<Ranked> Scores::between(float floor, float ceiling) const {
+  std::vector<Ranked> found;
+  const auto is_between = [&](auto x) { return (x >= floor) & (x < ceiling); };
+  visit_blocks(is_between, [&](int32_t token) {
+    if (is_between(data_[token])) found.push_back({data_[token], token});
+  });
   std::sort(found.begin(), found.end());
   return found;
+}
+
+std::vector<Ranked> Scores::top(int64_t count) const {
+  if (count == 0) return {};
+  std::vector<Ranked> heap;  // its front is the last in the order
+  for (int32_t token = 0; token < count; token++) heap.push_back({data_[token], token});
+  std::make_heap(heap.begin(), heap.end());
+  const auto is_better = [&](auto x) { return x > heap.front().score; };
+  visit_blocks(is_better, [&](int32_t token) {
+    if (token < count || !is_better(data_[token])) return;
+    std::pop_heap(heap.begin(), heap.end());
+    heap.back() = {data_[token], token};
+    std::push_heap(heap.begin(), heap.end());
+  });
+  std::sort_heap(heap.begin(), heap.end());
+  return heap;
 }
 
 // Sorting a vocabulary would take milliseconds. This bisects the distance below the best score, by the bits of that

@@ -52,12 +52,18 @@ class Scores {
   int64_t count_at_least(float floor) const;
   // The tokens from `floor` up to but not including `ceiling`, in order.
   std::vector<Ranked> between(float floor, float ceiling) const;
+  // The first `count` tokens of the order, of which there must be as many. No score may be NaN.
+  std::vector<Ranked> top(int64_t count) const;
 
   // The last token of the shortest start of the order whose weights reach `target`, or else the last that is not
   // banned. `best` must be finite. Without `weights`, which are padded to whole vectors, each token weighs 1.
   Ranked cut(float best, double target, const float* weights = nullptr) const;
 
  private:
+  // Calls body(token) for each token for which matches(scores) is true, and for some of their neighbours.
+  template <class Matches, class Body>
+  void visit_blocks(Matches&& matches, Body&& body) const;
+
   ATOM_INLINE Vec tail(int64_t first) const {
     return lane_numbers() < float(size_ - first) ? load_first(data_ + first, size_ - first) : splat(-kInfinity);
   }

@@ -1,32 +1,54 @@
 """The drafts of a burst, which need no flag and no second model, and of which the host knows nothing."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
 
 from atom_core.decoding.request import Request, Work
 from atom_core.runtime.grammar import Walk
+from atom_core.runtime.state import MAX_VERIFIED_TOKENS
+from atom_core.speculation.choices import CONTEXT_TOKENS, Choices, Likeliest
+from atom_core.speculation.copies import Copy, Cursor
 from atom_core.speculation.estimates import Timings
-from atom_core.speculation.guesses import CONTEXT_TOKENS, Choices, Guess, Odds, guess_places
+from atom_core.speculation.guesses import Evidence, Odds, add_copies, add_head, constrain, from_choices
 
-_MAX_DRAFTS = 15
 _STEP_SIZES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 """The tokens of a step with drafts. There are few, since each needs a recording."""
 _LEAST_GAIN = 1.02
+# The guesses that look best are those whose chances are most often overrated.
+_TRUST = 0.9
 _LEAST_CHANCE = 0.04
 _CONTEXT_UNIT = 512
-_REPEATS_PER_TIMING = 4
-# While guesses gain nothing, they get this share of the time.
-_GUESSING_SHARE = 0.01
-_SECONDS_PER_GUESS = 50e-6
+_REPEATS_PER_TIMING = 8
+# Drafts that promise little give way to a plain step this often, or a stale timing of that could hide their cost.
+_STEPS_UNTIL_PLAIN = 16
+_SURE_GAIN = 1.2
+# Guessing gets a share of all the time, and of the time that drafts save. It may save some up.
+_GUESSING_SHARE = 0.005
+_SHARE_OF_SAVINGS = 0.5
+_MOST_SECONDS_SAVED_UP = 0.005
+_SECONDS_PER_REQUEST = 90e-6
+_SECONDS_PER_PLACE = 25e-6
+
+
+class _Place(NamedTuple):
+    """The candidates for one token."""
+
+    copies: list[Copy]
+    evidence: Evidence
+    chances: dict[int, float]
 
 
 @dataclass
 class _Chain:
     """One request's guesses."""
 
-    places: list[list[Guess]] = field(default_factory=list)
+    places: list[_Place] = field(default_factory=list)
+    """One for each of `tokens`, and one after them."""
+    tokens: list[int] = field(default_factory=list)
     chances: list[float] = field(default_factory=list)
-    """For each place that may be verified, that its first guess and all before it are right."""
+    """For each of `tokens`, that it and all before it are right."""
 
 
 class _Costs:
@@ -35,19 +57,50 @@ class _Costs:
     def __init__(self, num_requests: int, most_tokens: int) -> None:
         self.seconds: dict[int, float] = {}
         """Empty until a step has been timed."""
+        self.least_chance = _LEAST_CHANCE
+        """No draft that is less likely pays for its row."""
+        self._steps_since_plain = 0
         self._sizes = [num_requests, *(size for size in _STEP_SIZES if num_requests < size <= most_tokens)]
         self._timings = Timings()
         self._last_size = 0
         self._repeats = 0
 
     def add(self, size: int, seconds: float) -> None:
+        num_requests = self._sizes[0]
+        self._steps_since_plain = 0 if size == num_requests else self._steps_since_plain + 1
         self._repeats = self._repeats + 1 if size == self._last_size else 0
         self._last_size = size
         if self._repeats > _REPEATS_PER_TIMING and self._repeats % _REPEATS_PER_TIMING:
             return
         self._timings.add(size, seconds)
-        if self._timings:
-            self.seconds = dict(zip(self._sizes, self._timings.predict(self._sizes).tolist(), strict=True))
+        if not self._timings:
+            return
+        self.seconds = dict(zip(self._sizes, self._timings.predict(self._sizes).tolist(), strict=True))
+        plain = self.seconds[num_requests]
+        row_seconds = [(self.seconds[size] - plain) / (size - num_requests) for size in self._sizes[1:]]
+        self.least_chance = max(_LEAST_CHANCE, min(row_seconds, default=plain) * num_requests / plain)
+
+    def most_drafts(self, most_seconds: float) -> int:
+        """Drafts keep a stream waiting no longer than a burst would, or than about one token."""
+        if not self.seconds:
+            return 0
+        num_requests = self._sizes[0]
+        longest = max(most_seconds, 1.5 * self.seconds[num_requests])
+        return max(size for size, seconds in self.seconds.items() if seconds <= longest) - num_requests
+
+    def best_count(self, chances: Sequence[float]) -> int:
+        """How many drafts to verify, of those with these falling chances."""
+        if not chances:
+            return 0
+        num_requests = self._sizes[0]
+        plain = self.seconds[num_requests]
+        least_gain = _LEAST_GAIN if self._steps_since_plain < _STEPS_UNTIL_PLAIN else _SURE_GAIN
+        rates = {0: least_gain * num_requests / plain}
+        for size, seconds in self.seconds.items():
+            count = size - num_requests
+            if 0 < count <= len(chances):
+                rates[count] = (num_requests + _TRUST * sum(chances[:count])) / seconds
+        return max(rates, key=rates.__getitem__)
 
 
 class DefaultDrafts:
@@ -64,7 +117,7 @@ class DefaultDrafts:
         self._costs: dict[Hashable, _Costs] = {}
         self._step_costs: _Costs | None = None
         self._chains: list[_Chain] = []
-        self._seconds_to_spend = 0.0
+        self._seconds_to_spend = _MOST_SECONDS_SAVED_UP
 
     def propose(
         self,
@@ -83,43 +136,64 @@ class DefaultDrafts:
         if len(requests) >= self._most_tokens:
             return [[] for _ in requests]
         costs = self._step_costs = self._costs_of(requests)
-        may_guess = self._seconds_to_spend >= 0 or any(from_head)
-        if not (self._is_fixed or (costs.seconds and may_guess)):
+        if not (self._is_fixed or self._seconds_to_spend >= 0 or any(from_head)):
             return [[] for _ in requests]
-        self._seconds_to_spend -= _SECONDS_PER_GUESS * len(requests)
-        self._chains = list(map(self._chain, requests, rooms, walks, from_head))
-        counts = self._counts(costs, most_seconds)
+        least_chance = 0.0
+        most_drafts = self._most_tokens - len(requests)
+        if not self._is_fixed:
+            least_chance = costs.least_chance
+            most_drafts = costs.most_drafts(most_seconds)
+        limits = [min(room - 1, most_drafts, MAX_VERIFIED_TOKENS - 1) for room in rooms]
+        self._chains = [self._chain(*own, least_chance) for own in zip(requests, limits, walks, from_head, strict=True)]
+        for chain in self._chains:
+            self._seconds_to_spend -= _SECONDS_PER_REQUEST + _SECONDS_PER_PLACE * len(chain.places)
+        counts = self._counts(costs, most_drafts)
         for walk, count in zip(walks, counts, strict=True):
             if walk:
                 walk.keep_drafts(count)
-        pairs = zip(self._chains, counts, strict=True)
-        return [[guesses[0].token for guesses in chain.places[:count]] for chain, count in pairs]
+        return [chain.tokens[:count] for chain, count in zip(self._chains, counts, strict=True)]
 
-    def learn(self, work: Sequence[Work], chosen: Sequence[Sequence[int]], counts: Sequence[int]) -> None:
-        """After the step, given the token of each row and how many of each request's stand. They are now its last."""
-        for one, chain, tokens, count in zip(work, self._chains, chosen, counts, strict=False):
+    def learn(
+        self,
+        work: Sequence[Work],
+        chosen: Sequence[Sequence[int]],
+        counts: Sequence[int],
+        likeliest: Callable[[], Sequence[Likeliest]],
+    ) -> None:
+        """After the step, given the token of each row and how many of each request's stand. They are now its last.
+
+        `likeliest` gives the best scores of each row.
+        """
+        if not self._chains:
+            return
+        all_rows = iter(likeliest())
+        for one, chain, tokens, count in zip(work, self._chains, chosen, counts, strict=True):
+            rows = list(islice(all_rows, len(tokens)))
             request = one.request
             if request.fault:
                 continue
             # The token after the accepted drafts is a verdict too, even on a guess that was not verified.
-            for guesses, token in zip(chain.places, tokens[:count], strict=False):
-                self._odds_of(request).judge(guesses, token)
-            first = max(0, request.length - count - CONTEXT_TOKENS)
-            text = request.token_ids[first : request.length].tolist()
-            for place in range(len(text) - count, len(text)):
-                self._choices.add(request.scope, text[:place][-CONTEXT_TOKENS:], text[place])
-            # The row of the first rejected draft tells what the model would have chosen after that.
-            if count < len(tokens) and tokens[count] >= 0:
-                before = [*text[:-1], one.drafts[count - 1]][-CONTEXT_TOKENS:]
-                self._choices.add(request.scope, before, tokens[count], only_if_new=True)
-        if sum(counts) > len(counts):
-            self._seconds_to_spend = 0
+            for place, token in zip(chain.places, tokens[:count], strict=False):
+                self._odds_of(request).judge(place.evidence, place.chances, token)
+                request.cursor = request.cursor.after(token, place.copies)
+            # The row of a rejected draft tells what the model would have chosen after it.
+            start = request.length - count
+            text = [*request.token_ids[max(0, start - CONTEXT_TOKENS) : start].tolist(), *one.drafts]
+            for end, (row, token) in enumerate(zip(rows, tokens, strict=True), len(text) - len(one.drafts)):
+                if token >= 0:
+                    self._choices.add(request.scope, text[:end][-CONTEXT_TOKENS:], row)
 
-    def timed(self, num_tokens: int, seconds: float) -> None:
+    def timed(self, num_tokens: int, counts: Sequence[int], seconds: float) -> None:
         """The same step's."""
-        if self._step_costs:
-            self._step_costs.add(num_tokens, seconds)
-        self._seconds_to_spend = min(0.0, self._seconds_to_spend + _GUESSING_SHARE * seconds)
+        costs = self._step_costs
+        if not costs:
+            return
+        earned = _GUESSING_SHARE * seconds
+        if costs.seconds and sum(counts) > len(counts):
+            without_drafts = costs.seconds[len(counts)] * sum(counts) / len(counts)
+            earned += _SHARE_OF_SAVINGS * max(0, without_drafts - seconds)
+        self._seconds_to_spend = min(_MOST_SECONDS_SAVED_UP, self._seconds_to_spend + earned)
+        costs.add(num_tokens, seconds)
 
     def _odds_of(self, request: Request) -> Odds:
         return self._odds[not (request.sampling and request.sampling.temperature)]
@@ -131,41 +205,54 @@ class DefaultDrafts:
             self._costs[key] = _Costs(len(requests), self._most_tokens)
         return self._costs[key]
 
-    def _chain(self, request: Request, room: int, walk: Walk | None, from_head: Sequence[int]) -> _Chain:
+    def _chain(
+        self, request: Request, limit: int, walk: Walk | None, from_head: Sequence[int], least_chance: float
+    ) -> _Chain:
         chain = _Chain()
         if request.has_processor:  # which may keep a state of its own
             return chain
-        odds = self._odds_of(request)
+        cursor = request.cursor = request.cursor.at(request.length)
         chance = 1.0
-        history = request.token_ids[: request.length]
-        for guesses in guess_places(history, self._choices, request.scope, odds, walk, self._vocab_size, from_head):
-            chain.places.append(guesses)
-            token = guesses[0].token
-            chance *= odds.of(guesses[0])
-            fits = len(chain.places) < room and len(chain.places) <= _MAX_DRAFTS and token not in request.stop_tokens
-            if not fits or (chance < _LEAST_CHANCE and not self._is_fixed) or (walk and not walk.add_draft(token)):
-                break
+        while True:
+            depth = len(chain.tokens)
+            place = self._place(request, depth, cursor, walk, from_head)
+            chain.places.append(place)
+            if not place.chances or depth >= limit:
+                return chain
+            token = max(place.chances, key=place.chances.__getitem__)
+            chance *= place.chances[token]
+            if chance < least_chance or token in request.stop_tokens or (walk and not walk.add_draft(token)):
+                return chain
+            chain.tokens.append(token)
             chain.chances.append(chance)
-        return chain
+            request.token_ids[request.length + depth] = token
+            cursor = cursor.after(token, place.copies)._replace(rate=cursor.rate)
+            if depth < len(from_head) and token != from_head[depth]:
+                from_head = ()
 
-    def _counts(self, costs: _Costs, most_seconds: float) -> list[int]:
+    def _place(
+        self, request: Request, depth: int, cursor: Cursor, walk: Walk | None, from_head: Sequence[int]
+    ) -> _Place:
+        text = request.token_ids[: request.length + depth]
+        copies = cursor.copies(text)
+        evidence = from_choices(self._choices.shares(request.scope, text[-CONTEXT_TOKENS:].tolist()))
+        add_copies(evidence, copies, cursor.rate, range(request.num_prompt_tokens, len(text)))
+        if depth < len(from_head):
+            add_head(evidence, from_head[depth], depth)
+        if walk:
+            evidence = constrain(evidence, walk)
+        # A host may mark images with other numbers, and a grammar may know more tokens.
+        evidence = {token: features for token, features in evidence.items() if 0 <= token < self._vocab_size}
+        return _Place(copies, evidence, self._odds_of(request).chances(evidence))
+
+    def _counts(self, costs: _Costs, most_drafts: int) -> list[int]:
         """How many of each chain to verify: the likeliest guesses of all, for the most tokens in a second."""
         ranked = sorted(
             ((chance, index) for index, chain in enumerate(self._chains) for chance in chain.chances), reverse=True
         )
-        num_requests = len(self._chains)
-        num_drafts = self._most_tokens - num_requests
-        if not self._is_fixed:
-            plain = costs.seconds[num_requests]
-            # Drafts keep a stream waiting no longer than a burst would, or than about one token.
-            longest = max(most_seconds, 1.5 * plain)
-            rates = {0: _LEAST_GAIN * num_requests / plain}
-            for size, seconds in costs.seconds.items():
-                if 0 < size - num_requests <= len(ranked) and seconds <= longest:
-                    gain = sum(chance for chance, _ in ranked[: size - num_requests])
-                    rates[size - num_requests] = (num_requests + gain) / seconds
-            num_drafts = max(rates, key=rates.__getitem__)
-        counts = [0] * num_requests
+        del ranked[most_drafts:]
+        num_drafts = len(ranked) if self._is_fixed else costs.best_count([chance for chance, _ in ranked])
+        counts = [0] * len(self._chains)
         for _, index in ranked[:num_drafts]:
             counts[index] += 1
         return counts

@@ -19,6 +19,7 @@ from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.grammar import Walk
 from atom_core.runtime.sampling import ALL_BANNED, OVERFLOW, Fault, Logprobs
 from atom_core.settings import Settings
+from atom_core.speculation.choices import NUM_LIKELIEST
 from atom_core.speculation.records import NO_TOKEN, Requests, Verified
 from atom_core.speculation.speculator import Speculator
 
@@ -52,14 +53,15 @@ class DecodeLoop:
         self._model = model
         self._groups = groups
         self._speculator = speculator
-        self._sampler = Sampler(model, options or SamplerOptions())
+        settings = Settings.from_environment()
+        has_drafts = may_draft and settings.drafts and model.context.device.type == "cpu" and not self.host_speculates
+        self._sampler = Sampler(model, options or SamplerOptions(), NUM_LIKELIEST if has_drafts else 0)
         self._replayed = ReplayedDecode(model, groups, self._sampler)
         ranks = model.context.groups
         self._is_alone = ranks.pp.size * ranks.dp.size * ranks.pcp.size == 1
         self._shared = torch.zeros(1, 2, dtype=torch.float32)
-        settings = Settings.from_environment()
         self._drafts = None
-        if may_draft and settings.drafts and model.context.device.type == "cpu":
+        if has_drafts:
             most_tokens = min(self._sampler.max_rows, model.context.max_tokens)
             self._drafts = DefaultDrafts(model.vocab_size, most_tokens, settings.fixed_drafts)
 
@@ -84,7 +86,7 @@ class DecodeLoop:
         only_decodes = bool(work) and all(map(_is_decode, work)) and not self.host_speculates
         with self._model.holding_threads():
             if not only_decodes:
-                self._any_step(work, live, tokens_across_dp)
+                self._any_step(work, live, tokens_across_dp, self._speculator)
                 return outcomes
             with self._replayed.steps(tokens_across_dp) as replay:
                 if may_burst and self._is_alone:
@@ -149,11 +151,11 @@ class DecodeLoop:
             rooms = [room - count for room, count in zip(rooms, chosen.counts, strict=True)]
             goes_on = min(rooms) > 0 and not any(_has_stopped(one.request) for one in work)
             if self._drafts:
-                self._drafts.learn(work, *chosen)
+                self._drafts.learn(work, *chosen, self._sampler.likeliest)
             now = time.perf_counter()
             seconds, total_seconds = self._mean_over_tp(now - step_start, now - start)
             if self._drafts:
-                self._drafts.timed(sum(one.num_tokens for one in work), seconds)
+                self._drafts.timed(sum(one.num_tokens for one in work), chosen.counts, seconds)
             if not goes_on or total_seconds + seconds > BURST_SECONDS or not _advance(walks, chosen):
                 break
         for walk in filter(None, walks):
@@ -163,7 +165,7 @@ class DecodeLoop:
         requests = [one.request for one in work]
         drafts: list[list[int]] = [[]] * len(work)
         if self._drafts:
-            asks_head = self._speculator and all(request.has_run for request in requests)
+            asks_head = self._speculator and all(request.is_followed for request in requests)
             from_head = self.propose(requests) if asks_head else drafts
             drafts = self._drafts.propose(requests, rooms, walks, from_head, BURST_SECONDS)
         return [
@@ -182,8 +184,25 @@ class DecodeLoop:
     def _decode(
         self, work: Sequence[Work], outcomes: Sequence[Outcome], replay: _Replay, across_dp: Sequence[int] | None = None
     ) -> _Chosen:
-        if self._speculator or not self._replayed.takes(work):
-            return self._any_step(work, outcomes, across_dp)
+        speculator = self._speculator
+        if speculator and not speculator.rests(len(work)):
+            return self._any_step(work, outcomes, across_dp, speculator)
+        if self._replayed.takes(work):
+            chosen = self._replay(work, outcomes, replay)
+        else:
+            chosen = self._any_step(work, outcomes, across_dp, None)
+        if speculator:
+            group = self._followed_group(speculator)
+            for one, count in zip(work, chosen.counts, strict=True):
+                request = one.request
+                request.is_followed = False
+                if not request.fault:
+                    speculator.pass_over(
+                        request.pages[group], range(request.num_computed - count, request.num_computed)
+                    )
+        return chosen
+
+    def _replay(self, work: Sequence[Work], outcomes: Sequence[Outcome], replay: _Replay) -> _Chosen:
         _place_drafts(work)
         tokens = replay(work)
         chosen = _Chosen([], [])
@@ -197,10 +216,17 @@ class DecodeLoop:
             first += one.num_tokens
         return chosen
 
-    def _any_step(self, work: Sequence[Work], outcomes: Sequence[Outcome], across_dp: Sequence[int] | None) -> _Chosen:
+    def _any_step(
+        self,
+        work: Sequence[Work],
+        outcomes: Sequence[Outcome],
+        across_dp: Sequence[int] | None,
+        speculator: Speculator | None,
+    ) -> _Chosen:
+        """Any `speculator` follows it."""
         model = self._model
-        if self._speculator:
-            self._speculator.begin_step()
+        if speculator:
+            speculator.begin_step()
         _place_drafts(work)
         ends = [one.request.num_computed + one.num_tokens for one in work]
         # In the step: each request's tokens, and those among them that a token is chosen after.
@@ -213,7 +239,7 @@ class DecodeLoop:
             span if one.request.prompt_queries else own for one, span, own in zip(work, spans, sampled, strict=True)
         ]
         wanted = [row for own in read for row in own]
-        computed = forward(model, self._groups, work, across_dp, None if self._speculator else wanted)
+        computed = forward(model, self._groups, work, across_dp, None if speculator else wanted)
 
         is_last_stage = model.context.groups.is_last_stage
         for index, (one, outcome, span) in enumerate(zip(work, outcomes, spans, strict=True)):
@@ -227,8 +253,8 @@ class DecodeLoop:
 
         requests = [one.request for one in work]
         num_rejected = [end - request.num_computed for request, end in zip(requests, ends, strict=True)]
-        if self._speculator:
-            self._commit(self._speculator, computed, requests, num_rejected)
+        if speculator:
+            self._commit(speculator, computed, requests, num_rejected)
         elif any(one.drafts for one in work):
             model.commit_accepted(computed.step.plans, _integers(num_rejected))
         return chosen
@@ -325,7 +351,7 @@ def _accept(request: Request, outcome: Outcome, tokens: Sequence[int], logprobs:
         outcome.fault = None if outcome.tokens else request.fault
         return
     request.put(request.length, tokens)
-    request.has_run = True
+    request.is_followed = True
     request.num_computed = request.length - 1
     outcome.tokens += tokens
     outcome.logprobs += filter(None, logprobs)

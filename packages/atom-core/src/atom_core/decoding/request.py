@@ -13,6 +13,7 @@ from atom_core.runtime.grammar import Grammar, Mask
 from atom_core.runtime.lora import Lora
 from atom_core.runtime.sampling import Fault, Logprobs, Sampling
 from atom_core.runtime.state import MAX_VERIFIED_TOKENS
+from atom_core.speculation.copies import Cursor
 
 Pages = Sequence[int] | NDArray[Any]
 
@@ -74,8 +75,10 @@ class Request:
     token_ids: NDArray[np.int32] = field(init=False)
     """The first `length` are its tokens. Any drafts follow them."""
     length: int = field(init=False)
-    has_run: bool = field(init=False, default=False)
-    """Whether the loop has given it a token. Until then, a drafter's state for its `row` is another request's."""
+    is_followed: bool = field(init=False, default=False)
+    """Whether a drafter's state for its `row` is that of its newest token. It is not before its first, or in a rest."""
+    cursor: Cursor = field(init=False, default_factory=Cursor)
+    """For its default drafts."""
     rules: Rules | None = field(init=False, default=None)
     fault: Fault | None = field(init=False, default=None)
     """One that a burst has met after some tokens. It is the outcome of the next step."""

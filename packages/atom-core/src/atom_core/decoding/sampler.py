@@ -14,7 +14,8 @@ from atom_core.kernels.sampling import Rules
 from atom_core.layers.buffers import Buffer
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.budget import logit_rows
-from atom_core.runtime.sampling import UNUSED, Logprobs
+from atom_core.runtime.sampling import TOP, UNUSED, Logprobs
+from atom_core.speculation.choices import Likeliest
 
 _CPU = torch.device("cpu")
 
@@ -49,10 +50,22 @@ class SamplerOptions:
     """Changes scores in place, between the bad words and the thinking budget."""
 
 
+class _LogprobBuffers:
+    def __init__(self, max_rows: int) -> None:
+        self._tokens = Buffer(max_rows, torch.int32, _CPU)
+        self._values = Buffer(max_rows, torch.float32, _CPU)
+        self._ranks = Buffer(max_rows, torch.int32, _CPU)
+
+    def __call__(self, num_rows: int, num_asked: int) -> Logprobs:
+        shape = (num_rows, 1 + num_asked)
+        return Logprobs(self._tokens(*shape), self._values(*shape), self._ranks(num_rows))
+
+
 class Sampler:
     """Takes up to `max_rows` at a time: `load` them, `run` on their logits, and then read the results."""
 
-    def __init__(self, model: LanguageModel, options: SamplerOptions) -> None:
+    def __init__(self, model: LanguageModel, options: SamplerOptions, num_likeliest: int = 0) -> None:
+        """It also finds the `num_likeliest` best scores of each row."""
         self.max_rows = logit_rows(model.vocab_size)
         self.options = options
         self._kernels = model.kernels
@@ -62,9 +75,9 @@ class Sampler:
         self._masks = self._buffer(torch.int32)
         self._asked = self._buffer(torch.int32)
         self._copy_of_scores = self._buffer(torch.float32)
-        self._reported_tokens = self._buffer(torch.int32)
-        self._reported_values = self._buffer(torch.float32)
-        self._ranks = self._buffer(torch.int32)
+        self._reported = _LogprobBuffers(self.max_rows)
+        self._likeliest = _LogprobBuffers(self.max_rows)
+        self._all_top = torch.full((self.max_rows, min(num_likeliest, model.vocab_size)), TOP, dtype=torch.int32)
         self._banned = torch.tensor(options.banned_tokens) if options.banned_tokens else None
         self._rows: Sequence[Row] = ()
         self._has_masks = self._has_processor = False
@@ -108,14 +121,23 @@ class Sampler:
         ops.choose(tokens, logits, self._plan, self.lengths, reported if stage == "tempered" else None)
         if self._num_asked:
             asked = self._asked(num_rows, self._num_asked)
-            ops.logprobs(self._logprobs(self._num_asked), reported, tokens, asked, options.reports_logits)
+            ops.logprobs(self._reported(*asked.shape), reported, tokens, asked, options.reports_logits)
+        if self._all_top.numel():
+            asked = self._all_top[:num_rows]
+            ops.logprobs(self._likeliest(*asked.shape), logits, tokens, asked, as_logits=True)
+
+    def likeliest(self) -> list[Likeliest]:
+        """For each row of the last `run`, among the scores that its token was chosen from."""
+        tokens, scores, _ = self._likeliest(len(self._rows), self._all_top.shape[1])
+        return [Likeliest(own[1:], best[1:]) for own, best in zip(tokens.tolist(), scores.tolist(), strict=True)]
 
     def logprobs(self, index: int) -> Logprobs | None:
         """Those of one row of the last `run`, if its request has asked."""
         asked = self._rows[index].request.asked
         if asked is None or self._num_asked is None:
             return None
-        tokens, values, ranks = (part.numpy()[index : index + 1] for part in self._logprobs(self._num_asked))
+        reported = self._reported(len(self._rows), self._num_asked)
+        tokens, values, ranks = (part.numpy()[index : index + 1] for part in reported)
         parts = (tokens[:, : 1 + len(asked)], values[:, : 1 + len(asked)], ranks)
         return Logprobs._make(torch.from_numpy(part.copy()) for part in parts)
 
@@ -149,7 +171,3 @@ class Sampler:
         for columns, row in zip(table, self._rows, strict=True):
             if row.request.asked is not None:
                 columns[: len(row.request.asked)] = row.request.asked
-
-    def _logprobs(self, num_asked: int) -> Logprobs:
-        shape = (len(self._rows), 1 + num_asked)
-        return Logprobs(self._reported_tokens(*shape), self._reported_values(*shape), self._ranks(len(self._rows)))

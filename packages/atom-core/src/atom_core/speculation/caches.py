@@ -6,9 +6,11 @@ without knowing it, whatever their shape.
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from atom_core.models.base.language_model import LanguageModel
@@ -28,6 +30,7 @@ class DraftCaches:
         self.num_pages = 0
         self.page_size = 0
         self._specs = dict(specs)
+        self._bytes: list[NDArray[Any]] = []
         for name, spec in specs.items():
             if _reach(spec) > (self.window or math.inf):  # the host frees the pages behind it
                 self._specs[name] = owner.narrow_window(name, self.window)
@@ -42,11 +45,20 @@ class DraftCaches:
         device = self._owner.context.device
         self.num_pages = num_pages
         self.page_size = page_size
+        self._bytes = []
         for name, spec in self._specs.items():
             shape = (num_pages, spec.num_kv_heads, page_size)
-            tensors = (torch.empty(*shape, width, dtype=spec.dtype, device=device) for width in spec.widths)
+            tensors = [torch.empty(*shape, width, dtype=spec.dtype, device=device) for width in spec.widths]
             self._owner.bind_cache(name, *(tensor.transpose(1, 2) for tensor in tensors))
+            self._bytes += [tensor.view(torch.uint8).numpy() for tensor in tensors if tensor.is_cpu]
         self.plans = self._owner.new_plans(list(self._specs), page_size)
+
+    def clear(self, pages: Sequence[int] | NDArray[Any], positions: range) -> None:
+        """On a CPU, zeroes these positions of a request. They might hold NaN, or what another request has left."""
+        for position in positions:
+            page, offset = divmod(position, self.page_size)
+            for cache in self._bytes:
+                cache[pages[page], :, offset] = 0
 
     def plan(self, batch: PagedBatch) -> None:
         for plan in set(self.plans.values()):

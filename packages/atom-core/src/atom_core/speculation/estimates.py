@@ -58,6 +58,10 @@ class Timings:
         self._sizes = np.array(sizes)
         self._seconds = np.minimum.accumulate(medians[::-1])[::-1]  # fewer tokens never cost more
 
+    def age(self) -> None:
+        """After a pass that was not timed."""
+        self._clock += 1
+
     def predict(self, sizes: ArrayLike) -> NDArray[Any]:
         nearest = np.clip(sizes, self._sizes[0], self._sizes[-1])
         beyond = np.add(sizes, _FIXED_TOKENS) / (nearest + _FIXED_TOKENS)

@@ -17,6 +17,8 @@ _PROBE_SHARE = 0.01
 _DRAFT_COST_GUESS = 0.1
 # After this many steps without drafts their cost is measured anew, or one stall would end them for good.
 _STEPS_UNTIL_STALE = 256
+_SHORTEST_REST = 8
+_LONGEST_REST = 128
 
 
 class Proposal(NamedTuple):
@@ -24,6 +26,35 @@ class Proposal(NamedTuple):
 
     tokens: NDArray[Any]
     confidences: NDArray[Any]
+
+
+class Rests:
+    """When a head whose drafts do not pay stops following the model. Each rest is twice as long as the last."""
+
+    def __init__(self) -> None:
+        self.has_probed = False
+        """Since it last rested or drafted."""
+        self._length = _SHORTEST_REST
+        self._steps_left = 0
+        self._num_requests = 0
+
+    def begin(self, num_requests: int) -> None:
+        self.has_probed = False
+        self._steps_left = self._length
+        self._length = min(2 * self._length, _LONGEST_REST)
+        self._num_requests = num_requests
+
+    def drafted(self) -> None:
+        self.has_probed = False
+        self._length = max(self._length - 1, _SHORTEST_REST)
+
+    def takes_step(self, num_requests: int) -> bool:
+        """Whether a step is part of a rest. Drafts pay sooner in a small batch, so one of half the size ends it."""
+        if not self._steps_left or 2 * num_requests <= self._num_requests:
+            self._steps_left = 0
+            return False
+        self._steps_left -= 1
+        return True
 
 
 class Policy:
@@ -79,6 +110,12 @@ class Policy:
         self._steps_without_drafts += 1
         if self._steps_without_drafts % _STEPS_UNTIL_STALE == 0:
             self.draft_passes = Timings()
+
+    def rested(self) -> None:
+        """After a step that the drafter has not followed."""
+        self.went_without_drafts()
+        self.acceptance.fade()
+        self.steps.age()
 
     def may_probe(self, num_tokens: int) -> bool:
         """Asked once for each step that goes without drafts."""

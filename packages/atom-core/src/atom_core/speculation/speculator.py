@@ -1,7 +1,7 @@
 """The draft loop, for every host, method and device."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise
 from typing import Any
 
@@ -14,7 +14,7 @@ from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.budget import logit_rows
 from atom_core.settings import Settings
 from atom_core.speculation.drafter import Draft, Drafter
-from atom_core.speculation.policy import Policy
+from atom_core.speculation.policy import Policy, Rests
 from atom_core.speculation.records import NO_TOKEN, Options, Requests, Verified
 
 
@@ -34,6 +34,7 @@ class Speculator:
         self._in_lockstep = bool(model.mtp) and context.groups.dp.size > 1
         is_fixed = Settings.from_environment().fixed_drafts or context.device.type != "cpu" or self._in_lockstep
         self._policy = None if is_fixed else Policy()
+        self._rests = Rests()
         self._step_start: float | None = None
 
     @property
@@ -52,6 +53,21 @@ class Speculator:
         """Given those of the cache `followed`."""
         if self._drafter.caches:
             self._drafter.caches.allocate(num_pages, page_size)
+
+    def rests(self, num_requests: int) -> bool:
+        """Ask once for each step of decodes. If it does, call `pass_over` in place of `begin_step` and `commit`.
+
+        Only a head that drafts `in_bursts` ever rests.
+        """
+        if not (self._policy and self._rests.takes_step(num_requests)):
+            return False
+        self._policy.rested()
+        return True
+
+    def pass_over(self, pages: Sequence[int] | NDArray[Any], positions: range) -> None:
+        """The model has computed these positions of a request, which has those pages of the cache `followed`."""
+        if self._drafter.caches:
+            self._drafter.caches.clear(pages, positions)
 
     def begin_step(self) -> None:
         self._step_start = time.perf_counter()
@@ -109,10 +125,14 @@ class Speculator:
         tokens = confidences = survivals = np.zeros((len(requests.rows), 0), int)
         if not (is_free or policy.wants_another(survivals, num_tokens, 0)):
             policy.went_without_drafts()
-            if policy.may_probe(num_tokens):
+            if self._rests.has_probed:
+                self._rests.begin(len(requests.rows))
+            elif self.in_bursts or policy.may_probe(num_tokens):
                 self._probe(policy, requests.first(1))
+                self._rests.has_probed = self.in_bursts
             return tokens
 
+        self._rests.drafted()
         seconds_spent = 0.0
         for new_tokens, new_confidences, seconds in islice(self._timed(self._drafter.start(requests)), max_depth):
             policy.draft_passes.add(len(new_tokens), seconds)
