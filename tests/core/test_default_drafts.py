@@ -1,6 +1,8 @@
 """The drafts that bursts make of their own accord."""
 
+import itertools
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,7 +22,9 @@ from atom_core.hosting.source import Source
 from atom_core.runtime.grammar import Walk
 from atom_core.runtime.sampling import Sampling
 from atom_core.speculation import choices as choices_module
+from atom_core.speculation import speculator as speculator_module
 from atom_core.speculation.choices import Choices, Likeliest
+from atom_core.speculation.policy import Rests
 from atom_core.speculation.records import DEFAULT_HEAD
 from atom_core.standalone.pages import PagePool
 from tests.support.core import drafting
@@ -139,6 +143,63 @@ def test_an_mtp_head_drafts_what_no_guess_could(tmp_path, monkeypatch, name):
     assert loop.step([Work(resumed, 1)], may_burst=True)[0].tokens
 
 
+class HeadHost:
+    """Serves one request with a default head, on a clock by which every pass of the model costs the same."""
+
+    def __init__(self, folder, monkeypatch):
+        monkeypatch.delenv("ATOM_FIXED_DRAFTS")
+        monkeypatch.setattr(loop_module, "BURST_SECONDS", math.inf)
+        self.host = drafting.Host(folder, DEFAULT_HEAD)
+        self.loop = DecodeLoop(self.host.model, self.host.pool.groups, speculator=self.host.speculator)
+        for tensor in (one for name in self.host.model.draft_cache_specs for one in self.host.model.bound_caches[name]):
+            tensor.fill_(math.nan)
+        self.passes = self.followed = 0
+        clock = SimpleNamespace(perf_counter=lambda: 0.02 * self.passes)
+        monkeypatch.setattr(loop_module, "time", clock)
+        monkeypatch.setattr(speculator_module, "time", clock)
+        place_drafts = loop_module._place_drafts
+        commit = self.host.speculator.commit
+
+        def count_pass(work):
+            self.passes += 1
+            place_drafts(work)
+
+        def count_commit(verified):
+            self.followed += 1
+            commit(verified)
+
+        monkeypatch.setattr(loop_module, "_place_drafts", count_pass)
+        monkeypatch.setattr(self.host.speculator, "commit", count_commit)
+
+    def answer(self, ids, new_tokens, sampling):
+        pages = [range(drafting.PAGES_EACH)] * len(self.host.pool.groups)
+        request = Request(ids, len(ids), len(ids) + new_tokens, pages, sampling=sampling)
+        while request.length < request.max_length:
+            self.loop.step([Work(request, request.length - request.num_computed)], may_burst=True)
+        return request.token_ids[len(ids) : request.length].tolist()
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3", "qwen3-next"])
+def test_a_head_that_is_never_right_rests(tmp_path, monkeypatch, name):
+    host = HeadHost(heads.WithHead(name).save(tmp_path), monkeypatch)
+    sampling = Sampling(temperature=100, seed=1)
+    first = host.answer(prompt(5), 120, sampling)
+    host.followed = 0
+    assert host.answer(prompt(5), 120, sampling) == first
+    assert host.followed <= 6
+
+
+def test_a_head_drafts_again_after_a_rest(tmp_path, monkeypatch):
+    folder = heads.WithHead("deepseek-v3").learn_to_count().save(tmp_path)
+    host = HeadHost(folder, monkeypatch)
+    steps = itertools.count()
+    monkeypatch.setattr(Rests, "takes_step", lambda *_: next(steps) < 3)
+    ids = heads.COUNTING[2]
+    assert [host.answer(ids, 22, Sampling())] == reference.greedy(folder, [ids], 22)
+    assert host.followed == host.passes - 3
+    assert host.passes <= 17
+
+
 def test_only_a_head_that_would_load_is_the_default(tiny, tmp_path, monkeypatch):
     def default(folder):
         config = Config.read(folder)
@@ -168,6 +229,39 @@ def test_the_table_of_choices_is_bounded(monkeypatch):
     known = [token for token in range(1000) if list(choices.shares("scope", [token] * 3))]
     assert known == list(range(known[0], 1000))
     assert 10 <= len(known) <= 22
+
+
+def propose(drafts, text):
+    request = Request(text, len(text), 100, (), scope="ours")
+    return request, drafts.propose([request], [2], [None], [()], math.inf)[0]
+
+
+def test_the_likeliest_tokens_are_learned_even_after_a_rejected_draft():
+    drafts = DefaultDrafts(vocab_size=1000, most_tokens=64, is_fixed=True)
+    request, proposed = propose(drafts, [1, 2, 3, 1])
+    assert proposed == [2]
+    request.put(request.length, [7])
+    rows = [Likeliest([8, 7], [0, -2]), Likeliest([9, 5], [0, -2])]
+    drafts.learn([Work(request, 2, proposed)], [[7, 5]], [1], rows.copy)
+    assert propose(drafts, [1])[1] == [8]
+    assert propose(drafts, [2])[1] == [9]
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [([500], 21), ([500, 20], 21), ([23], 24), ([500, 21], 22)],
+    ids=["a replaced token", "an inserted one", "some that are left out", "after a replaced one"],
+)
+def test_a_copy_goes_on_after_an_edit(written, expected):
+    """The prompt's last part has the same tokens with others after them."""
+    drafts = DefaultDrafts(vocab_size=1000, most_tokens=64, is_fixed=True)
+    ids = [*range(10, 30), 20, 90, 21, 91, 23, 92]
+    request = Request([*ids, 10], len(ids), 100, ())
+    for token in [*range(11, 20), *written]:
+        drafts.propose([request], [1], [None], [()], math.inf)
+        request.put(request.length, [token])
+        drafts.learn([Work(request, 1)], [[token]], [1], [Likeliest([token], [0])].copy)
+    assert drafts.propose([request], [2], [None], [()], math.inf) == [[expected]]
 
 
 def dense(tokens):

@@ -176,12 +176,12 @@ class DefaultDrafts:
             for place, token in zip(chain.places, tokens[:count], strict=False):
                 self._odds_of(request).judge(place.evidence, place.chances, token)
                 request.cursor = request.cursor.after(token, place.copies)
-            # The row of a rejected draft tells what the model would have chosen after it.
+            # The first rejected draft's row tells what the model would have chosen after it. Later rows gain nothing.
             start = request.length - count
-            text = [*request.token_ids[max(0, start - CONTEXT_TOKENS) : start].tolist(), *one.drafts]
-            for end, (row, token) in enumerate(zip(rows, tokens, strict=True), len(text) - len(one.drafts)):
+            before = request.token_ids[max(0, start - CONTEXT_TOKENS) : start].tolist()
+            for depth, token in enumerate(tokens[: count + 1]):
                 if token >= 0:
-                    self._choices.add(request.scope, text[:end][-CONTEXT_TOKENS:], row)
+                    self._choices.add(request.scope, [*before, *one.drafts[:depth]][-CONTEXT_TOKENS:], rows[depth])
 
     def timed(self, num_tokens: int, counts: Sequence[int], seconds: float) -> None:
         """The same step's."""

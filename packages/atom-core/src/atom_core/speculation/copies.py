@@ -9,7 +9,7 @@ from atom_core.speculation.ngrams import find_match
 _LONGEST_MATCH = 6
 _SURE_LENGTH = 4
 _MOST_DELETED = 8
-_MOST_INSERTED = 2
+_MOST_REPLACING = 2
 _MISSES_UNTIL_LOST = 4
 _MEMORY = 0.9
 
@@ -72,7 +72,6 @@ class Cursor(NamedTuple):
         if last in ahead[:-1]:
             skipped = ahead.index(last) + 1
             return [Copy(ahead[skipped], self.source + skipped, 1, is_near=True)]
-        if self.misses > _MOST_INSERTED:
+        if self.misses > _MOST_REPLACING:
             return []
-        # The new tokens have replaced one, or none.
-        return [Copy(ahead[skipped], self.source + skipped, 0, is_near=True) for skipped in (1, 0)]
+        return [Copy(ahead[1], self.source + 1, 0, is_near=True)]  # as if the new tokens had replaced one
