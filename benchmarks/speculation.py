@@ -5,6 +5,7 @@ burst, so that the machine's moods slow both alike.
 """
 
 import argparse
+import gc
 import math
 import statistics
 import time
@@ -126,6 +127,7 @@ class Comparison:
     def run(self, case: Case, rounds: int, new_tokens: int) -> str:
         """A row of the table. The drafter starts afresh, and a first round, in which steps are recorded, is dropped."""
         plain, drafting = self._sides()
+        gc.freeze()  # as vLLM does. One collection of all that has been imported would take longer than many steps.
         indices = count()
         seconds = []
         for _ in range(1 + rounds):
@@ -176,7 +178,7 @@ def _head_checkpoint() -> Path:
 
 
 def main() -> None:
-    """Prints a table for each model. A ratio comes with its standard error."""
+    """Prints a table for each model. A ratio comes with its standard error over the rounds, whose prompts differ."""
     parser = argparse.ArgumentParser(description=__doc__)
     models = [MODELS["SmolLM2-1.7B"], MODELS["Granite 1B"], _WITH_HEAD]
     parser.add_argument("models", nargs="*", default=models, help=f"GGUF files, folders, hub names or {_WITH_HEAD}")

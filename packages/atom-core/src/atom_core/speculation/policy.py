@@ -18,7 +18,7 @@ _DRAFT_COST_GUESS = 0.1
 # After this many steps without drafts their cost is measured anew, or one stall would end them for good.
 _STEPS_UNTIL_STALE = 256
 _SHORTEST_REST = 8
-_LONGEST_REST = 128
+_LONGEST_REST = 256
 
 
 class Proposal(NamedTuple):
