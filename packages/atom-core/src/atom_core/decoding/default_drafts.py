@@ -25,7 +25,7 @@ _REPEATS_PER_TIMING = 8
 _STEPS_UNTIL_PLAIN = 16
 _SURE_GAIN = 1.2
 # Guessing gets a share of all the time, and of the time that drafts save. It may save some up.
-_GUESSING_SHARE = 0.005
+_GUESSING_SHARE = 0.003
 _SHARE_OF_SAVINGS = 0.5
 _MOST_SECONDS_SAVED_UP = 0.005
 _SECONDS_PER_REQUEST = 90e-6
