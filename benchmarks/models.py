@@ -31,7 +31,7 @@ MODELS = {
 FILES = Path("build/benchmarks")
 _BITS = {"int4": 4.5, "int8": 8.5, "bfloat16": 16}
 """Of a weight, with its share of a scale."""
-_GGUF_BITS = {"Q4_K_M": 4.85, "Q4_0": 4.5, "Q8_0": 8.5}
+_GGUF_BITS = {"Q4_K_M": 4.85, "Q4_0": 4.5, "Q8_0": 8.5, "IQ4_XS": 4.25, "Q3_K_M": 3.9, "Q2_K": 3.0}
 """About the same, of the files that ATOM and its peers all read."""
 _Q6_K_BITS = 6.56
 _PEER_FORMATS = {"int4": "Q4_0", "int8": "Q8_0"} | {kind: kind for kind in _GGUF_BITS}

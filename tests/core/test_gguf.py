@@ -70,8 +70,8 @@ def test_no_released_type_is_lost():
     assert set(TYPES) >= {"Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "MXFP4"}
 
 
-# In memory each small scale takes a whole byte, NVFP4's two, and a ternary code two bits.
-WIDER_IN_MEMORY = dict.fromkeys(["Q2_K", "TQ1_0", "IQ2_XS", "IQ1_M", "IQ1_S"], 1.23)
+# In memory each small scale takes a whole byte, NVFP4's two, a ternary code two bits, and IQ3_S's four.
+WIDER_IN_MEMORY = dict.fromkeys(["Q2_K", "TQ1_0", "IQ2_XS", "IQ1_M", "IQ1_S"], 1.23) | {"IQ3_S": 1.26}
 WIDER_IN_MEMORY |= dict.fromkeys(["NVFP4", "IQ3_XXS", "IQ2_S", "IQ2_XXS"], 1.16)
 
 

@@ -9,28 +9,16 @@ constexpr int64_t kMaxEntries = 4096;
 #if defined(__AVX512F__)
 // Halves the table until two vectors hold it.
 template <int size>
-ATOM_INLINE Bits permute(const int32_t* table, Bits indices) {
+ATOM_INLINE Bits permute(const __m512i* table, Bits indices) {
   if constexpr (size == 2 * kLanes) {
-    return Bits(_mm512_permutex2var_epi32(read<__m512i>(table), __m512i(indices), read<__m512i>(table + kLanes)));
+    return Bits(_mm512_permutex2var_epi32(table[0], __m512i(indices), table[1]));
   } else {
     const __mmask16 is_upper = _mm512_test_epi32_mask(__m512i(indices), _mm512_set1_epi32(size / 2));
     return Bits(_mm512_mask_blend_epi32(is_upper, __m512i(permute<size / 2>(table, indices)),
-                                        __m512i(permute<size / 2>(table + size / 2, indices))));
+                                        __m512i(permute<size / 2>(table + size / 2 / kLanes, indices))));
   }
 }
 #endif
-
-ATOM_INLINE Bits gather(const int32_t* table, [[maybe_unused]] int size, Bits indices) {
-#if defined(__AVX512F__)
-  if (size == 256) return permute<256>(table, indices);
-  if (size == 512) return permute<512>(table, indices);
-  if (size == 1024) return permute<1024>(table, indices);
-#endif
-  Bits found;
-  ATOM_UNROLL for (int lane = 0; lane < kLanes; lane++)
-    found[lane] = table[indices[lane]];
-  return found;
-}
 
 }  // namespace
 
@@ -51,29 +39,63 @@ Codebook::Codebook(const Matrix& matrix)
       high_planes_(ceil_div(high_bits_ * runs_, 8)),
       levels_(read<Bytes>(level_table(matrix.encoding().levels).data())) {}
 
-void Codebook::expand(const char* group, char* to) const {
-  if (runs_ == kWords) expand<kWords>(group, to);
-  else expand<kQuadsPerGroup>(group, to);
+void Codebook::expand(const char* groups, int64_t count, char* to) const {
+  if (runs_ == kWords) expand<kWords>(groups, count, to);
+  else expand<kQuadsPerGroup>(groups, count, to);
+}
+
+// In three passes, since a load stalls if it closely follows stores of another size.
+template <int runs>
+void Codebook::expand(const char* groups, int64_t count, char* to) const {
+  const int64_t group_bytes = bytes();
+  Bits entries[kRecordGroups * kStripVectors * runs];
+  for (int64_t g = 0; g < count; g++) read_indices<runs>(groups + g * group_bytes, entries + g * runs);
+  find_entries(entries, count * runs);
+
+  const Bytes levels = levels_;
+  for (int64_t g = 0; g < count; g++) {
+    const Bits signs = has_signs_ ? read<Bits>(groups + g * group_bytes + runs / 4 * kVectorBytes) : Bits{};
+    const Bits* own = entries + g * runs;
+    ATOM_UNROLL for (int word = 0; word < kWords; word++, to += 2 * kVectorBytes) {
+      const Bits magnitudes = runs == kWords ? own[word] : own[2 * word] | own[2 * word + 1] << 4;
+      const Bits codes = magnitudes | (signs << word & kSigns);
+      write(to, look_up(levels, codes & 0x0f0f0f0f));
+      write(to + kVectorBytes, look_up(levels, codes >> 4 & 0x0f0f0f0f));
+    }
+  }
 }
 
 template <int runs>
-void Codebook::expand(const char* group, char* to) const {
-  const char* after_indices = group + runs / 4 * kVectorBytes;
-  const Bits signs = has_signs_ ? read<Bits>(after_indices) : Bits{};
-  const char* planes = after_indices + has_signs_ * kVectorBytes;
+ATOM_INLINE void Codebook::read_indices(const char* group, Bits* indices) const {
+  const char* planes = group + (runs / 4 + has_signs_) * kVectorBytes;
   Bits high{};
   for (int plane = 0; plane < high_planes_; plane++)
     high |= (Bits(signed_bytes(planes + plane * kLanes)) & 0xff) << 8 * plane;
-
-  const auto entry = [&](int run) __attribute__((always_inline)) {
+  const int high_bits = high_bits_;
+  const uint32_t last_entry = num_entries_ - 1;
+  ATOM_UNROLL for (int run = 0; run < runs; run++, high >>= high_bits) {
     const Bits low = read<Bits>(group + run / 4 * kVectorBytes) >> run % 4 * 8 & 0xff;
-    return gather(entries_, num_entries_, (high >> run * high_bits_ << 8 | low) & (num_entries_ - 1));
-  };
-  for (int word = 0; word < kWords; word++) {
-    const Bits magnitudes = runs == kWords ? entry(word) : entry(2 * word) | entry(2 * word + 1) << 4;
-    const Bits codes = magnitudes | (signs << word & kSigns);
-    write(to + 2 * word * kVectorBytes, look_up(levels_, codes & 0x0f0f0f0f));
-    write(to + (2 * word + 1) * kVectorBytes, look_up(levels_, codes >> 4 & 0x0f0f0f0f));
+    indices[run] = (high << 8 | low) & last_entry;
+  }
+}
+
+void Codebook::find_entries(Bits* indices, int64_t count) const {
+  const int32_t* const entries = entries_;
+#if defined(__AVX512F__)
+  if (num_entries_ == kMinEntries) {
+    __m512i table[kMinEntries / kLanes];  // stays in registers
+    ATOM_UNROLL for (int i = 0; i < kMinEntries / kLanes; i++)
+      table[i] = read<__m512i>(entries + i * kLanes);
+    for (int64_t i = 0; i < count; i++) indices[i] = permute<kMinEntries>(table, indices[i]);
+    return;
+  }
+#endif
+  for (char* index = reinterpret_cast<char*>(indices); count > 0; count--) {
+    ATOM_UNROLL for (int lane = 0; lane < kLanes; lane++, index += sizeof(uint32_t)) {
+      int32_t entry = entries[read<uint32_t>(index)];
+      asm("" : "+r"(entry));  // one at a time is faster than the gather that GCC would make
+      write(index, entry);
+    }
   }
 }
 

@@ -27,8 +27,8 @@ class Codebook {
   // Of a group of a vector of rows.
   int64_t bytes() const { return (runs_ / 4 + has_signs_) * kVectorBytes + high_planes_ * kLanes; }
 
-  // Writes a group as ByteCodes.
-  void expand(const char* group, char* to) const;
+  // Writes up to a record's groups as ByteCodes.
+  void expand(const char* groups, int64_t count, char* to) const;
 
  private:
   friend class CodebookPacker;
@@ -38,7 +38,11 @@ class Codebook {
   static constexpr uint32_t kSigns = 0x88888888;
 
   template <int runs>
-  void expand(const char* group, char* to) const;
+  void expand(const char* groups, int64_t count, char* to) const;
+  template <int runs>
+  void read_indices(const char* group, Bits* indices) const;
+  // Replaces each index with its entry.
+  void find_entries(Bits* indices, int64_t count) const;
 
   const int32_t* entries_;
   int num_entries_;

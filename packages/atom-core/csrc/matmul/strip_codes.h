@@ -10,14 +10,16 @@ namespace atom {
 template <class Codes>
 constexpr bool kReadsInPlace = !std::is_same_v<Codes, Codebook>;
 
-// Writes a group of a vector of rows as ByteCodes.
+// Writes consecutive groups as ByteCodes, each of one vector of rows. They are of one record.
 template <class Codes>
-ATOM_INLINE void expand(const Codes& codes, const char* group, char* to) {
+ATOM_INLINE void expand(const Codes& codes, const char* groups, int64_t count, char* to) {
   if constexpr (kReadsInPlace<Codes>) {
-    ATOM_UNROLL for (int q = 0; q < kQuadsPerGroup; q++)
-      write(to + q * kVectorBytes, Codes::quad(group, q));
+    for (; count > 0; count--, groups += Codes::kBits * kVectorBytes) {
+      ATOM_UNROLL for (int q = 0; q < kQuadsPerGroup; q++, to += kVectorBytes)
+        write(to, Codes::quad(groups, q));
+    }
   } else {
-    codes.expand(group, to);
+    codes.expand(groups, count, to);
   }
 }
 

@@ -218,7 +218,7 @@ void Strips::dequantize_row(const Matrix& matrix, int64_t row, float* to) const 
       const char* record = at(row / kStripRows, index);
       const char* groups = record + codes_offset(groups_in(index));
       for (int64_t column = 0; column < groups_in(index) * kGroup; column += 4) {
-        if (column % kGroup == 0) expand(codes, groups + (column / kGroup * kStripVectors + v) * code_bytes, quads);
+        if (column % kGroup == 0) expand(codes, groups + (column / kGroup * kStripVectors + v) * code_bytes, 1, quads);
         const StripValues scales = terms.scales(record, column);
         const StripValues offsets = terms.offsets(record, column, scales);
         for (int i = 0; i < 4; i++) {

@@ -124,11 +124,11 @@ class Sweep {
   }
 
   void decode(Chunk& chunk, char* to) const {
-    for (int64_t g = 0; g < chunk.num_groups; g++) {
-      const char* from = std::exchange(chunk.codes[g], to);
-      for (int v = 0; v < kStripVectors; v++, to += kQuadsPerGroup * kVectorBytes)
-        expand(codes_, from + v * strips_.code_bytes, to);
-    }
+    constexpr int64_t kGroupBytes = kStripVectors * kQuadsPerGroup * kVectorBytes;
+    for (int64_t g = 0; g < chunk.num_groups; g += kRecordGroups)
+      expand(codes_, chunk.codes[g], std::min(kRecordGroups, chunk.num_groups - g) * kStripVectors,
+             to + g * kGroupBytes);
+    for (int64_t g = 0; g < chunk.num_groups; g++) chunk.codes[g] = to + g * kGroupBytes;
   }
 
   // The tiles share out the prefetching of the next chunk.

@@ -23,7 +23,7 @@ class EncodingSpec:
     run: int = 0
     """If the codes come from a matrix's codebook, how many consecutive ones an entry holds."""
     has_signs: bool = False
-    """Whether the top bit of such a code is a sign, which the codebook leaves clear."""
+    """Whether the top bit of a nonlinear code is its sign, which a codebook leaves clear."""
     on_gpus: bool = False
     """Whether the GPU kernels take it. Set it once their tests have passed with it on a GPU."""
 
@@ -40,7 +40,7 @@ def _eight(*levels: int) -> tuple[int, ...]:
     return (*levels, *[0] * (8 - len(levels)))
 
 
-def _with_signs(*magnitudes: int, run: int) -> EncodingSpec:
+def _with_signs(*magnitudes: int, run: int = 0) -> EncodingSpec:
     positive = _eight(*magnitudes)
     levels = (*positive, *(-level for level in positive))
     return EncodingSpec("nonlinear", bits=4, levels=levels, run=run, has_signs=True)
@@ -69,8 +69,9 @@ class Encoding(Enum):
         levels=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
         on_gpus=True,
     )
-    # GGUF's IQ3_S, IQ3_XXS, and its IQ2 and IQ1 types. The levels of the last are -8, 0 and 8, each plus or minus 1.
-    ODD_QUADS = _with_signs(1, 3, 5, 7, 9, 11, 13, 15, run=4)
+    # GGUF's IQ3_S. Its codebook would save a fifth of the memory, and decode four times as slowly.
+    ODD4 = _with_signs(1, 3, 5, 7, 9, 11, 13, 15)
+    # GGUF's IQ3_XXS, and its IQ2 and IQ1 types. The levels of the last are -8, 0 and 8, each plus or minus 1.
     QUADS = _with_signs(4, 12, 20, 28, 36, 44, 52, 62, run=4)
     OCTETS = _with_signs(8, 25, 43, run=8)
     TERNARY_OCTETS = EncodingSpec("nonlinear", bits=4, levels=(*_eight(-7, 1, 9), *_eight(-9, -1, 7)), run=8)

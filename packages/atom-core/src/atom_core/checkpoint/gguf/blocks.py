@@ -270,7 +270,7 @@ BLOCK_TYPES: dict[str, BlockType] = {
     "TQ2_0": BlockType(Encoding.TERNARY, (64, 2), _tq2_0, block_columns=256),
     "TQ1_0": BlockType(Encoding.TERNARY, (32, 16, 4, 2), _tq1_0, block_columns=256),
     "IQ4_XS": BlockType(Encoding.NONLINEAR4, (2, 2, 4, 128), _iq4_xs),
-    "IQ3_S": BlockType(Encoding.ODD_QUADS, (2, 64, 8, 32, 4), _iq3_s),
+    "IQ3_S": BlockType(Encoding.ODD4, (2, 64, 8, 32, 4), _iq3_s),
     "IQ3_XXS": BlockType(Encoding.QUADS, (2, 64, 32), _iq3_xxs),
     "IQ2_S": BlockType(Encoding.OCTETS, (2, 32, 32, 8, 8), _iq2_s, block_columns=16),
     "IQ2_XS": BlockType(Encoding.OCTETS, (2, 64, 8), _iq2_xs, block_columns=16),
