@@ -66,6 +66,18 @@ def test_every_code_decodes_exactly(cpu, encoding, tokens):
     assert torch.equal(actual, expected)
 
 
+@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_fp8_code_decodes_exactly_in_whole_lines(every_cpu, dtype, tokens):
+    codes = torch.arange(256, dtype=torch.uint8)
+    rows = torch.cat([codes[:128].diag(), codes[128:].diag()])
+    matrix = Matrix(rows, None, torch.ones(256, 1), None, Encoding.FP8, 128, 1, 128)
+    actual = torch.empty(tokens, 256)
+    every_cpu.linear(actual, torch.ones(tokens, 128, dtype=dtype), [matrix])
+    expected = codes.view(torch.float8_e4m3fn).float().expand(tokens, -1)
+    torch.testing.assert_close(actual, expected, atol=0, rtol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("spec", [EncodingSpec("unsigned", 7), EncodingSpec("nonlinear", 4, levels=tuple(range(16)))])
 def test_an_encoding_that_is_not_compiled_is_refused_by_name(cpu, monkeypatch, spec):
     monkeypatch.setattr(Encoding.UINT4, "_value_", spec)

@@ -92,10 +92,8 @@ void Activations::pack_row(int64_t token, Columns columns, DType dtype, const vo
     const Steps steps = format_ == Format::rounded_coarsely ? Steps::powers_of_two : Steps::any;
     return round_groups(dtype, static_cast<const char*>(source), columns.count, steps, groups, residuals);
   }
-  if (format_ == Format::bf16_rows) {
-    std::memcpy(row<bf16>(token) + columns.first, source, columns.count * sizeof(bf16));
-    return;
-  }
+  if (format_ == Format::bf16_rows)
+    return widen(static_cast<const f32*>(source), columns.count / 2, row(token) + columns.first / 2);
   float* to = row(token) + columns.first;
   if (format_ == Format::rows) return widen(dtype, static_cast<const char*>(source), columns.count, to);
   with_float_type(dtype, [&]<class T>(T) {

@@ -139,7 +139,7 @@ template <bool has_only_scales>
 class RowTerms {
  public:
   RowTerms(const Matrix& matrix, int64_t row, int64_t first_block, float gain)
-      : matrix_(matrix), scale_row_(matrix.scale_row(row)), block_(first_block), gain_(gain) {}
+      : matrix_(matrix), row_(row), scale_row_(matrix.scale_row(row)), block_(first_block), gain_(gain) {}
 
   ATOM_INLINE BlockTerms next() {
     if (used_ == kLanes) widen_scales();
@@ -150,17 +150,13 @@ class RowTerms {
 
  private:
   void widen_scales() {
-    const Tensor& stored = matrix_.scales;
-    const int64_t count = std::min(kLanes, stored.width() - block_);
-    if (stored.item_size > 1) widen(stored.dtype, stored.at(scale_row_, block_), count, scales_);
-    else
-      for (int64_t i = 0; i < count; i++) scales_[i] = scale_at(stored.dtype, stored.at(scale_row_, block_ + i));
+    matrix_.widen_scales(row_, block_, std::min(kLanes, matrix_.scales.width() - block_), scales_);
     store(scales_, load(scales_) * gain_);
     used_ = 0;
   }
 
   const Matrix& matrix_;
-  int64_t scale_row_, block_;
+  int64_t row_, scale_row_, block_;
   float gain_;
   float scales_[kLanes] = {};
   int64_t used_ = kLanes;
@@ -202,6 +198,13 @@ void decode_row(const Matrix& matrix, int64_t row, int64_t column, int64_t count
 }
 
 }  // namespace
+
+void Matrix::widen_scales(int64_t row, int64_t first_block, int64_t count, float* to) const {
+  const int64_t own = scale_row(row);
+  if (scales.item_size > 1) return widen(scales.dtype, scales.at(own, first_block), count, to);
+  std::fill_n(to, round_up(count, kLanes), 0.0f);
+  for (int64_t i = 0; i < count; i++) to[i] = scale_at(scales.dtype, scales.at(own, first_block + i));
+}
 
 void Matrix::dequantize_row(int64_t row, int64_t column, int64_t count, float* to) const {
   with_encoding(encoding_row, [&]<int kRow>(std::integral_constant<int, kRow>) {

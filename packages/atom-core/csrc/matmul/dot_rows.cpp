@@ -2,14 +2,16 @@
 #include "matmul/microkernels.h"
 #include "matmul/segments.h"
 #include "matmul/spread_rows.h"
+#include "vectors/e4m3.h"
 
 namespace atom {
 namespace {
 
 constexpr int64_t kBytesAhead = 1536;  // in each row of a tile
 
-// A reader adds to a tile the dot products of the cache line of weights that starts at column k.
+// A reader adds to a tile the dot products of the kLines cache lines of weights that start at column k.
 struct PlainReader {
+  static constexpr int kLines = 1;
   PlainReader(const Matrix&, Scratch&) {}
   // Makes this row of the matrix row `r` of the tile.
   void begin_row(int, int64_t) {}
@@ -22,7 +24,7 @@ struct InOrder : PlainReader {
   using Words = Floats;
 
   template <class Tile>
-  static ATOM_INLINE void add_line(Tile& sums, const float* const* x, const T* const* rows, int64_t k) {
+  static ATOM_INLINE void add_lines(Tile& sums, const float* const* x, const T* const* rows, int64_t k) {
     ATOM_UNROLL for (size_t i = 0; i < kCacheLine / sizeof(T); i += kLanes)
       sums.add([&](int token) { return load(x[token] + k + i); }, [&](int r) { return load(rows[r] + k + i); });
   }
@@ -35,7 +37,7 @@ struct EvensThenOdds : PlainReader {
   using Words = Floats;
 
   template <class Tile>
-  static ATOM_INLINE void add_line(Tile& sums, const float* const* x, const bf16* const* rows, int64_t k) {
+  static ATOM_INLINE void add_lines(Tile& sums, const float* const* x, const bf16* const* rows, int64_t k) {
     sums.add([&](int token) { return load(x[token] + k); },
              [&](int r) { return first_of_pairs(read<Bits>(rows[r] + k)); });
     sums.add([&](int token) { return load(x[token] + k + kLanes); },
@@ -50,45 +52,82 @@ struct InPairs : PlainReader {
   using Words = Pairs;
 
   template <class Tile>
-  static ATOM_INLINE void add_line(Tile& sums, const float* const* x, const bf16* const* rows, int64_t k) {
+  static ATOM_INLINE void add_lines(Tile& sums, const float* const* x, const bf16* const* rows, int64_t k) {
     sums.template add<Pairs>([&](int token) { return load(x[token] + k / 2); },
                              [&](int r) { return read<Vec>(rows[r] + k); });
   }
 };
 
-// For Format::rows. A weight has the bits that Matrix::dequantize_row gives it.
-class ScaledFp8 {
+// The scales of a tile's rows, times a gain. Their blocks are a power of two wide, or span the row.
+class TileScales {
  public:
-  using Stored = e4m3;
-  using Words = Floats;
-
-  ScaledFp8(const Matrix& matrix, Scratch& scratch)
+  TileScales(const Matrix& matrix, Scratch& scratch, float gain)
       : matrix_(matrix),
+        gain_(gain),
         block_bits_(std::bit_width(uint64_t(matrix.columns_per_scale - 1))),
         stride_(round_up(matrix.scales.width(), kLanes)),
         scales_(scratch.floats(kDotRows * stride_)) {}
 
   void begin_row(int r, int64_t row) {
+    const int64_t scale_row = matrix_.scale_row(row);
+    if (std::exchange(scale_rows_[r], scale_row) == scale_row) return;
     float* to = scales_ + r * stride_;
-    widen(matrix_.scales.dtype, matrix_.scales.at(matrix_.scale_row(row)), matrix_.scales.width(), to);
-    for (int64_t i = 0; i < stride_; i += kLanes) store(to + i, load(to + i) * kE4m3Gain);
+    matrix_.widen_scales(row, 0, matrix_.scales.width(), to);
+    for (int64_t i = 0; i < stride_; i += kLanes) store(to + i, load(to + i) * gain_);
   }
 
-  template <class Tile>
-  ATOM_INLINE void add_line(Tile& sums, const float* const* x, const e4m3* const* rows, int64_t k) const {
-    const float* scales = scales_ + (k >> block_bits_);
-    ATOM_UNROLL for (int64_t i = 0; i < kCacheLine; i += 2 * kLanes) {
-      ATOM_UNROLL for (int half = 0; half < 2; half++)
-        sums.add([&](int token) { return load(x[token] + k + i + half * kLanes); },
-                 [&](int r) { return load_e4m3_pair(rows[r] + k + i)[half] * scales[r * stride_]; });
-    }
-  }
+ protected:
+  ATOM_INLINE float scale(int r, int64_t column) const { return scales_[r * stride_ + (column >> block_bits_)]; }
 
  private:
   const Matrix& matrix_;
+  float gain_;
   int block_bits_;
   int64_t stride_;
   float* scales_;  // [kDotRows][stride]
+  int64_t scale_rows_[kDotRows] = {-1, -1, -1, -1};
+};
+
+// For Format::rows. A weight has the bits that Matrix::dequantize_row gives it.
+struct ScaledFp8 : TileScales {
+  ScaledFp8(const Matrix& matrix, Scratch& scratch) : TileScales(matrix, scratch, kE4m3Gain) {}
+  using Stored = e4m3;
+  using Words = Floats;
+  static constexpr int kLines = 1;
+
+  template <class Tile>
+  ATOM_INLINE void add_lines(Tile& sums, const float* const* x, const e4m3* const* rows, int64_t k) const {
+    ATOM_UNROLL for (int64_t i = 0; i < kCacheLine; i += 2 * kLanes) {
+      ATOM_UNROLL for (int half = 0; half < 2; half++)
+        sums.add([&](int token) { return load(x[token] + k + i + half * kLanes); },
+                 [&](int r) { return load_e4m3_pair(rows[r] + k + i)[half] * scale(r, k); });
+    }
+  }
+};
+
+// For Format::bf16_rows. It takes a span at a time.
+struct Fp8InPairs : TileScales {
+  Fp8InPairs(const Matrix& matrix, Scratch& scratch) : TileScales(matrix, scratch, /*gain=*/1) {}
+  using Stored = e4m3;
+  using Words = Pairs;
+  static constexpr int kLines = kSpanColumns / kCacheLine;
+
+  template <int inputs, int num_rows>
+  ATOM_INLINE void add_lines(DotTile<inputs, num_rows>& sums, const float* const* x, const e4m3* const* rows,
+                             int64_t k) const {
+    ATOM_UNROLL for (int r = 0; r < num_rows; r++) {
+      Vec spans[inputs] = {};
+      ATOM_UNROLL for (int64_t c = 0; c < kSpanColumns; c += kCodesPerVector) {
+        const auto words = e4m3_to_pairs<kInOrder>(read<Bits>(rows[r] + k + c));
+        ATOM_UNROLL for (int v = 0; v < 2; v++) {
+          ATOM_UNROLL for (int i = 0; i < inputs; i++)
+            spans[i] = Pairs::add_product(spans[i], words[v], load(x[i] + k / 2 + c / 2 + v * kLanes));
+        }
+      }
+      ATOM_UNROLL for (int i = 0; i < inputs; i++)
+        sums.acc[i][r] = multiply_add(spans[i], splat(scale(r, k)), sums.acc[i][r]);
+    }
+  }
 };
 
 // Where a tile prefetches, from each of its rows. Beyond a row's end it goes on in the row that follows.
@@ -110,10 +149,11 @@ struct Prefetch {
 };
 
 template <class Reader, int inputs, int rows>
-__attribute__((noinline)) void dot_tile(const Matmul& matmul, const Reader reader, const SpreadRows<rows>& spread,
+__attribute__((noinline)) void dot_tile(const Matmul& matmul, const Reader& reader, const SpreadRows<rows>& spread,
                                         int64_t tile, int64_t first_token, Prefetch ahead) {
   using T = typename Reader::Stored;
-  constexpr int64_t kPerLine = kCacheLine / sizeof(T);
+  constexpr int64_t kStep = Reader::kLines * kCacheLine / sizeof(T);
+  constexpr int64_t kColumnsPerWord = Reader::Words::kColumns;
   const int64_t num_columns = matmul.matrix.columns;
   const T* weights[rows];
   ATOM_UNROLL for (int r = 0; r < rows; r++)
@@ -124,20 +164,23 @@ __attribute__((noinline)) void dot_tile(const Matmul& matmul, const Reader reade
 
   Quad totals[inputs] = {};
   for (int64_t k = 0; k < num_columns;) {
-    const int64_t end = std::min(num_columns, k + kSegmentWords * Reader::Words::kColumns);
+    const int64_t end = std::min(num_columns, k + kSegmentWords * kColumnsPerWord);
     DotTile<inputs, rows> sums;
-    for (; k + kPerLine <= end; k += kPerLine) {
+    for (; k + kStep <= end; k += kStep) {
       // With one input Intel's cores run ahead by themselves. AMD's, which read in pairs, gain a quarter on short rows.
-      if constexpr (inputs > 1 || std::is_same_v<Reader, InPairs> || std::is_same_v<Reader, ScaledFp8>)
-        ahead.issue(weights);
-      reader.add_line(sums, x, weights, k);
+      if constexpr (inputs > 1 || std::is_same_v<Reader, InPairs> || std::is_same_v<T, e4m3>)
+        for (int line = 0; line < Reader::kLines; line++) ahead.issue(weights);
+      reader.add_lines(sums, x, weights, k);
     }
-    // Only Format::rows may end inside a line.
-    if constexpr (std::is_same_v<Reader, InOrder<T>>)
-      for (; k < end; k += kLanes) {
+    // Only these may end inside a line.
+    if constexpr (std::is_same_v<Reader, InOrder<T>> || std::is_same_v<Reader, InPairs>)
+      for (; k < end; k += kLanes * kColumnsPerWord) {
+        using Word = std::conditional_t<kColumnsPerWord == 1, T, f32>;
         Vec tails[rows];
-        for (int r = 0; r < rows; r++) tails[r] = load_up_to(weights[r] + k, end - k);
-        sums.add([&](int token) { return load(x[token] + k); }, [&](int r) { return tails[r]; });
+        for (int r = 0; r < rows; r++)
+          tails[r] = load_up_to(reinterpret_cast<const Word*>(weights[r] + k), (end - k) / kColumnsPerWord);
+        sums.template add<typename Reader::Words>([&](int token) { return load(x[token] + k / kColumnsPerWord); },
+                                                  [&](int r) { return tails[r]; });
       }
     else k = end;
     ATOM_UNROLL for (int i = 0; i < inputs; i++)
@@ -196,16 +239,12 @@ void dot_bf16_rows(const Matmul& matmul) {
   else fail("this build has no bfloat16 matmuls, and got a block of ", matmul.num_rows, " rows");
 }
 
-// No line of weights may span two scales.
-bool dot_fp8_rows_takes(const Matrix& matrix) {
-  const uint64_t block = matrix.columns_per_scale;
-  const bool has_whole_lines = matrix.columns % kCacheLine == 0 && block >= kCacheLine &&
-                               (std::has_single_bit(block) || matrix.columns_per_scale >= matrix.columns);
-  const bool has_only_float_scales = matrix.is_symmetric() && !matrix.super_scales && matrix.scales.item_size > 1;
-  return matrix.encoding().number_format == ATOM_NUMBER_E4M3 && has_whole_lines && has_only_float_scales;
-}
-
 void dot_fp8_rows(const Matmul& matmul) { dot_block<ScaledFp8, kDotRows>(matmul); }
+
+void dot_fp8_in_pairs(const Matmul& matmul) {
+  if constexpr (kHasBf16Dot) dot_block<Fp8InPairs, kDotRows>(matmul);
+  else fail("this build has no bfloat16 matmuls, and got a block of ", matmul.num_rows, " rows");
+}
 
 // Other quantized rows are decoded into L1 a segment at a time, once for all tokens.
 void dot_dequantized_rows(const Matmul& matmul) {

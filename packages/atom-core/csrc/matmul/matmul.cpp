@@ -1,6 +1,7 @@
 #include "matmul/matmul.h"
 
 #include "matmul/microkernels.h"
+#include "matmul/segments.h"
 #include "vectors/amx.h"
 #include "vectors/words.h"
 
@@ -37,21 +38,37 @@ bool takes_rounded_twice(const Request& request) {
 bool takes_rounded(const Request& request) { return bool(request.matrix.packed); }
 
 bool is_bf16(const Matrix& matrix) { return matrix.weight.dtype == ATOM_BFLOAT16; }
-bool fills_vectors_of_pairs(const Matrix& matrix) { return is_bf16(matrix) && matrix.columns % (2 * kLanes) == 0; }
 
-bool takes_amx(const Request& request) {
-  return kHasAmx && is_bf16(request.matrix) && request.x_dtype == ATOM_BFLOAT16 && request.matrix.columns % 2 == 0;
+bool is_in_pairs(const Request& request) {
+  return is_bf16(request.matrix) && request.x_dtype == ATOM_BFLOAT16 && request.matrix.columns % 2 == 0;
 }
 
-bool takes_pairs(const Request& request) {
-  return bf16_dot_pays() && fills_vectors_of_pairs(request.matrix) && request.x_dtype == ATOM_BFLOAT16;
+// Whether it is FP8 with nothing but scales, and each run of `columns` lies under one of those.
+bool is_fp8_in_runs_of(int64_t columns, const Matrix& matrix) {
+  const int64_t block = matrix.columns_per_scale;
+  const bool has_whole_runs = matrix.columns % columns == 0 &&
+                              (block >= matrix.columns || (block >= columns && std::has_single_bit(uint64_t(block))));
+  const bool has_only_scales = matrix.is_symmetric() && !matrix.super_scales;
+  return matrix.encoding().number_format == ATOM_NUMBER_E4M3 && has_whole_runs && has_only_scales;
 }
 
-bool takes_split(const Request& request) { return kLanes == 16 && fills_vectors_of_pairs(request.matrix); }
+bool takes_amx(const Request& request) { return kHasAmx && is_in_pairs(request); }
+bool takes_pairs(const Request& request) { return bf16_dot_pays() && is_in_pairs(request); }
+
+bool takes_split(const Request& request) {
+  return kLanes == 16 && is_bf16(request.matrix) && request.matrix.columns % (2 * kLanes) == 0;
+}
+
 bool takes_plain(const Request& request) { return request.matrix.encoding().is_plain(); }
-bool takes_fp8(const Request& request) {
-  return request.num_tokens <= kDotInputs && dot_fp8_rows_takes(request.matrix);
+
+bool takes_fp8_in_pairs(const Request& request) {
+  return bf16_dot_pays() && request.x_dtype == ATOM_BFLOAT16 && is_fp8_in_runs_of(kSpanColumns, request.matrix);
 }
+
+bool takes_fp8(const Request& request) {
+  return request.num_tokens <= kDotInputs && is_fp8_in_runs_of(kCacheLine, request.matrix);
+}
+
 bool takes_any(const Request&) { return true; }
 
 // The first that takes a matmul gets it.
@@ -81,6 +98,10 @@ constexpr Arithmetic kArithmetics[] = {
      .max_few_tokens = kMaxDotTokens,
      .few = {Format::rows, kDots, dot_plain_rows},
      .many = {Format::panels, kOuter, multiply_panels}},
+    {.takes = takes_fp8_in_pairs,
+     .max_few_tokens = 2 * kDotInputs,
+     .few = {Format::bf16_rows, kDots, dot_fp8_in_pairs},
+     .many = {Format::bf16_panels, kOuter, multiply_fp8_in_pairs}},
     {.takes = takes_fp8,
      .max_few_tokens = kDotInputs,
      .few = {Format::rows, kDots, dot_fp8_rows},

@@ -32,6 +32,8 @@ struct Matrix {
   void dequantize_row(int64_t row, int64_t column, int64_t count, float* to) const;
   // The same for a whole row, which a repacked matrix can give too. It writes whole groups.
   void dequantize_whole_row(int64_t row, float* to) const;
+  // `count` of the scales that a row of weights uses, as float32, padded to whole vectors.
+  void widen_scales(int64_t row, int64_t first_block, int64_t count, float* to) const;
 
   // Whether a weight is its code's distance from the middle one, times one scale.
   bool is_symmetric() const { return !zeros && !mins && centre == 0; }

@@ -19,8 +19,8 @@ ATOM_INLINE bool may_bypass_l2([[maybe_unused]] const Matmul& matmul) {
 void dot_plain_rows(const Matmul& matmul);
 void dot_split_rows(const Matmul& matmul);
 void dot_bf16_rows(const Matmul& matmul);
-bool dot_fp8_rows_takes(const Matrix& matrix);
 void dot_fp8_rows(const Matmul& matmul);
+void dot_fp8_in_pairs(const Matmul& matmul);
 void dot_dequantized_rows(const Matmul& matmul);
 
 // stream_strips.cpp
@@ -34,6 +34,7 @@ void sweep_strips(const Matmul& matmul);
 void multiply_panels(const Matmul& matmul);
 void multiply_split_panels(const Matmul& matmul);
 void multiply_bf16_panels(const Matmul& matmul);
+void multiply_fp8_in_pairs(const Matmul& matmul);
 void multiply_amx_panels(const Matmul& matmul);
 
 }  // namespace atom

@@ -6,11 +6,13 @@
 #include "matmul/microkernels.h"
 #include "matmul/segments.h"
 #include "vectors/amx.h"
+#include "vectors/e4m3.h"
 
 namespace atom {
 namespace {
 
 constexpr int64_t kResidentBytes = 192 * 1024;  // activations that stay in L2 while the weights pass
+constexpr int64_t kSegmentStride = padded_stride(kSegmentWords);
 
 // Memory to ask for while a tile computes: `num_rows` rows, each `step` bytes further in every burst.
 struct Stream {
@@ -33,38 +35,105 @@ struct Prefetch {
   }
 };
 
-// A tile adds `depth` words of its kRows rows, times `vectors` of a panel's tokens, to their sums. Those are at most
-// kWords, and it prefetches in kBursts. The rows lie padded_stride(kWords) apart.
+// Copies `count` words of a row, from word `k` on, and pads them to whole vectors.
 template <Format format>
-struct VectorTile {
-  using Words = std::conditional_t<is_bf16(format), Pairs, Floats>;
-  static constexpr Format kFormat = format;
+void copy_words(const Matrix& matrix, int64_t row, int64_t k, int64_t count, float* to) {
+  if constexpr (is_bf16(format)) {
+    widen(reinterpret_cast<const f32*>(matrix.at(row)) + k, count, to);
+  } else if constexpr (is_split(format)) {
+    for (int64_t i = 0; i < count; i += 2 * kLanes) {
+      const Bits pairs = read<Bits>(matrix.at(row, k + i));
+      store(to + i, first_of_pairs(pairs));
+      store(to + i + kLanes, second_of_pairs(pairs));
+    }
+  } else {
+    matrix.dequantize_row(row, k, count, to);
+  }
+}
+
+// A tile adds `depth` words of its kRows rows, times `vectors` of a panel's tokens, to their sums. Those are at most
+// kWords, and it prefetches in kBursts. The rows lie padded_stride(kWords) apart, as its `copy_row` leaves them.
+//
+// This one makes the sum of each lane of a dot product in turn, as `Lanes` says, and adds those pairwise.
+template <class Lanes>
+struct VectorTile : Lanes {
   static constexpr int64_t kRows = kOuterRows;
   static constexpr int64_t kWords = kSegmentWords;
   static constexpr int64_t kBursts = kLanes;
   static constexpr int64_t kPanelsTogether = 2;  // that pass a tile's rows while those are in L1
 
-  // It makes the sum of each lane of a dot product in turn, and adds those pairwise.
   template <int vectors>
   __attribute__((noinline)) void add(const float* weights, const float* panel, int64_t depth, bool is_first,
                                      float* sums, Prefetch ahead) {
-    using Tile = OuterTile<kRows, vectors>;
+    constexpr int kRowsAtOnce = Lanes::rows_at_once(vectors);
     const int64_t chain = ceil_div(depth, kLanes);
     Vec waiting[std::countr_zero(uint64_t{kLanes})][kRows][vectors];
     for (int64_t lane = 0; lane < kLanes; lane++) {
       ahead.issue();
-      Tile tile;
-      tile.clear();
-      tile.template add<Words>({.data = weights + lane, .row_stride = padded_stride(kWords), .step = kLanes},
-                               {.data = panel + lane * chain * kPanel, .stride = kPanel}, chain);
-      int level = 0;
-      for (; lane >> level & 1; level++) tile.each([&](int r, int v) { tile.acc[r][v] += waiting[level][r][v]; });
-      if (lane + 1 < kLanes) {
-        tile.each([&](int r, int v) { waiting[level][r][v] = tile.acc[r][v]; });
-        continue;
+      for (int top = 0; top < kRows; top += kRowsAtOnce) {
+        OuterTile<kRowsAtOnce, vectors> tile;
+        tile.clear();
+        Lanes::add_lane(tile, weights + top * kSegmentStride, lane, panel + lane * chain * kPanel, chain);
+        int level = 0;
+        for (; lane >> level & 1; level++)
+          tile.each([&](int r, int v) { tile.acc[r][v] += waiting[level][top + r][v]; });
+        if (lane + 1 < kLanes) {
+          tile.each([&](int r, int v) { waiting[level][top + r][v] = tile.acc[r][v]; });
+          continue;
+        }
+        float* own = sums + top * kPanel;
+        if (!is_first) tile.each([&](int r, int v) { tile.acc[r][v] += load(own + r * kPanel + v * kLanes); });
+        tile.store_to(own, kPanel);
       }
-      if (!is_first) tile.each([&](int r, int v) { tile.acc[r][v] += load(sums + r * kPanel + v * kLanes); });
-      tile.store_to(sums, kPanel);
+    }
+  }
+};
+
+// For rows whose words are the weights themselves.
+template <Format format>
+struct PlainLanes {
+  static constexpr Format kFormat = format;
+  static constexpr auto copy_row = copy_words<format>;
+  static constexpr int rows_at_once(int) { return kOuterRows; }
+
+  template <class Tile>
+  static ATOM_INLINE void add_lane(Tile& tile, const float* rows, int64_t lane, const float* panel, int64_t chain) {
+    tile.template add<std::conditional_t<is_bf16(format), Pairs, Floats>>(
+        {.data = rows + lane, .row_stride = kSegmentStride, .step = kLanes}, {.data = panel, .stride = kPanel}, chain);
+  }
+};
+
+// For FP8 in pairs. A row's padding holds the scale of each of its spans.
+struct SpanLanes {
+  static constexpr Format kFormat = Format::bf16_panels;
+  static constexpr int rows_at_once(int vectors) { return kOuterRows / vectors; }  // a span has sums of its own
+
+  static void copy_row(const Matrix& matrix, int64_t row, int64_t k, int64_t count, float* to) {
+    const int64_t first_column = 2 * k;
+    const int64_t num_columns = 2 * count;
+    const char* codes = matrix.at(row, first_column);
+    for (int64_t c = 0; c < num_columns; c += kCodesPerVector)
+      write(to + c / 2, e4m3_to_pairs<kInOrder>(read<Bits>(codes + c)));
+
+    const int block_bits = std::bit_width(uint64_t(matrix.columns_per_scale - 1));
+    const int64_t first_block = first_column >> block_bits;
+    float scales[kLanes];
+    matrix.widen_scales(row, first_block, ((num_columns - 1) >> block_bits) + 1, scales);
+    for (int64_t c = 0; c < num_columns; c += kSpanColumns)
+      to[kSegmentWords + c / kSpanColumns] = scales[c >> block_bits];
+  }
+
+  template <class Tile>
+  static ATOM_INLINE void add_lane(Tile& tile, const float* rows, int64_t lane, const float* panel, int64_t chain) {
+    const float* scales = rows + kSegmentWords;
+    for (int64_t k = 0; k < chain; k += kSpanVectors, scales++) {
+      Tile span;
+      span.clear();
+      span.template add<Pairs>({.data = rows + k * kLanes + lane, .row_stride = kSegmentStride, .step = kLanes},
+                               {.data = panel + k * kPanel, .stride = kPanel}, kSpanVectors);
+      tile.each([&](int r, int v) {
+        tile.acc[r][v] = multiply_add(span.acc[r][v], splat(scales[r * kSegmentStride]), tile.acc[r][v]);
+      });
     }
   }
 };
@@ -72,6 +141,7 @@ struct VectorTile {
 // A panel is already what AMX wants for B, and rows of weights are A. Both are padded with zeros to whole tiles.
 struct AmxTile {
   static constexpr Format kFormat = Format::amx_panels;
+  static constexpr auto copy_row = copy_words<kFormat>;
   static constexpr int64_t kRows = 2 * kAmxRows;
   static constexpr int64_t kWords = 256;  // a panel of them fits L1
   static constexpr int64_t kWordsPerStep = kAmxRowBytes / sizeof(float);
@@ -112,22 +182,6 @@ struct AmxTile {
   AmxRegisters amx;
 };
 
-// Copies `count` words of a row, from word `k` on, and pads them to whole vectors.
-template <Format format>
-void copy_words(const Matrix& matrix, int64_t row, int64_t k, int64_t count, float* to) {
-  if constexpr (is_bf16(format)) {
-    widen(reinterpret_cast<const f32*>(matrix.at(row)) + k, count, to);
-  } else if constexpr (is_split(format)) {
-    for (int64_t i = 0; i < count; i += 2 * kLanes) {
-      const Bits pairs = read<Bits>(matrix.at(row, k + i));
-      store(to + i, first_of_pairs(pairs));
-      store(to + i + kLanes, second_of_pairs(pairs));
-    }
-  } else {
-    matrix.dequantize_row(row, k, count, to);
-  }
-}
-
 template <class Tile>
 class PanelMatmul {
  public:
@@ -162,8 +216,7 @@ class PanelMatmul {
     const int64_t first_row = matmul_.first_row + top;
     const int64_t num_rows = std::min(rows_per_sweep_, matmul_.num_rows - top);
     const int64_t depth = std::min(Tile::kWords, num_words_ - k);
-    for (int64_t r = 0; r < num_rows; r++)
-      copy_words<Tile::kFormat>(matrix, first_row + r, k, depth, weights_ + r * kStride);
+    for (int64_t r = 0; r < num_rows; r++) Tile::copy_row(matrix, first_row + r, k, depth, weights_ + r * kStride);
 
     const char* next_words =
         k + depth < num_words_ ? matrix.at(first_row, (k + depth) * kColumnsPerWord) : matrix.at(first_row + num_rows);
@@ -213,15 +266,20 @@ void multiply_block(const Matmul& matmul) {
 
 }  // namespace
 
-void multiply_panels(const Matmul& matmul) { multiply_block<VectorTile<Format::panels>>(matmul); }
+void multiply_panels(const Matmul& matmul) { multiply_block<VectorTile<PlainLanes<Format::panels>>>(matmul); }
 
 void multiply_split_panels(const Matmul& matmul) {
-  if constexpr (kLanes == 16) multiply_block<VectorTile<Format::split_panels>>(matmul);
+  if constexpr (kLanes == 16) multiply_block<VectorTile<PlainLanes<Format::split_panels>>>(matmul);
   else fail("split panels need vectors of a cache line, and got a block of ", matmul.num_rows, " rows");
 }
 
 void multiply_bf16_panels(const Matmul& matmul) {
-  if constexpr (kHasBf16Dot) multiply_block<VectorTile<Format::bf16_panels>>(matmul);
+  if constexpr (kHasBf16Dot) multiply_block<VectorTile<PlainLanes<Format::bf16_panels>>>(matmul);
+  else fail("this build has no bfloat16 matmuls, and got a block of ", matmul.num_rows, " rows");
+}
+
+void multiply_fp8_in_pairs(const Matmul& matmul) {
+  if constexpr (kHasBf16Dot) multiply_block<VectorTile<SpanLanes>>(matmul);
   else fail("this build has no bfloat16 matmuls, and got a block of ", matmul.num_rows, " rows");
 }
 

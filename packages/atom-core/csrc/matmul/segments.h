@@ -3,6 +3,9 @@
 // A row is cut into segments. In a segment, each lane sums its own words in order, and then the lanes are added
 // pairwise, neighbours first. The segments' sums are added in order. Panels follow this order too, so that a token has
 // the same bits among many as it has alone.
+//
+// FP8 in pairs is summed without its scales. A lane sums its words of each span from zero, and adds that times the
+// span's scale to its sum of the segment.
 #pragma once
 
 #include <algorithm>
@@ -13,6 +16,9 @@ namespace atom {
 
 // As many as let the rows of an OuterTile stay in L1.
 constexpr int64_t kSegmentWords = 24 * 1024 / sizeof(float) / kOuterRows;
+
+constexpr int64_t kSpanColumns = 128;
+constexpr int64_t kSpanVectors = kSpanColumns / (2 * kLanes);
 
 // Evenly spaced words of a panel.
 struct Places {

@@ -83,7 +83,7 @@ ATOM_INLINE Ints add_halves(Ints sums, Ints halves) {
 }
 #endif
 
-// Each byte of `indices` is below 16, and `table` repeats its first 16 bytes.
+// Each byte of `indices` is below 16, and picks from the 16 bytes of `table` among which it lies.
 ATOM_INLINE Bits look_up(Bytes table, Bits indices) {
 #if defined(__AVX512BW__)
   return Bits(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
@@ -93,7 +93,7 @@ ATOM_INLINE Bits look_up(Bytes table, Bits indices) {
   return Bits(vqtbl1q_s8(int8x16_t(table), uint8x16_t(indices)));
 #else
   Bytes found;
-  for (int i = 0; i < 4 * kLanes; i++) found[i] = table[Bytes(indices)[i]];
+  for (int i = 0; i < 4 * kLanes; i++) found[i] = table[i / 16 * 16 + Bytes(indices)[i]];
   return Bits(found);
 #endif
 }

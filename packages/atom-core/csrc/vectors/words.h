@@ -40,10 +40,11 @@ ATOM_INLINE Vec to_pairs(Vec low, Vec high) {
 #endif
 }
 
-// Intel's cores run the bfloat16 dot product no faster than the two multiply-adds that it stands for.
+// Intel's cores run the bfloat16 dot product no faster than the two multiply-adds that it stands for. The others
+// all have VBMI too.
 ATOM_INLINE bool bf16_dot_pays() {
 #if defined(__AVX512BF16__)
-  return !__builtin_cpu_is("intel");
+  return !__builtin_cpu_is("intel") && __builtin_cpu_supports("avx512vbmi");
 #else
   return kHasBf16Dot;
 #endif
