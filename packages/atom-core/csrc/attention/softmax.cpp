@@ -99,7 +99,8 @@ class Softmax::BlockPass {
   void run() {
     softmax_.order_.push(block_.index);
     softmax_.order_.pop_before(block_.index + 1);
-    const bool has_whole_tiles = shape_.head_dim % (2 * kLanes) == 0 && shape_.v_head_dim % kStreamedWidth == 0;
+    const int64_t key_unit = (shape_.cache_dtype == ATOM_FLOAT8 ? 4 : 2) * kLanes;
+    const bool has_whole_tiles = shape_.head_dim % key_unit == 0 && shape_.v_head_dim % kStreamedWidth == 0;
     if (shape_.num_rows > kMaxStreamingRows || !all_see_all_ || !has_whole_tiles) return run_packed();
     with_stored_type([&]<class T>(T) {
       with_count<kMaxStreamingRows>(shape_.num_rows, [&](auto rows) {
