@@ -7,11 +7,20 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from atom_core.kernels.arguments import LowRank
 from atom_core.kernels.encodings import Encoding
 from atom_core.runtime.cache import FP8
 from atom_core.runtime.step import PagedBatch
 from tests.support.kernels.matmuls import matmul, repacked
-from tests.support.kernels.tensors import QUANTIZED, REFERENCE, random_matrix, strided, with_more_terms, with_rounding
+from tests.support.kernels.tensors import (
+    QUANTIZED,
+    REFERENCE,
+    assert_matches,
+    random_matrix,
+    strided,
+    with_more_terms,
+    with_rounding,
+)
 from tests.support.strategies import dtypes, seeds
 
 
@@ -32,6 +41,7 @@ def on_threads(kernels, threads):
 )
 @example(2080, 50, torch.bfloat16, torch.bfloat16, torch.float32, False, 0)
 @example(2080, 50, torch.bfloat16, torch.float16, torch.float32, False, 0)
+@example(1102, 50, torch.bfloat16, torch.bfloat16, torch.float32, False, 0)
 @example(1280, 50, Encoding.FP8, torch.bfloat16, torch.float32, False, 0)
 @example(1280, 70, Encoding.UINT4, torch.bfloat16, torch.bfloat16, True, 1)
 def test_a_matmul(every_cpu, columns, rows, stored, dtype, out_dtype, rounds, seed):
@@ -81,7 +91,7 @@ class Requests:
     shared_tokens=st.sampled_from([0, 130, 700]),
     page_size=st.sampled_from([1, 16, 64]),
     group=st.sampled_from([1, 2, 4, 7]),
-    width=st.sampled_from([64, 128, 21]),
+    width=st.sampled_from([64, 128, 21, 96]),
     window=st.none() | st.integers(1, 400),
     cache_dtype=st.sampled_from([torch.bfloat16, FP8]),
     threads=st.sampled_from([2, 16, 67]),
@@ -189,3 +199,52 @@ def test_fp8_rows_in_whole_lines(cpu, tokens, lines, block_columns, block_rows, 
     few = matmul(cpu, x[:tokens], [matrix], torch.float32)
     assert few.equal(matmul(cpu, x, [matrix], torch.float32)[:tokens])
     torch.testing.assert_close(few, matmul(REFERENCE, x[:tokens], [matrix], torch.float32), atol=2e-5, rtol=1e-5)
+
+
+@given(
+    spans=st.integers(1, 20),
+    rows=st.integers(1, 140),
+    block_columns=st.sampled_from([128, 256, 2048, 5000]),
+    block_rows=st.sampled_from([1, 128]),
+    scale_dtype=dtypes | st.just(torch.uint8),
+    seed=seeds,
+)
+def test_fp8_with_bfloat16_activations(every_cpu, spans, rows, block_columns, block_rows, scale_dtype, seed):
+    """Where a build multiplies in pairs, it does so for these shapes."""
+    torch.manual_seed(seed)
+    columns = 128 * spans
+    scales = (torch.rand(-(-(rows + 100) // block_rows), -(-columns // block_columns)) + 0.1) * columns**-0.5 / 100
+    scales = (scales.log2() + 127 if scale_dtype == torch.uint8 else scales).to(scale_dtype)
+    matrix = random_matrix(rows + 100, columns, Encoding.FP8)
+    matrix = matrix._replace(scales=scales, block_rows=block_rows, block_columns=block_columns, first_row=0)
+    matrices = [matrix.rows(100, 100 + rows)]
+    counts = [*range(1, 8), 12, 13, 26]
+    x = strided(sum(counts), columns, dtype=torch.bfloat16)
+    together = matmul(every_cpu, x, matrices, torch.float32)
+    assert_matches(together, matmul(REFERENCE, x, matrices, torch.float32))
+    assert torch.cat([matmul(every_cpu, part, matrices, torch.float32) for part in x.split(counts)]).equal(together)
+
+
+@given(
+    rank=st.sampled_from([3, 16, 40]),
+    inputs=st.sampled_from([70, 1280]),
+    outputs=st.sampled_from([33, 1600]),
+    dtype=dtypes,
+    threads=st.sampled_from([1, 16]),
+    seed=seeds,
+)
+def test_low_rank_updates(cpu, rank, inputs, outputs, dtype, threads, seed):
+    torch.manual_seed(seed)
+    down = strided(rank, inputs, dtype=dtype, scale=inputs**-0.5)
+    update = LowRank(down, strided(rank, outputs, dtype=dtype), 0.3, 0, 0)
+
+    def updated(kernels, x):
+        out = torch.ones(len(x), outputs)
+        kernels.add_low_rank(out, x, torch.zeros(len(x), dtype=torch.int32), [update])
+        return out
+
+    counts = [1, 2, 7, 30]
+    x = strided(sum(counts), inputs, dtype=dtype)
+    together = updated(cpu, x)
+    assert_matches(together, updated(REFERENCE, x))
+    assert torch.cat([updated(on_threads(cpu, threads), part) for part in x.split(counts)]).equal(together)

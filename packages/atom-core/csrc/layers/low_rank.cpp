@@ -1,31 +1,45 @@
 // LoRA (Hu et al., 2021): adds to each token's outputs the low-rank update of its own LoRA.
 //
-// The factors are so small that one thread takes a few tokens through both, and the op is a single phase.
+// One phase projects groups of tokens down to their latents, and another adds what those give.
 #include <vector>
 
+#include "matmul/matmul.h"
+#include "matmul/transposed.h"
 #include "runtime/op.h"
-#include "vectors/tiles.h"
 
 namespace atom {
 namespace {
 
-constexpr int64_t kTokensPerItem = 4 * kDotInputs;
-constexpr int kOutputVectors = 3;
+constexpr int64_t kTokensPerGroup = 4 * kDotInputs;
+// Of an item of the second phase. One token reads long runs of the rows in place, and more share a copy in L1.
+constexpr int64_t kColumnsForOneToken = 1024;
+constexpr int64_t kColumnsForMore = 512;
 
-// The vector of a row that starts at `column`, with zeros past the row's end.
+Matrix plain_matrix(const AtomTensor& weight) {
+  AtomMatrix stored{};
+  stored.weight = weight;
+  stored.encoding.number_format = ATOM_NUMBER_PLAIN;
+  return stored;
+}
+
 template <class T>
-ATOM_INLINE Vec load_at(const Tensor& factor, int64_t row, int64_t column) {
-  const T* from = reinterpret_cast<const T*>(factor.at(row)) + column;
-  return column + kLanes <= factor.width() ? load(from) : load_first(from, factor.width() - column);
+void add_to(T* row, const float* addends, int64_t count) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(row + i, load(row + i) + load(addends + i));
+  if (i < count) store_first(row + i, load_first(row + i, count - i) + load(addends + i), count - i);
 }
 
 struct LowRank {
   explicit LowRank(const AtomLowRank& given)
-      : down(given.down), up(given.up), scale(given.scale), lora(given.lora), first_output(given.first_output) {}
+      : down(plain_matrix(given.down)),
+        up(plain_matrix(given.up)),
+        scale(given.scale),
+        lora(given.lora),
+        first_output(given.first_output) {}
 
-  int64_t rank() const { return down.shape[0]; }
+  int64_t rank() const { return down.rows(); }
 
-  Tensor down, up;
+  Matrix down, up;
   float scale;
   int64_t lora, first_output;
 };
@@ -42,93 +56,111 @@ class AddLowRank final : public Op {
   }
 
   void run(Team& team) const override {
-    std::vector<Item> items;
-    for (const LowRank& update : updates_)
-      for (int64_t token = 0; token < x_.shape[0]; token++) {
-        if (token_loras_.integer(token) != update.lora) continue;
-        if (items.empty() || items.back().update != &update || items.back().num_tokens == kTokensPerItem)
-          items.push_back({.update = &update, .num_tokens = 0, .tokens = {}});
-        items.back().tokens[items.back().num_tokens++] = token;
-      }
-    team.for_each(items.size(), [&](int64_t index) { run_item(items[index]); });
+    Scratch scratch;
+    const std::vector<Group> groups = group_tokens(scratch);
+    if (groups.empty()) return;
+    const int64_t parts_per_group = ceil_div(2 * team.size(), groups.size());
+    std::vector<Item> downs;
+    std::vector<Item> ups;
+    for (const Group& group : groups) {
+      const LowRank& update = *group.update;
+      cut(group, update.rank(), round_up(ceil_div(update.rank(), parts_per_group), kDotRows), downs);
+      cut(group, update.up.columns, group.num_tokens == 1 ? kColumnsForOneToken : kColumnsForMore, ups);
+    }
+    team.account([&] { return account("LoRA, down", groups, &LowRank::down); });
+    team.for_each(downs.size(), [&](int64_t index) { project_down(downs[index]); });
+    team.account([&] { return account("LoRA, up", groups, &LowRank::up); });
+    team.for_each(ups.size(), [&](int64_t index) { add_up(ups[index]); });
   }
 
  private:
   // Some tokens of one LoRA, and one of its updates.
-  struct Item {
+  struct Group {
     const LowRank* update;
-    int64_t num_tokens;
-    int64_t tokens[kTokensPerItem];
+    float* latents;  // [tokens][rank]
+    int64_t num_tokens = 0;
+    int64_t tokens[kTokensPerGroup] = {};
+  };
+
+  // Some of a group's latents, or some of its outputs.
+  struct Item {
+    const Group& group;
+    int64_t first, count;
   };
 
   void check(size_t index) const {
     const LowRank& update = updates_[index];
-    update.down.expect_floats("down", {kAny, x_.width()});
-    update.up.expect_floats("up", {update.rank(), kAny});
-    require(update.down.dtype == update.up.dtype, "down and up must have the same dtype");
-    const int64_t end = update.first_output + update.up.width();
+    update.down.weight.expect_floats("down", {kAny, x_.width()});
+    update.up.weight.expect_floats("up", {update.rank(), kAny});
+    require(update.down.weight.dtype == update.up.weight.dtype, "down and up must have the same dtype");
+    const int64_t end = update.first_output + update.up.columns;
     require(update.first_output >= 0 && end <= out_.width(), "an update reaches past the ", out_.width(), " outputs");
     for (const LowRank& other : std::span(updates_).first(index))
       require(other.lora != update.lora || other.first_output >= end ||
-                  other.first_output + other.up.width() <= update.first_output,
+                  other.first_output + other.up.columns <= update.first_output,
               "two updates of one LoRA share outputs");
   }
 
-  void run_item(const Item& item) const {
-    const LowRank& update = *item.update;
-    with_float_type(update.down.dtype, [&]<class T>(T) {
-      for (int64_t done = 0; done < item.num_tokens; done += kDotInputs)
-        with_count<kDotInputs>(item.num_tokens - done, [&](auto inputs) {
-          Scratch scratch;
-          const int64_t stride = round_up(update.rank(), kDotRows);
-          float* latents = scratch.floats(inputs * stride);
-          project_down<T, inputs>(update, item.tokens + done, latents, stride);
-          add_up<T, inputs>(update, item.tokens + done, latents, stride);
-        });
+  std::vector<Group> group_tokens(Scratch& scratch) const {
+    std::vector<Group> groups;
+    for (const LowRank& update : updates_)
+      for (int64_t token = 0; token < x_.shape[0]; token++) {
+        if (token_loras_.integer(token) != update.lora) continue;
+        if (groups.empty() || groups.back().update != &update || groups.back().num_tokens == kTokensPerGroup)
+          groups.push_back({.update = &update, .latents = scratch.floats(kTokensPerGroup * update.rank())});
+        groups.back().tokens[groups.back().num_tokens++] = token;
+      }
+    return groups;
+  }
+
+  static void cut(const Group& group, int64_t total, int64_t per_item, std::vector<Item>& items) {
+    for (int64_t first = 0; first < total; first += per_item)
+      items.push_back({.group = group, .first = first, .count = std::min(per_item, total - first)});
+  }
+
+  static Account account(const char* name, std::span<const Group> groups, Matrix LowRank::* factor) {
+    Account account{.name = name};
+    const LowRank* counted = nullptr;
+    for (const Group& group : groups)
+      if (std::exchange(counted, group.update) != group.update) account.bytes += (group.update->*factor).total_bytes();
+    return account;
+  }
+
+  void project_down(const Item& item) const {
+    const Group& group = item.group;
+    const LowRank& update = *group.update;
+    const Microkernel& kernel =
+        choose_microkernel({.matrix = update.down, .x_dtype = x_.dtype, .num_tokens = group.num_tokens});
+    Scratch scratch;
+    const Activations x(kernel.format, group.num_tokens, update.down, scratch);
+    x.pack_all(x_.dtype, [&](int64_t i) { return x_.at(group.tokens[i]); });
+    const Results results(group.num_tokens, item.count, scratch);
+    multiply(kernel, {.matrix = update.down, .first_row = item.first, .num_rows = item.count, .x = x, .out = results});
+    for (int64_t i = 0; i < group.num_tokens; i++)
+      for (int64_t r = 0; r < item.count; r++)
+        group.latents[i * update.rank() + item.first + r] = results.row(i)[r] * update.scale;
+  }
+
+  void add_up(const Item& item) const {
+    const Group& group = item.group;
+    const LowRank& update = *group.update;
+    const int64_t stride = padded_stride(item.count);
+    Scratch scratch;
+    float* sums = scratch.floats(group.num_tokens * stride);
+    multiply_transposed({.matrix = update.up,
+                         .first_row = 0,
+                         .num_rows = update.rank(),
+                         .columns = {.first = item.first, .count = item.count},
+                         .num_tokens = group.num_tokens,
+                         .x = group.latents,
+                         .x_stride = update.rank(),
+                         .out = sums,
+                         .out_stride = stride});
+    with_float_type(out_.dtype, [&]<class T>(T) {
+      for (int64_t i = 0; i < group.num_tokens; i++)
+        add_to(reinterpret_cast<T*>(out_.at(group.tokens[i], update.first_output + item.first)), sums + i * stride,
+               item.count);
     });
-  }
-
-  template <class T, int inputs>
-  void project_down(const LowRank& update, const int64_t* tokens, float* latents, int64_t stride) const {
-    const int64_t width = x_.width();
-    Scratch scratch;
-    float* x[inputs];
-    for (int i = 0; i < inputs; i++) widen(x_.dtype, x_.at(tokens[i]), width, x[i] = scratch.floats(width));
-    const Tensor down = update.down;
-    const int64_t last_row = update.rank() - 1;
-    for (int64_t row = 0; row <= last_row; row += kDotRows) {
-      DotTile<inputs> tile;
-      for (int64_t k = 0; k < width; k += kLanes)
-        tile.add([&](int i) { return load(x[i] + k); },
-                 [&](int r) { return load_at<T>(down, std::min(row + r, last_row), k); });
-      for (int i = 0; i < inputs; i++) write(latents + i * stride + row, tile.totals(i) * update.scale);
-    }
-  }
-
-  template <class T, int inputs>
-  void add_up(const LowRank& update, const int64_t* tokens, const float* latents, int64_t stride) const {
-    const Tensor up = update.up;
-    const int64_t width = up.width();
-    const int64_t padded_width = round_up(width, kLanes);
-    Scratch scratch;
-    float* sums = scratch.floats(inputs * padded_width);
-    for (int i = 0; i < inputs; i++)
-      widen(out_.dtype, out_.at(tokens[i], update.first_output), width, sums + i * padded_width);
-    for (int64_t column = 0; column < width; column += kOutputVectors * kLanes)
-      with_count<kOutputVectors>((padded_width - column) / kLanes, [&](auto vectors) {
-        OuterTile<inputs, vectors> tile;
-        tile.load_from(sums + column, padded_width);
-        for (int64_t row = 0; row < update.rank(); row++) {
-          ATOM_UNROLL for (int v = 0; v < vectors.value; v++) {
-            const Vec weights = load_at<T>(up, row, column + v * kLanes);
-            ATOM_UNROLL for (int i = 0; i < inputs; i++)
-              tile.acc[i][v] += latents[i * stride + row] * weights;
-          }
-        }
-        tile.store_to(sums + column, padded_width);
-      });
-    for (int i = 0; i < inputs; i++)
-      narrow(sums + i * padded_width, width, out_.dtype, out_.at(tokens[i], update.first_output));
   }
 
   Tensor out_, x_, token_loras_;
