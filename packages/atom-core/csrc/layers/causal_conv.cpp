@@ -6,6 +6,8 @@
 namespace atom {
 namespace {
 
+constexpr int64_t kChunkTokens = 16;
+
 class CausalConv final : public Op {
  public:
   CausalConv(const Tensor& x, const Tensor& filters, const Tensor& conv_state, const Tensor& segments)
@@ -21,6 +23,7 @@ class CausalConv final : public Op {
     const int64_t num_segments = segments_.checked_count();
     if (num_segments == 0) return;
     const int64_t products_per_head = ceil_div(x_.shape[0], num_segments) * filters_.shape[0] * x_.width();
+    team.account([] { return Account{.name = "convolution"}; });
     team.for_rows(num_segments * num_heads, products_per_head, [&](int64_t first, int64_t end) {
       for (int64_t i = first; i < end; i++) convolve(segments_[i / num_heads], i % num_heads);
     });
@@ -34,34 +37,44 @@ class CausalConv final : public Op {
     const int64_t padded = round_up(head_dim, kLanes);
     Scratch scratch;
     float* filters = scratch.floats(kernel_size * padded);
-    float* ring = scratch.floats(kernel_size * padded);
-    float* out = scratch.floats(padded);
-    // Inputs are counted from the oldest in the state.
-    auto input = [&](int64_t i) { return ring + i % kernel_size * padded; };
+    float* inputs = scratch.floats((history + kChunkTokens) * padded);  // from the oldest in the state
 
     for (int64_t i = 0; i < kernel_size; i++)
       widen(filters_.dtype, filters_.at(i, head), head_dim, filters + i * padded);
-    std::fill_n(ring, kernel_size * padded, 0.0f);
-    if (segment.read_slot != kNoSlot)
+    if (segment.read_slot == kNoSlot) std::fill_n(inputs, history * padded, 0.0f);
+    else
       for (int64_t i = 0; i < history; i++)
-        widen(ATOM_FLOAT32, conv_state_.at(segment.read_slot, i, head), head_dim, input(i));
+        widen(ATOM_FLOAT32, conv_state_.at(segment.read_slot, i, head), head_dim, inputs + i * padded);
 
-    for (int64_t t = 0; t < segment.num_tokens; t++) {
-      char* x = x_.at(segment.first_token + t, head);
-      widen(x_.dtype, x, head_dim, input(t + history));
-      std::fill_n(out, padded, 0.0f);
-      for (int64_t i = 0; i < kernel_size; i++) {
-        const float* row = input(t + i);
-        for (int64_t c = 0; c < padded; c += kLanes)
-          store(out + c, load(out + c) + load(row + c) * load(filters + i * padded + c));
+    for (int64_t done = 0; done < segment.num_tokens; done += kChunkTokens) {
+      const int64_t first_token = segment.first_token + done;
+      const int64_t count = std::min(kChunkTokens, segment.num_tokens - done);
+      for (int64_t t = 0; t < count; t++)
+        widen(x_.dtype, x_.at(first_token + t, head), head_dim, inputs + (history + t) * padded);
+      for (int64_t t = 0; t < count; t++) {
+        if (done + kChunkTokens + t < segment.num_tokens)
+          for (int64_t byte = 0; byte < head_dim * x_.item_size; byte += kCacheLine)
+            prefetch_to_l1(x_.at(first_token + kChunkTokens + t, head), byte);
+        float* oldest = inputs + t * padded;
+        filter_into_oldest(oldest, filters, kernel_size, padded);
+        narrow(oldest, head_dim, x_.dtype, x_.at(first_token + t, head));
       }
-      for (int64_t c = 0; c < padded; c += kLanes) store(out + c, load(out + c) * sigmoid(load(out + c)));
-      narrow(out, head_dim, x_.dtype, x);
+      std::copy_n(inputs + count * padded, history * padded, inputs);
     }
 
     if (segment.write_slot != kNoSlot)
       for (int64_t i = 0; i < history; i++)
-        narrow(input(segment.num_tokens + i), head_dim, ATOM_FLOAT32, conv_state_.at(segment.write_slot, i, head));
+        narrow(inputs + i * padded, head_dim, ATOM_FLOAT32, conv_state_.at(segment.write_slot, i, head));
+  }
+
+  // One token's output replaces the oldest of its inputs, which no later token reads. Both are [kernel_size][width].
+  static void filter_into_oldest(float* inputs, const float* filters, int64_t kernel_size, int64_t width) {
+    for (int64_t c = 0; c < width; c += kLanes) {
+      Vec total{};
+      for (int64_t i = 0; i < kernel_size; i++)
+        total = multiply_add(load(inputs + i * width + c), load(filters + i * width + c), total);
+      store(inputs + c, total * sigmoid(total));
+    }
   }
 
   Tensor x_, filters_, conv_state_;
