@@ -18,20 +18,22 @@ from tests.support.models.pooling import INPUTS, assert_close
 from tests.support.strategies import dtypes, seeds
 
 
+@pytest.mark.parametrize("by_tanh", [False, True])
 @given(tokens=st.integers(1, 20), width=st.integers(1, 200), scale=st.sampled_from([1, 30]), dtype=dtypes, seed=seeds)
-def test_gelu(cpu, tokens, width, scale, dtype, seed):
+def test_gelu(cpu, by_tanh, tokens, width, scale, dtype, seed):
     torch.manual_seed(seed)
     x = strided(tokens, width, dtype=dtype, scale=scale)
     expected = x.clone()
-    cpu.gelu(x)
-    REFERENCE.gelu(expected)
+    cpu.gelu(x, by_tanh)
+    REFERENCE.gelu(expected, by_tanh)
     assert_matches(x, expected)
     assert_margins_intact(x)
 
 
-def test_gelu_makes_no_number_of_what_is_not_finite(cpu):
+@pytest.mark.parametrize("by_tanh", [False, True])
+def test_gelu_makes_no_number_of_what_is_not_finite(cpu, by_tanh):
     x = torch.tensor([[torch.nan, torch.inf, -torch.inf]])
-    cpu.gelu(x)
+    cpu.gelu(x, by_tanh)
     assert not x.isfinite().any()
 
 

@@ -1,4 +1,4 @@
-// GELU (Hendrycks and Gimpel, 2016) in its exact form, in place.
+// GELU (Hendrycks and Gimpel, 2016) in place, in its exact form or with a tanh.
 #include "runtime/op.h"
 #include "vectors/math.h"
 
@@ -16,9 +16,15 @@ ATOM_INLINE Vec normal_cdf(Vec x) {
   return x < 0.0f ? tail : 1.0f - tail;
 }
 
+// (1 + tanh(y)) / 2 is sigmoid(2 y).
+ATOM_INLINE Vec normal_cdf_by_tanh(Vec x) {
+  constexpr float kSlope = 1.5957691216f;  // 2 sqrt(2 / pi)
+  return sigmoid(x * (kSlope + kSlope * 0.044715f * x * x));
+}
+
 class Gelu final : public FusingOp {
  public:
-  explicit Gelu(const Tensor& x) : x_(x) { x.expect_floats("x", {kAny, kAny}); }
+  Gelu(const Tensor& x, bool by_tanh) : x_(x), by_tanh_(by_tanh) { x.expect_floats("x", {kAny, kAny}); }
 
   void run(Team& team) const override {
     team.defer(
@@ -34,15 +40,19 @@ class Gelu final : public FusingOp {
     float* row = scratch.floats(dim);
     for (int64_t token = first; token < end; token++) {
       widen(x_.dtype, x_.at(token), dim, row);
-      for (int64_t i = 0; i < dim; i += kLanes) store(row + i, load(row + i) * normal_cdf(load(row + i)));
+      for (int64_t i = 0; i < dim; i += kLanes) {
+        const Vec x = load(row + i);
+        store(row + i, x * (by_tanh_ ? normal_cdf_by_tanh(x) : normal_cdf(x)));
+      }
       narrow(row, dim, x_.dtype, x_.at(token));
     }
   }
 
   Tensor x_;
+  bool by_tanh_;
 };
 
 }  // namespace
 }  // namespace atom
 
-AtomObject* atom_gelu(AtomTensor x) { return atom::create<atom::Gelu>(x); }
+AtomObject* atom_gelu(AtomTensor x, bool by_tanh) { return atom::create<atom::Gelu>(x, by_tanh); }

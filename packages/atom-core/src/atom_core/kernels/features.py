@@ -10,7 +10,7 @@ class Feature(Enum):
     """An op, a form of an op's arguments, or a way of running a model."""
 
     BIDIRECTIONAL_ATTENTION = auto()
-    """`packed_attention` and `gelu`."""
+    """`packed_attention`."""
     CAPPED_ACTIVATION = auto()
     """`Activation.gate_cap` and `up_cap`."""
     CHUNKED_ATTENTION = auto()

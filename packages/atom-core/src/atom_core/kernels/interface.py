@@ -112,10 +112,6 @@ class Kernels(ABC):
         """
         raise NotImplementedError
 
-    def gelu(self, x: Tensor) -> None:
-        """In place, on [num_tokens, dim], in the exact form."""
-        raise NotImplementedError
-
     def packed_attention(
         self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, sequence_ends: Tensor, scale: float
     ) -> None:
@@ -177,6 +173,10 @@ class Kernels(ABC):
             torch.mul(x, factor, out=out)
         else:
             torch.add(addend, x, alpha=factor, out=out)
+
+    def gelu(self, x: Tensor, by_tanh: bool = False) -> None:
+        """In place, on [num_tokens, dim], in the exact form unless `by_tanh`."""
+        torch.ops.aten.gelu_(x, approximate="tanh" if by_tanh else "none")
 
     def gated_mlp(self, out: Tensor, x: Tensor, mlp: Mlp, gate_up: Tensor) -> None:
         """out [num_tokens, hidden_size] = mlp(x). `gate_up` is as in `MlpWorkspace`."""

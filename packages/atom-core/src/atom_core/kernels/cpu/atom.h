@@ -273,7 +273,7 @@ AtomObject* atom_rope_angles(AtomTensor out, AtomTensor positions, AtomTensor fr
                              int64_t offset, AtomGrowth growth);
 AtomObject* atom_rope(AtomTensor x, AtomTensor cos_sin, bool interleaved);
 AtomObject* atom_gated_activation(AtomTensor out, AtomTensor gate, AtomTensor up, AtomActivation activation);
-AtomObject* atom_gelu(AtomTensor x);
+AtomObject* atom_gelu(AtomTensor x, bool by_tanh);
 AtomObject* atom_sigmoid_gate(AtomTensor x, AtomTensor gate);
 AtomObject* atom_multiply(AtomTensor x, AtomTensor factors);
 AtomObject* atom_custom_mix_residuals(AtomTensor out, AtomTensor residuals, AtomTensor query, float epsilon);

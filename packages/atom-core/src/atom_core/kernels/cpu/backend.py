@@ -206,8 +206,8 @@ class CpuKernels(Kernels):
     def gated_activation(self, out: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> None:
         self._run("gated_activation", _with_heads(out), _with_heads(gate), _with_heads(up), activation)
 
-    def gelu(self, x: Tensor) -> None:
-        self._run("gelu", x)
+    def gelu(self, x: Tensor, by_tanh: bool = False) -> None:
+        self._run("gelu", x, by_tanh)
 
     def attention_plan(self, num_heads: int, num_kv_heads: int, page_size: int, window: int | None) -> CachePlan:
         return self._paged_plan(num_heads, num_kv_heads, page_size, window or 0, chunked=False)

@@ -100,9 +100,6 @@ class ReferenceKernels(Kernels):
     def gated_activation(self, out: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> None:
         out.copy_(moe.activate(gate.float(), up.float(), activation))
 
-    def gelu(self, x: Tensor) -> None:
-        x.copy_(functional.gelu(x.float()))
-
     def attention_plan(self, num_heads: int, num_kv_heads: int, page_size: int, window: int | None) -> CachePlan:
         return ReferencePlan(page_size, window)
 

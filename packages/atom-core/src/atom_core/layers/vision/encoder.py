@@ -56,10 +56,10 @@ class NativeResolutionEncoder(VisionEncoder):
         self.norm = LayerNorm(context, hidden_size, shape.epsilon) if self.in_rows else None
         merged_size = hidden_size * math.prod(shape.merge)
         merger_norm = LayerNorm(context, hidden_size, shape.merger_epsilon)
-        self.merger = NormedMLP(context, merger_norm, merged_size, merged_size, out_features, gelu="none")
+        self.merger = NormedMLP(context, merger_norm, merged_size, merged_size, out_features)
         deepstack_norms = (LayerNorm(context, merged_size, shape.merger_epsilon) for _ in deepstack)
         self.deepstack_merger_list = nn.ModuleList(
-            NormedMLP(context, norm, merged_size, merged_size, out_features, gelu="none") for norm in deepstack_norms
+            NormedMLP(context, norm, merged_size, merged_size, out_features) for norm in deepstack_norms
         )
         pairs_per_axis = hidden_size // shape.num_heads // 4
         theta = config.section("rope_parameters").number("rope_theta", 10000.0)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from atom_core.checkpoint.claims import Claims, Fetch
 from atom_core.checkpoint.config import Config
@@ -15,7 +14,7 @@ from atom_core.kernels.matrix import Matrix
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.norm import LayerNorm
 
-_ACTIVATIONS = {"gelu_pytorch_tanh": "tanh", "gelu": "none"}
+_IS_BY_TANH = {"gelu_pytorch_tanh": True, "gelu": False}
 
 
 @dataclass(frozen=True)
@@ -87,11 +86,18 @@ class NormedMLP(nn.Module):
     """Takes as many patches together as make up the size of its norm, and after that as make up `in_features`."""
 
     def __init__(
-        self, context: Context, norm: LayerNorm, in_features: int, intermediate_size: int, out_features: int, gelu: str
+        self,
+        context: Context,
+        norm: LayerNorm,
+        in_features: int,
+        intermediate_size: int,
+        out_features: int,
+        by_tanh: bool = False,
     ) -> None:
         super().__init__()
         self.in_features = in_features
-        self.gelu = gelu
+        self.context = context
+        self.by_tanh = by_tanh
         self.norm = norm
         self.up = Dense(context, intermediate_size, in_features)
         self.down = Dense(context, out_features, intermediate_size)
@@ -100,14 +106,15 @@ class NormedMLP(nn.Module):
         x = x.view(-1, len(self.norm.weight))
         normalized = self.norm(torch.empty_like(x), x)
         intermediate = self.up(normalized.view(-1, self.in_features))
-        out: Tensor = self.down(functional.gelu(intermediate, approximate=self.gelu))
+        self.context.kernels.gelu(intermediate, self.by_tanh)
+        out: Tensor = self.down(intermediate)
         return out
 
 
 class Block(nn.Module):
     """Attention among all of an image's patches [patches, hidden_size], and an MLP."""
 
-    def __init__(self, context: Context, shape: VisionShape, gelu: str) -> None:
+    def __init__(self, context: Context, shape: VisionShape, by_tanh: bool) -> None:
         super().__init__()
         hidden_size = shape.hidden_size
         self.context = context
@@ -116,7 +123,7 @@ class Block(nn.Module):
         self.qkv = _QueryKeyValue(context, hidden_size, shape.num_heads)
         self.out = Dense(context, hidden_size, hidden_size)
         mlp_norm = LayerNorm(context, hidden_size, shape.epsilon)
-        self.mlp = NormedMLP(context, mlp_norm, hidden_size, shape.intermediate_size, hidden_size, gelu)
+        self.mlp = NormedMLP(context, mlp_norm, hidden_size, shape.intermediate_size, hidden_size, by_tanh)
 
     def forward(self, x: Tensor, cos_sin: Tensor | None = None, interleaved: bool = False) -> Tensor:
         kernels = self.context.kernels
@@ -126,13 +133,14 @@ class Block(nn.Module):
         queries, keys, values = qkv.chunk(3, dim=1)
         attention_out = queries.new_empty(queries.shape)
         kernels.full_attention(attention_out, queries, keys, values, queries.shape[-1] ** -0.5)
-        x += self.out(attention_out)
-        return x.add_(self.mlp(x))
+        kernels.scale(x, self.out(attention_out), addend=x)
+        kernels.scale(x, self.mlp(x), addend=x)
+        return x
 
 
 def build_blocks(config: Config, context: Context, shape: VisionShape) -> nn.ModuleList:
     """All the layers of a vision encoder."""
     activation = config.text("hidden_act", "gelu_pytorch_tanh")
-    if activation not in _ACTIVATIONS:
-        raise config.invalid("hidden_act", f"ATOM supports only {' and '.join(_ACTIVATIONS)}")
-    return nn.ModuleList(Block(context, shape, _ACTIVATIONS[activation]) for _ in range(shape.num_layers))
+    if activation not in _IS_BY_TANH:
+        raise config.invalid("hidden_act", f"ATOM supports only {' and '.join(_IS_BY_TANH)}")
+    return nn.ModuleList(Block(context, shape, _IS_BY_TANH[activation]) for _ in range(shape.num_layers))
