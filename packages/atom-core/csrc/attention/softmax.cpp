@@ -16,9 +16,9 @@ constexpr int kTileRows = 6;
 constexpr int kTileVectors = kRegisters / 8;
 constexpr int64_t kTileWidth = kTileVectors * kLanes;
 constexpr int64_t kRowsTogether = 48;  // whose scores stay in L1
-constexpr int kMaxStreamingRows = kRegisters == 32 ? 4 : 3;
+constexpr int kMaxStreamingRows = 4;
 constexpr int64_t kValuesTogether = 16;
-constexpr int kStreamedVectors = 4;  // of values
+constexpr int kStreamedVectors = kRegisters / 8;  // of values
 constexpr int64_t kStreamedWidth = kStreamedVectors * kLanes;
 constexpr int64_t kBlockVectors = kBlockKeys / kLanes;
 
