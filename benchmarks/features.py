@@ -1,6 +1,7 @@
 """What each feature costs, in a small and a large model, beside the same model without it.
 
-The models are random, with released widths, a few layers and next to no vocabulary. Set ATOM_CPU_ISA for another build.
+The models are random, with released widths, a few layers and next to no vocabulary. ATOM_CPU_ISA chooses another
+build, but the limit of arithmetic stays that of the CPU's best.
 """
 
 import argparse
