@@ -61,7 +61,7 @@ __attribute__((noinline)) void add_values_tile(const float* probabilities, const
   OuterTile<rows, kStreamedVectors> tile;
   if (is_first) tile.clear();
   else tile.load_from(out, out_stride);
-  for (int key = 0; key < kValuesTogether; key += Words::kColumns, probabilities++) {
+  ATOM_UNROLL for (int key = 0; key < kValuesTogether; key += Words::kColumns, probabilities++) {
     ATOM_UNROLL for (int half = 0; half < kStreamedVectors; half += 2)
       Cached::of_values(values + key, channel + half * kLanes, Cached::kValueChannels, [&](int v, Vec words) {
         ATOM_UNROLL for (int r = 0; r < rows; r++) {
