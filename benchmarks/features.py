@@ -26,6 +26,7 @@ from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.cpu.limits import Limits
 from atom_core.kernels.cpu.native import LedgerEntry
 from atom_core.layers.linear import Linear
+from atom_core.layers.vision.encoder import NativeResolutionEncoder
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.lora import Factors, Lora, LoraRun
 from atom_core.standalone.pages import PagePool
@@ -259,7 +260,7 @@ def encode(name: str, rounds: int, profile: bool) -> None:
     config, side = IMAGES[name]
     with loaded(Setup(config)) as model:
         encoder = model.vision_encoder
-        assert encoder
+        assert isinstance(encoder, NativeResolutionEncoder)
         shape = encoder.shape
         across = side // shape.patch[-1]
         patches = across**2
