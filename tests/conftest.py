@@ -56,6 +56,18 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def convert():
+    """convert(folder, file, *flags) runs llama.cpp's own converter. Without its source the test is skipped."""
+    from tests.support.models import llama_cpp
+
+    if not llama_cpp.SOURCE:
+        pytest.skip("LLAMA_CPP_SOURCE is not set")
+    converter = llama_cpp.Converter()
+    yield converter
+    converter.close()
+
+
+@pytest.fixture(scope="session")
 def striding(tmp_path_factory):
     """The folders of a target that has learned to count in strides, and of its trained EAGLE3 head."""
     from tests.support.models import eagle

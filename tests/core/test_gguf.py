@@ -162,7 +162,7 @@ def test_a_file_that_is_replaced_is_read_again(small, tmp_path):
 @pytest.mark.parametrize(
     ("keys", "extra", "message"),
     [
-        ({"general.architecture": "gemma3"}, {}, "architecture gemma3"),
+        ({"general.architecture": "rwkv7"}, {}, "architecture rwkv7"),
         ({"general.type": "adapter"}, {}, "GGUF adapter"),
         ({"llama.final_logit_softcapping": 30.0}, {}, "final_logit_softcapping = 30.0"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "longrope"),

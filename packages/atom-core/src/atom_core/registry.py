@@ -2,11 +2,12 @@
 
 import difflib
 import functools
-import importlib
+import importlib.util
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Flag, auto
 from importlib.metadata import entry_points
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -48,6 +49,23 @@ class HostKeys(NamedTuple):
 _USUAL_KEYS = HostKeys()
 
 
+class Gguf(NamedTuple):
+    """An architecture of llama.cpp's that ATOM reads."""
+
+    name: str
+    """As in a file's `general.architecture`."""
+    target: str
+    """Its `GgufMapping`, as "module:NAME"."""
+
+    def load(self) -> Any:
+        return _load(self.target)
+
+    def source(self) -> bytes:
+        """The code of the mapping's module, which is not imported for this."""
+        spec = importlib.util.find_spec(self.target.partition(":")[0])
+        return Path(spec.origin).read_bytes() if spec and spec.origin else b""
+
+
 @dataclass(frozen=True)
 class Architecture:
     """A row of the registry."""
@@ -62,6 +80,8 @@ class Architecture:
     head_name: str | None = None
     """The name that hosts know its draft head by."""
     host_keys: HostKeys = _USUAL_KEYS
+    gguf: Gguf | None = None
+    """Of the rows that llama.cpp gives one name, only one has it. The mapping tells them apart."""
 
     @property
     def hosts(self) -> list[str]:
@@ -74,8 +94,16 @@ class Architecture:
         return bool(self.capabilities & (Capability.ENCODER | Capability.CLASSIFIER))
 
     def load(self) -> Any:
-        module, _, attribute = self.target.partition(":")
-        return getattr(importlib.import_module(module), attribute)
+        return _load(self.target)
+
+
+def _load(target: str) -> Any:
+    module, _, attribute = target.partition(":")
+    return getattr(importlib.import_module(module), attribute)
+
+
+def _gguf(name: str, target: str) -> Gguf:
+    return Gguf(name, f"atom_core.models.{target}")
 
 
 def _row(name: str, target: str, capabilities: Capability = Capability.NONE, **names: Any) -> Architecture:
@@ -101,14 +129,14 @@ TRANSFORMERS_BACKEND = Architecture(
 )
 """The row of every decoder that transformers defines and ATOM has no model for."""
 _BUILT_IN = (
-    _row("LlamaForCausalLM", "llama:Llama"),
+    _row("LlamaForCausalLM", "llama:Llama", gguf=_gguf("llama", "llama:GGUF")),
     _row("MistralForCausalLM", "mistral:Mistral"),
     _row("MinistralForCausalLM", "mistral:Mistral"),
     _row("Ministral3ForCausalLM", "mistral:Ministral3"),
     _row("Mistral3ForConditionalGeneration", "mistral:Mistral3", alias="Ministral3ForCausalLM"),
-    _row("Qwen2ForCausalLM", "qwen:Qwen2"),
-    _row("Qwen3ForCausalLM", "qwen:Qwen3"),
-    _row("GraniteForCausalLM", "granite:Granite"),
+    _row("Qwen2ForCausalLM", "qwen:Qwen2", gguf=_gguf("qwen2", "qwen:QWEN2_GGUF")),
+    _row("Qwen3ForCausalLM", "qwen:Qwen3", gguf=_gguf("qwen3", "qwen:QWEN3_GGUF")),
+    _row("GraniteForCausalLM", "granite:Granite", gguf=_gguf("granite", "granite:GGUF")),
     _row("SmolLM3ForCausalLM", "smollm:SmolLM3"),
     _row("Phi3ForCausalLM", "phi:Phi3"),
     _row("Olmo2ForCausalLM", "olmo:Olmo2"),
@@ -127,10 +155,10 @@ _BUILT_IN = (
     _row("Qwen3VLMoeForConditionalGeneration", "qwen_vl:Qwen3VLMoe", _MOE | _IMAGES),
     _row("Llama4ForCausalLM", "llama4.model:Llama4", _MOE),
     _row("Llama4ForConditionalGeneration", "llama4.model:Llama4TextOnly", _MOE, alias="Llama4ForCausalLM"),
-    _row("Qwen2MoeForCausalLM", "qwen:Qwen2Moe", _MOE),
-    _row("Qwen3MoeForCausalLM", "qwen:Qwen3Moe", _MOE),
+    _row("Qwen2MoeForCausalLM", "qwen:Qwen2Moe", _MOE, gguf=_gguf("qwen2moe", "qwen:QWEN2_MOE_GGUF")),
+    _row("Qwen3MoeForCausalLM", "qwen:Qwen3Moe", _MOE, gguf=_gguf("qwen3moe", "qwen:QWEN3_MOE_GGUF")),
     _row("MixtralForCausalLM", "mixtral:Mixtral", _MOE),
-    _row("GraniteMoeForCausalLM", "granite:GraniteMoe", _MOE),
+    _row("GraniteMoeForCausalLM", "granite:GraniteMoe", _MOE, gguf=_gguf("granitemoe", "granite:GGUF")),
     _row("GptOssForCausalLM", "gpt_oss:GptOss", _MOE),
     _row("Glm4MoeForCausalLM", "glm:Glm4Moe", _MOE, head_name="Glm4MoeMTPModel"),
     _row("MiniMaxM2ForCausalLM", "minimax.model:MiniMaxM2", _MOE),
@@ -138,7 +166,7 @@ _BUILT_IN = (
     _row("MiniMaxM3VLForCausalLM", "minimax.model:MiniMaxM3", _MOE, alias=_M3),
     _row("MiniMaxM3SparseForCausalLM", "minimax.model:MiniMaxM3", _MOE, alias=_M3),
     _row("MiniMaxM3SparseForConditionalGeneration", "minimax.model:MiniMaxM3", _MOE, alias=_M3),
-    _row("DeepseekV2ForCausalLM", "deepseek:DeepseekV2", _LATENT),
+    _row("DeepseekV2ForCausalLM", "deepseek:DeepseekV2", _LATENT, gguf=_gguf("deepseek2", "deepseek:GGUF")),
     _row("DeepseekV3ForCausalLM", "deepseek:DeepseekV3", _LATENT, head_name="DeepSeekMTPModel"),
     _row("DeepseekV32ForCausalLM", "deepseek:DeepseekV32", _LATENT, head_name="DeepseekV32MTPModel"),
     _row("Glm4MoeLiteForCausalLM", "glm:Glm4MoeLite", _LATENT),
@@ -189,6 +217,16 @@ def architectures() -> Mapping[str, Architecture]:
         if rows.setdefault(row.name, row) != row:
             raise ValueError(f"{row.name} is registered twice: as {rows[row.name].target} and as {row.target}.")
     return MappingProxyType(rows)
+
+
+def gguf_architectures() -> Mapping[str, Gguf]:
+    """Those that the rows bring, by llama.cpp's name."""
+    found: dict[str, Gguf] = {}
+    for row in architectures().values():
+        if row.gguf and found.setdefault(row.gguf.name, row.gguf) != row.gguf:
+            targets = f"{found[row.gguf.name].target} and as {row.gguf.target}"
+            raise ValueError(f"The GGUF architecture {row.gguf.name} is registered twice: as {targets}.")
+    return found
 
 
 def head_names() -> set[str]:

@@ -29,7 +29,10 @@ class MappedFiles:
         if stored.offset + stored.bytes > len(mapped):
             raise cannot_load(f"{stored.file} was truncated while it was loading", "Load it again once it is whole.")
         count = stored.bytes // stored.dtype.itemsize
-        return torch.frombuffer(mapped, dtype=stored.dtype, count=count, offset=stored.offset).view(stored.shape)
+        tensor = torch.frombuffer(mapped, dtype=stored.dtype, count=count, offset=stored.offset).view(stored.shape)
+        for restore in stored.restorers:
+            tensor = restore(tensor)
+        return tensor
 
     def holds(self, tensor: torch.Tensor) -> bool:
         """Whether it is a view of one of these files."""

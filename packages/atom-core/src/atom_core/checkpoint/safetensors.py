@@ -8,8 +8,8 @@ import gc
 import itertools
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +21,7 @@ from atom_core.checkpoint.files import locate, read_index, refuse_lora, weight_f
 from atom_core.checkpoint.json_files import invalid_json, opened, too_large
 from atom_core.checkpoint.names import SINGLE_FILE
 from atom_core.errors import CheckpointError, cannot_load
+from atom_core.kernels.matrix import Matrix
 
 _LENGTH_BYTES = 8
 _DTYPES = {
@@ -49,6 +50,8 @@ class StoredTensor:
     offset: int
     dtype: torch.dtype
     shape: tuple[int, ...]
+    restorers: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = field(default=(), kw_only=True)
+    """They undo, in turn, what a converter did to the values."""
 
     @property
     def bytes(self) -> int:
@@ -61,6 +64,8 @@ class BlockTensor(StoredTensor):
 
     kind: str
     columns: int
+    matrix_restorers: tuple[Callable[[Matrix], Matrix], ...] = ()
+    """The same for the matrix that the bytes stand for, when it is read."""
 
 
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]

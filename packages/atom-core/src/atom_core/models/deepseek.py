@@ -3,9 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from gguf import ExpertGatingFuncType
 from torch import nn
 
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.gguf import omissions, settings
+from atom_core.checkpoint.gguf.keys import Keys
+from atom_core.checkpoint.gguf.mappings import GgufMapping, Values
 from atom_core.errors import UnsupportedError
 from atom_core.kernels.moe import Routing
 from atom_core.layers.attention.mla import Indexer, LatentAttention
@@ -139,3 +143,48 @@ class DeepseekV2(DeepseekV3):
             num_groups=config.integer("n_group") if is_grouped else 1,
             topk_groups=config.integer("topk_group") if is_grouped else 1,
         )
+
+
+def _latent_attention(keys: Keys) -> Values:
+    """Newer files describe it as one shared head, and give the true widths apart."""
+    keys.ignore("attention.head_count_kv")
+    rope_dim = keys.integer("rope.dimension_count")
+    rope = settings.rope(keys)
+    # DeepSeek's configs give both of YaRN's gains one value, and the file holds a tenth of it.
+    if (gain := round(10 * keys.number("rope.scaling.yarn_log_multiplier", 0.0), 6)) and rope["rope_type"] == "yarn":
+        rope |= {"mscale": gain, "mscale_all_dim": gain}
+    return {
+        "rope_parameters": rope,
+        "num_key_value_heads": keys.integer("attention.head_count"),
+        "q_lora_rank": keys.integer("attention.q_lora_rank", 0) or None,
+        "kv_lora_rank": keys.integer("attention.kv_lora_rank"),
+        "qk_rope_head_dim": rope_dim,
+        "qk_nope_head_dim": keys.integer("attention.key_length_mla", keys.integer("attention.key_length")) - rope_dim,
+        "v_head_dim": keys.integer("attention.value_length_mla", keys.integer("attention.value_length")),
+    }
+
+
+def _deepseek_config(keys: Keys) -> Values:
+    """V3 has the same architecture's name as V2, and sigmoid scores."""
+    keys.require("expert_gating_func", ExpertGatingFuncType.SOFTMAX, ExpertGatingFuncType.SIGMOID)
+    keys.require("nextn_predict_layers", 0)
+    is_sigmoid = keys.integer("expert_gating_func", 0) == ExpertGatingFuncType.SIGMOID
+    num_groups, topk_groups = omissions.expert_groups(keys, is_sigmoid)
+    if is_sigmoid:
+        family = settings.model("DeepseekV3", "deepseek_v3") | {"num_nextn_predict_layers": 0}
+    else:
+        method = "group_limited_greedy" if num_groups > 1 else "greedy"
+        family = settings.model("DeepseekV2", "deepseek_v2") | {"topk_method": method}
+    moe = {
+        "first_k_dense_replace": keys.integer("leading_dense_block_count", 0),
+        "moe_intermediate_size": keys.integer("expert_feed_forward_length"),
+        "n_shared_experts": keys.integer("expert_shared_count"),
+        "routed_scaling_factor": keys.number("expert_weights_scale", 0.0) or 1.0,
+        "norm_topk_prob": keys.flag("expert_weights_norm", False),
+        "n_group": num_groups,
+        "topk_group": topk_groups,
+    }
+    return settings.decoder(keys) | family | _latent_attention(keys) | settings.experts(keys, "n_routed_experts") | moe
+
+
+GGUF = GgufMapping(_deepseek_config)

@@ -6,6 +6,9 @@ from typing import Any, ClassVar
 from torch import nn
 
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.gguf import settings
+from atom_core.checkpoint.gguf.keys import Keys
+from atom_core.checkpoint.gguf.mappings import GgufMapping, Values
 from atom_core.kernels.moe import Routing
 from atom_core.layers.attention.gqa import Attention
 from atom_core.layers.context import Context
@@ -44,3 +47,26 @@ class GraniteMoe(Granite):
 
     def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:
         return MoE(config, context, Routing(), config.integer("intermediate_size"))
+
+
+def _granite_config(keys: Keys) -> Values:
+    keys.require("rope.scaling.finetuned", True)  # here false means no RoPE at all
+    # A dense Granite 4 has the keys of its hybrid relatives, and none of their tensors.
+    keys.ignore("expert_shared_feed_forward_length")
+    keys.ignore("ssm.conv_kernel", "ssm.state_size", "ssm.group_count", "ssm.inner_size", "ssm.time_step_rank")
+    attention = settings.paired_channels(keys)
+    if keys.integer("expert_count", 0):
+        family = settings.model("GraniteMoe", "granitemoe") | settings.experts(keys, "num_local_experts")
+    else:
+        keys.require("expert_used_count", 0)
+        family = settings.model("Granite", "granite")
+    multipliers = {
+        "attention_multiplier": keys.number("attention.scale", 0.0) or max(1, attention["head_dim"]) ** -0.5,
+        "embedding_multiplier": keys.number("embedding_scale", 0.0) or 1.0,
+        "residual_multiplier": keys.number("residual_scale", 0.0) or 1.0,
+        "logits_scaling": keys.number("logit_scale"),
+    }
+    return settings.decoder(keys) | family | attention | multipliers
+
+
+GGUF = GgufMapping(_granite_config)

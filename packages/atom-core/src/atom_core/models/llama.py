@@ -6,6 +6,9 @@ from typing import Any, ClassVar
 from torch import nn
 
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.gguf import omissions, settings
+from atom_core.checkpoint.gguf.keys import Keys
+from atom_core.checkpoint.gguf.mappings import GgufMapping, Values
 from atom_core.layers.attention.gqa import Attention, head_dim_of
 from atom_core.layers.attention.rope import Rope
 from atom_core.layers.context import Context
@@ -54,3 +57,28 @@ class Llama(LanguageModel):
 
     def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:
         return GatedMLP(config, context, config.integer("intermediate_size"), bias=config.flag("mlp_bias", False))
+
+
+def _llama_config(keys: Keys) -> Values:
+    lost_window = omissions.lost_window(keys)
+    window = keys.integer("attention.sliding_window", 0) or lost_window
+    if keys.integer("expert_count", 0):
+        family = (
+            settings.model("Mixtral", "mixtral")
+            | settings.experts(keys, "num_local_experts")
+            | {"sliding_window": window}
+        )
+    else:
+        keys.require("expert_used_count", 0)
+        family = (
+            settings.model("Mistral", "mistral") | {"sliding_window": window}
+            if window
+            else settings.model("Llama", "llama")
+        )
+    if lost_window:  # within it, the answer is the same whether or not the model had one
+        family["max_position_embeddings"] = lost_window
+    return settings.decoder(keys) | family | settings.paired_channels(keys)
+
+
+GGUF = GgufMapping(_llama_config)
+"""llama.cpp calls Mistral and Mixtral by this name too."""

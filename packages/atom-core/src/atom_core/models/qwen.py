@@ -5,8 +5,12 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+from atom_core.checkpoint import limits
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.experts import Stacks
+from atom_core.checkpoint.gguf import settings
+from atom_core.checkpoint.gguf.keys import Keys
+from atom_core.checkpoint.gguf.mappings import GgufMapping, Values
 from atom_core.kernels.moe import Routing
 from atom_core.layers.attention.gqa import Attention, layer_window
 from atom_core.layers.context import Context
@@ -85,3 +89,45 @@ class Qwen3Moe(Qwen3):
 
 def _is_dense(config: Config, layer: int) -> bool:
     return layer in config.integers("mlp_only_layers", []) or (layer + 1) % config.integer("decoder_sparse_step", 1) > 0
+
+
+def _qwen2_config(keys: Keys) -> Values:
+    return settings.decoder(keys) | settings.model("Qwen2", "qwen2") | settings.grouped_query(keys)
+
+
+def _qwen3_config(keys: Keys) -> Values:
+    has_bias = settings.has_query_bias(keys)
+    return (
+        settings.decoder(keys)
+        | settings.model("Qwen3", "qwen3")
+        | settings.grouped_query(keys)
+        | {"attention_bias": has_bias}
+    )
+
+
+def _qwen_experts(keys: Keys) -> Values:
+    layers = range(min(keys.integer("block_count"), limits.LAYERS))
+    in_older_files = keys.integer("feed_forward_length") // max(1, keys.integer("expert_used_count"))
+    return settings.experts(keys, "num_experts") | {
+        "moe_intermediate_size": keys.integer("expert_feed_forward_length", in_older_files),
+        "mlp_only_layers": [layer for layer in layers if f"blk.{layer}.ffn_up.weight" in keys.header.tensors],
+    }
+
+
+def _qwen2_moe_config(keys: Keys) -> Values:
+    shared_size = keys.integer("expert_shared_feed_forward_length", keys.integer("feed_forward_length"))
+    routing = {"norm_topk_prob": False, "shared_expert_intermediate_size": shared_size}
+    return _qwen2_config(keys) | settings.model("Qwen2Moe", "qwen2_moe") | _qwen_experts(keys) | routing
+
+
+def _qwen3_moe_config(keys: Keys) -> Values:
+    keys.require("expert_shared_feed_forward_length", 0)
+    return (
+        _qwen3_config(keys) | settings.model("Qwen3Moe", "qwen3_moe") | _qwen_experts(keys) | {"norm_topk_prob": True}
+    )
+
+
+QWEN2_GGUF = GgufMapping(_qwen2_config)
+QWEN3_GGUF = GgufMapping(_qwen3_config)
+QWEN2_MOE_GGUF = GgufMapping(_qwen2_moe_config)
+QWEN3_MOE_GGUF = GgufMapping(_qwen3_moe_config)

@@ -6,10 +6,10 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from atom_core import machine, scratch
+from atom_core import machine, registry, scratch
 from atom_core.checkpoint.gguf.generation import sampling_defaults
 from atom_core.checkpoint.gguf.header import parts_of, read_header
-from atom_core.checkpoint.gguf.settings import model_config
+from atom_core.checkpoint.gguf.mappings import model_config
 from atom_core.checkpoint.gguf.tokenizer import save_tokenizer
 from atom_core.checkpoint.gguf.vocabulary import Vocabulary
 from atom_core.checkpoint.names import CONFIG, GENERATION_CONFIG, GGUF_LINK
@@ -46,6 +46,8 @@ def _key(file: Path, tokenizer: bool) -> str:
     digest = hashlib.sha256(repr((file, identity, tokenizer, versions)).encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(source.read_bytes())
+    for architecture in registry.gguf_architectures().values():
+        digest.update(architecture.source())
     return digest.hexdigest()[:24]
 
 

@@ -1,6 +1,7 @@
 """The matrices of a GGUF file that cannot be used as they lie."""
 
 import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +21,7 @@ from atom_core.kernels.reference.dequantize import dequantize
 @dataclass(frozen=True)
 class _Blocks(StoredMatrix):
     kind: str
+    restorers: Sequence[Callable[[Matrix], Matrix]]
 
     @property
     def column_unit(self) -> int:
@@ -30,7 +32,10 @@ class _Blocks(StoredMatrix):
         bias = fetch(self.bias) if self.bias else None
 
         def read(layout: MemoryLayout) -> Matrix:
-            return to_matrix(self.kind, rows, self.shape[-1], layout)._replace(bias=bias)
+            matrix = to_matrix(self.kind, rows, self.shape[-1], layout)
+            for restore in self.restorers:
+                matrix = restore(matrix)
+            return matrix._replace(bias=bias)
 
         return [LazyMatrix(read, sources=[rows])]
 
@@ -88,7 +93,7 @@ def claim(claims: Claims, stem: str, shape: Shape, bias: str | None) -> StoredMa
     claims.taken.add(stem)
     if _shape_of(stored) != shape:
         claims.report("Misshapen tensors", f"{stored.name} has shape {list(_shape_of(stored))}, expected {list(shape)}")
-    return _Blocks(shape, stem, bias, stored.kind)
+    return _Blocks(shape, stem, bias, stored.kind, stored.matrix_restorers)
 
 
 def _claim_keys_and_values(claims: Claims, stem: str, shape: Shape) -> StoredMatrix:

@@ -1,7 +1,7 @@
 """A GGUF file's tensors, under the names that ATOM's models give them."""
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -9,23 +9,26 @@ import torch
 from atom_core.checkpoint import limits
 from atom_core.checkpoint.gguf.blocks import BLOCK_TYPES
 from atom_core.checkpoint.gguf.header import TensorInfo, corrupt, read_header
+from atom_core.checkpoint.gguf.mappings import Tensors, mapping_of, model_config
+from atom_core.checkpoint.gguf.restoring import change_each, matching, reshaped, split_rows
 from atom_core.checkpoint.gguf.settings import ROPE_FACTORS
 from atom_core.checkpoint.json_files import too_large
 from atom_core.checkpoint.safetensors import BlockTensor, StoredTensor
 from atom_core.errors import cannot_load
 
 _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_IN_LAYER = re.compile(r"blk\.(?P<layer>\d+)\.(?P<module>\w+)\.(?P<part>weight|bias)")
+_IN_LAYER = re.compile(r"blk\.(?P<layer>\d+)\.(?P<rest>.+)")
 _OUTSIDE_LAYERS = {
-    "token_embd.weight": "model.embed_tokens.weight",
-    "output_norm.weight": "model.norm.weight",
-    "output.weight": "lm_head.weight",
+    "token_embd": "model.embed_tokens.{}",
+    "output_norm": "model.norm.{}",
+    "output": "lm_head.{}",
 }
 _MODULES = {
     "attn_norm": "input_layernorm.{}",
     "attn_q": "self_attn.q_proj.{}",
     "attn_k": "self_attn.k_proj.{}",
     "attn_v": "self_attn.v_proj.{}",
+    "attn_qkv": "self_attn.fused_qkv.{}",
     "attn_output": "self_attn.o_proj.{}",
     "attn_q_norm": "self_attn.q_norm.{}",
     "attn_k_norm": "self_attn.k_norm.{}",
@@ -48,22 +51,43 @@ _MODULES = {
     "ffn_up_shexp": "mlp.shared_experts.up_proj.{}",
     "ffn_down_shexp": "mlp.shared_experts.down_proj.{}",
 }
-_STACKS = {f"ffn_{name}_exps": f"{name}_proj" for name in ("gate", "up", "down", "gate_up")}
+_STACKS = {f"ffn_{name}_exps": f"mlp.experts.*.{name}_proj.{{}}" for name in ("gate", "up", "down", "gate_up")}
+"""A * stands for the number of each expert in the stack."""
 
 
-def read_tensors(path: Path) -> dict[str, StoredTensor]:
+def read_tensors(path: Path) -> Tensors:
     """Each expert gets tensors of its own. A name that ATOM does not know is kept, for the load plan to refuse."""
-    infos = read_header(path).tensors
-    tensors: dict[str, StoredTensor] = {}
-    for name, info in infos.items():
-        if name == ROPE_FACTORS or _repeats_kv_b(name, infos):
+    header = read_header(path)
+    mapping = mapping_of(header)
+    in_layers = _spelled_out(_MODULES | _STACKS) | _spelled_out(mapping.in_layers)
+    outside_layers = _spelled_out(_OUTSIDE_LAYERS) | _spelled_out(mapping.outside_layers)
+    tensors: Tensors = {}
+    for name, info in header.tensors.items():
+        if name == ROPE_FACTORS or _repeats_kv_b(name, header.tensors):
             continue
-        tensors |= {own_name: _stored(name, piece) for own_name, piece in _pieces(name, info)}
+        match = _IN_LAYER.fullmatch(name)
+        if match and match["rest"] in in_layers:
+            own_name = f"model.layers.{match['layer']}.{in_layers[match['rest']]}"
+        else:
+            own_name = outside_layers.get(name, name)
+        for piece_name, piece in _pieces(own_name, name, info):
+            if piece_name in tensors:
+                raise corrupt(path, f"{name} holds the same weight as {tensors[piece_name].name}")
+            tensors[piece_name] = _stored(name, piece)
         if len(tensors) > limits.TENSORS:
             raise too_large(str(path), len(tensors), "or more tensors", limits.TENSORS)
     if not tensors:
         raise cannot_load(f"{path} holds no weights")
+    _split_qkv(tensors)
+    change_each(tensors, r"shared_expert_gate\.weight", lambda row: reshaped(row, (1, *row.shape[-1:])))
+    mapping.restore(tensors, model_config(header))
     return tensors
+
+
+def _spelled_out(names: Mapping[str, str]) -> dict[str, str]:
+    whole = {stored: own for stored, own in names.items() if "{}" not in own}
+    modules = names.keys() - whole.keys()
+    return {f"{module}.{part}": names[module].format(part) for module in modules for part in ("weight", "bias")} | whole
 
 
 def _repeats_kv_b(name: str, names: Container[str]) -> bool:
@@ -72,23 +96,30 @@ def _repeats_kv_b(name: str, names: Container[str]) -> bool:
     return whole != name and whole in names
 
 
-def _pieces(name: str, info: TensorInfo) -> Iterator[tuple[str, TensorInfo]]:
-    match = _IN_LAYER.fullmatch(name)
-    if match is None or match["module"] not in (*_MODULES, *_STACKS):
-        yield _OUTSIDE_LAYERS.get(name, name), info
+def _pieces(own_name: str, name: str, info: TensorInfo) -> Iterator[tuple[str, TensorInfo]]:
+    if "*" not in own_name or own_name == name:
+        yield own_name, info
         return
-    layer = f"model.layers.{match['layer']}"
-    if match["module"] in _MODULES:
-        is_one_row = match["module"] == "ffn_gate_inp_shexp" and len(info.shape) == 1
-        own_name = _MODULES[match["module"]].format(match["part"])
-        yield f"{layer}.{own_name}", info._replace(shape=(1, *info.shape)) if is_one_row else info
-        return
-    if len(info.shape) != 3 or info.shape[0] > limits.HEADS_OR_EXPERTS:
+    if len(info.shape) != (2 if own_name.endswith(".bias") else 3) or info.shape[0] > limits.HEADS_OR_EXPERTS:
         raise corrupt(info.file, f"{name} has the shape {list(info.shape)}, which is no stack of experts")
     first = info._replace(shape=info.shape[1:])
     for expert in range(info.shape[0]):
-        own_name = f"{layer}.mlp.experts.{expert}.{_STACKS[match['module']]}.{match['part']}"
-        yield own_name, first._replace(offset=first.offset + expert * first.bytes)
+        yield own_name.replace("*", str(expert)), first._replace(offset=first.offset + expert * first.bytes)
+
+
+def _split_qkv(tensors: Tensors) -> None:
+    """Undoes the converter's --fuse-qkv. The queries are as wide as the output projection's input."""
+    for name in matching(tensors, r"\.fused_qkv\.(weight|bias)"):
+        attention, _, part = name.partition(".fused_qkv.")
+        output = tensors.get(f"{attention}.o_proj.weight")
+        if output is None or not output.shape or not tensors[name].shape:
+            continue  # the load plan refuses it
+        fused = tensors.pop(name)
+        query_rows = output.columns if isinstance(output, BlockTensor) else output.shape[-1]
+        key_rows = (fused.shape[0] - query_rows) // 2
+        for letter, rows in zip("qkv", split_rows(fused, [query_rows, key_rows, key_rows]), strict=True):
+            if tensors.setdefault(f"{attention}.{letter}_proj.{part}", rows) is not rows:
+                raise corrupt(fused.file, f"{fused.name} is also stored in parts")
 
 
 def _stored(name: str, info: TensorInfo) -> StoredTensor:

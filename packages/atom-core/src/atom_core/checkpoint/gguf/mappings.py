@@ -1,0 +1,58 @@
+"""How a family is read from llama.cpp's files. Each mapping lies beside its model, and the registry names it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from atom_core import registry
+from atom_core.checkpoint.gguf.header import Header
+from atom_core.checkpoint.gguf.keys import Keys
+from atom_core.checkpoint.safetensors import StoredTensor
+from atom_core.errors import cannot_load
+
+Values = dict[str, Any]
+"""Keys of a config.json."""
+Tensors = dict[str, StoredTensor]
+
+_REMEDY = "Use the model's safetensors checkpoint."
+
+
+@dataclass(frozen=True)
+class GgufMapping:
+    """What llama.cpp's converter does to one of its architectures, in reverse.
+
+    A name with {} on the right stands for both a module's weight and its bias. Any other entry is a whole name.
+    """
+
+    config: Callable[[Keys], Values]
+    """A key of the architecture that it does not ask for is refused."""
+    in_layers: Mapping[str, str] = field(default_factory=dict)
+    """The names after "blk.N." and after "model.layers.N.", beyond or in place of the usual ones."""
+    outside_layers: Mapping[str, str] = field(default_factory=dict)
+    restore: Callable[[Tensors, Values], None] = lambda tensors, config: None
+    """Edits the renamed tensors in place, with `restoring`, to undo what was done to their values."""
+
+
+def mapping_of(header: Header) -> GgufMapping:
+    """Raises CheckpointError for a file that holds no model that ATOM knows."""
+    if (kind := header.get("general.type", str, "model")) != "model":
+        raise cannot_load(f"{header.path} holds no model, but a GGUF {kind}", "Give the model's own file.")
+    architecture = header.get("general.architecture", str)
+    rows = registry.gguf_architectures()
+    if architecture not in rows:
+        known = ", ".join(sorted(rows))
+        raise cannot_load(f"{header.path} has the GGUF architecture {architecture}, and ATOM reads {known}", _REMEDY)
+    mapping: GgufMapping = rows[architecture].load()
+    return mapping
+
+
+def model_config(header: Header) -> Values:
+    """The config.json that a file stands for. Raises CheckpointError for a key that ATOM does not know."""
+    mapping = mapping_of(header)
+    keys = Keys(header, header.get("general.architecture", str), _REMEDY)
+    # A rotation that was folded into the weights would have to be applied to the activations too.
+    if rotated := [key for key in header.metadata if "hadamard" in key]:
+        raise keys.unsupported(rotated)
+    values = {"dtype": "bfloat16", "quantization_config": {"quant_method": "gguf"}} | mapping.config(keys)
+    keys.refuse_unread()
+    return values
