@@ -1,6 +1,7 @@
 """The tokenizer, the chat template and the ends of generation that a GGUF file describes."""
 
 import json
+from pathlib import Path
 
 import pytest
 from gguf import TokenType
@@ -11,7 +12,10 @@ from transformers import AutoTokenizer
 
 from atom_core import CheckpointError, Runner
 from atom_core.checkpoint.files import locate
-from tests.support.models import gguf_files, reference
+from atom_core.checkpoint.gguf.header import Header, read_header
+from atom_core.checkpoint.gguf.tokenizer import save_tokenizer
+from atom_core.checkpoint.gguf.vocabulary import Vocabulary
+from tests.support.models import gguf_files, llama_cpp, pooling, reference
 from tests.support.models.gguf_files import write
 
 pytestmark = pytest.mark.usefixtures("own_cache")
@@ -257,3 +261,132 @@ def test_a_setting_that_is_not_honoured_is_refused(small, tmp_path, key, value):
 def test_long_tokens_are_refused(small, tmp_path, tokens, message):
     with pytest.raises(CheckpointError, match=message):
         tokenizer_of(small, tmp_path, byte_level(*tokens))
+
+
+def test_a_file_that_names_no_splitting_is_known_by_its_vocabulary(small, tmp_path):
+    vocabulary = byte_level()
+    del vocabulary["tokenizer.ggml.pre"]
+    with pytest.raises(CheckpointError, match=r"names no pre-tokenizer.*--tokenizer"):
+        tokenizer_of(small, tmp_path, vocabulary)
+    vocabulary["tokenizer.ggml.tokens"][1] = "<fim_prefix>"  # as in StarCoder, which splits as the tests' one does
+    ours = tokenizer_of(small, tmp_path, vocabulary)
+    assert ours.encode(reference.PASSAGE) == gguf_files.tokenizer().encode(reference.PASSAGE).ids
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("gpt-4o", ["It's", " Camel", "Case", " ", "123", "4", "\u4f60\u597dab", ".\n/", "e\u0301e"]),
+        ("minimax-m2", ["It's", " Camel", "Case", " ", "123", "4", "\u4f60\u597dab", ".\n/", "e\u0301e"]),
+        ("kimi-k2", ["It's", " Camel", "Case", " ", "123", "4", "\u4f60\u597d", "ab", ".\n", "/e\u0301e"]),
+        ("glm4", ["It", "'s", " CamelCase", " ", "123", "4", "\u4f60\u597dab", ".\n", "/e", "\u0301e"]),
+        ("qwen35", ["It", "'s", " CamelCase", " ", *"1234", "\u4f60\u597dab", ".\n", "/e\u0301e"]),
+    ],
+)
+def test_each_way_of_splitting(small, tmp_path, name, words):
+    ours = tokenizer_of(small, tmp_path, byte_level(pre=name)).backend_tokenizer
+    pieces = ours.pre_tokenizer.pre_tokenize_str("".join(words))
+    assert [ours.decoder.decode([piece]) for piece, _ in pieces] == words
+
+
+def test_phi3s_special_tokens_swallow_the_blanks_after_them(small, tmp_path):
+    vocabulary = {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": ["<s>", "<|user|>", "<|placeholder1|>", "▁", "a", "\n", "▁a"],
+        "tokenizer.ggml.token_type": [3, 3, 3, 1, 1, 1, 1],
+        "tokenizer.ggml.scores": [0.0] * 7,
+        "tokenizer.ggml.bos_token_id": 0,
+    }
+    ours = tokenizer_of(small, tmp_path, vocabulary)
+    ids = ours.encode("<|user|>\na<s>\na", add_special_tokens=False)
+    assert ours.convert_ids_to_tokens(ids) == ["<|user|>", "▁a", "<s>", "▁", "\n", "a"]
+
+
+def encoder_tokenizer(tmp_path, keys):
+    """From keys under tokenizer.ggml."""
+    metadata = {"general.architecture": "bert"} | {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    save_tokenizer(Vocabulary(Header(tmp_path, metadata, {})), tmp_path)
+    return AutoTokenizer.from_pretrained(tmp_path)
+
+
+def test_a_real_wordpiece_tokenizer(tmp_path):
+    original = reference.tokenizer(pooling.RERANKER)
+    tokens = original.convert_ids_to_tokens(range(len(original)))
+    special = set(original.all_special_tokens)
+    marked = [one if one in special else one[2:] if one.startswith("##") else f"▁{one}" for one in tokens]
+    roles = {"cls_token_id": 101, "seperator_token_id": 102, "unknown_token_id": 100}
+    kinds = [3 if token in special else 1 for token in tokens]
+    ours = encoder_tokenizer(tmp_path, {"model": "bert", "tokens": marked, "token_type": kinds} | roles)
+
+    @given(TEXTS, TEXTS)
+    def compare(query, document):
+        assert ours([query]).data == original([query]).data
+        assert ours([query], [document]).data == original([query], [document]).data
+
+    compare()
+
+
+UNIGRAM = {
+    "model": "t5",
+    "tokens": ["<s>", "</s>", "<unk>", "▁", "a", "b", "c", "▁ab", "bc", "▁a"],
+    "token_type": [3, 3, 2, *[1] * 7],
+    "scores": [0.0, 0.0, 0.0, -9.0, -9.0, -9.0, -9.0, -1.0, -3.0, -3.0],
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "unknown_token_id": 2,
+}
+
+
+def test_unigram_takes_the_best_sum_of_scores(tmp_path):
+    ours = encoder_tokenizer(tmp_path, UNIGRAM)
+    pair = ours.convert_ids_to_tokens(ours.encode("abc  ab ", "é"))
+    assert pair == ["<s>", "▁a", "bc", "▁ab", "</s>", "</s>", "▁", "<unk>", "</s>"]
+
+
+@given(st.lists(st.integers(-128, 255), max_size=40))
+def test_a_damaged_character_map_is_refused(tmp_path, table):
+    with pytest.raises(CheckpointError, match="precompiled_charsmap"):
+        encoder_tokenizer(tmp_path, UNIGRAM | {"precompiled_charsmap": table})
+
+
+def llama_cpp_sample(name, folder, drop=()):
+    """The tokenizer of one of llama.cpp's sample vocabularies, and that file."""
+    if not llama_cpp.SOURCE:
+        pytest.skip("LLAMA_CPP_SOURCE is not set")
+    file = Path(llama_cpp.SOURCE, "models", f"ggml-vocab-{name}.gguf")
+    metadata = {key: value for key, value in read_header(file).metadata.items() if key not in drop}
+    if name == "qwen35":  # its vectors test the splitting of marks that Qwen's own tokenizer would first compose
+        metadata["tokenizer.ggml.normalizer.nfc"] = False
+    architecture = "bert" if "bert" in name else "llama"  # some samples have that of another model
+    save_tokenizer(Vocabulary(Header(file, metadata | {"general.architecture": architecture}, {})), folder)
+    return gguf_files.Tokenizer.from_file(str(folder / "tokenizer.json")), file
+
+
+OLD_VOCABULARIES = ["deepseek-coder", "deepseek-llm", "gpt-2", "llama-bpe", "mpt", "qwen2", "refact", "starcoder"]
+
+
+@pytest.mark.parametrize(
+    ("name", "drop"),
+    [
+        *((name, ()) for name in (*OLD_VOCABULARIES, "bert-bge", "gemma-4", "llama-spm", "phi-3", "qwen35")),
+        *(pytest.param(name, ["tokenizer.ggml.pre"], id=f"{name}-unnamed") for name in OLD_VOCABULARIES),
+    ],
+)
+def test_llama_cpps_vectors(tmp_path, name, drop):
+    ours, file = llama_cpp_sample(name, tmp_path, drop)
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{file}.inp").read_bytes().decode().removesuffix(separator).split(separator)
+    expected = [list(map(int, line.split())) for line in Path(f"{file}.out").read_text().splitlines()]
+    assert [ours.encode(text, add_special_tokens=False).ids for text in texts] == expected
+
+
+def test_llama_cpps_sample_of_xlm_roberta(tmp_path):
+    """It has no vectors, so the original stands in."""
+    ours, _ = llama_cpp_sample("nomic-bert-moe", tmp_path)
+    original = reference.tokenizer("FacebookAI/xlm-roberta-base")
+
+    @given(TEXTS, TEXTS)
+    def compare(query, document):
+        assert ours.encode(query, document).ids == original([query], [document]).input_ids[0]
+
+    compare()

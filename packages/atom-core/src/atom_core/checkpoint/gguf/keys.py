@@ -19,6 +19,9 @@ class Keys:
     def has(self, key: str) -> bool:
         return self._prefix + key in self.header.metadata
 
+    def is_unread(self, key: str) -> bool:
+        return self._prefix + key in self._unread
+
     def integer(self, key: str, default: int | None = None) -> int:
         """A list with one for each layer will do, if they are all the same."""
         stored = self.header.metadata.get(self._prefix + key)

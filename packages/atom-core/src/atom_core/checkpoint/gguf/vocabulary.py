@@ -6,7 +6,9 @@ from gguf import TokenType
 
 from atom_core.checkpoint.gguf.header import Header, corrupt
 from atom_core.checkpoint.gguf.keys import Keys
+from atom_core.errors import CheckpointError, cannot_load
 
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _REMEDY = "Give the host the original model's tokenizer, with --tokenizer in vLLM or --tokenizer-path in SGLang."
 
 # A file often names only one of the tokens at which its model stops, and gives the others any type.
@@ -40,14 +42,22 @@ class Vocabulary:
     def __init__(self, header: Header) -> None:
         self.path = header.path
         self.keys = Keys(header, "tokenizer", _REMEDY)
+        self.architecture: str = header.get("general.architecture", str)
+        self.kind = self.keys.text("ggml.model", "none")
         self.tokens: list[str] = self.keys.items("ggml.tokens", str)
         self.kinds: list[int] = self.keys.items("ggml.token_type", int)
         if len(self.kinds) != len(self.tokens):
             raise corrupt(header.path, "it does not give each token a type")
+        if self.kind == "bert":
+            self.tokens = list(map(_as_wordpiece, self.tokens, self.kinds))
         self.ids = {token: index for index, token in enumerate(self.tokens)}
         # No host bars tokens by default, whichever tokenizer it is given.
         Keys(header, "tokenizer.ggml", "Use the model's safetensors checkpoint.").require("suppress_tokens", [])
         self.keys.ignore("ggml.suppress_tokens")
+
+    def refusal(self, cause: str) -> CheckpointError:
+        """Of the tokenizer alone."""
+        return cannot_load(f"{self.path} {cause}", _REMEDY)
 
     def token_ids(self) -> dict[str, Any]:
         """The keys for config.json and generation_config.json."""
@@ -65,10 +75,10 @@ class Vocabulary:
         every = dict.fromkeys(named + listed + spelled)
         return [index for index in every if index is not None and 0 <= index < len(self.tokens)]
 
-    def id_of(self, role: str) -> int | None:
-        """Converters write an id outside the vocabulary for a role that no token has."""
-        index = self.keys.integer(f"ggml.{role}_token_id", -1)
-        return index if 0 <= index < len(self.tokens) else None
+    def id_of(self, *roles: str) -> int | None:
+        """Of the first role that a token has. For any other, converters may write an id outside the vocabulary."""
+        indices = [self.keys.integer(f"ggml.{role}_token_id", -1) for role in roles]
+        return next((index for index in indices if 0 <= index < len(self.tokens)), None)
 
     def token_of(self, role: str, even_if_ordinary: bool = False) -> str | None:
         """transformers makes any token with a role special, and so would drop a "!" that a file pads with."""
@@ -76,3 +86,11 @@ class Vocabulary:
         if index is None or (self.kinds[index] == TokenType.NORMAL and not even_if_ordinary):
             return None
         return self.tokens[index]
+
+
+def _as_wordpiece(token: str, kind: int) -> str:
+    """The converter marks the pieces that start a word, where BERT marks those that go on with one."""
+    if token.startswith(SPACE):
+        return token.removeprefix(SPACE)
+    is_bracketed = token.startswith("[") and token.endswith("]")  # as [unused0], which older converters left alone
+    return token if is_bracketed or kind == TokenType.CONTROL else f"##{token}"
