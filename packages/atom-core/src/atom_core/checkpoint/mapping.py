@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from atom_core.checkpoint.safetensors import StoredTensor
+from atom_core.checkpoint.safetensors import DerivedTensor, StoredTensor
 from atom_core.checkpoint.watch import FileWatch
 from atom_core.errors import cannot_load
 
@@ -23,16 +23,22 @@ class MappedFiles:
         self._has_released = False
 
     def view(self, stored: StoredTensor) -> torch.Tensor:
+        if isinstance(stored, DerivedTensor):
+            tensor = stored.derive(*map(self.view, stored.sources))
+        else:
+            tensor = self._as_stored(stored)
+        for restore in stored.restorers:
+            tensor = restore(tensor)
+        return tensor
+
+    def _as_stored(self, stored: StoredTensor) -> torch.Tensor:
         if stored.file not in self._maps:
             self._add(stored.file)
         mapped = self._maps[stored.file]
         if stored.offset + stored.bytes > len(mapped):
             raise cannot_load(f"{stored.file} was truncated while it was loading", "Load it again once it is whole.")
         count = stored.bytes // stored.dtype.itemsize
-        tensor = torch.frombuffer(mapped, dtype=stored.dtype, count=count, offset=stored.offset).view(stored.shape)
-        for restore in stored.restorers:
-            tensor = restore(tensor)
-        return tensor
+        return torch.frombuffer(mapped, dtype=stored.dtype, count=count, offset=stored.offset).view(stored.shape)
 
     def holds(self, tensor: torch.Tensor) -> bool:
         """Whether it is a view of one of these files."""

@@ -68,6 +68,14 @@ class BlockTensor(StoredTensor):
     """The same for the matrix that the bytes stand for, when it is read."""
 
 
+@dataclass(slots=True)
+class DerivedTensor(StoredTensor):
+    """A tensor that a file holds only in another form. It is made from views of its `sources` when it is bound."""
+
+    sources: tuple[StoredTensor, ...]
+    derive: Callable[..., torch.Tensor]
+
+
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
+import gguf
 import torch
 from torch import Tensor
 
 from atom_core.checkpoint.gguf.header import corrupt
 from atom_core.checkpoint.gguf.mappings import Tensors
-from atom_core.checkpoint.safetensors import BlockTensor, StoredTensor
+from atom_core.checkpoint.safetensors import BlockTensor, DerivedTensor, StoredTensor
 from atom_core.errors import cannot_load
 from atom_core.kernels.matrix import Matrix
 
@@ -57,6 +58,30 @@ def computed(tensor: StoredTensor, restorer: Callable[[Tensor], Tensor]) -> Stor
     if isinstance(tensor, BlockTensor):
         raise cannot_load(f"{tensor.name} in {tensor.file} is {tensor.kind}, and ATOM reads it only unquantized")
     return replace(tensor, restorers=(*tensor.restorers, restorer))
+
+
+def derived(shape: Sequence[int], derive: Callable[..., Tensor], *sources: StoredTensor) -> StoredTensor:
+    """What `derive` makes of these floats, in the type of the first. The caller has checked their shapes."""
+    first = sources[0]
+    return DerivedTensor(first.name, first.file, first.offset, first.dtype, tuple(shape), sources, derive)
+
+
+def as_floats(tensor: StoredTensor, dtype: torch.dtype = torch.float32) -> StoredTensor:
+    """A quantized tensor is dequantized to `dtype` when it is bound. Any other stays as it is."""
+    if not isinstance(tensor, BlockTensor):
+        return tensor
+    assert not tensor.matrix_restorers
+    kind = gguf.GGMLQuantizationType[tensor.kind]
+
+    def dequantize(rows: Tensor) -> Tensor:
+        return torch.from_numpy(gguf.dequantize(rows.numpy(), kind)).to(dtype)
+
+    return replace(derived((*tensor.shape[:-1], tensor.columns), dequantize, tensor), dtype=dtype)
+
+
+def log_of_negative(tensor: StoredTensor) -> StoredTensor:
+    """A delta net's A_log, for which the converter stores -exp(A_log)."""
+    return computed(tensor, lambda rates: rates.float().neg().log())
 
 
 def less_one(tensor: StoredTensor) -> StoredTensor:
