@@ -1,5 +1,6 @@
 """Finds one layer's routed experts, however a checkpoint lays them out."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -57,7 +58,8 @@ def claim_experts(claims: Claims, path: str, layout: ExpertLayout) -> BindExpert
     """Takes the tensors of the experts at `path`, and returns what makes them into matrices."""
     if stored_name(claims, f"{path}.0.gate_up_proj.weight"):
         return _claim_each_fused(claims, path, layout)
-    if layout.gpt_oss or stored_name(claims, f"{path}.gate_up_proj") or stored_name(claims, f"{path}.down_proj"):
+    usually_stacked = layout.gpt_oss and not stored_name(claims, f"{path}.0.gate_proj.weight")
+    if usually_stacked or stored_name(claims, f"{path}.gate_up_proj") or stored_name(claims, f"{path}.down_proj"):
         return _claim_stacks(claims, path, layout)
     return _claim_each(claims, path, layout)
 
@@ -88,11 +90,7 @@ def _are_transposed(claims: Claims, path: str, layout: ExpertLayout) -> bool:
 
 def _claim_each_fused(claims: Claims, path: str, layout: ExpertLayout) -> BindExperts:
     """Quark cuts GPT-OSS's stacks into ordinary linear layers, which are never transposed."""
-
-    def claim_linear(module: str, shape: Shape) -> StoredMatrix:
-        bias = f"{module}.bias" if layout.gpt_oss else None
-        return claim_matrix(claims, f"{module}.weight", shape, bias)
-
+    claim_linear = functools.partial(_claim_linear, claims, layout)
     experts = range(layout.num_experts)
     gate_ups = [claim_linear(f"{path}.{expert}.gate_up_proj", layout.gate_up_shape) for expert in experts]
     downs = [claim_linear(f"{path}.{expert}.down_proj", layout.down_shape) for expert in experts]
@@ -105,12 +103,16 @@ def _claim_each(claims: Claims, path: str, layout: ExpertLayout) -> BindExperts:
     up_shape = (layout.intermediate_size, layout.hidden_size)
     shapes = {"gate": up_shape, "up": up_shape, "down": layout.down_shape}
     stored = [
-        [claim_matrix(claims, f"{path}.{expert}.{part}_proj.weight", shape, None) for part, shape in shapes.items()]
+        [_claim_linear(claims, layout, f"{path}.{expert}.{part}_proj", shape) for part, shape in shapes.items()]
         for expert in range(layout.num_experts)
     ]
     *_, first_down = stored[0]
     claims.shard_checks[path] = first_down.check_shard
     return lambda fetch: [LazyExpert(*_bind_each(projections, fetch)) for projections in stored]
+
+
+def _claim_linear(claims: Claims, layout: ExpertLayout, module: str, shape: Shape) -> StoredMatrix:
+    return claim_matrix(claims, f"{module}.weight", shape, f"{module}.bias" if layout.gpt_oss else None)
 
 
 def _bind_each(stored: Sequence[StoredMatrix], fetch: Fetch) -> list[LazyMatrix]:

@@ -164,18 +164,9 @@ def _latent_attention(keys: Keys) -> Values:
     }
 
 
-def _deepseek_config(keys: Keys) -> Values:
-    """V3 has the same architecture's name as V2, and sigmoid scores."""
-    keys.require("expert_gating_func", ExpertGatingFuncType.SOFTMAX, ExpertGatingFuncType.SIGMOID)
-    keys.require("nextn_predict_layers", 0)
-    is_sigmoid = keys.integer("expert_gating_func", 0) == ExpertGatingFuncType.SIGMOID
-    num_groups, topk_groups = omissions.expert_groups(keys, is_sigmoid)
-    if is_sigmoid:
-        family = settings.model("DeepseekV3", "deepseek_v3") | {"num_nextn_predict_layers": 0}
-    else:
-        method = "group_limited_greedy" if num_groups > 1 else "greedy"
-        family = settings.model("DeepseekV2", "deepseek_v2") | {"topk_method": method}
-    moe = {
+def gguf_moe(keys: Keys, num_groups: int, topk_groups: int) -> Values:
+    """The keys of a `DeepseekMoe` in a GGUF file, with those of its MTP head."""
+    own = {
         "first_k_dense_replace": keys.integer("leading_dense_block_count", 0),
         "moe_intermediate_size": keys.integer("expert_feed_forward_length"),
         "n_shared_experts": keys.integer("expert_shared_count"),
@@ -184,7 +175,39 @@ def _deepseek_config(keys: Keys) -> Values:
         "n_group": num_groups,
         "topk_group": topk_groups,
     }
-    return settings.decoder(keys) | family | _latent_attention(keys) | settings.experts(keys, "n_routed_experts") | moe
+    return settings.decoder(keys) | settings.draft_layers(keys) | settings.experts(keys, "n_routed_experts") | own
 
 
-GGUF = GgufMapping(_deepseek_config)
+def _deepseek2_config(keys: Keys) -> Values:
+    """V3, Kimi-K2 and GLM-4.7-Flash have V2's name, and sigmoid scores. If no key says so, a correction bias does."""
+    keys.require("expert_gating_func", ExpertGatingFuncType.SOFTMAX, ExpertGatingFuncType.SIGMOID)
+    has_bias = any(name.endswith(".exp_probs_b.bias") for name in keys.header.tensors)
+    usual = ExpertGatingFuncType.SIGMOID if has_bias else ExpertGatingFuncType.SOFTMAX
+    is_sigmoid = keys.integer("expert_gating_func", usual.value) == ExpertGatingFuncType.SIGMOID
+    values = gguf_moe(keys, *omissions.expert_groups(keys, is_sigmoid)) | _latent_attention(keys)
+    if is_sigmoid:
+        return settings.model("DeepseekV3", "deepseek_v3") | values
+    method = "group_limited_greedy" if values["n_group"] > 1 else "greedy"
+    return settings.model("DeepseekV2", "deepseek_v2") | values | {"topk_method": method}
+
+
+def gguf_sparse_config(keys: Keys) -> Values:
+    """The config of a `DeepseekV32` in a GGUF file."""
+    keys.require("expert_gating_func", ExpertGatingFuncType.SIGMOID)
+    values = gguf_moe(keys, *omissions.stated_expert_groups(keys)) | _latent_attention(keys)
+    return settings.model("DeepseekV32", "deepseek_v32") | values | settings.indexer(keys)
+
+
+GGUF_HEAD = {
+    **{f"nextn.{name}": f"{name}.{{}}" for name in ("eh_proj", "enorm", "hnorm", "embed_tokens")},
+    **{f"nextn.shared_head_{name}": f"shared_head.{name}.{{}}" for name in ("norm", "head")},
+}
+"""What an MTP head has beside its layer."""
+GGUF_INDEXER = {
+    "indexer.attn_q_b": "self_attn.indexer.wq_b.{}",
+    "indexer.attn_k": "self_attn.indexer.wk.{}",
+    "indexer.k_norm": "self_attn.indexer.k_norm.{}",
+    "indexer.proj": "self_attn.indexer.weights_proj.{}",
+}
+V2_GGUF = GgufMapping(_deepseek2_config, GGUF_HEAD)
+V32_GGUF = GgufMapping(gguf_sparse_config, GGUF_HEAD | GGUF_INDEXER)

@@ -6,6 +6,9 @@ from typing import Any, ClassVar
 from torch import nn
 
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.gguf import settings
+from atom_core.checkpoint.gguf.keys import Keys
+from atom_core.checkpoint.gguf.mappings import GgufMapping, Values
 from atom_core.checkpoint.sharding import Materializer, shard_parameter
 from atom_core.kernels.moe import Activation, Routing
 from atom_core.layers.attention.gqa import Attention, layer_window
@@ -68,3 +71,19 @@ class GptOss(Llama):
             gpt_oss_layout=True,
             stacks="inputs first",
         )
+
+
+def _gguf_config(keys: Keys) -> Values:
+    values = settings.model("GptOss", "gpt_oss") | settings.decoder(keys) | settings.grouped_query(keys)
+    if values["rope_parameters"]["rope_type"] == "yarn":  # the first files lack the key
+        values["rope_parameters"]["truncate"] = keys.flag("rope.scaling.yarn_truncate", False)
+    own = {
+        "intermediate_size": keys.integer("expert_feed_forward_length"),
+        "sliding_window": keys.integer("attention.sliding_window"),
+        "layer_types": settings.layer_types(keys, period=2),
+        "attention_bias": settings.has_query_bias(keys),
+    }
+    return values | settings.experts(keys, "num_local_experts") | own
+
+
+GGUF = GgufMapping(_gguf_config, {**settings.POST_NORMS, "attn_sinks.weight": "self_attn.sinks"})

@@ -6,6 +6,9 @@ from typing import Any, ClassVar
 from torch import nn
 
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.gguf import settings
+from atom_core.checkpoint.gguf.keys import Keys
+from atom_core.checkpoint.gguf.mappings import GgufMapping, Values
 from atom_core.kernels.arguments import Growth
 from atom_core.layers.attention.gqa import Attention, head_dim_of, layer_window
 from atom_core.layers.attention.rope import Rope, RopeNames, RopeSet, rope_parameters, with_rope_values
@@ -74,3 +77,18 @@ class Mistral3(Ministral3):
 
 def _is_ministral3(config: Config) -> bool:
     return config.text("model_type", "mistral") == "ministral3"
+
+
+def _gguf_config(keys: Keys) -> Values:
+    """Mistral Small 3 is a plain Mistral, and Ministral 3 always has YaRN."""
+    values = settings.decoder(keys) | settings.paired_channels(keys) | {"sliding_window": None}
+    rope = values["rope_parameters"]
+    if rope["rope_type"] != "yarn":
+        keys.require("attention.temperature_scale", 0)
+        return settings.model("Mistral", "mistral") | values
+    rope["llama_4_scaling_beta"] = keys.number("attention.temperature_scale", 0.0)
+    rope |= {"mscale": 1.0, "mscale_all_dim": keys.number("rope.scaling.yarn_log_multiplier", 0.0)}
+    return settings.model("Ministral3", "ministral3") | values
+
+
+GGUF = GgufMapping(_gguf_config)

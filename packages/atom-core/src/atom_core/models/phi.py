@@ -6,6 +6,9 @@ from typing import Any, ClassVar
 from torch import nn
 
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.gguf import settings
+from atom_core.checkpoint.gguf.keys import Keys
+from atom_core.checkpoint.gguf.mappings import GgufMapping, Tensors, Values
 from atom_core.layers.attention.gqa import Attention, head_dim_of, layer_window
 from atom_core.layers.attention.rope import Rope, rope_parameters, with_rope_values
 from atom_core.layers.context import Context
@@ -49,3 +52,43 @@ class Phi3(Llama):
 
     def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:
         return GatedMLP(config, context, config.integer("intermediate_size"), merged=True)
+
+
+_LONGROPE_TENSORS = {"short_factor": "rope_factors_short.weight", "long_factor": "rope_factors_long.weight"}
+
+
+def _gguf_config(keys: Keys) -> Values:
+    context = keys.integer("context_length")
+    original = keys.integer("rope.scaling.original_context_length", context)
+    values = settings.partly_rotated(keys, settings.decoder(keys, rope_parameters=_gguf_longrope(keys, original)))
+    # The first files lack the key. Of the models of that time, those with this context have this window.
+    window = keys.integer("attention.sliding_window", 2047 if context == 4096 else 0)
+    own = {
+        "original_max_position_embeddings": original,
+        "sliding_window": window if 0 < window < context else None,
+        "pad_token_id": None,
+    }
+    return settings.model("Phi3", "phi3") | values | own
+
+
+def _gguf_longrope(keys: Keys, original: int) -> Values | None:
+    if keys.header.tensors.keys().isdisjoint(_LONGROPE_TENSORS.values()):
+        return None
+    keys.require("rope.scaling.type", "longrope")
+    return {
+        "rope_type": "longrope",
+        "rope_theta": keys.number("rope.freq_base", 10000.0),
+        "original_max_position_embeddings": original,
+        "attention_factor": keys.number("rope.scaling.attn_factor"),
+        **{key: settings.short_list(keys.header, name) for key, name in _LONGROPE_TENSORS.items()},
+    }
+
+
+def _drop_longrope(tensors: Tensors, config: Values) -> None:
+    for name in _LONGROPE_TENSORS.values():
+        tensors.pop(name, None)
+
+
+GGUF = GgufMapping(
+    _gguf_config, {"attn_qkv": "self_attn.qkv_proj.{}", "ffn_up": "mlp.gate_up_proj.{}"}, restore=_drop_longrope
+)

@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from atom_core.checkpoint import limits
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.experts import Stacks
 from atom_core.checkpoint.gguf import settings
@@ -106,7 +105,7 @@ def _qwen3_config(keys: Keys) -> Values:
 
 
 def _qwen_experts(keys: Keys) -> Values:
-    layers = range(min(keys.integer("block_count"), limits.LAYERS))
+    layers = range(keys.num_blocks)
     in_older_files = keys.integer("feed_forward_length") // max(1, keys.integer("expert_used_count"))
     return settings.experts(keys, "num_experts") | {
         "moe_intermediate_size": keys.integer("expert_feed_forward_length", in_older_files),

@@ -6,6 +6,9 @@ from typing import Any, ClassVar
 from torch import nn
 
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.gguf import settings
+from atom_core.checkpoint.gguf.keys import Keys
+from atom_core.checkpoint.gguf.mappings import GgufMapping, Values
 from atom_core.layers.attention.gqa import Attention, layer_window
 from atom_core.layers.context import Context
 from atom_core.models.llama import Llama
@@ -34,3 +37,11 @@ class SmolLM3(Llama):
 def has_rope(config: Config, layer: int) -> bool:
     """Despite its name, `no_rope_layers` holds 1 for a layer that has RoPE."""
     return config.layer_flag("no_rope_layers", layer, (layer + 1) % config.integer("no_rope_layer_interval", 4) != 0)
+
+
+def _gguf_config(keys: Keys) -> Values:
+    own = {"no_rope_layers": settings.rope_layers(keys, period=4), "pad_token_id": None}
+    return settings.model("SmolLM3", "smollm3") | settings.decoder(keys) | settings.paired_channels(keys) | own
+
+
+GGUF = GgufMapping(_gguf_config)

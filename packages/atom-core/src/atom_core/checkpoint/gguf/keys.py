@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
-from atom_core.checkpoint.gguf.header import Header
+from atom_core.checkpoint import limits
+from atom_core.checkpoint.gguf.header import Header, corrupt
 from atom_core.errors import CheckpointError, cannot_load
 
 
@@ -36,12 +37,35 @@ class Keys:
     def flag(self, key: str, default: bool) -> bool:
         return bool(self._get(key, bool, default))
 
+    def has_integer(self, key: str) -> bool:
+        """For a key that may also be a list."""
+        return type(self.header.metadata.get(self._prefix + key)) is int
+
     def text(self, key: str, default: str) -> str:
         return str(self._get(key, str, default))
 
     def items(self, key: str, kind: type) -> list[Any]:
         self.ignore(key)
         return self.header.get_list(self._prefix + key, kind)
+
+    @property
+    def num_blocks(self) -> int:
+        """The layers in the file, with those of any MTP head."""
+        count = self.integer("block_count")
+        if not 0 < count <= limits.LAYERS:
+            raise self.unsupported([f"{self._prefix}block_count"])
+        return count
+
+    def per_layer(self, key: str, kind: type, default: list[Any] | None = None) -> list[Any]:
+        """From a list, or from one value for all. There are as many as in the default, or else one for each block."""
+        count = self.num_blocks if default is None else len(default)
+        if default is not None and not self.has(key):
+            return default
+        if not isinstance(self.header.metadata.get(self._prefix + key), list):
+            return [self._get(key, kind, None)] * count
+        if len(values := self.items(key, kind)) < count:
+            raise corrupt(self.header.path, f"{self._prefix}{key} has fewer items than the {count} layers")
+        return values[:count]
 
     def under(self, key: str) -> list[str]:
         """The rest of each name that continues this one."""

@@ -54,11 +54,16 @@ def lost_window(keys: Keys) -> int | None:
     return None
 
 
+def stated_expert_groups(keys: Keys) -> tuple[int, int]:
+    """How many groups the experts form, by default one, and how many of them a token may use."""
+    num_groups = keys.integer("expert_group_count", 1) or 1
+    return num_groups, keys.integer("expert_group_used_count", None if num_groups > 1 else 1) or 1
+
+
 def expert_groups(keys: Keys, is_sigmoid: bool) -> tuple[int, int]:
-    """How many groups a `deepseek2` file's experts form, and how many of them a token may use."""
+    """The same for a `deepseek2` file, whose model may have had groups before there were keys for them."""
     if keys.has("expert_group_count"):
-        num_groups = keys.integer("expert_group_count") or 1
-        return num_groups, keys.integer("expert_group_used_count", None if num_groups > 1 else 1) or 1
+        return stated_expert_groups(keys)
     released = (keys.integer("expert_count"), keys.integer("embedding_length"), is_sigmoid)
     if released in _EXPERT_GROUPS:
         return _EXPERT_GROUPS[released]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from atom_core.checkpoint.gguf.header import corrupt
-from atom_core.checkpoint.gguf.mappings import Tensors
+from atom_core.checkpoint.gguf.mappings import Tensors, Values
 from atom_core.checkpoint.safetensors import BlockTensor, DerivedTensor, StoredTensor
 from atom_core.errors import cannot_load
 from atom_core.kernels.matrix import Matrix
@@ -87,6 +87,11 @@ def log_of_negative(tensor: StoredTensor) -> StoredTensor:
 def less_one(tensor: StoredTensor) -> StoredTensor:
     """A zero-centred norm's weight, to which the converter has added 1."""
     return computed(tensor, lambda weight: weight.float() - 1)
+
+
+def centre_norms(tensors: Tensors, config: Values) -> None:
+    """A mapping's `restore`, for a family whose every norm is zero-centred."""
+    change_each(tensors, r"norm\.weight", less_one)
 
 
 def reordered_rows(tensor: StoredTensor, order: Sequence[int]) -> StoredTensor:

@@ -16,7 +16,7 @@ from atom_core.checkpoint.json_files import too_large
 from atom_core.checkpoint.safetensors import BlockTensor, StoredTensor
 from atom_core.errors import cannot_load
 
-_FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_PLAIN_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I32": torch.int32}
 _IN_LAYER = re.compile(r"blk\.(?P<layer>\d+)\.(?P<rest>.+)")
 _OUTSIDE_LAYERS = {
     "token_embd": "model.embed_tokens.{}",
@@ -123,10 +123,10 @@ def _split_qkv(tensors: Tensors) -> None:
 
 
 def _stored(name: str, info: TensorInfo) -> StoredTensor:
-    if info.kind in _FLOAT_TYPES:
-        return StoredTensor(name, info.file, info.offset, _FLOAT_TYPES[info.kind], info.shape)
+    if info.kind in _PLAIN_TYPES:
+        return StoredTensor(name, info.file, info.offset, _PLAIN_TYPES[info.kind], info.shape)
     if info.kind not in BLOCK_TYPES:
-        known = ", ".join([*_FLOAT_TYPES, *BLOCK_TYPES])
+        known = ", ".join([*_PLAIN_TYPES, *BLOCK_TYPES])
         raise cannot_load(
             f"{name} in {info.file} has the type {info.kind}, and ATOM reads {known}",
             "Use another file of this model, such as its Q4_K_M or Q8_0.",
