@@ -23,27 +23,10 @@ from tests.support.core.logits import TOKENS, assert_logits, assert_near, in_chu
 from tests.support.core.parallel import assert_like_one_rank
 from tests.support.kernels.tensors import REFERENCE
 from tests.support.models import gguf_files, reference
-from tests.support.models.gguf_files import TYPES, save_pair, write
+from tests.support.models.gguf_files import FAMILIES, TYPES, save_pair, write
 from tests.support.strategies import seeds
 
 pytestmark = pytest.mark.usefixtures("own_cache")
-
-FAMILIES = [
-    "llama-tied-biased",
-    "rope-llama3",
-    "rope-linear",
-    "rope-yarn",
-    "mistral",
-    "mixtral",
-    "qwen2",
-    "qwen2-moe",
-    "qwen3-moe",
-    "granite",
-    "granite-moe",
-    "deepseek-v2",
-    "deepseek-v2-lite",
-    "deepseek-v3",
-]
 
 
 @pytest.fixture(scope="module")

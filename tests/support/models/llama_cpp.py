@@ -28,6 +28,14 @@ class Converter:
         assert status == "0", log.read_text()[-3000:] if status else "the converter did not start"
         return file
 
+    def quantize(self, file, kind):
+        """A copy from llama.cpp's own quantizer, which must have been built in its source folder."""
+        out = file.with_stem(f"{file.stem}-{kind}")
+        command = [Path(SOURCE, "build/bin/llama-quantize"), "--allow-requantize", file, out, kind, "1"]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[-3000:]
+        return out
+
     def close(self):
         self._process.communicate()
 
@@ -42,7 +50,7 @@ def _convert(converter, log, arguments):
         model.set_vocab = lambda: None
         write(model)
 
-    if not any(Path(arguments[0]).glob("tokenizer*")):
+    if not Path(arguments[0], "tokenizer_config.json").exists():
         converter.ModelBase.write = write_without_vocabulary
     sys.argv = ["convert_hf_to_gguf.py", *arguments]
     converter.main()

@@ -42,7 +42,7 @@ def load_reference(folder: Path, rounding: Rounding | None = None, task: Task = 
         model, loading = type(outline).from_pretrained(folder, use_safetensors=True, **options)
     _require_weights(model, loading["missing_keys"])
     if factors := getattr(config, "gguf_rope_factors", None):
-        model.get_decoder().rotary_emb.inv_freq /= torch.tensor(factors)
+        model.model.rotary_emb.inv_freq /= torch.tensor(factors)
     if rounding:
         rounding.round_loaded(model)
     return model.eval()
