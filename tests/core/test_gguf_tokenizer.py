@@ -15,7 +15,7 @@ from atom_core.checkpoint.files import locate
 from atom_core.checkpoint.gguf.header import Header, read_header
 from atom_core.checkpoint.gguf.tokenizer import save_tokenizer
 from atom_core.checkpoint.gguf.vocabulary import Vocabulary
-from tests.support.models import gguf_files, llama_cpp, pooling, reference
+from tests.support.models import gguf_encoders, gguf_files, llama_cpp, pooling, reference
 from tests.support.models.gguf_files import write
 
 pytestmark = pytest.mark.usefixtures("own_cache")
@@ -302,21 +302,15 @@ def test_phi3s_special_tokens_swallow_the_blanks_after_them(small, tmp_path):
     assert ours.convert_ids_to_tokens(ids) == ["<|user|>", "▁a", "<s>", "▁", "\n", "a"]
 
 
-def encoder_tokenizer(tmp_path, keys):
-    """From keys under tokenizer.ggml."""
-    metadata = {"general.architecture": "bert"} | {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+def encoder_tokenizer(tmp_path, vocabulary):
+    metadata = {"general.architecture": "bert"} | vocabulary
     save_tokenizer(Vocabulary(Header(tmp_path, metadata, {})), tmp_path)
     return AutoTokenizer.from_pretrained(tmp_path)
 
 
 def test_a_real_wordpiece_tokenizer(tmp_path):
     original = reference.tokenizer(pooling.RERANKER)
-    tokens = original.convert_ids_to_tokens(range(len(original)))
-    special = set(original.all_special_tokens)
-    marked = [one if one in special else one[2:] if one.startswith("##") else f"▁{one}" for one in tokens]
-    roles = {"cls_token_id": 101, "seperator_token_id": 102, "unknown_token_id": 100}
-    kinds = [3 if token in special else 1 for token in tokens]
-    ours = encoder_tokenizer(tmp_path, {"model": "bert", "tokens": marked, "token_type": kinds} | roles)
+    ours = encoder_tokenizer(tmp_path, gguf_encoders.wordpiece(original))
 
     @given(TEXTS, TEXTS)
     def compare(query, document):
@@ -327,13 +321,13 @@ def test_a_real_wordpiece_tokenizer(tmp_path):
 
 
 UNIGRAM = {
-    "model": "t5",
-    "tokens": ["<s>", "</s>", "<unk>", "▁", "a", "b", "c", "▁ab", "bc", "▁a"],
-    "token_type": [3, 3, 2, *[1] * 7],
-    "scores": [0.0, 0.0, 0.0, -9.0, -9.0, -9.0, -9.0, -1.0, -3.0, -3.0],
-    "bos_token_id": 0,
-    "eos_token_id": 1,
-    "unknown_token_id": 2,
+    "tokenizer.ggml.model": "t5",
+    "tokenizer.ggml.tokens": ["<s>", "</s>", "<unk>", "▁", "a", "b", "c", "▁ab", "bc", "▁a"],
+    "tokenizer.ggml.token_type": [3, 3, 2, *[1] * 7],
+    "tokenizer.ggml.scores": [0.0, 0.0, 0.0, -9.0, -9.0, -9.0, -9.0, -1.0, -3.0, -3.0],
+    "tokenizer.ggml.bos_token_id": 0,
+    "tokenizer.ggml.eos_token_id": 1,
+    "tokenizer.ggml.unknown_token_id": 2,
 }
 
 
@@ -346,7 +340,7 @@ def test_unigram_takes_the_best_sum_of_scores(tmp_path):
 @given(st.lists(st.integers(-128, 255), max_size=40))
 def test_a_damaged_character_map_is_refused(tmp_path, table):
     with pytest.raises(CheckpointError, match="precompiled_charsmap"):
-        encoder_tokenizer(tmp_path, UNIGRAM | {"precompiled_charsmap": table})
+        encoder_tokenizer(tmp_path, UNIGRAM | {"tokenizer.ggml.precompiled_charsmap": table})
 
 
 def llama_cpp_sample(name, folder, drop=()):

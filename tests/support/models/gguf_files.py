@@ -400,3 +400,10 @@ def save_pair(name, kinds, root, **changes):
     metadata, tensors, model = contents(name, kinds, **changes)
     model.save_pretrained(root / "dequantized")
     return write(root / "model.gguf", metadata, tensors), root / "dequantized"
+
+
+def contents_of(file):
+    """The metadata and the tensors of any file, as `write` takes them."""
+    reader = gguf.GGUFReader(file)
+    metadata = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    return metadata, {tensor.name: (np.array(tensor.data), tensor.tensor_type.name) for tensor in reader.tensors}

@@ -43,23 +43,30 @@ def _word(token):
     return f"[{token}]"
 
 
-def save(tiny_folder, tmp_path):
-    """A copy that hosts can prepare images for."""
-    folder = checkpoints.copy(tiny_folder, tmp_path)
-    kimi = "kimi" in tiny_folder.name
-    gemma = "gemma" in tiny_folder.name
-    marks = _GEMMA_MARKS if gemma else _KIMI_MARKS if kimi else _QWEN_MARKS
-    # As added tokens, which survive whatever class a host rebuilds the tokenizer with.
-    vocabulary = [*map(_word, range(VOCABULARY)), *marks]
+def words_marks_and_template(name):
+    """The ordinary tokens of a tiny model, those that mark an image, and its chat template."""
+    gemma = "gemma" in name
+    marks = _GEMMA_MARKS if gemma else _KIMI_MARKS if "kimi" in name else _QWEN_MARKS
+    words = list(map(_word, range(VOCABULARY)))
     if gemma:
-        vocabulary[VOCABULARY - len(_BLANK_LINES) : VOCABULARY] = _BLANK_LINES
-    words = Tokenizer(models.BPE({word: i for i, word in enumerate(vocabulary)}, []))
-    words.add_tokens(vocabulary[:VOCABULARY])
+        words[-len(_BLANK_LINES) :] = _BLANK_LINES
     image = marks[2] if gemma else f"{marks[2]}{marks[0]}{marks[3]}"
     template = (
         "{% for message in messages %}{% for part in message['content'] %}"
         "{% if part['type'] == 'text' %}{{ part['text'] }}{% else %}" + image + "{% endif %}{% endfor %}{% endfor %}"
     )
+    return words, marks, template
+
+
+def save(tiny_folder, tmp_path):
+    """A copy that hosts can prepare images for."""
+    folder = checkpoints.copy(tiny_folder, tmp_path)
+    kimi = "kimi" in tiny_folder.name
+    gemma = "gemma" in tiny_folder.name
+    ordinary, marks, template = words_marks_and_template(tiny_folder.name)
+    # As added tokens, which survive whatever class a host rebuilds the tokenizer with.
+    words = Tokenizer(models.BPE({word: i for i, word in enumerate(ordinary + marks)}, []))
+    words.add_tokens(ordinary)
     named_marks = {"image_token": marks[0], "boi_token": marks[2], "eoi_token": marks[3]}
     special = (
         {"extra_special_tokens": named_marks, "pad_token": marks[1]} if gemma else {"additional_special_tokens": marks}

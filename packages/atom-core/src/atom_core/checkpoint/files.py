@@ -15,6 +15,7 @@ from atom_core.checkpoint.names import (
     INDEX,
     LORA_CONFIG,
     LORA_WEIGHTS,
+    MMPROJ_LINK,
     MODULES,
     SINGLE_FILE,
 )
@@ -136,6 +137,12 @@ def is_gguf(model: str | Path) -> bool:
 def gguf_of(folder: Path) -> Path | None:
     """The GGUF file that a folder stands for, if it does."""
     link = folder / GGUF_LINK
+    return link.readlink() if link.is_symlink() else None
+
+
+def mmproj_of(folder: Path) -> Path | None:
+    """The file with the vision encoder of the GGUF model that a folder stands for, if it has one."""
+    link = folder / MMPROJ_LINK
     return link.readlink() if link.is_symlink() else None
 
 

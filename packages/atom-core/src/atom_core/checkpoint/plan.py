@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from atom_core.checkpoint.claims import Claims, Fetch
-from atom_core.checkpoint.files import gguf_of
+from atom_core.checkpoint.files import gguf_of, mmproj_of
 from atom_core.checkpoint.formats.weight_format import WeightFormat
 from atom_core.checkpoint.mapping import MappedFiles
 from atom_core.checkpoint.matrices import is_quantized
@@ -120,7 +120,7 @@ def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     if file := gguf_of(folder):
         from atom_core.checkpoint.gguf.tensors import read_tensors
 
-        return read_tensors(file)
+        return read_tensors(file, mmproj_of(folder))
     return read_headers(folder)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from atom_core.backbone import Backbone
+from atom_core.checkpoint.files import mmproj_of
 from atom_core.errors import CheckpointError, NoVisionEncoderError, UnsupportedError
 from atom_core.hosting.images import require_axes
 from atom_core.hosting.refusals import naming_default_head
@@ -66,6 +67,8 @@ def load_checkpoint(
     with naming_default_head(speculation is not None and speculation.in_bursts):
         source.load(model)
     _announce_model(logger, source.model, model)
+    if model.vision_encoder and (mmproj := mmproj_of(source.folder(weights=False))):
+        logger.info("ATOM takes images with %s", mmproj)
     speculator = None
     if speculation:
         speculator = loading.load_speculator(speculation, backbone, model)

@@ -4,6 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.gguf.keys import Keys
+from atom_core.checkpoint.gguf.mappings import GgufMapping, Tensors, Values
+from atom_core.checkpoint.gguf.pooling import CLASSIFIER
+from atom_core.checkpoint.gguf.restoring import change_each, matching, reshaped
+from atom_core.errors import cannot_load
 from atom_core.layers.context import Context
 from atom_core.layers.encoder import Encoder
 from atom_core.layers.pooling import Classifier
@@ -69,3 +74,56 @@ class Roberta(Bert):
 
     def build_decoder(self, config: Config, context: Context) -> Encoder:
         return Encoder(config, context, padding_id=config.integer("pad_token_id", minimum=0))
+
+
+def _bert_config(keys: Keys) -> Values:
+    """The converter cuts off the positions before RoBERTa's first, which leaves a BERT."""
+    tensors = keys.header.tensors
+    if missing := [name for name in ("token_embd.weight", "token_types.weight") if name not in tensors]:
+        raise cannot_load(f"{keys.header.path} lacks {missing[0]}, so it is neither a BERT nor a RoBERTa")
+    if CLASSIFIER in tensors and "cls.weight" not in tensors:
+        raise cannot_load(
+            f"{keys.header.path} lacks the pooler that its classifier reads: llama.cpp's converter drops BERT's",
+            "Use the model's safetensors checkpoint.",
+        )
+    num_heads = keys.integer("attention.head_count")
+    keys.require("attention.head_count_kv", num_heads)
+    keys.require("attention.causal", False)
+    token_types = tensors["token_types.weight"].shape
+    return {
+        "architectures": ["BertModel"],
+        "model_type": "bert",
+        "vocab_size": tensors["token_embd.weight"].shape[0],
+        "type_vocab_size": token_types[0] if len(token_types) > 1 else 1,
+        "num_hidden_layers": keys.integer("block_count"),
+        "hidden_size": keys.integer("embedding_length"),
+        "intermediate_size": keys.integer("feed_forward_length"),
+        "num_attention_heads": num_heads,
+        "max_position_embeddings": keys.integer("context_length"),
+        "layer_norm_eps": keys.number("attention.layer_norm_epsilon"),
+    }
+
+
+def _restore_bert(tensors: Tensors, config: Values) -> None:
+    shape = (config["type_vocab_size"], config["hidden_size"])  # llama.cpp's quantizer drops an axis of size 1
+    change_each(tensors, "token_type_embeddings", lambda table: reshaped(table, shape))
+    for name in matching(tensors, r"\.self_attn\..*"):
+        tensors[name.replace(".self_attn.", ".")] = tensors.pop(name)
+
+
+GGUF = GgufMapping(
+    _bert_config,
+    in_layers={
+        "attn_output_norm": "attention_norm.{}",
+        "ffn_up": "up_proj.{}",
+        "ffn_down": "down_proj.{}",
+        "layer_output_norm": "mlp_norm.{}",
+    },
+    outside_layers={
+        "token_embd_norm": "model.norm.{}",
+        "token_types.weight": "model.token_type_embeddings",
+        "position_embd.weight": "model.position_embeddings",
+    },
+    restore=_restore_bert,
+)
+"""llama.cpp calls RoBERTa and XLM-RoBERTa by this name too."""

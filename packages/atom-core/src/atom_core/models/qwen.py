@@ -94,7 +94,8 @@ def _qwen2_config(keys: Keys) -> Values:
     return settings.decoder(keys) | settings.model("Qwen2", "qwen2") | settings.grouped_query(keys)
 
 
-def _qwen3_config(keys: Keys) -> Values:
+def qwen3_config(keys: Keys) -> Values:
+    """From a GGUF file's keys."""
     has_bias = settings.has_query_bias(keys)
     return (
         settings.decoder(keys)
@@ -104,7 +105,8 @@ def _qwen3_config(keys: Keys) -> Values:
     )
 
 
-def _qwen_experts(keys: Keys) -> Values:
+def qwen_experts(keys: Keys) -> Values:
+    """The routed experts of a GGUF file, and the layers that have none."""
     layers = range(keys.num_blocks)
     in_older_files = keys.integer("feed_forward_length") // max(1, keys.integer("expert_used_count"))
     return settings.experts(keys, "num_experts") | {
@@ -116,17 +118,16 @@ def _qwen_experts(keys: Keys) -> Values:
 def _qwen2_moe_config(keys: Keys) -> Values:
     shared_size = keys.integer("expert_shared_feed_forward_length", keys.integer("feed_forward_length"))
     routing = {"norm_topk_prob": False, "shared_expert_intermediate_size": shared_size}
-    return _qwen2_config(keys) | settings.model("Qwen2Moe", "qwen2_moe") | _qwen_experts(keys) | routing
+    return _qwen2_config(keys) | settings.model("Qwen2Moe", "qwen2_moe") | qwen_experts(keys) | routing
 
 
-def _qwen3_moe_config(keys: Keys) -> Values:
+def qwen3_moe_config(keys: Keys) -> Values:
+    """From a GGUF file's keys."""
     keys.require("expert_shared_feed_forward_length", 0)
-    return (
-        _qwen3_config(keys) | settings.model("Qwen3Moe", "qwen3_moe") | _qwen_experts(keys) | {"norm_topk_prob": True}
-    )
+    return qwen3_config(keys) | settings.model("Qwen3Moe", "qwen3_moe") | qwen_experts(keys) | {"norm_topk_prob": True}
 
 
 QWEN2_GGUF = GgufMapping(_qwen2_config)
-QWEN3_GGUF = GgufMapping(_qwen3_config)
+QWEN3_GGUF = GgufMapping(qwen3_config)
 QWEN2_MOE_GGUF = GgufMapping(_qwen2_moe_config)
-QWEN3_MOE_GGUF = GgufMapping(_qwen3_moe_config)
+QWEN3_MOE_GGUF = GgufMapping(qwen3_moe_config)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +11,30 @@ from atom_core import machine, registry, scratch
 from atom_core.checkpoint.gguf.generation import sampling_defaults
 from atom_core.checkpoint.gguf.header import parts_of, read_header
 from atom_core.checkpoint.gguf.mappings import model_config
+from atom_core.checkpoint.gguf.mmproj import find_mmproj, with_images
+from atom_core.checkpoint.gguf.pooling import pooling_files
 from atom_core.checkpoint.gguf.tokenizer import save_tokenizer
 from atom_core.checkpoint.gguf.vocabulary import Vocabulary
-from atom_core.checkpoint.names import CONFIG, GENERATION_CONFIG, GGUF_LINK
+from atom_core.checkpoint.names import CONFIG, GENERATION_CONFIG, GGUF_LINK, MMPROJ_LINK
 from atom_core.errors import cannot_load
 
 _SEAL = "checksum"
 
 
 def folder_for(file: Path, tokenizer: bool) -> Path:
-    """Checked on each use, and made again unless it is as it was written. Without `tokenizer` it has none."""
+    """Checked on each use, and made again unless it is as it was written. Without `tokenizer` it has none.
+
+    A processor of images is built around the tokenizer, so only a folder with one takes in an mmproj file.
+    """
     file = file.absolute()
-    key = _key(file, tokenizer)
+    mmproj = find_mmproj(file) if tokenizer else None
+    key = _key([file, *parts_of(file), *filter(None, [mmproj])], tokenizer)
     folder = machine.cache_folder() / "gguf" / key
     if _is_intact(folder, key):
         return folder
     try:
         with scratch.folder_in(folder.parent, key) as made:
-            _describe(file, made, tokenizer)
+            _describe(file, mmproj, made, tokenizer)
             (made / _SEAL).write_bytes(_checksum(made, key))
             _install(made, folder)
     except OSError as error:
@@ -38,12 +45,12 @@ def folder_for(file: Path, tokenizer: bool) -> Path:
     return folder
 
 
-def _key(file: Path, tokenizer: bool) -> str:
-    """It changes with the file, and with the code that reads it."""
-    statuses = [part.stat() for part in parts_of(file) if part.exists()]
+def _key(files: Sequence[Path], tokenizer: bool) -> str:
+    """It changes with the files, and with the code that reads them."""
+    statuses = [file.stat() for file in files if file.exists()]
     identity = [(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in statuses]
     versions = [machine.version_of(name) for name in ("atom-core", "gguf", "tokenizers")]
-    digest = hashlib.sha256(repr((file, identity, tokenizer, versions)).encode())
+    digest = hashlib.sha256(repr((files, identity, tokenizer, versions)).encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(source.read_bytes())
     for architecture in registry.gguf_architectures().values():
@@ -54,14 +61,15 @@ def _key(file: Path, tokenizer: bool) -> str:
 def _checksum(folder: Path, key: str) -> bytes:
     """Of every name and its content, since one more file can change what a host reads."""
     entries: list[tuple[str, object]] = []
-    for path in sorted(folder.iterdir()):
+    for path in sorted(folder.rglob("*")):
+        name = str(path.relative_to(folder))
         if path.is_symlink():
-            entries.append((path.name, path.readlink()))
+            entries.append((name, path.readlink()))
         elif not path.is_file():
-            entries.append((path.name, None))
-        elif path.name != _SEAL:
+            entries.append((name, None))
+        elif name != _SEAL:
             with path.open("rb") as content:
-                entries.append((path.name, hashlib.file_digest(content, "sha256").digest()))
+                entries.append((name, hashlib.file_digest(content, "sha256").digest()))
     return hashlib.sha256(repr((key, entries)).encode()).hexdigest().encode()
 
 
@@ -80,24 +88,39 @@ def _install(made: Path, folder: Path) -> None:
         folder.unlink(missing_ok=True)
     folder.mkdir(exist_ok=True)
     names = {path.name for path in made.iterdir()}
+    subfolders = {name for name in names if _is_folder(made / name)}
     for path in folder.iterdir():
-        if path.is_dir() and not path.is_symlink():
+        if _is_folder(path) and path.name not in subfolders:
             shutil.rmtree(path)
         elif path.name not in names:
             path.unlink(missing_ok=True)
-    for name in names:
+    for name in subfolders:
+        _install(made / name, folder / name)
+    for name in names - subfolders:
         (made / name).replace(folder / name)
 
 
-def _describe(file: Path, folder: Path, tokenizer: bool) -> None:
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def _describe(file: Path, mmproj: Path | None, folder: Path, tokenizer: bool) -> None:
     header = read_header(file)
     config = model_config(header)
+    files = pooling_files(header, tokenizer)
     token_ids: dict[str, Any] = {}
     if tokenizer or "tokenizer.ggml.tokens" in header.metadata:
         vocabulary = Vocabulary(header)
         token_ids = vocabulary.token_ids()
+        named_tokens = None
+        if mmproj:
+            config, processor_files, named_tokens = with_images(config | token_ids, vocabulary, mmproj)
+            files |= processor_files
+            (folder / MMPROJ_LINK).symlink_to(mmproj)
         if tokenizer:
-            save_tokenizer(vocabulary, folder)
-    (folder / CONFIG).write_text(json.dumps(config | token_ids))
-    (folder / GENERATION_CONFIG).write_text(json.dumps(token_ids | sampling_defaults(header)))
+            save_tokenizer(vocabulary, folder, named_tokens)
+    files |= {CONFIG: config | token_ids, GENERATION_CONFIG: token_ids | sampling_defaults(header)}
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content))
     (folder / GGUF_LINK).symlink_to(file)

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from atom_core import registry
 from atom_core.checkpoint.gguf.header import Header
 from atom_core.checkpoint.gguf.keys import Keys
+from atom_core.checkpoint.gguf.pooling import task_config
+from atom_core.checkpoint.gguf.vocabulary import Vocabulary
 from atom_core.checkpoint.safetensors import StoredTensor
 from atom_core.errors import cannot_load
 
@@ -15,6 +18,29 @@ Values = dict[str, Any]
 Tensors = dict[str, StoredTensor]
 
 _REMEDY = "Use the model's safetensors checkpoint."
+
+
+class WithImages(NamedTuple):
+    """What an mmproj file adds to the folder of its model."""
+
+    config: Values
+    """Keys of the whole config.json. Its `text_config` has only what changes in the model's own."""
+    files: Mapping[str, Values]
+    """The settings of the image processor, by the name of their file."""
+    named_tokens: Mapping[str, str] = MappingProxyType({})
+    """The tokens that the processor asks the tokenizer for."""
+
+
+@dataclass(frozen=True)
+class VisionMapping:
+    """How a vision encoder is read from its mmproj file. The names on the right follow "vision_encoder."."""
+
+    projector: str
+    """As in the file's `clip.projector_type`."""
+    describe: Callable[[Keys, Vocabulary], WithImages]
+    """From the keys under `clip.vision`, and the model's vocabulary."""
+    outside_blocks: Mapping[str, str]
+    restore: Callable[[Tensors], None]
 
 
 @dataclass(frozen=True)
@@ -31,6 +57,7 @@ class GgufMapping:
     outside_layers: Mapping[str, str] = field(default_factory=dict)
     restore: Callable[[Tensors, Values], None] = lambda tensors, config: None
     """Edits the renamed tensors in place, with `restoring`, to undo what was done to their values."""
+    vision: VisionMapping | None = None
 
 
 def mapping_of(header: Header) -> GgufMapping:
@@ -54,5 +81,6 @@ def model_config(header: Header) -> Values:
     if rotated := [key for key in header.metadata if "hadamard" in key]:
         raise keys.unsupported(rotated)
     values = {"dtype": "bfloat16", "quantization_config": {"quant_method": "gguf"}} | mapping.config(keys)
+    values |= task_config(keys, values["architectures"][0])
     keys.refuse_unread()
     return values

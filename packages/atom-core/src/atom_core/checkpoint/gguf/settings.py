@@ -26,8 +26,6 @@ def decoder(keys: Keys, intermediate_size: int | None = None, rope_parameters: V
     if "token_embd.weight" not in tensors:
         raise cannot_load(f"{keys.header.path} lacks token_embd.weight")
     keys.ignore("vocab_size", "attention.layer_norm_epsilon")
-    keys.require("attention.causal", True)
-    keys.require("pooling_type", 0)
     return {
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in tensors,

@@ -81,7 +81,7 @@ SPLITTINGS = {
     ),
 }
 
-FORCED = {"qwen2": [_QWEN], **dict.fromkeys(("qwen35", "qwen35moe"), [_QWEN35, _QWEN])}
+FORCED = {"qwen2": (_QWEN,), **dict.fromkeys(("qwen35", "qwen35moe"), (_QWEN35, _QWEN))}
 """For these architectures transformers puts its own splitting in place of any other. A file must name one like it."""
 
 # The vocabularies that were converted before files named their splitting, each with a token and its id.

@@ -2,15 +2,24 @@
 
 import re
 from collections.abc import Container, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from atom_core.checkpoint import limits
 from atom_core.checkpoint.gguf.blocks import BLOCK_TYPES
-from atom_core.checkpoint.gguf.header import TensorInfo, corrupt, read_header
-from atom_core.checkpoint.gguf.mappings import Tensors, mapping_of, model_config
-from atom_core.checkpoint.gguf.restoring import change_each, matching, reshaped, split_rows
+from atom_core.checkpoint.gguf.header import Header, TensorInfo, corrupt, read_header
+from atom_core.checkpoint.gguf.mappings import Tensors, VisionMapping, mapping_of, model_config
+from atom_core.checkpoint.gguf.pooling import answers_yes_or_no
+from atom_core.checkpoint.gguf.restoring import (
+    change_each,
+    as_floats,
+    derived,
+    matching,
+    reshaped,
+    split_rows,
+)
 from atom_core.checkpoint.gguf.settings import ROPE_FACTORS
 from atom_core.checkpoint.json_files import too_large
 from atom_core.checkpoint.safetensors import BlockTensor, StoredTensor
@@ -22,6 +31,8 @@ _OUTSIDE_LAYERS = {
     "token_embd": "model.embed_tokens.{}",
     "output_norm": "model.norm.{}",
     "output": "lm_head.{}",
+    "cls": "classifier.dense.{}",
+    "cls.output": "classifier.out_proj.{}",
 }
 _MODULES = {
     "attn_norm": "input_layernorm.{}",
@@ -53,9 +64,19 @@ _MODULES = {
 }
 _STACKS = {f"ffn_{name}_exps": f"mlp.experts.*.{name}_proj.{{}}" for name in ("gate", "up", "down", "gate_up")}
 """A * stands for the number of each expert in the stack."""
+_VISION_MODULES = {
+    "ln1": "norm.{}",
+    "attn_qkv": "qkv.{}",
+    **{f"attn_{letter}": f"qkv.{letter}_proj.{{}}" for letter in "qkv"},
+    "attn_out": "out.{}",
+    "ln2": "mlp.norm.{}",
+    "ffn_up": "mlp.up.{}",
+    "ffn_down": "mlp.down.{}",
+}
+_OUTSIDE_BLOCKS = {"v.patch_embd": "patches.{}", "v.position_embd.weight": "positions"}
 
 
-def read_tensors(path: Path) -> Tensors:
+def read_tensors(path: Path, mmproj: Path | None = None) -> Tensors:
     """Each expert gets tensors of its own. A name that ATOM does not know is kept, for the load plan to refuse."""
     header = read_header(path)
     mapping = mapping_of(header)
@@ -79,9 +100,31 @@ def read_tensors(path: Path) -> Tensors:
     if not tensors:
         raise cannot_load(f"{path} holds no weights")
     _split_qkv(tensors)
-    change_each(tensors, r"shared_expert_gate\.weight", lambda row: reshaped(row, (1, *row.shape[-1:])))
-    mapping.restore(tensors, model_config(header))
+    config = model_config(header)
+    change_each(tensors, r"shared_expert_gate\.weight", _one_or_more_rows)
+    change_each(
+        tensors, r"classifier\.out_proj\.weight", _yes_less_no if answers_yes_or_no(header) else _one_or_more_rows
+    )
+    mapping.restore(tensors, config)
+    if mmproj and mapping.vision:
+        tensors |= _vision_tensors(read_header(mmproj), mapping.vision)
     return tensors
+
+
+def _vision_tensors(mmproj: Header, vision: VisionMapping) -> Tensors:
+    """ATOM's vision encoders take only floats, so a quantized one is dequantized."""
+    in_blocks = _spelled_out(_VISION_MODULES)
+    outside_blocks = _spelled_out({**_OUTSIDE_BLOCKS, **vision.outside_blocks})
+    tensors: Tensors = {}
+    for name, info in mmproj.tensors.items():
+        match = _IN_LAYER.fullmatch(name.removeprefix("v."))
+        if match and match["rest"] in in_blocks:
+            own_name = f"blocks.{match['layer']}.{in_blocks[match['rest']]}"
+        else:
+            own_name = outside_blocks.get(name, name)
+        tensors[own_name] = as_floats(_stored(name, info), torch.float16)
+    vision.restore(tensors)
+    return {f"vision_encoder.{name}": tensor for name, tensor in tensors.items()}
 
 
 def _spelled_out(names: Mapping[str, str]) -> dict[str, str]:
@@ -120,6 +163,19 @@ def _split_qkv(tensors: Tensors) -> None:
         for letter, rows in zip("qkv", split_rows(fused, [query_rows, key_rows, key_rows]), strict=True):
             if tensors.setdefault(f"{attention}.{letter}_proj.{part}", rows) is not rows:
                 raise corrupt(fused.file, f"{fused.name} is also stored in parts")
+
+
+def _one_or_more_rows(tensor: StoredTensor) -> StoredTensor:
+    """llama.cpp's quantizer drops an axis of size 1."""
+    return reshaped(tensor, (1, *tensor.shape[-1:]))
+
+
+def _yes_less_no(rows: StoredTensor) -> StoredTensor:
+    if len(rows.shape) != 2:
+        raise corrupt(rows.file, f"{rows.name} is no matrix")
+    rows = as_floats(rows)
+    difference = derived((1, rows.shape[1]), lambda both: both[:1].float() - both[1:].float(), rows)
+    return replace(difference, dtype=torch.float32)
 
 
 def _stored(name: str, info: TensorInfo) -> StoredTensor:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 from gguf import TokenType
 from tokenizers import AddedToken, processors
@@ -11,6 +12,7 @@ from tokenizers import AddedToken, processors
 from atom_core.checkpoint import limits
 from atom_core.checkpoint.gguf.header import corrupt
 from atom_core.checkpoint.gguf.keys import Keys
+from atom_core.checkpoint.gguf.pooling import rerank_chat_template
 from atom_core.checkpoint.gguf.tokenizer_kinds import bare_tokenizer
 from atom_core.checkpoint.gguf.vocabulary import Vocabulary
 from atom_core.checkpoint.json_files import too_large
@@ -31,8 +33,8 @@ _SWITCHED_OFF = {
 }
 
 
-def save_tokenizer(vocabulary: Vocabulary, folder: Path) -> None:
-    """As tokenizer.json and tokenizer_config.json."""
+def save_tokenizer(vocabulary: Vocabulary, folder: Path, named_tokens: Mapping[str, str] | None = None) -> None:
+    """As tokenizer.json and tokenizer_config.json. `named_tokens` become attributes of the tokenizer."""
     keys = vocabulary.keys
     _check_tokens(vocabulary)
     tokenizer, bos_by_default = bare_tokenizer(vocabulary)
@@ -45,7 +47,7 @@ def save_tokenizer(vocabulary: Vocabulary, folder: Path) -> None:
 
     named = [{"name": name, "template": template} for name, template in templates.items()]
     has_bos = any("bos_token" in template for template in templates.values())
-    config = {
+    config: dict[str, Any] = {
         "bos_token": vocabulary.token_of("bos", even_if_ordinary=has_bos),
         "eos_token": vocabulary.token_of("eos", even_if_ordinary=True),
         "unk_token": vocabulary.token_of("unknown"),
@@ -56,6 +58,8 @@ def save_tokenizer(vocabulary: Vocabulary, folder: Path) -> None:
     }
     if vocabulary.kind == "bert":
         config["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
+    if named_tokens:
+        config["extra_special_tokens"] = dict(named_tokens)
     _refuse_other_keys(keys)
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
@@ -86,6 +90,8 @@ def _templates(keys: Keys, adds_bos: bool) -> dict[str, str]:
     """The chat templates, by name."""
     templates = {name: keys.text(f"chat_template.{name}", "") for name in keys.under("chat_template")}
     templates = {"default": keys.text("chat_template", "")} | templates
+    if for_pairs := rerank_chat_template(keys.header):
+        templates = {"default": for_pairs}
     return {name: _starting_with_bos(text) if adds_bos else text for name, text in templates.items() if text}
 
 

@@ -1,12 +1,17 @@
-"""Gemma 2 and the language model of Gemma 3, from llama.cpp's files."""
+"""Gemma 2 and Gemma 3 with its vision encoder, from llama.cpp's files."""
+
+import re
 
 from atom_core.checkpoint.gguf import restoring, settings
 from atom_core.checkpoint.gguf.keys import Keys
-from atom_core.checkpoint.gguf.mappings import GgufMapping, Values
+from atom_core.checkpoint.gguf.mappings import GgufMapping, Tensors, Values, VisionMapping, WithImages
+from atom_core.checkpoint.gguf.mmproj import id_of_mark, normalization
+from atom_core.checkpoint.gguf.vocabulary import Vocabulary
 
 SANDWICH_NORMS = {**settings.POST_NORMS, "ffn_norm": "pre_feedforward_layernorm.{}"}
 # No key holds the scale of the scores. By hidden size and heads, these two 27B models alone do not take a head's.
 _SCORE_DIVISORS = {(4608, 32): 144, (5376, 32): 168}
+_IMAGE_TOKEN = "<image_soft_token>"
 
 
 def _gemma(keys: Keys) -> Values:
@@ -36,5 +41,56 @@ def _gemma3(keys: Keys) -> Values:
     }
 
 
+def _describe_vision(keys: Keys, vocabulary: Vocabulary) -> WithImages:
+    image_size = keys.integer("image_size")
+    patch_size = keys.integer("patch_size")
+    tokens_a_side = image_size // max(1, patch_size * keys.integer("projector.scale_factor", 4))
+    num_tokens = tokens_a_side**2
+    marks = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": _image_token(vocabulary)}
+    vision = {
+        "num_hidden_layers": keys.integer("block_count"),
+        "hidden_size": keys.integer("embedding_length"),
+        "intermediate_size": keys.integer("feed_forward_length"),
+        "num_attention_heads": keys.integer("attention.head_count"),
+        "layer_norm_eps": keys.number("attention.layer_norm_epsilon"),
+        "image_size": image_size,
+        "patch_size": patch_size,
+        "vision_use_head": False,
+    }
+    config = {
+        "architectures": ["Gemma3ForConditionalGeneration"],
+        "model_type": "gemma3",
+        "vision_config": vision,
+        "mm_tokens_per_image": num_tokens,
+        **{f"{role}_index": id_of_mark(vocabulary, token) for role, token in marks.items()},
+    }
+    processor = {"processor_class": "Gemma3Processor", "image_seq_length": num_tokens}
+    crops = {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": image_size, "width": image_size}}
+    files = {"processor_config.json": processor, "preprocessor_config.json": processor | crops | normalization(keys)}
+    return WithImages(config, files, marks)
+
+
+def _image_token(vocabulary: Vocabulary) -> str:
+    """It only keeps a place for the encoder's output. Most files end just before it, and then a spare one will do."""
+    spare = (token for token in reversed(vocabulary.tokens) if token.startswith("<unused"))
+    return _IMAGE_TOKEN if _IMAGE_TOKEN in vocabulary.ids else next(spare, _IMAGE_TOKEN)
+
+
+def _restore_vision(tensors: Tensors) -> None:
+    restoring.change_each(tensors, r"projector_norm\.weight", restoring.less_one)
+    # The converter once gave the MLP's two layers each other's names.
+    up, norm = (tensors.get(f"blocks.0.mlp.{name}.weight") for name in ("up", "norm"))
+    if up and norm and up.shape[-1:] != norm.shape:
+        swapped = {"up": "down", "down": "up"}
+        for name, tensor in list(tensors.items()):
+            tensors[re.sub(r"(?<=\.mlp\.)(up|down)", lambda match: swapped[match[0]], name)] = tensor
+
+
+_VISION = VisionMapping(
+    "gemma3",
+    _describe_vision,
+    {"v.post_ln": "norm.{}", "mm.soft_emb_norm": "projector_norm.{}", "mm.input_projection.weight": "projector"},
+    _restore_vision,
+)
 GEMMA2 = GgufMapping(_gemma2, SANDWICH_NORMS, restore=restoring.centre_norms)
-GEMMA3 = GgufMapping(_gemma3, SANDWICH_NORMS, restore=restoring.centre_norms)
+GEMMA3 = GgufMapping(_gemma3, SANDWICH_NORMS, restore=restoring.centre_norms, vision=_VISION)

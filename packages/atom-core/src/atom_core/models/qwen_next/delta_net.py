@@ -15,6 +15,9 @@ from atom_core.layers.norm import RMSNorm
 from atom_core.layers.recurrent.delta_rule import Convolution, DeltaInputs, RecurrentLayer
 from atom_core.runtime.step import Step
 
+BY_HEAD_KEY = "gguf_delta_net_by_head"
+"""By which the GGUF reader says how a file has the projections, whatever the family's own way."""
+
 
 class _Projections(NamedTuple):
     """Views of the input projections, each [tokens, key heads, channels]. Checkpoints call them q, k, v, z, b and a."""

@@ -15,8 +15,8 @@ from atom_core.layers.norm import OffsetRMSNorm
 from atom_core.layers.vision.encoder import VisionEncoder
 from atom_core.models.llama import Llama
 from atom_core.models.qwen_next.attention import GatedAttention
-from atom_core.models.qwen_next.delta_net import DeltaNet
-from atom_core.models.qwen_vl import VISION_RENAMES, build_qwen_vision_encoder
+from atom_core.models.qwen_next.delta_net import BY_HEAD_KEY, DeltaNet
+from atom_core.models.qwen_vl.model import VISION_RENAMES, build_qwen_vision_encoder
 
 
 class Qwen3Next(Llama):
@@ -54,7 +54,7 @@ class Qwen3Next(Llama):
         default = "full_attention" if is_full else "linear_attention"
         kind = config.per_layer("layer_types", layer, ("full_attention", "linear_attention"), default)
         if kind == "linear_attention":
-            return DeltaNet(config, context, self.stored_by_head)
+            return DeltaNet(config, context, config.flag(BY_HEAD_KEY, self.stored_by_head))
         bias = config.flag("attention_bias", False)
         return GatedAttention(config, context, qkv_bias=bias, output_bias=bias, qk_norm=self.norm)
 
