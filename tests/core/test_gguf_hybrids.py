@@ -11,7 +11,7 @@ from atom_core.checkpoint.files import locate
 from atom_core.speculation.records import Options
 from tests.support.core.drafting import Host, assert_drafts_as_stated
 from tests.support.core.gguf_damage import assert_loads_or_is_refused, damaged
-from tests.support.core.logits import TOKENS, assert_logits, assert_near
+from tests.support.core.logits import TOKENS, assert_logits, assert_near, without_choices
 from tests.support.models import checkpoints, gguf_files, gguf_seeing, heads, reference
 from tests.support.models.gguf_files import write
 
@@ -22,10 +22,17 @@ FAMILIES = ["qwen3-next", "qwen3.5", "qwen3.5-moe", "kimi-linear", "kimi-k3"]
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "linear_num_value_heads": 6, "linear_value_head_dim": 128}
 
 
+def _rename_dense_mlp(tensors):
+    for name in [name for name in tensors if "layers.0.block_sparse_moe" in name]:
+        tensors[name.replace("block_sparse_moe", "mlp")] = tensors.pop(name)
+
+
 def converted(convert, folder, root, *flags):
-    if "kimi-linear" in folder.name:  # under the released keys
+    if "kimi" in folder.name:  # under the released keys and names
         folder = checkpoints.copy(folder, root)
-        checkpoints.edit_config(folder, num_shared_experts=1, first_k_dense_replace=1)
+        keys = {"num_shared_experts": 1, "first_k_dense_replace": 1, "moe_renormalize": True}
+        checkpoints.edit_config(folder, **keys, moe_router_activation_func="sigmoid")
+        checkpoints.edit_tensors(folder, _rename_dense_mlp)
     return convert(folder, root / "model.gguf", *["--no-mtp"] * ("qwen" in folder.name), *flags)
 
 
@@ -56,7 +63,7 @@ def assert_as_its_dequantized_copy(file):
 
 @pytest.mark.parametrize("name", ["qwen3-next", "qwen3.5"])
 def test_the_converters_quantized_heads(convert, tmp_path, name):
-    checkpoints.random_model(name, **WIDE).save_pretrained(tmp_path / name)
+    checkpoints.random_model(name, **WIDE, **without_choices(name)).save_pretrained(tmp_path / name)
     file = converted(convert, tmp_path / name, tmp_path, "--outtype", "q8_0")
     assert gguf_files.contents_of(file)[1]["blk.0.ssm_out.weight"][1] == "Q8_0"
     assert_as_its_dequantized_copy(file)

@@ -1,5 +1,7 @@
 """GGUF files that see, embed or rerank, or have sampling defaults. Each is served from the file alone."""
 
+import shutil
+
 import pytest
 
 from tests.support.hosts import HOST, host, per_host
@@ -26,7 +28,8 @@ def test_images_through_the_mmproj_beside_it(tiny, tmp_path):
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "qwen3-vl", "gemma3-with-vision"])
 def test_images_through_the_converters_mmproj(convert, tiny, tmp_path, name):
     file = gguf_seeing.converted(convert, tiny(name), tmp_path)
-    assert_sees(file, tmp_path / name, [images.picture(64, 72)])  # which is large enough not to be scaled
+    picture = images.picture(64, 72)  # large enough not to be scaled
+    assert_sees(file, shutil.copytree(tmp_path / "checkpoint", tmp_path / name), [picture])
 
 
 @pytest.mark.slow

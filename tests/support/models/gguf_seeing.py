@@ -1,5 +1,6 @@
 """A tiny Qwen3.5 in GGUF with its mmproj file, written by the gguf package in the way of llama.cpp's converter."""
 
+import functools
 import json
 import re
 
@@ -157,7 +158,7 @@ def converted(convert, tiny_folder, root, *mmproj_flags):
     normalization = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     crops = {"image_seq_length": checkpoints.GEMMA_IMAGE_TOKENS}
     (folder / "preprocessor_config.json").write_text(json.dumps(normalization | crops))
-    checkpoints.edit_tensors(folder, _as_released)
+    checkpoints.edit_tensors(folder, functools.partial(_as_released, tiny_folder.name))
     if "gemma" in tiny_folder.name:  # the converter counts the tokens
         tokens = {"model": {"vocab": list(range(checkpoints.VOCABULARY + 4))}, "added_tokens": []}
         (folder / "tokenizer.json").write_text(json.dumps(tokens))
@@ -167,7 +168,11 @@ def converted(convert, tiny_folder, root, *mmproj_flags):
     return gguf_files.write(file, metadata | vocabulary(tiny_folder.name), tensors)
 
 
-def _as_released(tensors):
-    for name, tensor in tensors.items():
+def _as_released(family, tensors):
+    for name, tensor in list(tensors.items()):
         if "mm_input_projection" in name:  # the converter always rounds it
             tensors[name] = tensor.half().float()
+        elif name.startswith("vision_tower.") and "vision_model" not in name:
+            tensors[name.replace("vision_tower.", "vision_tower.vision_model.")] = tensors.pop(name)
+        elif name.endswith(("experts.gate_up_proj", "experts.down_proj")) and "vl" in family:
+            tensors[name] = tensor.mT.contiguous()

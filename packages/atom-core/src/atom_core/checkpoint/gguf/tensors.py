@@ -13,8 +13,8 @@ from atom_core.checkpoint.gguf.header import Header, TensorInfo, corrupt, read_h
 from atom_core.checkpoint.gguf.mappings import Tensors, VisionMapping, mapping_of, model_config
 from atom_core.checkpoint.gguf.pooling import answers_yes_or_no
 from atom_core.checkpoint.gguf.restoring import (
-    change_each,
     as_floats,
+    change_each,
     derived,
     matching,
     reshaped,

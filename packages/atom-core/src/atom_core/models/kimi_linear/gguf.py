@@ -100,10 +100,17 @@ def _restore(tensors: Tensors, config: Values) -> None:
     section = config["linear_attn_config"]
     filters = (section["num_heads"] * section["head_dim"], 1, section["short_conv_kernel_size"])
     restoring.change_each(tensors, r"_conv1d\.weight", lambda stored: restoring.reshaped(stored, filters))
-    restoring.change_each(tensors, r"\.A_log", restoring.log_of_negative)
+    restoring.change_each(tensors, r"\.A_log", lambda rates: _logs_of_rates(rates, section["num_heads"]))
     # The file has the product of a blend's norm and its projection, which is all that is used of them.
     for name in restoring.matching(tensors, r"_res\.norm"):
         tensors[name.replace("_res.norm", "_res.proj")] = _row_of_ones(tensors[name])
+
+
+def _logs_of_rates(rates: StoredTensor, num_heads: int) -> StoredTensor:
+    """Kimi-K3 pads them, and the converter cuts them only to the number of MLA's heads."""
+    if len(rates.shape) == 1 and rates.shape[0] > num_heads:
+        rates, _ = restoring.split_rows(rates, [num_heads, rates.shape[0] - num_heads])
+    return restoring.log_of_negative(rates)
 
 
 def _row_of_ones(like: StoredTensor) -> StoredTensor:

@@ -11,8 +11,8 @@ from atom_core.checkpoint.gguf.header import corrupt
 from atom_core.checkpoint.gguf.keys import Keys
 from atom_core.checkpoint.gguf.mappings import GgufMapping, Tensors, Values
 from atom_core.checkpoint.gguf.restoring import (
-    change_each,
     as_floats,
+    change_each,
     derived,
     less_one,
     log_of_negative,
