@@ -3,10 +3,11 @@
 import shutil
 
 import pytest
+import torch
 
 from tests.support.hosts import HOST, host, per_host
 from tests.support.hosts.answers import assert_chat
-from tests.support.models import gguf_encoders, gguf_files, gguf_seeing, images, pooling, reference
+from tests.support.models import checkpoints, gguf_encoders, gguf_files, gguf_seeing, images, pooling, reference
 from tests.support.models.pooling import assert_close
 
 pytestmark = pytest.mark.usefixtures("own_cache")
@@ -37,7 +38,7 @@ def test_qwen35_without_an_mmproj_and_with_sampling_defaults(tiny, tmp_path):
     file = gguf_seeing.save(tmp_path, **{"general.sampling.temp": 5.0, "general.sampling.top_k": 1})
     (tmp_path / "mmproj-F32.gguf").unlink()
     messages = images.messages([])
-    _, expected = images.greedy(tiny("qwen3.5"), [], 8)
+    (expected,) = reference.greedy(tiny("qwen3.5"), [checkpoints.prompt(5)], 8)
     cache = per_host(vllm=("--kv-cache-memory-bytes", 64 << 20), sglang=("--max-total-tokens", 2048))
     flags = (file, "--served-model-name", "model", "--dtype", "float32", *cache)
     with host.server(*flags, log=tmp_path / "log", XDG_CACHE_HOME=str(tmp_path)) as client:
@@ -65,4 +66,5 @@ def test_a_reranker_that_answers_yes_or_no(tmp_path):
     documents = ["the keeper climbed", "salted fish"]
     file, logits = gguf_encoders.save_yes_or_no(tmp_path, "the lamp", documents)
     with host.engine(file, tokenizer=True) as llm:
-        assert_close(llm.score("the lamp", documents), logits.sigmoid() if HOST == "vllm" else logits)
+        scores = torch.tensor(llm.score("the lamp", documents)).flatten()
+    assert_close(scores, logits.sigmoid() if HOST == "vllm" else logits)

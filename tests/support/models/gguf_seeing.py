@@ -67,6 +67,7 @@ def vocabulary(name="qwen3.5"):
         "tokenizer.ggml.tokens": words + marks,
         "tokenizer.ggml.token_type": list(map(int, kinds)),
         "tokenizer.ggml.merges": ["a b"],
+        "tokenizer.ggml.padding_token_id": checkpoints.VIDEO,
         "tokenizer.chat_template": template,
     }
 
