@@ -71,6 +71,7 @@ def rerank_chat_template(header: Header) -> str | None:
     pieces = re.split(r"(\{query\}|\{document\})", header.get(_RERANK_TEMPLATE, str))
     if not _MESSAGES.keys() <= set(pieces):
         raise corrupt(header.path, f"{_RERANK_TEMPLATE} has no place for a query and a document")
+    # Written out, Qwen's "yes" or "no" would make SGLang's route take the model for one that generates its answer.
     expressions = (_MESSAGES.get(piece) or json.dumps(piece, ensure_ascii=False) for piece in pieces)
     return "".join("{{ " + expression + " }}" for expression in expressions)
 
