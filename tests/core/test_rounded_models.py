@@ -49,8 +49,9 @@ def test_copies_of_weights_are_not_set_aside_again_when_the_cache_is_sized(tiny,
 
     def cache_bytes(model):
         memory = machine.Memory(total=10 * model.weight_bytes, available=int(0.9 * model.weight_bytes))
-        monkeypatch.setattr(machine, "usable_memory", lambda: memory)
-        return startup.cache_bytes(model, longest=16, requests=1, page_size=16, exact=None, fraction=None)
+        with monkeypatch.context() as patch:
+            patch.setattr(machine, "usable_memory", lambda: memory)
+            return startup.cache_bytes(model, longest=16, requests=1, page_size=16, exact=None, fraction=None)
 
     with pytest.raises(MemoryError, match="No memory is left"):
         cache_bytes(Runner(tiny("llama"), torch.bfloat16).model)

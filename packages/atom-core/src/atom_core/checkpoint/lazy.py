@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -34,3 +35,10 @@ class LazyMatrix:
         if self.group_ids is None:
             return self.read(layout).inputs(columns.start, columns.stop)
         return sort_by_group(self.read(layout), self.group_ids, columns, layout)
+
+
+class LazyShard(NamedTuple):
+    """A rank's rows of a stored matrix, and the inputs that it keeps of them."""
+
+    stored: LazyMatrix
+    columns: range

@@ -11,6 +11,8 @@ from atom_core.errors import cannot_load
 
 # Without it Linux refuses a private mapping that is larger than its memory. Python names it only from 3.13 on.
 _MAP_NORESERVE = 0x4000
+# Linux cuts each request down to the disk's read-ahead, which by default is this.
+_PREFETCH_BYTES = 128 << 10
 
 
 class MappedFiles:
@@ -46,20 +48,32 @@ class MappedFiles:
 
     def release(self, view: torch.Tensor) -> None:
         """Gives back the pages under a view, if it is one of these files. They are read again should it be used."""
-        start = self._start_of_file(view)
-        if start is None or not view.numel():
-            return
-        last = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
-        offset = view.data_ptr() - start
-        into_page = offset % mmap.PAGESIZE
-        self._by_address[start].madvise(mmap.MADV_DONTNEED, offset - into_page, into_page + (last + 1) * view.itemsize)
-        self._has_released = True
+        if found := self._pages_under(view):
+            mapped, offsets = found
+            mapped.madvise(mmap.MADV_DONTNEED, offsets.start, len(offsets))
+            self._has_released = True
+
+    def prefetch(self, view: torch.Tensor) -> None:
+        """Starts to read the pages under a view from the disk, if it is one of these files."""
+        if found := self._pages_under(view):
+            mapped, offsets = found
+            for offset in offsets[::_PREFETCH_BYTES]:
+                mapped.madvise(mmap.MADV_WILLNEED, offset, min(_PREFETCH_BYTES, offsets.stop - offset))
 
     def release_neighbours(self) -> None:
         """Reading one tensor maps its neighbours' pages too, so this releases once more."""
         if self._has_released:
             for mapped in self._maps.values():
                 mapped.madvise(mmap.MADV_DONTNEED)
+
+    def _pages_under(self, view: torch.Tensor) -> tuple[mmap.mmap, range] | None:
+        """Its file, and its bytes in that from the start of their first page."""
+        start = self._start_of_file(view)
+        if start is None or not view.numel():
+            return None
+        last = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+        offset = view.data_ptr() - start
+        return self._by_address[start], range(offset - offset % mmap.PAGESIZE, offset + (last + 1) * view.itemsize)
 
     def _start_of_file(self, tensor: torch.Tensor) -> int | None:
         address = tensor.data_ptr()

@@ -11,23 +11,26 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from atom_core import machine
 from atom_core.checkpoint.claims import Claims, Fetch
 from atom_core.checkpoint.files import gguf_of, mmproj_of
 from atom_core.checkpoint.formats.weight_format import WeightFormat
 from atom_core.checkpoint.mapping import MappedFiles
 from atom_core.checkpoint.matrices import is_quantized
+from atom_core.checkpoint.paging import PagedModule, Pager, shard_within
 from atom_core.checkpoint.safetensors import StoredTensor, read_headers
-from atom_core.checkpoint.sharding import Materializer, ShardedModule, shard_model
+from atom_core.checkpoint.sharding import Materializer, ShardedModule
 from atom_core.checkpoint.watch import FileWatch
 from atom_core.errors import CheckpointError, cannot_load
 from atom_core.kernels import features
 from atom_core.kernels.choice import host_layout
 from atom_core.kernels.interface import FLOAT_DTYPES, Kernels
+from atom_core.runtime.budget import room_for_weights
 from atom_core.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -47,7 +50,9 @@ class Loadable(nn.Module):
     weight_bytes = 0
     """This rank's, known once the weights are bound."""
     mapped_weight_bytes = 0
-    """The part of those that is not copied out of the files."""
+    """The part of those that is not copied out of the files, without any paged experts."""
+    pager: Pager | None = None
+    """Set if the weights are larger than the memory."""
     files = FileWatch([])
     """The checkpoint's files, for as long as the weights are views of them."""
 
@@ -79,6 +84,14 @@ class SelfLoading(ShardedModule):
         raise NotImplementedError
 
 
+class StoredBytes(NamedTuple):
+    """The size of a model's weights in its files, over all ranks."""
+
+    total: int = 0
+    experts: int = 0
+    """The part of them that can be paged."""
+
+
 @dataclass(frozen=True)
 class LoadPlan:
     """A model whose every parameter has been matched with stored tensors. No weight has been read yet."""
@@ -91,6 +104,14 @@ class LoadPlan:
     """Those of other pipeline stages too, so that the last one can name the cause of what it is handed."""
     needs: features.Needs
     """What the weights ask of the kernels."""
+
+    @property
+    def stored_bytes(self) -> StoredBytes:
+        paged = tuple(f"{path}." for path, module in self.model.named_modules() if isinstance(module, PagedModule))
+        return StoredBytes(
+            total=sum(tensor.bytes for tensor in self.tensors.values()),
+            experts=sum(tensor.bytes for name, tensor in self.tensors.items() if name.startswith(paged)),
+        )
 
     def check_shards(self, rank: Loadable) -> None:
         """Raise unless the weight format can be cut for this rank of the same model."""
@@ -106,11 +127,14 @@ class LoadPlan:
         files = MappedFiles(watch)
         for binder in self.binders:
             binder(lambda name: files.view(self.tensors[name]))
-        converter = None if device.type == "cpu" else host_layout()
-        _shard(self.model, Materializer(lambda shard: shard.to(device), self.model.kernels, files, converter))
+        on_cpu = device.type == "cpu"
+        converter = None if on_cpu else host_layout()
+        room = room_for_weights(machine.usable_memory()) if on_cpu else None
+        materializer = Materializer(lambda shard: shard.to(device), self.model.kernels, files, converter, room)
+        _shard(self.model, materializer, self.stored_bytes.total)
         files.release_neighbours()
         watch.check()
-        if device.type == "cpu" and not Settings.from_environment().huge_pages:
+        if on_cpu and (self.model.pager or not Settings.from_environment().huge_pages):
             self.model.files = watch
             watch.make_checksums()
 
@@ -169,11 +193,11 @@ def bind_random(model: Loadable, device: torch.device, dtype: torch.dtype) -> No
     _shard(model, Materializer(draw, model.kernels))
 
 
-def _shard(model: Loadable, materializer: Materializer) -> None:
+def _shard(model: Loadable, materializer: Materializer, stored_bytes: int = 0) -> None:
     # Thousands of parallel regions would each end by waiting for a thread, which a busy machine may not be running.
     with model.holding_threads():
-        shard_model(model, materializer)
-    model.weight_bytes = materializer.bytes
+        model.pager = shard_within(model, materializer, stored_bytes)
+    model.weight_bytes = materializer.bytes + (model.pager.bytes if model.pager else 0)
     model.mapped_weight_bytes = materializer.mapped_bytes
 
 

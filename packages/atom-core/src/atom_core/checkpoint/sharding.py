@@ -1,22 +1,24 @@
 """The last part of loading. Weights are by now whole views of the files, and each module takes its rank's shard."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import copy
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from atom_core import machine
-from atom_core.checkpoint.arena import Arena
+from atom_core.checkpoint.arena import Allocator, Arena
 from atom_core.checkpoint.lazy import LazyMatrix
 from atom_core.checkpoint.mapping import MappedFiles
-from atom_core.errors import CheckpointError
+from atom_core.errors import CheckpointError, NoRoomError
 from atom_core.kernels.encodings import Encoding
 from atom_core.kernels.interface import Kernels
 from atom_core.kernels.layout import MemoryLayout
 from atom_core.kernels.matrix import GROUP, Matrix
 from atom_core.kernels.reference.dequantize import dequantize
+from atom_core.runtime.budget import MORE_ROOM
 from atom_core.settings import Settings
 
 _BYTES_BETWEEN_TRIMS = 8 << 20
@@ -34,6 +36,7 @@ class Materializer:
     `materialize` puts a shard on the model's device, which on a CPU leaves it in its file. A tied weight is done once.
     A shard that was only read to make something else gives its pages back to the `files`.
     Formats are unpacked on the CPU, by the kernels' own layout unless another is given as the `converter`.
+    It raises NoRoomError before its copies would take more bytes than there is `room` for.
     """
 
     def __init__(
@@ -42,10 +45,13 @@ class Materializer:
         kernels: Kernels,
         files: MappedFiles | None = None,
         converter: MemoryLayout | None = None,
+        room: int | None = None,
     ) -> None:
         settings = Settings.from_environment()
         self.bytes = 0
         self.mapped_bytes = 0  # the part of those that stays in the files
+        self.room = room
+        self._is_paging = False
         self._bytes_at_trim = 0
         self._materialize = materialize
         self._kernels = kernels
@@ -54,16 +60,40 @@ class Materializer:
         # A file's pages lie on the node of whoever read them first. A copy lies on the node that makes it.
         self._copies_weights = settings.huge_pages or machine.ranks_divide_nodes()
         self._quantize_bits = int(settings.quantize.removeprefix("int")) if settings.quantize else None
-        self._arena = Arena()
+        self._arena: Allocator = Arena()
         self._staging = Arena()  # for one quantized matrix at a time, on its way to the other
         self._done: dict[Hashable, _Materialized] = {}
+
+    @property
+    def files(self) -> MappedFiles:
+        return self._files
+
+    def placing_in(self, allocator: Allocator) -> "Materializer":
+        """Another, which counts from zero and takes all that does not stay in the files from the `allocator`."""
+        other = copy.copy(self)
+        other.bytes = other.mapped_bytes = 0
+        other.room = None
+        other._is_paging = True
+        other._arena = allocator
+        other._done = {}
+        return other
+
+    def sources(self, stored: LazyMatrix) -> Sequence[Tensor]:
+        """What `read` would read."""
+        return stored.sources or stored.read(self._converter).tensors
+
+    def tidy(self) -> None:
+        """Gives back the memory that conversions have left behind."""
+        self._bytes_at_trim = self.bytes
+        machine.trim_heap()
+        self._files.release_neighbours()
 
     def tensor(self, shard: Tensor) -> Tensor:
         storage = shard.untyped_storage()
         key = (id(storage), shard.storage_offset(), shard.shape, shard.stride())
         if key not in self._done:
             tensor = self._materialize(shard.detach())
-            if self._copies_weights:
+            if self._copies_weights or (self._is_paging and not self._files.holds(tensor)):
                 tensor = self._in_huge_pages(tensor)
             self._done[key] = _Materialized(storage, tensor)
             self.bytes += shard.nbytes
@@ -81,6 +111,7 @@ class Materializer:
 
     def read(self, stored: LazyMatrix, columns: range, min_bits: int = 4, keep_rows: bool = False) -> Matrix:
         """As `matrix`, for these inputs of a stored one."""
+        self._require_room(2 * sum(source.nbytes for source in stored.sources))  # unpacked, and then repacked
         shard = stored.inputs(columns, self._converter)
         if not stored.sources:
             return self.matrix(shard, min_bits, keep_rows)
@@ -90,10 +121,8 @@ class Materializer:
             matrix = self.matrix(shard.map(self._alone), min_bits, keep_rows)
         for source in stored.sources:
             self._files.release(source)
-        if self.bytes - self._bytes_at_trim > _BYTES_BETWEEN_TRIMS:
-            self._bytes_at_trim = self.bytes
-            machine.trim_heap()
-            self._files.release_neighbours()
+        if self.bytes - self._bytes_at_trim > _BYTES_BETWEEN_TRIMS and not self._is_paging:
+            self.tidy()
         return matrix
 
     def read_joined(self, parts: Sequence[LazyMatrix], columns: range, min_bits: int) -> Matrix | None:
@@ -153,6 +182,7 @@ class Materializer:
         size = self._kernels.layout.packed_size(matrix)
         if not size:
             return None
+        self._require_room(size)
         packed = self._arena.empty((size,), torch.uint8)
         self._kernels.layout.repack(matrix._replace(packed=packed))
         self.bytes += size
@@ -161,7 +191,15 @@ class Materializer:
         return packed
 
     def _in_huge_pages(self, tensor: Tensor) -> Tensor:
+        self._require_room(tensor.nbytes)
         return self._copied(self._arena.empty(tensor.shape, tensor.dtype), tensor) if tensor.is_cpu else tensor
+
+    def _require_room(self, size: int) -> None:
+        if self.room is not None and self.bytes - self.mapped_bytes + size > self.room:
+            raise NoRoomError(
+                f"The weights do not fit: the memory has room for {machine.format_bytes(self.room)} of them. "
+                f"ATOM pages only routed experts, and needs room for the rest and for one layer's experts. {MORE_ROOM}"
+            )
 
     def _copied(self, out: Tensor, tensor: Tensor) -> Tensor:
         self._converter.copy(out, tensor)
@@ -183,9 +221,9 @@ def shard_parameter(module: nn.Module, name: str, materializer: Materializer, ro
     setattr(module, name, nn.Parameter(materializer.tensor(shard), requires_grad=False))
 
 
-def shard_model(model: nn.Module, materializer: Materializer) -> None:
-    """Shards every module. Those that do not say how are replicated on all ranks."""
-    for module in list(model.modules()):
+def shard_modules(modules: Iterable[nn.Module], materializer: Materializer) -> None:
+    """Shards each, without its children. Those that do not say how are replicated on all ranks."""
+    for module in modules:
         if isinstance(module, ShardedModule):
             module.shard(materializer)
         else:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
+from atom_core import machine
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import gguf_of, locate
@@ -13,15 +14,22 @@ from atom_core.checkpoint.safetensors import BlockTensor, StoredTensor, headers_
 from atom_core.checkpoint.transformers_classes import find_row
 from atom_core.cli import text
 from atom_core.errors import NoVisionEncoderError, UnsupportedError
+from atom_core.layers.moe.experts import Experts
 from atom_core.machine import format_bytes
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.parallel.groups import Groups
 from atom_core.quantization.rounded import HEAD, bits_by_tensor, owner_of, rounded_bytes
+from atom_core.runtime.budget import room_for_weights
 from atom_core.settings import Settings
 from atom_core.standalone.pooled import is_for_pooling
 from atom_core.standalone.runner import declared_dtype
 
 _MAX_RANKS = 64
+_RESIDENCY = {
+    "whole": "They fit",
+    "paged": "They do not fit, so experts will be read from the checkpoint as tokens need them",
+    "none": "They do not fit",
+}
 
 
 def examine(name: str) -> dict[str, Any]:
@@ -62,6 +70,7 @@ def examine(name: str) -> dict[str, Any]:
     for tensor in stored.values():
         kind = tensor.kind if isinstance(tensor, BlockTensor) else str(tensor.dtype).removeprefix("torch.")
         by_dtype[kind] += tensor.bytes
+    room = room_for_weights(machine.usable_memory())
     return {
         "loads": True,
         "architecture": config.architectures[0] if model.on_transformers else row.name,
@@ -77,7 +86,18 @@ def examine(name: str) -> dict[str, Any]:
         "skipped_tensors": len(stored) - len(plan.tensors),
         "bytes_by_dtype": dict(by_dtype.most_common()),
         "per_rank": layouts,
+        "room_bytes": room,
+        "residency": _residency(model, owned, room),
     }
+
+
+def _residency(model: LanguageModel, owned: Counter[str], room: int) -> str:
+    """How one rank would hold the weights on this machine's CPU."""
+    if owned.total() <= room:
+        return "whole"
+    layers = [size for path, size in owned.items() if isinstance(model.get_submodule(path), Experts)]
+    least = owned.total() - sum(layers) + max(layers, default=0)
+    return "paged" if least <= room else "none"
 
 
 def _bytes_by_module(model: LanguageModel, tensors: Mapping[str, StoredTensor], quantize: str | None) -> Counter[str]:
@@ -112,6 +132,7 @@ def describe(report: dict[str, Any]) -> str:
         "Format": f"{report['format']}{rounding}, run in {report['dtype']}",
         "Parameters": f"{report['parameters']:,}",
         "Stored": f"{stored}, in {report['tensors']:,} tensors ({report['skipped_tensors']:,} skipped)",
+        "Memory": f"room for {format_bytes(report['room_bytes'])} of weights. {_RESIDENCY[report['residency']]}",
     }
     heading = "TP", "Weights per rank", "Cache per token and rank", "State per request and rank"
     rows = ((tp, *map(format_bytes, sizes)) for tp, *sizes in map(dict.values, report["per_rank"]))

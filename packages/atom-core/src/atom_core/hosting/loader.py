@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.files import mmproj_of
+from atom_core.checkpoint.plan import StoredBytes
 from atom_core.errors import CheckpointError, NoVisionEncoderError, UnsupportedError
 from atom_core.hosting.images import require_axes
 from atom_core.hosting.refusals import naming_default_head
@@ -42,7 +43,7 @@ def check_checkpoint(
     host_name: str,
     host_has_axes: bool,
     on_gpu: bool = False,
-) -> int:
+) -> StoredBytes:
     """In the front process, on the `model` that `backbone` has planned. Returns the stored size of its weights."""
     try:
         stored_bytes = source.check(model, on_gpu)

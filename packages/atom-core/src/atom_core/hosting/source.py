@@ -15,7 +15,7 @@ from atom_core.checkpoint.config import FORMAT_KEYS, Config
 from atom_core.checkpoint.files import locate, refuse_lora
 from atom_core.checkpoint.formats.quantization_config import read_weight_format
 from atom_core.checkpoint.names import CONFIG
-from atom_core.checkpoint.plan import bind_random, plan_load
+from atom_core.checkpoint.plan import StoredBytes, bind_random, plan_load
 from atom_core.checkpoint.sentence_transformers.pooling import Pooling
 from atom_core.checkpoint.sentence_transformers.text_settings import (
     TextSettings,
@@ -92,10 +92,10 @@ class Source:
             _marked(hf_config, stored, _values(stored, hf_config, read_plain))
         return hf_config
 
-    def check(self, model: LanguageModel, on_gpu: bool = False) -> int:
+    def check(self, model: LanguageModel, on_gpu: bool = False) -> StoredBytes:
         """Try the load plan. Call this in the host's front process, where an error still reaches the caller.
 
-        Returns the stored size of the weights, in bytes.
+        Returns the stored size of the weights.
         """
         if on_gpu and model.context.task != "generate":
             raise UnsupportedError("ATOM embeds and classifies only on a CPU.")
@@ -107,11 +107,11 @@ class Source:
             self.pooling(model)
             self.text_settings()
         if self.random_weights:
-            return 0
+            return StoredBytes()
         plan = plan_load(model, self.folder())
         if on_gpu:
             features.require(features.ON_GPU, plan.needs)
-        return sum(tensor.bytes for tensor in plan.tensors.values())
+        return plan.stored_bytes
 
     def pooling(self, model: LanguageModel) -> Pooling:
         """How a model that embeds or classifies makes its result."""

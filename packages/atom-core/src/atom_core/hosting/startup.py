@@ -6,10 +6,11 @@ import math
 import torch
 
 from atom_core import machine
+from atom_core.checkpoint.plan import StoredBytes
 from atom_core.errors import NoRoomError
 from atom_core.hosting.refusals import naming_default_head
 from atom_core.models.base.language_model import LanguageModel
-from atom_core.runtime.budget import GIB, MIB, cache_budget
+from atom_core.runtime.budget import GIB, MIB, cache_budget, paged_cache_budget, room_for_weights
 from atom_core.settings import Settings
 from atom_core.speculation.speculator import Speculator
 
@@ -37,7 +38,7 @@ def _request_bytes(model: LanguageModel, length: int, page_size: int) -> int:
 def check_cache(
     model: LanguageModel,
     *,
-    stored_bytes: int,
+    stored_bytes: StoredBytes,
     longest: int,
     page_size: int,
     exact: int | None,
@@ -55,12 +56,16 @@ def check_cache(
     needed = sum(min(longest, spec.window or longest) * spec.bytes_per_token for spec in specs) // stages
     if not needed:
         return
-    weights = stored_bytes // (model.context.groups.ep.size * stages)
+    divisor = model.context.groups.ep.size * stages
     if Settings.from_environment().quantize:
-        weights //= _MOST_SHRINKING
-    memory = machine.usable_memory()
+        divisor *= _MOST_SHRINKING
+    shared = machine.usable_memory()
+    memory = machine.Memory(shared.total // ranks_here, shared.available // ranks_here)
+    weights = stored_bytes.total // divisor
+    if weights > room_for_weights(memory):
+        weights -= stored_bytes.experts // divisor  # they will be paged
     size = cache_budget(
-        machine.Memory(memory.total // ranks_here, memory.available // ranks_here),
+        memory,
         weights=weights,
         private=0,
         one_request=needed,
@@ -93,20 +98,35 @@ def cache_bytes(
 ) -> int:
     """The size of the host's cache for up to `requests` of `longest` tokens. See `cache_budget`.
 
-    A drafter's own caches come on top of an `exact` size, and out of any other.
+    A drafter's own caches come on top of an `exact` size, and out of any other. Paged experts get what is left.
     """
-    one_request = _request_bytes(model, longest, page_size)
+    request = _request_bytes(model, longest, page_size)
     with_drafts = 1 + speculator.cache_overhead if speculator else 1
+    one_request = math.ceil(request * with_drafts)
+    all_requests = math.ceil(request * requests * with_drafts)
+    asked = exact and math.ceil(exact * with_drafts)
+    memory = machine.usable_memory()
+    weights = model.mapped_weight_bytes + (speculator.draft_weight_bytes if speculator else 0)
+    private = machine.private_memory()
     with naming_default_head(speculator is not None and speculator.in_bursts):
-        size = cache_budget(
-            machine.usable_memory(),
-            weights=model.mapped_weight_bytes + (speculator.draft_weight_bytes if speculator else 0),
-            private=machine.private_memory(),
-            one_request=math.ceil(one_request * with_drafts),
-            all_requests=math.ceil(one_request * requests * with_drafts),
-            exact=exact and math.ceil(exact * with_drafts),
-            fraction=fraction,
-        )
+        if pager := model.pager:
+            pager.room = min(pager.room, room_for_weights(memory) - weights)
+            if fraction is not None:
+                pager.room = min(pager.room, int(fraction * memory.total) - weights - private)
+            size = paged_cache_budget(
+                pager.spare_bytes, one_request=one_request, all_requests=all_requests, exact=asked
+            )
+            pager.leave_for_cache(size)
+        else:
+            size = cache_budget(
+                memory,
+                weights=weights,
+                private=private,
+                one_request=one_request,
+                all_requests=all_requests,
+                exact=asked,
+                fraction=fraction,
+            )
     return exact or leave_room_for_drafts(size, speculator)
 
 

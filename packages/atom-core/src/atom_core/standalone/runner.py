@@ -167,6 +167,8 @@ class Runner:
         if self.model.context.device.type == "cpu" and needed > (memory := machine.usable_memory().total):
             raise MemoryError(f"The cache for {sum(lengths)} tokens would take {needed} bytes, of {memory} in all.")
         with self._lock:
+            if self.model.pager:
+                self.model.pager.leave_for_cache(needed)
             pool = PagePool(self.model, bounds[-1], size)
             self._bound_pool = pool
         return pool, [range(*span) for span in pairwise(bounds)]

@@ -9,6 +9,7 @@ from vllm import envs
 from vllm.config import CUDAGraphMode
 
 from atom_core.backbone import Backbone
+from atom_core.checkpoint.plan import StoredBytes
 from atom_core.errors import UnsupportedError
 from atom_core.hosting import startup
 from atom_core.hosting.loader import check_checkpoint, default_speculation
@@ -87,7 +88,7 @@ def exact_cache_bytes(cache_config: Any) -> int | None:
     return cache_config.kv_cache_memory_bytes or (envs.VLLM_CPU_KVCACHE_SPACE or 0) * GIB or None
 
 
-def _check_cache(vllm_config: Any, core: LanguageModel, stored_bytes: int) -> None:
+def _check_cache(vllm_config: Any, core: LanguageModel, stored_bytes: StoredBytes) -> None:
     cache_config = vllm_config.cache_config
     # Pages have no final size yet, and a length of -1 asks vLLM to fit the context to the cache.
     if cache_config.num_gpu_blocks_override or vllm_config.model_config.original_max_model_len == -1:

@@ -1,23 +1,23 @@
 """One layer's routed experts."""
 
+from collections.abc import Iterable
+
 from torch import Tensor
 
 from atom_core.checkpoint.claims import Claims, Fetch
 from atom_core.checkpoint.experts import ExpertLayout, LazyExpert, claim_experts
-from atom_core.checkpoint.lazy import LazyMatrix
+from atom_core.checkpoint.lazy import LazyMatrix, LazyShard
+from atom_core.checkpoint.paging import PagedLayer, PagedModule
 from atom_core.checkpoint.plan import Binder, SelfLoading
-from atom_core.checkpoint.sharding import Materializer
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable
 from atom_core.layers.context import Context, declare_weight
 from atom_core.parallel.exchange import expert_map
 
 
-class Experts(SelfLoading):
+class Experts(SelfLoading, PagedModule):
     """The experts' weights, declared as two stacks. A rank keeps some experts, and some channels of each."""
 
-    table: ExpertTable
-    """What the `moe` op takes, once the weights are bound."""
     weight_bytes: int
 
     def __init__(self, context: Context, layout: ExpertLayout, activation: Activation) -> None:
@@ -44,27 +44,35 @@ class Experts(SelfLoading):
 
         return bind
 
-    def shard(self, materializer: Materializer) -> None:
+    def expert_shards(self) -> dict[int, list[LazyShard]]:
         experts = self._stored or self._declared_experts()
-        bytes_before = materializer.bytes
-        with materializer.not_retaining():
-            shards = [self._shard_expert(experts[index], materializer) for index in self.local_experts]
-        self.weight_bytes = materializer.bytes - bytes_before
+        return {index: self._shards_of(experts[index]) for index in self.local_experts}
+
+    def keep(self, experts: Iterable[list[Matrix]], weight_bytes: int, pages: PagedLayer | None) -> None:
+        shards = [Expert(*matrices) for matrices in experts]
+        self.weight_bytes = weight_bytes
+        self._pages = pages
         groups = self.context.groups
         may_exchange = groups.ep.size > groups.tp.size or groups.exchange is not None
         local_index_by_id = expert_map(self.local_experts, self.num_experts, self.context.device, padded=may_exchange)
-        self.table = self.context.kernels.expert_table(shards, local_index_by_id, self.activation)
+        self._table = self.context.kernels.expert_table(shards, local_index_by_id, self.activation)
         del self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias, self._stored
 
-    def _shard_expert(self, expert: LazyExpert, materializer: Materializer) -> Expert:
+    def table_for(self, topk_ids: Tensor) -> ExpertTable:
+        """What the `moe` op takes, if it comes next and reads these experts. Any that are paged out are paged in."""
+        if pages := self._pages:
+            self.context.kernels.call(lambda: pages.page_in(topk_ids))
+        return self._table
+
+    def _shards_of(self, expert: LazyExpert) -> list[LazyShard]:
         start = self.columns.start
         stop = self.columns.stop
         hidden = range(self.layout.hidden_size)
-        return Expert(
-            gate=materializer.read(expert.gate.rows(start, stop), hidden),
-            up=materializer.read(expert.up.rows(start, stop), hidden),
-            down=materializer.read(expert.down, self.columns),
-        )
+        return [
+            LazyShard(expert.gate.rows(start, stop), hidden),
+            LazyShard(expert.up.rows(start, stop), hidden),
+            LazyShard(expert.down, self.columns),
+        ]
 
     def _declared_experts(self) -> list[LazyExpert]:
         """With no checkpoint, for random weights."""

@@ -71,8 +71,9 @@ class MoE(nn.Module):
         if not shared or self.exchange or self.shared_expert_gate:
             return self.all_experts(tokens, self.shared_output(x))
         out = self.context.buffers.moe_out(*x.shape)
+        table = self.experts.table_for(tokens.ids)
         self.context.kernels.moe_with_shared(
-            out, x, tokens.ids, tokens.weights, self.experts.table, self.activation, shared.weights, shared.workspace(x)
+            out, x, tokens.ids, tokens.weights, table, self.activation, shared.weights, shared.workspace(x)
         )
         return self.context.sum_over_tp(out)
 
@@ -109,7 +110,7 @@ class MoE(nn.Module):
         return out
 
     def _local_experts(self, out: Tensor, tokens: Routed, shared_out: Tensor | None = None) -> None:
-        table = self.experts.table
+        table = self.experts.table_for(tokens.ids)
         self.context.kernels.moe(out, tokens.x, tokens.ids, tokens.weights, table, self.activation, shared_out)
 
     def _experts_across_ranks(self, out: Tensor, tokens: Routed, shared_out: Tensor | None) -> None:
