@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from atom_core import CheckpointError, Runner
+from atom_core import CheckpointError, Runner, machine
 from atom_core.checkpoint.files import locate
 from atom_core.errors import NoRoomError
 from atom_core.hosting import startup
@@ -69,7 +69,7 @@ def test_a_gguf_file_gives_the_same_bits_and_says_that_it_is_paged(monkeypatch, 
     ],
 )
 def test_safetensors_give_the_same_bits(tmp_path, monkeypatch, name, weight_format, variable):
-    sizes = {"intermediate_size": 512} if name == "gpt-oss" else {"moe_intermediate_size": 512}
+    sizes = {"intermediate_size" if name == "gpt-oss" else "moe_intermediate_size": 256}
     quantized, plain = quantization.save_pair(name, weight_format or "fp8 tensor", tmp_path, **LAYERS | sizes)
     if variable:
         monkeypatch.setenv(*variable.split("="))
@@ -91,7 +91,7 @@ def test_a_prompt_finds_experts_that_the_one_before_left(monkeypatch, moe):
     paged.logits(PROMPTS[-1])
     hits = []
     fill = pager.fill
-    monkeypatch.setattr(pager, "fill", lambda layer, ids, num_hits: (hits.append(num_hits), fill(layer, ids, num_hits)))
+    monkeypatch.setattr(pager, "fill", lambda layer, ids: (hits.append(ids & layer.resident), fill(layer, ids)))
     paged.logits(PROMPTS[-1])
     assert hits
     assert all(hits)
@@ -144,26 +144,31 @@ def test_inspect_tells(monkeypatch, moe):
     assert "experts will be read from the checkpoint" in run("inspect", moe)
 
 
+def test_memory_that_loading_took_is_not_given_to_the_experts(monkeypatch, moe):
+    roomy, _ = paged_runner(monkeypatch, moe)
+    before = machine.usable_memory()
+    readings = iter([before, machine.Memory(before.total, before.available // 2)])
+    monkeypatch.setattr(machine, "usable_memory", lambda: next(readings))
+    assert Runner(moe).model.pager.room < roomy.model.pager.room
+
+
 @pytest.mark.slow
 def test_the_resident_memory_stays_within_the_room(tmp_path):
-    file = write_gguf(tmp_path, num_hidden_layers=10, moe_intermediate_size=2048)
-    room = file.stat().st_size // 3
+    file = write_gguf(tmp_path, moe_intermediate_size=2048)
     script = f"""
 import pytest
 from atom_core import Runner, machine
 from tests.support.core.memory import leave_room
 
-leave_room(pytest.MonkeyPatch(), {room})
-
-def run():
-    runner = Runner({str(file)!r})
-    runner.generate([list(range(40))], 8)
+def private_after_steps(runner):
+    runner.generate([list(range(20))], 8)
     machine.trim_heap()
-    return runner
+    return machine.private_memory()
 
-first = run()  # so that the code and the threads' scratch memory are resident
-before = machine.private_memory()
-second = run()
-print(machine.private_memory() - before)
+leave_room(pytest.MonkeyPatch(), {file.stat().st_size // 2})
+first, second = (Runner({str(file)!r}) for _ in range(2))
+before = private_after_steps(first)  # so that the threads' scratch memory is resident
+print(private_after_steps(second) - before, second.model.pager.room)
 """
-    assert 0.7 * room < int(subprocess.check_output([sys.executable, "-c", script])) < 1.1 * room
+    resident, room = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
+    assert 0.7 * room < resident < 1.1 * room

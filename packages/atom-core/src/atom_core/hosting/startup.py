@@ -110,9 +110,9 @@ def cache_bytes(
     private = machine.private_memory()
     with naming_default_head(speculator is not None and speculator.in_bursts):
         if pager := model.pager:
-            pager.room = min(pager.room, room_for_weights(memory) - weights)
+            pager.limit(room_for_weights(memory) - weights)
             if fraction is not None:
-                pager.room = min(pager.room, int(fraction * memory.total) - weights - private)
+                pager.limit(int(fraction * memory.total) - weights - private)
             size = paged_cache_budget(
                 pager.spare_bytes, one_request=one_request, all_requests=all_requests, exact=asked
             )
