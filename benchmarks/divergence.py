@@ -23,7 +23,7 @@ from benchmarks.models import FILES, MODELS, checkpoint
 from benchmarks.workload import TEXT
 
 _LENGTH = 512
-_GGUF_KINDS = ("Q8_0", "Q4_K_M", "Q4_0")
+_GGUF_KINDS = ("Q8_0", "Q4_K_M", "Q4_0", "IQ4_XS", "Q3_K_M", "Q2_K")
 _ON_LOAD = ("int8", "int4")
 _FP8_CACHE = "fp8-cache"
 _KINDS = (*_GGUF_KINDS, *_ON_LOAD, _FP8_CACHE)
