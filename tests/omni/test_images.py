@@ -43,6 +43,14 @@ def test_images_are_diffusers(pipeline, name, sampling):
     assert backbone.current().host == "omni"
 
 
+def test_nothing_is_drawn_before_the_first_request(pipeline):
+    from vllm_omni import Omni
+
+    with mock.patch.object(CpuKernels, "_run", autospec=True, side_effect=CpuKernels._run) as run:
+        Omni(model=str(pipeline("flux")), dtype="float32").close()
+    assert "full_attention" not in {call.args[1] for call in run.call_args_list}
+
+
 def test_hidream_gives_the_image_of_omnis_own_moe(pipeline):
     from atom_omni import hidream
 

@@ -1,4 +1,4 @@
-"""Tiny random pipelines, written by diffusers. Their VAEs shrink by 8, since omni warms up at 512 x 512."""
+"""Tiny random pipelines, written by diffusers. Their VAEs shrink by 8, as real ones do."""
 
 import string
 

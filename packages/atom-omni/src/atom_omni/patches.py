@@ -17,6 +17,7 @@ _NPU_BRIDGE = "vllm_omni.platforms.npu.layers.fused_moe"
 def apply() -> None:
     """On a CPU."""
     patching.wrap(f"{_DIFFUSION}.worker.diffusion_worker:WorkerProc._async_output_loop", _send_outputs)
+    patching.wrap(f"{_DIFFUSION}.diffusion_engine:DiffusionEngine._dummy_run", _skip_warm_up)
     _announce_experts()
     _offer_direct_mmap()
 
@@ -73,6 +74,10 @@ def _complete_npu_bridge(prepare: Callable[..., None], platform: type, op_name: 
     if op_name == "fused_moe":
         patching.wrap(f"{_NPU_BRIDGE}:fused_moe_forward_context_pre_hook", ascend.pre_forward)
         patching.wrap(f"{_NPU_BRIDGE}:reset_fused_moe_forward_context", ascend.reset)
+
+
+def _skip_warm_up(original: Any, engine: Any) -> None:
+    """A CPU has nothing to compile, and two steps at 512 x 512 would take minutes of the time that a start may take."""
 
 
 def _send_outputs(original: Any, worker: Any) -> None:
