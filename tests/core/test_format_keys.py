@@ -66,6 +66,7 @@ def test_a_setting_that_is_not_honoured_is_refused(weight_format, path, value):
         ("awq", lambda: transformers.AwqConfig(modules_to_not_convert=["gate"])),
         ("fp8", lambda: transformers.FineGrainedFP8Config(scale_fmt="ue8m0", modules_to_convert=["embed_tokens"])),
         ("fbgemm_fp8", lambda: transformers.FbgemmFp8Config()),
+        ("auto-round", lambda: transformers.AutoRoundConfig()),
         ("mxfp4", lambda: transformers.Mxfp4Config(["lm_head"])),
     ],
 )

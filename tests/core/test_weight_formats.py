@@ -13,6 +13,7 @@ from atom_core import CheckpointError, Runner
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.formats.quantization_config import read_weight_format
+from atom_core.checkpoint.safetensors import read_headers
 from atom_core.errors import UnsupportedError
 from atom_core.hosting.source import Source
 from atom_core.verification import verify
@@ -39,6 +40,7 @@ def test_dense_layers_experts_and_mla(tmp_path, weight_format):
         ("gpt-oss", "mxfp4", {}),
         ("qwen3-moe", "fp8 blocks", {"stacked": True}),
         ("granite-moe", "fp8 channel", {}),
+        ("gpt-oss", "fp8 blocks", {}),
         ("minimax-m2", "fp8 blocks", {}),
         ("llama-tied-biased", "compressed int4 asymmetric", {}),
         ("llama-tied-biased", "compressed int4", {"embeddings": True}),
@@ -51,6 +53,52 @@ def test_dense_layers_experts_and_mla(tmp_path, weight_format):
 def test_other_layouts(tmp_path, monkeypatch, name, weight_format, options, back_end):
     monkeypatch.setenv("ATOM_KERNELS", back_end)
     assert_matches_dequantized(*save_pair(name, weight_format, tmp_path, **options))
+
+
+@pytest.mark.parametrize("intermediate_size", [96, 192, 160], ids=["square gate and up", "square down", "neither"])
+def test_qwen3_vls_stacks_of_fp8_with_their_inputs_first(tmp_path, intermediate_size):
+    quantized, dequantized = save_pair(
+        "qwen3-vl-moe", "fp8 blocks", tmp_path, stacked=True, moe_intermediate_size=intermediate_size
+    )
+
+    def transpose(tensors):
+        stacks = [name for name in tensors if ".experts." in name]
+        assert {tensors[name].dtype for name in stacks} == {torch.float8_e4m3fn, torch.float32}
+        tensors.update({name: tensors[name].mT.contiguous() for name in stacks})
+
+    edit_tensors(quantized, transpose)
+    assert_matches_dequantized(quantized, dequantized)
+    if intermediate_size == 160:  # transformers tells how a stack lies by its shape, which fails for a square one
+        assert verify.compare(str(quantized), tokens=20, dtype="float32")["matches"]
+
+
+_NVFP4_EXPERTS = {"layers.0.experts": {"quant_algo": "NVFP4", "group_size": 16}}
+_MIXED = {"quant_algo": "MIXED_PRECISION", "quantized_layers": _NVFP4_EXPERTS}
+
+
+@pytest.mark.parametrize(
+    ("name", "weight_format", "declared"),
+    [
+        ("deepseek-v4", "fp8 blocks", {**FORMATS["fp8 blocks"][1], **_MIXED, "moe_quant_algo": "NVFP4"}),
+        (
+            "minimax-m3-text-only",
+            "mxfp8",
+            {
+                "quant_method": "modelopt",
+                **_MIXED,
+                "quantized_layers": {**_NVFP4_EXPERTS, "a": {"quant_algo": "MXFP8"}},
+            },
+        ),
+    ],
+)
+def test_experts_in_nvfp4_beside_fp8(tmp_path, name, weight_format, declared):
+    minimax_sizes = {"dense_intermediate_size": 128, "shared_intermediate_size": 64, "rotary_dim": 16}
+    sizes = minimax_sizes if "minimax" in name else {}
+    quantized, dequantized = save_pair(name, weight_format, tmp_path, experts_format="modelopt nvfp4", **sizes)
+    edit_config(quantized, quantization_config=declared)
+    assert any(name.endswith("_scale_2") for name in read_headers(quantized))
+    assert_matches_dequantized(quantized, dequantized)
+    assert verify.compare(str(quantized), tokens=20, dtype="float32")["matches"]
 
 
 def test_576_rows_in_blocks_of_128(tmp_path):
@@ -161,6 +209,10 @@ def test_ignore_list_is_checked_against_the_tensors_even_when_nested(tmp_path, w
         ("gptq symmetric", "bits", 3, "gptq.* 3 bits"),
         ("gptq symmetric", "checkpoint_format", "marlin", "marlin"),
         ("gptq symmetric", "group_size", 24, "groups of 24"),
+        ("auto-round", "packing_format", "auto_round:llm_compressor", "auto-round packed as auto_round:llm_c"),
+        ("auto-round", "extra_config.lm_head", {"bits": 2}, "auto-round .* 2 bits"),
+        ("auto-round", "data_type", "mx_fp", "auto-round .* mx_fp"),
+        ("fp8 blocks", "moe_quant_algo", "INT4", "experts in INT4"),
         ("awq", "version", "gemv", "awq gemv"),
         ("modelopt nvfp4", "quant_algo", "NVFP4_AWQ", "modelopt NVFP4_AWQ"),
         ("fp8 blocks", "fmt", "e5m2", "fp8 e5m2"),
@@ -194,6 +246,8 @@ def _paths(section, prefix=""):
         "compressed int4",
         "quark mxfp4",
         "awq",
+        "auto-round",
+        "mxfp8",
         "gptq reordered",
         "modelopt nvfp4",
     ],

@@ -15,7 +15,7 @@ from tests.support.models import checkpoints
 _SIZES = {"hidden_size": 192, "intermediate_size": 160, "moe_intermediate_size": 96}
 _HEADS = {"head_dim": 32}
 _MLA = {"q_lora_rank": 64, "kv_lora_rank": 160, "qk_nope_head_dim": 24, "qk_rope_head_dim": 16, "v_head_dim": 32}
-_MATRIX = re.compile(r"model\.layers\..*(_proj|_mqa|\.w\d|_linear)(\.weight)?")
+_MATRIX = re.compile(r"(language_model\.)?model\.(language_model\.)?layers\..*(_proj|_mqa|\.w\d|_linear)(\.weight)?")
 
 
 def _vary(weight):
@@ -119,6 +119,13 @@ def _modelopt_nvfp4(weight):
     return {"": blocks[0].flatten(1), "_scale": fine, "_scale_2": factor, ".input_scale": torch.ones(())}, dequantized
 
 
+def _mxfp8(weight):
+    exponents = (weight.unflatten(-1, (-1, 32)).abs().amax(-1) / 448).log2().ceil()
+    spread = exponents.exp2().repeat_interleave(32, dim=-1)
+    values = (weight / spread).to(torch.float8_e4m3fn)
+    return {"": values, "_scale_inv": (exponents + 127).to(torch.uint8)}, values.float() * spread
+
+
 def _words(codes, bits, places=range(8)):
     """Packs the last axis. `places` says which of a word's codes each of its fields holds."""
     fields = codes.unflatten(-1, (-1, 32 // bits))[..., list(places)[: 32 // bits]]
@@ -151,6 +158,12 @@ def _inputs_first(method, bits, group_size, symmetric=False, **keys):
         return stored | {".g_idx": groups.int()}, dequantized
 
     return quantize, {"quant_method": method, "bits": bits, "group_size": group_size, "sym": symmetric, **keys}
+
+
+def _auto_round(quantize, config, packing_format):
+    layout = {key: config[key] for key in ("bits", "group_size", "sym")}
+    extra = {"lm_head": {"bits": 16, "data_type": "float"}}
+    return quantize, {"quant_method": "auto-round", "packing_format": packing_format, "extra_config": extra, **layout}
 
 
 def _quark(quantize, **weight):
@@ -194,6 +207,10 @@ FORMATS = {
     "gptq symmetric": _inputs_first("gptq", 4, 128, symmetric=True),
     "gptq reordered": _inputs_first("gptq", 4, 64, desc_act=True),
     "gptq v2 in 8 bits by channel": _inputs_first("gptq", 8, -1, checkpoint_format="gptq_v2"),
+    "auto-round": _auto_round(*_inputs_first("gptq", 4, 32, symmetric=True), "auto_round:auto_gptq"),
+    "auto-round asymmetric": _auto_round(*_inputs_first("gptq", 4, 32, checkpoint_format="gptq_v2"), "auto_round"),
+    "auto-round as awq": _auto_round(*_inputs_first("awq", 4, 32), "auto_round:auto_awq"),
+    "mxfp8": (_mxfp8, {"quant_method": "mxfp8", "weight_block_size": [1, 32], "ignored_layers": ["lm_head"]}),
     "quark fp8 tensor": _quark(
         _fp8_format((None, None), "_scale", squeeze=True), dtype="fp8_e4m3", qscheme="per_tensor"
     ),
@@ -208,18 +225,19 @@ def _stored_name(weight_name, suffix):
     return (weight_name.removesuffix(".weight") if suffix.startswith(".") else weight_name) + suffix
 
 
-def save_pair(name, weight_format, root, stacked=False, embeddings=False, **sizes):
-    """Returns the two folders."""
+def save_pair(name, weight_format, root, stacked=False, embeddings=False, experts_format=None, **sizes):
+    """Returns the two folders. The config does not speak of any `experts_format`."""
     quantized = root / "quantized"
     dequantized = root / "dequantized"
     sizes = _SIZES | (_MLA if "deepseek" in name else _HEADS) | sizes
     checkpoints.random_model(name, **sizes).save_pretrained(dequantized, save_original_format=not stacked)
     shutil.copytree(dequantized, quantized)
-    quantize, config = FORMATS[weight_format]
+    _, config = FORMATS[weight_format]
     exact_weights = {}
 
     def quantize_all(tensors):
         for key in [key for key in tensors if _MATRIX.fullmatch(key) or (embeddings and "embed_tokens" in key)]:
+            quantize, _ = FORMATS[experts_format if experts_format and ".experts." in key else weight_format]
             stored, exact_weights[key] = quantize(_vary(tensors.pop(key)))
             tensors.update({_stored_name(key, suffix): tensor.contiguous() for suffix, tensor in stored.items()})
 

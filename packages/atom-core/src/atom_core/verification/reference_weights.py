@@ -101,11 +101,13 @@ def _replace_words(tensors: dict[str, Tensor], prefix: str, declared: Mapping[st
     """One layer of GPTQ or AWQ."""
     words, zero_words, scales = (tensors.pop(prefix + part) for part in ("qweight", "qzeros", "scales"))
     bits = 32 * zero_words.shape[1] // scales.shape[1]
-    if declared["quant_method"] == "awq":
+    packing = declared.get("packing_format", "")  # AutoRound's
+    if "awq" in declared["quant_method"] + packing + (declared.get("backend") or ""):
         places = torch.tensor(_AWQ_OUTPUTS).argsort()
         levels, zeros = (unpack(one, bits).unflatten(1, (-1, 8))[..., places].flatten(1) for one in (words, zero_words))
     else:
-        if declared.get("checkpoint_format", declared.get("format")) != "gptq_v2":
+        is_version_2 = declared.get("checkpoint_format", declared.get("format")) == "gptq_v2"
+        if not is_version_2 and packing not in ("auto_round", "auto_round:gptqmodel"):
             zero_words = zero_words + sum(1 << shift for shift in range(0, 32, bits))
         levels = unpack(words.T, bits).T
         zeros = unpack(zero_words, bits)
@@ -135,6 +137,7 @@ def _dequantize(
         levels = values.float()
     if scales.dtype in _POWERS_OF_TWO:
         scales = scales.view(torch.float8_e8m0fnu)
+        block_sizes.append((1, _MX_GROUP))
     if zeros is not None:
         levels = levels - _spread(zeros.float(), levels.shape, block_sizes)
     return levels * _spread(scales.float(), levels.shape, block_sizes)

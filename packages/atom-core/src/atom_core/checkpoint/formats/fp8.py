@@ -1,4 +1,4 @@
-"""The `fp8` and `fbgemm_fp8` formats: E4M3 in `weight`, with its scales in `weight_scale` or `weight_scale_inv`."""
+"""`fp8`, `fbgemm_fp8` and `mxfp8`: E4M3 in `weight`, with its scales in `weight_scale` or `weight_scale_inv`."""
 
 import torch
 
@@ -10,6 +10,8 @@ from atom_core.checkpoint.formats.weight_format import (
     FP8_BY_CHANNEL,
     FP8_BY_TENSOR,
     MXFP4,
+    MXFP8,
+    NVFP4,
     Scheme,
     WeightFormat,
     unsupported,
@@ -24,6 +26,10 @@ KEYS = KnownKeys(
     weight_per_tensor act_per_tensor is_checkpoint_fp8_serialized moe_quant_algo""",
     {"scale_fmt": ("float", "ue8m0"), **dict.fromkeys(("expert_dtype", "store_dtype"), ("fp8", "fp4", "mxfp4"))},
 )
+MXFP8_KEYS = KnownKeys(
+    KEYS.names,
+    {**KEYS.only, "weight_block_size": ([1, 32],), "moe_quant_format": ("nvfp4-pack-quantized",)},
+)
 FBGEMM_KEYS = KnownKeys(COMMON_KEYS + "activation_scale_ub")
 
 
@@ -37,7 +43,21 @@ def read_config(section: Config) -> WeightFormat:
         schemes = [FP8_BY_TENSOR, FP8_BY_CHANNEL]
     # DeepSeek-V4 stores its experts in FP4, and not every copy of its config says so.
     schemes += [MXFP4, Scheme(Encoding.FP4, block_columns=32, container=torch.int8)]
-    return WeightFormat(schemes, transformers_ignore_list(section))
+    return WeightFormat(schemes + _of_requantized_experts(section), transformers_ignore_list(section))
+
+
+def read_mxfp8_config(section: Config) -> WeightFormat:
+    """A power of two for each 32 inputs."""
+    return WeightFormat([MXFP8, *_of_requantized_experts(section)], transformers_ignore_list(section))
+
+
+def _of_requantized_experts(section: Config) -> list[Scheme]:
+    """ModelOpt converts only the experts of an FP8 model, and leaves the rest under its old `quant_method`."""
+    if not section.has("moe_quant_algo"):
+        return list(modelopt.read_config(section).schemes)
+    if section.text("moe_quant_algo").upper() != "NVFP4":
+        raise unsupported(f"fp8 with experts in {section.text('moe_quant_algo'):.200}")
+    return [NVFP4]
 
 
 def read_fbgemm_config(section: Config) -> WeightFormat:

@@ -4,6 +4,7 @@ GPTQ packs a word along the inputs, and AWQ along the outputs. Both pack their z
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -29,7 +30,7 @@ _CALIBRATION = """
     module_name_preceding_first_block modules_in_block_to_quantize model_name_or_path model_file_base_name
     meta method device pack_impl offload_to_disk offload_to_disk_path lm_head """
 # auto-round adds these to the files that it exports as GPTQ or AWQ.
-_TUNING = """
+TUNING_KEYS = """
     autoround_version provider iters lr minmax_lr nsamples n_samples seqlen train_bs nblocks n_blocks amp scale_dtype
     gradient_accumulate_steps low_gpu_mem_usage enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input
     use_quant_input quant_block_list to_quant_block_names enable_alg_ext
@@ -38,12 +39,12 @@ _KERNELS = """
     backend use_exllama disable_exllama exllama_config use_cuda_fp16 max_input_length
     do_fuse fuse_max_seq_len modules_to_fuse """
 _LAYOUT = "bits group_size sym desc_act format checkpoint_format "
-_SHARED_KEYS = COMMON_KEYS + _CALIBRATION + _TUNING + _KERNELS + _LAYOUT
-_SHARED_VALUES = {"pack_dtype": ("int32", "torch.int32"), "data_type": ("int",)}
+SHARED_KEYS = COMMON_KEYS + _CALIBRATION + TUNING_KEYS + _KERNELS + _LAYOUT
+SHARED_VALUES = {"pack_dtype": ("int32", "torch.int32"), "data_type": ("int",)}
 
-_GPTQ_OVERRIDE_KEYS = KnownKeys(_CALIBRATION + "bits group_size sym desc_act", _SHARED_VALUES)
-AWQ_KEYS = KnownKeys(_SHARED_KEYS + "w_bit q_group_size zero_point version", _SHARED_VALUES | {"desc_act": (False,)})
-GPTQ_KEYS = KnownKeys(_SHARED_KEYS + "dynamic is_marlin_format", _SHARED_VALUES)
+_GPTQ_OVERRIDE_KEYS = KnownKeys(_CALIBRATION + "bits group_size sym desc_act", SHARED_VALUES)
+AWQ_KEYS = KnownKeys(SHARED_KEYS + "w_bit q_group_size zero_point version", SHARED_VALUES | {"desc_act": (False,)})
+GPTQ_KEYS = KnownKeys(SHARED_KEYS + "dynamic is_marlin_format", SHARED_VALUES)
 
 # The nibble of an AWQ word that holds each of its eight outputs.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -92,6 +93,11 @@ def _gptq_symmetry(section: Config) -> bool | None:
     overrides = [dynamic.section(pattern) for pattern in dynamic.values if dynamic.values[pattern]]
     for override in overrides:
         _GPTQ_OVERRIDE_KEYS.check(override)
+    return shared_symmetry(section, overrides)
+
+
+def shared_symmetry(section: Config, overrides: Sequence[Config]) -> bool | None:
+    """The config's `sym`, or None if it has none or some module's differs."""
     stated = {one.flag("sym") for one in (section, *overrides) if one.has("sym")}
     return stated.pop() if section.has("sym") and len(stated) == 1 else None
 

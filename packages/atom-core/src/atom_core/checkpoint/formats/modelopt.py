@@ -1,10 +1,11 @@
-"""NVIDIA's ModelOpt: FP8 or NVFP4 in `weight`, with `weight_scale`, and for NVFP4 also `weight_scale_2`."""
+"""NVIDIA's ModelOpt: FP8, MXFP8 or NVFP4 in `weight`, with `weight_scale`, and for NVFP4 also `weight_scale_2`."""
 
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.formats.config_keys import CACHE_KEYS, COMMON_KEYS, KnownKeys
 from atom_core.checkpoint.formats.weight_format import (
     FP8_BY_CHANNEL,
     FP8_BY_TENSOR,
+    MXFP8,
     NVFP4,
     Scheme,
     WeightFormat,
@@ -18,6 +19,7 @@ _SCHEMES = {
     "FP8": FP8_BY_TENSOR,
     "FP8_PER_CHANNEL_PER_TOKEN": FP8_BY_CHANNEL,
     "FP8_PB_WO": Scheme(Encoding.FP8, 128, 128),
+    "MXFP8": MXFP8,
     "NVFP4": NVFP4,
     "W4A16_NVFP4": NVFP4,
 }

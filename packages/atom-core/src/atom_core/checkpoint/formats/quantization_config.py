@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from atom_core.checkpoint.config import Config
-from atom_core.checkpoint.formats import compressed_tensors, fp8, gptq_awq, modelopt, mxfp4, quark
+from atom_core.checkpoint.formats import auto_round, compressed_tensors, fp8, gptq_awq, modelopt, mxfp4, quark
 from atom_core.checkpoint.formats.config_keys import COMMON_KEYS, KnownKeys
 from atom_core.checkpoint.formats.weight_format import WeightFormat, unsupported
 from atom_core.kernels.matrix import BLOCK_UNIT
@@ -17,6 +17,7 @@ class _Method(NamedTuple):
 
 
 _METHODS = {
+    "auto-round": _Method(auto_round.read_config, auto_round.KEYS),
     "awq": _Method(gptq_awq.read_awq_config, gptq_awq.AWQ_KEYS),
     "compressed-tensors": _Method(compressed_tensors.read_config, compressed_tensors.KEYS),
     "fbgemm_fp8": _Method(fp8.read_fbgemm_config, fp8.FBGEMM_KEYS),
@@ -25,6 +26,7 @@ _METHODS = {
     "gguf": _Method(lambda section: WeightFormat(), KnownKeys(COMMON_KEYS + "gguf_file")),
     "gptq": _Method(gptq_awq.read_gptq_config, gptq_awq.GPTQ_KEYS),
     "mxfp4": _Method(mxfp4.read_config, mxfp4.KEYS),
+    "mxfp8": _Method(fp8.read_mxfp8_config, fp8.MXFP8_KEYS),
     "quark": _Method(quark.read_config, quark.KEYS),
 }
 

@@ -51,6 +51,8 @@ class _Quantized(StoredMatrix):
     zeros: str | None
     group_ids: str | None
     global_scale: str | None
+    transposed: bool
+    """Whether the values and their scales are stored with their inputs first."""
 
     @property
     def column_unit(self) -> int:
@@ -64,10 +66,10 @@ class _Quantized(StoredMatrix):
         zeros = fetch(self.zeros).view(count, -1) if self.zeros else absent
         factors = _global_factors(fetch, self.global_scale).view(count) if self.global_scale else absent
         group_ids = fetch(self.group_ids) if self.group_ids else None
-        is_converted = self.global_scale or self.group_ids
+        is_converted = self.global_scale or self.group_ids or self.transposed
         return [
             LazyMatrix(
-                functools.partial(_read, view, own_zeros, factor), view.tensors if is_converted else (), group_ids
+                functools.partial(self._read, view, own_zeros, factor), view.tensors if is_converted else (), group_ids
             )
             for view, own_zeros, factor in zip(views, zeros, factors, strict=True)
         ]
@@ -78,8 +80,8 @@ class _Quantized(StoredMatrix):
         count = self.shape[0] if len(self.shape) == 3 else 1
         biases = fetch(self.bias).view(count, rows) if self.bias else [None] * count
         grid = (count, *_blocks(self.shape, self.scheme)[-2:])
-        packed = fetch(self.values).view(count, rows, -1).view(torch.uint8)
-        scales = _as_bytes(fetch(self.scales).view(grid))
+        packed = self._outputs_first(fetch(self.values).view(torch.uint8), (count, rows, -1))
+        scales = self._outputs_first(_as_bytes(fetch(self.scales)), grid)
         return [
             Matrix(
                 weight=packed[i],
@@ -93,6 +95,16 @@ class _Quantized(StoredMatrix):
             for i in range(count)
         ]
 
+    def _outputs_first(self, stored: Tensor, shape: Shape) -> Tensor:
+        view = stored.view(_as_stored(shape, self.transposed))
+        return view.mT if self.transposed else view
+
+    def _read(self, view: Matrix, stored_zeros: Tensor | None, factor: Tensor | None, layout: MemoryLayout) -> Matrix:
+        matrix = view.map(Tensor.contiguous) if self.transposed else view
+        if stored_zeros is not None:
+            matrix = matrix._replace(zeros=_zeros(stored_zeros, matrix, layout))
+        return matrix if factor is None else _with_global_scale(matrix, factor)
+
 
 def value_names(stem: str) -> list[str]:
     """What a matrix's values may be called."""
@@ -104,21 +116,28 @@ def claim(claims: Claims, stem: str, values: str, shape: Shape, bias: str | None
     stored = claims.stored.get(values)
     schemes = [scheme for scheme in claims.weight_format.schemes if stored and scheme.stored_dtype == stored.dtype]
     if transposed:
-        # Only MXFP4 has a known orientation there, and a square matrix would not show a wrong guess.
-        schemes = [scheme for scheme in schemes if values.endswith("_blocks")]
+        # GPT-OSS's MXFP4 has its outputs first all the same. FP8 lies as the floats did. Nothing says how others lie.
+        schemes = [scheme for scheme in schemes if values.endswith("_blocks") or scheme.encoding is Encoding.FP8]
     if stored is None or not schemes:
-        claims.take(values, FLOAT_DTYPES, (*shape[:-2], shape[-1], shape[-2]) if transposed else shape)
+        claims.take(values, FLOAT_DTYPES, _as_stored(shape, transposed))
         return _Plain(shape, values, bias, transposed)
 
     if claims.weight_format.ignores(stored.name.rpartition(".")[0]):
         claims.report("Quantized, though quantization_config leaves them out", stored.name)
     scales = _first_stored(claims, stem, *_SCALES)
+    transposed = transposed and not values.endswith("_blocks")
+
+    def values_shape(scheme: Scheme) -> Shape:
+        return _as_stored(_packed(values, shape, scheme), transposed)
+
+    def scales_shape(scheme: Scheme) -> Shape:
+        return _as_stored(_blocks(shape, scheme), transposed)
 
     def misfits(scheme: Scheme) -> tuple[bool, ...]:
         """A format may allow several schemes. The nearest to what is stored is the one to check against."""
-        scales_fit = scales in claims.stored and same_but_for_ones(claims.stored[scales].shape, _blocks(shape, scheme))
+        scales_fit = scales in claims.stored and same_but_for_ones(claims.stored[scales].shape, scales_shape(scheme))
         return (
-            stored.shape != _packed(values, shape, scheme),
+            stored.shape != values_shape(scheme),
             not scales_fit,
             scheme.zeros != (stem + _ZEROS in claims.stored),
             scheme.reordered != (stem + _GROUP_IDS in claims.stored),
@@ -127,8 +146,8 @@ def claim(claims: Claims, stem: str, values: str, shape: Shape, bias: str | None
     scheme = min(schemes, key=misfits)
     if not encoding_spec(scheme.encoding).on_gpus:
         claims.needs[Feature.CONVERTED_WEIGHTS] = f"{scheme.encoding.name} weights"
-    claims.take(values, [scheme.stored_dtype], _packed(values, shape, scheme))
-    claims.take(scales, _scale_dtypes(scheme), _blocks(shape, scheme), loose=True)
+    claims.take(values, [scheme.stored_dtype], values_shape(scheme))
+    claims.take(scales, _scale_dtypes(scheme), scales_shape(scheme), loose=True)
     if stem + _SHAPE in claims.stored:
         claims.take(stem + _SHAPE, (torch.int64, torch.int32), (len(shape),))
     return _Quantized(
@@ -140,7 +159,12 @@ def claim(claims: Claims, stem: str, values: str, shape: Shape, bias: str | None
         zeros=_claim_zeros(claims, stem + _ZEROS, _blocks(shape, scheme), scheme) if scheme.zeros else None,
         group_ids=_claim_group_ids(claims, stem + _GROUP_IDS, shape, scheme),
         global_scale=_claim_global_scale(claims, stem, shape) if scheme.global_scale else None,
+        transposed=transposed,
     )
+
+
+def _as_stored(shape: Shape, transposed: bool) -> Shape:
+    return (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
 
 
 def _first_stored(claims: Claims, stem: str, *suffixes: str) -> str:
@@ -173,11 +197,6 @@ def _claim_global_scale(claims: Claims, stem: str, shape: Shape) -> str:
 def _global_factors(fetch: Fetch, name: str) -> Tensor:
     stored = fetch(name).float()
     return stored.reciprocal() if name.endswith(_GLOBAL_DIVISOR) else stored
-
-
-def _read(view: Matrix, stored_zeros: Tensor | None, factor: Tensor | None, layout: MemoryLayout) -> Matrix:
-    matrix = view if stored_zeros is None else view._replace(zeros=_zeros(stored_zeros, view, layout))
-    return matrix if factor is None else _with_global_scale(matrix, factor)
 
 
 def _with_global_scale(matrix: Matrix, factor: Tensor) -> Matrix:

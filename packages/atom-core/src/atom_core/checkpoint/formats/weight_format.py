@@ -42,6 +42,7 @@ class Scheme:
 
 
 MXFP4 = Scheme(Encoding.FP4, block_columns=32)
+MXFP8 = Scheme(Encoding.FP8, block_columns=32)
 NVFP4 = Scheme(Encoding.FP4, block_columns=16, global_scale=True)
 FP8_BY_TENSOR = Scheme(Encoding.FP8, block_rows=None)
 FP8_BY_CHANNEL = Scheme(Encoding.FP8)
@@ -85,7 +86,7 @@ class WeightFormat:
 def unsupported(name: str) -> CheckpointError:
     """The error for a format, or a variant of one, that ATOM does not read."""
     return CheckpointError(
-        f"ATOM does not support the weight format {name}. It reads unquantized weights, GGUF, AWQ, GPTQ, FP8, MXFP4, "
-        "NVFP4, and compressed-tensors' INT4 and INT8. "
+        f"ATOM does not support the weight format {name}. It reads unquantized weights, GGUF, AWQ, GPTQ, AutoRound, "
+        "FP8, MXFP8, MXFP4, NVFP4, and compressed-tensors' INT4 and INT8. "
         "Use the model in one of those, or make one from its unquantized checkpoint with `atom quantize`."
     )
