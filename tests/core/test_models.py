@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 
 from atom_core import CheckpointError, Runner
 from atom_core.backbone import Backbone
@@ -126,7 +127,7 @@ def test_gemma_scales_the_embeddings_that_it_looks_up_and_no_others(tiny):
     assert_logits(model.logits(model(replace(step, embeddings=embeddings))), reference.logits(tiny("gemma3"), TOKENS))
 
 
-@pytest.mark.parametrize("name", ["llama4-text-only", "gemma4-moe", "mistral3"])
+@pytest.mark.parametrize("name", ["llama4-text-only", "gemma4-moe", "gemma4-unified", "mistral3"])
 def test_on_a_gpu_the_host_keeps_a_model_whose_images_atom_would_lose(tiny, name):
     model = Backbone().build(Config.read(tiny(name)), torch.float32)
     source = Source(str(tiny(name)))
@@ -405,3 +406,19 @@ def test_deepseek_v4_as_released(tmp_path):
         quantization_config={"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]},
     )
     assert_logits(Runner(folder).logits(prompt(300)), reference.logits(dequantized, prompt(300)))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [("llama4", {"num_local_experts": 0, "moe_layers": [], "interleave_moe_layer_step": 0}), ("gemma4-unified", {})],
+    ids=["a dense Llama 4", "Gemma 4 Unified's language model alone"],
+)
+def test_a_language_model_without_experts(tmp_path, name, changes):
+    model = checkpoints.random_model(name, **changes)
+    if name == "gemma4-unified":
+        whole = model
+        model = transformers.Gemma4UnifiedForCausalLM(whole.config.text_config)
+        model.model = whole.model.language_model
+        model.lm_head = whole.lm_head
+    model.save_pretrained(tmp_path)
+    assert_logits(Runner(tmp_path, torch.float32).logits(TOKENS), reference.logits(tmp_path, TOKENS))

@@ -124,6 +124,11 @@ _UNSEEN = {
         },
         "tie_word_embeddings": False,
     },
+    "Gemma4Unified": {
+        "vision_config": {"patch_size": 2, "mm_embed_dim": 24, "mm_posemb_size": 8, "output_proj_dims": 24},
+        "audio_config": {"audio_embed_dim": 8},
+        "tie_word_embeddings": False,
+    },
     "Llama4": {
         "vision_config": {
             **_SMALL_VIT,
@@ -304,6 +309,9 @@ TINY = {
     "gemma3-with-vision": Tiny("Gemma3", _GEMMA3),
     "gemma4": Tiny("Gemma4Text", _GEMMA4_SMALL, one_stage=True),
     "gemma4-moe": Tiny("Gemma4", _GEMMA4_MOE),
+    "gemma4-unified": Tiny(
+        "Gemma4Unified", {**_GEMMA4, "pad_token_id": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    ),
     "llama4": Tiny("Llama4Text", _LLAMA4, cpu_only=True),
     "llama4-text-only": Tiny(
         "Llama4", {**_LLAMA4, "use_qk_norm": False, "interleave_moe_layer_step": 2}, cpu_only=True
@@ -374,6 +382,7 @@ SLOW_IN_HOSTS = [
         "gemma3",
         "gemma4",
         "gemma4-moe",
+        "gemma4-unified",
         "llama4",
         "llama4-text-only",
         "minimax-m3",

@@ -151,6 +151,8 @@ _BUILT_IN = (
     ),
     _row("Gemma4ForCausalLM", "gemma4.model:Gemma4", _MOE, gguf=_gguf("gemma4", "gemma4.gguf:GGUF")),
     _row("Gemma4ForConditionalGeneration", "gemma4.model:Gemma4TextOnly", _MOE, alias="Gemma4ForCausalLM"),
+    _row("Gemma4UnifiedForCausalLM", "gemma4.model:Gemma4Unified", alias="Gemma4ForCausalLM"),
+    _row("Gemma4UnifiedForConditionalGeneration", "gemma4.model:Gemma4UnifiedTextOnly", alias="Gemma4ForCausalLM"),
     _row(
         "Qwen3VLForConditionalGeneration", "qwen_vl.model:Qwen3VL", _IMAGES, gguf=_gguf("qwen3vl", "qwen_vl.gguf:GGUF")
     ),

@@ -108,6 +108,31 @@ class Gemma4TextOnly(Gemma4):
         return [*super().unused_tensors(config), r"(model\.)?(vision_tower|audio_tower|embed_vision|embed_audio)\..*"]
 
 
+class Gemma4Unified(Gemma4):
+    """The language model of the sizes that take images and sound without an encoder. It has only dense layers."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {
+        **Gemma4.defaults,
+        "max_position_embeddings": 262144,
+        "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+    }
+    fixed: ClassVar[Mapping[str, Sequence[Any]]] = {
+        **Gemma4.fixed,
+        "hidden_size_per_layer_input": [0],
+        "enable_moe_block": [False],
+    }
+
+
+class Gemma4UnifiedTextOnly(Gemma4Unified):
+    """The same, stored beside projections of images and sound that are not loaded."""
+
+    lacks_vision_encoder = True
+
+    def unused_tensors(self, config: Config) -> list[str]:
+        return [*super().unused_tensors(config), r"(model\.)?(vision_embedder|embed_vision|embed_audio)\..*"]
+
+
 def _attention(config: Config, context: Context, layer: int, sources: dict[str, Attention]) -> nn.Module:
     """`sources` keeps the latest layer of each kind that has a cache."""
     kind = _kind(config, layer)

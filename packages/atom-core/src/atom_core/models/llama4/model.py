@@ -61,8 +61,9 @@ class Llama4(Llama):
         )
 
     def mlp(self, config: Config, context: Context, layer: int) -> nn.Module:
-        interval = config.integer("interleave_moe_layer_step", 1)
-        if layer in config.integers("moe_layers", list(range(interval - 1, self.num_layers, interval))):
+        interval = config.integer("interleave_moe_layer_step", 1, minimum=0)  # 0 in a dense model
+        by_interval = list(range(interval - 1, self.num_layers, interval)) if interval else []
+        if layer in config.integers("moe_layers", by_interval):
             return InputWeightedMoE(config, context, config.integer("intermediate_size"))
         return GatedMLP(config, context, config.integer("intermediate_size_mlp", 16384))
 
