@@ -80,6 +80,23 @@ def test_a_request_outlives_the_drafts_table_of_positions(tiny, tmp_path):
     assert host.generate(PROMPTS, 8) == reference.greedy(tiny("llama"), PROMPTS, 8)
 
 
+@pytest.mark.parametrize(("target_rows", "draft_rows"), [(256, 224), (199, 256)])
+def test_a_draft_whose_table_is_padded_otherwise(tmp_path, target_rows, draft_rows):
+    """The same weights, with random padding. So the larger table's model often chooses a row that the other lacks."""
+    for name, rows in (("target", target_rows), ("draft", draft_rows)):
+        model = checkpoints.random_model("llama", vocab_size=256)
+        model.resize_token_embeddings(rows)
+        model.save_pretrained(tmp_path / name)
+    expected = reference.greedy(tmp_path / "target", PROMPTS, 24)
+    host = Host(tmp_path / "target", Options("draft_model", 3, str(tmp_path / "draft")))
+    assert host.generate(PROMPTS, 24) == expected
+    if target_rows < draft_rows:
+        assert host.num_accepted == host.num_drafted > 0
+    else:
+        assert max(map(max, expected)) >= draft_rows
+        assert host.num_accepted > 0
+
+
 def test_a_draft_is_found_in_the_targets_download_folder(tiny, tmp_path, monkeypatch):
     commit = "0" * 40
     shutil.copytree(tiny("llama"), tmp_path / "models--own--draft/snapshots" / commit)
@@ -139,8 +156,8 @@ def test_a_head_that_does_not_fit(tmp_path, misfit):
 
 
 def test_a_model_that_cannot_draft(tiny, tmp_path):
-    checkpoints.random_model("llama", vocab_size=210).save_pretrained(tmp_path)
-    with pytest.raises(CheckpointError, match="its vocabulary has 210 tokens, and the target's 199"):
+    checkpoints.random_model("llama", vocab_size=800).save_pretrained(tmp_path)
+    with pytest.raises(CheckpointError, match="its vocabulary has 800 tokens, and the target's 199"):
         Host(tiny("llama"), Options("draft_model", 2, str(tmp_path)))
     with pytest.raises(UnsupportedError, match="draft model with recurrent layers"):
         Host(tiny("llama"), Options("draft_model", 2, str(tiny("qwen3-next"))))

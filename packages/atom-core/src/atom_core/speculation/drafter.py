@@ -22,9 +22,13 @@ class Draft(NamedTuple):
     """[requests], from 0 to 1. They only rank drafts: what each is worth is learned from the verdicts."""
 
     @classmethod
-    def likeliest(cls, model: LanguageModel, hidden: Tensor) -> "Draft":
-        """From hidden states [requests, hidden_size], whose logits are never all held at once."""
-        best = [model.logits(piece).softmax(1).max(1) for piece in hidden.split(logit_rows(model.vocab_size))]
+    def likeliest(cls, model: LanguageModel, hidden: Tensor, num_tokens: int | None = None) -> "Draft":
+        """From hidden states [requests, hidden_size], whose logits are never all held at once.
+
+        It chooses among the first `num_tokens` of the vocabulary, or else among all.
+        """
+        pieces = hidden.split(logit_rows(model.vocab_size))
+        best = [model.logits(piece)[:, :num_tokens].softmax(1).max(1) for piece in pieces]
         confidences, tokens = map(torch.cat, zip(*best, strict=True))
         return cls(tokens, confidences.nan_to_num())
 

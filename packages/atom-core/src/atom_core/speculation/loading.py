@@ -19,6 +19,8 @@ from atom_core.speculation.small_model import TOKENS_IN_FIRST_PASS, ModelDrafter
 from atom_core.speculation.speculator import Speculator
 
 _ANOTHER_DRAFT = "Use a draft that was made for this model."
+# Models that share a tokenizer pad their tables differently: Qwen2.5's have 151,936 or 152,064 rows for 151,665 tokens.
+_MAX_PADDING = 512
 
 
 class _PlannedDraft(NamedTuple):
@@ -98,7 +100,7 @@ def _build_small_model(folder: Path, backbone: Backbone, target: LanguageModel) 
     if eagle3.describes_head(config):
         raise cannot_load("it is an EAGLE3 head, and no model of its own", "Ask for the method EAGLE3.")
     draft = backbone.build(config, target.context.dtype)
-    if draft.vocab_size != target.vocab_size:
+    if abs(draft.vocab_size - target.vocab_size) > _MAX_PADDING:
         raise cannot_load(
             f"its vocabulary has {draft.vocab_size} tokens, and the target's {target.vocab_size}", _ANOTHER_DRAFT
         )

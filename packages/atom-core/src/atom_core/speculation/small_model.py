@@ -1,4 +1,4 @@
-"""Drafts with a small model of the same vocabulary.
+"""Drafts with a small model of the same tokenizer, whose table of tokens may be padded to another size.
 
 It reads a request's tokens only once drafts are wanted for it, so it costs nothing while they are not. Each slot of its
 cache carries a hash of the tokens up to that one. That tells what is left to read, be it after rejected drafts,
@@ -46,6 +46,7 @@ class ModelDrafter(Drafter):
 
     def __init__(self, target: LanguageModel, model: LanguageModel) -> None:
         self._model = model
+        self._target_vocab_size = target.vocab_size
         self.caches = DraftCaches(target, model, model.cache_specs)
         self._hashes = np.zeros(0, np.uint64)
 
@@ -71,7 +72,7 @@ class ModelDrafter(Drafter):
         hidden = self._read(latest, requests.page_table)
         hashes = np.array([unread.hashes[-1] for unread in latest])
         for depth in count(1):
-            draft = Draft.likeliest(self._model, hidden)
+            draft = Draft.likeliest(self._model, hidden, self._target_vocab_size)
             yield draft
             positions = requests.lengths + depth
             slots = self.caches.plan_one_token_each(requests, positions).numpy()
