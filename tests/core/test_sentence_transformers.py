@@ -11,10 +11,12 @@ from hypothesis import strategies as st
 from atom_core import CheckpointError
 from atom_core.checkpoint.sentence_transformers.pooling import Pooling, read_activation, read_pooling
 from atom_core.checkpoint.sentence_transformers.text_settings import read_text_settings
+from atom_core.checkpoint.token_labels import stored_overrides
+from atom_core.errors import UnsupportedError
 from atom_core.hosting.source import Source
 from atom_core.hosting.texts import TextEncoder
 from atom_core.standalone.pooled import PooledRunner
-from tests.support.models import checkpoints, pooling, sentences
+from tests.support.models import checkpoints, pooling, reference, sentences
 from tests.support.models.pooling import assert_close
 from tests.support.models.sentences import (
     CASES,
@@ -147,6 +149,64 @@ def test_the_activation_of_an_older_cross_encoder(library, tmp_path, values):
     assert_close(in_atom(tmp_path, pairs), results_of(in_library(library, tmp_path), pairs))
 
 
+@pytest.mark.parametrize("residual", [False, True])
+def test_dense_modules_as_the_library_makes_them(library, tmp_path, residual):
+    from sentence_transformers.sentence_transformer.modules import Dense, Normalize
+
+    model = in_library(library, sentences.save("prefix", tmp_path / "first"))
+    torch.manual_seed(0)
+    model.extend([Dense(72, 72, use_residual=residual), Dense(72, 30, False, torch.nn.GELU(), use_residual=residual)])
+    model.append(Normalize())
+    model.save(str(tmp_path / "dense"))
+    assert_close(in_atom(tmp_path / "dense", [TEXT, LONG_TEXT]), results_of(model, [TEXT, LONG_TEXT]))
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"in_features": 40}, "takes 40 numbers, and would be given 72"),
+        ({"bias": False}, "Unexpected tensors: linear.bias"),
+        ({"activation_function": "custom.Tanh"}, "custom.Tanh as activation_function in 2_Dense"),
+        ({"module_output_name": "scores"}, "module_output_name"),
+        ({"scale": 2}, "scale in 2_Dense"),
+    ],
+)
+def test_a_dense_module_that_does_not_fit_is_refused(tmp_path, values, message):
+    edit_json(pooling.save("bert-dense", tmp_path) / "2_Dense/config.json", **values)
+    with pytest.raises(CheckpointError, match=message):
+        PooledRunner(tmp_path, torch.float32)
+
+
+@pytest.mark.parametrize(("name", "has_baseline"), [("qwen3", True), ("qwen3-biased", True), ("gemma2", False)])
+def test_a_cross_encoder_that_answers_with_a_token(library, tmp_path, name, has_baseline):
+    first = sentences.save_answering_reranker(tmp_path / "first", name)
+    if not has_baseline:
+        edit_json(first / "1_LogitScore/config.json", false_token_id=None)
+    model = library.CrossEncoder(str(first), device="cpu", model_kwargs={"attn_implementation": "eager"})
+    model.save(str(tmp_path / "again"))
+    pairs = [(TEXT, OTHER_TEXT), (LONG_TEXT, TEXT)]
+    wanted = results_of(model, pairs, batch_size=1)
+    assert_close(in_atom(tmp_path / "again", pairs), wanted)
+    if has_baseline:
+        assert_close(sentences.expected_answer(first, sentences.ANSWERED_CHAT), wanted[:1])
+
+
+def test_overrides_that_name_a_token_for_each_label(tmp_path):
+    folder = sentences.save_answering_reranker(tmp_path, as_cross_encoder=False)
+    given = {"classifier_from_token": ["c", "a", "7"], "method": "no_post_processing"}
+    overrides = Source(str(folder)).with_token_labels(given, pools=True)
+    ids = sentences.token_ids(TEXT)
+    wanted = reference.logits(folder, ids)[-1:, sentences.token_ids("c a 7")]
+    checkpoints.edit_config(folder, **overrides)
+    assert_close(PooledRunner(folder, torch.float32)([ids]), wanted)
+    for bad, message in (
+        ({"method": None}, 'needs a "method"'),
+        ({"classifier_from_token": ["yes"]}, "no token 'yes'"),
+    ):
+        with pytest.raises(UnsupportedError, match=message):
+            Source(str(folder)).with_token_labels(given | bad, pools=True)
+
+
 def test_remote_code_that_may_attend_bidirectionally(tmp_path):
     wanted = sentences.save_remote_embedder(tmp_path)
     with pytest.raises(CheckpointError, match=r'modeling_qwen.*"is_causal": false'):
@@ -205,7 +265,7 @@ def modules(*kinds, path="1_Pooling"):
         (POOLING, {"pooling_mode": "mean", "include_prompt": False}, "include_prompt"),
         (POOLING, {"temperature": 2}, "temperature in 1_Pooling"),
         ("2_Normalize/config.json", {"module_input_name": "token_embeddings"}, "module_input_name"),
-        ("modules.json", modules("Transformer", "Pooling", "Dense"), "Dense"),
+        ("modules.json", modules("Transformer", "Pooling", "LayerNorm"), "LayerNorm"),
         ("modules.json", modules("custom_st.Transformer", "Pooling"), "custom_st.Transformer"),
         ("modules.json", modules("Transformer", "Pooling", path=".."), "inside the checkpoint"),
         (TRANSFORMER, {"query_length": 32}, "query_length"),
@@ -262,3 +322,21 @@ def test_any_value_in_those_files_is_read_or_refused(tmp_path, data, value):
         assert read_activation(tmp_path) in (None, "Tanh")
         stored = read_pooling(tmp_path)
         assert stored is None or stored.mode in ("first", "last", "mean")
+
+
+@given(data=st.data(), value=json_values)
+def test_any_value_in_a_dense_or_logit_score_module_is_read_or_refused(tmp_path, data, value):
+    pooling.write_modules(tmp_path, "mean", more=["Dense"])
+    dense = dict(pooling.DENSE["bert-dense"][1])
+    score = {"true_token_id": 1, "false_token_id": 0, "module_input_name": "causal_logits"}
+    container, key = data.draw(st.sampled_from([*_places(dense), *_places(score)]))
+    container[key] = value
+    write_json(tmp_path / "2_Dense/config.json", dense)
+    with contextlib.suppress(CheckpointError):
+        (read,) = read_pooling(tmp_path).dense
+        assert min(read.in_features, read.out_features) > 0
+    write_json(tmp_path / "config.json", {"architectures": ["Qwen3ForCausalLM"]})
+    write_json(tmp_path / "modules.json", modules("Transformer", "LogitScore", path="score"))
+    write_json(tmp_path / "score/config.json", score)
+    with contextlib.suppress(CheckpointError):
+        assert stored_overrides(tmp_path)["label_token_ids"][0] >= 0

@@ -5,6 +5,7 @@ import json
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests.support.models import checkpoints, reference
 
@@ -23,6 +24,7 @@ _ROBERTA = {**_ENCODER, "type_vocab_size": 1, "pad_token_id": 1}
 # The class, its config, and sentence-transformers' pooling and normalizing.
 TINY = {
     "bert": ("BertModel", _ENCODER, ("mean", True)),
+    "bert-dense": ("BertModel", _ENCODER, ("mean", True)),
     "bert-for-masks": ("BertForMaskedLM", _ENCODER, None),
     "bert-classifier": ("BertForSequenceClassification", {**_ENCODER, "num_labels": 3}, None),
     "roberta-for-masks": ("RobertaForMaskedLM", _ROBERTA, ("mean", False)),
@@ -40,6 +42,19 @@ TINY = {
     "qwen3-classifier": ("Qwen3ForSequenceClassification", _DECODER, None),
     "qwen3-reranker": ("Qwen3ForSequenceClassification", {**_PADDED, "num_labels": 1}, None),
     "qwen2-classifier-both-ways": ("Qwen2ForSequenceClassification", {**_PADDED, "is_causal": False}, None),
+}
+# sentence-transformers' Dense modules, each with its config.
+DENSE = {
+    "bert-dense": [
+        {"in_features": 72, "out_features": 40, "activation_function": "torch.nn.modules.activation.Tanh"},
+        {
+            "in_features": 40,
+            "out_features": 24,
+            "bias": False,
+            "activation_function": "torch.nn.modules.linear.Identity",
+            "use_residual": True,
+        },
+    ]
 }
 # One holds RoBERTa's padding token, and the last fills RoBERTa's table of positions.
 INPUTS = [[5], [7, 1, 1, 9, 4], *(checkpoints.prompt(length, seed=length) for length in (9, 70, 33, 128))]
@@ -66,8 +81,29 @@ def save(name, folder):
     words = tokenizers.models.WordLevel({str(token): token for token in range(checkpoints.VOCABULARY)}, unk_token="0")
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words)).save_pretrained(folder)
     if pooling:
-        write_modules(folder, *pooling)
+        write_modules(folder, *pooling, more=["Dense"] * len(DENSE.get(name, ())))
+    for index, config in enumerate(DENSE.get(name, ()), start=2):
+        _save_dense(folder / f"{index}_Dense", config)
     return folder
+
+
+def _save_dense(folder, config):
+    shape = (config["out_features"], config["in_features"])
+    shapes = {"linear.weight": shape}
+    if config.get("bias", True):
+        shapes["linear.bias"] = shape[:1]
+    if config.get("use_residual"):
+        shapes["residual.weight"] = shape
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file({name: 0.2 * torch.randn(shape) for name, shape in shapes.items()}, folder / "model.safetensors")
+
+
+def _through_dense(folder, config, x):
+    weights = load_file(folder / "model.safetensors")
+    activation = getattr(torch.nn, config["activation_function"].rpartition(".")[2])()
+    out = activation(weights["linear.weight"] @ x + weights.get("linear.bias", 0))
+    return out + weights["residual.weight"] @ x if config.get("use_residual") else out
 
 
 def write_modules(folder, mode, normalize=True, more=()):
@@ -102,6 +138,8 @@ def expected(name, folder, inputs=INPUTS, token_types=None, model=None):
             continue
         hidden = model.base_model(**given).last_hidden_state[0]
         pooled = {"cls": hidden[0], "mean": hidden.mean(0), "lasttoken": hidden[-1]}[mode]
+        for number, config in enumerate(DENSE.get(name, ()), start=2):
+            pooled = _through_dense(folder / f"{number}_Dense", config, pooled)
         rows.append(pooled / pooled.norm() if normalize else pooled)
     return torch.stack(rows)
 

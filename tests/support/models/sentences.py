@@ -10,7 +10,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from tests.support.models import checkpoints, pooling
+from tests.support.models import checkpoints, pooling, reference
 
 _SPECIAL = ["<unk>", "<pad>", "<s>", "</s>", "<SYSTEM>", "<USER>", "<QUERY>", "<DOCUMENT>", "<DONE>", "<ANSWER>"]
 # ATOM and the library each probe a template with some of the single characters.
@@ -153,3 +153,41 @@ def expected_similarity(name, folder):
     first, second = expected(name, folder, TEXT, OTHER_TEXT)
     is_dot = CASES[name].settings["similarity_fn_name"] == "dot"
     return torch.stack([first @ second if is_dot else -(first - second).norm()])
+
+
+# As vLLM documents them for Qwen3-Reranker, with this tokenizer's words for "no" and "yes".
+RERANKER_OVERRIDES = {
+    "architectures": ["Qwen3ForSequenceClassification"],
+    "classifier_from_token": ["0", "1"],
+    "is_original_qwen3_reranker": True,
+}
+
+
+def save_answering_reranker(folder, name="qwen3", as_cross_encoder=True, **changes):
+    """A model that generates, and whose score is its logit for "1" less that for "0"."""
+    checkpoints.random_model(name, **changes).save_pretrained(folder)
+    save_tokenizer(folder, ends=False)
+    if not as_cross_encoder:
+        return folder
+    kinds = {"": "base.modules.transformer.Transformer", "1_LogitScore": "cross_encoder.modules.logit_score.LogitScore"}
+    modules = [
+        {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.{kind}"}
+        for index, (path, kind) in enumerate(kinds.items())
+    ]
+    write_json(folder / "modules.json", modules)
+    false_id, true_id = token_ids("0 1")
+    write_json(folder / "1_LogitScore/config.json", {"true_token_id": true_id, "false_token_id": false_id})
+    settings = transformer_settings("text-generation", **_CHAT) | {"module_output_name": "causal_logits"}
+    write_json(folder / "sentence_bert_config.json", settings)
+    model = {"model_type": "CrossEncoder", "activation_fn": "torch.nn.modules.linear.Identity"}
+    write_json(folder / "config_sentence_transformers.json", model)
+    return folder
+
+
+ANSWERED_CHAT = "<QUERY> a Kettle boils <DONE> <DOCUMENT> water <DONE> <ANSWER>"
+"""What such a CrossEncoder makes of TEXT and OTHER_TEXT."""
+
+
+def expected_answer(folder, tokens):
+    no, yes = reference.logits(folder, token_ids(tokens))[-1, token_ids("0 1")]
+    return (yes - no)[None]

@@ -16,7 +16,7 @@ from torch.nn import functional
 from atom_core.checkpoint.sentence_transformers.pooling import Pooling
 from atom_core.comparison import relative_error
 from atom_core.kernels.sampling import SamplingKernels
-from atom_core.layers.pooling import pool
+from atom_core.layers.pooling import DenseModules, pool
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.sampling import Sampling
 from atom_core.standalone.guest import hidden_states
@@ -154,6 +154,7 @@ def find_pooled_fault(
         expected = pooling.activate(model.classifier(expected))
     else:
         given = functional.normalize(given)
+        expected = DenseModules(model.context, model.hidden_size, pooling.dense).load()(expected)
         expected = functional.normalize(expected[:, : given.shape[1]])
     error = float(relative_error(given, expected))
     if error > (bound := _bound(torch.finfo(model.context.dtype).eps, model.context.dtype)):

@@ -52,6 +52,7 @@ _OF_THE_HOST = {
     "is_matryoshka",
     "matryoshka_dimensions",
     "problem_type",
+    "use_sep_token",
     "num_nextn_predict_layers",
     "mtp_num_hidden_layers",
 }

@@ -11,6 +11,7 @@ import torch
 
 from atom_core import registry
 from atom_core.backbone import Backbone
+from atom_core.checkpoint import token_labels
 from atom_core.checkpoint.config import FORMAT_KEYS, Config
 from atom_core.checkpoint.files import locate, refuse_lora
 from atom_core.checkpoint.formats.quantization_config import read_weight_format
@@ -26,6 +27,7 @@ from atom_core.checkpoint.transformers_classes import find_row
 from atom_core.errors import CheckpointError, UnsupportedError, cannot_load
 from atom_core.hosting import overrides
 from atom_core.kernels import features
+from atom_core.layers.pooling import DenseModules
 from atom_core.models.base.language_model import LanguageModel
 
 _SCREENED = "atom_screened"
@@ -104,7 +106,7 @@ class Source:
         if on_gpu and model.lacks_vision_encoder:
             raise UnsupportedError("ATOM would serve this model without its images, so it does that only on a CPU.")
         if model.context.task != "generate":
-            self.pooling(model)
+            DenseModules(model.context, model.hidden_size, self.pooling(model).dense)
             self.text_settings()
         if self.random_weights:
             return StoredBytes()
@@ -124,6 +126,21 @@ class Source:
         if settings.template and "chat_template" not in settings.template.options:
             require_chat_template(folder)
         return settings
+
+    def with_token_labels(self, given: Any, *, pools: bool, tokenizer: str | None = None) -> Any:
+        """A user's overrides, with those that make a classifier of a decoder that answers with a token.
+
+        A checkpoint that was saved as a CrossEncoder becomes one only if the host `pools`, since it can also generate.
+        """
+        if not isinstance(given, Mapping):  # a function
+            return given
+        if token_labels.NAMED_TOKENS in given:
+            from transformers import AutoTokenizer
+
+            folder = self.folder(weights=False, tokenizer=not tokenizer)
+            vocabulary = AutoTokenizer.from_pretrained(tokenizer or folder, token=self.token, trust_remote_code=False)
+            return token_labels.with_token_ids(given, folder, vocabulary.get_vocab())
+        return {**token_labels.stored_overrides(self.folder(weights=False)), **given} if pools else given
 
     def load(self, model: LanguageModel) -> None:
         if self.random_weights:

@@ -16,7 +16,7 @@ from atom_core.kernels.matrix import Matrix
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.linear import Linear
 
-_TABLE = "model.embed_tokens.weight"
+TABLE = "model.embed_tokens.weight"
 
 Allocate = Callable[..., Tensor]
 """Gives float32 memory of the shape that it is called with."""
@@ -101,7 +101,7 @@ class LMHead(Linear):
         self._tied_to = [embedding]
 
     def claim(self, claims: Claims, path: str) -> Binder | None:
-        if not self._tied_to or stored_name(claims, f"{path}.weight") or not is_quantized(claims, _TABLE):
+        if not self._tied_to or stored_name(claims, f"{path}.weight") or not is_quantized(claims, TABLE):
             return super().claim(claims, path)
 
         def bind(fetch: Fetch) -> None:

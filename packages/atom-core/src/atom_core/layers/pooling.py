@@ -2,14 +2,23 @@
 
 import itertools
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
+from atom_core.checkpoint.claims import Claims, Fetch
 from atom_core.checkpoint.config import Config
-from atom_core.checkpoint.sentence_transformers.pooling import Mode
+from atom_core.checkpoint.matrices import claim_matrix, stored_name
+from atom_core.checkpoint.plan import Binder, Loadable, plan_load
+from atom_core.checkpoint.sentence_transformers.dense import Dense
+from atom_core.checkpoint.sentence_transformers.pooling import Mode, apply_activation
+from atom_core.checkpoint.token_labels import BASELINE_ID, LABEL_IDS
+from atom_core.errors import cannot_load
 from atom_core.layers.context import Context
-from atom_core.layers.linear import Linear
+from atom_core.layers.embedding import TABLE
+from atom_core.layers.linear import Linear, MergedLinear
 from atom_core.runtime.step import Step
 
 
@@ -22,27 +31,11 @@ def pool(hidden: Tensor, lengths: Sequence[int], mode: Mode) -> Tensor:
 
 
 class Classifier(nn.Module):
-    """A logit for each label. An encoder's `has_dense` layer first, with a tanh, and a bias in both.
+    """Turns pooled hidden states into float32 logits, [sequences, labels]."""
 
-    A decoder's reads the last token that is not padding.
-    """
-
-    def __init__(self, config: Config, context: Context, *, has_dense: bool) -> None:
-        super().__init__()
-        hidden_size = config.integer("hidden_size")
-        num_labels = len(config.section("id2label").values) or config.integer("num_labels", 2)
-        self.context = context
-        self.num_labels = num_labels
-        skips_padding = not has_dense and config.has("pad_token_id")
-        self.padding_id = config.integer("pad_token_id", minimum=-1) if skips_padding else None
-        self.dense = Linear(hidden_size, hidden_size, bias=True, min_bits=16) if has_dense else None
-        self.out_proj = Linear(hidden_size, num_labels, bias=has_dense, min_bits=16)
-
-    def forward(self, pooled: Tensor) -> Tensor:
-        """float32 [sequences, labels]."""
-        if self.dense:
-            pooled = self._project(pooled, self.dense).tanh()
-        return self._project(pooled, self.out_proj)
+    num_labels: int
+    padding_id: int | None = None
+    """If it has one, it reads the last token that is not this."""
 
     def pass_over_padding(self, hidden: Tensor, step: Step) -> None:
         """In a step of whole inputs, gives each one's last row the hidden state of its last token that is not padding.
@@ -58,8 +51,118 @@ class Classifier(nn.Module):
             if last < end - 1:
                 hidden[end - 1] = hidden[last]
 
-    def _project(self, x: Tensor, linear: Linear) -> Tensor:
-        out = torch.empty(len(x), linear.out_features, dtype=torch.float32, device=x.device)
-        self.context.kernels.linear(out, x, linear.matrices)
-        # A tanh or a sigmoid would hide an overflow.
-        return out.where(out.isfinite(), torch.nan)
+
+class LinearClassifier(Classifier):
+    """One with weights of its own. An encoder's `has_dense` layer first, with a tanh, and a bias in both."""
+
+    def __init__(self, config: Config, context: Context, *, has_dense: bool) -> None:
+        super().__init__()
+        hidden_size = config.integer("hidden_size")
+        num_labels = len(config.section("id2label").values) or config.integer("num_labels", 2)
+        self.context = context
+        self.num_labels = num_labels
+        skips_padding = not has_dense and config.has("pad_token_id")
+        self.padding_id = config.integer("pad_token_id", minimum=-1) if skips_padding else None
+        self.dense = Linear(hidden_size, hidden_size, bias=True, min_bits=16) if has_dense else None
+        self.out_proj = Linear(hidden_size, num_labels, bias=has_dense, min_bits=16)
+
+    def forward(self, pooled: Tensor) -> Tensor:
+        if self.dense:
+            pooled = _project(self.context, pooled, self.dense).tanh()
+        return _project(self.context, pooled, self.out_proj)
+
+
+class TokenClassifier(Classifier):
+    """Each label's logit is that of a token, less that of any baseline token. `cap` is the output layer's."""
+
+    def __init__(self, config: Config, context: Context, *, tied: bool, cap: float) -> None:
+        super().__init__()
+        label_ids = config.integers(LABEL_IDS)
+        baseline_ids = [config.integer(BASELINE_ID, minimum=0)] if config.has(BASELINE_ID) else []
+        vocab_size = config.integer("vocab_size")
+        if not label_ids or max(label_ids + baseline_ids) >= vocab_size:
+            raise cannot_load(
+                f"it is to score the tokens {label_ids + baseline_ids!s:.200}, and has only {vocab_size}",
+                "Check that the tokenizer and any LogitScore module are this model's.",
+            )
+        self.context = context
+        self.num_labels = config.integer("num_labels", len(label_ids))
+        if self.num_labels != len(label_ids):
+            raise config.invalid("num_labels", f"its tokens make {len(label_ids)} labels")
+        self._has_baseline = bool(baseline_ids)
+        self._cap = cap
+        self.rows = _OutputRows(config.integer("hidden_size"), vocab_size, label_ids + baseline_ids, tied)
+
+    def forward(self, pooled: Tensor) -> Tensor:
+        logits = _project(self.context, pooled, self.rows)
+        if self._cap:
+            logits = self._cap * (logits / self._cap).tanh()
+        return logits[:, :-1] - logits[:, -1:] if self._has_baseline else logits
+
+
+class _OutputRows(MergedLinear):
+    """Some tokens' rows of the output layer. Every rank keeps them all."""
+
+    def __init__(self, hidden_size: int, vocab_size: int, token_ids: Sequence[int], tied: bool) -> None:
+        super().__init__(hidden_size, vocab_size, [range(token, token + 1) for token in token_ids])
+        self.min_bits = 16
+        self._tied = tied
+
+    def claim(self, claims: Claims, path: str) -> Binder:
+        own = "lm_head.weight"
+        stem = TABLE if self._tied and not stored_name(claims, own) else own
+        stored = claim_matrix(claims, stem, tuple(self.weight.shape), bias=None)
+
+        def bind(fetch: Fetch) -> None:
+            (self._stored,) = stored.bind(fetch)
+
+        return bind
+
+
+class DenseModules(nn.Module):
+    """An embedder's, in order. Each has a file of its own, whose header is checked here. With none, nothing changes."""
+
+    def __init__(self, context: Context, hidden_size: int, modules: Sequence[Dense]) -> None:
+        super().__init__()
+        self._context = context
+        self._plans = []
+        size = hidden_size
+        for dense in modules:
+            if dense.in_features != size:
+                raise cannot_load(f"{dense.folder} takes {dense.in_features} numbers, and would be given {size}")
+            self._plans.append(plan_load(_DenseLayer(context, dense), Path(dense.folder)))
+            size = dense.out_features
+
+    def load(self) -> Self:
+        for plan in self._plans:
+            plan.bind(self._context.device)
+        return self
+
+    def forward(self, embeddings: Tensor) -> Tensor:
+        for plan in self._plans:
+            embeddings = plan.model(embeddings)
+        return embeddings
+
+
+class _DenseLayer(Loadable):
+    def __init__(self, context: Context, dense: Dense) -> None:
+        super().__init__()
+        self.kernels = context.kernels
+        self._context = context
+        self._dense = dense
+        self.linear = Linear(dense.in_features, dense.out_features, bias=dense.bias, min_bits=16)
+        is_resized = dense.residual and dense.in_features != dense.out_features
+        self.residual = Linear(dense.in_features, dense.out_features, min_bits=16) if is_resized else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = apply_activation(self._dense.activation, _project(self._context, x, self.linear))
+        if self._dense.residual:
+            out += _project(self._context, x, self.residual) if self.residual else x
+        return out.fill_(torch.nan) if self.files.damage() else out
+
+
+def _project(context: Context, x: Tensor, linear: Linear) -> Tensor:
+    out = torch.empty(len(x), linear.local_out_features, dtype=torch.float32, device=x.device)
+    context.kernels.linear(out, x, linear.matrices)
+    # A tanh or a sigmoid would hide an overflow.
+    return out.where(out.isfinite(), torch.nan)

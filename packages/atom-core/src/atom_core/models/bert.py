@@ -11,7 +11,7 @@ from atom_core.checkpoint.gguf.restoring import change_each, matching, reshaped
 from atom_core.errors import cannot_load
 from atom_core.layers.context import Context
 from atom_core.layers.encoder import Encoder
-from atom_core.layers.pooling import Classifier
+from atom_core.layers.pooling import Classifier, LinearClassifier
 from atom_core.models.base.language_model import LanguageModel
 
 
@@ -58,7 +58,7 @@ class Bert(LanguageModel):
         return Encoder(config, context)
 
     def build_classifier(self, config: Config, context: Context) -> Classifier:
-        return Classifier(config, context, has_dense=True)
+        return LinearClassifier(config, context, has_dense=True)
 
     def unused_tensors(self, config: Config) -> list[str]:
         """Two constant buffers, the heads of pretraining, and the pooler where no classifier follows it."""

@@ -13,9 +13,10 @@ from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import locate
 from atom_core.checkpoint.plan import plan_load
 from atom_core.checkpoint.sentence_transformers.pooling import declares_pooling
+from atom_core.checkpoint.token_labels import stored_overrides
 from atom_core.checkpoint.transformers_classes import find_row
 from atom_core.decoding.batches import Chunk
-from atom_core.layers.pooling import pool
+from atom_core.layers.pooling import DenseModules, pool
 from atom_core.standalone.pages import PagePool
 
 
@@ -29,8 +30,10 @@ class PooledRunner:
 
     def __init__(self, model: str | Path, dtype: torch.dtype, backbone: Backbone | None = None) -> None:
         folder = locate(model)
-        self.model = replace(backbone or Backbone(), pools=True).build(Config.read(folder), dtype)
+        config = Config.read(folder).with_values(stored_overrides(folder))
+        self.model = replace(backbone or Backbone(), pools=True).build(config, dtype)
         self.pooling = self.model.pooling_in(folder)
+        self._dense = DenseModules(self.model.context, self.model.hidden_size, self.pooling.dense).load()
         plan_load(self.model, folder).bind(self.model.context.device)
 
     @torch.inference_mode()
@@ -51,6 +54,6 @@ class PooledRunner:
 
     def embeddings(self, hidden: Tensor, lengths: Sequence[int]) -> Tensor:
         """From the hidden states of inputs that lie end to end."""
-        pooled = pool(hidden, lengths, self.pooling.mode)
+        pooled = self._dense(pool(hidden, lengths, self.pooling.mode))
         embeddings = functional.normalize(pooled) if self.pooling.normalize else pooled
         return embeddings[:, : self.pooling.dimensions]

@@ -17,7 +17,7 @@ from torch.nn import functional
 from atom_core.checkpoint.sentence_transformers.pooling import Pooling
 from atom_core.errors import UnsupportedError
 from atom_core.hosting.images import grids_in
-from atom_core.layers.pooling import pool
+from atom_core.layers.pooling import DenseModules, pool
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.budget import logit_rows
 from atom_core.runtime.lora import LoraRun
@@ -62,6 +62,7 @@ class _Pooler:
     def __init__(self, core: LanguageModel, pooling: Pooling) -> None:
         self._core = core
         self._pooling = pooling
+        self._dense = DenseModules(core.context, core.hidden_size, pooling.dense).load()
 
     def __call__(self, hidden: Tensor, forward_batch: Any) -> Tensor | list[Tensor]:
         pooled = pool(hidden, query_lengths(forward_batch), self._pooling.mode)
@@ -69,6 +70,7 @@ class _Pooler:
             scores = self._pooling.activate(self._core.classifier(pooled))
             # In the forms that SGLang's own decoders and cross-encoders give.
             return scores if self._core.is_causal else scores.squeeze(-1)
+        pooled = self._dense(pooled)
         if forward_batch.dimensions is None:
             return self._normalized(pooled)
         return [self._normalized(row[:size]) for row, size in zip(pooled, forward_batch.dimensions, strict=True)]

@@ -13,6 +13,7 @@ from vllm.v1.pool.late_interaction_runner import LateInteractionRunner
 from vllm.v1.pool.metadata import PoolingMetadata, PoolingStates
 
 from atom_core.decoding.request import Work
+from atom_core.layers.pooling import DenseModules
 from atom_core.models.base.language_model import LanguageModel
 from atom_vllm.translation import checkpoint
 
@@ -76,8 +77,10 @@ def build_pooler(vllm_config: Any, core: LanguageModel) -> Any:
             activation = pooling.activate if pooling.activation else None
             pooler = pooler_for_classify(config, classifier=core.classifier, act_fn=activation)
             return DispatchPooler({"classify": pooler})
-        if pooling.dimensions is None:
-            return DispatchPooler.for_embedding(config)
-        pooler = _CutEmbeddings.for_embedding(config)
+        pooler = (DispatchPooler if pooling.dimensions is None else _CutEmbeddings).for_embedding(config)
     pooler.dimensions = pooling.dimensions
+    if pooling.dense:  # vLLM's own reading of them knows no residual, and passes over any that it fails to load
+        dense = DenseModules(core.context, core.hidden_size, pooling.dense).load()
+        for of_task in pooler.poolers_by_task.values():
+            of_task.head.projector = dense
     return pooler

@@ -9,6 +9,10 @@ from atom_core.checkpoint.json_files import read_json, read_json_list
 from atom_core.checkpoint.names import CONFIG, MODULES
 from atom_core.errors import CheckpointError, cannot_load
 
+ON_EMBEDDINGS = dict.fromkeys(("module_input_name", "module_output_name"), ("sentence_embedding",))
+"""The settings of a module that changes the pooled embedding, and nothing else."""
+
+_ACTIVATIONS = ("Identity", "Sigmoid", "Tanh", "ReLU", "GELU", "SiLU", "Softplus", "LogSigmoid", "Softmax")
 _MODEL_SETTINGS = "config_sentence_transformers.json"
 _MODEL_KEYS = (
     "model_type",
@@ -71,6 +75,16 @@ def read_transformer_settings(folder: Path) -> Config:
     names = sorted(file.name for file in folder.glob("sentence_*_config.json"))
     usual = "sentence_bert_config.json"
     return read_optional(folder, usual if usual in names or not names else names[0])
+
+
+def read_activation_name(config: Config, key: str) -> str | None:
+    """The class in torch.nn that the key names, if it is there."""
+    if not config.has(key):
+        return None
+    package, _, name = config.text(key).rpartition(".")
+    if not package.startswith("torch.nn") or name not in _ACTIVATIONS:
+        raise lacks(f"{config.text(key):.200} as {config.where(key)}")
+    return name
 
 
 def require_values(config: Config, supported: Mapping[str, Sequence[Any]]) -> None:

@@ -1,5 +1,6 @@
 """Reads how a model's hidden states become an embedding or scores, as sentence-transformers saves it."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +11,12 @@ from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.names import CONFIG, MODULES
+from atom_core.checkpoint.sentence_transformers.dense import Dense, read_dense
 from atom_core.checkpoint.sentence_transformers.files import (
+    ON_EMBEDDINGS,
     kind_of,
     lacks,
+    read_activation_name,
     read_model_settings,
     read_module_settings,
     read_modules,
@@ -30,9 +34,9 @@ _MODES: dict[str, Mode] = {"cls": "first", "lasttoken": "last", "mean": "mean"}
 _OLD_SPELLINGS = {"cls_token": "cls", "mean_tokens": "mean"}
 _MODE_PREFIX = "pooling_mode_"
 _POOLING_KEYS = ("pooling_mode", "include_prompt", "embedding_dimension", "word_embedding_dimension")
-_NORMALIZE_VALUES = dict.fromkeys(("module_input_name", "module_output_name"), ("sentence_embedding",))
 _SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
-_ACTIVATIONS = ("Identity", "Sigmoid", "Tanh", "ReLU", "GELU", "SiLU", "Softplus", "LogSigmoid", "Softmax")
+_MODULE_ORDERS = re.compile("Transformer(, LogitScore|, Pooling(, Dense)*(, Normalize)?)?")
+_SCORING_TASKS = ("sequence-classification", "text-generation")
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,8 @@ class Pooling:
     """The class in torch.nn that a classifier's files name for its logits."""
     padding_id: int | None = None
     """Of a causal classifier, which reads the last token that is not padding."""
+    dense: tuple[Dense, ...] = ()
+    """An embedding goes through these before it is normalized."""
 
     def compare(self, first: Tensor, second: Tensor) -> Tensor:
         """How alike two embeddings are. A distance counts as its negative."""
@@ -63,10 +69,7 @@ class Pooling:
 
     def activate(self, logits: Tensor) -> Tensor:
         """A classifier's scores."""
-        if self.activation == "Softmax":
-            return logits.softmax(-1)
-        scores: Tensor = getattr(nn, self.activation or "Identity")()(logits)
-        return scores
+        return apply_activation(self.activation or "Identity", logits)
 
     def unpadded_length(self, token_ids: Sequence[int]) -> int:
         """Without the padding at the input's end, which no earlier token can see. One token always stays."""
@@ -74,6 +77,12 @@ class Pooling:
         while length > 1 and token_ids[length - 1] == self.padding_id:
             length -= 1
         return length
+
+
+def apply_activation(name: str, values: Tensor) -> Tensor:
+    """`name` is a class in torch.nn."""
+    result: Tensor = values.softmax(-1) if name == "Softmax" else getattr(nn, name)()(values)
+    return result
 
 
 def declares_pooling(folder: Path) -> bool:
@@ -87,16 +96,19 @@ def read_pooling(folder: Path) -> Pooling | None:
     if not modules:
         return None
     kinds = list(map(kind_of, modules))
-    if kinds not in (["Transformer"], ["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
-        raise lacks(f"the modules {', '.join(kinds):.200}, and ATOM runs only Transformer, Pooling and Normalize")
+    if not _MODULE_ORDERS.fullmatch(order := ", ".join(kinds)):
+        raise lacks(
+            f"the modules {order:.200}, and after a Transformer ATOM runs only Pooling, Dense and Normalize, "
+            "or else LogitScore"
+        )
     if path := modules[0].text("path", ""):
         raise lacks(f"its transformer in the folder {path:.200}")
     if "Pooling" not in kinds:
         return None
-    for module in modules[2:]:
-        normalizing = read_module_settings(folder, module, required=False)
-        refuse_other_keys(normalizing, _NORMALIZE_VALUES)
-        require_values(normalizing, _NORMALIZE_VALUES)
+    if "Normalize" in kinds:
+        normalizing = read_module_settings(folder, modules[-1], required=False)
+        refuse_other_keys(normalizing, ON_EMBEDDINGS)
+        require_values(normalizing, ON_EMBEDDINGS)
     model = read_model_settings(folder)
     require_values(model, {"similarity_fn_name": _SIMILARITIES})
     return Pooling(
@@ -105,6 +117,7 @@ def read_pooling(folder: Path) -> Pooling | None:
         max_length=read_text_settings(folder).max_length,
         dimensions=model.integer("truncate_dim") if model.has("truncate_dim") else None,
         similarity=model.text("similarity_fn_name", "cosine"),
+        dense=tuple(read_dense(folder, module) for module in modules if kind_of(module) == "Dense"),
     )
 
 
@@ -112,7 +125,7 @@ def check_task(folder: Path, classifies: bool) -> None:
     """Raises if the files are for the other one of embedding and classifying than the architecture is."""
     transformer = read_transformer_settings(folder)
     is_cross_encoder = read_model_settings(folder).values.get("model_type") == "CrossEncoder"
-    is_for_scores = is_cross_encoder or transformer.values.get("transformer_task") == "sequence-classification"
+    is_for_scores = is_cross_encoder or transformer.values.get("transformer_task") in _SCORING_TASKS
     if is_for_scores and not classifies:
         raise lacks("the scores of a CrossEncoder, from an architecture that has no classifier")
     if classifies and declares_pooling(folder):
@@ -130,13 +143,7 @@ def read_activation(folder: Path) -> str | None:
         (config.section("sentence_transformers"), "activation_fn"),
         (config, "sbert_ce_default_activation_function"),
     )
-    for place, key in places:
-        if place.has(key):
-            package, _, name = place.text(key).rpartition(".")
-            if not package.startswith("torch.nn") or name not in _ACTIVATIONS:
-                raise lacks(f"{place.text(key):.200} as {place.where(key)}")
-            return name
-    return None
+    return next((read_activation_name(place, key) for place, key in places if place.has(key)), None)
 
 
 def _read_mode(config: Config) -> Mode:

@@ -25,6 +25,7 @@ _TOKENIZER_CONFIG = "tokenizer_config.json"
 _OUTPUTS = {
     "feature-extraction": ("last_hidden_state", "token_embeddings"),
     "sequence-classification": ("logits", "scores"),
+    "text-generation": ("logits", "causal_logits"),
 }
 # Arguments for loading, under their old and their new names, and those of them that ATOM honours or has no need of.
 _LOADING = {

@@ -12,6 +12,7 @@ from atom_core.checkpoint.formats.quantization_config import read_weight_format
 from atom_core.checkpoint.plan import Loadable, replace_parts
 from atom_core.checkpoint.sentence_transformers.pooling import Mode, Pooling, check_task, read_activation, read_pooling
 from atom_core.checkpoint.sentence_transformers.text_settings import read_text_settings
+from atom_core.checkpoint.token_labels import LABEL_IDS
 from atom_core.errors import (
     NO_HEAD_REMEDY,
     NO_VISION_ENCODER,
@@ -26,7 +27,7 @@ from atom_core.layers.decoder import Decoder, Multipliers
 from atom_core.layers.draft import DraftHead
 from atom_core.layers.embedding import Embedding, LMHead
 from atom_core.layers.encoder import Encoder
-from atom_core.layers.pooling import Classifier
+from atom_core.layers.pooling import Classifier, LinearClassifier, TokenClassifier
 from atom_core.layers.vision.encoder import VisionEncoder
 from atom_core.models.base import skipped
 
@@ -149,7 +150,9 @@ class Family(Loadable):
         raise NotImplementedError
 
     def build_classifier(self, config: Config, context: Context) -> Classifier:
-        return Classifier(config, context, has_dense=False)
+        if config.has(LABEL_IDS):
+            return TokenClassifier(config, context, tied=self._tied, cap=self._logit_cap)
+        return LinearClassifier(config, context, has_dense=False)
 
     def build_vision_encoder(self, whole: Config, context: Context) -> VisionEncoder | None:
         return None
