@@ -40,6 +40,17 @@ def own_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setattr("atom_core.machine.cache_folder", lambda: folder)
 
 
+@pytest.fixture
+def hub(tmp_path_factory, monkeypatch):
+    """An empty hub on loopback, and an empty cache, in place of the real ones."""
+    from tests.support import hub
+
+    root = tmp_path_factory.mktemp("hub")
+    with hub.running(root / "repositories") as server:
+        hub.point_at(server, root / "cache", monkeypatch)
+        yield server
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """tiny(name) is the folder of a checkpoint from `checkpoints.TINY`. Copy it before changing it."""

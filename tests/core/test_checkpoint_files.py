@@ -96,7 +96,7 @@ def _header(entry):
     ("change", "message"),
     [
         (_renamed("pytorch_model.bin"), "pickle.*save_pretrained"),
-        (_renamed("model-Q4_0.gguf"), "GGUF, give the file itself.*model-Q4_0.gguf"),
+        (_renamed("model-Q4_0.gguf"), "model-Q4_0.gguf.*not a GGUF file"),
         (_renamed("model.safetensors.incomplete"), "download"),
         (_renamed("model-00001-of-00002.safetensors"), "lacks model-00002-of-00002.safetensors"),
         (_renamed("consolidated.safetensors"), "Mistral's own format.*transformers' format"),

@@ -51,6 +51,18 @@ def test_the_advice_for_remote_code_works(tmp_path):
         assert_close(llm.embed([sentences.TEXT]), expected)
 
 
+@pytest.mark.parametrize("as_cross_encoder", slow_except([per_host(vllm=False, sglang=True)], [False, True]))
+def test_a_reranker_that_answers_with_a_token(tmp_path, as_cross_encoder):
+    sentences.save_answering_reranker(tmp_path, as_cross_encoder=as_cross_encoder, tie_word_embeddings=True)
+    overrides = None if as_cross_encoder else sentences.RERANKER_OVERRIDES
+    flags = {"vllm": {"runner": "pooling"}, "sglang": {"is_embedding": True}}
+    with host.engine(tmp_path, tokenizer=True, context_length=None, overrides=overrides, **flags) as llm:
+        scores = torch.as_tensor(llm.score(f"{sentences.TEXT} ", [sentences.OTHER_TEXT])).flatten()
+    tokens = sentences.ANSWERED_CHAT if as_cross_encoder else f"{sentences.TEXT} {sentences.OTHER_TEXT}"
+    expected = sentences.expected_answer(tmp_path, tokens)
+    assert_close(scores, expected.sigmoid() if HOST == "vllm" and not as_cross_encoder else expected)
+
+
 @pytest.mark.parametrize("model", slow_except(pooling.EMBEDDERS[:1], pooling.EMBEDDERS))
 def test_a_real_embedder(model):
     with host.engine(model, tokenizer=True, **_OWN_SIZES) as llm:

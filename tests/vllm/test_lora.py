@@ -46,7 +46,7 @@ def test_an_adapter_that_changes_harms_no_other_request(tiny, tmp_path, monkeypa
     old, new = (adapters.save(base, tmp_path / str(seed), "varied", seed) for seed in range(2))
     (expected_old,), (expected_new,) = (reference.greedy(one.merged, [IDS], 60) for one in (old, new))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("atom_core.checkpoint.files._download", lambda *_: pytest.fail("asked the hub"))
+    monkeypatch.setattr("atom_core.checkpoint.hub._listing", lambda *_: pytest.fail("asked the hub"))
     tuned = LoRARequest("tuned", 1, "adapters/tuned")
 
     def publish(version):

@@ -18,7 +18,6 @@ from atom_sglang.names import host_name
 from atom_sglang.translation import (
     cache_size,
     checkpoint,
-    gguf,
     hidden_states,
     long_context,
     lora,
@@ -26,6 +25,7 @@ from atom_sglang.translation import (
     penalties,
     pools,
     seeds,
+    source,
     steps,
     tool_calls,
 )
@@ -180,7 +180,9 @@ def host_steps() -> Iterator[Patch]:
 
 
 def _cpu() -> Iterator[Patch]:
-    yield from _entrances(gguf.substitute_folder)
+    yield from _entrances(source.restate)
+    target = f"{_SRT}.arg_groups.validation_hook:is_runai_obj_uri"
+    yield Patch(target, source.allow_colon, "serves a model under a name such as ORG/REPO:Q4_K_M", essential=False)
     reason = "runs each decode in ATOM's loop, and chooses every token there"
     yield Patch(f"{_SCHEDULER}.init_model_worker", steps.attach, reason)
     yield Patch(f"{_SRT}.managers.tp_worker:TpModelWorker.forward_batch_generation", steps.run, reason)

@@ -47,8 +47,12 @@ def apply_to_runner() -> None:
 
 
 def _of_arguments() -> Iterator[Patch]:
+    from huggingface_hub import constants
+
     from atom_vllm.guards import arguments
 
+    if constants.HF_HUB_OFFLINE:  # vLLM calls it only then
+        yield _optional("vllm.engine.arg_utils:get_model_path", arguments.keep_tagged_name, "keeps a GGUF model's tag")
     yield Patch("vllm.config.model:get_config", arguments.screen_config, "lets the core judge config.json first")
     yield Patch(f"{_ARGUMENTS}.create_engine_config", arguments.screen_arguments, "refuses unsupported options")
     yield Patch(f"{_ARGUMENTS}.create_model_config", arguments.screen_model, "hands GGUF and drafts to the core")

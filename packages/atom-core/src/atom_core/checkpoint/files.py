@@ -1,12 +1,13 @@
 """Finds a checkpoint's folder, and the files in it that hold the weights."""
 
-import functools
+import glob
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from atom_core.checkpoint import limits
+from atom_core.checkpoint import gguf_names, limits
+from atom_core.checkpoint.hub import Repository, is_repository_name
 from atom_core.checkpoint.json_files import opened, read_json, too_large
 from atom_core.checkpoint.names import (
     CONFIG,
@@ -30,7 +31,13 @@ FORMAT_FILES = {
 }
 """Files that declare a weight format beside config.json, and the format's name where they give none."""
 
-_POOLING = (MODULES, f"[0-9]_*/{CONFIG}", "sentence_*_config.json", "config_sentence_transformers.json")
+_POOLING = (
+    MODULES,
+    f"[0-9]_*/{CONFIG}",
+    f"[0-9]_Dense/{SINGLE_FILE}",
+    "sentence_*_config.json",
+    "config_sentence_transformers.json",
+)
 _MISTRAL_CONFIG = "params.json"
 _TOKENIZER = (
     "token*",
@@ -66,23 +73,16 @@ def locate(
     weights: bool = True,
     tokenizer: bool = False,
 ) -> Path:
-    """The folder `model`, one that stands for that GGUF file, or else the download of that hub repository."""
+    """The folder `model`, one that stands for the GGUF file that it names, or else that hub repository's download."""
+    if file := find_gguf(model, revision=revision, cache_dir=cache_dir, token=token):
+        from atom_core.checkpoint.gguf.folder import folder_for
+
+        return folder_for(file, tokenizer)
     path = Path(model).expanduser()
     if os.path.isdir(path):
         return path
-    if is_gguf(path):
-        from atom_core.checkpoint.gguf.folder import folder_for
 
-        return folder_for(path, tokenizer)
-    if os.path.exists(path):
-        raise cannot_load(f"{path} is a file", f"Give the folder that holds {CONFIG} and the weights, or a GGUF file.")
-    if path.suffix == ".gguf":
-        raise cannot_load(
-            f"there is no file {path}", "Check the path. A GGUF file on the hub must be downloaded first."
-        )
-    _require_hub_name(model)
-
-    download = functools.partial(_download, str(model), revision, cache_dir, token)
+    download = Repository(str(model), revision, cache_dir, token).download
     folder = download(CONFIG, GENERATION_CONFIG, INDEX, *FORMAT_FILES, *_POOLING, *_TOKENIZER if tokenizer else ())
     if not (folder / CONFIG).exists():
         folder = download(LORA_CONFIG, _MISTRAL_CONFIG)
@@ -98,7 +98,7 @@ def locate_lora(lora: str) -> Path:
     """The folder `lora`, or else the download of that hub repository."""
     folder = local_lora(lora)
     if folder is None:
-        return _download(lora, None, None, None, LORA_CONFIG, LORA_WEIGHTS)
+        return Repository(lora).download(LORA_CONFIG, LORA_WEIGHTS)
     if not os.path.isdir(folder):
         remedy = "Check the path. If you meant an adapter on the hub, fetch it with `hf download` and give its folder."
         raise cannot_load(f"{folder} is not a folder", remedy)
@@ -120,9 +120,60 @@ def local_lora(lora: str) -> Path | None:
     return path if lora.startswith(_PATH_STARTS) or lora.count("/") > 1 or is_in_a_folder else None
 
 
-def _require_hub_name(name: str | Path) -> None:
-    if str(name).startswith(_PATH_STARTS):
-        raise cannot_load(f"{Path(name).expanduser()} is not a folder", "Check the path.")
+def find_gguf(
+    model: str | Path, *, revision: str | None = None, cache_dir: str | None = None, token: str | bool | None = None
+) -> Path | None:
+    """The GGUF file that `model` names, which is downloaded if need be. None for another kind of checkpoint.
+
+    The name is a file, or else a folder or a hub repository, with a tag after a colon if that has several models.
+    """
+    if is_gguf(model):
+        return Path(model).expanduser()
+    place, tag = split_tag(str(model))
+    path = Path(place).expanduser()
+    if os.path.isdir(path):
+        files = _files_near(path)
+        is_gguf_folder = tag or gguf_names.are_gguf(files)
+        return path / gguf_names.choose(files, tag, place) if is_gguf_folder else None
+    if os.path.exists(path):
+        remedy = (
+            f"Leave out :{tag}." if tag else f"Give the folder that holds {CONFIG} and the weights, or a GGUF file."
+        )
+        raise cannot_load(f"{path} is a file", remedy)
+    _require_hub_name(place, tag)
+    if tag is None and "/" not in place:  # only the hub's oldest models have no owner, and none is GGUF
+        return None
+
+    repository = Repository(place, revision, cache_dir, token)
+    listing = repository.listing()
+    if not (tag or gguf_names.are_gguf(listing.files)):
+        return None
+    file = gguf_names.choose(listing.files, tag, place, is_cached_copy=listing.cached is not None)
+    return repository.download(*map(glob.escape, gguf_names.needed_files(listing.files, file))) / file
+
+
+def split_tag(model: str) -> tuple[str, str | None]:
+    """The two halves of a name such as ORG/REPO:Q4_K_M. The colon of an existing path or of a URL divides nothing."""
+    place, _, tag = model.rpartition(":")
+    has_tag = place and tag and not tag.startswith("/") and not os.path.exists(os.path.expanduser(model))
+    return (place, tag) if has_tag else (model, None)
+
+
+def _files_near(folder: Path) -> list[str]:
+    """A large model's quantizations each have a subfolder."""
+    paths = (*folder.glob("*"), *folder.glob(f"*/*{gguf_names.SUFFIX}"))
+    return [str(path.relative_to(folder)) for path in paths]
+
+
+def _require_hub_name(name: str, tag: str | None) -> None:
+    """A mistyped path is not sent to the hub."""
+    path = Path(name).expanduser()
+    if name.endswith(gguf_names.SUFFIX) and tag is None:
+        raise cannot_load(f"there is no file {path}", "Check the path. A file on the hub is named as ORG/REPO:FILE.")
+    if name.startswith(_PATH_STARTS):
+        raise cannot_load(f"{path} is not a folder", "Check the path.")
+    if not is_repository_name(name):
+        raise cannot_load(f"{name} is not a folder", "Check the path. A name on the hub has the form ORG/REPO.")
 
 
 def is_gguf(model: str | Path) -> bool:
@@ -131,7 +182,7 @@ def is_gguf(model: str | Path) -> bool:
     if not os.path.isfile(path):
         return False
     with opened(path) as (file, _):
-        return path.suffix == ".gguf" or file.read(4) == b"GGUF"
+        return path.suffix == gguf_names.SUFFIX or file.read(4) == b"GGUF"
 
 
 def gguf_of(folder: Path) -> Path | None:
@@ -146,35 +197,9 @@ def mmproj_of(folder: Path) -> Path | None:
     return link.readlink() if link.is_symlink() else None
 
 
-@functools.cache
-def _commit(repository: str, revision: str | None, cache_dir: str | None, token: str | bool | None) -> str | None:
-    """The commit that config.json comes from. A branch can move between downloads, and some mirrors list only this."""
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-
-    try:
-        config = hf_hub_download(repository, CONFIG, revision=revision, cache_dir=cache_dir, token=token)
-    except EntryNotFoundError:
-        return revision  # its other files tell what it is instead
-    return Path(config).parent.name
-
-
-@functools.cache
-def _download(
-    repository: str, revision: str | None, cache_dir: str | None, token: str | bool | None, *names: str
-) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        commit = _commit(repository, revision, cache_dir, token)
-        return Path(
-            snapshot_download(repository, revision=commit, cache_dir=cache_dir, token=token, allow_patterns=[*names])
-        )
-    except Exception as error:
-        raise cannot_load(
-            f"{repository} is not a folder, and fetching it from the hub failed: {error}",
-            "Check the name, the network and your token, or give a folder.",
-        ) from error
+def shown_name(model: str | Path) -> str:
+    """What to call a model in a log: the user's GGUF file, and not the folder that stands for it."""
+    return str(gguf_of(Path(model)) or model)
 
 
 def refuse_lora(folder: Path) -> None:
@@ -189,9 +214,7 @@ def refuse_lora(folder: Path) -> None:
 
 def no_config(folder: Path) -> CheckpointError:
     """The refusal of a folder without config.json, with advice for what it holds instead."""
-    if gguf := min(folder.glob("*.gguf"), default=None):
-        remedy = _give_file(gguf)
-    elif (folder / _MISTRAL_CONFIG).exists():
+    if (folder / _MISTRAL_CONFIG).exists():
         remedy = _NOT_MISTRAL
     else:
         remedy = f"Give the folder that holds it and the weights. {_DOWNLOAD_AGAIN}"
@@ -249,10 +272,6 @@ def _unindexed_files(folder: Path) -> list[str]:
     return sorted(files)
 
 
-def _give_file(gguf: Path) -> str:
-    return f"For GGUF, give the file itself, such as {gguf}."
-
-
 def _advice(folder: Path) -> str:
     present = {path.suffix: path.name for path in folder.iterdir() if path.exists() and path.stem != "training_args"}
     if any(folder.glob("consolidated*")):
@@ -260,6 +279,4 @@ def _advice(folder: Path) -> str:
     for suffix in (".bin", ".pt", ".pth"):
         if suffix in present:
             return f"{present[suffix]} {_PICKLE}"
-    if ".gguf" in present:
-        return _give_file(folder / present[".gguf"])
     return f"ATOM reads only safetensors and GGUF weights. {_DOWNLOAD_AGAIN}"

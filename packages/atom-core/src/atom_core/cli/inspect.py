@@ -41,7 +41,8 @@ def examine(name: str) -> dict[str, Any]:
     layouts = []
     backbone = Backbone(device=None, pools=is_for_pooling(folder))
     model = backbone.build(config, dtype)
-    stored = stored_tensors(folder) if gguf_of(folder) else headers_without_weights(name)
+    file = gguf_of(folder)
+    stored = stored_tensors(folder) if file else headers_without_weights(name)
     try:
         plan = plan_load(model, folder, stored)
     except NoVisionEncoderError:
@@ -73,6 +74,7 @@ def examine(name: str) -> dict[str, Any]:
     room = room_for_weights(machine.usable_memory())
     return {
         "loads": True,
+        "file": file and str(file),
         "architecture": config.architectures[0] if model.on_transformers else row.name,
         "general": model.on_transformers,
         "hosts": row.hosts,
@@ -117,8 +119,9 @@ def _task(report: dict[str, Any]) -> str:
     if not (pooling := report["pooling"]):
         return str(report["task"])
     states = "mean of the tokens" if pooling["mode"] == "mean" else f"{pooling['mode']} token"
+    projected = "".join(f", projected to {dense['out_features']} numbers" for dense in pooling["dense"][-1:])
     cut = f", cut to {pooling['dimensions']} numbers" if pooling["dimensions"] else ""
-    return f"embed, by the {states}{', normalized' if pooling['normalize'] else ''}{cut}"
+    return f"embed, by the {states}{projected}{', normalized' if pooling['normalize'] else ''}{cut}"
 
 
 def describe(report: dict[str, Any]) -> str:
@@ -128,6 +131,7 @@ def describe(report: dict[str, Any]) -> str:
     path = ", on the Transformers back end if it passes the checks as it loads" if report["general"] else ""
     summary = {
         "Loads": f"yes, as {report['architecture']} in {' and '.join(report['hosts'])}{path}",
+        **({"File": report["file"]} if report["file"] else {}),
         "Task": _task(report),
         "Format": f"{report['format']}{rounding}, run in {report['dtype']}",
         "Parameters": f"{report['parameters']:,}",

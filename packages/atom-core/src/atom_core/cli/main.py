@@ -37,7 +37,7 @@ def _show(report: Any, as_json: bool, describe: Callable[[Any], str]) -> None:
 def atom() -> None:
     """Look at this machine and at checkpoints, and try models without a host.
 
-    MODEL is a folder, a GGUF file or a hub name.
+    MODEL is a folder, a GGUF file or a hub name. ORG/REPO:Q4_K_M picks one GGUF model of several.
     """
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from atom_core.backbone import Backbone
-from atom_core.checkpoint.files import mmproj_of
+from atom_core.checkpoint.files import mmproj_of, shown_name
 from atom_core.checkpoint.plan import StoredBytes
 from atom_core.errors import CheckpointError, NoVisionEncoderError, UnsupportedError
 from atom_core.hosting.images import require_axes
@@ -67,7 +67,7 @@ def load_checkpoint(
     """In a worker: binds the weights of the `model` that `backbone` has built, and those of any drafter."""
     with naming_default_head(speculation is not None and speculation.in_bursts):
         source.load(model)
-    _announce_model(logger, source.model, model)
+    _announce_model(logger, shown_name(source.model), model)
     if model.vision_encoder and (mmproj := mmproj_of(source.folder(weights=False))):
         logger.info("ATOM takes images with %s", mmproj)
     speculator = None
@@ -91,5 +91,5 @@ def _announce_model(logger: logging.Logger, name: str, model: LanguageModel) -> 
 
 def _announce_speculation(logger: logging.Logger, options: Options) -> None:
     """Logs where drafts come from. A host's own log may name another method."""
-    source = f" from {options.model}" if options.model else ""
+    source = f" from {shown_name(options.model)}" if options.model else ""
     logger.info("ATOM speculates by %s%s, with up to %d drafts", options.method, source, options.max_drafts)

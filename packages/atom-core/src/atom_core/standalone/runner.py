@@ -15,7 +15,7 @@ from torch import Tensor
 from atom_core import machine
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
-from atom_core.checkpoint.files import locate
+from atom_core.checkpoint.files import locate, shown_name
 from atom_core.checkpoint.json_files import read_json
 from atom_core.checkpoint.names import CONFIG, GENERATION_CONFIG
 from atom_core.checkpoint.plan import plan_load
@@ -57,7 +57,8 @@ class Runner:
         self._stop_ids = _stop_ids(folder)
         self._lock = threading.Lock()
         self._bound_pool: PagePool | None = None
-        logger.info("Running %s with the kernels %s", type(self.model).__name__, self.model.context.kernels.describe())
+        kernels = self.model.context.kernels.describe()
+        logger.info("Running %s as %s with the kernels %s", shown_name(folder), type(self.model).__name__, kernels)
 
     @torch.inference_mode()
     def logits(self, token_ids: Sequence[int]) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
+from atom_core.checkpoint.files import split_tag
 from atom_core.hosting.gguf import point_at_folder
 from atom_core.hosting.source import Source
 from atom_vllm import compat
@@ -27,7 +28,7 @@ def screen_config(
 
 def screen_arguments(create: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps the making of the config. vLLM reads no GGUF, so it is given a folder that is generated from the file."""
-    point_at_folder(arguments, model_field="model", tokenizer_field="tokenizer")
+    _resolve_model(arguments)
     refusals.check_arguments(arguments)
     checkpoint.note_step_size(arguments)
     checkpoint.note_implementation(arguments)
@@ -38,7 +39,7 @@ def screen_arguments(create: Any, arguments: Any, *args: Any, **kwargs: Any) -> 
 
 def screen_model(create_model_config: Any, arguments: Any) -> Any:
     """Some commands start here. vLLM would next fetch a draft model, or stumble over a checkpoint that has no head."""
-    point_at_folder(arguments, model_field="model", tokenizer_field="tokenizer")
+    _resolve_model(arguments)
     model_config = create_model_config(arguments)
     flags = {"method": "spec_method", "model": "spec_model", "num_speculative_tokens": "spec_tokens"}
     options = {key: value for key, flag in flags.items() if (value := compat.option(arguments, flag)) is not None}
@@ -55,6 +56,20 @@ def screen_model(create_model_config: Any, arguments: Any) -> Any:
         arguments.spec_method = arguments.spec_model = arguments.spec_tokens = None
         arguments.speculative_config = {"method": "ngram", "num_speculative_tokens": options["num_speculative_tokens"]}
     return model_config
+
+
+def _resolve_model(arguments: Any) -> None:
+    point_at_folder(arguments, model_field="model", tokenizer_field="tokenizer", token=arguments.hf_token)
+    source = Source(arguments.model, arguments.revision, arguments.download_dir, arguments.hf_token)
+    pools = arguments.runner == "pooling" or arguments.convert == "classify"
+    overrides = arguments.hf_overrides or {}
+    arguments.hf_overrides = source.with_token_labels(overrides, pools=pools, tokenizer=arguments.tokenizer)
+
+
+def keep_tagged_name(get_model_path: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Offline, vLLM replaces a hub name with its cached folder at once, and fails on one such as ORG/REPO:Q4_K_M."""
+    _, tag = split_tag(str(model))
+    return model if tag else get_model_path(model, *args, **kwargs)
 
 
 def allow_ngrams(unsupported_features: Any, vllm_config: Any) -> list[str]:

@@ -4,18 +4,17 @@ import logging
 import math
 from pathlib import Path
 
-from atom_core.checkpoint.gguf.header import Header, corrupt, parts_of, read_header
+from atom_core.checkpoint.gguf.header import Header, corrupt, read_header
 from atom_core.checkpoint.gguf.keys import Keys
 from atom_core.checkpoint.gguf.mappings import Values, WithImages, mapping_of
 from atom_core.checkpoint.gguf.pooling import pools
 from atom_core.checkpoint.gguf.vocabulary import Vocabulary
+from atom_core.checkpoint.gguf_names import MMPROJ_TYPES, is_mmproj, mmproj_folders
 from atom_core.errors import CheckpointError, cannot_load
 
 logger = logging.getLogger(__name__)
 
 _REMEDY = "To serve text alone, move the mmproj file to another folder."
-# Among copies of one encoder: first the type that encoders are trained in, and last the quantized ones.
-_PREFERRED_TYPES = ("BF16", "F16", "F32")
 _TYPICAL_MATRIX = "v.blk.0.attn_out.weight"
 _OF_THE_WHOLE = ("dtype", "quantization_config", "tie_word_embeddings")
 
@@ -39,10 +38,8 @@ def find_mmproj(file: Path) -> Path | None:
 
 
 def _candidates(file: Path) -> list[Path]:
-    # On the hub, the parts of a split model have a folder of their own, below that of the mmproj.
-    folders = (file.parent, file.parent.parent) if len(parts_of(file)) > 1 else (file.parent,)
-    for folder in folders:
-        if found := [path for path in folder.glob("*.gguf") if "mmproj" in path.name.lower() and path != file]:
+    for folder in mmproj_folders(file):
+        if found := [path for path in folder.glob("*") if is_mmproj(path) and path != file]:
             return sorted(found)
     return []
 
@@ -91,7 +88,7 @@ def _name_of(header: Header) -> str:
 
 def _rank_of_type(mmproj: Header) -> int:
     kind = mmproj.tensors[_TYPICAL_MATRIX].kind if _TYPICAL_MATRIX in mmproj.tensors else None
-    return _PREFERRED_TYPES.index(kind) if kind in _PREFERRED_TYPES else len(_PREFERRED_TYPES)
+    return MMPROJ_TYPES.index(kind) if kind in MMPROJ_TYPES else len(MMPROJ_TYPES)
 
 
 def with_images(config: Values, vocabulary: Vocabulary, mmproj: Path) -> WithImages:
