@@ -11,7 +11,7 @@ namespace atom {
 struct TransposedMatmul {
   const Matrix& matrix;
   int64_t first_row, num_rows;
-  Columns columns;  // of the matrix. They start a vector.
+  Columns columns;  // of the matrix. Unless its weights are plain, they start a vector.
   int64_t num_tokens;
   const float* x;
   int64_t x_stride;

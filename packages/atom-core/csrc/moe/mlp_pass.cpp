@@ -1,10 +1,12 @@
 #include "moe/mlp_pass.h"
 
 #include <numeric>
+#include <optional>
 #include <utility>
 
 #include "layers/activation.h"
 #include "matmul/blocks.h"
+#include "moe/lora_pass.h"
 
 namespace atom {
 namespace {
@@ -43,11 +45,13 @@ class MlpPass {
  public:
   MlpPass(const Tensor& x, std::span<const MlpBatch> batches) : x_(x), batches_(batches) {}
 
-  void run(Team& team) {
+  void run(Team& team, const Tensor& token_loras) {
     Scratch scratch;
     prefetch_patterns();
     plan(scratch);
+    if (token_loras) loras_.emplace(x_, token_loras, batches_, scratch);
     defer_packing(team);
+    if (loras_) loras_->project_inputs(team);
 
     std::vector<Extent> extents(batches_.size());
     for (size_t i = 0; i < batches_.size(); i++) extents[i] = gate_extent(i);
@@ -55,6 +59,7 @@ class MlpPass {
     team.account([&] { return Account{"MLP, gate and up", bytes_of(gates_) + bytes_of(ups_)}; });
     team.for_each(gate_blocks.count(), [&](int64_t item) { activate(gate_blocks, item); });
     defer_reordering(team);
+    if (loras_) loras_->project_intermediates(team);
 
     for (size_t i = 0; i < batches_.size(); i++) extents[i] = down_extent(i);
     const Blocks down_blocks(extents, team.size());
@@ -168,6 +173,7 @@ class MlpPass {
     Scratch scratch;
     const Results gates = gates_[block.matmul].multiply_block(block, {&up_projection.matrix, block.first_row}, scratch);
     const Results ups = up_projection.multiply_block(block, block_after(item, blocks, gates_), scratch);
+    if (loras_) loras_->update_gates_and_ups(block, gates, ups);
     const Activations intermediate = intermediates_[block.matmul].slice(block.first_token, block.num_tokens);
     const DType dtype = is_bf16(intermediate.format()) ? ATOM_BFLOAT16 : ATOM_FLOAT32;
     const AtomActivation activation = batches_[block.matmul].activation;
@@ -177,6 +183,7 @@ class MlpPass {
         if (dtype == ATOM_BFLOAT16) store(reinterpret_cast<bf16*>(ups.row(token)) + r, result);
         else store(ups.row(token) + r, result);
       }
+    if (loras_) loras_->keep_intermediates(block, dtype, ups);
     const Columns columns{.first = block.first_row, .count = block.num_rows};
     for (int64_t part = 0; part < intermediate.num_parts(); part++)
       intermediate.pack(part, columns, dtype, [&](int64_t token) { return ups.row(token); });
@@ -187,6 +194,7 @@ class MlpPass {
     const MlpBatch& batch = batches_[block.matmul];
     Scratch scratch;
     const Results results = downs_[block.matmul].multiply_block(block, block_after(item, blocks, downs_), scratch);
+    if (loras_) loras_->update_outputs(block, results);
     char* out = batch.out + block.first_token * batch.out_row_bytes + block.first_row * float_size(batch.out_dtype);
     for (int64_t token = 0; token < block.num_tokens; token++)
       narrow(results.row(token), block.num_rows, batch.out_dtype, out + token * batch.out_row_bytes);
@@ -199,6 +207,7 @@ class MlpPass {
 
   const Tensor& x_;
   std::span<const MlpBatch> batches_;
+  std::optional<LoraPass> loras_;
   std::vector<Input> inputs_;
   std::vector<Part> parts_;
   std::vector<Projection> gates_, ups_, downs_;  // one of each for every batch
@@ -208,6 +217,8 @@ class MlpPass {
 
 }  // namespace
 
-void run_mlps(Team& team, const Tensor& x, std::span<const MlpBatch> batches) { MlpPass(x, batches).run(team); }
+void run_mlps(Team& team, const Tensor& x, const Tensor& token_loras, std::span<const MlpBatch> batches) {
+  MlpPass(x, batches).run(team, token_loras);
+}
 
 }  // namespace atom

@@ -5,6 +5,7 @@
 
 #include <span>
 
+#include "layers/low_rank.h"
 #include "moe/table.h"
 #include "runtime/op.h"
 
@@ -20,8 +21,11 @@ struct MlpBatch {
   char* out;                        // a row for each of the tokens
   int64_t out_row_bytes;
   DType out_dtype;
+  std::span<const LowRank> updates;  // of the step's LoRAs
+  int64_t expert = 0;                // its place in those, if they are stacks
 };
 
-void run_mlps(Team& team, const Tensor& x, std::span<const MlpBatch> batches);
+// `token_loras` is absent unless some batch has updates.
+void run_mlps(Team& team, const Tensor& x, const Tensor& token_loras, std::span<const MlpBatch> batches);
 
 }  // namespace atom

@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 
+#include "moe/lora_pass.h"
 #include "moe/mlp_pass.h"
 #include "moe/sorting.h"
 #include "vectors/tiles.h"
@@ -33,12 +34,15 @@ class Outputs {
 class Moe final : public Op {
  public:
   Moe(const Tensor& out, const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights, AtomObject* experts,
-      const AtomActivation& activation, const Tensor& shared, const AtomMlp* shared_mlp, bool rounds_intermediate)
+      const AtomActivation& activation, const Tensor& shared, const AtomMlp* shared_mlp, bool rounds_intermediate,
+      const Tensor& token_loras, const AtomLowRank* updates, int64_t num_updates, const AtomLowRank* shared_updates,
+      int64_t num_shared_updates)
       : out_(out),
         x_(x),
         topk_ids_(topk_ids),
         topk_weights_(topk_weights),
         shared_(shared),
+        token_loras_(token_loras),
         table_(object_as<ExpertTable>(experts)),
         activation_(activation),
         rounds_intermediate_(rounds_intermediate) {
@@ -53,7 +57,11 @@ class Moe final : public Op {
       shared_mlp_.emplace(shared_mlp->matrices);
       shared_mlp_->check(x.width(), shared_mlp_->gate.rows());
       shared_activation_ = shared_mlp->activation;
+      shared_updates_ = list_mlp_updates(shared_updates, num_shared_updates, x.width(), shared_mlp_->gate.rows());
     }
+    require(shared_mlp || !num_shared_updates, "updates of the shared experts need their matrices");
+    if (token_loras || num_updates || num_shared_updates) token_loras.expect_integers("token_loras", {x.shape[0]});
+    updates_ = list_mlp_updates(updates, num_updates, x.width(), table_.intermediate_size, table_.experts.size());
   }
 
   void run(Team& team) const override {
@@ -83,7 +91,7 @@ class Moe final : public Op {
     const int64_t num_tokens = x.shape[0];
     const auto outputs = std::make_shared<const Outputs>(table_, topk_ids_.rows(first_token, num_tokens),
                                                          shared_mlp_.has_value(), x.width());
-    run_mlps(team, x, list_batches(*outputs));
+    run_mlps(team, x, token_loras_.rows(first_token, num_tokens), list_batches(*outputs));
     RowWork sums{.num_rows = num_tokens,
                  .row_size = topk_ids_.width() * x.width(),
                  .body = [this, outputs, first_token](int64_t first, int64_t end) {
@@ -104,7 +112,8 @@ class Moe final : public Op {
                          .rounds_intermediate = true,
                          .out = reinterpret_cast<char*>(outputs.of_shared_mlp(0)),
                          .out_row_bytes = outputs.row_bytes(),
-                         .out_dtype = ATOM_FLOAT32});
+                         .out_dtype = ATOM_FLOAT32,
+                         .updates = shared_updates_});
     for (const SortedPairs::Batch& batch : outputs.pairs().batches())
       batches.push_back({.mlp = batch.expert,
                          .pattern = table_.pattern_of(batch.expert),
@@ -113,7 +122,9 @@ class Moe final : public Op {
                          .rounds_intermediate = rounds_intermediate_,
                          .out = reinterpret_cast<char*>(outputs.of_slot(batch.first_slot)),
                          .out_row_bytes = outputs.row_bytes(),
-                         .out_dtype = ATOM_FLOAT32});
+                         .out_dtype = ATOM_FLOAT32,
+                         .updates = updates_,
+                         .expert = &batch.expert - table_.experts.data()});
     return batches;
   }
 
@@ -135,20 +146,23 @@ class Moe final : public Op {
     narrow(total, hidden_size, out_.dtype, out_.at(token));
   }
 
-  Tensor out_, x_, topk_ids_, topk_weights_, shared_;
+  Tensor out_, x_, topk_ids_, topk_weights_, shared_, token_loras_;
   const ExpertTable& table_;
   AtomActivation activation_;
   bool rounds_intermediate_;
   std::optional<Expert> shared_mlp_;
   AtomActivation shared_activation_{};
+  std::vector<LowRank> updates_, shared_updates_;
 };
 
 }  // namespace
 }  // namespace atom
 
 AtomObject* atom_moe(AtomTensor out, AtomTensor x, AtomTensor topk_ids, AtomTensor topk_weights, AtomObject* experts,
-                     AtomActivation activation, AtomTensor shared, const AtomMlp* shared_mlp,
-                     bool rounds_intermediate) {
+                     AtomActivation activation, AtomTensor shared, const AtomMlp* shared_mlp, bool rounds_intermediate,
+                     AtomTensor token_loras, const AtomLowRank* updates, int64_t num_updates,
+                     const AtomLowRank* shared_updates, int64_t num_shared_updates) {
   return atom::create<atom::Moe>(out, x, topk_ids, topk_weights, experts, activation, shared, shared_mlp,
-                                 rounds_intermediate);
+                                 rounds_intermediate, token_loras, updates, num_updates, shared_updates,
+                                 num_shared_updates);
 }

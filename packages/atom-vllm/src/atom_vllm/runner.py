@@ -14,6 +14,7 @@ from atom_core.decoding.forward import forward
 from atom_core.decoding.loop import DecodeLoop, explain
 from atom_core.decoding.request import Request, Work
 from atom_core.decoding.sampler import SamplerOptions
+from atom_core.runtime.lora import one_row_each
 from atom_vllm import compat
 from atom_vllm.scheduler import notes_of
 from atom_vllm.translation import grammars, outputs
@@ -112,7 +113,8 @@ class AtomRunner:
     def _pool(self, pooling: PoolingRequests, request_ids: list[str], work: Sequence[Work]) -> Any:
         core = self.model.core
         hidden = forward(core, self._groups, work).hidden
-        results = pooling.pool(hidden, request_ids, work) if core.context.groups.is_last_stage else None
+        with core.using_loras(one_row_each([one.request.lora for one in work])):
+            results = pooling.pool(hidden, request_ids, work) if core.context.groups.is_last_stage else None
         return outputs.new_output(request_ids, pooler_output=results)
 
     def _update(self, scheduled: Any) -> None:

@@ -5,8 +5,9 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import regex
 
@@ -14,50 +15,100 @@ from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.json_files import opened, read_json, unreadable
 from atom_core.checkpoint.names import LORA_CONFIG, LORA_WEIGHTS
 from atom_core.checkpoint.safetensors import StoredTensor, read_header
-from atom_core.errors import cannot_load
+from atom_core.errors import CheckpointError, cannot_load
 from atom_core.kernels.interface import FLOAT_DTYPES
 
 MERGE = "Merge the adapter into its base model with PEFT's merge_and_unload, and serve the result."
 
-_FACTOR = regex.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<factor>[AB])(?:\.\w+)?\.weight")
+# Each group but the first is a field of `StoredLayer`, or else a second copy that PEFT saves and does not read.
+_TENSOR = regex.compile(
+    r"""(?:base_model\.model\.)?(?P<module>.+?)\.(?:
+        (?P<lora_a> lora_A(?:\.\w+)?\.weight | lora_embedding_A(?:\.\w+)? )
+      | (?P<lora_b> lora_B(?:\.\w+)?\.weight | lora_embedding_B(?:\.\w+)? )
+      | (?P<magnitudes> lora_magnitude_vector(?:\.\w+){0,2} )
+      | (?P<token_rows> token_adapter\.trainable_tokens_delta )
+      | (?P<weight> (?:token_adapter\.)?base_layer\.weight | weight )
+      | (?P<bias> bias )
+      | (?P<copy> (?:original_module|modules_to_save)\.weight )
+    )""",
+    regex.VERBOSE,
+)
 _FILES = (LORA_CONFIG, LORA_WEIGHTS)
 _PATTERN_SECONDS = 1
-# Keys that change the arithmetic, and the values at which they do not.
-_PLAIN_LORA: Mapping[str, Sequence[Any]] = {
+_TOKEN_IDS = "trainable_token_indices"
+# Keys that change the arithmetic, and the values at which ATOM follows it.
+_SUPPORTED: Mapping[str, Sequence[Any]] = {
     "peft_type": ["LORA"],
     "bias": ["none"],
     "lora_bias": [False],
-    "use_dora": [False],
     "use_qalora": [False],
     "use_bdlora": [False],
     "arrow_config": [{}],
+    "kasa_config": [],
     "layer_replication": [[]],
-    "target_parameters": [[]],
-    "trainable_token_indices": [[]],
     "alora_invocation_tokens": [[]],
     # The others, such as PiSSA, also change the base model's weights.
-    "init_lora_weights": [True, False, "gaussian", "eva", "orthogonal"],
+    "init_lora_weights": [True, False, "gaussian", "eva", "orthogonal", "nora", "mica"],
 }
 
 
-class StoredFactors(NamedTuple):
-    """One layer's part of an adapter."""
+@dataclass(frozen=True)
+class StoredLayer:
+    """One layer's part of an adapter. Only the factors' shapes have been checked, and only against each other."""
 
-    lora_a: StoredTensor
-    """[rank, in_features]"""
-    lora_b: StoredTensor
+    name: str
+    """In transformers' model."""
+    lora_a: StoredTensor | None = None
+    """[rank, in_features]. For embeddings, the inputs are the vocabulary."""
+    lora_b: StoredTensor | None = None
     """[out_features, rank]"""
-    scale: float
+    magnitudes: StoredTensor | None = None
+    """DoRA's [out_features] (Liu et al., 2024)."""
+    weight: StoredTensor | None = None
+    bias: StoredTensor | None = None
+    """These two take the place of the layer's own."""
+    token_rows: StoredTensor | None = None
+    """[tokens, hidden_size], which take the place of the rows `token_ids`."""
+    token_ids: Sequence[int] = ()
+
+    @property
+    def has_base_weight(self) -> bool:
+        """Whether `weight` is the base model's own parameter as training left it, and so also any that is tied to it."""
+        return self.weight is not None and self.weight.name.endswith(".base_layer.weight")
+
+    @property
+    def has_only_factors(self) -> bool:
+        return self == StoredLayer(self.name, self.lora_a, self.lora_b)
 
 
-def read_lora(folder: Path) -> dict[str, StoredFactors]:
-    """By the name of each layer in transformers' model."""
+@dataclass(frozen=True)
+class StoredLora:
+    """An adapter, before it has met a model."""
+
+    config: Config
+    layers: Sequence[StoredLayer]
+
+    def scale_of(self, name: str, rank: float) -> float:
+        """For the module or the parameter of this name. Raises unless the config gives it this rank."""
+        config = self.config
+        if any(f".{name}.weight".endswith(f".{target}") for target in config.texts("target_parameters", [])):
+            name = f"{name}.weight"
+        ranks, rank_key = _setting_of(config, name, "rank_pattern", "r")
+        alphas, alpha_key = _setting_of(config, name, "alpha_pattern", "lora_alpha")
+        if rank != ranks.integer(rank_key):
+            raise _mismatch(f"the factors of {name:.200} have rank {rank:g}, and not {ranks.integer(rank_key)}")
+        divisor = math.sqrt(rank) if config.flag("use_rslora", False) else rank
+        return alphas.number(alpha_key, allow_zero=True) / divisor
+
+
+def read_lora(folder: Path) -> StoredLora:
+    """Raises CheckpointError for any kind of adapter that ATOM does not run."""
     _require_files(folder)
     config = Config(read_json(folder / LORA_CONFIG), file=LORA_CONFIG)
-    for key, plain in _PLAIN_LORA.items():
-        if config.has(key) and config.values[key] not in plain:
-            raise cannot_load(f"its adapter has {key} = {config.values[key]!r:.80}, and ATOM runs plain LoRA", MERGE)
-    return {module: _paired(config, module, factors) for module, factors in _factors_by_module(folder).items()}
+    for key, supported in _SUPPORTED.items():
+        if config.has(key) and config.values[key] not in supported:
+            raise cannot_load(f"its adapter has {key} = {config.values[key]!r:.80}, which ATOM does not run", MERGE)
+    return StoredLora(config, [_layer(config, name, parts) for name, parts in _parts_by_module(folder).items()])
 
 
 def digest(folder: Path) -> str:
@@ -85,32 +136,58 @@ def _require_files(folder: Path) -> None:
             raise cannot_load(f"{folder} has no {name}", "Give a folder that PEFT's save_pretrained wrote.")
 
 
-def _factors_by_module(folder: Path) -> dict[str, dict[str, StoredTensor]]:
+def _parts_by_module(folder: Path) -> dict[str, dict[str, StoredTensor]]:
     by_module: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
     for name, tensor in read_header(folder / LORA_WEIGHTS).items():
-        if not (parts := _FACTOR.fullmatch(name)):
-            raise cannot_load(f"its adapter holds {name:.200}, which is no factor of a linear layer", MERGE)
-        if by_module[parts["module"]].setdefault(parts["factor"], tensor) is not tensor:
-            raise cannot_load(f"{folder} holds several adapters for {parts['module']:.200}", "Save each apart.")
+        if not (found := _TENSOR.fullmatch(name)):
+            raise cannot_load(f"its adapter holds {name:.200}, which is no kind of tensor that ATOM adapts", MERGE)
+        if tensor.dtype not in FLOAT_DTYPES or not tensor.bytes:
+            raise cannot_load(f"{name:.200} is {list(tensor.shape)} of {tensor.dtype}", "Save the adapter as floats.")
+        part = str(found.lastgroup)
+        if part != "copy" and by_module[found["module"]].setdefault(part, tensor) is not tensor:
+            raise cannot_load(f"{folder} holds several adapters for {found['module']:.200}", "Save each apart.")
     if not by_module:
         raise cannot_load(f"{folder / LORA_WEIGHTS} holds no tensors", "Save the adapter again.")
     return by_module
 
 
-def _paired(config: Config, module: str, factors: Mapping[str, StoredTensor]) -> StoredFactors:
-    if missing := {"A", "B"} - factors.keys():
-        raise cannot_load(f"its adapter lacks lora_{min(missing)} of {module:.200}", "Save the adapter again.")
-    ranks, rank_key = _setting_of(config, module, "rank_pattern", "r")
-    alphas, alpha_key = _setting_of(config, module, "alpha_pattern", "lora_alpha")
-    rank = ranks.integer(rank_key)
-    for tensor, rank_axis in ((factors["A"], 0), (factors["B"], 1)):
-        if tensor.dtype not in FLOAT_DTYPES or len(tensor.shape) != 2 or tensor.shape[rank_axis] != rank:
-            raise cannot_load(
-                f"{tensor.name:.200} is {list(tensor.shape)} of {tensor.dtype}, and no float matrix of rank {rank}",
-                f"Check that {LORA_CONFIG} and the weights come from the same adapter.",
-            )
-    divisor = math.sqrt(rank) if config.flag("use_rslora", False) else rank
-    return StoredFactors(factors["A"], factors["B"], alphas.number(alpha_key, allow_zero=True) / divisor)
+def _layer(config: Config, name: str, parts: Mapping[str, StoredTensor]) -> StoredLayer:
+    if parts.keys() & {"lora_a", "lora_b", "magnitudes"}:
+        _check_factors(config, name, parts)
+    token_ids = _token_ids_of(config, name) if "token_rows" in parts else ()
+    return StoredLayer(name, **parts, token_ids=token_ids)
+
+
+def _check_factors(config: Config, name: str, parts: Mapping[str, StoredTensor]) -> None:
+    needed = {"lora_a": "lora_A", "lora_b": "lora_B"}
+    if config.flag("use_dora", False):
+        needed["magnitudes"] = "lora_magnitude_vector"
+    elif "magnitudes" in parts:
+        raise _mismatch(f"{name:.200} has DoRA's magnitudes, and use_dora is off")
+    for part, stored_name in needed.items():
+        if part not in parts:
+            raise cannot_load(f"its adapter lacks {stored_name} of {name:.200}", "Save the adapter again.")
+    a_shape = list(parts["lora_a"].shape)
+    b_shape = list(parts["lora_b"].shape)
+    if len(a_shape) != 2 or b_shape[1:] != a_shape[:1]:
+        raise _mismatch(f"the factors of {name:.200} are {a_shape} and {b_shape}, and no matrices of one rank")
+
+
+def _token_ids_of(config: Config, module: str) -> list[int]:
+    """One list is for the embeddings and all that is tied to them. So is the only one of a dict."""
+    token_ids = config.values.get(_TOKEN_IDS)
+    if isinstance(token_ids, dict):
+        own = [ids for key, ids in token_ids.items() if module.endswith(key)] or list(token_ids.values())
+        token_ids = own[0] if own else None
+    if not (isinstance(token_ids, list) and all(type(one) is int and one >= 0 for one in token_ids)):
+        raise config.invalid(_TOKEN_IDS, f"must list the tokens that {module:.200} has trained")
+    if len(set(token_ids)) < len(token_ids):
+        raise config.invalid(_TOKEN_IDS, "must list each token once")
+    return token_ids
+
+
+def _mismatch(cause: str) -> CheckpointError:
+    return cannot_load(cause, f"Check that {LORA_CONFIG} and the weights come from the same adapter.")
 
 
 def _setting_of(config: Config, module: str, patterns_key: str, default_key: str) -> tuple[Config, str]:

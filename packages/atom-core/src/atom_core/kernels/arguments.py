@@ -75,7 +75,10 @@ class HeadNorms(NamedTuple):
 
 
 class LowRank(NamedTuple):
-    """One LoRA's change to some of a matmul's outputs: `scale * x @ down.T @ up`."""
+    """One LoRA's change to some of a matmul's outputs: `scale * x @ down.T @ up`.
+
+    For routed experts, both factors are stacks with a first axis for this rank's experts.
+    """
 
     down: Tensor
     """[rank, in_features]"""
@@ -84,6 +87,9 @@ class LowRank(NamedTuple):
     scale: float
     lora: int
     first_output: int
+    gains: Tensor | None = None
+    offsets: Tensor | None = None
+    """Both or neither, in float32. Each output, with its change, is multiplied by its gain and then gets its offset."""
 
 
 class DeltaGates(NamedTuple):

@@ -24,7 +24,7 @@ class Feature(Enum):
     IMAGE_SPANS = auto()
     """`PagedBatch.image_spans`."""
     LORA = auto()
-    """`add_low_rank`."""
+    """`add_low_rank`, `replace_rows`, `gated_mlp_with_loras` and `moe_with_loras`."""
     NARROWED_PLANS = auto()
     """`narrow_plan`."""
     PLANS_IN_REPLAY = auto()

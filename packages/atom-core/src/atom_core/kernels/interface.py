@@ -112,6 +112,47 @@ class Kernels(ABC):
         """
         raise NotImplementedError
 
+    def replace_rows(
+        self,
+        out: Tensor,
+        source: Tensor,
+        token_loras: Tensor,
+        lora: int,
+        rows: Tensor | None = None,
+        columns: Tensor | None = None,
+    ) -> None:
+        """Each token of this LoRA takes its row of `source`, which has the dtype of out [num_tokens, width].
+
+        With `rows` [num_tokens] it takes the row that those give it, or none for -1. With `columns`, which has one for
+        each of the source's, only those of `out` are written.
+        """
+        raise NotImplementedError
+
+    def gated_mlp_with_loras(
+        self, out: Tensor, x: Tensor, mlp: Mlp, token_loras: Tensor, updates: Sequence[LowRank]
+    ) -> None:
+        """`gated_mlp` with `add_low_rank` after each matmul. A token with no LoRA gets the bits of `gated_mlp`.
+
+        The updates count the outputs of gate, up and down side by side. Each has gate's, up's, both, or down's.
+        """
+        raise NotImplementedError
+
+    def moe_with_loras(
+        self,
+        out: Tensor,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        experts: ExpertTable,
+        activation: Activation,
+        shared: Tensor | Mlp | None,
+        token_loras: Tensor,
+        updates: Sequence[LowRank],
+        shared_updates: Sequence[LowRank] = (),
+    ) -> None:
+        """`moe`, or with an `Mlp` `moe_with_shared`, with updates as in `gated_mlp_with_loras`."""
+        raise NotImplementedError
+
     def packed_attention(
         self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, sequence_ends: Tensor, scale: float
     ) -> None:

@@ -38,6 +38,8 @@ class Context:
     context_length: int = 0
     """The longest request that the host admits, or 0 to leave that to the model."""
     task: Task = "generate"
+    num_new_tokens: int = field(default=0, init=False)
+    """The last ones of the vocabulary, which only LoRA adapters have and the checkpoint lacks."""
     buffers: Buffers = field(init=False)
     joined: dict[tuple[nn.Module, ...], Matrix] = field(default_factory=dict, init=False)
     """The one matrix of linear layers that were sharded together."""

@@ -14,9 +14,12 @@ from atom_core.errors import UnsupportedError
 from atom_core.kernels.features import Feature
 from atom_core.kernels.matrix import Matrix
 from atom_core.layers.context import Context, declare_weight
-from atom_core.layers.linear import Linear
+from atom_core.layers.linear import Linear, apply_loras
+from atom_core.layers.lora import low_rank_updates, replacements
 
 TABLE = "model.embed_tokens.weight"
+ABSENT_LOGIT = -1e4
+"""Of a token that a request's model lacks. Its probability is 0, where an infinity would count as a fault."""
 
 Allocate = Callable[..., Tensor]
 """Gives float32 memory of the shape that it is called with."""
@@ -27,6 +30,12 @@ def rounded_root(size: int, dtype: torch.dtype) -> float:
     return torch.tensor(size**0.5, dtype=dtype, device="cpu").item()
 
 
+def _stored_rows(context: Context, tokens: range, vocab_size: int) -> range:
+    """Those of these tokens that the checkpoint has."""
+    num_stored = vocab_size - context.num_new_tokens
+    return range(min(tokens.start, num_stored), min(tokens.stop, num_stored))
+
+
 class Embedding(SelfLoading):
     """A table of [vocab_size, hidden_size]. Under TP a rank looks up its own ids, and the ranks add their results."""
 
@@ -34,9 +43,10 @@ class Embedding(SelfLoading):
         super().__init__()
         self.context = context
         self.vocab_size = vocab_size
-        self.rows = context.groups.tp.uneven_share(vocab_size)
+        self.tokens = context.groups.tp.uneven_share(vocab_size)
+        self.rows = _stored_rows(context, self.tokens, vocab_size)
         self.columns = range(hidden_size)
-        self.weight = declare_weight(vocab_size, hidden_size)
+        self.weight = declare_weight(vocab_size - context.num_new_tokens, hidden_size)
         self._stored: LazyMatrix | None = None
         self.quantized: Matrix | None = None
         """This rank's rows of a quantized table, in place of `weight`."""
@@ -75,8 +85,24 @@ class Embedding(SelfLoading):
             kernels.embed(out, self.weight, token_ids)
         else:
             kernels.embed_shard(out, self.weight, token_ids, self.rows.start, self.vocab_size)
+        if self.context.loras:
+            self._apply_loras(out, token_ids)
         if not is_whole:
             self.context.sum_over_tp(out)
+
+    def _apply_loras(self, out: Tensor, token_ids: Tensor) -> None:
+        context = self.context
+        token_loras = context.buffers.token_loras(len(out))
+        for lora, replacement in replacements(context, self):
+            assert replacement.row_of_token is not None
+            rows = context.buffers.named("lora_rows", torch.int32)(len(out), 1)
+            context.kernels.embed(rows, replacement.row_of_token, token_ids)
+            context.kernels.replace_rows(out, replacement.weight, token_loras, lora, rows[:, 0])
+        for update in low_rank_updates(context, self):
+            table = context.loras[update.lora].latent_tables[self]
+            latents = context.buffers.named("lora_input")(len(out), table.shape[1])
+            context.kernels.embed_shard(latents, table, token_ids, self.tokens.start, self.vocab_size)
+            context.kernels.add_low_rank(out, latents, token_loras, [update])
 
 
 class LMHead(Linear):
@@ -88,8 +114,15 @@ class LMHead(Linear):
             raise UnsupportedError(
                 f"ATOM finds a vocabulary of {vocab_size} too small for {groups.tp.size} ranks. Use fewer."
             )
-        rows = groups.tp.uneven_share(vocab_size) if groups.is_last_stage else range(0)
-        super().__init__(hidden_size, vocab_size, rows=rows, min_bits=8)
+        tokens = groups.tp.uneven_share(vocab_size) if groups.is_last_stage else range(0)
+        rows = _stored_rows(context, tokens, vocab_size)
+        super().__init__(hidden_size, vocab_size - context.num_new_tokens, rows=rows, min_bits=8)
+        self.tokens = tokens
+        self.local_out_features = len(tokens)
+        self._absent: list[Matrix] = []
+        if num_absent := len(tokens) - len(rows):
+            zeros = torch.zeros(num_absent, hidden_size, dtype=context.dtype, device=context.device)
+            self._absent = [Matrix(zeros, zeros.new_full((num_absent,), ABSENT_LOGIT, dtype=torch.float32))]
         self.context = context
         self.vocab_size = vocab_size
         self._tied_to: list[Embedding] = []  # in a list, or it would become a part of this module
@@ -122,7 +155,11 @@ class LMHead(Linear):
     def local_logits(self, hidden: Tensor, allocate: Allocate) -> Tensor:
         """This rank's columns, padded to the same number on every rank."""
         out = allocate(len(hidden), -(-self.vocab_size // self.context.groups.tp.size))
-        self.context.kernels.linear(out[:, : self.local_out_features], hidden, [self.matrix])
+        own = out[:, : self.local_out_features]
+        self.context.kernels.linear(own, hidden, [self.matrix, *self._absent])
+        if self.context.loras:
+            # A buffer has one piece of memory for each shape, and `out` has taken the plain one.
+            apply_loras(self.context, own, hidden, [self], lambda rows, width: allocate(rows, 1, width)[:, 0])
         return out
 
     def gather(self, local_logits: Tensor, allocate: Allocate) -> Tensor:

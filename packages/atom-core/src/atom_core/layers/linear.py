@@ -1,6 +1,6 @@
 """Linear layers, in any weight format and sharded along either axis."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, islice, pairwise
 
 from torch import Tensor
@@ -14,6 +14,7 @@ from atom_core.kernels.arguments import LowRank
 from atom_core.kernels.matrix import Matrix
 from atom_core.layers.buffers import Buffer
 from atom_core.layers.context import Context, declare_weight
+from atom_core.layers.lora import low_rank_updates, replacements
 
 
 class Linear(SelfLoading):
@@ -25,6 +26,8 @@ class Linear(SelfLoading):
 
     matrix: Matrix
     """This rank's shard, once the weights are bound."""
+    is_adaptable = True
+    """False where the layer that computes it would leave out a LoRA."""
     _is_sharded = False
 
     def __init__(
@@ -47,6 +50,7 @@ class Linear(SelfLoading):
         self.local_out_features = len(self.rows)
         self.min_bits = min_bits
         self.keep_rows = keep_rows
+        self.has_bias = bias
         self.weight = declare_weight(out_features, in_features)
         self.bias = declare_weight(out_features) if bias else None
         self._stored: LazyMatrix | None = None
@@ -138,18 +142,31 @@ def project(context: Context, buffer: Buffer, x: Tensor, *linears: Linear) -> Te
     out = buffer(x.shape[0], sum([linear.local_out_features for linear in linears]))
     joined = context.joined.get(linears)
     context.kernels.linear(out, x, [joined] if joined else [matrix for one in linears for matrix in one.matrices])
-    if context.loras and (updates := low_rank_updates(context, *linears)):
-        context.kernels.add_low_rank(out, x, context.buffers.token_loras(len(x)), updates)
+    if context.loras:
+        apply_loras(context, out, x, linears)
     return out
 
 
-def low_rank_updates(context: Context, *linears: Linear) -> list[LowRank]:
-    """What the step's LoRAs add to the outputs of `project`."""
-    updates = []
-    for index, lora in enumerate(context.loras):
-        first_output = 0
-        for linear in linears:
-            if factors := lora.factors.get(linear):
-                updates.append(LowRank(*factors, lora=index, first_output=first_output))
-            first_output += linear.local_out_features
-    return updates
+def apply_loras(
+    context: Context, out: Tensor, x: Tensor, linears: Sequence[Linear], scratch: Callable[..., Tensor] | None = None
+) -> None:
+    """Changes the outputs of `project` for the tokens that have a LoRA. `scratch` gives memory of a layer's width."""
+    kernels = context.kernels
+    token_loras = context.buffers.token_loras(len(x))
+    scratch = scratch or context.buffers.named("lora_result", out.dtype)
+    outputs = out.split_with_sizes([linear.local_out_features for linear in linears], dim=1)
+    for linear, own in zip(linears, outputs, strict=True):
+        for lora, replacement in replacements(context, linear):
+            result = scratch(*own.shape)[:, : len(replacement.weight)]
+            kernels.linear(result, x, [Matrix(replacement.weight, replacement.bias)])
+            kernels.replace_rows(own, result, token_loras, lora, columns=replacement.outputs)
+    if updates := updates_side_by_side(context, linears):
+        kernels.add_low_rank(out, x, token_loras, updates)
+
+
+def updates_side_by_side(context: Context, linears: Sequence[Linear]) -> list[LowRank]:
+    """What the step's LoRAs add to the outputs of these layers."""
+    starts = accumulate((linear.local_out_features for linear in linears), initial=0)
+    return [
+        one for linear, start in zip(linears, starts, strict=False) for one in low_rank_updates(context, linear, start)
+    ]

@@ -7,9 +7,10 @@ from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.matrices import claim_matrix, stored_name
 from atom_core.checkpoint.plan import Binder
 from atom_core.checkpoint.sharding import Materializer, ShardedModule
+from atom_core.kernels.arguments import LowRank
 from atom_core.kernels.moe import GELU_TANH, SILU, Activation, Expert, Mlp, MlpWorkspace
 from atom_core.layers.context import Context
-from atom_core.layers.linear import Linear, MergedLinear, low_rank_updates, project, shard_together, shifted
+from atom_core.layers.linear import Linear, MergedLinear, shard_together, shifted, updates_side_by_side
 
 _ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU_TANH, "gelu_new": GELU_TANH}
 
@@ -86,18 +87,18 @@ class GatedMLP(ShardedModule):
 
     def partial(self, x: Tensor) -> Tensor:
         """This rank's term of the output."""
-        if low_rank_updates(self.context, *self._inputs, self.down_proj):
-            return self._partial_with_lora(x)
+        context = self.context
         workspace = self.workspace(x)
-        self.context.kernels.gated_mlp(workspace.out, x, self.weights, workspace.gate_up)
+        if updates := self.lora_updates():
+            token_loras = context.buffers.token_loras(len(x))
+            context.kernels.gated_mlp_with_loras(workspace.out, x, self.weights, token_loras, updates)
+        else:
+            context.kernels.gated_mlp(workspace.out, x, self.weights, workspace.gate_up)
         return workspace.out
 
-    def _partial_with_lora(self, x: Tensor) -> Tensor:
-        """The fused op has no place for their updates."""
-        context = self.context
-        gate, up = project(context, context.buffers.gate_up, x, *self._inputs).chunk(2, dim=-1)
-        context.kernels.gated_activation(gate, gate, up, self.activation)
-        return project(context, context.buffers.update, gate, self.down_proj)
+    def lora_updates(self) -> list[LowRank]:
+        """Those of the current step."""
+        return updates_side_by_side(self.context, (*self._inputs, self.down_proj)) if self.context.loras else []
 
     @property
     def weights(self) -> Mlp:

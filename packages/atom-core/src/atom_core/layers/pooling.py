@@ -18,7 +18,7 @@ from atom_core.checkpoint.token_labels import BASELINE_ID, LABEL_IDS
 from atom_core.errors import cannot_load
 from atom_core.layers.context import Context
 from atom_core.layers.embedding import TABLE
-from atom_core.layers.linear import Linear, MergedLinear
+from atom_core.layers.linear import Linear, MergedLinear, apply_loras
 from atom_core.runtime.step import Step
 
 
@@ -31,7 +31,7 @@ def pool(hidden: Tensor, lengths: Sequence[int], mode: Mode) -> Tensor:
 
 
 class Classifier(nn.Module):
-    """Turns pooled hidden states into float32 logits, [sequences, labels]."""
+    """Turns pooled hidden states into float32 logits, [sequences, labels]. With LoRAs, it needs `using_loras`."""
 
     num_labels: int
     padding_id: int | None = None
@@ -164,5 +164,7 @@ class _DenseLayer(Loadable):
 def _project(context: Context, x: Tensor, linear: Linear) -> Tensor:
     out = torch.empty(len(x), linear.local_out_features, dtype=torch.float32, device=x.device)
     context.kernels.linear(out, x, linear.matrices)
+    if any(lora.changes(linear) for lora in context.loras):
+        apply_loras(context, out, x, [linear])
     # A tanh or a sigmoid would hide an overflow.
     return out.where(out.isfinite(), torch.nan)

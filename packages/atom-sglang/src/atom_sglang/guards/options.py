@@ -126,7 +126,11 @@ CHOICES: dict[str, tuple[object, ...]] = {
 # Refused with any other value than their default.
 FEATURES = (
     HostFeature("loading LoRA adapters beside a step", LEAVE_OUT, ("enable_lora_overlap_loading",)),
-    HostFeature("LoRA adapters for experts", LEAVE_OUT, ("experts_shared_outer_loras", "lora_use_virtual_experts")),
+    HostFeature(
+        "SGLang's layouts of LoRA adapters for experts",
+        LEAVE_OUT,
+        ("experts_shared_outer_loras", "lora_use_virtual_experts"),
+    ),
     HostFeature(
         "SGLang's quantization",
         "Leave it out: a quantized checkpoint needs no option, and ATOM_QUANTIZE quantizes on load.",

@@ -20,7 +20,7 @@ from atom_core.hosting.images import grids_in
 from atom_core.layers.pooling import DenseModules, pool
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.budget import logit_rows
-from atom_core.runtime.lora import LoraRun
+from atom_core.runtime.lora import Lora, LoraRun, one_row_each
 from atom_core.runtime.step import Step
 from atom_core.speculation.speculator import Speculator
 from atom_sglang.translation.attention import query_lengths
@@ -28,6 +28,21 @@ from atom_sglang.translation.attention import query_lengths
 
 class _Logits(LogitsProcessor):
     """SGLang chooses the rows and makes logprobs of them. The core computes them."""
+
+    _row_loras: Sequence[Lora | None] = ()
+
+    def with_loras(
+        self, input_ids: Tensor, hidden: Tensor, core: LanguageModel, forward_batch: Any, runs: Sequence[LoraRun]
+    ) -> Any:
+        """SGLang does not say which rows it has chosen. So each carries the index of its run, in one more column."""
+        self._row_loras = [*(run.lora for run in runs), None]
+        counts = [run.num_tokens for run in runs]
+        indexes = torch.repeat_interleave(torch.tensor([*counts, len(hidden) - sum(counts)]))
+        output = self(input_ids, torch.cat([hidden.float(), indexes[:, None]], dim=1), core, forward_batch)
+        self._row_loras = ()
+        if output.hidden_states is not None:
+            output.hidden_states = output.hidden_states[:, :-1].to(hidden.dtype).contiguous()
+        return output
 
     def _get_logits(
         self,
@@ -37,6 +52,10 @@ class _Logits(LogitsProcessor):
         embedding_bias: None = None,
         use_logits_buffer: bool = True,
     ) -> Tensor:
+        if hidden_states.shape[1] > lm_head.hidden_size:
+            loras = [self._row_loras[int(index)] for index in hidden_states[:, -1].tolist()]
+            with lm_head.using_loras(one_row_each(loras)):
+                return lm_head.logits(hidden_states[:, :-1].to(lm_head.context.dtype))
         logits = lm_head.logits(hidden_states)
         # All graphs share this buffer. Otherwise each would keep logits of its own.
         shared: Tensor | None = logits_metadata.next_token_logits_buffer if use_logits_buffer else None
@@ -120,7 +139,10 @@ class AtomModel(nn.Module):
         hidden = self.core(step)
         self.latest = step, hidden
         if self.pooler:
-            return EmbeddingPoolerOutput(self.pooler(hidden, forward_batch))
+            with self.core.using_loras(one_row_each([run.lora for run in self.lora_runs])):
+                return EmbeddingPoolerOutput(self.pooler(hidden, forward_batch))
+        if any(run.lora and run.lora.changes(self.core.lm_head) for run in self.lora_runs):
+            return self.logits_processor.with_loras(input_ids, hidden, self.core, forward_batch, self.lora_runs)
         if forward_batch.capture_hidden_mode.need_capture():
             # The overlap scheduler reads them only after the next step, which overwrites the core's buffer.
             hidden = hidden.clone()
@@ -141,7 +163,8 @@ class AtomModel(nn.Module):
             self.core.vision_encoder and forward_batch.forward_mode.is_extend() and forward_batch.contains_mm_inputs()
         ):
             return None, None
-        return self.core.split_embeddings(prepare_mm_inputs(input_ids, forward_batch, self, {}, self))
+        with self.core.using_loras(self.lora_runs):
+            return self.core.split_embeddings(prepare_mm_inputs(input_ids, forward_batch, self, {}, self))
 
     def get_input_embeddings(self) -> "_Embedding":
         return _Embedding(self.core)

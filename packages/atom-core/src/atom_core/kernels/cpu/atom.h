@@ -120,6 +120,8 @@ typedef struct {
   float scale;
   int64_t lora;
   int64_t first_output;
+  AtomTensor gains;
+  AtomTensor offsets;
 } AtomLowRank;
 
 typedef struct {
@@ -259,10 +261,13 @@ AtomObject* atom_embed(AtomTensor out, AtomTensor table, AtomTensor token_ids, i
 AtomObject* atom_embed_quantized(AtomTensor out, AtomMatrix table, AtomTensor token_ids, int64_t first_id,
                                  int64_t vocab_size);
 AtomObject* atom_scale(AtomTensor out, AtomTensor x, float factor, AtomTensor addend);
-AtomObject* atom_gated_mlp(AtomTensor out, AtomTensor x, AtomMlp mlp);
+AtomObject* atom_gated_mlp(AtomTensor out, AtomTensor x, AtomMlp mlp, AtomTensor token_loras,
+                           const AtomLowRank* updates, int64_t num_updates);
 AtomObject* atom_linear(AtomTensor out, AtomTensor x, const AtomMatrix* matrices, int64_t num_matrices);
 AtomObject* atom_add_low_rank(AtomTensor out, AtomTensor x, AtomTensor token_loras, const AtomLowRank* updates,
                               int64_t num_updates);
+AtomObject* atom_replace_rows(AtomTensor out, AtomTensor source, AtomTensor token_loras, int64_t lora, AtomTensor rows,
+                              AtomTensor columns);
 AtomObject* atom_quantize(AtomTensor values, AtomTensor scales, AtomTensor weight, int64_t bits);
 AtomObject* atom_repack(AtomMatrix matrix);  // writes matrix.packed
 AtomObject* atom_select_bits(AtomTensor out, AtomTensor rows, AtomTensor moves);
@@ -300,7 +305,9 @@ AtomObject* atom_compress_tokens(AtomTensor out, AtomTensor values, AtomObject* 
 AtomObject* atom_route(AtomTensor topk_ids, AtomTensor topk_weights, AtomTensor logits, AtomTensor bias,
                        AtomRouting routing);
 AtomObject* atom_moe(AtomTensor out, AtomTensor x, AtomTensor topk_ids, AtomTensor topk_weights, AtomObject* experts,
-                     AtomActivation activation, AtomTensor shared, const AtomMlp* shared_mlp, bool rounds_intermediate);
+                     AtomActivation activation, AtomTensor shared, const AtomMlp* shared_mlp, bool rounds_intermediate,
+                     AtomTensor token_loras, const AtomLowRank* updates, int64_t num_updates,
+                     const AtomLowRank* shared_updates, int64_t num_shared_updates);
 AtomObject* atom_causal_conv(AtomTensor x, AtomTensor filters, AtomTensor conv_state, AtomTensor segments);
 AtomObject* atom_delta_rule(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values,
                             AtomDeltaGates gates, AtomTensor recurrent_state, AtomTensor segments);

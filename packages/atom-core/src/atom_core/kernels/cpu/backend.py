@@ -36,6 +36,7 @@ from atom_core.runtime.step import CachePlan, PagedBatch
 logger = logging.getLogger(__name__)
 
 _NO_GROWTH = Growth(rate=0.0, period=1)
+_NO_LORAS = (None, None, 0, None, 0)
 
 
 @dataclass(eq=False)
@@ -166,13 +167,45 @@ class CpuKernels(Kernels):
         self._run("scale", _with_heads(out), _with_heads(x), factor, _with_heads(addend))
 
     def gated_mlp(self, out: Tensor, x: Tensor, mlp: Mlp, gate_up: Tensor) -> None:
-        self._run("gated_mlp", out, x, mlp)
+        self._run("gated_mlp", out, x, mlp, None, None, 0)
 
     def linear(self, out: Tensor, x: Tensor, matrices: Sequence[Matrix]) -> None:
         self._run("linear", out, x, list(matrices), len(matrices))
 
     def add_low_rank(self, out: Tensor, x: Tensor, token_loras: Tensor, updates: Sequence[LowRank]) -> None:
         self._run("add_low_rank", out, x, token_loras, list(updates), len(updates))
+
+    def replace_rows(
+        self,
+        out: Tensor,
+        source: Tensor,
+        token_loras: Tensor,
+        lora: int,
+        rows: Tensor | None = None,
+        columns: Tensor | None = None,
+    ) -> None:
+        self._run("replace_rows", out, source, token_loras, lora, rows, columns)
+
+    def gated_mlp_with_loras(
+        self, out: Tensor, x: Tensor, mlp: Mlp, token_loras: Tensor, updates: Sequence[LowRank]
+    ) -> None:
+        self._run("gated_mlp", out, x, mlp, token_loras, list(updates), len(updates))
+
+    def moe_with_loras(
+        self,
+        out: Tensor,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        experts: ExpertTable,
+        activation: Activation,
+        shared: Tensor | Mlp | None,
+        token_loras: Tensor,
+        updates: Sequence[LowRank],
+        shared_updates: Sequence[LowRank] = (),
+    ) -> None:
+        loras = (token_loras, list(updates), len(updates), list(shared_updates), len(shared_updates))
+        self._moe(out, x, topk_ids, topk_weights, experts, activation, shared, loras)
 
     def quantize(self, values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
         self._run("quantize", values, scales, weight, bits)
@@ -293,8 +326,7 @@ class CpuKernels(Kernels):
         activation: Activation,
         shared: Tensor | None = None,
     ) -> None:
-        table = self._handle(experts, CpuExperts)
-        self._run("moe", out, x, topk_ids, topk_weights, table, activation, shared, None, self.rounds_activations)
+        self._moe(out, x, topk_ids, topk_weights, experts, activation, shared)
 
     def moe_with_shared(
         self,
@@ -307,8 +339,7 @@ class CpuKernels(Kernels):
         shared: Mlp,
         workspace: MlpWorkspace,
     ) -> None:
-        table = self._handle(experts, CpuExperts)
-        self._run("moe", out, x, topk_ids, topk_weights, table, activation, None, [shared], self.rounds_activations)
+        self._moe(out, x, topk_ids, topk_weights, experts, activation, shared)
 
     def layer_norm(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> None:
         self._run("layer_norm", _with_heads(out), _with_heads(x), weight, bias, epsilon)
@@ -372,6 +403,21 @@ class CpuKernels(Kernels):
 
     def hc_post(self, residual: Tensor, update: Tensor, mixing: Tensor) -> None:
         self._run("hc_post", residual, update, mixing)
+
+    def _moe(
+        self,
+        out: Tensor,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        experts: ExpertTable,
+        activation: Activation,
+        shared: Tensor | Mlp | None,
+        loras: Sequence[object] = _NO_LORAS,
+    ) -> None:
+        table = self._handle(experts, CpuExperts)
+        either = (None, [shared]) if isinstance(shared, Mlp) else (shared, None)
+        self._run("moe", out, x, topk_ids, topk_weights, table, activation, *either, self.rounds_activations, *loras)
 
     def _paged_plan(self, *sizes: int, chunked: bool) -> CachePlan:
         return CpuPlan(self._library.create("attention_plan", *sizes, chunked, self.threads, self.rounds_activations))

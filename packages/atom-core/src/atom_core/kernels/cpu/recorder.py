@@ -7,6 +7,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -61,7 +62,7 @@ class CpuRecorder(Recorder):
 
 
 class _TorchWatch(TorchDispatchMode):
-    """Notices any torch call that does more than take a view. A replay would silently leave it out."""
+    """Notices any torch call that does more than take a view or allocate. A replay would silently leave it out."""
 
     computed: str | None = None
 
@@ -72,6 +73,8 @@ class _TorchWatch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if func is torch.ops.aten.empty.memory_format:  # a buffer's first use
+            return result
         outputs = result if isinstance(result, list | tuple) else [result]
         # The flag alone is not enough: reshape, contiguous and to have it, yet may copy.
         if not (func.is_view and all(_same_memory(output, args[0]) for output in outputs)):

@@ -18,10 +18,11 @@ from atom_core.kernels.arguments import (
 from atom_core.kernels.features import ON_CPU
 from atom_core.kernels.interface import Arguments, Kernels
 from atom_core.kernels.matrix import Matrix
-from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
+from atom_core.kernels.moe import Activation, Expert, ExpertTable, Mlp, Routing
 from atom_core.kernels.reference import hyper_connections, moe, recurrent, sparse
 from atom_core.kernels.reference.attention import ReferencePlan, attend
 from atom_core.kernels.reference.dequantize import dequantize, matmul
+from atom_core.kernels.reference.low_rank import add_low_rank
 from atom_core.kernels.reference.quantize import quantize
 from atom_core.runtime.step import CachePlan
 
@@ -45,11 +46,44 @@ class ReferenceKernels(Kernels):
         out.copy_(torch.cat([matmul(x, matrix) for matrix in matrices], dim=-1))
 
     def add_low_rank(self, out: Tensor, x: Tensor, token_loras: Tensor, updates: Sequence[LowRank]) -> None:
-        for update in updates:
-            tokens = token_loras == update.lora
-            outputs = out.narrow(1, update.first_output, update.up.shape[1])
-            change = x[tokens].float() @ update.down.float().T * update.scale @ update.up.float()
-            outputs[tokens] = (outputs[tokens] + change).to(out.dtype)
+        add_low_rank(out, x, token_loras, updates)
+
+    def replace_rows(
+        self,
+        out: Tensor,
+        source: Tensor,
+        token_loras: Tensor,
+        lora: int,
+        rows: Tensor | None = None,
+        columns: Tensor | None = None,
+    ) -> None:
+        rows = torch.arange(len(out)) if rows is None else rows
+        (tokens,) = torch.where((token_loras == lora) & (rows >= 0))
+        out[tokens[:, None], torch.arange(out.shape[1]) if columns is None else columns] = source[rows[tokens]]
+
+    def gated_mlp_with_loras(
+        self, out: Tensor, x: Tensor, mlp: Mlp, token_loras: Tensor, updates: Sequence[LowRank]
+    ) -> None:
+        out.copy_(moe.run_mlp(x, mlp.matrices, mlp.activation, token_loras, updates))
+
+    def moe_with_loras(
+        self,
+        out: Tensor,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        experts: ExpertTable,
+        activation: Activation,
+        shared: Tensor | Mlp | None,
+        token_loras: Tensor,
+        updates: Sequence[LowRank],
+        shared_updates: Sequence[LowRank] = (),
+    ) -> None:
+        assert isinstance(experts, moe.ReferenceExperts)
+        if isinstance(shared, Mlp):
+            shared = moe.run_mlp(x, shared.matrices, shared.activation, token_loras, shared_updates)
+        total = experts.weighted_sum(x, topk_ids, topk_weights, activation, token_loras, updates)
+        out.copy_(total if shared is None else total + shared)
 
     def quantize(self, values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
         quantize(values, scales, weight, bits)

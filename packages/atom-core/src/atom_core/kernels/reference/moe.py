@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from atom_core.kernels.arguments import LowRank
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing, Scoring
 from atom_core.kernels.reference.dequantize import matmul
+from atom_core.kernels.reference.low_rank import add_low_rank
 
 _SCORINGS: dict[Scoring, Callable[[Tensor], Tensor]] = {
     "softmax": lambda logits: logits.softmax(-1),
@@ -24,6 +26,23 @@ def activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     slope = activation.alpha + activation.cubic * gate * gate
     opened = _soft_capped(gate, activation.gate_cap) * torch.sigmoid(slope * gate)
     return opened * (_soft_capped(up, activation.up_cap) + activation.up_offset)
+
+
+def run_mlp(
+    x: Tensor, mlp: Expert, activation: Activation, token_loras: Tensor | None, updates: Sequence[LowRank]
+) -> Tensor:
+    """In float32, with any updates of `Kernels.gated_mlp_with_loras`."""
+    gate_up = torch.cat([matmul(x, mlp.gate), matmul(x, mlp.up)], dim=1)
+    first_down = gate_up.shape[1]
+    if token_loras is not None:
+        add_low_rank(gate_up, x, token_loras, (one for one in updates if one.first_output < first_down))
+    gate, up = gate_up.chunk(2, dim=1)
+    activated = activate(gate, up, activation)
+    out = matmul(activated, mlp.down)
+    if token_loras is not None:
+        of_down = (one._replace(first_output=0) for one in updates if one.first_output == first_down)
+        add_low_rank(out, activated, token_loras, of_down)
+    return out
 
 
 def _soft_capped(x: Tensor, cap: float) -> Tensor:
@@ -73,13 +92,22 @@ class ReferenceExperts(ExpertTable):
     experts: Sequence[Expert]
     expert_map: Tensor
 
-    def weighted_sum(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, activation: Activation) -> Tensor:
+    def weighted_sum(
+        self,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        activation: Activation,
+        token_loras: Tensor | None = None,
+        updates: Sequence[LowRank] = (),
+    ) -> Tensor:
         """Of each token's local experts, as float32 [num_tokens, hidden_size]."""
         total = torch.zeros_like(x, dtype=torch.float32)
         local_ids = self.expert_map[topk_ids]
         for local_id in local_ids[local_ids >= 0].unique().tolist():
-            expert = self.experts[local_id]
             tokens, choices = torch.where(local_ids == local_id)
-            activated = activate(matmul(x[tokens], expert.gate), matmul(x[tokens], expert.up), activation)
-            total.index_add_(0, tokens, matmul(activated, expert.down) * topk_weights[tokens, choices, None])
+            own_loras = None if token_loras is None else token_loras[tokens]
+            own_updates = [one._replace(down=one.down[local_id], up=one.up[local_id]) for one in updates]
+            outputs = run_mlp(x[tokens], self.experts[local_id], activation, own_loras, own_updates)
+            total.index_add_(0, tokens, outputs * topk_weights[tokens, choices, None])
         return total

@@ -165,6 +165,10 @@ class Attention(CachingAttention):
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, angles: Angles, step: Step) -> Tensor:
         """All that lies between the projections. Each tensor is [tokens, heads, head_dim], and may be overwritten."""
         norms = self._head_norms()
+        if norms and any(lora.changes(self.q_norm) or lora.changes(self.k_norm) for lora in self.context.loras):
+            self.q_norm.in_place(queries)
+            self.k_norm.in_place(keys)
+            norms = None
         if self.cache is None:
             self.context.kernels.norm_and_rope(queries, keys, norms, angles)
             return attend_bidirectionally(self.context, step, queries, keys, values, self.scale)

@@ -7,10 +7,12 @@ from torch import Tensor, nn
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.sharding import Materializer
 from atom_core.kernels.arguments import Cached, LatentShape
+from atom_core.kernels.matrix import Matrix
 from atom_core.layers.attention.cache import CachingAttention, PagedCache
 from atom_core.layers.attention.rope import CosSin, latent_softmax_gain
 from atom_core.layers.context import Context
 from atom_core.layers.linear import Linear, channels, project, shard_together
+from atom_core.layers.lora import replacements, take_result
 from atom_core.layers.norm import LayerNorm, RMSNorm
 from atom_core.runtime.cache import CacheSpec
 from atom_core.runtime.step import CachePlan, Step
@@ -126,6 +128,7 @@ class LatentAttention(CachingAttention):
             self.q_proj = Linear(hidden_size, num_heads * qk_head_dim, rows=q_channels)
         self.kv_a_proj_with_mqa = Linear(hidden_size, shape.kv_lora_rank + shape.qk_rope_head_dim, bias)
         self.kv_a_layernorm = RMSNorm(context, shape.kv_lora_rank, _INNER_EPSILON)
+        self.kv_a_layernorm.is_adaptable = False
         self.kv_b_proj = Linear(
             shape.kv_lora_rank, num_heads * kv_head_dim, rows=channels(local_heads, kv_head_dim), keep_rows=True
         )
@@ -163,6 +166,10 @@ class LatentAttention(CachingAttention):
         out = context.buffers.attention_out(len(x), shape.num_heads, shape.v_head_dim)
         scale = self.scale * self.cache.scales[0]
         context.kernels.latent_attention(out, queries, latents, self.kv_b_proj.matrix, plan, scale, topk_indices)
+        for lora, merged in replacements(context, self.kv_b_proj):
+            result = context.buffers.named("lora_result")(*out.shape)
+            context.kernels.latent_attention(result, queries, latents, Matrix(merged.weight), plan, scale, topk_indices)
+            take_result(context, out, result, lora)
         self.cache.rescale_output(out)
         if self.g_proj:
             context.kernels.sigmoid_gate(out.flatten(1), project(context, context.buffers.queries, x, self.g_proj))

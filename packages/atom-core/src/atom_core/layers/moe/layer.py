@@ -1,12 +1,16 @@
 """The MoE layer of every family."""
 
+from collections.abc import Sequence
+
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.experts import ExpertLayout, Stacks
-from atom_core.kernels.moe import SILU, Activation, Routing
+from atom_core.kernels.arguments import LowRank
+from atom_core.kernels.moe import SILU, Activation, Mlp, Routing
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.linear import Linear, project
+from atom_core.layers.lora import low_rank_updates
 from atom_core.layers.mlp import GatedMLP, require_silu
 from atom_core.layers.moe.experts import Experts
 from atom_core.parallel.choice import choose_exchange
@@ -71,10 +75,13 @@ class MoE(nn.Module):
         if not shared or self.exchange or self.shared_expert_gate:
             return self.all_experts(tokens, self.shared_output(x))
         out = self.context.buffers.moe_out(*x.shape)
-        table = self.experts.table_for(tokens.ids)
-        self.context.kernels.moe_with_shared(
-            out, x, tokens.ids, tokens.weights, table, self.activation, shared.weights, shared.workspace(x)
-        )
+        if self.context.loras:
+            self._with_loras(out, tokens, shared.weights, shared.lora_updates())
+        else:
+            table = self.experts.table_for(tokens.ids)
+            self.context.kernels.moe_with_shared(
+                out, x, tokens.ids, tokens.weights, table, self.activation, shared.weights, shared.workspace(x)
+            )
         return self.context.sum_over_tp(out)
 
     def all_experts(self, tokens: Routed, shared_out: Tensor | None = None) -> Tensor:
@@ -82,6 +89,8 @@ class MoE(nn.Module):
         out = self.context.buffers.moe_out(*tokens.x.shape)
         if self.exchange:
             self.context.kernels.call(lambda: self._experts_across_ranks(out, tokens, shared_out))
+        elif self.context.loras:
+            self._with_loras(out, tokens, shared_out)
         else:
             self._local_experts(out, tokens, shared_out)
         return self.context.sum_over_tp(out)
@@ -112,6 +121,14 @@ class MoE(nn.Module):
     def _local_experts(self, out: Tensor, tokens: Routed, shared_out: Tensor | None = None) -> None:
         table = self.experts.table_for(tokens.ids)
         self.context.kernels.moe(out, tokens.x, tokens.ids, tokens.weights, table, self.activation, shared_out)
+
+    def _with_loras(
+        self, out: Tensor, tokens: Routed, shared: Tensor | Mlp | None, shared_updates: Sequence[LowRank] = ()
+    ) -> None:
+        context = self.context
+        loras = (context.buffers.token_loras(len(out)), low_rank_updates(context, self.experts), shared_updates)
+        table = self.experts.table_for(tokens.ids)
+        context.kernels.moe_with_loras(out, tokens.x, tokens.ids, tokens.weights, table, self.activation, shared, *loras)
 
     def _experts_across_ranks(self, out: Tensor, tokens: Routed, shared_out: Tensor | None) -> None:
         assert self.exchange

@@ -105,9 +105,14 @@ class Family(Loadable):
         self.num_layers = config.integer("num_hidden_layers")
         self.hidden_size = config.integer("hidden_size")
         self.vocab_size = config.integer("vocab_size")
+        context.num_new_tokens = self.vocab_size - config.integer("stored_vocab_size", self.vocab_size)
+        if context.num_new_tokens < 0:
+            raise config.invalid("stored_vocab_size", "must not exceed vocab_size")
+        if context.num_new_tokens:
+            context.require(Feature.LORA, "new tokens")
         self._multipliers = self.multipliers(config)
         self._logit_cap = self.logit_cap(config)
-        self._tied = whole.flag("tie_word_embeddings", config.flag("tie_word_embeddings", False))
+        self.is_tied = whole.flag("tie_word_embeddings", config.flag("tie_word_embeddings", False))
 
         self.model = self.build_decoder(config, context)
         if context.task == "generate":
@@ -151,7 +156,7 @@ class Family(Loadable):
 
     def build_classifier(self, config: Config, context: Context) -> Classifier:
         if config.has(LABEL_IDS):
-            return TokenClassifier(config, context, tied=self._tied, cap=self._logit_cap)
+            return TokenClassifier(config, context, tied=self.is_tied, cap=self._logit_cap)
         return LinearClassifier(config, context, has_dense=False)
 
     def build_vision_encoder(self, whole: Config, context: Context) -> VisionEncoder | None:
@@ -181,7 +186,7 @@ class Family(Loadable):
 
     def droppable_parts(self) -> Mapping[str, CheckpointError]:
         parts: dict[str, CheckpointError] = {}
-        if self.context.task == "generate" and self.context.groups.is_last_stage and not self._tied:
+        if self.context.task == "generate" and self.context.groups.is_last_stage and not self.is_tied:
             parts["lm_head"] = cannot_load(
                 "it has no output layer, as when a base, embedding or classification model is saved. "
                 "Missing tensors: lm_head.weight",
@@ -222,9 +227,9 @@ class Family(Loadable):
 
     def _build_lm_head(self) -> None:
         groups = self.context.groups
-        if groups.is_last_stage or self._tied:
+        if groups.is_last_stage or self.is_tied:
             self.lm_head = LMHead(self.context, self.vocab_size, self.hidden_size)
-        if not self._tied:
+        if not self.is_tied:
             return
         # A stage that needs only one of the two declares both, since the weight may be stored under either name.
         if not groups.is_first_stage:

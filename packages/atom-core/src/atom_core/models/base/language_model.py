@@ -1,7 +1,7 @@
 """A language model, as hosts see it."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -19,12 +19,13 @@ from atom_core.layers.decoder import Decoder
 from atom_core.layers.draft import DraftHead
 from atom_core.layers.embedding import Allocate
 from atom_core.layers.encoder import Encoder
+from atom_core.layers.lora import using_loras
 from atom_core.layers.moe.layer import MoE
 from atom_core.models.base.caches import ModelCaches
 from atom_core.models.base.family import Family
 from atom_core.runtime.cache import CacheSpec
 from atom_core.runtime.long_context import LengthRule
-from atom_core.runtime.lora import Lora
+from atom_core.runtime.lora import LoraRun
 from atom_core.runtime.step import CachePlan, Step
 
 
@@ -115,20 +116,17 @@ class LanguageModel(Family):
         num_tokens = step.token_ids.shape[0]
         self._copy_inputs(step)
         plans = [step.plans.get(name) for name in self._caches.by_name]
-        loras = self._copy_loras(step)
         num_sequences = 0 if self.is_causal else self._copy_sequences(step)
         num_wanted = None if step.wanted is None else len(step.wanted)
         given = (step.embeddings is None, step.deepstack is None, step.prior_hidden is None or step.prior_hidden.shape)
         launch_shapes = [plan.launch_shape() for plan in dict.fromkeys(plans) if plan]
         if self._exchanges_tokens:
             self.context.bounds = self.context.groups.token_bounds(num_tokens, step.tokens_across_dp)
-        self.context.loras = loras
         try:
-            with self.holding_threads():
+            with using_loras(self.context, step.loras, num_tokens) as loras, self.holding_threads():
                 yield (num_tokens, num_wanted, num_sequences, given, loras, *plans, *launch_shapes)
         finally:
             self.context.bounds = None
-            self.context.loras = ()
 
     def compute(self, step: Step) -> Tensor:
         """What is recorded and replayed. It takes only shapes and plans from `step`, and values from the buffers."""
@@ -149,6 +147,10 @@ class LanguageModel(Family):
         """What the draft head takes from the pass that has just returned `hidden`, be it the model's or its own."""
         assert isinstance(self.model, Decoder)
         return self.model.hidden_for_draft(hidden)
+
+    def using_loras(self, runs: Sequence[LoraRun]) -> AbstractContextManager[object]:
+        """Around `embed`, `logits` or the `classifier`, whose rows these must count. Outside it they are the base's."""
+        return using_loras(self.context, runs, self.context.max_tokens)
 
     def release_loras(self) -> None:
         """After a host has dropped a LoRA, whose weights the recorded steps would keep alive."""
@@ -269,18 +271,6 @@ class LanguageModel(Family):
         else:
             token_types.copy_(step.token_types)
         return len(step.sequence_ends)
-
-    def _copy_loras(self, step: Step) -> tuple[Lora, ...]:
-        """Also returns them, in an order that does not depend on that of the requests."""
-        loras = tuple(sorted({run.lora for run in step.loras if run.lora}, key=id))
-        if loras:
-            token_loras = self.context.buffers.token_loras(len(step.token_ids)).fill_(-1).numpy()
-            start = 0
-            for lora, num_tokens in step.loras:
-                if lora:
-                    token_loras[start : start + num_tokens] = loras.index(lora)
-                start += num_tokens
-        return loras
 
     def _draft(self, embeddings: Tensor, prior_hidden: Tensor, positions: Tensor, step: Step) -> Tensor:
         (head,) = self.mtp.values()

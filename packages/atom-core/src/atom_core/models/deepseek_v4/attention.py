@@ -136,6 +136,7 @@ class CompressedAttention(ShardedModule):
         self.kv_norm = RMSNorm(context, head_dim, self.epsilon)
         rows_by_group = [range(group * o_lora_rank, (group + 1) * o_lora_rank) for group in local_groups]
         self.o_a_proj = MergedLinear(num_heads * head_dim // o_groups, o_groups * o_lora_rank, rows_by_group)
+        self.o_a_proj.is_adaptable = False
         self.o_b_proj = Linear(o_groups * o_lora_rank, hidden_size, columns=channels(local_groups, o_lora_rank))
         self.sinks = declare_weight(num_heads)
         self._q_norm_weight = torch.ones(head_dim, device=context.device)  # that norm has no weight of its own
