@@ -1,10 +1,13 @@
-"""Adapters that PEFT wrote, side by side in one batch, against the models that they were merged into."""
+"""Adapters that PEFT wrote, side by side in one batch, against PEFT or the models that they were merged into."""
 
 import contextlib
+import copy
+import itertools
 import json
 import shutil
 from dataclasses import replace
 
+import peft
 import pytest
 import torch
 from hypothesis import given
@@ -12,65 +15,40 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from atom_core import CheckpointError, Runner
+from atom_core.backbone import Backbone
+from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.plan import plan_load
 from atom_core.decoding.batches import Chunk
-from atom_core.kernels.arguments import LowRank
+from atom_core.layers.embedding import ABSENT_LOGIT
+from atom_core.layers.linear import Linear
+from atom_core.layers.norm import RMSNorm
+from atom_core.layers.pooling import pool
 from atom_core.models.base.lora import load_lora, plan_lora, spoiled_lora
-from atom_core.runtime.lora import LoraRun
-from atom_core.standalone.pages import PagePool
+from atom_core.models.base.lora.plan import adaptable_layers
+from atom_core.runtime.lora import Factors, Lora, LoraRun, Replacement, one_row_each
+from atom_core.standalone.pages import PagePool, page_size_for
 from atom_core.standalone.pooled import PooledRunner
 from benchmarks.ranks import Layout, Rank, on_ranks
-from tests.support.kernels.tensors import REFERENCE, assert_margins_intact, assert_matches, strided
+from tests.support.marks import slow_except
 from tests.support.models import adapters, checkpoints, gguf_files, pooling, quantization, reference
-from tests.support.strategies import dtypes, json_values, seeds
+from tests.support.models.adapters import BOTH_ENDS, EXPERTS, SEVEN
+from tests.support.strategies import json_values
 
 TOKENS = checkpoints.prompt(13)
 _STEPS = [(0, 9), (9, 10), (10, 11), (11, 12), (12, 13)]
 
 
-@given(
-    tokens=st.integers(1, 60),
-    inputs=st.integers(1, 150),
-    widths=st.lists(st.integers(1, 90), min_size=1, max_size=3),
-    dtype=dtypes,
-    seed=seeds,
-)
-def test_low_rank_updates(cpu, tokens, inputs, widths, dtype, seed):
-    torch.manual_seed(seed)
-    updates = []
-    for adapter in range(2):
-        for part, width in enumerate(widths[adapter:], adapter):
-            rank = int(torch.randint(1, 20, ()))
-            down = strided(rank, inputs, dtype=dtype, scale=inputs**-0.5)
-            updates.append(LowRank(down, strided(rank, width, dtype=dtype), 0.3, adapter, sum(widths[:part])))
-    x = strided(tokens, inputs, dtype=dtype)
-    token_loras = torch.randint(-1, 2, (tokens,))
-    actual = strided(tokens, sum(widths), dtype=dtype)
-    expected = actual.clone()
-    cpu.add_low_rank(actual, x, token_loras, updates)
-    REFERENCE.add_low_rank(expected, x, token_loras, updates)
-    assert_matches(actual, expected)
-    assert_margins_intact(actual)
-
-
-@pytest.mark.parametrize(("firsts", "message"), [([3], "reaches past"), ([-1], "reaches past"), ([0, 2], "share")])
-def test_bad_updates_write_nothing(cpu, firsts, message):
-    out = torch.zeros(1, 6)
-    updates = [LowRank(torch.ones(2, 8), torch.ones(2, 4), 1.0, 0, first) for first in firsts]
-    with pytest.raises(ValueError, match=message):
-        cpu.add_low_rank(out, torch.ones(1, 8), torch.tensor([0]), updates)
-    assert not out.any()
-
-
 @torch.inference_mode()
-def logits_side_by_side(model, chosen):
+def logits_side_by_side(model, chosen, tokens=TOKENS):
     """A request for each adapter. They change places between steps, some of which are replayed."""
-    pool = PagePool(model, len(chosen), 16)
+    pool = PagePool(model, len(chosen), page_size_for(model))
     logits = [[] for _ in chosen]
     for start, end in _STEPS:
         order = list(range(len(chosen)))[:: (-1) ** start]
-        hidden = pool.run([Chunk(TOKENS[start:end], start, [i], lora=chosen[i]) for i in order])
+        hidden = pool.run([Chunk(tokens[start:end], start, [i], lora=chosen[i]) for i in order])
         for i, own in zip(order, hidden, strict=True):
-            logits[i].append(model.logits(own))
+            with model.using_loras([LoraRun(chosen[i], len(own))]):
+                logits[i].append(model.logits(own))
     return [torch.cat(own) for own in logits]
 
 
@@ -106,13 +84,169 @@ def test_other_kinds_of_projection(tiny, tmp_path, name, targets):
     check(tiny(name), tiny(name), tmp_path, ["plain"], target_modules=targets)
 
 
-def test_on_a_quantized_base(tmp_path):
-    check(*quantization.save_pair("llama", "compressed int4", tmp_path), tmp_path)
+def built(folder, dtype=torch.float32, **overrides):
+    """With any vision encoder."""
+    model = Backbone().build(Config.read(folder).with_values(overrides), dtype)
+    plan_load(model, folder).bind(model.context.device)
+    return model
+
+
+def assert_like_peft(actual, base, trained, tokens=TOKENS):
+    """The base model comes first. Each has no chance of the tokens that it lacks."""
+    plain = reference.logits(base, [token % checkpoints.VOCABULARY for token in tokens])
+    for logits, expected in zip(actual, [plain, *(one.logits(tokens) for one in trained)], strict=True):
+        known = expected.shape[1]
+        if expected is not plain or max(tokens) < checkpoints.VOCABULARY:
+            torch.testing.assert_close(logits[:, :known], expected, atol=1e-4, rtol=0)
+        assert (logits[:, known:] == ABSENT_LOGIT).all()
+        assert expected is plain or (expected[:, :100] - plain[:, :100]).abs().max() > 0.01
+
+
+def check_against_peft(base, root, recipes, model=None, tokens=TOKENS):
+    trained = [adapters.train(base, root / str(i), seed=i, **recipe) for i, recipe in enumerate(recipes)]
+    model = model or built(base)
+    loaded = [load_lora(model, one.adapter) for one in trained]
+    assert_like_peft(logits_side_by_side(model, [None, *loaded], tokens), base, trained, tokens)
+
+
+_ALL_LINEAR = {"target_modules": "all-linear"}
+_DORA = {"target_modules": SEVEN, "use_dora": True}
+_ENDS = [
+    {"target_modules": BOTH_ENDS},
+    {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+    {"target_modules": BOTH_ENDS, "use_dora": True, "saves_tables": False},
+    {"modules_to_save": ["embed_tokens"]},
+    {"modules_to_save": [*BOTH_ENDS, "norm", "input_layernorm", "o_proj"]},
+    {"trainable_token_indices": [TOKENS[3], 150, TOKENS[0]]},
+    {"trainable_token_indices": {"embed_tokens": TOKENS[10:11], "lm_head": [4, 180]}},
+    {"target_modules": BOTH_ENDS, "vocab_size": max(TOKENS) + 1},
+]
+_STACKS = [{"target_parameters": EXPERTS}, {"target_parameters": EXPERTS[1:], "rank_pattern": {"down_proj": 2}}]
+_RECIPES = {
+    "llama": [*_ENDS, _DORA, {"init_lora_weights": "nora"}, {"init_lora_weights": "mica"}],
+    "llama-tied-biased": [*_ENDS, _DORA],
+    "phi3": [_ALL_LINEAR | {"use_dora": True}],
+    "qwen3": [{"modules_to_save": ["q_norm", "k_norm"]}],
+    "gemma3-with-vision": [{"target_modules": SEVEN + BOTH_ENDS}, {"modules_to_save": ["post_attention_layernorm"]}],
+    "gemma4": [{"target_modules": SEVEN}, _ALL_LINEAR, {"target_modules": ["embed_tokens_per_layer"]}],
+    "gemma4-moe": _STACKS,
+    "granite-moe": [{"target_modules": BOTH_ENDS}, *_STACKS],
+    "qwen3-moe": [{"target_modules": SEVEN}, {"modules_to_save": ["gate"]}],
+    "qwen2-moe": [_ALL_LINEAR, *_STACKS],
+    "mixtral": [_ALL_LINEAR],
+    "gpt-oss": _STACKS,
+    "llama4": [{"target_modules": SEVEN}, *_STACKS],
+    "deepseek-v3": [_ALL_LINEAR, {"target_modules": ["kv_b_proj"], "use_dora": True}],
+    "qwen3-next": [_ALL_LINEAR, {"modules_to_save": ["norm"]}],
+    "qwen3.5": [_ALL_LINEAR, {"target_modules": ["in_proj_qkv", "in_proj_a", "out_proj"], "use_dora": True}],
+    "qwen3.5-moe": [_ALL_LINEAR, *_STACKS],
+    "kimi-linear": [{"target_modules": ["q_proj", "f_b_proj", "b_proj", "o_proj"]}],
+}
+
+
+@pytest.mark.parametrize("name", slow_except(["llama-tied-biased", "gemma4", "qwen2-moe", "qwen3.5"], _RECIPES))
+def test_each_kind_of_adapter_matches_peft(tiny, tmp_path, name):
+    check_against_peft(tiny(name), tmp_path, _RECIPES[name])
+
+
+_NEW_TOKENS = [
+    {"vocab_size": 203, "target_modules": BOTH_ENDS, "use_dora": True},
+    {"vocab_size": 202, "modules_to_save": BOTH_ENDS},
+    {"vocab_size": 203, "trainable_token_indices": [201, 199, 7]},
+]
+_WITH_ROOM = {"vocab_size": 205, "stored_vocab_size": checkpoints.VOCABULARY}
+_WITH_NEW_TOKENS = [*TOKENS[:5], 201, *TOKENS[6:11], 199, 7]
+
+
+@pytest.mark.parametrize("tokens", [TOKENS, _WITH_NEW_TOKENS], ids=["old", "new"])
+@pytest.mark.parametrize("name", ["llama", "llama-tied-biased"])
+def test_new_tokens(tiny, tmp_path, name, tokens):
+    check_against_peft(tiny(name), tmp_path, _NEW_TOKENS, built(tiny(name), **_WITH_ROOM), tokens)
+
+
+def test_experts_that_were_saved_one_by_one(tiny, tmp_path):
+    """As under transformers 4. PEFT converts those itself when it loads them."""
+    base = tiny("qwen3-moe")
+    folder = adapters.train(base, tmp_path).adapter
+    config = json.loads((folder / "adapter_config.json").read_text())
+    (folder / "adapter_config.json").write_text(json.dumps(config | {"target_modules": SEVEN[4:]}))
+    factors = {}
+    for layer, expert, part in itertools.product(range(2), range(8), SEVEN[4:]):
+        stem = f"base_model.model.model.layers.{layer}.mlp.experts.{expert}.{part}"
+        inputs, outputs = (40, 72) if part == "down_proj" else (72, 40)
+        factors[f"{stem}.lora_A.weight"] = 0.1 * torch.randn(4, inputs)
+        factors[f"{stem}.lora_B.weight"] = 0.1 * torch.randn(outputs, 4)
+    save_file(factors, folder / "adapter_model.safetensors")
+    trained = adapters.Trained(folder, peft.PeftModel.from_pretrained(copy.deepcopy(reference.load(base)), folder))
+    model = built(base)
+    assert_like_peft(logits_side_by_side(model, [None, load_lora(model, folder)]), base, [trained])
+
+
+def test_a_table_that_was_saved_unchanged_is_not_kept(tiny, tmp_path):
+    trained = adapters.train(tiny("llama"), tmp_path, target_modules=BOTH_ENDS, saves_tables=True)
+    assert not load_lora(built(tiny("llama")), trained.adapter).replacements
+
+
+@pytest.mark.parametrize("name", slow_except(["deepseek-v4"], checkpoints.ONE_OF_EACH_FAMILY))
+def test_no_layer_that_takes_an_adapter_leaves_it_out(tiny, name):
+    model = built(tiny(name))
+    spoiled = {}
+    for path, layer in adaptable_layers(model).items():
+        if isinstance(layer, RMSNorm):
+            spoiled[path] = Lora(replacements={layer: Replacement(torch.full((layer.size,), torch.nan))})
+        elif isinstance(layer, Linear) and not layer.keep_rows:
+            factors = Factors(torch.ones(1, layer.in_features), torch.ones(1, layer.out_features), torch.nan)
+            spoiled[path] = Lora({layer: [factors]})
+    tokens = checkpoints.prompt(40)  # enough for a sparse layer to choose among them
+    chunks = [Chunk(tokens, 0, [3 * i, 3 * i + 1, 3 * i + 2], lora=lora) for i, lora in enumerate(spoiled.values())]
+    pages = PagePool(model, 3 * len(chunks), page_size_for(model))
+    left_out = []
+    with torch.inference_mode():
+        for path, chunk in zip(spoiled, chunks, strict=True):
+            with model.using_loras([LoraRun(chunk.lora, len(tokens))]):
+                if model.logits(*pages.run([chunk])).isfinite().all():
+                    left_out.append(path)
+    assert not left_out
+
+
+@torch.inference_mode()
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [("llama-classifier", ["q_proj"]), ("bert-classifier", ["query", "dense"]), ("roberta-classifier", ["value"])],
+)
+def test_a_classifiers_head(tmp_path, name, targets):
+    with torch.inference_mode(False):
+        base = pooling.save(name, tmp_path / "base")
+    trained = adapters.train(base, tmp_path / "adapter", target_modules=targets, task_type="SEQ_CLS")
+    runner = PooledRunner(base, torch.float32)
+    model = runner.model
+    loras = [load_lora(model, trained.adapter), None]
+    pages = PagePool(model, 2, 16)
+    step, batch = pages.describe([Chunk(TOKENS, 0, [page], lora=lora) for page, lora in enumerate(loras)])
+    pages.plan(batch)
+    pooled = pool(model(step), [13, 13], runner.pooling.mode)
+    with model.using_loras(one_row_each(loras)):
+        actual = model.classifier(pooled)
+    pooling.assert_close(actual, torch.stack([trained.logits(TOKENS), *pooling.expected(name, base, [TOKENS])]))
+
+
+@pytest.mark.parametrize("weight_format", ["compressed int4", "gptq reordered", "fp8 blocks"])
+def test_on_a_quantized_base(tmp_path, weight_format):
+    quantized, exact = quantization.save_pair("llama", weight_format, tmp_path)
+    check_against_peft(exact, tmp_path, [{"kind": "varied"}, _DORA], built(quantized))
+
+    # In 16 bits the weights are repacked, and DoRA reads them back from that layout.
+    def gains(model):
+        return torch.cat([own.gains for (own,) in load_lora(model, tmp_path / "1").factors.values()])
+
+    torch.testing.assert_close(gains(built(quantized, torch.bfloat16)), gains(built(exact)), atol=0, rtol=2e-3)
 
 
 @pytest.mark.usefixtures("own_cache")
 def test_on_a_gguf_file_that_reorders_queries_and_keys(tmp_path):
-    check(*gguf_files.save_pair("llama", ["Q8_0", "Q4_K"], tmp_path), tmp_path)
+    file, exact = gguf_files.save_pair("llama", ["Q8_0", "Q4_K"], tmp_path)
+    recipes = [{}, {"kind": "varied"}, _DORA, {"target_modules": BOTH_ENDS}, {"modules_to_save": ["k_proj"]}]
+    check_against_peft(exact, tmp_path, recipes, Runner(file, torch.float32).model)
 
 
 @torch.inference_mode()
@@ -140,6 +274,31 @@ def test_tp(tiny, tmp_path, name):
         assert_like_merged(actual, [base, saved.merged])
 
 
+@pytest.mark.parametrize("ep", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_each_kind_of_adapter_under_tp(tiny, tmp_path, ep):
+    roomy = checkpoints.copy(tiny("llama-tied-biased"), tmp_path)
+    checkpoints.edit_config(roomy, **_WITH_ROOM)
+    names = ["qwen2-moe", "gpt-oss", "qwen3.5"]
+    served = {tiny(name): (tiny(name), _RECIPES[name]) for name in names}
+    served[roomy] = (tiny("llama-tied-biased"), _RECIPES["llama-tied-biased"] + _NEW_TOKENS)
+    trained = {
+        folder: [adapters.train(base, tmp_path / f"{base.name}-{i}", **recipe) for i, recipe in enumerate(recipes)]
+        for folder, (base, recipes) in served.items()
+    }
+
+    def work():
+        groups = Layout(tp=2, ep=ep).groups()
+        models = {folder: Rank(folder, groups, torch.float32, 16, 8).model for folder in served}
+        return [
+            logits_side_by_side(model, [None, *(load_lora(model, one.adapter) for one in trained[folder])])
+            for folder, model in models.items()
+        ]
+
+    for results in on_ranks(2, work):
+        for actual, (folder, (base, _)) in zip(results, served.items(), strict=True):
+            assert_like_peft(actual, base, trained[folder])
+
+
 def test_a_spoiled_lora_harms_only_its_own_tokens(tiny):
     model = Runner(tiny("llama"), torch.float32).model
     spoiled, plain = logits_side_by_side(model, [spoiled_lora(model), None])
@@ -150,19 +309,20 @@ def test_a_spoiled_lora_harms_only_its_own_tokens(tiny):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("llama", {"use_dora": True}, "use_dora = True"),
         ("llama", {"init_lora_weights": "pissa"}, "init_lora_weights = 'pissa'"),
-        ("llama", {"modules_to_save": ["lm_head"]}, "lm_head.weight, which is no factor"),
-        ("llama", {"target_modules": ["embed_tokens"]}, "lora_embedding_A, which is no factor"),
-        ("llama", {"target_modules": ["lm_head"]}, "changes lm_head"),
-        ("deepseek-v3", {"target_modules": ["kv_b_proj"]}, "changes model.layers.0.self_attn.kv_b_proj"),
-        ("qwen3-moe", {"target_parameters": ["experts.down_proj"]}, "target_parameters"),
+        ("llama-tied-biased", {"bias": "all"}, "bias = 'all'"),
+        ("llama", {"modules_to_save": ["mlp"]}, "whole MLP"),
+        ("llama", {"target_modules": ["lm_head"], "vocab_size": 203}, '"vocab_size": 203, "stored_vocab_size": 199'),
+        ("olmo2", {"modules_to_save": ["q_norm"]}, "changes model.layers.0.self_attn.q_norm"),
+        ("qwen3-next", {"modules_to_save": ["conv1d"]}, "conv1d"),
+        ("qwen3-moe", {"modules_to_save": ["experts"]}, "holds .*experts.down_proj"),
+        ("gemma3-with-vision", {"frozen": "^$"}, "trained model.vision_tower.*does not adapt a vision encoder"),
     ],
 )
 def test_what_is_left_out_is_named(tiny, tmp_path, name, options, message):
-    saved = adapters.save(tiny(name), tmp_path, "plain", **options)
+    trained = adapters.train(tiny(name), tmp_path, **options)
     with pytest.raises(CheckpointError, match=message):
-        plan_lora(Runner(tiny(name)).model, saved.adapter)
+        plan_lora(built(tiny(name)), trained.adapter)
 
 
 def test_an_adapter_that_does_not_fit_is_named(tiny, tmp_path):
@@ -180,15 +340,6 @@ def test_an_adapter_that_does_not_fit_is_named(tiny, tmp_path):
         plan_lora(model, folder)
 
 
-def test_shared_experts_are_refused(tiny, tmp_path):
-    folder = adapters.save(tiny("llama"), tmp_path, "plain").adapter
-    stem = "base_model.model.model.layers.0.mlp.shared_expert.up_proj"
-    factors = {f"{stem}.lora_A.weight": torch.ones(4, 72), f"{stem}.lora_B.weight": torch.ones(24, 4)}
-    save_file(factors, folder / "adapter_model.safetensors")
-    with pytest.raises(CheckpointError, match=r"changes .*shared_expert\.up_proj"):
-        plan_lora(Runner(tiny("qwen2-moe")).model, folder)
-
-
 @pytest.fixture(scope="module")
 def plain(tiny, tmp_path_factory):
     folder = adapters.save(tiny("llama"), tmp_path_factory.mktemp("plain"), "plain").adapter
@@ -203,4 +354,4 @@ def test_any_value_in_the_config_is_read_or_refused(plain, key, value):
     model, folder, config = plain
     (folder / "adapter_config.json").write_text(json.dumps(config | {key: value}))
     with contextlib.suppress(CheckpointError):
-        assert all(0 <= factors.scale < torch.inf for factors in plan_lora(model, folder).values())
+        assert all(0 <= layer.scale < torch.inf for layer in plan_lora(model, folder).layers.values())

@@ -15,6 +15,8 @@ from atom_core.decoding.loop import DecodeLoop
 from atom_core.decoding.request import Request, Work
 from atom_core.decoding.sampler import SamplerOptions
 from atom_core.kernels.cpu import native
+from atom_core.models.base.lora import load_lora
+from tests.support.models import adapters
 from atom_core.runtime.sampling import Sampling
 from atom_core.standalone.pages import PagePool, page_size_for
 from tests.support.marks import slow_except
@@ -25,6 +27,7 @@ ISAS = [isa for isa in native.runnable_isas() if isa in (native.runnable_isas()[
 QUICK = ["llama", "gemma3", "qwen3-moe", "deepseek-v3", "qwen3-next"]
 NEW_TOKENS = 12
 PAGES_EACH = 8
+NO_LORAS = [None] * 4
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +43,8 @@ def model_of(tiny):
 class Host:
     """Keeps every row of logits, by its request and its position."""
 
-    def __init__(self, model, threads, may_draft):
+    def __init__(self, model, threads, may_draft, loras):
+        self.loras = loras
         model.kernels.threads = threads
         self.page_size = page_size_for(model)
         self.pool = PagePool(model, 4 * PAGES_EACH, self.page_size, state_by_page=True)
@@ -61,6 +65,7 @@ class Host:
             sampling=Sampling(temperature=0.7 * (index % 2), seed=index),
             asked=self.asked,
             scope="all",
+            lora=self.loras[index],
         )
 
     def step(self, work, may_burst=False):
@@ -71,9 +76,9 @@ class Host:
                 self.logits[one.request.row, position] = (token, row.values.numpy().tobytes())
 
 
-def alone(model, prompts):
+def alone(model, prompts, loras=NO_LORAS):
     """Each in turn, on one thread: its prompt at once, and then a token at a time."""
-    host = Host(model, threads=1, may_draft=False)
+    host = Host(model, threads=1, may_draft=False, loras=loras)
     for index, ids in enumerate(prompts):
         request = host.request(index, ids, len(ids))
         host.step([Work(request, len(ids))])
@@ -82,9 +87,9 @@ def alone(model, prompts):
     return host.logits
 
 
-def churned(model, prompts, expected, random):
+def churned(model, prompts, expected, random, loras=NO_LORAS):
     """In random batches and chunks, with prefix hits, preemptions, bursts, and drafts that are mostly right."""
-    host = Host(model, threads=int(random.choice([2, 3, 16, 67])), may_draft=True)
+    host = Host(model, threads=int(random.choice([2, 3, 16, 67])), may_draft=True, loras=loras)
     first = host.request(0, prompts[0], len(prompts[0]))
     hit_pages = (min(map(len, prompts)) - 1) // host.page_size
     for _ in range(hit_pages):  # a page at a time, so that each has its recurrent state
@@ -125,3 +130,22 @@ def test_logits_and_tokens_are_equal_bit_for_bit(model_of, name, isa, quantize, 
     actual = churned(model, prompts, expected, random)
     assert actual.keys() == expected.keys()
     assert [place for place in expected if actual[place] != expected[place]] == []
+
+
+@pytest.mark.parametrize("quantize", ["", "int4"], ids=["bfloat16", "int4"])
+@pytest.mark.parametrize("name", slow_except(["llama", "deepseek-v3"], ["llama", "qwen3-moe", "deepseek-v3", "qwen3-next"]))
+def test_no_adapter_changes_the_bits_of_another_request(model_of, tiny, tmp_path, name, quantize):
+    model = model_of(name, ISAS[0], quantize)
+    recipes = [
+        {"target_modules": "all-linear"},
+        {"target_modules": ["o_proj", *adapters.BOTH_ENDS], "use_dora": True},
+        {"target_modules": ["o_proj"], "modules_to_save": ["lm_head", "input_layernorm"]},
+    ]
+    trained = [adapters.train(tiny(name), tmp_path / str(i), **recipe) for i, recipe in enumerate(recipes)]
+    loras = [None, *(load_lora(model, one.adapter) for one in trained)]
+    random = np.random.default_rng(0)
+    prompts = [random.integers(3, 40, length).tolist() for length in (3, 70, 41, 9)]
+    expected = alone(model, prompts, loras)
+    for _ in range(3):
+        actual = churned(model, prompts, expected, random, loras)
+        assert [place for place in expected if actual[place] != expected[place]] == []

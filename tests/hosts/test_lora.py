@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import torch
 
 from tests.support.hosts import HOST, host, per_host
 from tests.support.hosts.answers import (
@@ -11,9 +12,10 @@ from tests.support.hosts.answers import (
 from tests.support.hosts.interface import tokens_of
 from tests.support.models import (
     adapters,
+    pooling,
     reference,
 )
-from tests.support.models.checkpoints import prompt
+from tests.support.models.checkpoints import VOCABULARY, prompt
 
 IDS = prompt(90)
 
@@ -37,7 +39,7 @@ def assert_a_loaded_copy_outlives_its_files(llm, folder, expected):
 def test_adapters(tiny, tmp_path, tp):
     base = tiny("llama")
     first, second = (adapters.save(base, tmp_path / kind, kind) for kind in adapters.KINDS)
-    dora = adapters.save(base, tmp_path / "dora", "plain", use_dora=True)
+    pissa = adapters.save(base, tmp_path / "pissa", "plain", init_lora_weights="pissa")
     expected = [reference.greedy(model, [IDS], 12)[0] for model in (first.merged, base, second.merged)]
     assert len({tuple(tokens) for tokens in expected}) == 3
     with host.engine(base, loras={"first": first.adapter}, tp=tp, **CHUNKED) as llm:
@@ -53,10 +55,46 @@ def test_adapters(tiny, tmp_path, tp):
 
         if HOST == "vllm":
             assert_a_loaded_copy_outlives_its_files(llm, second.adapter, expected[2])
-            llm.load_lora("dora", dora.adapter)
+            llm.load_lora("pissa", pissa.adapter)
         else:
-            with pytest.raises(host.RequestError, match="use_dora"):
-                llm.load_lora("dora", dora.adapter)
-        with pytest.raises(host.RequestError, match=per_host(vllm="use_dora", sglang="dora")):
-            complete(llm, "dora")
+            with pytest.raises(host.RequestError, match="init_lora_weights"):
+                llm.load_lora("pissa", pissa.adapter)
+        with pytest.raises(host.RequestError, match=per_host(vllm="init_lora_weights", sglang="pissa")):
+            complete(llm, "pissa")
         assert tokens_of(complete(llm, None)) == expected[1:2]
+
+
+@pytest.mark.every_version
+def test_adapters_of_every_kind_share_a_batch(tiny, tmp_path):
+    base = tiny("qwen2-moe")
+    recipes = {
+        "experts": {"target_modules": "all-linear"},
+        "dora": {"target_modules": ["o_proj", *adapters.BOTH_ENDS], "use_dora": True},
+        "tokens": {"vocab_size": VOCABULARY + 3, "modules_to_save": [*adapters.BOTH_ENDS, "norm"]},
+    }
+    trained = {name: adapters.train(base, tmp_path / name, **recipe) for name, recipe in recipes.items()}
+    names = ["experts", None, "dora", "tokens"]
+    prompts = [IDS, IDS[:50], IDS[:9], [*IDS[:70], VOCABULARY + 1, 5]]
+    room = {"vocab_size": VOCABULARY + 3, "stored_vocab_size": VOCABULARY}
+    folders = {name: one.adapter for name, one in trained.items()}
+    with host.engine(base, loras=folders, overrides=room, **CHUNKED) as llm:
+        plain = llm.generate(prompts, 12, loras=names)
+        scored = llm.generate(prompts, 12, loras=names, logprobs=0, prompt_logprobs=0)
+    assert tokens_of(plain) == tokens_of(scored)
+    for name, ids, output in zip(names, prompts, scored, strict=True):
+        text = ids + output.tokens
+        logits = (trained[name].logits(text) if name else reference.logits(base, text))[:-1]
+        assert output.tokens == logits[len(ids) - 1 :].argmax(1).tolist()
+        expected = logits.log_softmax(1)[range(len(logits)), text[1:]]
+        torch.testing.assert_close(torch.tensor(output.prompt_logprobs + output.logprobs), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_each_adapter_brings_its_classifiers_head(tmp_path):
+    base = pooling.save("qwen3-classifier", tmp_path / "base")
+    trained = {name: adapters.train(base, tmp_path / name, seed=ord(name), task_type="SEQ_CLS") for name in "ab"}
+    inputs = [IDS, IDS[:7], IDS[:30]]
+    (plain,) = pooling.expected("qwen3-classifier", base, inputs[1:2])
+    expected = torch.stack([trained["a"].logits(inputs[0]), plain, trained["b"].logits(inputs[2])])
+    with host.engine(base, tokenizer=True, loras={name: one.adapter for name, one in trained.items()}) as llm:
+        pooling.assert_close(llm.classify(inputs, loras=["a", None, "b"]), expected)

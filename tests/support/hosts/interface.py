@@ -75,7 +75,7 @@ class Engine(ABC):
         """A vector for each text or list of token ids."""
 
     @abstractmethod
-    def classify(self, inputs):
+    def classify(self, inputs, loras=None):
         """The labels' logits for each list of token ids."""
 
     @abstractmethod

@@ -110,7 +110,7 @@ class Engine(interface.Engine):
         requests = self.native.generate(
             _prompts(prompts, **{"cache_salt": salt} if salt else {}),
             _sampling_params(max_tokens, **sampling),
-            lora_request=loras and [name and self._loras[name] for name in loras],
+            lora_request=self._lora_requests(loras),
             use_tqdm=False,
         )
         return [_output(request, completion) for request in requests for completion in request.outputs]
@@ -122,9 +122,9 @@ class Engine(interface.Engine):
     def embed(self, inputs):
         return [output.outputs.embedding for output in self.native.embed(_prompts(inputs), use_tqdm=False)]
 
-    def classify(self, inputs):
+    def classify(self, inputs, loras=None):
         raw = PoolingParams(use_activation=False)
-        outputs = self.native.classify(_prompts(inputs), pooling_params=raw, use_tqdm=False)
+        outputs = self.native.classify(_prompts(inputs), pooling_params=raw, lora_request=self._lora_requests(loras), use_tqdm=False)
         return [output.outputs.probs for output in outputs]
 
     def score(self, query, documents):
@@ -134,6 +134,9 @@ class Engine(interface.Engine):
         """vLLM reads the folder when a request names it. A name keeps its number."""
         number = self._loras[name].lora_int_id if name in self._loras else len(self._loras) + 1
         self._loras[name] = LoRARequest(name, number, str(folder))
+
+    def _lora_requests(self, names):
+        return names and [name and self._loras[name] for name in names]
 
     def reset_prefix_cache(self):
         return self.native.reset_prefix_cache()

@@ -73,7 +73,7 @@ class StoredLayer:
 
     @property
     def has_base_weight(self) -> bool:
-        """Whether `weight` is the base model's own parameter as training left it, and so also any that is tied to it."""
+        """Whether `weight` is the base model's own parameter as training left it, and so any tied one too."""
         return self.weight is not None and self.weight.name.endswith(".base_layer.weight")
 
     @property

@@ -53,6 +53,8 @@ def plan_lora(model: Family, folder: Path) -> LoraPlan:
     model.context.require(Feature.LORA, "LoRA")
     if model.context.groups.pcp.size > 1:
         raise UnsupportedError("ATOM does not run LoRA under PCP. Use TP instead.")
+    if model.on_transformers:
+        raise UnsupportedError(f"ATOM does not run LoRA on the Transformers back end. {MERGE}")
     lora = read_lora(folder)
     adaptable = adaptable_layers(model)
     skipped = re.compile("|".join(model.skipped))
