@@ -167,7 +167,7 @@ def _random_lora(model: LanguageModel, rank: int) -> Lora:
         return (torch.randn(rank, width) * 0.01).bfloat16()
 
     linears = (module for module in model.model.layers.modules() if isinstance(module, Linear))
-    return Lora({one: Factors(factor(one.in_features), factor(one.out_features), 1.0) for one in linears})
+    return Lora({one: [Factors(factor(one.in_features), factor(one.out_features), 1.0)] for one in linears})
 
 
 class Steps:

@@ -6,7 +6,9 @@ import itertools
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -17,8 +19,13 @@ from safetensors.torch import load_file, save_file
 from atom_core import CheckpointError, Runner
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.peft import digest
 from atom_core.checkpoint.plan import plan_load
 from atom_core.decoding.batches import Chunk
+from atom_core.decoding.loop import DecodeLoop
+from atom_core.decoding.request import Request, Work
+from atom_core.errors import UnsupportedError
+from atom_core.kernels import features
 from atom_core.layers.embedding import ABSENT_LOGIT
 from atom_core.layers.linear import Linear
 from atom_core.layers.norm import RMSNorm
@@ -26,9 +33,11 @@ from atom_core.layers.pooling import pool
 from atom_core.models.base.lora import load_lora, plan_lora, spoiled_lora
 from atom_core.models.base.lora.plan import adaptable_layers
 from atom_core.runtime.lora import Factors, Lora, LoraRun, Replacement, one_row_each
+from atom_core.runtime.sampling import TOP, Sampling
 from atom_core.standalone.pages import PagePool, page_size_for
 from atom_core.standalone.pooled import PooledRunner
 from benchmarks.ranks import Layout, Rank, on_ranks
+from tests.support.core.memory import leave_room, without_half_the_experts
 from tests.support.marks import slow_except
 from tests.support.models import adapters, checkpoints, gguf_files, pooling, quantization, reference
 from tests.support.models.adapters import BOTH_ENDS, EXPERTS, SEVEN
@@ -162,6 +171,44 @@ _WITH_NEW_TOKENS = [*TOKENS[:5], 201, *TOKENS[6:11], 199, 7]
 @pytest.mark.parametrize("name", ["llama", "llama-tied-biased"])
 def test_new_tokens(tiny, tmp_path, name, tokens):
     check_against_peft(tiny(name), tmp_path, _NEW_TOKENS, built(tiny(name), **_WITH_ROOM), tokens)
+
+
+@pytest.mark.parametrize("name", ["qwen3-moe", "deepseek-v3"])
+def test_the_decode_loop_matches_peft_though_its_last_layer_skips_tokens(tiny, tmp_path, name):
+    base = tiny(name)
+    norms = ["k_norm", "post_attention_layernorm"]
+    recipes = [_ALL_LINEAR, {"target_modules": BOTH_ENDS, "modules_to_save": norms}]
+    trained = [adapters.train(base, tmp_path / str(i), seed=i, **recipe) for i, recipe in enumerate(recipes)]
+    model = built(base)
+    loras = [load_lora(model, trained[0].adapter), None, load_lora(model, trained[1].adapter)]
+    pool = PagePool(model, 3, 32)
+    loop = DecodeLoop(model, pool.groups, may_draft=False)
+    requests = [
+        Request(TOKENS, 13, 20, [[page]] * len(pool.groups), Sampling(), asked=np.array([TOP]), lora=lora)
+        for page, lora in enumerate(loras)
+    ]
+    sizes = []
+    *_, last_layer = model.model.layers.values()
+    last_layer.mlp.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    steps = [loop.step([Work(request, count) for request in requests]) for count in (5, 8, 1, 1, 1, 1)]
+    assert sizes[0] == 3
+    references = [trained[0].logits, partial(reference.logits, base), trained[1].logits]
+    for request, logits_of, *outcomes in zip(requests, references, *steps, strict=True):
+        text = request.token_ids[: request.length].tolist()
+        expected = logits_of(text)[12:-1].log_softmax(1).max(1)
+        assert text[13:] == expected.indices.tolist()
+        actual = torch.stack([one.values.flatten()[0] for outcome in outcomes for one in outcome.logprobs])
+        torch.testing.assert_close(actual, expected.values, atol=1e-4, rtol=0)
+
+
+@pytest.mark.usefixtures("own_cache")
+def test_on_experts_that_are_paged(tmp_path, monkeypatch):
+    sizes = {"num_hidden_layers": 5, "moe_intermediate_size": 256}
+    quantized, exact = quantization.save_pair("qwen3-moe", "gptq reordered", tmp_path, **sizes)
+    leave_room(monkeypatch, without_half_the_experts(Runner(quantized, torch.float32).model))
+    model = Runner(quantized, torch.float32).model
+    check_against_peft(exact, tmp_path, _STACKS, model)
+    assert 0 < model.pager.resident_bytes < model.pager.bytes / 2
 
 
 def test_experts_that_were_saved_one_by_one(tiny, tmp_path):
@@ -299,6 +346,22 @@ def test_each_kind_of_adapter_under_tp(tiny, tmp_path, ep):
             assert_like_peft(actual, base, trained[folder])
 
 
+def test_an_adapter_that_one_rank_cannot_read_fails_on_all(tiny, tmp_path):
+    """Any other would wait for ever in DoRA's sums."""
+    base = tiny("llama")
+    first, second = (adapters.train(base, tmp_path / str(seed), seed=seed, **_DORA).adapter for seed in range(2))
+
+    def work():
+        groups = Layout(tp=2).groups()
+        model = Rank(base, groups, torch.float32, 16, 8).model
+        for other, message in ((tmp_path / "missing", "missing"), (second, "other files")):
+            with pytest.raises(CheckpointError, match=message if groups.tp.rank else "another rank"):
+                load_lora(model, other if groups.tp.rank else first)
+        return load_lora(model, first).digest
+
+    assert on_ranks(2, work) == [digest(first)] * 2
+
+
 def test_a_spoiled_lora_harms_only_its_own_tokens(tiny):
     model = Runner(tiny("llama"), torch.float32).model
     spoiled, plain = logits_side_by_side(model, [spoiled_lora(model), None])
@@ -323,6 +386,20 @@ def test_what_is_left_out_is_named(tiny, tmp_path, name, options, message):
     trained = adapters.train(tiny(name), tmp_path, **options)
     with pytest.raises(CheckpointError, match=message):
         plan_lora(built(tiny(name)), trained.adapter)
+
+
+def test_a_head_needs_a_classifier(tiny, tmp_path):
+    trained = adapters.train(pooling.save("llama-classifier", tmp_path / "base"), tmp_path, task_type="SEQ_CLS")
+    with pytest.raises(CheckpointError, match="head, score, and this model is not a classifier"):
+        plan_lora(built(tiny("llama")), trained.adapter)
+
+
+def test_a_gpu_refuses_adapters_and_new_tokens(tiny, tmp_path):
+    model = built(tiny("llama"))
+    plan_lora(model, adapters.train(tiny("llama"), tmp_path).adapter)
+    for context, message in ((model.context, "LoRA"), (built(tiny("llama"), **_WITH_ROOM).context, "new tokens")):
+        with pytest.raises(UnsupportedError, match=message):
+            features.require(features.ON_GPU, context.needs)
 
 
 def test_an_adapter_that_does_not_fit_is_named(tiny, tmp_path):

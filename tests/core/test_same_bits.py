@@ -16,10 +16,10 @@ from atom_core.decoding.request import Request, Work
 from atom_core.decoding.sampler import SamplerOptions
 from atom_core.kernels.cpu import native
 from atom_core.models.base.lora import load_lora
-from tests.support.models import adapters
 from atom_core.runtime.sampling import Sampling
 from atom_core.standalone.pages import PagePool, page_size_for
 from tests.support.marks import slow_except
+from tests.support.models import adapters
 from tests.support.models.checkpoints import ONE_OF_EACH_FAMILY
 from tests.support.strategies import seeds
 
@@ -133,13 +133,15 @@ def test_logits_and_tokens_are_equal_bit_for_bit(model_of, name, isa, quantize, 
 
 
 @pytest.mark.parametrize("quantize", ["", "int4"], ids=["bfloat16", "int4"])
-@pytest.mark.parametrize("name", slow_except(["llama", "deepseek-v3"], ["llama", "qwen3-moe", "deepseek-v3", "qwen3-next"]))
+@pytest.mark.parametrize(
+    "name", slow_except(["llama", "deepseek-v3"], ["llama", "qwen3-moe", "deepseek-v3", "qwen3-next"])
+)
 def test_no_adapter_changes_the_bits_of_another_request(model_of, tiny, tmp_path, name, quantize):
     model = model_of(name, ISAS[0], quantize)
     recipes = [
         {"target_modules": "all-linear"},
         {"target_modules": ["o_proj", *adapters.BOTH_ENDS], "use_dora": True},
-        {"target_modules": ["o_proj"], "modules_to_save": ["lm_head", "input_layernorm"]},
+        {"target_modules": ["o_proj"], "modules_to_save": ["lm_head", "input_layernorm", "q_norm", "k_norm"]},
     ]
     trained = [adapters.train(tiny(name), tmp_path / str(i), **recipe) for i, recipe in enumerate(recipes)]
     loras = [None, *(load_lora(model, one.adapter) for one in trained)]

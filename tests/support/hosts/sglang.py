@@ -133,7 +133,9 @@ class Engine(interface.Engine):
         answers = self.native.encode(inputs) if is_text else self._ask(EmbeddingReqInput(input_ids=inputs))
         return torch.tensor([answer["embedding"] for answer in answers]).view(len(inputs), -1)
 
-    classify = embed
+    def classify(self, inputs, loras=None):
+        answers = self._ask(EmbeddingReqInput(input_ids=inputs, lora_path=loras))
+        return torch.tensor([answer["embedding"] for answer in answers]).view(len(inputs), -1)
 
     def score(self, query, documents):
         return [answer["embedding"] for answer in self.native.rerank([[query, text] for text in documents])]

@@ -124,7 +124,9 @@ class Engine(interface.Engine):
 
     def classify(self, inputs, loras=None):
         raw = PoolingParams(use_activation=False)
-        outputs = self.native.classify(_prompts(inputs), pooling_params=raw, lora_request=self._lora_requests(loras), use_tqdm=False)
+        outputs = self.native.classify(
+            _prompts(inputs), pooling_params=raw, lora_request=self._lora_requests(loras), use_tqdm=False
+        )
         return [output.outputs.probs for output in outputs]
 
     def score(self, query, documents):

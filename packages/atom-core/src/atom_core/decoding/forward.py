@@ -122,7 +122,8 @@ def _with_images(model: LanguageModel, step: Step, work: Sequence[Work]) -> Step
         first_token += one.num_tokens
     if not rows:
         return step
-    embeddings = model.embed(step.token_ids)
+    with model.using_loras(step.loras):
+        embeddings = model.embed(step.token_ids)
     embeddings[places], of_images = model.split_embeddings(torch.cat(rows))
     deepstack = None
     if of_images is not None:

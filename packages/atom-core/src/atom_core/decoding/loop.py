@@ -17,6 +17,7 @@ from atom_core.decoding.request import Outcome, Request, Work
 from atom_core.decoding.sampler import Row, Sampler, SamplerOptions, rows_of
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.grammar import Walk
+from atom_core.runtime.lora import one_row_each
 from atom_core.runtime.sampling import ALL_BANNED, OVERFLOW, Fault, Logprobs
 from atom_core.settings import Settings
 from atom_core.speculation.choices import NUM_LIKELIEST
@@ -265,7 +266,12 @@ class DecodeLoop:
         """Gives each request the tokens that follow its `sampled` rows of `hidden`."""
         rows = [row for one, own in zip(work, sampled, strict=True) if own for row in rows_of(one)]
         hidden_rows = [row for own in sampled for row in own]
-        choices = iter(self._sample(rows, lambda piece: self._model.logits(hidden[hidden_rows[piece]]).cpu()))
+
+        def logits_of(piece: slice) -> torch.Tensor:
+            with self._model.using_loras(one_row_each([row.request.lora for row in rows[piece]])):
+                return self._model.logits(hidden[hidden_rows[piece]]).cpu()
+
+        choices = iter(self._sample(rows, logits_of))
         chosen = _Chosen([], [])
         for one, outcome, own in zip(work, outcomes, sampled, strict=True):
             own_choices = list(islice(choices, len(own)))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from atom_core.decoding.request import Outcome, PromptQuery, Request
 from atom_core.models.base.language_model import LanguageModel
+from atom_core.runtime.lora import LoraRun
 from atom_core.runtime.sampling import Fault, Logprobs
 
 PROMPT_ROWS = 64
@@ -22,7 +23,8 @@ def score_prompt(model: LanguageModel, request: Request, hidden: Tensor, outcome
     end = min(start + len(hidden), request.num_prompt_tokens - 1)
     for first in range(max(start, min(query.first for query in request.prompt_queries)), end, PROMPT_ROWS):
         positions = range(first, min(first + PROMPT_ROWS, end))
-        logits = model.logits(hidden[positions.start - start : positions.stop - start])
+        with model.using_loras([LoraRun(request.lora, len(positions))]):
+            logits = model.logits(hidden[positions.start - start : positions.stop - start])
         if not (logits.amax().isfinite() and logits.amin().isfinite()):
             outcome.fault = Fault.NOT_FINITE
         for query, pieces in zip(request.prompt_queries, request.prompt_logprobs, strict=True):

@@ -10,6 +10,7 @@ from atom_core.layers.attention.cache import CachingAttention
 from atom_core.layers.attention.rope import CosSin
 from atom_core.layers.context import Context
 from atom_core.layers.embedding import Embedding
+from atom_core.layers.lora import narrow_loras
 from atom_core.layers.norm import RMSNorm
 from atom_core.runtime.step import Step
 
@@ -175,6 +176,7 @@ class Decoder(nn.Module):
         own_residual = self._rows(residual, wanted, "residual")
         own_update = None if update is None else self._rows(update, wanted, "update")
         attention.write_cache(layer.attention_input(residual, update), cos_sin, step)
+        narrow_loras(self.context, len(residual), wanted)
         own_step = attention.cache.narrowed(step, wanted)
         own_update = layer(own_residual, own_update, self._angles_of(cos_sin, wanted), own_step)
         hidden: Tensor = self.norm(own_residual, own_update)

@@ -29,6 +29,18 @@ def using_loras(context: Context, runs: Sequence[LoraRun], num_tokens: int) -> I
         context.loras = earlier
 
 
+def narrow_loras(context: Context, num_tokens: int, wanted: Tensor) -> None:
+    """For the rest of the step, layers get only the rows of the wanted tokens."""
+    if not context.loras:
+        return
+    token_loras = context.buffers.token_loras(num_tokens)
+
+    def narrow() -> None:
+        token_loras[: len(wanted)] = token_loras[wanted]
+
+    context.kernels.call(narrow)
+
+
 def low_rank_updates(context: Context, layer: nn.Module, first_output: int = 0) -> list[LowRank]:
     """Those of a layer whose outputs start at `first_output` among an op's."""
     return [

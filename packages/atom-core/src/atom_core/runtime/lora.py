@@ -37,6 +37,8 @@ class Lora:
     replacements: Mapping[nn.Module, Replacement] = field(default_factory=dict)
     latent_tables: Mapping[nn.Module, Tensor] = field(default_factory=dict)
     """For embeddings with factors: [tokens, rank], whose rows are the inputs of those."""
+    digest: str = ""
+    """Of the files that it was read from."""
 
     def changes(self, layer: nn.Module) -> bool:
         return layer in self.factors or layer in self.replacements

@@ -5,7 +5,6 @@ from typing import Any
 from sglang.srt.managers.io_struct import LoRAUpdateOutput
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 
-from atom_core.checkpoint.files import locate_lora
 from atom_core.errors import CheckpointError, UnsupportedError
 from atom_core.models.base.lora import load_lora, spoiled_lora
 from atom_core.runtime.lora import Lora, LoraRun
@@ -63,7 +62,7 @@ class LoraManager:
         return self._loras[lora_id] if lora_id in self._loras else spoiled_lora(self._model.core)
 
     def _load(self, lora_ref: Any) -> None:
-        self._loras[lora_ref.lora_id] = load_lora(self._model.core, locate_lora(lora_ref.lora_path))
+        self._loras[lora_ref.lora_id] = load_lora(self._model.core, lora_ref.lora_path)
         self.lora_refs[lora_ref.lora_id] = lora_ref
 
     def _result(self, error: str = "") -> Any:

@@ -2,21 +2,14 @@
 
 import functools
 from collections import OrderedDict
-from typing import Any, NamedTuple
+from typing import Any
 
-from atom_core.checkpoint import peft
-from atom_core.checkpoint.files import locate_lora
-from atom_core.errors import CheckpointError, cannot_load
+from atom_core.errors import CheckpointError, UnsupportedError, cannot_load
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.models.base.lora import load_lora, spoiled_lora
 from atom_core.runtime.lora import Lora
 from atom_vllm.log import logger
 from atom_vllm.translation import lora_digests
-
-
-class _Loaded(NamedTuple):
-    digest: str
-    lora: Lora
 
 
 class LoraManager:
@@ -25,21 +18,17 @@ class LoraManager:
     def __init__(self, core: LanguageModel, capacity: int) -> None:
         self._core = core
         self._capacity = capacity
-        self._loaded: OrderedDict[int, _Loaded] = OrderedDict()
+        self._loaded: OrderedDict[int, Lora] = OrderedDict()
         self._pinned: set[int] = set()
 
     def add(self, lora_request: Any) -> bool:
         number = lora_request.lora_int_id
-        folder = locate_lora(lora_request.lora_path)
-        digest = peft.digest(folder)
-        lora = load_lora(self._core, folder)
-        if peft.digest(folder) != digest:
-            raise cannot_load(f"{folder} changed while it was loading", "Load it again.")
+        lora = load_lora(self._core, lora_request.lora_path)
         self._loaded.pop(number, None)
         unpinned = [other for other in self._loaded if other not in self._pinned]
         for other in unpinned[: max(0, len(self._loaded) + 1 - self._capacity)]:
             del self._loaded[other]
-        self._loaded[number] = _Loaded(digest, lora)
+        self._loaded[number] = lora
         self._core.release_loras()
         return True
 
@@ -58,10 +47,10 @@ class LoraManager:
 
     def find(self, digest: str) -> Lora | None:
         """The loaded adapter with these contents, under any number."""
-        return next((loaded.lora for loaded in self._loaded.values() if loaded.digest == digest), None)
+        return next((lora for lora in self._loaded.values() if lora.digest == digest), None)
 
     def has(self, lora: Lora) -> bool:
-        return any(loaded.lora is lora for loaded in self._loaded.values())
+        return lora in self._loaded.values()
 
     def use(self, lora_request: Any, held: Lora | None) -> Lora:
         """The weights that the front process saw. They are loaded unless the request already has them `held`."""
@@ -69,13 +58,13 @@ class LoraManager:
         digest = lora_digests.stamped_digest(lora_request)
         if number in self._loaded and self._loaded[number].digest == digest:
             self._loaded.move_to_end(number)
-            return self._loaded[number].lora
+            return self._loaded[number]
         if held:
             return held
         self.add(lora_request)
         if self._loaded[number].digest != digest:
             raise cannot_load(f"{lora_request.lora_path} changed while the request waited", "Send it again.")
-        return self._loaded[number].lora
+        return self._loaded[number]
 
 
 class RequestLoras:
@@ -110,7 +99,7 @@ class RequestLoras:
         """This runs within a step, where an error would end the engine. So a lost adapter is one that gives NaN."""
         try:
             lora = self._manager.use(lora_request, self._held.get(request_id))
-        except CheckpointError as error:
+        except (CheckpointError, UnsupportedError) as error:
             logger.error("A request for the LoRA adapter %s will fail. %s", lora_request.lora_name, error)
             self.failures[request_id] = str(error)
             return self._spoiled

@@ -147,7 +147,8 @@ class Attention(CachingAttention):
         assert self.cache
         without_queries = self.inputs[1:] or self.inputs  # a merged projection makes them all the same
         queries, keys, values = self._project(x, without_queries)
-        self.cache.rope_and_write(step, queries[:, :0], keys, values, self._head_norms(), self.angles(cos_sin))
+        queries = queries[:, :0]
+        self.cache.rope_and_write(step, queries, keys, values, self._norms_left(queries, keys), self.angles(cos_sin))
 
     def finish_keys_and_values(self, keys: Tensor, values: Tensor) -> None:
         """What a family does to them in place, before any norm of each head and RoPE."""
@@ -164,11 +165,7 @@ class Attention(CachingAttention):
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, angles: Angles, step: Step) -> Tensor:
         """All that lies between the projections. Each tensor is [tokens, heads, head_dim], and may be overwritten."""
-        norms = self._head_norms()
-        if norms and any(lora.changes(self.q_norm) or lora.changes(self.k_norm) for lora in self.context.loras):
-            self.q_norm.in_place(queries)
-            self.k_norm.in_place(keys)
-            norms = None
+        norms = self._norms_left(queries, keys)
         if self.cache is None:
             self.context.kernels.norm_and_rope(queries, keys, norms, angles)
             return attend_bidirectionally(self.context, step, queries, keys, values, self.scale)
@@ -194,8 +191,16 @@ class Attention(CachingAttention):
         self.finish_keys_and_values(keys, values)
         return queries, keys, values
 
-    def _head_norms(self) -> HeadNorms | None:
-        return HeadNorms(self.q_norm.weight, self.k_norm.weight, self.q_norm.epsilon) if self.has_head_norms else None
+    def _norms_left(self, queries: Tensor, keys: Tensor) -> HeadNorms | None:
+        """Those of each head, for the op that follows. Where a LoRA has its own, they are applied here instead."""
+        if not self.has_head_norms:
+            return None
+        if not any(lora.changes(self.q_norm) or lora.changes(self.k_norm) for lora in self.context.loras):
+            return HeadNorms(self.q_norm.weight, self.k_norm.weight, self.q_norm.epsilon)
+        if queries.numel():
+            self.q_norm.in_place(queries)
+        self.k_norm.in_place(keys)
+        return None
 
 
 class WholeNormAttention(Attention):

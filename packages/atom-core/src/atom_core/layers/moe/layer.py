@@ -128,7 +128,9 @@ class MoE(nn.Module):
         context = self.context
         loras = (context.buffers.token_loras(len(out)), low_rank_updates(context, self.experts), shared_updates)
         table = self.experts.table_for(tokens.ids)
-        context.kernels.moe_with_loras(out, tokens.x, tokens.ids, tokens.weights, table, self.activation, shared, *loras)
+        context.kernels.moe_with_loras(
+            out, tokens.x, tokens.ids, tokens.weights, table, self.activation, shared, *loras
+        )
 
     def _experts_across_ranks(self, out: Tensor, tokens: Routed, shared_out: Tensor | None) -> None:
         assert self.exchange

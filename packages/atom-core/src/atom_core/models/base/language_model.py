@@ -199,11 +199,11 @@ class LanguageModel(Family):
         )
 
     def _narrows(self, step: Step, num_wanted: int) -> bool:
-        """Whether to run the last layer only for the wanted tokens. LoRAs and images count on having all."""
+        """Whether to run the last layer only for the wanted tokens. Images count on having all."""
         if 2 * num_wanted >= len(step.token_ids) or Feature.NARROWED_PLANS not in self.kernels.features:
             return False
         has_images = step.deepstack is not None or (self.images_see_ahead and step.embeddings is not None)
-        needs_all = self._exchanges_tokens or has_images or any(run.lora for run in step.loras)
+        needs_all = self._exchanges_tokens or has_images
         return not needs_all and isinstance(self.model, Decoder) and self.model.can_narrow
 
     def _check_direction(self, whole: Config) -> None:

@@ -71,6 +71,11 @@ def plan_lora(model: Family, folder: Path) -> LoraPlan:
             of_experts[found["path"]].append((stored, found["part"], int(found["expert"] or 0)))
         elif path in adaptable:
             layers[adaptable[path]] = _plan_layer(lora, stored, adaptable[path], _parent_of(model, path))
+        elif path.startswith("classifier.") and model.classifier is None:
+            raise cannot_load(
+                f"its adapter has a classifier's head, {stored.name:.200}, and this model is not a classifier",
+                "Save the base from AutoModelForSequenceClassification with the adapter's num_labels, and serve that.",
+            )
         else:
             raise _not_adapted(stored, "which is not one of this model's layers that ATOM adapts")
     experts = {}
