@@ -138,7 +138,7 @@ _RECIPES = {
     "qwen3": [{"modules_to_save": ["q_norm", "k_norm"]}],
     "gemma3-with-vision": [{"target_modules": SEVEN + BOTH_ENDS}, {"modules_to_save": ["post_attention_layernorm"]}],
     "gemma4": [{"target_modules": SEVEN}, _ALL_LINEAR, {"target_modules": ["embed_tokens_per_layer"]}],
-    "gemma4-moe": _STACKS,
+    "gemma4-moe": [{"target_modules": ["router.proj"]} | recipe for recipe in _STACKS],
     "granite-moe": [{"target_modules": BOTH_ENDS}, *_STACKS],
     "qwen3-moe": [{"target_modules": SEVEN}, {"modules_to_save": ["gate"]}],
     "qwen2-moe": [_ALL_LINEAR, *_STACKS],
@@ -146,7 +146,7 @@ _RECIPES = {
     "gpt-oss": _STACKS,
     "llama4": [{"target_modules": SEVEN}, *_STACKS],
     "deepseek-v3": [_ALL_LINEAR, {"target_modules": ["kv_b_proj"], "use_dora": True}],
-    "qwen3-next": [_ALL_LINEAR, {"modules_to_save": ["norm"]}],
+    "qwen3-next": [_ALL_LINEAR, {"modules_to_save": ["norm", "q_norm"]}],
     "qwen3.5": [_ALL_LINEAR, {"target_modules": ["in_proj_qkv", "in_proj_a", "out_proj"], "use_dora": True}],
     "qwen3.5-moe": [_ALL_LINEAR, *_STACKS],
     "kimi-linear": [{"target_modules": ["q_proj", "f_b_proj", "b_proj", "o_proj"]}],
@@ -184,7 +184,7 @@ def test_the_decode_loop_matches_peft_though_its_last_layer_skips_tokens(tiny, t
     pool = PagePool(model, 3, 32)
     loop = DecodeLoop(model, pool.groups, may_draft=False)
     requests = [
-        Request(TOKENS, 13, 20, [[page]] * len(pool.groups), Sampling(), asked=np.array([TOP]), lora=lora)
+        Request(TOKENS, 13, 20, [[page]] * len(pool.groups), sampling=Sampling(), asked=np.array([TOP]), lora=lora)
         for page, lora in enumerate(loras)
     ]
     sizes = []

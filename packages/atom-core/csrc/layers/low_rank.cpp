@@ -140,7 +140,8 @@ void LowRank::check(int64_t num_inputs, int64_t num_experts) const {
 void LowRank::apply(const float* changes, Columns outputs, DType dtype, char* out) const {
   with_float_type(dtype, [&]<class T>(T) {
     T* row = reinterpret_cast<T*>(out);
-    if (!gains) return update_row(row, outputs.count, [&](int64_t i, Vec sums, int64_t) { return sums + load(changes + i); });
+    if (!gains)
+      return update_row(row, outputs.count, [&](int64_t i, Vec sums, int64_t) { return sums + load(changes + i); });
     update_row(row, outputs.count, [&](int64_t i, Vec sums, int64_t count) {
       const auto part_of = [&](const Tensor& by_output) {
         const float* from = reinterpret_cast<const float*>(by_output.at(outputs.first + i));

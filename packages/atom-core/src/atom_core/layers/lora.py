@@ -57,5 +57,9 @@ def replacements(context: Context, layer: nn.Module) -> list[tuple[int, Replacem
 
 def take_result(context: Context, out: Tensor, result: Tensor, lora: int) -> None:
     """That LoRA's tokens take their rows of `result`, which may have heads."""
+    if not out[:1].is_contiguous():  # something else lies between its heads
+        for head, own_result in zip(out.unbind(1), result.unbind(1), strict=True):
+            take_result(context, head, own_result, lora)
+        return
     shape = (len(out), out.shape[1:].numel())
     context.kernels.replace_rows(out.view(shape), result.view(shape), context.buffers.token_loras(len(out)), lora)
