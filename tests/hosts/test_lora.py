@@ -96,5 +96,6 @@ def test_each_adapter_brings_its_classifiers_head(tmp_path):
     inputs = [IDS, IDS[:7], IDS[:30]]
     (plain,) = pooling.expected("qwen3-classifier", base, inputs[1:2])
     expected = torch.stack([trained["a"].logits(inputs[0]), plain, trained["b"].logits(inputs[2])])
-    with host.engine(base, tokenizer=True, loras={name: one.adapter for name, one in trained.items()}) as llm:
+    folders = {name: one.adapter for name, one in trained.items()}
+    with host.engine(base, tokenizer=True, context_length=None, loras=folders) as llm:
         pooling.assert_close(llm.classify(inputs, loras=["a", None, "b"]), expected)
