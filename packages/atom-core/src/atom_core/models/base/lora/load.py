@@ -82,7 +82,7 @@ def _copy_parts(model: Family, plan: LoraPlan, view: View, digest: str) -> Lora:
     factors: dict[nn.Module, list[Factors]] = {
         experts: load_experts(experts, parts, view) for experts, parts in plan.experts.items()
     }
-    replacements = {}
+    replacements: dict[nn.Module, Replacement] = {}
     latent_tables: dict[nn.Module, Tensor] = {}
     for layer, planned in plan.layers.items():
         if isinstance(layer, Embedding):
