@@ -394,6 +394,13 @@ def test_a_head_needs_a_classifier(tiny, tmp_path):
         plan_lora(built(tiny("llama")), trained.adapter)
 
 
+def test_a_reranker_that_reads_the_output_layer_refuses_another(tiny, tmp_path):
+    overrides = {"architectures": ["Qwen3ForSequenceClassification"], "label_token_ids": [3], "num_labels": 1}
+    model = Backbone(pools=True).build(Config.read(tiny("qwen3")).with_values(overrides), torch.float32)
+    with pytest.raises(CheckpointError, match="output layer of a reranker"):
+        plan_lora(model, adapters.train(tiny("qwen3"), tmp_path, target_modules=["lm_head"]).adapter)
+
+
 def test_a_gpu_refuses_adapters_and_new_tokens(tiny, tmp_path):
     model = built(tiny("llama"))
     plan_lora(model, adapters.train(tiny("llama"), tmp_path).adapter)
