@@ -72,6 +72,12 @@ def test_qwen3_vls_stacks_of_fp8_with_their_inputs_first(tmp_path, intermediate_
         assert verify.compare(str(quantized), tokens=20, dtype="float32")["matches"]
 
 
+_MINIMAX_SIZES = {
+    "dense_intermediate_size": 128,
+    "shared_intermediate_size": 64,
+    "rotary_dim": 16,
+    "index_head_dim": 32,
+}
 _NVFP4_EXPERTS = {"layers.0.experts": {"quant_algo": "NVFP4", "group_size": 16}}
 _MIXED = {"quant_algo": "MIXED_PRECISION", "quantized_layers": _NVFP4_EXPERTS}
 
@@ -92,8 +98,7 @@ _MIXED = {"quant_algo": "MIXED_PRECISION", "quantized_layers": _NVFP4_EXPERTS}
     ],
 )
 def test_experts_in_nvfp4_beside_fp8(tmp_path, name, weight_format, declared):
-    minimax_sizes = {"dense_intermediate_size": 128, "shared_intermediate_size": 64, "rotary_dim": 16}
-    sizes = minimax_sizes if "minimax" in name else {}
+    sizes = _MINIMAX_SIZES if "minimax" in name else {}
     quantized, dequantized = save_pair(name, weight_format, tmp_path, experts_format="modelopt nvfp4", **sizes)
     edit_config(quantized, quantization_config=declared)
     assert any(name.endswith("_scale_2") for name in read_headers(quantized))
