@@ -9,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from transformers import AutoTokenizer
 
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
@@ -16,6 +17,8 @@ from atom_core.checkpoint.files import locate
 from atom_core.checkpoint.plan import plan_load
 from atom_core.decoding.batches import Chunk
 from atom_core.machine import usable_cores
+from atom_core.quantization.text import Text, read_text
+from atom_core.quantization.writer import write
 from atom_core.standalone.pages import PagePool
 from atom_core.standalone.runner import declared_dtype
 from benchmarks.llama_cpp import LlamaCpp
@@ -26,7 +29,8 @@ _LENGTH = 512
 _GGUF_KINDS = ("Q8_0", "Q4_K_M", "Q4_0", "IQ4_XS", "Q3_K_M", "Q2_K")
 _ON_LOAD = ("int8", "int4")
 _FP8_CACHE = "fp8-cache"
-_KINDS = (*_GGUF_KINDS, *_ON_LOAD, _FP8_CACHE)
+_CALIBRATED = ("calibrated", "calibrated-gguf")
+_KINDS = (*_GGUF_KINDS, *_ON_LOAD, *_CALIBRATED, _FP8_CACHE)
 
 
 @torch.inference_mode()
@@ -44,6 +48,12 @@ def log_probabilities(
     return torch.cat([model.logits(hidden).log_softmax(-1) for hidden in halves])
 
 
+def calibration_text(folder: Path, file: Path | None) -> Text:
+    """By default ATOM's own manual, which shares nothing with the text that is scored."""
+    files = [file] if file else sorted(Path(__file__).parents[1].glob("docs/*.md"))
+    return Text.encode("\n".join(map(read_text, files)), AutoTokenizer.from_pretrained(folder))
+
+
 def main() -> None:
     """Prints the table."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -51,6 +61,7 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, required=True, help="its source folder, built in build/")
     parser.add_argument("--chunks", type=int, default=16, help=f"of {_LENGTH} tokens")
     parser.add_argument("--kinds", nargs="+", choices=_KINDS, default=_KINDS)
+    parser.add_argument("--calibration", type=Path, help="a text file, for the calibrated kinds")
     arguments = parser.parse_args()
     gguf_kinds = [kind for kind in arguments.kinds if kind in _GGUF_KINDS]
     folder = checkpoint(arguments.model)
@@ -86,6 +97,14 @@ def main() -> None:
             report(kind, log_probabilities(folder, chunks, ATOM_QUANTIZE=kind))
             unrounded = log_probabilities(folder, chunks, ATOM_QUANTIZE=kind, ATOM_EXACT_ACTIVATIONS="1")
             report(f"{kind}, exact activations", unrounded)
+        elif kind in _CALIBRATED:
+            source = peer.convert(folder, "plain", FILES / arguments.model) if kind.endswith("gguf") else folder
+            with tempfile.TemporaryDirectory(dir=FILES) as scratch:
+                out = Path(scratch, "model.gguf" if source.is_file() else "model")
+                write(str(source), out, bits=4, text=calibration_text(folder, arguments.calibration))
+                # The variable gives an output layer that is still as stored the 8 bits that it has in the other rows.
+                moved = log_probabilities(out, chunks, ATOM_QUANTIZE="int4")
+            report(f"4 bits, calibrated, as {'GGUF' if source.is_file() else 'compressed-tensors'}", moved)
         else:
             report("bfloat16, with an 8-bit cache", log_probabilities(folder, chunks, fp8_cache=True))
     print(f"\nOn {len(exact)} tokens.")

@@ -1,55 +1,106 @@
 """Quantizing on load, its kernels, and weights in huge pages."""
 
-import shutil
-
 import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from atom_core import CheckpointError, Runner
-from atom_core.kernels.cpu.backend import CpuKernels
-from atom_core.kernels.encodings import Encoding
+from atom_core.kernels.encodings import Encoding, encoding_spec
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.reference.dequantize import dequantize
+from atom_core.kernels.reference.quantize import guess_importance
 from tests.support.core.logits import TOKENS, assert_logits, in_chunks
 from tests.support.kernels.tensors import REFERENCE, assert_margins_intact, assert_matches, strided
 from tests.support.models import checkpoints, reference
 from tests.support.models.checkpoints import prompt
+from tests.support.models.rounding import quantized, save_rounded_copy
 from tests.support.strategies import dtypes, seeds
 
-bit_counts = st.sampled_from([4, 8])
+encodings = st.sampled_from([Encoding.NONLINEAR4, Encoding.OFFSET_INT4, Encoding.OFFSET_INT8])
 
 
-def quantized(kernels, weight, bits, scale_dtype=torch.float16):
-    rows, columns = weight.shape
-    scales = torch.empty(rows, -(-columns // 32), dtype=scale_dtype)
-    values = torch.empty(rows, scales.shape[1] * 4 * bits, dtype=torch.uint8)
-    kernels.quantize(values, scales, weight, bits)
-    return Matrix(
-        values, None, scales, None, Encoding.OFFSET_INT4 if bits == 4 else Encoding.OFFSET_INT8, columns, 1, 32
-    )
+def groups_of(weight):
+    return torch.nn.functional.pad(weight.float(), (0, -weight.shape[-1] % 32)).unflatten(-1, (-1, 32))
 
 
-@given(st.integers(8, 40), st.integers(32, 700), bit_counts, dtypes, seeds)
-def test_quantize_is_as_close_as_its_reference_and_closer_than_plain_rounding(cpu, rows, columns, bits, dtype, seed):
+def levels_of(encoding):
+    spec = encoding_spec(encoding)
+    return torch.tensor(spec.levels or range(-spec.offset, spec.offset)).float()
+
+
+@given(st.integers(8, 40), st.integers(32, 700), encodings, dtypes, seeds)
+def test_quantize_is_as_close_as_its_reference_and_closer_than_plain_rounding(
+    cpu, rows, columns, encoding, dtype, seed
+):
     torch.manual_seed(seed)
     weight = strided(rows, columns, dtype=dtype)
     weight[0] = 0
-    error, expected = ((dequantize(quantized(kernels, weight, bits)) - weight).norm() for kernels in (cpu, REFERENCE))
-    groups = torch.nn.functional.pad(weight[1:].float(), (0, -columns % 32)).view(-1, 32)
-    steps = groups.abs().amax(-1, keepdim=True) / (2 ** (bits - 1) - 1)
-    assert float(error) == pytest.approx(float(expected), rel=0.01)
-    assert error < ((groups / steps).round() * steps - groups).norm()
+    alike = torch.ones(columns)
+    ours, theirs = (dequantize(quantized(kernels, weight, encoding, importance=alike)) for kernels in (cpu, REFERENCE))
+    groups = groups_of(weight[1:])
+    steps = groups.abs().amax(-1, keepdim=True) / (2 ** (encoding_spec(encoding).bits - 1) - 1)
+    assert not ours[0].any()
+    assert float((ours - weight).norm()) == pytest.approx(float((theirs - weight).norm()), rel=0.01)
+    assert (ours - weight).norm() < ((groups / steps).round() * steps - groups).norm()
 
 
-@given(st.integers(1, 4), st.integers(1, 110), st.integers(1, 40), bit_counts, dtypes, seeds)
-@example(1, 50, 129, 4, torch.float16, 0)
-@example(2, 3, 261, 8, torch.float32, 0)
-def test_matmuls_with_groups_of_32(cpu, tokens, rows, groups, bits, scale_dtype, seed):
+@given(st.integers(1, 20), st.integers(1, 700), encodings, dtypes, dtypes, st.sampled_from([1e-3, 1, 300]), seeds)
+def test_each_weight_gets_its_nearest_level(cpu, rows, columns, encoding, dtype, scale_dtype, size, seed):
+    torch.manual_seed(seed)
+    weight = strided(rows, columns, dtype=dtype, scale=size)
+    matrix = quantized(cpu, weight, encoding, scale_dtype)
+    scales = matrix.scales.float().repeat_interleave(32, dim=1)[:, :columns]
+    least = (weight.float()[..., None] - scales[..., None] * levels_of(encoding)).abs().amin(-1)
+    assert ((dequantize(matrix) - weight.float()).abs() <= least + 1e-4 * scales.abs()).all()
+
+
+@given(st.integers(16, 40), st.integers(256, 700), encodings, seeds)
+def test_important_columns_get_less_error(cpu, rows, columns, encoding, seed):
+    torch.manual_seed(seed)
+    weight = strided(rows, columns)
+    importance = torch.where(torch.rand(columns) < 0.1, 100.0, 1.0)
+
+    def error(kernels, given):
+        rounded = dequantize(quantized(kernels, weight, encoding, importance=given))
+        return float(((rounded - weight).square() * importance).sum().sqrt())
+
+    assert error(cpu, importance) == pytest.approx(error(REFERENCE, importance), rel=0.05)
+    assert error(cpu, importance) < 0.9 * error(cpu, torch.ones(columns))
+
+
+@given(st.integers(1, 200), st.integers(32, 300) | st.integers(1000, 1100), encodings, dtypes, seeds)
+def test_importance_is_guessed_as_in_the_reference(cpu, rows, columns, encoding, dtype, seed):
+    torch.manual_seed(seed)
+    weight = strided(rows, columns, dtype=dtype).mul_(torch.randn(columns).mul(0.4).exp())
+    guessed = quantized(cpu, weight, encoding)
+    told = quantized(cpu, weight, encoding, importance=guess_importance(weight, encoding))
+    # The sums are made in another order, which can tip a tie. A last group of few columns is full of ties.
+    assert (guessed.scales != told.scales)[:, : columns // 32].sum() <= 1 + told.scales.numel() // 100
+
+
+def test_the_table_has_less_error_than_even_levels(cpu):
+    weight = torch.randn(64, 512, generator=torch.Generator().manual_seed(0))
+    table, even = (
+        dequantize(quantized(cpu, weight, one)) - weight for one in (Encoding.NONLINEAR4, Encoding.OFFSET_INT4)
+    )
+    assert table.square().sum() < 0.92 * even.square().sum()
+
+
+@pytest.mark.parametrize("encoding", [Encoding.FP4, Encoding.INT8, Encoding.UINT4])
+def test_other_encodings_are_refused(cpu, encoding):
+    for kernels in (cpu, REFERENCE):
+        with pytest.raises(ValueError, match="weights are quantized to"):
+            quantized(kernels, torch.ones(2, 32), encoding)
+
+
+@given(st.integers(1, 4), st.integers(1, 110), st.integers(1, 40), encodings, dtypes, seeds)
+@example(1, 50, 129, Encoding.OFFSET_INT4, torch.float16, 0)
+@example(2, 3, 261, Encoding.OFFSET_INT8, torch.float32, 0)
+def test_matmuls_with_groups_of_32(cpu, tokens, rows, groups, encoding, scale_dtype, seed):
     torch.manual_seed(seed)
     x = strided(tokens, 32 * groups)
-    matrix = quantized(REFERENCE, torch.randn(rows, 32 * groups) / (32 * groups) ** 0.5, bits, scale_dtype)
+    matrix = quantized(REFERENCE, torch.randn(rows, 32 * groups) / (32 * groups) ** 0.5, encoding, scale_dtype)
     actual = strided(tokens, rows)
     expected = strided(tokens, rows)
     cpu.linear(actual, x, [matrix])
@@ -75,26 +126,6 @@ def test_matmuls_of_bfloat16_in_pairs(every_cpu, tokens, rows, pairs, seed):
     assert_matches(actual, expected)
 
 
-def save_rounded_copy(source, folder, bits):
-    """The checkpoint with the weights that quantizing leaves: every projection rounded, and the head in 8 bits."""
-    kernels = CpuKernels(torch.device("cpu"))
-
-    def rounded(weight, bits):
-        return dequantize(quantized(kernels, weight.flatten(0, -2).contiguous(), bits)).view(weight.shape)
-
-    def round_all(tensors):
-        tensors["lm_head.weight"] = rounded(tensors.get("lm_head.weight", tensors["model.embed_tokens.weight"]), 8)
-        for name, weight in tensors.items():
-            if name.endswith(("_proj.weight", "_mqa.weight")):
-                tensors[name] = rounded(weight, bits)
-            elif name.endswith("_proj"):  # GPT-OSS's stacks, inputs first
-                tensors[name] = rounded(weight.mT, bits).mT.contiguous()
-
-    checkpoints.edit_tensors(shutil.copytree(source, folder), round_all)
-    checkpoints.edit_config(folder, tie_word_embeddings=False)
-    return folder
-
-
 @pytest.mark.parametrize("name", ["llama-tied-biased", "gpt-oss", "deepseek-v3"])
 def test_models_shrink_and_match_a_copy_with_the_same_rounded_weights(tiny, tmp_path, monkeypatch, name):
     stored = (tiny(name) / "model.safetensors").read_bytes()
@@ -103,7 +134,8 @@ def test_models_shrink_and_match_a_copy_with_the_same_rounded_weights(tiny, tmp_
         monkeypatch.setenv("ATOM_QUANTIZE", f"int{bits}")
         runner = Runner(tiny(name))
         sizes[bits] = runner.model.weight_bytes
-        expected = reference.logits(save_rounded_copy(tiny(name), tmp_path / str(bits), bits), TOKENS)
+        rounded = save_rounded_copy(runner.model.kernels, tiny(name), tmp_path / str(bits), bits)
+        expected = reference.logits(rounded, TOKENS)
         assert_logits(runner.logits(TOKENS), expected)
         assert_logits(in_chunks(runner.model, 1), expected)
     assert sizes[32] * 0.6 > sizes[8] > sizes[4]

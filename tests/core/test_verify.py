@@ -118,8 +118,8 @@ def test_quantizing_the_rest_of_a_quantized_checkpoint(tmp_path, monkeypatch):
 def test_a_wrong_quantizer_is_a_fault(tiny, monkeypatch):
     quantize = CpuKernels.quantize
 
-    def with_large_scales(self, values, scales, weight, bits):
-        quantize(self, values, scales, weight, bits)
+    def with_large_scales(self, values, scales, weight, encoding):
+        quantize(self, values, scales, weight, encoding)
         scales.mul_(1.05)
 
     monkeypatch.setattr(CpuKernels, "quantize", with_large_scales)

@@ -16,6 +16,7 @@ from tests.support.gpu.models import TRACED, Trace, load, logits
 from tests.support.kernels.fp8 import assert_rounds_as_torch
 from tests.support.marks import slow_except
 from tests.support.models import checkpoints, fp8_cache, quantization, reference
+from tests.support.models.rounding import save_rounded_copy
 
 _FAMILIES = {
     entry.family: name for name, entry in checkpoints.TINY.items() if name not in checkpoints.CPU_ONLY
@@ -50,6 +51,14 @@ def test_quantized_weights(tmp_path, device, weight_format):
     torch.testing.assert_close(
         logits(*load(quantized, device), ids), reference.logits(dequantized, ids), atol=1e-4, rtol=0
     )
+
+
+def test_quantizing_on_load(tiny, tmp_path, device, monkeypatch):
+    monkeypatch.setenv("ATOM_QUANTIZE", "int4")
+    model, pool = load(tiny("llama"), device)
+    rounded = save_rounded_copy(model.kernels, tiny("llama"), tmp_path / "rounded", 4, device)
+    ids = checkpoints.prompt(6)
+    torch.testing.assert_close(logits(model, pool, ids), reference.logits(rounded, ids), atol=1e-4, rtol=0)
 
 
 def test_rounding_to_fp8(device):

@@ -333,12 +333,14 @@ def row_ops(kernels, trial):
 
 
 def quantizing(kernels, trial):
-    bits = trial.choice([4, 8])
+    encoding, bits = trial.choice([(Encoding.NONLINEAR4, 4), (Encoding.OFFSET_INT4, 4), (Encoding.OFFSET_INT8, 8)])
     weight = trial.floats(4, 64)
 
     def run():
         scales = torch.empty(4, 2, dtype=torch.float16)
-        kernels.quantize(torch.empty(4, 8 * bits, dtype=torch.uint8), scales, weight, bits)
+        # Given, since a guess would depend on all the rows.
+        importance = torch.ones(64)
+        kernels.quantize(torch.empty(4, 8 * bits, dtype=torch.uint8), scales, weight, encoding, importance)
         return scales
 
     trial.assert_contained(run, weight[2], torch.arange(4) == 2)

@@ -1,7 +1,7 @@
 """Finds one layer's routed experts, however a checkpoint lays them out."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -9,6 +9,7 @@ from atom_core.checkpoint.claims import Claims, Fetch, Shape
 from atom_core.checkpoint.formats.stored_matrix import StoredMatrix
 from atom_core.checkpoint.lazy import LazyMatrix
 from atom_core.checkpoint.matrices import claim_matrix, stored_name
+from atom_core.checkpoint.safetensors import StoredTensor
 
 
 class LazyExpert(NamedTuple):
@@ -66,7 +67,7 @@ def claim_experts(claims: Claims, path: str, layout: ExpertLayout) -> BindExpert
 
 def _claim_stacks(claims: Claims, path: str, layout: ExpertLayout) -> BindExperts:
     """Two 3-D tensors hold all experts."""
-    transposed = _are_transposed(claims, path, layout)
+    transposed = are_transposed(claims.stored, path, layout)
 
     def claim_stack(stem: str, shape: Shape) -> StoredMatrix:
         bias = f"{stem}_bias" if layout.gpt_oss else None
@@ -78,12 +79,13 @@ def _claim_stacks(claims: Claims, path: str, layout: ExpertLayout) -> BindExpert
     return lambda fetch: layout.split(gate_up.bind(fetch), down.bind(fetch))
 
 
-def _are_transposed(claims: Claims, path: str, layout: ExpertLayout) -> bool:
+def are_transposed(tensors: Mapping[str, StoredTensor], path: str, layout: ExpertLayout) -> bool:
+    """Whether the stacks of the experts at `path` are stored with their inputs first."""
     if layout.stacks != "either":
         return layout.stacks == "inputs first"
     # The two stacks cannot both be square.
     down_is_square = layout.hidden_size == layout.intermediate_size
-    stored = claims.stored.get(f"{path}.gate_up_proj" if down_is_square else f"{path}.down_proj")
+    stored = tensors.get(f"{path}.gate_up_proj" if down_is_square else f"{path}.down_proj")
     shape = layout.gate_up_shape if down_is_square else layout.down_shape
     return stored is not None and stored.shape[1:] == shape[::-1]
 

@@ -26,12 +26,8 @@ class MappedFiles:
 
     def view(self, stored: StoredTensor) -> torch.Tensor:
         if isinstance(stored, DerivedTensor):
-            tensor = stored.derive(*map(self.view, stored.sources))
-        else:
-            tensor = self._as_stored(stored)
-        for restore in stored.restorers:
-            tensor = restore(tensor)
-        return tensor
+            return stored.restored(stored.derive(*map(self.view, stored.sources)))
+        return stored.restored(self._as_stored(stored))
 
     def _as_stored(self, stored: StoredTensor) -> torch.Tensor:
         if stored.file not in self._maps:

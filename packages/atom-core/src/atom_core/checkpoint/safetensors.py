@@ -57,6 +57,11 @@ class StoredTensor:
     def bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def restored(self, values: torch.Tensor) -> torch.Tensor:
+        for restore in self.restorers:
+            values = restore(values)
+        return values
+
 
 @dataclass(slots=True)
 class BlockTensor(StoredTensor):

@@ -125,29 +125,32 @@ class Materializer:
             self.tidy()
         return matrix
 
-    def read_joined(self, parts: Sequence[LazyMatrix], columns: range, min_bits: int) -> Matrix | None:
-        """As `read`, for several that meet the same input. None unless the back end joins them into one."""
+    def read_joined(
+        self, parts: Sequence[LazyMatrix], heights: Sequence[int], columns: range, min_bits: int
+    ) -> Matrix | None:
+        """As `read`, for several of these `heights` that meet the same input. None unless the back end joins them."""
         joined = self._kernels.layout.join(part.inputs(columns, self._converter) for part in parts)
         if joined is None:
             return None
         with self.not_retaining():
-            return self.matrix(joined, min_bits)
+            return self.matrix(joined, min_bits, heights=heights)
 
     def _alone(self, tensor: Tensor) -> Tensor:
         """A view of a converted tensor would keep all of it alive."""
         is_part = not self._files.holds(tensor) and tensor.nbytes < tensor.untyped_storage().nbytes()
         return self._copied(tensor.new_empty(tensor.shape), tensor) if is_part else tensor
 
-    def matrix(self, shard: Matrix, min_bits: int = 4, keep_rows: bool = False) -> Matrix:
+    def matrix(self, shard: Matrix, min_bits: int = 4, keep_rows: bool = False, heights: Sequence[int] = ()) -> Matrix:
         """Quantized if the user asks for that, to at least `min_bits`, and in the layout that the kernels want.
 
         With 16 bits it is not quantized. With `keep_rows` its rows stay beside any repacked copy.
+        If it was joined from parts of these `heights`, each is quantized as it would be alone.
         """
         bias = None if shard.bias is None else self.tensor(shard.bias)
         matrix = shard._replace(bias=None)
         keep = self.tensor
         if self._quantize_bits and shard.encoding is Encoding.PLAIN and min_bits <= 8:
-            matrix = self._quantize(shard.weight, max(self._quantize_bits, min_bits))
+            matrix = self._quantize(shard.weight, max(self._quantize_bits, min_bits), heights or [len(shard.weight)])
             keep = self._keep_quantized
         packed = self._repack(matrix)
         matrix = matrix.map(keep) if packed is None or keep_rows else matrix.without_rows()
@@ -155,7 +158,8 @@ class Materializer:
         self._kernels.layout.prepare(matrix)
         return matrix
 
-    def _quantize(self, shard: Tensor, bits: int) -> Matrix:
+    def _quantize(self, shard: Tensor, bits: int, heights: Sequence[int]) -> Matrix:
+        encoding = self._kernels.layout.encoding_for(bits)
         weight = self._materialize(shard.detach())
         out_features, in_features = weight.shape
         num_groups = -(-in_features // GROUP)
@@ -164,14 +168,15 @@ class Materializer:
         scales = empty((out_features, num_groups), dtype=torch.float16)
         values = empty((out_features, num_groups * GROUP * bits // 8), dtype=torch.uint8)
         if not weight.is_meta:
-            self._kernels.quantize(values, scales, weight, bits)
+            parts = (tensor.split_with_sizes(heights) for tensor in (values, scales, weight))
+            for part_values, part_scales, part_weight in zip(*parts, strict=True):
+                self._kernels.quantize(part_values, part_scales, part_weight, encoding)
             self._files.release(shard)
             if not scales.sum(dtype=torch.float32).isfinite():  # far cheaper than testing each
                 raise CheckpointError(
                     "ATOM_QUANTIZE cannot take this model: it has weights too large for float16 scales, or not finite. "
                     "Unset ATOM_QUANTIZE."
                 )
-        encoding = Encoding.OFFSET_INT4 if bits == 4 else Encoding.OFFSET_INT8
         return Matrix(weight=values, scales=scales, encoding=encoding, columns=in_features, block_columns=GROUP)
 
     def _keep_quantized(self, shard: Tensor) -> Tensor:

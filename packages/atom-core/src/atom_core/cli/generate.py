@@ -1,16 +1,13 @@
 """A greedy answer to one prompt."""
 
 import functools
-import logging
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, TextStreamer
+from transformers import TextStreamer
 
-from atom_core.checkpoint.files import locate
 from atom_core.cli import text
-from atom_core.errors import CheckpointError
-from atom_core.hosting import chat_templates, patching
+from atom_core.cli.tokenizer import tokenizer_of
 from atom_core.standalone.runner import Runner
 
 
@@ -32,17 +29,8 @@ def stream(name: str, prompt: str, max_tokens: int, dtype: str | None, raw: bool
 
 def _encode(name: str, prompt: str, raw: bool) -> tuple[Any, list[int]]:
     """The model's tokenizer, and the prompt's tokens."""
-    folder = locate(name, weights=False, tokenizer=True)
-    patching.apply(chat_templates.PATCHES, logging.getLogger(__name__))
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        # With no files, transformers makes a tokenizer of special tokens alone.
-        has_only_special = len(tokenizer) <= len(tokenizer.added_tokens_decoder)
-        if has_only_special or not tokenizer.encode("text", add_special_tokens=False):
-            raise ValueError("it has no vocabulary")
+    with tokenizer_of(name) as tokenizer:
         if raw or not tokenizer.chat_template:
             return tokenizer, tokenizer.encode(prompt)
         messages = [{"role": "user", "content": prompt}]
         return tokenizer, tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    except Exception as error:
-        raise CheckpointError(f"Cannot use the tokenizer of {name}: {' '.join(str(error).split())}") from error

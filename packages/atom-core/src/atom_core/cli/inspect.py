@@ -18,7 +18,7 @@ from atom_core.layers.moe.experts import Experts
 from atom_core.machine import format_bytes
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.parallel.groups import Groups
-from atom_core.quantization.rounded import HEAD, bits_by_tensor, owner_of, rounded_bytes
+from atom_core.quantization.rounded import HEAD, owner_of, recipes_for, rounded_bytes
 from atom_core.runtime.budget import room_for_weights
 from atom_core.settings import Settings
 from atom_core.standalone.pooled import is_for_pooling
@@ -105,9 +105,9 @@ def _residency(model: LanguageModel, owned: Counter[str], room: int) -> str:
 def _bytes_by_module(model: LanguageModel, tensors: Mapping[str, StoredTensor], quantize: str | None) -> Counter[str]:
     sizes = {name: tensor.bytes for name, tensor in tensors.items()}
     if quantize:
-        for name, bits in bits_by_tensor(model, tensors, int(quantize.removeprefix("int"))).items():
+        for name, recipe in recipes_for(model, tensors, int(quantize.removeprefix("int"))).items():
             shape = (model.vocab_size, model.hidden_size) if name == HEAD else tensors[name].shape
-            sizes[name] = rounded_bytes(shape, bits)
+            sizes[name] = rounded_bytes(shape, recipe.bits)
     modules = dict(model.named_modules())
     owned = Counter[str]()
     for name, size in sizes.items():

@@ -10,6 +10,7 @@ import click
 
 from atom_core.cli.text import TerminalProgress
 from atom_core.errors import CheckpointError, UnavailableError, UnsupportedError
+from atom_core.quantization.text import DEFAULT_TOKENS, FEWEST_TOKENS
 
 # Errors whose message is enough, with no traceback.
 _EXPLAINED = (CheckpointError, UnavailableError, UnsupportedError, FloatingPointError, MemoryError, OSError, ValueError)
@@ -122,10 +123,26 @@ def bench(model: str, threads: tuple[int, ...], tokens: int, dtype: str | None, 
 @click.argument("model")
 @click.argument("out", type=click.Path(path_type=Path))
 @click.option("--bits", required=True, type=click.Choice([4, 8]), help="Of each weight.")
+@click.option(
+    "--calibration",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A text file. Rounding then keeps the model's answers on such text as close as it can.",
+)
+@click.option(
+    "--tokens",
+    type=click.IntRange(min=FEWEST_TOKENS),
+    help=f"The most to take from that text, by default {DEFAULT_TOKENS}.",
+)
+@click.option("--keep-stacks", is_flag=True, help="Leave experts that are stacked in one tensor as they are.")
 @_json
-def quantize(model: str, out: Path, bits: int, as_json: bool) -> None:
-    """Write MODEL to the new folder OUT, as a compressed-tensors checkpoint."""
+def quantize(
+    model: str, out: Path, bits: int, calibration: Path | None, tokens: int | None, keep_stacks: bool, as_json: bool
+) -> None:
+    """Write MODEL to the new folder OUT as a compressed-tensors checkpoint, or a GGUF file to the new file OUT."""
     from atom_core.cli import quantize
     from atom_core.quantization.writer import write
 
-    _show(write(model, out, bits, TerminalProgress()), as_json, quantize.describe)
+    if tokens and not calibration:
+        raise click.UsageError("--tokens needs --calibration.")
+    text = quantize.calibration_text(model, calibration, tokens or DEFAULT_TOKENS) if calibration else None
+    _show(write(model, out, bits, TerminalProgress(), text, keep_stacks), as_json, quantize.describe)

@@ -26,6 +26,7 @@ from atom_core.kernels.arguments import (
     LatentShape,
     LowRank,
 )
+from atom_core.kernels.encodings import Encoding
 from atom_core.kernels.features import Feature
 from atom_core.kernels.layout import MemoryLayout
 from atom_core.kernels.matrix import Matrix
@@ -307,10 +308,13 @@ class Kernels(ABC):
         """x [num_tokens, in_features] times each matrix, side by side in out [num_tokens, their sum]."""
 
     @abstractmethod
-    def quantize(self, values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
-        """Round weight [out_features, in_features] to OFFSET_INT4 or OFFSET_INT8, in whole groups of GROUP columns.
+    def quantize(
+        self, values: Tensor, scales: Tensor, weight: Tensor, encoding: Encoding, importance: Tensor | None = None
+    ) -> None:
+        """Round weight [out_features, in_features] to OFFSET_INT4, NONLINEAR4 or OFFSET_INT8, in groups of GROUP.
 
         `values` is [out_features, bytes] and `scales` is [out_features, groups]. A scale may be negative.
+        `importance` [in_features] weighs the squared errors. Without it, it is guessed from all the rows.
         A group that is not finite gets a scale that is not finite.
         """
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from atom_core.kernels.bits import BitSelection, select_bits
+from atom_core.kernels.encodings import Encoding
 from atom_core.kernels.matrix import Matrix, side_by_side
 
 
@@ -14,6 +15,12 @@ class MemoryLayout:
 
     dequantized_dtype = torch.float32
     """For quantized weights that no op can read in their stored form."""
+    int4_encoding = Encoding.OFFSET_INT4
+    """NONLINEAR4 has less error, so a back end that multiplies it as quickly takes that."""
+
+    def encoding_for(self, bits: int) -> Encoding:
+        """What weights are quantized to as they load."""
+        return self.int4_encoding if bits == 4 else Encoding.OFFSET_INT8
 
     def select_bits(self, rows: Tensor, selection: BitSelection) -> Tensor:
         """For a format's reader: new rows of bytes, from rows [count, bytes] on the CPU."""

@@ -116,12 +116,12 @@ def shard_together(context: Context, materializer: Materializer, *linears: Linea
     """Offers the back end to join the matrices that `project` gets together. Call it before their `shard`."""
     parts = [part for linear in linears for part in linear.stored_parts()]
     min_bits = max(linear.min_bits for linear in linears)
-    joined = materializer.read_joined(parts, linears[0].columns, min_bits)
+    heights = [len(rows) for linear in linears for rows in linear.row_ranges]
+    joined = materializer.read_joined(parts, heights, linears[0].columns, min_bits)
     if joined is None:
         return
     context.joined[linears] = joined
-    ends = accumulate(len(rows) for linear in linears for rows in linear.row_ranges)
-    views = (joined.rows(start, stop) for start, stop in pairwise([0, *ends]))
+    views = (joined.rows(start, stop) for start, stop in pairwise(accumulate(heights, initial=0)))
     by_linear = {linear: list(islice(views, len(linear.row_ranges))) for linear in linears}
     for linear, matrices in by_linear.items():
         linear.keep(matrices)

@@ -10,6 +10,7 @@ from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import gguf_of
 from atom_core.layers.context import Task
 from atom_core.machine import format_bytes, usable_memory
+from atom_core.quantization.compressed_tensors import ONLY_STACKS
 from atom_core.verification import reference_gguf, reference_weights
 from atom_core.verification.reference_rounding import Rounding
 
@@ -36,7 +37,10 @@ def load_reference(folder: Path, rounding: Rounding | None = None, task: Task = 
             tensors = reference_weights.dequantize_all(reference_weights.read_tensors(folder), declared)
         if rounding:
             rounding.round_stored(tensors)
-        reference_weights.stack_fused_experts(tensors, inputs_first=config.model_type == "gpt_oss")
+        family = config.get_text_config().model_type
+        if family in ONLY_STACKS:
+            reference_weights.fuse_gates_and_ups(tensors)
+        reference_weights.stack_fused_experts(tensors, inputs_first=family in ("gpt_oss", "llama4_text"))
         model, loading = type(outline).from_pretrained(None, state_dict=tensors, **options)
     else:
         model, loading = type(outline).from_pretrained(folder, use_safetensors=True, **options)

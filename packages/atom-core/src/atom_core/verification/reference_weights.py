@@ -72,6 +72,14 @@ def dequantize_all(stored: Mapping[str, Tensor], declared: Mapping[str, Any]) ->
     return tensors
 
 
+def fuse_gates_and_ups(tensors: dict[str, Tensor]) -> None:
+    """Of experts that are stored as three linear layers each."""
+    for name in list(tensors):
+        if (match := _FUSED_EXPERT.fullmatch(name)) and match["part"] == "gate_proj":
+            halves = [tensors.pop(name), tensors.pop(name.replace(".gate_proj.", ".up_proj."))]
+            tensors[name.replace(".gate_proj.", ".gate_up_proj.")] = torch.cat(halves)
+
+
 def stack_fused_experts(tensors: dict[str, Tensor], inputs_first: bool) -> None:
     """Quark cuts stacks of experts into linear layers, which transformers does not put together again."""
     stacks: dict[str, dict[int, Tensor]] = defaultdict(dict)

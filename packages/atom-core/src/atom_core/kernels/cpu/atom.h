@@ -268,7 +268,8 @@ AtomObject* atom_add_low_rank(AtomTensor out, AtomTensor x, AtomTensor token_lor
                               int64_t num_updates);
 AtomObject* atom_replace_rows(AtomTensor out, AtomTensor source, AtomTensor token_loras, int64_t lora, AtomTensor rows,
                               AtomTensor columns);
-AtomObject* atom_quantize(AtomTensor values, AtomTensor scales, AtomTensor weight, int64_t bits);
+AtomObject* atom_quantize(AtomTensor values, AtomTensor scales, AtomTensor weight, AtomEncoding encoding,
+                          AtomTensor importance);
 AtomObject* atom_repack(AtomMatrix matrix);  // writes matrix.packed
 AtomObject* atom_select_bits(AtomTensor out, AtomTensor rows, AtomTensor moves);
 AtomObject* atom_rms_norm(AtomTensor out, AtomTensor x, AtomTensor weight, float epsilon, AtomTensor residual,

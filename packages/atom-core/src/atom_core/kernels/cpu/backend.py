@@ -24,6 +24,7 @@ from atom_core.kernels.cpu import native
 from atom_core.kernels.cpu.layout import CpuLayout, StripLayout
 from atom_core.kernels.cpu.recorder import CpuRecorder, Execute
 from atom_core.kernels.cpu.sampling import CpuSampling
+from atom_core.kernels.encodings import Encoding
 from atom_core.kernels.features import ON_CPU
 from atom_core.kernels.interface import Arguments, Kernels
 from atom_core.kernels.matrix import Matrix
@@ -37,6 +38,8 @@ logger = logging.getLogger(__name__)
 
 _NO_GROWTH = Growth(rate=0.0, period=1)
 _NO_LORAS = (None, None, 0, None, 0)
+# Their products of bytes can saturate or are emulated, which makes a table's levels far slower than even ones.
+_WITHOUT_BYTE_DOTS = ("portable", "avx2", "avx512")
 
 
 @dataclass(eq=False)
@@ -102,6 +105,8 @@ class CpuKernels(Kernels):
         self._library = library or native.library(self.isa)
         self.recorder = CpuRecorder(self._execute)
         self.layout = (StripLayout if rounds_activations else CpuLayout)(self._library, self._run)
+        if self.isa not in _WITHOUT_BYTE_DOTS:
+            self.layout.int4_encoding = Encoding.NONLINEAR4
         self.sampling = CpuSampling(self._library, self._run)
         self._instrumented: Execute | None = None
 
@@ -207,8 +212,10 @@ class CpuKernels(Kernels):
         loras = (token_loras, list(updates), len(updates), list(shared_updates), len(shared_updates))
         self._moe(out, x, topk_ids, topk_weights, experts, activation, shared, loras)
 
-    def quantize(self, values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
-        self._run("quantize", values, scales, weight, bits)
+    def quantize(
+        self, values: Tensor, scales: Tensor, weight: Tensor, encoding: Encoding, importance: Tensor | None = None
+    ) -> None:
+        self._run("quantize", values, scales, weight, encoding, importance)
 
     def rms_norm(
         self,

@@ -15,6 +15,7 @@ from atom_core.kernels.arguments import (
     LatentShape,
     LowRank,
 )
+from atom_core.kernels.encodings import Encoding
 from atom_core.kernels.features import ON_CPU
 from atom_core.kernels.interface import Arguments, Kernels
 from atom_core.kernels.matrix import Matrix
@@ -85,8 +86,10 @@ class ReferenceKernels(Kernels):
         total = experts.weighted_sum(x, topk_ids, topk_weights, activation, token_loras, updates)
         out.copy_(total if shared is None else total + shared)
 
-    def quantize(self, values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
-        quantize(values, scales, weight, bits)
+    def quantize(
+        self, values: Tensor, scales: Tensor, weight: Tensor, encoding: Encoding, importance: Tensor | None = None
+    ) -> None:
+        quantize(values, scales, weight, encoding, importance)
 
     def rms_norm(
         self,

@@ -16,12 +16,14 @@ from atom_core.kernels.arguments import (
     HyperConnectionWeights,
     LatentShape,
 )
+from atom_core.kernels.encodings import Encoding
 from atom_core.kernels.features import ON_GPU
 from atom_core.kernels.layout import GpuLayout
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable, Routing
 from atom_core.kernels.recorder import Action, Recorder
 from atom_core.kernels.reference.backend import ReferenceKernels
+from atom_core.kernels.reference.quantize import guess_importance
 from atom_core.kernels.triton import (
     attention,
     attention_inputs,
@@ -94,10 +96,14 @@ class TritonKernels(Candidate):
         else:
             self.launch.in_python(torch.addmm, matrix.bias, x, matrix.weight.t(), out=out)
 
-    def quantize(self, values: Tensor, scales: Tensor, weight: Tensor, bits: int) -> None:
+    def quantize(
+        self, values: Tensor, scales: Tensor, weight: Tensor, encoding: Encoding, importance: Tensor | None = None
+    ) -> None:
+        if importance is None:
+            importance = guess_importance(weight, encoding)
         for first_row in range(0, len(weight), _QUANTIZE_ROWS):
             rows = slice(first_row, first_row + _QUANTIZE_ROWS)
-            _TORCH.quantize(values[rows], scales[rows], weight[rows], bits)
+            _TORCH.quantize(values[rows], scales[rows], weight[rows], encoding, importance)
 
     def rms_norm(
         self,
