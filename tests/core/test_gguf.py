@@ -74,8 +74,14 @@ def test_each_family_in_mixed_types(tmp_path, name):
     runner = Runner(file, torch.float32)
     expected = reference.logits(dequantized, TOKENS)
     assert_logits(runner.logits(TOKENS), expected)
-    assert_logits(in_chunks(runner.model, 1), expected)
+    assert_logits(in_chunks(runner.model, 1, page_size=128 if name == "deepseek-v4" else 8), expected)
     assert run("verify", file, "--json")["matches"]
+
+
+@pytest.mark.parametrize("name", ["deepseek-v2-lite", "gemma4-moe", "deepseek-v4"])
+def test_nvfp4_has_a_scale_for_each_matrix_and_each_expert(tmp_path, name):
+    file, dequantized = save_pair(name, ["NVFP4"], tmp_path)
+    assert_logits(Runner(file, torch.float32).logits(TOKENS), reference.logits(dequantized, TOKENS))
 
 
 @pytest.mark.parametrize(
@@ -142,6 +148,9 @@ def test_a_file_that_is_replaced_is_read_again(small, tmp_path):
     assert not Runner(changed).logits(TOKENS).allclose(before, atol=0.1)
 
 
+_NVFP4_UP = {"blk.0.ffn_up.weight": (np.zeros((256, 144), "uint8"), "NVFP4")}
+
+
 @pytest.mark.parametrize(
     ("keys", "extra", "message"),
     [
@@ -161,6 +170,9 @@ def test_a_file_that_is_replaced_is_read_again(small, tmp_path):
         ({"llama.feed_forward_length": 512}, {}, r"ffn_gate.weight has shape \[256, 256\], expected \[512, 256\]"),
         ({}, {"blk.0.attn_gate.weight": (np.ones(4, "float32"), "F32")}, "Unexpected tensors: blk.0.attn_gate"),
         ({}, {"blk.0.ffn_up.weight": (np.zeros((256, 292), "uint8"), "Q8_K")}, "type Q8_K"),
+        ({}, {"blk.0.ffn_up.scale": (np.ones(1, "float32"), "F32")}, "Unexpected tensors: blk.0.ffn_up.scale"),
+        ({}, _NVFP4_UP | {"blk.0.ffn_up.scale": (np.ones(2, "float32"), "F32")}, "scale is not one finite number"),
+        ({}, _NVFP4_UP | {"blk.0.ffn_up.scale": (np.full(1, np.nan, "float32"), "F32")}, "not one finite number"),
         ({}, {"output_norm.weight": (np.zeros(144, "uint8"), "Q4_K")}, "quantized"),
     ],
 )

@@ -1,5 +1,7 @@
 """The families with a delta net, as llama.cpp's own converter writes them."""
 
+import json
+
 import gguf
 import pytest
 import torch
@@ -33,6 +35,12 @@ def converted(convert, folder, root, *flags):
         keys = {"num_shared_experts": 1, "first_k_dense_replace": 1, "moe_renormalize": True}
         checkpoints.edit_config(folder, **keys, moe_router_activation_func="sigmoid")
         checkpoints.edit_tensors(folder, _rename_dense_mlp)
+    if folder.name == "qwen3.5-moe":  # as released, it gives no size for a dense MLP
+        folder = checkpoints.copy(folder, root / "released")
+        config = json.loads((folder / "config.json").read_text())
+        config["text_config"].pop("intermediate_size", None)
+        (folder / "config.json").write_text(json.dumps(config))
+        flags = (*flags, "--no-mtp")
     return convert(folder, root / "model.gguf", *["--no-mtp"] * ("qwen" in folder.name), *flags)
 
 

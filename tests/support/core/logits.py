@@ -15,8 +15,8 @@ def assert_logits(actual, expected):
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
-def in_chunks(model, size):
-    pool = PagePool(model, pages=12, page_size=8)
+def in_chunks(model, size, page_size=8):
+    pool = PagePool(model, pages=12, page_size=page_size)
     chunks = (Chunk(TOKENS[start : start + size], start, PAGES) for start in range(0, len(TOKENS), size))
     return torch.cat([model.logits(*pool.run([chunk])) for chunk in chunks])
 

@@ -338,11 +338,15 @@ def write(path, metadata, tensors, **options):
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, (data, kind) in tensors.items():
         writer.add_tensor(name, data, raw_dtype=Type[kind])
+    finish(writer)
+    return min(path.parent.glob(f"{path.stem}*.gguf"))
+
+
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return min(path.parent.glob(f"{path.stem}*.gguf"))
 
 
 def sized_model(name, **changes):
@@ -363,6 +367,7 @@ def sized_model(name, **changes):
         sizes["intermediate_size"] = sizes["moe_intermediate_size"]
     if name == "ministral3":
         sizes["rope_parameters"] = options["rope_parameters"] | {"mscale": 1.0, "mscale_all_dim": 0.7}
+        sizes["rope_parameters"]["llama_4_scaling_beta"] = 0.1  # as released
     return checkpoints.random_model(name, **sizes | changes)
 
 
@@ -389,6 +394,11 @@ def contents(name, kinds, **changes):
             fitting = next(one for one in (kind, "Q5_0", "F16") if shape[-1] % gguf.GGML_QUANT_SIZES[Type[one]][0] == 0)
             tensors[stored_name] = random_blocks(fitting, *shape), fitting
             view.copy_(torch.tensor(gguf.dequantize(tensors[stored_name][0], Type[fitting])).view(view.shape))
+            if fitting == "NVFP4" and not (architecture == "gemma4" and "down_exps" in stored_name):
+                scales = torch.rand(shape[0] if "_exps" in stored_name else 1) + 0.5
+                view *= scales.view(-1, *[1] * (view.ndim - 1))
+                tensors[stored_name.replace(".weight", ".scale")] = scales.numpy(), "F32"
+                tensors[stored_name.replace(".weight", ".input_scale")] = (scales * 3).numpy(), "F32"
     decoder = getattr(model.model, "language_model", model.model)
     tensors |= {stored_name: (values.numpy(), "F32") for stored_name, values in _rope_tensors(decoder).items()}
     metadata = {"general.architecture": architecture} | _settings(decoder.config, architecture)

@@ -28,10 +28,10 @@ class Converter:
         assert status == "0", log.read_text()[-3000:] if status else "the converter did not start"
         return file
 
-    def quantize(self, file, kind):
+    def quantize(self, file, kind, *flags):
         """A copy from llama.cpp's own quantizer, which must have been built in its source folder."""
         out = file.with_stem(f"{file.stem}-{kind}")
-        command = [Path(SOURCE, "build/bin/llama-quantize"), "--allow-requantize", file, out, kind, "1"]
+        command = [Path(SOURCE, "build/bin/llama-quantize"), "--allow-requantize", *flags, file, out, kind, "1"]
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-3000:]
         return out

@@ -71,6 +71,8 @@ class BlockTensor(StoredTensor):
     columns: int
     matrix_restorers: tuple[Callable[[Matrix], Matrix], ...] = ()
     """The same for the matrix that the bytes stand for, when it is read."""
+    global_scale: float = 1.0
+    """NVFP4's factor for the whole matrix."""
 
 
 @dataclass(slots=True)

@@ -108,7 +108,7 @@ def qwen3_config(keys: Keys) -> Values:
 def qwen_experts(keys: Keys) -> Values:
     """The routed experts of a GGUF file, and the layers that have none."""
     layers = range(keys.num_blocks)
-    in_older_files = keys.integer("feed_forward_length") // max(1, keys.integer("expert_used_count"))
+    in_older_files = settings.mlp_size(keys) // max(1, keys.integer("expert_used_count"))
     return settings.experts(keys, "num_experts") | {
         "moe_intermediate_size": keys.integer("expert_feed_forward_length", in_older_files),
         "mlp_only_layers": [layer for layer in layers if f"blk.{layer}.ffn_up.weight" in keys.header.tensors],

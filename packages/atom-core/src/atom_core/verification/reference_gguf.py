@@ -122,6 +122,7 @@ def read_tensors(file: Path, outline: Any) -> dict[str, Tensor]:
     readers = [gguf.GGUFReader(part) for part in parts_of(file)]
     stored = {tensor.name: _decoded(tensor) for reader in readers for tensor in reader.tensors}
     architecture = readers[0].fields["general.architecture"].contents()
+    _apply_global_scales(stored, architecture)
     for layer in range(outline.config.num_hidden_layers):
         _split_fused(stored, f"blk.{layer}", outline.config)
     layout = Layout(architecture, outline.config)
@@ -140,6 +141,14 @@ def read_tensors(file: Path, outline: Any) -> dict[str, Tensor]:
 def _decoded(tensor: gguf.ReaderTensor) -> Tensor:
     is_integer = tensor.tensor_type == gguf.GGMLQuantizationType.I32
     return torch.tensor(tensor.data if is_integer else gguf.dequantize(tensor.data, tensor.tensor_type))
+
+
+def _apply_global_scales(stored: dict[str, Tensor], architecture: str) -> None:
+    """NVFP4's, of which a stack has one for each expert. Two of Gemma 4's own weights have such names."""
+    for name in [name for name in stored if name.endswith(".scale")]:
+        if not (architecture == "gemma4" and name.endswith(("ffn_gate_inp.scale", "ffn_down_exps.scale"))):
+            weight = stored[name.removesuffix("scale") + "weight"]
+            weight *= stored.pop(name).view(-1, *[1] * (weight.ndim - 1))
 
 
 def _split_fused(stored: dict[str, Tensor], layer: str, config: Any) -> None:

@@ -73,6 +73,17 @@ class Header:
             raise corrupt(self.path, f"{key} is not a list of {kind.__name__}")
         return values
 
+    def floats(self, name: str, max_count: int) -> tuple[float, ...]:
+        """The values of a tensor that is only a short list."""
+        stored = self.tensors.get(name)
+        if stored is None:
+            raise cannot_load(f"{self.path} lacks {name}")
+        if stored.kind != "F32" or len(stored.shape) != 1 or stored.shape[0] > max_count:
+            raise corrupt(stored.file, f"{name} is not a short list of float32")
+        with stored.file.open("rb") as file:
+            file.seek(stored.offset)
+            return struct.unpack(f"<{stored.shape[0]}f", file.read(stored.bytes))
+
 
 def corrupt(path: Path, cause: str) -> CheckpointError:
     """The refusal of a file that contradicts itself or the format."""

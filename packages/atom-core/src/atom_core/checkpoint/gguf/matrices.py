@@ -1,7 +1,6 @@
 """The matrices of a GGUF file that cannot be used as they lie."""
 
 import functools
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,24 +19,16 @@ from atom_core.kernels.reference.dequantize import dequantize
 
 @dataclass(frozen=True)
 class _Blocks(StoredMatrix):
-    kind: str
-    restorers: Sequence[Callable[[Matrix], Matrix]]
+    stored: BlockTensor
 
     @property
     def column_unit(self) -> int:
-        return BLOCK_TYPES[self.kind].block_columns
+        return BLOCK_TYPES[self.stored.kind].block_columns
 
     def bind(self, fetch: Fetch) -> list[LazyMatrix]:
         rows = fetch(self.values)
         bias = fetch(self.bias) if self.bias else None
-
-        def read(layout: MemoryLayout) -> Matrix:
-            matrix = to_matrix(self.kind, rows, self.shape[-1], layout)
-            for restore in self.restorers:
-                matrix = restore(matrix)
-            return matrix._replace(bias=bias)
-
-        return [LazyMatrix(read, sources=[rows])]
+        return [LazyMatrix(lambda layout: _read(self.stored, rows, layout)._replace(bias=bias), sources=[rows])]
 
 
 @dataclass(frozen=True)
@@ -63,10 +54,21 @@ class _KeysAndValues(StoredMatrix):
         return Matrix(torch.cat(halves, dim=1).flatten(0, 1))
 
 
+def _read(stored: BlockTensor, rows: Tensor, layout: MemoryLayout) -> Matrix:
+    matrix = to_matrix(stored.kind, rows, stored.columns, layout)
+    for restore in stored.matrix_restorers:
+        matrix = restore(matrix)
+    if stored.global_scale == 1:
+        return matrix
+    assert matrix.super_scales is None
+    factors = rows.new_full((len(rows), 1), stored.global_scale, dtype=torch.float32)
+    return matrix._replace(super_scales=factors, super_columns=matrix.columns)
+
+
 def _floats(stored: StoredTensor, view: Tensor, layout: MemoryLayout) -> Tensor:
     if not isinstance(stored, BlockTensor):
         return view
-    matrix = to_matrix(stored.kind, view.flatten(0, -2), stored.columns, layout)
+    matrix = _read(stored, view.flatten(0, -2), layout)
     return dequantize(matrix).to(layout.dequantized_dtype).view(_shape_of(stored))
 
 
@@ -93,7 +95,7 @@ def claim(claims: Claims, stem: str, shape: Shape, bias: str | None) -> StoredMa
     claims.taken.add(stem)
     if _shape_of(stored) != shape:
         claims.report("Misshapen tensors", f"{stored.name} has shape {list(_shape_of(stored))}, expected {list(shape)}")
-    return _Blocks(shape, stem, bias, stored.kind, stored.matrix_restorers)
+    return _Blocks(shape, stem, bias, stored)
 
 
 def _claim_keys_and_values(claims: Claims, stem: str, shape: Shape) -> StoredMatrix:

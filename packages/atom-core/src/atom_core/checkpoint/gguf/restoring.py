@@ -74,7 +74,7 @@ def as_floats(tensor: StoredTensor, dtype: torch.dtype = torch.float32) -> Store
     kind = gguf.GGMLQuantizationType[tensor.kind]
 
     def dequantize(rows: Tensor) -> Tensor:
-        return torch.from_numpy(gguf.dequantize(rows.numpy(), kind)).to(dtype)
+        return torch.from_numpy(gguf.dequantize(rows.numpy(), kind) * tensor.global_scale).to(dtype)
 
     return replace(derived((*tensor.shape[:-1], tensor.columns), dequantize, tensor), dtype=dtype)
 
@@ -101,7 +101,8 @@ def reordered_rows(tensor: StoredTensor, order: Sequence[int]) -> StoredTensor:
     reorder = functools.partial(_reorder, axis=0, order=order)
     if not isinstance(tensor, BlockTensor):
         return computed(tensor, reorder)
-    return replace(tensor, matrix_restorers=(*tensor.matrix_restorers, lambda matrix: matrix.map(reorder)))
+    reorder_matrix = functools.partial(_map_rows, change=reorder)
+    return replace(tensor, matrix_restorers=(*tensor.matrix_restorers, reorder_matrix))
 
 
 def reordered_columns(tensor: StoredTensor, order: Sequence[int]) -> StoredTensor:
@@ -125,6 +126,11 @@ def _reorder(values: Tensor, axis: int, order: Sequence[int]) -> Tensor:
     return parts.index_select(axis, torch.tensor(order, device=values.device)).flatten(axis, axis + 1)
 
 
+def _map_rows(matrix: Matrix, change: Callable[[Tensor], Tensor]) -> Matrix:
+    """Changes each tensor that has a row for each output, which a codebook has not."""
+    return matrix._replace(codebook=None).map(change)._replace(codebook=matrix.codebook)
+
+
 def _reorder_inputs(matrix: Matrix, order: Sequence[int]) -> Matrix:
     """A scale that several parts share is repeated for each."""
 
@@ -133,7 +139,7 @@ def _reorder_inputs(matrix: Matrix, order: Sequence[int]) -> Matrix:
         return _reorder(terms.repeat_interleave(repeats, dim=1), 1, order)
 
     width = matrix.columns // len(order)
-    return matrix.map(reorder)._replace(
+    return _map_rows(matrix, reorder)._replace(
         block_columns=math.gcd(matrix.block_columns, width),
         super_columns=matrix.super_columns and math.gcd(matrix.super_columns, width),
     )

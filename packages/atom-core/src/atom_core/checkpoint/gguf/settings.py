@@ -1,10 +1,9 @@
 """Readers for the keys that many families share, from which each one's mapping makes its config."""
 
 import math
-import struct
 
 from atom_core.checkpoint import limits, stored_rope
-from atom_core.checkpoint.gguf.header import Header, corrupt
+from atom_core.checkpoint.gguf.header import Header
 from atom_core.checkpoint.gguf.keys import Keys
 from atom_core.checkpoint.gguf.mappings import Values
 from atom_core.errors import cannot_load
@@ -31,12 +30,18 @@ def decoder(keys: Keys, intermediate_size: int | None = None, rope_parameters: V
         "tie_word_embeddings": "output.weight" not in tensors,
         "num_hidden_layers": keys.num_blocks,
         "hidden_size": keys.integer("embedding_length"),
-        "intermediate_size": intermediate_size or keys.integer("feed_forward_length"),
+        "intermediate_size": intermediate_size or mlp_size(keys),
         "num_attention_heads": keys.integer("attention.head_count"),
         "max_position_embeddings": keys.integer("context_length"),
         "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
         "rope_parameters": rope_parameters or rope(keys),
     } | _rope_factors(keys.header)
+
+
+def mlp_size(keys: Keys) -> int:
+    """An MoE that has no dense MLP, such as Qwen3.5's, may give only the size of its experts."""
+    has_only_experts = keys.has("expert_feed_forward_length") and not keys.has("feed_forward_length")
+    return keys.integer("expert_feed_forward_length" if has_only_experts else "feed_forward_length")
 
 
 def rope(keys: Keys) -> Values:
@@ -79,14 +84,7 @@ def _rope_factors(header: Header) -> Values:
 
 def short_list(header: Header, name: str) -> tuple[float, ...]:
     """A setting that is stored as a tensor, with a number for each of RoPE's frequencies."""
-    stored = header.tensors.get(name)
-    if stored is None:
-        raise cannot_load(f"{header.path} lacks {name}")
-    if stored.kind != "F32" or len(stored.shape) != 1 or stored.shape[0] > limits.HEAD_DIM_OR_RANK:
-        raise corrupt(stored.file, f"{name} is not a short list of float32")
-    with stored.file.open("rb") as file:
-        file.seek(stored.offset)
-        return struct.unpack(f"<{stored.shape[0]}f", file.read(stored.bytes))
+    return header.floats(name, limits.HEAD_DIM_OR_RANK)
 
 
 def grouped_query(keys: Keys) -> Values:

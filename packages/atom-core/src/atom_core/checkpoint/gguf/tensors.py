@@ -1,5 +1,6 @@
 """A GGUF file's tensors, under the names that ATOM's models give them."""
 
+import math
 import re
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
@@ -26,7 +27,7 @@ from atom_core.checkpoint.safetensors import BlockTensor, StoredTensor
 from atom_core.errors import cannot_load
 
 _PLAIN_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I32": torch.int32}
-_IN_LAYER = re.compile(r"blk\.(?P<layer>\d+)\.(?P<rest>.+)")
+_IN_LAYER = re.compile(r"(?:v\.)?blk\.(?P<layer>\d+)\.(?P<rest>.+)")
 _OUTSIDE_LAYERS = {
     "token_embd": "model.embed_tokens.{}",
     "output_norm": "model.norm.{}",
@@ -39,6 +40,8 @@ _MODULES = {
     "attn_q": "self_attn.q_proj.{}",
     "attn_k": "self_attn.k_proj.{}",
     "attn_v": "self_attn.v_proj.{}",
+    "attn_k.k_scale": "self_attn.k_scale",
+    "attn_v.v_scale": "self_attn.v_scale",
     "attn_qkv": "self_attn.fused_qkv.{}",
     "attn_output": "self_attn.o_proj.{}",
     "attn_q_norm": "self_attn.q_norm.{}",
@@ -82,19 +85,19 @@ def read_tensors(path: Path, mmproj: Path | None = None) -> Tensors:
     mapping = mapping_of(header)
     in_layers = _spelled_out(_MODULES | _STACKS) | _spelled_out(mapping.in_layers)
     outside_layers = _spelled_out(_OUTSIDE_LAYERS) | _spelled_out(mapping.outside_layers)
+    own_names = {name: _own_name(name, "model.layers", in_layers, outside_layers) for name in header.tensors}
+    # Gemma 4 has weights of its own that are called scales.
+    nvfp4_scales = {name for name in header.tensors if own_names[name] == name and _belongs_to_nvfp4(name, header)}
     tensors: Tensors = {}
     for name, info in header.tensors.items():
-        if name == ROPE_FACTORS or _repeats_kv_b(name, header.tensors):
+        if name == ROPE_FACTORS or name in nvfp4_scales or _repeats_kv_b(name, header.tensors):
             continue
-        match = _IN_LAYER.fullmatch(name)
-        if match and match["rest"] in in_layers:
-            own_name = f"model.layers.{match['layer']}.{in_layers[match['rest']]}"
-        else:
-            own_name = outside_layers.get(name, name)
-        for piece_name, piece in _pieces(own_name, name, info):
-            if piece_name in tensors:
+        pieces = {piece_name: _stored(name, piece) for piece_name, piece in _pieces(own_names[name], name, info)}
+        if (scale_name := re.sub(r"\.weight$", ".scale", name)) in nvfp4_scales:
+            _set_global_scales(pieces, header, scale_name)
+        for piece_name, piece in pieces.items():
+            if tensors.setdefault(piece_name, piece) is not piece:
                 raise corrupt(path, f"{name} holds the same weight as {tensors[piece_name].name}")
-            tensors[piece_name] = _stored(name, piece)
         if len(tensors) > limits.TENSORS:
             raise too_large(str(path), len(tensors), "or more tensors", limits.TENSORS)
     if not tensors:
@@ -115,14 +118,10 @@ def _vision_tensors(mmproj: Header, vision: VisionMapping) -> Tensors:
     """ATOM's vision encoders take only floats, so a quantized one is dequantized."""
     in_blocks = _spelled_out(_VISION_MODULES)
     outside_blocks = _spelled_out({**_OUTSIDE_BLOCKS, **vision.outside_blocks})
-    tensors: Tensors = {}
-    for name, info in mmproj.tensors.items():
-        match = _IN_LAYER.fullmatch(name.removeprefix("v."))
-        if match and match["rest"] in in_blocks:
-            own_name = f"blocks.{match['layer']}.{in_blocks[match['rest']]}"
-        else:
-            own_name = outside_blocks.get(name, name)
-        tensors[own_name] = as_floats(_stored(name, info), torch.float16)
+    tensors = {
+        _own_name(name, "blocks", in_blocks, outside_blocks): as_floats(_stored(name, info), torch.float16)
+        for name, info in mmproj.tensors.items()
+    }
     vision.restore(tensors)
     return {f"vision_encoder.{name}": tensor for name, tensor in tensors.items()}
 
@@ -131,6 +130,30 @@ def _spelled_out(names: Mapping[str, str]) -> dict[str, str]:
     whole = {stored: own for stored, own in names.items() if "{}" not in own}
     modules = names.keys() - whole.keys()
     return {f"{module}.{part}": names[module].format(part) for module in modules for part in ("weight", "bias")} | whole
+
+
+def _own_name(name: str, layers: str, in_layers: Mapping[str, str], outside_layers: Mapping[str, str]) -> str:
+    match = _IN_LAYER.fullmatch(name)
+    if match and match["rest"] in in_layers:
+        return f"{layers}.{match['layer']}.{in_layers[match['rest']]}"
+    return outside_layers.get(name, name)
+
+
+def _belongs_to_nvfp4(name: str, header: Header) -> bool:
+    """A matrix's global scale, or its `input_scale`, which only a kernel that rounds inputs to FP4 would need."""
+    module, _, part = name.rpartition(".")
+    weight = header.tensors.get(f"{module}.weight")
+    return part in ("scale", "input_scale") and weight is not None and weight.kind == "NVFP4"
+
+
+def _set_global_scales(matrices: Tensors, header: Header, name: str) -> None:
+    """A stack has one for each expert."""
+    scales = header.floats(name, limits.HEADS_OR_EXPERTS)
+    if len(scales) != len(matrices) or not math.isfinite(sum(scales)):
+        raise corrupt(header.path, f"{name} is not one finite number for each of {len(matrices)} matrices")
+    for matrix, scale in zip(matrices.values(), scales, strict=True):
+        assert isinstance(matrix, BlockTensor)
+        matrix.global_scale = scale
 
 
 def _repeats_kv_b(name: str, names: Container[str]) -> bool:
