@@ -15,6 +15,7 @@ from atom_core.speculation.records import Options
 from atom_core.verification.reference import load_reference
 from tests.support.core.drafting import Host, assert_drafts_as_stated
 from tests.support.core.logits import assert_logits
+from tests.support.kernels.tensors import REFERENCE
 from tests.support.models import as_released, checkpoints, gguf_files, heads, quantization, reference
 
 pytestmark = pytest.mark.usefixtures("own_cache")
@@ -75,8 +76,9 @@ def even_importance(path, tensors):
     return path
 
 
+@pytest.mark.slow
 @torch.inference_mode()
-def test_each_type_from_the_quantizer_matches_what_the_gguf_package_decodes(convert, cpu, tmp_path):
+def test_each_type_from_the_quantizer_matches_what_the_gguf_package_decodes(convert, tmp_path):
     gguf_files.sized_model("llama", num_hidden_layers=4, head_dim=64).save_pretrained(tmp_path / "saved")
     file = convert(tmp_path / "saved", tmp_path / "model.gguf")
     _, floats = gguf_files.contents_of(file)
@@ -91,7 +93,9 @@ def test_each_type_from_the_quantizer_matches_what_the_gguf_package_decodes(conv
         stored, stored_kind = tensors[name]
         assert stored_kind == kind
         expected = torch.tensor(gguf.dequantize(stored, gguf.GGMLQuantizationType[kind]))
-        assert torch.equal(dequantize(blocks.to_matrix(kind, torch.tensor(stored), 256, cpu.layout)), expected), kind
+        assert torch.equal(dequantize(blocks.to_matrix(kind, torch.tensor(stored), 256, REFERENCE.layout)), expected), (
+            kind
+        )
     expected = load_reference(locate(file))(torch.tensor([TOKENS])).logits[0]
     assert_logits(Runner(file, torch.float32).logits(TOKENS), expected)
 

@@ -367,7 +367,6 @@ def sized_model(name, **changes):
         sizes["intermediate_size"] = sizes["moe_intermediate_size"]
     if name == "ministral3":
         sizes["rope_parameters"] = options["rope_parameters"] | {"mscale": 1.0, "mscale_all_dim": 0.7}
-        sizes["rope_parameters"]["llama_4_scaling_beta"] = 0.1  # as released
     return checkpoints.random_model(name, **sizes | changes)
 
 
