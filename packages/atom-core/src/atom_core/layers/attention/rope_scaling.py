@@ -76,7 +76,10 @@ def _yarn(frequencies: Tensor, parameters: Config) -> Scaled:
         scale = yarn_gain(factor, mscale) / yarn_gain(factor, mscale_all_dim)
     else:
         scale = yarn_gain(factor, 1)
-    return Scaled(torch.lerp(frequencies, frequencies / factor, slowed), parameters.number("attention_factor", scale))
+    # In transformers' order of operations, since positions multiply any difference in rounding.
+    kept = 1 - slowed
+    blended = frequencies / factor * (1 - kept) + frequencies * kept
+    return Scaled(blended, parameters.number("attention_factor", scale))
 
 
 def yarn_gain(factor: float, mscale: float) -> float:
