@@ -164,7 +164,6 @@ _NVFP4_UP = {"blk.0.ffn_up.weight": (np.zeros((256, 144), "uint8"), "NVFP4")}
         ({"llama.attention.causal": False}, {}, "causal"),
         ({"general.sampling.mirostat": 2}, {}, "mirostat = 2"),
         ({"general.sampling.top_p": 1.5}, {}, "top_p = 1.5"),
-        ({"tokenizer.ggml.suppress_tokens": [5]}, {}, "suppress_tokens"),
         ({"llama.block_count": "two"}, {}, "block_count is not of the type int"),
         ({"llama.block_count": 2}, {}, "Missing tensors"),
         ({"llama.feed_forward_length": 512}, {}, r"ffn_gate.weight has shape \[256, 256\], expected \[512, 256\]"),
@@ -310,6 +309,15 @@ def test_sampling_defaults_reach_the_hosts(small, tmp_path):
     stored = {"general.sampling.temp": 0.6, "general.sampling.top_k": 20, "general.sampling.top_p": 0.95}
     defaults = settings_of(metadata | stored, tensors, tmp_path, "generation_config.json")
     assert (defaults["temperature"], defaults["top_k"], defaults["top_p"]) == (0.6, 20, 0.95)
+
+
+def test_suppressed_tokens_go_back_into_the_generation_config_with_a_warning(small, tmp_path, caplog):
+    metadata, tensors = small
+    defaults = settings_of(
+        metadata | {"tokenizer.ggml.suppress_tokens": [5]}, tensors, tmp_path, "generation_config.json"
+    )
+    assert defaults["suppress_tokens"] == [5]
+    assert "never to sample the tokens [5]" in caplog.text
 
 
 def test_inspect(sound):

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("own_cache")
 TOKENS = checkpoints.prompt(140)
 # The converter drops a Mistral's window.
 FAMILIES = [name for name in gguf_files.FAMILIES if name not in ("mistral", "mixtral")]
-WITH_VISION_ENCODERS = ["gemma3-with-vision", "llama4-text-only", "mistral3", "kimi-k2.5"]
+WITH_VISION_ENCODERS = ["gemma3-with-vision", "llama4-text-only", "mistral3", "kimi-k2.5", "gemma4-unified"]
 _ACTIVATION_SCALES = ["q_proj.input_scale", "k_proj.k_scale", "v_proj.v_scale"]
 
 
@@ -40,9 +40,16 @@ def test_each_family_matches_transformers(convert, tmp_path, name):
     assert_logits(Runner(file, torch.float32).logits(TOKENS), expected)
 
 
-@pytest.mark.parametrize("name", ["mistral", "mixtral"])
-def test_a_mistral_without_a_window(convert, tmp_path, name):
-    gguf_files.sized_model(name, sliding_window=None).save_pretrained(tmp_path / name)
+_DENSE_LLAMA4 = {"num_local_experts": 0, "moe_layers": [], "interleave_moe_layer_step": 0}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [("mistral", {"sliding_window": None}), ("mixtral", {"sliding_window": None}), ("llama4", _DENSE_LLAMA4)],
+    ids=["mistral", "mixtral", "dense-llama4"],
+)
+def test_a_family_without_its_window_or_its_experts(convert, tmp_path, name, changes):
+    gguf_files.sized_model(name, **changes).save_pretrained(tmp_path / name)
     file = convert(tmp_path / name, tmp_path / "model.gguf")
     assert_logits(Runner(file, torch.float32).logits(TOKENS), reference.logits(tmp_path / name, TOKENS))
 

@@ -51,9 +51,7 @@ class Vocabulary:
         if self.kind == "bert":
             self.tokens = list(map(_as_wordpiece, self.tokens, self.kinds))
         self.ids = {token: index for index, token in enumerate(self.tokens)}
-        # No host bars tokens by default, whichever tokenizer it is given.
-        Keys(header, "tokenizer.ggml", "Use the model's safetensors checkpoint.").require("suppress_tokens", [])
-        self.keys.ignore("ggml.suppress_tokens")
+        self.keys.ignore("ggml.suppress_tokens")  # it is among the sampling defaults
 
     def refusal(self, cause: str) -> CheckpointError:
         """Of the tokenizer alone."""
