@@ -20,7 +20,7 @@ export GLOO_SOCKET_IFNAME := lo
 # Without bytecode, each of a host's processes spends half a minute compiling its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve serve-vllm serve-sglang test test-all test-core test-vllm test-vllm-oldest test-sglang test-omni
+.PHONY: serve serve-vllm serve-sglang serve-omni test test-all test-core test-vllm test-vllm-oldest test-sglang test-omni
 .PHONY: serve-sglang-oldest test-sglang-oldest test-newest
 .PHONY: test-threads test-races test-released
 .PHONY: test-sanitized test-arm test-nodes test-install gpu-offline gpu-test gpu-report gpu-bench lint lock-filter
@@ -34,6 +34,15 @@ serve-sglang serve-sglang-oldest: serve-%: env-%
 
 serve-vllm: env-vllm
 	$(MAIN)/vllm serve $(MODEL) --host 127.0.0.1 $(ARGS)
+
+# The default model is not a diffusion pipeline.
+ifeq ($(origin MODEL),file)
+serve-omni:
+	$(error Give a diffusion pipeline, as MODEL=FOLDER or MODEL=HUB_NAME)
+else
+serve-omni: env-omni
+	$(OMNI)/vllm serve $(MODEL) --omni --host 127.0.0.1 $(ARGS)
+endif
 
 # A new tests/core/test_NAME_kernels.py joins these by its name.
 KERNEL_TESTS := $(wildcard tests/core/test_*kernels.py) $(addprefix tests/core/test_,attention.py moe.py rounded_matmuls.py block_terms.py)

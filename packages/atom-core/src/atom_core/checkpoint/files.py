@@ -18,6 +18,7 @@ from atom_core.checkpoint.names import (
     LORA_WEIGHTS,
     MMPROJ_LINK,
     MODULES,
+    PIPELINE_INDEX,
     SINGLE_FILE,
 )
 from atom_core.errors import CheckpointError, cannot_load
@@ -83,7 +84,8 @@ def locate(
         return path
 
     download = Repository(str(model), revision, cache_dir, token).download
-    folder = download(CONFIG, GENERATION_CONFIG, INDEX, *FORMAT_FILES, *_POOLING, *_TOKENIZER if tokenizer else ())
+    settings = (CONFIG, GENERATION_CONFIG, INDEX, PIPELINE_INDEX, *FORMAT_FILES, *_POOLING)
+    folder = download(*settings, *_TOKENIZER if tokenizer else ())
     if not (folder / CONFIG).exists():
         folder = download(LORA_CONFIG, _MISTRAL_CONFIG)
     if not weights:
@@ -214,7 +216,9 @@ def refuse_lora(folder: Path) -> None:
 
 def no_config(folder: Path) -> CheckpointError:
     """The refusal of a folder without config.json, with advice for what it holds instead."""
-    if (folder / _MISTRAL_CONFIG).exists():
+    if (folder / PIPELINE_INDEX).exists():
+        remedy = "It is a diffusion pipeline. Install atom-omni, and serve it with `vllm serve --omni`."
+    elif (folder / _MISTRAL_CONFIG).exists():
         remedy = _NOT_MISTRAL
     else:
         remedy = f"Give the folder that holds it and the weights. {_DOWNLOAD_AGAIN}"

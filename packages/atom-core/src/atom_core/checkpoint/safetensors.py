@@ -8,10 +8,11 @@ import gc
 import itertools
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import torch
@@ -172,15 +173,37 @@ def headers_without_weights(model: str) -> dict[str, StoredTensor]:
     try:
         files = get_safetensors_metadata(model).files_metadata
     except Exception as error:
-        raise cannot_load(
-            f"fetching the safetensors headers of {model} failed: {error}", "Download the model, and give its folder."
-        ) from error
-    copies = (
-        _parse_entry(name, msgspec.json.encode(vars(entry)), folder / file, 0)
-        for file, header in files.items()
-        for name, entry in header.tensors.items()
+        raise _not_fetched(model, error) from error
+    return _one_copy_each(folder, _fetched_tensors(folder, files), weight_map)
+
+
+def fetch_headers(repository: str, part: str, single_files: Iterable[str]) -> dict[str, StoredTensor]:
+    """Of one part of a pipeline on the hub, which has one of `single_files` or shards of it."""
+    from huggingface_hub import list_repo_files, parse_safetensors_file_metadata
+
+    stems = "|".join(re.escape(Path(file).stem) for file in single_files)
+    try:
+        listed = list_repo_files(repository)
+        prefix = f"{part}/" if any(file.startswith(f"{part}/") for file in listed) else ""
+        weights = re.compile(rf"{re.escape(prefix)}({stems})(-\d+-of-\d+)?\.safetensors")
+        files = {file: parse_safetensors_file_metadata(repository, file) for file in filter(weights.fullmatch, listed)}
+    except Exception as error:
+        raise _not_fetched(repository, error) from error
+    if not files:
+        raise cannot_load(f"{repository} has no safetensors weights for its {part}")
+    return {tensor.name: tensor for tensor in _fetched_tensors(Path(repository), files)}
+
+
+def _fetched_tensors(folder: Path, headers: Mapping[str, Any]) -> Iterator[StoredTensor]:
+    for file, header in headers.items():
+        for name, entry in header.tensors.items():
+            yield _parse_entry(name, msgspec.json.encode(vars(entry)), folder / file, 0)
+
+
+def _not_fetched(model: str, error: Exception) -> CheckpointError:
+    return cannot_load(
+        f"fetching the safetensors headers of {model} failed: {error}", "Download the model, and give its folder."
     )
-    return _one_copy_each(folder, copies, weight_map)
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:

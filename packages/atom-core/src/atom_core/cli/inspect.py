@@ -9,10 +9,11 @@ from atom_core import machine
 from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import gguf_of, locate
+from atom_core.checkpoint.names import PIPELINE_INDEX
 from atom_core.checkpoint.plan import plan_load, stored_tensors
 from atom_core.checkpoint.safetensors import BlockTensor, StoredTensor, headers_without_weights
 from atom_core.checkpoint.transformers_classes import find_row
-from atom_core.cli import text
+from atom_core.cli import inspect_pipeline, text
 from atom_core.errors import NoVisionEncoderError, UnsupportedError
 from atom_core.layers.moe.experts import Experts
 from atom_core.machine import format_bytes
@@ -35,6 +36,8 @@ _RESIDENCY = {
 def examine(name: str) -> dict[str, Any]:
     """The report. Raises CheckpointError if the model would not load."""
     folder = locate(name, weights=False)
+    if (folder / PIPELINE_INDEX).exists():
+        return inspect_pipeline.examine(name, folder)
     config = Config.read(folder)
     row = find_row(config)
     dtype = declared_dtype(config)
@@ -126,6 +129,8 @@ def _task(report: dict[str, Any]) -> str:
 
 def describe(report: dict[str, Any]) -> str:
     """The report, as text."""
+    if "pipeline" in report:
+        return inspect_pipeline.describe(report)
     stored = ", ".join(f"{format_bytes(size)} of {dtype}" for dtype, size in report["bytes_by_dtype"].items())
     rounding = f", rounded to {report['quantize']} on load" if report["quantize"] else ""
     path = ", on the Transformers back end if it passes the checks as it loads" if report["general"] else ""
