@@ -17,7 +17,7 @@ _NPU_BRIDGE = "vllm_omni.platforms.npu.layers.fused_moe"
 def apply() -> None:
     """On a CPU."""
     patching.wrap(f"{_DIFFUSION}.worker.diffusion_worker:WorkerProc._async_output_loop", _send_outputs)
-    patching.wrap(f"{_DIFFUSION}.diffusion_engine:DiffusionEngine._dummy_run", _skip_warm_up)
+    _attend_to_requests()
     _announce_experts()
     _offer_direct_mmap()
 
@@ -25,7 +25,9 @@ def apply() -> None:
 def apply_to_runner(runner: type) -> None:
     """On ATOM's subclass. Overrides would be passed over in silence if omni renamed these."""
     from atom_omni import results
+    from atom_omni.serving import worker
 
+    patching.wrap(_method(runner, "_execute_request_list"), worker.run_batch)
     patching.wrap(_method(runner, "_execute_request_list"), results.begin_batch)
     patching.wrap(_method(runner, "execute_stepwise"), results.begin_batch)
     patching.wrap(_method(runner, "_prepare_output_for_transport"), results.inspect)
@@ -54,6 +56,14 @@ def _method(owner: type, name: str) -> str:
     return f"{owner.__module__}:{owner.__name__}.{name}"
 
 
+def _attend_to_requests() -> None:
+    from atom_omni.serving import engine, pipelines
+
+    patching.wrap(f"{_DIFFUSION}.data:OmniDiffusionConfig.enrich_config", pipelines.choose_back_end)
+    patching.wrap(f"{_DIFFUSION}.diffusion_engine:DiffusionEngine._dummy_run", engine.start)
+    patching.wrap(f"{_DIFFUSION}.diffusion_engine:DiffusionEngine._prepare_request_for_admission", engine.admit)
+
+
 def _offer_direct_mmap() -> None:
     """Omni's own list of direct-mmap adapters for it is closed."""
     from atom_omni.direct_mmap import preflight
@@ -74,10 +84,6 @@ def _complete_npu_bridge(prepare: Callable[..., None], platform: type, op_name: 
     if op_name == "fused_moe":
         patching.wrap(f"{_NPU_BRIDGE}:fused_moe_forward_context_pre_hook", ascend.pre_forward)
         patching.wrap(f"{_NPU_BRIDGE}:reset_fused_moe_forward_context", ascend.reset)
-
-
-def _skip_warm_up(original: Any, engine: Any) -> None:
-    """A CPU has nothing to compile, and two steps at 512 x 512 would take minutes of the time that a start may take."""
 
 
 def _send_outputs(original: Any, worker: Any) -> None:

@@ -55,6 +55,10 @@ class AtomOmniPlatform(OmniPlatform, AtomCpuPlatform):
         return "vllm_omni/deploy"
 
     @classmethod
+    def get_diffusion_worker_cls(cls) -> str:
+        return "atom_omni.serving.worker.AtomWorker"
+
+    @classmethod
     def get_diffusion_model_runner_cls(cls) -> str:
         return "atom_omni.runner.AtomModelRunner"
 

@@ -14,12 +14,14 @@ from atom_omni import hidream, linear, patches, results
 from atom_omni.direct_mmap import watch
 from atom_omni.kernels import kernels_on
 from atom_omni.log import logger
+from atom_omni.serving import corrections, steps
 
 
 class AtomModelRunner(DiffusionModelRunner):
     """Loads omni's own pipeline, and hands its heavy layers to the core."""
 
     inspector: results.Inspector | None = None
+    corrected: corrections.Corrections | None = None
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         quantize = Settings.from_environment().quantize
@@ -33,6 +35,8 @@ class AtomModelRunner(DiffusionModelRunner):
         mapped_before = watch.mappings()
         super().load_model(*args, **kwargs)
         if self.pipeline is not None:
+            self.corrected = corrections.apply(self.pipeline, self.od_config)
+            steps.watch(self.pipeline, self.od_config)
             hidream.adopt(self.pipeline)
             layers = linear.adopt(self.pipeline)
             if quantize:
