@@ -3,6 +3,7 @@
 Each patch is idempotent and raises if its target has moved. All supported versions need it.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from atom_core.settings import Settings
 from atom_omni.log import logger
 
 _DIFFUSION = "vllm_omni.diffusion"
+_SERVER = "vllm_omni.entrypoints.openai"
 _NPU_BRIDGE = "vllm_omni.platforms.npu.layers.fused_moe"
 
 
@@ -62,6 +64,13 @@ def _attend_to_requests() -> None:
     patching.wrap(f"{_DIFFUSION}.data:OmniDiffusionConfig.enrich_config", pipelines.choose_back_end)
     patching.wrap(f"{_DIFFUSION}.diffusion_engine:DiffusionEngine._dummy_run", engine.start)
     patching.wrap(f"{_DIFFUSION}.diffusion_engine:DiffusionEngine._prepare_request_for_admission", engine.admit)
+    if f"{_SERVER}.api_server" in sys.modules:  # a server imports it before it starts its engine
+        from atom_omni.serving import server
+
+        videos = f"{_SERVER}.serving_video:OmniOpenAIServingVideo"
+        patching.wrap(f"{videos}._resolve_default_sampling_params", server.leave_frames_unset)
+        patching.wrap(f"{videos}._run_generation", server.report_progress)
+        server.cancel_on_disconnect()
 
 
 def _offer_direct_mmap() -> None:
