@@ -35,7 +35,7 @@ def test_images_through_the_converters_mmproj(convert, tiny, tmp_path, name):
 
 @pytest.mark.slow
 def test_qwen35_without_an_mmproj_and_with_sampling_defaults(tiny, tmp_path):
-    file = gguf_seeing.save(tmp_path, **{"general.sampling.temp": 5.0, "general.sampling.top_k": 1})
+    file = gguf_seeing.save(tmp_path, **{"general.sampling.temp": 2.0, "general.sampling.top_k": 1})
     (tmp_path / "mmproj-F32.gguf").unlink()
     messages = images.messages([])
     (expected,) = reference.greedy(tiny("qwen3.5"), [checkpoints.prompt(5)], 8)
