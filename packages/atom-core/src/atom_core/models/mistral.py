@@ -81,7 +81,8 @@ def _is_ministral3(config: Config) -> bool:
 
 def _gguf_config(keys: Keys) -> Values:
     """Mistral Small 3 is a plain Mistral, and Ministral 3 always has YaRN."""
-    values = settings.decoder(keys) | settings.paired_channels(keys) | {"sliding_window": None}
+    values = settings.decoder(keys) | settings.paired_channels(keys)
+    values["sliding_window"] = None
     rope = values["rope_parameters"]
     if rope["rope_type"] != "yarn":
         keys.require("attention.temperature_scale", 0)

@@ -44,7 +44,8 @@ class Olmo3(Olmo2):
 
 
 def _gguf_config(keys: Keys) -> Values:
-    values = settings.decoder(keys) | settings.grouped_query(keys) | {"attention_bias": settings.has_query_bias(keys)}
+    values = settings.decoder(keys) | settings.grouped_query(keys)
+    values["attention_bias"] = settings.has_query_bias(keys)
     window = keys.integer("attention.sliding_window", 0)
     if not window:
         return settings.model("Olmo2", "olmo2") | values

@@ -42,7 +42,7 @@ def runs(kind: str, encoding: Encoding) -> Tensor:
 def codebook(kind: str, encoding: Encoding) -> Tensor:
     """The same, as `Matrix.codebook` has them."""
     first, *second = _codes(kind, encoding).split(4, dim=1)
-    entries = first | second[0] << 4 if second else first
+    entries: Tensor = first | second[0] << 4 if second else first
     return entries.contiguous().view(torch.int32).flatten()
 
 

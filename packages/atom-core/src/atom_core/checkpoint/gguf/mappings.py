@@ -80,7 +80,8 @@ def model_config(header: Header) -> Values:
     # A rotation that was folded into the weights would have to be applied to the activations too.
     if rotated := [key for key in header.metadata if "hadamard" in key]:
         raise keys.unsupported(rotated)
-    values = {"dtype": "bfloat16", "quantization_config": {"quant_method": "gguf"}} | mapping.config(keys)
+    values: Values = {"dtype": "bfloat16", "quantization_config": {"quant_method": "gguf"}}
+    values |= mapping.config(keys)
     values |= task_config(keys, values["architectures"][0])
     keys.refuse_unread()
     return values

@@ -91,4 +91,4 @@ def quantize(values: Tensor, scales: Tensor, weight: Tensor, encoding: Encoding,
 
 
 def _in_groups(x: Tensor) -> Tensor:
-    return functional.pad(x.float(), (0, -x.shape[-1] % GROUP)).unflatten(-1, (-1, GROUP))
+    return torch.unflatten(functional.pad(x.float(), (0, -x.shape[-1] % GROUP)), -1, (-1, GROUP))
