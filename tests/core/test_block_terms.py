@@ -48,8 +48,7 @@ def test_rounded_matmuls(rounding, tokens, inputs, outputs, encoding, seed):
     matrices = [with_more_terms(whole_groups(outputs, inputs, encoding))]
     matrices += [in_half_groups(outputs, inputs, halved) for halved in HALVED]
     packed = [repacked(rounding, matrix).without_rows() for matrix in matrices]
-    expected = [matmul(REFERENCE, rounded(x, matrix.encoding), [matrix], torch.float16) for matrix in matrices]
-    assert_matches(matmul(rounding, x, packed, torch.float16), torch.cat(expected, dim=1))
+    assert_matches(matmul(rounding, x, packed, torch.float16), matmul(REFERENCE, rounded(x), matrices, torch.float16))
 
 
 @given(tokens=token_counts, inputs=widths, padding=st.integers(0, 70), encoding=encodings, seed=seeds)
@@ -58,7 +57,7 @@ def test_inputs_are_rounded_in_the_order_of_the_columns(rounding, tokens, inputs
     x = strided(tokens, inputs, dtype=torch.bfloat16)
     plain = whole_groups(20, inputs + padding, encoding)
     matrix = in_any_order(plain, inputs)
-    expected = matmul(REFERENCE, rounded(x[:, matrix.order] * (matrix.order >= 0), encoding), [plain], torch.float16)
+    expected = matmul(REFERENCE, rounded(x[:, matrix.order] * (matrix.order >= 0)), [plain], torch.float16)
     assert_matches(matmul(rounding, x, [repacked(rounding, matrix).without_rows()], torch.float16), expected)
 
 

@@ -28,7 +28,7 @@ def test_matmuls_and_rows(rounding, kind, tokens, rows, runs, seed):
     packed = repacked(rounding, matrix).without_rows()
     x = strided(tokens + 1, matrix.columns, dtype=torch.bfloat16)
     together = matmul(rounding, x, [packed], torch.float16)
-    assert_matches(together, matmul(REFERENCE, rounded(x, matrix.encoding), [matrix], torch.float16))
+    assert_matches(together, matmul(REFERENCE, rounded(x), [matrix], torch.float16))
     assert matmul(rounding, x[-1:], [packed], torch.float16).equal(together[-1:])
 
     table = torch.empty(rows, matrix.columns)

@@ -1,7 +1,5 @@
 """The matmuls that round their activations: to 8 bits for repacked matrices, and to bfloat16 inside an expert."""
 
-from functools import partial
-
 import pytest
 import torch
 from hypothesis import example, given
@@ -47,7 +45,7 @@ def test_linear(rounding, tokens, inputs, outputs, encoding, dtype, out_dtype, b
     x = strided(tokens, inputs, dtype=dtype)
     matrices = [whole_groups(rows, inputs, encoding, bias) for rows in outputs]
     packed = [repacked(rounding, matrix).without_rows() for matrix in matrices]
-    assert_matches(matmul(rounding, x, packed, out_dtype), matmul(REFERENCE, rounded(x, encoding), matrices, out_dtype))
+    assert_matches(matmul(rounding, x, packed, out_dtype), matmul(REFERENCE, rounded(x), matrices, out_dtype))
 
 
 @given(tokens=token_counts, inputs=st.integers(1, 700), outputs=st.integers(1, 150), encoding=encodings, seed=seeds)
@@ -97,10 +95,7 @@ def test_repacked_and_plain_matrices_share_a_call(rounding):
     x = strided(9, 96, dtype=torch.float16)
     integers = whole_groups(20, 96, Encoding.OFFSET_INT4)
     plain = random_matrix(30, 96, torch.bfloat16)
-    expected = [
-        matmul(REFERENCE, rounded(x, integers.encoding), [integers], x.dtype),
-        matmul(REFERENCE, x, [plain], x.dtype),
-    ]
+    expected = [matmul(REFERENCE, rounded(x), [integers], x.dtype), matmul(REFERENCE, x, [plain], x.dtype)]
     assert_matches(matmul(rounding, x, [repacked(rounding, integers), plain], x.dtype), torch.cat(expected, dim=1))
 
 
@@ -145,8 +140,7 @@ def test_experts(rounding, tokens, hidden, width, encoding, seed):
     x = strided(tokens, hidden, dtype=torch.bfloat16)
     ids = (torch.rand(tokens, 2) ** 2 * 4).int()
     weights = torch.rand(tokens, 2)
-    round_inputs = partial(rounded, encoding=encoding)
-    expected, largest_term = expert_outputs(round_inputs(x), ids, weights, experts, round_inputs)
+    expected, largest_term = expert_outputs(rounded(x), ids, weights, experts, rounded)
     error = (run_experts(rounding, x, ids, weights, packed) - expected).abs()
     # The order of a sum can tip an intermediate value to the next level, which is rare.
     assert (error <= 2e-5 + 1e-5 * expected.abs() + largest_term / 127).all()
@@ -154,6 +148,7 @@ def test_experts(rounding, tokens, hidden, width, encoding, seed):
 
 
 @given(tokens=st.integers(0, 90), hidden=st.integers(1, 5), width=st.integers(1, 250), whole=st.booleans(), seed=seeds)
+@example(tokens=89, hidden=4, width=44, whole=True, seed=351)  # threads pack halves of one vector
 def test_experts_in_bfloat16(every_cpu, tokens, hidden, width, whole, seed):
     """Either they round the intermediate values as torch does, or they keep them."""
     kernels = with_rounding(every_cpu)

@@ -25,14 +25,11 @@ def repacked(kernels, matrix):
     return matrix
 
 
-def rounded(x, encoding=Encoding.INT8):
-    """Each group goes to the nearest of 255 levels, whose step is a power of two for weights of under 8 bits."""
+def rounded(x):
+    """Each group goes to the nearest of 255 levels. Their step gives up the last two bits of its mantissa."""
     groups = functional.pad(x.float(), (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
     steps = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) * (1 / 127)
-    if encoding_spec(encoding).bits < 8:
-        steps = steps.double().log2().ceil().exp2().float()
-    else:
-        steps = (steps.view(torch.int32) & ~3).view(torch.float32)
+    steps = (steps.view(torch.int32) & ~3).view(torch.float32)
     levels = (groups.double() * (1 / steps)).round().float()
     return (levels * steps).flatten(1)[:, : x.shape[1]]
 

@@ -111,8 +111,8 @@ class AbsorbedPass : LatentAttention {
   }
 
   void project_values(int64_t head, int64_t first, int64_t count, Columns channels) const {
-    const Microkernel& kernel = choose_microkernel(
-        {.matrix = kv_b_proj, .x_dtype = result_dtype(), .num_tokens = count, .purpose = Purpose::attention});
+    const Microkernel& kernel =
+        choose_microkernel({.matrix = kv_b_proj, .x_dtype = result_dtype(), .num_tokens = count});
     Scratch scratch;
     const Activations x(kernel.format, count, shape.kv_lora_rank, scratch);
     x.pack_all(result_dtype(), [&](int64_t i) { return latent(first + i, head); });

@@ -69,8 +69,7 @@ class ExpandedHead : LatentAttention {
         widen(cache.dtype, latent, cache.width(), wide);
         latent = reinterpret_cast<const char*>(wide);
       }
-    const Microkernel& kernel = choose_microkernel(
-        {.matrix = kv_b_proj, .x_dtype = dtype, .num_tokens = num_keys, .purpose = Purpose::attention});
+    const Microkernel& kernel = choose_microkernel({.matrix = kv_b_proj, .x_dtype = dtype, .num_tokens = num_keys});
     const Activations x(kernel.format, num_keys, shape.kv_lora_rank, scratch);
     x.pack_all(dtype, [&](int64_t i) { return latents[i]; });
 

@@ -89,11 +89,16 @@ void Activations::pack_row(int64_t token, Columns columns, DType dtype, const vo
   if (is_rounded(format_)) {
     RoundedGroup* groups = row<RoundedGroup>(token) + columns.first / kGroup;
     RoundedGroup* residuals = format_ == Format::rounded_twice ? groups + ceil_div(num_columns_, kGroup) : nullptr;
-    const Steps steps = format_ == Format::rounded_coarsely ? Steps::powers_of_two : Steps::any;
-    return round_groups(dtype, static_cast<const char*>(source), columns.count, steps, groups, residuals);
+    return round_groups(dtype, static_cast<const char*>(source), columns.count, groups, residuals);
   }
-  if (format_ == Format::bf16_rows)
-    return widen(static_cast<const f32*>(source), columns.count / 2, row(token) + columns.first / 2);
+  if (format_ == Format::bf16_rows) {
+    // Not by whole vectors: another thread may be packing the next columns.
+    bf16* values = row<bf16>(token);
+    const int64_t end = columns.first + columns.count;
+    std::memcpy(values + columns.first, source, columns.count * sizeof(bf16));
+    if (end == num_columns_) std::fill(values + end, values + round_up(end, 2 * kLanes), bf16{});
+    return;
+  }
   float* to = row(token) + columns.first;
   if (format_ == Format::rows) return widen(dtype, static_cast<const char*>(source), columns.count, to);
   with_float_type(dtype, [&]<class T>(T) {

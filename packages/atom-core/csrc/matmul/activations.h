@@ -19,9 +19,8 @@ enum class Format {
   split_rows,  // float32, where each two vectors hold first their even columns and then their odd ones
   bf16_rows,   // bfloat16
   // For repacked matrices, at any number of tokens.
-  rounded,           // a RoundedGroup for each kGroup columns
-  rounded_twice,     // those, and then as many for what they left over
-  rounded_coarsely,  // once, with scales that are powers of two
+  rounded,        // a RoundedGroup for each kGroup columns
+  rounded_twice,  // those, and then as many for what they left over
   // For many tokens, in panels of [words][kPanel tokens]. One weight then meets a vector of tokens. The first three
   // have the words of the formats of rows, in the order of segments.h.
   panels,
@@ -30,7 +29,7 @@ enum class Format {
   amx_panels,  // bfloat16, in the order of the columns
 };
 
-constexpr bool is_rounded(Format format) { return format >= Format::rounded && format <= Format::rounded_coarsely; }
+constexpr bool is_rounded(Format format) { return format == Format::rounded || format == Format::rounded_twice; }
 constexpr bool is_split(Format format) { return format == Format::split_rows || format == Format::split_panels; }
 constexpr bool is_in_panels(Format format) { return format >= Format::panels; }
 

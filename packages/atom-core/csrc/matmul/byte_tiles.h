@@ -6,11 +6,14 @@
 
 namespace atom {
 
+// A group's integer sums, times the input's scale. RoundedGroup says how.
+ATOM_INLINE Vec scaled(Ints sums, const RoundedGroup& x) {
+  return fused_multiply_add(Vec(sums), splat(x.scale), splat(x.shift));
+}
+
 // A group is one span of columns that share a scale, or two. Every total takes its groups in order, and of each the
 // spans, each followed by its offset. So it has the same bits in a tile of any shape.
-//
-// A tile for any steps also takes powers of two, with the same bits.
-template <class Codes, int spans, int inputs, Steps steps = Steps::any>
+template <class Codes, int spans, int inputs>
 class ByteTile {
  public:
   static constexpr int64_t kGroupBytes = kStripVectors * Codes::kBits * kVectorBytes;
@@ -54,23 +57,15 @@ class ByteTile {
     return Codes::quad(codes + v * Codes::kBits * kVectorBytes, q);
   }
 
-  static ATOM_INLINE SumStart start_of(const RoundedGroup& x, int span) {
-    const Ints origin = Ints{} + x.origin;
-    if (spans == 1) return {.origin = origin, .start = Ints{} + x.start};
+  static ATOM_INLINE Ints start_of(const RoundedGroup& x, int span) {
+    if (spans == 1) return Ints{} + x.start;
     const Ints first = Ints{} + x.half_start;
-    return {.origin = origin, .start = span == 0 ? first : x.start - first + origin};
+    return span == 0 ? first : x.start - first + kRounderBits;
   }
 
   static ATOM_INLINE Vec sum_of(const RoundedGroup& x, int span) {
     if (spans == 1) return splat(x.sum);
     return span == 0 ? splat(x.half_sum) : splat(x.sum) - x.half_sum;
-  }
-
-  // A group's integer sums, times the input's scale. RoundedGroup says how.
-  static ATOM_INLINE Vec scaled(Ints sums, const RoundedGroup& x) {
-    // AMD's cores add on other units than those that multiply.
-    if constexpr (steps == Steps::powers_of_two) return Vec(sums) + x.shift;
-    else return fused_multiply_add(Vec(sums), splat(x.factor), splat(x.shift));
   }
 
   template <class Input>

@@ -8,20 +8,18 @@
 
 namespace atom {
 
-// As in RoundedGroup.
-struct SumStart {
-  Ints origin, start;
-};
+constexpr int32_t kRounderBits = std::bit_cast<int32_t>(kRounder);
 
-// A way to sum takes bytes of weights that lie kOffset above their values, kQuads at a time.
+// A way to sum takes bytes of weights that lie kOffset above their values, kQuads at a time. `start` is as in
+// RoundedGroup.
 struct ByteSums {
   static constexpr int kOffset = kByteOffset;
   static constexpr int kQuads = 1;
-  static ATOM_INLINE Ints begin(SumStart from) { return kByteOffset ? from.start : from.origin; }
+  static ATOM_INLINE Ints begin(Ints start) { return kByteOffset ? start : Ints{} + kRounderBits; }
   static ATOM_INLINE Ints add(Ints sums, const Bits* weights, const Bits* inputs) {
     return add_byte_dot(sums, *weights, *inputs);
   }
-  static ATOM_INLINE Ints finish(Ints sums, SumStart) { return sums; }
+  static ATOM_INLINE Ints finish(Ints sums, Ints) { return sums; }
 };
 
 #if defined(__AVX2__) && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
@@ -30,24 +28,23 @@ constexpr bool kCodesFillTops = false;
 
 // RoundedGroup's `start`, for weights that lie half the range of `bits` above their values.
 template <int bits>
-ATOM_INLINE Ints start_for(SumStart from) {
+ATOM_INLINE Ints start_for(Ints start) {
   static_assert(kWeightOffset == 1 << (4 - 1));
   // Unsigned, since the bits of a NaN would overflow.
-  const Bits origin = Bits(from.origin);
-  const Bits correction = Bits(from.start) - origin;
-  if constexpr (bits >= 4) return Ints((correction << (bits - 4)) + origin);
-  else return Ints(Bits(Ints(correction) >> (4 - bits)) + origin);
+  const Bits correction = Bits(start) - kRounderBits;
+  if constexpr (bits >= 4) return Ints((correction << (bits - 4)) + kRounderBits);
+  else return Ints(Bits(Ints(correction) >> (4 - bits)) + kRounderBits);
 }
 
 template <int bits>
 struct NarrowSums {
   static constexpr int kOffset = 1 << (bits - 1);
   static constexpr int kQuads = 2;  // whose products still fit 16 bits
-  static ATOM_INLINE Ints begin(SumStart from) { return start_for<bits>(from); }
+  static ATOM_INLINE Ints begin(Ints start) { return start_for<bits>(start); }
   static ATOM_INLINE Ints add(Ints sums, const Bits* weights, const Bits* inputs) {
     return add_halves(sums, add_pairs(add_pairs(Ints{}, weights[0], inputs[0]), weights[1], inputs[1]));
   }
-  static ATOM_INLINE Ints finish(Ints sums, SumStart) { return sums; }
+  static ATOM_INLINE Ints finish(Ints sums, Ints) { return sums; }
 };
 
 // The products of a whole group fit 16 bits.
@@ -56,11 +53,11 @@ template <int bits>
 struct NarrowSums<bits> {
   static constexpr int kOffset = 1 << (bits - 1);
   static constexpr int kQuads = 1;
-  static ATOM_INLINE Ints begin(SumStart) { return Ints{}; }
+  static ATOM_INLINE Ints begin(Ints) { return Ints{}; }
   static ATOM_INLINE Ints add(Ints sums, const Bits* weights, const Bits* inputs) {
     return add_pairs(sums, *weights, *inputs);
   }
-  static ATOM_INLINE Ints finish(Ints sums, SumStart from) { return sum_halves(sums) + start_for<bits>(from); }
+  static ATOM_INLINE Ints finish(Ints sums, Ints start) { return sum_halves(sums) + start_for<bits>(start); }
 };
 #else
 // In the top of a byte, a code has the offset and the sign of any other byte.

@@ -41,7 +41,6 @@ class Linear final : public FusingOp {
 
   void run_pass(Team& team, const Tensor& out, const Tensor& x) const {
     const int64_t num_tokens = x.shape[0];
-    const Purpose purpose = out.dtype == ATOM_FLOAT32 ? Purpose::logits : Purpose::hidden;
     Scratch scratch;
     std::vector<Projection> projections;
     std::vector<Extent> extents;
@@ -49,8 +48,8 @@ class Linear final : public FusingOp {
     extents.reserve(matrices_.size());
     int64_t num_outputs = 0;
     for (const Matrix& matrix : matrices_) {
-      const Microkernel& kernel =
-          choose_microkernel({.matrix = matrix, .x_dtype = x.dtype, .num_tokens = num_tokens, .purpose = purpose});
+      const Microkernel& kernel = choose_microkernel(
+          {.matrix = matrix, .x_dtype = x.dtype, .num_tokens = num_tokens, .for_logits = out.dtype == ATOM_FLOAT32});
       const auto alike = std::ranges::find_if(
           projections, [&](const Projection& projection) { return projection.x.suit(kernel.format, matrix); });
       const bool is_new = alike == projections.end();

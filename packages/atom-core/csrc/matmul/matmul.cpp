@@ -24,15 +24,9 @@ struct Arithmetic {
   Microkernel few, many;
 };
 
-// Weights of fewer than 8 bits err by far more than their activations do.
-bool is_narrow(const Matrix& matrix) { return matrix.encoding().bits < 8; }
-
-bool takes_rounded_coarsely(const Request& request) {
-  return request.matrix.packed && is_narrow(request.matrix) && request.purpose == Purpose::hidden;
-}
-
+// Weights of fewer than 8 bits err by far more than activations that are rounded once.
 bool takes_rounded_twice(const Request& request) {
-  return request.matrix.packed && !is_narrow(request.matrix) && request.purpose == Purpose::logits;
+  return request.matrix.packed && request.for_logits && request.matrix.encoding().bits >= 8;
 }
 
 bool takes_rounded(const Request& request) { return bool(request.matrix.packed); }
@@ -73,10 +67,6 @@ bool takes_any(const Request&) { return true; }
 
 // The first that takes a matmul gets it.
 constexpr Arithmetic kArithmetics[] = {
-    {.takes = takes_rounded_coarsely,
-     .max_few_tokens = kMaxStreamedInputs,
-     .few = {Format::rounded_coarsely, kStreamed, stream_strips},
-     .many = {Format::rounded_coarsely, kSwept, sweep_strips}},
     {.takes = takes_rounded_twice,
      .max_few_tokens = kMaxStreamedInputs / 2,
      .few = {Format::rounded_twice, kStreamed, stream_strips},

@@ -40,19 +40,12 @@ struct Matmul {
   Upcoming upcoming = {};
 };
 
-// What a matmul's results become, which decides how finely its activations are rounded for integer weights.
-enum class Purpose {
-  hidden,     // whose errors the later layers even out
-  attention,  // MLA's keys and values, whose errors a softmax magnifies
-  logits,
-};
-
 // What a microkernel is chosen for.
 struct Request {
   const Matrix& matrix;
   DType x_dtype;
   int64_t num_tokens;
-  Purpose purpose = Purpose::hidden;
+  bool for_logits = false;  // no later layer evens out their errors, so activations keep more than 8 bits
 };
 
 // The blocks that suit a microkernel: `best` rows, or for a large team fewer, in multiples of `unit`.

@@ -17,7 +17,7 @@ struct Groups {
   int64_t count;
 };
 
-ATOM_INLINE Vec scales_of(const Groups& groups, Steps steps) {
+ATOM_INLINE Vec scales_of(const Groups& groups) {
   constexpr float kSmallest = 1e-30f;  // keeps the scale and its inverse normal
   // As integers, a NaN is larger than any number.
   Ints magnitudes[kLanes];
@@ -28,16 +28,14 @@ ATOM_INLINE Vec scales_of(const Groups& groups, Steps steps) {
       magnitudes[g] = max(magnitudes[g], Ints(value) & 0x7fffffff);
   }
   const Vec largest = Vec(fold_each(magnitudes, [](Ints a, Ints b) { return max(a, b); }));
-  constexpr uint32_t kMantissa = 0x7fffff;
-  const Bits least = Bits(largest * (1.0f / 127));
+  const Vec scales = largest < kInfinity ? largest * (1.0f / 127) : splat(kNaN);
   // Without its last two bits, a scale's product with kRounder is exact.
-  const Bits scales = steps == Steps::any ? least & ~3u : (least + kMantissa) & ~kMantissa;
-  return largest < kInfinity ? Vec(scales) : splat(kNaN);
+  return Vec(Bits(scales) & ~3u);
 }
 
 // Leaves the rounding errors in the values.
-void round_each(Groups& groups, Steps steps, RoundedGroup* to) {
-  const Vec scales = scales_of(groups, steps);
+void round_each(Groups& groups, RoundedGroup* to) {
+  const Vec scales = scales_of(groups);
   const Vec inverses = 1.0f / scales;
   Vec halves[2][kLanes] = {};
   for (int64_t g = 0; g < groups.count; g++) {
@@ -52,26 +50,22 @@ void round_each(Groups& groups, Steps steps, RoundedGroup* to) {
   }
   const Vec half_sums = fold_each(halves[0], std::plus<>());
   const Vec level_sums = half_sums + fold_each(halves[1], std::plus<>());
-  const Vec factors = steps == Steps::any ? scales : splat(1);
-  const Vec units = steps == Steps::any ? splat(1) : scales;  // what one in a sum's last place stands for
-  const Ints origins = Ints(kRounder * units);
-  const Ints half_starts = Ints((kRounder - float(kWeightOffset) * half_sums) * units);
-  const Ints starts = Ints((kRounder - float(kWeightOffset) * level_sums) * units);
+  const Ints half_starts = Ints(kRounder - float(kWeightOffset) * half_sums);
+  const Ints starts = Ints(kRounder - float(kWeightOffset) * level_sums);
   const Vec shifts = -kRounder * scales;
   const Vec sums = level_sums * scales;
   for (int64_t g = 0; g < groups.count; g++) {
     to[g].start = starts[g];
-    to[g].factor = factors[g];
+    to[g].scale = scales[g];
     to[g].shift = shifts[g];
     to[g].sum = sums[g];
     to[g].half_start = half_starts[g];
     to[g].half_sum = half_sums[g] * scales[g];
-    to[g].origin = origins[g];
   }
 }
 
 template <class T>
-void round_all(const T* from, int64_t count, Steps steps, RoundedGroup* rounded, RoundedGroup* residuals) {
+void round_all(const T* from, int64_t count, RoundedGroup* rounded, RoundedGroup* residuals) {
   const int64_t num_groups = ceil_div(count, kGroup);
   for (int64_t first = 0; first < num_groups; first += kLanes) {
     Groups groups;
@@ -80,17 +74,15 @@ void round_all(const T* from, int64_t count, Steps steps, RoundedGroup* rounded,
       const int64_t column = std::min(first * kGroup + v * kLanes, count);
       groups.values[v / kVectorsPerGroup][v % kVectorsPerGroup] = load_up_to(from + column, count - column);
     }
-    round_each(groups, steps, rounded + first);
-    if (residuals) round_each(groups, steps, residuals + first);
+    round_each(groups, rounded + first);
+    if (residuals) round_each(groups, residuals + first);
   }
 }
 
 }  // namespace
 
-void round_groups(DType dtype, const char* from, int64_t count, Steps steps, RoundedGroup* groups,
-                  RoundedGroup* residuals) {
-  with_float_type(dtype,
-                  [&]<class T>(T) { round_all(reinterpret_cast<const T*>(from), count, steps, groups, residuals); });
+void round_groups(DType dtype, const char* from, int64_t count, RoundedGroup* groups, RoundedGroup* residuals) {
+  with_float_type(dtype, [&]<class T>(T) { round_all(reinterpret_cast<const T*>(from), count, groups, residuals); });
 }
 
 }  // namespace atom

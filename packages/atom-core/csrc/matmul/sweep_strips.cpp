@@ -35,9 +35,9 @@ struct ChunkPrefetch {
   }
 };
 
-template <class Codes, int spans, int inputs, Steps steps>
+template <class Codes, int spans, int inputs>
 __attribute__((noinline)) void add_tile(const Chunk& chunk, const RoundedInput* x, ChunkPrefetch ahead) {
-  ByteTile<Codes, spans, inputs, steps> tile;
+  ByteTile<Codes, spans, inputs> tile;
   const auto out = [&](int i, int v) { return x[i].out + chunk.first_output + v * kLanes; };
   if (chunk.first_group > 0) tile.each([&](int i, int v) { tile.totals[i][v] = load(out(i, v)); });
   const RoundedGroup* groups[inputs];
@@ -54,7 +54,7 @@ __attribute__((noinline)) void add_tile(const Chunk& chunk, const RoundedInput* 
   tile.each([&](int i, int v) { store(out(i, v), tile.totals[i][v]); });
 }
 
-template <class Codes, int spans, Steps steps>
+template <class Codes, int spans>
 class Sweep {
  public:
   Sweep(const Codes& codes, const Matmul& matmul, std::span<const RoundedInput> inputs)
@@ -141,9 +141,8 @@ class Sweep {
     ChunkPrefetch ahead{.next = next_chunk, .lines = 0};
     for (int64_t first = 0; first < num_inputs; first += per_tile) {
       ahead.lines = std::min(lines_per_tile, lines_left);
-      with_count<kTileInputs>(std::min(per_tile, num_inputs - first), [&](auto count) {
-        add_tile<Reader, spans, count, steps>(chunk, &inputs_[first], ahead);
-      });
+      with_count<kTileInputs>(std::min(per_tile, num_inputs - first),
+                              [&](auto count) { add_tile<Reader, spans, count>(chunk, &inputs_[first], ahead); });
       ahead.next += ahead.lines * chunk.num_groups * kCacheLine;
       lines_left -= ahead.lines;
     }
@@ -161,12 +160,8 @@ class Sweep {
 
 void sweep_strips(const Matmul& matmul) {
   with_rounded_inputs(matmul, [&](std::span<const RoundedInput> inputs) {
-    with_spans(matmul.matrix, [&]<class Codes>(const Codes& codes, auto spans) {
-      if constexpr (Codes::kBits < 8)
-        if (matmul.x.format() == Format::rounded_coarsely)
-          return Sweep<Codes, spans, Steps::powers_of_two>(codes, matmul, inputs).run();
-      Sweep<Codes, spans, Steps::any>(codes, matmul, inputs).run();
-    });
+    with_spans(matmul.matrix,
+               [&]<class Codes>(const Codes& codes, auto spans) { Sweep<Codes, spans>(codes, matmul, inputs).run(); });
   });
 }
 
