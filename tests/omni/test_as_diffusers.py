@@ -19,6 +19,7 @@ CASES = {
     "klein": [SMALL, SMALL | GIVEN],
     "klein-base": [SMALL, SMALL | GIVEN],
     "sd3.5": [{}, SMALL | GIVEN | NEGATIVE],
+    "z-image": [SMALL, SMALL | GIVEN | NEGATIVE, SMALL | GIVEN | {"guidance_scale": 0.0}],
     "wan": [CLIP, CLIP | GIVEN | NEGATIVE | {"guidance_scale_2": 4.0}],
     "stable-audio": [{}, GIVEN | NEGATIVE],
     "flux": [SMALL],

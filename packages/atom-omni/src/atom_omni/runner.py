@@ -32,6 +32,7 @@ class AtomModelRunner(DiffusionModelRunner):
             )
         patches.apply()
         backbone.select(backbone.Backbone("omni"))
+        corrections.before_loading(self.od_config)
         mapped_before = watch.mappings()
         super().load_model(*args, **kwargs)
         if self.pipeline is not None:

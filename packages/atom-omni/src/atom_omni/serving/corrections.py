@@ -1,14 +1,22 @@
 """Where omni's own pipelines depart from their checkpoints, this makes them compute what diffusers does."""
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import diffusers
 import torch
+from vllm_omni.diffusion.config import get_current_diffusion_config_or_none
 from vllm_omni.diffusion.data import uses_diffusers_adapter
+from vllm_omni.diffusion.utils.tf_utils import get_transformer_config_kwargs
 
+from atom_core.hosting import patching
 from atom_omni.log import logger
 from atom_omni.serving import pipelines
+
+_Z_IMAGE_TRANSFORMER = "vllm_omni.diffusion.models.z_image.z_image_transformer:ZImageTransformer2DModel"
+_Z_IMAGE_TOKEN_MULTIPLE = 32
 
 
 class Corrections:
@@ -40,6 +48,27 @@ class _Klein(_OwnScheduler):
     def __init__(self, pipeline: Any, od_config: Any) -> None:
         super().__init__(pipeline, od_config)
         pipeline.is_distilled = bool(self.index.get("is_distilled"))
+
+
+class _ZImage(_OwnScheduler):
+    def __init__(self, pipeline: Any, od_config: Any) -> None:
+        super().__init__(pipeline, od_config)
+        pipeline.default_sample_size = 1024 // pipeline.vae_scale_factor  # the size that its code falls back to
+        pipeline.transformer.forward = functools.partial(self._without_padding, pipeline.transformer.forward)
+
+    @staticmethod
+    def _without_padding(forward: Callable[..., Any], x: list[Any], t: torch.Tensor, cap_feats: list[Any]) -> Any:
+        """Omni's attention masks no padding and gives a batch its first member's positions, so unequals run apart."""
+        if len({math.ceil(len(caption) / _Z_IMAGE_TOKEN_MULTIPLE) for caption in cap_feats}) == 1:
+            return forward(x, t, cap_feats)
+        members = zip(x, t.split(1), cap_feats, strict=True)
+        return [forward([latents], time, [caption])[0][0] for latents, time, caption in members], {}
+
+    def prepare(self, request: Any) -> None:
+        """Omni's last sigma is 0, so its last step runs the transformer and changes nothing."""
+        params = request.sampling_params
+        if params.sigmas is None and (steps := params.num_inference_steps):
+            params.sigmas = torch.linspace(1, 1 / steps, steps).tolist()
 
 
 class _StableDiffusion3(_OwnScheduler):
@@ -116,7 +145,22 @@ _BY_PIPELINE: dict[str, type[Corrections]] = {
     "WanImageToVideoPipeline": _Wan,
     "WanPipeline": _Wan,
     "WanVACEPipeline": _Wan,
+    "ZImagePipeline": _ZImage,
 }
+
+
+def before_loading(od_config: Any) -> None:
+    """Patches the models that omni is about to build. Importing them for another pipeline would slow its start."""
+    if od_config.model_class_name == "ZImagePipeline":
+        patching.wrap(f"{_Z_IMAGE_TRANSFORMER}.__init__", _read_z_image_config)
+
+
+def _read_z_image_config(initialize: Callable[..., None], transformer: Any, *args: Any, **kwargs: Any) -> None:
+    """Omni would build the released size whatever config.json says."""
+    od_config = get_current_diffusion_config_or_none()
+    if od_config and od_config.model_class_name == "ZImagePipeline":
+        kwargs = get_transformer_config_kwargs(od_config.tf_model_config, type(transformer)) | kwargs
+    initialize(transformer, *args, **kwargs)
 
 
 def apply(pipeline: Any, od_config: Any) -> Corrections:
