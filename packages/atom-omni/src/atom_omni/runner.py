@@ -10,7 +10,7 @@ from atom_core import backbone
 from atom_core.checkpoint.sharding import Materializer
 from atom_core.errors import UnsupportedError
 from atom_core.settings import Settings
-from atom_omni import hidream, linear, patches, results
+from atom_omni import hidream, linear, patches, results, scales
 from atom_omni.direct_mmap import watch
 from atom_omni.kernels import kernels_on
 from atom_omni.log import logger
@@ -36,6 +36,7 @@ class AtomModelRunner(DiffusionModelRunner):
         mapped_before = watch.mappings()
         super().load_model(*args, **kwargs)
         if self.pipeline is not None:
+            scales.refuse_dropped(self.od_config)
             self.corrected = corrections.apply(self.pipeline, self.od_config)
             steps.watch(self.pipeline, self.od_config)
             hidream.adopt(self.pipeline)
