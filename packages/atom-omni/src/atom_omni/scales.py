@@ -8,7 +8,7 @@ from safetensors import safe_open
 
 from atom_core.checkpoint.hub import is_repository_name
 from atom_core.checkpoint.json_files import read_json
-from atom_core.checkpoint.names import CONFIG
+from atom_core.checkpoint.names import CONFIG, PIPELINE_INDEX
 from atom_core.errors import cannot_load
 
 _SCALES = (".weight_scale", ".weight_scale_inv", ".scale_weight")
@@ -36,7 +36,7 @@ def _folder_of(od_config: Any) -> Path | None:
         return Path(od_config.model)
     if not is_repository_name(od_config.model):
         return None
-    index = try_to_load_from_cache(od_config.model, "model_index.json", revision=od_config.revision)
+    index = try_to_load_from_cache(od_config.model, PIPELINE_INDEX, revision=od_config.revision)
     return Path(index).parent if isinstance(index, str) else None
 
 
