@@ -110,6 +110,13 @@ typedef struct {
 } AtomKeyBlocks;
 
 typedef struct {
+  int64_t size;
+  int64_t stride;
+  int64_t padding;
+  int64_t upscale;
+} AtomWindow;
+
+typedef struct {
   float rate;
   int64_t period;
 } AtomGrowth;
@@ -283,6 +290,10 @@ AtomObject* atom_gelu(AtomTensor x, bool by_tanh);
 AtomObject* atom_sigmoid_gate(AtomTensor x, AtomTensor gate);
 AtomObject* atom_multiply(AtomTensor x, AtomTensor factors);
 AtomObject* atom_custom_mix_residuals(AtomTensor out, AtomTensor residuals, AtomTensor query, float epsilon);
+AtomObject* atom_custom_convolve(AtomTensor out, AtomTensor x, AtomMatrix filters, AtomWindow window,
+                                 AtomTensor addend);
+AtomObject* atom_custom_group_norm(AtomTensor out, AtomTensor x, AtomTensor weight, AtomTensor bias, int64_t num_groups,
+                                   float epsilon, bool silu);
 AtomObject* atom_write_cache(AtomTensor cache, AtomTensor rows, AtomObject* plan);
 AtomObject* atom_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, AtomObject* plan,
                            float scale, AtomTensor sinks, float soft_cap);
