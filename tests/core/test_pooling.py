@@ -41,19 +41,28 @@ def test_gelu_makes_no_number_of_what_is_not_finite(cpu, by_tanh):
     lengths=st.lists(st.sampled_from([0, 1, 3, 17, 70, 300]), min_size=1, max_size=4),
     group=st.integers(1, 3),
     head_dim=st.sampled_from([12, 32]),
+    window=st.sampled_from([None, 1, 5, 65, 130]),
+    reach=st.sampled_from([None, 0, 9, 128]),
     dtype=dtypes,
     seed=seeds,
 )
-def test_packed_attention(cpu, lengths, group, head_dim, dtype, seed):
+def test_packed_attention(cpu, lengths, group, head_dim, window, reach, dtype, seed):
     torch.manual_seed(seed)
     tokens = sum(lengths) + 2
     queries = strided(tokens, 2 * group, head_dim, dtype=dtype)
     keys, values = (strided(tokens, 2, head_dim, dtype=dtype) for _ in range(2))
     values[-2:] = torch.nan  # padding, which no sequence may see
     actual, expected = (strided(*queries.shape, dtype=dtype) for _ in range(2))
+    bias = None if reach is None else strided(2 * group, 2 * reach + 1, dtype=dtype)
     for kernels, out in ((cpu, actual), (REFERENCE, expected)):
-        kernels.packed_attention(out, queries, keys, values, torch.tensor(lengths).cumsum(0), 0.2)
+        kernels.packed_attention(out, queries, keys, values, torch.tensor(lengths).cumsum(0), 0.2, window, bias)
     assert_matches(actual, expected)
+
+
+@pytest.mark.parametrize(("window", "shape"), [(-1, (1, 3)), (0, (2, 3)), (0, (1, 4)), (0, (1, 0))])
+def test_a_bad_window_or_bias_is_refused(cpu, window, shape):
+    with pytest.raises(ValueError, match=r"window|distance_bias"):
+        cpu.packed_attention(*torch.ones(4, 4, 1, 8), torch.tensor([4]), 1.0, window, torch.ones(shape))
 
 
 @pytest.mark.parametrize("ends", [[3, 2], [2, 5], [-1]])

@@ -13,12 +13,39 @@ ATOM_INLINE void fill_evenly(const char** addresses, int64_t count, const char* 
   for (int64_t i = 0; i < count; i++) addresses[i] = first + i * step;
 }
 
+// A table of biases by distance as Softmax takes it: divided by the scale, and with margins.
+class BiasTable {
+ public:
+  BiasTable(const Tensor& table, float scale, Scratch& scratch) {
+    if (!table) return;
+    reach_ = table.width() / 2;
+    stride_ = table.width() + 2 * DistanceBias::kMargin;
+    data_ = scratch.floats(table.shape[0] * stride_ + kLanes);
+    for (int64_t head = 0; head < table.shape[0]; head++) {
+      float* row = data_ + head * stride_ + DistanceBias::kMargin;
+      widen(table.dtype, table.at(head), table.width(), row);
+      for (int64_t i = 0; i < table.width(); i++) row[i] /= scale;
+      std::fill_n(row - DistanceBias::kMargin, DistanceBias::kMargin, row[0]);
+      std::fill_n(row + table.width(), DistanceBias::kMargin, row[table.width() - 1]);
+    }
+  }
+
+  DistanceBias of(int64_t head, int64_t position) const {
+    return {.at_zero = data_ + head * stride_ + DistanceBias::kMargin + reach_, .reach = reach_, .position = position};
+  }
+
+ private:
+  float* data_ = nullptr;
+  int64_t reach_ = 0, stride_ = 0;
+};
+
 // One call's work on the pieces of its plan.
 class PieceRunner {
  public:
   PieceRunner(const PagedAttention& attention, Scratch& scratch)
       : op_(attention),
         plan_(attention.plan),
+        bias_table_(attention.distance_bias, attention.scale, scratch),
         v_head_dim_(attention.values.width()),
         heads_per_item_(plan_.heads_per_item()),
         parts_per_group_(ceil_div(plan_.group_size, heads_per_item_)),
@@ -48,7 +75,8 @@ class PieceRunner {
                      .cache_dtype = op_.keys.dtype,
                      .may_round = op_.may_round,
                      .scale = op_.scale,
-                     .soft_cap = op_.soft_cap},
+                     .soft_cap = op_.soft_cap,
+                     .biases = biases_of(item, scratch)},
                     scratch);
     for_each_row(item, [&](int64_t row, const Query& query, int64_t head) {
       softmax.set_row(row, op_.queries.dtype, op_.queries.at(query.token, head), query.seen);
@@ -78,6 +106,16 @@ class PieceRunner {
   struct alignas(kCacheLine) Counter {
     std::atomic<int64_t> partials_done;
   };
+
+  const DistanceBias* biases_of(int64_t item, Scratch& scratch) const {
+    if (!op_.distance_bias) return nullptr;
+    const Piece& piece = piece_of(item);
+    DistanceBias* biases = scratch.take<DistanceBias>(piece.num_queries * heads_of(item).count);
+    for_each_row(item, [&](int64_t row, const Query& query, int64_t head) {
+      biases[row] = bias_table_.of(head, query.token - piece.first_slot);
+    });
+    return biases;
+  }
 
   // The thread that leaves a query its last partial result merges them all, which saves a phase.
   void merge_finished(int64_t item) const {
@@ -149,6 +187,7 @@ class PieceRunner {
 
   const PagedAttention& op_;
   const AttentionPlan& plan_;
+  BiasTable bias_table_;
   int64_t v_head_dim_, heads_per_item_, parts_per_group_;
   float* partials_;  // [heads][partial results]
   Counter* counters_;
@@ -189,6 +228,9 @@ void PagedAttention::check() const {
   queries.expect_floats("queries", {kAny, plan.num_kv_heads * plan.group_size, keys.width()});
   out.expect_floats("out", {queries.shape[0], queries.shape[1], values.width()});
   if (sinks) sinks.expect_floats("sinks", {queries.shape[1]});
+  if (!distance_bias) return;
+  distance_bias.expect_floats("distance_bias", {queries.shape[1], kAny});
+  require(distance_bias.width() % 2 == 1 && scale != 0, "distance_bias needs an odd width, and a scale other than 0");
 }
 
 void PagedAttention::run(Team& team) const {

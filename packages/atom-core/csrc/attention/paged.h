@@ -13,6 +13,7 @@ struct PagedAttention {
   bool may_round;  // as Softmax takes it
   float scale;
   float soft_cap = 0;
+  Tensor distance_bias = {};  // [heads][2 * reach + 1], only where a token's key has the slot of its own number
 
   void check() const;
   void run(Team& team) const;

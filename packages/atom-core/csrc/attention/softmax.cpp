@@ -260,11 +260,21 @@ class Softmax::BlockPass {
       });
   }
 
+  void add_biases(Rows rows) const {
+    for (int64_t row = rows.first; row < rows.first + rows.count; row++) {
+      const float* bias = shape_.biases[row].of_block(block_.index);
+      float* scores = scores_of(row);
+      ATOM_UNROLL for (int key = 0; key < kBlockKeys; key += kLanes)
+        store(scores + key, load(scores + key) + load(bias + key));
+    }
+  }
+
   // Turns the scores of up to four rows into words of probabilities, and writes their statistics.
   template <int rows>
   void soften(int64_t first_row) const {
     const bool is_whole = all_see_all_ && block_.held == KeyRange{0, kBlockKeys};
     float* scores = scores_of(first_row);
+    if (shape_.biases) add_biases({.first = first_row, .count = rows});
     float maxima[rows];
     ATOM_UNROLL for (int r = 0; r < rows; r++)
       maxima[r] = max_lane(is_whole ? scale_scores</*masks=*/false>({}, scores + r * kBlockKeys)

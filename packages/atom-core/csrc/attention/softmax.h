@@ -10,6 +10,19 @@
 
 namespace atom {
 
+// What one row adds to its products with the keys, by how far each key lies after the row's own token.
+struct DistanceBias {
+  // A table goes on for this many numbers beyond its reach, on each side, and repeats its ends there.
+  static constexpr int64_t kMargin = kBlockKeys;
+
+  const float* of_block(int64_t block) const {
+    return at_zero + std::clamp(block * kBlockKeys - position, -reach - kMargin, reach);
+  }
+
+  const float* at_zero;
+  int64_t reach, position;
+};
+
 // A masked key has weight 0, but 0 times NaN is NaN. So a value that is not finite meets only the rows that see it.
 class Softmax {
  public:
@@ -19,7 +32,8 @@ class Softmax {
     DType cache_dtype;
     bool may_round;  // queries and probabilities to bfloat16, where that is faster
     float scale;
-    float soft_cap = 0;  // or none
+    float soft_cap = 0;                    // or none
+    const DistanceBias* biases = nullptr;  // by row, or none
   };
 
   Softmax(const Shape& shape, Scratch& scratch);

@@ -155,9 +155,22 @@ class Kernels(ABC):
         raise NotImplementedError
 
     def packed_attention(
-        self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, sequence_ends: Tensor, scale: float
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        sequence_ends: Tensor,
+        scale: float,
+        window: int | None = None,
+        distance_bias: Tensor | None = None,
     ) -> None:
-        """`full_attention` within each of several sequences that lie end to end. Tokens after the last get zeros."""
+        """`full_attention` within each of several sequences that lie end to end. Tokens after the last get zeros.
+
+        With a `window`, a token sees only those that are less than that far from it, on either side.
+        `distance_bias` [num_heads, 2 * reach + 1] joins the scaled scores. Its columns are for a key's position less
+        the query's, from -reach to reach, and keys that lie further away take the nearest column.
+        """
         raise NotImplementedError
 
     def narrow_plan(self, out: CachePlan, plan: CachePlan, wanted: Tensor) -> None:

@@ -304,7 +304,8 @@ AtomObject* atom_custom_block_attention(AtomTensor out, AtomTensor queries, Atom
 AtomObject* atom_full_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values, float scale,
                                 bool rounds_activations);
 AtomObject* atom_packed_attention(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values,
-                                  AtomTensor sequence_ends, float scale, bool rounds_activations);
+                                  AtomTensor sequence_ends, float scale, int64_t window, AtomTensor distance_bias,
+                                  bool rounds_activations);
 AtomObject* atom_latent_attention(AtomTensor out, AtomTensor queries, AtomTensor cache, AtomMatrix kv_b_proj,
                                   AtomObject* plan, float scale, AtomTensor topk_indices);
 AtomObject* atom_indexer_topk(AtomTensor topk_indices, AtomTensor queries, AtomTensor head_weights, AtomTensor keys,

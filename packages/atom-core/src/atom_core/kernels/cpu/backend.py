@@ -290,11 +290,18 @@ class CpuKernels(Kernels):
         self._run("full_attention", out, queries, keys[None], values[None], scale, self.rounds_activations)
 
     def packed_attention(
-        self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, sequence_ends: Tensor, scale: float
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        sequence_ends: Tensor,
+        scale: float,
+        window: int | None = None,
+        distance_bias: Tensor | None = None,
     ) -> None:
-        self._run(
-            "packed_attention", out, queries, keys[None], values[None], sequence_ends, scale, self.rounds_activations
-        )
+        options = (scale, window or 0, distance_bias, self.rounds_activations)
+        self._run("packed_attention", out, queries, keys[None], values[None], sequence_ends, *options)
 
     def latent_plan(self, shape: LatentShape, page_size: int, index_topk: int = 0) -> CachePlan:
         sizes = (shape, page_size, index_topk)

@@ -48,15 +48,18 @@ def attend(
     scale: float,
     sinks: Tensor | None = None,
     soft_cap: float = 0.0,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """Grouped-query attention under the mask `visible` [num_queries, num_keys], in float32.
 
     `queries` and the result are [num_queries, num_heads, dim]. `keys` and `values` are [num_keys, num_kv_heads, dim].
+    `bias` [num_heads, num_queries, num_keys] joins the scaled scores.
     """
     num_keys, num_kv_heads, _ = keys.shape
     grouped_queries = queries.float().unflatten(1, (num_kv_heads, -1))
     group_size = grouped_queries.shape[2]
-    scores = nan_unless_finite(torch.einsum("qhgd,khd->hgqk", grouped_queries, keys.float()) * scale)
+    scores = torch.einsum("qhgd,khd->hgqk", grouped_queries, keys.float()) * scale
+    scores = nan_unless_finite(scores if bias is None else scores + bias.reshape(scores.shape))
     if soft_cap:
         scores = soft_cap * (scores / soft_cap).tanh()
 

@@ -175,12 +175,28 @@ class ReferenceKernels(Kernels):
         out.copy_(attend(queries, keys, values, visible, scale))
 
     def packed_attention(
-        self, out: Tensor, queries: Tensor, keys: Tensor, values: Tensor, sequence_ends: Tensor, scale: float
+        self,
+        out: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        sequence_ends: Tensor,
+        scale: float,
+        window: int | None = None,
+        distance_bias: Tensor | None = None,
     ) -> None:
         out.zero_()
         for start, end in pairwise([0, *sequence_ends.tolist()]):
-            if start < end:
-                self.full_attention(out[start:end], queries[start:end], keys[start:end], values[start:end], scale)
+            if start == end:
+                continue
+            positions = torch.arange(end - start, device=out.device)
+            distances = positions - positions[:, None]
+            visible = distances.abs() < (window or len(positions))
+            bias = None
+            if distance_bias is not None:
+                reach = distance_bias.shape[1] // 2
+                bias = distance_bias[:, distances.clamp(-reach, reach) + reach]
+            out[start:end] = attend(queries[start:end], keys[start:end], values[start:end], visible, scale, bias=bias)
 
     def latent_plan(self, shape: LatentShape, page_size: int, index_topk: int = 0) -> CachePlan:
         return ReferencePlan(page_size, None)
