@@ -15,7 +15,7 @@ from atom_core.checkpoint.sentence_transformers.text_settings import read_text_s
 from atom_core.hosting.texts import TextEncoder
 from atom_core.standalone.pooled import PooledRunner
 from tests.support.core.gguf_damage import assert_loads_or_is_refused, damaged
-from tests.support.models import gguf_encoders, gguf_files, pooling, reference
+from tests.support.models import checkpoints, gguf_encoders, gguf_files, pooling, reference
 from tests.support.models.gguf_files import write
 from tests.support.models.pooling import assert_close
 
@@ -106,6 +106,31 @@ def test_the_converters_file_matches_transformers(convert, tmp_path, name):
         file.unlink()
     file = convert(folder, tmp_path / "model.gguf")
     assert_close(PooledRunner(file, torch.float32)(INPUTS), pooling.expected(name, folder, INPUTS))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["distilbert", "distilbert-classifier", "modernbert", "modernbert-classifier", "nomic", "embedding-gemma"],
+)
+def test_the_converters_file_of_each_other_family(convert, tmp_path, name):
+    folder = pooling.save(name, tmp_path / "checkpoint")
+    expected = pooling.expected(name, folder, INPUTS)
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+    if name == "nomic":
+        pooling.as_remote_nomic(folder)
+    if name == "distilbert-classifier":  # the converter renames its head only if the labels have names
+        checkpoints.edit_config(folder, id2label={0: "no", 1: "maybe", 2: "yes"})
+    file = convert(folder, tmp_path / "model.gguf", "--sentence-transformers-dense-modules")
+    assert_close(PooledRunner(file, torch.float32)(INPUTS), expected)
+
+
+def test_embedding_gemma_without_its_dense_modules_warns(convert, tmp_path, caplog):
+    folder = pooling.save("embedding-gemma", tmp_path / "checkpoint")
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+    PooledRunner(convert(folder, tmp_path / "model.gguf"), torch.float32)
+    assert "has no Dense modules" in caplog.text
 
 
 def test_the_converters_file_of_a_real_embedder(convert, tmp_path):

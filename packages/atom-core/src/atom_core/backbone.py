@@ -58,7 +58,7 @@ class Backbone:
         """The model with its weights on the meta device, ready for a load plan. Its config names the usual `row`."""
         import torch
 
-        from atom_core.checkpoint.transformers_classes import find_row
+        from atom_core.checkpoint.transformers_classes import find_row, transformers_row
         from atom_core.kernels.arguments import Capacity
         from atom_core.kernels.choice import backend_names, choose_kernels
         from atom_core.kernels.reference.backend import ReferenceKernels
@@ -67,7 +67,7 @@ class Backbone:
         from atom_core.parallel.groups import Groups
         from atom_core.runtime.cache import FP8
 
-        row = row or (registry.TRANSFORMERS_BACKEND if self.on_transformers else find_row(config))
+        row = row or (transformers_row if self.on_transformers else find_row)(config)
         if self.speculation == "head" and registry.Capability.DRAFT_HEAD not in row.capabilities:
             raise cannot_load(f"{row.name} has no MTP head to draft with", NO_HEAD_REMEDY)
         device = torch.device(self.device or "cpu")
@@ -104,6 +104,8 @@ class Backbone:
             return "generate"
         if row.capabilities & (registry.Capability.HYBRID | registry.Capability.MULTIMODAL):
             raise UnsupportedError(f"ATOM does not pool the hidden states of {row.name}. It only generates with that.")
+        if registry.Capability.TOKEN_CLASSIFIER in row.capabilities:
+            return "token_classify"
         return "classify" if registry.Capability.CLASSIFIER in row.capabilities else "embed"
 
 

@@ -31,6 +31,10 @@ class Capability(Flag):
     COMPRESSED_CACHE = auto()
     ENCODER = auto()
     CLASSIFIER = auto()
+    TOKEN_CLASSIFIER = auto()
+    """It scores each token. If it is a CLASSIFIER too, its last token's scores are also those of the whole input."""
+    PROCESS_REWARD = auto()
+    """Only the scores of the tokens that end a step count."""
     GENERAL = auto()
     """It runs on the Transformers back end."""
 
@@ -91,7 +95,7 @@ class Architecture:
     @property
     def only_pools(self) -> bool:
         """Whether it has no output layer to generate with."""
-        return bool(self.capabilities & (Capability.ENCODER | Capability.CLASSIFIER))
+        return bool(self.capabilities & (Capability.ENCODER | Capability.CLASSIFIER | Capability.TOKEN_CLASSIFIER))
 
     def load(self) -> Any:
         return _load(self.target)
@@ -112,15 +116,30 @@ def _row(name: str, target: str, capabilities: Capability = Capability.NONE, **n
     return Architecture(name, f"atom_core.models.{target}", capabilities, **names)
 
 
+def _encoder_rows(family: str, target: str, gguf: Gguf | None = None) -> list[Architecture]:
+    """One for each of transformers' heads. Hosts know them all by BERT's names."""
+    rows = []
+    for head, capabilities in _ENCODER_HEADS.items():
+        alias = "BertModel" if head == "ForMaskedLM" else f"Bert{head}"
+        name = family + head
+        of_row = {"alias": None if alias == name else alias, "gguf": gguf if head == "Model" else None}
+        rows.append(_row(name, target, Capability.ENCODER | capabilities, **of_row))
+    return rows
+
+
+_ENCODER_HEADS = {
+    "Model": Capability.NONE,
+    "ForMaskedLM": Capability.NONE,
+    "ForSequenceClassification": Capability.CLASSIFIER,
+    "ForTokenClassification": Capability.TOKEN_CLASSIFIER,
+}
 _MOE = Capability.MOE
 _HYBRID = Capability.HYBRID
 _IMAGES = Capability.MULTIMODAL
 _LATENT = _MOE | Capability.MLA
 _COMPRESSED = _MOE | Capability.COMPRESSED_CACHE
-_ENCODER = Capability.ENCODER
 _CLASSIFIER = Capability.CLASSIFIER
-_BERT = "BertModel"
-_BERT_CLASSIFIER = "BertForSequenceClassification"
+_BY_TOKEN = Capability.TOKEN_CLASSIFIER
 _M3 = "MiniMaxM3ForCausalLM"
 _KIMI = "KimiK25ForConditionalGeneration"
 _KIMI_KEYS = HostKeys(image_grid="grid_thws")
@@ -128,6 +147,16 @@ TRANSFORMERS_BACKEND = Architecture(
     "AnyOtherForCausalLM", "atom_core.transformers_backend.model:TransformersModel", Capability.GENERAL
 )
 """The row of every decoder that transformers defines and ATOM has no model for."""
+TRANSFORMERS_ENCODERS = {
+    head: Architecture(
+        f"AnyOtherEncoder{head}",
+        "atom_core.transformers_backend.encoder:TransformersEncoderModel",
+        Capability.ENCODER | _ENCODER_HEADS[head] | Capability.GENERAL,
+        alias=f"Bert{head}",
+    )
+    for head in ("Model", "ForSequenceClassification", "ForTokenClassification")
+}
+"""The same for encoders, by how the name of the class ends."""
 _BUILT_IN = (
     _row("LlamaForCausalLM", "llama:Llama", gguf=_gguf("llama", "llama:GGUF")),
     _row("MistralForCausalLM", "mistral:Mistral"),
@@ -259,15 +288,27 @@ _BUILT_IN = (
     _row("Qwen2ForSequenceClassification", "qwen:Qwen2", _CLASSIFIER),
     _row("Qwen3ForSequenceClassification", "qwen:Qwen3", _CLASSIFIER),
     _row("Gemma2ForSequenceClassification", "gemma.model:Gemma2", _CLASSIFIER),
-    _row(_BERT, "bert:Bert", _ENCODER, gguf=_gguf("bert", "bert:GGUF")),
-    _row("BertForMaskedLM", "bert:Bert", _ENCODER, alias=_BERT),
-    _row(_BERT_CLASSIFIER, "bert:Bert", _ENCODER | _CLASSIFIER),
-    _row("RobertaModel", "bert:Roberta", _ENCODER, alias=_BERT),
-    _row("RobertaForMaskedLM", "bert:Roberta", _ENCODER, alias=_BERT),
-    _row("RobertaForSequenceClassification", "bert:Roberta", _ENCODER | _CLASSIFIER, alias=_BERT_CLASSIFIER),
-    _row("XLMRobertaModel", "bert:Roberta", _ENCODER, alias=_BERT),
-    _row("XLMRobertaForMaskedLM", "bert:Roberta", _ENCODER, alias=_BERT),
-    _row("XLMRobertaForSequenceClassification", "bert:Roberta", _ENCODER | _CLASSIFIER, alias=_BERT_CLASSIFIER),
+    _row("LlamaForTokenClassification", "llama:Llama", _BY_TOKEN),
+    _row("Qwen2ForTokenClassification", "qwen:Qwen2", _BY_TOKEN),
+    _row("Qwen3ForTokenClassification", "qwen:Qwen3", _BY_TOKEN),
+    _row("Qwen2ForRewardModel", "qwen:Qwen2Reward", _CLASSIFIER | _BY_TOKEN),
+    _row("Qwen2ForProcessRewardModel", "qwen:Qwen2ProcessReward", _BY_TOKEN | Capability.PROCESS_REWARD),
+    _row(
+        "Gemma3TextModel",
+        "gemma.model:Gemma3",
+        alias="Gemma3ForCausalLM",
+        gguf=_gguf("gemma-embedding", "gemma.gguf:EMBEDDING"),
+    ),
+    *_encoder_rows("Bert", "bert:Bert", _gguf("bert", "bert:GGUF")),
+    *_encoder_rows("Roberta", "bert:Roberta"),
+    *_encoder_rows("XLMRoberta", "bert:Roberta"),
+    *_encoder_rows("DistilBert", "bert:DistilBert"),
+    *_encoder_rows("MPNet", "mpnet:MPNet"),
+    *_encoder_rows("ModernBert", "modernbert:ModernBert", _gguf("modern-bert", "modernbert:GGUF")),
+    *_encoder_rows("NomicBert", "nomic:NomicBert", _gguf("nomic-bert", "nomic:GGUF")),
+    *_encoder_rows("Gte", "gte:Gte"),
+    *_encoder_rows("New", "gte:Gte"),
+    *TRANSFORMERS_ENCODERS.values(),
     TRANSFORMERS_BACKEND,
 )
 

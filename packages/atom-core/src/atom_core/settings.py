@@ -22,6 +22,7 @@ class Settings:
     huge_pages: bool = False
     drafts: bool = True
     fixed_drafts: bool = False
+    truncate: bool = False
     gpu: bool = False
     disable_vllm_plugin: bool = False
     disable_sglang_plugin: bool = False
@@ -38,6 +39,7 @@ class Settings:
             huge_pages=_flag("ATOM_HUGE_PAGES"),
             drafts=_flag("ATOM_DRAFTS", default=True),
             fixed_drafts=_flag("ATOM_FIXED_DRAFTS"),
+            truncate=_flag("ATOM_TRUNCATE"),
             gpu=_flag("ATOM_GPU"),
             disable_vllm_plugin=_flag("ATOM_DISABLE_VLLM_PLUGIN"),
             disable_sglang_plugin=_flag("ATOM_DISABLE_SGLANG_PLUGIN"),

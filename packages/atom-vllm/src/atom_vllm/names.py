@@ -9,5 +9,9 @@ def model_class_name(row: registry.Architecture) -> str:
         return row.name
     if row.only_pools:
         encoder = "Encoder" if registry.Capability.ENCODER in row.capabilities else ""
+        if registry.Capability.PROCESS_REWARD in row.capabilities:
+            return "ProcessRewardModel"
+        if registry.Capability.TOKEN_CLASSIFIER in row.capabilities:
+            return "EncoderModel" if encoder else "PoolingModel"
         return f"{encoder}{'Classifier' if registry.Capability.CLASSIFIER in row.capabilities else 'Model'}"
     return "HybridModel" if registry.Capability.HYBRID in row.capabilities else "AtomModel"

@@ -97,7 +97,7 @@ def _of_inputs() -> Iterator[Patch]:
     yield Patch(length, embedding_requests.adopt_settings, "pools as the checkpoint's files say")
     yield Patch(
         "vllm.entrypoints.pooling.embed.io_processor:EmbedIOProcessor._get_request_factory_cohere_online",
-        embedding_requests.choose_prompt,
+        embedding_requests.adjust_cohere_inputs,
         "gives a text the prompt that its request names",
     )
     yield Patch(f"{_INPUTS}.assign_request_id", admission.admit_parser_options, "checks a chat template's options")

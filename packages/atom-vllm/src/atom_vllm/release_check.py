@@ -49,9 +49,10 @@ def _check_generation(engine: Any) -> list[str | None]:
 def _check_pooling(engine: Any) -> list[str | None]:
     model_config = engine.vllm_config.model_config
     inputs = host_check.pooled_inputs(model_config.get_vocab_size(), model_config.max_model_len)
-    task = "classify" if "classify" in engine.get_supported_tasks() else "embed"
+    task = next(task for task in ("embed", "classify", "token_classify") if task in engine.get_supported_tasks())
     params = PoolingParams(task=task, use_activation=False)
     params.verify(model_config)
+    params.step_tag_id = params.returned_token_ids = None  # so that every token's scores come back
     outputs = [
         pieces[-1].output.pooling_output.tolist() for pieces in _ask(engine, [(ids, None, params) for ids in inputs])
     ]

@@ -14,7 +14,7 @@ from atom_core.decoding.forward import forward
 from atom_core.decoding.loop import DecodeLoop, explain
 from atom_core.decoding.request import Request, Work
 from atom_core.decoding.sampler import SamplerOptions
-from atom_core.runtime.lora import one_row_each
+from atom_core.runtime.lora import LoraRun, one_row_each
 from atom_vllm import compat
 from atom_vllm.scheduler import notes_of
 from atom_vllm.translation import grammars, outputs
@@ -113,6 +113,9 @@ class AtomRunner:
     def _pool(self, pooling: PoolingRequests, request_ids: list[str], work: Sequence[Work]) -> Any:
         core = self.model.core
         hidden = forward(core, self._groups, work).hidden
+        if core.context.task == "token_classify" and core.classifier:
+            with core.using_loras([LoraRun(one.request.lora, one.num_tokens) for one in work]):
+                hidden = core.classifier(hidden.float())
         with core.using_loras(one_row_each([one.request.lora for one in work])):
             results = pooling.pool(hidden, request_ids, work) if core.context.groups.is_last_stage else None
         return outputs.new_output(request_ids, pooler_output=results)

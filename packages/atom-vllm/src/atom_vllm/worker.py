@@ -188,4 +188,5 @@ class AtomWorker(WorkerBase):
         return host_check.find_fault(self._core, probes, answers, penalizes_prompt=True, has_own_rules=has_own_rules)
 
     def find_pooled_fault(self, inputs: list[list[int]], outputs: list[list[float]], mode: Mode) -> str | None:
-        return host_check.find_pooled_fault(self._core, inputs, outputs, Pooling(mode))
+        pooling = Pooling(mode, per_token=self._core.context.task == "token_classify")
+        return host_check.find_pooled_fault(self._core, inputs, outputs, pooling)

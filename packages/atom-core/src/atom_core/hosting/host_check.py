@@ -8,6 +8,7 @@ classifies has `pooled_inputs` and `find_pooled_fault` in their place.
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -139,7 +140,7 @@ def pooled_inputs(vocab_size: int, context_length: int) -> list[list[int]]:
 
 
 def find_pooled_fault(
-    model: LanguageModel, inputs: Sequence[Sequence[int]], outputs: Sequence[Sequence[float]], pooling: Pooling
+    model: LanguageModel, inputs: Sequence[Sequence[int]], outputs: Sequence[Sequence[Any]], pooling: Pooling
 ) -> str | None:
     """As `find_fault`. `outputs` are embeddings of any length and norm, or else a classifier's scores."""
     inputs = [tokens[: pooling.unpadded_length(tokens)] for tokens in inputs]
@@ -148,8 +149,8 @@ def find_pooled_fault(
     hidden = torch.cat([hidden_states(model, [tokens], [len(tokens)])[0] for tokens in inputs])
     if not model.context.groups.is_last_stage:
         return None
-    given = torch.tensor(outputs)
-    expected = pool(hidden, lengths, pooling.mode)
+    given = torch.cat([torch.atleast_2d(torch.tensor(output)) for output in outputs])
+    expected = hidden.float() if pooling.per_token else pool(hidden, lengths, pooling.mode)
     if model.classifier:
         expected = pooling.activate(model.classifier(expected))
     else:

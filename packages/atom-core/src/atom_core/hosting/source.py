@@ -68,6 +68,7 @@ class Source:
         """
         stored = self.stored_config()
         _allow_saved_layer_kinds()
+        _allow_remote_encoder(stored)
         try:
             hf_config = read()
         except Exception:
@@ -162,6 +163,15 @@ def _allow_saved_layer_kinds() -> None:
     for table, kinds in _SAVED_LAYER_KINDS.items():
         if allowed := getattr(configuration_utils, table, None):
             setattr(configuration_utils, table, tuple(dict.fromkeys((*allowed, *kinds))))
+
+
+def _allow_remote_encoder(stored: Config | None) -> None:
+    """A host would ask to run the checkpoint's code only to read its config."""
+    row = registry.architectures().get(next(iter(stored.architectures), "")) if stored else None
+    if stored and row and registry.Capability.ENCODER in row.capabilities and stored.has("model_type"):
+        from atom_core.hosting import plain_config
+
+        plain_config.register(stored.text("model_type"))
 
 
 def _values(stored: Config | None, hf_config: Any, read_plain: Callable[[], Any] | None) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from atom_core.layers.buffers import Buffers
 from atom_core.parallel.groups import Groups, TokenBounds
 from atom_core.runtime.lora import Lora
 
-Task = Literal["generate", "embed", "classify"]
+Task = Literal["generate", "embed", "classify", "token_classify"]
 Speculation = Literal["head", "host"] | None
 """Where draft tokens come from: the model's MTP head, the host, or nowhere."""
 

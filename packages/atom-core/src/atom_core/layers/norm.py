@@ -100,14 +100,14 @@ class UnitRMSNorm(RMSNorm):
 
 
 class LayerNorm(nn.Module):
-    """With a weight and a bias. `out` may be `x`."""
+    """With a weight, and usually a bias. `out` may be `x`."""
 
-    def __init__(self, context: Context, size: int, epsilon: float) -> None:
+    def __init__(self, context: Context, size: int, epsilon: float, bias: bool = True) -> None:
         super().__init__()
         self.context = context
         self.epsilon = epsilon
         self.weight = declare_weight(size)
-        self.bias = declare_weight(size)
+        self.bias = declare_weight(size) if bias else torch.zeros(size, dtype=torch.float32, device=context.device)
 
     def forward(self, out: Tensor, x: Tensor) -> Tensor:
         self.context.kernels.layer_norm(out, x, self.weight, self.bias, self.epsilon)

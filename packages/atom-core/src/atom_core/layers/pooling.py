@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from atom_core.checkpoint.claims import Claims, Fetch
 from atom_core.checkpoint.config import Config
+from atom_core.checkpoint.files import gguf_of
 from atom_core.checkpoint.matrices import claim_matrix, stored_name
-from atom_core.checkpoint.plan import Binder, Loadable, plan_load
+from atom_core.checkpoint.plan import Binder, Loadable, plan_load, stored_tensors
+from atom_core.checkpoint.safetensors import StoredTensor
 from atom_core.checkpoint.sentence_transformers.dense import Dense
 from atom_core.checkpoint.sentence_transformers.pooling import Mode, apply_activation
 from atom_core.checkpoint.token_labels import BASELINE_ID, LABEL_IDS
@@ -19,6 +21,7 @@ from atom_core.errors import cannot_load
 from atom_core.layers.context import Context
 from atom_core.layers.embedding import TABLE
 from atom_core.layers.linear import Linear, MergedLinear, apply_loras
+from atom_core.layers.norm import LayerNorm
 from atom_core.runtime.step import Step
 
 
@@ -34,6 +37,8 @@ class Classifier(nn.Module):
     """Turns pooled hidden states into float32 logits, [sequences, labels]. With LoRAs, it needs `using_loras`."""
 
     num_labels: int
+    mode: Mode | None = None
+    """What it reads of an input, if that is not the family's usual."""
     padding_id: int | None = None
     """If it has one, it reads the last token that is not this."""
 
@@ -52,27 +57,52 @@ class Classifier(nn.Module):
                 hidden[end - 1] = hidden[last]
 
 
-class LinearClassifier(Classifier):
-    """One with weights of its own. An encoder's `has_dense` layer first, with a tanh, and a bias in both."""
+def count_labels(config: Config) -> int:
+    """Those of a classifier that has weights of its own."""
+    return len(config.section("id2label").values) or config.integer("num_labels", 2)
 
-    def __init__(self, config: Config, context: Context, *, has_dense: bool) -> None:
+
+class LinearClassifier(Classifier):
+    """One with weights of its own. With an `activation` it has a dense layer first, which a `norm` may follow."""
+
+    def __init__(
+        self,
+        config: Config,
+        context: Context,
+        *,
+        bias: bool = True,
+        activation: str | None = None,
+        dense_bias: bool = True,
+        norm: LayerNorm | None = None,
+    ) -> None:
         super().__init__()
         hidden_size = config.integer("hidden_size")
-        num_labels = len(config.section("id2label").values) or config.integer("num_labels", 2)
         self.context = context
-        self.num_labels = num_labels
-        skips_padding = not has_dense and config.has("pad_token_id")
-        self.padding_id = config.integer("pad_token_id", minimum=-1) if skips_padding else None
-        self.dense = Linear(hidden_size, hidden_size, bias=True, min_bits=16) if has_dense else None
-        self.out_proj = Linear(hidden_size, num_labels, bias=has_dense, min_bits=16)
+        self.num_labels = count_labels(config)
+        self.activation = activation
+        self.dense = Linear(hidden_size, hidden_size, bias=dense_bias, min_bits=16) if activation else None
+        self.norm = norm
+        self.out_proj = Linear(hidden_size, self.num_labels, bias=bias, min_bits=16)
 
     def forward(self, pooled: Tensor) -> Tensor:
         if self.dense:
-            pooled = _project(self.context, pooled, self.dense).tanh()
+            pooled = _project(self.context, pooled, self.dense)
+            self._activate(pooled)
+        if self.norm:
+            self.norm(pooled, pooled)
         return _project(self.context, pooled, self.out_proj)
 
+    def _activate(self, x: Tensor) -> None:
+        """In place. The last bit of torch's GELU and SiLU depends on where in the batch a number lies."""
+        if self.activation == "gelu":
+            self.context.kernels.gelu(x)
+        elif self.activation == "silu":
+            self.context.kernels.sigmoid_gate(x, x)
+        else:
+            {"tanh": torch.tanh_, "relu": torch.relu_}[str(self.activation)](x)
 
-class TokenClassifier(Classifier):
+
+class AnswerClassifier(Classifier):
     """Each label's logit is that of a token, less that of any baseline token. `cap` is the output layer's."""
 
     def __init__(self, config: Config, context: Context, *, tied: bool, cap: float) -> None:
@@ -130,7 +160,8 @@ class DenseModules(nn.Module):
         for dense in modules:
             if dense.in_features != size:
                 raise cannot_load(f"{dense.folder} takes {dense.in_features} numbers, and would be given {size}")
-            self._plans.append(plan_load(_DenseLayer(context, dense), Path(dense.folder)))
+            folder = Path(dense.folder)
+            self._plans.append(plan_load(_DenseLayer(context, dense), folder, _tensors_in_gguf(folder)))
             size = dense.out_features
 
     def load(self) -> Self:
@@ -142,6 +173,15 @@ class DenseModules(nn.Module):
         for plan in self._plans:
             embeddings = plan.model(embeddings)
         return embeddings
+
+
+def _tensors_in_gguf(folder: Path) -> dict[str, StoredTensor] | None:
+    """Those of a module of a GGUF model. They lie in the model's own file, under the name of the module's folder."""
+    if gguf_of(folder.parent) is None:
+        return None
+    prefix = f"{folder.name}."
+    stored = stored_tensors(folder.parent)
+    return {name.removeprefix(prefix): tensor for name, tensor in stored.items() if name.startswith(prefix)}
 
 
 class _DenseLayer(Loadable):

@@ -9,25 +9,11 @@ from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.gguf import settings
 from atom_core.checkpoint.gguf.keys import Keys
 from atom_core.checkpoint.gguf.mappings import GgufMapping, Tensors, Values
-from atom_core.layers.attention.gqa import Attention, head_dim_of, layer_window
+from atom_core.layers.attention.gqa import MergedAttention, head_dim_of, layer_window
 from atom_core.layers.attention.rope import Rope, rope_parameters, with_rope_values
 from atom_core.layers.context import Context
-from atom_core.layers.linear import Linear, MergedLinear, channels, shifted
 from atom_core.layers.mlp import GatedMLP
 from atom_core.models.llama import Llama
-
-
-class MergedAttention(Attention):
-    """Its three projections are stored as one weight."""
-
-    def build_inputs(self, in_features: int, bias: bool) -> tuple[Linear, ...]:
-        q_size = self.num_heads * self.head_dim
-        kv_size = self.num_kv_heads * self.head_dim
-        q_channels = channels(self.local_heads, self.head_dim)
-        kv_channels = channels(self.local_kv_heads, self.head_dim)
-        parts = [q_channels, shifted(kv_channels, q_size), shifted(kv_channels, q_size + kv_size)]
-        self.qkv_proj = MergedLinear(in_features, q_size + 2 * kv_size, parts, bias)
-        return (self.qkv_proj,)
 
 
 class Phi3(Llama):

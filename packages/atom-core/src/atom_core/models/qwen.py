@@ -15,6 +15,7 @@ from atom_core.layers.attention.gqa import Attention, layer_window
 from atom_core.layers.context import Context
 from atom_core.layers.moe.layer import MoE
 from atom_core.layers.norm import RMSNorm
+from atom_core.layers.pooling import Classifier, LinearClassifier
 from atom_core.models.llama import Llama
 
 
@@ -36,6 +37,24 @@ class Qwen2(Llama):
         if not config.flag("use_sliding_window", False):
             return None
         return layer_window(config, layer, slides_by_default=layer >= config.integer("max_window_layers", minimum=0))
+
+
+class Qwen2Reward(Qwen2):
+    """Qwen2.5-Math's reward model, whose head is a small MLP."""
+
+    fixed: ClassVar[Mapping[str, Sequence[Any]]] = {"is_causal": [True]}
+    renames: ClassVar[Mapping[str, str]] = {"^score.0.": "classifier.dense.", "^score.2.": "classifier.out_proj."}
+    num_labels = 1
+
+    def build_classifier(self, config: Config, context: Context) -> Classifier:
+        labels = {"id2label": None, "num_labels": self.num_labels}  # whatever the config says
+        return LinearClassifier(config.with_values(labels), context, activation="relu")
+
+
+class Qwen2ProcessReward(Qwen2Reward):
+    """Its process reward model, which tells whether each step of a solution is wrong or right."""
+
+    num_labels = 2
 
 
 class Qwen2Moe(Qwen2):

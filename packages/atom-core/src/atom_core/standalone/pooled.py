@@ -38,7 +38,10 @@ class PooledRunner:
 
     @torch.inference_mode()
     def __call__(self, inputs: Sequence[Sequence[int]], token_types: Sequence[Sequence[int]] | None = None) -> Tensor:
-        """In float32, each input's embedding, or its logits if the model has a classifier."""
+        """In float32, each input's embedding, or its logits if the model has a classifier.
+
+        A classifier of tokens gives a row for each token, with the inputs end to end.
+        """
         inputs = [token_ids[: self.pooling.unpadded_length(token_ids)] for token_ids in inputs]
         lengths = [len(token_ids) for token_ids in inputs]
         pages = PagePool(self.model, len(inputs), page_size=max(lengths))
@@ -48,7 +51,8 @@ class PooledRunner:
             step = replace(step, token_types=torch.cat([torch.tensor(types) for types in token_types]))
         hidden = self.model(step)
         if self.model.classifier:
-            logits: Tensor = self.model.classifier(pool(hidden, lengths, self.pooling.mode))
+            rows = hidden.float() if self.pooling.per_token else pool(hidden, lengths, self.pooling.mode)
+            logits: Tensor = self.model.classifier(rows)
             return logits
         return self.embeddings(hidden, lengths)
 

@@ -1,4 +1,4 @@
-"""Any other decoder that transformers defines."""
+"""Any other model that transformers defines."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -15,16 +15,17 @@ from atom_core.kernels.features import Feature
 from atom_core.layers.context import Context
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.step import Step
-from atom_core.transformers_backend.decoder import TransformersDecoder, refusal
+from atom_core.transformers_backend.decoder import TransformersDecoder
+from atom_core.transformers_backend.loading import TransformersModule, refusal
 
 # Their frequencies follow the longest sequence of each step, which a shared cache cannot.
 _GROWING_ROPE_TYPES = ("dynamic", "longrope")
 
 
-class TransformersModel(LanguageModel):
+class OnTransformers(LanguageModel):
     """The Transformers back end. Its steps run transformers' Python, so only single ops are replayed."""
 
-    model: TransformersDecoder  # type: ignore[assignment]
+    model: TransformersModule  # type: ignore[assignment]
     not_implemented: ClassVar[Mapping[str, Sequence[Any]]] = {}
     on_transformers = True
 
@@ -36,9 +37,9 @@ class TransformersModel(LanguageModel):
                 "ATOM runs the Transformers back end only on one rank. Leave out the options for parallel ranks."
             )
         architecture = whole.architectures[0]
-        self._model_class = decoder_class(whole)
+        self._model_class = self.find_class(whole)
         if self._model_class is None:
-            raise refusal(architecture, "it takes only a decoder of text that transformers defines")
+            raise refusal(architecture, "it takes only a decoder or an encoder of text that transformers defines")
         if whole.format_section.values or has_interleaved_rows(whole):
             remedy = "Use the model's unquantized checkpoint, which ATOM_QUANTIZE can round as it loads."
             raise refusal(architecture, "it takes only unquantized safetensors", remedy)
@@ -55,6 +56,10 @@ class TransformersModel(LanguageModel):
         if not rope:  # then its positions may be a table
             self.max_length = getattr(self._hf_config, "max_position_embeddings", None)
 
+    def find_class(self, whole: Config) -> Any:
+        """transformers' class for the checkpoint, or None."""
+        raise NotImplementedError
+
     @property
     def num_parameters(self) -> int:
         return self.model.num_parameters
@@ -63,9 +68,6 @@ class TransformersModel(LanguageModel):
         """Under their usual names, which transformers maps to a family's own."""
         sizes = ("num_hidden_layers", "hidden_size", "vocab_size")
         return config.with_values({key: getattr(self._hf_config.get_text_config(), key, None) for key in sizes})
-
-    def build_decoder(self, config: Config, context: Context) -> Any:
-        return TransformersDecoder(self._model_class, self._hf_config, context)
 
     def holding_threads(self) -> AbstractContextManager[None]:
         """What transformers computes needs torch's threads."""
@@ -76,6 +78,18 @@ class TransformersModel(LanguageModel):
 
     def droppable_parts(self) -> Mapping[str, Any]:
         return {}
+
+
+class TransformersModel(OnTransformers):
+    """A decoder on it."""
+
+    model: TransformersDecoder
+
+    def find_class(self, whole: Config) -> Any:
+        return decoder_class(whole)
+
+    def build_decoder(self, config: Config, context: Context) -> Any:
+        return TransformersDecoder(self._model_class, self._hf_config, context)
 
     def bind_cache(self, name: str, *tensors: Tensor) -> None:
         super().bind_cache(name, *tensors)

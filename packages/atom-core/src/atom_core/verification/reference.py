@@ -10,6 +10,7 @@ from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.files import gguf_of
 from atom_core.layers.context import Task
 from atom_core.machine import format_bytes, usable_memory
+from atom_core.models.base.family import AUTO_CLASSES
 from atom_core.quantization.compressed_tensors import ONLY_STACKS
 from atom_core.verification import reference_gguf, reference_weights
 from atom_core.verification.reference_rounding import Rounding
@@ -54,7 +55,7 @@ def load_reference(folder: Path, rounding: Rounding | None = None, task: Task = 
 
 def _auto_class(config: Any, task: Task) -> Any:
     if task != "generate":
-        return transformers.AutoModel if task == "embed" else transformers.AutoModelForSequenceClassification
+        return getattr(transformers, AUTO_CLASSES[task])
     sees = getattr(config, "vision_config", None) is not None
     return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
 

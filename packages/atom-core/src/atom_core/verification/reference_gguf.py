@@ -15,7 +15,7 @@ from torch import Tensor
 from atom_core.checkpoint.gguf.header import parts_of
 
 _INTERLEAVED = ("llama", "granite", "granitemoe", "smollm3", "mistral3")
-_WITH_CENTRED_NORMS = ("gemma2", "gemma3", "minimax-m3")
+_WITH_CENTRED_NORMS = ("gemma2", "gemma3", "gemma-embedding", "minimax-m3")
 _WITH_EXPERTS_TRANSPOSED = ("gpt-oss", "llama4")
 # Architectures that the gguf package may not know yet, and one that has most of their names.
 _KIN = {"deepseek32": "glm-dsa", "deepseek4": "deepseek2", "minimax-m3": "deepseek2"}

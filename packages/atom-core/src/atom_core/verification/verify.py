@@ -142,7 +142,7 @@ def _through_transformers(
         ) from error
     if isinstance(runner, PooledRunner) and task == "embed":
         return _named(streams, runner.embeddings(outputs.last_hidden_state[0], [len(ids)]), task)
-    return _named(streams, outputs.logits[0] if task == "generate" else outputs.logits, task)
+    return _named(streams, outputs.logits if task == "classify" else outputs.logits[0], task)
 
 
 def _layers_of(reference: Any, model: LanguageModel) -> Any:
@@ -150,6 +150,6 @@ def _layers_of(reference: Any, model: LanguageModel) -> Any:
     if model.on_transformers:
         return []
     if isinstance(model.model, Encoder):
-        return reference.base_model.encoder.layer
+        return next(module for module in reference.base_model.modules() if isinstance(module, torch.nn.ModuleList))
     # Llama 4 gives the whole model as its decoder.
     return next(module.layers for module in reference.get_decoder().modules() if hasattr(module, "layers"))

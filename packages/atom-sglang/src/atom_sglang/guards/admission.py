@@ -15,6 +15,7 @@ from atom_core.hosting.refusals import SEND_TOKENS, HostFeature
 from atom_sglang import errors
 from atom_sglang.errors import RequestError
 from atom_sglang.guards import fields, limits, lora
+from atom_sglang.guards.embedding_requests import cuts_inputs
 from atom_sglang.guards.options import LEAVE_OUT
 from atom_sglang.log import logger
 
@@ -96,12 +97,15 @@ def check_prompt(original: Any, manager: Any, obj: Any, input_ids: Any, *args: A
         raise RequestError(f"ATOM keeps ids that start with {HEALTH_CHECK_RID_PREFIX} for SGLang. Choose another rid.")
     if is_pooled:
         _check_tokens(input_ids, vocab_size)
-        original(manager, obj, input_ids, *args, **kwargs)
-        # After SGLang's own check, which may have truncated it.
-        if len(input_ids) > (longest := manager.model_config.atom_longest_input):
+        longest = manager.model_config.atom_longest_input
+        if cuts_inputs(manager):
+            del input_ids[longest:]  # in place, as SGLang does it. A text has been cut already.
+        if len(input_ids) > longest:
             raise RequestError(
-                f"ATOM takes {longest} tokens for this model, and got {len(input_ids)}. Shorten the input."
+                f"ATOM takes {longest} tokens for this model, and got {len(input_ids)}. "
+                "Shorten the input, or set ATOM_TRUNCATE=1."
             )
+        original(manager, obj, input_ids, *args, **kwargs)
         return
     if obj.contains_mm_input():
         _check_image_marks(obj.image_data, input_ids, manager.mm_processor)

@@ -16,6 +16,7 @@ from atom_core.checkpoint.sentence_transformers.pooling import Pooling
 from atom_core.hosting import patching, releases
 from atom_core.hosting.patching import Patch
 from atom_core.hosting.texts import NO_CHATS, Encoded, TextEncoder
+from atom_core.settings import Settings
 from atom_sglang.errors import RequestError
 
 _FRONT = "sglang.srt.managers.tokenizer_manager:TokenizerManager"
@@ -49,8 +50,16 @@ def _require_embedder(manager: Any) -> None:
         raise RequestError("ATOM is serving a classifier, which gives no embeddings. Ask /classify for its scores.")
 
 
-def _require_classifier(manager: Any) -> None:
-    if (pooling := _pooling(manager)) and not pooling.num_labels:
+def cuts_inputs(manager: Any) -> bool:
+    """Whether an input that is too long is cut, unless its request says otherwise."""
+    return bool(manager.allow_auto_truncate) or Settings.from_environment().truncate
+
+
+def _require_classifier(manager: Any, of_whole_inputs: bool = True) -> None:
+    pooling = _pooling(manager)
+    if pooling and pooling.per_token and of_whole_inputs:
+        raise RequestError("ATOM is serving a classifier of tokens. Ask /classify for the scores of each token.")
+    if pooling and not pooling.num_labels:
         raise RequestError(
             "ATOM is serving an embedder, which has no classifier to score, rank or classify with. "
             "Ask /v1/embeddings, and compare the embeddings."
@@ -65,7 +74,7 @@ async def _generate(
     if pooling:
         path = request.url.path if hasattr(request, "url") else ""
         if obj.is_cross_encoder_request or path.endswith("/classify"):
-            _require_classifier(manager)
+            _require_classifier(manager, of_whole_inputs=path.endswith("/v1/classify"))
         if obj.dimensions is not None:
             _require_embedder(manager)
     async with contextlib.aclosing(original(manager, obj, request, *args, **kwargs)) as outputs:
@@ -117,7 +126,7 @@ def _texts_of(manager: Any, obj: Any) -> list[str]:
 
 def _encode(manager: Any, obj: Any, texts: list[str], prompt: str | None = None) -> Encoded:
     """An input that is too long is refused, unless the user or the request has it cut."""
-    cut = getattr(obj, "embedding_truncate", None) or ("END" if manager.allow_auto_truncate else "NONE")
+    cut = getattr(obj, "embedding_truncate", None) or ("END" if cuts_inputs(manager) else "NONE")
     longest = manager.model_config.atom_longest_input
     max_length = min(longest, getattr(obj, "embedding_max_tokens", None) or longest)
     try:
@@ -130,7 +139,7 @@ def _encode(manager: Any, obj: Any, texts: list[str], prompt: str | None = None)
     except ValueError as error:
         raise RequestError(str(error)) from error
     if (length := len(encoded.token_ids)) > max_length:
-        remedy = "send another truncate" if getattr(obj, "embedding_truncate", None) else "give --allow-auto-truncate"
+        remedy = "send another truncate" if getattr(obj, "embedding_truncate", None) else "set ATOM_TRUNCATE=1"
         raise RequestError(f"ATOM takes {max_length} tokens here, and got {length}. Shorten the input, or {remedy}.")
     return encoded
 

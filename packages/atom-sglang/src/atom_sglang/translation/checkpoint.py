@@ -145,8 +145,10 @@ def _describe_pooling(config: Any, model: LanguageModel, args: Any) -> None:
     if compat.attention_dp_size(args) > 1:
         raise UnsupportedError("ATOM does not embed or classify under DP attention. Use --tp-size alone.")
     pooling = config.atom_source.pooling(model)
+    if registry.Capability.CLASSIFIER in registry.find(config.hf_config.architectures).capabilities:
+        pooling = replace(pooling, per_token=False)  # SGLang gives a reward model's score for the whole input
     config.atom_pooling = replace(pooling, normalize=pooling.normalize and not compat.forbids_normalizing(args))
-    config.atom_needs_whole_inputs = not model.is_causal or pooling.mode != "last"
+    config.atom_needs_whole_inputs = not model.is_causal or pooling.mode != "last" or pooling.per_token
     # The user's --context-length outranks what the model was made for, but not the positions that it has.
     limits = [config.context_len, model.max_length, None if args.context_length else pooling.max_length]
     config.atom_longest_input = min(filter(None, limits))

@@ -83,7 +83,16 @@ class _Pooler:
         self._pooling = pooling
         self._dense = DenseModules(core.context, core.hidden_size, pooling.dense).load()
 
-    def __call__(self, hidden: Tensor, forward_batch: Any) -> Tensor | list[Tensor]:
+    def __call__(self, hidden: Tensor, forward_batch: Any, loras: Sequence[LoraRun]) -> Tensor | list[Tensor]:
+        if self._pooling.per_token and self._core.classifier:
+            lengths = query_lengths(forward_batch)
+            with self._core.using_loras(loras):
+                logits = self._core.classifier(hidden[: sum(lengths)].float())
+            return list(self._pooling.activate(logits).split_with_sizes(lengths))
+        with self._core.using_loras(one_row_each([run.lora for run in loras])):
+            return self._pooled(hidden, forward_batch)
+
+    def _pooled(self, hidden: Tensor, forward_batch: Any) -> Tensor | list[Tensor]:
         pooled = pool(hidden, query_lengths(forward_batch), self._pooling.mode)
         if self._core.classifier:
             scores = self._pooling.activate(self._core.classifier(pooled))
@@ -139,8 +148,7 @@ class AtomModel(nn.Module):
         hidden = self.core(step)
         self.latest = step, hidden
         if self.pooler:
-            with self.core.using_loras(one_row_each([run.lora for run in self.lora_runs])):
-                return EmbeddingPoolerOutput(self.pooler(hidden, forward_batch))
+            return EmbeddingPoolerOutput(self.pooler(hidden, forward_batch, self.lora_runs))
         if any(run.lora and run.lora.changes(self.core.lm_head) for run in self.lora_runs):
             return self.logits_processor.with_loras(input_ids, hidden, self.core, forward_batch, self.lora_runs)
         if forward_batch.capture_hidden_mode.need_capture():

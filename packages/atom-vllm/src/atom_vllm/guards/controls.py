@@ -88,5 +88,7 @@ def pool(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> A
     task = kwargs.get("pooling_task")
     if is_served and task in _POOLING_TASKS and task not in llm.supported_tasks:
         served = "classify" if "classify" in llm.supported_tasks else "embed"
+        if "token_classify" in llm.supported_tasks:
+            served = 'encode with pooling_task="token_classify"'
         raise ValueError(f"ATOM cannot do the task {task} with this checkpoint. Call LLM.{served}.")
     return original(llm, *args, **kwargs)

@@ -1,8 +1,9 @@
 """Gives a request to an embedder or a classifier what its checkpoint asks for. ATOM serves those only on a CPU."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -15,16 +16,34 @@ from atom_core.checkpoint.sentence_transformers.pooling import Pooling, read_poo
 from atom_core.checkpoint.sentence_transformers.text_settings import TextSettings
 from atom_core.hosting.source import Source
 from atom_core.hosting.texts import NO_CHATS, TextEncoder
+from atom_core.settings import Settings
 from atom_vllm.translation import checkpoint
 
-_SEQUENCE_POOLING = {"first": "CLS", "last": "LAST", "mean": "MEAN"}
 # Beside the text of one input: the prompt that its request has chosen.
 _CHOSEN_PROMPT = "atom_prompt"
+# In place of the name of the parameter that truncates: the request has asked for an error instead.
+_NEVER_CUT = "truncate=NONE"
 
 
-def _unpadded(tok_params: Any) -> Any:
-    """vLLM has no mask for padding, so the model would take it for text."""
-    return dataclasses.replace(tok_params, pad_prompt_tokens=None)
+def _adjusted(tok_params: Any) -> Any:
+    """With no padding, which the model would take for text, and with ATOM_TRUNCATE as the default of a request."""
+    cut = tok_params.truncate_prompt_tokens
+    if cut is None and Settings.from_environment().truncate and tok_params.truncate_prompt_tokens_param != _NEVER_CUT:
+        cut = -1
+    if tok_params.pad_prompt_tokens is None and cut == tok_params.truncate_prompt_tokens:
+        return tok_params
+    return dataclasses.replace(tok_params, pad_prompt_tokens=None, truncate_prompt_tokens=cut)
+
+
+@contextlib.contextmanager
+def _advising_to_truncate() -> Iterator[None]:
+    try:
+        yield
+    except VLLMValidationError as error:
+        if error.parameter not in ("input_text", "input_tokens") or Settings.from_environment().truncate:
+            raise
+        message = f"{error.args[0]} To have long inputs cut, start the server with ATOM_TRUNCATE=1."
+        raise VLLMValidationError(message, parameter=error.parameter, value=error.value) from error
 
 
 class Renderer(BaseRenderer):
@@ -63,16 +82,18 @@ class Renderer(BaseRenderer):
         return {"prompt_token_ids": token_ids} | ({"token_type_ids": token_types} if token_types else {})
 
     def render_cmpl(self, prompts: Sequence[Any], tok_params: Any = None, **options: Any) -> Any:
-        if self.model_config.runner_type == "pooling":
-            tok_params = _unpadded(tok_params or self.default_cmpl_tok_params)
+        if self.model_config.runner_type != "pooling":
+            return super().render_cmpl(prompts, tok_params, **options)
+        tok_params = _adjusted(tok_params or self.default_cmpl_tok_params)
+        with _advising_to_truncate():
             prompts = [self._formatted(given, tok_params) for given in prompts]
-        return super().render_cmpl(prompts, tok_params, **options)
+            return super().render_cmpl(prompts, tok_params, **options)
 
     def render_chat(self, conversations: Any, chat_params: Any, tok_params: Any = None, **options: Any) -> Any:
         if self.model_config.runner_type == "pooling" and tok_params is not None:  # only a warm-up has none
             if self.settings.changes_chats:
                 raise VLLMValidationError(NO_CHATS)
-            tok_params = _unpadded(tok_params)
+            tok_params = _adjusted(tok_params)
         return super().render_chat(conversations, chat_params, tok_params, **options)
 
     def _formatted(self, given: Any, tok_params: Any) -> Any:
@@ -91,7 +112,8 @@ class CrossEncoder(CrossEncoderIOProcessor):
     relies_on = ("render", "get_score_prompt")
 
     def render(self, render_params: Any) -> Any:
-        return super().render({**render_params, "tok_params": _unpadded(render_params["tok_params"])})
+        with _advising_to_truncate():
+            return super().render({**render_params, "tok_params": _adjusted(render_params["tok_params"])})
 
     def get_score_prompt(self, data_1: Any, data_2: Any, encode_kwargs: Mapping[str, Any], **options: Any) -> Any:
         has_own_template = options["chat_template"] is not None
@@ -133,7 +155,7 @@ def adopt_settings(derive_length: Callable[..., int], config: Any, max_model_len
         return length
     source = Source(config.model, config.revision, token=config.hf_token)
     if pooling := read_pooling(source.folder(weights=False)):
-        stored = {"seq_pooling_type": _SEQUENCE_POOLING[pooling.mode], "use_activation": pooling.normalize}
+        stored = {"seq_pooling_type": checkpoint.SEQUENCE_POOLING[pooling.mode], "use_activation": pooling.normalize}
         for name, value in stored.items():
             if config._pooler_config_sources.get(name) != "user":
                 setattr(config.pooler_config, name, value)
@@ -141,7 +163,16 @@ def adopt_settings(derive_length: Callable[..., int], config: Any, max_model_len
     return min(length, max_length) if max_length and (max_model_len or 0) <= 0 else length
 
 
-def choose_prompt(original: Callable[..., Any], processor: Any, ctx: Any) -> Any:
+def adjust_cohere_inputs(original: Callable[..., Any], processor: Any, ctx: Any) -> Any:
+    """The inputs of a request to /v2/embed, whose `truncate` outranks ATOM_TRUNCATE."""
+    inputs = _with_prompt(original, processor, ctx)
+    if ctx.request.truncate != "NONE":
+        return inputs
+    never_cut = functools.partial(dataclasses.replace, truncate_prompt_tokens_param=_NEVER_CUT)
+    return [one | {"tok_params": never_cut(one["tok_params"])} for one in inputs]
+
+
+def _with_prompt(original: Callable[..., Any], processor: Any, ctx: Any) -> Any:
     """/v2/embed's input_type names a prompt. vLLM would put it in any chat template that the tokenizer has."""
     request = ctx.request
     prompts = processor.renderer.settings.prompts

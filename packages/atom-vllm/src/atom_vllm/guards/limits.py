@@ -36,5 +36,6 @@ def check_size(params: Any, prompt_length: int, model_config: Any) -> None:
 def check_pooled_size(params: Any, prompt_length: int, model_config: Any) -> None:
     """As `check_size`, for an input to pool. Each number of its result counts as a token."""
     rows = prompt_length if params.task in ("token_embed", "token_classify") else 1
-    if excess := count_prompt(tokens=prompt_length + rows * model_config.get_hidden_size()):
+    width = model_config.hf_config.num_labels if params.task == "token_classify" else model_config.get_hidden_size()
+    if excess := count_prompt(tokens=prompt_length + rows * width):
         raise VLLMValidationError(excess)

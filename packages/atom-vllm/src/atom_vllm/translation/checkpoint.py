@@ -27,6 +27,8 @@ from atom_vllm.translation import ranks
 
 MAPPED = "atom"
 RANDOM = "atom_dummy"
+SEQUENCE_POOLING = {"first": "CLS", "last": "LAST", "mean": "MEAN"}
+"""vLLM's name for each of the core's modes."""
 _ON_TRANSFORMERS = "atom_on_transformers"
 _DRAFT = "atom_draft"
 _DEFAULT_HEAD = "atom_default_head"
@@ -118,10 +120,13 @@ def _check_task(vllm_config: Any, core: LanguageModel) -> None:
     model_config = vllm_config.model_config
     task = core.context.task
     asked = "generate" if model_config.runner_type == "generate" else model_config.convert_type
-    if asked not in ("none", task):
+    if asked not in ("none", task.removeprefix("token_")):
         raise UnsupportedError(f"ATOM can only {task} with this checkpoint. Leave out --runner and --convert.")
     if task == "generate":
         return
+    mode = core.classifier and core.classifier.mode
+    if mode and model_config._pooler_config_sources.get("seq_pooling_type") != "user":
+        model_config.pooler_config.seq_pooling_type = SEQUENCE_POOLING[mode]
     scheduler = vllm_config.scheduler_config
     cuts_inputs = scheduler.enable_chunked_prefill or scheduler.long_prefill_token_threshold
     needs_whole_inputs = not core.is_causal or model_config.pooler_config.seq_pooling_type != "LAST"

@@ -113,6 +113,12 @@ class EncoderClassifier(EncoderModel, Classifier):
     """The same on an encoder."""
 
 
+class ProcessRewardModel(PoolingModel):
+    """A decoder whose scores count only at the tokens that end a step."""
+
+    default_tok_pooling_type = "STEP"
+
+
 class HybridModel(AtomModel):
     """A model with recurrent layers, whose state vLLM sizes before it builds the model."""
 

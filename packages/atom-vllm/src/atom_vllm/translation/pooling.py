@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.pooler import DispatchPooler
 from vllm.model_executor.layers.pooler.seqwise import pooler_for_classify
+from vllm.model_executor.layers.pooler.tokwise import pooler_for_token_classify
 from vllm.v1.pool.late_interaction_runner import LateInteractionRunner
 from vllm.v1.pool.metadata import PoolingMetadata, PoolingStates
 
@@ -73,8 +74,10 @@ def build_pooler(vllm_config: Any, core: LanguageModel) -> Any:
     config = vllm_config.model_config.pooler_config
     pooling = checkpoint.source_of(vllm_config.model_config, vllm_config.load_config).pooling(core)
     with set_current_vllm_config(vllm_config):
+        activation = pooling.activate if pooling.activation else None
+        if pooling.per_token:  # the runner gives it logits
+            return DispatchPooler({"token_classify": pooler_for_token_classify(config, act_fn=activation)})
         if core.context.task == "classify":
-            activation = pooling.activate if pooling.activation else None
             pooler = pooler_for_classify(config, classifier=core.classifier, act_fn=activation)
             return DispatchPooler({"classify": pooler})
         pooler = (DispatchPooler if pooling.dimensions is None else _CutEmbeddings).for_embedding(config)

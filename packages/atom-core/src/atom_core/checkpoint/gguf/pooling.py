@@ -13,6 +13,8 @@ from atom_core.checkpoint.names import CONFIG, MODULES
 
 CLASSIFIER = "cls.output.weight"
 """The tensor that makes a file a classifier."""
+DENSE_FOLDERS = {"dense_2": "2_Dense", "dense_3": "3_Dense"}
+"""The folders of sentence-transformers' Dense modules, by the names of their weights in a file."""
 
 _RERANK_TEMPLATE = "tokenizer.chat_template.rerank"
 _FLAGS = {PoolingType.MEAN: "mean_tokens", PoolingType.CLS: "cls_token", PoolingType.LAST: "lasttoken"}
@@ -28,12 +30,21 @@ def pools(header: Header) -> bool:
 def answers_yes_or_no(header: Header) -> bool:
     """Whether the classifier is two rows of an output layer, as Qwen3-Reranker's is. Its score is their difference."""
     architecture = header.get("general.architecture", str)
-    return architecture != "bert" and header.metadata.get(f"{architecture}.classifier.output_labels") == _YES_AND_NO
+    labels = header.metadata.get(f"{architecture}.classifier.output_labels")
+    return not architecture.endswith("bert") and labels == _YES_AND_NO
+
+
+def dense_shapes(header: Header) -> dict[str, tuple[int, ...]]:
+    """Of the weight of each Dense module that the file has, by the module's folder."""
+    stored = {folder: header.tensors.get(f"{name}.weight") for name, folder in DENSE_FOLDERS.items()}
+    return {folder: tuple(weight.shape) for folder, weight in stored.items() if weight}
 
 
 def task_config(keys: Keys, architecture: str) -> dict[str, Any]:
     """The keys that make a model of this class of transformers the embedder or the classifier that the file holds."""
     header = keys.header
+    if CLASSIFIER not in header.tensors:
+        keys.ignore("classifier.output_labels")  # the converter writes those of any encoder's config
     if not pools(header):
         keys.ignore("pooling_type")
         keys.require("attention.causal", architecture.endswith("ForCausalLM"))
@@ -55,13 +66,19 @@ def pooling_files(header: Header, tokenizer: bool) -> dict[str, Any]:
         return {"sentence_bert_config.json": as_chat}
     if _pooling_type(header) not in _FLAGS:
         return {}
-    paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    dense = dense_shapes(header)
+    paths = {"": "Transformer", "1_Pooling": "Pooling", **dict.fromkeys(dense, "Dense"), "4_Normalize": "Normalize"}
     modules = [
         {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
-        for index, (kind, path) in enumerate(paths.items())
+        for index, (path, kind) in enumerate(paths.items())
     ]
     flags = {f"pooling_mode_{flag}": kind == _pooling_type(header) for kind, flag in _FLAGS.items()}
-    return {MODULES: modules, f"{paths['Pooling']}/{CONFIG}": flags}
+    plain = {"bias": False, "activation_function": "torch.nn.Identity"}
+    dense_files = {
+        f"{folder}/{CONFIG}": plain | dict(zip(("out_features", "in_features"), shape, strict=False))
+        for folder, shape in dense.items()
+    }
+    return {MODULES: modules, f"1_Pooling/{CONFIG}": flags} | dense_files
 
 
 def rerank_chat_template(header: Header) -> str | None:

@@ -47,7 +47,7 @@ _GPT4O_WORDS = _words(r"\p{N}{1,3}", _cased_words(), after_marks="/")
 _KIMI_LETTERS = r"\p{Han}+|" + _cased_words(rf"[{_UPPER}&&\P{{Han}}]", rf"[{_LOWER}&&\P{{Han}}]")
 SPLITTINGS = {
     **dict.fromkeys(("gpt-2", "phi-2", "roberta-bpe", "granite-docling"), Splitting((_GPT2_WORDS,))),
-    **dict.fromkeys(("olmo", "mpt"), Splitting((_GPT2_WORDS,), composes=True)),
+    **dict.fromkeys(("olmo", "mpt", "modern-bert"), Splitting((_GPT2_WORDS,), composes=True)),
     **dict.fromkeys(("smollm", "refact", "starcoder"), Splitting((r"\p{N}", _GPT2_WORDS))),
     **dict.fromkeys(("llama3", "llama-v3", "llama-bpe", "falcon3"), _LLAMA3),
     **dict.fromkeys(("smaug-bpe", "dbrx"), Splitting(_LLAMA3.patterns)),

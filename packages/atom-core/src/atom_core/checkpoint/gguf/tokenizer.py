@@ -42,7 +42,7 @@ def save_tokenizer(vocabulary: Vocabulary, folder: Path, named_tokens: Mapping[s
     templates = _templates(keys, adds_bos)
     endings = set(vocabulary.endings())
     tokenizer.add_tokens(_added_tokens(vocabulary, endings, templates.values()))
-    is_encoder = vocabulary.architecture == "bert"
+    is_encoder = vocabulary.architecture.endswith("bert")
     tokenizer.post_processor = _encoder_framing(vocabulary) if is_encoder else _framing(vocabulary, adds_bos)
 
     named = [{"name": name, "template": template} for name, template in templates.items()]
@@ -137,12 +137,14 @@ def _framing(vocabulary: Vocabulary, adds_bos: bool) -> processors.TemplateProce
 
 
 def _encoder_framing(vocabulary: Vocabulary) -> processors.TemplateProcessing:
-    """BERT gives a pair's second text a type of its own. RoBERTa puts two separators before it."""
+    """BERT gives a pair's second text a type of its own. RoBERTa puts two separators before it, and ModernBERT one."""
     # An encoder always has its frame. Files differ in which roles they give the two tokens, and in these switches.
     vocabulary.keys.ignore("ggml.add_eos_token", "ggml.add_sep_token")
     ids = {"bos": vocabulary.id_of("cls", "bos"), "eos": vocabulary.id_of("seperator", "eos")}
     single = ["bos", "$A", "eos"]
     second = ["$B:1", "eos:1"] if vocabulary.kind == "bert" else ["eos", "$B", "eos"]
+    if vocabulary.architecture == "modern-bert":
+        second = ["$B", "eos"]
     return _template(vocabulary, ids, single, single + second)
 
 

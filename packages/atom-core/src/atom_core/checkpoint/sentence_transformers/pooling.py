@@ -52,6 +52,8 @@ class Pooling:
     similarity: str = "cosine"
     num_labels: int = 0
     """Of a classifier. An embedder has none."""
+    per_token: bool = False
+    """Whether the classifier scores each token, so that nothing is pooled."""
     activation: str | None = None
     """The class in torch.nn that a classifier's files name for its logits."""
     padding_id: int | None = None

@@ -9,7 +9,7 @@ from atom_core.kernels.arguments import Angles, HeadNorms
 from atom_core.layers.attention.cache import CachingAttention, PagedCache
 from atom_core.layers.attention.rope import CosSin, RopeNames
 from atom_core.layers.context import Context
-from atom_core.layers.linear import Linear, channels, project, shard_together
+from atom_core.layers.linear import Linear, MergedLinear, channels, project, shard_together, shifted
 from atom_core.layers.norm import RMSNorm, ShardedRMSNorm
 from atom_core.parallel.groups import Group
 from atom_core.runtime.cache import CacheSpec
@@ -44,13 +44,20 @@ def _local_kv_heads(tp: Group, num_kv_heads: int) -> range:
 
 
 def attend_bidirectionally(
-    context: Context, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scale: float
+    context: Context,
+    step: Step,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    window: int | None = None,
+    distance_bias: Tensor | None = None,
 ) -> Tensor:
-    """Every token sees all of its own request, which must be whole in this step. There is no cache."""
+    """`packed_attention` within each request, which must be whole in this step. There is no cache."""
     assert step.sequence_ends is not None
     out = context.buffers.attention_out(*queries.shape)
     sequence_ends = context.buffers.sequence_ends(len(step.sequence_ends))
-    context.kernels.packed_attention(out, queries, keys, values, sequence_ends, scale)
+    context.kernels.packed_attention(out, queries, keys, values, sequence_ends, scale, window, distance_bias)
     return out
 
 
@@ -98,6 +105,8 @@ class Attention(CachingAttention):
         self.soft_cap = 0.0
         self.sinks: Tensor | None = None
         """These two are as the `attention` op takes them."""
+        self.two_sided_window: int | None = None
+        """Without a cache, as `packed_attention` takes it."""
 
         self.inputs = self.build_inputs(hidden_size, qkv_bias)
         q_channels = channels(self.local_heads, self.head_dim)
@@ -168,7 +177,7 @@ class Attention(CachingAttention):
         norms = self._norms_left(queries, keys)
         if self.cache is None:
             self.context.kernels.norm_and_rope(queries, keys, norms, angles)
-            return attend_bidirectionally(self.context, step, queries, keys, values, self.scale)
+            return attend_bidirectionally(self.context, step, queries, keys, values, self.scale, self.two_sided_window)
         plan = self.cache.rope_and_write(step, queries, keys, values, norms, angles)
         return self.attend_to_cache(queries, plan)
 
@@ -201,6 +210,19 @@ class Attention(CachingAttention):
             self.q_norm.in_place(queries)
         self.k_norm.in_place(keys)
         return None
+
+
+class MergedAttention(Attention):
+    """Its three projections are stored as one weight."""
+
+    def build_inputs(self, in_features: int, bias: bool) -> tuple[Linear, ...]:
+        q_size = self.num_heads * self.head_dim
+        kv_size = self.num_kv_heads * self.head_dim
+        q_channels = channels(self.local_heads, self.head_dim)
+        kv_channels = channels(self.local_kv_heads, self.head_dim)
+        parts = [q_channels, shifted(kv_channels, q_size), shifted(kv_channels, q_size + kv_size)]
+        self.qkv_proj = MergedLinear(in_features, q_size + 2 * kv_size, parts, bias)
+        return (self.qkv_proj,)
 
 
 class WholeNormAttention(Attention):

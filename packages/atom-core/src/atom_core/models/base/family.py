@@ -27,13 +27,19 @@ from atom_core.layers.decoder import Decoder, Multipliers
 from atom_core.layers.draft import DraftHead
 from atom_core.layers.embedding import Embedding, LMHead
 from atom_core.layers.encoder import Encoder
-from atom_core.layers.pooling import Classifier, LinearClassifier, TokenClassifier
+from atom_core.layers.pooling import AnswerClassifier, Classifier, LinearClassifier
 from atom_core.layers.vision.encoder import VisionEncoder
 from atom_core.models.base import skipped
 
 # A decoder saved alone, as AutoModel does it.
 _BASE_MODEL_RENAMES = {f"^{part}.": f"model.{part}." for part in ("embed_tokens", "layers", "norm")}
 _SCORE_RENAMES = {"^score.": "classifier.out_proj."}
+AUTO_CLASSES = {
+    "embed": "AutoModel",
+    "classify": "AutoModelForSequenceClassification",
+    "token_classify": "AutoModelForTokenClassification",
+}
+"""transformers' automatic class for each task but generating."""
 LANGUAGE_MODEL_RENAMES = {
     "^language_model.model.": "model.",
     "^language_model.": "",
@@ -117,8 +123,8 @@ class Family(Loadable):
         self.model = self.build_decoder(config, context)
         if context.task == "generate":
             self._build_lm_head()
-        classifies = context.task == "classify" and context.groups.is_last_stage
-        self.classifier = self.build_classifier(config, context) if classifies else None
+        has_classifier = self._classifies and context.groups.is_last_stage
+        self.classifier = self.build_classifier(config, context) if has_classifier else None
         self.vision_encoder = self.build_vision_encoder(whole, context) if self._wants_vision_encoder else None
         self._check_vision_encoder()
         self.mtp = self._build_mtp(config)
@@ -133,17 +139,18 @@ class Family(Loadable):
 
     def pooling_in(self, folder: Path) -> Pooling:
         """How this model pools, by its architecture and by the sentence-transformers files in its folder."""
-        classifies = self.context.task == "classify"
         stored = read_pooling(folder)
-        check_task(folder, classifies)
+        check_task(folder, self._classifies)
         pooling = stored or Pooling(self.default_pooling, max_length=read_text_settings(folder).max_length)
-        if not classifies:
+        if not self._classifies:
             return pooling
         # Only the last stage has the classifier, and the front process may plan another.
         classifier = self.build_classifier(self._config, self.context)
         return replace(
             pooling,
+            mode=classifier.mode or pooling.mode,
             num_labels=classifier.num_labels,
+            per_token=self.context.task == "token_classify",
             activation=read_activation(folder),
             padding_id=classifier.padding_id if self._config.flag("is_causal", True) else None,
         )
@@ -156,8 +163,13 @@ class Family(Loadable):
 
     def build_classifier(self, config: Config, context: Context) -> Classifier:
         if config.has(LABEL_IDS):
-            return TokenClassifier(config, context, tied=self.is_tied, cap=self._logit_cap)
-        return LinearClassifier(config, context, has_dense=False)
+            return AnswerClassifier(config, context, tied=self.is_tied, cap=self._logit_cap)
+        if context.task == "token_classify":
+            return LinearClassifier(config, context, bias=config.flag("token_classification_bias", True))
+        classifier = LinearClassifier(config, context, bias=False)
+        if config.has("pad_token_id"):
+            classifier.padding_id = config.integer("pad_token_id", minimum=-1)
+        return classifier
 
     def build_vision_encoder(self, whole: Config, context: Context) -> VisionEncoder | None:
         return None
@@ -200,12 +212,16 @@ class Family(Loadable):
         return parts
 
     @property
+    def _classifies(self) -> bool:
+        return self.context.task in ("classify", "token_classify")
+
+    @property
     def _wants_vision_encoder(self) -> bool:
         return self.context.images and self.context.groups.is_first_stage
 
     def _require_known_direction(self, whole: Config, context: Context) -> None:
         """Embedders such as gte-Qwen2 and GritLM drop the causal mask in their remote code, which ATOM never reads."""
-        auto_class = "AutoModelForSequenceClassification" if context.task == "classify" else "AutoModel"
+        auto_class = AUTO_CLASSES[context.task]
         remote_classes = whole.section("auto_map")
         is_known = "is_causal" in self.fixed or whole.language_model.has("is_causal")
         if remote_classes.has(auto_class) and not is_known:

@@ -1,12 +1,16 @@
-"""Gemma 2 and Gemma 3 with its vision encoder, from llama.cpp's files."""
+"""Gemma 2, Gemma 3 with its vision encoder, and EmbeddingGemma, from llama.cpp's files."""
 
+import logging
 import re
 
 from atom_core.checkpoint.gguf import restoring, settings
 from atom_core.checkpoint.gguf.keys import Keys
 from atom_core.checkpoint.gguf.mappings import GgufMapping, Tensors, Values, VisionMapping, WithImages
 from atom_core.checkpoint.gguf.mmproj import id_of_mark, normalization
+from atom_core.checkpoint.gguf.pooling import DENSE_FOLDERS, dense_shapes
 from atom_core.checkpoint.gguf.vocabulary import Vocabulary
+
+logger = logging.getLogger(__name__)
 
 SANDWICH_NORMS = {**settings.POST_NORMS, "ffn_norm": "pre_feedforward_layernorm.{}"}
 # No key holds the scale of the scores. By hidden size and heads, these two 27B models alone do not take a head's.
@@ -39,6 +43,19 @@ def _gemma3(keys: Keys) -> Values:
         "rope_parameters": settings.rope_by_layer_kind(keys, values["rope_parameters"], sliding_base=10000.0),
         "final_logit_softcapping": keys.number("final_logit_softcapping", 0.0) or None,
     }
+
+
+def _embedding_gemma(keys: Keys) -> Values:
+    keys.require("attention.causal", False)
+    if not dense_shapes(keys.header):
+        logger.warning(
+            "%s has no Dense modules, so its embeddings differ from EmbeddingGemma's in sentence-transformers. "
+            "llama.cpp's converter keeps them with --sentence-transformers-dense-modules.",
+            keys.header.path,
+        )
+    keys.ignore(*(f"{name}_feat_{end}" for name in DENSE_FOLDERS for end in ("in", "out")))  # the tensors' shapes
+    own = {"architectures": ["Gemma3TextModel"], "use_bidirectional_attention": True, "is_causal": False}
+    return _gemma3(keys) | own
 
 
 def _describe_vision(keys: Keys, vocabulary: Vocabulary) -> WithImages:
@@ -94,3 +111,9 @@ _VISION = VisionMapping(
 )
 GEMMA2 = GgufMapping(_gemma2, SANDWICH_NORMS, restore=restoring.centre_norms)
 GEMMA3 = GgufMapping(_gemma3, SANDWICH_NORMS, restore=restoring.centre_norms, vision=_VISION)
+EMBEDDING = GgufMapping(
+    _embedding_gemma,
+    SANDWICH_NORMS,
+    {name: f"{folder}.linear.{{}}" for name, folder in DENSE_FOLDERS.items()},
+    restoring.centre_norms,
+)

@@ -1,4 +1,4 @@
-"""Gemma 2 (Gemma Team, 2024) and Gemma 3."""
+"""Gemma 2 (Gemma Team, 2024) and Gemma 3, with EmbeddingGemma."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -21,6 +21,7 @@ from atom_core.models.base.family import LLAVA_RENAMES
 from atom_core.models.gemma.vision import SiglipEncoder
 from atom_core.models.llama import Llama
 
+_BIDIRECTIONAL = "use_bidirectional_attention"
 _VISION_RENAMES = {
     "^vision_encoder.vision_tower.": "vision_encoder.",
     "^vision_encoder.vision_model.": "vision_encoder.",
@@ -70,7 +71,7 @@ class Gemma2(Llama):
         "tie_word_embeddings": True,
         "pad_token_id": 0,
     }
-    fixed: ClassVar[Mapping[str, Sequence[Any]]] = {"use_bidirectional_attention": [False]}
+    fixed: ClassVar[Mapping[str, Sequence[Any]]] = {_BIDIRECTIONAL: [False]}
     norm: ClassVar[type[RMSNorm]] = OffsetRMSNorm
     layer = SandwichLayer
 
@@ -105,7 +106,16 @@ class Gemma3(Gemma2):
         "final_logit_softcapping": None,
     }
     # transformers ignores that cap here, and vLLM applies it.
-    fixed: ClassVar[Mapping[str, Sequence[Any]]] = {**Gemma2.fixed, "attn_logit_softcapping": [{}]}
+    fixed: ClassVar[Mapping[str, Sequence[Any]]] = {"attn_logit_softcapping": [{}]}
+
+    def with_defaults(self, config: Config) -> Config:
+        """EmbeddingGemma is one that attends in both directions."""
+        config = super().with_defaults(config)
+        return config.with_values({"is_causal": False}) if config.flag(_BIDIRECTIONAL, False) else config
+
+    def unused_tensors(self, config: Config) -> list[str]:
+        """In a GGUF file, the Dense modules, which are loaded apart."""
+        return [r"\d_Dense\.linear\.weight"]
 
     def rope(self, config: Config, context: Context) -> nn.Module:
         return rope_by_layer_kind(config, context, head_dim_of(config), sliding_theta_key="rope_local_base_freq")
@@ -114,22 +124,27 @@ class Gemma3(Gemma2):
         bias = config.flag("attention_bias", False)
         slides = (layer + 1) % config.integer("sliding_window_pattern", 6) != 0
         kind = layer_kind(config, layer, slides_by_default=slides)
-        return Attention(
+        window = layer_window(config, layer, slides_by_default=slides)
+        is_two_sided = config.flag(_BIDIRECTIONAL, False)
+        attention = Attention(
             config,
             context,
             qkv_bias=bias,
             output_bias=bias,
             qk_norm=self.norm,
-            window=layer_window(config, layer, slides_by_default=slides),
+            window=None if is_two_sided else window,
             scale=config.number("query_pre_attn_scalar") ** -0.5,
             rope=RopeNames(kind, kind),
         )
+        if is_two_sided and window:
+            attention.two_sided_window = window // 2 + 1
+        return attention
 
 
 class Gemma3WithVision(Gemma3):
     """Gemma 3 with SigLIP."""
 
-    fixed: ClassVar[Mapping[str, Sequence[Any]]] = {**Gemma3.fixed, "final_logit_softcapping": [{}]}
+    fixed: ClassVar[Mapping[str, Sequence[Any]]] = {**Gemma2.fixed, **Gemma3.fixed, "final_logit_softcapping": [{}]}
     renames: ClassVar[Mapping[str, str]] = LLAVA_RENAMES
     images_see_ahead = True
 

@@ -21,7 +21,7 @@ from atom_core.layers.mlp import GatedMLP
 from atom_core.layers.moe.experts import Experts
 from atom_core.layers.moe.layer import MoE
 from atom_core.layers.norm import RMSNorm
-from atom_core.layers.pooling import TokenClassifier
+from atom_core.layers.pooling import AnswerClassifier
 from atom_core.models.base.family import Family
 from atom_core.models.base.lora.experts import PlannedExperts, plan_experts
 
@@ -61,7 +61,7 @@ def plan_lora(model: Family, folder: Path) -> LoraPlan:
     layers = {}
     of_experts = defaultdict(list)
     for path, stored in _with_ties(model, _by_path(model, lora)).items():
-        if path == _OUTPUT_LAYER and isinstance(model.classifier, TokenClassifier):
+        if path == _OUTPUT_LAYER and isinstance(model.classifier, AnswerClassifier):
             raise _not_adapted(stored, "and ATOM does not adapt the output layer of a reranker")
         if skipped.fullmatch(f"{path}.weight"):
             continue
