@@ -108,6 +108,12 @@ def test_the_converters_file_matches_transformers(convert, tmp_path, name):
     assert_close(PooledRunner(file, torch.float32)(INPUTS), pooling.expected(name, folder, INPUTS))
 
 
+def keep_only_the_vocabulary(folder):
+    """The converter then writes no tokenizer, but for some families it reads that file's kind or size."""
+    (folder / "tokenizer_config.json").unlink()
+    (file := folder / "tokenizer.json").write_text(file.read_text().replace("WordLevel", "WordPiece"))
+
+
 @pytest.mark.parametrize(
     "name",
     ["distilbert", "distilbert-classifier", "modernbert", "modernbert-classifier", "nomic", "embedding-gemma"],
@@ -115,10 +121,11 @@ def test_the_converters_file_matches_transformers(convert, tmp_path, name):
 def test_the_converters_file_of_each_other_family(convert, tmp_path, name):
     folder = pooling.save(name, tmp_path / "checkpoint")
     expected = pooling.expected(name, folder, INPUTS)
-    for file in folder.glob("tokenizer*"):
-        file.unlink()
+    keep_only_the_vocabulary(folder)
     if name == "nomic":
+        saved = json.loads((folder / "config.json").read_text())
         pooling.as_remote_nomic(folder)
+        checkpoints.edit_config(folder, **saved)  # as released, it has the keys of both
     if name == "distilbert-classifier":  # the converter renames its head only if the labels have names
         checkpoints.edit_config(folder, id2label={0: "no", 1: "maybe", 2: "yes"})
     file = convert(folder, tmp_path / "model.gguf", "--sentence-transformers-dense-modules")
@@ -127,8 +134,7 @@ def test_the_converters_file_of_each_other_family(convert, tmp_path, name):
 
 def test_embedding_gemma_without_its_dense_modules_warns(convert, tmp_path, caplog):
     folder = pooling.save("embedding-gemma", tmp_path / "checkpoint")
-    for file in folder.glob("tokenizer*"):
-        file.unlink()
+    keep_only_the_vocabulary(folder)
     PooledRunner(convert(folder, tmp_path / "model.gguf"), torch.float32)
     assert "has no Dense modules" in caplog.text
 

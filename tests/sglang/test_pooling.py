@@ -181,3 +181,14 @@ def test_a_model_that_embeds_refuses_a_stream_before_it_begins(tiny, tmp_path):
             url = str(client.base_url).replace("/v1/", path)
             with pytest.raises(openai.BadRequestError, match="ATOM generates no text"):
                 client.post(url, cast_to=object, body={"input_ids": [1, 2], "stream": True})
+
+
+@pytest.mark.slow
+def test_the_routes_of_a_classifier_of_tokens(tmp_path):
+    expected = pooling.expected("qwen3-tokens", pooling.save("qwen3-tokens", tmp_path), INPUTS[-1:])
+    with engine(tmp_path, chunked_prefill_size=64, **_WITH_TEXT) as llm:
+        for _ in range(2):  # neither chunks nor a cached prefix may hide a token
+            assert_close(pooled(llm, INPUTS[-1:]).view_as(expected), expected)
+        assert_refused(llm, "classify", "classifier of tokens", input=[2, 3])
+        assert_refused(llm, "rerank", "classifier of tokens", **_PAIR)
+        assert_refused(llm, "embeddings", "gives no embeddings", input=[2, 3])

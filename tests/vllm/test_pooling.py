@@ -161,3 +161,22 @@ def test_the_routes_of_an_embedder_with_settings(tmp_path, name):
             post("/pooling", input=TEXT, task="classify"),
         ]
     assert [answer.status_code for answer in refused] == [400] * len(refused)
+
+
+@pytest.mark.slow
+def test_a_request_outranks_the_setting_that_truncates(tmp_path):
+    flags = (
+        folder := sentences.save("prefix", tmp_path / "model"),
+        "--served-model-name",
+        "model",
+        "--dtype",
+        "float32",
+    )
+    options = {"log": tmp_path / "log", "ready": "Application startup complete", "ATOM_TRUNCATE": "1"}
+    with servers.server("vllm", *flags, **options) as client:
+        answer = client.embeddings.create(model="model", input=[TEXT, LONG_TEXT])
+        assert_close([one.embedding for one in answer.data], sentences.expected("prefix", folder, TEXT, LONG_TEXT))
+        shorter = client.embeddings.create(model="model", input=LONG_TEXT, extra_body={"truncate_prompt_tokens": 5})
+        assert shorter.usage.prompt_tokens == 5
+        body = {"model": "model", "texts": [LONG_TEXT], "truncate": "NONE"}
+        assert httpx.post(str(client.base_url.join("/v2/embed")), json=body).status_code == 400

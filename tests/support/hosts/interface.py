@@ -79,6 +79,10 @@ class Engine(ABC):
         """The labels' logits for each list of token ids."""
 
     @abstractmethod
+    def classify_tokens(self, inputs, loras=None):
+        """The logits [tokens, labels] of each text or list of token ids."""
+
+    @abstractmethod
     def score(self, query, documents):
         """A reranker's score for each document."""
 

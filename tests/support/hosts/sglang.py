@@ -137,6 +137,10 @@ class Engine(interface.Engine):
         answers = self._ask(EmbeddingReqInput(input_ids=inputs, lora_path=loras))
         return torch.tensor([answer["embedding"] for answer in answers]).view(len(inputs), -1)
 
+    def classify_tokens(self, inputs, loras=None):
+        given = {"text" if isinstance(inputs[0], str) else "input_ids": inputs}
+        return [torch.tensor(answer["embedding"]) for answer in self._ask(EmbeddingReqInput(**given, lora_path=loras))]
+
     def score(self, query, documents):
         return [answer["embedding"] for answer in self.native.rerank([[query, text] for text in documents])]
 

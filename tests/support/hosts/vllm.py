@@ -129,6 +129,11 @@ class Engine(interface.Engine):
         )
         return [output.outputs.probs for output in outputs]
 
+    def classify_tokens(self, inputs, loras=None):
+        options = {"pooling_params": PoolingParams(use_activation=False), "lora_request": self._lora_requests(loras)}
+        outputs = self.native.encode(_prompts(inputs), pooling_task="token_classify", use_tqdm=False, **options)
+        return [output.outputs.data for output in outputs]
+
     def score(self, query, documents):
         return [output.outputs.score for output in self.native.score(query, documents, use_tqdm=False)]
 

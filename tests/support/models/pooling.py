@@ -60,7 +60,7 @@ _GEMMA = {
     **_DECODER,
     "use_bidirectional_attention": True,
     "sliding_window": 20,
-    "layer_types": ["sliding_attention", "full_attention"],
+    "num_hidden_layers": 6,  # of which the last has no window
     "query_pre_attn_scalar": 12,
 }
 _DEBERTA = {**_ENCODER, "relative_attention": True, "pos_att_type": ["p2c", "c2p"], "pooler_hidden_size": 72}

@@ -28,7 +28,8 @@ def greedy(llama, tmp_path, prompts, max_tokens):
 def families_named_in(package):
     """But for SGLang's own names for a route, an option or a function, which the plugin treats alike for any model."""
     words = "".join(path.read_text().lower() for path in package.rglob("*.py"))
-    for name in ("is_deepseek_v4_arch", "deepseek_v4_fp4_indexer", "_is_qwen3_reranker_template", "ollama", "philox"):
+    of_models = ("is_deepseek_v4_arch", "deepseek_v4_fp4_indexer", "_is_qwen3_reranker_template", "is_embedding_gemma")
+    for name in (*of_models, "ollama", "philox"):
         words = words.replace(name, "")
     modules = (row.target.partition(":")[0] for row in registry.architectures().values())
     families = {module.removesuffix(".model").rpartition(".")[2] for module in modules}

@@ -166,12 +166,13 @@ def _allow_saved_layer_kinds() -> None:
 
 
 def _allow_remote_encoder(stored: Config | None) -> None:
-    """A host would ask to run the checkpoint's code only to read its config."""
+    """A host would ask to run the checkpoint's code only to read its config. The base class can hold that."""
     row = registry.architectures().get(next(iter(stored.architectures), "")) if stored else None
     if stored and row and registry.Capability.ENCODER in row.capabilities and stored.has("model_type"):
-        from atom_core.hosting import plain_config
+        from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-        plain_config.register(stored.text("model_type"))
+        if stored.text("model_type") not in CONFIG_MAPPING:
+            CONFIG_MAPPING.register(stored.text("model_type"), PreTrainedConfig)
 
 
 def _values(stored: Config | None, hf_config: Any, read_plain: Callable[[], Any] | None) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from atom_core.hosting.refusals import SEND_TOKENS, HostFeature
 from atom_sglang import errors
 from atom_sglang.errors import RequestError
 from atom_sglang.guards import fields, limits, lora
-from atom_sglang.guards.embedding_requests import cuts_inputs
 from atom_sglang.guards.options import LEAVE_OUT
 from atom_sglang.log import logger
 
@@ -98,7 +97,7 @@ def check_prompt(original: Any, manager: Any, obj: Any, input_ids: Any, *args: A
     if is_pooled:
         _check_tokens(input_ids, vocab_size)
         longest = manager.model_config.atom_longest_input
-        if cuts_inputs(manager):
+        if limits.cuts_inputs(manager):
             del input_ids[longest:]  # in place, as SGLang does it. A text has been cut already.
         if len(input_ids) > longest:
             raise RequestError(

@@ -16,8 +16,8 @@ from atom_core.checkpoint.sentence_transformers.pooling import Pooling
 from atom_core.hosting import patching, releases
 from atom_core.hosting.patching import Patch
 from atom_core.hosting.texts import NO_CHATS, Encoded, TextEncoder
-from atom_core.settings import Settings
 from atom_sglang.errors import RequestError
+from atom_sglang.guards import limits
 
 _FRONT = "sglang.srt.managers.tokenizer_manager:TokenizerManager"
 _OPENAI = "sglang.srt.entrypoints.openai"
@@ -48,11 +48,6 @@ def _encoder(manager: Any) -> TextEncoder:
 def _require_embedder(manager: Any) -> None:
     if (pooling := _pooling(manager)) and pooling.num_labels:
         raise RequestError("ATOM is serving a classifier, which gives no embeddings. Ask /classify for its scores.")
-
-
-def cuts_inputs(manager: Any) -> bool:
-    """Whether an input that is too long is cut, unless its request says otherwise."""
-    return bool(manager.allow_auto_truncate) or Settings.from_environment().truncate
 
 
 def _require_classifier(manager: Any, of_whole_inputs: bool = True) -> None:
@@ -126,7 +121,7 @@ def _texts_of(manager: Any, obj: Any) -> list[str]:
 
 def _encode(manager: Any, obj: Any, texts: list[str], prompt: str | None = None) -> Encoded:
     """An input that is too long is refused, unless the user or the request has it cut."""
-    cut = getattr(obj, "embedding_truncate", None) or ("END" if cuts_inputs(manager) else "NONE")
+    cut = getattr(obj, "embedding_truncate", None) or ("END" if limits.cuts_inputs(manager) else "NONE")
     longest = manager.model_config.atom_longest_input
     max_length = min(longest, getattr(obj, "embedding_max_tokens", None) or longest)
     try:

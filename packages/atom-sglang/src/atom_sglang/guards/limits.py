@@ -5,6 +5,7 @@ from typing import Any
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from atom_core.hosting.limits import begin_request, count_prompt, max_new_tokens
+from atom_core.settings import Settings
 from atom_sglang.errors import RequestError
 
 # Each is a request of its own in three processes, however short it is.
@@ -44,3 +45,8 @@ def add_prompt(prompt: Any, length: int, manager: Any) -> None:
     if excess := count_prompt(tokens=length + new_tokens, logprobs=numbers, samples=sampling.get("n", 1)):
         note = " Each number of a hidden state counts as a logprob." if prompt.return_hidden_states else ""
         raise RequestError(excess + note)
+
+
+def cuts_inputs(manager: Any) -> bool:
+    """Whether an input to pool that is too long is cut, unless its request says otherwise."""
+    return bool(manager.allow_auto_truncate) or Settings.from_environment().truncate

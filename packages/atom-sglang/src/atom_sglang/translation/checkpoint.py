@@ -92,6 +92,7 @@ def model_config(server_args: Any, **options: Any) -> Any:
     config.atom_on_transformers = model.on_transformers
     config.atom_length_rule = model.length_rule
     config.model_impl = "auto"  # "transformers" means the core's Transformers back end, and not SGLang's
+    config.is_embedding_gemma = False  # by this SGLang would choose its own model, whatever the architecture
     _describe_caches(config, cache_specs(model), model.context.groups.tp.size)
     if model.lacks_vision_encoder:
         config.is_multimodal = config.is_image_understandable_model = False
