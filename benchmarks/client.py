@@ -3,6 +3,7 @@
 import json
 import math
 import time
+from base64 import b64decode
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import httpx
+import numpy as np
 from tokenizers import Tokenizer
 
 from atom_core.checkpoint.files import locate
@@ -57,8 +59,9 @@ class Answer:
 class Client:
     """Of a server on loopback."""
 
-    def __init__(self, port: int, tokenizer: Tokenizer) -> None:
+    def __init__(self, port: int, tokenizer: Tokenizer, embeds: bool = False) -> None:
         self._tokenizer = tokenizer
+        self._embeds = embeds
         self._http = httpx.Client(
             base_url=f"http://127.0.0.1:{port}/v1",
             timeout=_TIMEOUT_SECONDS,
@@ -74,15 +77,24 @@ class Client:
         self._http.close()
 
     def answers(self) -> bool:
-        """Whether the server has started, and gives a token."""
+        """Whether the server has started, and gives a token or an embedding."""
         try:
-            response = self._http.post("completions", json={"prompt": "Hello", "max_tokens": 1})
+            if self._embeds:
+                response = self._http.post("embeddings", json={"input": "Hello"})
+            else:
+                response = self._http.post("completions", json={"prompt": "Hello", "max_tokens": 1})
         except httpx.ConnectError:
             return False
         if response.status_code == httpx.codes.SERVICE_UNAVAILABLE:
             return False
         _require_success(response)
         return True
+
+    def embed(self, texts: Sequence[str]) -> np.ndarray:
+        """In one request. It asks for base64, as OpenAI's client does."""
+        response = self._http.post("embeddings", json={"input": texts, "encoding_format": "base64"})
+        _require_success(response)
+        return np.stack([np.frombuffer(b64decode(one["embedding"]), np.float32) for one in response.json()["data"]])
 
     def stream(self, request: Request) -> Answer:
         route = "chat/completions" if "messages" in request else "completions"

@@ -1,44 +1,92 @@
-"""A thousand sentences through all-MiniLM-L6-v2: in vLLM, beside sentence-transformers and ONNX Runtime."""
+"""Real sentences through an embedder: ATOM behind each host's HTTP server, beside peers that run as libraries."""
 
 import argparse
 import sys
+import time
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 
 from atom_core.machine import usable_cores
-from benchmarks.embedder import PROGRAMS, SENTENCES
+from benchmarks import servers
+from benchmarks.client import load_tokenizer
+from benchmarks.embedder import MAX_TOKENS, PEERS, SENTENCES
 from benchmarks.processes import answering
 from benchmarks.workload import cell
 
-_OURS, _REFERENCE, *_ = PROGRAMS
+_REFERENCE, *_ = PEERS
+_FORMATS = {"": [], ", int8": ["ATOM_QUANTIZE=int8"]}
+
+Round = Callable[[int], Sequence[Any]]
+"""Embeds that many sentences, and gives the seconds and the embeddings."""
+
+
+def _commands(model: str, sglang_python: Path | None) -> dict[str, servers.Command]:
+    """Each host with its default flags, on the checkpoint's own weights and on weights that are rounded on load."""
+    hosts: dict[str, servers.Command] = {"vllm": [Path(sys.executable).with_name("vllm"), "serve", model]}
+    if sglang_python:
+        hosts["sglang"] = [sglang_python.absolute().with_name("sglang"), "serve", "--model-path", model]
+    return {
+        servers.HOSTS[host] + label: ["env", "ATOM_TRUNCATE=1", *variables, *command]
+        for host, command in hosts.items()
+        for label, variables in _FORMATS.items()
+    }
+
+
+def _over_http(server: servers.Server, count: int) -> tuple[float, np.ndarray]:
+    """All in one request, as LangChain sends up to a thousand."""
+    with server.turn() as client:
+        start = time.perf_counter()
+        embeddings = client.embed(SENTENCES[:count])
+        return time.perf_counter() - start, embeddings
+
+
+def _in_process(ask: Callable[[str], Any], count: int) -> Any:
+    return ask(str(count))
+
+
+def _compare(model: str, arguments: argparse.Namespace) -> None:
+    with ExitStack() as stack:
+        programs: dict[str, Round] = {}
+        for peer in dict.fromkeys([_REFERENCE, *arguments.against]):
+            ask = stack.enter_context(answering(arguments.peers, "benchmarks.embedder", peer, model, usable_cores()))
+            programs[peer] = partial(_in_process, ask)
+        commands = _commands(model, arguments.sglang)
+        for name, server in stack.enter_context(servers.running(commands, load_tokenizer(model), embeds=True)).items():
+            programs[name] = partial(_over_http, server)
+        # This also warms them up.
+        embeddings = {name: np.array(run(arguments.sentences)[1]) for name, run in programs.items()}
+        rates: dict[str, list[float]] = {name: [] for name in programs}
+        for _ in range(arguments.rounds):
+            for name, run in programs.items():
+                seconds, _ = run(arguments.sentences)
+                rates[name].append(arguments.sentences / seconds)
+
+    print(f"\n| {model} | Sentences/s | Over {_REFERENCE} | Lowest cosine to float32 |\n|---|--:|--:|--:|")
+    for name, own in rates.items():
+        cosine = np.sum(embeddings[name] * embeddings[_REFERENCE], axis=1).min()
+        print(f"| {name} | {cell(own)} | {median(own) / median(rates[_REFERENCE]):.2f} | {cosine:.5f} |", flush=True)
 
 
 def main() -> None:
-    """Prints the table."""
+    """Prints a table for each model."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", type=Path, required=True, help="the Python of an environment that has both")
+    parser.add_argument(
+        "--peers", type=Path, required=True, help="the Python of an environment that has them, and onnx"
+    )
+    parser.add_argument("--against", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--sglang", type=Path, help="the Python of SGLang's environment")
+    parser.add_argument("--models", nargs="+", choices=MAX_TOKENS, default=list(MAX_TOKENS))
+    parser.add_argument("--sentences", type=int, choices=range(1, len(SENTENCES) + 1), default=1000, metavar="N")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    rates: dict[str, list[float]] = {program: [] for program in PROGRAMS}
-    embeddings = {}
-    with ExitStack() as stack:
-        askers = {}
-        for program in PROGRAMS:
-            python = sys.executable if program == _OURS else arguments.peers
-            askers[program] = stack.enter_context(answering(python, "benchmarks.embedder", program, usable_cores()))
-            _, embeddings[program] = askers[program]("")  # also to warm up
-        for _ in range(arguments.rounds):
-            for program, ask in askers.items():
-                seconds, _ = ask("")
-                rates[program].append(len(SENTENCES) / seconds)
-
-    print(f"| Program | Sentences/s | ATOM over it | Largest difference from {_REFERENCE} |\n|---|--:|--:|--:|")
-    for program, own in rates.items():
-        difference = np.abs(np.subtract(embeddings[program], embeddings[_REFERENCE])).max()
-        print(f"| {program} | {cell(own)} | {median(rates[_OURS]) / median(own):.2f} | {difference:.1e} |")
+    for model in arguments.models:
+        _compare(model, arguments)
 
 
 if __name__ == "__main__":

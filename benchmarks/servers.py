@@ -122,11 +122,11 @@ class Server:
 
 
 @contextmanager
-def _launched(command: Command, tokenizer: Tokenizer) -> Iterator[Server]:
+def _launched(command: Command, tokenizer: Tokenizer, embeds: bool) -> Iterator[Server]:
     port = free_port()
     words = [str(word) for word in (*command, "--host", "127.0.0.1", "--port", port)]
     # ik_llama.cpp leaves a log wherever it runs.
-    with tempfile.TemporaryDirectory() as folder, Client(port, tokenizer) as client:
+    with tempfile.TemporaryDirectory() as folder, Client(port, tokenizer, embeds) as client:
         log = Path(folder, "output")
         with log.open("w") as output:
             process = subprocess.Popen(
@@ -141,9 +141,9 @@ def _launched(command: Command, tokenizer: Tokenizer) -> Iterator[Server]:
 
 
 @contextmanager
-def running(commands: Mapping[str, Command], tokenizer: Tokenizer) -> Iterator[dict[str, Server]]:
+def running(commands: Mapping[str, Command], tokenizer: Tokenizer, embeds: bool = False) -> Iterator[dict[str, Server]]:
     """Starts the servers one after another. They end with the block, even if this process is told to terminate."""
     with ExitStack() as stack:
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
         stack.callback(signal.signal, signal.SIGTERM, previous)
-        yield {name: stack.enter_context(_launched(command, tokenizer)) for name, command in commands.items()}
+        yield {name: stack.enter_context(_launched(command, tokenizer, embeds)) for name, command in commands.items()}
