@@ -31,6 +31,7 @@ def families_named_in(package):
     of_models = ("is_deepseek_v4_arch", "deepseek_v4_fp4_indexer", "_is_qwen3_reranker_template", "is_embedding_gemma")
     for name in (*of_models, "ollama", "philox"):
         words = words.replace(name, "")
-    modules = (row.target.partition(":")[0] for row in registry.architectures().values())
+    rows = (row for row in registry.architectures().values() if registry.Capability.GENERAL not in row.capabilities)
+    modules = (row.target.partition(":")[0] for row in rows)
     families = {module.removesuffix(".model").rpartition(".")[2] for module in modules}
     return [family for family in {*families, "gptoss", "forcausallm"} if family in words]
