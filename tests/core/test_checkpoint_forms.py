@@ -12,7 +12,7 @@ from atom_core.backbone import Backbone
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import plan_load
 from atom_core.errors import NoVisionEncoderError
-from tests.support.models import checkpoints, quantization, reference
+from tests.support.models import checkpoints, images, quantization, reference
 from tests.support.models.checkpoints import ONE_OF_EACH_FAMILY, edit_config, edit_tensors, prompt
 
 TOKENS = prompt(30)
@@ -76,10 +76,7 @@ def test_a_vision_encoder_under_transformers_own_names(tiny, tmp_path, name):
     embeddings = []
     for folder in (tiny(name), tmp_path):
         (plan := planned(folder)).bind(torch.device("cpu"))
-        vision_encoder = plan.model.vision_encoder
-        crop = vision_encoder.geometry.crop_shape
-        pixels = torch.randn((1, *crop) if crop else (24, *vision_encoder.shape.patch), generator=torch.manual_seed(0))
-        embeddings += vision_encoder(pixels, torch.tensor([1] if crop else [[1, 4, 6]]))
+        embeddings.append(images.embeddings_of(plan.model.vision_encoder))
     torch.testing.assert_close(*embeddings)
 
 

@@ -18,6 +18,7 @@ from tests.support.core.gguf_damage import assert_loads_or_is_refused, damaged, 
 from tests.support.core.logits import TOKENS, assert_logits
 from tests.support.models import checkpoints, gguf_files, gguf_seeing, images, reference
 from tests.support.models.gguf_files import write
+from tests.support.models.images import embeddings_of
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 
@@ -25,13 +26,6 @@ pytestmark = pytest.mark.usefixtures("own_cache")
 @pytest.fixture(scope="module")
 def model():
     return checkpoints.random_model("qwen3.5")
-
-
-def embeddings_of(vision_encoder):
-    crop = vision_encoder.geometry.crop_shape
-    pixels = torch.randn((1, *crop) if crop else (24, *vision_encoder.shape.patch), generator=torch.manual_seed(0))
-    with torch.inference_mode():
-        return vision_encoder(pixels, torch.tensor([1] if crop else [[1, 4, 6]]))[0]
 
 
 def assert_sees_as(file, folder):

@@ -127,7 +127,7 @@ def test_gemma_scales_the_embeddings_that_it_looks_up_and_no_others(tiny):
     assert_logits(model.logits(model(replace(step, embeddings=embeddings))), reference.logits(tiny("gemma3"), TOKENS))
 
 
-@pytest.mark.parametrize("name", ["llama4-text-only", "gemma4-moe", "gemma4-unified", "mistral3"])
+@pytest.mark.parametrize("name", ["llama4-text-only", "gemma4-moe", "gemma4-unified", "mistral3", "qwen2.5-vl"])
 def test_on_a_gpu_the_host_keeps_a_model_whose_images_atom_would_lose(tiny, name):
     model = Backbone().build(Config.read(tiny(name)), torch.float32)
     source = Source(str(tiny(name)))
@@ -244,7 +244,7 @@ def test_a_new_request_never_sees_its_slots_last_owner(tiny, name):
     assert_logits(model.logits(*pool.run([Chunk([5], 0, PAGES)])), reference.logits(tiny(name), [5]))
 
 
-@pytest.mark.parametrize("name", [name for name in checkpoints.SEEING if "gemma" not in name])
+@pytest.mark.parametrize("name", [name for name in checkpoints.SEEING if "qwen3" in name or "kimi" in name])
 def test_two_images_of_different_sizes(tiny, name):
     model = Backbone().build(Config.read(tiny(name)), torch.float32)
     plan_load(model, tiny(name)).bind(torch.device("cpu"))

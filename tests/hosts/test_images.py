@@ -1,7 +1,10 @@
 """Models that see, on one engine each."""
 
 import pytest
+import torch
+from transformers import AutoProcessor
 
+from benchmarks import images as smolvlm
 from tests.support.hosts import HOST, host, per_host
 from tests.support.hosts.answers import (
     PROMPTS,
@@ -12,6 +15,7 @@ from tests.support.marks import slow_except
 from tests.support.models import (
     checkpoints,
     images,
+    reference,
 )
 
 
@@ -29,7 +33,7 @@ class TestOneEngine:
     def llm(tiny, tmp_path_factory, name):
         folder = images.save(tiny(name), tmp_path_factory.mktemp("images"))
         steps = per_host(vllm={"step_tokens": 256, "page_size": 16}, sglang={"step_tokens": 16})
-        switch = {} if name in _FIRST else {"enable_multimodal": True}
+        switch = {"enable_multimodal": True} if name in ("gemma3-with-vision", "gemma4-moe-with-vision") else {}
         with host.engine(folder, tokenizer=True, trust_remote_code=True, **steps, sglang=switch) as llm:
             yield llm
 
@@ -46,6 +50,12 @@ class TestOneEngine:
         for pictures in (images.PICTURES[1:], images.PICTURES):
             output = llm.chat(images.messages(map(images.url, pictures)), 8)
             assert_chat(output, *images.greedy(tiny(name), pictures, 8))
+        if HOST == "sglang" and name in checkpoints.WITH_PROCESSOR:
+            one_place = llm.native.tokenizer_manager.tokenizer.apply_chat_template(
+                images.messages([""]), tokenize=False
+            )
+            with pytest.raises(ValueError, match="2 images for 1 places"):
+                llm.native.generate(one_place, {"max_new_tokens": 1}, image_data=list(map(images.url, images.PICTURES)))
 
     @pytest.mark.only_on("vllm")
     @serving("qwen3.5")
@@ -96,3 +106,25 @@ class TestOneEngine:
         for values in answered:
             assert len(ask(values)["output_ids"]) == 2
         assert_tokens(llm, tiny(name), PROMPTS[1:2], 4)
+
+
+@pytest.mark.slow
+@pytest.mark.heavy
+def test_the_real_smolvlm_describes_a_drawing_as_transformers_does(tmp_path):
+    url = smolvlm.drawing()
+    processor = AutoProcessor.from_pretrained(smolvlm.MODEL)
+    inputs = smolvlm.inputs_about(processor, url)
+    with torch.inference_mode():
+        output = reference.load(smolvlm.MODEL).generate(**inputs, max_new_tokens=24, do_sample=False)
+    reference.load.cache_clear()
+    expected = processor.decode(output[0, inputs.input_ids.numel() :], skip_special_tokens=True)
+    assert "blue" in expected.lower()
+
+    cache = per_host(vllm=("--kv-cache-memory-bytes", 512 << 20), sglang=("--max-total-tokens", 8192))
+    with host.server(smolvlm.MODEL, "--dtype", "float32", *cache, log=tmp_path / "log") as client:
+        for _ in range(2):  # the second time from the prefix cache
+            answer = client.chat.completions.create(
+                model=smolvlm.MODEL, messages=smolvlm.chat_about(url), max_tokens=24, temperature=0
+            )
+            assert answer.choices[0].message.content.strip() == expected.strip()
+            assert answer.usage.prompt_tokens == inputs.input_ids.numel()

@@ -140,6 +140,66 @@ _UNSEEN = {
     "MiniMaxM3VL": {"vision_config": _SMALL_VIT, "projector_hidden_size": 24},
     "Mistral3": {"vision_config": {**_SMALL_VIT, "head_dim": 24}, "tie_word_embeddings": False},
 }
+_GEMMA4_VIT = {
+    **_UNSEEN["Gemma4"]["vision_config"],
+    "num_hidden_layers": 2,
+    "head_dim": 24,
+    "position_embedding_size": 128,
+    "default_output_length": 70,
+}
+_GEMMA4_MARKS = {
+    "image_token_id": IMAGE,
+    "video_token_id": VIDEO,
+    "boi_token_id": IMAGE_START,
+    "eoi_token_id": IMAGE_END,
+}
+# By the tiny model's name: all but the `text_config` of those whose prompts their own processor in transformers writes.
+WITH_PROCESSOR = {
+    "smolvlm": {
+        # As in the larger released models, a tile ends in part of a patch, and its side is no power of two.
+        "vision_config": {**_SMALL_VIT, "num_hidden_layers": 2, "patch_size": 2, "image_size": 55},
+        "scale_factor": 9,
+        "image_token_id": IMAGE,
+        "pad_token_id": None,
+    },
+    "qwen2-vl": {
+        "vision_config": {
+            "patch_size": 4,
+            "embed_dim": 48,
+            "mlp_ratio": 2,
+            "depth": 3,
+            "num_heads": 2,
+            "hidden_size": 72,
+        },
+        **_MARKS,
+    },
+    "qwen2.5-vl": {
+        "vision_config": {
+            **_VIT,
+            "depth": 4,
+            "num_heads": 2,
+            "out_hidden_size": 72,
+            "window_size": 16,
+            "fullatt_block_indexes": [1, 3],
+        },
+        **_MARKS,
+    },
+    "mistral3-with-vision": {
+        "vision_config": {**_SMALL_VIT, "num_hidden_layers": 3, "image_size": 32, "head_dim": 24, "hidden_act": "gelu"},
+        "image_token_index": IMAGE,
+        "tie_word_embeddings": False,
+    },
+    "gemma4-with-vision": {
+        "vision_config": {**_GEMMA4_VIT, "use_clipped_linears": True},
+        "tie_word_embeddings": False,
+        **_GEMMA4_MARKS,
+    },
+    "gemma4-moe-with-vision": {
+        "vision_config": {**_GEMMA4_VIT, "standardize": True},
+        "tie_word_embeddings": False,
+        **_GEMMA4_MARKS,
+    },
+}
 _TWO_KINDS = {"sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 32}
 _GEMMA = {**_TWO_KINDS, "query_pre_attn_scalar": 20, "tie_word_embeddings": False}
 
@@ -187,6 +247,11 @@ _V4 = {
 
 
 _VL = _rope("default", mrope_section=[6, 5, 5], mrope_interleaved=True) | {"num_hidden_layers": 4}
+_QWEN2_VL = {
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+    "rope_parameters": _rope("default", mrope_section=[2, 6, 4])["rope_parameters"],
+}
 _GEMMA4 = {
     **_TWO_KINDS,
     **_rope_by_kind(40.0, rope_type="proportional", partial_rotary_factor=0.25),
@@ -297,6 +362,8 @@ TINY = {
     "ministral3": Tiny("Ministral3", _MINISTRAL3),
     "mistral3": Tiny("Mistral3", {"model_type": "mistral", "sliding_window": None}),
     "mistral3-of-ministral3": Tiny("Mistral3", {"model_type": "ministral3", **_MINISTRAL3}),
+    "mistral3-with-vision": Tiny("Mistral3", {"model_type": "ministral3", **_MINISTRAL3}),
+    "smolvlm": Tiny("Idefics3", {}),
     "smollm3": Tiny("SmolLM3", {"no_rope_layer_interval": 2, "tie_word_embeddings": False}),
     "smollm3-windows": Tiny("SmolLM3", {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 11}),
     "phi3": Tiny("Phi3", {"sliding_window": 11, "num_hidden_layers": 3}),
@@ -309,6 +376,10 @@ TINY = {
     "gemma3-with-vision": Tiny("Gemma3", _GEMMA3),
     "gemma4": Tiny("Gemma4Text", _GEMMA4_SMALL, one_stage=True),
     "gemma4-moe": Tiny("Gemma4", _GEMMA4_MOE),
+    "gemma4-with-vision": Tiny(
+        "Gemma4", {**_GEMMA4_SMALL, "vocab_size_per_layer_input": VOCABULARY + 4, "pad_token_id": VIDEO}, one_stage=True
+    ),
+    "gemma4-moe-with-vision": Tiny("Gemma4", {**_GEMMA4_MOE, "use_bidirectional_attention": "vision"}),
     "gemma4-unified": Tiny(
         "Gemma4Unified", {**_GEMMA4, "pad_token_id": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
     ),
@@ -316,6 +387,8 @@ TINY = {
     "llama4-text-only": Tiny(
         "Llama4", {**_LLAMA4, "use_qk_norm": False, "interleave_moe_layer_step": 2}, cpu_only=True
     ),
+    "qwen2-vl": Tiny("Qwen2VL", _QWEN2_VL),
+    "qwen2.5-vl": Tiny("Qwen2_5_VL", _QWEN2_VL),
     "qwen3-vl": Tiny("Qwen3VL", _VL),
     "qwen3-vl-moe": Tiny("Qwen3VLMoe", {**_QWEN_MOE, **_VL}),
     "minimax-m3": Tiny("MiniMaxM3VLText", _M3, cpu_only=True),
@@ -374,20 +447,18 @@ ONE_OF_EACH_FAMILY = list({tiny.family: name for name, tiny in reversed(TINY.ite
 HYBRIDS = [name for name, tiny in TINY.items() if tiny.options.keys() & {"linear_num_key_heads", "linear_attn_config"}]
 ONE_STAGE = [name for name, tiny in TINY.items() if tiny.one_stage]
 CPU_ONLY = [name for name, tiny in TINY.items() if tiny.cpu_only]
-SEEING = [name for name, tiny in TINY.items() if tiny.family in _VISION]
+SEEING = [name for name, tiny in TINY.items() if tiny.family in _VISION or name in WITH_PROCESSOR]
 # These need no other kind of cache, but hosts go by an architecture's name too.
 SLOW_IN_HOSTS = [
     pytest.param(name, marks=pytest.mark.slow)
     for name in (
         "gemma3",
         "gemma4",
-        "gemma4-moe",
         "gemma4-unified",
         "llama4",
         "llama4-text-only",
         "minimax-m3",
         "minimax-m3-text-only",
-        "mistral3-of-ministral3",
         "glm4-moe-lite",
         "gemma2",
         "olmo3",
@@ -425,7 +496,13 @@ def random_model(name, **changes):
     torch.manual_seed(0)
     values = {**COMMON, **json.loads(json.dumps(options)), **changes}
     auto = transformers.AutoModelForCausalLM
-    if family in _VISION:
+    if name in WITH_PROCESSOR:
+        values = {
+            "text_config": values | {"vocab_size": VOCABULARY + 4},
+            **json.loads(json.dumps(WITH_PROCESSOR[name])),
+        }
+        auto = transformers.AutoModelForImageTextToText
+    elif family in _VISION:
         values = {
             "text_config": values | {"vocab_size": VOCABULARY + 4},
             **json.loads(json.dumps(_VISION[family])),
@@ -440,13 +517,15 @@ def random_model(name, **changes):
     for parameter_name, parameter in model.state_dict().items():
         if not parameter.is_floating_point():
             parameter.copy_(torch.rand(len(parameter), options["n_routed_experts"]).topk(parameter.shape[1]).indices)
+        elif parameter_name.endswith(("put_min", "put_max")):  # bounds that bind
+            parameter.uniform_(1, 2).mul_(-1 if parameter_name.endswith("min") else 1)
         elif re.search(r"norm|\.ln_|scalar|scale$", parameter_name):
             parameter.uniform_(0.5, 1.5).sub_(int(_is_stored_less_one(family, parameter_name)))
             if family.startswith("Gemma4") and "k_norm" in parameter_name:
                 parameter.mul_(0.2)  # it stands in for the scale of the scores
         else:
             parameter.normal_(0, 0.3 if parameter.ndim == 1 else 0.12)
-    if family in _VISION:
+    if name in SEEING:
         # An answer with an image's mark in it would be read back as having an image.
         model.lm_head.weight.data[VOCABULARY:] = 0
     return model.eval()
@@ -478,7 +557,9 @@ def shard(folder):
 
 def drop_vision_encoder(folder):
     def drop(tensors):
-        for key in [key for key in tensors if any(part in key for part in ("visual", "vision", "_projector"))]:
+        for key in [
+            key for key in tensors if any(part in key for part in ("visual", "vision", "_projector", "connector"))
+        ]:
             del tensors[key]
 
     edit_tensors(folder, drop)

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import shutil
 
 import gguf
 import torch
@@ -158,22 +159,41 @@ def converted(convert, tiny_folder, root, *mmproj_flags):
     folder = checkpoints.copy(tiny_folder, root)
     normalization = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     crops = {"image_seq_length": checkpoints.GEMMA_IMAGE_TOKENS}
-    (folder / "preprocessor_config.json").write_text(json.dumps(normalization | crops))
+    tiles = {"size": {"longest_edge": 110}} if "smolvlm" in tiny_folder.name else {}
+    (folder / "preprocessor_config.json").write_text(json.dumps(normalization | crops | tiles))
     checkpoints.edit_tensors(folder, functools.partial(_as_released, tiny_folder.name))
     if "gemma" in tiny_folder.name:  # the converter counts the tokens
         tokens = {"model": {"vocab": list(range(checkpoints.VOCABULARY + 4))}, "added_tokens": []}
         (folder / "tokenizer.json").write_text(json.dumps(tokens))
-    convert(folder, root / "mmproj.gguf", "--mmproj", *mmproj_flags)
+    mmproj_file = convert(_for_mmproj(folder, tiny_folder.name), root / "mmproj.gguf", "--mmproj", *mmproj_flags)
+    if tiny_folder.name == "qwen2.5-vl":  # the converter leaves out the window, since all released ones have the same
+        metadata, tensors = gguf_files.contents_of(mmproj_file)
+        window = checkpoints.WITH_PROCESSOR[tiny_folder.name]["vision_config"]["window_size"]
+        gguf_files.write(mmproj_file, metadata | {"clip.vision.window_size": window}, tensors)
+    if tiny_folder.name == "smolvlm":  # the converter goes by this name, which the released configs have
+        text = json.loads((folder / "config.json").read_text())["text_config"]
+        checkpoints.edit_config(folder, text_config=text | {"architectures": ["VLlama3ForCausalLM"]})
     file = convert(folder, root / "model.gguf", *["--no-mtp"] * ("3.5" in tiny_folder.name))
     metadata, tensors = gguf_files.contents_of(file)
     return gguf_files.write(file, metadata | vocabulary(tiny_folder.name), tensors)
+
+
+def _for_mmproj(folder, family):
+    """The converter looks up one of Mistral's tokens, and expects Gemma 4's embeddings to be tied."""
+    folder = shutil.copytree(folder, folder.with_name("for-mmproj"))
+    if "mistral3" in family:
+        marks = {"added_tokens_decoder": {checkpoints.IMAGE_START: {"content": "[IMG_BREAK]"}}}
+        (folder / "tokenizer_config.json").write_text(json.dumps(marks))
+    if "gemma4" in family:
+        checkpoints.edit_tensors(folder, lambda tensors: tensors.pop("lm_head.weight"))
+    return folder
 
 
 def _as_released(family, tensors):
     for name, tensor in list(tensors.items()):
         if "mm_input_projection" in name:  # the converter always rounds it
             tensors[name] = tensor.half().float()
-        elif name.startswith("vision_tower.") and "vision_model" not in name:
+        elif name.startswith("vision_tower.") and "vision_model" not in name and "gemma3" in family:
             tensors[name.replace("vision_tower.", "vision_tower.vision_model.")] = tensors.pop(name)
         elif name.endswith(("experts.gate_up_proj", "experts.down_proj")) and "vl" in family:
             tensors[name] = tensor.mT.contiguous()

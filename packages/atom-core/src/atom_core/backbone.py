@@ -78,7 +78,7 @@ class Backbone:
             groups = amd.with_aiter(groups, device)
         if self.device and device.type == "cpu":
             groups = shared_memory.with_channel(groups, kernels.channel_bytes(groups.tp.size))
-        images = self.images and registry.Capability.MULTIMODAL in row.capabilities
+        images = self.images and not self.pools and registry.Capability.MULTIMODAL in row.capabilities
         cache_dtype = FP8 if self.fp8_cache else dtype
         context = Context(
             kernels,
@@ -102,7 +102,7 @@ class Backbone:
     def _task(self, row: registry.Architecture) -> "Task":
         if not (self.pools or row.only_pools):
             return "generate"
-        if row.capabilities & (registry.Capability.HYBRID | registry.Capability.MULTIMODAL):
+        if row.capabilities & registry.Capability.HYBRID:
             raise UnsupportedError(f"ATOM does not pool the hidden states of {row.name}. It only generates with that.")
         if registry.Capability.TOKEN_CLASSIFIER in row.capabilities:
             return "token_classify"

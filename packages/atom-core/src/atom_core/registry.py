@@ -42,12 +42,14 @@ class Capability(Flag):
 class HostKeys(NamedTuple):
     """The names under which hosts, and their image processors, keep an architecture's traits."""
 
-    image_grid: str = "image_grid_thw"
-    """The processor's output that holds each image's frames, height and width in patches, or its number of crops."""
+    image_grid: str | tuple[str, ...] = "image_grid_thw"
+    """The processor's output that is an image's grid, as `ImageGeometry` has it. Hosts may differ in its name."""
     indexer: str = "index_topk"
     """The config key from which a host infers sparse attention."""
     attention_interval: str = "full_attention_interval"
     """The config key by which a host places attention layers among recurrent ones."""
+    has_tiles: bool = False
+    """Whether transformers' processor gives crops with text between them, which is all that a host needs."""
 
 
 _USUAL_KEYS = HostKeys()
@@ -143,6 +145,8 @@ _BY_TOKEN = Capability.TOKEN_CLASSIFIER
 _M3 = "MiniMaxM3ForCausalLM"
 _KIMI = "KimiK25ForConditionalGeneration"
 _KIMI_KEYS = HostKeys(image_grid="grid_thws")
+_GEMMA4_KEYS = HostKeys(image_grid=("image_position_ids", "pixel_position_ids"))
+_TILE_KEYS = HostKeys(image_grid="num_patches", has_tiles=True)
 TRANSFORMERS_BACKEND = Architecture(
     "AnyOtherForCausalLM", "atom_core.transformers_backend.model:TransformersModel", Capability.GENERAL
 )
@@ -162,7 +166,7 @@ _BUILT_IN = (
     _row("MistralForCausalLM", "mistral:Mistral"),
     _row("MinistralForCausalLM", "mistral:Mistral"),
     _row("Ministral3ForCausalLM", "mistral:Ministral3", gguf=_gguf("mistral3", "mistral:GGUF")),
-    _row("Mistral3ForConditionalGeneration", "mistral:Mistral3", alias="Ministral3ForCausalLM"),
+    _row("Mistral3ForConditionalGeneration", "mistral:Mistral3", _IMAGES, host_keys=HostKeys("image_sizes")),
     _row("Qwen2ForCausalLM", "qwen:Qwen2", gguf=_gguf("qwen2", "qwen:QWEN2_GGUF")),
     _row("Qwen3ForCausalLM", "qwen:Qwen3", gguf=_gguf("qwen3", "qwen:QWEN3_GGUF")),
     _row("GraniteForCausalLM", "granite:Granite", gguf=_gguf("granite", "granite:GGUF")),
@@ -179,9 +183,18 @@ _BUILT_IN = (
         host_keys=HostKeys(image_grid="num_patches"),
     ),
     _row("Gemma4ForCausalLM", "gemma4.model:Gemma4", _MOE, gguf=_gguf("gemma4", "gemma4.gguf:GGUF")),
-    _row("Gemma4ForConditionalGeneration", "gemma4.model:Gemma4TextOnly", _MOE, alias="Gemma4ForCausalLM"),
+    _row("Gemma4ForConditionalGeneration", "gemma4.model:Gemma4WithVision", _MOE | _IMAGES, host_keys=_GEMMA4_KEYS),
     _row("Gemma4UnifiedForCausalLM", "gemma4.model:Gemma4Unified", alias="Gemma4ForCausalLM"),
     _row("Gemma4UnifiedForConditionalGeneration", "gemma4.model:Gemma4UnifiedTextOnly", alias="Gemma4ForCausalLM"),
+    _row("Idefics3ForConditionalGeneration", "smolvlm.model:SmolVLM", _IMAGES, host_keys=_TILE_KEYS),
+    _row("SmolVLMForConditionalGeneration", "smolvlm.model:SmolVLM", _IMAGES, host_keys=_TILE_KEYS),
+    _row(
+        "Qwen2VLForConditionalGeneration",
+        "qwen_vl.model:Qwen2VL",
+        _IMAGES,
+        gguf=_gguf("qwen2vl", "qwen_vl.gguf:QWEN2_GGUF"),
+    ),
+    _row("Qwen2_5_VLForConditionalGeneration", "qwen_vl.model:Qwen25VL", _IMAGES),
     _row(
         "Qwen3VLForConditionalGeneration", "qwen_vl.model:Qwen3VL", _IMAGES, gguf=_gguf("qwen3vl", "qwen_vl.gguf:GGUF")
     ),

@@ -9,6 +9,7 @@ from atom_sglang.names import NAME, SERVING
 def offer_models() -> None:
     """Read once, when SGLang's registry is imported. It also spares importing SGLang's own models."""
     os.environ["SGLANG_EXTERNAL_MODEL_PACKAGE"] = "atom_sglang.models"
+    os.environ.setdefault("SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE", "atom_sglang.processors")
 
 
 @functools.cache

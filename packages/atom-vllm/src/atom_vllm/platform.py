@@ -29,6 +29,8 @@ class AtomCpuPlatform(Platform):
         patches.apply_to_config()
         if (media := compat.option(vllm_config, "model_config.multimodal_config")) is not None:
             refusals.restrict_media(media)
+            if vllm_config.model_config.runner_type == "pooling":  # ATOM embeds only text
+                media.language_model_only = True
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
         # It hides the scheduler behind a device's work, and here there is no device to hide behind.

@@ -129,6 +129,8 @@ def _with_images(model: LanguageModel, step: Step, work: Sequence[Work]) -> Step
     if of_images is not None:
         deepstack = of_images.new_zeros(len(embeddings), *of_images.shape[1:])
         deepstack[places] = of_images
+    if model.token_under_images is not None:
+        step = replace(step, token_ids=step.token_ids.index_fill(0, torch.tensor(places), model.token_under_images))
     return replace(step, embeddings=embeddings, deepstack=deepstack)
 
 

@@ -10,7 +10,8 @@ from atom_core.models.base.language_model import LanguageModel
 
 def grids_in(processed: Mapping[str, Any]) -> Any:
     """The images' grids, or None. Any row's name for them counts, since a host may lend one family's to another."""
-    names = {row.host_keys.image_grid for row in registry.architectures().values()}
+    keys = [row.host_keys.image_grid for row in registry.architectures().values()]
+    names = {name for key in keys for name in ([key] if isinstance(key, str) else key)}
     return next((value for name, value in processed.items() if name in names), None)
 
 

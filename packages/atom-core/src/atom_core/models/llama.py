@@ -17,6 +17,8 @@ from atom_core.layers.draft import DraftHead, MtpHead
 from atom_core.layers.mlp import GatedMLP
 from atom_core.layers.norm import RMSNorm
 from atom_core.models.base.language_model import LanguageModel
+from atom_core.models.pixtral.gguf import PIXTRAL_VISION
+from atom_core.models.smolvlm.gguf import SMOLVLM_VISION
 
 
 class Llama(LanguageModel):
@@ -80,5 +82,5 @@ def _llama_config(keys: Keys) -> Values:
     return settings.decoder(keys) | family | settings.paired_channels(keys)
 
 
-GGUF = GgufMapping(_llama_config)
-"""llama.cpp calls Mistral and Mixtral by this name too."""
+GGUF = GgufMapping(_llama_config, vision=[SMOLVLM_VISION, PIXTRAL_VISION])
+"""llama.cpp calls Mistral, Mixtral and the language model of SmolVLM by this name too."""

@@ -1,4 +1,4 @@
-"""Mistral (Jiang et al., 2023), Ministral, and the language model of Mistral 3."""
+"""Mistral (Jiang et al., 2023), Ministral, and Mistral 3."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -15,6 +15,8 @@ from atom_core.layers.attention.rope import Rope, RopeNames, RopeSet, rope_param
 from atom_core.layers.context import Context
 from atom_core.models.base.family import LLAVA_RENAMES
 from atom_core.models.llama import Llama
+from atom_core.models.pixtral.gguf import PIXTRAL_VISION
+from atom_core.models.pixtral.vision import PIXTRAL_RENAMES, PixtralEncoder
 
 
 class Mistral(Llama):
@@ -61,11 +63,11 @@ class Ministral3(Llama):
 
 
 class Mistral3(Ministral3):
-    """Mistral or Ministral 3, stored beside a vision encoder that is not loaded."""
+    """Mistral or Ministral 3, with Pixtral's vision encoder."""
 
     fixed: ClassVar[Mapping[str, Sequence[Any]]] = {"model_type": ["mistral", "ministral3"]}
     renames: ClassVar[Mapping[str, str]] = LLAVA_RENAMES
-    lacks_vision_encoder = True
+    vision_renames: ClassVar[Mapping[str, str]] = PIXTRAL_RENAMES
 
     def with_defaults(self, config: Config) -> Config:
         family = Ministral3 if _is_ministral3(config) else Mistral
@@ -73,6 +75,11 @@ class Mistral3(Ministral3):
 
     def default_growth(self, config: Config) -> float | None:
         return None if _is_ministral3(config) else 0.0
+
+    def build_vision_encoder(self, whole: Config, context: Context) -> PixtralEncoder | None:
+        if not whole.has("vision_config"):
+            return None
+        return PixtralEncoder(whole, context, self.hidden_size, self._config.number("rms_norm_eps"))
 
 
 def _is_ministral3(config: Config) -> bool:
@@ -92,4 +99,4 @@ def _gguf_config(keys: Keys) -> Values:
     return settings.model("Ministral3", "ministral3") | values
 
 
-GGUF = GgufMapping(_gguf_config)
+GGUF = GgufMapping(_gguf_config, vision=[PIXTRAL_VISION])

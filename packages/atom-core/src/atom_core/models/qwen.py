@@ -109,7 +109,8 @@ def _is_dense(config: Config, layer: int) -> bool:
     return layer in config.integers("mlp_only_layers", []) or (layer + 1) % config.integer("decoder_sparse_step", 1) > 0
 
 
-def _qwen2_config(keys: Keys) -> Values:
+def qwen2_config(keys: Keys) -> Values:
+    """From a GGUF file's keys."""
     return settings.decoder(keys) | settings.model("Qwen2", "qwen2") | settings.grouped_query(keys)
 
 
@@ -137,7 +138,7 @@ def qwen_experts(keys: Keys) -> Values:
 def _qwen2_moe_config(keys: Keys) -> Values:
     shared_size = keys.integer("expert_shared_feed_forward_length", keys.integer("feed_forward_length"))
     routing = {"norm_topk_prob": False, "shared_expert_intermediate_size": shared_size}
-    return _qwen2_config(keys) | settings.model("Qwen2Moe", "qwen2_moe") | qwen_experts(keys) | routing
+    return qwen2_config(keys) | settings.model("Qwen2Moe", "qwen2_moe") | qwen_experts(keys) | routing
 
 
 def qwen3_moe_config(keys: Keys) -> Values:
@@ -146,7 +147,7 @@ def qwen3_moe_config(keys: Keys) -> Values:
     return qwen3_config(keys) | settings.model("Qwen3Moe", "qwen3_moe") | qwen_experts(keys) | {"norm_topk_prob": True}
 
 
-QWEN2_GGUF = GgufMapping(_qwen2_config)
+QWEN2_GGUF = GgufMapping(qwen2_config)
 QWEN3_GGUF = GgufMapping(qwen3_config)
 QWEN2_MOE_GGUF = GgufMapping(_qwen2_moe_config)
 QWEN3_MOE_GGUF = GgufMapping(qwen3_moe_config)

@@ -39,6 +39,9 @@ class PagedBatch:
 class CachePlan(ABC):
     """A back end's buffers for the caches that share a page table. Made once, and updated once a step."""
 
+    stays_causal = False
+    """Whether it ignores `PagedBatch.image_spans`, in a model where only some layers see ahead."""
+
     @abstractmethod
     def update(self, batch: PagedBatch) -> None: ...
 

@@ -78,7 +78,10 @@ async def generate(original: Any, manager: Any, obj: Any, *args: Any, **kwargs: 
         if isinstance(obj, GenerateReqInput):
             obj.extra_key = _private_key(obj.extra_key)
         if manager.mm_processor is None and _is_set(obj.image_data):
-            raise RequestError("ATOM is serving this model without images. Send only text, or serve a model that sees.")
+            raise RequestError(
+                "ATOM is serving this model without images. Send only text, or serve a model that sees. "
+                "Some see only with --enable-multimodal."
+            )
         async with contextlib.aclosing(original(manager, obj, *args, **kwargs)) as outputs:
             async for output in outputs:
                 yield output
@@ -107,7 +110,7 @@ def check_prompt(original: Any, manager: Any, obj: Any, input_ids: Any, *args: A
         original(manager, obj, input_ids, *args, **kwargs)
         return
     if obj.contains_mm_input():
-        _check_image_marks(obj.image_data, input_ids, manager.mm_processor)
+        _check_image_marks(obj, input_ids, manager)
     if manager.enable_metrics and (unknown := set(obj.custom_labels or ()) - set(manager.metrics_collector.labels)):
         raise RequestError(
             f"ATOM has no metric label {min(unknown)!r}. Add it to --tokenizer-metrics-allowed-custom-labels."
@@ -172,9 +175,13 @@ def _check_images(images: Any) -> None:
         raise RequestError("ATOM does not take an image's features or embeddings (image_data). Send the image itself.")
 
 
-def _check_image_marks(images: Sequence[Any], prompt: Sequence[int], processor: Any) -> None:
+def _check_image_marks(request: Any, prompt: Sequence[int], manager: Any) -> None:
     """SGLang would answer without the images that have no place in the prompt."""
-    marks = sum(token == processor.mm_tokens.image_token_id for token, _ in itertools.groupby(prompt))
+    images = request.image_data
+    tokens = manager.mm_processor.mm_tokens
+    marks = sum(token == tokens.image_token_id for token, _ in itertools.groupby(prompt))
+    if marks > len(images):  # an image has become several runs, one for each tile or row
+        marks = len(tokens.image_token_regex.findall(request.text or manager.tokenizer.decode(request.input_ids)))
     if marks < len(images):
         raise RequestError(
             f"ATOM got {len(images)} images for {marks} places in the prompt. Mark each as the chat template does."

@@ -94,7 +94,9 @@ def model_config(server_args: Any, **options: Any) -> Any:
     config.model_impl = "auto"  # "transformers" means the core's Transformers back end, and not SGLang's
     config.is_embedding_gemma = False  # by this SGLang would choose its own model, whatever the architecture
     _describe_caches(config, cache_specs(model), model.context.groups.tp.size)
-    if model.lacks_vision_encoder:
+    # Keeping images whole costs every prompt its chunks, so the user must ask for those.
+    is_unasked = model.images_see_ahead and not resolving_view(server_args).enable_multimodal
+    if model.lacks_vision_encoder or is_unasked or model.context.task != "generate":
         config.is_multimodal = config.is_image_understandable_model = False
     config.atom_needs_whole_images = model.images_see_ahead and config.is_multimodal
     config.is_generation = model.context.task == "generate"

@@ -171,8 +171,12 @@ class AtomModel(nn.Module):
             self.core.vision_encoder and forward_batch.forward_mode.is_extend() and forward_batch.contains_mm_inputs()
         ):
             return None, None
+        is_image = input_ids >= self.core.vocab_size  # which has its hash in place of its tokens, until the next call
         with self.core.using_loras(self.lora_runs):
-            return self.core.split_embeddings(prepare_mm_inputs(input_ids, forward_batch, self, {}, self))
+            embeddings = prepare_mm_inputs(input_ids, forward_batch, self, {}, self)
+        if self.core.token_under_images is not None:
+            input_ids.masked_fill_(is_image, self.core.token_under_images)
+        return self.core.split_embeddings(embeddings)
 
     def get_input_embeddings(self) -> "_Embedding":
         return _Embedding(self.core)

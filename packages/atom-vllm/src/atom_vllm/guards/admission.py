@@ -176,7 +176,7 @@ def _fits_vision_encoder(image: Any, prompt_length: int, geometry: ImageGeometry
     tensors = image.data.get_data()
     pixels = tensors.get("pixel_values")
     grid = grids_in(tensors)
-    if not (torch.is_tensor(pixels) and torch.is_tensor(grid)):
+    if not (torch.is_tensor(pixels) and (grid is None or torch.is_tensor(grid))):
         return False
     place = image.mm_position
     is_inside = 0 <= place.offset <= prompt_length - place.length

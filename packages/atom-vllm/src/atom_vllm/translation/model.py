@@ -195,6 +195,8 @@ def __getattr__(name: str) -> type:
         # A model that counts images and video as one kind escapes the limit of no video.
         if modality == "video":
             raise VLLMValidationError("ATOM does not support video. Send its frames as images.", parameter=modality)
+        if modality == "audio":
+            raise VLLMValidationError("ATOM takes no audio with this model. Send a transcript.", parameter=modality)
         return own.get_placeholder_str(modality, index)
 
     lent = {"_processor_factory": own._processor_factory, "get_placeholder_str": staticmethod(placeholder)}

@@ -1,6 +1,6 @@
 """How a family is read from llama.cpp's files. Each mapping lies beside its model, and the registry names it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from atom_core.checkpoint.gguf.keys import Keys
 from atom_core.checkpoint.gguf.pooling import task_config
 from atom_core.checkpoint.gguf.vocabulary import Vocabulary
 from atom_core.checkpoint.safetensors import StoredTensor
-from atom_core.errors import cannot_load
+from atom_core.errors import CheckpointError, cannot_load
 
 Values = dict[str, Any]
 """Keys of a config.json."""
@@ -40,7 +40,11 @@ class VisionMapping:
     describe: Callable[[Keys, Vocabulary], WithImages]
     """From the keys under `clip.vision`, and the model's vocabulary."""
     outside_blocks: Mapping[str, str]
-    restore: Callable[[Tensors], None]
+    restore: Callable[[Tensors], None] = lambda tensors: None
+    in_blocks: Mapping[str, str] = field(default_factory=dict)
+    """The names after "v.blk.N.", beyond the usual ones."""
+    telltale: str | None = None
+    """A tensor without which a file of this projector holds another encoder."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,21 @@ class GgufMapping:
     outside_layers: Mapping[str, str] = field(default_factory=dict)
     restore: Callable[[Tensors, Values], None] = lambda tensors, config: None
     """Edits the renamed tensors in place, with `restoring`, to undo what was done to their values."""
-    vision: VisionMapping | None = None
+    vision: Sequence[VisionMapping] = ()
+    """The encoders that a model of this architecture may have."""
+
+    def vision_of(self, mmproj: Header) -> VisionMapping:
+        """Raises CheckpointError if the file holds none of them."""
+        projector = mmproj.get("clip.projector_type", str, mmproj.get("clip.vision.projector_type", str, "none"))
+        vision = next((one for one in self.vision if one.projector == projector), None)
+        if vision is None:
+            wanted = " or ".join(one.projector for one in self.vision)
+            raise CheckpointError(f"The projector of {mmproj.path.name} is {projector}, and the model's is {wanted}.")
+        if vision.telltale and vision.telltale not in mmproj.tensors:
+            raise CheckpointError(
+                f"ATOM has no {projector} encoder without {vision.telltale}, as in {mmproj.path.name}."
+            )
+        return vision
 
 
 def mapping_of(header: Header) -> GgufMapping:

@@ -46,16 +46,15 @@ def _candidates(file: Path) -> list[Path]:
 
 def _require_fit(model: Header, mmproj: Header) -> Header:
     architecture = model.get("general.architecture", str)
-    vision = mapping_of(model).vision
-    if vision is None:
+    mapping = mapping_of(model)
+    if not mapping.vision:
         raise CheckpointError(f"ATOM has no vision encoder for a {architecture} file, such as {mmproj.path.name}.")
+    mapping.vision_of(mmproj)
     wanted = {
-        "projector": vision.projector,
         "width": model.get(f"{architecture}.embedding_length", int),
         "number of deepstack layers": model.get(f"{architecture}.n_deepstack_layers", int, 0),
     }
     found = (
-        mmproj.get("clip.projector_type", str, mmproj.get("clip.vision.projector_type", str, "none")),
         mmproj.get("clip.vision.projection_dim", int),
         sum(map(bool, mmproj.get("clip.vision.is_deepstack_layers", list, []))),
     )
@@ -93,9 +92,8 @@ def _rank_of_type(mmproj: Header) -> int:
 
 def with_images(config: Values, vocabulary: Vocabulary, mmproj: Path) -> WithImages:
     """The model's `config` becomes the `text_config` of the whole one, which the result has."""
-    vision = mapping_of(vocabulary.keys.header).vision
-    assert vision
     header = read_header(mmproj)
+    vision = mapping_of(vocabulary.keys.header).vision_of(header)
     keys = Keys(header, "clip.vision", _REMEDY)
     keys.ignore("projector_type", "projection_dim")
     Keys(header, "clip", _REMEDY).require("use_gelu", True)
@@ -109,6 +107,17 @@ def with_images(config: Values, vocabulary: Vocabulary, mmproj: Path) -> WithIma
 def _merged(values: Values, changes: Values) -> Values:
     sections = {key: _merged(values.get(key, {}), one) for key, one in changes.items() if isinstance(one, dict)}
     return values | changes | sections
+
+
+def encoder_sizes(keys: Keys) -> Values:
+    """The keys of a `vision_config` that most families spell alike."""
+    return {
+        "num_hidden_layers": keys.integer("block_count"),
+        "hidden_size": keys.integer("embedding_length"),
+        "intermediate_size": keys.integer("feed_forward_length"),
+        "num_attention_heads": keys.integer("attention.head_count"),
+        "patch_size": keys.integer("patch_size"),
+    }
 
 
 def normalization(keys: Keys) -> Values:

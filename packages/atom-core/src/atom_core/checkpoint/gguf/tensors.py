@@ -73,10 +73,12 @@ _VISION_MODULES = {
     **{f"attn_{letter}": f"qkv.{letter}_proj.{{}}" for letter in "qkv"},
     "attn_out": "out.{}",
     "ln2": "mlp.norm.{}",
+    "ffn_gate": "mlp.gate.{}",
     "ffn_up": "mlp.up.{}",
     "ffn_down": "mlp.down.{}",
 }
 _OUTSIDE_BLOCKS = {"v.patch_embd": "patches.{}", "v.position_embd.weight": "positions"}
+_OF_AUDIO = ("a.", "mm.a.")
 
 
 def read_tensors(path: Path, mmproj: Path | None = None) -> Tensors:
@@ -109,21 +111,37 @@ def read_tensors(path: Path, mmproj: Path | None = None) -> Tensors:
         tensors, r"classifier\.out_proj\.weight", _yes_less_no if answers_yes_or_no(header) else _one_or_more_rows
     )
     mapping.restore(tensors, config)
-    if mmproj and mapping.vision:
-        tensors |= _vision_tensors(read_header(mmproj), mapping.vision)
+    if mmproj:
+        mmproj_header = read_header(mmproj)
+        tensors |= _vision_tensors(mmproj_header, mapping.vision_of(mmproj_header))
     return tensors
 
 
 def _vision_tensors(mmproj: Header, vision: VisionMapping) -> Tensors:
     """ATOM's vision encoders take only floats, so a quantized one is dequantized."""
-    in_blocks = _spelled_out(_VISION_MODULES)
+    in_blocks = _spelled_out({**_VISION_MODULES, **vision.in_blocks})
     outside_blocks = _spelled_out({**_OUTSIDE_BLOCKS, **vision.outside_blocks})
     tensors = {
         _own_name(name, "blocks", in_blocks, outside_blocks): as_floats(_stored(name, info), torch.float16)
         for name, info in mmproj.tensors.items()
+        if not name.startswith(_OF_AUDIO)
     }
+    _unswap_mlps(tensors)
     vision.restore(tensors)
     return {f"vision_encoder.{name}": tensor for name, tensor in tensors.items()}
+
+
+def _unswap_mlps(tensors: Tensors) -> None:
+    """The converter once gave the two layers of a vision encoder's MLP each other's names."""
+    up, norm = (tensors.get(f"blocks.0.mlp.{name}.weight") for name in ("up", "norm"))
+    if up and norm and up.shape[-1:] != norm.shape:
+        swapped = {"up": "down", "down": "up"}
+        renamed = {
+            re.sub(r"(?<=\.mlp\.)(up|down)", lambda match: swapped[match[0]], name): tensor
+            for name, tensor in tensors.items()
+        }
+        tensors.clear()
+        tensors |= renamed
 
 
 def _spelled_out(names: Mapping[str, str]) -> dict[str, str]:

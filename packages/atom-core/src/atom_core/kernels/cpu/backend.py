@@ -56,7 +56,7 @@ class CpuPlan(CachePlan):
             batch.context_lens,
             batch.page_table,
             batch.slots,
-            batch.image_spans,
+            None if self.stays_causal else batch.image_spans,
             batch.prompt_lens,
         )
 

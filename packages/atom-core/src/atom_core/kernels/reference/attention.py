@@ -93,7 +93,7 @@ class ReferencePlan(CachePlan):
         self.requests = []
         self.tokens = []
         leads = torch.zeros_like(batch.slots)  # how many later tokens each one sees
-        for start, end in () if batch.image_spans is None else batch.image_spans.tolist():
+        for start, end in () if batch.image_spans is None or self.stays_causal else batch.image_spans.tolist():
             leads[start:end] = torch.arange(end - start).flip(0)
         spans = pairwise(batch.query_starts.tolist())
         for (start, end), context_len, pages in zip(spans, batch.context_lens.tolist(), batch.page_table, strict=True):

@@ -112,15 +112,27 @@ class Rope(nn.Module):
 
 
 class MultiAxisRope(Rope):
-    """M-RoPE: frequencies take turns at time, height and width, for as many turns as `mrope_section` gives each."""
+    """M-RoPE: `mrope_section` gives time, height and width their numbers of frequencies.
 
-    def __init__(self, config: Config, context: Context, head_dim: int, default_turns: list[int]) -> None:
-        super().__init__(config, context, head_dim, partial=True)
+    The three take turns if `interleaved`, and otherwise each has a run of its own.
+    """
+
+    def __init__(
+        self, config: Config, context: Context, head_dim: int, default_turns: list[int], interleaved: bool = True
+    ) -> None:
+        super().__init__(config, context, head_dim, partial=interleaved)
         parameters = rope_parameters(config)
         turns = parameters.integers("mrope_section", default_turns)
-        if len(turns) != 3 or not parameters.flag("mrope_interleaved", True):
-            raise parameters.invalid("mrope_section", "ATOM supports only three interleaved axes")
-        axes = [i % 3 if i // 3 < turns[i % 3] else 0 for i in range(len(self.frequencies))]
+        num_pairs = len(self.frequencies)
+        if len(turns) != 3 or parameters.flag("mrope_interleaved", interleaved) != interleaved:
+            kind = "interleaved" if interleaved else "consecutive"
+            raise parameters.invalid("mrope_section", f"ATOM supports only three {kind} axes")
+        if interleaved:
+            axes = [i % 3 if i // 3 < turns[i % 3] else 0 for i in range(num_pairs)]
+        elif sum(turns) == num_pairs:
+            axes = [axis for axis, count in enumerate(turns) for _ in range(count)]
+        else:
+            raise parameters.invalid("mrope_section", f"must add up to a head's {num_pairs} frequencies")
         self.axes = torch.tensor(axes, device=context.device)
         if context.images:  # whose positions do not count tokens
             self.require_original_length("with images")

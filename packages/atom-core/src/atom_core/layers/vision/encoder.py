@@ -12,20 +12,37 @@ from atom_core.checkpoint.config import Config
 from atom_core.layers.attention.rope import cos_sin_of
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.norm import LayerNorm
-from atom_core.layers.vision.vit import Dense, NormedMLP, VisionShape, build_blocks
+from atom_core.layers.vision.vit import Block, Dense, NormedMLP, VisionShape, build_blocks
 from atom_core.runtime.images import ImageGeometry
 
 
 class VisionEncoder(nn.Module):
     """What a host calls, with its image processor's pixels and grids. It returns each image's embeddings."""
 
+    context: Context
     shape: VisionShape
     geometry: ImageGeometry
     deepstack: Sequence[int] = ()
     """The layers after which it makes further tokens, for the language model's first layers."""
 
 
-class NativeResolutionEncoder(VisionEncoder):
+class PatchGridEncoder(VisionEncoder):
+    """One whose processor has cut each image into patches, at the image's own resolution."""
+
+    def forward(self, pixels: Tensor, grids: Tensor) -> list[Tensor]:
+        """The embeddings of each image, from all their patches and their grids of (1, height, width)."""
+        if (grids[:, 0] != 1).any():
+            raise ValueError("ATOM does not support video. Send its frames as images.")
+        images = pixels.to(self.context.device, self.context.dtype).split_with_sizes(grids.prod(1).tolist())
+        sizes = grids[:, 1:].tolist()
+        return [self.embed(image, height, width) for image, (height, width) in zip(images, sizes, strict=True)]
+
+    def embed(self, pixels: Tensor, height: int, width: int) -> Tensor:
+        """[tokens, (1 + the deepstack layers) * out_features], of one image."""
+        raise NotImplementedError
+
+
+class NativeResolutionEncoder(PatchGridEncoder):
     """A ViT with 2-D RoPE, at each image's own resolution, and a merger that makes its patches into tokens.
 
     Patches arrive in "blocks", one token's after another's (Qwen3-VL), or in the image's "rows" (MoonViT). The two
@@ -61,32 +78,19 @@ class NativeResolutionEncoder(VisionEncoder):
         self.deepstack_merger_list = nn.ModuleList(
             NormedMLP(context, norm, merged_size, merged_size, out_features) for norm in deepstack_norms
         )
-        pairs_per_axis = hidden_size // shape.num_heads // 4
-        theta = config.section("rope_parameters").number("rope_theta", 10000.0)
-        self.frequencies = 1 / theta ** (torch.arange(pairs_per_axis, device=context.device) / pairs_per_axis)
+        self.frequencies = axial_frequencies(config, context, shape.head_dim)
 
-    def forward(self, pixels: Tensor, grids: Tensor) -> list[Tensor]:
-        """The embeddings of each image, from all their patches and their grids of (1, height, width).
-
-        Each is [tokens, (1 + the deepstack layers) * out_features].
-        """
-        if (grids[:, 0] != 1).any():
-            raise ValueError("ATOM does not support video. Send its frames as images.")
-        images = pixels.to(self.context.device, self.context.dtype).split_with_sizes(grids.prod(1).tolist())
-        sizes = grids[:, 1:].tolist()
-        return [self._embed(image, height, width) for image, (height, width) in zip(images, sizes, strict=True)]
-
-    def _embed(self, pixels: Tensor, height: int, width: int) -> Tensor:
-        merge_height, merge_width = self.shape.merge
-        cells = torch.arange(height * width, device=pixels.device)
-        block_order = cells.view(-1, merge_height, width // merge_width, merge_width).transpose(1, 2).flatten()
-        radians = torch.stack([block_order // width, block_order % width], dim=1)[..., None] * self.frequencies
+    def embed(self, pixels: Tensor, height: int, width: int) -> Tensor:
+        order = block_order(height, width, self.shape.merge).to(pixels.device)
+        radians = torch.stack([order // width, order % width], dim=1)[..., None] * self.frequencies
         cos_sin = cos_sin_of((radians.flip(1).mT if self.in_rows else radians).flatten(1))
-        patches = pixels[block_order] if self.in_rows else pixels.contiguous()
-        x = self.patches(patches) + self._position_embeddings(height, width)[block_order]
+        patches = pixels[order] if self.in_rows else pixels.contiguous()
+        x = self.patches(patches) + self._position_embeddings(height, width)[order]
         by_layer = {}
         for layer, block in enumerate(self.blocks):
-            x = block(x, cos_sin, self.in_rows)
+            assert isinstance(block, Block)
+            # MoonViT rotates pairs. transformers splits its projection, and reorders the rows to rotate halves.
+            x = block(x, cos_sin, self.in_rows and not block.qkv.parts)
             if layer in self.deepstack:
                 by_layer[layer] = self.deepstack_merger_list[self.deepstack.index(layer)](x)
         return torch.cat([self.merger(self.norm(x, x) if self.norm else x), *by_layer.values()], dim=1)
@@ -100,6 +104,32 @@ class NativeResolutionEncoder(VisionEncoder):
             grid.movedim(2, 0)[None], (height, width), mode=mode, align_corners=not self.in_rows
         )
         return stretched[0].flatten(1).T.to(self.context.dtype)
+
+
+def cut_into_patches(image: Tensor, patch_size: int) -> Tensor:
+    """[patches, channels * patch_size * patch_size] in the order of its rows, from [channels, height, width]."""
+    squares = image.unfold(1, patch_size, patch_size).unfold(2, patch_size, patch_size)
+    return squares.movedim(0, 2).flatten(2).flatten(0, 1)
+
+
+def block_order(height: int, width: int, merge: tuple[int, int]) -> Tensor:
+    """The indexes of a grid's patches, with those that make one token together."""
+    merge_height, merge_width = merge
+    cells = torch.arange(height * width).view(-1, merge_height, width // merge_width, merge_width)
+    return cells.transpose(1, 2).flatten()
+
+
+def axial_frequencies(
+    config: Config, context: Context, head_dim: int, num_axes: int = 2, default_theta: float = 10000.0
+) -> Tensor:
+    """Those of a 2-D RoPE, for one of the `num_axes` equal parts of a head."""
+    parameters = config.section("rope_parameters")
+    parameters.require({"rope_type": ["default", "axial"]})
+    if head_dim % 4:
+        raise config.invalid("hidden_size", f"RoPE cannot pair up {head_dim} channels of a head for two axes")
+    theta = parameters.number("rope_theta", config.number("rope_theta", default_theta))
+    num_pairs = head_dim // (2 * num_axes)
+    return 1 / theta ** (torch.arange(num_pairs, device=context.device) / num_pairs)
 
 
 def token_positions(length: int, images: Sequence[tuple[int, Sequence[int]]], merge: int) -> Tensor:

@@ -11,10 +11,12 @@ from atom_core.checkpoint.plan import Binder, SelfLoading
 from atom_core.checkpoint.sharding import Materializer, shard_parameter
 from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.kernels.matrix import Matrix
+from atom_core.kernels.moe import GELU_TANH, SILU, Activation
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.norm import LayerNorm
 
 _IS_BY_TANH = {"gelu_pytorch_tanh": True, "gelu": False}
+_AS_GATES = {"gelu_pytorch_tanh": GELU_TANH, "silu": SILU, "quick_gelu": Activation(alpha=1.702)}
 
 
 @dataclass(frozen=True)
@@ -30,56 +32,104 @@ class VisionShape:
     merge: tuple[int, int]
     """How many patches, down and across, make one token."""
     position_table: tuple[int, ...]
-    """The learned positions: a height and a width, or the number of cells of a square."""
+    """The learned positions: a height and a width, the number of cells of a square, or none."""
     epsilon: float
     merger_epsilon: float
 
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.num_heads
 
-class Dense(nn.Module):
-    """A linear layer with a bias, over all the axes of `in_shape`."""
 
-    def __init__(self, context: Context, out_features: int, *in_shape: int) -> None:
+def activation_name(config: Config, key: str, default: str) -> str:
+    """One that `activate` takes."""
+    name = config.text(key, default)
+    if name not in (known := _IS_BY_TANH | _AS_GATES):
+        raise config.invalid(key, f"ATOM supports only {', '.join(known)}")
+    return name
+
+
+def activate(context: Context, x: Tensor, name: str, up: Tensor | None = None) -> None:
+    """In place, x [patches, width] becomes its activation, times any `up`."""
+    kernels = context.kernels
+    if name in _IS_BY_TANH and up is None:
+        kernels.gelu(x, _IS_BY_TANH[name])
+    elif name in _AS_GATES:
+        factors = x.new_ones(x.shape[1]).expand_as(x) if up is None else up
+        kernels.gated_activation(x, x, factors, _AS_GATES[name])
+    else:
+        assert up is not None
+        kernels.gelu(x)
+        kernels.multiply(x, up)
+
+
+class PatchRMSNorm(nn.Module):
+    """An RMSNorm that is called as `LayerNorm` is, since an image may be larger than a step's buffers."""
+
+    def __init__(self, context: Context, size: int, epsilon: float) -> None:
         super().__init__()
         self.context = context
+        self.epsilon = epsilon
+        self.weight = declare_weight(size)
+
+    def forward(self, out: Tensor, x: Tensor) -> Tensor:
+        self.context.kernels.rms_norm(out, x, self.weight, self.epsilon)
+        return out
+
+
+class Dense(nn.Module):
+    """A linear layer over all the axes of `in_shape`."""
+
+    def __init__(self, context: Context, out_features: int, *in_shape: int, bias: bool = True) -> None:
+        super().__init__()
+        self.context = context
+        self.out_features = out_features
         self.weight = declare_weight(out_features, *in_shape)
-        self.bias = declare_weight(out_features)
+        self.bias = declare_weight(out_features) if bias else None
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        return [Matrix(self.weight.flatten(1), self.bias)]
 
     def forward(self, x: Tensor) -> Tensor:
-        out = x.new_empty(len(x), len(self.weight), dtype=self.context.dtype)
-        self.context.kernels.linear(out, x.flatten(1), [Matrix(self.weight.flatten(1), self.bias)])
+        out = x.new_empty(len(x), self.out_features, dtype=self.context.dtype)
+        self.context.kernels.linear(out, x.flatten(1), self.matrices)
         return out
 
 
 class _QueryKeyValue(Dense, SelfLoading):
-    """Stored fused, or as three projections. Those rotate the halves of a head, where the fused one rotates pairs."""
+    """Stored fused, or as three projections."""
 
-    def __init__(self, context: Context, hidden_size: int, num_heads: int) -> None:
-        super().__init__(context, 3 * hidden_size, hidden_size)
-        self.num_heads = num_heads
+    def __init__(self, context: Context, hidden_size: int, bias: bool) -> None:
+        super().__init__(context, 3 * hidden_size, hidden_size, bias=bias)
+        self.parts: list[Matrix] = []
+        """The three, if it was stored so."""
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        return self.parts or super().matrices
 
     def claim(self, claims: Claims, path: str) -> Binder | None:
         if f"{path}.q_proj.weight" not in claims.stored:
             return None
         hidden_size = self.weight.shape[1]
-        for part in "qkv":
-            claims.take(f"{path}.{part}_proj.weight", FLOAT_DTYPES, (hidden_size, hidden_size))
-            claims.take(f"{path}.{part}_proj.bias", FLOAT_DTYPES, (hidden_size,))
+        modules = [f"{path}.{part}_proj" for part in "qkv"]
+        has_bias = self.bias is not None
+        for module in modules:
+            claims.take(f"{module}.weight", FLOAT_DTYPES, (hidden_size, hidden_size))
+            if has_bias:
+                claims.take(f"{module}.bias", FLOAT_DTYPES, (hidden_size,))
 
         def bind(fetch: Fetch) -> None:
-            for name in ("weight", "bias"):
-                query, key, value = (fetch(f"{path}.{part}_proj.{name}") for part in "qkv")
-                fused = torch.cat([self._halves_to_pairs(query), self._halves_to_pairs(key), value])
-                setattr(self, name, nn.Parameter(fused, requires_grad=False))
+            self.parts = [Matrix(fetch(f"{one}.weight"), fetch(f"{one}.bias") if has_bias else None) for one in modules]
+            del self.weight, self.bias
 
         return bind
 
     def shard(self, materializer: Materializer) -> None:
-        for name in ("weight", "bias"):
+        self.parts = [part.map(materializer.tensor) for part in self.parts]
+        for name in list(dict(self.named_parameters())):
             shard_parameter(self, name, materializer)
-
-    def _halves_to_pairs(self, rows: Tensor) -> Tensor:
-        halves: Tensor = rows.unflatten(0, (self.num_heads, 2, -1))
-        return halves.transpose(1, 2).flatten(0, 2)
 
 
 class NormedMLP(nn.Module):
@@ -88,16 +138,16 @@ class NormedMLP(nn.Module):
     def __init__(
         self,
         context: Context,
-        norm: LayerNorm,
+        norm: LayerNorm | PatchRMSNorm,
         in_features: int,
         intermediate_size: int,
         out_features: int,
-        by_tanh: bool = False,
+        activation: str = "gelu",
     ) -> None:
         super().__init__()
         self.in_features = in_features
         self.context = context
-        self.by_tanh = by_tanh
+        self.activation = activation
         self.norm = norm
         self.up = Dense(context, intermediate_size, in_features)
         self.down = Dense(context, out_features, intermediate_size)
@@ -106,41 +156,87 @@ class NormedMLP(nn.Module):
         x = x.view(-1, len(self.norm.weight))
         normalized = self.norm(torch.empty_like(x), x)
         intermediate = self.up(normalized.view(-1, self.in_features))
-        self.context.kernels.gelu(intermediate, self.by_tanh)
+        activate(self.context, intermediate, self.activation)
+        out: Tensor = self.down(intermediate)
+        return out
+
+
+class NormedGatedMLP(nn.Module):
+    """An RMSNorm, and SwiGLU or GeGLU."""
+
+    def __init__(
+        self, context: Context, shape: VisionShape, activation: str, bias: bool, dense: type[Dense] = Dense
+    ) -> None:
+        super().__init__()
+        self.context = context
+        self.activation = activation
+        self.norm = PatchRMSNorm(context, shape.hidden_size, shape.epsilon)
+        self.gate = dense(context, shape.intermediate_size, shape.hidden_size, bias=bias)
+        self.up = dense(context, shape.intermediate_size, shape.hidden_size, bias=bias)
+        self.down = dense(context, shape.hidden_size, shape.intermediate_size, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        normalized = self.norm(torch.empty_like(x), x)
+        intermediate = self.gate(normalized)
+        activate(self.context, intermediate, self.activation, self.up(normalized))
         out: Tensor = self.down(intermediate)
         return out
 
 
 class Block(nn.Module):
-    """Attention among all of an image's patches [patches, hidden_size], and an MLP."""
+    """Attention among an image's patches [patches, hidden_size], and an MLP that has its own norm."""
 
-    def __init__(self, context: Context, shape: VisionShape, by_tanh: bool) -> None:
+    def __init__(
+        self, context: Context, shape: VisionShape, norm: LayerNorm | PatchRMSNorm, mlp: nn.Module, bias: bool = True
+    ) -> None:
         super().__init__()
-        hidden_size = shape.hidden_size
         self.context = context
         self.num_heads = shape.num_heads
-        self.norm = LayerNorm(context, hidden_size, shape.epsilon)
-        self.qkv = _QueryKeyValue(context, hidden_size, shape.num_heads)
-        self.out = Dense(context, hidden_size, hidden_size)
-        mlp_norm = LayerNorm(context, hidden_size, shape.epsilon)
-        self.mlp = NormedMLP(context, mlp_norm, hidden_size, shape.intermediate_size, hidden_size, by_tanh)
+        self.norm = norm
+        self.qkv = _QueryKeyValue(context, shape.hidden_size, bias)
+        self.out = Dense(context, shape.hidden_size, shape.hidden_size, bias=bias)
+        self.mlp = mlp
 
-    def forward(self, x: Tensor, cos_sin: Tensor | None = None, interleaved: bool = False) -> Tensor:
+    def forward(
+        self, x: Tensor, cos_sin: Tensor | None = None, interleaved: bool = False, window_ends: Tensor | None = None
+    ) -> Tensor:
+        """With `window_ends`, the patches are windows end to end, and each sees only its own."""
         kernels = self.context.kernels
         qkv = self.qkv(self.norm(torch.empty_like(x), x)).unflatten(1, (3 * self.num_heads, -1))
         if cos_sin is not None:
             kernels.rope(qkv[:, : 2 * self.num_heads], cos_sin, interleaved)
         queries, keys, values = qkv.chunk(3, dim=1)
         attention_out = queries.new_empty(queries.shape)
-        kernels.full_attention(attention_out, queries, keys, values, queries.shape[-1] ** -0.5)
+        scale = queries.shape[-1] ** -0.5
+        if window_ends is None:
+            kernels.full_attention(attention_out, queries, keys, values, scale)
+        else:
+            kernels.packed_attention(attention_out, queries, keys, values, window_ends, scale)
         kernels.scale(x, self.out(attention_out), addend=x)
         kernels.scale(x, self.mlp(x), addend=x)
         return x
 
 
-def build_blocks(config: Config, context: Context, shape: VisionShape) -> nn.ModuleList:
-    """All the layers of a vision encoder."""
-    activation = config.text("hidden_act", "gelu_pytorch_tanh")
-    if activation not in _IS_BY_TANH:
-        raise config.invalid("hidden_act", f"ATOM supports only {' and '.join(_IS_BY_TANH)}")
-    return nn.ModuleList(Block(context, shape, _IS_BY_TANH[activation]) for _ in range(shape.num_layers))
+def build_blocks(
+    config: Config, context: Context, shape: VisionShape, default_activation: str = "gelu_pytorch_tanh"
+) -> nn.ModuleList:
+    """All the layers of a vision encoder that has LayerNorm and plain MLPs."""
+    activation = activation_name(config, "hidden_act", default_activation)
+    hidden_size = shape.hidden_size
+
+    def new_block() -> Block:
+        norm, mlp_norm = (LayerNorm(context, hidden_size, shape.epsilon) for _ in range(2))
+        mlp = NormedMLP(context, mlp_norm, hidden_size, shape.intermediate_size, hidden_size, activation)
+        return Block(context, shape, norm, mlp)
+
+    return nn.ModuleList(new_block() for _ in range(shape.num_layers))
+
+
+def build_gated_blocks(context: Context, shape: VisionShape, activation: str, bias: bool) -> nn.ModuleList:
+    """All the layers of one that has RMSNorm and gated MLPs."""
+
+    def new_block() -> Block:
+        norm = PatchRMSNorm(context, shape.hidden_size, shape.epsilon)
+        return Block(context, shape, norm, NormedGatedMLP(context, shape, activation, bias), bias)
+
+    return nn.ModuleList(new_block() for _ in range(shape.num_layers))

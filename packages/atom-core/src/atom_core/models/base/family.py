@@ -86,7 +86,11 @@ class Family(Loadable):
     """The shape of one token's position."""
     lacks_vision_encoder: ClassVar[bool] = False
     """Whether the architecture takes images, and ATOM has only its language model."""
-    images_see_ahead: ClassVar[bool] = False
+    vision_renames: ClassVar[Mapping[str, str]] = {}
+    """More `renames`, for the names that those have put under "vision_encoder."."""
+    token_under_images: int | None = None
+    """The id that a step must have where an image is, if the model reads ids beside `Step.embeddings`."""
+    images_see_ahead = False
     """Whether an image's tokens all see one another. Hosts must then give `PagedBatch.image_spans`."""
     head_renames: ClassVar[Mapping[str, str]] = {}
     """More `renames`, for the draft head. It is called mtp.{}, where {} is the number of the model's own layers."""
@@ -194,7 +198,7 @@ class Family(Loadable):
 
     def own_name(self, stored_name: str) -> str:
         name = replace_parts(super().own_name(stored_name), _BASE_MODEL_RENAMES | _SCORE_RENAMES)
-        return replace_parts(name, self._head_renames)
+        return replace_parts(name, self.vision_renames if name.startswith("vision_encoder.") else self._head_renames)
 
     def droppable_parts(self) -> Mapping[str, CheckpointError]:
         parts: dict[str, CheckpointError] = {}

@@ -1,12 +1,11 @@
 """Gemma 2, Gemma 3 with its vision encoder, and EmbeddingGemma, from llama.cpp's files."""
 
 import logging
-import re
 
 from atom_core.checkpoint.gguf import restoring, settings
 from atom_core.checkpoint.gguf.keys import Keys
 from atom_core.checkpoint.gguf.mappings import GgufMapping, Tensors, Values, VisionMapping, WithImages
-from atom_core.checkpoint.gguf.mmproj import id_of_mark, normalization
+from atom_core.checkpoint.gguf.mmproj import encoder_sizes, id_of_mark, normalization
 from atom_core.checkpoint.gguf.pooling import DENSE_FOLDERS, dense_shapes
 from atom_core.checkpoint.gguf.vocabulary import Vocabulary
 
@@ -64,14 +63,9 @@ def _describe_vision(keys: Keys, vocabulary: Vocabulary) -> WithImages:
     tokens_a_side = image_size // max(1, patch_size * keys.integer("projector.scale_factor", 4))
     num_tokens = tokens_a_side**2
     marks = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": _image_token(vocabulary)}
-    vision = {
-        "num_hidden_layers": keys.integer("block_count"),
-        "hidden_size": keys.integer("embedding_length"),
-        "intermediate_size": keys.integer("feed_forward_length"),
-        "num_attention_heads": keys.integer("attention.head_count"),
+    vision = encoder_sizes(keys) | {
         "layer_norm_eps": keys.number("attention.layer_norm_epsilon"),
         "image_size": image_size,
-        "patch_size": patch_size,
         "vision_use_head": False,
     }
     config = {
@@ -95,12 +89,6 @@ def _image_token(vocabulary: Vocabulary) -> str:
 
 def _restore_vision(tensors: Tensors) -> None:
     restoring.change_each(tensors, r"projector_norm\.weight", restoring.less_one)
-    # The converter once gave the MLP's two layers each other's names.
-    up, norm = (tensors.get(f"blocks.0.mlp.{name}.weight") for name in ("up", "norm"))
-    if up and norm and up.shape[-1:] != norm.shape:
-        swapped = {"up": "down", "down": "up"}
-        for name, tensor in list(tensors.items()):
-            tensors[re.sub(r"(?<=\.mlp\.)(up|down)", lambda match: swapped[match[0]], name)] = tensor
 
 
 _VISION = VisionMapping(
@@ -110,7 +98,7 @@ _VISION = VisionMapping(
     _restore_vision,
 )
 GEMMA2 = GgufMapping(_gemma2, SANDWICH_NORMS, restore=restoring.centre_norms)
-GEMMA3 = GgufMapping(_gemma3, SANDWICH_NORMS, restore=restoring.centre_norms, vision=_VISION)
+GEMMA3 = GgufMapping(_gemma3, SANDWICH_NORMS, restore=restoring.centre_norms, vision=[_VISION])
 EMBEDDING = GgufMapping(
     _embedding_gemma,
     SANDWICH_NORMS,

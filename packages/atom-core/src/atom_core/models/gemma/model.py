@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 from torch import nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.checkpoint.plan import replace_parts
 from atom_core.kernels.moe import Activation
 from atom_core.layers.attention.gqa import Attention, head_dim_of, layer_kind, layer_window
 from atom_core.layers.attention.rope import RopeNames, rope_by_layer_kind
@@ -16,9 +15,9 @@ from atom_core.layers.decoder import Multipliers, SandwichLayer
 from atom_core.layers.embedding import rounded_root
 from atom_core.layers.mlp import GatedMLP, activation_of
 from atom_core.layers.norm import OffsetRMSNorm, RMSNorm
-from atom_core.layers.vision.vit import VisionShape
+from atom_core.layers.vision.siglip import SIGLIP_DEFAULTS, SIGLIP_RENAMES, patches_a_side
 from atom_core.models.base.family import LLAVA_RENAMES
-from atom_core.models.gemma.vision import SiglipEncoder
+from atom_core.models.gemma.vision import AveragingEncoder
 from atom_core.models.llama import Llama
 
 _BIDIRECTIONAL = "use_bidirectional_attention"
@@ -27,16 +26,7 @@ _VISION_RENAMES = {
     "^vision_encoder.vision_model.": "vision_encoder.",
     "^vision_encoder.multi_modal_projector.mm_input_projection_weight": "vision_encoder.projector",
     "^vision_encoder.multi_modal_projector.mm_soft_emb_norm.": "vision_encoder.projector_norm.",
-    "^vision_encoder.embeddings.patch_embedding.": "vision_encoder.patches.",
-    "^vision_encoder.embeddings.position_embedding.weight": "vision_encoder.positions",
-    "^vision_encoder.encoder.layers.": "vision_encoder.blocks.",
-    "^vision_encoder.post_layernorm.": "vision_encoder.norm.",
-    ".layer_norm1.": ".norm.",
-    ".layer_norm2.": ".mlp.norm.",
-    ".self_attn.out_proj.": ".out.",
-    ".self_attn.": ".qkv.",
-    ".fc1.": ".up.",
-    ".fc2.": ".down.",
+    **SIGLIP_RENAMES,
 }
 
 
@@ -146,38 +136,20 @@ class Gemma3WithVision(Gemma3):
 
     fixed: ClassVar[Mapping[str, Sequence[Any]]] = {**Gemma2.fixed, **Gemma3.fixed, "final_logit_softcapping": [{}]}
     renames: ClassVar[Mapping[str, str]] = LLAVA_RENAMES
+    vision_renames: ClassVar[Mapping[str, str]] = _VISION_RENAMES
     images_see_ahead = True
-
-    def own_name(self, stored_name: str) -> str:
-        name = super().own_name(stored_name)
-        return replace_parts(name, _VISION_RENAMES) if name.startswith("vision_encoder.") else name
 
     def unused_tensors(self, config: Config) -> list[str]:
         """SigLIP's own pooling."""
         return [r"vision_encoder\.head\..*"]
 
-    def build_vision_encoder(self, whole: Config, context: Context) -> SiglipEncoder | None:
+    def build_vision_encoder(self, whole: Config, context: Context) -> AveragingEncoder | None:
         if not whole.has("vision_config"):
             return None
-        vision = whole.section("vision_config")
-        patch_size = vision.integer("patch_size", 16)
-        side, spare_pixels = divmod(vision.integer("image_size", 224), patch_size)
-        if spare_pixels:
-            raise vision.invalid("image_size", f"must be whole patches of {patch_size}")
+        vision = whole.section("vision_config").with_defaults(SIGLIP_DEFAULTS)
+        side = patches_a_side(vision)
         num_tokens = whole.integer("mm_tokens_per_image", 256)
         merge = side // math.isqrt(num_tokens)
         if merge * merge * num_tokens != side * side:
             raise whole.invalid("mm_tokens_per_image", f"must divide a square of {side} patches a side into squares")
-        epsilon = vision.number("layer_norm_eps", 1e-6)
-        shape = VisionShape(
-            hidden_size=vision.integer("hidden_size", 768),
-            num_heads=vision.integer("num_attention_heads", 12),
-            intermediate_size=vision.integer("intermediate_size", 3072),
-            num_layers=vision.integer("num_hidden_layers", 12),
-            patch=(vision.integer("num_channels", 3), patch_size, patch_size),
-            merge=(merge, merge),
-            position_table=(side * side,),
-            epsilon=epsilon,
-            merger_epsilon=epsilon,
-        )
-        return SiglipEncoder(vision, context, shape, self.hidden_size)
+        return AveragingEncoder(vision, context, merge, self.hidden_size)

@@ -3,12 +3,23 @@
 from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
+from atom_core.layers.attention.cache import PagedCache
 from atom_core.layers.attention.gqa import Attention
 from atom_core.layers.attention.rope import CosSin, RopeNames
 from atom_core.layers.context import Context
 from atom_core.layers.linear import Linear, project
 from atom_core.layers.norm import RMSNorm, UnitRMSNorm
-from atom_core.runtime.step import Step
+from atom_core.runtime.cache import CacheSpec
+from atom_core.runtime.step import CachePlan, Step
+
+
+class _WindowedImagesCache(PagedCache):
+    """An image's tokens see the later ones only in layers that have a window."""
+
+    def new_plan(self, page_size: int) -> CachePlan:
+        plan = super().new_plan(page_size)
+        plan.stays_causal = self.spec.window is None
+        return plan
 
 
 class NormedAttention(Attention):
@@ -25,6 +36,9 @@ class NormedAttention(Attention):
         if values_from_keys:
             del self.v_proj
             self.inputs = (self.q_proj, self.k_proj, self.k_proj)
+
+    def build_cache(self, spec: CacheSpec) -> PagedCache:
+        return _WindowedImagesCache(self.context, len(self.local_heads), spec)
 
     def finish_keys_and_values(self, keys: Tensor, values: Tensor) -> None:
         self.v_norm.in_place(values)

@@ -1,15 +1,35 @@
-"""The language model of Gemma 4, from llama.cpp's files."""
+"""Gemma 4 and its vision encoder, from llama.cpp's files."""
+
+import math
 
 from atom_core.checkpoint import stored_rope
-from atom_core.checkpoint.gguf import settings
+from atom_core.checkpoint.gguf import restoring, settings
 from atom_core.checkpoint.gguf.header import corrupt
 from atom_core.checkpoint.gguf.keys import Keys
-from atom_core.checkpoint.gguf.mappings import GgufMapping, Values
+from atom_core.checkpoint.gguf.mappings import GgufMapping, Tensors, Values, VisionMapping, WithImages
+from atom_core.checkpoint.gguf.mmproj import encoder_sizes, id_of_mark
+from atom_core.checkpoint.gguf.vocabulary import Vocabulary
 from atom_core.models.gemma.gguf import SANDWICH_NORMS
 
 _FULL = "full_attention"
 _STILL = 1e20
 """The converter stops a pair of channels from turning by dividing its frequency by more than this."""
+_MARKS = {
+    "boi_token": "<|image>",
+    "image_token": "<|image|>",
+    "eoi_token": "<image|>",
+    "boa_token": "<|audio>",
+    "audio_token": "<|audio|>",
+    "eoa_token": "<audio|>",
+}
+_IMAGE_TOKENS = 280
+"""The most that the released processors make of an image."""
+_CLIPPED = {
+    **{f"attn_{letter}": f"qkv.{letter}_proj" for letter in "qkv"},
+    "attn_out": "out",
+    **{f"ffn_{part}": f"mlp.{part}" for part in ("gate", "up", "down")},
+}
+_BOUNDS = ("input_min", "input_max", "output_min", "output_max")
 
 
 def _config(keys: Keys) -> Values:
@@ -73,6 +93,67 @@ def _experts(keys: Keys) -> Values:
     }
 
 
+def _describe_vision(keys: Keys, vocabulary: Vocabulary) -> WithImages:
+    keys.ignore("image_size", "image_mean", "image_std")  # the encoder has no one size, and scales pixels itself
+    tensors = keys.header.tensors
+    positions = tensors.get("v.position_embd.weight")
+    if positions is None or len(positions.shape) != 3:
+        raise corrupt(keys.header.path, "it has no table of positions for each axis")
+    sizes = encoder_sizes(keys)
+    pooling = {"patch_size": sizes["patch_size"], "pooling_kernel_size": keys.integer("projector.scale_factor", 3)}
+    vision = {
+        **sizes,
+        **pooling,
+        "num_key_value_heads": sizes["num_attention_heads"],
+        "head_dim": sizes["hidden_size"] // max(1, sizes["num_attention_heads"]),
+        "rms_norm_eps": keys.number("attention.layer_norm_epsilon"),
+        "position_embedding_size": positions.shape[1],
+        "use_clipped_linears": "v.blk.0.attn_q.input_min" in tensors,
+        "standardize": "v.std_scale" in tensors,
+        "default_output_length": _IMAGE_TOKENS,
+    }
+    # No key says so, but of the released models those with per-layer embeddings are causal within an image.
+    is_causal = vocabulary.keys.header.get("gemma4.embedding_length_per_layer_input", int) > 0
+    config = {
+        "architectures": ["Gemma4ForConditionalGeneration"],
+        "model_type": "gemma4",
+        "text_config": {
+            "use_bidirectional_attention": None if is_causal else "vision",
+            "pad_token_id": vocabulary.id_of("padding"),
+        },
+        "vision_config": vision,
+        **{f"{role}_id": id_of_mark(vocabulary, token) for role, token in _MARKS.items()},
+    }
+    processor = {
+        "processor_class": "Gemma4Processor",
+        "image_processor": pooling | {"image_processor_type": "Gemma4ImageProcessor", "max_soft_tokens": _IMAGE_TOKENS},
+        "video_processor": {"video_processor_type": "Gemma4VideoProcessor"},
+        "feature_extractor": {"feature_extractor_type": "Gemma4AudioFeatureExtractor"},
+    }
+    return WithImages(config, {"processor_config.json": processor}, _MARKS)
+
+
+def _restore_vision(tensors: Tensors) -> None:
+    """The converter gives each bound an axis, and makes the patches' projection a convolution."""
+    restoring.change_each(tensors, "|".join(_BOUNDS), lambda bound: restoring.reshaped(bound, ()))
+    if (filters := tensors.get("patches.weight")) and len(filters.shape) == 4:
+        shape = (filters.shape[0], math.prod(filters.shape[1:]))
+        tensors["patches.weight"] = restoring.derived(shape, lambda weight: weight.movedim(1, 3).flatten(1), filters)
+
+
+_VISION = VisionMapping(
+    "gemma4v",
+    _describe_vision,
+    {"v.std_bias": "std_bias", "v.std_scale": "std_scale", "mm.input_projection": "projector.{}"},
+    _restore_vision,
+    in_blocks={
+        "attn_q_norm": "qkv.q_norm.{}",
+        "attn_k_norm": "qkv.k_norm.{}",
+        "attn_post_norm": "post_attention_layernorm.{}",
+        "ffn_post_norm": "post_feedforward_layernorm.{}",
+        **{f"{stored}.{bound}": f"{own}.{bound}" for stored, own in _CLIPPED.items() for bound in _BOUNDS},
+    },
+)
 GGUF = GgufMapping(
     _config,
     in_layers={
@@ -94,4 +175,5 @@ GGUF = GgufMapping(
         "per_layer_model_proj": "model.per_layer_model_projection.{}",
         "per_layer_proj_norm": "model.per_layer_projection_norm.{}",
     },
+    vision=[_VISION],
 )

@@ -1,4 +1,4 @@
-"""The language model of Gemma 4."""
+"""Gemma 4."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -17,6 +17,7 @@ from atom_core.models.gemma.model import Gemma2
 from atom_core.models.gemma4.attention import NormedAttention, SharedCacheAttention
 from atom_core.models.gemma4.moe import SelfNormingMoE
 from atom_core.models.gemma4.stack import LayerInput, LayerInputDecoder, ScaledSandwichLayer
+from atom_core.models.gemma4.vision import VISION_RENAMES, Gemma4Encoder
 
 _FULL = "full_attention"
 _HEAD_KEYS = ("head_dim", "num_key_value_heads")
@@ -99,13 +100,29 @@ class Gemma4(Gemma2):
         return SelfNormingMoE(config, context, config.integer("moe_intermediate_size"), self.activation(config))
 
 
-class Gemma4TextOnly(Gemma4):
-    """Gemma 4, stored beside encoders for images and sound that are not loaded."""
+class Gemma4WithVision(Gemma4):
+    """Gemma 4 with its vision encoder. The one for sound is not loaded."""
 
-    lacks_vision_encoder = True
+    renames: ClassVar[Mapping[str, str]] = {
+        **Gemma4.renames,
+        **{f"^{stem}vision_tower.": "vision_encoder." for stem in ("", "model.")},
+        **{f"^{stem}embed_vision.embedding_projection.": "vision_encoder.projector." for stem in ("", "model.")},
+    }
+    vision_renames: ClassVar[Mapping[str, str]] = VISION_RENAMES
+
+    def build_decoder(self, config: Config, context: Context) -> Decoder:
+        self.images_see_ahead = config.has("use_bidirectional_attention")
+        if config.integer("hidden_size_per_layer_input", 0, minimum=0):
+            self.token_under_images = config.integer("pad_token_id", 0, minimum=0)
+        return super().build_decoder(config, context)
 
     def unused_tensors(self, config: Config) -> list[str]:
-        return [*super().unused_tensors(config), r"(model\.)?(vision_tower|audio_tower|embed_vision|embed_audio)\..*"]
+        return [*super().unused_tensors(config), r"(model\.)?(audio_tower|embed_audio)\..*"]
+
+    def build_vision_encoder(self, whole: Config, context: Context) -> Gemma4Encoder | None:
+        if not whole.has("vision_config"):
+            return None
+        return Gemma4Encoder(whole.section("vision_config"), context, self.hidden_size)
 
 
 class Gemma4Unified(Gemma4):

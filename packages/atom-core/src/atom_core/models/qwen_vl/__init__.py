@@ -1,1 +1,1 @@
-"""Qwen3-VL."""
+"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL."""

@@ -1,4 +1,4 @@
-"""Qwen3-VL (Bai et al., 2025), and its MoE."""
+"""Qwen2-VL (Wang et al., 2024), Qwen2.5-VL, and Qwen3-VL (Bai et al., 2025) with its MoE."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -7,12 +7,13 @@ from torch import nn
 
 from atom_core.checkpoint.config import Config
 from atom_core.layers.attention.gqa import head_dim_of
-from atom_core.layers.attention.rope import MultiAxisRope
+from atom_core.layers.attention.rope import MultiAxisRope, rope_parameters, with_rope_values
 from atom_core.layers.context import Context
 from atom_core.layers.vision.encoder import NativeResolutionEncoder, VisionEncoder
 from atom_core.layers.vision.vit import VisionShape
 from atom_core.models.base.family import LANGUAGE_MODEL_RENAMES
-from atom_core.models.qwen import Qwen3, Qwen3Moe
+from atom_core.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from atom_core.models.qwen_vl.vision import Qwen2Encoder, WindowedEncoder
 
 VISION_RENAMES = {
     **LANGUAGE_MODEL_RENAMES,
@@ -53,6 +54,46 @@ def build_qwen_vision_encoder(
     if len(set(deepstack)) < len(deepstack) or max(deepstack, default=0) >= shape.num_layers:
         raise vision.invalid("deepstack_visual_indexes", f"must be different ones of the {shape.num_layers} layers")
     return NativeResolutionEncoder(vision, context, shape, out_features, style="blocks", deepstack=deepstack)
+
+
+class Qwen2VL(Qwen2):
+    """Qwen2 with M-RoPE and a vision encoder."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {
+        **Qwen2.defaults,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "num_key_value_heads": 8,
+        "max_window_layers": 80,
+    }
+    renames: ClassVar[Mapping[str, str]] = VISION_RENAMES
+    vision_renames: ClassVar[Mapping[str, str]] = {
+        ".merger.ln_q.": ".merger.norm.",
+        ".merger.mlp.0.": ".merger.up.",
+        ".merger.mlp.2.": ".merger.down.",
+        ".fc1.": ".up.",
+        ".fc2.": ".down.",
+        **{f".mlp.{part}_proj.": f".mlp.{part}." for part in ("gate", "up", "down")},
+    }
+    position_axes = (3,)
+    encoder: ClassVar[type[Qwen2Encoder | WindowedEncoder]] = Qwen2Encoder
+
+    def rope(self, config: Config, context: Context) -> nn.Module:
+        parameters = rope_parameters(config)
+        if parameters.text(parameters.first_of("rope_type", "type"), "default") == "mrope":  # as it was released
+            config = with_rope_values(config, {"rope_type": "default"})
+        return MultiAxisRope(config, context, head_dim_of(config), default_turns=[16, 24, 24], interleaved=False)
+
+    def build_vision_encoder(self, whole: Config, context: Context) -> VisionEncoder | None:
+        if not whole.has("vision_config"):
+            return None
+        return self.encoder(whole.section("vision_config"), context, self.hidden_size)
+
+
+class Qwen25VL(Qwen2VL):
+    """The same with windows in its vision encoder."""
+
+    encoder = WindowedEncoder
 
 
 class Qwen3VL(Qwen3):

@@ -1,0 +1,1 @@
+"""Pixtral, the vision encoder of Mistral 3."""

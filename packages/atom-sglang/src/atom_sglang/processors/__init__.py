@@ -1,0 +1,1 @@
+"""Image processors that SGLang lacks. It imports this package by name."""
