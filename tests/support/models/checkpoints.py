@@ -211,6 +211,7 @@ def _rope_by_kind(sliding_theta, **full):
 
 _GEMMA3 = {**_GEMMA, **_rope_by_kind(40.0, rope_type="linear", factor=8.0)}
 _MINISTRAL3 = _rope("yarn", factor=32.0, original_max_position_embeddings=16, llama_4_scaling_beta=0.3)
+_MINISTRAL3_AS_RELEASED = _rope("yarn", **_MINISTRAL3["rope_parameters"], mscale=1.0, mscale_all_dim=1.0)
 _LONGROPE = {
     "original_max_position_embeddings": 256,
     "rope_parameters": {
@@ -362,7 +363,7 @@ TINY = {
     "ministral3": Tiny("Ministral3", _MINISTRAL3),
     "mistral3": Tiny("Mistral3", {"model_type": "mistral", "sliding_window": None}),
     "mistral3-of-ministral3": Tiny("Mistral3", {"model_type": "ministral3", **_MINISTRAL3}),
-    "mistral3-with-vision": Tiny("Mistral3", {"model_type": "ministral3", **_MINISTRAL3}),
+    "mistral3-with-vision": Tiny("Mistral3", {"model_type": "ministral3", **_MINISTRAL3_AS_RELEASED}),
     "smolvlm": Tiny("Idefics3", {}),
     "smollm3": Tiny("SmolLM3", {"no_rope_layer_interval": 2, "tie_word_embeddings": False}),
     "smollm3-windows": Tiny("SmolLM3", {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 11}),

@@ -180,7 +180,7 @@ def _check_image_marks(request: Any, prompt: Sequence[int], manager: Any) -> Non
     images = request.image_data
     tokens = manager.mm_processor.mm_tokens
     marks = sum(token == tokens.image_token_id for token, _ in itertools.groupby(prompt))
-    if marks > len(images):  # an image has become several runs, one for each tile or row
+    if marks > 1:  # an image may have become several runs, one for each tile or row
         marks = len(tokens.image_token_regex.findall(request.text or manager.tokenizer.decode(request.input_ids)))
     if marks < len(images):
         raise RequestError(
