@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoProcessor
+from transformers import AutoProcessor, Idefics3ForConditionalGeneration
 
 from benchmarks import images as smolvlm
 from tests.support.hosts import HOST, host, per_host
@@ -15,7 +15,6 @@ from tests.support.marks import slow_except
 from tests.support.models import (
     checkpoints,
     images,
-    reference,
 )
 
 
@@ -114,9 +113,8 @@ def test_the_real_smolvlm_describes_a_drawing_as_transformers_does(tmp_path):
     url = smolvlm.drawing()
     processor = AutoProcessor.from_pretrained(smolvlm.MODEL)
     inputs = smolvlm.inputs_about(processor, url)
-    with torch.inference_mode():
-        output = reference.load(smolvlm.MODEL).generate(**inputs, max_new_tokens=24, do_sample=False)
-    reference.load.cache_clear()
+    model = Idefics3ForConditionalGeneration.from_pretrained(smolvlm.MODEL, dtype=torch.float32)
+    output = model.generate(**inputs, max_new_tokens=24, do_sample=False)
     expected = processor.decode(output[0, inputs.input_ids.numel() :], skip_special_tokens=True)
     assert "blue" in expected.lower()
 

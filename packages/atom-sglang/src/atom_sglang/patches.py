@@ -67,6 +67,11 @@ def _entrances(resolve_arguments: Callable[..., Any]) -> Iterator[Patch]:
 
 def _model() -> Iterator[Patch]:
     yield Patch(f"{_CONFIG}:get_config", checkpoint.screen_config, "lets ATOM judge config.json first")
+    yield Patch(
+        f"{_SRT}.managers.tokenizer_manager:get_processor",
+        checkpoint.keep_image_sizes,
+        "scales images as the checkpoint says",
+    )
     for method in ("_verify_quantization", "_parse_quant_hf_config"):
         yield Patch(f"{_CONFIG}:ModelConfig.{method}", _skip, "leaves the weight format to ATOM")
     yield Patch(

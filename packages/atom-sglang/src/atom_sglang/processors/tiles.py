@@ -2,8 +2,11 @@
 
 from typing import Any, ClassVar
 
-from sglang.srt.managers.schedule_batch import MultimodalProcessorOutput
-from sglang.srt.multimodal.processors.base_processor import BaseMultimodalProcessor, MultimodalSpecialTokens
+from sglang.srt.multimodal.processors.base_processor import (
+    BaseMultimodalProcessor,
+    MultimodalProcessorOutput,
+    MultimodalSpecialTokens,
+)
 
 from atom_core import registry
 from atom_sglang.errors import RequestError

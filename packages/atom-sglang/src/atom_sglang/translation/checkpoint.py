@@ -26,6 +26,7 @@ from atom_sglang.translation import packing, ranks, speculation
 
 # SGLang keeps this many tokens of the context from a prompt, even from one that it will not continue.
 _RESERVED_TOKENS = 6
+_SGLANGS_MOST_PIXELS = 1003520
 
 
 def source_of(server_args: Any) -> Source:
@@ -50,6 +51,15 @@ def screen_config(get_config: Any, model: str, *args: Any, **kwargs: Any) -> Any
         # The core keeps an indexer's keys in the rows of the latents. SGLang would make a pool of its own for them.
         vars(hf_config)[indexer_key] = None
     return hf_config
+
+
+def keep_image_sizes(get_processor: Any, tokenizer_name: str, *args: Any, **kwargs: Any) -> Any:
+    """For some models SGLang puts limits of its own in place of the checkpoint's, and so scales images otherwise."""
+    processor = get_processor(tokenizer_name, *args, **kwargs)
+    images: Any = getattr(processor, "image_processor", None)
+    if getattr(getattr(images, "size", None), "longest_edge", None) == _SGLANGS_MOST_PIXELS:
+        images.size = type(images).from_pretrained(tokenizer_name, revision=kwargs.get("revision")).size
+    return processor
 
 
 def backbone_of(args: Any, model_config: Any, groups: Groups, planning: bool = False) -> Backbone:
