@@ -59,7 +59,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     torch.set_num_threads(usable_cores())
-    processor = AutoProcessor.from_pretrained(arguments.model)  # type: ignore[no-untyped-call]
+    processor = AutoProcessor.from_pretrained(arguments.model)
     peers = {
         name: AutoModelForImageTextToText.from_pretrained(arguments.model, dtype=dtype)
         for name, dtype in _PEERS.items()
