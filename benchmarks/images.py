@@ -23,7 +23,7 @@ from benchmarks.workload import cell
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "What shapes and colours are in this picture?"
-_PEERS = {"transformers, bfloat16": torch.bfloat16, "transformers, float32": torch.float32}
+_DTYPES = ["bfloat16", "float32"]
 
 
 def drawing(variant: int = 0) -> str:
@@ -56,13 +56,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--sglang", type=Path, help="the Python of an environment that has SGLang")
+    parser.add_argument("--dtypes", nargs="+", choices=_DTYPES, default=_DTYPES, help="of transformers")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     torch.set_num_threads(usable_cores())
     processor = AutoProcessor.from_pretrained(arguments.model)
     peers = {
-        name: AutoModelForImageTextToText.from_pretrained(arguments.model, dtype=dtype)
-        for name, dtype in _PEERS.items()
+        f"transformers, {dtype}": AutoModelForImageTextToText.from_pretrained(arguments.model, dtype=dtype)
+        for dtype in arguments.dtypes
     }
     seconds: dict[str, list[float]] = defaultdict(list)
     lengths = set()
@@ -87,7 +88,7 @@ def main() -> None:
     print(
         f"| Program, on {lengths.pop()} tokens | First token, ms | {' | '.join(f'{name} over it' for name in peers)} |"
     )
-    print("|---|--:|--:|--:|")
+    print("|---|--:|" + "--:|" * len(peers))
     for name, own in rounds.items():
         ratios = " | ".join(f"{median(rounds[peer]) / median(own):.2f}" for peer in peers)
         print(f"| {name} | {cell(own)} | {ratios} |")
