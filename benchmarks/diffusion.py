@@ -1,117 +1,112 @@
-"""One denoising step of Flux's transformer, at its real width with fewer layers: ATOM in omni beside diffusers."""
+"""Whole images, by part: ATOM in omni beside diffusers in its best dtype, for a transformer and for a UNet."""
 
 import argparse
-import json
-import statistics
-import subprocess
-import sys
+import collections
+import contextlib
+import multiprocessing
+import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import diffusers
 import torch
+from torch import nn
+from vllm_omni import Omni
+from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 
-_CONFIG = {"num_layers": 1, "num_single_layers": 1, "guidance_embeds": True}
-_SIDE = 16  # an image of 256 x 256
-_TEXT_TOKENS = 128
-_PROGRAMS = ("atom bfloat16", "diffusers bfloat16", "diffusers float32")
+from benchmarks.diffusion_models import MODELS, save
 
-
-def _inputs(dtype: torch.dtype) -> dict[str, Any]:
-    torch.manual_seed(0)
-    places = torch.cartesian_prod(torch.zeros(1), *[torch.arange(float(_SIDE))] * 2)
-    tensors = {
-        "hidden_states": torch.randn(1, _SIDE**2, 64),
-        "encoder_hidden_states": torch.randn(1, _TEXT_TOKENS, 4096),
-        "pooled_projections": torch.randn(1, 768),
-        "timestep": torch.tensor([0.5]),
-        "guidance": torch.tensor([4.0]),
-        "img_ids": places,
-        "txt_ids": torch.zeros(_TEXT_TOKENS, 3),
-    }
-    return {name: tensor.to(dtype) for name, tensor in tensors.items()} | {"return_dict": False}
+Draw = Callable[..., object]
+_PARTS = {
+    "Qwen3ForCausalLM": "Text",
+    "CLIPTextModel": "Text",
+    "Flux2Transformer2DModel": "Denoiser",
+    "UNet2DConditionModel": "Denoiser",
+    "Decoder": "VAE",
+}
+_TIMES = ("Text", "Denoiser", "VAE", "Image")
+_PROGRAMS = ("diffusers", "bfloat16", "int8", "int4")
 
 
-def _peak_bytes() -> int:
-    (line,) = (line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
-    return int(line.split()[1]) << 10
+def _best_dtype() -> torch.dtype:
+    return torch.bfloat16 if torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
 
 
-def _report(load: Callable[[], Any], dtype: torch.dtype, rounds: int) -> None:
-    before = _peak_bytes()
-    start = time.perf_counter()
-    model = load()
-    loading = time.perf_counter() - start
-    steps = []
-    with torch.inference_mode():
-        for _ in range(1 + rounds):
-            start = time.perf_counter()
-            (output,) = model(**_inputs(dtype))
-            steps.append(time.perf_counter() - start)
-    print(json.dumps([statistics.median(steps[1:]), loading, _peak_bytes() - before, output.flatten().tolist()]))
+def _gigabytes(field: str) -> float:
+    (line,) = (line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+    return int(line.split()[1]) * 1024 / 1e9
 
 
-def _measure(program: str, folder: Path, rounds: int) -> None:
-    name, dtype_name = program.split()
-    dtype = getattr(torch, dtype_name)
-    if name == "diffusers":
-        from diffusers import FluxTransformer2DModel as Theirs
+@contextlib.contextmanager
+def _started(program: str, model: str, folder: Path) -> Iterator[Draw]:
+    if program == "diffusers":
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=_best_dtype())
+        yield lambda prompt, **settings: pipeline(prompt=prompt, **settings, **MODELS[model].call)
+        return
+    os.environ["ATOM_QUANTIZE"] = "" if program == "bfloat16" else program
+    with contextlib.closing(Omni(model=str(folder), dtype="bfloat16", **MODELS[model].options)) as omni:
+        yield lambda prompt, **settings: omni.generate(prompt, OmniDiffusionSamplingParams(**settings), use_tqdm=False)
 
-        return _report(lambda: Theirs.from_pretrained(folder, torch_dtype=dtype), dtype, rounds)
 
-    from vllm.model_executor.model_loader.weight_utils import safetensors_weights_iterator
-    from vllm.utils.torch_utils import set_default_torch_dtype
-    from vllm_omni.diffusion.models.flux.flux_transformer import FluxTransformer2DModel
+def _time_parts() -> dict[str, float]:
+    """From now on, wherever in this process they run."""
+    seconds: dict[str, float] = collections.defaultdict(float)
 
-    from atom_omni import linear
-    from benchmarks.omni_worker import worker
+    def count(module: nn.Module, sign: int) -> None:
+        if part := _PARTS.get(type(module).__name__):
+            seconds[part] += sign * time.perf_counter()
 
-    def load(od_config: Any) -> Any:
-        with set_default_torch_dtype(dtype):
-            model = FluxTransformer2DModel(od_config=od_config, **_CONFIG)
-        model.load_weights(safetensors_weights_iterator([*map(str, folder.glob("*.safetensors"))], False))
-        linear.adopt(model)
-        return model.eval()
+    nn.modules.module.register_module_forward_pre_hook(lambda module, *_: count(module, -1))
+    nn.modules.module.register_module_forward_hook(lambda module, *_: count(module, 1))
+    return seconds
 
-    with worker(transformer=_CONFIG, dtype=dtype) as started:
-        return _report(lambda: load(started.od_config), dtype, rounds)
+
+def _measure(program: str, model: str, folder: Path, size: int, steps: int) -> dict[str, float]:
+    before = _gigabytes("VmRSS")
+    with _started(program, model, folder) as draw:
+        draw("warm up", height=64, width=64, num_inference_steps=1, guidance_scale=1.0)
+        loaded = _gigabytes("VmRSS") - before
+        seconds = _time_parts()
+        start = time.perf_counter()
+        draw("a lighthouse", height=size, width=size, num_inference_steps=steps, guidance_scale=1.0)
+        return {**seconds, "Image": time.perf_counter() - start, "Loaded": loaded, "Peak": _gigabytes("VmHWM") - before}
+
+
+def _in_a_child(function: Callable[..., Any], *args: Any) -> Any:
+    """Forked, so that it need not import omni again."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, *args).result()
 
 
 def main() -> None:
-    """Prints the table."""
+    """Prints a table for each model."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--programs", nargs="+", choices=_PROGRAMS, default=_PROGRAMS[:3], help="the baseline first")
+    parser.add_argument("--size", type=int, default=512)
+    parser.add_argument("--steps", type=int, default=4)
     arguments = parser.parse_args()
-    if arguments.one:
-        return _measure(arguments.one[0], Path(arguments.one[1]), arguments.rounds)
-
-    from diffusers import FluxTransformer2DModel
-
-    results = {}
-    with tempfile.TemporaryDirectory() as folder:
-        FluxTransformer2DModel(**_CONFIG).bfloat16().save_pretrained(folder)
-        for program in _PROGRAMS:
-            command = [
-                sys.executable,
-                "-m",
-                "benchmarks.diffusion",
-                f"--rounds={arguments.rounds}",
-                "--one",
-                program,
-                folder,
-            ]
-            lines = subprocess.check_output(command, text=True).splitlines()
-            results[program] = json.loads(next(line[line.index("[") :] for line in lines if line.endswith("]]")))
-    print("| Program | Step, s | Over ATOM's | Load, s | Peak memory, GB | Error |\n|---|--:|--:|--:|--:|--:|")
-    exact = torch.tensor(results[_PROGRAMS[-1]][-1])
-    for program, (step, loading, peak, output) in results.items():
-        error = (torch.tensor(output) - exact).norm() / exact.norm()
-        ratio = step / results[_PROGRAMS[0]][0]
-        print(f"| {program} | {step:.2f} | {ratio:.2f} | {loading:.1f} | {peak / 1e9:.1f} | {error:.2%} |")
-    return None
+    lines = []
+    for model in arguments.models:
+        with tempfile.TemporaryDirectory() as folder:
+            _in_a_child(save, model, Path(folder))
+            settings = (model, Path(folder), arguments.size, arguments.steps)
+            results = {program: _in_a_child(_measure, program, *settings) for program in arguments.programs}
+        lines += [
+            f"\n{MODELS[model].description}: {arguments.size} x {arguments.size} in {arguments.steps} steps.",
+            "Seconds, with the first row's divided by them.\n",
+            f"| Program | {' | '.join(_TIMES)} | Loaded, GB | Peak, GB |\n|---|{'--:|' * (len(_TIMES) + 2)}",
+        ]
+        baseline = results[arguments.programs[0]]
+        for program, result in results.items():
+            name = f"diffusers, {_best_dtype()}".replace("torch.", "") if program == "diffusers" else f"ATOM, {program}"
+            times = " | ".join(f"{result[part]:.2f} ({baseline[part] / result[part]:.2f})" for part in _TIMES)
+            lines.append(f"| {name} | {times} | {result['Loaded']:.2f} | {result['Peak']:.2f} |")
+    print("\n".join(lines))
 
 
 if __name__ == "__main__":

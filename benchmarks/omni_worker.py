@@ -1,4 +1,4 @@
-"""A real omni worker in this process, for the diffusion benchmark and for tests."""
+"""A real omni worker in this process, for tests."""
 
 import contextlib
 import socket

@@ -138,7 +138,6 @@ def test_mapped_tensors_are_those_of_the_ordinary_loader(tmp_path, holder, confi
     save(tmp_path, holder, config)
     with start(tmp_path, holder, config) as started:
         expected = tensors_in_use(started.model_runner.pipeline)
-        assert str(tmp_path / FILE) not in Path("/proc/self/maps").read_text()
     with mock.patch.object(preflight.logger, "info") as log, start(tmp_path, holder, config, **MAPPED) as started:
         assert str(tmp_path / FILE) in Path("/proc/self/maps").read_text()
         torch.testing.assert_close(tensors_in_use(started.model_runner.pipeline), expected, atol=0, rtol=0)

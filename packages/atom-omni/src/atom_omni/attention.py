@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from vllm_omni.diffusion.attention.backends.sdpa import SDPABackend, SDPAImpl
 
+from atom_omni import memory
 from atom_omni.kernels import dense_rows, kernels_on
 from atom_omni.log import logger
 
@@ -21,14 +22,18 @@ class AtomAttention(SDPAImpl):
             _warn_once()
             attended: Tensor = self._forward_impl(query, key, value, attn_metadata)
             return attended
-        out = query.new_empty(*query.shape[:-1], value.shape[-1])
-        for i in range(len(query)):
-            seen = slice(None) if mask is None else mask[i].to(torch.bool)
-            queries, keys, values = map(dense_rows, (query[i], key[i, seen], value[i, seen]))
-            kernels_on(query.device).full_attention(
-                out[i], queries, keys, values, self.softmax_scale or query.shape[-1] ** -0.5
-            )
-        return out
+        return attend(query, key, value, mask, self.softmax_scale)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+    """All are [batch, tokens, heads, width]. Each query sees the keys that any mask [batch, keys] marks."""
+    kernels = kernels_on(query.device, query.dtype)
+    out = memory.new_empty(query, (*query.shape[:-1], value.shape[-1]))
+    for i in range(len(query)):
+        seen = slice(None) if mask is None else mask[i].to(torch.bool)
+        queries, keys, values = map(dense_rows, (query[i], key[i, seen], value[i, seen]))
+        kernels.full_attention(out[i], queries, keys, values, scale or query.shape[-1] ** -0.5)
+    return out
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from atom_core.kernels.moe import Expert, Routing
 from atom_core.parallel.groups import Groups
 from atom_omni import moe
-from atom_omni.linear import linear, matrix_of
+from atom_omni.linear import linear, matrices_of
 
 _MODULE = "vllm_omni.diffusion.models.hidream_image.hidream_image_transformer"
 
@@ -27,7 +27,7 @@ class AtomMoE(nn.Module):
     def forward(self, hidden_states: Tensor) -> Tensor:
         x = hidden_states.flatten(0, -2)
         experts = [
-            Expert(*(matrix_of(part, part.weight) for part in (one.w1, one.w3, one.w2)))
+            Expert(*(matrices_of(part, part.weight)[0] for part in (one.w1, one.w3, one.w2)))
             for one in self.experts.values()
         ]
         routed = self._fused(x, linear(None, x, self.gate.weight, None), experts, None)

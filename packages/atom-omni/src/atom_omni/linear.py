@@ -1,4 +1,4 @@
-"""Omni's linear layers on the core's kernel. They keep their weights, which offloading may swap at any time."""
+"""Linear layers on the core's kernel. Unless quantized they keep their weights, which offloading may swap."""
 
 from typing import Any
 
@@ -9,48 +9,58 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from atom_core.checkpoint.sharding import Materializer
 from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.kernels.matrix import Matrix
-from atom_omni.kernels import dense_rows, kernels_on
+from atom_omni import memory
+from atom_omni.kernels import dense_rows, kernels_on, replace_forward
 
 
-def matrix_of(layer: Any, weight: Tensor) -> Matrix:
-    """The layer's quantized copy if it has one, or else `weight` as it is now."""
-    return getattr(layer, "atom_quantized", None) or Matrix(dense_rows(weight))
+def is_linear(module: nn.Module) -> bool:
+    """Subclasses of torch's layer, and layers that omni quantized, keep their own arithmetic."""
+    if type(module) is nn.Linear:
+        return module.weight.dtype in FLOAT_DTYPES
+    return type(getattr(module, "quant_method", None)) is UnquantizedLinearMethod
+
+
+def matrices_of(layer: Any, weight: Tensor) -> list[Matrix]:
+    """The layer's quantized matrices, whose outputs lie side by side, or else `weight` as it is now."""
+    return getattr(layer, "atom_matrices", None) or [Matrix(dense_rows(weight))]
 
 
 def linear(layer: object, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """x [..., in_features] times weight [out_features, in_features], plus the bias."""
-    out = weight.new_empty(*x.shape[:-1], len(weight))
+    """x [..., in_features] times weight [out_features, in_features], plus the bias and any LoRA of the layer."""
+    matrices = matrices_of(layer, weight)
+    if bias is not None:
+        biases = bias.split([len(matrix.weight) for matrix in matrices])
+        matrices = [matrix._replace(bias=own) for matrix, own in zip(matrices, biases, strict=True)]
+    out = memory.new_empty(weight, (*x.shape[:-1], len(weight)))
+    out_rows = out.view(-1, len(weight))
     rows = dense_rows(x.reshape(-1, x.shape[-1]))
-    kernels_on(x.device).linear(out.view(-1, len(weight)), rows, [matrix_of(layer, weight)._replace(bias=bias)])
+    kernels = kernels_on(x.device)
+    kernels.linear(out_rows, rows, matrices)
+    if updates := getattr(layer, "atom_updates", None):
+        kernels.add_low_rank(out_rows, rows, torch.zeros(len(rows), dtype=torch.int32), updates)
     return out
 
 
-class AtomLinear(nn.Linear):
-    """What `adopt` turns a plain linear layer into."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return linear(self, input, self.weight, self.bias)
+def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
+    return linear(layer, input, layer.weight, layer.bias)
 
 
-def adopt(pipeline: nn.Module) -> list[Any]:
-    """Returns the layers that it took. Subclasses and layers that omni quantized keep their own arithmetic."""
-    layers: list[Any] = []
-    for module in pipeline.modules():
-        method: Any = getattr(module, "quant_method", None)
-        if type(module) is nn.Linear and module.weight.dtype in FLOAT_DTYPES:
-            module.__class__ = AtomLinear
-            layers.append(module)
-        elif type(method) is UnquantizedLinearMethod:
-            method._gemm_impl = linear
-            layers.append(module)
+def adopt(root: nn.Module) -> list[Any]:
+    """Returns the layers that it took."""
+    layers: list[Any] = [module for module in root.modules() if is_linear(module)]
+    for layer in layers:
+        if type(layer) is nn.Linear:
+            replace_forward(layer, _forward)
+        else:
+            layer.quant_method._gemm_impl = linear
     return layers
 
 
-def quantize(layers: list[Any], materializer: Materializer) -> None:
-    """Give each layer a quantized copy of its weight, and free the original."""
-    for layer in layers:
-        layer.atom_quantized = materializer.matrix(Matrix(dense_rows(layer.weight)))
-        layer.weight = released(layer.weight)
+def quantize(layer: Any, rows: Tensor, materializer: Materializer, min_bits: int) -> None:
+    """Gives the layer a quantized copy of its weight, of which `rows` is the matrix, and frees the original."""
+    layer.atom_matrices = [materializer.matrix(Matrix(dense_rows(rows)), min_bits)]
+    memory.give_back(layer.weight.data)
+    layer.weight = released(layer.weight)
 
 
 def released(weight: Tensor) -> nn.Parameter:

@@ -22,6 +22,7 @@ def apply() -> None:
     _attend_to_requests()
     _announce_experts()
     _offer_direct_mmap()
+    _read_weights()
 
 
 def apply_to_runner(runner: type) -> None:
@@ -78,6 +79,17 @@ def _offer_direct_mmap() -> None:
     from atom_omni.direct_mmap import preflight
 
     patching.wrap(f"{_DIFFUSION}.model_loader.diffusers_loader:build_checkpoint_mmap_plan", preflight.plan)
+
+
+def _read_weights() -> None:
+    from atom_omni.weights import loading, lora
+
+    loader = f"{_DIFFUSION}.model_loader.diffusers_loader:DiffusersPipelineLoader"
+    adapter = f"{_DIFFUSION}.models.diffusers_adapter.pipeline_diffusers_adapter:DiffusersAdapterPipeline"
+    patching.wrap(f"{loader}.load_weights", loading.load_weights)
+    patching.wrap(f"{loader}._get_weights_iterator", loading.read_source)
+    patching.wrap(f"{adapter}._load_pipeline_from_pretrained", loading.load_diffusers)
+    patching.wrap(f"{_DIFFUSION}.lora.manager:DiffusionLoRAManager.set_active_adapter", lora.activate)
 
 
 def _announce_experts() -> None:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm_omni.diffusion.data import DiffusionOutput
-from vllm_omni.diffusion.offloader.module_collector import ModuleDiscovery
 
 from atom_core.checkpoint.watch import FileWatch
+from atom_omni.components import Components
 from atom_omni.log import logger
 from atom_vllm.log import shorten_paths
 
@@ -29,8 +29,8 @@ class Inspector:
         self._files = files
         self._advice = _OVERFLOW if dtype == torch.float16 else _NOT_FINITE
         self._saw_non_finite = False
-        parts = ModuleDiscovery.discover(pipeline)
-        for module in (*parts.dits, *(getattr(vae, "decoder", vae) for vae in parts.vaes)):
+        parts = Components.of(pipeline)
+        for module in (*parts.denoisers.values(), *(getattr(vae, "decoder", vae) for vae in parts.vaes.values())):
             module.register_forward_hook(self._look)
 
     def begin(self) -> None:

@@ -94,7 +94,7 @@ def read_tensors(path: Path, mmproj: Path | None = None) -> Tensors:
     for name, info in header.tensors.items():
         if name == ROPE_FACTORS or name in nvfp4_scales or _repeats_kv_b(name, header.tensors):
             continue
-        pieces = {piece_name: _stored(name, piece) for piece_name, piece in _pieces(own_names[name], name, info)}
+        pieces = {piece_name: stored_tensor(name, piece) for piece_name, piece in _pieces(own_names[name], name, info)}
         if (scale_name := re.sub(r"\.weight$", ".scale", name)) in nvfp4_scales:
             _set_global_scales(pieces, header, scale_name)
         for piece_name, piece in pieces.items():
@@ -122,7 +122,7 @@ def _vision_tensors(mmproj: Header, vision: VisionMapping) -> Tensors:
     in_blocks = _spelled_out({**_VISION_MODULES, **vision.in_blocks})
     outside_blocks = _spelled_out({**_OUTSIDE_BLOCKS, **vision.outside_blocks})
     tensors = {
-        _own_name(name, "blocks", in_blocks, outside_blocks): as_floats(_stored(name, info), torch.float16)
+        _own_name(name, "blocks", in_blocks, outside_blocks): as_floats(stored_tensor(name, info), torch.float16)
         for name, info in mmproj.tensors.items()
         if not name.startswith(_OF_AUDIO)
     }
@@ -219,7 +219,8 @@ def _yes_less_no(rows: StoredTensor) -> StoredTensor:
     return replace(difference, dtype=torch.float32)
 
 
-def _stored(name: str, info: TensorInfo) -> StoredTensor:
+def stored_tensor(name: str, info: TensorInfo) -> StoredTensor:
+    """An entry of a header, if ATOM reads its type."""
     if info.kind in _PLAIN_TYPES:
         return StoredTensor(name, info.file, info.offset, _PLAIN_TYPES[info.kind], info.shape)
     if info.kind not in BLOCK_TYPES:

@@ -23,7 +23,7 @@ class Window(NamedTuple):
 
 
 def convolve(out: Tensor, x: Tensor, filters: Matrix, window: Window, addend: Tensor | None = None) -> None:
-    """A row of `filters` is [size, size, channels]. `addend` has the shape of `out`, and may be `out` or a broadcast."""
+    """A row of `filters` is [size, size, channels]. `addend` has the shape of `out`, and may be `out` or expanded."""
     images = functional.interpolate(x.permute(0, 3, 1, 2).float(), scale_factor=window.upscale)
     weight = dequantize(filters).unflatten(1, (window.size, window.size, -1)).permute(0, 3, 1, 2)
     bias = None if filters.bias is None else filters.bias.float()

@@ -1,0 +1,78 @@
+"""Puts a loaded pipeline on the core's kernels, and quantizes it if the user asks for that."""
+
+import collections
+from typing import Any
+
+import torch
+from torch import nn
+
+from atom_core.checkpoint.sharding import Materializer
+from atom_core.settings import Settings
+from atom_omni import linear, memory
+from atom_omni.components import Components
+from atom_omni.kernels import kernels_on
+from atom_omni.layers import convolution, functions, fused, text_encoders, vae
+
+_CPU = torch.device("cpu")
+# These take images in either layout.
+_ANY_LAYOUT = ("UNet2DModel", "UNet2DConditionModel", "AutoencoderKL", "AutoencoderKLFlux2")
+_NEVER_QUANTIZED = ("gate", "lm_head")  # a router, and what is seldom run
+
+
+def accelerate(components: Components, dtype: torch.dtype, *, is_offloaded: bool = False, num_ranks: int = 1) -> int:
+    """Returns how many linear layers and convolutions it took. Weights that are offloaded stay as they are."""
+    if not is_offloaded:
+        text_encoders.trim(components.pipeline)
+    layers: list[Any] = []
+    convolutions: list[Any] = []
+    for root in components.roots.values():
+        layers += linear.adopt(root)
+        convolutions += convolution.adopt(root)
+        fused.adopt(root)
+        functions.adopt(root)
+    for network in (*components.denoisers.values(), *components.vaes.values()):
+        if any(cls.__name__ in _ANY_LAYOUT for cls in type(network).__mro__):
+            for layer in filter(convolution.is_adoptable, network.modules()):
+                vars(layer)["atom_keeps_channels_last"] = True
+    for one in components.vaes.values():
+        vae.decode_in_tiles_when_large(one)
+    if num_ranks == 1:  # or a rank that has a prompt would leave the others waiting in a collective
+        for encoder in components.text_encoders.values():
+            text_encoders.cache_prompts(encoder)
+    if Settings.from_environment().quantize:
+        _quantize(components, dtype)
+    for layer in convolutions:
+        if not is_offloaded and not hasattr(layer, "atom_matrices"):
+            convolution.put_channels_last(layer)
+    return len(layers) + len(convolutions)
+
+
+def _quantize(components: Components, dtype: torch.dtype) -> None:
+    """A tensor at a time. Only a denoiser's linear layers go below 8 bits."""
+    kernels = kernels_on(_CPU, dtype)
+    materializer = Materializer(lambda weight: weight, kernels)
+    modules = components.named_modules()
+    users = collections.Counter(weight.data_ptr() for one in modules.values() for weight in one.parameters(False))
+    denoising = {module for network in components.denoisers.values() for module in network.modules()}
+    encoding = {module for network in components.text_encoders.values() for module in network.modules()}
+    decoding = {module for network in components.vaes.values() for module in network.modules()}
+
+    def is_wanted(path: str, layer: Any) -> bool:
+        if convolution.is_adoptable(layer):
+            return convolution.is_wide(layer) and (layer in denoising or layer in decoding)
+        is_eligible = linear.is_linear(layer) and path.rpartition(".")[2] not in _NEVER_QUANTIZED
+        return is_eligible and (layer in denoising or layer in encoding)
+
+    chosen: list[Any] = [module for path, module in modules.items() if is_wanted(path, module)]
+    chosen = [one for one in chosen if not hasattr(one, "atom_matrices") and users[one.weight.data_ptr()] == 1]
+    with kernels.holding_threads():
+        # Copies go first, which makes room for the rest.
+        for layer in sorted(chosen, key=lambda layer: memory.is_borrowed(layer.weight.data)):
+            if isinstance(layer, nn.Conv2d):
+                linear.quantize(layer, convolution.rows_of(layer.weight.data), materializer, min_bits=8)
+            else:
+                linear.quantize(layer, layer.weight.data, materializer, min_bits=4 if layer in denoising else 8)
+        for module in modules.values():
+            if hasattr(module, "atom_quantize"):
+                module.atom_quantize(materializer)  # type: ignore[operator]
+    materializer.tidy()

@@ -1,0 +1,1 @@
+"""Layers of omni, diffusers and transformers that have a faster form on the core's kernels."""
