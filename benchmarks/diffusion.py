@@ -5,6 +5,7 @@ import collections
 import contextlib
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -95,7 +96,10 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             _in_a_child(save, model, Path(folder))
             settings = (model, Path(folder), arguments.size, arguments.steps)
-            results = {program: _in_a_child(_measure, program, *settings) for program in arguments.programs}
+            results = {}
+            for program in arguments.programs:
+                results[program] = _in_a_child(_measure, program, *settings)
+                print(f"Measured {model} in {program}: {results[program]}", file=sys.stderr)
         lines += [
             f"\n{MODELS[model].description}: {arguments.size} x {arguments.size} in {arguments.steps} steps.",
             "Seconds, with the first row's divided by them.\n",
