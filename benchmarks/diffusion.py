@@ -49,7 +49,7 @@ def _started(program: str, model: str, folder: Path) -> Iterator[Draw]:
         yield lambda prompt, **settings: pipeline(prompt=prompt, **settings, **MODELS[model].call)
         return
     os.environ["ATOM_QUANTIZE"] = "" if program == "bfloat16" else program
-    with contextlib.closing(Omni(model=str(folder), dtype="bfloat16", **MODELS[model].options)) as omni:
+    with contextlib.closing(Omni(model=str(folder), dtype="bfloat16")) as omni:
         yield lambda prompt, **settings: omni.generate(prompt, OmniDiffusionSamplingParams(**settings), use_tqdm=False)
 
 

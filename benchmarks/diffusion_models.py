@@ -9,7 +9,7 @@ import diffusers
 import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
-from torch import nn
+from torch import Tensor, nn
 
 _VAE: dict[str, Any] = {
     "down_block_types": ["DownEncoderBlock2D"] * 4,
@@ -22,12 +22,11 @@ _READ_LAYERS = (1, 2, 3)
 
 
 class Model(NamedTuple):
-    """`call` has what diffusers must be told, and `options` what omni must."""
+    """`call` has what diffusers must be told."""
 
     description: str
     build: Callable[[], Any]
     call: dict[str, Any]
-    options: dict[str, Any]
 
 
 def _klein() -> Any:
@@ -72,9 +71,8 @@ MODELS = {
         "FLUX.2-klein-4B's widths, with 2 of its 25 blocks, and a ninth of its text layers and vocabulary",
         _klein,
         {"text_encoder_out_layers": _READ_LAYERS},
-        {},
     ),
-    "sd1.5": Model("Stable Diffusion 1.5, whole", _stable_diffusion, {}, {"diffusion_load_format": "diffusers"}),
+    "sd1.5": Model("Stable Diffusion 1.5, whole", _stable_diffusion, {}),
 }
 
 
@@ -95,3 +93,36 @@ def save(name: str, folder: Path) -> None:
     if hasattr(pipeline.text_encoder, "lm_head"):
         pipeline.text_encoder.tie_weights()
     pipeline.save_pretrained(folder)
+
+
+def flux2_as_released(
+    width: int, text_width: int, channels: int, head_dim: int, dtype: torch.dtype = torch.float32
+) -> dict[str, Tensor]:
+    """Random weights for a FLUX.2 with a block of each kind, under its authors' names and with their fused matrices."""
+    shapes = {
+        "img_in": (width, channels),
+        "txt_in": (width, text_width),
+        "time_in.in_layer": (width, 256),
+        "time_in.out_layer": (width, width),
+        "single_stream_modulation.lin": (3 * width, width),
+        "single_blocks.0.linear1": (9 * width, width),
+        "single_blocks.0.linear2": (width, 4 * width),
+        "final_layer.linear": (channels, width),
+        "final_layer.adaLN_modulation.1": (2 * width, width),
+    }
+    normed = ["single_blocks.0"]
+    for stream in ("img", "txt"):
+        block = f"double_blocks.0.{stream}"
+        normed.append(f"{block}_attn")
+        shapes |= {
+            f"double_stream_modulation_{stream}.lin": (6 * width, width),
+            f"{block}_attn.qkv": (3 * width, width),
+            f"{block}_attn.proj": (width, width),
+            f"{block}_mlp.0": (6 * width, width),
+            f"{block}_mlp.2": (width, 3 * width),
+        }
+    torch.manual_seed(0)
+    matrices = {f"{name}.weight": torch.randn(shape) * shape[1] ** -0.5 for name, shape in shapes.items()}
+    norms = (f"{block}.norm.{kind}_norm.scale" for block in normed for kind in ("query", "key"))
+    tensors = matrices | {name: torch.rand(head_dim) + 0.5 for name in norms}
+    return {name: tensor.to(dtype) for name, tensor in tensors.items()}

@@ -1,5 +1,6 @@
 """Omni's real transformers in a real worker. The pipelines around them are the least that holds one."""
 
+import contextlib
 import functools
 import json
 import os
@@ -117,6 +118,16 @@ def build_h3(started):
         return H3Holder(od_config=started.od_config)
 
 
+@contextlib.contextmanager
+def direct_mmaps():
+    """Gives a function that lists the count of tensors in each direct mmap so far."""
+    from atom_omni.direct_mmap import preflight
+
+    message = "ATOM maps %d tensors straight from the checkpoint."
+    with mock.patch.object(preflight.logger, "info") as log:
+        yield lambda: [call.args[1] for call in log.call_args_list if call.args[0] == message]
+
+
 def tensors_in_use(pipeline):
     """Each as a forward pass sees it. Offloading stages a block's only while the block runs."""
     seen = {}
@@ -133,15 +144,15 @@ def tensors_in_use(pipeline):
 
 @pytest.mark.parametrize(("holder", "config"), [(H3Holder, H3), (CosmosHolder, COSMOS)])
 def test_mapped_tensors_are_those_of_the_ordinary_loader(tmp_path, holder, config):
-    from atom_omni.direct_mmap import preflight
-
     save(tmp_path, holder, config)
-    with start(tmp_path, holder, config) as started:
-        expected = tensors_in_use(started.model_runner.pipeline)
-    with mock.patch.object(preflight.logger, "info") as log, start(tmp_path, holder, config, **MAPPED) as started:
-        assert str(tmp_path / FILE) in Path("/proc/self/maps").read_text()
-        torch.testing.assert_close(tensors_in_use(started.model_runner.pipeline), expected, atol=0, rtol=0)
-    log.assert_any_call("ATOM maps %d tensors straight from the checkpoint.", len(expected))
+    with direct_mmaps() as plans:
+        with start(tmp_path, holder, config) as started:
+            expected = tensors_in_use(started.model_runner.pipeline)
+        assert not plans()
+        with start(tmp_path, holder, config, **MAPPED) as started:
+            assert str(tmp_path / FILE) in Path("/proc/self/maps").read_text()
+            torch.testing.assert_close(tensors_in_use(started.model_runner.pipeline), expected, atol=0, rtol=0)
+    assert plans() == [len(expected)]
 
 
 def test_a_mapped_file_that_is_cut_stops_the_results_and_not_the_process(tmp_path):

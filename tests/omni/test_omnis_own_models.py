@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-from pathlib import Path
 
 import diffusers
 import numpy as np
@@ -18,13 +17,12 @@ pytestmark = pytest.mark.slow
 
 
 def generate(folder, sampling, **options):
-    """The result, and the files that were mapped meanwhile."""
     from vllm_omni import Omni
     from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 
     with contextlib.closing(Omni(model=str(folder), **options)) as omni:
         (output,) = omni.generate(PROMPT, OmniDiffusionSamplingParams(seed=5, num_inference_steps=3, **sampling))
-        return np.asarray(output.images[0]), Path("/proc/self/maps").read_text()
+        return np.asarray(output.images[0])
 
 
 def test_cosmos3_makes_the_same_video_through_direct_mmap(tmp_path):
@@ -44,13 +42,14 @@ def test_cosmos3_makes_the_same_video_through_direct_mmap(tmp_path):
     clip = {"height": 32, "width": 48, "num_frames": 5}
     # The guardrails are further models, which omni would download.
     options = {"model_config": {"guardrails": False}}
-    copied, maps = generate(tmp_path, clip, **options)
-    assert str(tmp_path / mapping.FILE) not in maps
-    mapped, maps = generate(tmp_path, clip, **options | mapping.MAPPED)
-    assert str(tmp_path / mapping.FILE) in maps
+    with mapping.direct_mmaps() as plans:
+        copied = generate(tmp_path, clip, **options)
+        assert not plans()
+        mapped = generate(tmp_path, clip, **options | mapping.MAPPED)
+        assert plans()
     assert copied.squeeze().shape == (5, 32, 48, 3)
     assert np.array_equal(mapped, copied)
-    assert not np.array_equal(generate(tmp_path, clip | {"guidance_scale": 1.0}, **options)[0], copied)
+    assert not np.array_equal(generate(tmp_path, clip | {"guidance_scale": 1.0}, **options), copied)
 
 
 def test_minimax_h3_denoises_the_same_through_direct_mmap(tmp_path):
@@ -65,8 +64,12 @@ def test_minimax_h3_denoises_the_same_through_direct_mmap(tmp_path):
     settings = {"task": "t2va", "seed": 5, "video_shift": 12.0, "audio_shift": 3.0} | sizes | dict.fromkeys(absent)
 
     def denoise(text, **options):
-        with mapping.start(tmp_path, mapping.H3Holder, mapping.H3, **options) as started, torch.no_grad():
-            assert (str(tmp_path / mapping.FILE) in Path("/proc/self/maps").read_text()) == bool(options)
+        with (
+            mapping.direct_mmaps() as plans,
+            mapping.start(tmp_path, mapping.H3Holder, mapping.H3, **options) as started,
+            torch.no_grad(),
+        ):
+            assert bool(plans()) == bool(options)
             pipeline = MiniMaxH3Pipeline.__new__(MiniMaxH3Pipeline)
             torch.nn.Module.__init__(pipeline)
             pipeline.transformer = started.model_runner.pipeline.transformer
@@ -89,7 +92,7 @@ def test_hunyuan_image3_makes_the_same_image_under_expert_parallelism(tmp_path):
         deploy = tmp_path / "deploy.yaml"
         deploy.write_text(json.dumps({"pipeline": "hunyuan_image3_dit", "async_chunk": False, "stages": [stage]}))
         size = {"height": hunyuan.SIDE, "width": hunyuan.SIDE}
-        return generate(folder, size, deploy_config=str(deploy), trust_remote_code=True)[0]
+        return generate(folder, size, deploy_config=str(deploy), trust_remote_code=True, dtype="float32")
 
     whole = draw(1)
     assert whole.shape == (hunyuan.SIDE, hunyuan.SIDE, 3)

@@ -12,6 +12,7 @@ from diffusers.loaders.single_file_utils import convert_flux2_transformer_checkp
 from safetensors.torch import save_file
 
 from atom_core.errors import CheckpointError
+from benchmarks.diffusion_models import flux2_as_released
 from tests.support.omni import files
 from tests.support.omni.pipelines import PROMPT, levels_apart
 
@@ -65,7 +66,7 @@ def test_fp8_weights_keep_their_scales(pipeline, copy_of, name, form):
 def test_a_gguf_transformer_under_its_authors_names(pipeline, copy_of):
     folder = copy_of("klein")
     (folder / "transformer" / files.WEIGHTS).unlink()
-    values = files.write_gguf(folder / "transformer" / "klein-Q4_0.gguf", files.flux2_as_released())
+    values = files.write_gguf(folder / "transformer" / "klein-Q4_0.gguf", flux2_as_released(32, 96, 16, 16))
     reference = with_weights(
         pipeline("klein"), "transformer", convert_flux2_transformer_checkpoint_to_diffusers(values)
     )

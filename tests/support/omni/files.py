@@ -49,33 +49,3 @@ def write_gguf(path, tensors, kind=gguf.GGMLQuantizationType.Q4_0):
     writer.write_tensors_to_file()
     writer.close()
     return values
-
-
-def flux2_as_released(width=32, text_width=96, channels=16, head_dim=16):
-    """Random weights for the tiny FLUX.2, under its authors' names and with their fused matrices."""
-    shapes = {
-        "img_in": (width, channels),
-        "txt_in": (width, text_width),
-        "time_in.in_layer": (width, 256),
-        "time_in.out_layer": (width, width),
-        "single_stream_modulation.lin": (3 * width, width),
-        "single_blocks.0.linear1": (9 * width, width),
-        "single_blocks.0.linear2": (width, 4 * width),
-        "final_layer.linear": (channels, width),
-        "final_layer.adaLN_modulation.1": (2 * width, width),
-    }
-    normed = ["single_blocks.0"]
-    for stream in ("img", "txt"):
-        block = f"double_blocks.0.{stream}"
-        normed.append(f"{block}_attn")
-        shapes |= {
-            f"double_stream_modulation_{stream}.lin": (6 * width, width),
-            f"{block}_attn.qkv": (3 * width, width),
-            f"{block}_attn.proj": (width, width),
-            f"{block}_mlp.0": (6 * width, width),
-            f"{block}_mlp.2": (width, 3 * width),
-        }
-    torch.manual_seed(0)
-    matrices = {f"{name}.weight": torch.randn(shape) * shape[1] ** -0.5 for name, shape in shapes.items()}
-    norms = (f"{block}.norm.{kind}_norm.scale" for block in normed for kind in ("query", "key"))
-    return matrices | {name: torch.rand(head_dim) + 0.5 for name in norms}

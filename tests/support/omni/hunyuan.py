@@ -1,6 +1,7 @@
 """A tiny random HunyuanImage-3, in the released layout. diffusers has no such model, so omni's own gives the shapes."""
 
 import json
+import re
 
 import torch
 import transformers
@@ -18,6 +19,9 @@ _CONFIG_CODE = """from vllm_omni.diffusion.models.hunyuan_image3 import hunyuan_
 
 class Config(omni.HunyuanImage3Config):
     model_type = "hunyuan_image_3_moe"
+
+    def __init__(self, **settings):
+        super().__init__(**settings)
 """
 _CONFIG = {
     "architectures": ["HunyuanImage3ForCausalMM"],
@@ -81,9 +85,12 @@ def _shapes(folder):
 
     with worker(transformer=_CONFIG, model=str(folder)) as started:
         parameters = HunyuanImage3Pipeline(started.od_config).named_parameters()
-        shapes = {name: weight.shape for name, weight in parameters if ".mlp." not in name or "vision" in name}
+        shapes = {name: weight.shape for name, weight in parameters if not re.match(r"model\..*\.mlp\.", name)}
     shapes["model.wte.weight"] = shapes.pop("model.embed_tokens.weight")
     shapes["model.ln_f.weight"] = shapes.pop("model.norm.weight")
+    for name in [name for name in shapes if name.startswith("vision_model") and "qkv_proj" in name]:
+        rows, *columns = shapes.pop(name)
+        shapes |= {name.replace("qkv", part): (rows // 3, *columns) for part in "qkv"}
     for layer in range(_CONFIG["num_hidden_layers"]):
         block = f"model.layers.{layer}.mlp"
         shapes[f"{block}.gate.wg.weight"] = (_EXPERTS, _HIDDEN)

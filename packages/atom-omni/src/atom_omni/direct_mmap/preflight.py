@@ -34,12 +34,29 @@ def plan(omnis_own: Callable[..., Any], pipeline: nn.Module, *args: Any, **optio
         for option, feature in _CHANGES_WEIGHTS.items():
             if options[option]:
                 raise CheckpointError(f"The weights are changed by {feature}.")
-        prefixes = frozenset(f"{name}." for name, _ in options["dit_modules"])
-        bindings = _bind(pipeline, adapter, options["dit_modules"], _stored(pipeline, options["sources"], prefixes))
+        transformers = dict(options["dit_modules"])
+        prefixes = _outermost({f"{name}." for name in transformers})
+        stored = _stored(pipeline, options["sources"], prefixes)
+        bindings = _bind(pipeline, adapter, prefixes, _staged(pipeline, transformers), stored)
     except CheckpointError as reason:
         return omni.HostWeightPlanResult(None, str(reason))  # which omni logs
     logger.info("ATOM maps %d tensors straight from the checkpoint.", len(bindings))
     return omni.HostWeightPlanResult(omni.HostWeightPlan("checkpoint_mmap", bindings, prefixes))
+
+
+def _outermost(prefixes: set[str]) -> frozenset[str]:
+    """Cosmos3 also lists the language model inside its transformer, and one folder holds both."""
+    return frozenset(prefix for prefix in prefixes if not prefix.startswith(tuple(prefixes - {prefix})))
+
+
+def _staged(pipeline: nn.Module, transformers: dict[str, nn.Module]) -> tuple[str, ...]:
+    """The prefixes of the blocks that omni offloads."""
+    nested = [*map(".".join, getattr(get_offload_plan(pipeline), "offload_submodules", {}).items())]
+    return tuple(
+        f"{path}.{stack}."
+        for path, transformer in transformers.items()
+        for stack in (*getattr(transformer, "_layerwise_offload_blocks_attrs", ()), *nested)
+    )
 
 
 def _stored(pipeline: nn.Module, sources: Sequence[Any], prefixes: frozenset[str]) -> dict[str, StoredTensor]:
@@ -60,16 +77,14 @@ def _stored(pipeline: nn.Module, sources: Sequence[Any], prefixes: frozenset[str
 def _bind(
     pipeline: nn.Module,
     adapter: Adapter,
-    transformers: Sequence[tuple[str, nn.Module]],
+    prefixes: frozenset[str],
+    staged: tuple[str, ...],
     stored: dict[str, StoredTensor],
 ) -> dict[str, Any]:
     claims = Claims(stored, WeightFormat())
     bindings = {}
-    nested = getattr(get_offload_plan(pipeline), "offload_submodules", {})
-    for path, transformer in transformers:
-        stacks = [*getattr(transformer, "_layerwise_offload_blocks_attrs", ()), *map(".".join, nested.items())]
-        staged = tuple(f"{path}.{stack}." for stack in stacks)
-        for name, tensor in transformer.state_dict(prefix=f"{path}.", keep_vars=True).items():
+    for prefix in sorted(prefixes):
+        for name, tensor in pipeline.get_submodule(prefix[:-1]).state_dict(prefix=prefix, keep_vars=True).items():
             policy = adapter.policy(pipeline, name, tensor) or Policy()
             if hasattr(tensor, "weight_loader") and not policy.bypass_loader:
                 claims.report("Tensors that need their own loader", name)

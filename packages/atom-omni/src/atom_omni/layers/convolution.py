@@ -98,6 +98,8 @@ def _normalize(norm: nn.GroupNorm, x: Tensor, silu: bool) -> Tensor:
 def _group_norm_forward(norm: nn.GroupNorm, input: Tensor) -> Tensor:
     if input.ndim > 2 and input.stride(1) == 1:
         return _normalize(norm, input, silu=False)
+    if input.dtype != norm.weight.dtype:  # under autocast, which reconciles them only on a GPU
+        return _normalize(norm, input, silu=False).contiguous()
     return nn.GroupNorm.forward(norm, input)
 
 

@@ -43,10 +43,15 @@ class _Interception(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is functional.scaled_dot_product_attention:
             return _attention(*args, **kwargs)
-        if func in _PRODUCTS and args and "out" not in kwargs and is_slow_in(args[0].dtype):
+        if func in _PRODUCTS and args and "out" not in kwargs and is_slow_in(dtype := _dtype_of_product(args[0])):
             named = {name: _widened(value) for name, value in kwargs.items()}
-            return func(*map(_widened, args), **named).to(args[0].dtype)
+            with torch.autocast("cpu", enabled=False):
+                return func(*map(_widened, args), **named).to(dtype)
         return func(*args, **kwargs)
+
+
+def _dtype_of_product(x: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
 
 
 @functools.cache
