@@ -4,13 +4,14 @@ import collections
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from atom_core.checkpoint.sharding import Materializer
+from atom_core.kernels.matrix import Matrix
 from atom_core.settings import Settings
-from atom_omni import linear, memory
+from atom_omni import linear, memory, row_scales
 from atom_omni.components import Components
-from atom_omni.kernels import kernels_on
+from atom_omni.kernels import dense_rows, kernels_on
 from atom_omni.layers import convolution, functions, fused, text_encoders, vae
 
 _CPU = torch.device("cpu")
@@ -39,15 +40,16 @@ def accelerate(components: Components, dtype: torch.dtype, *, is_offloaded: bool
     if num_ranks == 1:  # or a rank that has a prompt would leave the others waiting in a collective
         for encoder in components.text_encoders.values():
             text_encoders.cache_prompts(encoder)
+    upsamplers = [] if is_offloaded else convolution.fold_upsamplers(components.named_modules().values())
     if Settings.from_environment().quantize:
-        _quantize(components, dtype)
-    for layer in convolutions:
+        _quantize(components, upsamplers, dtype)
+    for layer in set(convolutions) - {block.conv for block in upsamplers}:
         if not is_offloaded and not hasattr(layer, "atom_matrices"):
             convolution.put_channels_last(layer)
     return len(layers) + len(convolutions)
 
 
-def _quantize(components: Components, dtype: torch.dtype) -> None:
+def _quantize(components: Components, upsamplers: list[Any], dtype: torch.dtype) -> None:
     """A tensor at a time. Only a denoiser's linear layers go below 8 bits."""
     kernels = kernels_on(_CPU, dtype)
     materializer = Materializer(lambda weight: weight, kernels)
@@ -56,22 +58,33 @@ def _quantize(components: Components, dtype: torch.dtype) -> None:
     denoising = {module for network in components.denoisers.values() for module in network.modules()}
     encoding = {module for network in components.text_encoders.values() for module in network.modules()}
     decoding = {module for network in components.vaes.values() for module in network.modules()}
+    folded = {block.conv for block in upsamplers}
 
     def is_wanted(path: str, layer: Any) -> bool:
         if convolution.is_adoptable(layer):
-            return convolution.is_wide(layer) and (layer in denoising or layer in decoding)
+            return convolution.is_wide(layer) and layer not in folded and (layer in denoising or layer in decoding)
         is_eligible = linear.is_linear(layer) and path.rpartition(".")[2] not in _NEVER_QUANTIZED
         return is_eligible and (layer in denoising or layer in encoding)
 
     chosen: list[Any] = [module for path, module in modules.items() if is_wanted(path, module)]
     chosen = [one for one in chosen if not hasattr(one, "atom_matrices") and users[one.weight.data_ptr()] == 1]
+
+    def quantized(rows: Tensor, min_bits: int, by_rows: bool) -> Matrix:
+        has_8_bits = min_bits == 8 or Settings.from_environment().quantize == "int8"
+        matrix = row_scales.quantize(rows) if by_rows and has_8_bits else None
+        return matrix or materializer.matrix(Matrix(dense_rows(rows)), min_bits)
+
     with kernels.holding_threads():
         # Copies go first, which makes room for the rest.
         for layer in sorted(chosen, key=lambda layer: memory.is_borrowed(layer.weight.data)):
             if isinstance(layer, nn.Conv2d):
-                linear.quantize(layer, convolution.rows_of(layer.weight.data), materializer, min_bits=8)
-            else:
-                linear.quantize(layer, layer.weight.data, materializer, min_bits=4 if layer in denoising else 8)
+                matrix = quantized(convolution.rows_of(layer.weight.data), min_bits=8, by_rows=True)
+            else:  # a language model's activations have outliers, which need small groups
+                matrix = quantized(layer.weight.data, 4 if layer in denoising else 8, by_rows=layer in denoising)
+            linear.replace_weight(layer, matrix)
+        for block in upsamplers:
+            if convolution.is_wide(block.conv):
+                block.atom_phases = quantized(block.atom_phases.weight, min_bits=8, by_rows=True)
         for module in modules.values():
             if hasattr(module, "atom_quantize"):
                 module.atom_quantize(materializer)  # type: ignore[operator]

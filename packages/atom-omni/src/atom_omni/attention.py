@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from vllm_omni.diffusion.attention.backends.sdpa import SDPABackend, SDPAImpl
 
-from atom_omni import memory
+from atom_omni import activations
 from atom_omni.kernels import dense_rows, kernels_on
 from atom_omni.log import logger
 
@@ -28,7 +28,7 @@ class AtomAttention(SDPAImpl):
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
     """All are [batch, tokens, heads, width]. Each query sees the keys that any mask [batch, keys] marks."""
     kernels = kernels_on(query.device, query.dtype)
-    out = memory.new_empty(query, (*query.shape[:-1], value.shape[-1]))
+    out = activations.new_empty(query, (*query.shape[:-1], value.shape[-1]))
     for i in range(len(query)):
         seen = slice(None) if mask is None else mask[i].to(torch.bool)
         queries, keys, values = map(dense_rows, (query[i], key[i, seen], value[i, seen]))

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
-from atom_core.checkpoint.sharding import Materializer
 from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.kernels.matrix import Matrix
-from atom_omni import memory
+from atom_core.layers.vision import ops
+from atom_omni import activations, memory, row_scales
 from atom_omni.kernels import dense_rows, kernels_on, replace_forward
 
 
@@ -31,11 +31,14 @@ def linear(layer: object, x: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
     if bias is not None:
         biases = bias.split([len(matrix.weight) for matrix in matrices])
         matrices = [matrix._replace(bias=own) for matrix, own in zip(matrices, biases, strict=True)]
-    out = memory.new_empty(weight, (*x.shape[:-1], len(weight)))
+    out = activations.new_empty(weight, (*x.shape[:-1], len(weight)))
     out_rows = out.view(-1, len(weight))
     rows = dense_rows(x.reshape(-1, x.shape[-1]))
     kernels = kernels_on(x.device)
-    kernels.linear(out_rows, rows, matrices)
+    if len(rows) and len(matrices) == 1 and row_scales.made(matrices[0]):  # whose fast kernel is the convolution's
+        kernels.custom(ops.convolve, out_rows[None, None], rows[None, None], matrices[0], ops.Window(1))
+    else:
+        kernels.linear(out_rows, rows, matrices)
     if updates := getattr(layer, "atom_updates", None):
         kernels.add_low_rank(out_rows, rows, torch.zeros(len(rows), dtype=torch.int32), updates)
     return out
@@ -56,9 +59,9 @@ def adopt(root: nn.Module) -> list[Any]:
     return layers
 
 
-def quantize(layer: Any, rows: Tensor, materializer: Materializer, min_bits: int) -> None:
-    """Gives the layer a quantized copy of its weight, of which `rows` is the matrix, and frees the original."""
-    layer.atom_matrices = [materializer.matrix(Matrix(dense_rows(rows)), min_bits)]
+def replace_weight(layer: Any, quantized: Matrix) -> None:
+    """The layer computes from this copy, and frees the original."""
+    layer.atom_matrices = [quantized]
     memory.give_back(layer.weight.data)
     layer.weight = released(layer.weight)
 

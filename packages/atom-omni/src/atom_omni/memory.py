@@ -1,25 +1,15 @@
-"""Advice to Linux about the pages under tensors."""
+"""Gives the pages of mapped weights back."""
 
 import ctypes
 import mmap
-from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
 
 _LIBC = ctypes.CDLL(None)
-_WORTH_HUGE_PAGES = 4 << 20
 # The top bits of an entry of pagemap say whether the page is a file's, is swapped, and is present.
 _FIRST_FLAG = 61
 _IN_A_FILE = 1
-
-
-def new_empty(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """A large activation gets new pages each time, and faulting in small ones takes longer than a norm does."""
-    tensor = like.new_empty(tuple(shape))
-    if tensor.is_cpu and tensor.nbytes >= _WORTH_HUGE_PAGES:
-        _advise(tensor, mmap.MADV_HUGEPAGE)
-    return tensor
 
 
 def is_borrowed(tensor: Tensor) -> bool:
@@ -29,8 +19,9 @@ def is_borrowed(tensor: Tensor) -> bool:
 
 def give_back(weight: Tensor) -> None:
     """Frees a weight's pages if they can be read from their file again. A mapping would keep them to its end."""
-    if is_borrowed(weight) and not _has_private_pages(_own_pages(weight)):
-        _advise(weight, mmap.MADV_DONTNEED)
+    if is_borrowed(weight) and (pages := _own_pages(weight)) and not _has_private_pages(pages):
+        start = ctypes.c_void_p(pages.start * mmap.PAGESIZE)
+        _LIBC.madvise(start, ctypes.c_size_t(len(pages) * mmap.PAGESIZE), mmap.MADV_DONTNEED)  # may be refused
 
 
 def _own_pages(tensor: Tensor) -> range:
@@ -47,9 +38,3 @@ def _has_private_pages(pages: range) -> bool:
         return True
     flags = entries >> np.uint64(_FIRST_FLAG)
     return bool(((flags != 0) & (flags & np.uint64(_IN_A_FILE) == 0)).any())
-
-
-def _advise(tensor: Tensor, advice: int) -> None:
-    """Advice that is refused costs only time or memory."""
-    if pages := _own_pages(tensor):
-        _LIBC.madvise(ctypes.c_void_p(pages.start * mmap.PAGESIZE), ctypes.c_size_t(len(pages) * mmap.PAGESIZE), advice)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from atom_core.kernels.moe import Activation
-from atom_omni import memory
+from atom_omni import activations
 from atom_omni.kernels import dense_rows, kernels_on, replace_forward
 
 _OMNI = "vllm_omni.diffusion"
@@ -38,14 +38,14 @@ def _rms_norm(norm: Any, x: Tensor, residual: Tensor | None = None) -> Any:
     weight = norm.weight
     if has_more or epsilon is None or weight is None or weight.shape != x.shape[-1:] or weight.dtype != x.dtype:
         return _as_is(norm, x)
-    out = memory.new_empty(x, x.shape)
+    out = activations.new_empty(x, x.shape)
     kernels_on(x.device).rms_norm(_as_heads(out), _as_heads(x), weight, epsilon)
     return out
 
 
 def _modulated_norm(x: Tensor, scale: Tensor, shift: Tensor, epsilon: float) -> Tensor:
     """LayerNorm of x [batch, tokens, width], times 1 + scale, plus the shift. Those are [batch, width]."""
-    out = memory.new_empty(x, x.shape)
+    out = activations.new_empty(x, x.shape)
     for i in range(len(x)):
         kernels_on(x.device).layer_norm(out[i], dense_rows(x[i]), 1 + scale[i].float(), dense_rows(shift[i]), epsilon)
     return out
@@ -66,7 +66,7 @@ def _ada_layer_norm_zero(norm: Any, x: Tensor, emb: Tensor) -> tuple[Tensor, ...
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """x is [batch, tokens, heads, width], and the others [tokens, pairs]."""
-    out = memory.new_empty(x, x.shape).copy_(x)
+    out = activations.new_empty(x, x.shape).copy_(x)
     cos_sin = torch.stack([cos, sin], dim=1).float()
     for heads in out:
         kernels_on(x.device).rope(heads, cos_sin, interleaved)
@@ -87,7 +87,7 @@ def _wan_rope(rope: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Any:
 
 
 def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    out = memory.new_empty(gate, gate.shape)
+    out = activations.new_empty(gate, gate.shape)
     kernels_on(gate.device).gated_activation(_as_heads(out), _as_heads(gate), _as_heads(up), Activation())
     return out
 

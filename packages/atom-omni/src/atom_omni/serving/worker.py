@@ -7,6 +7,7 @@ from vllm_omni.diffusion.data import DiffusionOutput
 from vllm_omni.diffusion.worker.diffusion_worker import DiffusionWorker
 from vllm_omni.errors import OmniClientError
 
+from atom_omni import activations
 from atom_omni.log import logger
 from atom_omni.serving import admission, steps
 from atom_vllm.log import shorten_paths
@@ -35,3 +36,5 @@ def run_batch(execute: Callable[..., Any], runner: Any, reqs: list[Any], *args: 
             logger.warning("The pipeline refused request %s.", reqs[0].request_id, exc_info=True)
             refusal = OmniClientError(shorten_paths(str(error)))
             return runner._runner_output_from_outputs(reqs, [DiffusionOutput.from_exception(refusal)])
+        finally:
+            activations.offer_unused()
