@@ -1,8 +1,9 @@
-"""Whole images, by part: ATOM in omni beside diffusers in its best dtype, for a transformer and for a UNet."""
+"""Whole images, by part: ATOM in omni beside diffusers and stable-diffusion.cpp, for a transformer and for a UNet."""
 
 import argparse
 import collections
 import contextlib
+import gc
 import multiprocessing
 import os
 import sys
@@ -19,6 +20,7 @@ from torch import nn
 from vllm_omni import Omni
 from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 
+from benchmarks import stable_diffusion_cpp
 from benchmarks.diffusion_models import MODELS, save
 
 Draw = Callable[..., object]
@@ -30,7 +32,8 @@ _PARTS = {
     "Decoder": "VAE",
 }
 _TIMES = ("Text", "Denoiser", "VAE", "Image")
-_PROGRAMS = ("diffusers", "bfloat16", "int8", "int4")
+_PRECISIONS = ("bfloat16", "int8", "int4")
+_MEMORY = ("Weights", "Peak of loading", "Peak")
 
 
 def _best_dtype() -> torch.dtype:
@@ -66,15 +69,26 @@ def _time_parts() -> dict[str, float]:
     return seconds
 
 
+def _weights_held() -> float:
+    """Of every network in this process, in GB. A weight that was replaced has strides of 0."""
+    modules = [one for one in gc.get_objects() if issubclass(type(one), nn.Module)]
+    tensors = [weight for module in modules for weight in module.parameters(recurse=False) if all(weight.stride())]
+    for module in modules:
+        matrices = [*vars(module).get("atom_matrices", ()), vars(module).get("atom_phases")]
+        tensors += [tensor for matrix in matrices if matrix for tensor in matrix.tensors]
+    return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors if not tensor.is_meta}.values()) / 1e9
+
+
 def _measure(program: str, model: str, folder: Path, size: int, steps: int) -> dict[str, float]:
     before = _gigabytes("VmRSS")
     with _started(program, model, folder) as draw:
-        draw("warm up", height=64, width=64, num_inference_steps=1, guidance_scale=1.0)
-        loaded = _gigabytes("VmRSS") - before
+        draw("load", height=64, width=64, num_inference_steps=1, guidance_scale=1.0)
+        memory = {"Weights": _weights_held(), "Peak of loading": _gigabytes("VmHWM") - before}
+        draw("warm up", height=size, width=size, num_inference_steps=1, guidance_scale=1.0)
         seconds = _time_parts()
         start = time.perf_counter()
         draw("a lighthouse", height=size, width=size, num_inference_steps=steps, guidance_scale=1.0)
-        return {**seconds, "Image": time.perf_counter() - start, "Loaded": loaded, "Peak": _gigabytes("VmHWM") - before}
+        return {**seconds, "Image": time.perf_counter() - start, **memory, "Peak": _gigabytes("VmHWM") - before}
 
 
 def _in_a_child(function: Callable[..., Any], *args: Any) -> Any:
@@ -83,33 +97,49 @@ def _in_a_child(function: Callable[..., Any], *args: Any) -> Any:
         return pool.submit(function, *args).result()
 
 
+def _compare(model: str, folder: Path, arguments: argparse.Namespace) -> Iterator[tuple[str, dict[str, float]]]:
+    request = (folder, arguments.size, arguments.steps)
+    yield f"diffusers, {_best_dtype()}".replace("torch.", ""), _in_a_child(_measure, "diffusers", model, *request)
+    for precision in arguments.precisions:
+        yield f"ATOM, {precision}", _in_a_child(_measure, precision, model, *request)
+    for kind in arguments.sd_cpp_types if arguments.sd_cpp else ():
+        measured = _in_a_child(stable_diffusion_cpp.measure, arguments.sd_cpp, kind, *request)
+        yield f"stable-diffusion.cpp, {kind}", measured
+
+
+def _table(results: dict[str, dict[str, float]]) -> Iterator[str]:
+    columns = [*_TIMES, *(f"{name}, GB" for name in _MEMORY)]
+    yield f"| Program | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}"
+    baseline = next(iter(results.values()))
+    for name, result in results.items():
+        times = [f"{result[part]:.2f} ({baseline[part] / result[part]:.2f})" for part in _TIMES]
+        memory = [f"{result[kind]:.2f}" if kind in result else "" for kind in _MEMORY]
+        yield f"| {name} | {' | '.join(times + memory)} |"
+
+
 def main() -> None:
     """Prints a table for each model."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--programs", nargs="+", choices=_PROGRAMS, default=_PROGRAMS[:3], help="the baseline first")
+    parser.add_argument("--precisions", nargs="*", choices=_PRECISIONS, default=_PRECISIONS[:2], help="ATOM's")
+    parser.add_argument("--sd-cpp", type=Path, help="stable-diffusion.cpp's source, with build/bin/sd-cli")
+    parser.add_argument("--sd-cpp-types", nargs="+", default=["bf16", "q8_0"])
     parser.add_argument("--size", type=int, default=512)
     parser.add_argument("--steps", type=int, default=4)
     arguments = parser.parse_args()
     lines = []
     for model in arguments.models:
+        results = {}
         with tempfile.TemporaryDirectory() as folder:
             _in_a_child(save, model, Path(folder))
-            settings = (model, Path(folder), arguments.size, arguments.steps)
-            results = {}
-            for program in arguments.programs:
-                results[program] = _in_a_child(_measure, program, *settings)
-                print(f"Measured {model} in {program}: {results[program]}", file=sys.stderr)
+            for name, result in _compare(model, Path(folder), arguments):
+                print(f"Measured {model} in {name}: {result}", file=sys.stderr)
+                results[name] = result
         lines += [
             f"\n{MODELS[model].description}: {arguments.size} x {arguments.size} in {arguments.steps} steps.",
             "Seconds, with the first row's divided by them.\n",
-            f"| Program | {' | '.join(_TIMES)} | Loaded, GB | Peak, GB |\n|---|{'--:|' * (len(_TIMES) + 2)}",
+            *_table(results),
         ]
-        baseline = results[arguments.programs[0]]
-        for program, result in results.items():
-            name = f"diffusers, {_best_dtype()}".replace("torch.", "") if program == "diffusers" else f"ATOM, {program}"
-            times = " | ".join(f"{result[part]:.2f} ({baseline[part] / result[part]:.2f})" for part in _TIMES)
-            lines.append(f"| {name} | {times} | {result['Loaded']:.2f} | {result['Peak']:.2f} |")
     print("\n".join(lines))
 
 

@@ -3,7 +3,7 @@ project(atom_cpu LANGUAGES CXX)
 
 find_package(OpenMP REQUIRED)
 file(GLOB_RECURSE common_sources CONFIGURE_DEPENDS csrc/*.cpp)
-file(GLOB matmul_sources CONFIGURE_DEPENDS csrc/matmul/*.cpp csrc/attention/softmax.cpp)
+file(GLOB matmul_sources CONFIGURE_DEPENDS csrc/matmul/*.cpp csrc/attention/softmax.cpp csrc/attention/wide.cpp)
 list(REMOVE_ITEM common_sources ${matmul_sources})
 
 function(configure target)

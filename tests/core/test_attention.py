@@ -155,6 +155,37 @@ def test_full_attention(cpu, tokens, keys, kv_heads, group, width, dtype, seed):
     assert_margins_intact(actual)
 
 
+@given(*[st.integers(low, top) for low, top in ((256, 330), (1, 300), (1, 3), (1, 2), (1, 80), (1, 80))], dtypes, seeds)
+def test_full_attention_of_many_queries(every_cpu, tokens, keys, kv_heads, group, width, v_width, dtype, seed):
+    def run(kernels):
+        torch.manual_seed(seed)
+        out, queries = (strided(tokens, kv_heads * group, own, dtype=dtype) for own in (v_width, width))
+        cached = (strided(keys, kv_heads, own, dtype=dtype) for own in (width, v_width))
+        kernels.full_attention(out, queries, *cached, width**-0.5)
+        return out
+
+    actual = run(every_cpu)
+    assert_matches(actual, run(REFERENCE))
+    assert_margins_intact(actual)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_many_queries_in_16_bits_keep_close_and_apart(rounding, bad):
+    """One that is not finite spoils only its own result."""
+    torch.manual_seed(0)
+    queries, keys, values = torch.randn(3, 301, 2, 41).bfloat16()
+    expected, actual = torch.empty(2, 301, 2, 41).bfloat16()
+    rounding.full_attention(expected, queries, keys, values, 0.2)
+    REFERENCE.full_attention(actual, queries, keys, values, 0.2)
+    # A probability errs by at most one unit in its last place, and so does the result.
+    assert (expected - actual).abs().max() <= torch.finfo(torch.bfloat16).eps * values.abs().max()
+    assert (expected - actual).norm() <= torch.finfo(torch.bfloat16).eps * actual.norm()
+    queries[70, 1, 3] = bad
+    rounding.full_attention(actual, queries, keys, values, 0.2)
+    expected[70, 1] = torch.nan
+    torch.testing.assert_close(actual, expected, atol=0, rtol=0, equal_nan=True)
+
+
 _SMALL = {"page_size": 16, "padding": 1, "stored": torch.bfloat16, "dtype": torch.float32, "fp8": False, "seed": 0}
 
 

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import math
+import random
 from unittest import mock
 
 import diffusers
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 
 from atom_core.kernels.cpu.backend import CpuKernels
+from atom_core.kernels.reference.dequantize import dequantize
 from tests.support.omni.pipelines import PROMPT, levels_apart
 
 
@@ -37,7 +39,7 @@ def accelerate(pipeline, dtype):
 @pytest.mark.parametrize(
     ("name", "fused"),
     [
-        ("klein", {"rms_norm", "rope", "gated_activation"}),
+        ("klein", {"rms_norm", "rope", "gated_activation", "layer_norm"}),
         ("sd1.5", {"custom_convolve", "custom_group_norm", "gelu"}),
     ],
 )
@@ -45,13 +47,18 @@ def test_quantized_pipelines_take_the_integer_products(pipeline, monkeypatch, na
     from vllm_omni import Omni
     from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 
+    from atom_omni import row_scales
+
     settings = {"height": 64, "width": 64, "num_inference_steps": 2, "guidance_scale": 1.0}
     monkeypatch.setenv("ATOM_QUANTIZE", "int8")
     with contextlib.closing(Omni(model=str(pipeline(name)))) as omni, native_calls() as calls:
         image = omni.generate(PROMPT, OmniDiffusionSamplingParams(seed=5, **settings), use_tqdm=False)[0].images[0]
     assert fused <= calls.keys()
     assert {rounds for *_, rounds in calls["full_attention"]} == {True}
-    assert np.mean([matrices[0].packed is not None for _, _, matrices, _ in calls["linear"]]) > 0.9
+    wide = [filters for _, x, filters, *_ in calls["custom_convolve"] if len(filters.weight) > 32 <= x.shape[-1]]
+    matrices = [matrices[0] for _, _, matrices, _ in calls["linear"]] + wide
+    assert np.mean([matrix.packed is not None or row_scales.made(matrix) for matrix in matrices]) > 0.9
+    assert any(map(row_scales.made, matrices))
 
     reference = diffusers.DiffusionPipeline.from_pretrained(pipeline(name), dtype=torch.bfloat16)
     same, other = (
@@ -59,6 +66,33 @@ def test_quantized_pipelines_take_the_integer_products(pipeline, monkeypatch, na
         for seed in (5, 6)
     )
     assert same < other / 4
+
+
+def test_a_matrix_has_one_scale_a_row_only_where_the_error_allows():
+    from atom_omni import row_scales
+
+    weight = torch.randn(100, 256, generator=torch.manual_seed(0)).bfloat16()
+    weight[3] = 0
+    errors = (dequantize(row_scales.quantize(weight)) - weight).norm(dim=1)
+    assert (errors <= row_scales.MAX_ERROR * weight.float().norm(dim=1)).all()
+    for outlier in (100, torch.inf, torch.nan):
+        weight[70, 5] = outlier
+        assert row_scales.quantize(weight) is None
+
+
+def test_an_activations_memory_is_used_again_only_after_its_last_view():
+    from atom_omni import activations
+
+    chance = random.Random(0)
+    alive = {}
+    for value in range(100):
+        alive[value] = activations.new_empty(torch.empty(0), (chance.randrange(1 << 16, 1 << 20),)).fill_(value)[5:]
+        if len(alive) > 4:
+            del alive[chance.choice(list(alive))]
+        activations.offer_unused()
+        assert all((view == own).all() for own, view in alive.items())
+    alive.clear()
+    assert len({activations.new_empty(torch.empty(0), (1 << 20,)).data_ptr() for _ in range(3)}) == 1
 
 
 @torch.inference_mode()

@@ -1,5 +1,5 @@
 // Attention in both directions, with no cache. The keys are one page.
-#include "attention/paged.h"
+#include "attention/wide.h"
 
 namespace atom {
 namespace {
@@ -63,7 +63,10 @@ class FullAttention final : public UnmaskedAttention {
     let_see({0, queries.shape[0]}, {0, keys.shape[1]});
   }
 
-  void run(Team& team) const override { attention_.run(team); }
+  void run(Team& team) const override {
+    if (suits_wide(attention_)) attend_wide(team, attention_);
+    else attention_.run(team);
+  }
 };
 
 class PackedAttention final : public UnmaskedAttention {

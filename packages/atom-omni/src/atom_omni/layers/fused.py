@@ -11,6 +11,8 @@ from atom_omni import activations
 from atom_omni.kernels import dense_rows, kernels_on, replace_forward
 
 _OMNI = "vllm_omni.diffusion"
+_KLEIN = f"{_OMNI}.models.flux2_klein.flux2_klein_transformer"
+_LARGEST_HALF = torch.finfo(torch.float16).max
 
 
 def adopt(root: nn.Module) -> None:
@@ -62,6 +64,62 @@ def _ada_layer_norm_zero(norm: Any, x: Tensor, emb: Tensor) -> tuple[Tensor, ...
     """Also gives the gate, and any terms for the block's second half."""
     shift, scale, *others = norm.linear(norm.silu(emb)).expand(len(x), -1).split(x.shape[-1], dim=1)
     return (_modulated_norm(x, scale, shift, norm.norm.eps), *others)
+
+
+Modulation = tuple[Tensor, Tensor, Tensor]
+"""FLUX.2's shift, scale and gate, each [batch, 1, width]."""
+
+
+def _flux2_input(norm: nn.LayerNorm, x: Tensor, modulation: Modulation) -> Tensor:
+    shift, scale, _ = (term[:, 0].expand(len(x), -1) for term in modulation)
+    return _modulated_norm(x, scale, shift, norm.eps)
+
+
+def _flux2_sum(x: Tensor, update: Tensor, modulation: Modulation) -> Tensor:
+    total = torch.addcmul(x, modulation[2], update, out=activations.new_empty(x, x.shape))
+    return total.clamp_(-_LARGEST_HALF, _LARGEST_HALF) if x.dtype == torch.float16 else total
+
+
+def _flux2_single_block(
+    block: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor | None,
+    temb_mod_params: Modulation,
+    image_rotary_emb: Any = None,
+    joint_attention_kwargs: dict[str, Any] | None = None,
+    **options: Any,
+) -> Any:
+    if encoder_hidden_states is not None or options.get("split_hidden_states"):
+        arguments = (hidden_states, encoder_hidden_states, temb_mod_params, image_rotary_emb, joint_attention_kwargs)
+        return type(block).forward(block, *arguments, **options)
+    normed = _flux2_input(block.norm, hidden_states, temb_mod_params)
+    update = block.attn(hidden_states=normed, image_rotary_emb=image_rotary_emb, **joint_attention_kwargs or {})
+    return _flux2_sum(hidden_states, update, temb_mod_params)
+
+
+def _flux2_double_block(
+    block: Any,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    temb_mod_params_img: tuple[Modulation, Modulation],
+    temb_mod_params_txt: tuple[Modulation, Modulation],
+    image_rotary_emb: Any = None,
+    joint_attention_kwargs: dict[str, Any] | None = None,
+) -> tuple[Tensor, Tensor]:
+    def finish(x: Tensor, attended: Tensor, norm: Any, mlp: Any, modulations: tuple[Modulation, Modulation]) -> Tensor:
+        x = _flux2_sum(x, attended, modulations[0])
+        return _flux2_sum(x, mlp(_flux2_input(norm, x, modulations[1])), modulations[1])
+
+    image, text = block.attn(
+        hidden_states=_flux2_input(block.norm1, hidden_states, temb_mod_params_img[0]),
+        encoder_hidden_states=_flux2_input(block.norm1_context, encoder_hidden_states, temb_mod_params_txt[0]),
+        image_rotary_emb=image_rotary_emb,
+        **joint_attention_kwargs or {},
+    )
+    return (
+        finish(encoder_hidden_states, text, block.norm2_context, block.ff_context, temb_mod_params_txt),
+        finish(hidden_states, image, block.norm2, block.ff, temb_mod_params_img),
+    )
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
@@ -123,7 +181,9 @@ _FORWARDS: dict[str, Callable[..., Any]] = {
     f"{_OMNI}.layers.rope.RotaryEmbeddingWan": _wan_rope,
     f"{_OMNI}.layers.activation.SiluAndMul": _silu_and_mul,
     f"{_OMNI}.models.flux2.flux2_transformer.Flux2SwiGLU": _silu_and_mul,
-    f"{_OMNI}.models.flux2_klein.flux2_klein_transformer.Flux2SwiGLU": _silu_and_mul,
+    f"{_KLEIN}.Flux2SwiGLU": _silu_and_mul,
+    f"{_KLEIN}.Flux2SingleTransformerBlock": _flux2_single_block,
+    f"{_KLEIN}.Flux2TransformerBlock": _flux2_double_block,
     "diffusers.models.normalization.RMSNorm": _rms_norm,
     "diffusers.models.activations.GEGLU": _geglu,
     "diffusers.models.transformers.transformer_flux2.Flux2SwiGLU": _silu_and_mul,
