@@ -171,6 +171,9 @@ class Convolution final : public Op {
         const auto place_in = [&](const Tensor& images) {
           return images.at(tile.image, tile.top + y, tile.left + x) + first_row * images.item_size;
         };
+        for (const Tensor* images : {&out_, &addend_})  // the pixel below is too far for the CPU to guess
+          for (int64_t r = 0; *images && r < num_rows; r += kCacheLine / images->item_size)
+            prefetch_to_l2(place_in(*images), (images->stride[1] + r) * images->item_size);
         float* sums = results.row(y * tile.width + x);
         if (addend_) {
           widen(addend_.dtype, place_in(addend_), num_rows, addend);

@@ -12,6 +12,7 @@ namespace {
 
 constexpr int64_t kSpanWords = 32;
 constexpr int64_t kStepsTogether = 3;  // whose filters stay in L1
+constexpr int64_t kStagingLead = 4096;  // bytes
 constexpr int kTileVectors = kRegisters / 8;
 
 // What rounded words stand for. An integer sum starts from `start`, which cancels the offset of the weights' bytes.
@@ -175,8 +176,12 @@ class Direct {
 
   void stage() const {
     with_float_type(windows_.dtype, [&]<class T>(T) {
-      for (int64_t place = 0; place < std::ssize(windows_.places); place++)
+      const int64_t last = windows_.places.size() - 1;
+      const int64_t lead = ceil_div(kStagingLead, windows_.channels * sizeof(T));
+      for (int64_t place = 0; place <= last; place++)
         for (int64_t span = 0; span < num_spans_; span++) {
+          for (int64_t byte = 0; byte < columns_in(span) * int64_t{sizeof(T)}; byte += kCacheLine)
+            prefetch_to_l2(windows_.places[std::min(place + lead, last)], span * kSpanColumns * sizeof(T) + byte);
           const T* from = reinterpret_cast<const T*>(windows_.places[place]) + span * kSpanColumns;
           const int64_t index = span * num_places_ + place;
           Words::stage(from, columns_in(span), inputs_ + index * kSpanWords, terms_[index]);

@@ -33,8 +33,7 @@ def accelerate(components: Components, dtype: torch.dtype, *, is_offloaded: bool
         functions.adopt(root)
     for network in (*components.denoisers.values(), *components.vaes.values()):
         if any(cls.__name__ in _ANY_LAYOUT for cls in type(network).__mro__):
-            for layer in filter(convolution.is_adoptable, network.modules()):
-                vars(layer)["atom_keeps_channels_last"] = True
+            convolution.keep_channels_last(network)
     for one in components.vaes.values():
         vae.decode_in_tiles_when_large(one)
     if num_ranks == 1:  # or a rank that has a prompt would leave the others waiting in a collective

@@ -35,6 +35,15 @@ def adopt(root: nn.Module) -> list[Any]:
     return layers
 
 
+def keep_channels_last(network: nn.Module) -> None:
+    """For one of diffusers' UNets or VAEs, which take images in either layout."""
+    for module in network.modules():
+        if is_adoptable(module):
+            vars(module)["atom_keeps_channels_last"] = True
+        if type(activation := getattr(module, "conv_act", None)) is nn.SiLU:
+            activation.inplace = True  # it follows a norm, whose result nothing else reads
+
+
 def is_adoptable(module: Any) -> bool:
     """Whether it is a square, dense convolution of images."""
     if type(module) is not nn.Conv2d or isinstance(module.padding, str) or module.weight.dtype not in FLOAT_DTYPES:
