@@ -16,6 +16,7 @@ from tests.support.models import adapters, letters, reference
 LETTERS = string.ascii_lowercase
 """Each is one token, whose id is its index."""
 PENALTY = 0.5
+MOST_CROWDS = 10
 
 
 class Job(NamedTuple):
@@ -92,6 +93,18 @@ def with_a_stop(job, whole, chance):
     return job._replace(stop=stop), Answer(whole.text[:end], end + 2, whole.logprobs[: end + 2], "stop")
 
 
+def churn(client, visits, chance, clients=8):
+    """A visit is a job, its answer on an idle server, and the pieces after which its client hangs up."""
+    chance.shuffle(visits)
+    with ThreadPoolExecutor(clients) as pool:
+        answers = list(pool.map(lambda visit: ask(client, visit[0], visit[2]), visits))
+    for (job, expected, _), answer in zip(visits, answers, strict=True):
+        if expected:
+            assert (answer.text, answer.finish_reason) == (expected.text, expected.finish_reason), job
+            assert answer.num_tokens == expected.num_tokens, job
+            assert answer.logprobs == expected.logprobs, job
+
+
 def has_preempted(client, log):
     if HOST == "sglang":
         return "Retract requests" in log.read_text()
@@ -132,13 +145,12 @@ def test_churn(tiny, tmp_path, name, dtype, tp, repeats):
         visits = [(job, expected, None) for job, expected in cases]
         visits += [(job._replace(max_tokens=70), None, chance.randint(1, 2)) for job in jobs]
         visits *= repeats
-        chance.shuffle(visits)
-        with ThreadPoolExecutor(8) as pool:
-            answers = list(pool.map(lambda visit: ask(client, visit[0], visit[2]), visits))
-        assert has_preempted(client, log)
+        churn(client, visits, chance)
 
-    for (job, expected, _), answer in zip(visits, answers, strict=True):
-        if expected:
-            assert (answer.text, answer.finish_reason) == (expected.text, expected.finish_reason), job
-            assert answer.num_tokens == expected.num_tokens, job
-            assert answer.logprobs == expected.logprobs, job
+        # Whether those overlapped enough to run out of pages was up to timing. A crowd of long ones does.
+        longest = [(job, answer, None) for job, answer in idle.items() if job.max_tokens >= 45]
+        for _ in range(MOST_CROWDS):
+            if has_preempted(client, log):
+                break
+            churn(client, 3 * longest, chance, clients=3 * len(longest))
+        assert has_preempted(client, log)

@@ -143,8 +143,8 @@ def test_a_real_unet_gives_diffusers_pictures(monkeypatch):
         ddpm = diffusers.DDIMPipeline.from_pretrained("google/ddpm-cifar10-32", dtype=dtype)
         if on_atom:
             accelerate(ddpm, dtype)
-        ddpm.scheduler.set_timesteps(20)
-        x = torch.randn(2, 3, 32, 32, generator=torch.manual_seed(0))
+        ddpm.scheduler.set_timesteps(30)
+        x = torch.randn(3, 3, 32, 32, generator=torch.manual_seed(1))
         with torch.inference_mode():
             for time in ddpm.scheduler.timesteps:
                 x = ddpm.scheduler.step(ddpm.unet(x.to(dtype), time).sample.float(), time, x).prev_sample

@@ -155,8 +155,8 @@ class WideAttention {
     const bool is_rough = kInPairs || op_.may_round;
     Vec maxima[kTileVectors], sums[kTileVectors] = {};
     std::ranges::copy(statistics.maxima, maxima);
-    for (int64_t key = 0; key < num_keys; key++)
-      ATOM_UNROLL for (int v = 0; v < kTileVectors; v++) {
+    for (int64_t key = 0; key < num_keys; key++) ATOM_UNROLL
+      for (int v = 0; v < kTileVectors; v++) {
         maxima[v] = max(load(at(key, v)), maxima[v]);
         sums[v] = multiply_add(load(at(key, v)), Vec{}, sums[v]);
       }
@@ -165,8 +165,8 @@ class WideAttention {
       const Vec relative = (load(at(key, v)) - maxima[v]) * scale;
       return is_rough ? rough_exp(relative) : exp(relative);
     };
-    for (int64_t key = 0; key < num_keys; key += Words::kColumns)
-      ATOM_UNROLL for (int v = 0; v < kTileVectors; v++) {
+    for (int64_t key = 0; key < num_keys; key += Words::kColumns) ATOM_UNROLL
+      for (int v = 0; v < kTileVectors; v++) {
         Vec words = probability(key, v);
         if constexpr (kInPairs) words = side_by_side(words, key + 1 < num_keys ? probability(key + 1, v) : Vec{});
         store(at(key / Words::kColumns, v), words);

@@ -1,5 +1,6 @@
 // A convolution of images whose channels come last, as a matmul: a pixel is a token, and its window is that token's
-// row. Each item takes one tile of pixels. Filters that the direct microkernel does not take meet a copy of its windows.
+// row. Each item takes one tile of pixels. Filters that the direct microkernel does not take meet a copy of its
+// windows.
 #include <vector>
 
 #include "matmul/direct.h"
@@ -99,7 +100,8 @@ class Convolution final : public Op {
     for (int64_t pixel = 0; pixel < tile.num_pixels(); pixel++) corners.push_back(corner(tile, pixel));
     for (int64_t y = 0; y < window_.size; y++)
       for (int64_t x = 0; x < window_.size; x++) taps.push_back(y * covered(tile.width) + x);
-    const Windows windows{.places = places, .corners = corners, .taps = taps, .channels = x_.width(), .dtype = x_.dtype};
+    const Windows windows{
+        .places = places, .corners = corners, .taps = taps, .channels = x_.width(), .dtype = x_.dtype};
     multiply_direct(windows, filters_, first_row, end_row, [&](const Results& results, int64_t row, int64_t num_rows) {
       write_results(tile, results, row, num_rows);
     });

@@ -11,7 +11,7 @@ namespace atom {
 namespace {
 
 constexpr int64_t kSpanWords = 32;
-constexpr int64_t kStepsTogether = 3;  // whose filters stay in L1
+constexpr int64_t kStepsTogether = 3;   // whose filters stay in L1
 constexpr int64_t kStagingLead = 4096;  // bytes
 constexpr int kTileVectors = kRegisters / 8;
 
@@ -65,7 +65,7 @@ struct QuadWords {
 
   template <class T>
   static void stage(const T* from, int64_t count, float* to, SpanTerms& terms) {
-    constexpr float kSmallest = 1e-30f;  // keeps the scale and its inverse normal
+    constexpr float kSmallest = 1e-30f;        // keeps the scale and its inverse normal
     Ints magnitudes = Ints(splat(kSmallest));  // as integers, a NaN is larger than any number
     for (int64_t c = 0; c < count; c += kLanes) magnitudes = max(magnitudes, Ints(load(from + c)) & 0x7fffffff);
     const float largest = std::bit_cast<float>(max_lane(magnitudes));

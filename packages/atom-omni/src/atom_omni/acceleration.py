@@ -76,8 +76,8 @@ def _quantize(components: Components, upsamplers: list[Any], dtype: torch.dtype)
     with kernels.holding_threads():
         # Copies go first, which makes room for the rest.
         for layer in sorted(chosen, key=lambda layer: memory.is_borrowed(layer.weight.data)):
-            if isinstance(layer, nn.Conv2d):
-                matrix = quantized(convolution.rows_of(layer.weight.data), min_bits=8, by_rows=True)
+            if isinstance(layer, nn.Conv2d):  # 1 x 1 filters meet the residual stream, with no norm before them
+                matrix = quantized(convolution.rows_of(layer.weight.data), min_bits=8, by_rows=layer.kernel_size[0] > 1)
             else:  # a language model's activations have outliers, which need small groups
                 matrix = quantized(layer.weight.data, 4 if layer in denoising else 8, by_rows=layer in denoising)
             linear.replace_weight(layer, matrix)

@@ -19,7 +19,9 @@ def quantize(weight: Tensor) -> Matrix | None:
         return None
     levels = torch.empty(weight.shape, dtype=torch.int8)
     scales = torch.empty(num_rows, 1, dtype=torch.float32)
-    for rows, own_levels, own_scales in zip(*(one.split(_ROWS_TOGETHER) for one in (weight, levels, scales)), strict=True):
+    for rows, own_levels, own_scales in zip(
+        *(one.split(_ROWS_TOGETHER) for one in (weight, levels, scales)), strict=True
+    ):
         values = rows.to(torch.float32, copy=True)
         own_scales.copy_(values.abs().amax(1, keepdim=True) / _LARGEST_LEVEL)
         expected_errors = own_scales * (columns / 12) ** 0.5

@@ -19,7 +19,7 @@ from atom_core.settings import Settings
 
 _DIFFUSERS_FILE = "diffusion_pytorch_model.safetensors"
 _WITHOUT_WEIGHTS = re.compile(r"Tokenizer|Processor|Extractor|Scheduler|Guidance")
-_QUANTIZED_PARTS = ("transformer", "unet", "text_encoder")
+_DENOISERS = ("transformer", "unet")
 _EMBEDDING = re.compile(r"(embed_tokens|embedding|shared)\.weight$")
 _BFLOAT16_BYTES = 2
 
@@ -41,14 +41,13 @@ def examine(name: str, folder: Path) -> dict[str, Any]:
         stored = Counter[str]()
         for tensor in tensors:
             stored[str(tensor.dtype).removeprefix("torch.")] += tensor.bytes
-        rounding = quantize if part.startswith(_QUANTIZED_PARTS) else None
         parts.append(
             {
                 "name": part,
                 "class": class_name,
                 "parameters": sum(math.prod(tensor.shape) for tensor in tensors),
                 "bytes_by_dtype": dict(stored.most_common()),
-                "weight_bytes": sum(_held_bytes(tensor, rounding) for tensor in tensors),
+                "weight_bytes": sum(_held_bytes(part, tensor, quantize) for tensor in tensors),
             }
         )
     weight_bytes = sum(part["weight_bytes"] for part in parts)
@@ -83,9 +82,13 @@ def _tensors(name: str, part: str, library: str) -> dict[str, StoredTensor]:
     return read_headers(folder, next(present, files[0]))
 
 
-def _held_bytes(tensor: StoredTensor, quantize: str | None) -> int:
-    if quantize and len(tensor.shape) == 2 and not _EMBEDDING.search(tensor.name):
+def _held_bytes(part: str, tensor: StoredTensor, quantize: str | None) -> int:
+    is_matrix = len(tensor.shape) == 2 and not _EMBEDDING.search(tensor.name)
+    if quantize and is_matrix and part.startswith(_DENOISERS):
         return rounded_bytes(tensor.shape, int(quantize.removeprefix("int")))
+    are_filters = len(tensor.shape) == 4 and part.startswith((*_DENOISERS, "vae"))
+    if quantize and (are_filters or (is_matrix and part.startswith("text_encoder"))):
+        return rounded_bytes((tensor.shape[0], math.prod(tensor.shape[1:])), 8)
     return math.prod(tensor.shape) * _BFLOAT16_BYTES
 
 

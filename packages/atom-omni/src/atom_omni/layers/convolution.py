@@ -83,7 +83,9 @@ def _convolve(layer: Any, images: Tensor, addend: Tensor | None = None, upscale:
     window = _window_of(layer, upscale)
     (filters,) = getattr(layer, "atom_matrices", None) or [Matrix(rows_of(layer.weight))]
     pixels = _pixels(images)
-    out = activations.new_empty(layer.weight, (len(images), *map(window.output_side, images.shape[2:]), layer.out_channels))
+    out = activations.new_empty(
+        layer.weight, (len(images), *map(window.output_side, images.shape[2:]), layer.out_channels)
+    )
     added = None if addend is None else _pixels(addend).expand_as(out)
     kernels = kernels_on(images.device)
     kernels.custom(ops.convolve, out, pixels, filters._replace(bias=layer.bias), window, added)
@@ -156,11 +158,13 @@ def fold_upsamplers(modules: Iterable[Any]) -> list[Any]:
 
     A 3 x 3 window of a doubled image covers only 2 x 2 of the input's pixels, in one of four phases.
     """
-    blocks = [block for block in modules if _is_plain_upsampler(block) and _window_of(block.conv) == ops.Window(3, 1, 1)]
+    blocks = [
+        block for block in modules if _is_plain_upsampler(block) and _window_of(block.conv) == ops.Window(3, 1, 1)
+    ]
     for block in blocks:
         stored = block.conv.weight.data
         phases = stored.new_empty(2, 2, len(stored), 2, 2, stored.shape[1])
-        for (down, across, y, x) in itertools.product(range(2), repeat=4):
+        for down, across, y, x in itertools.product(range(2), repeat=4):
             taps = stored[:, :, _TAPS[down][y], _TAPS[across][x]]
             phases[down, across, :, y, x] = taps.sum((2, 3), dtype=torch.float32)
         block.atom_phases = Matrix(phases.view(4 * len(stored), -1))
