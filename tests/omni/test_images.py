@@ -32,13 +32,14 @@ def draw(folder, sampling, **options):
 
 
 @pytest.mark.parametrize(
-    ("name", "sampling"), [("flux", {"guidance_scale": 3.5}), ("qwen-image", {"true_cfg_scale": 1.0})]
+    ("name", "sampling", "vae_attentions"),
+    [("flux", {"guidance_scale": 3.5}, 0), ("qwen-image", {"true_cfg_scale": 1.0}, 1)],
 )
-def test_images_are_diffusers(pipeline, name, sampling):
+def test_images_are_diffusers(pipeline, name, sampling, vae_attentions):
     image, ops = draw(pipeline(name), sampling)
     assert levels_apart(image, reference_image(pipeline(name), 5, **sampling)) <= 2
     assert levels_apart(image, reference_image(pipeline(name), 6, **sampling)) > 10
-    assert ops["full_attention"] == 2 * 3
+    assert ops["full_attention"] == 2 * 3 + vae_attentions
     assert ops["linear"] > 20 * 3
     assert backbone.current().host == "omni"
 
