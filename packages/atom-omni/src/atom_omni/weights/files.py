@@ -131,7 +131,7 @@ def _as_matrix(stored: StoredTensor, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def _in_diffusers_names(tensors: dict[str, Tensor], config: dict[str, Any]) -> dict[str, Tensor]:
     """A single file usually keeps the names and the fused matrices of the model's authors."""
-    class_name = config.get("_class_name")
+    class_name = config.get("_class_name", "")
     if class_name not in SINGLE_FILE_LOADABLE_CLASSES:
         return tensors
     with torch.device("meta"):

@@ -22,8 +22,8 @@ class QuantizedWeight(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, stored: LazyMatrix, whole_shape: tuple[int, ...], view: Tensor) -> "QuantizedWeight":  # type: ignore[no-untyped-def]
-        weight: QuantizedWeight = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+    def __new__(cls, stored: LazyMatrix, whole_shape: tuple[int, ...], view: Tensor) -> "QuantizedWeight":
+        weight: QuantizedWeight = Tensor._make_wrapper_subclass(
             cls, view.shape, view.stride(), view.storage_offset(), dtype=view.dtype, device=torch.device("cpu")
         )
         weight.stored = stored
