@@ -160,7 +160,7 @@ HELLO = [{"role": "user", "content": "Hi"}]
             "tools",
         ),
         ("/v1/embeddings", {"input": "Hi"}, "an embedding model"),
-        ("/v1/audio/transcriptions", {}, "does not support audio"),
+        ("/v1/audio/transcriptions", {}, "a model that transcribes"),
         ("/v1/rerank", {"query": "Hi", "documents": ["Ho"]}, "a classifier with one label"),
         ("/v1/completions", {"prompt": [1] * 200, "n": 4096, "prompt_logprobs": 20}, "at most 8388608 logprobs"),
         ("/v1/completions", {"prompt": [[1]] * 1000, "n": 2, "max_tokens": 255, "logprobs": 20}, "8388608 logprobs"),

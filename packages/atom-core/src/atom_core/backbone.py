@@ -102,7 +102,7 @@ class Backbone:
     def _task(self, row: registry.Architecture) -> "Task":
         if not (self.pools or row.only_pools):
             return "generate"
-        if row.capabilities & registry.Capability.HYBRID:
+        if row.capabilities & (registry.Capability.HYBRID | registry.Capability.AUDIO):
             raise UnsupportedError(f"ATOM does not pool the hidden states of {row.name}. It only generates with that.")
         if registry.Capability.TOKEN_CLASSIFIER in row.capabilities:
             return "token_classify"

@@ -13,7 +13,7 @@ from atom_core.checkpoint.files import locate
 from atom_core.decoding.batches import Chunk
 from atom_core.decoding.loop import DecodeLoop
 from atom_core.decoding.request import Request, Work
-from atom_core.errors import UnavailableError
+from atom_core.errors import UnavailableError, UnsupportedError
 from atom_core.kernels.cpu.backend import CpuKernels
 from atom_core.kernels.cpu.limits import Limits
 from atom_core.kernels.cpu.native import LedgerEntry
@@ -132,6 +132,8 @@ def _decoder(model: LanguageModel, context: int) -> Callable[[], object]:
 def _load(name: str, dtype: str | None, progress: Progress) -> tuple[LanguageModel, CpuKernels]:
     progress.stage(f"Loading {name}")
     model = Runner(name, getattr(torch, dtype) if dtype else None).model
+    if model.audio_encoder:
+        raise UnsupportedError(f"{name} takes audio, and this times only text. Use benchmarks/transcription.py.")
     kernels = model.kernels
     if not isinstance(kernels, CpuKernels):
         raise UnavailableError(f"`atom bench` times the CPU kernels, but this model runs on {kernels.describe()}.")

@@ -35,6 +35,8 @@ class Capability(Flag):
     """It scores each token. If it is a CLASSIFIER too, its last token's scores are also those of the whole input."""
     PROCESS_REWARD = auto()
     """Only the scores of the tokens that end a step count."""
+    AUDIO = auto()
+    """Its decoder attends to a recording, which every request brings."""
     GENERAL = auto()
     """It runs on the Transformers back end."""
 
@@ -44,6 +46,8 @@ class HostKeys(NamedTuple):
 
     image_grid: str | tuple[str, ...] = "image_grid_thw"
     """The processor's output that is an image's grid, as `ImageGeometry` has it. Hosts may differ in its name."""
+    audio_features: str = "input_features"
+    """The processor's output that holds a recording's spectrogram."""
     indexer: str = "index_topk"
     """The config key from which a host infers sparse attention."""
     attention_interval: str = "full_attention_interval"
@@ -296,6 +300,7 @@ _BUILT_IN = (
         alias="KimiLinearForCausalLM",
         gguf=_gguf("kimi-k3", "kimi_linear.gguf:KIMI_K3"),
     ),
+    _row("WhisperForConditionalGeneration", "whisper.model:Whisper", Capability.AUDIO),
     _row("LlamaForSequenceClassification", "llama:Llama", _CLASSIFIER),
     _row("MistralForSequenceClassification", "mistral:Mistral", _CLASSIFIER),
     _row("Qwen2ForSequenceClassification", "qwen:Qwen2", _CLASSIFIER),

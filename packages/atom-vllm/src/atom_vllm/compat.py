@@ -29,8 +29,12 @@ def describe_cache(spec: "CacheSpec", block_size: int, page_bytes: int | None) -
     latent = spec.kind == "latent" and not page_bytes and not spec.window
     if not hasattr(managers.FullAttentionManager, "layer_config"):
         kv_spec = specs.SlidingWindowSpec if window else specs.FullAttentionSpec
+        if spec.kind == "cross":
+            return specs.CrossAttentionSpec(**shape)
         return (specs.MLAAttentionSpec if latent else kv_spec)(**shape, **window)
     manager = managers.SlidingWindowManager if window else managers.FullAttentionManager
+    if spec.kind == "cross":
+        manager = managers.CrossAttentionManager
     return manager.layer_config((specs.MLAAttentionSpec if latent else specs.AttentionSpec)(**shape), **window)
 
 

@@ -4,8 +4,8 @@ from atom_core import registry
 
 
 def model_class_name(row: registry.Architecture) -> str:
-    """A model that takes images has a class of its own, for its processor. The others share one for each kind."""
-    if registry.Capability.MULTIMODAL in row.capabilities:
+    """A model that takes images or audio has a class of its own, for its processor. The others share one for each kind."""
+    if row.capabilities & (registry.Capability.MULTIMODAL | registry.Capability.AUDIO):
         return row.name
     if row.only_pools:
         encoder = "Encoder" if registry.Capability.ENCODER in row.capabilities else ""

@@ -127,7 +127,8 @@ class AtomScheduler(Scheduler):
 
     @property
     def _keeps_images_whole(self) -> bool:
-        return bool(self.scheduler_config.disable_chunked_mm_input)
+        # A recording takes no place among the prompt's tokens.
+        return bool(self.scheduler_config.disable_chunked_mm_input and not self.is_encoder_decoder)
 
     def _has_a_stream_to_hold_up(self) -> bool:
         requests = [*self.running, *islice(self.waiting, 2)]

@@ -64,6 +64,8 @@ class AtomWorker(WorkerBase):
         return core
 
     def get_supported_tasks(self) -> tuple[str, ...]:
+        if self._core.audio_encoder:
+            return ("transcription",)
         pools = self.model_runner.pooling is not None
         return tuple(sorted(self.get_model().pooler.get_supported_tasks())) if pools else ("generate",)
 

@@ -67,7 +67,7 @@ def examine(name: str) -> dict[str, Any]:
                 "tp": ranks,
                 "weight_bytes": round(weights),
                 "cache_bytes_per_token": sum(spec.bytes_per_token for spec in specs),
-                "state_bytes_per_request": sum(spec.row_bytes for spec in specs if spec.kind == "state"),
+                "state_bytes_per_request": sum(spec.bytes_per_request for spec in specs),
             }
         )
     by_dtype: Counter[str] = Counter()

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from atom_core.decoding.request import Pages
+from atom_core.layers.attention.cross import CrossPlan
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.long_context import RopeRun
 from atom_core.runtime.lora import Lora, LoraRun
@@ -47,6 +48,11 @@ class CacheGroup(NamedTuple):
     @property
     def distinct_plans(self) -> list[CachePlan]:
         return list(dict.fromkeys(self.plans.values()))
+
+    @property
+    def is_cross(self) -> bool:
+        """Whether a request's pages hold its recording, and not its tokens."""
+        return isinstance(next(iter(self.plans.values()), None), CrossPlan)
 
     def update(self, batch: PagedBatch) -> None:
         for plan in self.distinct_plans:

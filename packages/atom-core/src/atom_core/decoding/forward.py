@@ -12,6 +12,7 @@ from atom_core.decoding.ranks import Shares, run_stage
 from atom_core.decoding.request import Request, Work
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.images import image_spans
+from atom_core.runtime.state import ONE_PAGE
 from atom_core.runtime.step import PagedBatch, Step
 
 
@@ -51,13 +52,22 @@ def forward(
     batches = []
     for index, group in enumerate(groups):
         paged = [chunk._replace(pages=one.request.pages[index]) for chunk, one in zip(chunks, work, strict=True)]
-        batch = (shares.batch if shares else batch_of)(paged, group.page_size, context.device)
+        if group.is_cross:
+            _listen(model, group, paged, work)
+        page_size = ONE_PAGE if group.is_cross else group.page_size  # where tokens have no slots of their own
+        batch = (shares.batch if shares else batch_of)(paged, page_size, context.device)
         batches.append(replace(batch, image_spans=spans))
         group.update(batches[-1])
     hidden = run_stage(model, step)
     if shares and work and context.groups.is_last_stage:
         hidden = shares.gather(hidden)
     return Pass(step, batches, hidden)
+
+
+def _listen(model: LanguageModel, group: CacheGroup, chunks: Sequence[Chunk], work: Sequence[Work]) -> None:
+    for chunk, one in zip(chunks, work, strict=True):
+        if chunk.start == 0:
+            model.listen(one.request.audio, group.plans, torch.as_tensor(chunk.pages))
 
 
 def _chunk(model: LanguageModel, work: Work) -> Chunk:

@@ -134,7 +134,8 @@ class DecodeLoop:
         request = work.request
         if work.masks is not None and work.grammar is None:
             return 1
-        in_pages = min(len(pages) * group.page_size for pages, group in zip(request.pages, self._groups, strict=True))
+        tables = zip(request.pages, self._groups, strict=True)
+        in_pages = min(len(pages) * group.page_size for pages, group in tables if not group.is_cross)
         room = min(in_pages - request.num_computed, request.max_length - request.length)
         rule = self._model.length_rule
         if rule and rule.recomputes and request.length <= rule.original:

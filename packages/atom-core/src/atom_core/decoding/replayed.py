@@ -12,6 +12,7 @@ from atom_core.decoding.batches import CacheGroup
 from atom_core.decoding.request import Work
 from atom_core.decoding.sampler import Sampler, rows_of
 from atom_core.kernels.features import Feature
+from atom_core.layers.attention.cross import CrossPlan
 from atom_core.layers.buffers import Buffer
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.lora import LoraRun
@@ -88,7 +89,10 @@ class ReplayedDecode:
         def ops() -> Tensor:
             for group, table in zip(self._groups, tables, strict=True):
                 for plan in group.distinct_plans:
-                    model.kernels.plan_decode(plan, lengths, query_starts, table, group.page_size)
+                    if isinstance(plan, CrossPlan):
+                        plan.plan_decode(model.kernels, table)
+                    else:
+                        model.kernels.plan_decode(plan, lengths, query_starts, table, group.page_size)
             self._sampler.run(token_ids, model.logits_in(self._logits, model.compute(step)))
             return token_ids
 
@@ -109,6 +113,8 @@ class ReplayedDecode:
 
     def _page_table(self, group: int, work: Sequence[Work], num_rows: int) -> Tensor:
         tables = [one.request.pages[group] for one in work]
+        if self._groups[group].is_cross:  # whose plans take each token as a request
+            tables = [pages for pages, one in zip(tables, work, strict=True) for _ in range(one.num_tokens)]
         # Few widths, since each needs a recording of its own.
         width = max(_LEAST_TABLE_WIDTH, 1 << (max(map(len, tables)) - 1).bit_length())
         table = self._page_tables[group](num_rows, width)

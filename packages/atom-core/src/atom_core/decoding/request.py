@@ -65,6 +65,8 @@ class Request:
     scope: Hashable = field(default_factory=object)
     """Requests with an equal one share what they teach the drafter, as they would share a prefix cache."""
     images: Sequence[Image] = ()
+    audio: Tensor | None = None
+    """Its recording's features, for a model that takes audio. They are encoded whenever `num_computed` is 0."""
     prompt_positions: Tensor | None = None
     """[axes, prompt tokens], for a model that places images along several axes."""
     position_shift: int = 0

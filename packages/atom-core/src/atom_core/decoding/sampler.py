@@ -71,6 +71,7 @@ class Sampler:
         self._kernels = model.kernels
         self._plan = model.kernels.sampling.new_plan()
         self._vocab_size = model.vocab_size
+        self._transcript_rules = model.transcript_rules
         self._lengths = self._buffer(torch.int64)
         self._masks = self._buffer(torch.int32)
         self._asked = self._buffer(torch.int32)
@@ -114,6 +115,8 @@ class Sampler:
         masks = self._mask_words() if self._has_masks else None
         raw = reported if stage == "raw" else None
         ops.apply_rules(tokens, logits, self._plan, self.lengths, masks, self._banned, raw)
+        if self._transcript_rules:
+            self._kernels.call(lambda: self._apply_transcript_rules(logits))
         if self._has_processor and (processor := options.processor):
             self._kernels.call(lambda: processor(logits, self._current_rows()))
         if stage == "untempered":
@@ -153,6 +156,11 @@ class Sampler:
 
     def _current_rows(self) -> list[Row]:
         return [row._replace(length=length) for row, length in zip(self._rows, self.lengths.tolist(), strict=True)]
+
+    def _apply_transcript_rules(self, scores: Tensor) -> None:
+        assert self._transcript_rules
+        for own_scores, row in zip(scores.numpy(), self._current_rows(), strict=True):
+            self._transcript_rules.apply(own_scores, row.request.token_ids[: row.length])
 
     def _mask_words(self) -> Tensor:
         return self._masks(len(self._rows), -(-self._vocab_size // 32))

@@ -109,6 +109,8 @@ class Source:
         if model.context.task != "generate":
             DenseModules(model.context, model.hidden_size, self.pooling(model).dense)
             self.text_settings()
+        if model.audio_encoder:
+            model.transcript_rules_in(self.folder(weights=False))
         if self.random_weights:
             return StoredBytes()
         plan = plan_load(model, self.folder())
@@ -144,6 +146,8 @@ class Source:
         return {**token_labels.stored_overrides(self.folder(weights=False)), **given} if pools else given
 
     def load(self, model: LanguageModel) -> None:
+        if model.audio_encoder:
+            model.transcript_rules = model.transcript_rules_in(self.folder(weights=False))
         if self.random_weights:
             bind_random(model, model.context.device, model.context.dtype)
         else:

@@ -31,6 +31,7 @@ def _request_bytes(model: LanguageModel, length: int, page_size: int) -> int:
     """A cache of this size holds one request, in any host."""
     # One page more than its length, and the pool's own null page: a request must fit however it is aligned.
     paged = (length + 2 * page_size) * bytes_per_token(model)
+    paged += sum((spec.length + page_size) * spec.row_bytes for spec in model.cache_specs.values() if spec.length)
     # State takes a second slot while it moves, and a third where a prefix hit can find it.
     return paged + 3 * sum(spec.row_bytes for spec in model.cache_specs.values() if spec.kind == "state")
 

@@ -17,6 +17,8 @@ class Feature(Enum):
     """`chunked_plan`."""
     CONVERTED_WEIGHTS = auto()
     """Matrices that are converted as they load, have terms besides scales and zeros, or lack `on_gpus`."""
+    CROSS_ATTENTION = auto()
+    """Plans that are updated from the host's memory, with a request for each token."""
     CUSTOM_OPS = auto()
     """`custom`."""
     DECAY_BY_CHANNEL = auto()

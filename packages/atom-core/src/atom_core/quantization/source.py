@@ -36,6 +36,8 @@ class Source:
             raise UnsupportedError(
                 f"{name} uses the Transformers back end, which reads no quantized files. Use ATOM_QUANTIZE."
             )
+        if self.model.audio_encoder:
+            raise UnsupportedError(f"{name} takes audio, and this calibrates only on text. Use ATOM_QUANTIZE.")
         if self.model.weight_format.is_quantized and not self.gguf:
             raise _quantized_already(name, self.model.weight_format.name)
         self.folder = described if self.gguf else locate(name, tokenizer=True)

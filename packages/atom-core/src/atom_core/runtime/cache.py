@@ -19,7 +19,7 @@ class CacheSpec:
     strides but the last. State is not paged: it gets one `[slots, width]` tensor for each width.
     """
 
-    kind: Literal["kv", "latent", "state"]
+    kind: Literal["kv", "latent", "state", "cross"]
     num_kv_heads: int
     widths: tuple[int, ...]
     """Of a key and a value, of one latent that all heads share, or of a convolution's and a recurrence's state."""
@@ -28,6 +28,8 @@ class CacheSpec:
     """A token sees this many tokens, itself included. The host may free the pages behind them."""
     tokens_per_row: int = 1
     """Above 1, a page has that many times fewer rows, and its size must be a multiple."""
+    length: int = 0
+    """The rows of each request in a cache of the kind "cross", which holds a recording and not the tokens."""
 
     @property
     def row_bytes(self) -> int:
@@ -35,4 +37,9 @@ class CacheSpec:
 
     @property
     def bytes_per_token(self) -> int:
-        return 0 if self.kind == "state" else -(-self.row_bytes // self.tokens_per_row)
+        return 0 if self.kind in ("state", "cross") else -(-self.row_bytes // self.tokens_per_row)
+
+    @property
+    def bytes_per_request(self) -> int:
+        """What it takes whatever the request's length."""
+        return self.row_bytes * (1 if self.kind == "state" else self.length)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from atom_core.decoding.batches import CacheGroup, Chunk, batch_of, step_of
+from atom_core.decoding.request import Pages
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.state import ONE_PAGE
 from atom_core.runtime.step import PagedBatch, Step
@@ -26,7 +27,7 @@ class PagePool:
     ) -> None:
         """A request's recurrent state goes by its first page, or with `state_by_page` by the page of its last token.
 
-        With `state_pages`, only that many of the first pages have room for it.
+        With `state_pages`, only that many of the first pages have room for it. Its recording goes by its first page.
         """
         self._model = model
         self._page_size = page_size
@@ -39,12 +40,15 @@ class PagePool:
                 continue
             if page_size % spec.tokens_per_row:
                 raise ValueError(f"{name} needs pages of a multiple of {spec.tokens_per_row} tokens.")
-            shape = (pages, spec.num_kv_heads, page_size // spec.tokens_per_row)
+            shape = (pages, spec.num_kv_heads, spec.length or page_size // spec.tokens_per_row)
             self._caches[name] = [empty(*shape, width, dtype=spec.dtype).transpose(1, 2) for width in spec.widths]
         self.bind()
         states = [name for name, spec in specs.items() if spec.kind == "state"]
-        paged = [name for name in specs if name not in states]
-        sizes = ((paged, page_size), (states, page_size if state_by_page else ONE_PAGE))
+        cross = [name for name, spec in specs.items() if spec.kind == "cross"]
+        paged = [name for name in specs if name not in (*states, *cross)]
+        sizes = [(paged, page_size), (states, page_size if state_by_page else ONE_PAGE)]
+        if cross:
+            sizes.append((cross, specs[cross[0]].length))
         self.groups = [CacheGroup(model.new_plans(names, size), size) for names, size in sizes if names]
         """A request has the same pages in each."""
         self._plans = {name: plan for group in self.groups for name, plan in group.plans.items()}
@@ -68,6 +72,10 @@ class PagePool:
         self.plan(batch)
         hidden: Tensor = self._model(step)
         return hidden.split_with_sizes([len(chunk.token_ids) for chunk in chunks])
+
+    def listen(self, features: Tensor | None, pages: Pages) -> None:
+        """Before the first chunk of the request that has these pages, in a model that takes audio."""
+        self._model.listen(features, self.groups[-1].plans, torch.as_tensor(pages))
 
     def plan(self, batch: PagedBatch) -> None:
         for group in self.groups:

@@ -22,7 +22,7 @@ from atom_core.checkpoint.plan import plan_load
 from atom_core.decoding.forward import forward
 from atom_core.decoding.loop import DecodeLoop, explain
 from atom_core.decoding.request import Request, Work
-from atom_core.errors import cannot_load
+from atom_core.errors import UnsupportedError, cannot_load
 from atom_core.runtime.budget import logit_rows
 from atom_core.runtime.sampling import Fault, Sampling
 from atom_core.settings import Settings
@@ -40,6 +40,7 @@ class Runner:
     `dtype` is that of the activations and the cache, by default the checkpoint's. Weights keep their stored type.
     `context_length` lets dynamic RoPE and LongRoPE go beyond their original context. It changes no answer within that.
     Logits that are not finite raise FloatingPointError, and a weight file that changes in use CheckpointError.
+    A model that takes `audio` needs the features [bins, frames] of a recording for each prompt.
     """
 
     def __init__(self, model: str | Path, dtype: torch.dtype | None = None, *, context_length: int = 0) -> None:
@@ -54,6 +55,7 @@ class Runner:
                 f"{config.architectures[0]} embeds or classifies, and generates no text", "Serve it in vLLM or SGLang."
             )
         plan_load(self.model, locate(model)).bind(self.model.context.device)
+        self.model.transcript_rules = self.model.transcript_rules_in(folder)
         self._stop_ids = _stop_ids(folder)
         self._lock = threading.Lock()
         self._bound_pool: PagePool | None = None
@@ -61,12 +63,13 @@ class Runner:
         logger.info("Running %s as %s with the kernels %s", shown_name(folder), type(self.model).__name__, kernels)
 
     @torch.inference_mode()
-    def logits(self, token_ids: Sequence[int]) -> Tensor:
+    def logits(self, token_ids: Sequence[int], audio: Tensor | None = None) -> Tensor:
         """[tokens, vocabulary] in float32: the scores of the token after each one."""
         prompt = self._checked(token_ids)
         pool, (pages,) = self._allocate([len(prompt)])
         logits = torch.empty(len(prompt), self.model.vocab_size, dtype=torch.float32)
         request = Request(prompt, len(prompt), len(prompt), [np.asarray(pages)] * len(pool.groups))
+        request.audio = self._checked_audio(audio)
         with self._using(pool):
             while request.num_computed < request.length:
                 hidden = forward(self.model, pool.groups, [self._next_chunk(request)]).hidden
@@ -79,24 +82,28 @@ class Runner:
                     request.num_computed += len(piece)
         return logits
 
-    def generate(self, prompts: Sequence[Sequence[int]], max_tokens: int) -> list[list[int]]:
+    def generate(self, prompts: Sequence[Sequence[int]], max_tokens: int, audio: Sequence[Tensor] | None = None) -> list[list[int]]:
         """Each prompt's greedy continuation. It ends after `max_tokens`, or with an end-of-sequence token."""
         _check_max_tokens(max_tokens)
         checked = {index: self._checked(prompt) for index, prompt in enumerate(prompts)}
+        if audio is not None and len(audio) != len(checked):
+            raise ValueError(f"There are {len(checked)} prompts for {len(audio)} recordings.")
+        recordings = [self._checked_audio(None if audio is None else audio[index]) for index in checked]
         outputs: list[list[int]] = [[] for _ in checked]
         waiting = iter(checked.items())
         while batch := dict(islice(waiting, self.model.context.max_tokens)):
-            for new_tokens in self._steps(batch, max_tokens):
+            for new_tokens in self._steps(batch, max_tokens, recordings):
                 for index, tokens in new_tokens.items():
                     outputs[index] += tokens
         return outputs
 
-    def stream(self, prompt: Sequence[int], max_tokens: int) -> Iterator[int]:
+    def stream(self, prompt: Sequence[int], max_tokens: int, audio: Tensor | None = None) -> Iterator[int]:
         """As `generate`, for one prompt and a token at a time. They are computed up to 50 ms ahead."""
         _check_max_tokens(max_tokens)
-        return (token for new_tokens in self._steps({0: self._checked(prompt)}, max_tokens) for token in new_tokens[0])
+        steps = self._steps({0: self._checked(prompt)}, max_tokens, [self._checked_audio(audio)])
+        return (token for new_tokens in steps for token in new_tokens[0])
 
-    def _steps(self, prompts: Mapping[int, list[int]], max_tokens: int) -> Iterator[dict[int, list[int]]]:
+    def _steps(self, prompts: Mapping[int, list[int]], max_tokens: int, audio: Sequence[Tensor | None]) -> Iterator[dict[int, list[int]]]:
         """After each step, the new tokens of the prompts in it, under their keys."""
         if max_tokens == 0:
             return
@@ -111,6 +118,7 @@ class Runner:
                 pages=[np.asarray(pages)] * len(pool.groups),
                 sampling=Sampling(),
                 stop_tokens=self._stop_ids,
+                audio=audio[index],
             )
             for (index, prompt), pages in zip(prompts.items(), page_ranges, strict=True)
         }
@@ -185,6 +193,16 @@ class Runner:
             if not 0 <= token < self.model.vocab_size:
                 raise ValueError(f"Token id {token} is outside the vocabulary of {self.model.vocab_size}.")
         return prompt
+
+    def _checked_audio(self, features: Tensor | None) -> Tensor | None:
+        encoder = self.model.audio_encoder
+        if encoder is None and features is not None:
+            raise ValueError("This model takes no audio.")
+        if encoder and features is None:
+            raise UnsupportedError("This model needs a recording for each prompt. Serve it, or give Runner its audio.")
+        if encoder and (refusal := encoder.window.refusal(features)):
+            raise ValueError(refusal)
+        return features
 
 
 def _check_max_tokens(max_tokens: int) -> None:

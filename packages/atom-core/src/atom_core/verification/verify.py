@@ -36,6 +36,8 @@ def compare(name: str, tokens: int, dtype: str | None = None, progress: Progress
     progress.stage("Running ATOM")
     folder = locate(name, weights=False)
     runner = (PooledRunner if is_for_pooling(folder) else Runner)(name, torch.float32)
+    if runner.model.audio_encoder:
+        raise UnsupportedError(f"{name} takes audio, and this compares only models of text.")
     folder = locate(name)
     ids = random_tokens(runner.model, tokens)
     ours, cause = _through_atom(runner, ids)

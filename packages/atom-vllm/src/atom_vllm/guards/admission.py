@@ -1,7 +1,7 @@
 """Checks a request in the front process. In the engine, an error would end every other request too."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -12,8 +12,10 @@ from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
+from atom_core.hosting.audio import features_in
 from atom_core.hosting.images import grids_in
 from atom_core.hosting.refusals import SEND_TOKENS
+from atom_core.runtime.audio import NO_AUDIO, AudioWindow
 from atom_core.runtime.images import ImageGeometry
 from atom_vllm import compat
 from atom_vllm.guards import limits, lora
@@ -27,7 +29,7 @@ _NO_VIDEO = "ATOM does not support video. Send its frames as images."
 _UNSUPPORTED_INPUTS = {
     "prompt_embeds": f"ATOM does not support prompt embeddings. {SEND_TOKENS}",
     "image_embeds": "ATOM does not support image embeddings. Send the image itself.",
-    "audio_embeds": "ATOM does not support audio. Send a transcript.",
+    "audio_embeds": "ATOM does not support audio embeddings. Send the recording itself.",
     "video_embeds": _NO_VIDEO,
     "video": _NO_VIDEO,
 }
@@ -71,9 +73,12 @@ def admit(
         limits.check_pooled_size(request.pooling_params, len(request.prompt_token_ids), config.model_config)
         return request
     _check_sampling(request.sampling_params, config)
-    for image in request.mm_features or ():
-        _check_image(image, len(request.prompt_token_ids), checkpoint.image_geometry(config))
-        _name_by_content(image)
+    if window := checkpoint.audio_window(config):
+        _check_audio(request.mm_features or (), window)
+    else:
+        for image in request.mm_features or ():
+            _check_image(image, len(request.prompt_token_ids), checkpoint.image_geometry(config))
+            _name_by_content(image)
 
     # The runner counts in 32 bits. No request outgrows the model's length, so this changes no answer.
     sampling = request.sampling_params
@@ -163,6 +168,14 @@ def _check_sampling(params: Any, vllm_config: Any) -> None:
     for name in ("logprobs", "prompt_logprobs"):
         if (getattr(params, name) or 0) > vocab_size:
             raise refusal(name, f"has only {vocab_size} tokens to report {name} for", "Ask for fewer.")
+
+
+def _check_audio(recordings: Sequence[Any], window: AudioWindow) -> None:
+    """A request can change how its features are made, or bring features of its own."""
+    if len(recordings) != 1 or recordings[0].data is None or recordings[0].mm_position.length != window.length:
+        raise VLLMValidationError(NO_AUDIO, parameter="audio")
+    if cause := window.refusal(features_in(recordings[0].data.get_data())):
+        raise VLLMValidationError(cause, parameter="audio")
 
 
 def _check_image(image: Any, prompt_length: int, geometry: ImageGeometry | None) -> None:

@@ -32,8 +32,8 @@ _NEEDS = {
         "/v1/rerank",
         "/v2/rerank",
     ),
+    "a model that transcribes, such as Whisper": ("/v1/audio/transcriptions", "/v1/audio/translations"),
 }
-_AUDIO = ("/v1/audio/transcriptions", "/v1/audio/translations")
 _NO_PARSER = (
     "ATOM cannot return tool calls, because this server has no parser for them. "
     "Start it with --enable-auto-tool-choice and the model's --tool-call-parser, or leave out the tools."
@@ -54,7 +54,6 @@ def build_app(build_middleware_stack: Callable[..., Any], app: Any) -> Any:
 
 def _add_refusals(app: Any) -> None:
     remedies = {path: f"Start a server on {need}." for need, paths in _NEEDS.items() for path in paths}
-    remedies |= dict.fromkeys(_AUDIO, "It does not support audio, so send a transcript to a route for text.")
     for path, remedy in remedies.items():
         # After vLLM's own, which win where they exist.
         app.add_api_route(path, _refusal(path, remedy), methods=["POST"], response_model=None, include_in_schema=False)

@@ -12,10 +12,12 @@ from atom_core.backbone import Backbone
 from atom_core.checkpoint.plan import StoredBytes
 from atom_core.errors import UnsupportedError
 from atom_core.hosting import startup
+from atom_core.hosting.audio import NO_LORA_WITH_AUDIO
 from atom_core.hosting.loader import check_checkpoint, default_speculation
 from atom_core.hosting.source import Source, build_screened
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.parallel.groups import Groups
+from atom_core.runtime.audio import AudioWindow
 from atom_core.runtime.budget import GIB
 from atom_core.runtime.cache import FP8_CACHE_NAMES
 from atom_core.runtime.images import ImageGeometry
@@ -34,6 +36,7 @@ _DRAFT = "atom_draft"
 _DEFAULT_HEAD = "atom_default_head"
 _TABLE_PADDING = 128
 _IMAGE_GEOMETRY = "atom_image_geometry"
+_AUDIO_WINDOW = "atom_audio_window"
 _LENGTH_RULE = "atom_length_rule"
 _PACED = "atom_paced"
 _LOAD_FORMATS = {"auto": MAPPED, "hf": MAPPED, "safetensors": MAPPED, "dummy": RANDOM, MAPPED: MAPPED, RANDOM: RANDOM}
@@ -71,6 +74,8 @@ def take_over(vllm_config: Any) -> None:
         vllm_config.additional_config[_IMAGE_GEOMETRY] = core.vision_encoder.geometry._asdict()
         if core.images_see_ahead:
             _keep_images_whole(vllm_config.scheduler_config)
+    if core.audio_encoder:
+        _take_audio(vllm_config, core.audio_encoder.window)
     _check_length(vllm_config.model_config, core)
     if core.length_rule:
         vllm_config.additional_config[_LENGTH_RULE] = core.length_rule._asdict()
@@ -116,6 +121,16 @@ def _keep_images_whole(scheduler_config: Any) -> None:
     scheduler_config.disable_chunked_mm_input = True
 
 
+def _take_audio(vllm_config: Any, window: AudioWindow) -> None:
+    if vllm_config.lora_config:
+        raise UnsupportedError(NO_LORA_WITH_AUDIO)
+    if vllm_config.cache_config.enable_prefix_caching:
+        raise UnsupportedError("ATOM shares no prefix between recordings. Leave out --enable-prefix-caching.")
+    vllm_config.additional_config[_AUDIO_WINDOW] = window._asdict()
+    # One recording in a step, so that streams go on between them. vLLM also sizes a request's pages by this.
+    vllm_config.scheduler_config.max_num_encoder_input_tokens = window.length
+
+
 def _check_task(vllm_config: Any, core: LanguageModel) -> None:
     model_config = vllm_config.model_config
     task = core.context.task
@@ -153,6 +168,12 @@ def image_geometry(vllm_config: Any) -> ImageGeometry | None:
     """None for a model that runs without a vision encoder."""
     noted = vllm_config.additional_config.get(_IMAGE_GEOMETRY)
     return ImageGeometry(**noted) if noted else None
+
+
+def audio_window(vllm_config: Any) -> AudioWindow | None:
+    """None for a model that takes no audio."""
+    noted = vllm_config.additional_config.get(_AUDIO_WINDOW)
+    return AudioWindow(**noted) if noted else None
 
 
 def length_rule(vllm_config: Any) -> LengthRule | None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from vllm.exceptions import VLLMValidationError
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.models.interfaces import SupportsLoRA, SupportsMultiModal
+from vllm.model_executor.models.interfaces import SupportsLoRA, SupportsMultiModal, SupportsTranscription
 from vllm.model_executor.models.registry import _VLLM_MODELS
 from vllm.sequence import IntermediateTensors
 
@@ -180,8 +180,15 @@ class VisionModel(AtomModel, SupportsMultiModal):
         return positions, int(positions.max()) + 1 - len(input_tokens)
 
 
+class SpeechModel(AtomModel, SupportsMultiModal):
+    """A model that transcribes. The core encodes each request's audio itself."""
+
+    def get_language_model(self) -> Any:
+        return self
+
+
 def __getattr__(name: str) -> type:
-    """The class for an architecture that takes images. vLLM's own model of that name lends it its processor."""
+    """The class for an architecture that takes images or audio. vLLM's own model of that name lends it its processor."""
     row = registry.architectures().get(name)
     if row is None:
         raise AttributeError(name)
@@ -200,6 +207,9 @@ def __getattr__(name: str) -> type:
         return own.get_placeholder_str(modality, index)
 
     lent = {"_processor_factory": own._processor_factory, "get_placeholder_str": staticmethod(placeholder)}
-    bases = (VisionModel, HybridModel) if registry.Capability.HYBRID in row.capabilities else (VisionModel,)
+    bases: tuple[type, ...] = (VisionModel, HybridModel) if registry.Capability.HYBRID in row.capabilities else (VisionModel,)
+    if registry.Capability.AUDIO in row.capabilities:  # and its prompts, its languages and the length of its windows
+        lent |= {key: getattr(own, key) for key in (*dir(SupportsTranscription), "supported_languages") if key[0] != "_"}
+        bases = (SpeechModel,)
     made = globals()[name] = type(name, bases, {"__module__": __name__, **lent})
     return made

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from atom_core.decoding.request import Image, PromptQuery, Request
+from atom_core.hosting.audio import features_in
 from atom_core.runtime.sampling import TOP, UNUSED, Sampling, ThinkingBudget
 from atom_vllm import compat
 
@@ -32,9 +33,13 @@ class Translator:
             pages=[list(pages) for pages in new.block_ids],
             num_computed=new.num_computed_tokens,
             row=row,
-            images=[Image(_spans(feature.mm_position)) for feature in new.mm_features],
             prompt_queries=self._prompt_queries(new) if params else (),
         )
+        if self._model.core.audio_encoder:
+            (recording,) = new.mm_features
+            request.audio = features_in(recording.data.get_data())
+        else:
+            request.images = [Image(_spans(feature.mm_position)) for feature in new.mm_features]
         if request.images and self._model.core.position_axes:
             positions = self._model.get_mrope_input_positions(new.prompt_token_ids, new.mm_features)
             request.prompt_positions, request.position_shift = positions

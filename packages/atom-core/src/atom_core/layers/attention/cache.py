@@ -103,9 +103,7 @@ class PagedCache(SelfLoading):
         It may change `rows`.
         """
         plan = self.bound_plan(step)
-        for new_rows, scale in zip(rows, self.scales, strict=True):
-            if scale != 1:
-                self.context.kernels.scale(new_rows, new_rows, 1 / scale)
+        self._divide_by_scales(rows)
         if not isinstance(plan, ContextParallelPlan):
             self._store(rows, plan)
             return plan
@@ -143,6 +141,11 @@ class PagedCache(SelfLoading):
         """Makes up for the scale of the values that attention has summed into `out`."""
         if self.scales[-1] != 1:
             self.context.kernels.scale(out, out, self.scales[-1])
+
+    def _divide_by_scales(self, rows: tuple[Tensor, ...]) -> None:
+        for new_rows, scale in zip(rows, self.scales, strict=True):
+            if scale != 1:
+                self.context.kernels.scale(new_rows, new_rows, 1 / scale)
 
     def _store(self, rows: tuple[Tensor, ...], plan: CachePlan) -> None:
         for cache, new_rows in zip(self.tensors, rows, strict=True):

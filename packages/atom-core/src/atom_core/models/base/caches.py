@@ -5,6 +5,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from torch import Tensor, nn
 
 from atom_core.layers.attention.cache import ContextParallelPlan, PagedCache
+from atom_core.layers.attention.cross import CrossAttention, CrossPlan
+from atom_core.layers.buffers import Buffer
 from atom_core.layers.recurrent.delta_rule import RecurrentLayer
 from atom_core.parallel.groups import Group
 from atom_core.runtime.state import StatePlan
@@ -19,6 +21,7 @@ class ModelCaches:
         for name, cache in self.by_name.items():
             cache.name = name
         self._recurrent_layers = [module for module in model.modules() if isinstance(module, RecurrentLayer)]
+        self._cross_layers = {one.cache.name: one for one in model.modules() if isinstance(one, CrossAttention)}
         self._pcp = pcp
 
     def new_plans(self, names: Sequence[str], page_size: int) -> dict[str, CachePlan]:
@@ -40,6 +43,13 @@ class ModelCaches:
                 tables_by_plan[plan] = plan.commit_segments(num_rejected)
             for segments in tables_by_plan[plan]:
                 layer.commit_accepted(segments)
+
+    def fill_cross(self, plans: Mapping[str, CachePlan], pages: Tensor, encoding: Tensor, buffer: Buffer) -> None:
+        (plan,) = set(plans.values())
+        assert isinstance(plan, CrossPlan)
+        plan.plan_write(pages)
+        for name in plans:
+            self._cross_layers[name].fill_cache(encoding, plan, buffer)
 
     def _new_plan(self, cache: PagedCache, page_size: int) -> CachePlan:
         plan = cache.new_plan(page_size)

@@ -22,6 +22,7 @@ from atom_core.errors import (
     cannot_load,
 )
 from atom_core.kernels.features import Feature
+from atom_core.layers.audio import AudioEncoder
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Decoder, Multipliers
 from atom_core.layers.draft import DraftHead
@@ -30,6 +31,7 @@ from atom_core.layers.encoder import Encoder
 from atom_core.layers.pooling import AnswerClassifier, Classifier, LinearClassifier
 from atom_core.layers.vision.encoder import VisionEncoder
 from atom_core.models.base import skipped
+from atom_core.runtime.audio import TranscriptRules
 
 # A decoder saved alone, as AutoModel does it.
 _BASE_MODEL_RENAMES = {f"^{part}.": f"model.{part}." for part in ("embed_tokens", "layers", "norm")}
@@ -72,7 +74,7 @@ class Family(Loadable):
     """Builds this rank's modules through the methods that a family overrides.
 
     Beside `model` they are, by the task, an `lm_head` or a `classifier` or neither, and perhaps a
-    `vision_encoder` and `mtp`.
+    `vision_encoder`, an `audio_encoder` and `mtp`.
     """
 
     defaults: ClassVar[Mapping[str, Any]] = {}
@@ -131,6 +133,8 @@ class Family(Loadable):
         self.classifier = self.build_classifier(config, context) if has_classifier else None
         self.vision_encoder = self.build_vision_encoder(whole, context) if self._wants_vision_encoder else None
         self._check_vision_encoder()
+        self.audio_encoder = self.build_audio_encoder(config, context)
+        self._check_audio_encoder()
         self.mtp = self._build_mtp(config)
         self.skipped = self._skipped(config)
         head_renames = self.head_renames.items() if self.mtp else ()
@@ -176,6 +180,13 @@ class Family(Loadable):
         return classifier
 
     def build_vision_encoder(self, whole: Config, context: Context) -> VisionEncoder | None:
+        return None
+
+    def build_audio_encoder(self, config: Config, context: Context) -> AudioEncoder | None:
+        return None
+
+    def transcript_rules_in(self, folder: Path) -> TranscriptRules | None:
+        """Those of a model that takes audio, from the files in its folder."""
         return None
 
     def build_draft_head(self, config: Config, context: Context) -> DraftHead:
@@ -244,6 +255,17 @@ class Family(Loadable):
         num_fed = len(self.vision_encoder.deepstack) if self.vision_encoder else 0
         if num_fed > len(context.groups.local_layers(self.num_layers)):
             raise UnsupportedError(f"ATOM needs the {num_fed} layers that take images in one stage. Use fewer stages.")
+
+    def _check_audio_encoder(self) -> None:
+        if self.audio_encoder is None:
+            return
+        self.context.require_one_stage("a model that takes audio")
+        if self.context.groups.dp.size > 1:
+            raise UnsupportedError("ATOM does not support a model that takes audio under DP attention. Use TP instead.")
+        if self.context.speculation:
+            raise UnsupportedError(
+                "ATOM has no drafter for a model that takes audio, beyond its default drafts. Leave speculation out."
+            )
 
     def _build_lm_head(self) -> None:
         groups = self.context.groups

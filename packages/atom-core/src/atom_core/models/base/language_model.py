@@ -23,6 +23,7 @@ from atom_core.layers.lora import using_loras
 from atom_core.layers.moe.layer import MoE
 from atom_core.models.base.caches import ModelCaches
 from atom_core.models.base.family import Family
+from atom_core.runtime.audio import TranscriptRules
 from atom_core.runtime.cache import CacheSpec
 from atom_core.runtime.long_context import LengthRule
 from atom_core.runtime.lora import LoraRun
@@ -45,6 +46,8 @@ class LanguageModel(Family):
         self.is_causal = bool(self._caches.by_name)
         """If not, it has no caches, and a step must hold whole requests."""
         self._check_direction(whole)
+        self.transcript_rules: TranscriptRules | None = None
+        """Whoever loads the weights sets them, from `transcript_rules_in`."""
 
     @property
     def cache_specs(self) -> dict[str, CacheSpec]:
@@ -91,6 +94,13 @@ class LanguageModel(Family):
     def new_plans(self, names: Sequence[str], page_size: int) -> dict[str, CachePlan]:
         """Plans for caches that share a page table. Layers that are alike get the same one, to be updated once."""
         return self._caches.new_plans(names, page_size)
+
+    def listen(self, features: Tensor | None, plans: Mapping[str, CachePlan], pages: Tensor) -> None:
+        """Before a request's first token: encodes its audio into its `pages` of the cross caches that have `plans`."""
+        assert self.audio_encoder
+        with self.holding_threads():
+            encoding = self.audio_encoder(features)
+            self._caches.fill_cross(plans, pages, encoding, self.audio_encoder.context.buffers.qkv)
 
     def forward(self, step: Step) -> Tensor:
         """Hidden states [tokens, hidden_size], in a buffer that the next step overwrites.
