@@ -1,5 +1,6 @@
 """A tiny Whisper, recordings, and what transformers makes of them."""
 
+import copy
 import functools
 
 import torch
@@ -57,3 +58,28 @@ def reference(name):
 @torch.inference_mode()
 def logits(name, token_ids, audio):
     return reference(name)(audio[None], decoder_input_ids=torch.tensor([token_ids])).logits[0]
+
+
+@functools.cache
+def _processor(name):
+    return transformers.WhisperProcessor.from_pretrained(name)
+
+
+def real_features(name, samples):
+    return _processor(name)(samples / 2**15, sampling_rate=16000, return_tensors="pt").input_features
+
+
+def text(name, samples, **options):
+    """Of a released model, from 16-bit samples."""
+    tokens = reference(name).generate(real_features(name, samples), **options)
+    return _processor(name).decode(tokens[0], skip_special_tokens=True).strip()
+
+
+def segments(name, samples):
+    """The start, the end and the text of each, in English. As in both hosts, the first starts at 0."""
+    settings = copy.deepcopy(reference(name).generation_config)
+    settings.max_initial_timestamp_index = 0
+    options = {"language": "en", "return_timestamps": True, "return_segments": True, "generation_config": settings}
+    (found,) = reference(name).generate(real_features(name, samples), **options)["segments"]
+    decode = functools.partial(_processor(name).decode, skip_special_tokens=True)
+    return [(float(one["start"]), float(one["end"]), decode(one["tokens"]).strip()) for one in found]

@@ -11,7 +11,7 @@ from atom_core.hosting import chat_templates, patching, releases
 from atom_core.hosting.patching import Patch
 from atom_core.parallel import amd
 from atom_sglang import compat, failures, launch, release_check
-from atom_sglang.guards import admission, controls, embedding_requests, isolation, ollama, routes
+from atom_sglang.guards import admission, audio, controls, embedding_requests, isolation, ollama, routes
 from atom_sglang.guards.lora import acquire as acquire_loras
 from atom_sglang.log import logger
 from atom_sglang.names import host_name
@@ -107,6 +107,7 @@ def _start() -> Iterator[Patch]:
 def _requests() -> Iterator[Patch]:
     yield Patch(f"{_FRONT}.generate_request", admission.generate, "checks each request")
     yield Patch(f"{_FRONT}._validate_one_request", admission.check_prompt, "checks each prompt")
+    yield Patch(f"{_FRONT}._create_tokenized_object", audio.check_features, "checks a recording's features")
     for target, feature in admission.refused_fields():
         yield Patch(target, None, f"refuses {feature.description}", install=_require)
 

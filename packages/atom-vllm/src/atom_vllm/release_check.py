@@ -7,11 +7,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from vllm import PoolingParams, SamplingParams
+from vllm.multimodal.inputs import MultiModalBatchedField, MultiModalFeatureSpec, MultiModalFieldElem, MultiModalKwargsItem, PlaceholderRange
 from vllm.v1.engine import EngineCoreRequest
 
+from atom_core import registry
 from atom_core.errors import RefusalError
 from atom_core.hosting import host_check, releases
 from atom_core.hosting.host_check import Answer, Probe
+from atom_vllm.translation import checkpoint
 
 _POOLING_MODES = {"CLS": "first", "MEAN": "mean", "LAST": "last"}
 
@@ -102,7 +105,7 @@ def _ask(engine: Any, requests: Sequence[tuple[Sequence[int], Any, Any]]) -> lis
         request = EngineCoreRequest(
             request_id=name,
             prompt_token_ids=list(prompt),
-            mm_features=None,
+            mm_features=_recording(engine.vllm_config),
             sampling_params=sampling_params,
             pooling_params=pooling_params,
             arrival_time=time.time(),
@@ -115,6 +118,17 @@ def _ask(engine: Any, requests: Sequence[tuple[Sequence[int], Any, Any]]) -> lis
     for piece in _run_steps(engine, sum(len(prompt) + 2 * host_check.NEW_TOKENS for prompt, *_ in requests)):
         pieces[piece.output.request_id].append(piece)
     return [pieces[name] for name in names]
+
+
+def _recording(vllm_config: Any) -> list[Any] | None:
+    """What each probe brings to a model that takes audio."""
+    window = checkpoint.audio_window(vllm_config)
+    if window is None:
+        return None
+    key = registry.find(vllm_config.model_config.architectures).host_keys.audio_features
+    features = MultiModalFieldElem(data=window.test_features(), field=MultiModalBatchedField())
+    item = MultiModalKwargsItem({key: features})
+    return [MultiModalFeatureSpec(item, "audio", "atom-check", PlaceholderRange(0, window.length))]
 
 
 def _run_steps(engine: Any, most_steps: int) -> Iterator[_Piece]:

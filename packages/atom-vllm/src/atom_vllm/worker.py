@@ -186,7 +186,7 @@ class AtomWorker(WorkerBase):
         self.model_runner.start_loop(plain)
 
     def find_fault(self, probes: Sequence[host_check.Probe], answers: Sequence[host_check.Answer]) -> str | None:
-        has_own_rules = bool(self.model_config.logits_processors)
+        has_own_rules = bool(self.model_config.logits_processors or self._core.transcript_rules)
         return host_check.find_fault(self._core, probes, answers, penalizes_prompt=True, has_own_rules=has_own_rules)
 
     def find_pooled_fault(self, inputs: list[list[int]], outputs: list[list[float]], mode: Mode) -> str | None:

@@ -21,6 +21,10 @@ class AudioWindow(NamedTuple):
     length: int
     """The rows of its encoding, and so of each cache of the kind "cross"."""
 
+    def test_features(self) -> torch.Tensor:
+        """The same noise in every process, for a check at start."""
+        return torch.randn(self.num_bins, self.num_frames, generator=torch.Generator().manual_seed(0))
+
     def refusal(self, features: object) -> str | None:
         """Why the encoder does not take these features, if it does not."""
         if not isinstance(features, torch.Tensor):

@@ -21,12 +21,16 @@ def hidden_states(
     """[tokens, hidden_size] for each sequence. Every rank must call this, and only the last stage's result counts.
 
     The prompts share steps as far as they fit. Then each step has one more token of every sequence.
+    Any audio is the window's `test_features`.
     """
     page_size = page_size_for(model)
     pages_each = -(-max(map(len, sequences)) // page_size)
     pages = [range(index * pages_each, (index + 1) * pages_each) for index in range(len(sequences))]
     pieces: list[list[Tensor]] = [[] for _ in sequences]
     with _own_pages(model, len(sequences) * pages_each, page_size) as pool:
+        if model.audio_encoder:
+            for own_pages in pages:
+                pool.listen(model.audio_encoder.window.test_features(), own_pages)
         for spans in _steps(list(map(len, sequences)), prompt_lengths, model.context.max_tokens):
             chunks = [
                 Chunk(sequences[index][span.start : span.stop], span.start, pages[index]) for index, span in spans

@@ -14,14 +14,14 @@ from atom_core.hosting import releases
 from atom_core.hosting.refusals import SEND_TOKENS, HostFeature
 from atom_sglang import errors
 from atom_sglang.errors import RequestError
-from atom_sglang.guards import fields, limits, lora
+from atom_sglang.guards import audio, fields, limits, lora
 from atom_sglang.guards.options import LEAVE_OUT
 from atom_sglang.log import logger
 
 _WATERMARKING = HostFeature("watermarking", LEAVE_OUT, ("watermark",))
 _FEATURES = (
     HostFeature("embeddings as input", SEND_TOKENS, ("input_embeds", "positional_embed_overrides")),
-    HostFeature("video or audio", "Send text and images.", ("video_data", "audio_data")),
+    HostFeature("video or audio for this model", "Send text and images.", ("video_data", "audio_data")),
     HostFeature("a client's hashes of images, which decide what others find in the cache", LEAVE_OUT, ("mm_hashes",)),
     _WATERMARKING,
     HostFeature("attention to later tokens", LEAVE_OUT, ("bidir_prefix_len", "decision_layout")),
@@ -73,7 +73,10 @@ async def generate(original: Any, manager: Any, obj: Any, *args: Any, **kwargs: 
     """Wraps the way in of every route and of `Engine`, before SGLang splits a request into its prompts."""
     try:
         _check_kind(obj, manager.model_config)
-        _check_request(obj, manager.model_config.vocab_size)
+        takes_audio = manager.model_config.atom_audio_window is not None
+        if takes_audio and not _is_health_check(obj):
+            await audio.check_request(obj, manager.model_config)
+        _check_request(obj, manager.model_config.vocab_size, takes_audio)
         limits.begin(obj)
         if isinstance(obj, GenerateReqInput):
             obj.extra_key = _private_key(obj.extra_key)
@@ -109,7 +112,9 @@ def check_prompt(original: Any, manager: Any, obj: Any, input_ids: Any, *args: A
             )
         original(manager, obj, input_ids, *args, **kwargs)
         return
-    if obj.contains_mm_input():
+    if manager.model_config.atom_audio_window:
+        audio.limit_length(obj.sampling_params, len(input_ids), manager.model_config)
+    elif obj.contains_mm_input():
         _check_image_marks(obj, input_ids, manager)
     if manager.enable_metrics and (unknown := set(obj.custom_labels or ()) - set(manager.metrics_collector.labels)):
         raise RequestError(
@@ -121,6 +126,12 @@ def check_prompt(original: Any, manager: Any, obj: Any, input_ids: Any, *args: A
     _check_outputs(obj, vocab_size)
     limits.add_prompt(obj, len(input_ids), manager)
     original(manager, obj, input_ids, *args, **kwargs)
+
+
+def _is_health_check(request: Any) -> bool:
+    """It asks for one token, which nobody reads."""
+    is_brief = isinstance(request.sampling_params, dict) and request.sampling_params.get("max_new_tokens") == 1
+    return is_brief and request.audio_data is None and str(request.rid).startswith(HEALTH_CHECK_RID_PREFIX)
 
 
 def _is_set(value: Any) -> bool:
@@ -146,10 +157,12 @@ def _check_kind(request: Any, model_config: Any) -> None:
         raise RequestError(errors.GENERATES_NO_TEXT)
 
 
-def _check_request(request: Any, vocab_size: int) -> None:
+def _check_request(request: Any, vocab_size: int, takes_audio: bool) -> None:
     kind = type(request)
     for feature in (*_FEATURES, *_OF_EMBEDDINGS):
         for name in (name for name in feature.names if hasattr(kind, name)):
+            if takes_audio and name == "audio_data":
+                continue
             if _is_set(getattr(request, name)):
                 raise RequestError(feature.refusal(name))
             # SGLang takes an empty list or False for a value in some places.
@@ -161,7 +174,11 @@ def _check_request(request: Any, vocab_size: int) -> None:
     if request.text == []:
         raise RequestError("ATOM got an empty list of prompts. Send at least one.")
     _check_images(request.image_data)
-    if isinstance(request.sampling_params, list):
+    if takes_audio and isinstance(values := request.sampling_params, dict):
+        options = {name: values[name] for name in audio.PROCESSOR_OPTIONS if name in values}
+        others = {name: value for name, value in values.items() if name not in options}
+        request.sampling_params = _checked_sampling(others, vocab_size) | options
+    elif isinstance(request.sampling_params, list):
         request.sampling_params = [_checked_sampling(values, vocab_size) for values in request.sampling_params]
     elif request.sampling_params is not None:
         request.sampling_params = _checked_sampling(request.sampling_params, vocab_size)

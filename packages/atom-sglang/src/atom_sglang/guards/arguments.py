@@ -88,6 +88,8 @@ def _skip_model_adjustments(server_args: Any, step: Step, on_gpu: bool) -> None:
         declare_resolution(server_args, NAME, max_running_requests=min(_CPU_DEFAULTS["max_running_requests"], rows))
     if model_config.atom_needs_whole_inputs:
         declare_resolution(server_args, NAME, disable_radix_cache=True, chunked_prefill_size=-1)
+    if model_config.atom_audio_window:  # its request would have no recording
+        declare_resolution(server_args, NAME, skip_server_warmup=True)
     min_page_size = _GPU_PAGE_SIZE if on_gpu and not model_config.atom_has_state else 1
     page_size = math.lcm(min_page_size, model_config.atom_page_unit)
     if page_size > 1 and server_args.page_size is None:

@@ -8,6 +8,7 @@ from sglang.srt.environ import envs
 
 from atom_core.errors import UnsupportedError
 from atom_core.hosting import patching, releases
+from atom_core.hosting.audio import NO_LORA_WITH_AUDIO
 from atom_core.hosting.refusals import cache_dtype_refusal, flags, refuse_all, refuse_unclassified, unsupported
 from atom_sglang import compat
 from atom_sglang.guards import options
@@ -57,6 +58,8 @@ def check_model(args: Any, model_config: Any) -> None:
             "With recurrent layers, ATOM supports the radix cache only at --page-size 1. "
             "Give that, or --disable-radix-cache."
         )
+    if model_config.atom_audio_window:
+        _check_audio_model(args)
     if args.page_size % model_config.atom_page_unit:
         raise UnsupportedError(
             f"ATOM needs a multiple of {model_config.atom_page_unit} as this model's --page-size. Leave it out."
@@ -64,3 +67,18 @@ def check_model(args: Any, model_config: Any) -> None:
     remedy = "Leave out --kv-cache-dtype, or give fp8_e4m3."
     if refusal := cache_dtype_refusal(args.kv_cache_dtype, model_config.dtype, remedy):
         raise UnsupportedError(refusal)
+
+
+def _check_audio_model(args: Any) -> None:
+    if args.enable_lora or args.lora_paths:
+        raise UnsupportedError(NO_LORA_WITH_AUDIO)
+    if args.page_size != 1 or args.language_model_only or args.skip_tokenizer_init:
+        raise UnsupportedError(
+            "ATOM does not support --page-size, --language-model-only or --skip-tokenizer-init "
+            "for a model that takes audio. Leave them out."
+        )
+    if releases.SGLANG.is_newer:
+        raise UnsupportedError(
+            "ATOM cannot check a model that takes audio on an untested release of SGLang. "
+            "Install the tested release, or serve it with atom-vllm."
+        )

@@ -6,17 +6,19 @@ from typing import Any
 
 from fastapi import HTTPException, Request
 from fastapi.middleware import Middleware
-from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest, CompletionRequest
+from sglang.srt.entrypoints.openai.protocol import ChatCompletionRequest, CompletionRequest, TranscriptionRequest
 
 from atom_sglang import errors
 from atom_sglang.errors import RequestError
+from atom_sglang.guards import audio
 from atom_sglang.log import logger
 
 NO_PARSER = (
     "ATOM cannot offer tools on a server that has no parser for their calls. "
     "Start it with --tool-call-parser and the name of the model's format, or leave out the tools."
 )
-_NO_AUDIO = "ATOM does not support audio. Send text and images to /v1/chat/completions."
+_NO_AUDIO = "ATOM cannot serve audio with this model. Start a server on a model that transcribes, such as Whisper."
+_NO_TRANSLATIONS = "ATOM cannot translate audio in SGLang, which has no route for that. Serve the model with atom-vllm."
 # Like the route for audio, these begin a stream with status 200 before the request has been checked.
 _GENERATING_PATHS = ("/generate", "/v1/responses", "/v1/messages")
 
@@ -62,6 +64,8 @@ async def check_openai(original: Any, route: Any, request: Any, raw_request: Any
         refusal = _chat_refusal(route, request, await raw_request.json() if raw_request else {})
     elif isinstance(request, CompletionRequest):
         refusal = _completion_refusal(route, request)
+    elif isinstance(request, TranscriptionRequest) and not request.audio_duration_s:
+        refusal = audio.NOT_AUDIO
     if refusal:
         return route.create_error_response(refusal)
     if getattr(request, "return_hidden_states", False) is True and not getattr(request, "return_meta_info", False):
@@ -88,7 +92,9 @@ async def check_anthropic(original: Any, route: Any, request: Any, raw_request: 
 
 
 def _path_refusal(path: str, state: Any) -> str | None:
-    if path.endswith("/v1/audio/transcriptions"):
+    if path.endswith("/v1/audio/translations"):
+        return _NO_TRANSLATIONS
+    if path.endswith("/v1/audio/transcriptions") and not state.tokenizer_manager.model_config.atom_audio_window:
         return _NO_AUDIO
     if path.endswith(_GENERATING_PATHS) and not state.tokenizer_manager.model_config.is_generation:
         return errors.GENERATES_NO_TEXT

@@ -71,7 +71,8 @@ class AtomBackend(AttentionBackend):
 
         states = [name for name, spec in specs.items() if spec.kind == "state"]
         sliding = [name for name, spec in specs.items() if spec.window and runner.model_config.is_hybrid_swa]
-        full = [name for name in specs if name not in (*sliding, *states)]
+        cross = [name for name, spec in specs.items() if spec.kind == "cross"]
+        full = [name for name in specs if name not in (*sliding, *states, *cross)]
         self._groups = [_Group(core.new_plans(full, self._page_size), lambda slots: slots)]
         if sliding:
             self._groups.append(_Group(core.new_plans(sliding, self._page_size), pool.translate_loc_from_full_to_swa))
@@ -82,6 +83,9 @@ class AtomBackend(AttentionBackend):
         """For the decode loop, which plans its own steps."""
         if states:
             self.cache_groups.append(CacheGroup(state_plans, ONE_PAGE))
+        self._audio_pages = specs[cross[0]].length // self._page_size if cross else 0
+        if cross:
+            self.cache_groups.append(CacheGroup(core.new_plans(cross, self._page_size), self._page_size))
 
     def pages(self, rows: Tensor, lengths: Sequence[int]) -> list[Sequence[Pages]]:
         """For each request, the pages of its first tokens in each of the `cache_groups`."""
@@ -89,6 +93,9 @@ class AtomBackend(AttentionBackend):
         if self._state_plans:
             tables.append(self.req_to_token_pool.get_mamba_indices(rows).numpy()[:, None])
         counts = (-(-length // self._page_size) for length in lengths)
+        if first := self._audio_pages:
+            (table,) = tables
+            return [[pages[first:count], pages[:first]] for pages, count in zip(table, counts, strict=True)]
         return [[table[index, :count] for table in tables] for index, count in enumerate(counts)]
 
     def num_pages(self, name: str) -> int:
@@ -114,7 +121,11 @@ class AtomBackend(AttentionBackend):
 
     def _bind_layers(self, core: LanguageModel) -> int:
         """Each cache is a layer of a pool. Returns their bytes."""
-        return sum(self._bind(core, name, layer) for layer, name in enumerate(core.cache_specs))
+        cross = [name for name, spec in core.cache_specs.items() if spec.kind == "cross"]
+        for layer, name in enumerate(cross):  # in other slots of the same layers
+            self._bind(core, name, layer)
+        others = (name for name in core.cache_specs if name not in cross)
+        return sum(self._bind(core, name, layer) for layer, name in enumerate(others))
 
     def _bind_packed(self, core: LanguageModel) -> int:
         size = 0
@@ -137,7 +148,7 @@ class AtomBackend(AttentionBackend):
             return int(state.conv[0].nbytes + state.temporal.nbytes)
         pool = self.token_to_kv_pool
         buffers = [pool.get_key_buffer(layer)]
-        if core.cache_specs[name].kind == "kv":
+        if core.cache_specs[name].kind != "latent":
             buffers.append(pool.get_value_buffer(layer))
         whole_pages = len(buffers[0]) // self._page_size * self._page_size
         self._bind_pages(core, name, [buffer[:whole_pages].unflatten(0, (-1, self._page_size)) for buffer in buffers])

@@ -112,8 +112,11 @@ def model_config(server_args: Any, **options: Any) -> Any:
     config.is_generation = model.context.task == "generate"
     config.atom_pooling = None
     config.atom_needs_whole_inputs = False
+    config.atom_audio_window = model.audio_encoder and model.audio_encoder.window
     if not config.is_generation:
         _describe_pooling(config, model, resolving_view(server_args))
+    elif model.audio_encoder:
+        _describe_audio(config, model, resolving_view(server_args))
     elif model.max_length and resolving_view(server_args).context_length is None:
         # A RoPE keeps to its original context unless the user asks for more.
         config.context_len = min(config.context_len, model.max_length)
@@ -151,7 +154,8 @@ def cache_specs(model: LanguageModel) -> list[CacheSpec]:
     """SGLang's layers. It schedules by their slots, so a model that has no cache gets one of two numbers a token."""
     if packing.is_needed(model.cache_specs):
         return [packing.as_one_layer(specs) for specs in packing.layers(model.cache_specs)]
-    return list(model.cache_specs.values()) or [CacheSpec("kv", 1, (1, 1), model.context.dtype)]
+    # A recording has slots of its own, so each of its caches shares a layer with one of the tokens'.
+    return [spec for spec in model.cache_specs.values() if spec.kind != "cross"] or [CacheSpec("kv", 1, (1, 1), model.context.dtype)]
 
 
 def _describe_pooling(config: Any, model: LanguageModel, args: Any) -> None:
@@ -166,6 +170,14 @@ def _describe_pooling(config: Any, model: LanguageModel, args: Any) -> None:
     limits = [config.context_len, model.max_length, None if args.context_length else pooling.max_length]
     config.atom_longest_input = min(filter(None, limits))
     config.context_len = config.atom_longest_input + _RESERVED_TOKENS
+
+
+def _describe_audio(config: Any, model: LanguageModel, args: Any) -> None:
+    """To SGLang it is a plain decoder, each of whose prompts begins with a placeholder for every row of its recording."""
+    config.is_encoder_decoder = False
+    config.atom_needs_whole_inputs = True
+    config.atom_longest_text = min(filter(None, (model.max_length, args.context_length)))
+    config.context_len = config.atom_audio_window.length + config.atom_longest_text + _RESERVED_TOKENS
 
 
 def _describe_caches(config: Any, every: list[CacheSpec], tp_size: int) -> None:

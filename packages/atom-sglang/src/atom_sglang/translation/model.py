@@ -190,6 +190,8 @@ class AtomModel(nn.Module):
 
     def pad_input_ids(self, input_ids: Any, mm_inputs: Any) -> Any:
         """Puts each image's hash where its tokens are, so that the radix cache tells images apart."""
+        if encoder := self.core.audio_encoder:  # so that SGLang gives the recording slots
+            return input_ids[:1] * encoder.window.length + input_ids
         padded = copy.copy(input_ids)
         for item in mm_inputs.mm_items:
             for first, last in item.offsets:

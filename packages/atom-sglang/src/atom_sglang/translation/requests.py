@@ -21,10 +21,13 @@ class _Request(Request):
     """The client's own logit processor."""
 
 
-def request_of(req: Any, vocab_size: int) -> Request:
-    """It is made at the end of the prompt, and then lasts through retractions. Its caller gives it pages."""
+def request_of(req: Any, vocab_size: int, audio_slots: int = 0) -> Request:
+    """It is made at the end of the prompt, and then lasts through retractions. Its caller gives it pages.
+
+    The first `audio_slots` of SGLang's prompt are placeholders for a recording.
+    """
     if not hasattr(req, "atom_request"):
-        req.atom_request = _new_request(req, vocab_size)
+        req.atom_request = _new_request(req, vocab_size, audio_slots)
     request: Request = req.atom_request
     return request
 
@@ -36,16 +39,17 @@ def run_processors(scores: Tensor, rows: Sequence[Row]) -> None:
             own_scores.copy_(row.request.process(own_scores))
 
 
-def _new_request(req: Any, vocab_size: int) -> Request:
+def _new_request(req: Any, vocab_size: int, audio_slots: int) -> Request:
     params = req.sampling_params
     stop_tokens = penalties.stop_tokens(req)
     process = _processor(req)
-    tokens = np.concatenate([np.array(req.origin_input_ids, np.int64), np.array(req.output_ids, np.int64)])
+    prompt = req.origin_input_ids[audio_slots:]
+    tokens = np.concatenate([np.array(prompt, np.int64), np.array(req.output_ids, np.int64)])
     asked = [TOP] * req.logprob.top_logprobs_num + list(req.logprob.token_ids_logprob or ())
     return _Request(
         tokens.clip(max=vocab_size - 1),  # an image has its hash in place of its tokens
-        num_prompt_tokens=len(req.origin_input_ids),
-        max_length=len(req.origin_input_ids) + params.max_new_tokens,
+        num_prompt_tokens=len(prompt),
+        max_length=len(prompt) + params.max_new_tokens,
         pages=(),
         sampling=_sampling(params, stop_tokens),
         stop_tokens=() if params.ignore_eos else stop_tokens,
@@ -54,6 +58,7 @@ def _new_request(req: Any, vocab_size: int) -> Request:
         process=process,
         asked=np.array(asked, np.int32) if req.return_logprob else None,
         wants_hidden=bool(req.return_hidden_states),
+        audio=req.multimodal_inputs.mm_items[0].feature if audio_slots else None,
         position_shift=_position_shift(req.multimodal_inputs),
     )
 

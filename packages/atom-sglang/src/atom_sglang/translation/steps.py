@@ -1,6 +1,7 @@
 """SGLang's steps on a CPU. The core's loop runs each decode, and chooses the token after each prompt.
 
 Prompts themselves go through SGLang's model runner, as on a GPU, which has their images, logprobs and hidden states.
+Only those with a recording run in the loop.
 """
 
 from collections.abc import Callable, Sequence
@@ -73,10 +74,26 @@ class Steps:
 
     def extend(self, batch: Any, forward: Callable[..., Any]) -> Any:
         """A step that SGLang's runner computes in `forward`. It may hold generated tokens, as after a retraction."""
+        if encoder := self._model.core.audio_encoder:
+            return self._listen(batch, encoder.window.length)
         self._backend.prompt_lens = [len(req.origin_input_ids) for req in batch.reqs]
         if self._follower:
             return self._follower.extend(batch, partial(self._extend, batch, forward))
         return self._extend(batch, forward)
+
+    def _listen(self, batch: Any, audio_slots: int) -> Any:
+        """Whole prompts, each with its recording. A health check or a refused request has none, and needs no token."""
+        reqs = [req for req in batch.reqs if req.multimodal_inputs]
+        for req in reqs:
+            requests.request_of(req, self._model.core.vocab_size, audio_slots).num_computed = 0
+        self._place(batch)
+        work = [self._work(req)._replace(num_tokens=req.atom_request.length) for req in reqs]
+        by_req = dict(zip(reqs, self._loop.step(work), strict=True))
+        outcomes = [by_req.get(req, Outcome()) for req in batch.reqs]
+        output = LogitsProcessorOutput(None)
+        failures.note_found(output, [outcome.fault for outcome in outcomes])
+        tokens = answers.report(output, batch.reqs, [answers.new_tokens(outcome)[0] for outcome in outcomes])
+        return GenerationBatchResult(logits_output=output, next_token_ids=tokens)
 
     def _extend(self, batch: Any, forward: Callable[..., Any]) -> Any:
         if batch.is_prefill_only:
@@ -136,7 +153,9 @@ class Steps:
         """Between any two steps, SGLang may give a request other pages."""
         lengths = [req.kv.kv_allocated_len for req in batch.reqs]
         for req, pages in zip(batch.reqs, self._backend.pages(batch.req_pool_indices, lengths), strict=True):
-            request: Request = req.atom_request
+            request: Request | None = getattr(req, "atom_request", None)
+            if request is None:  # a health check of a model that takes audio
+                continue
             request.pages = pages
             request.row = req.kv.req_pool_idx
             if req.lora_id:

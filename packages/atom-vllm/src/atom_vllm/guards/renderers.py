@@ -3,14 +3,17 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from numbers import Number
 from typing import Any, NoReturn
 
+import numpy as np
 from vllm.entrypoints.pooling.scoring.io_processor import ScoringIOProcessors
 from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, MediaConnector
 from vllm.renderers.registry import RENDERER_REGISTRY, RendererRegistry
 
 from atom_vllm import compat
 from atom_vllm.guards import admission, embedding_requests
+from atom_vllm.translation import checkpoint
 
 _STOCK = RendererRegistry(dict(RENDERER_REGISTRY.renderers))
 
@@ -46,13 +49,31 @@ def _reading_media() -> Iterator[None]:
         raise
 
 
+def _check_duration(audio: Any, model_config: Any) -> None:
+    """The audio routes split a long recording. In a prompt of the caller's own, vLLM would drop its end."""
+    from vllm.model_executor.model_loader import get_model_cls
+
+    limits = get_model_cls(model_config).get_speech_to_text_config(model_config, "transcribe")
+    is_several = isinstance(audio, list) and not any(isinstance(one, Number) for one in audio[:1])
+    for recording in audio if is_several else [audio]:
+        samples, rate = recording if isinstance(recording, tuple) else (recording, None)
+        seconds = max(np.shape(samples), default=0) / (rate or limits.sample_rate)
+        if not seconds:
+            raise admission.refusal("audio", "got a recording that has no samples", "Send one that is not empty.")
+        if seconds > limits.max_audio_clip_s:
+            cause = f"takes {limits.max_audio_clip_s} s of audio in a prompt, and got {seconds:.1f} s"
+            raise admission.refusal("audio", cause, "Split it, or send it to /v1/audio/transcriptions.")
+
+
 class _Renderer(embedding_requests.Renderer):
     def _process_embeds(self, prompt: Any) -> NoReturn:
         raise admission.unsupported_input("prompt_embeds")
 
     @_reading_media()
-    def _process_multimodal(self, *args: Any, **kwargs: Any) -> Any:
-        return super()._process_multimodal(*args, **kwargs)
+    def _process_multimodal(self, prompt: Any, mm_data: Any, *args: Any, **kwargs: Any) -> Any:
+        if checkpoint.audio_window(self.config) and mm_data.get("audio") is not None:
+            _check_duration(mm_data["audio"], self.model_config)
+        return super()._process_multimodal(prompt, mm_data, *args, **kwargs)
 
 
 class _Connector(MediaConnector):
