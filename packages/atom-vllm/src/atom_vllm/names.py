@@ -4,7 +4,7 @@ from atom_core import registry
 
 
 def model_class_name(row: registry.Architecture) -> str:
-    """A model that takes images or audio has a class of its own, for its processor. The others share one for each kind."""
+    """A model that takes images or audio has its own class, for its processor. Others share one for each kind."""
     if row.capabilities & (registry.Capability.MULTIMODAL | registry.Capability.AUDIO):
         return row.name
     if row.only_pools:

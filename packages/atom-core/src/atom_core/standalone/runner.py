@@ -82,7 +82,9 @@ class Runner:
                     request.num_computed += len(piece)
         return logits
 
-    def generate(self, prompts: Sequence[Sequence[int]], max_tokens: int, audio: Sequence[Tensor] | None = None) -> list[list[int]]:
+    def generate(
+        self, prompts: Sequence[Sequence[int]], max_tokens: int, audio: Sequence[Tensor] | None = None
+    ) -> list[list[int]]:
         """Each prompt's greedy continuation. It ends after `max_tokens`, or with an end-of-sequence token."""
         _check_max_tokens(max_tokens)
         checked = {index: self._checked(prompt) for index, prompt in enumerate(prompts)}
@@ -103,7 +105,9 @@ class Runner:
         steps = self._steps({0: self._checked(prompt)}, max_tokens, [self._checked_audio(audio)])
         return (token for new_tokens in steps for token in new_tokens[0])
 
-    def _steps(self, prompts: Mapping[int, list[int]], max_tokens: int, audio: Sequence[Tensor | None]) -> Iterator[dict[int, list[int]]]:
+    def _steps(
+        self, prompts: Mapping[int, list[int]], max_tokens: int, audio: Sequence[Tensor | None]
+    ) -> Iterator[dict[int, list[int]]]:
         """After each step, the new tokens of the prompts in it, under their keys."""
         if max_tokens == 0:
             return

@@ -43,7 +43,15 @@ def limit_length(sampling_params: dict[str, Any], num_prompt_tokens: int, model_
 
 
 def check_features(
-    original: Any, manager: Any, obj: Any, input_text: Any, input_ids: Any, input_embeds: Any = None, mm_inputs: Any = None, *args: Any, **kwargs: Any
+    original: Any,
+    manager: Any,
+    obj: Any,
+    input_text: Any,
+    input_ids: Any,
+    input_embeds: Any = None,
+    mm_inputs: Any = None,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """Wraps the making of a tokenized request. In the scheduler, an error would end the server."""
     window = manager.model_config.atom_audio_window

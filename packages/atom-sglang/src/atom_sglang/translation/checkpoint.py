@@ -155,7 +155,8 @@ def cache_specs(model: LanguageModel) -> list[CacheSpec]:
     if packing.is_needed(model.cache_specs):
         return [packing.as_one_layer(specs) for specs in packing.layers(model.cache_specs)]
     # A recording has slots of its own, so each of its caches shares a layer with one of the tokens'.
-    return [spec for spec in model.cache_specs.values() if spec.kind != "cross"] or [CacheSpec("kv", 1, (1, 1), model.context.dtype)]
+    specs = [spec for spec in model.cache_specs.values() if spec.kind != "cross"]
+    return specs or [CacheSpec("kv", 1, (1, 1), model.context.dtype)]
 
 
 def _describe_pooling(config: Any, model: LanguageModel, args: Any) -> None:
@@ -173,7 +174,7 @@ def _describe_pooling(config: Any, model: LanguageModel, args: Any) -> None:
 
 
 def _describe_audio(config: Any, model: LanguageModel, args: Any) -> None:
-    """To SGLang it is a plain decoder, each of whose prompts begins with a placeholder for every row of its recording."""
+    """To SGLang it is a plain decoder, whose prompts begin with a placeholder for each row of the recording."""
     config.is_encoder_decoder = False
     config.atom_needs_whole_inputs = True
     config.atom_longest_text = min(filter(None, (model.max_length, args.context_length)))

@@ -188,7 +188,7 @@ class SpeechModel(AtomModel, SupportsMultiModal):
 
 
 def __getattr__(name: str) -> type:
-    """The class for an architecture that takes images or audio. vLLM's own model of that name lends it its processor."""
+    """The class for an architecture that takes images or audio. vLLM's own of that name lends it its processor."""
     row = registry.architectures().get(name)
     if row is None:
         raise AttributeError(name)
@@ -207,9 +207,13 @@ def __getattr__(name: str) -> type:
         return own.get_placeholder_str(modality, index)
 
     lent = {"_processor_factory": own._processor_factory, "get_placeholder_str": staticmethod(placeholder)}
-    bases: tuple[type, ...] = (VisionModel, HybridModel) if registry.Capability.HYBRID in row.capabilities else (VisionModel,)
+    bases: tuple[type, ...] = (
+        (VisionModel, HybridModel) if registry.Capability.HYBRID in row.capabilities else (VisionModel,)
+    )
     if registry.Capability.AUDIO in row.capabilities:  # and its prompts, its languages and the length of its windows
-        lent |= {key: getattr(own, key) for key in (*dir(SupportsTranscription), "supported_languages") if key[0] != "_"}
+        lent |= {
+            key: getattr(own, key) for key in (*dir(SupportsTranscription), "supported_languages") if key[0] != "_"
+        }
         bases = (SpeechModel,)
     made = globals()[name] = type(name, bases, {"__module__": __name__, **lent})
     return made

@@ -26,7 +26,9 @@ class CrossPlan(CachePlan):
     To the kernels each token is a decode of its own, at the last row. They read common pages once for all such.
     """
 
-    def __init__(self, length: int, page_size: int, max_tokens: int, write_plan: CachePlan, read_plan: CachePlan) -> None:
+    def __init__(
+        self, length: int, page_size: int, max_tokens: int, write_plan: CachePlan, read_plan: CachePlan
+    ) -> None:
         self.write_plan = write_plan
         self.read_plan = read_plan
         self._length = length
@@ -46,7 +48,9 @@ class CrossPlan(CachePlan):
         """As `update`, by an op that can be replayed."""
         num_tokens = len(pages_by_token)
         lengths = self._context_lens[:num_tokens]
-        kernels.plan_decode(self.read_plan, lengths, self._query_starts[: num_tokens + 1], pages_by_token, self._page_size)
+        kernels.plan_decode(
+            self.read_plan, lengths, self._query_starts[: num_tokens + 1], pages_by_token, self._page_size
+        )
 
     def plan_write(self, pages: Tensor) -> None:
         """Updates the `write_plan`, for all the rows of the request that has these pages."""
