@@ -1,4 +1,4 @@
-"""What every audio encoder has."""
+"""What the two halves of every model that takes audio have."""
 
 import hashlib
 from collections import OrderedDict
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from atom_core.layers.context import Context
+from atom_core.layers.embedding import Embedding
 from atom_core.runtime.audio import AudioWindow
 from atom_core.runtime.budget import MIB
 
@@ -44,3 +45,12 @@ class AudioEncoder(nn.Module):
     def encode(self, features: Tensor) -> Tensor:
         """What a family defines. The result may be in one of the buffers."""
         raise NotImplementedError
+
+
+class AudioDecoder(nn.Module):
+    """A stack of layers that read the encoding through `CrossAttention`. It is called as a `Decoder` is."""
+
+    embed_tokens: Embedding
+    layers: nn.ModuleDict
+    max_length: int
+    update_scale = 1.0

@@ -17,7 +17,7 @@ NO_PARSER = (
     "ATOM cannot offer tools on a server that has no parser for their calls. "
     "Start it with --tool-call-parser and the name of the model's format, or leave out the tools."
 )
-_NO_AUDIO = "ATOM cannot serve audio with this model. Start a server on a model that transcribes, such as Whisper."
+_NO_AUDIO = "ATOM cannot serve audio with this model. Start a server on a model that transcribes."
 _NO_TRANSLATIONS = "ATOM cannot translate audio in SGLang, which has no route for that. Serve the model with atom-vllm."
 # Like the route for audio, these begin a stream with status 200 before the request has been checked.
 _GENERATING_PATHS = ("/generate", "/v1/responses", "/v1/messages")

@@ -32,7 +32,7 @@ _NEEDS = {
         "/v1/rerank",
         "/v2/rerank",
     ),
-    "a model that transcribes, such as Whisper": ("/v1/audio/transcriptions", "/v1/audio/translations"),
+    "a model that transcribes": ("/v1/audio/transcriptions", "/v1/audio/translations"),
 }
 _NO_PARSER = (
     "ATOM cannot return tool calls, because this server has no parser for them. "

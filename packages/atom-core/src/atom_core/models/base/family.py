@@ -22,7 +22,7 @@ from atom_core.errors import (
     cannot_load,
 )
 from atom_core.kernels.features import Feature
-from atom_core.layers.audio import AudioEncoder
+from atom_core.layers.audio import AudioDecoder, AudioEncoder
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Decoder, Multipliers
 from atom_core.layers.draft import DraftHead
@@ -166,7 +166,7 @@ class Family(Loadable):
     def with_defaults(self, config: Config) -> Config:
         return config.with_defaults(self.defaults)
 
-    def build_decoder(self, config: Config, context: Context) -> Decoder | Encoder:
+    def build_decoder(self, config: Config, context: Context) -> Decoder | Encoder | AudioDecoder:
         raise NotImplementedError
 
     def build_classifier(self, config: Config, context: Context) -> Classifier:

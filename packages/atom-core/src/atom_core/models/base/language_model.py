@@ -13,6 +13,7 @@ from atom_core.errors import UnsupportedError
 from atom_core.kernels.features import Feature
 from atom_core.kernels.replay import Replays
 from atom_core.layers.attention.rope import Rope, length_rule_of
+from atom_core.layers.audio import AudioDecoder
 from atom_core.layers.buffers import Buffer
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Decoder
@@ -38,7 +39,7 @@ class LanguageModel(Family):
         self._caches = ModelCaches(self, context.groups.pcp)
         self.replays = Replays(None if self.on_transformers else context.kernels.recorder)
         self._exchanges_tokens = any(isinstance(module, MoE) and module.exchange for module in self.modules())
-        limited = (module for module in self.modules() if isinstance(module, Rope | Encoder))
+        limited = (module for module in self.modules() if isinstance(module, Rope | Encoder | AudioDecoder))
         self.max_length = min((module.max_length for module in limited if module.max_length), default=None)
         """The longest sequence that its positions serve, if they end. A RoPE's depends on `context_length`."""
         self.length_rule = length_rule_of(self)

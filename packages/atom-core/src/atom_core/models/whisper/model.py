@@ -34,10 +34,6 @@ class Whisper(LanguageModel):
         "^proj_out.": "lm_head.",
     }
 
-    def __init__(self, whole: Config, context: Context) -> None:
-        super().__init__(whole, context)
-        self.max_length = self._config.integer("max_position_embeddings")
-
     def with_defaults(self, config: Config) -> Config:
         return half_of(super().with_defaults(config), "decoder")
 

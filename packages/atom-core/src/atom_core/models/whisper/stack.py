@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from atom_core.checkpoint.config import Config
 from atom_core.layers.attention.cross import CrossAttention
 from atom_core.layers.attention.gqa import Attention
+from atom_core.layers.audio import AudioDecoder
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.embedding import Embedding
 from atom_core.layers.linear import Linear, project
@@ -83,11 +84,12 @@ class Stack(nn.Module):
         return hidden
 
 
-class TextStack(Stack):
+class TextStack(Stack, AudioDecoder):
     """The decoder, which also has the tokens' embeddings."""
 
     def __init__(self, config: Config, context: Context, encoding_length: int) -> None:
         super().__init__(config, context, encoding_length)
+        self.max_length = len(self.embed_positions)
         self.embed_tokens = Embedding(context, config.integer("vocab_size"), config.integer("hidden_size"))
 
 
