@@ -34,7 +34,7 @@ def spoken(text: str, voice: str = "en-us") -> Samples:
         samples = np.frombuffer(file.readframes(file.getnframes()), np.int16)
         length = len(samples) * RATE // file.getframerate()
     resampled = np.fft.irfft(np.fft.rfft(samples), length) * length / len(samples)
-    return (0.9 * resampled).astype(np.int16)  # which leaves room for any overshoot
+    return np.array(0.9 * resampled, np.int16)  # which leaves room for any overshoot
 
 
 def passage(first: int, count: int) -> str:

@@ -58,11 +58,11 @@ def server_of(model, client):
     return Server(model, str(client.base_url).removesuffix("/v1/"))
 
 
-@pytest.fixture(scope="module", params=[TINY, pytest.param(SMALL, marks=pytest.mark.heavy)])
-def server(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
     log = tmp_path_factory.mktemp("server") / "log"
-    with host.server(request.param, "--dtype", "float32", log=log) as client:
-        yield server_of(request.param, client)
+    with host.server(TINY, "--dtype", "float32", log=log) as client:
+        yield server_of(TINY, client)
 
 
 def likeness(text, expected):
@@ -140,6 +140,16 @@ def test_a_long_recording(server):
     timed = server.timed(samples, language="en")
     assert likeness(timed["text"], passage(0, 12)) > 0.8
     assert timed["segments"][-1]["end"] == pytest.approx(seconds, abs=2)
+
+
+@needs_espeak
+def test_a_larger_model(tmp_path):
+    english = spoken(passage(0, 3))
+    german = spoken(GERMAN, "de")
+    with host.server(SMALL, "--dtype", "float32", log=tmp_path / "log") as client:
+        server = server_of(SMALL, client)
+        assert server.text(english, language="en") == speech.text(SMALL, english, language="en")
+        assert server.text(german) == speech.text(SMALL, german, language="de")
 
 
 @needs_espeak
