@@ -137,6 +137,7 @@ def main() -> None:
                     start = time.perf_counter()
                     heard[name] += transcribe(files)
                     seconds[name, batch].append(time.perf_counter() - start)
+                    print(f"{name}, {batch} at once: {seconds[name, batch][-1]:.2f} s", file=sys.stderr)
 
     print("| Program | One, s | ATOM's speed over it | Eight, s | ATOM's speed over it | Words found |")
     print("|---|--:|--:|--:|--:|--:|")
