@@ -1,4 +1,4 @@
-"""Real sentences through an embedder: ATOM behind each host's HTTP server, beside peers that run as libraries."""
+"""Real sentences through an embedder: ATOM behind vLLM's HTTP server, beside peers that run as libraries."""
 
 import argparse
 import sys
@@ -20,22 +20,16 @@ from benchmarks.processes import answering
 from benchmarks.workload import cell
 
 _REFERENCE, *_ = PEERS
-_FORMATS = {"": [], ", int8": ["ATOM_QUANTIZE=int8"]}
 
 Round = Callable[[int], Sequence[Any]]
 """Embeds that many sentences, and gives the seconds and the embeddings."""
 
 
-def _commands(model: str, sglang_python: Path | None) -> dict[str, servers.Command]:
-    """Each host with its default flags, on the checkpoint's own weights and on weights that are rounded on load."""
-    hosts: dict[str, servers.Command] = {"vllm": [Path(sys.executable).with_name("vllm"), "serve", model]}
-    if sglang_python:
-        hosts["sglang"] = [sglang_python.absolute().with_name("sglang"), "serve", "--model-path", model]
-    return {
-        servers.HOSTS[host] + label: ["env", "ATOM_TRUNCATE=1", *variables, *command]
-        for host, command in hosts.items()
-        for label, variables in _FORMATS.items()
-    }
+def _commands(model: str) -> dict[str, servers.Command]:
+    """vLLM with its default flags, on the checkpoint's own weights and on weights that are rounded on load."""
+    serve = ["ATOM_TRUNCATE=1", Path(sys.executable).with_name("vllm"), "serve", model]
+    name = servers.HOSTS["vllm"]
+    return {name: ["env", *serve], f"{name}, int8": ["env", "ATOM_QUANTIZE=int8", *serve]}
 
 
 def _over_http(server: servers.Server, count: int) -> tuple[float, np.ndarray]:
@@ -56,7 +50,7 @@ def _compare(model: str, arguments: argparse.Namespace) -> None:
         for peer in dict.fromkeys([_REFERENCE, *arguments.against]):
             ask = stack.enter_context(answering(arguments.peers, "benchmarks.embedder", peer, model, usable_cores()))
             programs[peer] = partial(_in_process, ask)
-        commands = _commands(model, arguments.sglang)
+        commands = _commands(model)
         for name, server in stack.enter_context(servers.running(commands, load_tokenizer(model), embeds=True)).items():
             programs[name] = partial(_over_http, server)
         # This also warms them up.
@@ -80,7 +74,6 @@ def main() -> None:
         "--peers", type=Path, required=True, help="the Python of an environment that has them, and onnx"
     )
     parser.add_argument("--against", nargs="+", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--sglang", type=Path, help="the Python of SGLang's environment")
     parser.add_argument("--models", nargs="+", choices=MAX_TOKENS, default=list(MAX_TOKENS))
     parser.add_argument("--sentences", type=int, choices=range(1, len(SENTENCES) + 1), default=1000, metavar="N")
     parser.add_argument("--rounds", type=int, default=5)

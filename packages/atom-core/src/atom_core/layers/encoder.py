@@ -7,12 +7,22 @@ from torch import Tensor, nn
 
 from atom_core.checkpoint.config import Config
 from atom_core.kernels.moe import SILU
+from atom_core.layers.attention.gqa import Attention
 from atom_core.layers.attention.rope import CosSin
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.embedding import Embedding
 from atom_core.layers.linear import Linear, MergedLinear, project, shifted
 from atom_core.layers.norm import LayerNorm
 from atom_core.runtime.step import Step
+
+
+class BertAttention(Attention):
+    """With biases, and with no RoPE."""
+
+    def __init__(self, config: Config, context: Context) -> None:
+        super().__init__(config, context, qkv_bias=True, output_bias=True, rope=False)
+        # Rounding this twelfth of the weights, and its inputs, would make half of an embedding's error.
+        self.v_proj.min_bits = 16
 
 
 class GeluMLP(nn.Module):

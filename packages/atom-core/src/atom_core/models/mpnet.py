@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.sharding import Materializer, ShardedModule, shard_parameter
 from atom_core.kernels.arguments import Angles
-from atom_core.layers.attention.gqa import Attention, attend_bidirectionally
+from atom_core.layers.attention.gqa import attend_bidirectionally
 from atom_core.layers.context import Context, declare_weight
-from atom_core.layers.encoder import Encoder
+from atom_core.layers.encoder import BertAttention, Encoder
 from atom_core.models.base.encoder_model import CLASSIFIER_RENAMES, EMBEDDING_RENAMES, EncoderModel
 from atom_core.models.bert import LAYER_RENAMES
 from atom_core.runtime.step import Step
@@ -52,11 +52,11 @@ def _buckets() -> Tensor:
     return lengths.where(lengths < num_exact, coarse) + per_side * (distances > 0)
 
 
-class BiasedAttention(Attention):
+class BiasedAttention(BertAttention):
     """Its scores get the model's `RelativeBias`."""
 
     def __init__(self, config: Config, context: Context, bias: RelativeBias) -> None:
-        super().__init__(config, context, qkv_bias=True, output_bias=True, rope=False)
+        super().__init__(config, context)
         self._shared = (bias,)  # in a tuple, or it would become a part of this module
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, angles: Angles, step: Step) -> Tensor:

@@ -1,6 +1,8 @@
 """Checks a request in the front process. In the engine, an error would end every other request too."""
 
+import functools
 import hashlib
+import threading
 from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any
@@ -117,10 +119,17 @@ def refusal(parameter: str, cause: str, remedy: str) -> Exception:
 def _check_transport(request: Any) -> None:
     """The engine stops reading requests for good after one that it cannot decode."""
     settings = msgspec.structs.replace(request, prompt_token_ids=None, mm_features=None)
+    encoder, decoder = _codec(threading.get_ident())
     try:
-        MsgpackDecoder(EngineCoreRequest).decode(MsgpackEncoder().encode(settings))
+        decoder.decode(encoder.encode(settings))
     except (msgspec.MsgspecError, OverflowError, TypeError, ValueError) as error:
         raise _unreadable(error, request.sampling_params, settings) from error
+
+
+@functools.lru_cache(maxsize=16)
+def _codec(thread: int) -> tuple[Any, Any]:
+    """Making them costs more than using them, and threads cannot share them."""
+    return MsgpackEncoder(), MsgpackDecoder(EngineCoreRequest)
 
 
 def _unreadable(error: Exception, *structs: Any) -> Exception:
@@ -140,8 +149,8 @@ def _first_unsendable(struct: Any) -> str | None:
 
 
 def _check_prompt(token_ids: Any, vocab_size: int) -> None:
-    for token in token_ids:
-        if not (isinstance(token, Integral) and 0 <= int(token) < vocab_size):
+    for token in token_ids:  # int comes first, since an abstract class is slow to check
+        if not (isinstance(token, (int, Integral)) and 0 <= int(token) < vocab_size):
             cause = f"finds the token id {token!r} out of vocabulary"
             raise refusal("prompt", cause, f"Use integers from 0 to {vocab_size - 1}.")
 

@@ -25,10 +25,10 @@ _CHOSEN_PROMPT = "atom_prompt"
 _NEVER_CUT = "truncate=NONE"
 
 
-def _adjusted(tok_params: Any) -> Any:
+def _adjusted(tok_params: Any, truncates: bool) -> Any:
     """With no padding, which the model would take for text, and with ATOM_TRUNCATE as the default of a request."""
     cut = tok_params.truncate_prompt_tokens
-    if cut is None and Settings.from_environment().truncate and tok_params.truncate_prompt_tokens_param != _NEVER_CUT:
+    if cut is None and truncates and tok_params.truncate_prompt_tokens_param != _NEVER_CUT:
         cut = -1
     if tok_params.pad_prompt_tokens is None and cut == tok_params.truncate_prompt_tokens:
         return tok_params
@@ -58,6 +58,10 @@ class Renderer(BaseRenderer):
         return checkpoint.source_of(self.model_config, self.config.load_config).text_settings()
 
     @functools.cached_property
+    def truncates(self) -> bool:
+        return Settings.from_environment().truncate
+
+    @functools.cached_property
     def _text_encoder(self) -> TextEncoder:
         config = self.model_config
         return TextEncoder(
@@ -84,7 +88,7 @@ class Renderer(BaseRenderer):
     def render_cmpl(self, prompts: Sequence[Any], tok_params: Any = None, **options: Any) -> Any:
         if self.model_config.runner_type != "pooling":
             return super().render_cmpl(prompts, tok_params, **options)
-        tok_params = _adjusted(tok_params or self.default_cmpl_tok_params)
+        tok_params = _adjusted(tok_params or self.default_cmpl_tok_params, self.truncates)
         with _advising_to_truncate():
             prompts = [self._formatted(given, tok_params) for given in prompts]
             return super().render_cmpl(prompts, tok_params, **options)
@@ -93,7 +97,7 @@ class Renderer(BaseRenderer):
         if self.model_config.runner_type == "pooling" and tok_params is not None:  # only a warm-up has none
             if self.settings.changes_chats:
                 raise VLLMValidationError(NO_CHATS)
-            tok_params = _adjusted(tok_params)
+            tok_params = _adjusted(tok_params, self.truncates)
         return super().render_chat(conversations, chat_params, tok_params, **options)
 
     def _formatted(self, given: Any, tok_params: Any) -> Any:
@@ -112,8 +116,9 @@ class CrossEncoder(CrossEncoderIOProcessor):
     relies_on = ("render", "get_score_prompt")
 
     def render(self, render_params: Any) -> Any:
+        tok_params = _adjusted(render_params["tok_params"], self.renderer.truncates)
         with _advising_to_truncate():
-            return super().render({**render_params, "tok_params": _adjusted(render_params["tok_params"])})
+            return super().render({**render_params, "tok_params": tok_params})
 
     def get_score_prompt(self, data_1: Any, data_2: Any, encode_kwargs: Mapping[str, Any], **options: Any) -> Any:
         has_own_template = options["chat_template"] is not None

@@ -6,9 +6,8 @@ from typing import Any, ClassVar
 from torch import nn
 
 from atom_core.checkpoint.config import Config
-from atom_core.layers.attention.gqa import Attention
 from atom_core.layers.context import Context
-from atom_core.layers.encoder import Encoder, EncoderLayer, GeluMLP
+from atom_core.layers.encoder import BertAttention, Encoder, EncoderLayer, GeluMLP
 from atom_core.layers.norm import LayerNorm
 from atom_core.layers.pooling import Classifier, LinearClassifier
 from atom_core.models.base.language_model import LanguageModel
@@ -78,7 +77,7 @@ class EncoderModel(LanguageModel):
         return None
 
     def attention(self, config: Config, context: Context) -> nn.Module:
-        return Attention(config, context, qkv_bias=True, output_bias=True, rope=False)
+        return BertAttention(config, context)
 
     def mlp(self, config: Config, context: Context) -> nn.Module:
         return GeluMLP(config, context)
