@@ -18,7 +18,7 @@ from atom_core.kernels.cpu.limits import Limits
 from atom_core.layers.moe.layer import MoE
 from atom_core.machine import usable_cores
 from atom_core.settings import Settings
-from benchmarks import chart, mla_model
+from benchmarks import chart, mamba_model, mla_model
 from benchmarks.llama_cpp import IkLlamaCpp, LlamaCpp
 from benchmarks.processes import answering
 from benchmarks.workload import COLUMNS, Rates, Rounds
@@ -28,6 +28,7 @@ MODELS = {
     "SmolLM2-1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "Granite 1B": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
+_RANDOM_MODELS = {"MLA": mla_model.save, "Mamba": mamba_model.save}
 FILES = Path("build/benchmarks")
 _BITS = {"int4": 4.5, "int8": 8.5, "bfloat16": 16}
 """Of a weight, with its share of a scale."""
@@ -52,10 +53,10 @@ class Host(NamedTuple):
 
 def checkpoint(name: str) -> Path:
     """The folder of one of the benchmark's models, downloaded or made on first use."""
-    if name != "MLA":
+    if name not in _RANDOM_MODELS:
         return locate(MODELS[name], tokenizer=True)
     if not (FILES / name / "model.safetensors").exists():
-        mla_model.save(FILES / name)
+        _RANDOM_MODELS[name](FILES / name)
     return FILES / name
 
 
@@ -161,7 +162,9 @@ def print_ratio(title: str, results: Mapping[str, Rounds]) -> None:
 def parse_arguments() -> argparse.Namespace:
     """The command line."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=[*MODELS, "MLA"], default=["SmolLM2-1.7B", "Granite 1B", "MLA"])
+    parser.add_argument(
+        "--models", nargs="+", choices=[*MODELS, *_RANDOM_MODELS], default=["SmolLM2-1.7B", "Granite 1B", "MLA"]
+    )
     parser.add_argument("--precisions", nargs="+", choices=_BITS | _GGUF_BITS, default=list(_BITS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--llama-cpp", type=Path, help="its source folder, built in build/")

@@ -47,13 +47,15 @@ def _mxfp4(name: str, drawn: Tensor) -> dict[str, Tensor]:
     return {f"{name}_blocks": codes, f"{name}_scales": torch.full(blocks, _MX_SCALE, dtype=torch.uint8)}
 
 
-def save(config: dict[str, Any], folder: Path, with_head: bool = False) -> None:
+def save(
+    config: dict[str, Any], folder: Path, with_head: bool = False, shapes: dict[str, torch.Size] | None = None
+) -> None:
     """In bfloat16, but for the projections under FP8_FORMAT, and GPT-OSS's experts under MXFP4_FORMAT.
 
-    An MTP head is stored as DeepSeek's is.
+    An MTP head is stored as DeepSeek's is. A family whose stored names are not ATOM's own gives their `shapes`.
     """
     weight_format = config.get("quantization_config")
-    shapes = _shapes(config, with_head)
+    shapes = shapes or _shapes(config, with_head)
     random = torch.Generator().manual_seed(0)
     # Windows on one draw, since drawing every weight would take minutes.
     pool_size = max(shape.numel() for shape in shapes.values()) * 9 // 8

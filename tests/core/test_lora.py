@@ -76,6 +76,16 @@ def check(served, base, root, kinds=adapters.KINDS, **options):
     assert_like_merged(logits_side_by_side(model, [None, *loaded]), [base, *(one.merged for one in saved)])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "of_mlps"),
+    [("nemotron-h", ["up_proj", "down_proj"]), ("granite4", ["input_linear", "output_linear"])],
+    ids=["no gate", "a merged gate"],
+)
+def test_a_mamba_hybrid(tiny, tmp_path, name, of_mlps):
+    check(tiny(name), tiny(name), tmp_path, kinds=["plain"], target_modules=["in_proj", "q_proj", *of_mlps])
+
+
 @pytest.mark.parametrize("name", ["llama-tied-biased", "qwen3", "gemma3", "olmo2"])
 def test_two_adapters_and_the_base(tiny, tmp_path, name):
     check(tiny(name), tiny(name), tmp_path)

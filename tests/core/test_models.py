@@ -29,7 +29,7 @@ MOE = [name for name, entry in TINY.items() if "num_experts_per_tok" in entry.op
 
 
 @pytest.mark.parametrize("back_end", ["cpu", "reference"])
-@pytest.mark.parametrize("name", [*TINY, "kimi-k3"])
+@pytest.mark.parametrize("name", [*TINY, "kimi-k3", "llama-nemotron"])
 def test_logits(tiny, monkeypatch, name, back_end):
     monkeypatch.setenv("ATOM_KERNELS", back_end)
     runner = Runner(tiny(name), torch.float32)
@@ -40,7 +40,7 @@ def test_logits(tiny, monkeypatch, name, back_end):
         assert_logits(in_chunks(runner.model, size), expected)
 
 
-@pytest.mark.parametrize("name", [name for name in TINY if name not in checkpoints.HYBRIDS])
+@pytest.mark.parametrize("name", [*(name for name in TINY if name not in checkpoints.HYBRIDS), "llama-nemotron"])
 def test_prefix_hit_beside_a_fresh_request(tiny, name):
     model = Runner(tiny(name), torch.float32).model
     pool = PagePool(model, pages=20, page_size=8)

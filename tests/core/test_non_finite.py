@@ -46,7 +46,8 @@ def test_a_nan_embedding_spares_earlier_tokens_and_other_requests(tiny, tmp_path
     bad_token = min(set(range(checkpoints.VOCABULARY)) - {*ids, *neighbour_chunk.token_ids})
 
     def poison(tensors):
-        (table,) = (tensor for key, tensor in tensors.items() if key.endswith("embed_tokens.weight"))
+        names = ("embed_tokens.weight", "backbone.embeddings.weight")
+        (table,) = (tensor for key, tensor in tensors.items() if key.endswith(names))
         table[bad_token, 0] = math.nan
 
     folder = checkpoints.copy(tiny(name), tmp_path)

@@ -84,6 +84,19 @@ def test_stacked_experts(tmp_path, monkeypatch, name):
     assert Runner(tmp_path / "cut").logits(TOKENS).equal(Runner(source).logits(TOKENS))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("stacked", [False, True])
+def test_experts_with_no_gate(tmp_path, monkeypatch, stacked):
+    model = checkpoints.random_model(
+        "nemotron3", hidden_size=96, moe_intermediate_size=64, moe_shared_expert_intermediate_size=64
+    )
+    model.half().save_pretrained(source := tmp_path / "source", save_original_format=not stacked)
+    run("quantize", source, tmp_path / "out", "--bits", 4)
+    monkeypatch.setenv("ATOM_QUANTIZE", "int4")
+    monkeypatch.setattr(MemoryLayout, "encoding_for", lambda _, bits: Encoding[f"OFFSET_INT{bits}"])
+    assert Runner(tmp_path / "out").logits(TOKENS).equal(Runner(source).logits(TOKENS))
+
+
 def test_transformers_loads_kept_stacks_and_the_report_says_so(tmp_path):
     source = save("granite-moe", tmp_path)
     assert "--keep-stacks" in run("quantize", source, tmp_path / "cut", "--bits", 4)

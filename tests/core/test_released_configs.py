@@ -34,12 +34,15 @@ FILES = [
     "mistralai--Mixtral-8x7B-v0.1",
     "moonshotai--Kimi-K2-Instruct",
     "moonshotai--Kimi-K2.5",
+    "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
+    "nvidia--NVIDIA-Nemotron-3-Super-120B-A12B-FP8",
     "nvidia--Qwen3.5-122B-A10B-NVFP4",
     "openai--gpt-oss-20b",
     "zai-org--GLM-5",
     "zai-org--GLM-5.2-FP8",
 ]
 BILLIONS = {"google--gemma-4-26B-A4B": 25.2, "MiniMaxAI--MiniMax-M3": 426, "moonshotai--Kimi-K3": 2780}
+FILE_BILLIONS = BILLIONS | {"nvidia--Llama-3_3-Nemotron-Super-49B-v1": 49.9}
 FOLDER = os.environ.get("RELEASED_CONFIGS")
 needs_files = pytest.mark.skipif(not FOLDER, reason="RELEASED_CONFIGS=FOLDER also tests the released files themselves")
 
@@ -84,6 +87,6 @@ def test_a_released_file_has_transformers_parameters(name):
 
 
 @needs_files
-@pytest.mark.parametrize("name", BILLIONS)
+@pytest.mark.parametrize("name", FILE_BILLIONS)
 def test_the_released_file_of_a_language_model_has_its_size(name):
-    assert_billions(read(name), BILLIONS[name])
+    assert_billions(read(name), FILE_BILLIONS[name])

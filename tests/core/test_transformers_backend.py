@@ -91,7 +91,7 @@ def test_what_would_be_wrong_is_refused_by_name(tmp_path, family, options, messa
     config = getattr(transformers, f"{family}Config")(**checkpoints.COMMON | options)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     with pytest.raises(CheckpointError, match=f"{family}ForCausalLM.*{message}"):
-        Runner(tmp_path)
+        Backbone(on_transformers=True).build(Config.read(tmp_path), torch.float32)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -140,7 +140,7 @@ def test_a_padding_token_is_a_token_like_any(tmp_path):
 def test_an_infinity_as_transformers_saves_it(tmp_path):
     save(tmp_path, "GraniteMoeHybrid", layer_types=["attention"] * 2, num_local_experts=0, mamba_n_heads=4)
     assert "__float__" in json.dumps(Config.read(tmp_path).values)
-    assert_like_transformers(Runner(tmp_path, torch.float32).model, tmp_path)
+    assert_like_transformers(forced(tmp_path, torch.float32), tmp_path)
 
 
 def test_a_damaged_weight_is_blamed(tiny, tmp_path):

@@ -325,6 +325,51 @@ KIMI_LINEAR = {
     },
 }
 
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 10, "mamba_chunk_size": 16}
+_GRANITE4 = {
+    **_MAMBA,
+    **_MULTIPLIERS,
+    "num_hidden_layers": 4,
+    "layer_types": ["mamba", "attention", "mamba", "mamba"],
+    "shared_intermediate_size": 48,
+}
+_FALCON_H1 = {
+    **_MAMBA,
+    "head_dim": 16,
+    "mamba_d_ssm": 96,
+    "mamba_n_groups": 2,
+    "mamba_rms_norm": True,
+    "mamba_norm_before_gate": False,
+    "embedding_multiplier": 3.0,
+    "lm_head_multiplier": 0.7,
+    "key_multiplier": 0.6,
+    "attention_in_multiplier": 1.2,
+    "attention_out_multiplier": 0.8,
+    "ssm_in_multiplier": 1.3,
+    "ssm_out_multiplier": 0.5,
+    "ssm_multipliers": [0.9, 0.8, 0.7, 1.1, 0.6],
+    "mlp_multipliers": [0.75, 0.4],
+}
+_LFM2 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["conv", "conv", "full_attention", "conv"],
+    "norm_eps": 1e-3,
+    "tie_word_embeddings": False,
+}
+_MAMBA2 = {"n_groups": 2, "chunk_size": 16, "layer_norm_epsilon": 1e-3}
+_PURE_MAMBA2 = {**_MAMBA2, "num_heads": 8, "head_dim": 18, "state_size": 10, "intermediate_size": 144}
+_NEMOTRON_H = {**_MAMBA2, "head_dim": 16, "mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 10}
+_NEMOTRON3 = {
+    **_NEMOTRON_H,
+    "num_hidden_layers": 5,
+    "hybrid_override_pattern": "MEM*E",
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 40,
+    "moe_shared_expert_intermediate_size": 48,
+    "routed_scaling_factor": 2.5,
+}
+
 
 def _mla_yarn(all_channels):
     yarn = {"factor": 40.0, "original_max_position_embeddings": 64, "mscale": 1.0, "mscale_all_dim": all_channels}
@@ -431,6 +476,25 @@ TINY = {
     "qwen3.5-moe": Tiny("Qwen3_5Moe", {**_SHARED, **_HYBRID, **_AXES}),
     "kimi-k2.5": Tiny("Kimi_K25", _mla_yarn(1.0)),
 }
+WITH_MAMBA_OR_CONVOLUTIONS = {
+    "mamba2": ("Mamba2", {**_PURE_MAMBA2, "n_groups": 1}),
+    # transformers leaves these limits out when it decodes, and its older releases normalize across the groups.
+    "mamba2-grouped": ("Mamba2", {**_PURE_MAMBA2, "time_step_limit": [0.3, 1.5]}),
+    "granite4": ("GraniteMoeHybrid", {**_GRANITE4, **_EXPERTS, "position_embedding_type": "nope"}),
+    "granite4-dense": (
+        "GraniteMoeHybrid",
+        {**_GRANITE4, "num_local_experts": 0, "position_embedding_type": "rope", "mamba_proj_bias": True},
+    ),
+    "falcon-h1": ("FalconH1", _FALCON_H1),
+    "falcon-h1-no-norm": ("FalconH1", {**_FALCON_H1, "mamba_rms_norm": False, "mamba_conv_bias": False}),
+    "falcon-h1-early-norm": ("FalconH1", {**_FALCON_H1, "mamba_norm_before_gate": True, "projectors_bias": True}),
+    "lfm2": ("Lfm2", {**_LFM2, "block_multiple_of": 32, "conv_bias": True}),
+    "lfm2-moe": ("Lfm2Moe", {**_LFM2, **_QWEN_MOE, "head_dim": 12, "num_dense_layers": 1}),
+    "nemotron3": ("NemotronH", {**_NEMOTRON3, "moe_latent_size": 32}),
+    "nemotron3-nano": ("NemotronH", _NEMOTRON3),
+    "nemotron-h": ("NemotronH", {**_NEMOTRON_H, "num_hidden_layers": 6, "hybrid_override_pattern": "M-M*-M"}),
+}
+TINY |= {name: Tiny(*entry, cpu_only=True) for name, entry in WITH_MAMBA_OR_CONVOLUTIONS.items()}
 # These have no row, and run on the Transformers back end.
 WITHOUT_ROW = {
     "gpt2": Tiny("GPT2", {"scale_attn_by_inverse_layer_idx": True}),
@@ -446,6 +510,7 @@ WITHOUT_ROW = {
 }
 ONE_OF_EACH_FAMILY = list({tiny.family: name for name, tiny in reversed(TINY.items())}.values())
 HYBRIDS = [name for name, tiny in TINY.items() if tiny.options.keys() & {"linear_num_key_heads", "linear_attn_config"}]
+HYBRIDS += WITH_MAMBA_OR_CONVOLUTIONS
 ONE_STAGE = [name for name, tiny in TINY.items() if tiny.one_stage]
 CPU_ONLY = [name for name, tiny in TINY.items() if tiny.cpu_only]
 SEEING = [name for name, tiny in TINY.items() if tiny.family in _VISION or name in WITH_PROCESSOR]
@@ -476,6 +541,11 @@ def save(name, folder):
 
         kimi_k3.save(folder)
         return
+    if name == "llama-nemotron":
+        from tests.support.models import llama_nemotron
+
+        llama_nemotron.save(folder)
+        return
     random_model(name).save_pretrained(folder)
 
 
@@ -483,6 +553,20 @@ def count_hash_layers(folder):
     """As DeepSeek-V4 was released. vLLM 0.30's config class rejects the list that transformers saves."""
     if "hash_moe" in json.loads((folder / "config.json").read_text()).get("mlp_layer_types", ()):
         edit_config(folder, ["mlp_layer_types"], num_hash_layers=1)
+    return folder
+
+
+def respell_layers(folder):
+    """As Granite 4 and Nemotron-H were released, which is all that llama.cpp's converter reads."""
+    config = json.loads((folder / "config.json").read_text())
+    if config["model_type"] == "granitemoehybrid":
+        edit_config(folder, layer_types=["attention" if "full" in kind else "mamba" for kind in config["layer_types"]])
+    if config["model_type"] == "nemotron_h":
+        letters = {"linear_attention": "M", "full_attention": "*", "mlp": "-", "moe": "E"}
+        pattern = "".join(letters[kind] for kind in config["layers_block_type"])
+        saved = ["layers_block_type", "mtp_layers_block_type", *["num_experts_per_tok"] * ("E" not in pattern)]
+        released = {"hybrid_override_pattern": pattern, "mtp_hybrid_override_pattern": "*E"}
+        edit_config(folder, saved, num_hidden_layers=len(pattern), **released)
     return folder
 
 

@@ -33,6 +33,10 @@ def load(model, dtype=torch.float32):
         from tests.support.models import kimi_k3
 
         return kimi_k3.random_model()
+    if name == "DeciLMForCausalLM":
+        from tests.support.models import llama_nemotron
+
+        return llama_nemotron.random_model()
     return getattr(transformers, name).from_pretrained(model, dtype=dtype, attn_implementation="eager").eval()
 
 

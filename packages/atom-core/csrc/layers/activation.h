@@ -8,7 +8,11 @@ namespace atom {
 
 ATOM_INLINE Vec soft_capped(Vec x, float cap) { return cap ? cap * tanh(x / cap) : x; }
 
+// Not finite where x is not, which the rectifier alone would hide.
+ATOM_INLINE Vec squared_relu(Vec x) { return max(Vec{}, x) * x; }
+
 ATOM_INLINE Vec activated(Vec gate, Vec up, const AtomActivation& activation) {
+  if (activation.squared_relu) return squared_relu(up);
   const Vec limit = splat(activation.limit);
   gate = min(limit, gate);
   up = max(-limit, min(limit, up));

@@ -56,7 +56,7 @@ class MlpPass {
     std::vector<Extent> extents(batches_.size());
     for (size_t i = 0; i < batches_.size(); i++) extents[i] = gate_extent(i);
     const Blocks gate_blocks(extents, team.size());
-    team.account([&] { return Account{"MLP, gate and up", bytes_of(gates_) + bytes_of(ups_)}; });
+    team.account([&] { return Account{"MLP, gate and up", gate_and_up_bytes()}; });
     team.for_each(gate_blocks.count(), [&](int64_t item) { activate(gate_blocks, item); });
     defer_reordering(team);
     if (loras_) loras_->project_intermediates(team);
@@ -75,6 +75,14 @@ class MlpPass {
   };
 
   int64_t size_of(const MlpBatch& batch) const { return batch.tokens.empty() ? x_.shape[0] : batch.tokens.size(); }
+
+  bool has_gate(int64_t batch) const { return !batches_[batch].activation.squared_relu; }
+
+  int64_t gate_and_up_bytes() const {
+    int64_t bytes = bytes_of(ups_);
+    for (size_t i = 0; i < gates_.size(); i++) bytes += has_gate(i) ? gates_[i].matrix.total_bytes() : 0;
+    return bytes;
+  }
 
   void prefetch_patterns() const {
     const Expert* latest = nullptr;
@@ -171,7 +179,10 @@ class MlpPass {
     const Block block = blocks[item];
     const Projection& up_projection = ups_[block.matmul];
     Scratch scratch;
-    const Results gates = gates_[block.matmul].multiply_block(block, {&up_projection.matrix, block.first_row}, scratch);
+    const Results gates =
+        has_gate(block.matmul)
+            ? gates_[block.matmul].multiply_block(block, {&up_projection.matrix, block.first_row}, scratch)
+            : Results(block.num_tokens, block.num_rows, scratch);  // which the activation ignores
     const Results ups = up_projection.multiply_block(block, block_after(item, blocks, gates_), scratch);
     if (loras_) loras_->update_gates_and_ups(block, gates, ups);
     const Activations intermediate = intermediates_[block.matmul].slice(block.first_token, block.num_tokens);

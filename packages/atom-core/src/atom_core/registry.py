@@ -50,8 +50,6 @@ class HostKeys(NamedTuple):
     """The processor's output that holds a recording's spectrogram."""
     indexer: str = "index_topk"
     """The config key from which a host infers sparse attention."""
-    attention_interval: str = "full_attention_interval"
-    """The config key by which a host places attention layers among recurrent ones."""
     has_tiles: bool = False
     """Whether transformers' processor gives crops with text between them, which is all that a host needs."""
 
@@ -92,6 +90,8 @@ class Architecture:
     host_keys: HostKeys = _USUAL_KEYS
     gguf: Gguf | None = None
     """Of the rows that llama.cpp gives one name, only one has it. The mapping tells them apart."""
+    more_gguf: tuple[Gguf, ...] = ()
+    """If llama.cpp has several names for it."""
 
     @property
     def hosts(self) -> list[str]:
@@ -301,6 +301,25 @@ _BUILT_IN = (
         gguf=_gguf("kimi-k3", "kimi_linear.gguf:KIMI_K3"),
     ),
     _row("WhisperForConditionalGeneration", "whisper.model:Whisper", Capability.AUDIO),
+    _row("Mamba2ForCausalLM", "mamba2:Mamba2", _HYBRID, gguf=_gguf("mamba2", "mamba2:GGUF")),
+    _row(
+        "GraniteMoeHybridForCausalLM",
+        "granite_hybrid:GraniteHybrid",
+        _MOE | _HYBRID,
+        gguf=_gguf("granitehybrid", "granite_hybrid:GGUF"),
+    ),
+    _row("FalconH1ForCausalLM", "falcon_h1:FalconH1", _HYBRID, gguf=_gguf("falcon-h1", "falcon_h1:GGUF")),
+    _row("Lfm2ForCausalLM", "lfm2:Lfm2", _HYBRID, gguf=_gguf("lfm2", "lfm2:GGUF")),
+    _row("Lfm2MoeForCausalLM", "lfm2:Lfm2Moe", _MOE | _HYBRID, gguf=_gguf("lfm2moe", "lfm2:MOE_GGUF")),
+    _row(
+        "NemotronHForCausalLM",
+        "nemotron_h:NemotronH",
+        _MOE | _HYBRID,
+        head_name="NemotronHMTPModel",
+        gguf=_gguf("nemotron_h", "nemotron_h:GGUF"),
+        more_gguf=(_gguf("nemotron_h_moe", "nemotron_h:MOE_GGUF"),),
+    ),
+    _row("DeciLMForCausalLM", "llama_nemotron:LlamaNemotron", gguf=_gguf("deci", "llama_nemotron:GGUF")),
     _row("LlamaForSequenceClassification", "llama:Llama", _CLASSIFIER),
     _row("MistralForSequenceClassification", "mistral:Mistral", _CLASSIFIER),
     _row("Qwen2ForSequenceClassification", "qwen:Qwen2", _CLASSIFIER),
@@ -348,9 +367,10 @@ def gguf_architectures() -> Mapping[str, Gguf]:
     """Those that the rows bring, by llama.cpp's name."""
     found: dict[str, Gguf] = {}
     for row in architectures().values():
-        if row.gguf and found.setdefault(row.gguf.name, row.gguf) != row.gguf:
-            targets = f"{found[row.gguf.name].target} and as {row.gguf.target}"
-            raise ValueError(f"The GGUF architecture {row.gguf.name} is registered twice: as {targets}.")
+        for gguf in filter(None, (row.gguf, *row.more_gguf)):
+            if found.setdefault(gguf.name, gguf) != gguf:
+                targets = f"{found[gguf.name].target} and as {gguf.target}"
+                raise ValueError(f"The GGUF architecture {gguf.name} is registered twice: as {targets}.")
     return found
 
 

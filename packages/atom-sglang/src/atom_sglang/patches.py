@@ -26,6 +26,7 @@ from atom_sglang.translation import (
     pools,
     seeds,
     source,
+    state,
     steps,
     tool_calls,
 )
@@ -85,6 +86,8 @@ def _model() -> Iterator[Patch]:
         _unwrapped,
         "keeps SGLang's own kernels for recurrent layers out",
     )
+    for module in ("configs.hybrid_arch", "mem_cache.kv_cache_builder"):
+        yield Patch(f"{_SRT}.{module}:mamba2_config", state.layout_of, "sizes recurrent state as ATOM needs it")
     yield Patch(
         f"{_SRT}.server_args:ServerArgs.LANGUAGE_MODEL_ONLY_ARCHITECTURES",
         {*registry.architectures(), *map(host_name, registry.architectures().values())},

@@ -144,6 +144,15 @@ class Config:
         values = self._get(key, {}, lambda value: isinstance(value, dict), "an object")
         return Config(values, f"{self._prefix}{key}.", self.used_keys, file=self._file)
 
+    def sections(self, key: str, count: int) -> list["Config"]:
+        def accepts(value: Any) -> bool:
+            return isinstance(value, list) and len(value) == count and all(isinstance(one, dict) for one in value)
+
+        return [
+            Config(values, f"{self._prefix}{key}[{index}].", self.used_keys, file=self._file)
+            for index, values in enumerate(self._get(key, None, accepts, f"a list of {count} objects"))
+        ]
+
     def where(self, key: str) -> str:
         """The key and its file, for a message."""
         return f"{self._prefix}{key} in {self._file}"

@@ -35,10 +35,16 @@ class ExpertLayout:
     gpt_oss: bool
     """Biases, and gate and up in alternate rows. Otherwise the gate comes first."""
     stacks: Stacks = "outputs first"
+    has_gate: bool = True
+    """Without one, the up projection takes the place of the fused one."""
+
+    @property
+    def gate_up_name(self) -> str:
+        return "gate_up_proj" if self.has_gate else "up_proj"
 
     @property
     def gate_up_shape(self) -> Shape:
-        return 2 * self.intermediate_size, self.hidden_size
+        return (2 if self.has_gate else 1) * self.intermediate_size, self.hidden_size
 
     @property
     def down_shape(self) -> Shape:
@@ -49,6 +55,8 @@ class ExpertLayout:
         return [self._split_one(gate_up, down) for gate_up, down in zip(gate_ups, downs, strict=True)]
 
     def _split_one(self, gate_up: LazyMatrix, down: LazyMatrix) -> LazyExpert:
+        if not self.has_gate:
+            return LazyExpert(gate=gate_up, up=gate_up, down=down)
         half = self.intermediate_size
         if self.gpt_oss:
             return LazyExpert(gate=gate_up.rows(0, 2 * half, step=2), up=gate_up.rows(1, 2 * half, step=2), down=down)
@@ -57,12 +65,12 @@ class ExpertLayout:
 
 def claim_experts(claims: Claims, path: str, layout: ExpertLayout) -> BindExperts:
     """Takes the tensors of the experts at `path`, and returns what makes them into matrices."""
-    if stored_name(claims, f"{path}.0.gate_up_proj.weight"):
+    if stored_name(claims, f"{path}.0.{layout.gate_up_name}.weight"):
         return _claim_each_fused(claims, path, layout)
     usually_stacked = layout.gpt_oss and not stored_name(claims, f"{path}.0.gate_proj.weight")
     if usually_stacked or stored_name(claims, f"{path}.gate_up_proj") or stored_name(claims, f"{path}.down_proj"):
         return _claim_stacks(claims, path, layout)
-    return _claim_each(claims, path, layout)
+    return (_claim_each if layout.has_gate else _claim_each_fused)(claims, path, layout)
 
 
 def _claim_stacks(claims: Claims, path: str, layout: ExpertLayout) -> BindExperts:
@@ -73,7 +81,7 @@ def _claim_stacks(claims: Claims, path: str, layout: ExpertLayout) -> BindExpert
         bias = f"{stem}_bias" if layout.gpt_oss else None
         return claim_matrix(claims, stem, (layout.num_experts, *shape), bias, transposed)
 
-    gate_up = claim_stack(f"{path}.gate_up_proj", layout.gate_up_shape)
+    gate_up = claim_stack(f"{path}.{layout.gate_up_name}", layout.gate_up_shape)
     down = claim_stack(f"{path}.down_proj", layout.down_shape)
     claims.shard_checks[path] = down.check_shard
     return lambda fetch: layout.split(gate_up.bind(fetch), down.bind(fetch))
@@ -91,10 +99,10 @@ def are_transposed(tensors: Mapping[str, StoredTensor], path: str, layout: Exper
 
 
 def _claim_each_fused(claims: Claims, path: str, layout: ExpertLayout) -> BindExperts:
-    """Quark cuts GPT-OSS's stacks into ordinary linear layers, which are never transposed."""
+    """Two linear layers for each expert, as when Quark cuts GPT-OSS's stacks. They are never transposed."""
     claim_linear = functools.partial(_claim_linear, claims, layout)
     experts = range(layout.num_experts)
-    gate_ups = [claim_linear(f"{path}.{expert}.gate_up_proj", layout.gate_up_shape) for expert in experts]
+    gate_ups = [claim_linear(f"{path}.{expert}.{layout.gate_up_name}", layout.gate_up_shape) for expert in experts]
     downs = [claim_linear(f"{path}.{expert}.down_proj", layout.down_shape) for expert in experts]
     claims.shard_checks[path] = downs[0].check_shard
     return lambda fetch: layout.split(_bind_each(gate_ups, fetch), _bind_each(downs, fetch))

@@ -25,7 +25,7 @@ from atom_core.checkpoint.sentence_transformers.text_settings import (
 )
 from atom_core.checkpoint.transformers_classes import find_row
 from atom_core.errors import CheckpointError, UnsupportedError, cannot_load
-from atom_core.hosting import overrides
+from atom_core.hosting import config_classes, overrides
 from atom_core.kernels import features
 from atom_core.layers.pooling import DenseModules
 from atom_core.models.base.language_model import LanguageModel
@@ -69,6 +69,7 @@ class Source:
         stored = self.stored_config()
         _allow_saved_layer_kinds()
         _allow_remote_encoder(stored)
+        config_classes.register()
         try:
             hf_config = read()
         except Exception:

@@ -35,6 +35,8 @@ class Feature(Enum):
     """Python that reads a step's data, which a captured graph would leave out."""
     QUANTIZED_EMBEDDINGS = auto()
     """`embed_quantized`."""
+    SQUARED_RELU = auto()
+    """`Activation.squared_relu`."""
     VISION_VARIANTS = auto()
     """Vision encoders that use ops in other ways than Qwen3-VL's and Kimi's, or index with tensors on the CPU."""
 

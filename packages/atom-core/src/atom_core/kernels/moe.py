@@ -34,6 +34,9 @@ class Activation:
 
     The gate, and up's size, are first capped at `limit`. A `gate_cap` other than 0 turns the leading factor into
     gate_cap * tanh(gate / gate_cap), and `up_cap` does the same for up. Those need `Feature.CAPPED_ACTIVATION`.
+
+    With `squared_relu` it is relu(up) ** 2 instead, which needs `Feature.SQUARED_RELU`. Such an MLP has no gate: it
+    gives its up projection in that place too, and a back end need not multiply by it twice.
     """
 
     alpha: float = 1.0
@@ -42,9 +45,11 @@ class Activation:
     cubic: float = 0.0
     gate_cap: float = 0.0
     up_cap: float = 0.0
+    squared_relu: bool = False
 
 
 SILU = Activation()
+SQUARED_RELU = Activation(squared_relu=True)
 # GELU's approximation by tanh (Hendrycks and Gimpel, 2016), since 1 + tanh(x) = 2 * sigmoid(2 * x).
 _GELU_ALPHA = 2 * math.sqrt(2 / math.pi)
 GELU_TANH = Activation(alpha=_GELU_ALPHA, cubic=0.044715 * _GELU_ALPHA)

@@ -23,7 +23,12 @@ class MtpHead(DecoderLayer, DraftHead):
     """DeepSeek-V3's MTP module: a decoder layer on a projection of both inputs, normalized and side by side."""
 
     def __init__(
-        self, context: Context, rope: nn.Module, new_norm: Callable[[], RMSNorm], attention: nn.Module, mlp: nn.Module
+        self,
+        context: Context,
+        rope: nn.Module | None,
+        new_norm: Callable[[], RMSNorm],
+        attention: nn.Module,
+        mlp: nn.Module,
     ) -> None:
         super().__init__(new_norm, attention, mlp)
         self.context = context
@@ -41,6 +46,6 @@ class MtpHead(DecoderLayer, DraftHead):
         context.kernels.rms_norm(joined[:, 0], embeddings, self.enorm.weight, self.enorm.epsilon)
         context.kernels.rms_norm(joined[:, 1], prior_hidden, self.hnorm.weight, self.hnorm.epsilon)
         residual = project(context, context.buffers.residual, joined.flatten(1), self.eh_proj)
-        update = self(residual, None, self.rope(positions), step)
+        update = self(residual, None, self.rope and self.rope(positions), step)
         hidden: Tensor = self.norm(residual, update)
         return hidden

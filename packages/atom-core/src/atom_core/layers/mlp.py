@@ -8,6 +8,7 @@ from atom_core.checkpoint.matrices import claim_matrix, stored_name
 from atom_core.checkpoint.plan import Binder
 from atom_core.checkpoint.sharding import Materializer, ShardedModule
 from atom_core.kernels.arguments import LowRank
+from atom_core.kernels.features import Feature
 from atom_core.kernels.moe import GELU_TANH, SILU, Activation, Expert, Mlp, MlpWorkspace
 from atom_core.layers.context import Context
 from atom_core.layers.linear import Linear, MergedLinear, shard_together, shifted, updates_side_by_side
@@ -51,6 +52,7 @@ class GatedMLP(ShardedModule):
     """SwiGLU or GeGLU (Shazeer, 2020): down(activation(gate(x)) * up(x)), on [tokens, hidden_size].
 
     The activation is `hidden_act`, unless one is given. If `merged`, gate and up are stored as one weight.
+    With a squared ReLU there is no gate.
     """
 
     def __init__(
@@ -69,7 +71,11 @@ class GatedMLP(ShardedModule):
         self.context = context
         self.activation = activation or activation_of(config, "hidden_act")
         self._inputs: tuple[Linear, ...]
-        if merged:
+        if self.activation.squared_relu:
+            context.require(Feature.SQUARED_RELU, "an MLP with no gate")
+            self.up_proj: Linear = Linear(hidden_size, intermediate_size, bias, rows=local_channels)
+            self._inputs = (self.up_proj,)
+        elif merged:
             halves = [local_channels, shifted(local_channels, intermediate_size)]
             self.gate_up_proj = MergedLinear(hidden_size, 2 * intermediate_size, halves, bias)
             self._inputs = (self.gate_up_proj,)
@@ -98,11 +104,16 @@ class GatedMLP(ShardedModule):
 
     def lora_updates(self) -> list[LowRank]:
         """Those of the current step."""
-        return updates_side_by_side(self.context, (*self._inputs, self.down_proj)) if self.context.loras else []
+        if not self.context.loras:
+            return []
+        updates = updates_side_by_side(self.context, (*self._inputs, self.down_proj))
+        missing_gate = len(self.down_proj.columns) if self.activation.squared_relu else 0
+        return [update._replace(first_output=missing_gate + update.first_output) for update in updates]
 
     @property
     def weights(self) -> Mlp:
-        gate, up = (matrix for linear in self._inputs for matrix in linear.matrices)
+        gate = self._inputs[0].matrices[0]
+        up = self._inputs[-1].matrices[-1]
         return Mlp(Expert(gate, up, self.down_proj.matrix), self.activation, self.context.joined.get(self._inputs))
 
     def workspace(self, x: Tensor) -> MlpWorkspace:

@@ -47,7 +47,7 @@ class GptOss(Llama):
     }
     renames: ClassVar[Mapping[str, str]] = {".router.": ".gate."}
 
-    def rope(self, config: Config, context: Context) -> nn.Module:
+    def rope(self, config: Config, context: Context) -> nn.Module | None:
         if not config.has("rope_parameters") and not config.has("rope_scaling"):
             config = config.with_values({"rope_parameters": _DEFAULT_ROPE})
         return super().rope(config, context)

@@ -60,13 +60,17 @@ def _granite_config(keys: Keys) -> Values:
     else:
         keys.require("expert_used_count", 0)
         family = settings.model("Granite", "granite")
-    multipliers = {
-        "attention_multiplier": keys.number("attention.scale", 0.0) or max(1, attention["head_dim"]) ** -0.5,
+    return settings.decoder(keys) | family | attention | gguf_multipliers(keys, attention["head_dim"])
+
+
+def gguf_multipliers(keys: Keys, head_dim: int) -> Values:
+    """Those of every Granite."""
+    return {
+        "attention_multiplier": keys.number("attention.scale", 0.0) or max(1, head_dim) ** -0.5,
         "embedding_multiplier": keys.number("embedding_scale", 0.0) or 1.0,
         "residual_multiplier": keys.number("residual_scale", 0.0) or 1.0,
         "logits_scaling": keys.number("logit_scale"),
     }
-    return settings.decoder(keys) | family | attention | multipliers
 
 
 GGUF = GgufMapping(_granite_config)

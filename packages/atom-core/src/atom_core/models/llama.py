@@ -50,7 +50,7 @@ class Llama(LanguageModel):
         scale = self.multipliers(config).updates
         return lambda: self.norm(context, self.hidden_size, epsilon, scale)
 
-    def rope(self, config: Config, context: Context) -> nn.Module:
+    def rope(self, config: Config, context: Context) -> nn.Module | None:
         return Rope(config, context, head_dim_of(config))
 
     def attention(self, config: Config, context: Context, layer: int) -> nn.Module:

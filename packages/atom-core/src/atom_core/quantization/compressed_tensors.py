@@ -101,7 +101,7 @@ def _packed_layers(name: str, rounded: Rounded, recipe: Recipe) -> Iterator[dict
     layers = [rounded]
     if rounded.codes.ndim == 3:
         parent = _STACK_ENDING.sub("", name)
-        parts = ("gate", "up") if len(recipe.parts) == 2 else ("down",)
+        parts = ("gate", "up") if len(recipe.parts) == 2 else ("up" if name.endswith(".up_proj") else "down",)
         names = [
             f"{parent}.experts.{expert}.{part}_proj.weight" for expert in range(len(rounded.codes)) for part in parts
         ]

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from atom_core.errors import UnsupportedError
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.runtime.cache import CacheSpec
 from atom_core.runtime.step import CachePlan, PagedBatch
@@ -81,5 +82,7 @@ def _reach(spec: CacheSpec) -> float:
 def _cache_to_follow(specs: Mapping[str, CacheSpec], reach: float) -> str:
     """That with the shortest window that is long enough, or else with the longest."""
     reaches = {name: _reach(spec) for name, spec in specs.items() if spec.kind != "state"}
+    if not reaches:
+        raise UnsupportedError("ATOM cannot draft with a model for one that has no attention. Use n-grams instead.")
     long_enough = {name: own for name, own in reaches.items() if own >= min(reach, max(reaches.values()))}
     return min(long_enough, key=long_enough.__getitem__)

@@ -42,7 +42,8 @@ class Speculator:
         """The name of the model's cache whose pages the drafter uses."""
         if self._drafter.caches:
             return self._drafter.caches.followed
-        return next(name for name, spec in self._model.cache_specs.items() if spec.kind != "state")
+        specs = self._model.cache_specs
+        return min(specs, key=lambda name: specs[name].kind == "state")  # a state only if there is nothing else
 
     @property
     def cache_overhead(self) -> float:

@@ -112,7 +112,8 @@ class AtomBackend(AttentionBackend):
         return self._page_table(self._group_of(name), rows, length)
 
     def _group_of(self, name: str) -> _Group:
-        return next(group for group in self._groups if name in group.plans)
+        """A drafter follows a state only if it has no caches, and then any group's batch will do."""
+        return next((group for group in self._groups if name in group.plans), self._groups[0])
 
     def _page_table(self, group: _Group, rows: Tensor, length: int) -> Tensor:
         page_starts = self.req_to_token_pool.req_to_token[:, : length : self._page_size].index_select(0, rows)
@@ -144,7 +145,8 @@ class AtomBackend(AttentionBackend):
         if core.cache_specs[name].kind == "state":
             requests = self.req_to_token_pool
             state = requests.mamba_pool.mamba2_layer_cache(requests.mamba_map[layer])
-            core.bind_cache(name, *(part.view(len(part), -1) for part in (*state.conv, state.temporal)))
+            parts = [part.view(len(part), -1) for part in (*state.conv, state.temporal) if part.numel()]
+            self._bind_pages(core, name, parts)
             return int(state.conv[0].nbytes + state.temporal.nbytes)
         pool = self.token_to_kv_pool
         buffers = [pool.get_key_buffer(layer)]

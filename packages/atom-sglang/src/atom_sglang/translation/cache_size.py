@@ -9,6 +9,8 @@ from atom_core.hosting import startup
 from atom_core.runtime.budget import GIB
 from atom_sglang.translation import checkpoint
 
+_EMPTY_SLOTS = 1 << 22
+
 
 def on_cpu(original: Any, configurator: Any, pre_model_load_memory: float) -> int:
     """SGLang would take nearly all of the machine's free memory, whatever the cgroup allows."""
@@ -36,6 +38,10 @@ def on_cpu(original: Any, configurator: Any, pre_model_load_memory: float) -> in
         size = int(configurator._handle_max_mamba_cache(size / GIB) * GIB)
         if size <= 0:
             raise NoRoomError("ATOM has no memory for the cache beside the states. Lower --max-running-requests.")
+    if not startup.bytes_per_token(core):
+        # Its slots hold nothing, so its share would give billions of them, and SGLang keeps a list of the free ones.
+        *_, placeholder = checkpoint.cache_specs(core)
+        size = min(size, max(2 * configurator.model_config.context_len, _EMPTY_SLOTS) * placeholder.bytes_per_token)
     return size
 
 

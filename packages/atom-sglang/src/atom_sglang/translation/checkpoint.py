@@ -22,7 +22,7 @@ from atom_core.runtime.cache import FP8_CACHE_NAMES, CacheSpec
 from atom_core.speculation.records import Options
 from atom_sglang import compat
 from atom_sglang.names import SERVING, host_name
-from atom_sglang.translation import packing, ranks, speculation
+from atom_sglang.translation import packing, ranks, speculation, state
 
 # SGLang keeps this many tokens of the context from a prompt, even from one that it will not continue.
 _RESERVED_TOKENS = 6
@@ -151,12 +151,13 @@ def _is_base_model(config: Config) -> bool:
 
 
 def cache_specs(model: LanguageModel) -> list[CacheSpec]:
-    """SGLang's layers. It schedules by their slots, so a model that has no cache gets one of two numbers a token."""
+    """SGLang's layers. It schedules by their slots, so a model with no paged cache gets one of two numbers a token."""
     if packing.is_needed(model.cache_specs):
         return [packing.as_one_layer(specs) for specs in packing.layers(model.cache_specs)]
     # A recording has slots of its own, so each of its caches shares a layer with one of the tokens'.
     specs = [spec for spec in model.cache_specs.values() if spec.kind != "cross"]
-    return specs or [CacheSpec("kv", 1, (1, 1), model.context.dtype)]
+    is_paged = any(spec.kind != "state" for spec in specs)
+    return specs if is_paged else [*specs, CacheSpec("kv", 1, (1, 1), model.context.dtype)]
 
 
 def _describe_pooling(config: Any, model: LanguageModel, args: Any) -> None:
@@ -183,9 +184,7 @@ def _describe_audio(config: Any, model: LanguageModel, args: Any) -> None:
 
 def _describe_caches(config: Any, every: list[CacheSpec], tp_size: int) -> None:
     specs = [spec for spec in every if spec.kind != "state"]
-    config.atom_has_state = len(specs) < len(every)
-    if config.atom_has_state:
-        _describe_state(config, every)
+    state.describe(config, every)
     # SGLang frees what is behind a window only beside layers that have none, and only then may the two differ.
     sliding = [layer for layer, spec in enumerate(specs) if spec.window]
     config.is_hybrid_swa = 0 < len(sliding) < len(specs) and not config.disable_hybrid_swa_memory
@@ -226,18 +225,6 @@ def _one_shape(specs: list[CacheSpec]) -> CacheSpec:
             "Leave out any --disable-hybrid-swa-memory, or serve it with atom-vllm."
         )
     return specs[0]
-
-
-def _describe_state(config: Any, specs: list[CacheSpec]) -> None:
-    """SGLang sizes state from its own config class, which places the other layers by an interval alone."""
-    paged = [layer for layer, spec in enumerate(specs) if spec.kind != "state"]
-    interval_key = registry.find(config.hf_config.architectures).host_keys.attention_interval
-    setattr(config.hf_text_config, interval_key, paged[0] + 1 if paged else len(specs) + 1)
-    if not paged or getattr(config.hf_text_config, "full_attention_layer_ids", None) != paged:
-        raise UnsupportedError(
-            "ATOM cannot make SGLang allocate this model's state, since its attention layers are not evenly spaced. "
-            "Serve it with atom-vllm."
-        )
 
 
 class _Constant:

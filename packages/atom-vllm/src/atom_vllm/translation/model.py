@@ -131,7 +131,7 @@ class HybridModel(AtomModel):
 
     @classmethod
     def get_mamba_state_dtype_from_config(cls, vllm_config: Any) -> tuple[torch.dtype, ...]:
-        return torch.float32, torch.float32
+        return (torch.float32,) * len(cls.get_mamba_state_shape_from_config(vllm_config))
 
     @staticmethod
     def get_model_state_cls() -> Any:

@@ -31,6 +31,16 @@ class Keys:
             return stored[0]
         return int(self._get(key, int, default))
 
+    def where_present(self, key: str, default: int | None = None) -> int:
+        """As `integer`, but a list may have a 0 for each layer that lacks the part which the key describes."""
+        stored = self.header.metadata.get(self._prefix + key)
+        if not isinstance(stored, list):
+            return self.integer(key, default)
+        values = set(self.items(key, int)) - {0}
+        if len(values) > 1:
+            raise self.unsupported([self._prefix + key])
+        return int(max(values, default=0))
+
     def number(self, key: str, default: float | None = None) -> float:
         return float(self._get(key, float, default))
 

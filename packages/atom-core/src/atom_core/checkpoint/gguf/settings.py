@@ -31,7 +31,7 @@ def decoder(keys: Keys, intermediate_size: int | None = None, rope_parameters: V
         "num_hidden_layers": keys.num_blocks,
         "hidden_size": keys.integer("embedding_length"),
         "intermediate_size": intermediate_size or mlp_size(keys),
-        "num_attention_heads": keys.integer("attention.head_count"),
+        "num_attention_heads": keys.where_present("attention.head_count"),
         "max_position_embeddings": keys.integer("context_length"),
         "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
         "rope_parameters": rope_parameters or rope(keys),
@@ -89,14 +89,14 @@ def short_list(header: Header, name: str) -> tuple[float, ...]:
 
 def grouped_query(keys: Keys) -> Values:
     """The heads of GQA, which RoPE turns whole."""
-    heads = _heads(keys)
+    heads = head_sizes(keys)
     keys.require("rope.dimension_count", heads["head_dim"])
     return heads
 
 
 def partly_rotated(keys: Keys, values: Values) -> Values:
     """A decoder's `values`, with heads of GQA of which RoPE may turn only the first channels."""
-    heads = _heads(keys)
+    heads = head_sizes(keys)
     factor = {
         "partial_rotary_factor": share(keys.integer("rope.dimension_count", heads["head_dim"]), heads["head_dim"])
     }
@@ -109,11 +109,12 @@ def share(part: int, whole: int) -> float:
     return factor if int(whole * factor) == part else math.nextafter(factor, math.inf)
 
 
-def _heads(keys: Keys) -> Values:
-    num_heads = keys.integer("attention.head_count")
+def head_sizes(keys: Keys) -> Values:
+    """The heads of GQA, whatever RoPE does with them."""
+    num_heads = keys.where_present("attention.head_count")
     head_dim = keys.integer("attention.key_length", keys.integer("embedding_length") // max(1, num_heads))
     keys.require("attention.value_length", head_dim)
-    return {"head_dim": head_dim, "num_key_value_heads": keys.integer("attention.head_count_kv", num_heads)}
+    return {"head_dim": head_dim, "num_key_value_heads": keys.where_present("attention.head_count_kv", num_heads)}
 
 
 def layer_types(keys: Keys, period: int) -> list[str]:

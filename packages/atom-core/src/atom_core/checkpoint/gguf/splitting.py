@@ -49,7 +49,7 @@ SPLITTINGS = {
     **dict.fromkeys(("gpt-2", "phi-2", "roberta-bpe", "granite-docling"), Splitting((_GPT2_WORDS,))),
     **dict.fromkeys(("olmo", "mpt", "modern-bert"), Splitting((_GPT2_WORDS,), composes=True)),
     **dict.fromkeys(("smollm", "refact", "starcoder"), Splitting((r"\p{N}", _GPT2_WORDS))),
-    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe", "falcon3"), _LLAMA3),
+    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "lfm2"), _LLAMA3),
     **dict.fromkeys(("smaug-bpe", "dbrx"), Splitting(_LLAMA3.patterns)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN),
     "qwen35": _QWEN35,

@@ -81,6 +81,7 @@ typedef struct {
   float cubic;
   float gate_cap;
   float up_cap;
+  bool squared_relu;
 } AtomActivation;
 
 typedef struct {
@@ -146,6 +147,14 @@ typedef struct {
   AtomTensor dt_bias;
   float min_log_decay;
 } AtomDeltaGates;
+
+typedef struct {
+  AtomTensor a_log;
+  AtomTensor dt_bias;
+  AtomTensor skip;
+  float min_step;
+  float max_step;
+} AtomScanWeights;
 
 typedef struct {
   AtomTensor base;
@@ -324,6 +333,11 @@ AtomObject* atom_moe(AtomTensor out, AtomTensor x, AtomTensor topk_ids, AtomTens
 AtomObject* atom_causal_conv(AtomTensor x, AtomTensor filters, AtomTensor conv_state, AtomTensor segments);
 AtomObject* atom_delta_rule(AtomTensor out, AtomTensor queries, AtomTensor keys, AtomTensor values,
                             AtomDeltaGates gates, AtomTensor recurrent_state, AtomTensor segments);
+AtomObject* atom_custom_short_conv(AtomTensor x, AtomTensor filters, AtomTensor bias, bool silu, AtomTensor conv_state,
+                                   AtomTensor segments);
+AtomObject* atom_custom_selective_scan(AtomTensor out, AtomTensor x, AtomTensor b, AtomTensor c, AtomTensor time_steps,
+                                       AtomTensor gates, AtomScanWeights weights, AtomTensor state,
+                                       AtomTensor segments);
 AtomObject* atom_hc_pre(AtomTensor out, AtomTensor mixing, AtomTensor residual, AtomTensor logits,
                         AtomHyperConnectionWeights weights);
 AtomObject* atom_hc_post(AtomTensor residual, AtomTensor update, AtomTensor mixing);

@@ -21,6 +21,8 @@ _SCORINGS: dict[Scoring, Callable[[Tensor], Tensor]] = {
 
 def activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     """`Activation`, in float32."""
+    if activation.squared_relu:
+        return up.relu() * up  # which is NaN for minus infinity
     gate = gate.clamp(max=activation.limit)
     up = up.clamp(-activation.limit, activation.limit)
     slope = activation.alpha + activation.cubic * gate * gate

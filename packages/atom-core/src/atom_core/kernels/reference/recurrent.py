@@ -11,31 +11,37 @@ from atom_core.kernels.arguments import DeltaGates
 from atom_core.runtime.state import SegmentColumn
 
 
-class _Segment(NamedTuple):
+class Segment(NamedTuple):
+    """Consecutive tokens of one request."""
+
     tokens: slice
     initial_state: Tensor
     write_slot: int
 
 
-def _nonempty_segments(segments: Tensor, states: Tensor) -> Iterator[_Segment]:
+def nonempty_segments(segments: Tensor, states: Tensor) -> Iterator[Segment]:
+    """The rows of a `StatePlan`'s table, each with its request's part of `states`."""
     for row in segments.tolist():
         first_token = row[SegmentColumn.FIRST_TOKEN]
         num_tokens = row[SegmentColumn.NUM_TOKENS]
         read_slot = row[SegmentColumn.READ_SLOT]
         if num_tokens:
-            yield _Segment(
+            yield Segment(
                 tokens=slice(first_token, first_token + num_tokens),
                 initial_state=states[read_slot] if read_slot >= 0 else torch.zeros_like(states[0]),
                 write_slot=row[SegmentColumn.WRITE_SLOT],
             )
 
 
-def causal_conv(x: Tensor, filters: Tensor, conv_state: Tensor, segments: Tensor) -> None:
-    """`Kernels.causal_conv`."""
-    for segment in _nonempty_segments(segments, conv_state):
+def causal_conv(
+    x: Tensor, filters: Tensor, conv_state: Tensor, segments: Tensor, bias: Tensor | None = None, with_silu: bool = True
+) -> None:
+    """`Kernels.causal_conv`, which may also add a bias [num_heads, head_dim], or leave out the SiLU."""
+    for segment in nonempty_segments(segments, conv_state):
         inputs = torch.cat([segment.initial_state, x[segment.tokens].float()])
         windows = inputs.unfold(0, len(filters), 1)  # [num_tokens, num_heads, head_dim, kernel_size]
-        x[segment.tokens] = silu((windows * filters.movedim(0, -1)).sum(-1))
+        sums = (windows * filters.movedim(0, -1)).sum(-1) + (0 if bias is None else bias)
+        x[segment.tokens] = silu(sums) if with_silu else sums
         if segment.write_slot >= 0:
             conv_state[segment.write_slot] = inputs[len(inputs) - len(segment.initial_state) :]
 
@@ -62,7 +68,7 @@ def delta_rule(
     keys = normalized(keys.float())
     betas = gates.betas.float().flatten(1).sigmoid()
     decays = _decays(gates)
-    for segment in _nonempty_segments(segments, recurrent_state):
+    for segment in nonempty_segments(segments, recurrent_state):
         state = segment.initial_state
         for token in range(segment.tokens.start, segment.tokens.stop):
             state = state * decays[token, ..., None]

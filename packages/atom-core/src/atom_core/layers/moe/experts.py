@@ -9,6 +9,7 @@ from atom_core.checkpoint.experts import ExpertLayout, LazyExpert, claim_experts
 from atom_core.checkpoint.lazy import LazyMatrix, LazyShard
 from atom_core.checkpoint.paging import PagedLayer, PagedModule
 from atom_core.checkpoint.plan import Binder, SelfLoading
+from atom_core.kernels.features import Feature
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable
 from atom_core.layers.context import Context, declare_weight
@@ -30,6 +31,8 @@ class Experts(SelfLoading, PagedModule):
         self.local_experts = context.groups.expert_ep.share(num_experts, "experts")
         self.columns = context.groups.expert_tp.channel_share(layout.intermediate_size, "channels of each expert")
         self.local_fraction = len(self.local_experts) * len(self.columns) / (num_experts * layout.intermediate_size)
+        if not layout.has_gate:
+            context.require(Feature.SQUARED_RELU, "experts with no gate")
         self.gate_up_proj = declare_weight(num_experts, *layout.gate_up_shape)
         self.down_proj = declare_weight(num_experts, *layout.down_shape)
         self.gate_up_proj_bias = declare_weight(num_experts, 2 * layout.intermediate_size) if layout.gpt_oss else None
@@ -49,7 +52,7 @@ class Experts(SelfLoading, PagedModule):
         return {index: self._shards_of(experts[index]) for index in self.local_experts}
 
     def keep(self, experts: Iterable[list[Matrix]], weight_bytes: int, pages: PagedLayer | None) -> None:
-        shards = [Expert(*matrices) for matrices in experts]
+        shards = [Expert(inputs[0], inputs[-1], down) for *inputs, down in experts]
         self.weight_bytes = weight_bytes
         self._pages = pages
         groups = self.context.groups
@@ -68,11 +71,8 @@ class Experts(SelfLoading, PagedModule):
         start = self.columns.start
         stop = self.columns.stop
         hidden = range(self.layout.hidden_size)
-        return [
-            LazyShard(expert.gate.rows(start, stop), hidden),
-            LazyShard(expert.up.rows(start, stop), hidden),
-            LazyShard(expert.down, self.columns),
-        ]
+        inputs = (expert.gate, expert.up) if self.layout.has_gate else (expert.up,)
+        return [*(LazyShard(one.rows(start, stop), hidden) for one in inputs), LazyShard(expert.down, self.columns)]
 
     def _declared_experts(self) -> list[LazyExpert]:
         """With no checkpoint, for random weights."""

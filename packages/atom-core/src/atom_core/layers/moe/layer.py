@@ -58,7 +58,10 @@ class MoE(nn.Module):
         self.activation = activation
         self.gate = Linear(hidden_size, num_experts, bias=gpt_oss_layout, min_bits=16)
         self.e_score_correction_bias = declare_weight(num_experts) if correction_bias else None
-        layout = ExpertLayout(num_experts, expert_size or hidden_size, intermediate_size, gpt_oss_layout, stacks)
+        has_gate = not activation.squared_relu
+        layout = ExpertLayout(
+            num_experts, expert_size or hidden_size, intermediate_size, gpt_oss_layout, stacks, has_gate
+        )
         self.experts = Experts(context, layout, activation)
         self.shared_expert_gate = Linear(hidden_size, 1, min_bits=16) if shared_gate else None
         self.exchange = choose_exchange(

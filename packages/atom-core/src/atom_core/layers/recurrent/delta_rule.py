@@ -8,13 +8,11 @@ from torch import Tensor, nn
 
 from atom_core.checkpoint.claims import Claims, Fetch
 from atom_core.checkpoint.plan import Binder, SelfLoading
-from atom_core.checkpoint.sharding import Materializer, ShardedModule
+from atom_core.checkpoint.sharding import Materializer
 from atom_core.kernels.arguments import DeltaGates
 from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.layers.context import Context, declare_weight
-from atom_core.layers.recurrent.cache import StateCache
-from atom_core.runtime.state import StatePlan
-from atom_core.runtime.step import Step
+from atom_core.layers.recurrent.layer import RecurrentLayer
 
 
 class DeltaInputs(NamedTuple):
@@ -58,35 +56,20 @@ class Convolution(SelfLoading):
         del self.weight
 
 
-class RecurrentLayer(ShardedModule):
+class DeltaRuleLayer(RecurrentLayer[DeltaInputs]):
     """A short convolution, and then the delta rule. The shape of a head's state is [k_head_dim, v_head_dim]."""
 
     def __init__(self, context: Context, conv1d: Convolution, state_shape: tuple[int, int, int]) -> None:
-        super().__init__()
-        self.context = context
+        conv_state_shape = (conv1d.weight.shape[2] - 1, sum(map(len, conv1d.row_ranges)))
+        super().__init__(context, conv_state_shape, state_shape)
         self.conv1d = conv1d
         self.state_shape = state_shape
-        conv_state_shape = (conv1d.weight.shape[2] - 1, sum(map(len, conv1d.row_ranges)))
-        self.cache = StateCache(context, conv_state_shape, state_shape)
 
     def gates(self, inputs: DeltaInputs) -> DeltaGates:
         raise NotImplementedError
 
-    def recur(self, inputs: DeltaInputs, step: Step) -> Tensor:
-        """The delta rule's output [tokens, value heads, v_head_dim]. It overwrites `inputs`."""
-        plan = self.cache.plan(step)
-        if plan.draft_token_indices is not None:
-            self.context.kernels.call(lambda: self._save_drafts(inputs, plan))
-        return self._recur(inputs, plan.segments)
-
-    def commit_accepted(self, segments: Tensor) -> None:
-        """Repeats the recurrence over the accepted part of the last step's drafts, and this time stores the state."""
-        self._recur(self._drafts, segments)
-
-    def _save_drafts(self, inputs: DeltaInputs, plan: StatePlan) -> None:
-        self._drafts = DeltaInputs(*(part[plan.draft_token_indices] for part in inputs))
-
-    def _recur(self, inputs: DeltaInputs, segments: Tensor) -> Tensor:
+    def run_segments(self, inputs: DeltaInputs, segments: Tensor) -> Tensor:
+        """The delta rule's output [tokens, value heads, v_head_dim]."""
         kernels = self.context.kernels
         conv_state, recurrent_state = self.cache.tensors
         sizes = [len(rows) for rows in self.conv1d.row_ranges]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from atom_core.layers.attention.cache import ContextParallelPlan, PagedCache
 from atom_core.layers.attention.cross import CrossAttention, CrossPlan
 from atom_core.layers.buffers import Buffer
-from atom_core.layers.recurrent.delta_rule import RecurrentLayer
+from atom_core.layers.recurrent.layer import RecurrentLayer
 from atom_core.parallel.groups import Group
 from atom_core.runtime.state import StatePlan
 from atom_core.runtime.step import CachePlan

@@ -35,7 +35,13 @@ class EagleDecoder(Decoder):
     """EAGLE3's stack of one layer. `fc` makes a hidden state of the target's tapped ones."""
 
     def __init__(
-        self, config: Config, context: Context, rope: nn.Module, layer: EagleLayer, norm: RMSNorm, tapped_size: int
+        self,
+        config: Config,
+        context: Context,
+        rope: nn.Module | None,
+        layer: EagleLayer,
+        norm: RMSNorm,
+        tapped_size: int,
     ) -> None:
         super().__init__(config, context, rope, lambda _: layer, norm)
         self.fc = Linear(tapped_size, config.integer("hidden_size"), min_bits=8)

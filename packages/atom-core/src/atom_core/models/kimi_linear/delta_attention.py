@@ -13,7 +13,7 @@ from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.linear import Linear, channels, project, shifted
 from atom_core.layers.norm import RMSNorm
-from atom_core.layers.recurrent.delta_rule import Convolution, DeltaInputs, RecurrentLayer
+from atom_core.layers.recurrent.delta_rule import Convolution, DeltaInputs, DeltaRuleLayer
 from atom_core.runtime.step import Step
 
 
@@ -39,7 +39,7 @@ class _Rates(SelfLoading):
         shard_parameter(self, "weight", materializer, self.local_heads)
 
 
-class KimiDeltaAttention(RecurrentLayer):
+class KimiDeltaAttention(DeltaRuleLayer):
     """From and to [tokens, hidden_size]. The decays have a projection of low rank, and so may the output's gate."""
 
     def __init__(self, config: Config, context: Context) -> None:

@@ -12,11 +12,11 @@ from atom_core.layers.attention.mla import LatentAttention
 from atom_core.layers.context import Context
 from atom_core.layers.decoder import Decoder, DecoderLayer
 from atom_core.layers.mlp import GatedMLP, require_silu
+from atom_core.layers.moe.latent import LatentMoE
 from atom_core.layers.moe.layer import MoE
 from atom_core.models.base.family import LANGUAGE_MODEL_RENAMES
 from atom_core.models.kimi_linear.attention_residuals import BlendingDecoder, BlendingLayer
 from atom_core.models.kimi_linear.delta_attention import KimiDeltaAttention
-from atom_core.models.kimi_linear.moe import LatentMoE
 from atom_core.models.llama import Llama
 from atom_core.models.mixtral import Mixtral
 
@@ -97,7 +97,9 @@ class KimiLinear(Llama):
         size = config.integer("moe_intermediate_size")
         shared_size = size * config.integer("n_shared_experts", 0, minimum=0)
         if config.has("routed_expert_hidden_size"):
-            return LatentMoE(config, context, routing, size, shared_size, activation)
+            latent_size = config.integer("routed_expert_hidden_size")
+            has_norm = config.flag("latent_moe_use_norm", False)
+            return LatentMoE(config, context, routing, size, shared_size, activation, latent_size, has_norm)
         return MoE(
             config,
             context,

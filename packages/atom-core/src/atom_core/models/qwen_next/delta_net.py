@@ -12,7 +12,7 @@ from atom_core.kernels.moe import SILU
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.linear import Linear, MergedLinear, channels, project, shifted
 from atom_core.layers.norm import RMSNorm
-from atom_core.layers.recurrent.delta_rule import Convolution, DeltaInputs, RecurrentLayer
+from atom_core.layers.recurrent.delta_rule import Convolution, DeltaInputs, DeltaRuleLayer
 from atom_core.runtime.step import Step
 
 BY_HEAD_KEY = "gguf_delta_net_by_head"
@@ -30,7 +30,7 @@ class _Projections(NamedTuple):
     time_steps: Tensor
 
 
-class DeltaNet(RecurrentLayer):
+class DeltaNet(DeltaRuleLayer):
     """Qwen3-Next's recurrent layer, from and to [tokens, hidden_size]. A group of value heads shares each key head.
 
     If `stored_by_head`, the checkpoint has all that belongs to one key head together. Otherwise all queries come first.

@@ -44,6 +44,8 @@ def plan_experts(
     for stored, part, expert in parts:
         if not (stored.lora_a and stored.lora_b and stored.has_only_factors):
             raise cannot_load(f"its adapter has DoRA or whole weights for the experts {stored.name:.200}", MERGE)
+        if not layout.has_gate and part not in ("up", "down"):  # the shape of a stack would not tell which it is
+            raise cannot_load(f"its adapter changes {stored.name:.200}, which is not one expert's projection", MERGE)
         shape = (stored.lora_b.shape[0], stored.lora_a.shape[1])
         rank = stored.lora_a.shape[0]
         if part and shape == _shapes(layout)[part] and expert < layout.num_experts:

@@ -1,4 +1,4 @@
-"""Kimi-K3's MoE."""
+"""The MoE of Kimi-K3 and Nemotron 3 Super."""
 
 from torch import Tensor
 
@@ -21,9 +21,10 @@ class LatentMoE(MoE):
         intermediate_size: int,
         shared_intermediate_size: int,
         activation: Activation,
+        latent_size: int,
+        has_norm: bool = False,
     ) -> None:
         hidden_size = config.integer("hidden_size")
-        latent_size = config.integer("routed_expert_hidden_size")
         super().__init__(
             config,
             context,
@@ -34,7 +35,6 @@ class LatentMoE(MoE):
             activation=activation,
             expert_size=latent_size,
         )
-        has_norm = config.flag("latent_moe_use_norm", False)
         self.routed_expert_down_proj = Linear(hidden_size, latent_size)
         self.routed_expert_norm = RMSNorm(context, latent_size, config.number("rms_norm_eps")) if has_norm else None
         self.routed_expert_up_proj = Linear(latent_size, hidden_size)
