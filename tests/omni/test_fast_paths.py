@@ -80,6 +80,18 @@ def test_a_matrix_has_one_scale_a_row_only_where_the_error_allows():
         assert row_scales.quantize(weight) is None
 
 
+@pytest.mark.parametrize("num_keys", [0, 3])
+def test_a_prompt_without_tokens_is_attended_to_as_torch_does(num_keys):
+    from atom_omni.attention import attend
+
+    query = torch.randn(2, 5, 2, 8)
+    key = torch.randn(2, num_keys, 2, 8)
+    mask = torch.tensor([[True], [False]]).expand(2, num_keys)
+    heads_first = (one.transpose(1, 2) for one in (query, key, key))
+    expected = nn.functional.scaled_dot_product_attention(*heads_first, mask[:, None, None]).transpose(1, 2)
+    torch.testing.assert_close(attend(query, key, key, mask, None), expected)
+
+
 def test_an_activations_memory_is_used_again_only_after_its_last_view():
     from atom_omni import activations
 

@@ -32,7 +32,10 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale
     for i in range(len(query)):
         seen = slice(None) if mask is None else mask[i].to(torch.bool)
         queries, keys, values = map(dense_rows, (query[i], key[i, seen], value[i, seen]))
-        kernels.full_attention(out[i], queries, keys, values, scale or query.shape[-1] ** -0.5)
+        if len(keys):
+            kernels.full_attention(out[i], queries, keys, values, scale or query.shape[-1] ** -0.5)
+        else:  # an empty prompt, for which torch gives the same
+            out[i] = 0
     return out
 
 
