@@ -29,11 +29,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 serve: serve-$(HOST)
 
-serve-sglang serve-sglang-oldest: serve-%: env-%
-	.venvs/$*/bin/sglang serve --model-path $(MODEL) --host 127.0.0.1 --port 8000 $(ARGS)
-
-serve-vllm: env-vllm
-	$(MAIN)/vllm serve $(MODEL) --host 127.0.0.1 $(ARGS)
+serve-vllm serve-sglang serve-sglang-oldest: serve-%: env-%
+	.venvs/$*/bin/atom serve $(MODEL) $(ARGS)
 
 # The default model is not a diffusion pipeline.
 ifeq ($(origin MODEL),file)
@@ -41,7 +38,7 @@ serve-omni:
 	$(error Give a diffusion pipeline, as MODEL=FOLDER or MODEL=HUB_NAME)
 else
 serve-omni: env-omni
-	$(OMNI)/vllm serve $(MODEL) --omni --host 127.0.0.1 $(ARGS)
+	$(OMNI)/atom serve $(MODEL) $(ARGS)
 endif
 
 # A new tests/core/test_NAME_kernels.py joins these by its name.

@@ -18,6 +18,7 @@ from atom_core.runtime.lora import LoraRun, one_row_each
 from atom_vllm import compat
 from atom_vllm.scheduler import notes_of
 from atom_vllm.translation import grammars, outputs
+from atom_vllm.translation.lazy_zeros import LazyZeros
 from atom_vllm.translation.lora import LoraManager, RequestLoras
 from atom_vllm.translation.pooling import PoolingRequests
 from atom_vllm.translation.processors import Processors
@@ -51,7 +52,8 @@ class AtomRunner:
         """Binds them, and starts the loop."""
         model = self.model
         layout = self._config.cache_config.get_resolved_kv_cache_layout()
-        self.kv_caches = allocate_kv_cache(kv_cache_config, model.core.context.device, layout)
+        with LazyZeros():
+            self.kv_caches = allocate_kv_cache(kv_cache_config, model.core.context.device, layout)
         self._num_pages = kv_cache_config.num_blocks
         for name, cache in self.kv_caches.items():
             model.caches[name].bind_kv_cache(cache)

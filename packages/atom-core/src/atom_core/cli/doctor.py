@@ -51,7 +51,7 @@ def examine() -> dict[str, Any]:
         problems.append((f"{str(error).rstrip('.')}.", "Correct or unset that ATOM_ variable."))
     hosts = [_host(name, problems) for name in _HOSTS]
     memory = machine.usable_memory()
-    problems += [*_variables(), *_aiter()]
+    problems += [*_variables(), *_caches(), *_aiter()]
     return {
         "atom": metadata.version("atom-core"),
         "torch": str(torch.__version__),
@@ -137,6 +137,18 @@ def _variables() -> Iterator[Problem]:
             yield f"{name}={value} makes the host skip ATOM.", "Unset it."
         elif name.startswith("ATOM_DISABLE_") and value.lower() in ("1", "true", "yes", "on"):
             yield f"{name} is set.", "Unset it to serve with ATOM."
+
+
+def _caches() -> Iterator[Problem]:
+    """Hosts write under the home whatever XDG_CACHE_HOME says."""
+    for folder, variable in ((Path.home(), "HOME"), (machine.cache_folder(), "XDG_CACHE_HOME")):
+        nearest = next(one for one in (folder, *folder.absolute().parents) if os.path.exists(one))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            yield (
+                f"{folder} cannot be written, and a server keeps caches there.",
+                f"Set {variable} to a folder that can.",
+            )
+            return
 
 
 def _aiter() -> Iterator[Problem]:

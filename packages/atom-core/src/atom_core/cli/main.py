@@ -36,7 +36,7 @@ def _show(report: Any, as_json: bool, describe: Callable[[Any], str]) -> None:
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="atom-core", message="atom %(version)s")
 def atom() -> None:
-    """Look at this machine and at checkpoints, and try models without a host.
+    """Serve a model, try it without a host, and look at checkpoints and at this machine.
 
     MODEL is a folder, a GGUF file or a hub name. ORG/REPO:Q4_K_M picks one GGUF model of several.
     """
@@ -66,9 +66,22 @@ def models(as_json: bool) -> None:
 @_json
 def inspect(model: str, as_json: bool) -> None:
     """Say whether MODEL loads and what it needs, from its headers."""
-    from atom_core.cli import inspect
+    from atom_core.cli import inspect, serve
 
-    _show(inspect.examine(model), as_json, inspect.describe)
+    report = inspect.examine(model)
+    _show(report | {"command": serve.host_command(model, report)}, as_json, inspect.describe)
+
+
+@atom.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+@click.argument("model")
+@click.argument("flags", nargs=-1, type=click.UNPROCESSED)
+def serve(model: str, flags: tuple[str, ...]) -> None:
+    """Start the installed host on MODEL, with defaults that suit it. FLAGS go to the host, and win."""
+    from atom_core.cli import serve
+
+    if model.startswith("-"):
+        raise click.UsageError("Give MODEL first, and the host's flags after it.")
+    serve.run(model, flags)
 
 
 @atom.command()

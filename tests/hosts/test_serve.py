@@ -1,0 +1,89 @@
+"""`atom serve`, with the host that is installed."""
+
+import json
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import openai
+import pytest
+
+from atom_core import machine
+from atom_core.hosting.command import Command
+from tests.support import servers
+from tests.support.cli import run
+from tests.support.hosts import per_host
+from tests.support.models import letters
+
+CACHE_BYTES = 2 << 30
+
+
+def options_of(folder):
+    words = shlex.split(run("inspect", folder, "--json")["command"])
+    return dict(zip(words, [*words[1:], None], strict=True))
+
+
+def edit(file, **values):
+    file.write_text(json.dumps(json.loads(file.read_text()) | values))
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return Path(shutil.copytree(tiny("llama"), tmp_path / "small-model"))
+
+
+def test_the_users_flags_replace_the_defaults_and_keys_are_not_printed():
+    command = Command(["host"], {"--served-name": ["a", "b"], "--port": [1], "--switch": []})
+    given = ["--served_name=c", "--api-key", "secret", "other", "--hf-token=secret", "--max-tokens", "5"]
+    assert command.words(given) == ["host", "--port", "1", "--switch", *given]
+    assert command.line(given).endswith("--api-key HIDDEN HIDDEN --hf-token=HIDDEN --max-tokens 5")
+
+
+def test_a_context_is_shortened_only_if_it_does_not_fit(folder):
+    flag = per_host(vllm="--max-model-len", sglang="--context-length")
+    options = options_of(folder)
+    assert flag not in options
+    assert (options["--host"], options["--served-model-name"]) == ("127.0.0.1", "small-model")
+    edit(folder / "config.json", max_position_embeddings=1 << 40)
+    per_token = run("inspect", folder, "--json")["per_rank"][0]["cache_bytes_per_token"]
+    assert 0 < int(options_of(folder)[flag]) * per_token < machine.usable_memory().total
+
+
+@pytest.mark.parametrize(
+    ("template", "parser"),
+    [("<tool_call><function=f><parameter=p>", "qwen3_coder"), ("<tool_call> enable_thinking", "hermes"), ("", None)],
+)
+def test_the_parser_follows_the_template(folder, template, parser):
+    (folder / "chat_template.jinja").write_text(template)
+    options = options_of(folder)
+    assert options.get("--tool-call-parser") == per_host(vllm=parser, sglang=parser and "auto")
+    assert options.get("--reasoning-parser") == per_host(vllm=None, sglang=parser and "auto")
+
+
+@pytest.mark.slow
+def test_it_becomes_a_host_with_a_lazy_cache_whose_requests_outlast_sigterm(tiny, tmp_path):
+    model = letters.with_tokenizer(tiny("llama"), tmp_path)
+    (model / "chat_template.jinja").write_text("{# <tool_call> #}{{ messages[0]['content'] }}")
+    port = servers.free_port()
+    log = tmp_path / "log"
+    per_token = run("inspect", model, "--json")["per_rank"][0]["cache_bytes_per_token"]
+    cache = per_host(
+        vllm=["--kv-cache-memory-bytes", CACHE_BYTES], sglang=["--max-total-tokens", CACHE_BYTES // per_token]
+    )
+    command = [Path(sys.executable).with_name("atom"), "serve", model, "--port", port, *cache]
+    with servers.process(command, log) as started:
+        ready = per_host(vllm="Application startup complete", sglang="ready to roll")
+        servers.wait_until(lambda: ready in log.read_text() or started.poll() is not None, 500)
+        assert started.poll() is None, log.read_text()
+        assert not servers.beyond_loopback(servers.members(started))
+        held = [member.memory_full_info().uss for member in servers.members(started)]
+        assert max(held) < CACHE_BYTES
+        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+        assert client.models.list().data[0].id == model.name
+        options = {"stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
+        stream = client.completions.create(model=model.name, prompt="abc", max_tokens=200, stream=True, **options)
+        next(stream)
+        started.terminate()
+        assert list(stream)[-1].usage.completion_tokens == 200
+        assert started.wait(120) == 0
