@@ -166,8 +166,10 @@ def test_doctor_finds_problems(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     for name, value in (("VLLM_TARGET_DEVICE", "cpu"), ("ATOM_THREAD", "2"), ("ATOM_QUANTIZE", "int3")):
         monkeypatch.setenv(name, value)
+    monkeypatch.setenv("HOME", str(folder / "METADATA"))
     printed = run("doctor", status=1)
     for part in (
+        "METADATA cannot be written",
         "but 0.29.0 is installed",
         "is an unrelated library",
         "other-cpu also offers",
