@@ -45,7 +45,7 @@ def test_a_context_is_shortened_only_if_it_does_not_fit(folder):
     options = options_of(folder)
     assert flag not in options
     assert (options["--host"], options["--served-model-name"]) == ("127.0.0.1", "small-model")
-    edit(folder / "config.json", max_position_embeddings=1 << 40)
+    edit(folder / "config.json", max_position_embeddings=2**31 - 1)
     per_token = run("inspect", folder, "--json")["per_rank"][0]["cache_bytes_per_token"]
     assert 0 < int(options_of(folder)[flag]) * per_token < machine.usable_memory().total
 
