@@ -26,7 +26,7 @@ assert not [name for name in sys.modules if name.startswith(("torch", "vllm", "s
 
 import importlib, pkgutil, torch
 gpu_kernels = ["atom_core.kernels." + name for name in ("triton", "aiter", "nvidia", "checked")]
-on_demand = ("atom_core.cli", "atom_core.verification", *gpu_kernels)
+on_demand = ("atom_core.cli", "atom_core.verification", "atom_core.hosting.config_classes", *gpu_kernels)
 
 def import_under(package, but):
     for module in pkgutil.iter_modules(package.__path__, package.__name__ + "."):

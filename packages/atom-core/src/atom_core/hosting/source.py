@@ -25,7 +25,7 @@ from atom_core.checkpoint.sentence_transformers.text_settings import (
 )
 from atom_core.checkpoint.transformers_classes import find_row
 from atom_core.errors import CheckpointError, UnsupportedError, cannot_load
-from atom_core.hosting import config_classes, overrides
+from atom_core.hosting import overrides
 from atom_core.kernels import features
 from atom_core.layers.pooling import DenseModules
 from atom_core.models.base.language_model import LanguageModel
@@ -66,6 +66,8 @@ class Source:
         is moved out of the host's sight: it would look for GPU kernels, and refuse float32 activations.
         If the user gave overrides, `read_plain` reads without them.
         """
+        from atom_core.hosting import config_classes  # which imports transformers
+
         stored = self.stored_config()
         _allow_saved_layer_kinds()
         _allow_remote_encoder(stored)
