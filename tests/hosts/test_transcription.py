@@ -125,10 +125,8 @@ def test_timestamps(server):
     starts, ends, texts = zip(*speech.segments(server.model, samples), strict=True)
     found = server.timed(samples, language="en")["segments"]
     assert tuple(segment["text"].strip() for segment in found) == texts
-    # SGLang counts from the first timestamp of large-v3's vocabulary, which is one token further on.
-    early = per_host(vllm=0, sglang=0.02)
-    assert [segment["end"] + early for segment in found] == pytest.approx(ends, abs=1e-3)
-    assert [segment["start"] + early for segment in found[1:]] == pytest.approx(starts[1:], abs=1e-3)
+    assert [segment["end"] for segment in found] == pytest.approx(ends, abs=1e-3)
+    assert [segment["start"] for segment in found[1:]] == pytest.approx(starts[1:], abs=1e-3)
 
 
 @needs_espeak

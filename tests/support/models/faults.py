@@ -59,9 +59,9 @@ FAULTS = {
         lambda f: edit_config(f, architectures=["InternLM2ForCausalLM"]),
         "does not support the architecture InternLM2ForCausalLM",
     ),
-    "encoder": (
-        lambda f: edit_config(f, architectures=["DistilBertModel"], model_type="distilbert"),
-        "does not support the architecture DistilBertModel",
+    "encoder and decoder": (
+        lambda f: edit_config(f, architectures=["T5ForConditionalGeneration"], model_type="t5"),
+        "does not support the architecture T5ForConditionalGeneration",
     ),
     "PEFT adapter": (_as_peft_adapter, "holds a PEFT adapter, which ATOM would not apply. Merge it"),
     "weight format": (

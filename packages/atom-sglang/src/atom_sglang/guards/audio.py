@@ -58,3 +58,12 @@ def check_features(
     if window and mm_inputs and (cause := window.refusal(mm_inputs.mm_items[0].feature)):
         raise RequestError(cause)
     return original(manager, obj, input_text, input_ids, input_embeds, mm_inputs, *args, **kwargs)
+
+
+def parse_segments(parse: Any, output_ids: list[int], tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """SGLang counts time from the first timestamp of large-v3's vocabulary, which other models have at another id."""
+    from sglang.srt.entrypoints.openai.transcription_adapters.whisper import WhisperAdapter
+
+    first = tokenizer.convert_tokens_to_ids("<|notimestamps|>") + 1
+    shift = WhisperAdapter.TIMESTAMP_BASE_TOKEN_ID - first
+    return parse([token + shift if token >= first else token for token in output_ids], tokenizer, *args, **kwargs)
