@@ -520,11 +520,13 @@ SLOW_IN_HOSTS = [
     for name in (
         "gemma3",
         "gemma4",
+        "gemma4-moe",
         "gemma4-unified",
         "llama4",
         "llama4-text-only",
         "minimax-m3",
         "minimax-m3-text-only",
+        "mistral3-of-ministral3",
         "glm4-moe-lite",
         "gemma2",
         "olmo3",

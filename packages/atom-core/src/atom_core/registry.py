@@ -85,6 +85,8 @@ class Architecture:
     capabilities: Capability = Capability.NONE
     alias: str | None = None
     """The name that hosts know it by, if that is another."""
+    text_alias: str | None = None
+    """The name that hosts know a checkpoint by whose config has no vision encoder."""
     head_name: str | None = None
     """The name that hosts know its draft head by."""
     host_keys: HostKeys = _USUAL_KEYS
@@ -187,7 +189,13 @@ _BUILT_IN = (
         host_keys=HostKeys(image_grid="num_patches"),
     ),
     _row("Gemma4ForCausalLM", "gemma4.model:Gemma4", _MOE, gguf=_gguf("gemma4", "gemma4.gguf:GGUF")),
-    _row("Gemma4ForConditionalGeneration", "gemma4.model:Gemma4WithVision", _MOE | _IMAGES, host_keys=_GEMMA4_KEYS),
+    _row(
+        "Gemma4ForConditionalGeneration",
+        "gemma4.model:Gemma4WithVision",
+        _MOE | _IMAGES,
+        text_alias="Gemma4ForCausalLM",
+        host_keys=_GEMMA4_KEYS,
+    ),
     _row("Gemma4UnifiedForCausalLM", "gemma4.model:Gemma4Unified", alias="Gemma4ForCausalLM"),
     _row("Gemma4UnifiedForConditionalGeneration", "gemma4.model:Gemma4UnifiedTextOnly", alias="Gemma4ForCausalLM"),
     _row("Idefics3ForConditionalGeneration", "smolvlm.model:SmolVLM", _IMAGES, host_keys=_TILE_KEYS),

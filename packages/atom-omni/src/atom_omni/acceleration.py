@@ -1,6 +1,7 @@
 """Puts a loaded pipeline on the core's kernels, and quantizes it if the user asks for that."""
 
 import collections
+import re
 from typing import Any
 
 import torch
@@ -18,6 +19,11 @@ _CPU = torch.device("cpu")
 # These take images in either layout.
 _ANY_LAYOUT = ("UNet2DModel", "UNet2DConditionModel", "AutoencoderKL", "AutoencoderKLFlux2")
 _NEVER_QUANTIZED = ("gate", "lm_head")  # a router, and what is seldom run
+# By the file of a network's class, the layers whose weights omni reads without calling them.
+_READ_DIRECTLY = {
+    "minimax_h3.encoder": r"\.(qkv|gate_up)_proj$",
+    "longcat_video.longcat_video_avatar_transformer": r"adaLN_modulation|t_embedder|final_layer",
+}
 
 
 def accelerate(components: Components, dtype: torch.dtype, *, is_offloaded: bool = False, num_ranks: int = 1) -> int:
@@ -32,7 +38,7 @@ def accelerate(components: Components, dtype: torch.dtype, *, is_offloaded: bool
         fused.adopt(root)
         functions.adopt(root)
     for network in (*components.denoisers.values(), *components.vaes.values()):
-        if any(cls.__name__ in _ANY_LAYOUT for cls in type(network).__mro__):
+        if _is_diffusers_2d(network):
             convolution.keep_channels_last(network)
     for one in components.vaes.values():
         vae.decode_in_tiles_when_large(one)
@@ -48,6 +54,21 @@ def accelerate(components: Components, dtype: torch.dtype, *, is_offloaded: bool
     return len(layers) + len(convolutions)
 
 
+def _is_diffusers_2d(network: nn.Module) -> bool:
+    return any(cls.__name__ in _ANY_LAYOUT for cls in type(network).__mro__)
+
+
+def _read_directly(modules: dict[str, nn.Module]) -> set[nn.Module]:
+    return {
+        layer
+        for file, pattern in _READ_DIRECTLY.items()
+        for owner in modules.values()
+        if type(owner).__module__.endswith(file)
+        for path, layer in owner.named_modules()
+        if re.search(pattern, path)
+    }
+
+
 def _quantize(components: Components, upsamplers: list[Any], dtype: torch.dtype) -> None:
     """A tensor at a time. Only a denoiser's linear layers go below 8 bits."""
     kernels = kernels_on(_CPU, dtype)
@@ -56,16 +77,19 @@ def _quantize(components: Components, upsamplers: list[Any], dtype: torch.dtype)
     users = collections.Counter(weight.data_ptr() for one in modules.values() for weight in one.parameters(False))
     denoising = {module for network in components.denoisers.values() for module in network.modules()}
     encoding = {module for network in components.text_encoders.values() for module in network.modules()}
-    decoding = {module for network in components.vaes.values() for module in network.modules()}
-    folded = {block.conv for block in upsamplers}
+    # Omni may rebuild the layers of a video's VAE from their weights.
+    decoding = {
+        module for network in filter(_is_diffusers_2d, components.vaes.values()) for module in network.modules()
+    }
+    kept = {block.conv for block in upsamplers} | _read_directly(modules)
 
     def is_wanted(path: str, layer: Any) -> bool:
         if convolution.is_adoptable(layer):
-            return convolution.is_wide(layer) and layer not in folded and (layer in denoising or layer in decoding)
+            return convolution.is_wide(layer) and (layer in denoising or layer in decoding)
         is_eligible = linear.is_linear(layer) and path.rpartition(".")[2] not in _NEVER_QUANTIZED
         return is_eligible and (layer in denoising or layer in encoding)
 
-    chosen: list[Any] = [module for path, module in modules.items() if is_wanted(path, module)]
+    chosen: list[Any] = [module for path, module in modules.items() if module not in kept and is_wanted(path, module)]
     chosen = [one for one in chosen if not hasattr(one, "atom_matrices") and users[one.weight.data_ptr()] == 1]
 
     def quantized(rows: Tensor, min_bits: int, by_rows: bool) -> Matrix:

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
+from atom_core.hosting import parsers
 from atom_core.hosting.command import Command, Service
 from atom_core.hosting.loopback import ADDRESS
-from atom_sglang.names import GRANITE_CALL, GRANITE_PARSER
 
 _PORT = 8000  # vLLM's, so that clients need not know the host
 
 
 def command(service: Service) -> Command:
-    """SGLang chooses most parsers by itself, and by default lets requests finish on SIGTERM."""
+    """SGLang chooses most parsers by itself, and by default lets requests finish when it is told to stop."""
     options: dict[str, Sequence[object]] = {
         "--host": [ADDRESS],
         "--port": [_PORT],
@@ -18,8 +18,8 @@ def command(service: Service) -> Command:
     }
     if service.context_length:
         options["--context-length"] = [service.context_length]
-    if service.model_type.startswith("granite") and GRANITE_CALL in service.chat_template:
-        options["--tool-call-parser"] = [GRANITE_PARSER]
+    if parsers.tool_parser(service) == parsers.LISTED_CALLS:
+        options["--tool-call-parser"] = [parsers.LISTED_CALLS]
     elif service.chat_template:
         options |= {"--tool-call-parser": ["auto"], "--reasoning-parser": ["auto"]}
     return Command(["sglang", "serve", "--model-path", service.model], options, {"DO_NOT_TRACK": "1"})

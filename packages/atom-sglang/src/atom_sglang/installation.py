@@ -22,7 +22,7 @@ def install(on_gpu: bool = False) -> None:
 
     from atom_sglang import patches
     from atom_sglang.guards import arguments
-    from atom_sglang.translation import checkpoint, granite_calls, speculation
+    from atom_sglang.translation import checkpoint, listed_calls, speculation
     from atom_sglang.translation.attention import AtomBackend
 
     offer_models()
@@ -31,7 +31,7 @@ def install(on_gpu: bool = False) -> None:
     add_attention_backend_choices([NAME])
     register_attention_backend(NAME)(AtomBackend)
     register_sampler_backend(NAME, Sampler)  # under this name it never draws: the core does
-    granite_calls.register()
+    listed_calls.register()
     speculation.register(_draft_worker)
     arguments.register_hooks(on_gpu)
 

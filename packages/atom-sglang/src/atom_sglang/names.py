@@ -6,9 +6,6 @@ NAME = "atom"
 """Of the platform, the attention back end and the sampler."""
 SERVING = "_ATOM_SGLANG_ON_GPU"
 """The variable by which the front process tells the others that ATOM serves on a GPU."""
-GRANITE_PARSER = "granite"
-GRANITE_CALL = "<|tool_call|>"
-"""What starts the tool calls of Granite 3."""
 
 
 def host_name(row: Architecture) -> str:

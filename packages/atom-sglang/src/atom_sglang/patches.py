@@ -111,8 +111,8 @@ def _requests() -> Iterator[Patch]:
     yield Patch(f"{_FRONT}.generate_request", admission.generate, "checks each request")
     yield Patch(f"{_FRONT}._validate_one_request", admission.check_prompt, "checks each prompt")
     yield Patch(f"{_FRONT}._create_tokenized_object", audio.check_features, "checks a recording's features")
-    whisper = "sglang.srt.entrypoints.openai.transcription_adapters.whisper:WhisperAdapter"
-    yield Patch(f"{whisper}._parse_segments", audio.parse_segments, "reads each model's own timestamps")
+    adapter = "sglang.srt.entrypoints.openai.transcription_adapters.whisper:WhisperAdapter"
+    yield Patch(f"{adapter}._parse_segments", audio.parse_segments, "reads each model's own timestamps")
     for target, feature in admission.refused_fields():
         yield Patch(target, None, f"refuses {feature.description}", install=_require)
 

@@ -29,7 +29,8 @@ def families_named_in(package):
     """But for SGLang's own names for a route, an option or a function, which the plugin treats alike for any model."""
     words = "".join(path.read_text().lower() for path in package.rglob("*.py"))
     of_models = ("is_deepseek_v4_arch", "deepseek_v4_fp4_indexer", "_is_qwen3_reranker_template", "is_embedding_gemma")
-    for name in (*of_models, "ollama", "philox"):
+    of_kinds = ("mamba2", "transcription_adapters.whisper", "whisperadapter")  # all recurrent state, and all speech
+    for name in (*of_models, *of_kinds, "ollama", "philox"):
         words = words.replace(name, "")
     rows = (row for row in registry.architectures().values() if registry.Capability.GENERAL not in row.capabilities)
     modules = (row.target.partition(":")[0] for row in rows)

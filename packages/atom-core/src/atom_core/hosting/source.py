@@ -84,7 +84,8 @@ class Source:
         # A host reads the same file again for the draft head, under that one's name.
         if registry.head_names().isdisjoint(Config(values).architectures):
             row = _judge(Config(values))
-            hf_config.architectures = [row.alias or row.name]
+            text_alias = None if values.get("vision_config") else row.text_alias
+            hf_config.architectures = [text_alias or row.alias or row.name]
         for config in (hf_config.get_text_config(), hf_config):
             for key in FORMAT_KEYS:
                 (config if isinstance(config, dict) else vars(config)).pop(key, None)

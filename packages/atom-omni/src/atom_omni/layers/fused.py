@@ -76,8 +76,11 @@ def _flux2_input(norm: nn.LayerNorm, x: Tensor, modulation: Modulation) -> Tenso
 
 
 def _flux2_sum(x: Tensor, update: Tensor, modulation: Modulation) -> Tensor:
-    total = torch.addcmul(x, modulation[2], update, out=activations.new_empty(x, x.shape))
-    return total.clamp_(-_LARGEST_HALF, _LARGEST_HALF) if x.dtype == torch.float16 else total
+    return torch.addcmul(x, modulation[2], update, out=activations.new_empty(x, x.shape))
+
+
+def _within_half(x: Tensor) -> Tensor:
+    return x.clamp_(-_LARGEST_HALF, _LARGEST_HALF) if x.dtype == torch.float16 else x
 
 
 def _flux2_single_block(
@@ -94,7 +97,7 @@ def _flux2_single_block(
         return type(block).forward(block, *arguments, **options)
     normed = _flux2_input(block.norm, hidden_states, temb_mod_params)
     update = block.attn(hidden_states=normed, image_rotary_emb=image_rotary_emb, **joint_attention_kwargs or {})
-    return _flux2_sum(hidden_states, update, temb_mod_params)
+    return _within_half(_flux2_sum(hidden_states, update, temb_mod_params))
 
 
 def _flux2_double_block(
@@ -117,7 +120,7 @@ def _flux2_double_block(
         **joint_attention_kwargs or {},
     )
     return (
-        finish(encoder_hidden_states, text, block.norm2_context, block.ff_context, temb_mod_params_txt),
+        _within_half(finish(encoder_hidden_states, text, block.norm2_context, block.ff_context, temb_mod_params_txt)),
         finish(hidden_states, image, block.norm2, block.ff, temb_mod_params_img),
     )
 

@@ -12,6 +12,7 @@ from diffusers.models.modeling_utils import no_init_weights
 from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm_omni.diffusion.lora.manager import LoRABackend
 from vllm_omni.diffusion.offloader.config import OffloadStrategy, resolve_offload
 
 from atom_core.checkpoint.json_files import read_json
@@ -37,14 +38,16 @@ def take_declared_format(od_config: Any) -> None:
 
 def load_weights(load: Callable[..., None], loader: Any, model: Any, *args: Any, **kwargs: Any) -> None:
     """Wraps the filling of one of omni's own pipelines."""
-    loader.atom_binding = Binding(model, loader.od_config.dtype, binds=not is_offloaded(loader.od_config))
+    od_config = loader.od_config
+    merges_lora = od_config.lora_path and od_config.lora_backend in (LoRABackend.DISTILL, "distill")
+    loader.atom_binding = Binding(model, od_config.dtype, binds=not (is_offloaded(od_config) or merges_lora))
     loader.atom_folders = set()
     with loader.atom_binding:
         load(loader, model, *args, **kwargs)
     loader.atom_binding.finish()
     vars(model)["atom_placements"] = loader.atom_binding.placements
     loader.atom_binding = None
-    _refuse_dropped_scales(loader.od_config, loader.atom_folders)
+    _refuse_dropped_scales(od_config, loader.atom_folders)
 
 
 def read_source(read: Callable[..., Weights], loader: Any, source: Any, *args: Any, **kwargs: Any) -> Weights:

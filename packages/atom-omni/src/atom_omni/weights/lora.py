@@ -86,7 +86,7 @@ def _read(file: Path, components: Components, dtype: torch.dtype) -> Updates:
         up = halves["B"].flatten(1)
         scale = alpha_of[module] / len(down) if module in alpha_of else _declared_scale(module, len(down), metadata)
         placements = placements_of(module)
-        if not placements:
+        if not placements or not all(getattr(one.layer, "atom_takes_lora", True) for one in placements):
             raise _refusal(file, f"it changes {module}, which this pipeline lacks or ATOM does not compute")
         for layer, first_output, shape, rows, columns in placements:
             if (len(up), down.shape[1]) != shape or up.shape[1] != len(down):

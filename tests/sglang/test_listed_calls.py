@@ -13,9 +13,9 @@ def new_parser():
     from sglang.srt.entrypoints.openai.protocol import Tool
     from sglang.srt.function_call.function_call_parser import FunctionCallParser
 
-    from atom_sglang.translation import granite_calls
+    from atom_sglang.translation import listed_calls
 
-    granite_calls.register()
+    listed_calls.register()
     return FunctionCallParser([Tool(type="function", function={"name": "weather", "parameters": {}})], "granite")
 
 

@@ -1,4 +1,4 @@
-"""The tool calls of Granite 3, for which SGLang has no parser: a marker, and then a list in JSON."""
+"""Tool calls that are a marker and then a list in JSON, for which SGLang has no parser."""
 
 import json
 from typing import Any
@@ -7,22 +7,19 @@ from sglang.srt.function_call.base_format_detector import BaseFormatDetector
 from sglang.srt.function_call.core_types import StreamingParseResult, StructureInfo
 from sglang.srt.function_call.function_call_parser import FunctionCallParser
 
-from atom_sglang.names import GRANITE_CALL, GRANITE_PARSER
-
-# The template asks for the first, and the models also write the second.
-_MARKERS = (GRANITE_CALL, "<tool_call>")
+from atom_core.hosting.parsers import LIST_MARKERS, LISTED_CALLS
 
 
-class GraniteDetector(BaseFormatDetector):
+class ListDetector(BaseFormatDetector):
     """A stream gets the calls whole, once their list has ended."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.bot_token = GRANITE_CALL
+        self.bot_token = LIST_MARKERS[0]
         self._held = ""
 
     def has_tool_call(self, text: str) -> bool:
-        return any(marker in text for marker in _MARKERS)
+        return any(marker in text for marker in LIST_MARKERS)
 
     def detect_and_parse(self, text: str, tools: Any) -> Any:
         before, calls, after = self._split(text, tools)
@@ -42,9 +39,9 @@ class GraniteDetector(BaseFormatDetector):
 
     def _split(self, text: str, tools: Any) -> tuple[str, list[Any], str]:
         """The plain text, the calls of any whole list, and what may yet become one."""
-        found = [(text.index(marker), marker) for marker in _MARKERS if marker in text]
+        found = [(text.index(marker), marker) for marker in LIST_MARKERS if marker in text]
         if not found:
-            plain = len(text) - max(self._ends_with_partial_token(text, marker) for marker in _MARKERS)
+            plain = len(text) - max(self._ends_with_partial_token(text, marker) for marker in LIST_MARKERS)
             return text[:plain], [], text[plain:]
         start, marker = min(found)
         rest = text[start + len(marker) :].lstrip()
@@ -61,10 +58,10 @@ class GraniteDetector(BaseFormatDetector):
 
     def structure_info(self) -> Any:
         return lambda name: StructureInfo(
-            begin=f'{GRANITE_CALL}[{{"name": {json.dumps(name)}, "arguments": ', end="}]", trigger=GRANITE_CALL
+            begin=f'{self.bot_token}[{{"name": {json.dumps(name)}, "arguments": ', end="}]", trigger=self.bot_token
         )
 
 
 def register() -> None:
     """Before SGLang reads its flags, whose choices come from this table."""
-    FunctionCallParser.ToolCallParserEnum.setdefault(GRANITE_PARSER, GraniteDetector)
+    FunctionCallParser.ToolCallParserEnum.setdefault(LISTED_CALLS, ListDetector)
