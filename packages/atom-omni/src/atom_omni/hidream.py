@@ -23,7 +23,7 @@ class AtomMoE(nn.Module):
         self._fused = moe.FusedExperts(groups, len(original.experts), self.gate.top_k, routing, self.gate.weight.device)
         self.experts: Any = nn.ModuleDict({str(i): original.experts[i] for i in self._fused.local_experts})
         for layer in self.experts.modules():
-            layer.atom_takes_lora = False  # the fused kernel reads only their weights
+            vars(layer)["atom_takes_lora"] = False  # the fused kernel reads only their weights
         self.register_forward_pre_hook(moe.pre_forward, with_kwargs=True)
 
     def forward(self, hidden_states: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ def run(model: str, users_words: Sequence[str]) -> NoReturn:
 def host_command(model: str, report: dict[str, Any]) -> str | None:
     """What `run` would start, given the report of `inspect`."""
     command = _command_for(replace(_describe(model), context_length=_shortened_context(report)))
-    return command and command.line()
+    return command.line() if command else None
 
 
 def _shortened_context(report: dict[str, Any]) -> int | None:

@@ -1,5 +1,6 @@
 """Tool calls that are a marker and then a list in JSON, for which SGLang has no parser."""
 
+import itertools
 import json
 from typing import Any
 
@@ -17,6 +18,7 @@ class ListDetector(BaseFormatDetector):
         super().__init__()
         self.bot_token = LIST_MARKERS[0]
         self._held = ""
+        self._indices = itertools.count()
 
     def has_tool_call(self, text: str) -> bool:
         return any(marker in text for marker in LIST_MARKERS)
@@ -28,7 +30,7 @@ class ListDetector(BaseFormatDetector):
     def parse_streaming_increment(self, new_text: str, tools: Any) -> Any:
         before, calls, self._held = self._split(self._held + new_text, tools)
         for call in calls:
-            call.tool_index = self.current_tool_id = self.current_tool_id + 1
+            call.tool_index = next(self._indices)
         return StreamingParseResult(normal_text=before, calls=calls)
 
     def finish(self, tools: Any) -> Any:
