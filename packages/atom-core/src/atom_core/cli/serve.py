@@ -24,7 +24,16 @@ from atom_core.hosting.command import Command, Service, flags_in
 _PLUGINS = ("atom-vllm", "atom-sglang")
 _PIPELINE_PLUGIN = "atom-omni"
 # With these the host reads other files than the name alone means, or takes options that a default here would override.
-_UNFORESEEABLE = {"--config", "--revision", "--download-dir", "--hf-token", "--hf-overrides", "--chat-template"}
+_UNFORESEEABLE = {
+    "--config",
+    "--revision",
+    "--download-dir",
+    "--hf-token",
+    "--hf-overrides",
+    "--chat-template",
+    "--tokenizer",
+    "--tokenizer-path",
+}
 _TEMPLATE = "chat_template.jinja"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 
@@ -49,8 +58,12 @@ def run(model: str, users_words: Sequence[str]) -> NoReturn:
 
 
 def host_command(model: str, report: dict[str, Any]) -> str | None:
-    """What `run` would start, given the report of `inspect`."""
-    command = _command_for(replace(_describe(model), context_length=_shortened_context(report)))
+    """What `run` would start, given the report of `inspect`. None without a host, or if it needs another tokenizer."""
+    try:
+        service = _describe(model)
+    except CheckpointError:
+        return None
+    command = _command_for(replace(service, context_length=_shortened_context(report)))
     return command.line() if command else None
 
 
