@@ -146,7 +146,8 @@ def test_mistakes_get_one_message(tiny, tmp_path, monkeypatch):
     assert "Error: Cannot use the tokenizer" in run("generate", tiny("llama"), "Hello", status=1)
     assert "at least one token" in run("generate", reference.REAL_MODEL, "", "--raw", status=1)
     assert "config.json" in run("verify", tmp_path, status=1)
-    assert "No such command" in run("serve", status=2)
+    assert "No such command" in run("train", status=2)
+    assert "MODEL first" in run("serve", "--", "--port", status=2)
     monkeypatch.setenv("ATOM_THREADS", "many")
     assert "ATOM_THREADS=many is not valid" in run("verify", tiny("llama"), status=1)
 

@@ -9,8 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.omni import test_direct_mmap as mapping
-from tests.support.omni import hunyuan
+from tests.support.omni import holders, hunyuan
 from tests.support.omni.pipelines import PROMPT, byte_tokenizer, levels_apart
 
 pytestmark = pytest.mark.slow
@@ -28,7 +27,7 @@ def generate(folder, sampling, **options):
 def test_cosmos3_makes_the_same_video_through_direct_mmap(tmp_path):
     torch.manual_seed(0)
     transformer = diffusers.Cosmos3OmniTransformer(
-        **mapping.COSMOS | {"vocab_size": 300, "latent_channel": 16, "patch_latent_dim": 64}
+        **holders.COSMOS | {"vocab_size": 300, "latent_channel": 16, "patch_latent_dim": 64}
     )
     transformer.bfloat16().save_pretrained(tmp_path / "transformer")
     diffusers.AutoencoderKLWan(base_dim=4, dim_mult=[1] * 4, num_res_blocks=1).save_pretrained(tmp_path / "vae")
@@ -42,10 +41,10 @@ def test_cosmos3_makes_the_same_video_through_direct_mmap(tmp_path):
     clip = {"height": 32, "width": 48, "num_frames": 5}
     # The guardrails are further models, which omni would download.
     options = {"model_config": {"guardrails": False}}
-    with mapping.direct_mmaps() as plans:
+    with holders.direct_mmaps() as plans:
         copied = generate(tmp_path, clip, **options)
         assert not plans()
-        mapped = generate(tmp_path, clip, **options | mapping.MAPPED)
+        mapped = generate(tmp_path, clip, **options | holders.MAPPED)
         assert plans()
     assert copied.squeeze().shape == (5, 32, 48, 3)
     assert np.array_equal(mapped, copied)
@@ -57,16 +56,16 @@ def test_minimax_h3_denoises_the_same_through_direct_mmap(tmp_path):
     from vllm_omni.diffusion.models.minimax_h3.pipeline_minimax_h3 import MiniMaxH3Pipeline
 
     torch.manual_seed(0)
-    mapping.save(tmp_path, mapping.H3Holder, mapping.H3)
-    text = torch.randn(7, mapping.H3["text_dim"]).bfloat16()
+    holders.save(tmp_path, holders.H3Holder, holders.H3)
+    text = torch.randn(7, holders.H3["text_dim"]).bfloat16()
     sizes = {"latent_t": 2, "latent_h": 4, "latent_w": 6, "audio_t": 3, "num_frames": 5, "num_steps": 4}
     absent = ("base_schedule", "visual_condition", "visual_condition_shape", "audio_condition", "ref_audio_t")
     settings = {"task": "t2va", "seed": 5, "video_shift": 12.0, "audio_shift": 3.0} | sizes | dict.fromkeys(absent)
 
     def denoise(text, **options):
         with (
-            mapping.direct_mmaps() as plans,
-            mapping.start(tmp_path, mapping.H3Holder, mapping.H3, **options) as started,
+            holders.direct_mmaps() as plans,
+            holders.start(tmp_path, holders.H3Holder, holders.H3, **options) as started,
             torch.no_grad(),
         ):
             assert bool(plans()) == bool(options)
@@ -79,7 +78,7 @@ def test_minimax_h3_denoises_the_same_through_direct_mmap(tmp_path):
     copied = denoise(text)
     assert all(latents.isfinite().all() for latents in copied)
     assert not torch.equal(denoise(-text)[0], copied[0])
-    torch.testing.assert_close(denoise(text, **mapping.MAPPED), copied, atol=0, rtol=0)
+    torch.testing.assert_close(denoise(text, **holders.MAPPED), copied, atol=0, rtol=0)
 
 
 def test_hunyuan_image3_makes_the_same_image_under_expert_parallelism(tmp_path):

@@ -249,9 +249,9 @@ _V4 = {
 
 _VL = _rope("default", mrope_section=[6, 5, 5], mrope_interleaved=True) | {"num_hidden_layers": 4}
 _QWEN2_VL = {
-    "num_attention_heads": 3,
+    "num_attention_heads": 2,
     "num_key_value_heads": 1,
-    "rope_parameters": _rope("default", mrope_section=[2, 6, 4])["rope_parameters"],
+    "rope_parameters": _rope("default", mrope_section=[4, 8, 6])["rope_parameters"],
 }
 _GEMMA4 = {
     **_TWO_KINDS,

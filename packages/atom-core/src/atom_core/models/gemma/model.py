@@ -101,6 +101,8 @@ class Gemma3(Gemma2):
     def with_defaults(self, config: Config) -> Config:
         """EmbeddingGemma is one that attends in both directions."""
         config = super().with_defaults(config)
+        if self.context.task == "generate":
+            config.require({_BIDIRECTIONAL: [False]})
         return config.with_values({"is_causal": False}) if config.flag(_BIDIRECTIONAL, False) else config
 
     def unused_tensors(self, config: Config) -> list[str]:
