@@ -98,11 +98,14 @@ class Gemma3(Gemma2):
     # transformers ignores that cap here, and vLLM applies it.
     fixed: ClassVar[Mapping[str, Sequence[Any]]] = {"attn_logit_softcapping": [{}]}
 
+    def __init__(self, whole: Config, context: Context) -> None:
+        if context.task == "generate":
+            whole.language_model.require({_BIDIRECTIONAL: [False]})
+        super().__init__(whole, context)
+
     def with_defaults(self, config: Config) -> Config:
         """EmbeddingGemma is one that attends in both directions."""
         config = super().with_defaults(config)
-        if self.context.task == "generate":
-            config.require({_BIDIRECTIONAL: [False]})
         return config.with_values({"is_causal": False}) if config.flag(_BIDIRECTIONAL, False) else config
 
     def unused_tensors(self, config: Config) -> list[str]:
