@@ -86,7 +86,7 @@ class Architecture:
     alias: str | None = None
     """The name that hosts know it by, if that is another."""
     text_alias: str | None = None
-    """The name that hosts know a checkpoint by whose config has no vision encoder."""
+    """The name that hosts know a checkpoint by that has no vision encoder, or no processor of images."""
     head_name: str | None = None
     """The name that hosts know its draft head by."""
     host_keys: HostKeys = _USUAL_KEYS
@@ -172,7 +172,13 @@ _BUILT_IN = (
     _row("MistralForCausalLM", "mistral:Mistral"),
     _row("MinistralForCausalLM", "mistral:Mistral"),
     _row("Ministral3ForCausalLM", "mistral:Ministral3", gguf=_gguf("mistral3", "mistral:GGUF")),
-    _row("Mistral3ForConditionalGeneration", "mistral:Mistral3", _IMAGES, host_keys=HostKeys("image_sizes")),
+    _row(
+        "Mistral3ForConditionalGeneration",
+        "mistral:Mistral3",
+        _IMAGES,
+        text_alias="Ministral3ForCausalLM",
+        host_keys=HostKeys("image_sizes"),
+    ),
     _row("Qwen2ForCausalLM", "qwen:Qwen2", gguf=_gguf("qwen2", "qwen:QWEN2_GGUF")),
     _row("Qwen3ForCausalLM", "qwen:Qwen3", gguf=_gguf("qwen3", "qwen:QWEN3_GGUF")),
     _row("GraniteForCausalLM", "granite:Granite", gguf=_gguf("granite", "granite:GGUF")),

@@ -84,12 +84,18 @@ class Source:
         # A host reads the same file again for the draft head, under that one's name.
         if registry.head_names().isdisjoint(Config(values).architectures):
             row = _judge(Config(values))
-            text_alias = None if values.get("vision_config") else row.text_alias
-            hf_config.architectures = [text_alias or row.alias or row.name]
+            hf_config.architectures = [self._name_for_hosts(row, values)]
         for config in (hf_config.get_text_config(), hf_config):
             for key in FORMAT_KEYS:
                 (config if isinstance(config, dict) else vars(config)).pop(key, None)
         return _marked(hf_config, stored, values)
+
+    def _name_for_hosts(self, row: registry.Architecture, values: Mapping[str, Any]) -> str:
+        """Under the name of a model that takes images, a host would not start without an encoder and a processor."""
+        if row.text_alias is None:
+            return row.alias or row.name
+        has_processor = any(self.folder(weights=False, tokenizer=True).glob("*processor_config.json"))
+        return row.name if values.get("vision_config") and has_processor else row.text_alias
 
     def note_config(self, read: Callable[[], Any], read_plain: Callable[[], Any] | None = None) -> Any:
         """As `screen_config`, but it judges and hides nothing, so that the host's own model can still serve."""

@@ -106,7 +106,8 @@ def model_config(server_args: Any, **options: Any) -> Any:
     _describe_caches(config, cache_specs(model), model.context.groups.tp.size)
     # Keeping images whole costs every prompt its chunks, so the user must ask for those.
     is_unasked = model.images_see_ahead and not resolving_view(server_args).enable_multimodal
-    if model.lacks_vision_encoder or is_unasked or model.context.task != "generate":
+    is_only_text = any([row.text_alias] == config.hf_config.architectures for row in registry.architectures().values())
+    if model.lacks_vision_encoder or is_unasked or is_only_text or model.context.task != "generate":
         config.is_multimodal = config.is_image_understandable_model = False
     config.atom_needs_whole_images = model.images_see_ahead and config.is_multimodal
     config.is_generation = model.context.task == "generate"
