@@ -77,7 +77,7 @@ def test_modernbert_under_its_released_keys(tmp_path):
 
 
 def test_embedding_gemma_does_not_generate(tmp_path):
-    with pytest.raises(CheckpointError, match="is_causal is False"):
+    with pytest.raises(CheckpointError, match="use_bidirectional_attention is True"):
         Runner(save("embedding-gemma", tmp_path))
 
 
