@@ -227,10 +227,15 @@ class MappingGuard:
 @functools.cache
 def library(isa: str) -> Library:
     """The build for one of CPU_ISAS."""
+    return Library(library_path(isa))
+
+
+def library_path(isa: str) -> Path:
+    """The file of that build."""
     # An editable install has two folders for this package: the sources and the built files.
     for folder in importlib.import_module(__package__).__path__:
         if (path := Path(folder, f"libatom_{isa}.so")).is_file():
-            return Library(path)
+            return path
     raise UnavailableError(f"this install of atom-core has no libatom_{isa}.so")
 
 

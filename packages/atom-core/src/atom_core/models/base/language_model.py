@@ -36,6 +36,8 @@ class LanguageModel(Family):
 
     def __init__(self, whole: Config, context: Context) -> None:
         super().__init__(whole, context)
+        self.config_values = whole.values
+        """What it was built from, with any overrides."""
         self._caches = ModelCaches(self, context.groups.pcp)
         self.replays = Replays(None if self.on_transformers else context.kernels.recorder)
         self._exchanges_tokens = any(isinstance(module, MoE) and module.exchange for module in self.modules())
