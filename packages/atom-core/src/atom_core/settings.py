@@ -6,6 +6,8 @@ from dataclasses import dataclass
 CPU_ISAS = ("amx", "avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx2", "i8mm", "dotprod", "portable")
 """The builds of the CPU kernels, best first."""
 
+LOG_LEVEL = "ATOM_LOG_LEVEL"
+
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
 
@@ -24,6 +26,7 @@ class Settings:
     fixed_drafts: bool = False
     truncate: bool = False
     gpu: bool = False
+    log_level: str | None = None
     disable_vllm_plugin: bool = False
     disable_sglang_plugin: bool = False
     disable_omni_plugin: bool = False
@@ -41,6 +44,7 @@ class Settings:
             fixed_drafts=_flag("ATOM_FIXED_DRAFTS"),
             truncate=_flag("ATOM_TRUNCATE"),
             gpu=_flag("ATOM_GPU"),
+            log_level=_choice(LOG_LEVEL, ("debug", "info", "warning", "error")),
             disable_vllm_plugin=_flag("ATOM_DISABLE_VLLM_PLUGIN"),
             disable_sglang_plugin=_flag("ATOM_DISABLE_SGLANG_PLUGIN"),
             disable_omni_plugin=_flag("ATOM_DISABLE_OMNI_PLUGIN"),

@@ -1,12 +1,17 @@
 """SGLang's command, for `atom serve`. It imports no SGLang."""
 
+import re
 from collections.abc import Sequence
 
 from atom_core.hosting import parsers
 from atom_core.hosting.command import Command, Service
 from atom_core.hosting.loopback import ADDRESS
+from atom_core.settings import LOG_LEVEL
 
 _PORT = 8000  # vLLM's, so that clients need not know the host
+# To choose a parser, SGLang loads the tokenizer once more, and it warns if it finds none.
+_TOOLS = re.compile("tool|function", re.IGNORECASE)
+_REASONING = re.compile("think|thought|reason", re.IGNORECASE)
 
 
 def command(service: Service) -> Command:
@@ -15,11 +20,16 @@ def command(service: Service) -> Command:
         "--host": [ADDRESS],
         "--port": [_PORT],
         "--served-model-name": [service.short_name],
+        "--log-level": ["warning"],
+        "--log-level-http": ["info"],
     }
     if service.context_length:
         options["--context-length"] = [service.context_length]
     if parsers.tool_parser(service) == parsers.LISTED_CALLS:
         options["--tool-call-parser"] = [parsers.LISTED_CALLS]
-    elif service.chat_template:
-        options |= {"--tool-call-parser": ["auto"], "--reasoning-parser": ["auto"]}
-    return Command(["sglang", "serve", "--model-path", service.model], options, {"DO_NOT_TRACK": "1"})
+    elif _TOOLS.search(service.chat_template):
+        options["--tool-call-parser"] = ["auto"]
+    if _REASONING.search(service.chat_template):
+        options["--reasoning-parser"] = ["auto"]
+    variables = {"DO_NOT_TRACK": "1", LOG_LEVEL: "info"}
+    return Command(["sglang", "serve", "--model-path", service.model], options, variables)

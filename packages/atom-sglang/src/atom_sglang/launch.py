@@ -1,6 +1,7 @@
 """The start of SGLang's processes: where they meet, and how a refusal in one of them reaches the user."""
 
 import contextlib
+import multiprocessing
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -11,8 +12,8 @@ import zmq
 from sglang.srt.arg_groups.model_override_base import resolving_view
 
 from atom_core.errors import RefusalError
-from atom_core.hosting import exits, loopback, releases
-from atom_sglang import release_check
+from atom_core.hosting import exits, loopback, quick_start, releases
+from atom_sglang import installation, release_check
 from atom_sglang.names import NAME
 
 # Ranks open such a file again whenever they make a group, so it stays until this process ends.
@@ -45,6 +46,16 @@ def start_processes(
             undo.callback(watchdog.stop)  # or it would kill this process once the others end
             release_check.run(manager)
     return started
+
+
+def prefer_forking(configure: Any, server_args: Any) -> None:
+    """Wraps SGLang's choice to spawn its processes, each of which would import it again and keep its own copy."""
+    configure(server_args)
+    args = resolving_view(server_args)
+    # The DP controller starts its ranks from threads, and binding to a NUMA node needs a new program.
+    if installation.is_command() and args.dp_size == args.attn_dp_size == 1 and args.numa_node is None:
+        quick_start.prepare_to_fork()
+        multiprocessing.set_start_method("fork", force=True)
 
 
 def relay_refusal(original: Any, process: Any, *args: Any, **kwargs: Any) -> None:

@@ -1,6 +1,5 @@
 """The plugin's logger."""
 
-import logging
+from atom_core.hosting import progress
 
-# Under SGLang's own logger, so that its level and format apply.
-logger = logging.getLogger("sglang.atom")
+logger = progress.logger_in("sglang")

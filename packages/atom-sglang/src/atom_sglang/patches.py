@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from atom_core import registry
-from atom_core.hosting import chat_templates, patching, releases
+from atom_core.hosting import chat_templates, patching, progress, releases
 from atom_core.hosting.patching import Patch
 from atom_core.parallel import amd
 from atom_sglang import compat, failures, launch, release_check
@@ -100,6 +100,7 @@ def _model() -> Iterator[Patch]:
 
 
 def _start() -> Iterator[Patch]:
+    yield progress.PATCH
     for process in (_SCHEDULER, f"{_SRT}.managers.data_parallel_controller:DataParallelController"):
         yield Patch(f"{process}.__init__", launch.relay_refusal, "hands a refusal to the caller", essential=False)
     if releases.SGLANG.is_newer:
@@ -192,6 +193,8 @@ def host_steps() -> Iterator[Patch]:
 
 def _cpu() -> Iterator[Patch]:
     yield from _entrances(source.restate)
+    target = f"{_ROUTES}.engine:_set_envs_and_config"
+    yield Patch(target, launch.prefer_forking, "imports SGLang only once", essential=False)
     target = f"{_SRT}.arg_groups.validation_hook:is_runai_obj_uri"
     yield Patch(target, source.allow_colon, "serves a model under a name such as ORG/REPO:Q4_K_M", essential=False)
     reason = "runs each decode in ATOM's loop, and chooses every token there"

@@ -3,17 +3,18 @@
 import contextlib
 import functools
 import os
-import sys
+import warnings
 from importlib.metadata import entry_points
 
 from atom_core.errors import RefusalError
-from atom_core.hosting import exits, releases
+from atom_core.hosting import exits, progress, quick_start, releases
 from atom_core.settings import Settings
 from atom_sglang import installation
 from atom_sglang.log import logger
 from atom_sglang.names import NAME, SERVING
 
 PLATFORM = "atom_sglang.platform:AtomCpuPlatform"
+_ABOUT_GPUS = "Only CUDA, HIP and XPU support|Triton is not supported on current platform"
 
 
 @functools.cache
@@ -22,6 +23,7 @@ def platform() -> str | None:
     try:
         if Settings.from_environment().disable_sglang_plugin:
             return None
+        progress.apply_own_level()
         releases.SGLANG.require_oldest()
         if other := _other_platform():
             if not _wanted_on_gpu():
@@ -31,6 +33,7 @@ def platform() -> str | None:
         logger.error("ATOM is not serving: %s", error)
         return None
     installation.offer_models()
+    warnings.filterwarnings("ignore", _ABOUT_GPUS, module=r"sglang\.")
     return PLATFORM
 
 
@@ -47,6 +50,8 @@ def register() -> None:
 
     if f"{type(current_platform).__module__}:{type(current_platform).__name__}" == PLATFORM:
         _end_command_plainly()
+        if installation.is_command():
+            quick_start.defer_collections()
         with contextlib.suppress(RefusalError):
             installation.install()
     elif _wanted_on_gpu() and releases.SGLANG.is_newer:
@@ -63,8 +68,7 @@ def register() -> None:
 
 def _end_command_plainly() -> None:
     """Only for SGLang's own commands. A program that makes an `Engine` keeps its tracebacks."""
-    main = getattr(sys.modules["__main__"], "__spec__", None)
-    if "sglang.cli.serve" in sys.modules or (main and main.name == "sglang.launch_server"):
+    if installation.is_command():
         exits.print_refusals_plainly()
 
 

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from atom_core.hosting import parsers
 from atom_core.hosting.command import Command, Service
 from atom_core.hosting.loopback import ADDRESS
+from atom_core.settings import LOG_LEVEL
 
-QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+NO_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+_FEW_LINES = {"VLLM_LOGGING_LEVEL": "WARNING", LOG_LEVEL: "info"}
 _DRAIN_SECONDS = 60
 
 
@@ -23,5 +25,4 @@ def command(service: Service) -> Command:
         options |= {"--enable-auto-tool-choice": [], "--tool-call-parser": [parser]}
     if parser := parsers.reasoning_parser(service):
         options["--reasoning-parser"] = [parser]
-    # A forked engine has the front end's imports. vLLM still spawns where it finds that forking is not safe.
-    return Command(["vllm", "serve", service.model], options, QUIET | {"VLLM_WORKER_MULTIPROC_METHOD": "fork"})
+    return Command(["vllm", "serve", service.model], options, NO_REPORTS | _FEW_LINES)

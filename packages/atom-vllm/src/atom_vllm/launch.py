@@ -9,8 +9,9 @@ from vllm.plugins import load_general_plugins
 from vllm.v1.engine.core import EngineCoreProc
 
 from atom_core.errors import NoRoomError
-from atom_core.hosting import exits, loopback, releases
+from atom_core.hosting import exits, loopback, quick_start, releases
 from atom_vllm.log import logger
+from atom_vllm.plugin import is_command
 from atom_vllm.translation import checkpoint
 
 _run_engine_core = EngineCoreProc.run_engine_core
@@ -25,6 +26,8 @@ def run_engine_core(*args: Any, **kwargs: Any) -> Any:
 @contextlib.contextmanager
 def launch_engines(launch: Callable[..., Any], vllm_config: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
     """Wraps the front process's wait for its engines."""
+    if is_command():
+        quick_start.prepare_to_fork()
     with exits.collecting(), _addresses(vllm_config), launch(vllm_config, *args, **kwargs) as launched:
         yield launched
 

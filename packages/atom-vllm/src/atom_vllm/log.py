@@ -3,13 +3,14 @@
 import logging
 import re
 
-# Under vLLM's own logger, so that its level, format and handlers apply.
-logger = logging.getLogger("vllm.atom")
+from atom_core.hosting import progress
+
+logger = progress.logger_in("vllm")
 
 
 def forward_core_logs() -> None:
     """Show the core's messages as vLLM shows its own."""
-    core = logging.getLogger("atom_core")
+    core = progress.CORE
     if core.handlers:
         return
     host = logging.getLogger("vllm")

@@ -23,7 +23,7 @@ _optional = functools.partial(Patch, essential=False)
 
 def on_cpu() -> list[Patch]:
     """The rows that ATOM applies on a CPU. Several may share a target."""
-    return [*_of_arguments(), *_of_start(), *_of_inputs(), *_of_engine()]
+    return [*_of_arguments(), *_of_start(), *_of_shortcuts(), *_of_inputs(), *_of_engine()]
 
 
 @functools.cache
@@ -67,7 +67,7 @@ def _of_arguments() -> Iterator[Patch]:
 
 
 def _of_start() -> Iterator[Patch]:
-    from atom_core.hosting import loopback
+    from atom_core.hosting import loopback, progress
     from atom_vllm import launch
 
     core = "vllm.v1.engine.core"
@@ -86,6 +86,23 @@ def _of_start() -> Iterator[Patch]:
         "keeps ranks on loopback, and shows their refusals",
         install=_wrap_with_importers,
     )
+    yield progress.PATCH
+
+
+def _of_shortcuts() -> Iterator[Patch]:
+    from atom_vllm import shortcuts
+
+    yield _optional(
+        "vllm.model_executor.models.registry:_run_in_subprocess",
+        shortcuts.inspect_in_place,
+        "inspects a model's class without importing vLLM again",
+    )
+    yield _optional(
+        "vllm.config.model:ModelConfig._verify_quantization",
+        shortcuts.verify_any_quantization,
+        "imports no quantizer that is not asked for",
+    )
+    yield _optional("vllm.tokenizers.hf:get_cached_tokenizer", shortcuts.share_vocabulary, "copies tokenizers quickly")
 
 
 def _of_inputs() -> Iterator[Patch]:

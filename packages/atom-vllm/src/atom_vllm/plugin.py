@@ -2,11 +2,12 @@
 
 import functools
 import importlib
+import os
 import sys
 from importlib.metadata import entry_points
 
 from atom_core import registry
-from atom_core.hosting import exits, releases
+from atom_core.hosting import exits, progress, quick_start, releases
 from atom_core.settings import Settings
 from atom_vllm.log import forward_core_logs, logger
 from atom_vllm.names import model_class_name
@@ -20,6 +21,7 @@ def platform() -> str | None:
     try:
         if Settings.from_environment().disable_vllm_plugin:
             return None
+        progress.apply_own_level()
         if accelerator := _other_platform():
             if not (Settings.from_environment().gpu and accelerator in ("cuda", "rocm")):
                 logger.info("ATOM is leaving vLLM as it is, because its %s platform is available.", accelerator)
@@ -29,7 +31,24 @@ def platform() -> str | None:
         # vLLM would swallow this and carry on without a word.
         logger.error("ATOM is not serving: %s", error)
         return None
+    if is_command():
+        _hasten_command()
     return PLATFORM
+
+
+def is_command() -> bool:
+    """Whether this process is vLLM's own command, and no program of the user's."""
+    return "vllm.entrypoints.cli.main" in sys.modules
+
+
+def _hasten_command() -> None:
+    """A program that makes an `LLM` keeps its collector and its warnings."""
+    progress.drop_messages("torch.utils.cpp_extension", "No CUDA runtime is found")
+    progress.drop_messages("vllm.config.vllm", "Inductor compilation was disabled")
+    quick_start.defer_collections()
+    if "--omni" not in sys.argv:
+        # A forked engine has the front end's imports. vLLM still spawns where it finds that forking is not safe.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
 
 
 def register() -> None:

@@ -13,6 +13,8 @@ from atom_core.errors import cannot_load
 
 logger = logging.getLogger(__name__)
 
+_BAR_DELAY_SECONDS = 1
+
 
 class Listing(NamedTuple):
     """A repository's files, as paths from its root."""
@@ -96,10 +98,17 @@ def _cached_folder(repository: Repository) -> Path | None:
 @functools.cache
 def _download(repository: Repository, patterns: tuple[str, ...]) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class DelayedBar(tqdm):
+        """Files that are cached or small show none."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs, delay=_BAR_DELAY_SECONDS)
 
     options = _options(repository, repository.listing().commit)
     with _refusing(repository):
-        return Path(snapshot_download(repository.name, allow_patterns=list(patterns), **options))
+        return Path(snapshot_download(repository.name, allow_patterns=list(patterns), tqdm_class=DelayedBar, **options))
 
 
 def _options(repository: Repository, revision: str | None) -> dict[str, Any]:

@@ -84,6 +84,7 @@ def examine(name: str, most_ranks: int = _MAX_RANKS) -> dict[str, Any]:
     return {
         "loads": True,
         "file": file and str(file),
+        "weight_files": sorted(map(str, {tensor.file for tensor in plan.tensors.values()})),
         "architecture": config.architectures[0] if model.on_transformers else row.name,
         "general": model.on_transformers,
         "hosts": row.hosts,

@@ -1,6 +1,7 @@
 """The subcommands and their options."""
 
 import json
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +11,7 @@ import click
 
 from atom_core.cli.text import TerminalProgress
 from atom_core.errors import CheckpointError, UnavailableError, UnsupportedError
+from atom_core.hosting import quick_start
 from atom_core.quantization.text import DEFAULT_TOKENS, FEWEST_TOKENS
 
 # Errors whose message is enough, with no traceback.
@@ -20,13 +22,15 @@ _dtype = click.option("--dtype", type=_DTYPES, help="By default the checkpoint's
 
 
 class _Commands(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> None:
         try:
-            return super().invoke(ctx)
+            host = super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly on this
         except _EXPLAINED as error:
             raise click.ClickException(str(error) or type(error).__name__) from error
+        if ctx.invoked_subcommand == "serve":  # out here, so that the host's errors keep their tracebacks
+            sys.exit(host())
 
 
 def _show(report: Any, as_json: bool, describe: Callable[[Any], str]) -> None:
@@ -75,13 +79,15 @@ def inspect(model: str, as_json: bool) -> None:
 @atom.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
 @click.argument("model")
 @click.argument("flags", nargs=-1, type=click.UNPROCESSED)
-def serve(model: str, flags: tuple[str, ...]) -> None:
+def serve(model: str, flags: tuple[str, ...]) -> Callable[[], Any]:
     """Start the installed host on MODEL, with defaults that suit it. FLAGS go to the host, and win."""
-    from atom_core.cli import serve
-
     if model.startswith("-"):
         raise click.UsageError("Give MODEL first, and the host's flags after it.")
-    serve.run(model, flags)
+    quick_start.defer_collections()
+    os.environ.setdefault("DO_NOT_TRACK", "1")  # the hub's library reads it when it is imported
+    from atom_core.cli import serve
+
+    return serve.prepare(model, flags)
 
 
 @atom.command()

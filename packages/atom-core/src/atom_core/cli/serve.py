@@ -1,14 +1,15 @@
 """Makes the installed host's command for a model, and becomes that."""
 
+import contextlib
 import importlib
 import os
 import re
 import sys
-import sysconfig
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 import torch
@@ -19,6 +20,7 @@ from atom_core.checkpoint.json_files import read_json
 from atom_core.checkpoint.names import CONFIG, PIPELINE_INDEX
 from atom_core.cli import inspect
 from atom_core.errors import CheckpointError, UnavailableError, UnsupportedError
+from atom_core.hosting import quick_start
 from atom_core.hosting.command import Command, Service, flags_in
 
 _PLUGINS = ("atom-vllm", "atom-sglang")
@@ -38,27 +40,50 @@ _TEMPLATE = "chat_template.jinja"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
-def run(model: str, users_words: Sequence[str]) -> NoReturn:
-    """Prints the command first."""
-    if unforeseeable := sorted(flags_in(users_words) & _UNFORESEEABLE):
-        click.echo(f"With {unforeseeable[0]}, ATOM chooses no parsers and no context length.", err=True)
-        service = Service(model, _short_name(model))
-    else:
-        service = replace(_describe(model), context_length=_context_to_ask(model))
+def prepare(model: str, users_words: Sequence[str]) -> Callable[[], Any]:
+    """Prints the host's command, gives this process its arguments and variables, and returns its entry point.
+
+    The host then runs in this interpreter. A new one would import torch again, which takes seconds.
+    """
+    service = _service_for(model, flags_in(users_words))
     command = _command_for(service)
-    if command is None:
+    programs = entry_points(group="console_scripts")
+    if command is None or command.start[0] not in programs.names:
         needed = _PIPELINE_PLUGIN if service.is_pipeline else " or ".join(_PLUGINS)
         raise UnavailableError(f"No host that serves {model} is installed. Install {needed} beside atom-core.")
     unset = {name: value for name, value in command.variables.items() if name not in os.environ}
     click.echo(replace(command, variables=unset).line(users_words), err=True)
-    program, *arguments = command.words(users_words)
-    sys.stderr.flush()
-    path = Path(sysconfig.get_path("scripts"), program)
-    os.execvpe(path if path.exists() else program, [program, *arguments], unset | os.environ)
+    click.echo("ATOM is starting the host", err=True)
+    os.environ.update(unset)
+    sys.argv[1:] = command.words(users_words)[1:]
+    return lambda: programs[command.start[0]].load()()
+
+
+def _service_for(model: str, flags: set[str]) -> Service:
+    if unforeseeable := sorted(flags & _UNFORESEEABLE):
+        click.echo(f"With {unforeseeable[0]}, ATOM chooses no parsers and no context length.", err=True)
+        return Service(model, _short_name(model), is_pipeline="--omni" in flags or _is_pipeline(model))
+    service = _describe(model)
+    if service.is_pipeline or torch.cuda.device_count():  # on a GPU, the cache is not in this memory
+        return service
+    try:
+        report = inspect.examine(model, most_ranks=1)
+    except (CheckpointError, UnsupportedError):  # the host says the same, unless the user's flags mend it
+        return service
+    if report["residency"] == "whole":
+        quick_start.read_ahead(report["weight_files"])
+    return replace(service, context_length=_shortened_context(report))
+
+
+def _is_pipeline(model: str) -> bool:
+    """As far as the name alone tells."""
+    with contextlib.suppress(CheckpointError):
+        return (locate(model, weights=False) / PIPELINE_INDEX).exists()
+    return False
 
 
 def host_command(model: str, report: dict[str, Any]) -> str | None:
-    """What `run` would start, given the report of `inspect`. None without a host, or if it needs another tokenizer."""
+    """What `atom serve` would start, given the report of `inspect`. None without a host, or if it needs another tokenizer."""
     try:
         service = _describe(model)
     except CheckpointError:
@@ -103,12 +128,3 @@ def _chat_template(folder: Path) -> str:
     if (folder / _TOKENIZER_CONFIG).is_file():
         return str(read_json(folder / _TOKENIZER_CONFIG).get("chat_template") or "")
     return ""
-
-
-def _context_to_ask(model: str) -> int | None:
-    if torch.cuda.is_available():  # the cache is then not in this memory
-        return None
-    try:
-        return _shortened_context(inspect.examine(model, most_ranks=1))
-    except (CheckpointError, UnsupportedError):  # the host says the same, unless the user's flags mend it
-        return None

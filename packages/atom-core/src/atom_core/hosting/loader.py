@@ -65,6 +65,7 @@ def load_checkpoint(
     on_gpu: bool,
 ) -> Speculator | None:
     """In a worker: binds the weights of the `model` that `backbone` has built, and those of any drafter."""
+    logger.info("ATOM is loading the weights")
     with naming_default_head(speculation is not None and speculation.in_bursts):
         source.load(model)
     _announce_model(logger, shown_name(source.model), model)
