@@ -150,7 +150,7 @@ lint: env-vllm
 bench-%: env-vllm
 	$(MAIN)/python -m benchmarks.$* $(ARGS)
 
-bench-models bench-served bench-host_cost bench-images: bench-%: env-vllm env-sglang
+bench-models bench-served bench-host_cost bench-images bench-starting: bench-%: env-vllm env-sglang
 	$(MAIN)/python -m benchmarks.$* --sglang $(SGLANG)/python $(ARGS)
 
 bench-diffusion: env-omni

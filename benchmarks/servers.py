@@ -18,6 +18,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
 from tokenizers import Tokenizer
 
 from atom_core.machine import usable_cores
@@ -107,6 +108,11 @@ class Server:
             time.sleep(_SETTLE_SECONDS)
             yield self._client
             self._suspend()
+
+    def held_bytes(self) -> int:
+        """The proportional set size of its processes, which counts a page once however many of them share it."""
+        first = psutil.Process(self._process.pid)
+        return sum(process.memory_full_info().pss for process in [first, *first.children(recursive=True)])
 
     def _suspend(self) -> None:
         time.sleep(_SETTLE_SECONDS)

@@ -133,7 +133,7 @@ def test_churn(tiny, tmp_path, name, dtype, tp, repeats):
     chance = random.Random(0)
     jobs = random_jobs(chance)
     log = tmp_path / "log"
-    with host.server(base, *flags, log=log, VLLM_WORKER_MULTIPROC_METHOD="fork") as client:
+    with host.server(base, *flags, log=log) as client:
         idle = {job: ask(client, job) for job in jobs}
         for job, answer in idle.items():
             assert len(answer.text) == answer.num_tokens == len(answer.logprobs) == job.max_tokens

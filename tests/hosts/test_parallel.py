@@ -73,9 +73,7 @@ def test_a_server_on_two_ranks_and_then_a_killed_rank(tiny, tmp_path):
         sglang=("--tp-size", 2, "--max-total-tokens", 8192),
     )
     with (
-        host.server(
-            model, *host.TINY_FLAGS, *flags, log=tmp_path / "log", VLLM_WORKER_MULTIPROC_METHOD="fork"
-        ) as client,
+        host.server(model, *host.TINY_FLAGS, *flags, log=tmp_path / "log") as client,
         ThreadPoolExecutor(4) as pool,
     ):
         expected = reference.greedy(model, SHORT_PROMPTS, 12)

@@ -3,9 +3,11 @@
 import json
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import openai
 import pytest
 
@@ -16,6 +18,7 @@ from tests.support.cli import run
 from tests.support.hosts import per_host
 from tests.support.models import letters
 
+ATOM = Path(sys.executable).with_name("atom")
 CACHE_BYTES = 2 << 30
 
 
@@ -51,18 +54,30 @@ def test_a_context_is_shortened_only_if_it_does_not_fit(folder):
 
 
 @pytest.mark.parametrize(
-    ("template", "parser"),
-    [("<tool_call><function=f><parameter=p>", "qwen3_coder"), ("<tool_call> enable_thinking", "hermes"), ("", None)],
+    ("template", "tools", "reasoning"),
+    [
+        ("<tool_call><function=f><parameter=p>", "qwen3_coder", None),
+        ("<tool_call> enable_thinking", "hermes", "auto"),
+        ("{{ messages }}", None, None),
+    ],
 )
-def test_the_parser_follows_the_template(folder, template, parser):
+def test_the_parser_follows_the_template(folder, template, tools, reasoning):
     (folder / "chat_template.jinja").write_text(template)
     options = options_of(folder)
-    assert options.get("--tool-call-parser") == per_host(vllm=parser, sglang=parser and "auto")
-    assert options.get("--reasoning-parser") == per_host(vllm=None, sglang=parser and "auto")
+    assert options.get("--tool-call-parser") == per_host(vllm=tools, sglang=tools and "auto")
+    assert options.get("--reasoning-parser") == per_host(vllm=None, sglang=reasoning)
 
 
-@pytest.mark.slow
-def test_it_becomes_a_host_with_a_lazy_cache_whose_requests_outlast_sigterm(tiny, tmp_path):
+@pytest.mark.parametrize("flags", [[], ["--revision", "main"]])
+def test_a_pipeline_needs_omni_whatever_the_flags(tmp_path, flags):
+    (tmp_path / "model_index.json").write_text("{}")
+    done = subprocess.run([ATOM, "serve", tmp_path, *flags], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "Install atom-omni" in done.stderr
+
+
+@pytest.mark.every_version
+def test_it_becomes_a_small_and_quiet_host_whose_requests_outlast_sigterm(tiny, tmp_path):
     model = letters.with_tokenizer(tiny("llama"), tmp_path)
     (model / "chat_template.jinja").write_text("{# <tool_call> #}{{ messages[0]['content'] }}")
     port = servers.free_port()
@@ -71,19 +86,25 @@ def test_it_becomes_a_host_with_a_lazy_cache_whose_requests_outlast_sigterm(tiny
     cache = per_host(
         vllm=["--kv-cache-memory-bytes", CACHE_BYTES], sglang=["--max-total-tokens", CACHE_BYTES // per_token]
     )
-    command = [Path(sys.executable).with_name("atom"), "serve", model, "--port", port, *cache]
-    with servers.process(command, log) as started:
-        ready = per_host(vllm="Application startup complete", sglang="ready to roll")
+    metrics = per_host(vllm=[], sglang=["--enable-metrics"])
+    with servers.process([ATOM, "serve", model, "--port", port, *cache, *metrics], log) as started:
+        ready = f"ATOM answers at http://127.0.0.1:{port}"
         servers.wait_until(lambda: ready in log.read_text() or started.poll() is not None, 500)
         assert started.poll() is None, log.read_text()
         assert not servers.beyond_loopback(servers.members(started))
-        held = [member.memory_full_info().uss for member in servers.members(started)]
-        assert max(held) < CACHE_BYTES
+        assert "ATOM kernels: cpu" in log.read_text()
+        assert len(log.read_text().splitlines()) < 30
+        held = [member.memory_full_info() for member in servers.members(started)]
+        assert max(memory.uss for memory in held) < CACHE_BYTES
+        # Forked processes share the imports, so all that they hold for themselves is less than one of them holds.
+        assert sum(memory.uss for memory in held) < max(memory.rss for memory in held)
         client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
         assert client.models.list().data[0].id == model.name
         options = {"stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
         stream = client.completions.create(model=model.name, prompt="abc", max_tokens=200, stream=True, **options)
         next(stream)
+        of_scheduler = per_host(vllm="vllm:num_requests_running", sglang="sglang:num_running_reqs")
+        assert of_scheduler in httpx.get(f"http://127.0.0.1:{port}/metrics", follow_redirects=True).text
         started.terminate()
         assert list(stream)[-1].usage.completion_tokens == 200
         assert started.wait(120) == 0

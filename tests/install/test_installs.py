@@ -29,7 +29,7 @@ with engine({reference.REAL_MODEL!r}, skip_tokenizer_init=False) as llm:
 # These two requests use their suites' helpers.
 _TEST_TOOLS = {"atom-sglang": ["pytest"], "atom-omni": ["pytest", "hypothesis"]}
 # As docs/install.md gives them.
-_OPTIONS = {"atom-sglang": ["--excludes", ROOT / "packages/atom-sglang/cpu-excludes.txt"]}
+_OPTIONS = {name: ["--excludes", ROOT / "packages" / name / "cpu-excludes.txt"] for name in _REQUESTS}
 
 pytestmark = pytest.mark.timeout(1800)
 

@@ -14,7 +14,7 @@ from tests.support.vllm import request_fields
 
 _FLAGS = ("--served-model-name", "model", "--dtype", "float32", "--max-model-len", 256)
 _CACHE = ("--kv-cache-memory-bytes", 64 << 20)
-_OPTIONS = {"ready": "Application startup complete", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+_OPTIONS = {"ready": "Application startup complete"}
 
 
 @pytest.fixture(scope="module")

@@ -40,6 +40,6 @@ def test_data_parallel_ranks_with_split_experts(tmp_path):
         "--speculative-config",
         speculation,
     )
-    options = {"log": tmp_path / "log", "ready": "Application startup complete", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+    options = {"log": tmp_path / "log", "ready": "Application startup complete"}
     with servers.server("vllm", folder, *flags, **options) as client:
         assert [complete(client, ids, 12) for ids in PROMPTS] == reference.greedy(folder, PROMPTS, 12)

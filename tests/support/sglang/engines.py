@@ -10,7 +10,7 @@ from tests.support import servers
 
 @contextlib.contextmanager
 def engine(model, **options):
-    """A real engine. Its processes fork from this one, so that SGLang is imported once. The server's are spawned."""
+    """A real engine. Its processes fork from this one, so that SGLang is imported once."""
     import sglang
     from sglang.srt.plugins import load_plugins
 

@@ -13,6 +13,14 @@ from atom_vllm.log import forward_core_logs, logger
 from atom_vllm.names import model_class_name
 
 PLATFORM = "atom_vllm.platform.AtomCpuPlatform"
+# Each logger's warning about what ATOM never uses on a CPU.
+_IRRELEVANT = {
+    "torch._library.triton": "Triton not available",
+    "torch.utils.cpp_extension": "No CUDA runtime is found",
+    "torch.utils.flop_counter": "triton not found",
+    "vllm.config.vllm": "Inductor compilation was disabled",
+    "vllm.model_executor.layers.fused_moe.config": "Failed to import Triton kernels",
+}
 
 
 @functools.cache
@@ -43,8 +51,8 @@ def is_command() -> bool:
 
 def _hasten_command() -> None:
     """A program that makes an `LLM` keeps its collector and its warnings."""
-    progress.drop_messages("torch.utils.cpp_extension", "No CUDA runtime is found")
-    progress.drop_messages("vllm.config.vllm", "Inductor compilation was disabled")
+    for name, beginning in _IRRELEVANT.items():
+        progress.drop_messages(name, beginning)
     quick_start.defer_collections()
     if "--omni" not in sys.argv:
         # A forked engine has the front end's imports. vLLM still spawns where it finds that forking is not safe.

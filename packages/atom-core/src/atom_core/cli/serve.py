@@ -83,7 +83,7 @@ def _is_pipeline(model: str) -> bool:
 
 
 def host_command(model: str, report: dict[str, Any]) -> str | None:
-    """What `atom serve` would start, given the report of `inspect`. None without a host, or if it needs another tokenizer."""
+    """What `atom serve` would start, given `inspect`'s report. None without a host, or without a tokenizer."""
     try:
         service = _describe(model)
     except CheckpointError:
