@@ -14,7 +14,7 @@ from atom_sglang.log import logger
 from atom_sglang.names import NAME, SERVING
 
 PLATFORM = "atom_sglang.platform:AtomCpuPlatform"
-_ABOUT_GPUS = "Only CUDA, HIP and XPU support|Triton is not supported on current platform"
+_ABOUT_GPUS = "Only CUDA, .* support|Triton is not supported on current platform"
 
 
 @functools.cache

@@ -46,7 +46,7 @@ def platform() -> str | None:
 
 def is_command() -> bool:
     """Whether this process is vLLM's own command, and no program of the user's."""
-    return "vllm.entrypoints.cli.main" in sys.modules
+    return os.path.basename(sys.argv[0]) == "vllm"
 
 
 def _hasten_command() -> None:

@@ -55,7 +55,7 @@ def prepare(model: str, users_words: Sequence[str]) -> Callable[[], Any]:
     click.echo(replace(command, variables=unset).line(users_words), err=True)
     click.echo("ATOM is starting the host", err=True)
     os.environ.update(unset)
-    sys.argv[1:] = command.words(users_words)[1:]
+    sys.argv[:] = command.words(users_words)
     return lambda: programs[command.start[0]].load()()
 
 
