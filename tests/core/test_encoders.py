@@ -43,6 +43,19 @@ def test_like_transformers_and_the_same_in_any_batch(tmp_path, name):
         assert torch.equal(own(INPUTS), torch.cat([own([ids]) for ids in INPUTS]))
 
 
+@pytest.mark.parametrize("name", ["mpnet", "nomic"])
+def test_repacked_floats_err_about_as_float16_does(tmp_path, monkeypatch, name):
+    runner = PooledRunner(save(name, tmp_path), torch.float16)
+    down = runner.model.model.layers["0"].mlp.down_proj.matrix
+    assert (down.packed is None) == (runner.model.kernels.isa in ("portable", "dotprod", "i8mm"))
+    assert torch.equal(runner(INPUTS), torch.cat([runner([ids]) for ids in INPUTS]))
+    monkeypatch.setenv("ATOM_EXACT_ACTIVATIONS", "1")
+    exact = PooledRunner(tmp_path, torch.float16)
+    assert exact.model.model.layers["0"].mlp.down_proj.matrix.packed is None
+    expected = pooling.expected(name, tmp_path)
+    assert (runner(INPUTS) - expected).norm() < 2 * (exact(INPUTS) - expected).norm()
+
+
 def test_mpnet_beyond_its_last_bucket(tmp_path):
     inputs = [checkpoints.prompt(298)]
     runner = PooledRunner(save("mpnet", tmp_path), torch.float32)

@@ -15,6 +15,7 @@ from atom_core.checkpoint.plan import plan_load
 from atom_core.decoding.forward import forward
 from atom_core.decoding.request import Image, Request, Work
 from atom_core.hosting.images import grids_in
+from atom_core.kernels.encodings import Encoding
 from atom_core.layers.vision.encoder import token_positions
 from atom_core.runtime.images import ImageGeometry
 from atom_core.standalone.pages import PagePool
@@ -105,6 +106,17 @@ def test_whole_in_chunks_after_a_prefix_hit_and_with_drafts(tiny, name):
     length = hit.num_prompt_tokens
     assert prompt.logits(hit, length - PAGE_SIZE).equal(whole[PAGE_SIZE:length])
     assert prompt.logits(hit, len(DRAFTS), DRAFTS[1:]).equal(whole[length:])
+
+
+@pytest.mark.parametrize("name", WITH_PROCESSOR)
+def test_quantizing_on_load_leaves_a_vision_encoder_8_bits(tiny, name, monkeypatch):
+    exact = prompt_for(name, tiny(name)).embeddings
+    monkeypatch.setenv("ATOM_QUANTIZE", "int4")
+    prompt = prompt_for(name, tiny(name), torch.bfloat16)
+    encoder = prompt.model.vision_encoder
+    assert [matrix.encoding for matrix in encoder.blocks[0].mlp.down.matrices] == [Encoding.OFFSET_INT8]
+    assert [matrix.encoding for matrix in encoder.patches.matrices] == [Encoding.PLAIN]
+    assert (prompt.embeddings - exact).norm() < 0.05 * exact.norm()  # 4 bits would cost a tenth in one matmul
 
 
 @pytest.mark.parametrize("name", ["qwen2-vl", "qwen2.5-vl", "gemma4-moe-with-vision"])

@@ -80,6 +80,7 @@ class EmbedQuantized final : public Lookup {
     out.expect_floats("out", {token_ids.shape[0], kAny});
     table.check("table", kAny, out.width());
     require(!table.bias && !table.order, "a table takes no bias and no order");
+    require(!table.is_in_pair_strips(), "a repacked table must be quantized");
   }
 
  private:

@@ -1,5 +1,6 @@
 #include "matmul/activations.h"
 
+#include "matmul/pair_strips.h"
 #include "matmul/segments.h"
 
 namespace atom {
@@ -11,6 +12,7 @@ int64_t token_bytes_of(Format format, int64_t num_columns) {
     // An odd number of lines spreads the tokens over the cache's sets.
     return (ceil_div(num_groups * sizeof(RoundedGroup), kCacheLine) | 1) * kCacheLine;
   }
+  if (format == Format::shorts) return padded_stride(PairStrips::words_of(num_columns)) * sizeof(float);
   const int64_t words = is_bf16(format) ? num_columns / 2 : num_columns;
   return padded_stride(words) * sizeof(float);
 }
@@ -90,6 +92,13 @@ void Activations::pack_row(int64_t token, Columns columns, DType dtype, const vo
     RoundedGroup* groups = row<RoundedGroup>(token) + columns.first / kGroup;
     RoundedGroup* residuals = format_ == Format::rounded_twice ? groups + ceil_div(num_columns_, kGroup) : nullptr;
     return round_groups(dtype, static_cast<const char*>(source), columns.count, groups, residuals);
+  }
+  if (format_ == Format::shorts) {
+    require(columns.count == num_columns_, "a row of 16-bit integers must be packed whole");
+    float* words = row(token);
+    words[PairStrips::words_of(num_columns_)] =
+        round_to_shorts(dtype, static_cast<const char*>(source), num_columns_, words);
+    return;
   }
   if (format_ == Format::bf16_rows) {
     // Not by whole vectors: another thread may be packing the next columns.

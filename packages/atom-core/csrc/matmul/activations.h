@@ -21,6 +21,7 @@ enum class Format {
   // For repacked matrices, at any number of tokens.
   rounded,        // a RoundedGroup for each kGroup columns
   rounded_twice,  // those, and then as many for what they left over
+  shorts,         // 16-bit integers in whole vectors, and then their scale
   // For many tokens, in panels of [words][kPanel tokens]. One weight then meets a vector of tokens. The first three
   // have the words of the formats of rows, in the order of segments.h.
   panels,

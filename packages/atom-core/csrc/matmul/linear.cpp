@@ -2,6 +2,7 @@
 #include <vector>
 
 #include "matmul/blocks.h"
+#include "matmul/pair_strips.h"
 #include "runtime/op.h"
 
 namespace atom {
@@ -74,12 +75,18 @@ class Linear final : public FusingOp {
   }
 
   static void run_block(const Projection& projection, const Block& block, const Tensor& out) {
+    const Activations x = projection.x.slice(block.first_token, block.num_tokens);
+    if (projection.matrix.is_in_pair_strips() && out.dtype != ATOM_FLOAT32) {
+      char* first = out.at(block.first_token, projection.first_output + block.first_row);
+      return PairStrips(projection.matrix)
+          .multiply_to_halves(block.first_row, block.num_rows, x, out.dtype, first, out.stride[0] * out.item_size);
+    }
     Scratch scratch;
     const Results results(block.num_tokens, block.num_rows, scratch);
     multiply(projection.kernel, {.matrix = projection.matrix,
                                  .first_row = block.first_row,
                                  .num_rows = block.num_rows,
-                                 .x = projection.x.slice(block.first_token, block.num_tokens),
+                                 .x = x,
                                  .out = results});
     for (int64_t token = 0; token < block.num_tokens; token++)
       narrow(results.row(token), block.num_rows, out.dtype,

@@ -24,6 +24,14 @@ struct Arithmetic {
   Microkernel few, many;
 };
 
+bool takes_shorts(const Request& request) { return request.matrix.is_in_shorts(); }
+
+bool takes_pair_strips(const Request& request) {
+  if (!request.matrix.is_in_pair_strips()) return false;
+  require(request.x_dtype == ATOM_BFLOAT16, "a repacked matrix of bfloat16 takes only activations of that dtype");
+  return true;
+}
+
 // Weights of fewer than 8 bits err by far more than activations that are rounded once.
 bool takes_rounded_twice(const Request& request) {
   return request.matrix.packed && request.for_logits && request.matrix.encoding().bits >= 8;
@@ -67,6 +75,11 @@ bool takes_any(const Request&) { return true; }
 
 // The first that takes a matmul gets it.
 constexpr Arithmetic kArithmetics[] = {
+    {.takes = takes_shorts, .max_few_tokens = 0, .few = {}, .many = {Format::shorts, kSwept, multiply_pair_strips}},
+    {.takes = takes_pair_strips,
+     .max_few_tokens = 0,
+     .few = {},
+     .many = {Format::bf16_rows, kSwept, multiply_pair_strips}},
     {.takes = takes_rounded_twice,
      .max_few_tokens = kMaxStreamedInputs / 2,
      .few = {Format::rounded_twice, kStreamed, stream_strips},

@@ -1,5 +1,7 @@
 #include "matmul/matrix.h"
 
+#include "matmul/pair_strips.h"
+
 namespace atom {
 namespace {
 
@@ -21,7 +23,7 @@ Matrix::Matrix(const AtomMatrix& stored)
       encoding_row(find_encoding(stored.encoding)),
       bits(encoding().is_plain() ? 8 * weight.item_size : encoding().stored_bits()),
       centre(encoding().is_unsigned() ? (int64_t{1} << (encoding().bits - 1)) - stored.encoding.offset : 0),
-      num_inputs(encoding().is_plain() ? weight.shape[1] : stored.columns),
+      num_inputs(encoding().is_plain() && !packed ? weight.shape[1] : stored.columns),
       columns(order ? order.shape[0] : num_inputs),
       rows_per_scale(stored.block_rows),
       columns_per_scale(stored.block_columns),
@@ -46,6 +48,7 @@ void Matrix::check(const char* name, int64_t expected_rows, int64_t expected_col
   if (bias) bias.expect_floats("bias", {rows()});
   weight.expect_shape(name, {expected_rows, kAny});
   check_inputs(name, expected_columns);
+  if (is_in_pair_strips()) return PairStrips(*this).check();
   require(Strips::suit(*this), name, " was repacked by another build");
   strips.check(*this);
 }

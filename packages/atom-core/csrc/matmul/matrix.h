@@ -24,6 +24,11 @@ struct Matrix {
   // The row of `scales` and `zeros` that a row of weights uses.
   int64_t scale_row(int64_t row) const { return (row + scale_row_offset) / rows_per_scale; }
 
+  bool is_in_pair_strips() const { return packed && encoding().is_plain(); }
+  bool is_in_shorts() const { return is_in_pair_strips() && weight.dtype != ATOM_BFLOAT16; }
+  // Whether a token's activations can be packed for it only all at once.
+  bool needs_whole_rows() const { return order || is_in_shorts(); }
+
   // What a matmul reads of it.
   int64_t total_bytes() const { return packed ? packed.shape[0] : row_major_bytes(); }
   int64_t row_major_bytes() const;
@@ -42,7 +47,7 @@ struct Matrix {
   Tensor super_scales, super_mins;
   Tensor order;      // the input that each column meets, or -1. Without it they are in order.
   Tensor codebook;   // the runs of codes that may occur, if the encoding has any
-  Tensor packed;     // the same weights in Strips, if it was repacked
+  Tensor packed;     // the same weights in Strips or PairStrips, if it was repacked
   int encoding_row;  // of kEncodings
   int64_t bits;      // of one weight in a row
   int64_t centre;    // the value of the middle code, from which the kernels count

@@ -30,6 +30,9 @@ void stream_strips(const Matmul& matmul);
 // sweep_strips.cpp
 void sweep_strips(const Matmul& matmul);
 
+// pair_strips.cpp
+void multiply_pair_strips(const Matmul& matmul);
+
 // panels.cpp
 void multiply_panels(const Matmul& matmul);
 void multiply_split_panels(const Matmul& matmul);

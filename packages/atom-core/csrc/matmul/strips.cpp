@@ -4,6 +4,7 @@
 #include <numeric>
 #include <optional>
 
+#include "matmul/pair_strips.h"
 #include "matmul/strip_codes.h"
 #include "matmul/strip_scales.h"
 #include "runtime/op.h"
@@ -114,15 +115,32 @@ int64_t signature_of(const Matrix& matrix) {
   return matrix.columns << 32 | build << 24 | encoding << 8 | matrix.scales.dtype;
 }
 
+// 0 if this build computes from the rows.
+int64_t packed_size(const Matrix& matrix) {
+  if (PairStrips::suit(matrix)) return PairStrips(matrix).total_bytes();
+  return Strips::suit(matrix) ? matrix.strips.total_bytes(matrix.rows()) : 0;
+}
+
 class Repack final : public Op {
  public:
   explicit Repack(const AtomMatrix& matrix) : matrix_(matrix) {
     matrix_.check_rows("weight", kAny, matrix_.num_inputs);
-    require(Strips::suit(matrix_), "this build has no integer kernel for this matrix");
-    matrix_.check_packed_size(matrix_.strips.total_bytes(matrix_.rows()));
+    require(packed_size(matrix_) > 0, "this build has no integer kernel for this matrix, and none for its pairs");
+    matrix_.check_packed_size(packed_size(matrix_));
   }
 
   void run(Team& team) const override {
+    if (matrix_.is_in_pair_strips()) pack_pairs(team);
+    else pack_codes(team);
+  }
+
+ private:
+  void pack_pairs(Team& team) const {
+    const PairStrips strips(matrix_);
+    team.for_each(strips.num_strips(), [&](int64_t strip) { strips.pack(strip); });
+  }
+
+  void pack_codes(Team& team) const {
     const Strips& strips = matrix_.strips;
     std::optional<CodebookPacker> packer;
     if (matrix_.codebook) packer.emplace(matrix_);
@@ -134,7 +152,6 @@ class Repack final : public Op {
     require(is_whole, "the matrix has codes that its codebook lacks");
   }
 
- private:
   Matrix matrix_;
 };
 
@@ -234,10 +251,7 @@ void Strips::dequantize_row(const Matrix& matrix, int64_t row, float* to) const 
 }  // namespace atom
 
 bool atom_packed_size(AtomMatrix stored, int64_t* bytes) {
-  return atom::succeeds([&] {
-    const atom::Matrix matrix(stored);
-    *bytes = atom::Strips::suit(matrix) ? matrix.strips.total_bytes(matrix.rows()) : 0;
-  });
+  return atom::succeeds([&] { *bytes = atom::packed_size(stored); });
 }
 
 AtomObject* atom_repack(AtomMatrix matrix) { return atom::create<atom::Repack>(matrix); }

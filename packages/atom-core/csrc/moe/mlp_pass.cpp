@@ -105,8 +105,9 @@ class MlpPass {
                                                       .num_tokens = size_of(batch)});
       const Activations packed(kernel.format, size_of(batch), pattern.down, scratch);
       downs_.push_back({.matrix = batch.mlp.down, .kernel = kernel, .x = packed});
-      intermediates_.push_back(
-          pattern.down.order ? Activations(Format::rows, size_of(batch), pattern.down.num_inputs, scratch) : packed);
+      intermediates_.push_back(pattern.down.needs_whole_rows()
+                                   ? Activations(Format::rows, size_of(batch), pattern.down.num_inputs, scratch)
+                                   : packed);
     }
   }
 
@@ -147,14 +148,15 @@ class MlpPass {
     }
   }
 
-  // A down projection with an order of its own needs whole rows, which no block of the first phase has.
+  // A down projection may need whole rows, which no block of the first phase has.
   void defer_reordering(Team& team) const {
-    if (std::ranges::none_of(batches_, [](const MlpBatch& batch) { return bool(batch.pattern.down.order); })) return;
+    if (std::ranges::none_of(batches_, [](const MlpBatch& batch) { return batch.pattern.down.needs_whole_rows(); }))
+      return;
     team.defer({.num_rows = std::ssize(downs_),
                 .row_size = downs_[0].x.num_tokens() * downs_[0].x.num_columns(),
                 .body = [this](int64_t first, int64_t end) {
                   for (int64_t batch = first; batch < end; batch++)
-                    if (downs_[batch].matrix.order)
+                    if (downs_[batch].matrix.needs_whole_rows())
                       downs_[batch].x.pack_all(ATOM_FLOAT32,
                                                [&](int64_t token) { return intermediates_[batch].row(token); });
                 }});

@@ -16,6 +16,7 @@ from atom_core.checkpoint.transformers_classes import find_row
 from atom_core.cli import inspect_pipeline, text
 from atom_core.errors import NoVisionEncoderError, UnsupportedError
 from atom_core.layers.moe.experts import Experts
+from atom_core.layers.vision.vit import Dense
 from atom_core.machine import format_bytes
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.parallel.groups import Groups
@@ -146,7 +147,10 @@ def _bytes_by_module(model: LanguageModel, tensors: Mapping[str, StoredTensor], 
     modules = dict(model.named_modules())
     owned = Counter[str]()
     for name, size in sizes.items():
-        owned[owner_of(name, modules)] += size
+        path = owner_of(name, modules)
+        owner = modules[path]
+        is_rounded = quantize and isinstance(owner, Dense) and owner.min_bits == 8 and name.endswith(".weight")
+        owned[path] += rounded_bytes(tensors[name].shape, 8) if is_rounded else size
     return owned
 
 

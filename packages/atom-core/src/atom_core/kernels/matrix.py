@@ -37,7 +37,7 @@ class Matrix(NamedTuple):
     """int8, in the shape of the scales."""
     encoding: Encoding = Encoding.PLAIN
     columns: int = 0
-    """in_features, unless it is plain."""
+    """in_features. A plain matrix has it only if it is to be repacked."""
     block_rows: int = 1
     block_columns: int = 0
     first_row: int = 0

@@ -28,6 +28,28 @@ class Buffer:
         return view
 
 
+class ImageBuffers:
+    """The widest activations of a vision encoder, which its layers reuse since fresh pages are slow.
+
+    An image may be larger than a step, so they grow as needed and are given back after it.
+    """
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self._dtype = dtype
+        self._device = device
+        self._named: dict[str, Tensor] = {}
+
+    def __call__(self, name: str, num_patches: int, width: int) -> Tensor:
+        """[num_patches, width], in place of whatever last had this name."""
+        size = num_patches * width
+        if name not in self._named or len(self._named[name]) < size:
+            self._named[name] = torch.empty(size, dtype=self._dtype, device=self._device)
+        return self._named[name][:size].view(num_patches, width)
+
+    def release(self) -> None:
+        self._named.clear()
+
+
 class Buffers:
     """The buffers that the layers of a model share. Unless another is given, its dtype is the model's."""
 
@@ -80,6 +102,8 @@ class Buffers:
         # The draft head.
         self.taps = self.new()
         self.draft_input = self.new()
+
+        self.image = ImageBuffers(dtype, device)
 
     def new(self, dtype: torch.dtype | None = None) -> Buffer:
         """A buffer for one module's own use."""

@@ -11,7 +11,7 @@ from atom_core.layers.attention.gqa import Attention
 from atom_core.layers.attention.rope import CosSin
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.embedding import Embedding
-from atom_core.layers.linear import Linear, MergedLinear, project, shifted
+from atom_core.layers.linear import Linear, MergedLinear, prepare_for_encoding, project, shifted
 from atom_core.layers.norm import LayerNorm
 from atom_core.runtime.step import Step
 
@@ -131,6 +131,7 @@ class Encoder(nn.Module):
         self.norm = norm
         num_layers = config.integer("num_hidden_layers")
         self.layers = nn.ModuleDict({str(index): new_layer(index) for index in range(num_layers)})
+        prepare_for_encoding(context, self.layers)
         self.final_norm: LayerNorm | None = None
         """A family whose layers normalize their inputs sets it."""
 

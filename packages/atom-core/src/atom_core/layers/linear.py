@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from itertools import accumulate, islice, pairwise
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from atom_core.checkpoint.claims import Claims, Fetch
 from atom_core.checkpoint.lazy import LazyMatrix
@@ -28,6 +29,8 @@ class Linear(SelfLoading):
     """This rank's shard, once the weights are bound."""
     is_adaptable = True
     """False where the layer that computes it would leave out a LoRA."""
+    encodes: torch.dtype | None = None
+    """The dtype of its inputs, if `prepare_for_encoding` has found it in an encoder."""
     _is_sharded = False
 
     def __init__(
@@ -78,8 +81,8 @@ class Linear(SelfLoading):
 
     def shard(self, materializer: Materializer) -> None:
         if not self._is_sharded:
-            parts = self.stored_parts()
-            self.keep([materializer.read(part, self.columns, self.min_bits, self.keep_rows) for part in parts])
+            options = (self.columns, self.min_bits, self.keep_rows, self.encodes)
+            self.keep([materializer.read(part, *options) for part in self.stored_parts()])
 
     def stored_parts(self) -> list[LazyMatrix]:
         """One for each of `row_ranges`, with all columns."""
@@ -125,6 +128,13 @@ def shard_together(context: Context, materializer: Materializer, *linears: Linea
     by_linear = {linear: list(islice(views, len(linear.row_ranges))) for linear in linears}
     for linear, matrices in by_linear.items():
         linear.keep(matrices)
+
+
+def prepare_for_encoding(context: Context, layers: nn.Module) -> None:
+    """Arithmetic bounds the speed of layers that never decode, so their unquantized weights may be repacked."""
+    for module in layers.modules():
+        if isinstance(module, Linear):
+            module.encodes = context.dtype
 
 
 def channels(heads: range, head_dim: int) -> range:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from atom_core.comparison import relative_error
 from atom_core.kernels.cpu.backend import CpuKernels
+from atom_core.kernels.encodings import Encoding
 from atom_core.kernels.interface import Kernels
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import Activation, Expert, ExpertTable
@@ -144,7 +145,7 @@ class _ReferenceArguments:
         if isinstance(value, Matrix):
             if value.packed is None:
                 return value
-            self.is_integer = True
+            self.is_integer |= value.encoding is not Encoding.PLAIN
             return self._unpacked[value.packed.data_ptr()]._replace(bias=value.bias)
         if isinstance(value, ExpertTable):
             table, is_integer = self._tables[value]

@@ -1,4 +1,4 @@
-"""Converts weights on the kernels' threads, and repacks quantized matrices for the integer matmuls."""
+"""Converts weights on the kernels' threads, and repacks matrices for the matmuls that take strips."""
 
 import functools
 from collections.abc import Callable
@@ -38,12 +38,13 @@ def _every_bit(num_bytes: int) -> BitSelection:
 
 
 class StripLayout(CpuLayout):
-    """csrc/matmul/strips.h describes it."""
+    """csrc/matmul/strips.h and pair_strips.h describe it."""
 
     dequantized_dtype = torch.bfloat16  # it loses less than the rounding of activations in the other matmuls
 
     def packed_size(self, matrix: Matrix) -> int:
-        return self._library.packed_size(matrix) if matrix.weight.is_cpu else 0
+        # A plain matrix is computed from its file's bytes, unless it has been given its `columns`.
+        return self._library.packed_size(matrix) if matrix.weight.is_cpu and matrix.columns else 0
 
     def repack(self, matrix: Matrix) -> None:
         self._run("repack", matrix)

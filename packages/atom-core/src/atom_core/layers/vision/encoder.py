@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,12 @@ class VisionEncoder(nn.Module):
     geometry: ImageGeometry
     deepstack: Sequence[int] = ()
     """The layers after which it makes further tokens, for the language model's first layers."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().__call__(*args, **kwargs)
+        finally:
+            self.context.buffers.image.release()
 
 
 class PatchGridEncoder(VisionEncoder):
@@ -67,7 +73,7 @@ class NativeResolutionEncoder(PatchGridEncoder):
         self.geometry = ImageGeometry(math.prod(shape.patch), shape.merge)
         self.deepstack = deepstack
         self.in_rows = style == "rows"
-        self.patches = Dense(context, hidden_size, *shape.patch)
+        self.patches = Dense(context, hidden_size, *shape.patch, min_bits=16)
         self.positions = declare_weight(*shape.position_table, hidden_size)
         self.blocks = build_blocks(config, context, shape)
         self.norm = LayerNorm(context, hidden_size, shape.epsilon) if self.in_rows else None
@@ -90,7 +96,7 @@ class NativeResolutionEncoder(PatchGridEncoder):
         for layer, block in enumerate(self.blocks):
             assert isinstance(block, Block)
             # MoonViT rotates pairs. transformers splits its projection, and reorders the rows to rotate halves.
-            x = block(x, cos_sin, self.in_rows and not block.qkv.parts)
+            x = block(x, cos_sin, self.in_rows and block.qkv.is_fused)
             if layer in self.deepstack:
                 by_layer[layer] = self.deepstack_merger_list[self.deepstack.index(layer)](x)
         return torch.cat([self.merger(self.norm(x, x) if self.norm else x), *by_layer.values()], dim=1)

@@ -67,7 +67,7 @@ class SiglipEncoder(VisionEncoder):
         )
         crop = (num_channels, image_size, image_size)
         self.geometry = ImageGeometry(math.prod(shape.patch), shape.merge, "crops", crop, (self.side // merge) ** 2)
-        self.patches = Dense(context, hidden_size, *shape.patch)
+        self.patches = Dense(context, hidden_size, *shape.patch, min_bits=16)
         self.positions = declare_weight(self.side**2, hidden_size)
         self.blocks = build_blocks(config, context, shape)
         self.norm = LayerNorm(context, hidden_size, epsilon)

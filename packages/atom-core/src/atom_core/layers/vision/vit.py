@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from atom_core.checkpoint.claims import Claims, Fetch
 from atom_core.checkpoint.config import Config
 from atom_core.checkpoint.plan import Binder, SelfLoading
-from atom_core.checkpoint.sharding import Materializer, shard_parameter
+from atom_core.checkpoint.sharding import Materializer, ShardedModule, shard_parameter
 from atom_core.kernels.interface import FLOAT_DTYPES
 from atom_core.kernels.matrix import Matrix
 from atom_core.kernels.moe import GELU_TANH, SILU, Activation
@@ -77,22 +77,38 @@ class PatchRMSNorm(nn.Module):
         return out
 
 
-class Dense(nn.Module):
-    """A linear layer over all the axes of `in_shape`."""
+class Dense(ShardedModule):
+    """A linear layer over all the axes of `in_shape`. Quantizing on load leaves it at least `min_bits`.
 
-    def __init__(self, context: Context, out_features: int, *in_shape: int, bias: bool = True) -> None:
+    Arithmetic bounds an encoder's speed, so fewer bits than 8 would only lose detail.
+    """
+
+    def __init__(
+        self, context: Context, out_features: int, *in_shape: int, bias: bool = True, min_bits: int = 8
+    ) -> None:
         super().__init__()
         self.context = context
         self.out_features = out_features
+        self.min_bits = min_bits if context.device.type == "cpu" else 16
         self.weight = declare_weight(out_features, *in_shape)
         self.bias = declare_weight(out_features) if bias else None
+        self.matrices: list[Matrix] = []
+        """Once the weights are bound."""
 
-    @property
-    def matrices(self) -> list[Matrix]:
+    def stored_matrices(self) -> list[Matrix]:
         return [Matrix(self.weight.flatten(1), self.bias)]
 
-    def forward(self, x: Tensor) -> Tensor:
-        out = x.new_empty(len(x), self.out_features, dtype=self.context.dtype)
+    def shard(self, materializer: Materializer) -> None:
+        dtype = self.context.dtype
+        self.matrices = [materializer.matrix(one, self.min_bits, encodes=dtype) for one in self.stored_matrices()]
+        del self.weight, self.bias
+        for name in list(dict(self.named_parameters())):
+            shard_parameter(self, name, materializer)
+
+    def forward(self, x: Tensor, buffer: str | None = None) -> Tensor:
+        """The result lies in new memory, or in the image's `buffer` of this name."""
+        shape = (len(x), self.out_features)
+        out = self.context.buffers.image(buffer, *shape) if buffer else x.new_empty(shape, dtype=self.context.dtype)
         self.context.kernels.linear(out, x.flatten(1), self.matrices)
         return out
 
@@ -102,12 +118,14 @@ class _QueryKeyValue(Dense, SelfLoading):
 
     def __init__(self, context: Context, hidden_size: int, bias: bool) -> None:
         super().__init__(context, 3 * hidden_size, hidden_size, bias=bias)
-        self.parts: list[Matrix] = []
-        """The three, if it was stored so."""
+        self._parts: list[Matrix] = []
 
     @property
-    def matrices(self) -> list[Matrix]:
-        return self.parts or super().matrices
+    def is_fused(self) -> bool:
+        return len(self.matrices) == 1
+
+    def stored_matrices(self) -> list[Matrix]:
+        return self._parts or super().stored_matrices()
 
     def claim(self, claims: Claims, path: str) -> Binder | None:
         if f"{path}.q_proj.weight" not in claims.stored:
@@ -121,15 +139,15 @@ class _QueryKeyValue(Dense, SelfLoading):
                 claims.take(f"{module}.bias", FLOAT_DTYPES, (hidden_size,))
 
         def bind(fetch: Fetch) -> None:
-            self.parts = [Matrix(fetch(f"{one}.weight"), fetch(f"{one}.bias") if has_bias else None) for one in modules]
-            del self.weight, self.bias
+            self._parts = [
+                Matrix(fetch(f"{one}.weight"), fetch(f"{one}.bias") if has_bias else None) for one in modules
+            ]
 
         return bind
 
     def shard(self, materializer: Materializer) -> None:
-        self.parts = [part.map(materializer.tensor) for part in self.parts]
-        for name in list(dict(self.named_parameters())):
-            shard_parameter(self, name, materializer)
+        super().shard(materializer)
+        del self._parts
 
 
 class NormedMLP(nn.Module):
@@ -155,7 +173,7 @@ class NormedMLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = x.view(-1, len(self.norm.weight))
         normalized = self.norm(torch.empty_like(x), x)
-        intermediate = self.up(normalized.view(-1, self.in_features))
+        intermediate = self.up(normalized.view(-1, self.in_features), "wide")
         activate(self.context, intermediate, self.activation)
         out: Tensor = self.down(intermediate)
         return out
@@ -177,8 +195,8 @@ class NormedGatedMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         normalized = self.norm(torch.empty_like(x), x)
-        intermediate = self.gate(normalized)
-        activate(self.context, intermediate, self.activation, self.up(normalized))
+        intermediate = self.gate(normalized, "wide")
+        activate(self.context, intermediate, self.activation, self.up(normalized, "up"))
         out: Tensor = self.down(intermediate)
         return out
 
@@ -202,7 +220,7 @@ class Block(nn.Module):
     ) -> Tensor:
         """With `window_ends`, the patches are windows end to end, and each sees only its own."""
         kernels = self.context.kernels
-        qkv = self.qkv(self.norm(torch.empty_like(x), x)).unflatten(1, (3 * self.num_heads, -1))
+        qkv = self.qkv(self.norm(torch.empty_like(x), x), "wide").unflatten(1, (3 * self.num_heads, -1))
         if cos_sin is not None:
             kernels.rope(qkv[:, : 2 * self.num_heads], cos_sin, interleaved)
         queries, keys, values = qkv.chunk(3, dim=1)

@@ -38,8 +38,8 @@ class ClippedDense(Dense):
         self.output_min = declare_weight()
         self.output_max = declare_weight()
 
-    def forward(self, x: Tensor) -> Tensor:
-        out = super().forward(x.clamp(float(self.input_min), float(self.input_max)))
+    def forward(self, x: Tensor, buffer: str | None = None) -> Tensor:
+        out = super().forward(x.clamp(float(self.input_min), float(self.input_max)), buffer)
         return out.clamp_(float(self.output_min), float(self.output_max))
 
 
@@ -120,7 +120,7 @@ class Gemma4Encoder(VisionEncoder):
             merger_epsilon=epsilon,
         )
         self.geometry = ImageGeometry(math.prod(shape.patch), shape.merge, "padded", longest_side=longest_side)
-        self.patches = Dense(context, hidden_size, *shape.patch, bias=False)
+        self.patches = Dense(context, hidden_size, *shape.patch, bias=False, min_bits=16)
         self.positions = declare_weight(*shape.position_table, hidden_size)
         self.frequencies = axial_frequencies(config, context, config.integer("head_dim", 64), default_theta=100.0)
         self.blocks = nn.ModuleList(SandwichBlock(config, context, shape) for _ in range(shape.num_layers))

@@ -54,7 +54,7 @@ class PixtralEncoder(VisionEncoder):
         )
         whole.require({"vision_feature_layer": [-1, shape.num_layers]})
         self.geometry = ImageGeometry(math.prod(shape.patch), shape.merge, "whole", shape.patch)
-        self.patches = Dense(context, hidden_size, *shape.patch, bias=False)
+        self.patches = Dense(context, hidden_size, *shape.patch, bias=False, min_bits=16)
         self.ln_pre = PatchRMSNorm(context, hidden_size, shape.epsilon)
         self.blocks = build_gated_blocks(context, shape, activation_name(config, "hidden_act", "gelu"), bias=False)
         self.interleaved = has_interleaved_rows(config)

@@ -57,7 +57,7 @@ class _Encoder(PatchGridEncoder):
         self.context = context
         self.shape = shape
         self.geometry = ImageGeometry(math.prod(shape.patch), shape.merge)
-        self.patches = Dense(context, shape.hidden_size, *shape.patch, bias=False)
+        self.patches = Dense(context, shape.hidden_size, *shape.patch, bias=False, min_bits=16)
         self.frequencies = axial_frequencies(config, context, shape.head_dim)
         merged_size = shape.hidden_size * math.prod(shape.merge)
         merger_norm = norm(context, shape.hidden_size, shape.merger_epsilon)

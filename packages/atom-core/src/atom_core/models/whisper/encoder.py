@@ -11,7 +11,7 @@ from atom_core.checkpoint.sharding import Materializer, ShardedModule
 from atom_core.kernels.matrix import Matrix
 from atom_core.layers.audio import AudioEncoder
 from atom_core.layers.context import Context, declare_weight
-from atom_core.layers.linear import Linear
+from atom_core.layers.linear import Linear, prepare_for_encoding
 from atom_core.models.whisper.stack import Stack, half_of
 from atom_core.runtime.audio import AudioWindow
 from atom_core.runtime.step import Step
@@ -57,6 +57,7 @@ class WhisperEncoder(AudioEncoder):
         self.conv1 = _Convolution(self.context, window.num_bins, self.hidden_size, stride=1, min_bits=16)
         self.conv2 = _Convolution(self.context, self.hidden_size, self.hidden_size, _STRIDE, min_bits=8)
         self.stack = Stack(config, self.context)
+        prepare_for_encoding(self.context, self.stack)
         for module in self.stack.modules():
             if isinstance(module, Linear):
                 module.min_bits = 8  # arithmetic bounds its speed, so fewer bits would only lose words

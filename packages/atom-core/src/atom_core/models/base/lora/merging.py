@@ -35,14 +35,15 @@ def copy_of(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _dense_rows(context: Context, matrix: Matrix) -> Iterator[Tensor]:
     num_rows = len(matrix.weight)
-    if matrix.encoding is Encoding.PLAIN:
+    is_plain = matrix.encoding is Encoding.PLAIN
+    if is_plain and matrix.packed is None:
         yield from (copy_of(block, torch.float32) for block in matrix.weight.split(ROWS_AT_ONCE))
-    elif matrix.order is None:
+    elif not is_plain and matrix.order is None:
         for rows in torch.arange(num_rows).split(ROWS_AT_ONCE):
             block = torch.empty(len(rows), matrix.columns, dtype=torch.float32)
             context.kernels.embed_quantized(block, matrix, rows, 0, num_rows)
             yield block
-    else:  # only a matmul reads columns that have been reordered
+    else:  # only a matmul reads repacked floats, or columns that have been reordered
         transposed = torch.empty(matrix.columns, num_rows, dtype=torch.float32)
         context.kernels.linear(transposed, torch.eye(matrix.columns, dtype=context.dtype), [matrix])
         yield copy_of(transposed.T, torch.float32)
