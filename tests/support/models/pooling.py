@@ -21,6 +21,14 @@ _ENCODER = {
 _DECODER = {**_ENCODER, "num_key_value_heads": 2, "head_dim": 12}
 _PADDED = {**_DECODER, "pad_token_id": 1}
 _ROBERTA = {**_ENCODER, "type_vocab_size": 1, "pad_token_id": 1}
+_GRANITE4_OF_ATTENTION = {
+    **_DECODER,
+    "layer_types": ["attention"] * 2,
+    "position_embedding_type": "rope",
+    "num_local_experts": 0,
+    "shared_intermediate_size": 100,
+    "mamba_n_heads": 8,
+}
 # The class, its config, and sentence-transformers' pooling and normalizing.
 TINY = {
     "bert": ("BertModel", _ENCODER, ("mean", True)),
@@ -34,6 +42,8 @@ TINY = {
     "gte-qwen2": ("Qwen2ForCausalLM", {**_DECODER, "is_causal": False}, ("lasttoken", True)),
     "e5-mistral": ("MistralModel", {**_DECODER, "sliding_window": 20}, ("lasttoken", True)),
     "llama-mean": ("LlamaModel", _DECODER, ("mean", False)),
+    "granite4-of-attention": ("GraniteMoeHybridForCausalLM", _GRANITE4_OF_ATTENTION, ("lasttoken", True)),
+    "granite4-base": ("GraniteMoeHybridModel", _GRANITE4_OF_ATTENTION, ("mean", True)),
     "llama-classifier": ("LlamaForSequenceClassification", {**_DECODER, "num_labels": 3}, None),
     "mistral-classifier": ("MistralForSequenceClassification", _DECODER, None),
     "qwen2-classifier": ("Qwen2ForSequenceClassification", _DECODER, None),

@@ -93,6 +93,9 @@ class Backbone:
             self._task(row),
         )
         model: LanguageModel = row.load()(config, context)
+        # Not by its row: some checkpoints of a hybrid architecture have only attention.
+        if context.task != "generate" and any(spec.kind == "state" for spec in model.cache_specs.values()):
+            raise _cannot_pool(row)
         if self.fp8_cache and any(spec.dtype != FP8 for spec in model.cache_specs.values() if spec.kind != "state"):
             raise UnsupportedError(
                 f"ATOM has no 8-bit cache for the sparse attention of {row.name}. Leave out --kv-cache-dtype."
@@ -102,11 +105,15 @@ class Backbone:
     def _task(self, row: registry.Architecture) -> "Task":
         if not (self.pools or row.only_pools):
             return "generate"
-        if row.capabilities & (registry.Capability.HYBRID | registry.Capability.AUDIO):
-            raise UnsupportedError(f"ATOM does not pool the hidden states of {row.name}. It only generates with that.")
+        if registry.Capability.AUDIO in row.capabilities:
+            raise _cannot_pool(row)
         if registry.Capability.TOKEN_CLASSIFIER in row.capabilities:
             return "token_classify"
         return "classify" if registry.Capability.CLASSIFIER in row.capabilities else "embed"
+
+
+def _cannot_pool(row: registry.Architecture) -> UnsupportedError:
+    return UnsupportedError(f"ATOM does not pool the hidden states of {row.name}. It only generates with that.")
 
 
 _selected: Backbone | None = None
