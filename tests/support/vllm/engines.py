@@ -26,14 +26,15 @@ def _frozen_heap():
 
 
 @contextlib.contextmanager
-def engine(model, **options):
+def engine(model, in_process=True, **options):
     """A real engine inside this process, so that tests can look at it and pay for vLLM's imports once."""
     from vllm import LLM
     from vllm.distributed import cleanup_dist_env_and_memory
 
     defaults = {"dtype": "float32", "max_model_len": 256, "kv_cache_memory_bytes": 64 << 20}
     with _frozen_heap():
-        with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_WORKER_MULTIPROC_METHOD="fork"):
+        apart = "0" if in_process else "1"
+        with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING=apart, VLLM_WORKER_MULTIPROC_METHOD="fork"):
             llm = LLM(str(model), **defaults | options)
         try:
             yield llm

@@ -38,6 +38,7 @@ class AtomCpuPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
+        from atom_vllm.connectors import config as connectors
         from atom_vllm.guards import refusals
         from atom_vllm.translation import checkpoint
 
@@ -47,6 +48,7 @@ class AtomCpuPlatform(Platform):
         if vllm_config.model_config is not None:
             refusals.check(vllm_config)
             checkpoint.take_over(vllm_config)
+            connectors.take_over(vllm_config)
 
     @classmethod
     def import_kernels(cls) -> None:
@@ -84,6 +86,11 @@ class AtomCpuPlatform(Platform):
     @classmethod
     def is_pin_memory_available(cls) -> bool:
         return False
+
+    @classmethod
+    def discover_numa_topology(cls) -> list[list[int]]:
+        """vLLM's NIXL connector would confine the worker to the last core of each node that is listed here."""
+        return []
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:

@@ -141,7 +141,8 @@ def _run_steps(engine: Any, most_steps: int) -> Iterator[_Piece]:
     """Steps until no request is left. The DP ranks of an MoE model must take every step together."""
     dp_group = getattr(engine, "dp_group", None)
     for _ in range(most_steps * engine.batch_queue_size):
-        is_busy = engine.scheduler.has_requests() or bool(engine.batch_queue)
+        is_busy = engine.scheduler.has_unfinished_requests() or engine.scheduler.has_finished_requests()
+        is_busy = is_busy or bool(engine.batch_queue)
         if dp_group is not None:
             is_busy = engine.vllm_config.parallel_config.has_unfinished_dp(dp_group, is_busy)
         if not is_busy:

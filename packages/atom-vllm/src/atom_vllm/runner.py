@@ -16,6 +16,8 @@ from atom_core.decoding.request import Request, Work
 from atom_core.decoding.sampler import SamplerOptions
 from atom_core.runtime.lora import LoraRun, one_row_each
 from atom_vllm import compat
+from atom_vllm.connectors.config import connector_of
+from atom_vllm.connectors.transfers import Transfers
 from atom_vllm.scheduler import notes_of
 from atom_vllm.translation import grammars, outputs
 from atom_vllm.translation.lazy_zeros import LazyZeros
@@ -36,7 +38,8 @@ class AtomRunner:
         self.encoded_images: dict[str, Tensor] = {}
         """By each image's identifier, until the scheduler frees them."""
         self.kv_caches: dict[str, Tensor] = {}
-        """By layer, as a KV connector would register them."""
+        """By layer, as a KV connector registers them."""
+        self.transfers: Transfers | None = None
         lora_config = vllm_config.lora_config
         self.lora_manager = LoraManager(model.core, lora_config.max_cpu_loras if lora_config else 0)
         self.pooling = None if model.core.context.task == "generate" else PoolingRequests(model.pooler)
@@ -64,6 +67,8 @@ class AtomRunner:
             if model.speculator and model.speculator.followed in group.layer_names:
                 model.speculator.allocate(self._num_pages, page_size)
         self.start_loop()
+        if connector_of(self._config):
+            self.transfers = Transfers(self._config, kv_cache_config, self.kv_caches, model.core)
 
     def start_loop(self, plain_logprobs: bool = False) -> None:
         """`plain_logprobs` reports the model's own, whatever the engine's options make of them."""
@@ -85,7 +90,12 @@ class AtomRunner:
 
     @torch.inference_mode()
     def run(self, scheduled: Any, grammar_output: Any = None) -> Any:
-        """One step. A KV connector would load pages after `_update`, and save them before this returns."""
+        """One step."""
+        if self.transfers:
+            return self.transfers.around(scheduled, lambda: self._step(scheduled, grammar_output))
+        return self._step(scheduled, grammar_output)
+
+    def _step(self, scheduled: Any, grammar_output: Any) -> Any:
         self._update(scheduled)
         request_ids = list(scheduled.num_scheduled_tokens)
         if not request_ids:

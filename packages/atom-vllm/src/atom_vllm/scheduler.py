@@ -16,6 +16,8 @@ from atom_core.hosting.pacing import Pacer
 from atom_core.runtime.grammar import Grammar
 from atom_core.runtime.long_context import cache_salt
 from atom_vllm import compat, failures
+from atom_vllm.connectors import handoff, transfers
+from atom_vllm.connectors.config import NIXL, connector_of
 from atom_vllm.translation import checkpoint, grammars, lora_digests
 
 
@@ -48,6 +50,8 @@ def _new_scheduler(chosen: type, *, vllm_config: Any, **arguments: Any) -> Any:
         if not issubclass(chosen, Scheduler):
             raise UnsupportedError(f"ATOM needs --scheduler-cls to extend vLLM's Scheduler, and {chosen} does not.")
         chosen = type(AtomScheduler.__name__, (AtomScheduler, chosen), {})
+        if connector := connector_of(vllm_config):
+            transfers.prepare(connector)
     return chosen(vllm_config=vllm_config, **arguments)
 
 
@@ -58,6 +62,7 @@ class AtomScheduler(Scheduler):
         super().__init__(*args, **kwargs)
         config = self.vllm_config
         self._length_rule = checkpoint.length_rule(config)
+        self._handoffs = handoff.Handoffs(config) if connector_of(config) == NIXL else None
         self._on_cpu = config.device_config.device_type == "cpu"
         can_cut_anywhere = config.scheduler_config.enable_chunked_prefill and not self._keeps_images_whole
         has_streams = config.model_config.runner_type == "generate"
@@ -70,6 +75,10 @@ class AtomScheduler(Scheduler):
 
     def add_request(self, request: Any) -> None:
         """The request is a new one, or the next piece of a prompt that is streamed."""
+        if self._handoffs:
+            self._handoffs.screen(request)
+        else:  # the cache on disk would read options from them
+            request.kv_transfer_params = None
         super().add_request(request)
         self._follow_length(request.request_id)
 
@@ -108,6 +117,8 @@ class AtomScheduler(Scheduler):
         if notes.lora_digests:
             # Any other NaN would come again from the same tokens, but that of a lost LoRA adapter would not.
             self._forget_pages(scheduler_output, notes.lora_digests.keys() & _spoiled(model_runner_output, causes))
+        if self._handoffs:
+            causes = causes | dict.fromkeys(self._not_received(self._handoffs, model_runner_output), handoff.NOT_RECEIVED)
         # vLLM then passes over them, as over any request that was aborted in flight.
         failed = self.finish_requests(list(causes), RequestStatus.FINISHED_ERROR) if causes else ()
         by_client = super().update_from_output(scheduler_output, model_runner_output)
@@ -115,6 +126,17 @@ class AtomScheduler(Scheduler):
         for request_id in scheduler_output.num_scheduled_tokens:
             self._follow_length(request_id)
         return by_client
+
+    def _not_received(self, handoffs: handoff.Handoffs, output: Any) -> set[str]:
+        """The requests that must fail. Pages that a transfer may yet write cannot be used to compute them again."""
+        transferred = output.kv_connector_output
+        ended = self.finished_recving_kv_req_ids | (transferred.finished_recving or set())
+        overdue = set(handoffs.overdue(self.requests)) - ended
+        return overdue if self.recompute_kv_load_failures else overdue | transferred.failed_recving
+
+    def _connector_finished(self, request: Any) -> tuple[bool, dict[str, Any] | None]:
+        keeps_pages, params = super()._connector_finished(request)
+        return keeps_pages, self._handoffs.signed(request, params) if self._handoffs and params else params
 
     def _try_schedule_encoder_inputs(
         self, request: Any, num_computed_tokens: int, num_new_tokens: int, *args: Any, **kwargs: Any
@@ -195,7 +217,7 @@ def _give_causes(by_client: dict[int, Any], failed: dict[Any, str]) -> None:
     """Each failed request's last output has its cause as the stop reason."""
     for outputs in by_client.values():
         for output in outputs.outputs:
-            # Connectors are refused, which leaves vLLM only grammars to fail a request for.
+            # Failed transfers are among the causes, which leaves vLLM only grammars to fail a request for.
             if output.finish_reason == FinishReason.ERROR:
                 output.stop_reason = failures.BAD_GRAMMAR
     for request, cause in failed.items():

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment, set_custom_all_reduce
+from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 from vllm.distributed.utils import get_worker_rank_suffix
 from vllm.profiler.wrapper import TorchProfilerWrapper
 from vllm.utils.gc_utils import freeze_gc_heap
@@ -104,9 +105,17 @@ class AtomWorker(WorkerBase):
                 f"ATOM needs a block of recurrent state to outlast {drafts} draft tokens. "
                 "Use a --block-size above that, or fewer drafts."
             )
-        self.model_runner.allocate_caches(kv_cache_config)
+        with set_current_vllm_config(self.vllm_config):
+            self.model_runner.allocate_caches(kv_cache_config)
         if size := max((tensor.size for tensor in kv_cache_config.kv_cache_tensors), default=0):
             startup.announce_cache(logger, size, kv_cache_config.num_blocks, self.cache_config.block_size)
+
+    def get_kv_connector_handshake_metadata(self) -> Any:
+        transfers = self.model_runner.transfers
+        return transfers and transfers.handshake()
+
+    def synchronize_device(self) -> None:
+        """A step has ended when its call returns."""
 
     def compile_or_warm_up_model(self) -> Any:
         """Nothing is compiled. One step pages the weights in, so that the first request does not wait for the disk."""
@@ -176,6 +185,7 @@ class AtomWorker(WorkerBase):
     def shutdown(self) -> None:
         """An engine in the caller's process leaves its model and caches to be freed."""
         gc.unfreeze()
+        ensure_kv_transfer_shutdown()
         if self._profiler:
             self._profiler.shutdown()
         self.compilation_config.static_forward_context.clear()

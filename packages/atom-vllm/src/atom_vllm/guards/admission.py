@@ -20,6 +20,8 @@ from atom_core.hosting.refusals import SEND_TOKENS
 from atom_core.runtime.audio import NO_AUDIO, AudioWindow
 from atom_core.runtime.images import ImageGeometry
 from atom_vllm import compat
+from atom_vllm.connectors import handoff
+from atom_vllm.connectors.config import NIXL, connector_of
 from atom_vllm.guards import limits, lora
 from atom_vllm.translation import checkpoint
 
@@ -64,6 +66,8 @@ def admit(
         raise refusal(
             "prompt", "supports streamed input only from vLLM 0.35", "Upgrade vLLM, or send the whole prompt."
         )
+    if request.resumable and connector_of(config):
+        raise refusal("prompt", "does not support streamed input with a KV connector", "Send the whole prompt.")
     _check_prompt(request.prompt_token_ids, config.model_config.get_vocab_size())
     request.prompt_token_ids = list(map(int, request.prompt_token_ids))
     _check_transport(request)
@@ -81,6 +85,12 @@ def admit(
         for image in request.mm_features or ():
             _check_image(image, len(request.prompt_token_ids), checkpoint.image_geometry(config))
             _name_by_content(image)
+    if connector_of(config) == NIXL:
+        try:
+            handoff.admit(request, config)
+        except ValueError as error:
+            remedy = "Start both servers alike, and pass on what the prefill server has returned."
+            raise refusal(handoff.KEY, str(error), remedy) from None
 
     # The runner counts in 32 bits. No request outgrows the model's length, so this changes no answer.
     sampling = request.sampling_params
@@ -161,7 +171,7 @@ def _check_sampling(params: Any, vllm_config: Any) -> None:
             raise refusal(name, f"takes at most {longest} entries in {name}", "Shorten the list.")
     for name in ("kv_transfer_params", "ec_transfer_params"):
         if not isinstance((params.extra_args or {}).get(name), dict | None):
-            raise refusal(name, f"has no connector to read {name}", "Leave it out.")
+            raise refusal(name, f"needs {name} to be an object", "Leave it out.")
     most_tokens = envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS
     if sum(map(len, params.bad_words_token_ids or ())) > most_tokens:
         raise refusal("bad_words", f"takes at most {most_tokens} tokens in bad_words", "Shorten the list.")

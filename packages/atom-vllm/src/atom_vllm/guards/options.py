@@ -32,7 +32,7 @@ _IMAGES = """
 _CACHE = """
     kv_cache_dtype kv_cache_memory_bytes gpu_memory_utilization num_gpu_blocks_override block_size enable_prefix_caching
     prefix_caching_hash_algo prefix_cache_retention_interval disable_hybrid_kv_cache_manager mamba_block_size
-    mamba_cache_mode kv_events_config
+    mamba_cache_mode kv_events_config kv_transfer_config max_num_inflight_kv_loads max_async_kv_loads_per_step
 """
 _SCHEDULING = """
     max_num_batched_tokens max_num_scheduled_tokens max_num_seqs max_num_active_seqs max_num_queued_reqs
@@ -87,7 +87,7 @@ _OF_THE_REFUSED = """
     dcp_comm_backend dcp_q_replicate dcp_kv_cache_interleave_size cp_kv_cache_interleave_size dbo_schedule
     dbo_decode_token_threshold dbo_prefill_token_threshold eplb_config elastic_ep_max_dp_size fault_tolerance_config
     offload_backend cpu_offload_params offload_num_in_group offload_prefetch_step offload_params kv_offloading_backend
-    max_num_inflight_kv_loads max_async_kv_loads_per_step sleep_mode_backend sleep_mode_offload_cudagraph
+    sleep_mode_backend sleep_mode_offload_cudagraph
     sleep_preserve_parameter_names prefill_hold_ttft_weight prefill_hold_max_wait replayssm_buffer_len
     video_pruning_rate video_pruning_method
 """
@@ -113,7 +113,6 @@ FEATURES = (
     ),
     _switch("LoRA adapters for images", "lora_config.default_mm_loras"),
     _switch("LoRA adapters for images", "lora_config.enable_tower_connector_lora"),
-    EngineFeature("KV connectors", LEAVE_OUT, ("kv_transfer_config",), ("kv_transfer_config.kv_connector",)),
     EngineFeature("encoder cache connectors", LEAVE_OUT, ("ec_transfer_config",), ("ec_transfer_config.ec_connector",)),
     EngineFeature("micro-batches", LEAVE_OUT, ("enable_dbo", "ubatch_size"), ("parallel_config.use_ubatching",)),
     EngineFeature(

@@ -19,6 +19,7 @@ from atom_core.hosting.refusals import (
 )
 from atom_core.runtime.state import MAX_VERIFIED_TOKENS
 from atom_vllm import compat
+from atom_vllm.connectors import config as connectors
 from atom_vllm.guards import options
 from atom_vllm.log import logger
 
@@ -65,6 +66,7 @@ def _of_config(vllm_config: Any) -> Iterator[str]:
     for feature in options.FEATURES:
         if _is_on(feature, vllm_config):
             yield feature.refusal(flags(feature.names))
+    yield from connectors.refusals(vllm_config)
     model = vllm_config.model_config
     parallel = vllm_config.parallel_config
     if parallel.decode_context_parallel_size > 1:

@@ -86,6 +86,8 @@ def take_over(vllm_config: Any) -> None:
 def _note_default_head(vllm_config: Any, source: Source) -> None:
     if vllm_config.parallel_config.pipeline_parallel_size > 1:  # which a planned model does not show
         return
+    if compat.option(vllm_config, "kv_transfer_config.kv_connector"):  # which would not carry the head's cache
+        return
     if default_speculation(source, _planning_backbone(vllm_config), partial(build, vllm_config=vllm_config)):
         vllm_config.additional_config[_DEFAULT_HEAD] = True
 

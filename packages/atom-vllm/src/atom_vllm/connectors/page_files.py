@@ -1,0 +1,157 @@
+"""vLLM's cache on disk has a back end only for GPUs. This one reads and writes the same files from a CPU's memory."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent import futures
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from vllm.v1.kv_offload.base import TransferResult
+from vllm.v1.kv_offload.fs.worker import FSOffloadingWorker
+from vllm.v1.kv_offload.pointer_utils import iter_pointer_groups
+
+from atom_core.errors import UnsupportedError
+from atom_core.hosting import prompt_cache
+from atom_core.machine import format_bytes
+from atom_vllm.log import logger
+
+
+class _Page(NamedTuple):
+    """A file, and the addresses and sizes of what it holds: one page of each layer."""
+
+    path: Path
+    addresses: list[int]
+    sizes: list[int]
+
+    def views(self) -> list[memoryview]:
+        places = zip(self.addresses, self.sizes, strict=True)
+        return [memoryview((ctypes.c_char * size).from_address(address)) for address, size in places]
+
+
+class PageFiles(FSOffloadingWorker):
+    """A load that fails is computed again, and a store that fails is only a later miss."""
+
+    extra_config_keys = frozenset({"max_bytes"})
+
+    def __init__(self, file_mapper: Any, blocks_per_file: int, root_dir: str, extra_config: Mapping[str, Any], **_: Any):
+        super().__init__(file_mapper, blocks_per_file)
+        self.withheld: set[int] = set()
+        """The ids of stores whose pages are unsound."""
+        self._mapper = file_mapper
+        self._folder = Path(root_dir)
+        self._limit = prompt_cache.SizeLimit(self._folder.parent, extra_config["max_bytes"])
+        self._jobs: dict[int, futures.Future[TransferResult]] = {}
+        self._reader = futures.ThreadPoolExecutor(1, "atom-read-pages")
+        self._writer = futures.ThreadPoolExecutor(1, "atom-write-pages")
+        self._writer.submit(self._limit.make_room, 0)
+        logger.info("ATOM keeps up to %s of prompts in %s", format_bytes(extra_config["max_bytes"]), self._folder)
+
+    def submit_store(self, job_id: int, device_ptrs: Any, dst_spec: Any) -> bool:
+        if job_id in self.withheld:
+            self.withheld.remove(job_id)
+            return False
+        self._jobs[job_id] = self._writer.submit(self._run, self._store, job_id, device_ptrs, dst_spec.keys)
+        return True
+
+    def submit_load(self, job_id: int, src_spec: Any, device_ptrs: Any, expedited: bool = False) -> bool:
+        self._jobs[job_id] = self._reader.submit(self._run, self._load, job_id, device_ptrs, src_spec.keys)
+        return True
+
+    def submit_io(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("vLLM's way to this call needs a GPU's events, so ATOM replaces its callers.")
+
+    def get_finished(self) -> list[Any]:
+        finished = [job_id for job_id, job in self._jobs.items() if job.done()]
+        return [self._jobs.pop(job_id).result() for job_id in finished]
+
+    def wait(self, job_ids: set[int]) -> None:
+        futures.wait([job for job_id, job in self._jobs.items() if job_id in job_ids])
+
+    def shutdown(self) -> None:
+        self._reader.shutdown()
+        self._writer.shutdown()
+
+    def _run(self, transfer: Callable[[list[_Page]], bool], job_id: int, pointers: Any, keys: Sequence[Any]) -> Any:
+        start = time.perf_counter()
+        # From the last, so that the size limit takes a prompt's end before its start, which the rest depends on.
+        succeeded = transfer(list(self._pages(pointers, keys))[::-1])
+        return TransferResult(job_id, succeeded, int(pointers.sizes.sum()), time.perf_counter() - start)
+
+    def _pages(self, pointers: Any, keys: Iterable[Any]) -> Iterator[_Page]:
+        paths = map(self._mapper.get_file_name, keys)
+        for group in iter_pointer_groups(pointers, blocks_per_chunk=1):
+            end = group.dev_ptr_offset + group.n_data_refs * group.group_size
+            for page in range(group.group_size):
+                own = slice(group.dev_ptr_offset + page, end, group.group_size)
+                yield _Page(Path(next(paths)), pointers.ptrs[own].tolist(), pointers.sizes[own].tolist())
+
+    def _load(self, pages: list[_Page]) -> bool:
+        """It reads on after a damaged file, so that all of them are deleted and then written anew."""
+        damaged = [page.path for page in pages if not _read(page)]
+        for path in damaged:
+            with contextlib.suppress(OSError):
+                path.unlink()
+        if damaged:
+            logger.warning("ATOM computes a prompt again: %d of its files are damaged or gone.", len(damaged))
+        return not damaged
+
+    def _store(self, pages: list[_Page]) -> bool:
+        try:
+            prompt_cache.private_folder(self._folder.parent, self._folder.name.removeprefix("atom-"))
+            for page in pages:
+                if _touch(page.path):
+                    continue
+                if not self._limit.make_room(sum(page.sizes)):
+                    _warn_once("ATOM keeps no prompts on disk: max_bytes is less than one page.")
+                    return False
+                self._write(page)
+        except (OSError, UnsupportedError) as error:
+            cause = error.strerror if isinstance(error, OSError) else str(error)
+            _warn_once(f"ATOM could not add a prompt to {self._folder}: {cause}")
+            return False
+        return True
+
+    def _write(self, page: _Page) -> None:
+        """The file appears whole. If the private folder has just been deleted, this fails and makes no other."""
+        for folder in reversed(page.path.relative_to(self._folder).parents[:-1]):
+            (self._folder / folder).mkdir(0o700, exist_ok=True)
+        partial = page.path.with_name(f"{uuid.uuid4().hex}.tmp")
+        views = page.views()
+        try:
+            with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                file.writelines(views)
+                prompt_cache.seal(file.fileno(), page.path.name, views)
+            partial.replace(page.path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning(message)
+
+
+def _read(page: _Page) -> bool:
+    views = page.views()
+    try:
+        with open(page.path, "rb", buffering=0) as file:
+            is_whole = os.readv(file.fileno(), views) == sum(page.sizes)
+            is_intact = is_whole and prompt_cache.is_intact(file.fileno(), page.path.name, views)
+    except OSError:
+        return False
+    _touch(page.path)
+    return is_intact
+
+
+def _touch(path: Path) -> bool:
+    """Marks a file as used. False if there is none."""
+    try:
+        os.utime(path)
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,48 @@
+"""Settings of the KV connectors, and answers that can be compared bit for bit."""
+
+from tests.support.vllm.engines import generate
+
+PREFILL = {"do_remote_decode": True, "do_remote_prefill": False, "remote_block_ids": None}
+"""What a router sends to a prefill server."""
+KINDS = {
+    "latent": ("deepseek-v3", {}),
+    "sparse": ("deepseek-v32", {}),
+    "compressed": ("deepseek-v4", {}),
+    "window": ("mistral", {}),
+    "some windows": ("gemma3", {}),
+    "shared layers": ("gemma4", {}),
+    "delta net": ("qwen3-next", {}),
+    "mamba": ("granite4", {}),
+    "only state": ("mamba2", {}),
+    "fp8": ("llama", {"dtype": "bfloat16", "kv_cache_dtype": "fp8"}),
+    "ngram": ("llama", {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}),
+    "tp": ("llama", {"tensor_parallel_size": 2}),
+    "latent tp": ("deepseek-v3", {"tensor_parallel_size": 2}),
+}
+
+
+
+def on_disk(root, **extra):
+    extra = {"spec_name": "FSOffloadingSpec", "root_dir": str(root), **extra}
+    return {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": extra}
+
+
+def through_nixl(role, policy="fail", **extra):
+    config = {"kv_connector": "NixlConnector", "kv_role": role, "kv_load_failure_policy": policy}
+    return config | {"kv_connector_extra_config": extra}
+
+
+def bits(output):
+    """Each token, with the logprobs of the likeliest."""
+    (completion,) = output.outputs
+    rows = [{token: one.logprob for token, one in row.items()} for row in completion.logprobs]
+    return list(zip(completion.token_ids, rows, strict=True))
+
+
+def sampling(params=None, **changes):
+    options = {"temperature": 0, "max_tokens": 20, "logprobs": 3, "ignore_eos": True, "detokenize": False}
+    return options | {"extra_args": params and {"kv_transfer_params": params}} | changes
+
+
+def ask(llm, token_ids, params=None, **changes):
+    return generate(llm, [token_ids], **sampling(params, **changes))[0]
