@@ -96,6 +96,12 @@ class Client:
         _require_success(response)
         return np.stack([np.frombuffer(b64decode(one["embedding"]), np.float32) for one in response.json()["data"]])
 
+    def complete(self, request: Request) -> Any:
+        """The body of a completion that is not streamed."""
+        response = self._http.post("completions", json=request)
+        _require_success(response)
+        return response.json()
+
     def stream(self, request: Request) -> Answer:
         route = "chat/completions" if "messages" in request else "completions"
         sent = time.perf_counter()

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -12,30 +11,14 @@ import pytest
 from tests.support import servers
 from tests.support.models import reference
 from tests.support.models.checkpoints import prompt
+from tests.support.nodes import ADDRESSES, two_nodes
 from tests.support.vllm.engines import SERVER_FLAGS
-
-ADDRESSES = ("10.77.0.1", "10.77.0.2")
-# SGLang takes ranks that share /dev/shm for neighbours, and would wait for them on loopback.
-WITH_OWN_SHARED_MEMORY = ("sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && exec "$@"', "sh")
-
-
-def ip(*arguments):
-    subprocess.run(["ip", *arguments], check=True)
 
 
 @pytest.fixture
 def nodes():
-    names = [f"atom-{os.getpid()}-{node}" for node in range(2)]
-    with contextlib.ExitStack() as stack:
-        for name in names:
-            ip("netns", "add", name)
-            stack.callback(ip, "netns", "delete", name)
-        ip("-n", names[0], "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", names[1])
-        for name, address in zip(names, ADDRESSES, strict=True):
-            ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
-            for link in ("lo", "wire"):
-                ip("-n", name, "link", "set", link, "up")
-        yield [("ip", "netns", "exec", name, *WITH_OWN_SHARED_MEMORY) for name in names]
+    with two_nodes() as made:
+        yield made
 
 
 def ask_cluster(nodes, commands, ready, script, folder):

@@ -13,14 +13,14 @@ import pytest
 from benchmarks.processes import free_port
 from tests.support import servers
 from tests.support.marks import slow_except
-from tests.support.models import checkpoints, images
+from tests.support.models import adapters, checkpoints, images
 from tests.support.models.checkpoints import prompt
-from tests.support.vllm.connectors import KINDS, PREFILL, ask, bits, sampling, through_nixl
+from tests.support.vllm.connectors import KINDS, PREFILL, ask, bits, needs_connectors, sampling, through_nixl
 from tests.support.vllm.engines import engine, generate, metric
 
 IDS = prompt(150)
 RECEIVED = "vllm:external_prefix_cache_hits"
-pytestmark = pytest.mark.usefixtures("own_cache")
+pytestmark = [pytest.mark.usefixtures("own_cache"), needs_connectors]
 
 
 @contextlib.contextmanager
@@ -105,7 +105,33 @@ def test_a_prompt_with_images_arrives(tiny, tmp_path):
         (first,) = prefill.chat(messages, SamplingParams(**sampling(PREFILL)))
         (output,) = decode.chat(messages, SamplingParams(**sampling(first.kv_transfer_params)))
         assert metric(decode, RECEIVED) == len(output.prompt_token_ids) - 1
+        last = {"prompt_token_ids": [*IDS[:5], checkpoints.IMAGE], "multi_modal_data": {"image": images.PICTURES[0]}}
+        assert prefill.generate(last, SamplingParams(**sampling(PREFILL)))[0].kv_transfer_params is None
     assert bits(output) == bits(expected)
+
+
+@pytest.mark.slow
+def test_a_batch_with_adapters_arrives_in_a_small_cache(tiny, tmp_path):
+    from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
+
+    tuned = LoRARequest("tuned", 1, str(adapters.save(tiny("llama"), tmp_path, "varied").adapter))
+    inputs = [{"prompt_token_ids": prompt(30 + seed, seed)} for seed in range(6)]
+    loras = [tuned, None] * 3
+
+    def answers(llm, each_params, loras):
+        options = [SamplingParams(**sampling(params, max_tokens=80)) for params in each_params]
+        return llm.generate(inputs, options, lora_request=loras)
+
+    with pair(tiny("llama"), enable_lora=True, num_gpu_blocks_override=24) as (prefill, decode):
+        expected = list(map(bits, answers(decode, [None] * 6, loras)))
+        for prefilled_with, is_received in ((loras, True), (loras[::-1], False)):
+            assert decode.reset_prefix_cache()
+            before = metric(decode, RECEIVED)
+            handoffs = [output.kv_transfer_params for output in answers(prefill, [PREFILL] * 6, prefilled_with)]
+            assert list(map(bits, answers(decode, handoffs, loras))) == expected
+            assert (metric(decode, RECEIVED) > before) == is_received
+        assert metric(decode, "vllm:num_preemptions")
 
 
 @pytest.mark.slow

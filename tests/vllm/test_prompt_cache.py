@@ -10,14 +10,14 @@ from atom_core.errors import UnsupportedError
 from tests.support.marks import slow_except
 from tests.support.models import adapters, checkpoints, images, reference
 from tests.support.models.checkpoints import prompt
-from tests.support.vllm.connectors import KINDS, ask, bits, on_disk, sampling, through_nixl
+from tests.support.vllm.connectors import KINDS, ask, bits, needs_connectors, on_disk, sampling, through_nixl
 from tests.support.vllm.engines import engine
 
 IDS = prompt(150)
 IN_PAGES = 144
 
 
-pytestmark = pytest.mark.usefixtures("own_cache")
+pytestmark = [pytest.mark.usefixtures("own_cache"), needs_connectors]
 
 
 def caching(model, root, extra=None, **options):
@@ -75,6 +75,13 @@ def test_it_outlives_a_restart_and_any_damage_but_not_other_weights(tiny, tmp_pa
         assert not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in (root, *root.rglob("*")))
         scored = ask(llm, IDS, prompt_logprobs=0)
         assert len(scored.prompt_logprobs) == len(IDS)
+        forget(llm)
+
+        root.rename(tmp_path / "aside")
+        root.touch()  # so that nothing can be written
+        assert [cached_tokens(), cached_tokens()] == [0, 0]
+        root.unlink()
+        (tmp_path / "aside").rename(root)
 
     name = "model.layers.0.self_attn.v_proj.weight"
     checkpoints.edit_tensors(model, lambda tensors: tensors.update({name: -tensors[name]}))
@@ -222,5 +229,4 @@ def test_what_a_connector_cannot_do_is_refused(tiny, tmp_path, monkeypatch):
     ]:
         starting = engine(tiny(name), kv_transfer_config=transfer, skip_tokenizer_init=True, **options)
         with pytest.raises(UnsupportedError, match=message), starting:
-            pass
             pass

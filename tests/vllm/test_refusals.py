@@ -5,6 +5,8 @@ import dataclasses
 import pytest
 
 from atom_core.errors import NoRoomError, UnsupportedError
+from tests.support.vllm import connectors
+from tests.support.vllm.engines import engine
 
 pytestmark = pytest.mark.every_version
 
@@ -70,3 +72,11 @@ def test_a_small_cache_that_only_vllm_can_judge_gets_advice_too(tiny):
     with pytest.raises(NoRoomError, match="Lower --max-model-len"), engine(tiny("llama"), **small):
         pass
     cleanup_dist_env_and_memory()
+
+
+@pytest.mark.skipif(connectors.HAS_CONNECTORS, reason="this release's connectors work")
+def test_an_older_releases_connectors_are_refused(tiny, tmp_path):
+    for transfer in (connectors.on_disk(tmp_path), connectors.through_nixl("kv_both")):
+        starting = engine(tiny("llama"), kv_transfer_config=transfer)
+        with pytest.raises(UnsupportedError, match=r"Upgrade to vLLM 0\.36"), starting:
+            pass

@@ -1,7 +1,14 @@
 """Settings of the KV connectors, and answers that can be compared bit for bit."""
 
+from importlib.metadata import version
+
+import pytest
+from packaging.version import Version
+
 from tests.support.vllm.engines import generate
 
+HAS_CONNECTORS = Version(version("vllm")) >= Version("0.36")
+needs_connectors = pytest.mark.skipif(not HAS_CONNECTORS, reason="this release's connectors are refused")
 PREFILL = {"do_remote_decode": True, "do_remote_prefill": False, "remote_block_ids": None}
 """What a router sends to a prefill server."""
 KINDS = {
@@ -19,7 +26,6 @@ KINDS = {
     "tp": ("llama", {"tensor_parallel_size": 2}),
     "latent tp": ("deepseek-v3", {"tensor_parallel_size": 2}),
 }
-
 
 
 def on_disk(root, **extra):

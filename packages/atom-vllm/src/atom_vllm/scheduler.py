@@ -118,7 +118,9 @@ class AtomScheduler(Scheduler):
             # Any other NaN would come again from the same tokens, but that of a lost LoRA adapter would not.
             self._forget_pages(scheduler_output, notes.lora_digests.keys() & _spoiled(model_runner_output, causes))
         if self._handoffs:
-            causes = causes | dict.fromkeys(self._not_received(self._handoffs, model_runner_output), handoff.NOT_RECEIVED)
+            causes = causes | dict.fromkeys(
+                self._not_received(self._handoffs, model_runner_output), handoff.NOT_RECEIVED
+            )
         # vLLM then passes over them, as over any request that was aborted in flight.
         failed = self.finish_requests(list(causes), RequestStatus.FINISHED_ERROR) if causes else ()
         by_client = super().update_from_output(scheduler_output, model_runner_output)
@@ -132,7 +134,7 @@ class AtomScheduler(Scheduler):
         transferred = output.kv_connector_output
         ended = self.finished_recving_kv_req_ids | (transferred.finished_recving or set())
         overdue = set(handoffs.overdue(self.requests)) - ended
-        return overdue if self.recompute_kv_load_failures else overdue | transferred.failed_recving
+        return overdue.union(() if self.recompute_kv_load_failures else transferred.failed_recving)
 
     def _connector_finished(self, request: Any) -> tuple[bool, dict[str, Any] | None]:
         keeps_pages, params = super()._connector_finished(request)

@@ -69,10 +69,10 @@ def refusals(vllm_config: Any) -> Iterator[str]:
             f"the KV connector {name}",
             f"Use vLLM's {DISK} for a prompt cache on disk, or its {NIXL} for separate prefill and decode.",
         )
-    elif name == NIXL and not find_spec("nixl"):
-        yield f"ATOM needs NIXL for {NIXL}. Install atom-vllm with its extra nixl."
     elif not patching.exists(_NEEDED[name]):
         yield unsupported(f"{name} in this release of vLLM", "Upgrade to vLLM 0.36.")
+    elif name == NIXL and not find_spec("nixl"):
+        yield f"ATOM needs NIXL for {NIXL}. Install atom-vllm with its extra nixl."
     else:
         yield from _of_settings(name, vllm_config.kv_transfer_config)
         yield from _of_engine(vllm_config)
@@ -88,7 +88,9 @@ def _of_settings(name: str, transfer: Any) -> Iterator[str]:
     if name != DISK:
         return
     if extra.get("spec_name") != _SPEC:
-        yield unsupported("offloading to memory, where its cache already is", f'For a disk, give "spec_name": "{_SPEC}".')
+        yield unsupported(
+            "offloading to memory, where its cache already is", f'For a disk, give "spec_name": "{_SPEC}".'
+        )
     max_bytes = extra.get("max_bytes", 1)
     if type(max_bytes) is not int or max_bytes < 1:
         yield f"ATOM needs max_bytes to be a whole number of at least 1, and not {max_bytes!r}."
@@ -108,7 +110,9 @@ def _of_engine(vllm_config: Any) -> Iterator[str]:
         )
     is_seeded = vllm_config.cache_config.prefix_caching_hash_algo.startswith("sha256")
     if connector_of(vllm_config) == DISK and not is_seeded:
-        yield unsupported("a prompt cache on disk with hashes that may collide", "Leave out --prefix-caching-hash-algo.")
+        yield unsupported(
+            "a prompt cache on disk with hashes that may collide", "Leave out --prefix-caching-hash-algo."
+        )
 
 
 def _of_model(core: LanguageModel) -> Iterator[str]:

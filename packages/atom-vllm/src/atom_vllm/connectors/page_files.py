@@ -38,7 +38,9 @@ class PageFiles(FSOffloadingWorker):
 
     extra_config_keys = frozenset({"max_bytes"})
 
-    def __init__(self, file_mapper: Any, blocks_per_file: int, root_dir: str, extra_config: Mapping[str, Any], **_: Any):
+    def __init__(
+        self, file_mapper: Any, blocks_per_file: int, root_dir: str, extra_config: Mapping[str, Any], **_: Any
+    ):
         super().__init__(file_mapper, blocks_per_file)
         self.withheld: set[int] = set()
         """The ids of stores whose pages are unsound."""
