@@ -88,7 +88,8 @@ def assert_tokens_of_one_alone(model, prefill, decode, seed):
 
 def test_a_dense_model_and_errors_when_the_prefill_node_is_lost(tiny, start):
     model = tiny("llama")
-    prefill, decode = start(0, model), start(1, model)
+    prefill = start(0, model)
+    decode = start(1, model)
     prefill.wait()
     decode.wait()
     assert_tokens_of_one_alone(model, prefill, decode, seed=0)
@@ -120,7 +121,8 @@ def test_a_dense_model_and_errors_when_the_prefill_node_is_lost(tiny, start):
 
 def test_an_mla_model_and_either_server_dying(tiny, start):
     model = tiny("deepseek-v3")
-    prefill, decode = start(0, model), start(1, model)
+    prefill = start(0, model)
+    decode = start(1, model)
     prefill.wait()
     decode.wait()
     assert_tokens_of_one_alone(model, prefill, decode, seed=0)

@@ -55,7 +55,8 @@ def test_only_the_pages_of_the_same_prompt_are_taken_and_only_once(tiny):
     with pair(tiny("llama")) as (prefill, decode):
         assert not servers.beyond_loopback([prefill.process])
         other_ids = prompt(150, seed=1)
-        expected, expected_other = alone(decode, IDS), alone(decode, other_ids)
+        expected = alone(decode, IDS)
+        expected_other = alone(decode, other_ids)
 
         def received(token_ids, params, answer):
             before = metric(decode, RECEIVED)
@@ -155,6 +156,21 @@ def test_pages_that_are_no_longer_kept_are_computed_again(tiny):
         time.sleep(1.5)
         output = ask(decode, IDS, params)
     assert (bits(output), output.num_cached_tokens) == (expected, 0)
+
+
+@pytest.mark.slow
+def test_pages_that_were_read_and_then_reused_are_computed_again(tiny):
+    with pair(tiny("llama"), "recompute", num_gpu_blocks_override=18) as (prefill, decode):
+        expected = alone(decode, IDS)
+        params = prefilled(prefill, IDS)
+        assert bits(ask(decode, IDS, params)) == expected
+        assert decode.reset_prefix_cache()
+        ask(prefill, prompt(230, seed=1))
+        # It now stands for a second decode server, to which a router turns with the same parameters.
+        decode.llm_engine.engine_core.engine_core.scheduler._handoffs._used.clear()
+        output = ask(decode, IDS, params)
+        assert metric(decode, RECEIVED) == 2 * (len(IDS) - 1)
+    assert bits(output) == expected
 
 
 @pytest.mark.slow

@@ -92,7 +92,9 @@ class AtomRunner:
     def run(self, scheduled: Any, grammar_output: Any = None) -> Any:
         """One step."""
         if self.transfers:
-            return self.transfers.around(scheduled, lambda: self._step(scheduled, grammar_output))
+            return self.transfers.around(
+                scheduled, notes_of(scheduled).page_checks, lambda: self._step(scheduled, grammar_output)
+            )
         return self._step(scheduled, grammar_output)
 
     def _step(self, scheduled: Any, grammar_output: Any) -> Any:

@@ -30,6 +30,7 @@ class StepNotes(NamedTuple):
     scopes: dict[str, Hashable]
     """Of the new requests that share a prefix cache with others."""
     grammars: dict[str, Grammar | None]
+    page_checks: handoff.PageChecks | None
     prompt_tokens: int
     start: float
 
@@ -97,11 +98,13 @@ class AtomScheduler(Scheduler):
         with_loras = [request for request in self.requests.values() if request.lora_request] if self.lora_config else []
         scheduled = [self.requests[request_id] for request_id in output.num_scheduled_tokens]
         sharing = output.scheduled_new_reqs if self.cache_config.enable_prefix_caching else ()
+        checks = self._handoffs.page_checks(output, self.requests, self.kv_cache_manager) if self._handoffs else None
         output.atom_notes = StepNotes(
             may_burst=all(map(_takes_bursts, scheduled)),
             lora_digests={one.request_id: lora_digests.stamped_digest(one.lora_request) for one in with_loras},
             scopes={new.req_id: _scope(self.requests[new.req_id]) for new in sharing},
             grammars={one.request_id: grammars.to_follow(self.vllm_config, one) for one in scheduled},
+            page_checks=checks,
             prompt_tokens=output.total_num_scheduled_tokens - decode_tokens,
             start=time.perf_counter(),
         )
@@ -118,6 +121,7 @@ class AtomScheduler(Scheduler):
             # Any other NaN would come again from the same tokens, but that of a lost LoRA adapter would not.
             self._forget_pages(scheduler_output, notes.lora_digests.keys() & _spoiled(model_runner_output, causes))
         if self._handoffs:
+            self._handoffs.page_checksums = model_runner_output.page_checksums
             causes = causes | dict.fromkeys(
                 self._not_received(self._handoffs, model_runner_output), handoff.NOT_RECEIVED
             )
@@ -133,8 +137,8 @@ class AtomScheduler(Scheduler):
         """The requests that must fail. Pages that a transfer may yet write cannot be used to compute them again."""
         transferred = output.kv_connector_output
         ended = self.finished_recving_kv_req_ids | (transferred.finished_recving or set())
-        overdue = set(handoffs.overdue(self.requests)) - ended
-        return overdue.union(() if self.recompute_kv_load_failures else transferred.failed_recving)
+        overdue = [request_id for request_id in handoffs.overdue(self.requests) if request_id not in ended]
+        return {*overdue, *(() if self.recompute_kv_load_failures else transferred.failed_recving)}
 
     def _connector_finished(self, request: Any) -> tuple[bool, dict[str, Any] | None]:
         keeps_pages, params = super()._connector_finished(request)

@@ -1,11 +1,12 @@
 """The `kv_transfer_params` that a router carries from a prefill server's answer to a decode server.
 
 vLLM reads whichever pages they name, and a malformed value ends its engine. So the prefill server adds what its pages
-were computed from, and the decode server checks that.
+were computed from and their checksums, and the decode server checks both.
 """
 
 import time
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 from cachetools import LRUCache
@@ -17,12 +18,21 @@ from atom_vllm.log import logger
 
 KEY = "kv_transfer_params"
 NOT_RECEIVED = (
-    "ATOM could not get this prompt's cache from the prefill server, which has stopped, cannot be reached or has not "
-    "kept it this long. Send the request to a prefill server again."
+    "ATOM could not get this prompt's cache from the prefill server, which has stopped, cannot be reached or no longer "
+    "has it. Send the request to a prefill server again."
 )
 _DEFAULT_LEASE_SECONDS = 30
 _SLOWEST_TOKENS_PER_SECOND = 100
 _REMEMBERED = 1 << 16
+
+
+class PageChecks(NamedTuple):
+    """What the workers must do for the handoffs of one step, by request id."""
+
+    to_send: dict[str, Sequence[Sequence[int]]]
+    """The pages of each group, whose checksums are wanted after the step."""
+    to_receive: dict[str, list[list[list[int]]]]
+    """The checksums of a request whose transfer begins: by rank, then by group, for the prompt's last pages."""
 
 
 class _Handoff(msgspec.Struct, kw_only=True):
@@ -41,6 +51,7 @@ class _Handoff(msgspec.Struct, kw_only=True):
     remote_prefill_cached_tokens: int | None = None
     atom_identity: dict[str, str]
     atom_prompt: str
+    atom_pages: list[list[list[int]]]
     atom_checksum: str = ""
 
     def checksum(self) -> str:
@@ -114,6 +125,8 @@ class Handoffs:
         self._lease_seconds = extra.get("kv_lease_duration", _DEFAULT_LEASE_SECONDS)
         self._used: LRUCache[tuple[str, str], bool] = LRUCache(_REMEMBERED)
         self._deadlines: dict[str, float | None] = {}
+        self.page_checksums: dict[str, list[list[dict[int, int]]]] = {}
+        """Those of the step that has just ended."""
 
     def screen(self, request: Any) -> None:
         """Before the connector sees a new request. vLLM also sends those that were refused, to have pages freed."""
@@ -131,11 +144,29 @@ class Handoffs:
             self._deadlines[request.request_id] = None
             request.kv_transfer_params = _for_vllm(handoff)
 
+    def page_checks(self, scheduled: Any, requests: dict[str, Any], cache: Any) -> PageChecks:
+        """For a step that has been scheduled. `cache` is vLLM's manager of pages."""
+        checks = PageChecks({}, {})
+        for request_id in scheduled.num_scheduled_tokens:
+            request = requests[request_id]
+            is_prefill = (request.kv_transfer_params or {}).get("do_remote_decode")
+            if is_prefill and request.num_computed_tokens >= request.num_prompt_tokens:
+                checks.to_send[request_id] = cache.get_block_ids(request_id)
+        for request_id, transfer in scheduled.kv_connector_metadata.reqs_to_recv.items():
+            if transfer.awaiting_kvs:
+                checks.to_receive[request_id] = requests[request_id].kv_transfer_params["atom_pages"]
+        return checks
+
     def signed(self, request: Any, params: dict[str, Any]) -> dict[str, Any]:
         """What the connector has returned for a finished prefill, with ATOM's fields."""
+        tables = params["remote_block_ids"]  # with a placeholder for each page that a sliding window has left
         own = {
             "atom_identity": config.identity_of(self._config),
             "atom_prompt": request.kv_transfer_params["atom_prompt"],
+            "atom_pages": [
+                [[sums.get(page, 0) for page in pages] for sums, pages in zip(rank, tables, strict=True)]
+                for rank in self.page_checksums[request.request_id]
+            ],
         }
         return params | own | {"atom_checksum": msgspec.convert(params | own, _Handoff).checksum()}
 

@@ -14,6 +14,8 @@ from atom_core.hosting.cache_identity import weights_digest
 from atom_core.hosting.patching import Patch
 from atom_core.models.base.language_model import LanguageModel
 from atom_vllm.connectors import config
+from atom_vllm.connectors.handoff import PageChecks
+from atom_vllm.connectors.page_checksums import PageChecksums
 from atom_vllm.log import logger
 from atom_vllm.translation import checkpoint
 
@@ -77,6 +79,7 @@ class Transfers:
         self._connector.register_kv_caches(caches)
         self._core = core
         self._files = self._connector.connector_worker.worker if name == config.DISK else None
+        self._checksums = PageChecksums(kv_cache_config, caches)
         self._failed: set[str] = set()
 
     def handshake(self) -> dict[tuple[int, int], Any] | None:
@@ -84,13 +87,15 @@ class Transfers:
         metadata = self._connector.get_handshake_metadata()
         return None if metadata is None else {(0, get_tp_group().rank_in_group): metadata}
 
-    def around(self, scheduled: Any, step: Callable[[], Any]) -> Any:
+    def around(self, scheduled: Any, checks: PageChecks | None, step: Callable[[], Any]) -> Any:
         """The output of `step`, with the transfers that have ended. Those that begin go on beside it."""
         connector = self._connector
         metadata = scheduled.kv_connector_metadata
         self._withhold_unsound(metadata)
         connector.handle_preemptions(metadata)
         connector.bind_connector_metadata(metadata)
+        if checks:
+            self._checksums.expect(checks.to_receive, metadata.reqs_to_recv)
         connector.start_load_kv(None)
         output = step()
         self._failed.update(output.causes)
@@ -99,6 +104,9 @@ class Transfers:
         connector.wait_for_save()
         results = connector.get_transfer_results(scheduled.finished_req_ids)
         connector.get_block_ids_with_load_errors()  # only to empty the list: their requests fail as a whole
+        if checks:
+            output.page_checksums = self._checksums.of_all_ranks(checks.to_send)
+            results.failed_recving |= self._checksums.mismatched(results.finished_recving, results.failed_recving)
         output.kv_connector_output = KVConnectorOutput(
             finished_sending=results.finished_sending or None,
             finished_recving=results.finished_recving or None,

@@ -17,6 +17,8 @@ class StepOutput(ModelRunnerOutput):
 
     causes: dict[str, str] = field(default_factory=dict)
     """Why a request must fail, by its id."""
+    page_checksums: dict[str, list[list[dict[int, int]]]] = field(default_factory=dict)
+    """Of each request that a decode server will fetch: by rank, then by group of caches, then by page."""
 
 
 def new_output(request_ids: list[str], **fields: Any) -> StepOutput:
