@@ -227,6 +227,8 @@ def _cpu() -> Iterator[Patch]:
     reason = "assigns the slots for bursts and drafts without a GPU's kernels"
     yield Patch(f"{_SRT}.mem_cache.allocation:assign_req_to_token_pool_func", pools.assign_slots, reason)
     yield Patch(f"{_SRT}.mem_cache.allocation:get_last_loc", pools.last_slots, reason)
+    target = f"{_SRT}.mem_cache.allocator.token:TokenToKVPoolAllocator.free"
+    yield Patch(target, pools.reuse_first, "uses freed slots again before new ones", essential=False)
     if compat.samples_by_batch():
         yield Patch(f"{_FRONT}._send_one_request", seeds.vary_seeds, "gives each of n samples its own seed")
         yield Patch(

@@ -54,3 +54,11 @@ def last_slots(original: Any, *args: Any, **kwargs: Any) -> Any:
     from sglang.srt.mem_cache.allocation import get_last_loc_torch
 
     return get_last_loc_torch(*args, **kwargs)
+
+
+def reuse_first(free: Any, allocator: Any, free_index: Tensor) -> None:
+    """SGLang hands out freed slots last, so the whole pool would become resident however little of it is needed."""
+    if allocator.free_group is not None or allocator.need_sort:
+        free(allocator, free_index)
+    elif free_index.numel():
+        allocator.free_pages = torch.cat((free_index, allocator.free_pages))
