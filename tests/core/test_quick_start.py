@@ -11,12 +11,12 @@ from tests.support.processes import run_python
 
 @pytest.mark.parametrize(
     "event",
-    ["gc.collect()", "os.fork() or os._exit(0)", "kept = [[] for _ in range(6_000_000)]"],
-    ids=["collect", "fork", "many objects"],
+    ["gc.collect()", "os.fork() or os._exit(0)", "threading.enumerate()[-1].function()"],
+    ids=["collect", "fork", "timer"],
 )
 def test_the_collector_waits_and_then_resumes(event):
     run_python(f"""
-import gc, os
+import gc, os, threading
 from atom_core.hosting import quick_start
 usual = gc.get_threshold()
 quick_start.defer_collections()

@@ -1,6 +1,7 @@
 """`atom serve`, with the host that is installed."""
 
 import json
+import os
 import shlex
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ import openai
 import pytest
 
 from atom_core import machine
+from atom_core.cli import serve
 from atom_core.hosting.command import Command
 from tests.support import servers
 from tests.support.cli import run
@@ -76,6 +78,22 @@ def test_a_pipeline_needs_omni_whatever_the_flags(tmp_path, flags):
     assert "Install atom-omni" in done.stderr
 
 
+@pytest.mark.parametrize(
+    ("flags", "variables", "is_quiet"),
+    [
+        (["--max-logprobs", "5"], {}, True),
+        (["--enable-log-requests"], {}, False),
+        ([], {"VLLM_LOGGING_CONFIG_PATH": "logging.json"}, False),
+    ],
+)
+def test_a_user_who_chooses_logging_gets_the_hosts_own(folder, monkeypatch, flags, variables, is_quiet):
+    monkeypatch.setattr(os, "environ", {"HOME": os.environ["HOME"], **variables})
+    monkeypatch.setattr(sys, "argv", ["atom"])
+    serve.prepare(str(folder), flags)
+    assert ("ATOM_LOG_LEVEL" in os.environ) == is_quiet
+    assert ("VLLM_LOGGING_LEVEL" in os.environ or "--log-level" in sys.argv) == is_quiet
+
+
 @pytest.mark.every_version
 def test_it_becomes_a_small_and_quiet_host_whose_requests_outlast_sigterm(tiny, tmp_path):
     model = letters.with_tokenizer(tiny("llama"), tmp_path)
@@ -88,10 +106,13 @@ def test_it_becomes_a_small_and_quiet_host_whose_requests_outlast_sigterm(tiny, 
     )
     metrics = per_host(vllm=[], sglang=["--enable-metrics"])
     with servers.process([ATOM, "serve", model, "--port", port, *cache, *metrics], log) as started:
-        ready = f"ATOM answers at http://127.0.0.1:{port}"
+        ready = f"ATOM listens at http://127.0.0.1:{port}"
         servers.wait_until(lambda: ready in log.read_text() or started.poll() is not None, 500)
         assert started.poll() is None, log.read_text()
         assert not servers.beyond_loopback(servers.members(started))
+        if per_host(vllm=True, sglang=False):  # SGLang's other processes die with the first, and so free its port
+            others = [member for member in servers.members(started) if member.pid != started.pid]
+            assert port not in [one.laddr.port for member in others for one in member.net_connections()]
         assert "ATOM kernels: cpu" in log.read_text()
         assert len(log.read_text().splitlines()) < 30
         held = [member.memory_full_info() for member in servers.members(started)]

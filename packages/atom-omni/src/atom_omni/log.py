@@ -1,6 +1,5 @@
 """The plugin's logger."""
 
-import logging
+from atom_core.hosting import progress
 
-# Under vLLM's logger, which omni's also lives under.
-logger = logging.getLogger("vllm.atom.omni")
+logger = progress.logger_in("vllm").getChild("omni")

@@ -20,8 +20,6 @@ def command(service: Service) -> Command:
         "--host": [ADDRESS],
         "--port": [_PORT],
         "--served-model-name": [service.short_name],
-        "--log-level": ["warning"],
-        "--log-level-http": ["info"],
     }
     if service.context_length:
         options["--context-length"] = [service.context_length]
@@ -31,5 +29,8 @@ def command(service: Service) -> Command:
         options["--tool-call-parser"] = ["auto"]
     if _REASONING.search(service.chat_template):
         options["--reasoning-parser"] = ["auto"]
-    variables = {"DO_NOT_TRACK": "1", LOG_LEVEL: "info"}
+    variables = {"DO_NOT_TRACK": "1"}
+    if service.is_quiet:
+        options |= {"--log-level": ["warning"], "--log-level-http": ["info"]}
+        variables[LOG_LEVEL] = "info"
     return Command(["sglang", "serve", "--model-path", service.model], options, variables)

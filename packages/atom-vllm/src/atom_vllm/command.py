@@ -25,4 +25,5 @@ def command(service: Service) -> Command:
         options |= {"--enable-auto-tool-choice": [], "--tool-call-parser": [parser]}
     if parser := parsers.reasoning_parser(service):
         options["--reasoning-parser"] = [parser]
-    return Command(["vllm", "serve", service.model], options, NO_REPORTS | _FEW_LINES)
+    variables = NO_REPORTS | _FEW_LINES if service.is_quiet else NO_REPORTS
+    return Command(["vllm", "serve", service.model], options, variables)

@@ -1,6 +1,8 @@
 """The start of an engine: a refusal reaches the user, ranks meet on loopback, and an untested release is checked."""
 
 import contextlib
+import os
+import socket
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,7 +13,6 @@ from vllm.v1.engine.core import EngineCoreProc
 from atom_core.errors import NoRoomError
 from atom_core.hosting import exits, loopback, quick_start, releases
 from atom_vllm.log import logger
-from atom_vllm.plugin import is_command
 from atom_vllm.translation import checkpoint
 
 _run_engine_core = EngineCoreProc.run_engine_core
@@ -26,8 +27,6 @@ def run_engine_core(*args: Any, **kwargs: Any) -> Any:
 @contextlib.contextmanager
 def launch_engines(launch: Callable[..., Any], vllm_config: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
     """Wraps the front process's wait for its engines."""
-    if is_command():
-        quick_start.prepare_to_fork()
     with exits.collecting(), _addresses(vllm_config), launch(vllm_config, *args, **kwargs) as launched:
         yield launched
 
@@ -46,6 +45,20 @@ def start_engine(initialize: Callable[..., None], engine: Any, vllm_config: Any,
                 raise
             if not vllm_config.parallel_config.data_parallel_index:
                 releases.VLLM.warn_of_newer(logger)
+
+
+def prepare_to_fork(create_config: Callable[..., Any], arguments: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps the making of the config, after which each of vLLM's commands starts its engines or workers."""
+    config = create_config(arguments, *args, **kwargs)
+    quick_start.prepare_to_fork()
+    return config
+
+
+def keep_from_children(create_socket: Callable[..., socket.socket], *args: Any, **kwargs: Any) -> socket.socket:
+    """A forked engine that outlives its front end would hold the port, and clients would wait there without end."""
+    listener = create_socket(*args, **kwargs)
+    os.register_at_fork(after_in_child=listener.close)
+    return listener
 
 
 def _addresses(vllm_config: Any) -> contextlib.AbstractContextManager[None]:

@@ -11,6 +11,7 @@ from typing import Any
 from atom_core.hosting import patching
 from atom_core.hosting.patching import Patch
 from atom_vllm.log import logger
+from atom_vllm.plugin import is_command
 
 _RUNNER = "vllm.v1.worker.gpu"
 _ARGUMENTS = "vllm.engine.arg_utils:EngineArgs"
@@ -87,6 +88,11 @@ def _of_start() -> Iterator[Patch]:
         install=_wrap_with_importers,
     )
     yield progress.PATCH
+    if is_command():
+        yield Patch(f"{_ARGUMENTS}.create_engine_config", launch.prepare_to_fork, "makes forking safe")
+        for function in ("create_server_socket", "create_server_unix_socket"):
+            target = f"vllm.entrypoints.launchers.launcher:{function}"
+            yield _optional(target, launch.keep_from_children, "frees the port when the front end dies")
 
 
 def _of_shortcuts() -> Iterator[Patch]:
@@ -99,7 +105,7 @@ def _of_shortcuts() -> Iterator[Patch]:
     )
     yield _optional(
         "vllm.config.model:ModelConfig._verify_quantization",
-        shortcuts.verify_any_quantization,
+        shortcuts.verify_only_if_quantized,
         "imports no quantizer that is not asked for",
     )
     yield _optional("vllm.tokenizers.hf:get_cached_tokenizer", shortcuts.share_vocabulary, "copies tokenizers quickly")

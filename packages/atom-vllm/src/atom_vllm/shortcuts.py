@@ -11,7 +11,7 @@ def inspect_in_place(in_subprocess: Callable[..., Any], fn: Callable[[], Any]) -
     return fn()
 
 
-def verify_any_quantization(verify: Callable[[Any], None], model_config: Any) -> None:
+def verify_only_if_quantized(verify: Callable[[Any], None], model_config: Any) -> None:
     """vLLM imports its quantizers and their GPU compilers even if there is no quantization to verify."""
     sources = ("quantization", "quantization_config", "model_arch_config.quantization_config")
     if any(compat.option(model_config, source) is not None for source in sources):

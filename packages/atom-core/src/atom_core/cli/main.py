@@ -21,16 +21,25 @@ _DTYPES = click.Choice(["float32", "bfloat16", "float16"])
 _dtype = click.option("--dtype", type=_DTYPES, help="By default the checkpoint's.")
 
 
+class _HandOverError(Exception):
+    """Takes a host's entry point out of click, which would hide some of the host's errors."""
+
+
 class _Commands(click.Group):
-    def invoke(self, ctx: click.Context) -> None:
+    def main(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            host = super().invoke(ctx)
+            return super().main(*args, **kwargs)
+        except _HandOverError as handed:
+            (host,) = handed.args
+        sys.exit(host())
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly on this
         except _EXPLAINED as error:
             raise click.ClickException(str(error) or type(error).__name__) from error
-        if ctx.invoked_subcommand == "serve":  # out here, so that the host's errors keep their tracebacks
-            sys.exit(host())
 
 
 def _show(report: Any, as_json: bool, describe: Callable[[Any], str]) -> None:
@@ -79,7 +88,7 @@ def inspect(model: str, as_json: bool) -> None:
 @atom.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
 @click.argument("model")
 @click.argument("flags", nargs=-1, type=click.UNPROCESSED)
-def serve(model: str, flags: tuple[str, ...]) -> Callable[[], Any]:
+def serve(model: str, flags: tuple[str, ...]) -> None:
     """Start the installed host on MODEL, with defaults that suit it. FLAGS go to the host, and win."""
     if model.startswith("-"):
         raise click.UsageError("Give MODEL first, and the host's flags after it.")
@@ -87,7 +96,7 @@ def serve(model: str, flags: tuple[str, ...]) -> Callable[[], Any]:
     os.environ.setdefault("DO_NOT_TRACK", "1")  # the hub's library reads it when it is imported
     from atom_core.cli import serve
 
-    return serve.prepare(model, flags)
+    raise _HandOverError(serve.prepare(model, flags))
 
 
 @atom.command()

@@ -16,6 +16,7 @@ import torch
 
 from atom_core import machine
 from atom_core.checkpoint.files import locate
+from atom_core.checkpoint.hub import Repository, is_repository_name
 from atom_core.checkpoint.json_files import read_json
 from atom_core.checkpoint.names import CONFIG, PIPELINE_INDEX
 from atom_core.cli import inspect
@@ -36,6 +37,8 @@ _UNFORESEEABLE = {
     "--tokenizer",
     "--tokenizer-path",
 }
+_LOGGING_FLAG = re.compile(r"\blog(ging)?\b")
+_LOGGING_VARIABLE = re.compile("(VLLM|SGLANG)_.*LOGGING")
 _TEMPLATE = "chat_template.jinja"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 
@@ -45,7 +48,8 @@ def prepare(model: str, users_words: Sequence[str]) -> Callable[[], Any]:
 
     The host then runs in this interpreter. A new one would import torch again, which takes seconds.
     """
-    service = _service_for(model, flags_in(users_words))
+    flags = flags_in(users_words)
+    service = replace(_service_for(model, flags), is_quiet=not _chooses_logging(flags))
     command = _command_for(service)
     programs = entry_points(group="console_scripts")
     if command is None or command.start[0] not in programs.names:
@@ -76,10 +80,17 @@ def _service_for(model: str, flags: set[str]) -> Service:
 
 
 def _is_pipeline(model: str) -> bool:
-    """As far as the name alone tells."""
+    """As far as the name alone tells. It downloads no weights, since the user may want others, or another place."""
+    path = Path(model).expanduser()
+    if path.exists() or model.endswith(".gguf") or not is_repository_name(model):
+        return (path / PIPELINE_INDEX).exists()
     with contextlib.suppress(CheckpointError):
-        return (locate(model, weights=False) / PIPELINE_INDEX).exists()
+        return PIPELINE_INDEX in Repository(model).listing().files
     return False
+
+
+def _chooses_logging(flags: set[str]) -> bool:
+    return any(map(_LOGGING_FLAG.search, flags)) or any(map(_LOGGING_VARIABLE.match, os.environ))
 
 
 def host_command(model: str, report: dict[str, Any]) -> str | None:

@@ -20,6 +20,8 @@ class Service:
     context_length: int | None = None
     """The longest that fits the memory, if the model's own does not."""
     is_pipeline: bool = False
+    is_quiet: bool = True
+    """Whether the host is to log only its warnings, since the user has said nothing about logging."""
 
 
 @dataclass(frozen=True)

@@ -20,12 +20,20 @@ def logger_in(host: str) -> logging.Logger:
     return CORE.getChild(host) if os.environ.get(LOG_LEVEL, "").strip() else logging.getLogger(f"{host}.atom")
 
 
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        message = super().format(record)
+        return message if record.levelno == logging.INFO else f"{record.levelname}: {message}"
+
+
 @functools.cache
 def apply_own_level() -> None:
-    """If ATOM_LOG_LEVEL is set, ATOM's messages go to standard error as they are."""
+    """If ATOM_LOG_LEVEL is set, ATOM's messages go to standard error."""
     if level := Settings.from_environment().log_level:
         CORE.setLevel(level.upper())
-        CORE.addHandler(logging.StreamHandler())
+        handler = logging.StreamHandler()
+        handler.setFormatter(_Formatter())
+        CORE.addHandler(handler)
         CORE.propagate = False
 
 
@@ -42,7 +50,7 @@ async def _announce_address(start: Callable[..., Awaitable[None]], server: Any, 
     scheme = "https" if config.is_ssl else "http"
     host = config.host or "0.0.0.0"
     address = config.uds or f"{scheme}://{f'[{host}]' if ':' in host else host}:{config.port}"
-    CORE.info("ATOM answers at %s, %.0f s after its start", address, time.time() - psutil.Process().create_time())
+    CORE.info("ATOM listens at %s, %.0f s after its start", address, time.time() - psutil.Process().create_time())
 
 
 PATCH = Patch("uvicorn.server:Server.startup", _announce_address, "says where the server listens", essential=False)

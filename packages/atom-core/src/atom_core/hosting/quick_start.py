@@ -11,12 +11,13 @@ from collections.abc import Sequence
 from atom_core.errors import UnavailableError
 
 _DEFERRED_OBJECTS = 5_000_000  # several times what a host's imports make
+_DEFERRED_SECONDS = 30
 _CHUNK_BYTES = 64 << 20
 
 
 @functools.cache
 def defer_collections() -> None:
-    """Imports make little garbage, so the collector waits: until a fork, a call of `gc.collect`, or many objects."""
+    """Imports make little garbage, so the collector waits: until a fork, a collection, or half a minute."""
     usual, *_ = gc.get_threshold()
     gc.set_threshold(_DEFERRED_OBJECTS)
 
@@ -26,6 +27,9 @@ def defer_collections() -> None:
 
     gc.callbacks.append(resume)
     os.register_at_fork(before=resume)
+    timer = threading.Timer(_DEFERRED_SECONDS, resume)
+    timer.daemon = True
+    timer.start()
 
 
 def prepare_to_fork() -> None:
