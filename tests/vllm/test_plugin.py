@@ -114,7 +114,7 @@ def test_the_adapter_names_no_model():
 def test_no_courtesy_is_missing_in_a_tested_release(caplog):
     from atom_vllm import patches, worker  # noqa: F401
 
-    courtesies = [patch for patch in patches.on_cpu() if not patch.essential]
+    courtesies = [patch for patch in [*patches.on_cpu(), *patches.for_command()] if not patch.essential]
     patching.apply(courtesies, logging.root)
     assert courtesies
     assert not caplog.messages
@@ -127,6 +127,9 @@ def test_few_patches_remain_on_a_cpu():
     # vLLM 0.30 needs two more to keep its V2 runner.
     assert len({target for target in targets if not target.startswith("vllm.config.vllm:")}) <= 25
     assert not [target for target in targets if target.startswith("vllm.v1.worker.gpu")]
+    further = [patch for patch in patches.for_command() if patch.target not in targets]
+    assert len(further) <= 4
+    assert not any(patch.essential for patch in further)
 
 
 def test_each_subclass_in_a_registry_overrides_what_vllm_has():

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import sys
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -11,6 +12,12 @@ from atom_core.hosting import patching
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+def is_command() -> bool:
+    """Whether this process is SGLang's own command, and no program of the user's."""
+    main = getattr(sys.modules["__main__"], "__spec__", None)
+    return "sglang.cli.serve" in sys.modules or bool(main and main.name == "sglang.launch_server")
 
 
 def replicas(args: Any) -> int:

@@ -2,15 +2,8 @@
 
 import functools
 import os
-import sys
 
 from atom_sglang.names import NAME, SERVING
-
-
-def is_command() -> bool:
-    """Whether this process is SGLang's own command, and no program of the user's."""
-    main = getattr(sys.modules["__main__"], "__spec__", None)
-    return "sglang.cli.serve" in sys.modules or bool(main and main.name == "sglang.launch_server")
 
 
 def offer_models() -> None:

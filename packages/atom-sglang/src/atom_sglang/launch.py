@@ -13,7 +13,7 @@ from sglang.srt.arg_groups.model_override_base import resolving_view
 
 from atom_core.errors import RefusalError
 from atom_core.hosting import exits, loopback, quick_start, releases
-from atom_sglang import installation, release_check
+from atom_sglang import compat, release_check
 from atom_sglang.names import NAME
 
 # Ranks open such a file again whenever they make a group, so it stays until this process ends.
@@ -53,7 +53,7 @@ def prefer_forking(configure: Any, server_args: Any) -> None:
     configure(server_args)
     args = resolving_view(server_args)
     # The DP controller starts its ranks from threads, and binding to a NUMA node needs a new program.
-    if installation.is_command() and args.dp_size == args.attn_dp_size == 1 and args.numa_node is None:
+    if compat.is_command() and args.dp_size == args.attn_dp_size == 1 and args.numa_node is None:
         quick_start.prepare_to_fork()
         multiprocessing.set_start_method("fork", force=True)
 

@@ -9,7 +9,7 @@ from importlib.metadata import entry_points
 from atom_core.errors import RefusalError
 from atom_core.hosting import exits, progress, quick_start, releases
 from atom_core.settings import Settings
-from atom_sglang import installation
+from atom_sglang import compat, installation
 from atom_sglang.log import logger
 from atom_sglang.names import NAME, SERVING
 
@@ -50,7 +50,7 @@ def register() -> None:
 
     if f"{type(current_platform).__module__}:{type(current_platform).__name__}" == PLATFORM:
         _end_command_plainly()
-        if installation.is_command():
+        if compat.is_command():
             quick_start.defer_collections()
         with contextlib.suppress(RefusalError):
             installation.install()
@@ -68,7 +68,7 @@ def register() -> None:
 
 def _end_command_plainly() -> None:
     """Only for SGLang's own commands. A program that makes an `Engine` keeps its tracebacks."""
-    if installation.is_command():
+    if compat.is_command():
         exits.print_refusals_plainly()
 
 

@@ -1,6 +1,8 @@
 """Where releases of vLLM differ in what ATOM calls. Each function asks what the installed one has."""
 
 import functools
+import os
+import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +11,11 @@ from atom_core.hosting import patching
 
 if TYPE_CHECKING:
     from atom_core.runtime.cache import CacheSpec
+
+
+def is_command() -> bool:
+    """Whether this process is vLLM's own command. Some releases choose their platform before they import that."""
+    return os.path.basename(sys.argv[0]) == "vllm"
 
 
 def describe_cache(spec: "CacheSpec", block_size: int, page_bytes: int | None) -> Any:

@@ -10,8 +10,8 @@ from typing import Any
 
 from atom_core.hosting import patching
 from atom_core.hosting.patching import Patch
+from atom_vllm.compat import is_command
 from atom_vllm.log import logger
-from atom_vllm.plugin import is_command
 
 _RUNNER = "vllm.v1.worker.gpu"
 _ARGUMENTS = "vllm.engine.arg_utils:EngineArgs"
@@ -24,7 +24,29 @@ _optional = functools.partial(Patch, essential=False)
 
 def on_cpu() -> list[Patch]:
     """The rows that ATOM applies on a CPU. Several may share a target."""
-    return [*_of_arguments(), *_of_start(), *_of_shortcuts(), *_of_inputs(), *_of_engine()]
+    return [*_of_arguments(), *_of_start(), *_of_inputs(), *_of_engine()]
+
+
+def for_command() -> list[Patch]:
+    """The rows that vLLM's own command gets as well, for a quick start."""
+    from atom_core.hosting import progress
+    from atom_vllm import launch, shortcuts
+
+    return [
+        Patch(f"{_ARGUMENTS}.create_engine_config", launch.prepare_to_fork, "makes forking safe"),
+        _optional(
+            "vllm.entrypoints.launchers.launcher:create_server_socket",
+            launch.keep_from_children,
+            "frees the port when the front end dies",
+        ),
+        _optional(
+            "vllm.config.model:ModelConfig._verify_quantization",
+            shortcuts.verify_only_if_quantized,
+            "imports no quantizer that is not asked for",
+        ),
+        _optional("vllm.tokenizers.hf:get_cached_tokenizer", shortcuts.share_vocabulary, "copies tokenizers quickly"),
+        progress.PATCH,
+    ]
 
 
 @functools.cache
@@ -33,6 +55,8 @@ def apply_to_config() -> None:
     from atom_vllm.guards import renderers
 
     patching.apply(on_cpu(), logger)
+    if is_command():
+        patching.apply(for_command(), logger)
     renderers.register()
 
 
@@ -68,7 +92,7 @@ def _of_arguments() -> Iterator[Patch]:
 
 
 def _of_start() -> Iterator[Patch]:
-    from atom_core.hosting import loopback, progress
+    from atom_core.hosting import loopback
     from atom_vllm import launch
 
     core = "vllm.v1.engine.core"
@@ -87,28 +111,6 @@ def _of_start() -> Iterator[Patch]:
         "keeps ranks on loopback, and shows their refusals",
         install=_wrap_with_importers,
     )
-    yield progress.PATCH
-    if is_command():
-        yield Patch(f"{_ARGUMENTS}.create_engine_config", launch.prepare_to_fork, "makes forking safe")
-        for function in ("create_server_socket", "create_server_unix_socket"):
-            target = f"vllm.entrypoints.launchers.launcher:{function}"
-            yield _optional(target, launch.keep_from_children, "frees the port when the front end dies")
-
-
-def _of_shortcuts() -> Iterator[Patch]:
-    from atom_vllm import shortcuts
-
-    yield _optional(
-        "vllm.model_executor.models.registry:_run_in_subprocess",
-        shortcuts.inspect_in_place,
-        "inspects a model's class without importing vLLM again",
-    )
-    yield _optional(
-        "vllm.config.model:ModelConfig._verify_quantization",
-        shortcuts.verify_only_if_quantized,
-        "imports no quantizer that is not asked for",
-    )
-    yield _optional("vllm.tokenizers.hf:get_cached_tokenizer", shortcuts.share_vocabulary, "copies tokenizers quickly")
 
 
 def _of_inputs() -> Iterator[Patch]:

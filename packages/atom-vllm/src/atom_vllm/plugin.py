@@ -9,6 +9,7 @@ from importlib.metadata import entry_points
 from atom_core import registry
 from atom_core.hosting import exits, progress, quick_start, releases
 from atom_core.settings import Settings
+from atom_vllm.compat import is_command
 from atom_vllm.log import forward_core_logs, logger
 from atom_vllm.names import model_class_name
 
@@ -42,11 +43,6 @@ def platform() -> str | None:
     if is_command():
         _hasten_command()
     return PLATFORM
-
-
-def is_command() -> bool:
-    """Whether this process is vLLM's own command, and no program of the user's."""
-    return os.path.basename(sys.argv[0]) == "vllm"
 
 
 def _hasten_command() -> None:

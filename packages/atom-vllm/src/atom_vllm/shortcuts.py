@@ -6,11 +6,6 @@ from typing import Any, Self
 from atom_vllm import compat
 
 
-def inspect_in_place(in_subprocess: Callable[..., Any], fn: Callable[[], Any]) -> Any:
-    """vLLM imports a model's class in a new interpreter, so as not to wake a GPU. That takes as long as its start."""
-    return fn()
-
-
 def verify_only_if_quantized(verify: Callable[[Any], None], model_config: Any) -> None:
     """vLLM imports its quantizers and their GPU compilers even if there is no quantization to verify."""
     sources = ("quantization", "quantization_config", "model_arch_config.quantization_config")
@@ -35,6 +30,8 @@ def share_vocabulary(make_proxy: Callable[[Any], Any], tokenizer: Any) -> Any:
     """vLLM copies a tokenizer for each thread, along with the tables that it was built from and never changes."""
     for name in ("_vocab", "_merges"):
         table = vars(tokenizer).get(name)
-        if shared := {dict: _SharedDict, list: _SharedList}.get(type(table)):
-            setattr(tokenizer, name, shared(table))
+        if type(table) is dict:
+            setattr(tokenizer, name, _SharedDict(table))
+        elif type(table) is list:
+            setattr(tokenizer, name, _SharedList(table))
     return make_proxy(tokenizer)

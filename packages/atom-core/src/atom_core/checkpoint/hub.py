@@ -104,7 +104,7 @@ def _download(repository: Repository, patterns: tuple[str, ...]) -> Path:
         """Files that are cached or small show none."""
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs, delay=_BAR_DELAY_SECONDS)
+            super().__init__(*args, **kwargs, delay=_BAR_DELAY_SECONDS)  # type: ignore[no-untyped-call]
 
     options = _options(repository, repository.listing().commit)
     with _refusing(repository):

@@ -1,15 +1,19 @@
 """Lets the core see a checkpoint's config, and the user's arguments, before vLLM acts on them."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
+from vllm import ModelRegistry
 from vllm.platforms import current_platform
 
+from atom_core import registry
 from atom_core.checkpoint.files import split_tag
 from atom_core.hosting.gguf import point_at_folder
 from atom_core.hosting.source import Source
 from atom_vllm import compat
 from atom_vllm.guards import refusals
+from atom_vllm.names import model_class_name
 from atom_vllm.translation import checkpoint
 
 
@@ -23,7 +27,18 @@ def screen_config(
     source = Source(model, revision, token=kwargs.get("token"))
     if current_platform.is_cuda_alike():  # where vLLM's own model may yet serve
         return source.note_config(read, read_plain)
-    return source.screen_config(read, read_plain)
+    config = source.screen_config(read, read_plain)
+    _import_model_classes(config.architectures or ())
+    return config
+
+
+def _import_model_classes(names: Iterable[str]) -> None:
+    """vLLM inspects a class that it knows only by name in a new interpreter, which takes as long as its own start."""
+    from atom_vllm.translation import model
+
+    for name in names:
+        if row := registry.architectures().get(name):
+            ModelRegistry.register_model(name, getattr(model, model_class_name(row)))
 
 
 def screen_arguments(create: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
