@@ -1,4 +1,6 @@
+import ctypes
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -127,3 +129,15 @@ def test_a_rank_on_its_own_node_copies_its_weights(tiny, monkeypatch):
     copied = Runner(tiny("llama"))
     assert mapped.model.mapped_weight_bytes > copied.model.mapped_weight_bytes == 0
     assert copied.logits([1, 2, 3]).equal(mapped.logits([1, 2, 3]))
+
+
+def test_only_threads_that_start_with_late_timers_keep_them():
+    def slack():
+        return ctypes.CDLL(None).prctl(30)
+
+    usual = slack()
+    with ThreadPoolExecutor(1) as pool:
+        with machine.late_timers(0.04):
+            pool.submit(slack).result()
+        assert pool.submit(slack).result() == 40_000_000
+    assert slack() == usual

@@ -14,6 +14,8 @@ import psutil
 _T = TypeVar("_T")
 _ROOT = Path("/")
 _CPUS = "sys/devices/system/cpu"
+_SET_TIMER_SLACK = 29
+_GET_TIMER_SLACK = 30
 _ranks_here = 1
 
 
@@ -134,6 +136,18 @@ def private_memory() -> int:
 def trim_heap() -> None:
     """Gives freed memory back. glibc does not use the holes that torch's aligned tensors leave for their equals."""
     ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextlib.contextmanager
+def late_timers(seconds: float) -> Iterator[None]:
+    """Threads that start inside this may time out that much late, so Linux wakes them seldom and together."""
+    prctl = ctypes.CDLL(None).prctl
+    usual = prctl(_GET_TIMER_SLACK)
+    prctl(_SET_TIMER_SLACK, ctypes.c_ulong(round(seconds * 1e9)))
+    try:
+        yield
+    finally:
+        prctl(_SET_TIMER_SLACK, ctypes.c_ulong(max(usual, 0)))
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +16,7 @@ from vllm.utils.gc_utils import freeze_gc_heap
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
+from atom_core import machine
 from atom_core.checkpoint.sentence_transformers.pooling import Mode, Pooling
 from atom_core.errors import UnsupportedError
 from atom_core.hosting import exits, host_check, startup
@@ -25,6 +27,10 @@ from atom_vllm.runner import AtomRunner
 from atom_vllm.translation import checkpoint, ranks
 from atom_vllm.translation.attention import AtomBackend
 from atom_vllm.translation.loader import AtomLoader
+
+# Each of vLLM's fifteen gloo groups has a thread that wakes every 10 ms, which interrupts the kernels. A lone rank
+# uses none of them. Closing a group waits for its thread, so a longer time would slow the exit.
+_IDLE_GROUP_SECONDS = 0.04
 
 
 class AtomWorker(WorkerBase):
@@ -43,10 +49,12 @@ class AtomWorker(WorkerBase):
         seconds = parallel.distributed_timeout_seconds
         timeout = None if seconds is None else timedelta(seconds=seconds)
         method = self.distributed_init_method or "env://"
-        init_distributed_environment(parallel.world_size, self.rank, method, self.local_rank, "gloo", timeout)
-        ensure_model_parallel_initialized(
-            parallel.tensor_parallel_size, parallel.pipeline_parallel_size, parallel.prefill_context_parallel_size
-        )
+        is_alone = parallel.world_size_across_dp == 1
+        with machine.late_timers(_IDLE_GROUP_SECONDS) if is_alone else nullcontext():
+            init_distributed_environment(parallel.world_size, self.rank, method, self.local_rank, "gloo", timeout)
+            ensure_model_parallel_initialized(
+                parallel.tensor_parallel_size, parallel.pipeline_parallel_size, parallel.prefill_context_parallel_size
+            )
         set_random_seed(self.model_config.seed)
 
     @exits.relaying()
