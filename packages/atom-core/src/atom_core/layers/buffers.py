@@ -29,7 +29,7 @@ class Buffer:
 
 
 class ImageBuffers:
-    """The widest activations of a vision encoder, which its layers reuse since fresh pages are slow.
+    """The activations of a vision encoder, which its layers reuse since fresh pages are slow.
 
     An image may be larger than a step, so they grow as needed and are given back after it.
     """

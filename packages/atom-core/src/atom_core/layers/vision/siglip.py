@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from atom_core.checkpoint.config import Config
+from atom_core.kernels.replay import Replays
 from atom_core.layers.context import Context, declare_weight
 from atom_core.layers.norm import LayerNorm
 from atom_core.layers.vision.encoder import VisionEncoder, cut_into_patches
@@ -75,9 +76,12 @@ class SiglipEncoder(VisionEncoder):
     def forward(self, pixels: Tensor, crop_counts: Tensor | None = None) -> list[Tensor]:
         """The embeddings of each image, from all their crops. By default each crop is an image."""
         images = pixels.split_with_sizes([1] * len(pixels) if crop_counts is None else crop_counts.tolist())
-        with self.context.kernels.holding_threads():
+        kernels = self.context.kernels
+        # All crops have one shape, so the later ones replay the first one's layers.
+        replays = Replays(kernels.recorder if len(pixels) > 1 and self.context.device.type == "cpu" else None)
+        with kernels.holding_threads():
             positions = self.position_embeddings().to(self.context.dtype)
-            return [torch.cat([self._embed(crop, positions) for crop in crops]) for crops in images]
+            return [torch.cat([self._embed(crop, positions, replays) for crop in crops]) for crops in images]
 
     def position_embeddings(self) -> Tensor:
         """[patches, hidden_size], in the order of the crop's rows."""
@@ -87,10 +91,14 @@ class SiglipEncoder(VisionEncoder):
         """A crop's tokens, from its patches [patches, hidden_size]."""
         raise NotImplementedError
 
-    def _embed(self, crop: Tensor, positions: Tensor) -> Tensor:
+    def _embed(self, crop: Tensor, positions: Tensor, replays: Replays) -> Tensor:
         context = self.context
-        x = self.patches(cut_into_patches(crop.to(context.device, context.dtype), self.shape.patch[-1]))
+        x = self.patches(cut_into_patches(crop.to(context.device, context.dtype), self.shape.patch[-1]), "residual")
         context.kernels.scale(x, positions, addend=x)
+        return self.project(replays.run(x.shape, lambda: self._layers(x), recurs=True))
+
+    def _layers(self, x: Tensor) -> Tensor:
         for block in self.blocks:
-            x = block(x)
-        return self.project(self.norm(x, x))
+            block(x)
+        out: Tensor = self.norm(x, x)
+        return out

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
 from atom_core.checkpoint.claims import Claims, Fetch
@@ -170,12 +169,12 @@ class NormedMLP(nn.Module):
         self.up = Dense(context, intermediate_size, in_features)
         self.down = Dense(context, out_features, intermediate_size)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, buffer: str | None = None) -> Tensor:
         x = x.view(-1, len(self.norm.weight))
-        normalized = self.norm(torch.empty_like(x), x)
+        normalized = self.norm(self.context.buffers.image("normalized", *x.shape), x)
         intermediate = self.up(normalized.view(-1, self.in_features), "wide")
         activate(self.context, intermediate, self.activation)
-        out: Tensor = self.down(intermediate)
+        out: Tensor = self.down(intermediate, buffer)
         return out
 
 
@@ -193,11 +192,11 @@ class NormedGatedMLP(nn.Module):
         self.up = dense(context, shape.intermediate_size, shape.hidden_size, bias=bias)
         self.down = dense(context, shape.hidden_size, shape.intermediate_size, bias=bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        normalized = self.norm(torch.empty_like(x), x)
+    def forward(self, x: Tensor, buffer: str | None = None) -> Tensor:
+        normalized = self.norm(self.context.buffers.image("normalized", *x.shape), x)
         intermediate = self.gate(normalized, "wide")
         activate(self.context, intermediate, self.activation, self.up(normalized, "up"))
-        out: Tensor = self.down(intermediate)
+        out: Tensor = self.down(intermediate, buffer)
         return out
 
 
@@ -220,18 +219,19 @@ class Block(nn.Module):
     ) -> Tensor:
         """With `window_ends`, the patches are windows end to end, and each sees only its own."""
         kernels = self.context.kernels
-        qkv = self.qkv(self.norm(torch.empty_like(x), x), "wide").unflatten(1, (3 * self.num_heads, -1))
+        normalized = self.norm(self.context.buffers.image("normalized", *x.shape), x)
+        qkv = self.qkv(normalized, "wide").unflatten(1, (3 * self.num_heads, -1))
         if cos_sin is not None:
             kernels.rope(qkv[:, : 2 * self.num_heads], cos_sin, interleaved)
         queries, keys, values = qkv.chunk(3, dim=1)
-        attention_out = queries.new_empty(queries.shape)
+        attention_out = normalized.view(queries.shape)  # which has been used
         scale = queries.shape[-1] ** -0.5
         if window_ends is None:
             kernels.full_attention(attention_out, queries, keys, values, scale)
         else:
             kernels.packed_attention(attention_out, queries, keys, values, window_ends, scale)
-        kernels.scale(x, self.out(attention_out), addend=x)
-        kernels.scale(x, self.mlp(x), addend=x)
+        kernels.scale(x, self.out(attention_out, "update"), addend=x)
+        kernels.scale(x, self.mlp(x, "update"), addend=x)
         return x
 
 
