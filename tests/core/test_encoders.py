@@ -6,6 +6,7 @@ import transformers
 
 from atom_core import CheckpointError, Runner
 from atom_core.backbone import Backbone
+from atom_core.models.base.lora.merging import merged_rows
 from atom_core.standalone.pooled import PooledRunner
 from benchmarks.ranks import Layout, on_ranks
 from tests.support.cli import run
@@ -51,7 +52,11 @@ def test_repacked_floats_err_about_as_float16_does(tmp_path, monkeypatch, name):
     assert torch.equal(runner(INPUTS), torch.cat([runner([ids]) for ids in INPUTS]))
     monkeypatch.setenv("ATOM_EXACT_ACTIVATIONS", "1")
     exact = PooledRunner(tmp_path, torch.float16)
-    assert exact.model.model.layers["0"].mlp.down_proj.matrix.packed is None
+    stored = exact.model.model.layers["0"].mlp.down_proj.matrix
+    assert stored.packed is None
+    no_update = (torch.zeros(len(stored.weight), 1), torch.zeros(1, stored.weight.shape[1]))
+    (rows,) = merged_rows(runner.model.context, [down], *no_update)  # as DoRA reads them
+    assert (rows - stored.weight).norm() < 2**-11 * stored.weight.norm()
     expected = pooling.expected(name, tmp_path)
     assert (runner(INPUTS) - expected).norm() < 2 * (exact(INPUTS) - expected).norm()
 
