@@ -27,7 +27,7 @@ def resolve_arguments(resolve_once: Any, args: Any) -> Any:
 def take_over(args: Any) -> None:
     """Before SGLang resolves its arguments. What ATOM does not implement stays with SGLang's own model."""
     try:
-        refusals.check(args)
+        refusals.check(args, on_gpu=True)
         if args.enable_lora or args.lora_paths:
             raise UnsupportedError(NO_LORA_ON_GPU)
         source = checkpoint.source_of(args)

@@ -11,6 +11,7 @@ from atom_core.hosting import chat_templates, patching, progress, releases
 from atom_core.hosting.patching import Patch
 from atom_core.parallel import amd
 from atom_sglang import compat, failures, launch, release_check
+from atom_sglang.connectors import attaching
 from atom_sglang.guards import admission, audio, controls, embedding_requests, isolation, ollama, routes
 from atom_sglang.guards.lora import acquire as acquire_loras
 from atom_sglang.log import logger
@@ -200,6 +201,7 @@ def _cpu() -> Iterator[Patch]:
     reason = "runs each decode in ATOM's loop, and chooses every token there"
     yield Patch(f"{_SCHEDULER}.init_model_worker", steps.attach, reason)
     yield Patch(f"{_SRT}.managers.tp_worker:TpModelWorker.forward_batch_generation", steps.run, reason)
+    yield Patch(f"{_SCHEDULER}.init_model_worker", attaching.attach, "adds the rows of the KV connectors in use")
     target = f"{_SRT}.managers.prefill_delayer:PrefillDelayer.__init__"
     yield Patch(target, steps.allow_delayer, "allows the prefill delayer without overlap", essential=False)
     reason = "makes the scheduler idle as soon as it has sent its last answer"

@@ -14,6 +14,7 @@ from atom_core.hosting import startup
 from atom_core.hosting.loader import check_checkpoint
 from atom_core.runtime.budget import logit_rows
 from atom_sglang import compat
+from atom_sglang.connectors import settings as connector_settings
 from atom_sglang.guards import refusals
 from atom_sglang.names import NAME
 from atom_sglang.translation import checkpoint, long_context, ranks, speculation
@@ -70,6 +71,8 @@ def _add_defaults(server_args: Any, step: Step) -> None:
 def _refuse_first(server_args: Any, step: Step) -> None:
     """Before the steps that would fail on the same options, in words that name no cause."""
     refusals.check(server_args)
+    if for_connectors := connector_settings.resolutions(server_args):
+        declare_resolution(server_args, NAME, **for_connectors)
     if options := speculation.options_of(server_args):
         declare_resolution(server_args, NAME, **speculation.resolutions(options))
     step(server_args)

@@ -47,8 +47,8 @@ _FEATURES = (
         ("release_memory_occupation", "resume_memory_occupation", "checkpoint_prepare", "checkpoint_restore"),
     ),
     HostFeature(
-        "cache tiers",
-        "There is one cache, which flush_cache empties.",
+        "changing cache tiers while serving",
+        "Choose them at start. To empty a prompt cache on disk, delete its folder.",
         ("attach_hicache_storage", "detach_hicache_storage", "clear_hicache_storage", "update_cache_linker"),
     ),
     HostFeature(

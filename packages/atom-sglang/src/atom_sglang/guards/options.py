@@ -60,6 +60,11 @@ HONOURED = (
         schedule_low_priority_values_first schedule_policy scheduler_recv_interval shortest_prefill_aging_factor
         swa_full_tokens_ratio uniboost_gamma
     """),
+    # A prompt cache on disk.
+    *_names("""
+        enable_hierarchical_cache hicache_storage_backend_extra_config hicache_storage_prefetch_retry_max_attempts
+        hicache_storage_prefetch_retry_poll_interval
+    """),
     # SGLang's server, tokenizers, grammars and image processors.
     *_names("""
         admin_api_key allow_auto_truncate allow_local_media_files allow_private_media_hosts
@@ -108,6 +113,10 @@ CHOICES: dict[str, tuple[object, ...]] = {
     "mamba_ssm_dtype": ("float32",),
     "mamba_radix_cache_strategy": ("auto", "no_buffer"),
     "cuda_graph_backend_prefill": ("disabled",),
+    "hicache_storage_backend": ("file",),
+    "hicache_host_memory_mode": ("buffer_only",),
+    "hicache_write_policy": ("write_through",),
+    "hicache_storage_prefetch_policy": ("wait_complete",),
     "disaggregation_mode": ("null",),
     "weight_cache_mode": ("off",),
     "offload_group_size": (-1, 0),
@@ -166,18 +175,22 @@ FEATURES = (
         """),
     ),
     HostFeature(
-        "cache tiers",
-        "Leave it out, and size the one cache with --max-total-tokens.",
+        "other cache tiers than files",
+        "Leave it out. To keep prompts on disk, give --enable-hierarchical-cache --hicache-storage-backend file.",
         _names("""
-            enable_flexkv enable_hi_engram enable_hierarchical_cache enable_hisparse enable_linker_mla_dedup
-            enable_lmcache enable_mm_global_cache enable_prefix_mm_cache enable_unified_cache_external_linker
-            flexkv_config_file hi_engram_config hicache_host_memory_fraction hicache_host_memory_mode
-            hicache_io_backend hicache_mem_layout hicache_ratio hicache_size hicache_storage_backend
-            hicache_storage_backend_extra_config hicache_storage_head_partition hicache_storage_key_scheme
-            hicache_storage_layer_partition hicache_storage_prefetch_policy
-            hicache_storage_prefetch_retry_max_attempts hicache_storage_prefetch_retry_poll_interval
-            hicache_write_policy hisparse_config lmcache_config_file mm_global_cache_backend
+            enable_flexkv enable_hi_engram enable_hisparse enable_linker_mla_dedup enable_lmcache
+            enable_mm_global_cache enable_prefix_mm_cache enable_unified_cache_external_linker flexkv_config_file
+            hi_engram_config hisparse_config lmcache_config_file mm_global_cache_backend
             unified_cache_external_linker_backend unified_cache_external_linker_config
+        """),
+    ),
+    HostFeature(
+        "sizing or laying out a cache in the host's memory",
+        "Leave it out: pages only pass through that memory. The disk's limit is max_size in "
+        "--hicache-storage-backend-extra-config.",
+        _names("""
+            hicache_host_memory_fraction hicache_io_backend hicache_mem_layout hicache_ratio hicache_size
+            hicache_storage_head_partition hicache_storage_key_scheme hicache_storage_layer_partition
         """),
     ),
     HostFeature(

@@ -11,10 +11,10 @@ from atom_core.hosting import patching, releases
 from atom_core.hosting.audio import NO_LORA_WITH_AUDIO
 from atom_core.hosting.refusals import cache_dtype_refusal, flags, refuse_all, refuse_unclassified, unsupported
 from atom_sglang import compat
-from atom_sglang.guards import options
+from atom_sglang.guards import connectors, options
 
 
-def check(server_args: Any) -> None:
+def check(server_args: Any, on_gpu: bool = False) -> None:
     """Refuse all that is unsupported in the record of what the user gave, at once."""
     given = _given(server_args)
     refused = [
@@ -25,6 +25,7 @@ def check(server_args: Any) -> None:
             allowed = " or ".join(map(str, choices))
             refused.append(unsupported(f"{flags([name])} {given[name]}", f"Leave it out, or give {allowed}."))
     refused += _of_the_server(server_args)
+    refused += connectors.of_the_server(server_args, given, on_gpu)
     refuse_all(refused, separator="\n")
     refuse_unclassified(given, options.CLASSIFIED)
 
@@ -53,6 +54,7 @@ def _of_the_server(server_args: Any) -> Iterator[str]:
 
 def check_model(args: Any, model_config: Any) -> None:
     """Refuse options that do not suit this model."""
+    connectors.check_model(args, model_config)
     if model_config.atom_has_state and args.page_size != 1 and not args.disable_radix_cache:
         raise UnsupportedError(
             "With recurrent layers, ATOM supports the radix cache only at --page-size 1. "

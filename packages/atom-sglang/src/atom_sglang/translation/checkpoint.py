@@ -21,6 +21,7 @@ from atom_core.parallel.groups import Groups
 from atom_core.runtime.cache import FP8_CACHE_NAMES, CacheSpec
 from atom_core.speculation.records import Options
 from atom_sglang import compat
+from atom_sglang.connectors import settings as connector_settings
 from atom_sglang.names import SERVING, host_name
 from atom_sglang.translation import packing, ranks, speculation, state
 
@@ -126,7 +127,8 @@ def model_config(server_args: Any, **options: Any) -> Any:
 
 def _default_speculation(server_args: Any, config: Any) -> Options | None:
     args = resolving_view(server_args)
-    if SERVING in os.environ or args.enable_mixed_chunk:
+    # A connector would not move the head's cache.
+    if SERVING in os.environ or args.enable_mixed_chunk or connector_settings.has_any(args):
         return None
     backbone = planning_backbone(args, config.atom_source)
     return default_speculation(config.atom_source, backbone, functools.partial(build, model_config=config))

@@ -1,0 +1,88 @@
+"""Which connectors the user has asked for, and where the cache on disk lies."""
+
+import argparse
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sglang.srt.environ import envs
+from sglang.srt.utils.common import human_readable_int
+
+from atom_core import machine
+from atom_core.errors import UnsupportedError
+from atom_core.runtime.budget import GIB
+
+_EXTRA = "--hicache-storage-backend-extra-config"
+_DEFAULT_MAX_BYTES = 10 * GIB
+# A page is a file.
+_PAGE_SIZE = 64
+# SGLang stages reads in nine tenths of this, so a prompt that fills the context still fits.
+_STAGING_RATIO = 1.2
+
+
+def has_disk_cache(args: Any) -> bool:
+    return bool(args.enable_hierarchical_cache)
+
+
+def has_any(args: Any) -> bool:
+    """Whether pages leave the process."""
+    return has_disk_cache(args)
+
+
+def resolutions(server_args: Any) -> dict[str, Any]:
+    """The arguments that suit a CPU, from the record of what the user gave."""
+    resolved: dict[str, Any] = {}
+    if has_disk_cache(server_args):
+        # The host's memory is where the cache already lies, and reading a page is always faster than computing it.
+        resolved["hicache_host_memory_mode"] = "buffer_only"
+        resolved["hicache_ratio"] = _STAGING_RATIO
+        resolved["hicache_host_memory_fraction"] = None
+        resolved["hicache_storage_prefetch_policy"] = "wait_complete"
+    if has_any(server_args):
+        resolved["page_size"] = server_args.page_size or _PAGE_SIZE
+    return resolved
+
+
+class Disk(NamedTuple):
+    """The folder that holds the prompts of all models, and its limit."""
+
+    root: Path
+    max_bytes: int
+
+
+def disk_of(args: Any) -> Disk:
+    """From SGLang's flags and variables, in its own order of precedence. It raises for what would be ignored."""
+    extra = _extra_config(args)
+    folder = envs.SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR.get() or extra.get("file_storage_path")
+    root = Path(str(folder or args.file_storage_path or machine.cache_folder() / "prompts"))
+    if unknown := extra.keys() - {"file_storage_path", "max_size"}:
+        raise UnsupportedError(
+            f"ATOM does not support {min(unknown)} in {_EXTRA}. Give only max_size, file_storage_path and "
+            "prefetch_threshold."
+        )
+    for variable in (envs.SGLANG_HICACHE_FILE_BACKEND_MIN_FREE_SPACE, envs.SGLANG_HICACHE_FILE_BACKEND_EVICTION_RATIO):
+        if variable.is_set():
+            raise UnsupportedError(f"ATOM limits a prompt cache only by its size. Unset {variable.name}.")
+    max_size = extra.get("max_size", envs.SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE.get())
+    return Disk(root.expanduser().absolute(), _DEFAULT_MAX_BYTES if max_size is None else _bytes_of(max_size))
+
+
+def _extra_config(args: Any) -> dict[str, Any]:
+    """Without the keys that SGLang's controller takes for itself."""
+    from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
+
+    try:
+        extra, *_ = HybridCacheController.parse_storage_backend_extra_config(args.hicache_storage_backend_extra_config)
+    except (AttributeError, OSError, TypeError, ValueError) as error:
+        raise UnsupportedError(f"ATOM cannot read {_EXTRA}: {error}. Give a JSON object.") from None
+    return dict(extra)
+
+
+def _bytes_of(max_size: object) -> int:
+    """SGLang would take a size that it cannot read for no limit."""
+    try:
+        size = int(max_size) if isinstance(max_size, float) else int(human_readable_int(str(max_size)))
+    except (argparse.ArgumentTypeError, OverflowError, ValueError):
+        size = 0
+    if size <= 0:
+        raise UnsupportedError(f"ATOM cannot take {max_size!r} for a prompt cache's max_size. Give one such as 20G.")
+    return size
