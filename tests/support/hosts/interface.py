@@ -3,7 +3,7 @@
 Each driver module has:
 
 - `engine(model, **options)`, a context manager for an `Engine`. The options are the keys of its `OPTIONS`, `tokenizer`,
-  `overrides`, `drafts` and `loras`. What only one host has goes under its name, as in `sglang={"pp_size": 2}`.
+  `overrides`, `drafts`, `loras` and `disk`. What only one host has goes under its name, as in `sglang={"pp_size": 2}`.
 - `server(model, *flags, log, **variables)`, a context manager for an openai client, and `serve_command(model, *flags)`.
 - `TINY_FLAGS`, with which a server takes a tiny model, and `complete(client, token_ids, max_tokens)` for such a server.
 - `RequestError` and `ComputeError`: what a refused request raises, and what a failed one raises.
@@ -20,6 +20,13 @@ class Drafts(NamedTuple):
     """One of mtp, eagle3, draft_model and ngram."""
     count: int = 3
     model: Path | None = None
+
+
+class Disk(NamedTuple):
+    """A prompt cache on disk."""
+
+    root: Path
+    max_bytes: int = 10**9
 
 
 @dataclass
@@ -93,6 +100,10 @@ class Engine(ABC):
     @abstractmethod
     def reset_prefix_cache(self):
         """Whether that succeeded."""
+
+    @abstractmethod
+    def forget(self):
+        """Lets the writes to a prompt cache on disk end, and empties the cache in memory."""
 
     @abstractmethod
     def counts(self):

@@ -36,7 +36,9 @@ _SAMPLING = {"seed": "sampling_seed", "min_tokens": "min_new_tokens"}
 
 
 @contextlib.contextmanager
-def engine(model, *, tokenizer=False, overrides=None, drafts=None, loras=None, vllm=None, sglang=None, **options):
+def engine(
+    model, *, tokenizer=False, overrides=None, drafts=None, loras=None, disk=None, vllm=None, sglang=None, **options
+):
     arguments = {OPTIONS[name]: value for name, value in options.items()}
     arguments["skip_tokenizer_init"] = not tokenizer
     if overrides:
@@ -47,6 +49,10 @@ def engine(model, *, tokenizer=False, overrides=None, drafts=None, loras=None, v
         arguments["speculative_num_draft_tokens"] = drafts.count + 1
     if loras:
         arguments["lora_paths"] = [f"{name}={folder}" for name, folder in loras.items()]
+    if disk:
+        extra = {"file_storage_path": str(disk.root), "max_size": disk.max_bytes, "prefetch_threshold": 1}
+        arguments |= {"enable_hierarchical_cache": True, "hicache_storage_backend": "file"}
+        arguments["hicache_storage_backend_extra_config"] = json.dumps(extra)
     with engines.engine(model, **arguments | (sglang or {})) as native:
         yield Engine(native, drafts.count if drafts else 0, loras or ())
 
@@ -154,6 +160,9 @@ class Engine(interface.Engine):
 
     def reset_prefix_cache(self):
         return self.native.flush_cache().success
+
+    def forget(self):
+        servers.wait_until(self.reset_prefix_cache, 60)
 
     def counts(self):
         """SGLang counts steps and not drafts, so here each step counts with all the drafts that it may have."""

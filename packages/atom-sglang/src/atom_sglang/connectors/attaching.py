@@ -37,6 +37,10 @@ def _patches(scheduler: Any, args: Any, identity: dict[str, str]) -> Iterator[Pa
         from atom_sglang.connectors import disk_cache
 
         yield from disk_cache.patches(settings.disk_of(args), digest_of(identity), scheduler.model_config.context_len)
+    if settings.is_disaggregated(args):
+        from atom_sglang.connectors import disaggregation
+
+        yield from disaggregation.patches(identity)
 
 
 def _identity(scheduler: Any, args: Any) -> dict[str, str]:

@@ -13,32 +13,43 @@ from atom_core.runtime.budget import GIB
 
 _EXTRA = "--hicache-storage-backend-extra-config"
 _DEFAULT_MAX_BYTES = 10 * GIB
-# A page is a file.
+# A page is a file on disk, and the least that a transfer sends at once.
 _PAGE_SIZE = 64
 # SGLang stages reads in nine tenths of this, so a prompt that fills the context still fits.
 _STAGING_RATIO = 1.2
 
 
 def has_disk_cache(args: Any) -> bool:
+    """Whether prompts are kept on disk."""
     return bool(args.enable_hierarchical_cache)
+
+
+def is_disaggregated(args: Any) -> bool:
+    """Whether this server only prefills or only decodes."""
+    return bool(args.disaggregation_mode != "null")
 
 
 def has_any(args: Any) -> bool:
     """Whether pages leave the process."""
-    return has_disk_cache(args)
+    return has_disk_cache(args) or is_disaggregated(args)
 
 
 def resolutions(server_args: Any) -> dict[str, Any]:
     """The arguments that suit a CPU, from the record of what the user gave."""
-    resolved: dict[str, Any] = {}
+    if not has_any(server_args):
+        return {}
+    resolved: dict[str, Any] = {"page_size": server_args.page_size or _PAGE_SIZE}
     if has_disk_cache(server_args):
         # The host's memory is where the cache already lies, and reading a page is always faster than computing it.
         resolved["hicache_host_memory_mode"] = "buffer_only"
         resolved["hicache_ratio"] = _STAGING_RATIO
         resolved["hicache_host_memory_fraction"] = None
         resolved["hicache_storage_prefetch_policy"] = "wait_complete"
-    if has_any(server_args):
-        resolved["page_size"] = server_args.page_size or _PAGE_SIZE
+    if is_disaggregated(server_args):
+        resolved["disaggregation_decode_retraction_backup"] = "cpu_tensor"  # the other kind needs a GPU's kernels
+        resolved["skip_server_warmup"] = True  # it would decode from pages that nobody has written
+        # A request's limits leave one page of the cache free. With a larger reserve, a long one would wait for ever.
+        resolved["num_reserved_decode_tokens"] = resolved["page_size"]
     return resolved
 
 

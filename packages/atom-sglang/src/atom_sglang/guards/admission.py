@@ -14,7 +14,7 @@ from atom_core.hosting import releases
 from atom_core.hosting.refusals import SEND_TOKENS, HostFeature
 from atom_sglang import errors
 from atom_sglang.errors import RequestError
-from atom_sglang.guards import audio, fields, limits, lora
+from atom_sglang.guards import audio, fields, handover, limits, lora
 from atom_sglang.guards.options import LEAVE_OUT
 from atom_sglang.log import logger
 
@@ -33,13 +33,11 @@ _FEATURES = (
     HostFeature(
         "auxiliary outputs", LEAVE_OUT, ("return_sampling_mask", "return_routed_experts", "return_indexer_topk")
     ),
+    HostFeature("disaggregation on this server", "Start it with --disaggregation-mode.", handover.ADDRESS),
     HostFeature(
-        "disaggregation",
+        "this kind of disaggregation",
         LEAVE_OUT,
         (
-            "bootstrap_host",
-            "bootstrap_port",
-            "bootstrap_room",
             "bootstrap_pair_key",
             "decode_tp_size",
             "disagg_prefill_dp_rank",
@@ -124,6 +122,8 @@ def check_prompt(original: Any, manager: Any, obj: Any, input_ids: Any, *args: A
     if input_ids or not (obj.session_params or {}).get("id"):
         _check_tokens(input_ids, vocab_size)
     _check_outputs(obj, vocab_size)
+    if handover.is_expected() and not _is_health_check(obj):
+        handover.check_prompt(obj)
     limits.add_prompt(obj, len(input_ids), manager)
     original(manager, obj, input_ids, *args, **kwargs)
 
@@ -161,7 +161,7 @@ def _check_request(request: Any, vocab_size: int, takes_audio: bool) -> None:
     kind = type(request)
     for feature in (*_FEATURES, *_OF_EMBEDDINGS):
         for name in (name for name in feature.names if hasattr(kind, name)):
-            if takes_audio and name == "audio_data":
+            if (takes_audio and name == "audio_data") or (name in handover.ADDRESS and handover.is_expected()):
                 continue
             if _is_set(getattr(request, name)):
                 raise RequestError(feature.refusal(name))

@@ -66,7 +66,7 @@ _FEATURES = (
             "scale_elastic_ep",
         ),
     ),
-    HostFeature("disaggregation", "Leave out this call: one server both prefills and decodes.", ("pd_role_switch",)),
+    HostFeature("changing a server's role", "Restart it with another --disaggregation-mode.", ("pd_role_switch",)),
 )
 NOT_IN_EVERY_RELEASE = ("checkpoint_prepare", "checkpoint_restore", "plugin_weight_update", "update_cache_linker")
 _CHECKED: dict[str, type[BaseModel]] = {

@@ -171,6 +171,14 @@ class Prompt(Input):
     custom_labels: dict[Text, Text] | None
 
 
+class Handover(BaseModel):
+    """Those by which a router pairs a prefill server with a decode server."""
+
+    bootstrap_host: Annotated[Text, Field(pattern=r"^[\w.:\[\]-]+$")]
+    bootstrap_port: Annotated[int, Field(gt=0, lt=2**16)] | None
+    bootstrap_room: Annotated[int, Field(gt=0, lt=2**63)]
+
+
 class Profile(BaseModel):
     """The scheduler acts on these between steps, long after it has answered."""
 

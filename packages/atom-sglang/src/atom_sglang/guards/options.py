@@ -65,6 +65,11 @@ HONOURED = (
         enable_hierarchical_cache hicache_storage_backend_extra_config hicache_storage_prefetch_retry_max_attempts
         hicache_storage_prefetch_retry_poll_interval
     """),
+    # Separate prefill and decode.
+    *_names("""
+        disaggregation_bootstrap_port disaggregation_decode_extra_slots disaggregation_decode_first_token_stream
+        disaggregation_decode_polling_interval disaggregation_ib_device
+    """),
     # SGLang's server, tokenizers, grammars and image processors.
     *_names("""
         admin_api_key allow_auto_truncate allow_local_media_files allow_private_media_hosts
@@ -117,7 +122,9 @@ CHOICES: dict[str, tuple[object, ...]] = {
     "hicache_host_memory_mode": ("buffer_only",),
     "hicache_write_policy": ("write_through",),
     "hicache_storage_prefetch_policy": ("wait_complete",),
-    "disaggregation_mode": ("null",),
+    "disaggregation_mode": ("prefill", "decode"),
+    "disaggregation_transfer_backend": ("mooncake", "mooncake_tcp"),
+    "disaggregation_decode_retraction_backup": ("cpu_tensor",),
     "weight_cache_mode": ("off",),
     "offload_group_size": (-1, 0),
     "moe_a2a_backend": ("none",),
@@ -270,16 +277,13 @@ FEATURES = (
         """),
     ),
     HostFeature(
-        "disaggregation",
+        "this kind of disaggregation",
         LEAVE_OUT,
         _names("""
-            disaggregation_bootstrap_port disaggregation_decode_allocation_policy
-            disaggregation_decode_enable_offload_kvcache disaggregation_decode_enable_radix_cache
-            disaggregation_decode_extra_slots disaggregation_decode_first_token_stream
-            disaggregation_decode_host_receive_threshold disaggregation_decode_polling_interval
-            disaggregation_decode_radix_cache_prompt_only disaggregation_decode_retraction_backup
-            disaggregation_enable_kv_checksum disaggregation_ib_device disaggregation_max_top_logprobs_num
-            disaggregation_transfer_backend enable_pd_role_switch num_reserved_decode_tokens
+            disaggregation_decode_allocation_policy disaggregation_decode_enable_offload_kvcache
+            disaggregation_decode_enable_radix_cache disaggregation_decode_host_receive_threshold
+            disaggregation_decode_radix_cache_prompt_only disaggregation_enable_kv_checksum
+            disaggregation_max_top_logprobs_num enable_pd_role_switch num_reserved_decode_tokens
             optimistic_prefill_attempts
         """),
     ),

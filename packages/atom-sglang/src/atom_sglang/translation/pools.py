@@ -23,6 +23,12 @@ class KeyValuePool(MHATokenToKVPool):
     def _init_kv_copy_and_warmup(self) -> None:
         """SGLang moves rows only to straighten a tree of drafts, and ATOM's are a chain."""
 
+    def get_contiguous_buf_infos(self) -> tuple[list[int], list[int], list[int]]:
+        """For a transfer: each range's address, its bytes and those of a page. Each head is a range of its own."""
+        heads = [head for layer in (*self.k_buffer, *self.v_buffer) for head in layer.unbind(1)]
+        page_bytes = [head[: self.page_size].nbytes for head in heads]
+        return [head.data_ptr() for head in heads], [head.nbytes for head in heads], page_bytes
+
 
 class LatentPool(MLATokenToKVPool):
     """MLA's latents, with an indexer's keys in the same rows."""

@@ -54,6 +54,9 @@ class Steps:
         """A step in which every request has only its newest token to compute."""
         if self._loop.host_speculates:
             return self._verify(batch)
+        for req in batch.reqs:
+            if not hasattr(req, "atom_request"):  # a prefill server has computed its prompt
+                requests.request_of(req, self._model.core.vocab_size).num_computed = req.seqlen - 1
         self._bursts.borrow(batch)
         self._place(batch)
         across_dp = self._tokens_across_dp(batch)
