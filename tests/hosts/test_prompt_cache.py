@@ -156,16 +156,16 @@ KINDS = {
 @pytest.mark.parametrize("kind", slow_except([], KINDS))
 def test_each_kind_of_cache_comes_back_with_the_same_bits(tiny, tmp_path, kind):
     name, options = KINDS[kind]
-    ids = prompt(700)
+    ids = prompt(390)
     longer = ids + prompt(90, seed=1)
-    options = options | {"context_length": 1024}
+    options = options | {"context_length": 512}
     with caching(tiny(name), tmp_path / "unused", **options) as llm:
         expected = ask(llm, longer)
     with caching(tiny(name), tmp_path, **options) as llm:
         cold = ask(llm, ids)
         for token_ids, answer in ((ids, cold), (longer, expected)):
             warm = ask(llm, token_ids)
-            assert warm.num_cached_tokens >= 512
+            assert warm.num_cached_tokens == 384
             assert bits(warm) == bits(answer)
 
 

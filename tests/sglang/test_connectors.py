@@ -8,6 +8,7 @@ import pytest
 
 from atom_core.errors import UnsupportedError
 from atom_sglang.guards import refusals
+from tests.support.models import long_context
 from tests.support.sglang.engines import engine
 
 ON_DISK = {"enable_hierarchical_cache": True, "hicache_storage_backend": "file"}
@@ -46,10 +47,12 @@ def test_what_a_connector_cannot_do_is_refused(tiny, tmp_path, monkeypatch):
         ("llama", ON_DISK | {"disaggregation_mode": "decode"}, "on a decode server"),
         ("qwen3-next", PREFILL, "recurrent layers"),
         ("gpt-oss", PREFILL, "--disable-hybrid-swa-memory"),
-        ("phi3-longrope", PREFILL, "beyond the original context"),
     ]:
         with pytest.raises(UnsupportedError, match=message), engine(tiny(name), **options):
             pass
+
+    with pytest.raises(UnsupportedError, match="beyond the original context"):
+        engine(long_context.save("dynamic", tmp_path), context_length=long_context.CONTEXT, **PREFILL).__enter__()
 
     monkeypatch.delenv("SGLANG_HOST_IP")
     monkeypatch.setitem(sys.modules, "mooncake.engine", None)

@@ -15,7 +15,7 @@ from atom_core.hosting.loader import check_checkpoint
 from atom_core.runtime.budget import logit_rows
 from atom_sglang import compat
 from atom_sglang.connectors import settings as connector_settings
-from atom_sglang.guards import refusals
+from atom_sglang.guards import connectors, refusals
 from atom_sglang.names import NAME
 from atom_sglang.translation import checkpoint, long_context, ranks, speculation
 
@@ -82,6 +82,7 @@ def _skip_model_adjustments(server_args: Any, step: Step, on_gpu: bool) -> None:
     """They pick and demand GPU kernels for SGLang's own models, none of which runs."""
     declare_resolution(server_args, NAME, uses_mamba_radix_cache=False)
     model_config = model_config_of(server_args)
+    connectors.check_model(server_args, model_config)
     long_context.resolve_arguments(server_args, model_config.atom_length_rule)
     if not model_config.is_generation:
         declare_resolution(server_args, NAME, is_embedding=True)

@@ -26,6 +26,8 @@ def of_the_server(server_args: Any, given: Collection[str], on_gpu: bool) -> Ite
                 "a second cache in the host's memory, where the first already lies",
                 "To keep prompts on disk, add --hicache-storage-backend file.",
             )
+        if server_args.disable_radix_cache:
+            yield unsupported(f"{_DISK_CACHE} with --disable-radix-cache", "Leave one of them out.")
     elif ignored := [name for name in given if name.startswith("hicache_")]:
         yield f"ATOM needs --enable-hierarchical-cache beside {flags(ignored)}."
     if settings.is_disaggregated(server_args):
@@ -70,11 +72,9 @@ def _of_disaggregation(server_args: Any) -> Iterator[str]:
 
 
 def check_model(args: Any, model_config: Any) -> None:
-    """In the front process, once the arguments are resolved."""
+    """In the front process, before the model changes any argument."""
     if settings.has_disk_cache(args):
         _check_caches(_DISK_CACHE, model_config)
-        if args.disable_radix_cache:
-            raise UnsupportedError(unsupported(f"{_DISK_CACHE} with --disable-radix-cache", "Leave one of them out."))
         settings.disk_of(args)
     if settings.is_disaggregated(args):
         _check_caches(_DISAGGREGATION, model_config)

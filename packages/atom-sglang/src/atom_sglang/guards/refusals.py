@@ -54,7 +54,6 @@ def _of_the_server(server_args: Any) -> Iterator[str]:
 
 def check_model(args: Any, model_config: Any) -> None:
     """Refuse options that do not suit this model."""
-    connectors.check_model(args, model_config)
     if model_config.atom_has_state and args.page_size != 1 and not args.disable_radix_cache:
         raise UnsupportedError(
             "With recurrent layers, ATOM supports the radix cache only at --page-size 1. "
