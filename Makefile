@@ -115,6 +115,7 @@ test-arm: env-vllm
 
 test-nodes: env-vllm env-sglang
 	$(MAIN)/pytest tests/nodes $(ARGS)
+	$(SGLANG)/pytest tests/nodes/test_sglang_disaggregation.py $(ARGS)
 
 test-install: env-vllm
 	$(MAIN)/pytest tests/install $(ARGS)

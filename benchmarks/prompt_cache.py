@@ -1,4 +1,4 @@
-"""vLLM's prompt cache on disk: the wait for a long prompt's first token, cold and after a restart."""
+"""A host's prompt cache on disk: the wait for a long prompt's first token, cold and after a restart."""
 
 import argparse
 import json
@@ -22,6 +22,18 @@ class Result(NamedTuple):
 
     seconds: float
     logprobs: Any
+
+
+def caching(model: str, root: str, length: int, sglang_python: Path | None) -> Command:
+    """The command of a server that keeps its prompts in `root`."""
+    commands = host_commands(model, sglang_python)
+    if sglang_python:
+        on_disk = ["--enable-hierarchical-cache", "--hicache-storage-backend", "file", "--file-storage-path", root]
+        sizes = ["--context-length", length + _NEW_TOKENS, "--max-total-tokens", 2 * length]
+        return [*commands[HOSTS["sglang"]], *sizes, *on_disk]
+    extra = {"spec_name": "FSOffloadingSpec", "root_dir": root}
+    transfer = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": extra}
+    return [*commands[HOSTS["vllm"]], "--max-model-len", length, "--kv-transfer-config", json.dumps(transfer)]
 
 
 def after_a_start(command: Command, tokenizer: Tokenizer, prompt: list[int]) -> Result:
@@ -48,14 +60,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--tokens", type=int, default=6000, help="of the prompt")
+    parser.add_argument("--sglang", type=Path, help="the Python of SGLang's environment, to time that host instead")
     arguments = parser.parse_args()
     tokenizer = load_tokenizer(arguments.model)
     prompt = Passages(tokenizer).prose_ids(0, arguments.tokens)
     with tempfile.TemporaryDirectory() as root:
-        extra = {"spec_name": "FSOffloadingSpec", "root_dir": root}
-        transfer = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": extra}
-        flags = ["--max-model-len", arguments.tokens + _NEW_TOKENS, "--kv-transfer-config", json.dumps(transfer)]
-        command = [*host_commands(arguments.model, None)[HOSTS["vllm"]], *flags]
+        command = caching(arguments.model, root, arguments.tokens + _NEW_TOKENS, arguments.sglang)
         cold = after_a_start(command, tokenizer, prompt)
         files = list(Path(root).rglob("*.bin"))
         megabytes = sum(file.stat().st_size for file in files) / 1e6

@@ -1,4 +1,4 @@
-"""The prompt cache on disk."""
+"""The prompt cache on disk. tests/vllm has that host's own tests of adapters, images and kinds of cache."""
 
 import os
 import shutil
@@ -68,14 +68,20 @@ def test_it_outlives_a_restart_and_any_damage_but_not_other_weights(tiny, tmp_pa
             return output.num_cached_tokens
 
         assert cached_tokens() == IN_PAGES
-        for damage in (cut, flip, swap, lambda: shutil.rmtree(root)):
+        for damage in (cut, flip, swap, swap, lambda: shutil.rmtree(root)):
             damage()
             assert cached_tokens() < IN_PAGES
             # A damaged file is found only once the prompt reaches it.
-            assert any(cached_tokens() == IN_PAGES for _ in range(4))
+            assert any(cached_tokens() == IN_PAGES for _ in range(per_host(vllm=2, sglang=4)))
         assert len(files_in(root)) == IN_PAGES // 16
-        assert not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in (root, *root.iterdir()))
+        assert not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in (root, *root.rglob("*")))
         assert len(ask(llm, prompt_logprobs=0).prompt_logprobs) == len(IDS) - 1
+
+        root.rename(tmp_path / "aside")
+        root.touch()  # so that nothing can be written
+        assert [cached_tokens(), cached_tokens()] == [0, 0]
+        root.unlink()
+        (tmp_path / "aside").rename(root)
 
     name = "model.layers.0.self_attn.v_proj.weight"
     checkpoints.edit_tensors(model, lambda tensors: tensors.update({name: -tensors[name]}))
@@ -85,7 +91,8 @@ def test_it_outlives_a_restart_and_any_damage_but_not_other_weights(tiny, tmp_pa
     assert other.logprobs[0] != cold.logprobs[0]
 
 
-@pytest.mark.every_version_on("sglang")
+@pytest.mark.only_on("sglang")
+@pytest.mark.every_version
 def test_salts_and_adapters_are_kept_apart(tiny, tmp_path):
     base = tiny("llama")
     old, new = (adapters.save(base, tmp_path / str(seed), "varied", seed) for seed in range(2))
@@ -153,6 +160,7 @@ KINDS = {
 }
 
 
+@pytest.mark.only_on("sglang")
 @pytest.mark.parametrize("kind", slow_except([], KINDS))
 def test_each_kind_of_cache_comes_back_with_the_same_bits(tiny, tmp_path, kind):
     name, options = KINDS[kind]
@@ -169,6 +177,7 @@ def test_each_kind_of_cache_comes_back_with_the_same_bits(tiny, tmp_path, kind):
             assert bits(warm) == bits(answer)
 
 
+@pytest.mark.only_on("sglang")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen2.5-vl", "gemma3-with-vision"])
 def test_images_are_kept_apart(tiny, tmp_path, name):

@@ -14,10 +14,10 @@ import psutil
 import pytest
 import requests
 
-from tests.nodes.test_two_nodes import ADDRESSES, nodes
 from tests.support import servers
 from tests.support.models import checkpoints, images
 from tests.support.models.checkpoints import prompt
+from tests.support.nodes import ADDRESSES, namespaces, two_nodes
 
 pytest.importorskip("sglang")
 
@@ -87,17 +87,17 @@ class Server:
 
 
 @pytest.fixture
-def start(nodes, tmp_path):
+def start(tmp_path):
     """Starts the server of a role, or with None one that does both."""
     counter = itertools.count()
-    with contextlib.ExitStack() as stack:
+    with two_nodes(), contextlib.ExitStack() as stack:
 
         def start(role, model, *flags, **variables):
             rank = int(role == "decode")
             mode = ["--disaggregation-mode", role, "--disaggregation-transfer-backend", "mooncake_tcp"] if role else []
             flags = ["--model-path", model, *mode, *flags]
             log = tmp_path / f"{role}{next(counter)}.log"
-            server = Server(nodes[rank][3], ADDRESSES[rank], 30000 if role else 30001, flags, log, variables)
+            server = Server(namespaces()[rank], ADDRESSES[rank], 30000 if role else 30001, flags, log, variables)
             stack.callback(server.kill)
             return server
 

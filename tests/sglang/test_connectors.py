@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from atom_core.errors import UnsupportedError
+from atom_sglang import compat
 from atom_sglang.guards import refusals
 from tests.support.models import long_context
 from tests.support.sglang.engines import engine
@@ -19,13 +20,17 @@ def with_extra(**extra):
     return ON_DISK | {"hicache_storage_backend_extra_config": json.dumps(extra)}
 
 
+def assert_refused(tiny, cases):
+    for name, options, message in cases:
+        with pytest.raises(UnsupportedError, match=message), engine(tiny(name), **options):
+            pass
+
+
 @pytest.mark.every_version
 @pytest.mark.usefixtures("own_cache")
-def test_what_a_connector_cannot_do_is_refused(tiny, tmp_path, monkeypatch):
-    monkeypatch.setenv("SGLANG_HOST_IP", "127.0.0.1")
-    monkeypatch.setitem(sys.modules, "mooncake.engine", SimpleNamespace())  # no server gets as far as using it
+def test_what_a_cache_on_disk_cannot_do_is_refused(tiny, tmp_path):
     (tmp_path / "file").touch()
-    for name, options, message in [
+    cases = [
         ("llama", {"enable_hierarchical_cache": True}, "add --hicache-storage-backend file"),
         ("llama", {"hicache_storage_backend": "file"}, "needs --enable-hierarchical-cache"),
         ("llama", ON_DISK | {"hicache_storage_backend": "nixl"}, "--hicache-storage-backend nixl"),
@@ -41,23 +46,32 @@ def test_what_a_connector_cannot_do_is_refused(tiny, tmp_path, monkeypatch):
         ("llama", with_extra(file_storage_path=str(tmp_path / "file")), "cannot keep a prompt cache in"),
         ("qwen3-next", ON_DISK, "recurrent layers"),
         ("deepseek-v4", ON_DISK, "compressed caches"),
+    ]
+    assert_refused(tiny, cases)
+
+
+@pytest.mark.every_version
+def test_what_separate_servers_cannot_do_is_refused(tiny, tmp_path, monkeypatch):
+    monkeypatch.delenv("SGLANG_HOST_IP", raising=False)
+    monkeypatch.setitem(sys.modules, "mooncake.engine", None)
+    assert_refused(tiny, [("llama", PREFILL, r"(?s)needs SGLANG_HOST_IP.*needs Mooncake")])
+
+    monkeypatch.setenv("SGLANG_HOST_IP", "127.0.0.1")
+    monkeypatch.setitem(sys.modules, "mooncake.engine", SimpleNamespace())  # no server gets as far as using it
+    if not compat.sends_without_a_gpu():
+        assert_refused(tiny, [("llama", PREFILL, "needs a GPU's driver")])
+        return
+    cases = [
         ("llama", {"disaggregation_transfer_backend": "mooncake_tcp"}, "needs --disaggregation-mode"),
         ("llama", PREFILL | {"disaggregation_transfer_backend": "fake"}, "--disaggregation-transfer-backend fake"),
         ("llama", PREFILL | {"enable_lora": True}, "cannot compare their adapters"),
         ("llama", ON_DISK | {"disaggregation_mode": "decode"}, "on a decode server"),
         ("qwen3-next", PREFILL, "recurrent layers"),
         ("gpt-oss", PREFILL, "--disable-hybrid-swa-memory"),
-    ]:
-        with pytest.raises(UnsupportedError, match=message), engine(tiny(name), **options):
-            pass
-
+    ]
+    assert_refused(tiny, cases)
     with pytest.raises(UnsupportedError, match="beyond the original context"):
         engine(long_context.save("dynamic", tmp_path), context_length=long_context.CONTEXT, **PREFILL).__enter__()
-
-    monkeypatch.delenv("SGLANG_HOST_IP")
-    monkeypatch.setitem(sys.modules, "mooncake.engine", None)
-    with pytest.raises(UnsupportedError, match=r"(?s)needs SGLANG_HOST_IP.*needs Mooncake"):
-        engine(tiny("llama"), **PREFILL).__enter__()
 
 
 def test_no_connector_is_taken_on_a_gpu(tiny):

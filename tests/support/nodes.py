@@ -13,10 +13,14 @@ def ip(*arguments):
     subprocess.run(["ip", *arguments], check=True)
 
 
+def namespaces():
+    return [f"atom-{os.getpid()}-{node}" for node in range(2)]
+
+
 @contextlib.contextmanager
 def two_nodes():
     """For each node, the words that run a command on it."""
-    names = [f"atom-{os.getpid()}-{node}" for node in range(2)]
+    names = namespaces()
     with contextlib.ExitStack() as stack:
         for name in names:
             ip("netns", "add", name)

@@ -1,16 +1,14 @@
-"""The prompt cache on disk."""
+"""The prompt cache on disk, beyond what tests/hosts shows for both hosts."""
 
-import os
 import shutil
-import stat
 
 import pytest
 
 from atom_core.errors import UnsupportedError
 from tests.support.marks import slow_except
-from tests.support.models import adapters, checkpoints, images, reference
+from tests.support.models import adapters, images
 from tests.support.models.checkpoints import prompt
-from tests.support.vllm.connectors import KINDS, ask, bits, needs_connectors, on_disk, sampling, through_nixl
+from tests.support.vllm.connectors import KINDS, ask, bits, forget, needs_connectors, on_disk, sampling, through_nixl
 from tests.support.vllm.engines import engine
 
 IDS = prompt(150)
@@ -20,75 +18,13 @@ IN_PAGES = 144
 pytestmark = [pytest.mark.usefixtures("own_cache"), needs_connectors]
 
 
-def caching(model, root, extra=None, **options):
+def caching(model, root, **options):
     options = {"skip_tokenizer_init": True, "block_size": 16} | options
-    return engine(model, kv_transfer_config=on_disk(root, **extra or {}), **options)
-
-
-def forget(llm):
-    """Lets the stores end, and empties the cache in memory."""
-    core = llm.llm_engine.engine_core.engine_core
-    while core.scheduler.has_requests():
-        core.step()
-    assert llm.reset_prefix_cache()
+    return engine(model, kv_transfer_config=on_disk(root), **options)
 
 
 def files_in(root):
     return sorted(root.rglob("*.bin"))
-
-
-def test_it_outlives_a_restart_and_any_damage_but_not_other_weights(tiny, tmp_path):
-    model = checkpoints.copy(tiny("llama"), tmp_path)
-    root = tmp_path / "prompts"
-    with caching(model, root) as llm:
-        cold = ask(llm, IDS)
-    assert cold.num_cached_tokens == 0
-    assert [token for token, _ in bits(cold)][:8] == reference.greedy(model, [IDS], 8)[0]
-
-    def cut():
-        os.truncate(files_in(root)[3], 100)
-
-    def flip():
-        for file in files_in(root)[2:4]:
-            content = bytearray(file.read_bytes())
-            content[777] ^= 0x40
-            file.write_bytes(content)
-
-    def swap():
-        files_in(root)[0].replace(files_in(root)[1])
-
-    with caching(model, root) as llm:
-
-        def cached_tokens():
-            output = ask(llm, IDS)
-            assert bits(output) == bits(cold)
-            forget(llm)
-            return output.num_cached_tokens
-
-        assert cached_tokens() == IN_PAGES
-        for damage in (cut, flip, swap, swap, lambda: shutil.rmtree(root)):
-            damage()
-            assert cached_tokens() < IN_PAGES
-            cached_tokens()  # a swapped file is found only once the prompt reaches it
-            assert cached_tokens() == IN_PAGES
-        assert len(files_in(root)) == IN_PAGES // 16
-        assert not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in (root, *root.rglob("*")))
-        scored = ask(llm, IDS, prompt_logprobs=0)
-        assert len(scored.prompt_logprobs) == len(IDS)
-        forget(llm)
-
-        root.rename(tmp_path / "aside")
-        root.touch()  # so that nothing can be written
-        assert [cached_tokens(), cached_tokens()] == [0, 0]
-        root.unlink()
-        (tmp_path / "aside").rename(root)
-
-    name = "model.layers.0.self_attn.v_proj.weight"
-    checkpoints.edit_tensors(model, lambda tensors: tensors.update({name: -tensors[name]}))
-    with caching(model, root) as llm:
-        other = ask(llm, IDS)
-    assert other.num_cached_tokens == 0
-    assert bits(other) != bits(cold)
 
 
 def test_salts_and_adapters_are_kept_apart_and_a_lost_adapter_leaves_no_file(tiny, tmp_path):
@@ -125,38 +61,6 @@ def test_salts_and_adapters_are_kept_apart_and_a_lost_adapter_leaves_no_file(tin
         cold = [answer(*case) for case in cases]
         assert [cached for cached, _ in cold] == [0] * len(cases)
         assert [answer(*case) for case in cases] == [(IN_PAGES, expected) for _, expected in cold]
-
-
-@pytest.mark.slow
-def test_weights_that_change_in_use_leave_no_file(tiny, tmp_path):
-    from atom_vllm.failures import FailedRequestsError
-
-    model = checkpoints.copy(tiny("llama"), tmp_path)
-    with caching(model, tmp_path / "prompts", max_num_batched_tokens=32, max_num_seqs=4) as llm:
-        with (model / "model.safetensors").open("r+b") as file:
-            file.seek(-5000, os.SEEK_END)
-            file.write(bytes(5000))
-        with pytest.raises(FailedRequestsError, match="overwritten"):
-            ask(llm, IDS)
-        forget(llm)
-    assert not files_in(tmp_path / "prompts")
-
-
-@pytest.mark.slow
-def test_the_size_limit_holds_while_requests_are_preempted(tiny, tmp_path):
-    from tests.support.vllm.engines import generate, metric
-
-    model = tiny("llama")
-    prompts = [prompt(70 + seed, seed) for seed in range(12)]
-    with engine(model, skip_tokenizer_init=True) as llm:
-        expected = list(map(bits, generate(llm, prompts, **sampling(max_tokens=60))))
-    options = {"num_gpu_blocks_override": 24, "disable_log_stats": False}
-    with caching(model, tmp_path, {"max_bytes": 200_000}, **options) as llm:
-        for _ in range(3):
-            assert list(map(bits, generate(llm, prompts, **sampling(max_tokens=60)))) == expected
-            forget(llm)
-            assert 150_000 < sum(file.stat().st_size for file in files_in(tmp_path)) <= 200_000
-        assert metric(llm, "vllm:num_preemptions")
 
 
 @pytest.mark.parametrize("kind", slow_except([], KINDS))

@@ -13,7 +13,7 @@ from atom_vllm.failures import FailedRequestsError
 from tests.support import servers
 from tests.support.hosts import interface
 from tests.support.hosts.interface import Counts, Output
-from tests.support.vllm import engines
+from tests.support.vllm import connectors, engines
 
 OPTIONS = {
     "context_length": "max_model_len",
@@ -38,7 +38,9 @@ _GRAMMARS = {"regex": "regex", "json_schema": "json"}
 
 
 @contextlib.contextmanager
-def engine(model, *, tokenizer=False, overrides=None, drafts=None, loras=None, vllm=None, sglang=None, **options):
+def engine(
+    model, *, tokenizer=False, overrides=None, drafts=None, loras=None, disk=None, vllm=None, sglang=None, **options
+):
     own = dict(vllm or {})
     arguments = {OPTIONS[name]: value for name, value in options.items()}
     arguments |= {"skip_tokenizer_init": not tokenizer, "disable_log_stats": False}
@@ -53,6 +55,8 @@ def engine(model, *, tokenizer=False, overrides=None, drafts=None, loras=None, v
         arguments["speculative_config"] = config | own.pop("speculative_config", {})
     if loras:
         arguments |= {"enable_lora": True, "max_loras": 2}
+    if disk:
+        arguments["kv_transfer_config"] = connectors.on_disk(disk.root, max_bytes=disk.max_bytes)
     with engines.engine(model, **arguments | own) as native:
         started = Engine(native)
         for name, folder in (loras or {}).items():
@@ -147,6 +151,9 @@ class Engine(interface.Engine):
 
     def reset_prefix_cache(self):
         return self.native.reset_prefix_cache()
+
+    def forget(self):
+        connectors.forget(self.native)
 
     def counts(self):
         return Counts(*(engines.metric(self.native, f"vllm:{name}") for name in _METRICS))

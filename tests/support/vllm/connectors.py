@@ -38,6 +38,14 @@ def through_nixl(role, policy="fail", **extra):
     return config | {"kv_connector_extra_config": extra}
 
 
+def forget(llm):
+    """Lets the stores end, and empties the cache in memory."""
+    core = llm.llm_engine.engine_core.engine_core
+    while core.scheduler.has_requests():
+        core.step()
+    assert llm.reset_prefix_cache()
+
+
 def bits(output):
     """Each token, with the logprobs of the likeliest."""
     (completion,) = output.outputs

@@ -55,6 +55,11 @@ def samples_by_batch() -> bool:
     return patching.exists("sglang.srt.sampling.penaltylib:BatchedPenalizerOrchestrator")
 
 
+def sends_without_a_gpu() -> bool:
+    """Whether a prefill server can send pages from a CPU. In some releases it pins memory, which needs a driver."""
+    return patching.exists("sglang.srt.disaggregation.prefill:async_d2h")
+
+
 def apply_custom_processors(sampler: Any, logits: "Tensor", sampling_info: Any) -> Any:
     """Runs them now, if the sampler would do that itself. Returns the sampling info for what is left to do."""
     if not getattr(sampling_info, "has_custom_logit_processor", False):

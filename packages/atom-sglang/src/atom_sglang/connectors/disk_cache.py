@@ -92,6 +92,7 @@ class CheckedFiles(HiCacheFile):
             if not (self._limit.make_room(value.nbytes) and super().set(key, value)):
                 return False
             prompt_cache.seal(path, path.name, [value.numpy().data])
+            path.chmod(0o600)
         except (OSError, UnsupportedError) as error:
             logger.warning("ATOM could not keep a page on disk: %s", error)
             return False

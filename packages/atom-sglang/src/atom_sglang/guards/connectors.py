@@ -52,6 +52,8 @@ def _of_any(connector: str, server_args: Any, on_gpu: bool) -> Iterator[str]:
 
 
 def _of_disaggregation(server_args: Any) -> Iterator[str]:
+    if not compat.sends_without_a_gpu():
+        yield unsupported(f"{_DISAGGREGATION} in this SGLang, which needs a GPU's driver for it", "Install 1.0.1.")
     if server_args.enable_lora or server_args.lora_paths:
         yield unsupported(
             f"{_DISAGGREGATION} with LoRA, since the servers cannot compare their adapters", "Merge the adapter."
@@ -67,7 +69,7 @@ def _of_disaggregation(server_args: Any) -> Iterator[str]:
     except ImportError as error:
         yield (
             f"ATOM needs Mooncake for {_DISAGGREGATION}, and cannot import it: {error}. "
-            "Install mooncake-transfer-engine-non-cuda, and the system's libibverbs and libcurl."
+            "Install atom-sglang's extra mooncake, and the system's libibverbs and libcurl."
         )
 
 
