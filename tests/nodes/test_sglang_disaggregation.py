@@ -137,11 +137,16 @@ def error_of(answer):
     return json.dumps(answer)
 
 
-@pytest.mark.parametrize(
-    ("name", "flags"),
-    [("llama", ()), ("deepseek-v3", ()), ("gpt-oss", ("--disable-hybrid-swa-memory",)), ("llama", ("--tp-size", 2))],
-    ids=["dense", "latent", "some windows", "tp"],
-)
+KINDS = {
+    "dense": ("llama", ()),
+    "latent": ("deepseek-v3", ()),
+    "sparse": ("deepseek-v32", ()),
+    "some windows": ("gpt-oss", ("--disable-hybrid-swa-memory",)),
+    "tp": ("llama", ("--tp-size", 2)),
+}
+
+
+@pytest.mark.parametrize(("name", "flags"), KINDS.values(), ids=KINDS.keys())
 def test_two_servers_give_the_bits_of_one(tiny, start, name, flags):
     tight = {"decode": ("--max-total-tokens", 512)}
     started = [start(role, tiny(name), *TINY, *flags, *tight.get(role, ())) for role in (*ROLES, None)]
@@ -161,7 +166,8 @@ def test_two_servers_give_the_bits_of_one(tiny, start, name, flags):
     assert bits(answers) == bits(alone.send(crowd)())
     assert any(answer["meta_info"]["num_retractions"] for answer in answers)
     assert "exceeds" in error_of(decode.send(paired(request(prompt(500), max_new_tokens=3)))())
-    assert prefill.is_healthy() and decode.is_healthy()
+    assert prefill.is_healthy()
+    assert decode.is_healthy()
 
     banned = {str(token): -1e9 for token in range(checkpoints.VOCABULARY)}
     assert error_of(ask(prefill, decode, request(prompts[2], logit_bias=banned)))

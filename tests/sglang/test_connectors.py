@@ -34,7 +34,7 @@ def test_what_a_cache_on_disk_cannot_do_is_refused(tiny, tmp_path):
         ("llama", {"enable_hierarchical_cache": True}, "add --hicache-storage-backend file"),
         ("llama", {"hicache_storage_backend": "file"}, "needs --enable-hierarchical-cache"),
         ("llama", ON_DISK | {"hicache_storage_backend": "nixl"}, "--hicache-storage-backend nixl"),
-        ("llama", ON_DISK | {"hicache_host_memory_mode": "cache"}, "--hicache-host-memory-mode cache"),
+        ("llama", ON_DISK | {"hicache_write_policy": "write_back"}, "--hicache-write-policy write_back"),
         ("llama", ON_DISK | {"hicache_size": 4}, "--hicache-size"),
         ("llama", ON_DISK | {"speculative_algorithm": "NGRAM"}, "a drafter's state"),
         ("llama", ON_DISK | {"tp_size": 2, "attn_dp_size": 2}, "under DP attention"),

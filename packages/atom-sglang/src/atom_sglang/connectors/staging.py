@@ -1,4 +1,4 @@
-"""SGLang's host pool, through which pages pass on their way to and from the disk. SGLang's own needs a GPU's kernels."""
+"""The host pool, through which pages pass on their way to and from the disk. SGLang's own needs a GPU's kernels."""
 
 import mmap
 from typing import Any
