@@ -66,7 +66,10 @@ class Server:
         self._clients = ThreadPoolExecutor(initializer=enter, initargs=(namespace,))
 
     def wait(self):
-        servers.wait_until(lambda: "ready to roll" in self.log.read_text() or not self.process.is_alive(), 300)
+        def has_started():
+            return all(line in self.log.read_text() for line in ("Uvicorn running", "ready to roll"))
+
+        servers.wait_until(lambda: has_started() or not self.process.is_alive(), 300)
         assert self.process.is_alive(), self.log.read_text()
         return self
 
