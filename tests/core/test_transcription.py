@@ -261,3 +261,18 @@ def test_a_gpu_and_a_checkpoint_without_rules_are_refused(folder, tmp_path):
     (copy / "generation_config.json").unlink()
     with pytest.raises(CheckpointError, match="no_timestamps_token_id"):
         Source(str(copy)).check(model)
+
+
+def test_a_decoders_matrices_are_narrowed_only_where_float16_holds_them(folder, tmp_path):
+    def round_all_but_keys(tensors):
+        tensors.update({name: one.half().float() for name, one in tensors.items() if "k_proj" not in name})
+
+    rounded = checkpoints.copy(folder, tmp_path)
+    checkpoints.edit_tensors(rounded, round_all_but_keys)
+    model = Runner(rounded, torch.float32).model
+    attention = model.model.layers["0"].self_attn
+    dtypes = [linear.matrix.weight.dtype for linear in (attention.q_proj, attention.k_proj, model.lm_head)]
+    assert dtypes == [torch.float16, torch.float32, torch.float16]
+    audio = features(0)
+    for size in (1, len(TOKENS)):
+        assert_logits(in_chunks(model, size, audio), speech.logits(rounded, TOKENS, audio))

@@ -57,6 +57,7 @@ class Materializer:
         self._kernels = kernels
         self._files = files or MappedFiles()
         self._converter = converter or kernels.layout
+        self._is_for_cpu = converter is None
         # A file's pages lie on the node of whoever read them first. A copy lies on the node that makes it.
         self._copies_weights = settings.huge_pages or machine.ranks_divide_nodes()
         self._quantize_bits = int(settings.quantize.removeprefix("int")) if settings.quantize else None
@@ -100,6 +101,17 @@ class Materializer:
             if self._files.holds(tensor):
                 self.mapped_bytes += shard.nbytes
         return self._done[key].tensor
+
+    def narrowed(self, weight: Tensor) -> Tensor:
+        """A float16 copy of a float32 weight in a file, if that holds the very same numbers. Otherwise the weight."""
+        stays_in_file = self._is_for_cpu and self._files.holds(weight) and not self._quantize_bits
+        if not stays_in_file or weight.dtype != torch.float32:
+            return weight
+        narrow = weight.half()
+        if not torch.equal(narrow.float(), weight):
+            return weight
+        self._files.release(weight)
+        return narrow
 
     @contextlib.contextmanager
     def not_retaining(self) -> Iterator[None]:

@@ -31,6 +31,8 @@ class Linear(SelfLoading):
     """False where the layer that computes it would leave out a LoRA."""
     encodes: torch.dtype | None = None
     """The dtype of its inputs, if `prepare_for_encoding` has found it in an encoder."""
+    narrows = False
+    """Whether to look if float16 holds its float32 weight exactly, so that decode reads half as many bytes."""
     _is_sharded = False
 
     def __init__(
@@ -80,9 +82,12 @@ class Linear(SelfLoading):
         return bind
 
     def shard(self, materializer: Materializer) -> None:
-        if not self._is_sharded:
-            options = (self.columns, self.min_bits, self.keep_rows, self.encodes)
-            self.keep([materializer.read(part, *options) for part in self.stored_parts()])
+        if self._is_sharded:
+            return
+        if self.narrows and self._stored is None:
+            self.weight = nn.Parameter(materializer.narrowed(self.weight), requires_grad=False)
+        options = (self.columns, self.min_bits, self.keep_rows, self.encodes)
+        self.keep([materializer.read(part, *options) for part in self.stored_parts()])
 
     def stored_parts(self) -> list[LazyMatrix]:
         """One for each of `row_ranges`, with all columns."""

@@ -9,6 +9,7 @@ from atom_core.checkpoint.json_files import read_json
 from atom_core.checkpoint.names import GENERATION_CONFIG
 from atom_core.errors import cannot_load
 from atom_core.layers.context import Context
+from atom_core.layers.linear import Linear
 from atom_core.models.base.language_model import LanguageModel
 from atom_core.models.whisper.encoder import WhisperEncoder
 from atom_core.models.whisper.stack import TextStack, half_of
@@ -33,6 +34,13 @@ class Whisper(LanguageModel):
         ".out_proj.": ".o_proj.",
         "^proj_out.": "lm_head.",
     }
+
+    def __init__(self, whole: Config, context: Context) -> None:
+        super().__init__(whole, context)
+        # The released weights were float16, and are stored as float32.
+        for module in (*self.model.modules(), self.lm_head):
+            if isinstance(module, Linear):
+                module.narrows = True
 
     def with_defaults(self, config: Config) -> Config:
         return half_of(super().with_defaults(config), "decoder")
