@@ -269,8 +269,10 @@ def encode(name: str, rounds: int, profile: bool) -> None:
         def run() -> object:
             return encoder(pixels, torch.tensor([[1, across, across]]))
 
-        by_patch = sum(weight.numel() for weight in (*encoder.blocks.parameters(), *encoder.patches.parameters()))
-        by_patch += sum(weight.numel() for weight in encoder.merger.parameters()) // 4
+        planned = Backbone(device=None).build(Config(config), torch.bfloat16).vision_encoder  # binding drops parameters
+        assert isinstance(planned, NativeResolutionEncoder)
+        by_patch = sum(weight.numel() for weight in (*planned.blocks.parameters(), *planned.patches.parameters()))
+        by_patch += sum(weight.numel() for weight in planned.merger.parameters()) // 4
         flops = 2 * patches * (by_patch + shape.num_layers * 2 * patches * shape.hidden_size)
         run()
         turns = [(_seconds(run), Limits.trial(_kernels(model).threads).flops_per_second) for _ in range(rounds)]

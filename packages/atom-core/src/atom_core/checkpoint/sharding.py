@@ -127,17 +127,17 @@ class Materializer:
         columns: range,
         min_bits: int = 4,
         keep_rows: bool = False,
-        encodes: torch.dtype | None = None,
+        encoder_dtype: torch.dtype | None = None,
     ) -> Matrix:
         """As `matrix`, for these inputs of a stored one."""
         self._require_room(2 * sum(source.nbytes for source in stored.sources))  # unpacked, and then repacked
         shard = stored.inputs(columns, self._converter)
         if not stored.sources:
-            return self.matrix(shard, min_bits, keep_rows, encodes=encodes)
+            return self.matrix(shard, min_bits, keep_rows, encoder_dtype=encoder_dtype)
         if keep_rows and shard.order is not None:  # no op reads such rows transposed
             shard = Matrix(dequantize(shard).to(self._converter.dequantized_dtype), shard.bias)
         with self.not_retaining():
-            matrix = self.matrix(shard.map(self._alone), min_bits, keep_rows, encodes=encodes)
+            matrix = self.matrix(shard.map(self._alone), min_bits, keep_rows, encoder_dtype=encoder_dtype)
         for source in stored.sources:
             self._files.release(source)
         if self.bytes - self._bytes_at_trim > _BYTES_BETWEEN_TRIMS and not self._is_paging:
@@ -165,13 +165,13 @@ class Materializer:
         min_bits: int = 4,
         keep_rows: bool = False,
         heights: Sequence[int] = (),
-        encodes: torch.dtype | None = None,
+        encoder_dtype: torch.dtype | None = None,
     ) -> Matrix:
         """Quantized if the user asks for that, to at least `min_bits`, and in the layout that the kernels want.
 
         With 16 bits it is not quantized. With `keep_rows` its rows stay beside any repacked copy.
         If it was joined from parts of these `heights`, each is quantized as it would be alone.
-        An encoder gives the dtype that it `encodes`. Arithmetic bounds its speed, so its floats may be repacked too.
+        An encoder gives the dtype of its inputs. Arithmetic bounds its speed, so its floats may be repacked too.
         """
         bias = None if shard.bias is None else self.tensor(shard.bias)
         matrix = shard._replace(bias=None)
@@ -179,8 +179,8 @@ class Materializer:
         if self._quantize_bits and shard.encoding is Encoding.PLAIN and min_bits <= 8:
             matrix = self._quantize(shard.weight, max(self._quantize_bits, min_bits), heights or [len(shard.weight)])
             keep = self._keep_quantized
-        elif encodes and shard.encoding is Encoding.PLAIN:
-            matrix = self._for_encoding(matrix, encodes)
+        elif encoder_dtype and shard.encoding is Encoding.PLAIN:
+            matrix = self._for_encoding(matrix, encoder_dtype)
         packed = self._repack(matrix)
         matrix = matrix.map(keep) if packed is None or keep_rows else matrix.without_rows()
         matrix = matrix._replace(bias=bias, packed=packed)

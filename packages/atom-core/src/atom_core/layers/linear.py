@@ -29,7 +29,7 @@ class Linear(SelfLoading):
     """This rank's shard, once the weights are bound."""
     is_adaptable = True
     """False where the layer that computes it would leave out a LoRA."""
-    encodes: torch.dtype | None = None
+    encoder_dtype: torch.dtype | None = None
     """The dtype of its inputs, if `prepare_for_encoding` has found it in an encoder."""
     narrows = False
     """Whether to look if float16 holds its float32 weight exactly, so that decode reads half as many bytes."""
@@ -86,8 +86,12 @@ class Linear(SelfLoading):
             return
         if self.narrows and self._stored is None:
             self.weight = nn.Parameter(materializer.narrowed(self.weight), requires_grad=False)
-        options = (self.columns, self.min_bits, self.keep_rows, self.encodes)
-        self.keep([materializer.read(part, *options) for part in self.stored_parts()])
+        self.keep(
+            [
+                materializer.read(part, self.columns, self.min_bits, self.keep_rows, self.encoder_dtype)
+                for part in self.stored_parts()
+            ]
+        )
 
     def stored_parts(self) -> list[LazyMatrix]:
         """One for each of `row_ranges`, with all columns."""
@@ -139,7 +143,7 @@ def prepare_for_encoding(context: Context, layers: nn.Module) -> None:
     """Arithmetic bounds the speed of layers that never decode, so their unquantized weights may be repacked."""
     for module in layers.modules():
         if isinstance(module, Linear):
-            module.encodes = context.dtype
+            module.encoder_dtype = context.dtype
 
 
 def channels(heads: range, head_dim: int) -> range:

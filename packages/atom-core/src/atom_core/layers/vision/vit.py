@@ -99,7 +99,7 @@ class Dense(ShardedModule):
 
     def shard(self, materializer: Materializer) -> None:
         dtype = self.context.dtype
-        self.matrices = [materializer.matrix(one, self.min_bits, encodes=dtype) for one in self.stored_matrices()]
+        self.matrices = [materializer.matrix(one, self.min_bits, encoder_dtype=dtype) for one in self.stored_matrices()]
         del self.weight, self.bias
         for name in list(dict(self.named_parameters())):
             shard_parameter(self, name, materializer)
