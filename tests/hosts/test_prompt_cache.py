@@ -9,7 +9,7 @@ import pytest
 from tests.support.hosts import host, per_host
 from tests.support.hosts.interface import Disk
 from tests.support.marks import slow_except
-from tests.support.models import adapters, checkpoints, images, reference
+from tests.support.models import adapters, checkpoints, heads, images, long_context, reference
 from tests.support.models.checkpoints import prompt
 
 IDS = prompt(150)
@@ -197,3 +197,24 @@ def test_images_are_kept_apart(tiny, tmp_path, name):
     assert [output.tokens for output in cold] == [output.tokens for output in warm] == expected
     assert cold[1].num_cached_tokens <= 8
     assert warm[1].num_cached_tokens >= warm[1].num_prompt_tokens - 4 > 8
+
+
+@pytest.mark.only_on("sglang")
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["longrope", "dynamic"])
+def test_pages_of_another_rope_are_kept_apart(tmp_path, kind):
+    model = long_context.save(kind, tmp_path / "model")
+    with caching(model, tmp_path / "prompts", context_length=long_context.CONTEXT) as llm:
+        for ids in long_context.PROMPTS * 2:
+            output = ask(llm, ids)
+            long_context.assert_answer(model, ids, output.tokens, output.logprobs)
+    assert output.num_cached_tokens == long_context.ORIGINAL
+
+
+@pytest.mark.only_on("sglang")
+@pytest.mark.slow
+def test_a_head_whose_cache_would_stay_behind_is_left_out(tmp_path):
+    model = heads.WithHead("glm4-moe").save(tmp_path / "model")
+    with caching(model, tmp_path / "prompts") as llm:
+        assert not llm.has_drafter
+        assert bits(ask(llm)) == bits(ask(llm))
