@@ -141,3 +141,26 @@ def test_the_size_limit_covers_every_identity_and_deletes_only_their_oldest_file
         assert kept == list(range(number + 1 - len(kept), number + 1))
     assert not limit.make_room(3201)
     assert (tmp_path / "atom-notes/mine").exists()
+
+
+def test_the_size_limit_spares_other_users_and_counts_only_what_it_has_deleted(tmp_path, monkeypatch):
+    folder = prompt_cache.private_folder(tmp_path, DIGEST)
+    for number in range(3):
+        (folder / str(number)).write_bytes(bytes(100))
+        os.utime(folder / str(number), (number, number))
+
+    def kept():
+        prompt_cache.SizeLimit(tmp_path, 250).make_room(0)
+        return sorted(file.name for file in folder.iterdir())
+
+    def unlink(file, **_):
+        if file.name == "0":
+            raise PermissionError
+        os.remove(file)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+        assert kept() == ["0", "1", "2"]
+    with monkeypatch.context() as patch:
+        patch.setattr(type(folder), "unlink", unlink)
+        assert kept() == ["0", "2"]

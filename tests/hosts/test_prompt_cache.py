@@ -6,6 +6,7 @@ import stat
 
 import pytest
 
+from atom_core.hosting import prompt_cache
 from tests.support.hosts import host, per_host
 from tests.support.hosts.interface import Disk
 from tests.support.marks import slow_except
@@ -68,7 +69,9 @@ def test_it_outlives_a_restart_and_any_damage_but_not_other_weights(tiny, tmp_pa
             return output.num_cached_tokens
 
         assert cached_tokens() == IN_PAGES
-        for damage in (cut, flip, swap, swap, lambda: shutil.rmtree(root)):
+        # Without extended attributes, only a wrong size is found.
+        changes = (flip, swap, swap) if prompt_cache.seal(tmp_path, "", []) else ()
+        for damage in (cut, *changes, lambda: shutil.rmtree(root)):
             damage()
             assert cached_tokens() < IN_PAGES
             # A damaged file is found only once the prompt reaches it.

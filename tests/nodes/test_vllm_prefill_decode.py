@@ -3,8 +3,10 @@
 import contextlib
 import json
 import re
+import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -40,6 +42,10 @@ class Server:
     def wait(self):
         servers.wait_until(lambda: "startup complete" in self.log.read_text() or self.process.poll() is not None, 300)
         assert self.process.poll() is None, self.log.read_text()
+
+    def freeze(self):
+        for member in servers.members(self.process):
+            member.send_signal(signal.SIGSTOP)
 
     def kill(self):
         self.running.close()
@@ -128,10 +134,9 @@ def test_an_mla_model_and_either_server_dying(tiny, start):
     assert_tokens_of_one_alone(model, prefill, decode, seed=0)
 
     ids = prompt(60, seed=1)
-    params = prefill.prefill(ids)
+    prefill.prefill(ids)
+    assert prefill.metric("kv_cache_usage_perc") > 0
     decode.kill()
-    with pytest.raises(httpx.TransportError):
-        decode.post(ids, params)
     decode = start(1, model, "recompute")
     servers.wait_until(lambda: prefill.metric("kv_cache_usage_perc") == 0, 120)
     decode.wait()
@@ -139,5 +144,9 @@ def test_an_mla_model_and_either_server_dying(tiny, start):
 
     ids = prompt(60, seed=2)
     params = prefill.prefill(ids)
-    prefill.kill()
-    assert [decode.decode(ids, params)] == reference.greedy(model, [ids], NEW_TOKENS)
+    prefill.freeze()
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(decode.decode, ids, params)
+        servers.wait_until(lambda: decode.metric("kv_cache_usage_perc") > 0, 120)  # the transfer has begun
+        prefill.kill()
+    assert [answer.result()] == reference.greedy(model, [ids], NEW_TOKENS)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import threading
 import time
 from unittest import mock
 
@@ -43,6 +44,15 @@ def prefilled(llm, token_ids, **changes):
     return json.loads(json.dumps(ask(llm, token_ids, PREFILL, **changes).kv_transfer_params))
 
 
+def signed(params):
+    """With the checksum that a faulty prefill server would have given them."""
+    import msgspec
+
+    from atom_vllm.connectors import handoff
+
+    return params | {"atom_checksum": msgspec.convert(params, handoff._Handoff).checksum()}
+
+
 def alone(llm, token_ids):
     answer = bits(ask(llm, token_ids))
     assert llm.reset_prefix_cache()
@@ -52,7 +62,8 @@ def alone(llm, token_ids):
 def test_only_the_pages_of_the_same_prompt_are_taken_and_only_once(tiny):
     from vllm.exceptions import VLLMValidationError
 
-    with pair(tiny("llama")) as (prefill, decode):
+    tuning = {"ucx_backend_params": {"engine_config": "MAX_RMA_RAILS=1"}}
+    with pair(tiny("llama"), extra=tuning) as (prefill, decode):
         assert not servers.beyond_loopback([prefill.process])
         other_ids = prompt(150, seed=1)
         expected = alone(decode, IDS)
@@ -74,9 +85,20 @@ def test_only_the_pages_of_the_same_prompt_are_taken_and_only_once(tiny):
                 ask(decode, IDS, params | change)
         with pytest.raises(VLLMValidationError, match="cannot read kv_transfer_params"):
             ask(decode, IDS, {"do_remote_prefill": True})
+        for change in ({"atom_pages": []}, {"atom_pages": [[[]]]}, {"atom_pages": [[]]}, {"tp_size": 2}):
+            with pytest.raises(VLLMValidationError, match="lack a checksum for each page"):
+                ask(decode, IDS, signed(params | change))
+        (pages,) = params["remote_block_ids"]
+        for tables in ([], [pages[1:]], [[*pages, 1]], [pages, pages]):
+            assert received(IDS, signed(params | {"remote_block_ids": tables, "atom_pages": [tables]}), expected) == 0
         assert received(other_ids, params, expected_other) == 0
         assert received(IDS, params, expected) == len(IDS) - 1
         assert received(IDS, params, expected) == 0
+
+        # For its logprobs, the prefill engine also computes the last token, which here begins a page.
+        ids = IDS[:145]
+        expected = alone(decode, ids)
+        assert received(ids, prefilled(prefill, ids, prompt_logprobs=0), expected) == 0
 
 
 @pytest.mark.parametrize("kind", slow_except([], KINDS))
@@ -174,20 +196,66 @@ def test_pages_that_were_read_and_then_reused_are_computed_again(tiny):
 
 
 @pytest.mark.slow
-def test_a_frozen_prefill_engine_fails_its_request_and_no_other(tiny, monkeypatch):
+def test_other_requests_go_on_while_pages_are_checked(tiny, monkeypatch):
+    from vllm import SamplingParams
+
+    from atom_vllm.connectors import page_checksums
+
+    has_begun = threading.Event()
+    may_end = threading.Event()
+    checksum = page_checksums._checksum
+
+    def held_checksum(*arguments):
+        has_begun.set()
+        assert may_end.wait(120)
+        return checksum(*arguments)
+
+    with pair(tiny("llama")) as (prefill, decode):
+
+        def finished():
+            return [output.request_id for output in decode.llm_engine.step() if output.finished]
+
+        monkeypatch.setattr(page_checksums, "_checksum", held_checksum)
+        options = SamplingParams(**sampling(prefilled(prefill, IDS), max_tokens=1))
+        decode.llm_engine.add_request("fetched", {"prompt_token_ids": IDS}, options)
+        servers.wait_until(lambda: not finished() and has_begun.is_set(), 60)
+        decode.llm_engine.add_request("other", {"prompt_token_ids": IDS[:5]}, SamplingParams(max_tokens=1))
+        servers.wait_until(lambda: finished() == ["other"], 60)
+        may_end.set()
+        servers.wait_until(lambda: finished() == ["fetched"], 60)
+
+
+@pytest.mark.slow
+def test_a_frozen_prefill_engine_holds_up_no_request_for_ever(tiny):
     from atom_vllm.failures import FailedRequestsError
 
-    with pair(tiny("llama"), "recompute") as (prefill, decode):
+    with pair(tiny("llama"), "recompute", num_gpu_blocks_override=18) as (prefill, decode):
+        short = prompt(60, seed=1)
         expected = alone(decode, IDS)
+        expected_short = alone(decode, short)
         ask(decode, IDS[:5], prefilled(prefill, IDS[:5]))  # connects them
         params = prefilled(prefill, IDS)
-        monkeypatch.setattr(decode.llm_engine.engine_core.engine_core.scheduler._handoffs, "_lease_seconds", 0)
+        params_short = prefilled(prefill, short)
+        handoffs = decode.llm_engine.engine_core.engine_core.scheduler._handoffs
+        handoffs._lease_seconds = 0
         prefill.process.send_signal(signal.SIGSTOP)
         try:
             with pytest.raises(FailedRequestsError, match="could not get this prompt's cache"):
                 ask(decode, IDS, params)
-            assert bits(ask(decode, IDS)) == expected
+            # That transfer still holds 10 of the 17 pages.
+            assert bits(ask(decode, short, params_short)) == expected_short
+            with pytest.raises(FailedRequestsError, match="no room for this request"):
+                ask(decode, IDS)
+            assert bits(ask(decode, short)) == expected_short
         finally:
             prefill.process.send_signal(signal.SIGCONT)
-        while not decode.reset_prefix_cache():  # the transfer ends, and its pages are freed
+
+        def has_freed_the_pages():
             decode.llm_engine.step()
+            return decode.reset_prefix_cache()
+
+        servers.wait_until(has_freed_the_pages, 60)
+        handoffs._lease_seconds = 30
+        before = metric(decode, RECEIVED)
+        assert bits(ask(decode, IDS, prefilled(prefill, IDS))) == expected
+        assert metric(decode, RECEIVED) - before == len(IDS) - 1

@@ -63,6 +63,37 @@ def test_salts_and_adapters_are_kept_apart_and_a_lost_adapter_leaves_no_file(tin
         assert [answer(*case) for case in cases] == [(IN_PAGES, expected) for _, expected in cold]
 
 
+@pytest.mark.slow
+def test_weights_that_one_rank_cannot_read_leave_no_file(tiny, tmp_path):
+    from atom_vllm.failures import FailedRequestsError
+
+    def fault_on_one_rank(worker):
+        if worker.rank == 1:
+            worker.model_runner.model.core.files._damaged = "model.safetensors"
+
+    with caching(tiny("llama"), tmp_path, tensor_parallel_size=2, max_num_batched_tokens=32, max_num_seqs=4) as llm:
+        ask(llm, IDS)
+        forget(llm)
+        sound = files_in(tmp_path)
+        assert len(sound) == 2 * IN_PAGES // 16
+        llm.collective_rpc(fault_on_one_rank)
+        with pytest.raises(FailedRequestsError):
+            ask(llm, prompt(150, seed=1))
+        forget(llm)
+    assert files_in(tmp_path) == sound
+
+
+@pytest.mark.slow
+def test_the_size_limit_takes_the_end_of_a_prompt_before_its_start(tiny, tmp_path):
+    options = {"skip_tokenizer_init": True, "block_size": 16, "max_num_batched_tokens": 32, "max_num_seqs": 4}
+    with engine(tiny("llama"), kv_transfer_config=on_disk(tmp_path, max_bytes=50_000), **options) as llm:
+        for token_ids in (IDS[:40], IDS, IDS):
+            output = ask(llm, token_ids)
+            forget(llm)
+    assert 2 < len(files_in(tmp_path)) < IN_PAGES // 16
+    assert output.num_cached_tokens >= 16 * (len(files_in(tmp_path)) - 1)
+
+
 @pytest.mark.parametrize("kind", slow_except([], KINDS))
 def test_each_kind_of_cache_comes_back_with_the_same_bits(tiny, tmp_path, kind):
     name, options = KINDS[kind]
@@ -80,6 +111,18 @@ def test_each_kind_of_cache_comes_back_with_the_same_bits(tiny, tmp_path, kind):
             assert warm.num_cached_tokens >= 256
             assert bits(warm) == answer
             forget(llm)
+
+
+@pytest.mark.slow
+def test_the_log_says_once_that_a_head_stays_unused(tmp_path, caplog, monkeypatch):
+    from atom_vllm.log import logger
+    from tests.support.models import heads
+
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(logger, "propagate", False)
+    model = heads.WithHead("glm4-moe").save(tmp_path / "model")
+    with caplog.at_level("INFO", logger.name), caching(model, tmp_path / "prompts"):
+        assert caplog.text.count("leaves the MTP head") == 1
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Settings of the KV connectors, and answers that can be compared bit for bit."""
 
+import time
 from importlib.metadata import version
 
 import pytest
@@ -41,7 +42,9 @@ def through_nixl(role, policy="fail", **extra):
 def forget(llm):
     """Lets the stores end, and empties the cache in memory."""
     core = llm.llm_engine.engine_core.engine_core
+    deadline = time.monotonic() + 120
     while core.scheduler.has_requests():
+        assert time.monotonic() < deadline
         core.step()
     assert llm.reset_prefix_cache()
 

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from vllm.sampling_params import RequestOutputKind
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import RequestStatus
@@ -63,7 +64,8 @@ class AtomScheduler(Scheduler):
         super().__init__(*args, **kwargs)
         config = self.vllm_config
         self._length_rule = checkpoint.length_rule(config)
-        self._handoffs = handoff.Handoffs(config) if connector_of(config) == NIXL else None
+        has_handoffs = connector_of(config) == NIXL
+        self._handoffs = handoff.Handoffs(config, self.kv_cache_config, self.connector) if has_handoffs else None
         self._on_cpu = config.device_config.device_type == "cpu"
         can_cut_anywhere = config.scheduler_config.enable_chunked_prefill and not self._keeps_images_whole
         has_streams = config.model_config.runner_type == "generate"
@@ -92,13 +94,15 @@ class AtomScheduler(Scheduler):
             unit = self.cache_config.block_size if self.need_mamba_block_aligned_split else 1
             paced = decode_tokens + self._pacer.prompt_tokens(num_decoding, multiple_of=unit, beside=decode_tokens)
             self.max_num_scheduled_tokens: int = min(most_tokens, paced)
+        if self._handoffs:
+            self._handoffs.avoid_stalled_servers(self.requests)
         output = super().schedule(*args, **kwargs)
         self.max_num_scheduled_tokens = most_tokens
 
         with_loras = [request for request in self.requests.values() if request.lora_request] if self.lora_config else []
         scheduled = [self.requests[request_id] for request_id in output.num_scheduled_tokens]
         sharing = output.scheduled_new_reqs if self.cache_config.enable_prefix_caching else ()
-        checks = self._handoffs.page_checks(output, self.requests, self.kv_cache_manager) if self._handoffs else None
+        checks = self._handoffs.begin_step(output, self.requests, self.kv_cache_manager) if self._handoffs else None
         output.atom_notes = StepNotes(
             may_burst=all(map(_takes_bursts, scheduled)),
             lora_digests={one.request_id: lora_digests.stamped_digest(one.lora_request) for one in with_loras},
@@ -122,9 +126,7 @@ class AtomScheduler(Scheduler):
             self._forget_pages(scheduler_output, notes.lora_digests.keys() & _spoiled(model_runner_output, causes))
         if self._handoffs:
             self._handoffs.page_checksums = model_runner_output.page_checksums
-            causes = causes | dict.fromkeys(
-                self._not_received(self._handoffs, model_runner_output), handoff.NOT_RECEIVED
-            )
+            causes = causes | self._failed_by_transfers(self._handoffs, scheduler_output, model_runner_output)
         # vLLM then passes over them, as over any request that was aborted in flight.
         failed = self.finish_requests(list(causes), RequestStatus.FINISHED_ERROR) if causes else ()
         by_client = super().update_from_output(scheduler_output, model_runner_output)
@@ -133,12 +135,14 @@ class AtomScheduler(Scheduler):
             self._follow_length(request_id)
         return by_client
 
-    def _not_received(self, handoffs: handoff.Handoffs, output: Any) -> set[str]:
-        """The requests that must fail. Pages that a transfer may yet write cannot be used to compute them again."""
+    def _failed_by_transfers(self, handoffs: handoff.Handoffs, scheduled: Any, output: Any) -> dict[str, str]:
+        """Their causes by id. Pages that a transfer may yet write cannot be used to compute a request again."""
         transferred = output.kv_connector_output
-        ended = self.finished_recving_kv_req_ids | (transferred.finished_recving or set())
-        overdue = [request_id for request_id in handoffs.overdue(self.requests) if request_id not in ended]
-        return {*overdue, *(() if self.recompute_kv_load_failures else transferred.failed_recving)}
+        handoffs.end_transfers(transferred.finished_recving or ())
+        failed = [*handoffs.overdue(), *(() if self.recompute_kv_load_failures else transferred.failed_recving)]
+        is_idle = not (scheduled.total_num_scheduled_tokens or transferred.finished_recving)
+        starved = handoffs.starved(self.requests, is_idle and self.pause_state == PauseState.UNPAUSED)
+        return dict.fromkeys(failed, handoff.NOT_RECEIVED) | dict.fromkeys(starved, handoff.NO_ROOM)
 
     def _connector_finished(self, request: Any) -> tuple[bool, dict[str, Any] | None]:
         keeps_pages, params = super()._connector_finished(request)

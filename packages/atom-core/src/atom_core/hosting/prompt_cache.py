@@ -100,6 +100,14 @@ def _checksum(name: str, contents: Iterable[memoryview]) -> bytes:
     return b"%08x" % checksum
 
 
+def _is_own(folder: Path) -> bool:
+    try:
+        status = folder.lstat()
+    except OSError:
+        return False
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
+
+
 class _File(NamedTuple):
     used_ns: int
     size: int
@@ -109,7 +117,7 @@ class _File(NamedTuple):
 class SizeLimit:
     """Keeps the files of all identities in `root` within `max_bytes`, by deleting those with the oldest times.
 
-    So a reader should touch a file. Nothing outside the folders of `private_folder` is counted or deleted. Each further
+    So a reader should touch a file. Only this user's folders of `private_folder` are counted or trimmed. Each further
     process that writes there can exceed the limit by a sixteenth, until one of them next lists the files.
     """
 
@@ -136,9 +144,9 @@ class SizeLimit:
         for file in files:
             if excess <= 0:
                 break
-            excess -= file.size
             with contextlib.suppress(OSError):
-                os.unlink(file.path)
+                Path(file.path).unlink(missing_ok=True)
+                excess -= file.size
                 self._remove_empty_folders(Path(file.path))
 
     def _remove_empty_folders(self, file: Path) -> None:
@@ -151,7 +159,7 @@ class SizeLimit:
     def _files(self) -> list[_File]:
         files = []
         for folder in self._root.glob("atom-*"):
-            if not _FOLDER.fullmatch(folder.name) or folder.is_symlink():
+            if not _FOLDER.fullmatch(folder.name) or not _is_own(folder):
                 continue
             for parent, _, names in os.walk(folder):
                 for name in names:

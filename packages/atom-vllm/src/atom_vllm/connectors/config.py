@@ -108,8 +108,8 @@ def _of_engine(vllm_config: Any) -> Iterator[str]:
             f"a KV connector with speculation by {speculation.method}, whose own caches it would not carry",
             "Speculate by ngram, or not at all.",
         )
-    is_seeded = vllm_config.cache_config.prefix_caching_hash_algo.startswith("sha256")
-    if connector_of(vllm_config) == DISK and not is_seeded:
+    is_sha256 = vllm_config.cache_config.prefix_caching_hash_algo.startswith("sha256")
+    if connector_of(vllm_config) == DISK and not is_sha256:
         yield unsupported(
             "a prompt cache on disk with hashes that may collide", "Leave out --prefix-caching-hash-algo."
         )
@@ -145,7 +145,7 @@ def take_over(vllm_config: Any) -> None:
 
 
 def _identity(vllm_config: Any, core: LanguageModel) -> dict[str, str]:
-    """An image is named by its pixels after processing, so the processor's options play no part."""
+    """It leaves out --mm-processor-kwargs, since an image is named by its pixels after processing."""
     cache = vllm_config.cache_config
     has_state = any(spec.kind == "state" for spec in core.cache_specs.values())
     return cache_identity(
@@ -180,8 +180,8 @@ def _for_nixl(given: Mapping[str, Any]) -> dict[str, Any]:
     settings = {"enforce_handshake_compat": False, "num_threads": 0, **given}
     interface = _interface_of(envs.VLLM_NIXL_SIDE_CHANNEL_HOST)
     if not os.environ.get("UCX_NET_DEVICES"):  # UCX would listen on every interface
-        own = {"engine_config": f"NET_DEVICES={interface}"}
-        settings["ucx_backend_params"] = own | dict(given.get("ucx_backend_params", {}))
+        params = settings["ucx_backend_params"] = dict(given.get("ucx_backend_params", {}))
+        params["engine_config"] = f"NET_DEVICES={interface},{params.get('engine_config', '')}".rstrip(",")
     return settings
 
 

@@ -3,14 +3,16 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent import futures
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+from cachetools import LRUCache
 from vllm.v1.kv_offload.base import TransferResult
 from vllm.v1.kv_offload.fs.worker import FSOffloadingWorker
 from vllm.v1.kv_offload.pointer_utils import iter_pointer_groups
@@ -20,6 +22,9 @@ from atom_core.hosting import prompt_cache
 from atom_core.machine import format_bytes
 from atom_vllm.log import logger
 
+_REMEMBERED_REQUESTS = 4096
+_NS_BETWEEN_PAGES = 1000
+
 
 class _Page(NamedTuple):
     """A file, and the addresses and sizes of what it holds: one page of each layer."""
@@ -27,6 +32,7 @@ class _Page(NamedTuple):
     path: Path
     addresses: list[int]
     sizes: list[int]
+    used_ns: int
 
     def views(self) -> list[memoryview]:
         places = zip(self.addresses, self.sizes, strict=True)
@@ -48,20 +54,30 @@ class PageFiles(FSOffloadingWorker):
         self._folder = Path(root_dir)
         self._limit = prompt_cache.SizeLimit(self._folder.parent, extra_config["max_bytes"])
         self._jobs: dict[int, futures.Future[TransferResult]] = {}
+        self._clocks: LRUCache[str, Iterator[int]] = LRUCache(_REMEMBERED_REQUESTS)
         self._reader = futures.ThreadPoolExecutor(1, "atom-read-pages")
         self._writer = futures.ThreadPoolExecutor(1, "atom-write-pages")
         self._writer.submit(self._limit.make_room, 0)
         logger.info("ATOM keeps up to %s of prompts in %s", format_bytes(extra_config["max_bytes"]), self._folder)
 
+    def note_requests(self, loads: Iterable[Any], stores: Iterable[Any]) -> None:
+        """Before these jobs are submitted, which does not name their requests.
+
+        The size limit must take a prompt's end before its start, on which the rest depends. So each request has a
+        clock that runs backwards, and dates its files in turn, over however many jobs.
+        """
+        for job, files in [*((job, job.src_spec) for job in loads), *((job, job.dst_spec) for job in stores)]:
+            files.atom_clock = self._clocks.setdefault(job.req_id, itertools.count(time.time_ns(), -_NS_BETWEEN_PAGES))
+
     def submit_store(self, job_id: int, device_ptrs: Any, dst_spec: Any) -> bool:
         if job_id in self.withheld:
             self.withheld.remove(job_id)
             return False
-        self._jobs[job_id] = self._writer.submit(self._run, self._store, job_id, device_ptrs, dst_spec.keys)
+        self._jobs[job_id] = self._writer.submit(self._run, self._store, job_id, device_ptrs, dst_spec)
         return True
 
     def submit_load(self, job_id: int, src_spec: Any, device_ptrs: Any, expedited: bool = False) -> bool:
-        self._jobs[job_id] = self._reader.submit(self._run, self._load, job_id, device_ptrs, src_spec.keys)
+        self._jobs[job_id] = self._reader.submit(self._run, self._load, job_id, device_ptrs, src_spec)
         return True
 
     def submit_io(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -78,19 +94,19 @@ class PageFiles(FSOffloadingWorker):
         self._reader.shutdown()
         self._writer.shutdown()
 
-    def _run(self, transfer: Callable[[list[_Page]], bool], job_id: int, pointers: Any, keys: Sequence[Any]) -> Any:
+    def _run(self, transfer: Callable[[list[_Page]], bool], job_id: int, pointers: Any, files: Any) -> Any:
         start = time.perf_counter()
-        # From the last, so that the size limit takes a prompt's end before its start, which the rest depends on.
-        succeeded = transfer(list(self._pages(pointers, keys))[::-1])
+        succeeded = transfer(list(self._pages(pointers, files)))
         return TransferResult(job_id, succeeded, int(pointers.sizes.sum()), time.perf_counter() - start)
 
-    def _pages(self, pointers: Any, keys: Iterable[Any]) -> Iterator[_Page]:
-        paths = map(self._mapper.get_file_name, keys)
+    def _pages(self, pointers: Any, files: Any) -> Iterator[_Page]:
+        paths = map(self._mapper.get_file_name, files.keys)
         for group in iter_pointer_groups(pointers, blocks_per_chunk=1):
             end = group.dev_ptr_offset + group.n_data_refs * group.group_size
             for page in range(group.group_size):
                 own = slice(group.dev_ptr_offset + page, end, group.group_size)
-                yield _Page(Path(next(paths)), pointers.ptrs[own].tolist(), pointers.sizes[own].tolist())
+                addresses = pointers.ptrs[own].tolist()
+                yield _Page(Path(next(paths)), addresses, pointers.sizes[own].tolist(), next(files.atom_clock))
 
     def _load(self, pages: list[_Page]) -> bool:
         """It reads on after a damaged file, so that all of them are deleted and then written anew."""
@@ -106,7 +122,7 @@ class PageFiles(FSOffloadingWorker):
         try:
             prompt_cache.private_folder(self._folder.parent, self._folder.name.removeprefix("atom-"))
             for page in pages:
-                if _touch(page.path):
+                if _touch(page):
                     continue
                 if not self._limit.make_room(sum(page.sizes)):
                     _warn_once("ATOM keeps no prompts on disk: max_bytes is less than one page.")
@@ -128,6 +144,7 @@ class PageFiles(FSOffloadingWorker):
             with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
                 file.writelines(views)
                 prompt_cache.seal(file.fileno(), page.path.name, views)
+            os.utime(partial, ns=(page.used_ns, page.used_ns))
             partial.replace(page.path)
         finally:
             partial.unlink(missing_ok=True)
@@ -146,14 +163,15 @@ def _read(page: _Page) -> bool:
             is_intact = is_whole and prompt_cache.is_intact(file.fileno(), page.path.name, views)
     except OSError:
         return False
-    _touch(page.path)
+    _touch(page)
     return is_intact
 
 
-def _touch(path: Path) -> bool:
-    """Marks a file as used. False if there is none."""
+def _touch(page: _Page) -> bool:
+    """Marks a file as used, unless a later request has. False if there is none."""
     try:
-        os.utime(path)
+        if page.path.stat().st_mtime_ns < page.used_ns:
+            os.utime(page.path, ns=(page.used_ns, page.used_ns))
     except OSError:
         return False
     return True

@@ -2,8 +2,10 @@
 
 import functools
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.distributed import get_tp_group, kv_transfer
 from vllm.v1.outputs import KVConnectorOutput
@@ -91,6 +93,8 @@ class Transfers:
         """The output of `step`, with the transfers that have ended. Those that begin go on beside it."""
         connector = self._connector
         metadata = scheduled.kv_connector_metadata
+        if self._files:
+            self._files.note_requests(metadata.load_jobs.values(), metadata.store_jobs.values())
         self._withhold_unsound(metadata)
         connector.handle_preemptions(metadata)
         connector.bind_connector_metadata(metadata)
@@ -106,7 +110,7 @@ class Transfers:
         connector.get_block_ids_with_load_errors()  # only to empty the list: their requests fail as a whole
         if checks:
             output.page_checksums = self._checksums.of_all_ranks(checks.to_send)
-            results.failed_recving |= self._checksums.mismatched(results.finished_recving, results.failed_recving)
+            self._checksums.check(results)
         output.kv_connector_output = KVConnectorOutput(
             finished_sending=results.finished_sending or None,
             finished_recving=results.finished_recving or None,
@@ -122,5 +126,15 @@ class Transfers:
         if self._files is None or not metadata.store_jobs:
             return
         is_damaged = self._core.files.damage() is not None
-        jobs = metadata.store_jobs.items()
-        self._files.withheld.update(job_id for job_id, job in jobs if is_damaged or job.req_id in self._failed)
+        job_ids = sorted(metadata.store_jobs)
+        unsound = [is_damaged or metadata.store_jobs[job_id].req_id in self._failed for job_id in job_ids]
+        self._files.withheld.update(compress(job_ids, _on_any_rank(unsound)))
+
+
+def _on_any_rank(flags: list[bool]) -> list[int]:
+    """Each rank has its own view of the files, and one's NaN can reach the caches of all."""
+    counts = torch.tensor(flags, dtype=torch.int32)
+    tp = get_tp_group()
+    if tp.world_size > 1:
+        torch.distributed.all_reduce(counts, group=tp.cpu_group)
+    return counts.tolist()

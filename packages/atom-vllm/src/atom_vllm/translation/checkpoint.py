@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from vllm import envs
@@ -25,6 +26,7 @@ from atom_core.runtime.long_context import LengthRule
 from atom_core.speculation import loading
 from atom_core.speculation.records import DEFAULT_HEAD, Options
 from atom_vllm import compat
+from atom_vllm.log import logger
 from atom_vllm.translation import ranks
 
 MAPPED = "atom"
@@ -86,10 +88,18 @@ def take_over(vllm_config: Any) -> None:
 def _note_default_head(vllm_config: Any, source: Source) -> None:
     if vllm_config.parallel_config.pipeline_parallel_size > 1:  # which a planned model does not show
         return
-    if compat.option(vllm_config, "kv_transfer_config.kv_connector"):  # which would not carry the head's cache
+    if not default_speculation(source, _planning_backbone(vllm_config), partial(build, vllm_config=vllm_config)):
         return
-    if default_speculation(source, _planning_backbone(vllm_config), partial(build, vllm_config=vllm_config)):
+    if compat.option(vllm_config, "kv_transfer_config.kv_connector"):
+        _log_unused_head(source.folder())
+    else:
         vllm_config.additional_config[_DEFAULT_HEAD] = True
+
+
+@cache
+def _log_unused_head(folder: Path) -> None:
+    """Once, though vLLM checks a config again."""
+    logger.info("ATOM leaves the MTP head of %s unused, since a KV connector would not carry its cache.", folder)
 
 
 def exact_cache_bytes(cache_config: Any) -> int | None:

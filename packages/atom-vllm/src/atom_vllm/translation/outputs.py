@@ -10,6 +10,9 @@ from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
 from atom_core.decoding.request import Outcome
 
+ChecksumsByPage = list[list[dict[int, int]]]
+"""Of one request's cache: by rank, then by group of caches, then by the page's number."""
+
 
 @dataclass
 class StepOutput(ModelRunnerOutput):
@@ -17,8 +20,8 @@ class StepOutput(ModelRunnerOutput):
 
     causes: dict[str, str] = field(default_factory=dict)
     """Why a request must fail, by its id."""
-    page_checksums: dict[str, list[list[dict[int, int]]]] = field(default_factory=dict)
-    """Of each request that a decode server will fetch: by rank, then by group of caches, then by page."""
+    page_checksums: dict[str, ChecksumsByPage] = field(default_factory=dict)
+    """Of each request that a decode server will fetch."""
 
 
 def new_output(request_ids: list[str], **fields: Any) -> StepOutput:
