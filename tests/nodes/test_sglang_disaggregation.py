@@ -7,6 +7,7 @@ import json
 import multiprocessing
 import os
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -15,7 +16,7 @@ import pytest
 import requests
 
 from tests.support import servers
-from tests.support.models import checkpoints, images
+from tests.support.models import checkpoints, images, letters
 from tests.support.models.checkpoints import prompt
 from tests.support.nodes import ADDRESSES, namespaces, two_nodes
 
@@ -25,6 +26,7 @@ FLAGS = ("--dtype", "float32", "--context-length", 512, "--chunked-prefill-size"
 TINY = ("--skip-tokenizer-init", "--max-total-tokens", 2048)
 ROLES = ("prefill", "decode")
 SHORT_WAITS = {"SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT": "15", "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": "15"}
+AS_A_HEALTH_CHECK = {"rid": "HEALTH_CHECK_1", "log_metrics": False, "sampling_params": {"max_new_tokens": 1}}
 _FORKING = multiprocessing.get_context("forkserver")
 _FORKING.set_forkserver_preload([__name__, "sglang.srt.entrypoints.http_server", "atom_sglang.patches"])
 _rooms = itertools.count(1, 1000)
@@ -121,9 +123,9 @@ def paired(body):
     return body | {"bootstrap_host": ADDRESSES[0], "bootstrap_room": room}
 
 
-def ask(prefill, decode, body):
+def ask(prefill, decode, body, **only_for_prefill):
     body = paired(body)
-    waits = [server.send(body) for server in (prefill, decode)]
+    waits = [prefill.send(body | only_for_prefill), decode.send(body)]
     return [wait() for wait in waits][1]
 
 
@@ -172,6 +174,18 @@ def test_two_servers_give_the_bits_of_one(tiny, start, name, flags):
     assert prefill.is_healthy()
     assert decode.is_healthy()
 
+    ids = prompts[3]
+    for changes in (
+        {"input_ids": ids[:20]},
+        {"input_ids": ids[:-1]},
+        {"input_ids": ids * 2},
+        {"input_ids": ids[::-1]},
+        {"cache_salt": "a"},
+    ):
+        assert "other tokens" in error_of(ask(prefill, decode, request(ids), **changes))
+    salted = request(ids) | {"cache_salt": "a"}
+    assert bits(ask(prefill, decode, salted)) == bits(alone.send(salted)())
+
     banned = {str(token): -1e9 for token in range(checkpoints.VOCABULARY)}
     assert error_of(ask(prefill, decode, request(prompts[2], logit_bias=banned)))
     for changes, message in [
@@ -181,6 +195,8 @@ def test_two_servers_give_the_bits_of_one(tiny, start, name, flags):
         ({"sampling_params": {"n": 2}}, "n above 1|n > 1|n>1"),
         ({"top_logprobs_num": 129}, "top logprobs"),
         ({"token_ids_logprob": [3]}, "token_ids_logprob"),
+        ({"logprob_start_len": 0}, "prompt's logprobs"),
+        (AS_A_HEALTH_CHECK, "HEALTH_CHECK"),
     ]:
         for server in (prefill, decode):
             assert re.search(message, error_of(server.send(paired(request(prompts[2])) | changes)()))
@@ -188,12 +204,27 @@ def test_two_servers_give_the_bits_of_one(tiny, start, name, flags):
 
 def test_images(tiny, start, tmp_path):
     model = images.save(tiny("qwen2.5-vl"), tmp_path)
-    started = [start(role, model, "--max-total-tokens", 2048) for role in (*ROLES, None)]
+    folders = {"prefill": shutil.copytree(model, tmp_path / "elsewhere")}
+    started = [start(role, folders.get(role, model), "--max-total-tokens", 2048) for role in (*ROLES, None)]
     prefill, decode, alone = (server.wait() for server in started)
     body = request([]) | {"text": "[5]<|vision_start|><|image_pad|><|vision_end|>[7]"}
     del body["input_ids"]
     body["image_data"] = images.url(images.PICTURES[0])
     assert bits(ask(prefill, decode, body)) == bits(alone.send(body)())
+    turned = images.url(images.PICTURES[0].rotate(180))
+    assert "other tokens, images" in error_of(ask(prefill, decode, body, image_data=turned))
+
+
+@pytest.mark.parametrize("backend", ["llguidance", "outlines"])
+def test_a_grammar_outlives_a_retraction(tiny, start, tmp_path, backend):
+    model = letters.with_tokenizer(tiny("llama"), tmp_path)
+    started = [start(role, model, "--max-total-tokens", 512, "--grammar-backend", backend) for role in ROLES]
+    prefill, decode = (server.wait() for server in started)
+    pattern = "([a-m][n-z]){100}"
+    crowd = request([prompt(20, seed) for seed in range(4)], regex=pattern, max_new_tokens=250, ignore_eos=False)
+    answers = ask(prefill, decode, crowd)
+    assert any(answer["meta_info"]["num_retractions"] for answer in answers)
+    assert all(re.fullmatch(pattern, answer["text"]) for answer in answers)
 
 
 def test_requests_end_when_a_server_dies_and_other_weights_are_refused(tiny, start, tmp_path):

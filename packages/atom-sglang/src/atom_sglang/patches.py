@@ -202,6 +202,8 @@ def _cpu() -> Iterator[Patch]:
     yield Patch(f"{_SCHEDULER}.init_model_worker", steps.attach, reason)
     yield Patch(f"{_SRT}.managers.tp_worker:TpModelWorker.forward_batch_generation", steps.run, reason)
     yield Patch(f"{_SCHEDULER}.init_model_worker", attaching.attach, "adds the rows of the KV connectors in use")
+    target = f"{_SRT}.multimodal.processors.base_processor:build_processor_fingerprint"
+    yield Patch(target, attaching.name_images, "hashes an image alike wherever the model lies", essential=False)
     target = f"{_SRT}.managers.prefill_delayer:PrefillDelayer.__init__"
     yield Patch(target, steps.allow_delayer, "allows the prefill delayer without overlap", essential=False)
     reason = "makes the scheduler idle as soon as it has sent its last answer"

@@ -1,6 +1,7 @@
 """Gives a scheduler the connectors that its user has asked for, under the identity of the model that it loads."""
 
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import resolving_view
@@ -30,6 +31,18 @@ def attach(initialize: Callable[..., None], scheduler: Any) -> None:
     if weights_before not in (None, identity["weights"]):
         raise CheckpointError(f"The weights in {source.folder()} changed while ATOM loaded them. Start again.")
     patching.apply(_patches(scheduler, args, identity), logger)
+
+
+def name_images(fingerprint: Callable[..., str], processor: Any, hf_config: Any, *args: Any, **kwargs: Any) -> str:
+    """Wraps a part of each image's hash. With the model's path in it, two servers could disagree on one prompt."""
+    config = SimpleNamespace(to_dict=lambda: _without_path(hf_config.to_dict()))
+    return fingerprint(processor, config, *args, **kwargs)
+
+
+def _without_path(config: Any) -> Any:
+    if not isinstance(config, dict):
+        return config
+    return {name: _without_path(value) for name, value in config.items() if name != "_name_or_path"}
 
 
 def _patches(scheduler: Any, args: Any, identity: dict[str, str]) -> Iterator[Patch]:

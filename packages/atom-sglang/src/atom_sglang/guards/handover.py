@@ -30,6 +30,7 @@ def check_prompt(request: Any) -> None:
     for is_asked, what in (
         (request.sampling_params.get("n", 1) > 1, "n above 1"),
         (request.return_hidden_states, "hidden states"),
+        (request.return_logprob and request.logprob_start_len not in (None, -1), "a prompt's logprobs"),
         (request.token_ids_logprob, "token_ids_logprob"),
         ((request.top_logprobs_num or 0) > _MOST_TOP_LOGPROBS, f"more than {_MOST_TOP_LOGPROBS} top logprobs"),
         (request.session_params or request.session_id, "sessions"),
