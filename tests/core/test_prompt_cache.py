@@ -1,5 +1,6 @@
 import hashlib
 import os
+import resource
 import shutil
 import stat
 
@@ -105,24 +106,55 @@ def test_the_folder_is_private_and_is_made_again(tmp_path, monkeypatch):
         prompt_cache.private_folder(root, DIGEST)
 
 
-def test_damage_is_found(tmp_path):
+def test_a_damaged_page_is_found_and_deleted(tmp_path):
+    if not prompt_cache.seal(tmp_path, "", []):
+        pytest.skip("this file system has no extended attributes")
     file = tmp_path / "page"
     content = bytes(range(200))
-    file.write_bytes(content)
 
-    def is_intact(name="page"):
-        return prompt_cache.is_intact(file, name, [memoryview(file.read_bytes()[:200])])
+    def write(path=file):
+        prompt_cache.write_page(path, [memoryview(content[:50]), memoryview(content[50:])], 10**9)
+        return path
 
-    if not prompt_cache.seal(file, "page", [memoryview(content[:50]), memoryview(content[50:])]):
-        pytest.skip("this file system has no extended attributes")
-    assert is_intact()
-    assert not is_intact("another page")
-    for damaged in (content[:-1], content + b"\0", b"\1" + content[1:]):
-        file.write_bytes(damaged)
-        assert not is_intact()
-    file.unlink()
-    file.write_bytes(content)
-    assert not is_intact()
+    def read():
+        page = bytearray(200)
+        return page if prompt_cache.read_page(file, [memoryview(page)]) else None
+
+    write()
+    assert read() == content
+    assert (list(tmp_path.iterdir()), file.stat().st_mtime) == ([file], 1)
+    for damage in (
+        lambda: file.write_bytes(content[:-1]),
+        lambda: file.write_bytes(content + b"\0"),
+        lambda: file.write_bytes(b"\1" + content[1:]),
+        lambda: write(tmp_path / "another").replace(file),
+        lambda: os.removexattr(file, "user.atom.crc32"),
+    ):
+        write()
+        damage()
+        assert read() is None
+        assert not file.exists()
+
+
+def test_a_sound_page_is_never_deleted(tmp_path, monkeypatch):
+    file = tmp_path / "page"
+    page = [memoryview(bytearray(200))]
+    seal = prompt_cache.seal
+
+    def read_and_seal(*arguments):
+        assert not prompt_cache.read_page(file, page)
+        return seal(*arguments)
+
+    monkeypatch.setattr(prompt_cache, "seal", read_and_seal)
+    prompt_cache.write_page(file, page, 0)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        was_read = prompt_cache.read_page(file, page)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert not was_read
+    assert prompt_cache.read_page(file, page)
 
 
 def test_the_size_limit_covers_every_identity_and_deletes_only_their_oldest_files(tmp_path):

@@ -151,6 +151,23 @@ def test_the_size_limit_holds_while_requests_are_preempted(tiny, tmp_path):
         assert llm.counts().preemptions
 
 
+@pytest.mark.only_on("sglang")
+@pytest.mark.slow
+def test_the_size_limit_keeps_what_other_pages_depend_on(tiny, tmp_path):
+    system = prompt(64)
+    with caching(tiny("llama"), tmp_path, 80_000, context_length=512, step_tokens=128) as llm:
+        for seed in range(1, 13):  # while the system prompt stays in memory
+            llm.generate([system + prompt(70, seed)], 2)
+        llm.forget()
+        room = len(files_in(tmp_path))
+        assert room < 12 * 4
+        assert ask(llm, system + prompt(10, seed=20)).num_cached_tokens == len(system)
+
+        too_long = prompt(470, seed=30)
+        ask(llm, too_long)
+        assert room // 2 <= ask(llm, too_long).num_cached_tokens // 16 < 470 // 16
+
+
 KINDS = {
     "latent": ("deepseek-v3", {}),
     "sparse": ("deepseek-v32", {}),
@@ -220,4 +237,7 @@ def test_a_head_whose_cache_would_stay_behind_is_left_out(tmp_path):
     model = heads.WithHead("glm4-moe").save(tmp_path / "model")
     with caching(model, tmp_path / "prompts") as llm:
         assert not llm.has_drafter
-        assert bits(ask(llm)) == bits(ask(llm))
+        cold = ask(llm)
+        warm = ask(llm)
+    assert (cold.num_cached_tokens, warm.num_cached_tokens) == (0, IN_PAGES)
+    assert bits(warm) == bits(cold)

@@ -2,14 +2,17 @@
 
 import contextlib
 import errno
+import itertools
 import logging
 import os
 import re
 import stat
 import tempfile
 import threading
+import time
+import uuid
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +23,9 @@ logger = logging.getLogger(__name__)
 _FOLDER = re.compile(r"atom-[0-9a-f]{32}")
 _PRIVATE = 0o700
 _CHECKSUM = "user.atom.crc32"
+_NS_BETWEEN_PAGES = 1000
+_FAULTS_OF_A_FILE = (errno.EIO, errno.EACCES, errno.ENODATA)
+"""Other errors, such as too many open files, say nothing about the file."""
 _SLACK = 16
 """A trim frees this fraction of the limit, so that the files are not listed for each one that is added."""
 
@@ -81,16 +87,60 @@ def seal(file: int | str | Path, name: str, contents: Iterable[memoryview]) -> b
     return True
 
 
-def is_intact(file: int | str | Path, name: str, contents: Iterable[memoryview]) -> bool:
-    """Whether the `contents` that were read from a file are all of it, and are what this user sealed as `name`."""
-    contents = list(contents)
+def write_page(path: Path, contents: Sequence[memoryview], used_ns: int) -> None:
+    """The file appears whole, sealed and dated. Its folder must exist."""
+    partial = path.with_name(f"{uuid.uuid4().hex}.tmp")
     try:
-        status = os.stat(file)
-        if status.st_uid != os.geteuid() or status.st_size != sum(part.nbytes for part in contents):
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.writelines(contents)
+            seal(file.fileno(), path.name, contents)
+        os.utime(partial, ns=(used_ns, used_ns))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_page(path: Path, contents: Sequence[memoryview]) -> bool:
+    """Fills `contents`, and says whether they are sound. A damaged file is deleted, so that it is written again."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            is_whole = os.readv(file.fileno(), contents) == sum(part.nbytes for part in contents)
+            if is_whole and _is_intact(file.fileno(), path.name, contents):
+                return True
+    except OSError as error:
+        if error.errno not in _FAULTS_OF_A_FILE:
             return False
+    with contextlib.suppress(OSError):
+        path.unlink()
+    return False
+
+
+def chain_dates() -> Iterator[int]:
+    """For a prompt's pages in turn. They run backwards from now, so that the size limit takes its end first."""
+    return itertools.count(time.time_ns(), -_NS_BETWEEN_PAGES)
+
+
+def touch(path: Path, used_ns: int) -> bool:
+    """Marks a file as used, unless a later request has. False if there is none."""
+    try:
+        if path.stat().st_mtime_ns < used_ns:
+            os.utime(path, ns=(used_ns, used_ns))
+    except OSError:
+        return False
+    return True
+
+
+def _is_intact(file: int, name: str, contents: Sequence[memoryview]) -> bool:
+    """Whether the `contents` that were read from a file are all of it, and are what this user sealed as `name`."""
+    status = os.fstat(file)
+    if status.st_uid != os.geteuid() or status.st_size != sum(part.nbytes for part in contents):
+        return False
+    try:
         return os.getxattr(file, _CHECKSUM) == _checksum(name, contents)
     except OSError as error:
-        return error.errno == errno.ENOTSUP
+        if error.errno != errno.ENOTSUP:
+            raise
+        return True
 
 
 def _checksum(name: str, contents: Iterable[memoryview]) -> bytes:

@@ -1,8 +1,8 @@
 """SGLang's hierarchical cache with its file back end, as a prompt cache that outlives a restart."""
 
-import contextlib
-import os
+import time
 from array import array
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -22,6 +22,7 @@ from atom_sglang.log import logger
 _CACHE = "sglang.srt.mem_cache"
 _STAGED_CONTEXTS = 2
 """No more than this many full contexts are on their way at once, since those are in memory twice."""
+_REMEMBERED_PAGES = 2**16
 
 
 def patches(disk: Disk, digest: str, context_length: int) -> Iterator[Patch]:
@@ -36,6 +37,11 @@ def patches(disk: Disk, digest: str, context_length: int) -> Iterator[Patch]:
         f"{_CACHE}.storage.backend_factory:StorageBackendFactory.create_backend",
         partial(_storage, disk, digest),
         "keeps each model's pages apart on disk, and checks them",
+    )
+    yield Patch(
+        f"{_CACHE}.unified_radix_cache:UnifiedRadixCache.insert",
+        _date_chain,
+        "keeps the start of a prompt on disk for longer than its end",
     )
     yield Patch(
         "sglang.srt.managers.scheduler:Scheduler._add_request_to_queue",
@@ -62,6 +68,8 @@ class CheckedFiles(HiCacheFile):
     def __init__(self, storage_config: Any, disk: Disk, digest: str) -> None:
         self._make_folder = partial(prompt_cache.private_folder, disk.root, digest)
         self._limit = prompt_cache.SizeLimit(disk.root, disk.max_bytes)
+        self._dates: OrderedDict[str, int] = OrderedDict()
+        """By hash, since a page is written after its use. Only the scheduler's thread changes it."""
         folder = self._make_folder()
         # SGLang's own limit would count only this model's files. The model's name is no part of its identity.
         extra_config = {"file_storage_path": str(folder), "max_size": 0, "enable_metadata_cache": False}
@@ -70,33 +78,40 @@ class CheckedFiles(HiCacheFile):
         self._limit.make_room(0)
         logger.info("ATOM keeps prompts in %s, within %.1f GB for all models.", folder, disk.max_bytes / 1e9)
 
+    def note_use(self, hashes: list[str]) -> None:
+        """Dates a whole chain of pages, even those that were found in memory, since the others depend on them."""
+        for page, used_ns in zip(hashes, prompt_cache.chain_dates(), strict=False):
+            self._dates[page] = used_ns
+            self._dates.move_to_end(page)
+            for pool in self.registered_pools:
+                prompt_cache.touch(self._path(self._log_key(pool, page)), used_ns)
+        while len(self._dates) > _REMEMBERED_PAGES:
+            self._dates.popitem(last=False)
+
     def get(self, key: str, target_location: Tensor, target_sizes: Any = None) -> Tensor | None:
         path = self._path(key)
-        with contextlib.suppress(OSError):
-            was_read = super().get(key, target_location) is not None
-            if was_read and prompt_cache.is_intact(path, path.name, [target_location.numpy().data]):
-                os.utime(path)
-                return target_location
-        with contextlib.suppress(OSError):
-            path.unlink()
-            logger.warning("ATOM has deleted the damaged %s, and computes its tokens again.", path)
+        if prompt_cache.read_page(path, [target_location.numpy().data]):
+            return target_location
+        logger.warning("ATOM computes a page again, since %s is damaged, gone or unreadable.", path)
         return None
 
     def set(self, key: str, value: Tensor, target_location: Any = None, target_sizes: Any = None) -> bool:
         path = self._path(key)
         try:
             self._make_folder()
-            if path.exists():
-                os.utime(path)
-                return True
-            if not (self._limit.make_room(value.nbytes) and super().set(key, value)):
-                return False
-            prompt_cache.seal(path, path.name, [value.numpy().data])
-            path.chmod(0o600)
+            if not path.exists():
+                if not self._limit.make_room(value.nbytes):
+                    return False
+                prompt_cache.write_page(path, [value.numpy().data], self._date(key))
         except (OSError, UnsupportedError) as error:
             logger.warning("ATOM could not keep a page on disk: %s", error)
             return False
+        prompt_cache.touch(path, self._date(key))  # its chain may have grown meanwhile
         return True
+
+    def _date(self, key: str) -> int:
+        page, _, _pool = key.partition(".")
+        return self._dates.get(page) or time.time_ns()
 
     def _path(self, key: str) -> Path:
         return Path(self.file_path, f"{self._get_suffixed_key(key)}.bin")
@@ -143,6 +158,17 @@ def _storage(
     disk: Disk, digest: str, original: Any, cls: type, backend_name: str, storage_config: Any, *args: Any, **kwargs: Any
 ) -> CheckedFiles:
     return CheckedFiles(storage_config, disk, digest)
+
+
+def _date_chain(insert: Callable[..., Any], cache: Any, params: Any) -> Any:
+    """Each prompt and each answer is inserted, wherever its pages came from."""
+    result = insert(cache, params)
+    node = result.last_device_node
+    if node is not None and cache.enable_storage:
+        tree = cache.tree_core
+        hashes = [*tree.get_prefix_hash_values(node), *tree.get_hash_values(node)]
+        cache.cache_controller.storage_backend.note_use(hashes)
+    return result
 
 
 def _key_by_adapter(add_to_queue: Callable[..., Any], scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> Any:

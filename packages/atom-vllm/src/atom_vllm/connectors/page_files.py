@@ -1,12 +1,8 @@
 """vLLM's cache on disk has a back end only for GPUs. This one reads and writes the same files from a CPU's memory."""
 
-import contextlib
 import ctypes
 import functools
-import itertools
-import os
 import time
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent import futures
 from pathlib import Path
@@ -23,7 +19,6 @@ from atom_core.machine import format_bytes
 from atom_vllm.log import logger
 
 _REMEMBERED_REQUESTS = 4096
-_NS_BETWEEN_PAGES = 1000
 
 
 class _Page(NamedTuple):
@@ -67,7 +62,7 @@ class PageFiles(FSOffloadingWorker):
         clock that runs backwards, and dates its files in turn, over however many jobs.
         """
         for job, files in [*((job, job.src_spec) for job in loads), *((job, job.dst_spec) for job in stores)]:
-            files.atom_clock = self._clocks.setdefault(job.req_id, itertools.count(time.time_ns(), -_NS_BETWEEN_PAGES))
+            files.atom_clock = self._clocks.setdefault(job.req_id, prompt_cache.chain_dates())
 
     def submit_store(self, job_id: int, device_ptrs: Any, dst_spec: Any) -> bool:
         if job_id in self.withheld:
@@ -110,10 +105,7 @@ class PageFiles(FSOffloadingWorker):
 
     def _load(self, pages: list[_Page]) -> bool:
         """It reads on after a damaged file, so that all of them are deleted and then written anew."""
-        damaged = [page.path for page in pages if not _read(page)]
-        for path in damaged:
-            with contextlib.suppress(OSError):
-                path.unlink()
+        damaged = [page for page in pages if not _read(page)]
         if damaged:
             logger.warning("ATOM computes a prompt again: %d of its files are damaged or gone.", len(damaged))
         return not damaged
@@ -122,7 +114,7 @@ class PageFiles(FSOffloadingWorker):
         try:
             prompt_cache.private_folder(self._folder.parent, self._folder.name.removeprefix("atom-"))
             for page in pages:
-                if _touch(page):
+                if prompt_cache.touch(page.path, page.used_ns):
                     continue
                 if not self._limit.make_room(sum(page.sizes)):
                     _warn_once("ATOM keeps no prompts on disk: max_bytes is less than one page.")
@@ -135,19 +127,10 @@ class PageFiles(FSOffloadingWorker):
         return True
 
     def _write(self, page: _Page) -> None:
-        """The file appears whole. If the private folder has just been deleted, this fails and makes no other."""
+        """If the private folder has just been deleted, this fails and makes no other."""
         for folder in reversed(page.path.relative_to(self._folder).parents[:-1]):
             (self._folder / folder).mkdir(0o700, exist_ok=True)
-        partial = page.path.with_name(f"{uuid.uuid4().hex}.tmp")
-        views = page.views()
-        try:
-            with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                file.writelines(views)
-                prompt_cache.seal(file.fileno(), page.path.name, views)
-            os.utime(partial, ns=(page.used_ns, page.used_ns))
-            partial.replace(page.path)
-        finally:
-            partial.unlink(missing_ok=True)
+        prompt_cache.write_page(page.path, page.views(), page.used_ns)
 
 
 @functools.cache
@@ -156,22 +139,5 @@ def _warn_once(message: str) -> None:
 
 
 def _read(page: _Page) -> bool:
-    views = page.views()
-    try:
-        with open(page.path, "rb", buffering=0) as file:
-            is_whole = os.readv(file.fileno(), views) == sum(page.sizes)
-            is_intact = is_whole and prompt_cache.is_intact(file.fileno(), page.path.name, views)
-    except OSError:
-        return False
-    _touch(page)
-    return is_intact
-
-
-def _touch(page: _Page) -> bool:
-    """Marks a file as used, unless a later request has. False if there is none."""
-    try:
-        if page.path.stat().st_mtime_ns < page.used_ns:
-            os.utime(page.path, ns=(page.used_ns, page.used_ns))
-    except OSError:
-        return False
-    return True
+    prompt_cache.touch(page.path, page.used_ns)
+    return prompt_cache.read_page(page.path, page.views())
