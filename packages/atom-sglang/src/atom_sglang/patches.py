@@ -163,6 +163,8 @@ def _isolation() -> Iterator[Patch]:
     reason = "keeps one request's error from ending the server"
     yield Patch(f"{_SCHEDULER}.handle_generate_request", isolation.admit, reason)
     yield Patch(f"{_SCHEDULER}.handle_embedding_request", isolation.admit_pooled, reason)
+    reason = "keeps a request that nearly fills the cache from waiting without end"
+    yield Patch(f"{_SCHEDULER}.init_req_max_new_tokens", isolation.fit_into_cache, reason, essential=False)
     reason = "aborts only the request with exactly that id"
     if patching.exists(matches := f"{_SRT}.managers.io_struct:AbortReq.matches"):
         yield Patch(matches, isolation.matches_exactly, reason)

@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from sglang.srt.managers.io_struct import AbortReq
 from sglang.srt.managers.schedule_batch import FINISH_ABORT
+from sglang.srt.utils.common import ceil_align
 
 from atom_sglang import errors, failures
 from atom_sglang.log import logger
+
+_EXACT_LENGTH_RESERVE = 3
 
 
 def admit(original: Any, scheduler: Any, recv_req: Any, *args: Any, **kwargs: Any) -> None:
@@ -28,6 +31,25 @@ def admit_pooled(original: Any, scheduler: Any, recv_req: Any, *args: Any, **kwa
     token_types = list(recv_req.token_type_ids or ())[:length]
     recv_req.token_type_ids = token_types + [0] * (length - len(token_types))
     admit(original, scheduler, recv_req, *args, **kwargs)
+
+
+def fit_into_cache(original: Any, scheduler: Any, req: Any) -> None:
+    """SGLang shortens an answer to fit the empty cache, but may then ask for more room than that to start it.
+
+    Such a request would wait without end, and so would all that come after it.
+    """
+    wanted = req.sampling_params.max_new_tokens
+    original(scheduler, req)
+    sampling = req.sampling_params
+    length = len(req.origin_input_ids)
+    reserve = scheduler.page_size + (_EXACT_LENGTH_RESERVE if sampling.ignore_eos else 1)
+    room = scheduler.max_total_num_tokens - ceil_align(length, scheduler.page_size) - reserve
+    sampling.max_new_tokens = max(min(sampling.max_new_tokens, room), 0)
+    if room < (0 if wanted == 0 else 1):
+        req.set_finish_with_abort(
+            f"ATOM has no room in the cache to continue a prompt of {length} tokens. "
+            "Shorten it, or start the server with a larger --max-total-tokens."
+        )
 
 
 def matches_exactly(original: Any, abort: Any, rid: str) -> bool:
