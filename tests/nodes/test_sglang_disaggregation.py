@@ -170,7 +170,7 @@ def test_two_servers_give_the_bits_of_one(tiny, start, name, flags):
     answers = ask(prefill, decode, crowd)
     assert bits(answers) == bits(alone.send(crowd)())
     assert any(answer["meta_info"]["num_retractions"] for answer in answers)
-    assert "exceeds" in error_of(decode.send(paired(request(prompt(500), max_new_tokens=3)))())
+    assert "no room in the cache" in error_of(decode.send(paired(request(prompt(500), max_new_tokens=3)))())
     assert prefill.is_healthy()
     assert decode.is_healthy()
 
