@@ -42,7 +42,7 @@ serve-omni: env-omni
 endif
 
 # A new tests/core/test_NAME_kernels.py joins these by its name.
-KERNEL_TESTS := $(wildcard tests/core/test_*kernels.py) $(addprefix tests/core/test_,attention.py moe.py rounded_matmuls.py block_terms.py)
+KERNEL_TESTS := $(wildcard tests/core/test_*kernels.py) $(addprefix tests/core/test_,attention.py moe.py rounded_matmuls.py block_terms.py pair_strips.py)
 # Both need GCC. ThreadSanitizer also needs addresses that are not randomized.
 WITH_ASAN = env LD_PRELOAD='$(shell c++ -print-file-name=libasan.so) $(shell c++ -print-file-name=libstdc++.so)' \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 $(MAIN)/pytest --capture=sys
