@@ -16,9 +16,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from atom_core import machine
 from atom_core.errors import UnsupportedError
+from atom_core.runtime.budget import GIB
 
 logger = logging.getLogger(__name__)
+
+DEFAULT_MAX_BYTES = 10 * GIB
 
 _FOLDER = re.compile(r"atom-[0-9a-f]{32}")
 _PRIVATE = 0o700
@@ -28,6 +32,11 @@ _FAULTS_OF_A_FILE = (errno.EIO, errno.EACCES, errno.ENODATA)
 """Other errors, such as too many open files, say nothing about the file."""
 _SLACK = 16
 """A trim frees this fraction of the limit, so that the files are not listed for each one that is added."""
+
+
+def default_root() -> Path:
+    """Both hosts use it, so one size limit covers the prompts of both."""
+    return machine.cache_folder() / "prompts"
 
 
 def private_folder(root: str | Path, digest: str) -> Path:

@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 from sglang.srt.environ import envs
 from sglang.srt.utils.common import human_readable_int
 
-from atom_core import machine
 from atom_core.errors import UnsupportedError
-from atom_core.runtime.budget import GIB
+from atom_core.hosting import prompt_cache
 
 _EXTRA = "--hicache-storage-backend-extra-config"
-_DEFAULT_MAX_BYTES = 10 * GIB
 # A page is a file on disk, and the least that a transfer sends at once.
 _PAGE_SIZE = 64
 # SGLang stages reads in nine tenths of this, so a prompt that fills the context still fits.
@@ -64,7 +62,7 @@ def disk_of(args: Any) -> Disk:
     """From SGLang's flags and variables, in its own order of precedence. It raises for what would be ignored."""
     extra = _extra_config(args)
     folder = envs.SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR.get() or extra.get("file_storage_path")
-    root = Path(str(folder or args.file_storage_path or machine.cache_folder() / "prompts"))
+    root = Path(str(folder or args.file_storage_path or prompt_cache.default_root()))
     if unknown := extra.keys() - {"file_storage_path", "max_size"}:
         raise UnsupportedError(
             f"ATOM does not support {min(unknown)} in {_EXTRA}. Give only max_size, file_storage_path and "
@@ -74,7 +72,9 @@ def disk_of(args: Any) -> Disk:
         if variable.is_set():
             raise UnsupportedError(f"ATOM limits a prompt cache only by its size. Unset {variable.name}.")
     max_size = extra.get("max_size", envs.SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE.get())
-    return Disk(root.expanduser().absolute(), _DEFAULT_MAX_BYTES if max_size is None else _bytes_of(max_size))
+    return Disk(
+        root.expanduser().absolute(), prompt_cache.DEFAULT_MAX_BYTES if max_size is None else _bytes_of(max_size)
+    )
 
 
 def _extra_config(args: Any) -> dict[str, Any]:

@@ -16,7 +16,6 @@ from atom_core.hosting import patching, prompt_cache
 from atom_core.hosting.cache_identity import cache_identity, digest_of, package_digest
 from atom_core.hosting.refusals import refuse_all, unsupported
 from atom_core.models.base.language_model import LanguageModel
-from atom_core.runtime.budget import GIB
 from atom_vllm import compat
 from atom_vllm.translation import checkpoint
 
@@ -25,7 +24,6 @@ NIXL = "NixlConnector"
 FS_BACKEND = "atom"
 _SPEC = "FSOffloadingSpec"
 _IDENTITY = "atom_cache_identity"
-_DEFAULT_MAX_BYTES = 10 * GIB
 _LEAVE_OUT = "Start without --kv-transfer-config."
 # Of kv_connector_extra_config.
 _KEYS = {
@@ -163,14 +161,14 @@ def _identity(vllm_config: Any, core: LanguageModel) -> dict[str, str]:
 
 
 def _for_disk(given: Mapping[str, Any], digest: str) -> dict[str, Any]:
-    root = given.get("root_dir") or machine.cache_folder() / "prompts"
+    root = given.get("root_dir") or prompt_cache.default_root()
     folder = prompt_cache.private_folder(root, digest)
     prompt_cache.check_folder(folder)
     return {
         "spec_name": _SPEC,
         "fs_backend": FS_BACKEND,
         "root_dir": str(folder),
-        "max_bytes": given.get("max_bytes", _DEFAULT_MAX_BYTES),
+        "max_bytes": given.get("max_bytes", prompt_cache.DEFAULT_MAX_BYTES),
         "fs_index_size": 1,  # files may go at any time, so vLLM must look for them and not remember them
     }
 
